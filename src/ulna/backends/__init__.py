@@ -1,0 +1,1 @@
+"""The backend interface, and the backends that come with Ulna."""

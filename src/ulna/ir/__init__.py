@@ -1,0 +1,1 @@
+"""The intermediate representation: `dims`, `types`, `nodes`, `graph`, `rewrite` and `verify`."""

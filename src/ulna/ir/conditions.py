@@ -1,0 +1,52 @@
+"""What a type rule asks of its operands' sizes.
+
+On integers a demand is checked at once. On symbols it is kept with the node as a `Condition`,
+and must be checked against a run's sizes before code that was compiled for the symbols may run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from ulna.errors import ModelError
+from ulna.ir.dims import Dim, Expr, bounds, substitute
+
+
+class Condition(NamedTuple):
+    """`expr == 0` if `exact`, else `expr >= 0`."""
+
+    expr: Expr
+    exact: bool
+
+    def holds(self, sizes: Mapping[Any, Dim]) -> bool:
+        value = substitute(self.expr, sizes)
+        return value == 0 if self.exact else value >= 0
+
+
+recorded: ContextVar[list[Condition]] = ContextVar("recorded")
+
+
+def require(truth: object, rule: str) -> None:
+    if not truth:
+        raise ModelError(rule)
+
+
+def require_equal(a: Dim, b: Dim, rule: str) -> None:
+    if a != b:
+        low, high = bounds(gap := a - b)
+        require(low <= 0 <= high, f"{rule}: {a} and {b} differ")
+        _record(gap, exact=True)
+
+
+def require_at_most(a: Dim, b: Dim, rule: str) -> None:
+    low, high = bounds(gap := b - a)
+    if low < 0:
+        require(high >= 0, f"{rule}: {a} is more than {b}")
+        _record(gap, exact=False)
+
+
+def _record(gap: Dim, exact: bool) -> None:
+    assert isinstance(gap, Expr)
+    recorded.get([]).append(Condition(gap, exact))

@@ -1,0 +1,398 @@
+"""Symbolic integers: tensor dimensions, and the index arithmetic of generated code.
+
+A `Dim` is a plain `int` or an `Expr`, a polynomial over symbols and a few functions. Every
+operation simplifies, and returns an `int` where it can. `==` compares structure; `<` and its
+kin answer only what the symbols' bounds prove, and raise `UndecidedError` otherwise.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any, TypeAlias
+
+from ulna.errors import UndecidedError
+
+Dim: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+
+class Atom:
+    """A factor that a polynomial cannot look into. Atoms with equal keys are the same."""
+
+    __slots__ = ("high", "key", "low", "symbols")
+    key: str
+    low: float
+    high: float
+    symbols: frozenset[Symbol]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    @property
+    def expr(self) -> Expr:
+        return Expr({(self,): 1}, 0)
+
+
+class Symbol(Atom):
+    """An unknown. An index has an `extent`, which it stays below."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, low: float = 0, extent: Dim | None = None) -> None:
+        self.name, self.extent, self.low = name, extent, low
+        self.high = math.inf if extent is None else bounds(extent)[1] - 1
+        self.key = repr(name)
+        self.symbols = frozenset([self])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.low, self.extent)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    """One of `FUNCTIONS`, applied to arguments on which it does not simplify."""
+
+    __slots__ = ("arguments", "function")
+
+    def __init__(self, function: str, arguments: Shape, low: float, high: float) -> None:
+        self.function, self.arguments, self.low, self.high = function, arguments, low, high
+        self.key = f"{function}({','.join(map(_key, arguments))})"
+        self.symbols = symbols_of(arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.arguments, self.low, self.high)
+
+    def __repr__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+
+class Expr:
+    """`constant` plus the sum of each monomial in `terms` times its coefficient."""
+
+    __slots__ = ("constant", "terms")
+
+    def __init__(self, terms: dict[Monomial, int], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.terms.items()), self.constant))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Expr)
+            and self.constant == other.constant
+            and self.terms == other.terms
+        )
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr):
+            if not hasattr(other, "__index__"):
+                return NotImplemented
+            return Expr(self.terms, self.constant + int(other))
+        terms = dict(self.terms)
+        for monomial, coefficient in other.terms.items():
+            if total := terms.get(monomial, 0) + coefficient:
+                terms[monomial] = total
+            else:
+                del terms[monomial]
+        return polynomial(terms, self.constant + other.constant)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr):
+            if not hasattr(other, "__index__"):
+                return NotImplemented
+            factor = int(other)
+            if factor in (0, 1):
+                return self if factor else 0
+            return Expr({m: c * factor for m, c in self.terms.items()}, self.constant * factor)
+        total = self * other.constant + Expr(other.terms, 0) * self.constant
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
+            total += Expr({tuple(sorted(left + right, key=lambda atom: atom.key)): a * b}, 0)
+        return total
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other if isinstance(other, Expr) else int(other))
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _floor_divide(int(other), self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return _modulo(self, other if isinstance(other, Expr) else int(other))
+
+    def __rmod__(self, other: int) -> Dim:
+        return _modulo(int(other), self)
+
+    def __lt__(self, other: Dim) -> bool:
+        low, high = bounds(self - other)
+        if low < 0 <= high:
+            raise UndecidedError(f"whether {self} is below {other} depends on the input")
+        return high < 0
+
+    def __le__(self, other: Dim) -> bool:
+        return self < other + 1
+
+    def __gt__(self, other: Dim) -> bool:
+        return not self <= other
+
+    def __ge__(self, other: Dim) -> bool:
+        return not self < other
+
+    def __int__(self) -> int:
+        raise UndecidedError(f"the size {self} is needed before it is known")
+
+    def __repr__(self) -> str:
+        terms = [
+            "*".join(([str(c)] if c != 1 else []) + [repr(atom) for atom in monomial])
+            for monomial, c in self.terms.items()
+        ]
+        terms += [str(self.constant)] if self.constant else []
+        return " + ".join(terms).replace("+ -", "- ")
+
+
+def symbol(name: str, low: float = 0) -> Expr:
+    """A dimension that is not known until a run."""
+    return Symbol(name, low).expr
+
+
+_serial = itertools.count()
+
+
+def fresh_symbol(low: float = 0) -> Expr:
+    """A symbol that no other has been equal to: a size that comes from data."""
+    return symbol(f"?{next(_serial)}", low)
+
+
+def polynomial(terms: dict[Monomial, int], constant: int = 0) -> Dim:
+    return Expr(terms, constant) if terms else constant
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    """The atom that `dim` is, if it is no more than that."""
+    if isinstance(dim, Expr) and not dim.constant and len(dim.terms) == 1:
+        ((monomial, coefficient),) = dim.terms.items()
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
+    exprs = (dim for dim in dims if isinstance(dim, Expr))
+    return frozenset().union(*(a.symbols for e in exprs for m in e.terms for a in m))
+
+
+def is_static(dims: Iterable[Dim]) -> bool:
+    return not any(isinstance(dim, Expr) for dim in dims)
+
+
+def static(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """`dims` as integers; an `UndecidedError` if one is symbolic."""
+    return tuple(int(dim) for dim in dims)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def bounds(dim: Dim) -> tuple[float, float]:
+    """The least and the greatest value that `dim` can take; either may be infinite."""
+    if not isinstance(dim, Expr):
+        return dim, dim
+    low: float = dim.constant
+    high: float = dim.constant
+    for monomial, coefficient in dim.terms.items():
+        ends: list[float] = [coefficient]
+        for atom in monomial:
+            ends = [e * b if e and b else 0 for e in ends for b in (atom.low, atom.high)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def provably_below(a: Dim, b: Dim) -> bool:
+    """Whether `a < b` always, given also that each index is below its extent."""
+    gap = b - a - 1
+    if bounds(gap)[0] >= 0:
+        return True
+    if not isinstance(gap, Expr):
+        return False
+    least: Dim = gap.constant
+    for monomial, coefficient in gap.terms.items():
+        if coefficient < 0 and all(atom.low >= 0 for atom in monomial):
+            least += coefficient * product(map(_greatest, monomial))
+        else:
+            least += Expr({monomial: coefficient}, 0)
+    return bounds(least)[0] >= 0
+
+
+def _greatest(atom: Atom) -> Dim:
+    if isinstance(atom, Symbol) and atom.extent is not None:
+        return atom.extent - 1
+    if isinstance(atom, Call) and atom.function == "mod":
+        return atom.arguments[1] - 1
+    return atom.expr
+
+
+def minimum(*dims: Dim) -> Dim:
+    kept = _undominated("min", dims, lambda a, b: provably_below(a, b + 1))
+    lows, highs = zip(*map(bounds, kept), strict=True)
+    return kept[0] if len(kept) == 1 else Call("min", kept, min(lows), min(highs)).expr
+
+
+def maximum(*dims: Dim) -> Dim:
+    kept = _undominated("max", dims, lambda a, b: provably_below(b, a + 1))
+    lows, highs = zip(*map(bounds, kept), strict=True)
+    return kept[0] if len(kept) == 1 else Call("max", kept, max(lows), max(highs)).expr
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The size that `dims` broadcast to, if they do: the one that is not 1."""
+    kept = _undominated("broadcast", dims, lambda a, b: b in (1, a))
+    if fixed := [dim for dim in kept if not isinstance(dim, Expr)]:
+        return fixed[0]
+    return kept[0] if len(kept) == 1 else Call("broadcast", kept, 0, math.inf).expr
+
+
+def _undominated(function: str, dims: Shape, beats: Callable[[Dim, Dim], bool]) -> Shape:
+    kept: list[Dim] = []
+    for dim in dims:
+        atom = as_atom(dim)
+        nested = isinstance(atom, Call) and atom.function == function
+        for item in atom.arguments if isinstance(atom, Call) and nested else (dim,):
+            if not any(beats(other, item) for other in kept):
+                kept = [other for other in kept if not beats(item, other)] + [item]
+    return tuple(sorted(kept, key=_key))
+
+
+def _key(dim: Dim) -> str:
+    if not isinstance(dim, Expr):
+        return str(dim)
+    terms = sorted(f"{c}*{'*'.join(a.key for a in m)}" for m, c in dim.terms.items())
+    return f"{'+'.join(terms)}+{dim.constant}"
+
+
+def _split(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """`q` and `r` with `a == q * b + r`, where `q` takes all that `b` plainly divides."""
+    if not isinstance(a, Expr):
+        return (0, a) if isinstance(b, Expr) else divmod(a, b)
+    if not isinstance(b, Expr):
+        whole = {m: c // b for m, c in a.terms.items() if c % b == 0}
+        rest = {m: c for m, c in a.terms.items() if c % b}
+        return polynomial(whole, a.constant // b), polynomial(rest, a.constant % b)
+    leading, factor = max(b.terms.items(), key=lambda term: len(term[0]))
+    quotient: Dim = 0
+    for monomial, coefficient in a.terms.items():
+        others = list(monomial)
+        for atom in leading:
+            if atom in others:
+                others.remove(atom)
+        if coefficient % factor == 0 and len(others) + len(leading) == len(monomial):
+            quotient += coefficient // factor * product(atom.expr for atom in others)
+    rest_of_a = a - quotient * b
+    simpler = not isinstance(rest_of_a, Expr) or len(rest_of_a.terms) < len(a.terms)
+    return (quotient, rest_of_a) if simpler else (0, a)
+
+
+def _common_factor(a: Dim, b: Dim) -> tuple[int, Dim, Dim] | None:
+    """A factor `g` of `b` with `a == g * u + v` and `0 <= v < g`, as `(g, u, v)`."""
+    if isinstance(a, Expr) and not isinstance(b, Expr):
+        for factor in sorted({math.gcd(c, b) for c in a.terms.values()} - {1}, reverse=True):
+            upper, lower = _split(a, factor)
+            low, high = bounds(lower)
+            if low >= 0 and high < factor:
+                return factor, upper, lower
+    return None
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if bounds(b)[1] < 0:
+        return -a // -b
+    quotient, rest = _split(a, b)
+    low, high = bounds(rest)
+    if rest == 0 or (low >= 0 and provably_below(rest, b)):
+        return quotient
+    if common := _common_factor(rest, b):
+        return quotient + common[1] // (b // common[0])
+    if isinstance(b, Expr):
+        ends = (0, high) if low >= 0 and bounds(b)[0] >= 0 else (-math.inf, math.inf)
+        return quotient + Call("floordiv", (rest, b), *ends).expr
+    assert isinstance(rest, Expr)
+    inner = as_atom(rest - rest.constant)
+    if isinstance(inner, Call) and inner.function == "floordiv":
+        numerator, divisor = inner.arguments
+        if not isinstance(divisor, Expr):
+            return quotient + (numerator + rest.constant * divisor) // (divisor * b)
+    low, high = (end if math.isinf(end) else end // b for end in (low, high))
+    return quotient + (int(low) if low == high else Call("floordiv", (rest, b), low, high).expr)
+
+
+def _modulo(a: Dim, b: Dim) -> Dim:
+    if bounds(b)[1] < 0:
+        return -(-a % -b)
+    _, rest = _split(a, b)
+    if rest == 0 or (bounds(rest)[0] >= 0 and provably_below(rest, b)):
+        return rest
+    if common := _common_factor(rest, b):
+        factor, upper, lower = common
+        return upper % (b // factor) * factor + lower
+    low, high = bounds(b)
+    return Call("mod", (rest, b), *((0, high - 1) if low >= 0 else (-math.inf, math.inf))).expr
+
+
+def _or_zero(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
+    # An empty tensor makes a divisor zero, and then the result counts nothing.
+    return lambda a, b: 0 if b == 0 else function(a, b)
+
+
+FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "floordiv": _or_zero(operator.floordiv),
+    "mod": _or_zero(operator.mod),
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def substitute(dim: Dim, values: Mapping[Any, Dim]) -> Dim:
+    """`dim` with the atoms that are keys of `values` replaced."""
+    if not isinstance(dim, Expr):
+        return dim
+
+    def replace(atom: Atom) -> Dim:
+        if atom in values:
+            return values[atom]
+        if isinstance(atom, Call):
+            return FUNCTIONS[atom.function](*(substitute(a, values) for a in atom.arguments))
+        return atom.expr
+
+    total: Dim = dim.constant
+    for monomial, coefficient in dim.terms.items():
+        total += reduce(operator.mul, map(replace, monomial)) * coefficient
+    return total

@@ -1,0 +1,243 @@
+"""Operators, the nodes that apply them, and the values that flow between nodes.
+
+Calling an operator on values makes a node, and returns its result. Nothing is ever changed
+afterwards: a rewrite makes new nodes. So a value is all that is needed to reach its history.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ulna.errors import ModelError
+from ulna.ir import conditions
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Dim, Shape
+from ulna.ir.types import FLOAT32, Array, DType, Quantization, TensorType, as_dtype
+
+Operand: TypeAlias = "Value | Dim | float | Array | np.generic"
+OpT = TypeVar("OpT", bound="Op")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer of a file or a builder: its place, its own names, and its output tensors'."""
+
+    index: int
+    name: str
+    operator: str
+    outputs: tuple[str, ...] = field(default=(), compare=False)
+
+
+_origin: ContextVar[tuple[Layer, ...]] = ContextVar("origin", default=())
+
+
+@contextmanager
+def origin(*layers: Layer) -> Iterator[None]:
+    """Nodes made inside remember that they came from `layers`."""
+    token = _origin.set(layers)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+def _overload(name: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        return Value.syntax[name](other, self) if swapped else Value.syntax[name](self, other)
+
+    return method
+
+
+class Value:
+    """A tensor: the result of `node`, a constant with `data`, or else an input.
+
+    Arithmetic, ordering and indexing make nodes, as in NumPy. `==` is identity.
+    """
+
+    __slots__ = ("__weakref__", "data", "node", "type")
+    __array_ufunc__ = None
+    # Filled by `ulna.ops`, which defines the operators that this syntax stands for.
+    syntax: ClassVar[dict[str, Callable[..., Value]]] = {}
+
+    def __init__(self, type: TensorType, node: Node | None = None, data: Array | None = None):
+        self.type, self.node, self.data = type, node, data
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.type.quantization
+
+    def made_by(self, kind: type[OpT]) -> tuple[OpT, tuple[Value, ...]] | None:
+        """The operator and the operands that gave this value, if the operator is a `kind`."""
+        node = self.node
+        return (node.op, node.inputs) if node and isinstance(node.op, kind) else None
+
+    __add__, __radd__ = _overload("add"), _overload("add", True)
+    __sub__, __rsub__ = _overload("sub"), _overload("sub", True)
+    __mul__, __rmul__ = _overload("mul"), _overload("mul", True)
+    __truediv__, __rtruediv__ = _overload("div"), _overload("div", True)
+    __floordiv__, __mod__ = _overload("floor_div"), _overload("mod")
+    __and__, __or__, __xor__ = _overload("and"), _overload("or"), _overload("xor")
+    __lshift__, __rshift__ = _overload("shift_left"), _overload("shift_right")
+    __lt__, __le__ = _overload("less"), _overload("less_equal")
+    __gt__, __ge__ = _overload("less", True), _overload("less_equal", True)
+    __matmul__ = _overload("matmul")
+
+    def __neg__(self) -> Value:
+        return Value.syntax["neg"](self)
+
+    def __invert__(self) -> Value:
+        return Value.syntax["not"](self)
+
+    def __getitem__(self, key: Any) -> Value:
+        return Value.syntax["subscript"](self, key)
+
+    def __repr__(self) -> str:
+        source = self.node.op.name if self.node else "input" if self.data is None else "constant"
+        return f"<{source} {self.type}>"
+
+
+def constant(
+    data: ArrayLike, dtype: DTypeLike | None = None, quantization: Quantization | None = None
+) -> Value:
+    """A value that holds `data`, which is not copied and must not change."""
+    dtype = quantization.dtype if quantization else dtype
+    array = np.asarray(data, None if dtype is None else as_dtype(dtype))
+    return Value(TensorType(array.shape, array.dtype, quantization), data=array)
+
+
+class Node:
+    """One use of an operator. `serial` orders nodes so that each follows its operands."""
+
+    __slots__ = ("conditions", "inputs", "op", "origin", "outputs", "serial")
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        types: Sequence[TensorType],
+        conditions: Sequence[Condition] = (),
+    ) -> None:
+        self.op, self.inputs, self.conditions = op, tuple(inputs), tuple(conditions)
+        self.outputs = tuple(Value(type, self) for type in types)
+        self.origin = _origin.get()
+        self.serial = Node.next_serial()
+
+    @staticmethod
+    def next_serial() -> int:
+        return next(Node._serials)
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(value.type.quantization for value in self.inputs + self.outputs)
+
+    def __repr__(self) -> str:
+        operands = ", ".join(str(value.type) for value in self.inputs)
+        return f"{self.op}({operands}) -> {', '.join(str(v.type) for v in self.outputs)}"
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """An operator. Each subclass is a frozen dataclass of its parameters.
+
+    A primitive defines `infer` and `evaluate`. Any other operator defines `decompose`, from
+    which its type rule follows.
+
+    Operators are defined on real numbers. A quantized operand counts as float32, and a result
+    is quantized when the call says how; quantization lowering supplies the integer arithmetic.
+    """
+
+    # The result's elements are elements of the first operand, so it keeps that quantization.
+    selects: ClassVar[bool] = False
+    # Each element of the result depends only on the same element of the broadcast operands.
+    elementwise: ClassVar[bool] = False
+    # The type rule is given quantized types as they are.
+    sees_storage: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *operands: Any) -> TensorType | Sequence[TensorType]:
+        """The types of the results; a `ModelError` if the operands' types break a rule."""
+        from ulna.ir.graph import sort_nodes
+
+        results = as_tuple(self.decompose(*map(Value, operands)))
+        for node in sort_nodes(results):
+            conditions.recorded.get([]).extend(node.conditions)
+        return [value.type for value in results]
+
+    def evaluate(self, *operands: Any) -> Any:
+        """The results on NumPy arrays. Only primitives have this; it is their specification."""
+        raise NotImplementedError
+
+    def decompose(self, *operands: Any) -> Value | Sequence[Value] | None:
+        """The same results from simpler operators, or None if there are none."""
+        return None
+
+    def carried(self, operand: TensorType) -> Quantization | None:
+        """The quantization that a result takes from the first operand, unless told another."""
+        quantization = operand.quantization
+        return quantization if self.selects and quantization and quantization.axis is None else None
+
+    @property
+    def is_primitive(self) -> bool:
+        return type(self).evaluate is not Op.evaluate
+
+    def __call__(self, *operands: Value, quantization: Quantization | None = None) -> Value:
+        return self.apply(operands, [quantization]).output
+
+    def apply(
+        self, operands: Sequence[Value], quantizations: Sequence[Quantization | None] = ()
+    ) -> Node:
+        """A node of this operator. Each result is quantized as `quantizations` says."""
+        found: list[Condition] = []
+        token = conditions.recorded.set(found)
+        try:
+            seen = (v.type if self.sees_storage else v.type.real for v in operands)
+            types = list(as_tuple(self.infer(*seen)))
+        except ModelError as error:
+            listed = ", ".join(str(value.type.stored) for value in operands)
+            raise ModelError(f"{self.name}({listed}): {error}") from None
+        finally:
+            conditions.recorded.reset(token)
+        carried = self.carried(operands[0].type) if operands else None
+        for position, type in enumerate(types):
+            given = quantizations[position] if position < len(quantizations) else None
+            if (quantization := given or carried) and type.dtype == FLOAT32:
+                types[position] = TensorType(type.shape, quantization.dtype, quantization)
+            elif given and not self.sees_storage:
+                raise ModelError(f"{self.name}: a result of {type.dtype} cannot be quantized")
+        return Node(self, operands, types, found)
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, list | tuple) else (results,)

@@ -1,0 +1,70 @@
+"""Activation functions. ReLU and its bounded forms are `Clamp`; sigmoid and tanh are `Unary`."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.ir.nodes import Op, Value
+from ulna.ops.elementwise import Clamp, maximum, unary, where
+
+
+class Activation(Op):
+    elementwise = True
+
+
+class HardSigmoid(Activation):
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    def decompose(self, x: Value) -> Value:
+        return Clamp(0, 1)(x * self.alpha + self.beta)
+
+
+class HardSwish(Activation):
+    def decompose(self, x: Value) -> Value:
+        return x * HardSigmoid().decompose(x)
+
+
+class LeakyRelu(Activation):
+    alpha: float
+
+    def decompose(self, x: Value) -> Value:
+        return where(x < 0, x * self.alpha, x)
+
+
+class Prelu(Activation):
+    def decompose(self, x: Value, alpha: Value) -> Value:
+        return where(x < 0, x * alpha, x)
+
+
+class Elu(Activation):
+    alpha: float = 1.0
+
+    def decompose(self, x: Value) -> Value:
+        return where(x < 0, unary("expm1", x) * self.alpha, x)
+
+
+class Softplus(Activation):
+    def decompose(self, x: Value) -> Value:
+        return maximum(x, 0) + unary("log1p", unary("exp", -unary("abs", x)))
+
+
+class Gelu(Activation):
+    approximate: bool = False
+
+    def decompose(self, x: Value) -> Value:
+        if self.approximate:
+            # (1 + tanh(u)) / 2 is sigmoid(2u).
+            return x * unary("sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+        return x * 0.5 * (unary("erf", x * math.sqrt(0.5)) + 1)
+
+
+class Rsqrt(Activation):
+    def decompose(self, x: Value) -> Value:
+        return 1 / unary("sqrt", x)
+
+
+class SquaredDifference(Activation):
+    def decompose(self, a: Value, b: Value) -> Value:
+        difference = a - b
+        return difference * difference

@@ -1,0 +1,247 @@
+"""Convolutions and matrix products.
+
+On integers of up to 16 bits they subtract the zero points and accumulate in the bias's dtype, or
+in int32 if there is no bias. Other dtypes give their own.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.ir import dims
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import Dim, ceil_div, product, static
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, is_half, is_integer
+from ulna.ops.elementwise import broadcast_shapes, cast
+from ulna.ops.movement import (
+    Pad,
+    Pads,
+    Windows,
+    broadcast_to,
+    expand_dims,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    squeeze,
+    transpose,
+    window_count,
+)
+
+
+def _accumulator(x: TensorType, w: TensorType, bias: TensorType | None, columns: Dim) -> DType:
+    if all(is_integer(t.dtype) and t.dtype.itemsize <= 2 for t in (x, w)):
+        dtype = INT64 if bias and bias.dtype == INT64 else INT32
+    else:
+        require(x.dtype == w.dtype, "the operands must have one dtype")
+        require(is_float(x.dtype) or is_integer(x.dtype), f"it is not defined on {x.dtype}")
+        dtype = x.dtype
+    if bias:
+        require((bias.dtype, bias.rank) == (dtype, 1), f"the bias must be a vector of {dtype}")
+        require_equal(bias.shape[0], columns, "the bias needs an entry for each output channel")
+    return dtype
+
+
+def _centred(x: Array, zero: int) -> Array:
+    # float64 holds every sum of narrow integers exactly, and has the fast matrix product.
+    return x if is_integer(x.dtype) and x.itemsize > 2 else x.astype(np.float64) - zero
+
+
+def _with_bias(total: Array, x: Array, bias: Array | None) -> Array:
+    total = total.astype(np.int64) if is_integer(x.dtype) and total.dtype.kind == "f" else total
+    return total if bias is None else total + bias.astype(total.dtype)
+
+
+def _in_float32(op: Op, operands: Sequence[Value]) -> Value:
+    return cast(op(*(cast(value, "float32") for value in operands)), operands[0].dtype)
+
+
+class MatMul(Op):
+    """`a @ b + bias`. Both have at least two axes, and those before the last two broadcast."""
+
+    input_zero: int = 0
+    weight_zero: int = 0
+
+    def infer(self, a: TensorType, b: TensorType, bias: TensorType | None = None) -> TensorType:
+        require(min(a.rank, b.rank) >= 2, "each operand needs two axes")
+        require_equal(a.shape[-1], b.shape[-2], "the inner sizes must match")
+        shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return TensorType(shape, _accumulator(a, b, bias, b.shape[-1]))
+
+    def evaluate(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        return _with_bias(_centred(a, self.input_zero) @ _centred(b, self.weight_zero), a, bias)
+
+    def decompose(self, *operands: Value) -> Value | None:
+        return _in_float32(self, operands) if is_half(operands[0].dtype) else None
+
+
+class FullyConnected(Op):
+    """`x @ weights.T + bias` over the last axis, with weights of `[outputs, inputs]`."""
+
+    input_zero: int = 0
+    weight_zero: int = 0
+
+    def decompose(self, x: Value, weights: Value, *bias: Value) -> Value:
+        require(x.rank >= 1 and weights.rank == 2, "it needs a vector and a matrix")
+        rows = x if x.rank > 1 else expand_dims(x, 0)
+        result = MatMul(self.input_zero, self.weight_zero)(rows, transpose(weights, (1, 0)), *bias)
+        return reshape(result, (*x.shape[:-1], weights.shape[0]))
+
+
+class Conv(Op):
+    """Convolution over any number of axes, channels last.
+
+    `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
+    Padding counts as `input_zero`. A depthwise convolution has a group for each channel.
+    """
+
+    strides: tuple[int, ...]
+    pads: Pads
+    dilations: tuple[int, ...]
+    groups: int = 1
+    input_zero: int = 0
+    weight_zero: int = 0
+
+    def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
+        _check_geometry(self, x, w)
+        padded = Pad(((0, 0), *self.pads, (0, 0))).infer(x).shape[1:-1]
+        size = map(window_count, padded, w.shape[1:-1], self.strides, self.dilations)
+        return TensorType((x.shape[0], *size, w.shape[0]), _accumulator(x, w, bias, w.shape[0]))
+
+    def evaluate(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        padded = Pad(((0, 0), *self.pads, (0, 0))).evaluate(_centred(x, self.input_zero))
+        kernel, depth = w.shape[1:-1], w.shape[-1]
+        size = static(map(window_count, padded.shape[1:-1], kernel, self.strides, self.dilations))
+        per_group, pixels = len(w) // self.groups, len(x) * math.prod(size)
+        filters = _centred(w, self.weight_zero).reshape(self.groups, per_group, *kernel, depth)
+        total: Any = np.zeros((pixels, self.groups, per_group), padded.dtype)
+        for tap in np.ndindex(kernel):
+            places = zip(tap, self.dilations, size, self.strides, strict=True)
+            window = padded[:, *(slice(t * d, t * d + n * s, s) for t, d, n, s in places)]
+            window, weights = window.reshape(pixels, self.groups, depth), filters[:, :, *tap]
+            if depth == 1:
+                total += window * weights[..., 0]
+            else:
+                total += (window.swapaxes(0, 1) @ weights.swapaxes(1, 2)).swapaxes(0, 1)
+        return _with_bias(total.reshape(len(x), *size, len(w)), x, bias)
+
+    def decompose(self, x: Value, w: Value, *bias: Value) -> Value | None:
+        """In two dimensions, and in at least 32 bits if in floats."""
+        if is_half(x.dtype):
+            return _in_float32(self, (x, w, *bias))
+        rest = (self.groups, self.input_zero, self.weight_zero)
+        if x.rank == 3:
+            op = Conv((1, *self.strides), ((0, 0), *self.pads), (1, *self.dilations), *rest)
+            return squeeze(op(expand_dims(x, 1), expand_dims(w, 1), *bias), 1)
+        if x.rank == 4:
+            return None
+        # The first axis's positions join the batch, and its taps join each group's channels.
+        x = pad(x, ((0, 0), self.pads[0], *[(0, 0)] * (x.rank - 2)), self.input_zero)
+        x = Windows(1, w.shape[1], self.strides[0], self.dilations[0])(x)
+        x = move_axis(reshape(x, (*x.shape[:-1], self.groups, w.shape[-1])), 2, -2)
+        w = move_axis(w, 1, -2)
+        flat = reshape(x, (product(x.shape[:2]), *x.shape[2:-3], product(x.shape[-3:])))
+        op = Conv(self.strides[1:], self.pads[1:], self.dilations[1:], *rest)
+        result = op(flat, reshape(w, (*w.shape[:-2], product(w.shape[-2:]))), *bias)
+        return reshape(result, (*x.shape[:2], *result.shape[1:]))
+
+
+def _check_geometry(op: Conv | ConvTranspose, x: TensorType, w: TensorType) -> None:
+    ranks = {x.rank - 2, w.rank - 2, len(op.strides), len(op.pads), len(op.dilations)}
+    require(len(ranks) == 1 and x.rank > 2, "the operands and parameters differ in rank")
+    require(op.groups > 0 and w.shape[0] % op.groups == 0, f"{op.groups} groups do not fit")
+    require(min(op.strides + op.dilations) > 0, "strides and dilations must be positive")
+    require_equal(x.shape[-1], w.shape[-1] * op.groups, "the channels must match the weights'")
+
+
+class ConvTranspose(Op):
+    """Input `i` adds its product with tap `k` to output `i * stride + k * dilation - pad before`.
+
+    Operands are laid out as `Conv`'s. `pads` are cut from the result; a negative one extends it.
+    """
+
+    strides: tuple[int, ...]
+    pads: Pads
+    dilations: tuple[int, ...]
+    groups: int = 1
+    input_zero: int = 0
+    weight_zero: int = 0
+
+    def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
+        """One convolution that gives each phase of the stride its own output channels."""
+        _check_geometry(self, x.type, w.type)
+        rank, outputs = x.rank - 2, w.shape[0]
+        pads, crops = [], []
+        for axis, stride, dilation, (before, after) in zip(
+            range(1, rank + 1), self.strides, self.dilations, self.pads, strict=True
+        ):
+            span = (w.shape[axis] - 1) * dilation + 1
+            taps, size = (
+                ceil_div(span, stride),
+                (x.shape[axis] - 1) * stride + span - before - after,
+            )
+            w = self._dilated(w, axis, dilation, taps * stride)
+            first, end = before // stride, ceil_div(before + size, stride)
+            left, right = taps - 1 - first, end - x.shape[axis]
+            pads.append((dims.maximum(left, 0), dims.maximum(right, 0)))
+            crops.append((before % stride + dims.maximum(-left, 0) * stride, size))
+        split = [(n // s, s) for n, s in zip(w.shape[1:-1], self.strides, strict=True)]
+        per_group = outputs // self.groups
+        w = reshape(w, (self.groups, per_group, *itertools.chain(*split), w.shape[-1]))
+        tap_axes, phase_axes = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
+        w = transpose(w, (0, *phase_axes, 1, *tap_axes, -1))
+        phases = math.prod(self.strides)
+        w = reshape(w, (outputs * phases, *w.shape[rank + 2 :]))[:, *[slice(None, None, -1)] * rank]
+        for vector in bias:
+            grouped = reshape(vector, (self.groups, 1, per_group))
+            bias = (reshape(broadcast_to(grouped, (self.groups, phases, per_group)), [-1]),)
+        ones = (1,) * rank
+        y = Conv(ones, tuple(pads), ones, self.groups, self.input_zero, self.weight_zero)(
+            x, w, *bias
+        )
+        coarse = y.shape[1:-1]
+        y = reshape(y, (*y.shape[:-1], self.groups, *self.strides, per_group))
+        woven = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))
+        fine = [size * stride for size, stride in zip(coarse, self.strides, strict=True)]
+        y = reshape(transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *fine, outputs))
+        for axis, (start, size) in enumerate(crops, 1):
+            y = narrow(y, axis, start, size)
+        return y
+
+    def _dilated(self, w: Value, axis: int, dilation: int, length: Dim) -> Value:
+        """`w` with zeros between and after the taps on `axis`, which becomes `length` long."""
+
+        def extended(value: Value, axis: int, size: Dim) -> Value:
+            pads = [(0, size - n if a == axis else 0) for a, n in enumerate(value.shape)]
+            return pad(value, pads, self.weight_zero)
+
+        if dilation > 1:
+            size = w.shape[axis] * dilation
+            spread = extended(expand_dims(w, axis + 1), axis + 1, dilation)
+            w = reshape(spread, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
+            w = narrow(w, axis, 0, size - dilation + 1)
+        return extended(w, axis, length)
+
+
+def same_pads(
+    sizes: Sequence[Dim], kernel: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
+) -> Pads:
+    """The pads that give `ceil(size / stride)` windows; an odd one out goes after."""
+    require(min(strides, default=1) > 0, "strides must be positive")
+    totals = (
+        dims.maximum((ceil_div(size, stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
+        for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True)
+    )
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `@`, vectors included."""
+    result = MatMul()(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
+    return squeeze(result, *[axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

@@ -1,0 +1,114 @@
+"""Primitives whose addresses come from data. An index out of range is an `InputError`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.conditions import require, require_at_most, require_equal
+from ulna.ir.dims import Dim, Shape
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT64, Array, TensorType, is_integer
+from ulna.ops.elementwise import BINARY, broadcast_shapes, widened
+from ulna.ops.movement import check_axis, iota, replaced
+
+
+def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
+    require(indices and 0 <= axis <= x.rank - len(indices), "the indexed axes are out of range")
+    require(all(is_integer(index.dtype) for index in indices), "indices must be integers")
+    middle = broadcast_shapes(*(index.shape for index in indices))
+    return x.shape[:axis] + middle + x.shape[axis + len(indices) :]
+
+
+def _checked(x: Array, axis: int, indices: Sequence[Array], wraps: bool) -> tuple[Any, ...]:
+    for index, extent in zip(np.broadcast_arrays(*indices), x.shape[axis:], strict=False):
+        outside = (index >= extent) | (index < (-extent if wraps else 0))
+        if outside.any():
+            raise InputError(f"index {index[outside][0]} is out of range for an axis of {extent}")
+    return (slice(None),) * axis + tuple(index.astype(np.int64) for index in indices)
+
+
+class Gather(Op):
+    """`x[:, ..., i, j, ...]`: one tensor of indices for each axis from `axis`, broadcast together.
+
+    With `wraps`, a negative index counts from the end.
+    """
+
+    axis: int = 0
+    wraps: bool = False
+    selects = True
+
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return x.with_shape(_indexed_shape(x, self.axis, indices))
+
+    def evaluate(self, x: Array, *indices: Array) -> Any:
+        return x[(*_checked(x, self.axis, indices, self.wraps), ...)]
+
+
+class Scatter(Op):
+    """A copy of `x` with `updates` put, in order, where `Gather` would read.
+
+    `combine` is "set", or a binary function of the old element and the update.
+    """
+
+    axis: int = 0
+    combine: str = "set"
+    wraps: bool = False
+
+    def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
+        shape = _indexed_shape(x, self.axis, indices)
+        require(self.combine in ("set", "add", "sub", "mul", "min", "max"), "unknown combination")
+        require(self.combine == "set" or BINARY[self.combine][1](x.dtype), "it cannot combine them")
+        require((updates.dtype, updates.rank) == (x.dtype, len(shape)), f"updates must be {shape}")
+        for size, expected in zip(updates.shape, shape, strict=True):
+            require_equal(size, expected, "the updates do not fit the indices")
+        return x
+
+    def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
+        result, places = x.copy(), _checked(x, self.axis, indices, self.wraps)
+        if self.combine == "set":
+            result[places] = updates
+        else:
+            BINARY[self.combine][0].at(result, places, updates)  # type: ignore[attr-defined]
+        return result
+
+
+class ArgSort(Op):
+    """The positions of the `count` first elements of the last axis, once it is sorted.
+
+    Equal elements keep their order, and NaN is greater than any number.
+    """
+
+    count: Dim
+    descending: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.rank and BINARY["max"][1](x.dtype), "it needs an axis of ordered numbers")
+        require_at_most(0, self.count, "the count is negative")
+        require_at_most(self.count, x.shape[-1], "the count is more than the axis holds")
+        return TensorType((*x.shape[:-1], self.count), INT64)
+
+    def evaluate(self, x: Array) -> Any:
+        if self.descending:
+            order = x.shape[-1] - 1 - np.argsort(widened(x)[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(widened(x), kind="stable")
+        return order[..., : int(self.count)]
+
+
+def take(x: Value, indices: Value, axis: int, wraps: bool = False) -> Value:
+    return Gather(check_axis(axis, x.rank), wraps)(x, indices)
+
+
+def along_axis(indices: Value, axis: int) -> tuple[Value, ...]:
+    """Indices for every axis that keep each element's own position, except on `axis`."""
+    rank = indices.rank
+    positions = [iota(size, INT64, rank - 1 - n) for n, size in enumerate(indices.shape)]
+    return replaced(positions, check_axis(axis, rank), indices)
+
+
+def take_along_axis(x: Value, indices: Value, axis: int, wraps: bool = False) -> Value:
+    return Gather(0, wraps)(x, *along_axis(indices, axis))

@@ -1,0 +1,117 @@
+"""What is known of a value before a run: its elements, as numbers or as symbolic dimensions.
+
+Files compute shapes with tensors. This is how such a tensor becomes an operator's parameter.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ulna.errors import UndecidedError
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, Shape
+from ulna.ir.graph import sort_nodes
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import Array, is_integer
+from ulna.ops.control import While
+from ulna.ops.elementwise import Binary, Cast, Compare, Select, Size, Unary
+from ulna.ops.evaluation import evaluate_node
+from ulna.ops.host import HostOp, define_sizes
+from ulna.ops.indexing import Gather
+from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.reduction import Reduce
+
+_LARGEST = 1 << 24
+_known: WeakKeyDictionary[Value, Array | None] = WeakKeyDictionary()
+
+
+def known(value: Value) -> Array | None:
+    """The stored elements of `value`, or None. The dtype is `object` if any is symbolic."""
+    for node in sort_nodes([value], _known):
+        _known.update(zip(node.outputs, _results(node) or [None] * len(node.outputs), strict=True))
+    return _lookup(value)
+
+
+def known_numbers(value: Value, role: str) -> Array:
+    """The elements of `value`, which the graph's structure depends on."""
+    array = known(value)
+    if array is None or array.dtype == object:
+        raise UndecidedError(f"{role} is not a constant")
+    return array
+
+
+def sizes_in(value: Value, low: float = -math.inf) -> Shape:
+    """The elements of an integer tensor as dimensions; fresh ones, if only a run can tell."""
+    array = known(value)
+    return define_sizes(value, low) if array is None else tuple(array.ravel().tolist())
+
+
+def _lookup(value: Value) -> Array | None:
+    return value.data if value.node is None else _known[value]
+
+
+def _results(node: Node) -> Sequence[Array] | None:
+    operands = [array for array in map(_lookup, node.inputs) if array is not None]
+    if len(operands) < len(node.inputs) or node.is_quantized or isinstance(node.op, HostOp | While):
+        return None
+    try:
+        if sum(int(value.type.size) for value in node.outputs) > _LARGEST:
+            return None
+        if isinstance(node.op, Size) or any(array.dtype == object for array in operands):
+            result = np.asarray(_symbolic(node, operands), object)
+            numeric = dims.is_static(result.flat)
+            return [result.astype(node.output.dtype) if numeric else result]
+        return evaluate_node(node, operands)
+    except UndecidedError:
+        return None
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    return a == b or not (a < b or a > b)
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    return a // b if (a >= 0) == (b >= 0) else -(-a // b)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    "abs": lambda a: dims.maximum(a, -a),
+    "div": _divide,
+    "floor_div": dims.FUNCTIONS["floordiv"],
+    "mod": dims.FUNCTIONS["mod"],
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "equal": _equal,
+    "not_equal": lambda a, b: not _equal(a, b),
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def _symbolic(node: Node, operands: list[Array]) -> Any:
+    op = node.op
+    if isinstance(op, Size):
+        return op.dim
+    if isinstance(op, Cast) and is_integer(op.dtype) and op.dtype.itemsize >= 4:
+        return operands[0]
+    if isinstance(op, Reshape | Transpose | Slice | Broadcast | Concat | Pad):
+        return op.evaluate(*(array.astype(object) for array in operands))
+    if isinstance(op, Select | Gather):
+        steering = operands[:1] if isinstance(op, Select) else operands[1:]
+        if not any(isinstance(item, Expr) for array in steering for item in array.flat):
+            return op.evaluate(*operands)
+    if isinstance(op, Unary | Binary | Compare) and op.function in _FUNCTIONS:
+        function = np.frompyfunc(_FUNCTIONS[op.function], len(operands), 1)
+        return function(*(array.astype(object) for array in operands))
+    if isinstance(op, Reduce) and len(op.axes) == 1:
+        return np.frompyfunc(_FUNCTIONS[op.function], 2, 1).reduce(
+            operands[0], op.axes[0], keepdims=True
+        )
+    raise UndecidedError(f"{op.name} has no symbolic form")

@@ -1,0 +1,82 @@
+"""Pooling over any number of axes, channels last."""
+
+from __future__ import annotations
+
+from ulna.ir import dims
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Shape, ceil_div
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT32, Quantization, TensorType, is_half
+from ulna.ops.elementwise import as_value, cast, unary
+from ulna.ops.movement import Pads, Windows, iota, pad, reshape, window_count
+from ulna.ops.reduction import identity_of, reduce
+
+
+class Pool(Op):
+    """The "max", "add", "average" or "l2" (root mean square) of each window of `x`.
+
+    Padding never wins a max, and is in a mean's divisor only if `counts_padding`. With
+    `rounds_up` there is a last window that hangs over the padded input, if it starts before the
+    trailing padding.
+    """
+
+    function: str
+    window: Shape
+    strides: tuple[int, ...]
+    pads: Pads
+    dilations: tuple[int, ...]
+    counts_padding: bool = False
+    rounds_up: bool = False
+
+    def carried(self, operand: TensorType) -> Quantization | None:
+        return operand.quantization if self.function == "max" else None
+
+    def full_pads(self, shape: Shape) -> Pads:
+        """`pads`, with what `rounds_up` adds at the end."""
+        if not self.rounds_up:
+            return self.pads
+        pads: list[tuple[Dim, Dim]] = []
+        for size, taps, stride, (before, after), dilation in zip(
+            shape[1:-1], self.window, self.strides, self.pads, self.dilations, strict=True
+        ):
+            span = (taps - 1) * dilation + 1
+            last = ceil_div(size + before + after - span, stride)
+            last = dims.minimum(last, (size + before - 1) // stride)
+            pads.append((before, dims.maximum(last * stride + span - size - before, 0)))
+        return tuple(pads)
+
+    def windows(self, x: Value, outside: float) -> Value:
+        """`[batch, position, tap, position, tap, ..., channel]`."""
+        x = pad(x, ((0, 0), *self.full_pads(x.shape), (0, 0)), outside)
+        for n, geometry in enumerate(zip(self.window, self.strides, self.dilations, strict=True)):
+            x = Windows(1 + 2 * n, *geometry)(x)
+        return x
+
+    def counts(self, shape: Shape) -> Value:
+        """Each window's divisor, in int32, to broadcast over the result for an input of `shape`."""
+        total = as_value(1, INT32)
+        for n, (before, after) in enumerate(self.full_pads(shape)):
+            size, taps, stride = shape[n + 1], self.window[n], self.strides[n]
+            low, high = (-before, size + self.pads[n][1]) if self.counts_padding else (0, size)
+            if low == -before and high == size + after:
+                total *= taps
+                continue
+            count = window_count(size + before + after, taps, stride, self.dilations[n])
+            places = iota(count, INT32, 1) * stride + iota(taps, INT32) * self.dilations[n] - before
+            inside = reduce("add", cast((places >= low) & (places < high), INT32), [1])
+            total *= reshape(inside, (count,) + (1,) * (len(self.window) - n))
+        return total
+
+    def decompose(self, x: Value) -> Value:
+        ranks = {x.rank - 2, *map(len, (self.window, self.strides, self.pads, self.dilations))}
+        require(len(ranks) == 1, "the operand and the parameters differ in rank")
+        require(self.function in ("max", "add", "average", "l2"), "the function is unknown")
+        require(min(self.strides + self.dilations, default=1) > 0, "a step is not positive")
+        combine = "max" if self.function == "max" else "add"
+        terms = cast(x, "float32") if is_half(x.dtype) else x
+        terms = terms * terms if self.function == "l2" else terms
+        windows = self.windows(terms, identity_of(combine, terms.dtype))
+        result = reduce(combine, windows, range(2, windows.rank - 1, 2), keep=False)
+        if self.function in ("average", "l2"):
+            result /= cast(self.counts(x.shape), result.dtype)
+        return cast(unary("sqrt", result) if self.function == "l2" else result, x.dtype)

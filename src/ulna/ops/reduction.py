@@ -1,0 +1,112 @@
+"""Reductions and running totals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, product
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, is_half, limits
+from ulna.ops.elementwise import BINARY, cast, equal, where, widened
+from ulna.ops.indexing import ArgSort, take_along_axis
+from ulna.ops.movement import check_axis, iota, move_axis, squeeze
+
+
+def identity_of(function: str, dtype: DType) -> Any:
+    """What a reduction of nothing gives."""
+    low, high = limits(dtype)
+    return {"add": 0, "mul": 1, "max": low, "min": high}[function]
+
+
+def _check(function: str, x: TensorType, axes: tuple[int, ...]) -> None:
+    require(function in ("add", "mul", "max", "min"), f"{function!r} is no reduction")
+    require(BINARY[function][1](x.dtype), f"it is not defined on {x.dtype}")
+    require(list(axes) == sorted(set(axes) & set(range(x.rank))), f"the axes {axes} are wrong")
+
+
+class Reduce(Op):
+    """Combine the elements along `axes`, which are ascending and stay, with size 1."""
+
+    function: str
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        _check(self.function, x, self.axes)
+        return x.with_shape(tuple(1 if n in self.axes else size for n, size in enumerate(x.shape)))
+
+    def evaluate(self, x: Array) -> Any:
+        x = x.astype(np.float64) if is_float(x.dtype) else x
+        ufunc: Any = BINARY[self.function][0]
+        initial = identity_of(self.function, x.dtype)
+        return ufunc.reduce(x, self.axes, x.dtype, keepdims=True, initial=initial)
+
+
+class Cumulative(Op):
+    """Each element combined with all before it on `axis`."""
+
+    function: str
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        _check(self.function, x, (self.axis,))
+        return x
+
+    def evaluate(self, x: Array) -> Any:
+        ufunc: Any = BINARY[self.function][0]
+        return ufunc.accumulate(widened(x), self.axis, widened(x).dtype)
+
+
+class Mean(Op):
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Value) -> Value:
+        wide = cast(x, "float32") if is_half(x.dtype) else x
+        total = Reduce("add", self.axes)(wide)
+        return cast(total / product(x.shape[axis] for axis in self.axes), x.dtype)
+
+
+class ArgExtreme(Op):
+    """Where the "max" or "min" of `axis` is: the first such place, or the last. NaN wins."""
+
+    function: str
+    axis: int
+    dtype: DType = INT64
+    last: bool = False
+
+    def decompose(self, x: Value) -> Value:
+        found = equal(x, Reduce(self.function, (self.axis,))(x))
+        if is_float(x.dtype):
+            found |= ~equal(x, x)
+        size = x.shape[self.axis]
+        places = where(found, iota(size, INT32, x.rank - 1 - self.axis), 0 if self.last else size)
+        return cast(Reduce("max" if self.last else "min", (self.axis,))(places), self.dtype)
+
+
+class TopK(Op):
+    """The `count` greatest (or least) elements of `axis`, in order, and their int64 positions."""
+
+    count: Dim
+    axis: int
+    largest: bool = True
+    selects = True
+
+    def decompose(self, x: Value) -> tuple[Value, Value]:
+        order = ArgSort(self.count, self.largest)(move_axis(x, self.axis, -1))
+        positions = move_axis(order, -1, self.axis)
+        return take_along_axis(x, positions, self.axis), positions
+
+
+def sorted_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    """`axes` as `Reduce` takes them; None is all."""
+    return tuple(range(rank) if axes is None else sorted({check_axis(a, rank) for a in axes}))
+
+
+def reduce(function: str, x: Value, axes: Iterable[int] | None = None, keep: bool = True) -> Value:
+    """Reduce by "add", "mul", "max", "min" or "mean"."""
+    chosen = sorted_axes(axes, x.rank)
+    result = (Mean(chosen) if function == "mean" else Reduce(function, chosen))(x)
+    return result if keep else squeeze(result, *chosen)

@@ -1,0 +1,23 @@
+"""The choices that a model is compiled under."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Rounding = Literal["nearest", "reference"]
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every backend is told. `isa=None` is the best of this CPU."""
+
+    threads: int = 1
+    rounding: Rounding = "nearest"
+    precision: Precision = "float32"
+    isa: str | None = None
+    cache_dir: Path | None = None
+    backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
