@@ -20,4 +20,5 @@ class Options:
     precision: Precision = "float32"
     isa: str | None = None
     cache_dir: Path | None = None
+    dump_dir: Path | None = None
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -3,28 +3,71 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
+    from ulna.errors import UlnaError
     from ulna.ir.dims import Symbol
     from ulna.ir.graph import Graph
-    from ulna.ir.nodes import Node
+    from ulna.ir.nodes import Layer, Node
     from ulna.ir.types import Array
     from ulna.options import Options
 
 
+Sizes: TypeAlias = "Mapping[Symbol, int]"
+# Takes the arguments and then the results, and gives 0, or a status for `Workload.error`.
+Call: TypeAlias = "Callable[[tuple[Array, ...]], int]"
+
+
+class KernelTime(NamedTuple):
+    """One kernel of a profiled run. `numbers` is the dtype that its multiply-adds are in."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    seconds: float
+    multiply_adds: int = 0
+    numbers: str = "float32"
+
+
 class Workload(ABC):
-    """A compiled graph. It keeps nothing between runs, and any number of threads may run it."""
+    """A compiled graph. It keeps nothing between runs, and any number of threads may run it.
+
+    Only `run` is required. A workload that can be pickled is kept in the compile cache.
+    """
 
     @abstractmethod
-    def run(
-        self, arguments: Sequence[Array], results: Sequence[Array], sizes: Mapping[Symbol, int]
-    ) -> None:
-        """Fill `results`. All arrays are aligned, contiguous and of the graph's types.
+    def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
+        """Fill `results`, which overlap nothing else.
 
-        `sizes` gives each of the graph's symbols a value under which its conditions hold.
+        All arrays are aligned to their dtype, contiguous and of the graph's types. `sizes` gives
+        each of the graph's symbols a value under which its conditions hold.
         """
+
+    def arena_bytes(self, sizes: Sizes) -> int:
+        """How much working memory `bind` needs."""
+        return 0
+
+    def live_bytes(self, sizes: Sizes) -> int:
+        """The most of its arena that is in use at any one time."""
+        return self.arena_bytes(sizes)
+
+    def bind(self, arena: Array, sizes: Sizes) -> Call | None:
+        """A quicker way to run than `run`, if there is one, for one thread at a time.
+
+        `arena` is `arena_bytes` of uint8, aligned to 64. Nothing stays in it between calls.
+        """
+        return None
+
+    def error(self, status: int) -> UlnaError:
+        """What a bound call meant by a status other than 0."""
+        raise NotImplementedError
+
+    def profile(
+        self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes
+    ) -> Sequence[KernelTime] | None:
+        """Run, and time each kernel; or do nothing and give None."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Free what the workload holds. It is not run again."""
@@ -35,6 +78,11 @@ class Backend(ABC):
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @property
+    def fingerprint(self) -> str:
+        """All that compiled workloads depend on, beside the graph, the options and Ulna itself."""
+        return ""
 
     @abstractmethod
     def declines(self, node: Node) -> str | None:

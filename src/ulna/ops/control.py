@@ -75,9 +75,9 @@ class While(Op):
 class Scan(Op):
     """Run `body` `length` times.
 
-    Operands: `carries` carried values, then `scanned` tensors, of which step `n` sees element `n` of the
-    first axis, then any that do not change. The body gives the next carried values, and then
-    others, which are stacked on a new first axis.
+    Operands: `carries` carried values, then `scanned` tensors, of which step `n` sees element `n`
+    of the first axis, then any that do not change. The body gives the next carried values, and
+    then others, which are stacked on a new first axis.
     """
 
     body: Graph

@@ -5,6 +5,7 @@ Files compute shapes with tensors. This is how such a tensor becomes an operator
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -34,7 +35,7 @@ _known: WeakKeyDictionary[Value, Array | None] = WeakKeyDictionary()
 def known(value: Value) -> Array | None:
     """The stored elements of `value`, or None. The dtype is `object` if any is symbolic."""
     for node in sort_nodes([value], _known):
-        _known.update(zip(node.outputs, _results(node) or [None] * len(node.outputs), strict=True))
+        _known.update(itertools.zip_longest(node.outputs, _results(node) or ()))
     return _lookup(value)
 
 
