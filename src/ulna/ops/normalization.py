@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import FLOAT32, is_half
-from ulna.ops.elementwise import cast, unary
-from ulna.ops.reduction import Mean, Reduce
+from ulna.ops.elementwise import binary, cast, maximum, unary
+from ulna.ops.movement import Windows, check_axis, move_axis, pad, reshape
+from ulna.ops.reduction import Mean, Reduce, reduce
 
 
 def _wide(x: Value) -> Value:
@@ -47,3 +49,86 @@ class Standardize(Op):
         centred = wide - Mean(self.axes)(wide)
         variance = Mean(self.axes)(centred * centred)
         return cast(centred * (1 / unary("sqrt", variance + self.epsilon)), x.dtype)
+
+
+class RmsNormalize(Op):
+    """`x / sqrt(mean(x^2) + epsilon)` over `axes`."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def decompose(self, x: Value) -> Value:
+        wide = _wide(x)
+        mean_square = Mean(self.axes)(wide * wide)
+        return cast(wide * (1 / unary("sqrt", mean_square + self.epsilon)), x.dtype)
+
+
+class L2Normalize(Op):
+    """`x / sqrt(max(sum(x^2), epsilon))` over `axes`."""
+
+    axes: tuple[int, ...]
+    epsilon: float = 1e-12
+
+    def decompose(self, x: Value) -> Value:
+        wide = _wide(x)
+        total = Reduce("add", self.axes)(wide * wide)
+        return cast(wide * (1 / unary("sqrt", maximum(total, self.epsilon))), x.dtype)
+
+
+class BatchNormalize(Op):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, with vectors along `axis`."""
+
+    axis: int
+    epsilon: float
+
+    def decompose(
+        self, x: Value, scale: Value, offset: Value, mean: Value, variance: Value
+    ) -> Value:
+        axis, wide = check_axis(self.axis, x.rank), _wide(x)
+        for vector in (scale, offset, mean, variance):
+            require(vector.rank == 1, "the scale, offset, mean and variance must be vectors")
+            require_equal(vector.shape[0], x.shape[axis], "it needs an entry for each channel")
+        column = (x.shape[axis],) + (1,) * (x.rank - axis - 1)
+        scale, offset, mean, variance = (
+            reshape(cast(vector, wide.dtype), column) for vector in (scale, offset, mean, variance)
+        )
+        factor = scale / unary("sqrt", variance + self.epsilon)
+        return cast(wide * factor + (offset - mean * factor), x.dtype)
+
+
+class LocalResponseNormalize(Op):
+    """`x / (bias + alpha * sum(x^2)) ^ beta`, summed over a window on each of `axes`.
+
+    The window reaches `before` elements back and `after` on. It is across channels if `axes` is
+    the channel axis, and within them if they are the image's.
+    """
+
+    axes: tuple[int, ...]
+    before: int
+    after: int
+    bias: float
+    alpha: float
+    beta: float
+
+    def decompose(self, x: Value) -> Value:
+        require(min(self.before, self.after) >= 0, "the window's reach is negative")
+        wide = _wide(x)
+        total = wide * wide
+        for axis in self.axes:
+            total = self._window_sums(total, check_axis(axis, x.rank))
+        return cast(wide * self._inverse_power(total * self.alpha + self.bias), x.dtype)
+
+    def _window_sums(self, x: Value, axis: int) -> Value:
+        size = x.shape[axis]
+        limit = size if isinstance(size, int) else max(self.before, self.after)
+        before, after = min(self.before, limit), min(self.after, limit)
+        padded = pad(x, [(before, after) if n == axis else (0, 0) for n in range(x.rank)])
+        # With the taps outside the positions, the sum is over whole vectors.
+        windows = move_axis(Windows(axis, before + 1 + after)(padded), axis + 1, axis)
+        return reduce("add", windows, [axis], keep=False)
+
+    def _inverse_power(self, base: Value) -> Value:
+        if self.beta not in (0.5, 0.75):
+            return binary("pow", base, -self.beta)
+        root = unary("sqrt", base)
+        return 1 / (root if self.beta == 0.5 else root * unary("sqrt", root))
