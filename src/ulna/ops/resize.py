@@ -1,0 +1,249 @@
+"""Resampling a tensor to other sizes, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, get_args
+
+from ulna.ir import dims
+from ulna.ir.conditions import require, require_at_most
+from ulna.ir.dims import Dim, Shape
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, Quantization, TensorType, is_integer
+from ulna.ops.elementwise import as_value, cast, maximum, minimum, unary, where
+from ulna.ops.indexing import take
+from ulna.ops.known import known
+from ulna.ops.movement import broadcast_to, expand_dims, iota, replaced, reshape
+from ulna.ops.reduction import reduce
+
+Method = Literal["nearest", "linear", "cubic"]
+Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+Convention = Literal[
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "tf_crop_and_resize",
+]
+
+# Under these, enlarging by a whole factor repeats each element that many times.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("tf_half_pixel_for_nn", "floor"),
+    *(
+        (convention, rounding)
+        for convention in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+        for rounding in ("round_prefer_floor", "round_prefer_ceil")
+    ),
+}
+
+
+class Resize(Op):
+    """Give each of `axes` its entry of `sizes`. Reading past an edge gives the edge's element.
+
+    With `scale` from `scales`, or else the ratio of the sizes, element `i` is read at:
+
+    | Convention           | Position in an input of `n` elements, for an output of `m`     |
+    |----------------------|----------------------------------------------------------------|
+    | asymmetric           | `i / scale`                                                    |
+    | tf_half_pixel_for_nn | `(i + 0.5) / scale`                                            |
+    | half_pixel           | `(i + 0.5) / scale - 0.5`                                      |
+    | pytorch_half_pixel   | as half_pixel, but 0 if `m` is 1                               |
+    | half_pixel_symmetric | as half_pixel, centred where `n * scale` is not whole          |
+    | align_corners        | `i * (n - 1) / (n * scale - 1)`                                |
+    | tf_crop_and_resize   | evenly over its entry of `regions`; `fill` outside the input   |
+
+    Positions are float32. They are divided by the scale if `divides`, as in ONNX Runtime, and
+    otherwise multiplied by its inverse, as in LiteRT and Arm NN: the two can fall on opposite
+    sides of a tie. `rounding` says which element is the nearest. With `antialias`, shrinking
+    widens the filter; with `excludes_outside`, taps past an edge get no weight.
+    """
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    method: Method = "linear"
+    convention: Convention = "half_pixel"
+    rounding: Rounding = "floor"
+    scales: tuple[float, ...] | None = None
+    divides: bool = False
+    cubic_coefficient: float = -0.75
+    antialias: bool = False
+    excludes_outside: bool = False
+    regions: tuple[tuple[float, float], ...] | None = None
+    fill: float = 0.0
+
+    def carried(self, operand: TensorType) -> Quantization | None:
+        quantization = operand.quantization
+        copies = self.method == "nearest" and self.convention != "tf_crop_and_resize"
+        return quantization if copies and quantization and quantization.axis is None else None
+
+    def infer(self, x: TensorType) -> TensorType:
+        for choice, kind in (
+            (self.method, Method),
+            (self.convention, Convention),
+            (self.rounding, Rounding),
+        ):
+            require(choice in get_args(kind), f"{choice!r} is not one of {get_args(kind)}")
+        count = len(self.axes)
+        require(len(set(self.axes) & set(range(x.rank))) == count, f"{self.axes} are not its axes")
+        for entries in (self.sizes, self.scales, self.regions):
+            require(entries is None or len(entries) == count, "each axis needs one parameter")
+        require(all(0 < s < math.inf for s in self.scales or ()), "a scale is not positive")
+        require(self.method == "nearest" or x.dtype.kind not in "bc", f"it cannot mix {x.dtype}")
+        shape = x.shape
+        for axis, size in zip(self.axes, self.sizes, strict=True):
+            require_at_most(0, size, "a size is negative")
+            require_at_most(dims.minimum(size, 1), shape[axis], "an empty axis cannot grow")
+            shape = replaced(shape, axis, size)
+        return x.with_shape(shape)
+
+    def coordinates(self, n: int, extent: Dim) -> Value:
+        """Where each element of `axes[n]` is read, as float32, in an input of `extent`."""
+        position = iota(self.sizes[n], FLOAT32)
+        old, new = as_value(extent, FLOAT32), as_value(self.sizes[n], FLOAT32)
+        unrounded = old * self.scales[n] if self.scales else new
+        if self.convention == "align_corners":
+            gaps = where(unrounded > 1, unrounded - 1, 1)
+            return position * (old - 1) / gaps if self.divides else position * ((old - 1) / gaps)
+        if self.convention == "tf_crop_and_resize":
+            start, end = self.regions[n] if self.regions else (0, 1)
+            spread = position * (end - start) * (old - 1) / maximum(unrounded - 1, 1)
+            return where(new > 1, start * (old - 1) + spread, (old - 1) * ((start + end) / 2))
+        if self.convention != "asymmetric":
+            position += 0.5
+        scale = self._scale(n, extent)
+        if self.divides:
+            position /= scale
+        else:
+            position *= 1 / scale if self.scales else old / new
+        if self.convention in ("asymmetric", "tf_half_pixel_for_nn"):
+            return position
+        if self.convention == "half_pixel_symmetric":
+            position += old / 2 * (1 - new / unrounded)
+        position -= 0.5
+        return where(new > 1, position, 0) if self.convention == "pytorch_half_pixel" else position
+
+    def nearest(self, n: int, extent: Dim) -> Value:
+        """The int32 index that each element of `axes[n]` is copied from."""
+        position = self.coordinates(n, extent)
+        if self.rounding == "ceil":
+            return _index(unary("ceil", position), extent)
+        below = unary("floor", position)
+        if self.rounding != "floor":
+            past = position - below
+            rises = past >= 0.5 if self.rounding == "round_prefer_ceil" else past > 0.5
+            below += cast(rises, FLOAT32)
+        return _index(below, extent)
+
+    def taps(self, n: int, extent: Dim) -> tuple[Value, Value]:
+        """The int32 indices and float32 weights, both `[size, taps]`, that mix `axes[n]`."""
+        radius = 1 if self.method == "linear" else 2
+        reach: Dim = radius
+        if self.antialias:
+            wide = dims.ceil_div(radius * extent, dims.maximum(self.sizes[n], 1))
+            reach = dims.maximum(reach, math.ceil(radius / self.scales[n]) if self.scales else wide)
+        position = self.coordinates(n, extent)[:, None]
+        places = unary("floor", position) + (iota(2 * reach, FLOAT32) - (reach - 1))
+        distance = unary("abs", places - position)
+        if self.antialias:
+            distance *= minimum(self._scale(n, extent), 1)
+        if self.method == "linear":
+            weights = maximum(1 - distance, 0)
+        else:
+            weights = cubic_weight(distance, self.cubic_coefficient)
+        if self.excludes_outside:
+            weights = where((places >= 0) & (places < extent), weights, 0)
+        if self.antialias or self.excludes_outside:
+            weights /= maximum(reduce("add", weights, [1]), 1e-30)
+        return _index(places, extent), _folded(weights)
+
+    def changes(self, n: int, extent: Dim) -> bool:
+        """Whether `axes[n]` can differ from an input axis of `extent`."""
+        shifts = self.convention == "tf_half_pixel_for_nn" or (
+            self.regions is not None and self.regions[n] != (0, 1)
+        )
+        return shifts or self.sizes[n] != extent or bool(self.scales and self.scales[n] != 1)
+
+    def decompose(self, x: Value) -> Value:
+        result, copies = x, self.method == "nearest"
+        order = self._order(x.shape)
+        if order and not copies:
+            result = cast(x, FLOAT64 if x.dtype.itemsize == 8 else FLOAT32)
+        for n in order:
+            result = self._copied(result, n) if copies else self._mixed(result, n)
+        if self.convention == "tf_crop_and_resize":
+            for n in order:
+                axis = self.axes[n]
+                position = self.coordinates(n, x.shape[axis])
+                inside = (position >= 0) & (position <= x.shape[axis] - 1)
+                fill = cast(constant(self.fill, FLOAT32), result.dtype)
+                result = where(_along(inside, axis, x.rank), result, fill)
+        if is_integer(x.dtype) and result.dtype != x.dtype:
+            result = unary("round", result)
+        return cast(result, x.dtype)
+
+    def _scale(self, n: int, extent: Dim) -> Value:
+        if self.scales:
+            return constant(self.scales[n], FLOAT32)
+        return as_value(self.sizes[n], FLOAT32) / extent
+
+    def _order(self, shape: Shape) -> list[int]:
+        """Shrink first and grow last, so that the largest passes run along the longest rows."""
+
+        def key(n: int) -> tuple[bool, int]:
+            grows = not dims.provably_below(self.sizes[n], shape[self.axes[n]])
+            return grows, -self.axes[n] if grows else self.axes[n]
+
+        return sorted((n for n, a in enumerate(self.axes) if self.changes(n, shape[a])), key=key)
+
+    def _copied(self, x: Value, n: int) -> Value:
+        axis, size = self.axes[n], self.sizes[n]
+        extent = x.shape[axis]
+        indices, factor = self.nearest(n, extent), dims.FUNCTIONS["floordiv"](size, extent)
+        if not isinstance(factor, int) or factor < 1 or size != extent * factor:
+            repeats = False
+        elif indices.data is not None:
+            repeats = indices.data.tolist() == [i // factor for i in range(int(size))]
+        else:
+            whole = not self.scales or self.scales[n] == factor
+            repeats = whole and (self.convention, self.rounding) in _REPEATING
+        if not repeats:
+            return take(x, indices, axis)
+        copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, factor))
+        return reshape(copies, replaced(x.shape, axis, size))
+
+    def _mixed(self, x: Value, n: int) -> Value:
+        axis = self.axes[n]
+        indices, weights = self.taps(n, x.shape[axis])
+        weights = cast(weights, x.dtype)
+        if self.antialias:
+            terms = take(x, indices, axis) * _along(weights, axis, x.rank)
+            return reduce("add", terms, [axis + 1], keep=False)
+        first, *others = (
+            take(x, _folded(indices[:, tap]), axis) * _along(weights[:, tap], axis, x.rank)
+            for tap in range(int(indices.shape[1]))
+        )
+        return sum(others, first)
+
+
+def cubic_weight(distance: Value, a: float) -> Value:
+    """Keys' cubic convolution kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def _folded(value: Value) -> Value:
+    table = known(value)
+    return value if table is None or table.dtype == object else constant(table)
+
+
+def _index(place: Value, extent: Dim) -> Value:
+    return _folded(minimum(maximum(cast(place, INT32), 0), extent - 1))
+
+
+def _along(table: Value, axis: int, rank: int) -> Value:
+    """`table` shaped to broadcast from `axis` of a tensor of `rank`."""
+    return _folded(reshape(table, table.shape + (1,) * (rank - 1 - axis)))
