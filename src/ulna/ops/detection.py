@@ -1,0 +1,217 @@
+"""Object detection: non-maximum suppression, and the last stage of an SSD."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ulna.ir.conditions import require, require_at_most, require_equal
+from ulna.ir.dims import Dim
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, FLOAT64, INT32
+from ulna.ops.control import Scan, While
+from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
+from ulna.ops.indexing import ArgSort, Gather, take, take_along_axis
+from ulna.ops.movement import broadcast_to, concat, full, iota, pad, reshape, transpose
+from ulna.ops.reduction import ArgExtreme, reduce
+
+# The score of a box that is no longer a candidate.
+_OUT = -math.inf
+
+
+class NonMaxSuppression(Op):
+    """For each class, take the best box, drop those that overlap it, and repeat `count` times.
+
+    Operands: boxes `[batch, n, 4]`, as two opposite corners; scores `[batch, classes, n]`; and the
+    scalars `iou_threshold`, `score_threshold` and, for soft suppression, `sigma`. A positive sigma
+    scales the score of each box that stays by `exp(-iou^2 / (2 * sigma))`.
+
+    Results: int32 indices and float32 scores, `[batch, classes, count]` and zero past the last box
+    taken; and the int32 number taken, `[batch, classes]`. Of equal scores the first box wins.
+    Each box taken costs one pass over the `n`.
+    """
+
+    count: Dim
+    keeps_score_at_threshold: bool = False
+    drops_overlap_at_threshold: bool = False
+
+    def decompose(self, boxes: Value, scores: Value, *settings: Value) -> Sequence[Value]:
+        require(boxes.rank == scores.rank == 3, "the boxes and the scores need three axes")
+        for size, expected in zip(boxes.shape, (scores.shape[0], scores.shape[2], 4), strict=True):
+            require_equal(size, expected, "the boxes must be [batch, n, 4]")
+        require(len(settings) in (2, 3), "it needs two thresholds, and may have a sigma")
+        require_at_most(0, self.count, "the count is negative")
+        scalars = [reshape(cast(setting, FLOAT32), ()) for setting in settings]
+
+        def image(boxes: Value, scores: Value, *scalars: Value) -> Sequence[Value]:
+            return _for_each(self._select, [scores], [_edges_and_areas(boxes), *scalars])
+
+        return _for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
+
+    def _select(self, scores: Value, *fixed: Value) -> Sequence[Value]:
+        lowest = float(np.finfo(np.float32).min)
+        live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _OUT)
+        lists = [full([self.count], 0, dtype) for dtype in (INT32, FLOAT32)]
+        operands = [*lists, constant(0, INT32), live, _best(live), *fixed]
+        types = [operand.type for operand in operands]
+        loop = While(Graph.trace(self._goes_on, types), Graph.trace(self._take_best, types))
+        return loop.apply(operands).outputs[:3]
+
+    def _qualifies(self, scores: Value, threshold: Value) -> Value:
+        return scores >= threshold if self.keeps_score_at_threshold else scores > threshold
+
+    def _goes_on(self, *state: Value) -> Value:
+        taken, _, best = state[2:5]
+        return (taken < self.count) & (best > _OUT)
+
+    def _take_best(
+        self,
+        indices: Value,
+        scores: Value,
+        taken: Value,
+        live: Value,
+        best: Value,
+        boxes: Value,
+        iou_threshold: Value,
+        score_threshold: Value,
+        sigma: Value | None = None,
+    ) -> Sequence[Value]:
+        (size,) = live.shape
+        places = iota(size, INT32)
+        index = reduce("min", where(equal(live, best), places, size), keep=False)
+        iou = _overlaps(boxes, take(boxes, index, 1))
+        dropped = iou >= iou_threshold if self.drops_overlap_at_threshold else iou > iou_threshold
+        if sigma is not None:
+            live *= unary("exp", where(sigma > 0, -0.5 / sigma, 0) * iou * iou)
+            dropped |= ~self._qualifies(live, score_threshold)
+        live = where(dropped | equal(places, index), _OUT, live)
+        slot = equal(iota(self.count, INT32), taken)
+        return where(slot, index, indices), where(slot, best, scores), taken + 1, live, _best(live)
+
+
+def _best(scores: Value) -> Value:
+    return reduce("max", scores, keep=False)
+
+
+def _edges_and_areas(boxes: Value) -> Value:
+    """Five rows, along which a pass is vectorised: top, left, bottom, right and area."""
+    corners = transpose(boxes, (1, 0))
+    low, high = minimum(corners[:2], corners[2:]), maximum(corners[:2], corners[2:])
+    sides = high - low
+    return concat([low, high, sides[:1] * sides[1:]], 0)
+
+
+def _overlaps(boxes: Value, box: Value) -> Value:
+    """The intersection over the union of `box` with each of `boxes`; zero if either is empty."""
+    height, width = (
+        maximum(minimum(boxes[n + 2], box[n + 2]) - maximum(boxes[n], box[n]), 0) for n in (0, 1)
+    )
+    shared = height * width
+    return where(shared > 0, shared / (boxes[4] + box[4] - shared), 0)
+
+
+def _for_each(
+    function: Callable[..., Sequence[Value]], scanned: Sequence[Value], fixed: Sequence[Value]
+) -> Sequence[Value]:
+    """The results of `function` for each element of the first axis of `scanned`, stacked."""
+    length = scanned[0].shape[0]
+    if length == 1:
+        return [result[None] for result in function(*(x[0] for x in scanned), *fixed)]
+    types = [x.type.with_shape(x.shape[1:]) for x in scanned] + [x.type for x in fixed]
+    scan = Scan(Graph.trace(function, types), length, 0, len(scanned))
+    return scan.apply([*scanned, *fixed]).outputs
+
+
+class DetectionPostProcess(Op):
+    """Decode an SSD's boxes from their anchors, and keep the best that do not overlap.
+
+    Operands: encodings `[batch, n, 4 or more]` and anchors `[n, 4]`, both as y, x, height and
+    width, the order of `scales` too; between them, scores `[batch, n, classes]`, with perhaps a
+    background class first. Results, all float32: boxes `[batch, m, 4]` as top, left, bottom and
+    right; classes and scores `[batch, m]`; and the number of detections `[batch]`. `m` is
+    `max_detections * classes_per_detection`, and places that are not used hold zero.
+
+    With `regular`, each class is suppressed by itself. Otherwise each box competes once, with its
+    best score, and reports its best `classes_per_detection`.
+    """
+
+    max_detections: int
+    classes: int
+    score_threshold: float
+    iou_threshold: float
+    scales: tuple[float, float, float, float]
+    classes_per_detection: int = 1
+    detections_per_class: int = 100
+    regular: bool = False
+
+    def decompose(self, encodings: Value, scores: Value, anchors: Value) -> Sequence[Value]:
+        self._check(encodings, scores, anchors)
+        boxes = self._decoded(encodings, anchors)
+        scores = cast(scores, FLOAT32)[..., -self.classes :]
+        choose = self._each_class if self.regular else self._best_class
+        chosen, classes, scores, used, number = choose(boxes, scores)
+        boxes = where(used[..., None], _rows(boxes, chosen), 0)
+        lists = boxes, where(used, cast(classes, FLOAT32), 0), where(used, scores, 0)
+        spare = self.max_detections * self.classes_per_detection - chosen.shape[1]
+        padded = (pad(x, [(0, 0), (0, spare), (0, 0)][: x.rank]) for x in lists)
+        return (*padded, cast(number, FLOAT32))
+
+    def _check(self, encodings: Value, scores: Value, anchors: Value) -> None:
+        ranks = (encodings.rank, scores.rank, anchors.rank)
+        require(ranks == (3, 3, 2), "the encodings and scores need three axes, the anchors two")
+        require_at_most(4, encodings.shape[2], "an encoding needs four numbers")
+        require_equal(anchors.shape[1], 4, "an anchor needs four numbers")
+        require_equal(anchors.shape[0], encodings.shape[1], "each box needs an anchor")
+        require(
+            self.classes > 0 and int(scores.shape[2]) - self.classes in (0, 1),
+            f"there must be scores for {self.classes} classes, and at most one for background",
+        )
+        per_class = self.detections_per_class if self.regular else 1
+        counts = (self.max_detections, self.classes_per_detection, per_class)
+        require(min(counts) > 0, "the numbers of detections must be positive")
+        require(0 < self.iou_threshold <= 1, "the IoU threshold must be above 0 and at most 1")
+
+    def _decoded(self, encodings: Value, anchors: Value) -> Value:
+        # In float64, as in LiteRT, so that an overlap at the threshold falls on the same side.
+        scales = np.array(self.scales, np.float32)[:, None]
+        offsets = cast(transpose(encodings[..., :4], (0, 2, 1)), FLOAT64) / scales
+        anchors = cast(transpose(anchors, (1, 0)), FLOAT64)
+        centres = cast(offsets[:, :2] * anchors[2:] + anchors[:2], FLOAT32)
+        halves = cast(unary("exp", offsets[:, 2:]) * (anchors[2:] * 0.5), FLOAT32)
+        return transpose(concat([centres - halves, centres + halves], 1), (0, 2, 1))
+
+    def _suppressed(self, boxes: Value, scores: Value, count: int) -> Sequence[Value]:
+        thresholds = (constant(x, FLOAT32) for x in (self.iou_threshold, self.score_threshold))
+        op = NonMaxSuppression(count, keeps_score_at_threshold=True)
+        return op.apply([boxes, scores, *thresholds]).outputs
+
+    def _each_class(self, boxes: Value, scores: Value) -> Sequence[Value]:
+        each = min(self.detections_per_class, self.max_detections)
+        indices, scores, numbers = self._suppressed(boxes, transpose(scores, (0, 2, 1)), each)
+        scores = where(iota(each, INT32) < numbers[..., None], scores, _OUT)
+        indices, scores = (reshape(x, (x.shape[0], self.classes * each)) for x in (indices, scores))
+        order = ArgSort(min(self.max_detections, self.classes * each), descending=True)(scores)
+        indices, scores = (take_along_axis(x, order, 1) for x in (indices, scores))
+        number = minimum(reduce("add", numbers, [1], keep=False), self.max_detections)
+        return indices, order // each, scores, scores > _OUT, number
+
+    def _best_class(self, boxes: Value, scores: Value) -> Sequence[Value]:
+        best = reduce("max", scores, [2], keep=False)[:, None]
+        indices, _, number = (x[:, 0] for x in self._suppressed(boxes, best, self.max_detections))
+        scores, width = _rows(scores, indices), self.classes_per_detection
+        count = min(width, self.classes)
+        classes = (ArgExtreme("max", 2) if count == 1 else ArgSort(count, descending=True))(scores)
+        scores = take_along_axis(scores, classes, 2)
+        classes, scores = (pad(x, [(0, 0), (0, 0), (0, width - count)]) for x in (classes, scores))
+        used = iota(self.max_detections, INT32, 1) < number[:, None, None]
+        used &= iota(width, INT32) < count
+        lists = broadcast_to(indices[..., None], used.shape), classes, scores, used
+        return (*(reshape(x, (x.shape[0], self.max_detections * width)) for x in lists), number)
+
+
+def _rows(x: Value, indices: Value) -> Value:
+    """For each image of the batch, the rows of `x` at its `indices`."""
+    return Gather()(x, iota(x.shape[0], INT32, 1), indices)
