@@ -1,0 +1,381 @@
+"""FlatBuffers tables, declared in Python, read with bounds checks and written with `flatbuffers`.
+
+    class Tensor(Table):
+        name = Text()
+        shape = Numbers("i")
+        type = Choice("b", "FLOAT32 INT8")
+
+    data = encode(Tensor(name="x", shape=[1, 3]), b"DEMO")
+    decode(Tensor, data).shape
+
+Fields take their slots in order. Number types are `struct` codes. A field is decoded when it is
+first read, and a vector is a view of the file. An offset that leaves the file is a `ModelError`.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar, overload
+
+import numpy as np
+
+from ulna.errors import ModelError
+from ulna.ir.types import Array
+
+T = TypeVar("T")
+TableT = TypeVar("TableT", bound="Table")
+
+_OFFSET, _SIGNED_OFFSET, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
+_SCALAR_NAMES = {
+    **{"b": "Int8", "h": "Int16", "i": "Int32", "q": "Int64", "f": "Float32", "d": "Float64"},
+    **{"B": "Uint8", "H": "Uint16", "I": "Uint32", "Q": "Uint64", "?": "Bool"},
+}
+
+
+def damaged(why: str) -> ModelError:
+    return ModelError(f"the file is damaged or cut short: {why}")
+
+
+def span(data: bytes, start: int, size: int) -> int:
+    """`start`, once it is known that `size` bytes from there are in the file."""
+    if start < 0 or start + size > len(data):
+        raise damaged(f"it has {len(data)} bytes, but refers to {size} at offset {start}")
+    return start
+
+
+def _number(layout: struct.Struct, data: bytes, position: int) -> Any:
+    return layout.unpack_from(data, span(data, position, layout.size))[0]
+
+
+def _follow(data: bytes, position: int) -> int:
+    return position + int(_number(_OFFSET, data, position))
+
+
+def _vector(data: bytes, position: int, item_size: int) -> tuple[int, int]:
+    """Where the vector that `position` points to starts, and its length."""
+    head = _follow(data, position)
+    count = _number(_OFFSET, data, head)
+    return span(data, head + 4, count * item_size), count
+
+
+class Table:
+    """A table in a file, or one made from keyword arguments in order to be written."""
+
+    fields: ClassVar[dict[str, Field[Any]]] = {}
+    slot_count: ClassVar[int] = 0
+    _data = b""
+    _position = 0
+    _offsets: tuple[int, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        """A subclass's fields follow those that it inherits."""
+        cls.fields = dict(cls.fields)
+        for name, field in vars(cls).items():
+            if isinstance(field, Field):
+                field.name, field.slot = name, cls.slot_count + field.slots - 1
+                cls.fields[name] = field
+                cls.slot_count += field.slots
+
+    def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - self.fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {sorted(unknown)}")
+        vars(self).update(values)
+
+    @classmethod
+    def _at(cls, data: bytes, position: int) -> Self:
+        directory = position - _number(_SIGNED_OFFSET, data, position)
+        count = max(_number(_SHORT, data, directory) // 2 - 2, 0)
+        table = cls.__new__(cls)
+        table._data, table._position = data, position
+        table._offsets = struct.unpack_from(
+            f"<{count}H", data, span(data, directory + 4, 2 * count)
+        )
+        return table
+
+    def _locate(self, slot: int) -> int | None:
+        offset = self._offsets[slot] if slot < len(self._offsets) else 0
+        return self._position + offset if offset else None
+
+    def has(self, name: str) -> bool:
+        """Whether the file stores the field. An absent one reads as its default."""
+        return self._locate(self.fields[name].slot) is not None
+
+    def unread(self) -> list[str]:
+        """The fields that were never read and are not at their default, undeclared ones too."""
+        names = [
+            name
+            for name, field in self.fields.items()
+            if name not in vars(self) and self.has(name) and field.matters(getattr(self, name))
+        ]
+        later = range(self.slot_count, len(self._offsets))
+        return names + [f"field {slot}" for slot in later if self._offsets[slot]]
+
+    def _write(self, builder: Any) -> int:
+        given = [
+            (f, vars(self)[n]) for n, f in self.fields.items() if vars(self).get(n) is not None
+        ]
+        prepared = [(field, field.prepare(builder, value)) for field, value in given]
+        builder.StartObject(self.slot_count)
+        for field, item in prepared:
+            field.store(builder, item)
+        return int(builder.EndObject())
+
+
+class Field(Generic[T]):
+    """A field of a table. Unless a subclass says otherwise, the table holds an offset to it."""
+
+    name: str
+    slot: int
+    slots = 1
+    default: Any = None
+
+    @overload
+    def __get__(self, table: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, table: Table, owner: type) -> T: ...
+    def __get__(self, table: Table | None, owner: type) -> Any:
+        if table is None:
+            return self
+        position = table._locate(self.slot)
+        value = self.default if position is None else self.load(table, position)
+        vars(table)[self.name] = value
+        return value
+
+    def load(self, table: Table, position: int) -> T:
+        raise NotImplementedError
+
+    def matters(self, value: Any) -> bool:
+        """Whether a stored `value` says more than its absence would."""
+        return bool(value != self.default)
+
+    def prepare(self, builder: Any, value: Any) -> Any:
+        """Write what must come before the table, and give what `store` needs."""
+        return value
+
+    def store(self, builder: Any, prepared: Any) -> None:
+        builder.PrependUOffsetTRelativeSlot(self.slot, prepared, 0)
+
+
+class Unused(Field[None]):
+    """Slots that are deprecated, or that say nothing about what a model computes."""
+
+    def __init__(self, slots: int = 1) -> None:
+        self.slots = slots
+
+    def load(self, table: Table, position: int) -> None:
+        return None
+
+
+class _Scalar(Field[T]):
+    def __init__(self, code: str, default: T) -> None:
+        self.code, self.layout, self.default = code, struct.Struct(f"<{code}"), default
+
+    def load(self, table: Table, position: int) -> Any:
+        return _number(self.layout, table._data, position)
+
+    def store(self, builder: Any, prepared: Any) -> None:
+        prepend = getattr(builder, f"Prepend{_SCALAR_NAMES[self.code]}Slot")
+        prepend(self.slot, prepared, self.prepare(builder, self.default))
+
+
+class Int(_Scalar[int]):
+    def __init__(self, code: str = "i", default: int = 0) -> None:
+        super().__init__(code, default)
+
+
+class Float(_Scalar[float]):
+    def __init__(self, code: str = "f", default: float = 0.0) -> None:
+        super().__init__(code, default)
+
+
+class Bool(_Scalar[bool]):
+    def __init__(self, default: bool = False) -> None:
+        super().__init__("?", default)
+
+
+class Choice(_Scalar[str]):
+    """An enum, by name. `names` count from 0, in a sequence or separated by spaces."""
+
+    def __init__(self, code: str, names: str | Sequence[str], default: str | None = None) -> None:
+        self.names = tuple(names.split() if isinstance(names, str) else names)
+        super().__init__(code, default or self.names[0])
+
+    def load(self, table: Table, position: int) -> str:
+        number: int = super().load(table, position)
+        if not 0 <= number < len(self.names):
+            raise ModelError(f"{type(table).__name__}.{self.name} has the unknown value {number}")
+        return self.names[number]
+
+    def prepare(self, builder: Any, value: str) -> int:
+        return self.names.index(value)
+
+
+class Struct(Field["tuple[Any, ...] | None"]):
+    """Numbers of one type, held in the table itself."""
+
+    def __init__(self, code: str, count: int) -> None:
+        self.code, self.layout = code, struct.Struct(f"<{count}{code}")
+
+    def load(self, table: Table, position: int) -> tuple[Any, ...]:
+        return self.layout.unpack_from(table._data, span(table._data, position, self.layout.size))
+
+    def store(self, builder: Any, prepared: Sequence[Any]) -> None:
+        for number in reversed(prepared):
+            getattr(builder, f"Prepend{_SCALAR_NAMES[self.code]}")(number)
+        builder.PrependStructSlot(self.slot, builder.Offset(), 0)
+
+
+def _text(data: bytes, position: int) -> str:
+    start, size = _vector(data, position, 1)
+    return str(data[start : start + size], "utf-8", "replace")
+
+
+class Text(Field[str]):
+    default = ""
+
+    def load(self, table: Table, position: int) -> str:
+        return _text(table._data, position)
+
+    def prepare(self, builder: Any, value: str) -> Any:
+        return builder.CreateString(value)
+
+
+class Vector(Field[Array]):
+    """Numbers, as a read-only view of the file. It is written from an array or from bytes."""
+
+    def __init__(self, code: str = "B", align: int = 4) -> None:
+        self.dtype, self.align = np.dtype(f"<{code}"), align
+        self.default = np.frombuffer(b"", self.dtype)
+
+    def load(self, table: Table, position: int) -> Array:
+        start, count = _vector(table._data, position, self.dtype.itemsize)
+        return np.frombuffer(table._data, self.dtype, count, start)
+
+    def matters(self, value: Array) -> bool:
+        return value.size > 0
+
+    def prepare(self, builder: Any, value: Any) -> Any:
+        items = np.frombuffer(value, self.dtype) if isinstance(value, bytes) else value
+        array = np.asarray(items, self.dtype).ravel()
+        builder.Prep(self.align, array.nbytes)
+        return builder.CreateNumpyVector(array)
+
+
+class Numbers(Field["tuple[Any, ...]"]):
+    """A short vector, such as a shape, as a tuple of Python numbers."""
+
+    default = ()
+
+    def __init__(self, code: str = "i") -> None:
+        self.code, self.size = code, struct.calcsize(f"<{code}")
+
+    def load(self, table: Table, position: int) -> tuple[Any, ...]:
+        start, count = _vector(table._data, position, self.size)
+        return struct.unpack_from(f"<{count}{self.code}", table._data, start)
+
+    def prepare(self, builder: Any, value: Any) -> Any:
+        return Vector(self.code).prepare(builder, value)
+
+
+def _elements(data: bytes, position: int) -> range:
+    start, count = _vector(data, position, 4)
+    return range(start, start + 4 * count, 4)
+
+
+def _write_offsets(builder: Any, offsets: Sequence[int]) -> Any:
+    builder.StartVector(4, len(offsets), 4)
+    for offset in reversed(offsets):
+        builder.PrependUOffsetTRelative(offset)
+    return builder.EndVector()
+
+
+class Texts(Field["tuple[str, ...]"]):
+    default = ()
+
+    def load(self, table: Table, position: int) -> tuple[str, ...]:
+        return tuple(_text(table._data, place) for place in _elements(table._data, position))
+
+    def prepare(self, builder: Any, value: Sequence[str]) -> Any:
+        return _write_offsets(builder, [builder.CreateString(text) for text in value])
+
+
+class Child(Field["TableT | None"]):
+    """Another table, or None."""
+
+    def __init__(self, kind: type[TableT]) -> None:
+        self.kind = kind
+
+    def load(self, table: Table, position: int) -> TableT:
+        return self.kind._at(table._data, _follow(table._data, position))
+
+    def prepare(self, builder: Any, value: Table) -> int:
+        return value._write(builder)
+
+
+class Children(Field["tuple[TableT, ...]"]):
+    default = ()
+
+    def __init__(self, kind: type[TableT]) -> None:
+        self.kind = kind
+
+    def load(self, table: Table, position: int) -> tuple[TableT, ...]:
+        data = table._data
+        return tuple(self.kind._at(data, _follow(data, at)) for at in _elements(data, position))
+
+    def prepare(self, builder: Any, value: Sequence[Table]) -> Any:
+        return _write_offsets(builder, [child._write(builder) for child in value])
+
+
+class Union(Field["Table | None"]):
+    """One of several tables, each a class of its own; a sequence of them counts from 1.
+
+    A member that is not declared reads as a plain `Table`.
+    """
+
+    slots = 2
+
+    def __init__(self, members: Mapping[int, type[Table]] | Sequence[type[Table]]) -> None:
+        self.members = members if isinstance(members, Mapping) else dict(enumerate(members, 1))
+
+    def tag(self, table: Table) -> int:
+        """The number of the member that `table` holds in a file; 0 for none."""
+        position = table._locate(self.slot - 1)
+        return 0 if position is None else table._data[span(table._data, position, 1)]
+
+    def load(self, table: Table, position: int) -> Table | None:
+        if not (tag := self.tag(table)):
+            return None
+        return self.members.get(tag, Table)._at(table._data, _follow(table._data, position))
+
+    def prepare(self, builder: Any, value: Table) -> tuple[int, int]:
+        tags = {kind: tag for tag, kind in self.members.items()}
+        return tags[type(value)], value._write(builder)
+
+    def store(self, builder: Any, prepared: tuple[int, int]) -> None:
+        builder.PrependUint8Slot(self.slot - 1, prepared[0], 0)
+        super().store(builder, prepared[1])
+
+
+def element(items: Sequence[T], index: int, what: str) -> T:
+    """`items[index]`, for an index that comes from a file."""
+    if not 0 <= index < len(items):
+        raise damaged(f"it refers to {what} {index}, and has {len(items)}")
+    return items[index]
+
+
+def has_identifier(data: bytes, identifier: bytes) -> bool:
+    return data[4:8] == identifier
+
+
+def decode(root: type[TableT], data: bytes) -> TableT:
+    return root._at(data, _follow(data, 0))
+
+
+def encode(root: Table, identifier: bytes | None = None) -> bytes:
+    """The file for a table that was made from keyword arguments. None leaves a field out."""
+    import flatbuffers
+
+    builder = flatbuffers.Builder()
+    builder.Finish(root._write(builder), identifier)
+    return bytes(builder.Output())
