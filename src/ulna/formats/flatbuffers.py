@@ -27,10 +27,10 @@ T = TypeVar("T")
 TableT = TypeVar("TableT", bound="Table")
 
 _OFFSET, _SIGNED_OFFSET, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
-_SCALAR_NAMES = {
-    **{"b": "Int8", "h": "Int16", "i": "Int32", "q": "Int64", "f": "Float32", "d": "Float64"},
-    **{"B": "Uint8", "H": "Uint16", "I": "Uint32", "Q": "Uint64", "?": "Bool"},
-}
+_INTEGER_NAMES = ("Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64")
+_SCALAR_NAMES = dict(
+    zip("bBhHiIqQfd?", (*_INTEGER_NAMES, "Float32", "Float64", "Bool"), strict=True)
+)
 
 
 def damaged(why: str) -> ModelError:
@@ -70,7 +70,7 @@ class Table:
 
     def __init_subclass__(cls) -> None:
         """A subclass's fields follow those that it inherits."""
-        cls.fields = dict(cls.fields)
+        cls.fields, cls.slot_count = dict(cls.fields), cls.slot_count
         for name, field in vars(cls).items():
             if isinstance(field, Field):
                 field.name, field.slot = name, cls.slot_count + field.slots - 1
