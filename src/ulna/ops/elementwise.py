@@ -286,3 +286,8 @@ def where(condition: Value, chosen: Operand, other: Operand) -> Value:
 def cast(x: Value, dtype: DTypeLike) -> Value:
     dtype = as_dtype(dtype)
     return x if x.type.real.dtype == dtype else Cast(dtype)(x)
+
+
+def widen(x: Value) -> Value:
+    """`x` in the dtype that it is computed in: float32, if it is a 16-bit float."""
+    return cast(x, FLOAT32) if is_half(x.dtype) else x

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import FLOAT32, is_half
-from ulna.ops.elementwise import binary, cast, maximum, unary
+from ulna.ops.elementwise import binary, cast, maximum, unary, widen
 from ulna.ops.movement import Windows, check_axis, move_axis, pad, reshape
 from ulna.ops.reduction import Mean, Reduce, reduce
 
 
-def _wide(x: Value) -> Value:
-    return cast(x, FLOAT32) if is_half(x.dtype) else x
-
-
 def _below_peak(x: Value, axis: int, beta: float) -> Value:
-    scaled = _wide(x) if beta == 1 else _wide(x) * beta
+    scaled = widen(x) if beta == 1 else widen(x) * beta
     return scaled - Reduce("max", (axis,))(scaled)
 
 
@@ -45,7 +40,7 @@ class Standardize(Op):
     epsilon: float
 
     def decompose(self, x: Value) -> Value:
-        wide = _wide(x)
+        wide = widen(x)
         centred = wide - Mean(self.axes)(wide)
         variance = Mean(self.axes)(centred * centred)
         return cast(centred * (1 / unary("sqrt", variance + self.epsilon)), x.dtype)
@@ -58,7 +53,7 @@ class RmsNormalize(Op):
     epsilon: float
 
     def decompose(self, x: Value) -> Value:
-        wide = _wide(x)
+        wide = widen(x)
         mean_square = Mean(self.axes)(wide * wide)
         return cast(wide * (1 / unary("sqrt", mean_square + self.epsilon)), x.dtype)
 
@@ -70,7 +65,7 @@ class L2Normalize(Op):
     epsilon: float = 1e-12
 
     def decompose(self, x: Value) -> Value:
-        wide = _wide(x)
+        wide = widen(x)
         total = Reduce("add", self.axes)(wide * wide)
         return cast(wide * (1 / unary("sqrt", maximum(total, self.epsilon))), x.dtype)
 
@@ -84,7 +79,7 @@ class BatchNormalize(Op):
     def decompose(
         self, x: Value, scale: Value, offset: Value, mean: Value, variance: Value
     ) -> Value:
-        axis, wide = check_axis(self.axis, x.rank), _wide(x)
+        axis, wide = check_axis(self.axis, x.rank), widen(x)
         for vector in (scale, offset, mean, variance):
             require(vector.rank == 1, "the scale, offset, mean and variance must be vectors")
             require_equal(vector.shape[0], x.shape[axis], "it needs an entry for each channel")
@@ -112,7 +107,7 @@ class LocalResponseNormalize(Op):
 
     def decompose(self, x: Value) -> Value:
         require(min(self.before, self.after) >= 0, "the window's reach is negative")
-        wide = _wide(x)
+        wide = widen(x)
         total = wide * wide
         for axis in self.axes:
             total = self._window_sums(total, check_axis(axis, x.rank))
