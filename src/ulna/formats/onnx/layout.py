@@ -1,0 +1,51 @@
+"""ONNX puts channels before the spatial axes, and Ulna's operators want them last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.formats.onnx.node import OnnxNode
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Value
+from ulna.ops.contraction import same_pads
+from ulna.ops.movement import Pads, move_axis
+
+
+def channels_last(x: Value) -> Value:
+    return move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return move_axis(x, -1, 1)
+
+
+def paired(pads: Sequence[Dim], rank: int) -> Pads:
+    """Pairs from ONNX's list, which has all the beginnings and then all the ends."""
+    require(len(pads) == 2 * rank, f"{rank} axes need {2 * rank} pads, not {len(pads)}")
+    return tuple(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def steps(node: OnnxNode, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The strides and the dilations."""
+    strides, dilations = (node.integers(name, ()) or (1,) * rank for name in ("strides", "dilations"))
+    require(len(strides) == len(dilations) == rank, f"it needs {rank} strides and dilations")
+    return strides, dilations
+
+
+def auto_pad(node: OnnxNode) -> str:
+    return node.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "") or "NOTSET"
+
+
+def window_geometry(
+    node: OnnxNode, sizes: Sequence[Dim], kernel: Sequence[Dim]
+) -> tuple[tuple[int, ...], Pads, tuple[int, ...]]:
+    """The strides, pads and dilations of a window that slides over spatial `sizes`."""
+    rank, mode = len(sizes), auto_pad(node)
+    require(len(kernel) == rank, f"a kernel of {list(kernel)} does not fit {rank} spatial axes")
+    strides, dilations = steps(node, rank)
+    listed = node.integers("pads", ())
+    if mode.startswith("SAME"):
+        pads = same_pads(sizes, kernel, strides, dilations)
+        return strides, pads if mode == "SAME_UPPER" else tuple((b, a) for a, b in pads), dilations
+    return strides, paired(listed if listed and mode == "NOTSET" else (0,) * 2 * rank, rank), dilations

@@ -1,0 +1,186 @@
+"""One node of an ONNX file, as a translation sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
+
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.formats.onnx.messages import (
+    ATTRIBUTE_FIELDS,
+    AttributeProto,
+    GraphProto,
+    NodeProto,
+    plain_domain,
+)
+from ulna.formats.onnx.tensors import dtype_of
+from ulna.ir.dims import Shape
+from ulna.ir.nodes import Value
+from ulna.ir.types import Array, DType
+from ulna.ops.known import known, sizes_in
+
+if TYPE_CHECKING:
+    from ulna.formats.onnx.scope import Scope
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence. It exists only while the file is read; the graph sees its tensors."""
+
+    tensors: tuple[Value, ...]
+
+
+# What a name stands for. None is an absent input, or an optional that holds nothing.
+Item: TypeAlias = "Value | TensorList | None"
+
+
+class NeedsValueError(UndecidedError):
+    """The graph's structure depends on the elements of `value`, which only a run will tell."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__("the structure depends on a value that is not a constant")
+        self.value = value
+
+
+class OnnxNode:
+    """Inputs by position and attributes by name.
+
+    An attribute with no default is required. One that the translation never asks for is refused.
+    A translation may raise `UndecidedError`: it is then tried again during a run, with every size
+    known, and with the elements that `constant` asked for.
+    """
+
+    def __init__(self, proto: NodeProto, scope: Scope) -> None:
+        self.proto, self.scope, self.operator = proto, scope, proto.op_type
+        self.domain = plain_domain(proto.domain)
+        self.opset = scope.opsets.get(self.domain, 1)
+        self.items = [scope[name] if name else None for name in proto.input]
+        self.attributes = scope.attributes_of(proto)
+        self.unread = set(self.attributes)
+
+    def input(self, position: int) -> Value:
+        value = self.optional(position)
+        if value is None:
+            raise ModelError(f"input {position} is missing")
+        return value
+
+    def optional(self, position: int) -> Value | None:
+        item = self.items[position] if position < len(self.items) else None
+        if isinstance(item, TensorList):
+            raise ModelError(f"input {position} must be a tensor, but is a sequence")
+        return item
+
+    @property
+    def inputs(self) -> list[Value]:
+        """All the inputs, none of which may be absent."""
+        return [self.input(position) for position in range(len(self.items))]
+
+    def constant(self, position: int) -> Array:
+        """The elements of an input that decides the graph's structure, such as axes."""
+        return self.scope.elements(self.input(position))
+
+    def optional_constant(self, position: int) -> Array | None:
+        return None if self.optional(position) is None else self.constant(position)
+
+    def sizes(self, position: int, low: float = 0) -> Shape:
+        """An integer input as dimensions. Those that come from data must be at least `low`."""
+        return sizes_in(self.input(position), low)
+
+    def known(self, position: int) -> Array | None:
+        """The elements of an input if they are plain numbers before a run, and otherwise None."""
+        array = known(self.input(position))
+        return None if array is None or array.dtype == object else array
+
+    def moved_integers(self, name: str, position: int, since: int) -> tuple[int, ...] | None:
+        """Optional integers that were the attribute `name`, and are an input from opset `since`."""
+        if self.opset < since:
+            return self.integers(name, None)
+        array = self.optional_constant(position)
+        return None if array is None else tuple(array.ravel().tolist())
+
+    @property
+    def output_count(self) -> int:
+        return len(self.proto.output)
+
+    def wants(self, position: int) -> bool:
+        """Whether the file names this output."""
+        return position < self.output_count and bool(self.proto.output[position])
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+    def ignore(self, *names: str) -> None:
+        """Accept attributes that cannot change the result."""
+        self.unread.difference_update(names)
+
+    def attribute(self, name: str, field: str, default: Any = _REQUIRED) -> Any:
+        self.unread.discard(name)
+        found: AttributeProto | None = self.attributes.get(name)
+        if found is None:
+            if default is _REQUIRED:
+                raise ModelError(f"the attribute {name!r} is missing")
+            return default
+        content = getattr(found, field)
+        if content is None or (found.type and ATTRIBUTE_FIELDS.get(found.type) != field):
+            raise ModelError(f"the attribute {name!r} has the wrong type")
+        return tuple(content) if isinstance(content, list) else content
+
+    @overload
+    def integer(self, name: str, default: int = ...) -> int: ...
+    @overload
+    def integer(self, name: str, default: None) -> int | None: ...
+    def integer(self, name: str, default: Any = _REQUIRED) -> Any:
+        return self.attribute(name, "i", default)
+
+    @overload
+    def integers(self, name: str, default: tuple[int, ...] = ...) -> tuple[int, ...]: ...
+    @overload
+    def integers(self, name: str, default: None) -> tuple[int, ...] | None: ...
+    def integers(self, name: str, default: Any = _REQUIRED) -> Any:
+        return self.attribute(name, "ints", default)
+
+    @overload
+    def real(self, name: str, default: float = ...) -> float: ...
+    @overload
+    def real(self, name: str, default: None) -> float | None: ...
+    def real(self, name: str, default: Any = _REQUIRED) -> Any:
+        return self.attribute(name, "f", default)
+
+    def reals(self, name: str, default: tuple[float, ...] = _REQUIRED) -> tuple[float, ...]:
+        return tuple(self.attribute(name, "floats", default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def text(self, name: str, default: str = _REQUIRED) -> str:
+        return str(self.attribute(name, "s", default))
+
+    def texts(self, name: str, default: Sequence[str] = _REQUIRED) -> tuple[str, ...]:
+        return tuple(self.attribute(name, "strings", default))
+
+    def choice(self, name: str, allowed: Collection[str], default: str = _REQUIRED) -> str:
+        """A text attribute that must be one of `allowed`."""
+        chosen = self.text(name, default)
+        if chosen not in allowed:
+            raise UnsupportedError(f"{name} is {chosen!r}, not one of {list(allowed)}")
+        return chosen
+
+    def mapped(self, name: str, meanings: Mapping[str, T], default: str = _REQUIRED) -> T:
+        """What a text attribute means."""
+        return meanings[self.choice(name, meanings, default)]
+
+    def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
+        """An attribute that names an element type. Zero stands for the default."""
+        code = self.integer(name) if default is _REQUIRED else self.integer(name, 0)
+        return dtype_of(code) if code or default is _REQUIRED else default
+
+    def tensor(self, name: str) -> Array:
+        return self.scope.file.store.dense(self.attribute(name, "t"))
+
+    def graph(self, name: str) -> GraphProto:
+        graph: GraphProto = self.attribute(name, "g")
+        return graph

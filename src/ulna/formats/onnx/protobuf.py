@@ -1,0 +1,156 @@
+"""Protocol Buffers' wire format, read in place: `bytes` fields are views of the file."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ulna.errors import ModelError
+from ulna.ir.types import Array
+
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+_WIDTHS = {FIXED64: 8, FIXED32: 4}
+_DEEPEST = 100
+
+
+class Kind(NamedTuple):
+    """A field's type: how it is framed, and how its payload becomes a Python object."""
+
+    wire: int
+    convert: Callable[[Any], Any]
+    default: Any
+
+
+INTEGER = Kind(VARINT, lambda number: number - (number >> 63 << 64), 0)
+FLOAT = Kind(FIXED32, lambda view: struct.unpack("<f", view)[0], 0.0)
+DOUBLE = Kind(FIXED64, lambda view: struct.unpack("<d", view)[0], 0.0)
+TEXT = Kind(DELIMITED, lambda view: str(view, "utf-8", "replace"), "")
+BYTES = Kind(DELIMITED, lambda view: view, None)
+
+
+class _Field(NamedTuple):
+    number: int
+    kind: Kind | str  # A string names a message, which may be declared later.
+    form: str
+
+
+def single(number: int, kind: Kind | str) -> Any:
+    return _Field(number, kind, "single")
+
+
+def repeated(number: int, kind: Kind | str) -> Any:
+    return _Field(number, kind, "repeated")
+
+
+def bulk(number: int, kind: Kind) -> Any:
+    """A repeated number that may be long. It is left as runs of its encoding."""
+    return _Field(number, kind, "bulk")
+
+
+class Message:
+    """Subclasses declare their fields. Others are skipped, and an absent one has its default."""
+
+    _classes: ClassVar[dict[str, type[Message]]] = {}
+    _fields: ClassVar[dict[int, tuple[str, Any, str]]]
+    encoded: memoryview
+
+    def __init_subclass__(cls) -> None:
+        Message._classes[cls.__name__], cls._fields = cls, {}
+        for name, field in list(vars(cls).items()):
+            if isinstance(field, _Field):
+                cls._fields[field.number] = (name, field.kind, field.form)
+                default = None if isinstance(field.kind, str) else field.kind.default
+                setattr(cls, name, default if field.form == "single" else ())
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        try:
+            return cls._parse(memoryview(data), 0)
+        except IndexError:
+            raise ModelError("the file ends in the middle of a number") from None
+
+    @classmethod
+    def _parse(cls, view: memoryview, depth: int) -> Self:
+        if depth > _DEEPEST:
+            raise ModelError(f"the file's messages are nested more than {_DEEPEST} deep")
+        message = cls()
+        message.encoded = view
+        found, fields, position, end = vars(message), cls._fields, 0, len(view)
+        payload: Any
+        while position < end:
+            tag, start = _varint(view, position)
+            if (wire := tag & 7) == VARINT:
+                payload, position = _varint(view, start)
+            else:
+                size, start = _varint(view, start) if wire == DELIMITED else (_width(wire), start)
+                if (position := start + size) > end:
+                    raise ModelError(f"a field of {size} bytes runs past the end of {cls.__name__}")
+                payload = view[start:position]
+            if tag >> 3 not in fields:
+                continue
+            name, kind, form = fields[tag >> 3]
+            expected = DELIMITED if isinstance(kind, str) else kind.wire
+            if wire != expected and (form == "single" or wire != DELIMITED):
+                raise ModelError(f"{cls.__name__}.{name} has wire type {wire}, not {expected}")
+            if form == "bulk":
+                items = [view[start:position]]
+            elif isinstance(kind, str):
+                items = [cls._classes[kind]._parse(payload, depth + 1)]  # type: ignore[list-item]
+            else:
+                items = [kind.convert(payload)] if wire == expected else _unpack(payload, kind)
+            if form == "single":
+                found[name] = items[0]
+            else:
+                found.setdefault(name, []).extend(items)
+        return message
+
+
+def _width(wire: int) -> int:
+    if wire not in _WIDTHS:
+        raise ModelError(f"the file has a field of the unknown wire type {wire}")
+    return _WIDTHS[wire]
+
+
+def _varint(view: memoryview, position: int) -> tuple[int, int]:
+    number = view[position]
+    if number < 0x80:
+        return number, position + 1
+    number = 0
+    for count in range(10):
+        byte = view[position + count]
+        number |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return number & (1 << 64) - 1, position + count + 1
+    raise ModelError("the file has a number of more than 64 bits")
+
+
+def _unpack(view: memoryview, kind: Kind) -> list[Any]:
+    numbers = varints(view) if kind.wire == VARINT else fixed(view, f"<f{_WIDTHS[kind.wire]}")
+    return list(numbers.tolist())
+
+
+def fixed(data: Any, dtype: Any) -> Array:
+    """Numbers of one width that lie end to end."""
+    if len(data) % np.dtype(dtype).itemsize:
+        raise ModelError(f"{len(data)} bytes are not a whole number of {np.dtype(dtype)}")
+    return np.frombuffer(data, dtype)
+
+
+def varints(data: Any) -> Array:
+    """Variable-length integers that lie end to end, as int64."""
+    codes = np.frombuffer(data, np.uint8)
+    if codes.size and codes[-1] >= 0x80:
+        raise ModelError("a list of integers ends in the middle of one")
+    ends = np.flatnonzero(codes < 0x80)
+    lengths = np.diff(ends, prepend=-1)
+    if (longest := lengths.max(initial=1)) > 10:
+        raise ModelError("the file has a number of more than 64 bits")
+    # The last byte holds the highest digits, so each step back shifts them up.
+    numbers = codes[ends].astype(np.int64)
+    for step in range(1, longest):
+        longer = np.flatnonzero(lengths > step)
+        numbers[longer] = numbers[longer] << 7 | codes[ends[longer] - step] & 0x7F
+    return numbers

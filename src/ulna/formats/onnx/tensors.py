@@ -1,0 +1,148 @@
+"""ONNX's element types, and the ways in which a file stores a tensor."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.onnx.messages import SparseTensorProto, TensorProto
+from ulna.formats.onnx.protobuf import fixed, varints
+from ulna.ir.conditions import require
+from ulna.ir.types import BOOL, Array, DType, as_dtype
+
+DTYPE_NAMES = dict(
+    enumerate(
+        (
+            *("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"),
+            *("float16", "float64", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
+            *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "uint4"),
+            *("int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2"),
+            *("float6_e2m3fn", "float6_e3m2fn"),
+        ),
+        start=1,
+    )
+)
+# These are packed in a file. In memory each element has a byte, and lies in its low bits.
+NARROW_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4}
+NARROW_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
+_EXTERNAL = 1
+_HIGHEST_RANK = 32
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype for a `TensorProto.DataType`."""
+    require(code > 0, f"{code} is no element type")
+    name = DTYPE_NAMES.get(code, f"element type {code}")
+    if code not in DTYPE_NAMES or name == "string":
+        raise UnsupportedError(f"tensors of {name} are not supported")
+    return as_dtype(name)
+
+
+def code_of(dtype: DType) -> int:
+    return next(code for code, name in DTYPE_NAMES.items() if name == dtype.name)
+
+
+class TensorStore:
+    """Decodes a model's tensors. Data in other files is mapped, and only from within `folder`."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.files: dict[Path, memoryview] = {}
+
+    def dense(self, tensor: TensorProto) -> Array:
+        dtype, size = dtype_of(tensor.data_type), _size(tensor.dims)
+        raw = self._external(tensor) if tensor.data_location == _EXTERNAL else tensor.raw_data
+        bits = NARROW_BITS.get(dtype.name, 0) if dtype.kind == "V" else 0
+        if bits == 6 and raw is None:
+            bits = 0  # In a list of integers these have an entry each.
+        unit = np.dtype(np.uint8) if bits or dtype == BOOL else dtype
+        flat = _listed(tensor, unit) if raw is None else fixed(raw, unit)
+        expected = -(-size * bits // 8) if bits else size
+        if flat.size != expected:
+            raise ModelError(
+                f"the tensor {tensor.name!r} is {dtype}{list(tensor.dims)}, which takes "
+                f"{expected * unit.itemsize} bytes, but it has {flat.nbytes}"
+            )
+        if bits:
+            flat = unpack_bits(flat, bits)[:size].view(dtype)
+        return (flat != 0 if dtype == BOOL else flat).reshape(tensor.dims)
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        if tensor.values is None or tensor.indices is None:
+            raise ModelError("a sparse tensor lacks its values or its indices")
+        values, places = self.dense(tensor.values), self.dense(tensor.indices)
+        result = np.zeros(_size(tensor.dims), values.dtype)
+        try:
+            places = np.ravel_multi_index(places.T, tensor.dims) if places.ndim == 2 else places
+            result[places] = values
+        except (IndexError, TypeError, ValueError):
+            raise ModelError(f"the indices of {tensor.values.name!r} do not fit it") from None
+        return result.reshape(tensor.dims)
+
+    def _external(self, tensor: TensorProto) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        data = self._file(location)
+        numbers = entries.get("offset", "0"), entries.get("length", "0")
+        readable = all(text.isdecimal() and len(text) < 20 for text in numbers)
+        require(readable, f"{tensor.name!r} has the offset and length {numbers}")
+        offset, length = map(int, numbers)
+        end = offset + length if length else len(data)
+        require(offset <= end <= len(data), f"{tensor.name!r} runs past the end of {location!r}")
+        return data[offset:end]
+
+    def _file(self, location: str) -> memoryview:
+        if self.folder is None:
+            raise ModelError(f"the model keeps data in {location!r}, so load it from a path")
+        try:
+            path = (self.folder / location).resolve()
+            inside = path.is_relative_to(self.folder.resolve())
+            require(inside, f"the external data {location!r} is outside the model's folder")
+            if path not in self.files:
+                require(path.is_file(), f"the external data {location!r} is not beside the model")
+                self.files[path] = _mapped(path)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(f"cannot read the external data {location!r}: {error}") from None
+        return self.files[path]
+
+
+def _mapped(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        empty = not path.stat().st_size
+        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _size(shape: Sequence[int]) -> int:
+    valid = len(shape) <= _HIGHEST_RANK and min(shape, default=0) >= 0
+    require(valid and math.prod(filter(None, shape)) < 2**56, f"{list(shape)} is no shape")
+    return math.prod(shape)
+
+
+def _listed(tensor: TensorProto, dtype: DType) -> Array:
+    """Elements kept in a typed list. Floats of under 32 bits are listed as their bit patterns."""
+
+    def joined(runs: Sequence[memoryview]) -> Any:
+        return runs[0] if len(runs) == 1 else b"".join(runs)
+
+    if dtype.name in ("float32", "complex64"):
+        return fixed(joined(tensor.float_data), dtype)
+    if dtype.name in ("float64", "complex128"):
+        return fixed(joined(tensor.double_data), dtype)
+    numbers = varints(joined(tensor.int32_data or tensor.int64_data or tensor.uint64_data))
+    return numbers.astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def unpack_bits(packed: Array, bits: int) -> Array:
+    """The `bits`-wide fields along the last axis of uint8, lowest first, each in a byte."""
+    if 8 % bits:
+        digits = np.unpackbits(packed, -1, packed.shape[-1] * 8 // bits * bits, bitorder="little")
+        fields = digits.reshape(*packed.shape[:-1], -1, bits)
+        return np.packbits(fields, -1, bitorder="little")[..., 0]
+    fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
+    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)

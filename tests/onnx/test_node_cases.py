@@ -1,0 +1,27 @@
+"""ONNX's own node cases, in generated code.
+
+`ULNA_ONNX_OPERATORS=Conv,Gemm` keeps the cases made of those operators alone, or with a leading
+`+`, all that use one. `ULNA_TEST_BACKEND=reference` runs them on another backend.
+"""
+
+import os
+
+import pytest
+
+import ulna
+from tests.support.onnx_cases import assert_matches, node_cases
+
+BACKEND = os.environ.get("ULNA_TEST_BACKEND", "cpu")
+
+
+def chosen(case):
+    names = os.environ.get("ULNA_ONNX_OPERATORS", "")
+    wanted = set(names.lstrip("+").split(","))
+    return not names or (case.operators & wanted if names[0] == "+" else case.operators <= wanted)
+
+
+@pytest.mark.parametrize("case", list(filter(chosen, node_cases())), ids=lambda case: case.name)
+def test_node_case(case):
+    outputs = ulna.load(case.model, backends=[BACKEND], threads=1).run(*case.inputs)
+    for actual, expected in zip(outputs.values(), case.outputs, strict=True):
+        assert_matches(actual, expected, case.rtol, case.atol)
