@@ -28,13 +28,17 @@ def paired(pads: Sequence[Dim], rank: int) -> Pads:
 
 def steps(node: OnnxNode, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The strides and the dilations."""
-    strides, dilations = (node.integers(name, ()) or (1,) * rank for name in ("strides", "dilations"))
+    strides, dilations = (
+        node.integers(name, ()) or (1,) * rank for name in ("strides", "dilations")
+    )
     require(len(strides) == len(dilations) == rank, f"it needs {rank} strides and dilations")
     return strides, dilations
 
 
 def auto_pad(node: OnnxNode) -> str:
-    return node.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "") or "NOTSET"
+    return (
+        node.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "") or "NOTSET"
+    )
 
 
 def window_geometry(
@@ -48,4 +52,8 @@ def window_geometry(
     if mode.startswith("SAME"):
         pads = same_pads(sizes, kernel, strides, dilations)
         return strides, pads if mode == "SAME_UPPER" else tuple((b, a) for a, b in pads), dilations
-    return strides, paired(listed if listed and mode == "NOTSET" else (0,) * 2 * rank, rank), dilations
+    return (
+        strides,
+        paired(listed if listed and mode == "NOTSET" else (0,) * 2 * rank, rank),
+        dilations,
+    )

@@ -14,7 +14,9 @@ from ulna.ops.movement import expand_dims, transpose
 @operator("Constant")
 def _constant(node: OnnxNode) -> Value:
     if node.has("sparse_value"):
-        return constant(node.scope.file.store.sparse(node.attribute("sparse_value", "sparse_tensor")))
+        return constant(
+            node.scope.file.store.sparse(node.attribute("sparse_value", "sparse_tensor"))
+        )
     for name, field, dtype in (
         ("value_float", "f", FLOAT32),
         ("value_floats", "floats", FLOAT32),
