@@ -8,6 +8,7 @@ from ulna.ir.rewrite import Rule, rewrite
 from ulna.options import Options
 from ulna.passes.decompose import decompose
 from ulna.passes.fold_constants import fold_constants
+from ulna.passes.quantization import lower_quantization
 
 RULES: Sequence[Rule] = (fold_constants,)
 
@@ -24,4 +25,5 @@ def simplify(graph: Graph) -> Graph:
 
 def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> Graph:
     """A graph with no quantized types, in which all that `keeps` rejects is a primitive."""
-    return simplify(decompose(simplify(graph), keeps))
+    lowered = lower_quantization(simplify(graph), options.rounding)
+    return simplify(decompose(simplify(lowered), keeps))

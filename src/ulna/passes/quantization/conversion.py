@@ -1,0 +1,77 @@
+"""Quantizing, dequantizing and requantizing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, limits
+from ulna.ops.elementwise import cast, unary
+from ulna.ops.quantized import Convert
+from ulna.options import Rounding
+from ulna.passes.quantization.scaling import rescale
+from ulna.passes.quantization.site import Site, Stored, is_narrow
+
+
+def decode(x: Stored) -> Value:
+    """The real numbers that `x` stands for."""
+    if x.quantization is None:
+        return x.value
+    scales, zeros = x.quantization.arrays(x.value.rank)
+    if x.value.data is not None:
+        centred = x.value.data - zeros if zeros.any() else x.value.data
+        return constant(np.multiply(centred, scales, dtype=FLOAT32))
+    if is_narrow(x.quantization):
+        return x.centred() * scales
+    return cast(cast(x.value, INT64) - zeros if zeros.any() else x.value, FLOAT32) * scales
+
+
+def encode(real: Value, target: Quantization | None, rounding: Rounding) -> Value:
+    """`real`, stored as `target` says. Ties go to even, or in reference rounding away from zero."""
+    if target is None:
+        return real
+    scales, zeros = target.arrays(real.rank)
+    steps = real / scales
+    if target.axis is None and limits(target.dtype)[1] < 2**31:
+        return rescale(steps, 1, target, "float" if rounding == "nearest" else "float64")
+    wide = cast(steps, FLOAT64) if target.dtype.itemsize > 2 else steps
+    whole = unary("round", wide) if rounding == "nearest" else round_away(wide)
+    return cast(whole + zeros, target.dtype)
+
+
+def round_away(x: Value) -> Value:
+    """The nearest whole numbers, with ties away from zero."""
+    half_below = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+    return unary("trunc", x + unary("sign", x) * half_below)
+
+
+def encode_number(real: float, target: Quantization) -> int:
+    """A bound or a filling as `target` stores it. Ties go away from zero."""
+    with np.errstate(all="ignore"):
+        steps = float(np.nan_to_num(np.float32(real) / np.float32(target.scale)))
+    low, high = limits(target.dtype)
+    return int(min(max(int(steps + np.copysign(0.5, steps)) + target.zero_point, low), high))
+
+
+def convert(x: Stored, target: Quantization | None, rounding: Rounding) -> Value:
+    """The same real numbers, stored as `target` says."""
+    if x.quantization == target:
+        return x.value
+    if not (target and is_narrow(target) and is_narrow(x.quantization)):
+        return encode(decode(x), target, rounding)
+    if rounding == "nearest":
+        return rescale(x.centred(), x.scale / target.scale, target)
+    return rescale(x.centred(INT32), x.scale / target.scale, target, "double")
+
+
+def conversion(site: Site[Convert]) -> Value:
+    return convert(site.operands[0], site.results[0].quantization, site.rounding)
+
+
+def in_floats(site: Site[Op]) -> list[Value]:
+    """The form of last resort: decode the operands, compute in float32, and encode the results."""
+    results = site.op.apply([decode(x) for x in site.operands]).outputs
+    return [
+        encode(real, type.quantization, site.rounding)
+        for real, type in zip(results, site.results, strict=True)
+    ]

@@ -1,0 +1,75 @@
+"""The pass: each quantized node is replaced by the first form that takes it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value, as_tuple, origin
+from ulna.ir.rewrite import map_parameters, rewrite, with_operands
+from ulna.ir.types import TensorType
+from ulna.ops.quantized import Convert, Reinterpret
+from ulna.options import Rounding
+from ulna.passes.quantization.forms import forms_of
+from ulna.passes.quantization.rules import RULES
+from ulna.passes.quantization.site import Site, Stored
+
+
+def lower_quantization(graph: Graph, rounding: Rounding) -> Graph:
+    """`graph` on stored numbers only, with the arithmetic that `rounding` names spelled out."""
+    lowering = _Lowering(rounding)
+    for node in graph.nodes:
+        with origin(*node.origin):
+            lowering.values.update(zip(node.outputs, lowering.lower(node), strict=True))
+    graph = lowering.applied_to(graph)
+    for rule in RULES:
+        graph = rewrite(graph, rule)
+    return graph
+
+
+class _Lowering:
+    def __init__(self, rounding: Rounding) -> None:
+        self.rounding = rounding
+        self.values: dict[Value, Value] = {}
+
+    def stored(self, value: Value) -> Value:
+        if value.quantization and value not in self.values:
+            self.values[value] = Value(value.type.stored, data=value.data)
+        return self.values.get(value, value)
+
+    def lower(self, node: Node) -> Sequence[Value]:
+        operands = [self.stored(value) for value in node.inputs]
+        if isinstance(node.op, Reinterpret):
+            return operands
+        if node.op.sees_storage:
+            op = map_parameters(node.op, (Graph, TensorType), self._parameter)
+            return op.apply(operands).outputs  # type: ignore[no-any-return]
+        if not node.is_quantized and not isinstance(node.op, Convert):
+            return with_operands(node, operands).outputs
+        held = [
+            Stored(new, old.quantization) for new, old in zip(operands, node.inputs, strict=True)
+        ]
+        site = Site(node.op, held, [value.type for value in node.outputs], self.rounding)
+        attempts = (form(site) for form in forms_of(node.op, self.rounding))
+        return as_tuple(next(results for results in attempts if results is not None))
+
+    def _parameter(self, item: Graph | TensorType) -> Graph | TensorType:
+        return lower_quantization(item, self.rounding) if isinstance(item, Graph) else item.stored
+
+    def applied_to(self, graph: Graph) -> Graph:
+        def renamed(values: Mapping[str, Value]) -> dict[str, Value]:
+            return {name: self.stored(value) for name, value in values.items()}
+
+        live = {name: v for name, v in graph.tensors.items() if not v.node or v in self.values}
+        return dataclasses.replace(
+            graph,
+            inputs=renamed(graph.inputs),
+            outputs=renamed(graph.outputs),
+            states=tuple(
+                state._replace(current=self.stored(state.current), next=self.stored(state.next))
+                for state in graph.states
+            ),
+            definitions=tuple(map(self.stored, graph.definitions)),
+            tensors=renamed(live),
+        )

@@ -1,0 +1,49 @@
+"""Scaling integers by a real factor, in each of `Rescale`'s schemes."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulna.ir import dims
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Quantization
+from ulna.ops.quantized import Rescale, Scheme
+
+# The target of a result that stays an accumulator.
+WIDE = Quantization(INT32, 1)
+
+
+def fixed_point(factor: ArrayLike) -> tuple[Array, Array]:
+    """`M` and `e` of `M * 2^(e-31)`. A factor too small for them is 0; one too large saturates."""
+    fraction, exponent = np.frexp(np.asarray(factor, np.float64))
+    multiplier = np.trunc(fraction * 2**31 + np.copysign(0.5, fraction))
+    carries = np.abs(multiplier) == 2**31
+    multiplier, exponent = np.where(carries, multiplier / 2, multiplier), exponent + carries
+    multiplier = np.where(exponent > 30, np.sign(multiplier) * (2**31 - 1), multiplier)
+    kept = exponent >= -31
+    return (multiplier * kept).astype(INT32), (np.minimum(exponent, 30) * kept).astype(INT32)
+
+
+def rescale(
+    a: Value, factor: ArrayLike | Value, target: Quantization = WIDE, scheme: Scheme = "float"
+) -> Value:
+    """`a * factor`, rounded, and stored with the dtype and the zero point of `target`."""
+    op = Rescale(scheme, target.dtype, target.zero_point)
+    if isinstance(factor, Value):
+        return op(a, factor)
+    if scheme in ("single", "double"):
+        return op(a, *map(constant, fixed_point(factor)))
+    with np.errstate(over="ignore"):
+        return op(a, constant(factor, FLOAT32 if scheme == "float" else FLOAT64))
+
+
+def sum_dtype(largest_term: int, count: Dim) -> DType:
+    """The narrowest accumulator that holds any sum of `count` terms."""
+    return INT32 if largest_term * dims.bounds(count)[1] < 2**31 else INT64
+
+
+def span(dtype: DType) -> int:
+    """The greatest difference between two integers of `dtype`."""
+    return int(256**dtype.itemsize - 1)

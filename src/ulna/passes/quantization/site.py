@@ -1,0 +1,72 @@
+"""What a form is shown: one use of an operator, on tensors that are already in stored form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import FLOAT32, DType, Quantization, TensorType
+from ulna.ops.quantized import Recenter
+from ulna.options import Rounding
+
+OpT_co = TypeVar("OpT_co", bound=Op, covariant=True)
+
+
+class Stored(NamedTuple):
+    """A tensor as it is in memory, and how to read it, if it is quantized."""
+
+    value: Value
+    quantization: Quantization | None
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.value.shape, self.value.dtype, self.quantization)
+
+    @property
+    def scale(self) -> Any:
+        assert self.quantization
+        return self.quantization.scale
+
+    @property
+    def zero(self) -> Any:
+        assert self.quantization
+        return self.quantization.zero_point
+
+    def centred(self, dtype: DType = FLOAT32) -> Value:
+        """`stored - zero_point`, of a tensor that is quantized as a whole."""
+        return Recenter(dtype, -self.zero)(self.value)
+
+
+def is_narrow(quantization: Quantization | None) -> bool:
+    """Whether this is one scale, not zero, over integers of up to 16 bits."""
+    if quantization is None or quantization.axis is not None:
+        return False
+    return quantization.dtype.itemsize <= 2 and bool(quantization.scale)
+
+
+@dataclass(frozen=True)
+class Site(Generic[OpT_co]):
+    op: OpT_co
+    operands: Sequence[Stored]
+    results: Sequence[TensorType]
+    rounding: Rounding
+
+    @property
+    def target(self) -> Quantization:
+        """How the first result is quantized."""
+        quantization = self.results[0].quantization
+        assert quantization
+        return quantization
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the operands and the first result all are."""
+        operands = all(is_narrow(x.quantization) for x in self.operands)
+        return operands and is_narrow(self.results[0].quantization)
+
+
+Lowered: TypeAlias = "Value | Sequence[Value] | None"
+# Gives the stored results, or None to leave the site to the next form.
+Form: TypeAlias = "Callable[[Site[Any]], Lowered]"
