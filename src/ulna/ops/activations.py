@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ulna.ir.nodes import Op, Value
-from ulna.ops.elementwise import Clamp, maximum, unary, where
+from ulna.ops.elementwise import Clamp, equal, maximum, minimum, unary, where
 
 
 class Activation(Op):
@@ -68,3 +68,26 @@ class SquaredDifference(Activation):
     def decompose(self, a: Value, b: Value) -> Value:
         difference = a - b
         return difference * difference
+
+
+class Swish(Activation):
+    alpha: float = 1.0
+
+    def decompose(self, x: Value) -> Value:
+        return x * unary("sigmoid", x if self.alpha == 1 else x * self.alpha)
+
+
+class Mish(Activation):
+    def decompose(self, x: Value) -> Value:
+        # tanh(softplus(x)) is n / (n + 2), which needs one exponential; past 20 it is 1.
+        power = unary("exp", minimum(x, 20))
+        n = power * (power + 2)
+        return x * (n / (n + 2))
+
+
+class LogAddExp(Activation):
+    """`log(exp(a) + exp(b))`."""
+
+    def decompose(self, a: Value, b: Value) -> Value:
+        gap = where(equal(a, b), 0, unary("abs", a - b))
+        return maximum(a, b) + unary("log1p", unary("exp", -gap))

@@ -1,0 +1,126 @@
+"""Attention, and the rotation that tells it positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce as fold
+
+from ulna.ir.conditions import require, require_at_most, require_equal
+from ulna.ir.dims import FUNCTIONS, Dim
+from ulna.ir.nodes import Op, Operand, Value
+from ulna.ir.types import BOOL, INT32
+from ulna.ops.elementwise import as_value, cast, equal, unary, where, widen
+from ulna.ops.movement import broadcast_to, concat, iota, move_axis, narrow, reshape, transpose
+from ulna.ops.normalization import Softmax
+from ulna.ops.rearrange import stack
+from ulna.ops.reduction import reduce
+
+
+class Attention(Op):
+    """`softmax(scale * query @ key.T + masks) @ value` on `[batch, heads, length, size]`.
+
+    Each head of the keys and values serves a run of the query's heads. `scale` is by default
+    `1 / sqrt(size)`. A `softcap` bounds the scores with tanh before they are masked. A mask is
+    added, or if bool says which keys are seen. A query that sees no key gives zeros.
+    """
+
+    scale: float | None = None
+    softcap: float = 0.0
+
+    def products(self, query: Value, key: Value) -> Value:
+        require(query.rank == key.rank == 4, "the query and the key need four axes")
+        query = widen(query)
+        size = as_value(query.shape[-1], query.dtype)
+        scale = 1 / unary("sqrt", size) if self.scale is None else self.scale
+        return _by_groups(query, transpose(widen(key), (0, 1, 3, 2))) * scale
+
+    def scores(self, query: Value, key: Value, *masks: Value) -> Value:
+        scores = self.products(query, key)
+        if self.softcap > 0:
+            scores = unary("tanh", scores * (1 / self.softcap)) * self.softcap
+        if not masks:
+            return scores
+        return broadcast_to(scores + _bias(masks, scores), scores.shape)
+
+    def weights(self, query: Value, key: Value, *masks: Value) -> Value:
+        return _zero_if_blind(Softmax(3)(self.scores(query, key, *masks)), masks)
+
+    def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
+        require(value.rank == 4, "the value needs four axes")
+        weights = Softmax(3)(self.scores(query, key, *masks))
+        mixed = _by_groups(weights, cast(value, weights.dtype))
+        return cast(_zero_if_blind(mixed, masks), query.dtype)
+
+
+def _by_groups(rows: Value, shared: Value) -> Value:
+    """`rows @ shared`. The heads that share a matrix become more rows, so none is copied."""
+    batch, heads, length, size = rows.shape
+    groups = shared.shape[1]
+    require_equal(FUNCTIONS["mod"](heads, groups), 0, "the key's heads must divide the query's")
+    grouped = reshape(rows, (batch, groups, FUNCTIONS["floordiv"](heads, groups) * length, size))
+    return reshape(grouped @ shared, (batch, heads, length, shared.shape[-1]))
+
+
+def _bias(masks: Sequence[Value], like: Value) -> Value:
+    zero = as_value(0, like.dtype)
+    terms = (where(m, zero, -math.inf) if m.dtype == BOOL else cast(m, like.dtype) for m in masks)
+    return fold(Value.__add__, terms)
+
+
+def _zero_if_blind(rows: Value, masks: Sequence[Value]) -> Value:
+    if not masks:
+        return rows
+    bias = _bias(masks, rows)
+    return where(equal(reduce("max", bias, [-1] if bias.rank else []), -math.inf), 0, rows)
+
+
+def window_mask(
+    queries: Dim, keys: Dim, offset: Operand, before: int | None, after: int | None
+) -> Value:
+    """Whether each key is within reach of each query, of which the first is at `offset`."""
+    ahead = iota(keys, INT32) - (iota(queries, INT32, 1) + offset)
+    if before is None:
+        return ahead <= (keys + queries if after is None else after)
+    return ahead >= -before if after is None else (ahead >= -before) & (ahead <= after)
+
+
+def split_heads(x: Value, heads: int) -> Value:
+    """`[batch, length, heads * size]` as `[batch, length, heads, size]`."""
+    require(x.rank == 3 and heads > 0, "it needs three axes and a positive number of heads")
+    require_equal(x.shape[2] % heads, 0, f"{heads} heads must divide the last axis")
+    return reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+
+
+def heads_first(x: Value, heads: int) -> Value:
+    """`[batch, length, heads * size]` as `[batch, heads, length, size]`."""
+    return move_axis(split_heads(x, heads), 2, 1)
+
+
+def join_heads(x: Value) -> Value:
+    """The inverse of `heads_first`."""
+    batch, heads, length, size = x.shape
+    return reshape(move_axis(x, 1, 2), (batch, length, heads * size))
+
+
+class Rotate(Op):
+    """Turn the first `2 * n` elements of the last axis in pairs, by `n` angles.
+
+    A pair is two neighbours if `interleaved`, and otherwise `n` apart.
+    """
+
+    interleaved: bool = False
+
+    def decompose(self, x: Value, cos: Value, sin: Value) -> Value:
+        require(x.rank and cos.rank, "it needs an axis")
+        pairs, wide = cos.shape[-1], widen(x)
+        require_at_most(2 * pairs, x.shape[-1], "there are more angles than pairs")
+        cos, sin = cast(cos, wide.dtype), cast(sin, wide.dtype)
+        gap, step = (1, 2) if self.interleaved else (pairs, 1)
+        first, second = (narrow(wide, -1, start, pairs, step) for start in (0, gap))
+        parts = [first * cos - second * sin, first * sin + second * cos]
+        if self.interleaved:
+            parts = [reshape(stack(parts, -1), (*x.shape[:-1], 2 * pairs))]
+        if 2 * pairs != x.shape[-1]:
+            parts.append(narrow(wide, -1, 2 * pairs, x.shape[-1] - 2 * pairs))
+        return cast(broadcast_to(concat(parts, -1), x.shape), x.dtype)
