@@ -1,0 +1,79 @@
+"""What it means for two sets of results to agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.ir.types import Array, is_integer
+
+# The relative error that is allowed, by how a model computes.
+TOLERANCES = {"float": 0.001, "quantized": 0.05, "dynamic": 0.15}
+FORGIVEN_STEPS = 2
+
+
+class Agreement(NamedTuple):
+    error: float
+    allowed: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.allowed
+
+
+def differences(actual: Array, expected: Array) -> Array:
+    """How far apart each pair is. NaN equals NaN, and is infinitely far from all else."""
+    wide = np.complex128 if "c" in (actual.dtype.kind, expected.dtype.kind) else np.float64
+    a, b = actual.astype(wide), expected.astype(wide)
+    with np.errstate(invalid="ignore", over="ignore"):
+        apart = np.abs(a - b)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0, np.where(np.isnan(apart), np.inf, apart))
+
+
+def distance(actual: Array, expected: Array, forgiven: int = FORGIVEN_STEPS) -> float:
+    """The L2 error relative to the norm of `expected`; infinite if shapes or dtypes differ.
+
+    Integers are centred on their median. Those of up to 16 bits stand for rounded reals, so
+    `forgiven` steps of each error do not count.
+    """
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    errors = differences(actual, expected)
+    if not errors.any():
+        return 0.0
+    if is_integer(expected.dtype):
+        errors = np.maximum(errors - forgiven, 0) if expected.itemsize <= 2 else errors
+        norm = max(float(np.linalg.norm(expected - np.median(expected))), 1.0)
+    else:
+        sizes = differences(expected, np.zeros_like(expected))
+        norm = float(np.linalg.norm(sizes[np.isfinite(sizes)]))
+    return float(np.linalg.norm(errors)) / norm if norm else math.inf
+
+
+def agreement(
+    actual: Array, expected: Array, tolerance: float, plain: Array | None = None
+) -> Agreement:
+    """One output beside another engine's.
+
+    `plain` is that engine's result without its optimizations. An engine that is unsure of its own
+    answer widens the allowance by twice the distance between the two.
+    """
+    doubt = 0.0 if plain is None else distance(plain, expected)
+    allowed = tolerance + 2 * doubt if math.isfinite(doubt) else tolerance
+    return Agreement(distance(actual, expected), allowed)
+
+
+def worst_agreement(
+    actual: Iterable[Array],
+    expected: Iterable[Array],
+    tolerance: float,
+    plain: Iterable[Array] | None = None,
+) -> Agreement:
+    """The output that is furthest past its allowance, or else nearest to it."""
+    outputs = (actual, expected) if plain is None else (actual, expected, plain)
+    found = (agreement(a, b, tolerance, *rest) for a, b, *rest in zip(*outputs, strict=True))
+    return max(found, key=lambda one: one.error - one.allowed)

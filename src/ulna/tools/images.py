@@ -1,0 +1,109 @@
+"""Photos as model inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ulna.errors import InputError
+from ulna.ir.dims import Dim
+from ulna.ir.types import INT8, UINT8, Array, TensorType, is_float, limits
+
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Normalization(NamedTuple):
+    """A model sees `(pixel - mean) / std`, of pixels from 0 to 255. Each may be per channel."""
+
+    mean: Sequence[float] = (0,)
+    std: Sequence[float] = (255,)
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{number:.4g}" for number in part) for part in self)
+        return f"(pixel - {mean}) / {std}"
+
+
+def read_photo(path: Path) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8 bits, with transparency where it has any."""
+    try:
+        with Image.open(path) as file:
+            photo = ImageOps.exif_transpose(file)
+    except UnidentifiedImageError:
+        raise InputError(f"{path} is not an image, a .npy file or a .npz file") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}") from None
+    if photo.mode.startswith("I") or photo.mode == "F":
+        # Pillow's own conversion clips at 255, which turns such a picture white or black.
+        white = 1 if photo.mode == "F" else 65535
+        levels = np.nan_to_num(np.asarray(photo) / white).clip(0, 1)
+        photo = Image.fromarray(np.rint(levels * 255).astype(UINT8))
+    return photo.convert("RGBA" if photo.has_transparency_data else "RGB")
+
+
+def layout_of(shape: Sequence[Dim]) -> str:
+    """What each axis of an image input is, such as "NHWC"."""
+    for layout in {4: ("NHWC", "NCHW"), 3: ("HWC", "CHW"), 2: ("HW",)}.get(len(shape), ()):
+        sizes = dict(zip(layout, shape, strict=True))
+        if sizes.get("C", 1) in MODES and 1 not in (sizes["H"], sizes["W"]):
+            return layout
+    raise InputError(
+        f"the shape {list(shape)} is not an image's: expected a height, a width and 1, 3 or 4 "
+        "channels; give a .npy file instead"
+    )
+
+
+def photo_as_input(
+    photo: Image.Image, type: TensorType, normalization: Normalization | None = None
+) -> tuple[Array, list[str]]:
+    """`photo` as a tensor of `type`, and what was done to it, in words.
+
+    Sizes that `type` leaves open are the photo's own. Without a `normalization`, floats go from 0
+    to 1 and integers take the pixels as they are, less 128 in int8.
+    """
+    layout = layout_of(type.shape)
+    own = {"N": 1, "H": photo.height, "W": photo.width, "C": 1}
+    sizes = own | {a: n for a, n in zip(layout, type.shape, strict=True) if isinstance(n, int)}
+    steps = []
+    if photo.mode == "RGBA" and sizes["C"] != 4:
+        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
+        steps.append("put on white")
+    if sizes["C"] == 1:
+        steps.append("made grey")
+    if photo.size != (size := (sizes["W"], sizes["H"])):
+        steps.append(f"resized from {photo.width}x{photo.height} to {size[0]}x{size[1]}")
+    resized = photo.convert(MODES[sizes["C"]]).resize(size, Image.Resampling.BILINEAR)
+    pixels, encoding = _encode(np.atleast_3d(np.asarray(resized)), type, normalization)
+    pixels = pixels.transpose(2, 0, 1) if layout.endswith("CHW") else pixels
+    pixels = pixels[..., 0] if layout == "HW" else pixels
+    steps.append(f"laid out as {layout}")
+    if sizes["N"] != 1:
+        steps.append(f"repeated {sizes['N']} times")
+    return np.broadcast_to(pixels, [sizes[axis] for axis in layout]).copy(), [*steps, encoding]
+
+
+def _encode(
+    pixels: Array, type: TensorType, normalization: Normalization | None
+) -> tuple[Array, str]:
+    dtype, quantization = type.dtype, type.quantization
+    if normalization is None and dtype == INT8:
+        return (pixels ^ 0x80).view(INT8), "int8 pixels less 128"
+    if normalization is None and not is_float(dtype) and (dtype == UINT8 or not quantization):
+        return pixels.astype(dtype), f"{dtype} pixels as they are"
+    normalization = normalization or Normalization()
+    for part in normalization:
+        if len(part) not in (1, pixels.shape[-1]):
+            raise InputError(
+                f"expected one mean and std, or one for each of {pixels.shape[-1]} channels; "
+                f"got {len(part)}"
+            )
+    reals = (pixels - np.array(normalization.mean)) / np.array(normalization.std)
+    if is_float(dtype):
+        return reals.astype(dtype), f"{dtype} {normalization}"
+    if quantization is None or quantization.axis is not None:
+        raise InputError(f"a mean and std need a float or quantized input; this one is {type}")
+    stored = np.rint(reals / quantization.scale) + quantization.zero_point
+    return stored.clip(*limits(dtype)).astype(dtype), f"{normalization} quantized to {dtype}"

@@ -1,0 +1,92 @@
+"""Timing several functions so that they meet the same machine."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+# Quick calls are timed in batches of about this many seconds, so that the clock costs nothing.
+BATCH = 1e-4
+NAP = 0.005
+LONGEST_WAIT = 1.0
+
+
+class Timing(NamedTuple):
+    """Seconds for one call."""
+
+    median: float
+    least: float
+    p90: float
+    calls: int
+
+
+def time_interleaved(
+    functions: Mapping[str, Callable[[], object]], seconds: float = 1.0, rounds: int = 10
+) -> dict[str, Timing]:
+    """Time each function for about `seconds` in all, in `rounds` turns of rotating order.
+
+    A turn begins when the threads of the one before have gone to sleep. Its first batch is not
+    counted: that one refills the caches and wakes the workers.
+    """
+    batches = {name: _batch_size(function) for name, function in functions.items()}
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    names = list(functions)
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(rounds):
+            for name in names:
+                wait_until_idle()
+                samples[name] += _turn(functions[name], batches[name], seconds / rounds)
+            names = names[1:] + names[:1]
+    finally:
+        if collecting:
+            gc.enable()
+    return {name: _summary(found, batches[name]) for name, found in samples.items()}
+
+
+def wait_until_idle() -> None:
+    """Sleep until no thread of this process is spinning."""
+    deadline = time.perf_counter() + LONGEST_WAIT
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(NAP)
+        if time.process_time() - used < NAP / 10:
+            return
+
+
+def _time_batch(function: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in itertools.repeat(None, calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def _batch_size(function: Callable[[], object]) -> int:
+    return max(1, round(BATCH / min(_time_batch(function, 1) for _ in range(3))))
+
+
+def _turn(function: Callable[[], object], calls: int, seconds: float) -> list[float]:
+    _time_batch(function, calls)
+    end = time.perf_counter() + seconds
+    samples = [_time_batch(function, calls)]
+    while time.perf_counter() < end:
+        samples.append(_time_batch(function, calls))
+    return samples
+
+
+def _summary(samples: list[float], batch: int) -> Timing:
+    p90 = sorted(samples)[len(samples) * 9 // 10]
+    return Timing(statistics.median(samples), min(samples), p90, len(samples) * batch)
+
+
+def show_seconds(seconds: float) -> str:
+    """Three digits and a unit."""
+    for unit, size in (("µs", 1e-6), ("ms", 1e-3)):
+        if seconds / size < 999.5:
+            return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}"
+    return f"{seconds:.2f} s"
