@@ -1,0 +1,93 @@
+"""A catalog: a folder of models, with a `catalog.json` that says how to feed each."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulna.ir.types import Array, TensorType
+from ulna.tools.agreement import TOLERANCES, Agreement, worst_agreement
+from ulna.tools.images import photo_as_input, read_photo
+from ulna.tools.noise import noise
+from ulna.tools.peers import OWN_ENGINES
+
+TOKENS = (1000, 20000)
+
+
+def fill_inputs(inputs: Sequence[Mapping[str, Any]], samples: Path, seed: int = 0) -> list[Array]:
+    """Arrays for an entry's `inputs`. The seed also chooses among the photos in `samples`."""
+    random = np.random.default_rng(seed)
+
+    def fill(kind: str | float, type: TensorType) -> Array:
+        if kind == "photo":
+            photos = sorted(samples.glob("*.png"))
+            return photo_as_input(read_photo(photos[seed % len(photos)]), type)[0]
+        if kind == "noise":
+            return noise(type.shape, type.dtype, random)
+        if kind == "tokens":
+            return random.integers(*TOKENS, type.shape, type.dtype)
+        return np.full(type.shape, kind, type.dtype)
+
+    return [fill(x["fill"], TensorType(tuple(x["shape"]), np.dtype(x["dtype"]))) for x in inputs]
+
+
+def is_float_model(numbers: str) -> bool:
+    return numbers.startswith("fp")
+
+
+def tolerance_for(numbers: str) -> float:
+    """The error that is allowed on a model whose entry has these `numbers`."""
+    if "dynamic" in numbers or "QOperator" in numbers:
+        return TOLERANCES["dynamic"]
+    return TOLERANCES["float" if is_float_model(numbers) else "quantized"]
+
+
+@dataclass
+class Entry:
+    path: Path
+    group: str
+    numbers: str
+    inputs: Sequence[Mapping[str, Any]]
+    samples: Path
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        return fill_inputs(self.inputs, self.samples)
+
+    @cached_property
+    def _answers(self) -> tuple[list[Array], list[Array] | None]:
+        engine, plain = OWN_ENGINES[self.path.suffix], None
+        # LiteRT has some operators only among its optimized kernels.
+        with suppress(RuntimeError):
+            plain = engine(self.path, plain=True).run(self.arrays)
+        return engine(self.path).run(self.arrays), plain
+
+    def check(self, outputs: Sequence[Array]) -> Agreement:
+        """How the outputs of a first run on `arrays` agree with the model's own engine."""
+        expected, plain = self._answers
+        return worst_agreement(outputs, expected, tolerance_for(self.numbers), plain)
+
+
+def read_catalog(folders: Sequence[Path], only: Sequence[str] = ()) -> list[Entry]:
+    """The timed entries whose file or group matches a glob in `only`, or all if there is none.
+
+    A model may be in any of the folders. Photos are in `samples`, beside the catalog's folder.
+    """
+    entries = []
+    for listing in (folder / "catalog.json" for folder in folders):
+        for item in json.loads(listing.read_text()) if listing.exists() else ():
+            file, group = item["file"], item["group"]
+            wanted = any(fnmatch(name, glob) for glob in only or "*" for name in (file, group))
+            paths = [folder / file for folder in folders if (folder / file).exists()]
+            if wanted and paths and group != "untimed":
+                samples = listing.resolve().parent.parent / "samples"
+                entries.append(Entry(paths[0], group, item["numbers"], item["inputs"], samples))
+    return entries

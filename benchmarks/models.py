@@ -1,0 +1,122 @@
+"""Time each model of a catalog on Ulna and its peers, inputs and outputs included."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import ulna
+from benchmarks import common
+from benchmarks.catalog import Entry, is_float_model
+from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
+from ulna.ir.dims import as_atom, substitute
+from ulna.tools.timing import show_seconds, time_interleaved
+from ulna.tools.work import multiply_adds
+
+Result = dict[str, Any]
+
+
+@cache
+def peak(numbers: str, isa: str | None) -> float:
+    from ulna.backends.cpu.peak import multiply_adds_per_second
+
+    return multiply_adds_per_second(numbers, isa)
+
+
+def count_multiply_adds(entry: Entry) -> int | None:
+    """None if they depend on the data."""
+    graph = ulna.read(entry.path)
+    sizes = {
+        as_atom(dim): size
+        for value, array in zip(graph.inputs.values(), entry.arrays, strict=True)
+        for dim, size in zip(value.shape, array.shape, strict=True)
+    }
+    count = substitute(multiply_adds(graph), sizes)
+    return count if isinstance(count, int) else None
+
+
+def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
+    """Check every engine's answer, then time those that are right."""
+    engines = [Ulna(entry.path, arguments.threads, **common.ulna_options(arguments))]
+    engines += [
+        peer(entry.path, arguments.threads) for peer in peers_for(entry.path, arguments.peer)
+    ]
+    calls, errors, faults = {}, {}, {}
+    for engine in engines:
+        try:
+            call = engine.bind(entry.arrays)
+            found = entry.check(as_list(call()))
+        except Exception as error:
+            faults[engine.name] = common.first_line(error)
+            continue
+        errors[engine.name] = found.error
+        if found.holds or (engine.name == Ulna.name and arguments.precision != "float32"):
+            calls[engine.name] = call
+        else:
+            faults[engine.name] = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
+    timings = time_interleaved(calls, arguments.seconds, arguments.rounds)
+    seconds = {name: timing.median for name, timing in timings.items()}
+    result = {"file": entry.path.name, "group": entry.group, "numbers": entry.numbers}
+    result |= {"seconds": seconds, "errors": errors, "faults": faults}
+    ours, theirs = seconds.get(Ulna.name), [s for name, s in seconds.items() if name != Ulna.name]
+    if ours and theirs:
+        result["ratio"] = min(theirs) / ours
+    if ours and arguments.backend == "cpu" and (count := count_multiply_adds(entry)):
+        limit = peak("float32" if is_float_model(entry.numbers) else "int8", arguments.isa)
+        result |= {"multiply_adds": count, "peak_share": count / ours / limit / arguments.threads}
+    return result
+
+
+def group_means(results: Sequence[Result]) -> dict[str, Result]:
+    """Each group's capped geometric mean, and how many of its models are in that."""
+    groups: dict[str, Result] = {}
+    for group in dict.fromkeys(result["group"] for result in results):
+        members = [result for result in results if result["group"] == group]
+        if ratios := [result["ratio"] for result in members if "ratio" in result]:
+            mean = common.capped_mean(ratios)
+            groups[group] = {"ratio": mean, "timed": len(ratios), "models": len(members)}
+    return groups
+
+
+HEADINGS = ("model", *ENGINES, "ratio", "of peak")
+
+
+def cells(result: Result) -> list[str]:
+    def time_of(engine: str) -> str:
+        if engine in result["seconds"]:
+            return show_seconds(result["seconds"][engine])
+        if engine in result["faults"]:
+            return "wrong" if engine in result["errors"] else "fails"
+        return "-"
+
+    ratio = f"{result['ratio']:.2f}x" if "ratio" in result else "-"
+    share = f"{result['peak_share']:.0%}" if "peak_share" in result else "-"
+    return [result["file"], *map(time_of, ENGINES), ratio, share]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = common.parser_for(__doc__)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
+    parser.add_argument("--rounds", type=int, default=10)
+    arguments = parser.parse_args(argv)
+    results = []
+    common.print_row(HEADINGS)
+    for entry in common.begin(arguments):
+        results.append(measure(entry, arguments))
+        common.print_row(cells(results[-1]))
+    groups = group_means(results)
+    print(f"\nGeometric means, no model counting for more than {common.RATIO_CAP:g}x:")
+    for group, mean in groups.items():
+        print(f"  {group:<10} {mean['ratio']:.2f}x on {mean['timed']} of {mean['models']} models")
+    for result in results:
+        for engine, fault in result["faults"].items():
+            print(f"{engine} on {result['file']}: {fault}")
+    common.save(arguments, {"models": results, "groups": groups})
+    return int(any(Ulna.name in result["faults"] for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
