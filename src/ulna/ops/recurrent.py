@@ -1,0 +1,308 @@
+"""Recurrent layers. A sequence is `[time, batch, features]`, and a state `[batch, features]`.
+
+Weights are `[outputs, inputs]`. An activation is any elementwise operator of one operand; `Clamp()`
+is none. With `lengths`, int32 `[batch]`, the steps past a length keep the state and give zeros.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.graph import Graph, sort_nodes
+from ulna.ir.nodes import Node, Op, Value, constant
+from ulna.ir.rewrite import inline
+from ulna.ir.types import Quantization
+from ulna.ops.contraction import FullyConnected
+from ulna.ops.control import Scan
+from ulna.ops.elementwise import Clamp, Unary, where
+from ulna.ops.movement import concat, full, iota, narrow, reshape
+from ulna.ops.normalization import Standardize
+from ulna.ops.rearrange import split
+from ulna.ops.reduction import reduce
+
+T = TypeVar("T")
+SIGMOID, TANH = Unary("sigmoid"), Unary("tanh")
+GATES = ("input", "forget", "candidate", "output")
+
+
+def scan(
+    step: Callable[..., Sequence[Value]], carried: Sequence[Value], scanned: Sequence[Value]
+) -> Sequence[Value]:
+    """`Scan` over a function, which may also read any value that was made before."""
+    length, count = scanned[0].shape[0], len(carried)
+    if length == 1:
+        results = step(*carried, *(x[0] for x in scanned))
+        return [*results[:count], *(result[None] for result in results[count:])]
+    arguments = [Value(x.type) for x in carried]
+    arguments += [Value(x.type.with_shape(x.shape[1:])) for x in scanned]
+    first = Node.next_serial()
+    results = step(*arguments)
+    made = [node for node in sort_nodes(results) if node.serial > first]
+    inside = {*arguments, *(value for node in made for value in node.outputs)}
+    read = dict.fromkeys(value for node in made for value in node.inputs)
+    captured = [value for value in read if value not in inside and value.data is None]
+    traced = Graph.between(arguments + captured, results)
+    body = Graph.trace(lambda *fresh: inline(traced, fresh), [x.type for x in traced.arguments])
+    return Scan(body, length, count, len(scanned)).apply([*carried, *scanned, *captured]).outputs
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """The gates' weights or biases as one. Constants give a constant, which a loop can hold."""
+    whole = concat(parts, 0)
+    data = [part.data for part in parts if part.data is not None]
+    return constant(np.concatenate(data)) if len(data) == len(parts) > 1 else whole
+
+
+def _rows(weights: Value, start: int, size: int) -> Value:
+    part = narrow(weights, 0, start, size)
+    return part if weights.data is None else constant(weights.data[start : start + size])
+
+
+def _clipped(x: Value, limit: float) -> Value:
+    return x if limit == math.inf else Clamp(-limit, limit)(x)
+
+
+class Recurrent(Op):
+    """`gate_clip` bounds what each gate's activation is given."""
+
+    reverse: bool = False
+    gate_clip: float = math.inf
+
+    def over_time(
+        self,
+        step: Callable[..., Sequence[Value]],
+        states: Sequence[Value],
+        sequence: Value,
+        lengths: Value | None = None,
+        blank: float = 0,
+    ) -> tuple[Value, ...]:
+        """The first state at every step, then the last states, from `step(element, *states)`."""
+        require(sequence.rank == 3, "the input must be [time, batch, features]")
+        for state in states:
+            require(state.rank == 2, "a state must be [batch, features]")
+            require_equal(state.shape[0], sequence.shape[1], "a state has another batch size")
+        scanned, count = [sequence], len(states)
+        if lengths:
+            require(lengths.rank == 1, "the lengths must be a vector")
+            scanned.append(iota(sequence.shape[0], lengths.dtype, 2) < lengths[:, None])
+
+        def body(*values: Value) -> Sequence[Value]:
+            before, (element, *running) = values[:count], values[count:]
+            after = step(element, *before)
+            if not running:
+                return (*after, after[0])
+            kept = [where(running[0], new, old) for new, old in zip(after, before, strict=True)]
+            return (*kept, where(running[0], after[0], blank))
+
+        *last, outputs = scan(body, states, [x[::-1] if self.reverse else x for x in scanned])
+        return (outputs[::-1] if self.reverse else outputs, *last)
+
+    def activated(self, activation: Op, x: Value) -> Value:
+        return activation(_clipped(x, self.gate_clip))
+
+
+class Rnn(Recurrent):
+    """`h = activation(weights x + recurrence h + bias)`. Gives every `h`, and the last."""
+
+    activation: Op = TANH
+
+    def decompose(
+        self,
+        x: Value,
+        hidden: Value,
+        weights: Value,
+        recurrence: Value,
+        bias: Value,
+        lengths: Value | None = None,
+    ) -> Sequence[Value]:
+        def step(given: Value, hidden: Value) -> list[Value]:
+            return [self.activated(self.activation, FullyConnected()(hidden, recurrence) + given)]
+
+        return self.over_time(step, [hidden], FullyConnected()(x, weights, bias), lengths)
+
+
+class Gru(Recurrent):
+    """A gated recurrent unit. Gives every hidden state, and the last.
+
+    Weights and biases hold the update, reset and candidate gates' rows, in that order. With
+    `linear_before_reset` the reset gate scales the candidate's recurrent product, not its operand.
+    """
+
+    gate_activation: Op = SIGMOID
+    candidate_activation: Op = TANH
+    linear_before_reset: bool = False
+
+    def decompose(
+        self,
+        x: Value,
+        hidden: Value,
+        weights: Value,
+        recurrence: Value,
+        bias: Value,
+        recurrent_bias: Value,
+        lengths: Value | None = None,
+    ) -> Sequence[Value]:
+        require(recurrence.rank == 2, "the recurrence must be a matrix")
+        size = int(recurrence.shape[1])
+        require_equal(recurrence.shape[0], 3 * size, "it needs rows for three gates")
+        first_rows = 3 * size if self.linear_before_reset else 2 * size
+        first = [_rows(value, 0, first_rows) for value in (recurrence, recurrent_bias)]
+        second = [_rows(value, 2 * size, size) for value in (recurrence, recurrent_bias)]
+
+        def step(given: Value, hidden: Value) -> list[Value]:
+            fed_back = FullyConnected()(hidden, *first)
+            gates = given[:, : 2 * size] + fed_back[:, : 2 * size]
+            update, reset = (self.activated(self.gate_activation, g) for g in split(gates, 2, 1))
+            if self.linear_before_reset:
+                recalled = reset * fed_back[:, 2 * size :]
+            else:
+                recalled = FullyConnected()(reset * hidden, *second)
+            candidate = self.activated(self.candidate_activation, given[:, 2 * size :] + recalled)
+            return [candidate + update * (hidden - candidate)]
+
+        return self.over_time(step, [hidden], FullyConnected()(x, weights, bias), lengths)
+
+
+class Gate(NamedTuple, Generic[T]):
+    """One gate of an `Lstm`. A `recurrence` that is a vector is the diagonal of the matrix.
+
+    `peephole` weighs the cell state. With `norm`, the gate's sum is standardized and multiplied by
+    it before the bias is added.
+    """
+
+    weights: T
+    recurrence: T
+    bias: T | None = None
+    peephole: T | None = None
+    norm: T | None = None
+
+
+class Lstm(Recurrent):
+    """Long short-term memory. Gives every hidden state, the last one, and the last cell state.
+
+    Make a node with `on`, which fills `roles`. If the input gate or the forget gate is absent, it
+    is one less the other. On integers, `gate_scales` are those of the sums that are standardized,
+    in the order of `GATES`, and `unprojected` is how the operand of the projection is held.
+    """
+
+    gate_activation: Op = SIGMOID
+    candidate_activation: Op = TANH
+    cell_activation: Op = TANH
+    cell_clip: float = math.inf
+    projection_clip: float = math.inf
+    gate_scales: tuple[float, ...] | None = None
+    unprojected: Quantization | None = None
+    roles: tuple[str, ...] = ()
+
+    def on(
+        self,
+        x: Value,
+        hidden: Value,
+        cell: Value,
+        gates: Sequence[Gate[Value] | None],
+        projection: Value | None = None,
+        projection_bias: Value | None = None,
+        lengths: Value | None = None,
+    ) -> tuple[Value, ...]:
+        """`gates` are in the order of `GATES`. The results are quantized as the states are."""
+        named = {"projection": projection, "projection_bias": projection_bias, "lengths": lengths}
+        for name, gate in zip(GATES, gates, strict=True):
+            named |= {f"{name}.{part}": v for part, v in (gate._asdict() if gate else {}).items()}
+        present = {role: value for role, value in named.items() if value}
+        op = dataclasses.replace(self, roles=tuple(present))
+        held = (hidden.quantization, hidden.quantization, cell.quantization)
+        return op.apply([x, hidden, cell, *present.values()], held).outputs
+
+    def by_role(self, operands: Sequence[T]) -> tuple[dict[str, Gate[T]], Mapping[str, T]]:
+        """The gates that are present, and every operand after the states, by name."""
+        named = dict(zip(self.roles, operands, strict=True))
+        gates: dict[str, Gate[T]] = {}
+        for name in GATES:
+            parts = {
+                part: named[role] for part in Gate._fields if (role := f"{name}.{part}") in named
+            }
+            if parts:
+                require({"weights", "recurrence"} <= parts.keys(), f"the {name} gate lacks weights")
+                gates[name] = Gate(**parts)
+        enough = len(gates) >= 3 and {"candidate", "output"} <= gates.keys()
+        require(enough, "only the input gate or the forget gate may be absent")
+        return gates, named
+
+    def decompose(self, x: Value, hidden: Value, cell: Value, *rest: Value) -> Sequence[Value]:
+        gates, named = self.by_role(rest)
+        require(cell.rank == 2, "a state must be [batch, features]")
+        for role, value in named.items():
+            if "." in role:
+                ranks = {"weights": [2], "recurrence": [1, 2]}.get(role.partition(".")[2], [1])
+                require(value.rank in ranks, f"{role} has the wrong rank")
+                require_equal(value.shape[0], cell.shape[1], f"{role} needs a row for each cell")
+        zeros = full([cell.shape[1]], 0, cell.dtype)
+        bias = joined([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
+        sequence = FullyConnected()(x, joined([g.weights for g in gates.values()]), bias)
+        recurrence = joined([gate.recurrence for gate in gates.values()])
+
+        def step(given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+            if recurrence.rank == 1:
+                fed_back = concat([hidden] * len(gates), 1) * recurrence
+            else:
+                fed_back = FullyConnected()(hidden, recurrence)
+            sums = dict(zip(gates, split(fed_back + given, len(gates), 1), strict=True))
+            opened = {n: self._opened(n, gates[n], sums[n], cell) for n in gates if n != "output"}
+            admitted = opened.get("input") or 1 - opened["forget"]
+            kept = opened.get("forget") or 1 - admitted
+            cell = _clipped(kept * cell + admitted * opened["candidate"], self.cell_clip)
+            shown = self._opened("output", gates["output"], sums["output"], cell)
+            return self._projected(shown * self.cell_activation(cell), named), cell
+
+        return self.over_time(step, [hidden, cell], sequence, named.get("lengths"))
+
+    def _opened(self, name: str, gate: Gate[Value], total: Value, cell: Value) -> Value:
+        if gate.peephole:
+            total += cell * gate.peephole
+        if gate.norm:
+            total = Standardize((1,), 1e-8)(total) * gate.norm
+            total = total + gate.bias if gate.bias else total
+        activation = self.candidate_activation if name == "candidate" else self.gate_activation
+        return self.activated(activation, total)
+
+    def _projected(self, x: Value, named: Mapping[str, Value]) -> Value:
+        if "projection" not in named:
+            return x
+        operands = [named[role] for role in ("projection", "projection_bias") if role in named]
+        return _clipped(FullyConnected()(x, *operands), self.projection_clip)
+
+
+class Svdf(Op):
+    """One step of a filter over features, and then over the last few steps' features.
+
+    `x` is `[batch, inputs]`, `features` is `[filters, inputs]` and `times` is `[filters, memory]`.
+    `state` is `[batch, filters * memory]`, oldest first. Each unit sums `rank` filters. Gives the
+    units, and the next state.
+    """
+
+    rank: int
+
+    def remembered(self, state: Value, newest: Value, times: Value) -> Value:
+        """`[batch, filters, memory]`: the state without its oldest features, and with `newest`."""
+        require(newest.rank == times.rank == 2, "the input and the weights must be matrices")
+        history = reshape(state, (newest.shape[0], *times.shape))
+        return concat([history[:, :, 1:], newest[:, :, None]], 2)
+
+    def summed(self, terms: Value, *bias: Value) -> Value:
+        """Each unit's sum of `[batch, filters, memory]` terms."""
+        batch, filters, memory = terms.shape
+        require(self.rank > 0 and filters % self.rank == 0, "the rank must divide the filters")
+        by_unit = reshape(terms, (batch, filters // self.rank, self.rank * memory))
+        return sum(bias, reduce("add", by_unit, [2], keep=False))
+
+    def decompose(
+        self, x: Value, state: Value, features: Value, times: Value, *bias: Value
+    ) -> tuple[Value, Value]:
+        history = self.remembered(state, FullyConnected()(x, features), times)
+        return self.summed(history * times, *bias), reshape(history, state.shape)
