@@ -129,13 +129,13 @@ class Resize(Op):
         """The int32 index that each element of `axes[n]` is copied from."""
         position = self.coordinates(n, extent)
         if self.rounding == "ceil":
-            return _index(unary("ceil", position), extent)
+            return clipped_index(unary("ceil", position), extent)
         below = unary("floor", position)
         if self.rounding != "floor":
             past = position - below
             rises = past >= 0.5 if self.rounding == "round_prefer_ceil" else past > 0.5
             below += cast(rises, FLOAT32)
-        return _index(below, extent)
+        return clipped_index(below, extent)
 
     def taps(self, n: int, extent: Dim) -> tuple[Value, Value]:
         """The int32 indices and float32 weights, both `[size, taps]`, that mix `axes[n]`."""
@@ -157,7 +157,7 @@ class Resize(Op):
             weights = where((places >= 0) & (places < extent), weights, 0)
         if self.antialias or self.excludes_outside:
             weights /= maximum(reduce("add", weights, [1]), 1e-30)
-        return _index(places, extent), _folded(weights)
+        return clipped_index(places, extent), _folded(weights)
 
     def changes(self, n: int, extent: Dim) -> bool:
         """Whether `axes[n]` can differ from an input axis of `extent`."""
@@ -240,7 +240,8 @@ def _folded(value: Value) -> Value:
     return value if table is None or table.dtype == object else constant(table)
 
 
-def _index(place: Value, extent: Dim) -> Value:
+def clipped_index(place: Value, extent: Dim) -> Value:
+    """A whole position as an int32 index that is inside an axis of `extent`."""
     return _folded(minimum(maximum(cast(place, INT32), 0), extent - 1))
 
 

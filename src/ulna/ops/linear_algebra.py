@@ -1,0 +1,43 @@
+"""Functions of the matrices in the last two axes."""
+
+from __future__ import annotations
+
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import product
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import BOOL, INT32, TensorType, is_float
+from ulna.ops.control import Scan
+from ulna.ops.elementwise import cast, equal, unary, where, widen
+from ulna.ops.indexing import Gather, take
+from ulna.ops.movement import full, iota, reshape
+from ulna.ops.reduction import ArgExtreme, reduce
+
+
+class Determinant(Op):
+    """By elimination, on the greatest pivot of each column."""
+
+    def decompose(self, x: Value) -> Value:
+        require(x.rank >= 2 and is_float(x.dtype), "it needs matrices of floats")
+        count, size = product(x.shape[:-2]), x.shape[-1]
+        require_equal(x.shape[-2], size, "the matrices must be square")
+        matrices = reshape(widen(x), (count, size, size))
+        carried = [full((count, 1), 1, matrices.dtype), matrices, full((count, size), True, BOOL)]
+        body = Graph.trace(_eliminate, [*(v.type for v in carried), TensorType((), INT32)])
+        node = Scan(body, size, len(carried), 1).apply([*carried, iota(size, INT32)])
+        return cast(reshape(node.outputs[0], x.shape[:-2]), x.dtype)
+
+
+def _eliminate(total: Value, matrices: Value, unused: Value, step: Value) -> list[Value]:
+    """Clear one column. Rows stay where they are, and `unused` marks those with no pivot yet."""
+    count, size = unused.shape
+    column, rows, batch = take(matrices, step, 2), iota(size, INT32), iota(count, INT32, 1)
+    chosen = ArgExtreme("max", 1, INT32)(where(unused, unary("abs", column), -1))
+    pivot = Gather()(column, batch, chosen)
+    swaps = reduce("add", cast(unused & (rows < chosen), INT32), [1])
+    factors = where(equal(pivot, 0), 0, column / pivot)
+    return [
+        total * where(equal(swaps & 1, 0), pivot, -pivot),
+        matrices - factors[..., None] * Gather()(matrices, batch, chosen),
+        unused & ~equal(rows, chosen),
+    ]

@@ -1,0 +1,51 @@
+"""Attention as a recurrence over a matrix that remembers values by their keys."""
+
+from __future__ import annotations
+
+from ulna.ir.conditions import require
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Op, Value
+from ulna.ops.control import Scan
+from ulna.ops.elementwise import unary
+from ulna.ops.movement import move_axis
+from ulna.ops.reduction import reduce
+
+
+class LinearAttention(Op):
+    """For each token: decay the state, add `outer(key, value)`, and give `query @ state`.
+
+    The state is `[batch, heads, key size, value size]`. The key and the value are `[batch, length,
+    heads, size]`, and the query has an axis of the heads that share a state before its last. If
+    `gated`, logarithms of the decay come next, to broadcast over the key. If `corrects`, a rate
+    comes last, to broadcast over the value; what is added is then that share of the value's
+    difference from what the state recalls.
+
+    The results are the outputs, the last state and, if `keeps_states`, the state after each token.
+    """
+
+    gated: bool
+    corrects: bool
+    keeps_states: bool = False
+
+    def decompose(
+        self, state: Value, query: Value, key: Value, value: Value, *gates: Value
+    ) -> list[Value]:
+        require(len(gates) == self.gated + self.corrects, "the gates do not fit the update rule")
+        if self.gated:
+            gates = (unary("exp", gates[0]), *gates[1:])
+        tokens = [move_axis(x, 1, 0) for x in (query, key, value, *gates)]
+        types = [state.type, *(x.type.with_shape(x.shape[1:]) for x in tokens)]
+        scan = Scan(Graph.trace(self._step, types), query.shape[1], 1, len(tokens))
+        last, outputs, *states = scan.apply([state, *tokens]).outputs
+        return [move_axis(outputs, 0, 1), last, *(move_axis(x, 0, 1) for x in states)]
+
+    def _step(
+        self, state: Value, query: Value, key: Value, value: Value, *gates: Value
+    ) -> list[Value]:
+        if self.gated:
+            state *= gates[0][..., None]
+        if self.corrects:
+            value = gates[-1] * (value - reduce("add", key[..., None] * state, [-2], keep=False))
+        state += key[..., None] * value[..., None, :]
+        output = reduce("add", query[..., None] * state[:, :, None], [-2], keep=False)
+        return [state, output, state] if self.keeps_states else [state, output]
