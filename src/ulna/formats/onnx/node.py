@@ -15,10 +15,11 @@ from ulna.formats.onnx.messages import (
     plain_domain,
 )
 from ulna.formats.onnx.tensors import dtype_of
-from ulna.ir.dims import Shape
+from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
 from ulna.ir.types import Array, DType
 from ulna.ops.known import known, sizes_in
+from ulna.ops.movement import reshape
 
 if TYPE_CHECKING:
     from ulna.formats.onnx.scope import Scope
@@ -89,6 +90,17 @@ class OnnxNode:
     def sizes(self, position: int, low: float = 0) -> Shape:
         """An integer input as dimensions. Those that come from data must be at least `low`."""
         return sizes_in(self.input(position), low)
+
+    def size(self, position: int, low: float = 0) -> Dim:
+        """An input of one integer as a dimension."""
+        return sizes_in(reshape(self.input(position), ()), low)[0]
+
+    def number(self, position: int) -> Any:
+        """A `constant` input of one element."""
+        array = self.constant(position)
+        if array.size != 1:
+            raise ModelError(f"input {position} must be one number, but has {array.size}")
+        return array.item()
 
     def known(self, position: int) -> Array | None:
         """The elements of an input if they are plain numbers before a run, and otherwise None."""
