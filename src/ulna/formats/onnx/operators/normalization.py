@@ -1,0 +1,159 @@
+"""Softmax and the normalizations."""
+
+from __future__ import annotations
+
+from ulna.errors import UnsupportedError
+from ulna.formats.onnx.layout import channels_first, channels_last
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import operator
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import product
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32, FLOAT64, INT32
+from ulna.ops.accumulation import Norm
+from ulna.ops.elementwise import cast, equal, unary, where, widen
+from ulna.ops.movement import broadcast_to, check_axis, iota, reshape
+from ulna.ops.normalization import (
+    BatchNormalize,
+    LocalResponseNormalize,
+    LogSoftmax,
+    RmsNormalize,
+    Softmax,
+    Standardize,
+)
+from ulna.ops.reduction import ArgExtreme, reduce, sorted_axes
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: OnnxNode) -> Value:
+    x = node.input(0)
+    axis = check_axis(node.integer("axis", 1 if node.opset < 13 else -1), x.rank)
+    # Before opset 13 it is over all the axes from `axis` on.
+    rows = reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if node.opset < 13 else x
+    if node.operator == "Hardmax":
+        places = iota(rows.shape[axis], INT32, rows.rank - 1 - axis)
+        result = cast(equal(places, ArgExtreme("max", axis, INT32)(rows)), x.dtype)
+    else:
+        result = (Softmax if node.operator == "Softmax" else LogSoftmax)(axis)(rows)
+    return reshape(result, x.shape)
+
+
+def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = reduce("mean", x, axes)
+    centred = x - mean
+    return mean, reduce("mean", centred * centred, axes)
+
+
+def scaled(normal: Value, scale: Value, bias: Value | None) -> Value:
+    """`normal * scale + bias`, in the dtype and shape of `normal`."""
+    result = normal * cast(scale, normal.dtype)
+    return broadcast_to(result if bias is None else result + cast(bias, normal.dtype), normal.shape)
+
+
+@operator("BatchNormalization")
+def _batch_normalization(node: OnnxNode) -> list[Value]:
+    x, (scale, offset, mean, variance) = node.input(0), map(node.input, range(1, 5))
+    epsilon, momentum = node.real("epsilon", 1e-5), node.real("momentum", 0.9)
+    training = node.flag("training_mode")
+    if node.opset < 14 and any(map(node.wants, range(1, 5))):
+        raise UnsupportedError("training is supported from opset 14")
+    require(x.rank, "it needs an axis")
+    # Without `spatial`, each element of an example has statistics of its own.
+    flat = x.rank == 1 or not node.flag("spatial", True)
+    rows = reshape(x, (x.shape[0], product(x.shape[1:]))) if flat else channels_last(x)
+    running = []
+    if training:
+        current = [reshape(m, [-1]) for m in moments(widen(rows), tuple(range(rows.rank - 1)))]
+        running = [
+            old * momentum + cast(new, old.dtype) * (1 - momentum)
+            for old, new in zip((mean, variance), current, strict=True)
+        ]
+        mean, variance = current
+    vectors = (reshape(v, [v.type.size]) for v in (scale, offset, mean, variance))
+    result = BatchNormalize(rows.rank - 1, epsilon)(rows, *vectors)
+    return [reshape(result, x.shape) if flat else channels_first(result), *running]
+
+
+@operator("InstanceNormalization")
+def _instance_normalization(node: OnnxNode) -> Value:
+    x = channels_last(node.input(0))
+    normal = Standardize(tuple(range(1, x.rank - 1)), node.real("epsilon", 1e-5))(widen(x))
+    return channels_first(cast(scaled(normal, node.input(1), node.input(2)), x.dtype))
+
+
+def group_normalized(x: Value, groups: int, epsilon: float) -> Value:
+    """`x`, channels last, standardized as `[batch, pixels, groups, channels in a group]`."""
+    require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
+    require_equal(x.shape[-1] % groups, 0, f"{groups} groups must divide the channels")
+    shape = (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    return Standardize((1, 3), epsilon)(reshape(widen(x), shape))
+
+
+@operator("GroupNormalization")
+def _group_normalization(node: OnnxNode) -> Value:
+    x, groups = channels_last(node.input(0)), node.integer("num_groups")
+    normal = group_normalized(_stashed(node, x), groups, node.real("epsilon", 1e-5))
+    # The scale and the bias have an entry for each group in opset 18, and later for each channel.
+    scale, bias = (reshape(node.input(n), (groups, -1)) for n in (1, 2))
+    return channels_first(cast(reshape(scaled(normal, scale, bias), x.shape), x.dtype))
+
+
+def _stashed(node: OnnxNode, x: Value) -> Value:
+    """`x` in at least the precision that the node asks for its statistics."""
+    return cast(x, FLOAT64) if node.dtype("stash_type", FLOAT32) == FLOAT64 else widen(x)
+
+
+def _trailing_axes(node: OnnxNode, x: Value) -> tuple[int, ...]:
+    return tuple(range(check_axis(node.integer("axis", -1), x.rank), x.rank))
+
+
+@operator("LayerNormalization")
+def _layer_normalization(node: OnnxNode) -> list[Value]:
+    x, epsilon = node.input(0), node.real("epsilon", 1e-5)
+    wide, axes = _stashed(node, x), _trailing_axes(node, x)
+    results = [
+        cast(scaled(Standardize(axes, epsilon)(wide), node.input(1), node.optional(2)), x.dtype)
+    ]
+    if node.output_count > 1:
+        mean, variance = moments(wide, axes)
+        inverse = 1 / unary("sqrt", variance + epsilon)
+        results += [cast(v, node.dtype("stash_type", FLOAT32)) for v in (mean, inverse)]
+    return results
+
+
+# ONNX Runtime's optimizer writes SimplifiedLayerNormalization into the default domain.
+@operator("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_normalization(node: OnnxNode) -> Value:
+    x, scale = node.input(0), node.input(1)
+    op = RmsNormalize(_trailing_axes(node, x), node.real("epsilon", 1e-5))
+    return cast(scaled(op(_stashed(node, x)), scale, None), scale.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_normalization(node: OnnxNode) -> Value:
+    x = node.input(0)
+    wide, axes = widen(x), sorted_axes(node.integers("axes", (0, 2, 3)) or None, x.rank)
+    mean, variance = moments(wide, axes)
+    deviation = unary("sqrt", variance) + node.real("epsilon", 1e-9)
+    return cast((wide - mean) * (1 / deviation), x.dtype)
+
+
+@operator("LpNormalization")
+def _lp_normalization(node: OnnxNode) -> Value:
+    x = node.input(0)
+    wide, axes = widen(x), (check_axis(node.integer("axis", -1), x.rank),)
+    # Dividing by the largest element first keeps the sum of squares in range.
+    largest = reduce("max", unary("abs", wide), axes)
+    wide /= where(largest > 0, largest, 1)
+    norm = Norm(node.integer("p", 2), axes)(wide)
+    return cast(wide * where(equal(norm, 0), 0, 1 / norm), x.dtype)
+
+
+@operator("LRN")
+def _local_response_normalization(node: OnnxNode) -> Value:
+    x, size = channels_last(node.input(0)), node.integer("size")
+    require(size > 0, f"the size {size} is not positive")
+    bias, alpha, beta = node.real("bias", 1), node.real("alpha", 1e-4), node.real("beta", 0.75)
+    op = LocalResponseNormalize((x.rank - 1,), (size - 1) // 2, size // 2, bias, alpha / size, beta)
+    return channels_first(op(x))

@@ -1,0 +1,95 @@
+"""Pooling, and its inverse."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ulna.formats.onnx.layout import auto_pad, channels_first, channels_last, window_geometry
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import operator
+from ulna.ir.conditions import require
+from ulna.ir.dims import product
+from ulna.ir.nodes import Value
+from ulna.ir.types import INT32, INT64
+from ulna.ops.accumulation import Norm, norm_root, norm_term
+from ulna.ops.elementwise import cast, equal, where, widen
+from ulna.ops.indexing import Scatter
+from ulna.ops.movement import expand_dims, full, iota, reshape
+from ulna.ops.pooling import Pool
+from ulna.ops.reduction import identity_of, reduce
+
+
+def _pool(node: OnnxNode, function: str, x: Value) -> Pool:
+    kernel = node.integers("kernel_shape")
+    rounds_up = node.flag("ceil_mode") and auto_pad(node) == "NOTSET"
+    return Pool(
+        function, kernel, *window_geometry(node, x.shape[1:-1], kernel), rounds_up=rounds_up
+    )
+
+
+@operator("AveragePool")
+def _average_pool(node: OnnxNode) -> Value:
+    x = channels_last(node.input(0))
+    pool = replace(_pool(node, "average", x), counts_padding=node.flag("count_include_pad"))
+    return channels_first(pool(x))
+
+
+@operator("LpPool")
+def _lp_pool(node: OnnxNode) -> Value:
+    x, order = channels_last(node.input(0)), node.integer("p", 2)
+    total = _pool(node, "add", x)(norm_term(widen(x), order))
+    return channels_first(cast(norm_root(total, order), x.dtype))
+
+
+@operator("MaxPool")
+def _max_pool(node: OnnxNode) -> list[Value]:
+    x, column_major = channels_last(node.input(0)), node.flag("storage_order")
+    pool = _pool(node, "max", x)
+    results = [peaks := pool(x)]
+    if node.wants(1):
+        results.append(_flat_indices(x, _first_peaks(pool, x, peaks), column_major))
+    return [channels_first(result) for result in results]
+
+
+def _first_peaks(pool: Pool, x: Value, peaks: Value) -> Value:
+    """Which pixel of the image, counted row by row, is the first to hold each window's peak."""
+    pixels, beyond = product(x.shape[1:-1]), identity_of("min", INT32)
+    numbers = pool.windows(reshape(iota(pixels, INT32), (1, *x.shape[1:-1], 1)), beyond)
+    windows, taps = pool.windows(x, identity_of("max", x.dtype)), range(2, numbers.rank - 1, 2)
+    found = equal(windows, expand_dims(peaks, *taps)) | ~equal(windows, windows)
+    return reduce("min", where(found, numbers, beyond), taps, keep=False)
+
+
+def _flat_indices(x: Value, pixel: Value, column_major: bool) -> Value:
+    """Positions in the whole of the input, which in the file has its channels first."""
+    batch, *sizes, channels = x.shape
+    if column_major:
+        first, *others = (
+            pixel // product(sizes[n + 1 :]) % size * product(sizes[:n])
+            for n, size in enumerate(sizes)
+        )
+        pixel = sum(others, first)
+    planes = iota(batch, INT64, x.rank - 1) * channels + iota(channels, INT64)
+    return planes * product(sizes) + cast(pixel, INT64)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+def _global_pool(node: OnnxNode) -> Value:
+    x = channels_last(node.input(0))
+    axes = tuple(range(1, x.rank - 1))
+    if node.operator == "GlobalLpPool":
+        return channels_first(Norm(node.integer("p", 2), axes)(x))
+    return channels_first(reduce("max" if node.operator == "GlobalMaxPool" else "mean", x, axes))
+
+
+@operator("MaxUnpool")
+def _max_unpool(node: OnnxNode) -> Value:
+    x, indices, kernel = node.input(0), node.input(1), node.integers("kernel_shape")
+    strides, pads, _ = window_geometry(node, x.shape[2:], kernel)
+    sizes = (
+        (size - 1) * stride + taps - sum(pair)
+        for size, stride, taps, pair in zip(x.shape[2:], strides, kernel, pads, strict=True)
+    )
+    shape = (*x.shape[:2], *sizes) if node.optional(2) is None else node.sizes(2)
+    require(len(shape) == x.rank, f"the output's shape needs {x.rank} sizes")
+    return reshape(Scatter()(full([product(shape)], 0, x.dtype), x, indices), shape)

@@ -1,0 +1,78 @@
+"""Reductions and running totals of more than one step."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.ir.conditions import require
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Op, Value
+from ulna.ops.activations import LogAddExp
+from ulna.ops.control import Scan
+from ulna.ops.elementwise import binary, cast, unary, where, widen
+from ulna.ops.movement import check_axis, full, move_axis, narrow, pad
+from ulna.ops.rearrange import Reverse
+from ulna.ops.reduction import Cumulative, Reduce, identity_of
+
+
+def norm_term(x: Value, order: float) -> Value:
+    """What `x` adds to the sum under a norm's root."""
+    require(order > 0, f"a norm cannot have the order {order}")
+    if order == 2:
+        return x * x
+    return unary("abs", x) if order == 1 else binary("pow", unary("abs", x), order)
+
+
+def norm_root(total: Value, order: float) -> Value:
+    if order == 2:
+        return unary("sqrt", total)
+    return total if order == 1 else binary("pow", total, 1 / order)
+
+
+class Norm(Op):
+    """`sum(|x| ^ order) ^ (1 / order)` over `axes`, which stay."""
+
+    order: float
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Value) -> Value:
+        total = Reduce("add", self.axes)(norm_term(widen(x), self.order))
+        return cast(norm_root(total, self.order), x.dtype)
+
+
+class LogSumExp(Op):
+    """`log(sum(exp(x)))` over `axes`, which stay."""
+
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Value) -> Value:
+        wide = widen(x)
+        peak = Reduce("max", self.axes)(wide)
+        shift = where(unary("abs", peak) < math.inf, peak, 0)
+        total = Reduce("add", self.axes)(unary("exp", wide - shift))
+        return cast(unary("log", total) + shift, x.dtype)
+
+
+class LogCumSumExp(Op):
+    """`log(sum(exp(x)))` of each element and all before it on `axis`."""
+
+    axis: int
+
+    def decompose(self, x: Value) -> Value:
+        # No one shift suits every prefix, so this is no `Cumulative`.
+        steps = move_axis(widen(x), self.axis, 0)
+        start = full(steps.shape[1:], -math.inf, steps.dtype)
+        body = Graph.trace(lambda total, step: [LogAddExp()(total, step)] * 2, [start.type] * 2)
+        _, totals = Scan(body, steps.shape[0], 1, 1).apply([start, steps]).outputs
+        return cast(move_axis(totals, 0, self.axis), x.dtype)
+
+
+def accumulate(function: str, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """`Cumulative`, without each element itself if `exclusive`, and from the end if `reverse`."""
+    axis = check_axis(axis, x.rank)
+    x = Reverse((axis,))(x) if reverse else x
+    if exclusive:
+        pads = [(int(n == axis), 0) for n in range(x.rank)]
+        x = narrow(pad(x, pads, identity_of(function, x.dtype)), axis, 0, x.shape[axis])
+    totals = Cumulative(function, axis)(x)
+    return Reverse((axis,))(totals) if reverse else totals
