@@ -29,8 +29,10 @@ class LogSoftmax(Op):
 
     def decompose(self, x: Value) -> Value:
         shifted = _below_peak(x, self.axis, self.beta)
-        total = Reduce("add", (self.axis,))(unary("exp", shifted))
-        return cast(shifted - unary("log", total), x.dtype)
+        # The peak's own 1 stays out of the sum, or a probability near 1 would round to it.
+        powers, total = unary("exp", shifted), Reduce("add", (self.axis,))
+        ones = unary("floor", powers)
+        return cast(shifted - unary("log1p", total(powers - ones) + (total(ones) - 1)), x.dtype)
 
 
 class Standardize(Op):
