@@ -11,7 +11,7 @@ import numpy as np
 
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType, is_float
 from ulna.ops.elementwise import Bitcast, cast, equal, maximum, minimum, unary, where
 from ulna.ops.quantized import Table
 
@@ -43,10 +43,11 @@ class Decode(Op):
 
 
 class Encode(Op):
-    """Numbers as the small type `dtype`. Integers wrap round, and floats round to nearest even.
+    """Numbers as the small type `dtype`.
 
-    A float past the greatest becomes the greatest if `saturates`, and otherwise what infinity
-    becomes. `power_rounding` is for float8_e8m0fnu, which holds only powers of two.
+    For an integer type, integers wrap round, and floats out of range give zero, as in ml_dtypes.
+    For a float type, ties go to even, and a number past the greatest becomes the greatest if
+    `saturates`, or else what infinity becomes. `power_rounding` is for float8_e8m0fnu.
     """
 
     dtype: DType
@@ -58,7 +59,10 @@ class Encode(Op):
         require(is_small(self.dtype), f"{self.dtype} is not a small type")
         limits = small_limits(self.dtype)
         if "int" in self.dtype.name:
-            codes = cast(x, INT32) & (2**limits.bits - 1)
+            codes = cast(x, INT32)
+            if is_float(x.dtype):
+                codes = where((codes >= int(limits.min)) & (codes <= int(limits.max)), codes, 0)
+            codes &= 2**limits.bits - 1
         else:
             x = x if x.dtype == FLOAT64 else cast(x, FLOAT32)
             codes = self._float(x) if limits.nmant else self._power(x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ulna.errors import UnsupportedError
 from ulna.formats.onnx.layout import auto_pad, channels_first, channels_last, window_geometry
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
@@ -31,7 +32,18 @@ def _pool(node: OnnxNode, function: str, x: Value) -> Pool:
 def _average_pool(node: OnnxNode) -> Value:
     x = channels_last(node.input(0))
     pool = replace(_pool(node, "average", x), counts_padding=node.flag("count_include_pad"))
+    if pool.counts_padding and max(pool.dilations, default=1) > 1 and _overhangs(pool, x):
+        # Without dilation, PyTorch settles it: what hangs over is not counted.
+        raise UnsupportedError(
+            "ONNX and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode "
+            "hangs over the padding; put the extra padding in pads"
+        )
     return channels_first(pool(x))
+
+
+def _overhangs(pool: Pool, x: Value) -> bool:
+    ends = zip(pool.full_pads(x.shape), pool.pads, strict=True)
+    return any(reached > given for (_, reached), (_, given) in ends)
 
 
 @operator("LpPool")
