@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ulna.ir.dims import Dim, Expr, substitute
-from ulna.ir.graph import Graph, sort_nodes
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, origin
 from ulna.ir.types import TensorType
 
@@ -17,80 +16,141 @@ Rule: TypeAlias = "Callable[[Node, Uses], Replacement]"
 
 
 class Uses:
-    """How often the values that a rule is shown are read, as operands or as results."""
+    """How often each value is read, as an operand or a result, while a graph is rewritten.
 
-    def __init__(self, graph: Graph) -> None:
-        self._before = Counter(value for node in graph.nodes for value in node.inputs)
-        self._before.update(graph.results + graph.definitions)
-        self._after: Counter[Value] = Counter()
+    The counts are exact: a node that loses its last reader stops counting as one itself.
+    """
+
+    def __init__(self, graph: Graph, arguments: Iterable[Value]) -> None:
+        self._counts: dict[Value, int] = {}
+        self._live: set[Node] = set()
+        self._given = {*graph.arguments, *arguments}
+        self._absorbed: dict[Node, list[Node]] = {}
+        self._retain(graph.results + graph.definitions)
 
     def once(self, value: Value) -> bool:
-        """Whether the node in hand is the only reader. May say no when it is, never the reverse."""
-        return self._after.get(value, 1) == 1
+        """Whether `value` has one reader, which reads it once."""
+        return self._counts.get(value) == 1
 
-    def replace(self, old: Value, new: Value, in_place_of: Sequence[Value] = ()) -> None:
-        self._after[new] += self._before[old] - in_place_of.count(new) * (new in self._after)
+    def absorb(self, heir: Node, node: Node) -> None:
+        """`heir`, a node that the rule was shown earlier, now also does the work of `node`."""
+        self._absorbed.setdefault(heir, []).append(node)
 
-    def add_readers(self, nodes: Sequence[Node], replaced: Node) -> None:
-        added = Counter(value for node in nodes for value in node.inputs)
-        added.subtract(replaced.inputs)
-        self._after.update({value: count for value, count in added.items() if count > 0})
+    def _move(self, old: Value, new: Value) -> None:
+        self._counts[new] = self._counts.get(new, 0) + self._counts.pop(old, 0)
+
+    def _succeed(self, old: Node, new: Node) -> None:
+        """`new` is `old` on the operands that `old`'s own were already replaced by."""
+        self._live.discard(old)
+        self._live.add(new)
+        for before, after in zip(old.outputs, new.outputs, strict=True):
+            self._counts[after] = self._counts.pop(before, 0)
+        if old in self._absorbed:
+            self._absorbed[new] = self._absorbed.pop(old)
+
+    def _replace(self, node: Node, results: Sequence[Value], mark: int) -> list[Node]:
+        """Give `results` the readers of `node`. Returns the nodes made for them since `mark`."""
+        readers = [self._counts.pop(value, 0) for value in node.outputs]
+        read = [value for value, count in zip(results, readers, strict=True) if count]
+        made = [other for other in self._retain(read) if other.serial > mark]
+        for value, count in zip(results, readers, strict=True):
+            if count:
+                self._counts[value] += count - 1
+        made.sort(key=lambda other: other.serial)
+        dead = self._release(node)
+        if made:
+            # Layers go to the node that was moved with them, or else to the one that computes.
+            chief = next((other for other in reversed(made) if not other.op.selects), made[-1])
+            moved = {id(other.origin): other for other in made if other.origin != node.origin}
+            for other in dead:
+                self.absorb(moved.get(id(other.origin), chief), other)
+        return made
+
+    def _retain(self, values: Iterable[Value]) -> list[Node]:
+        """Count a reader of each of `values`. Returns the nodes that this brings to life."""
+        pending, born = list(values), []
+        while pending:
+            value = pending.pop()
+            self._counts[value] = self._counts.get(value, 0) + 1
+            if value.node and value.node not in self._live and value not in self._given:
+                self._live.add(value.node)
+                born.append(value.node)
+                pending += value.node.inputs
+        return born
+
+    def _release(self, first: Node) -> list[Node]:
+        """Drop `first` if nothing reads it, and all that only it needed. Returns those nodes."""
+        pending, dead = [first], []
+        while pending:
+            node = pending.pop()
+            if node in self._live and not any(map(self._counts.get, node.outputs)):
+                self._live.remove(node)
+                dead.append(node)
+                for value in node.inputs:
+                    self._counts[value] -= 1
+                    pending += [value.node] if value.node else []
+        return dead
+
+    def _settle_origins(self) -> None:
+        # Left until the end, so that a long chain that merges into one node takes linear time.
+        for heir in self._absorbed.keys() & self._live:
+            layers: set[Layer] = set()
+            pending, seen = [heir], {heir}
+            while pending:
+                node = pending.pop()
+                layers.update(node.origin)
+                pending += [other for other in self._absorbed.get(node, ()) if other not in seen]
+                seen.update(self._absorbed.get(node, ()))
+            heir.origin = tuple(sorted(layers, key=lambda layer: (layer.index, layer.name)))
 
 
-def rewrite(graph: Graph, rule: Rule, arguments: Sequence[Value] | None = None) -> Graph:
+def rewrite(
+    graph: Graph, rule: Rule, arguments: Sequence[Value] | None = None, revisit: bool = False
+) -> Graph:
     """`graph` with each node replaced by what `rule` returns for it, unless that is None.
 
-    The rule sees each node with its operands already rewritten. New nodes inherit the origin of
-    the node that they replace and of those that they absorb. `arguments`, if given, stand in for
-    the graph's own. The same graph is returned if nothing changed.
+    The rule sees each node with its operands already rewritten, and with `revisit` it also sees
+    the nodes that it makes. These inherit the origin of the node that they replace and of those
+    that they absorb. `arguments`, if given, stand in for the graph's own. The same graph is
+    returned if nothing changed, and it is never altered.
     """
-    new = dict(zip(graph.arguments, arguments or graph.arguments, strict=True))
-    uses = Uses(graph)
-    for old, value in new.items():
-        uses.replace(old, value)
     changed = arguments is not None
-    for node in graph.nodes:
-        with origin(*node.origin):
-            current = with_operands(node, [new.get(value, value) for value in node.inputs])
-            mark = Node.next_serial()
-            replacement = rule(current, uses)
-        results, bypassed = current.outputs, current.inputs[:0]
-        if replacement is not None:
-            changed, results, bypassed = True, as_tuple(replacement), current.inputs
-            made = sort_nodes(results, _Before(mark))
-            uses.add_readers(made, current)
-            _inherit_origin(made, current)
-        for old, value in zip(node.outputs, results, strict=True):
-            new[old] = value
-            uses.replace(old, value, bypassed)
-    return _with_values(graph, new) if changed else graph
+    stand_ins = graph.arguments if arguments is None else arguments
+    uses = Uses(graph, stand_ins)
 
+    def visit(nodes: Iterable[Node], new: dict[Value, Value]) -> dict[Value, Value]:
+        nonlocal changed
+        for node in nodes:
+            with origin(*node.origin):
+                current = _copy(node, [new.get(value, value) for value in node.inputs])
+                uses._succeed(node, current)
+                replacement = rule(current, uses)
+            results = current.outputs if replacement is None else as_tuple(replacement)
+            if results != current.outputs:
+                changed = True
+                made = uses._replace(current, results, current.serial)
+                if revisit:
+                    again = visit(made, {})
+                    results = tuple(again.get(value, value) for value in results)
+            new.update(zip(node.outputs, results, strict=True))
+        return new
 
-class _Before:
-    """The values that existed when `serial` was drawn."""
-
-    def __init__(self, serial: int) -> None:
-        self.serial = serial
-
-    def __contains__(self, value: object) -> bool:
-        return isinstance(value, Value) and (value.node is None or value.node.serial < self.serial)
-
-
-def _inherit_origin(made: Sequence[Node], replaced: Node) -> None:
-    still_read = {value for node in made for value in node.inputs}
-    absorbed = [v.node for v in replaced.inputs if v.node and v not in still_read]
-    layers: tuple[Layer, ...] = tuple(
-        dict.fromkeys(layer for node in (*absorbed, replaced) for layer in node.origin)
-    )
-    for node in made:
-        if node.origin == replaced.origin:
-            node.origin = layers
+    given = dict(zip(graph.arguments, stand_ins, strict=True))
+    for old, value in given.items():
+        if old is not value:
+            uses._move(old, value)
+    new = visit(graph.nodes, given)
+    if not changed:
+        return graph
+    uses._settle_origins()
+    return _with_values(graph, new)
 
 
 def _with_values(graph: Graph, new: Mapping[Value, Value]) -> Graph:
     def renamed(values: Mapping[str, Value]) -> dict[str, Value]:
         return {name: new.get(value, value) for name, value in values.items()}
 
+    reached = {name: v for name, v in graph.tensors.items() if v in new or v.data is not None}
     return dataclasses.replace(
         graph,
         inputs=renamed(graph.inputs),
@@ -99,23 +159,32 @@ def _with_values(graph: Graph, new: Mapping[Value, Value]) -> Graph:
             s._replace(current=new[s.current], next=new.get(s.next, s.next)) for s in graph.states
         ),
         definitions=tuple(new.get(value, value) for value in graph.definitions),
-        tensors={name: new[value] for name, value in graph.tensors.items() if value in new},
+        tensors=renamed(reached),
     )
+
+
+def _copy(node: Node, operands: Sequence[Value]) -> Node:
+    for a, b in zip(operands, node.inputs, strict=True):
+        if a.type is not b.type and a.type != b.type:
+            return node.op.apply(operands, [value.quantization for value in node.outputs])
+    return Node(node.op, operands, [value.type for value in node.outputs], node.conditions)
 
 
 def with_operands(node: Node, operands: Sequence[Value], op: Op | None = None) -> Node:
     """`node` on other operands, or with another operator, and its results quantized as before."""
-    if op is None or op is node.op:
-        if all(a is b for a, b in zip(operands, node.inputs, strict=True)):
-            return node
-        if all(a.type == b.type for a, b in zip(operands, node.inputs, strict=True)):
-            return Node(node.op, operands, [v.type for v in node.outputs], node.conditions)
+    if (op is None or op is node.op) and len(operands) == len(node.inputs):
+        return node if tuple(operands) == node.inputs else _copy(node, operands)
     return (op or node.op).apply(operands, [value.quantization for value in node.outputs])
 
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> tuple[Value, ...]:
-    """The results of `graph`, computed from `arguments`."""
-    return rewrite(graph, lambda node, uses: None, arguments).results
+    """The results of `graph`, computed from `arguments`. Nodes keep an origin of their own."""
+    new = dict(zip(graph.arguments, arguments, strict=True))
+    for node in graph.nodes:
+        made = _copy(node, [new.get(value, value) for value in node.inputs])
+        made.origin = node.origin or made.origin
+        new.update(zip(node.outputs, made.outputs, strict=True))
+    return tuple(new.get(value, value) for value in graph.results)
 
 
 def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:

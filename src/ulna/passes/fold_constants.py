@@ -1,25 +1,54 @@
 """Compute at load time what does not depend on the inputs."""
 
-from ulna.ir.dims import Expr, is_static
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.dims import Expr, is_static, static
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, constant
+from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters
-from ulna.ops.control import While
 from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp
+from ulna.ops.movement import Reshape, Transpose
+from ulna.ops.quantized import Reinterpret
+from ulna.passes.rules import keeps_numbers, on
 
 # A result may outgrow its operands by this many elements; past that it is cheaper to compute.
 _GROWTH = 1 << 16
 
 
-def fold_constants(node: Node, uses: Uses) -> Replacement:
+@on(Op)
+def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
     operands = [value.data for value in node.inputs if value.data is not None]
-    if len(operands) < len(node.inputs) or node.is_quantized:
+    if len(operands) < len(node.inputs) or isinstance(op, HostOp):
         return None
-    if isinstance(node.op, HostOp | While) or not all(is_static(v.shape) for v in node.outputs):
+    if node.is_quantized and not _moves_stored_numbers(node):
         return None
-    if map_parameters(node.op, (Expr, Graph), lambda _: None) is not node.op:
+    if not op.is_primitive:
+        return op.decompose(*node.inputs)
+    if map_parameters(op, (Expr, Graph), lambda _: None) is not op:
         return None
     if sum(int(v.type.size) for v in node.outputs) > 4 * sum(x.size for x in operands) + _GROWTH:
         return None
-    return [constant(array) for array in evaluate_node(node, operands)]
+    try:
+        arrays = evaluate_node(node, operands)
+    except InputError:
+        return None  # A bad index is an error only if a run reaches it.
+    return [Value(v.type, data=array) for v, array in zip(node.outputs, arrays, strict=True)]
+
+
+def _moves_stored_numbers(node: Node) -> bool:
+    if isinstance(node.op, Reshape | Transpose):
+        kept = node.op.carried(node.inputs[0].type)
+        return keeps_numbers(node) or (kept is not None and kept == node.output.quantization)
+    return isinstance(node.op, Reinterpret)
+
+
+@on(Op)
+def fold_empty(op: Op, node: Node, uses: Uses) -> Replacement:
+    """A tensor with no elements needs no computing."""
+    if any(0 not in value.type.shape for value in node.outputs) or isinstance(op, HostOp):
+        return None
+    if not all(is_static(value.shape) for value in node.outputs):
+        return None
+    return [Value(v.type, data=np.empty(static(v.shape), v.dtype)) for v in node.outputs]

@@ -1,29 +1,100 @@
-"""The order of the rewrites."""
+"""The order of the passes, and the rewrites that each one uses."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
-from ulna.ir.rewrite import Rule, rewrite
 from ulna.options import Options
+from ulna.passes.bodies import bind_constants, take_constant_branch
 from ulna.passes.decompose import decompose
-from ulna.passes.fold_constants import fold_constants
-from ulna.passes.quantization import lower_quantization
+from ulna.passes.dilate_convolutions import crop_padding, dilate_convolution
+from ulna.passes.drop_broadcasts import drop_broadcasts
+from ulna.passes.drop_identities import (
+    drop_decided_select,
+    drop_neutral_operand,
+    drop_neutral_parameters,
+    drop_same_type,
+)
+from ulna.passes.fold_affine import fold_input_scale, fold_into_weights, open_batch_norm
+from ulna.passes.fold_constants import fold_constants, fold_empty
+from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
+from ulna.passes.merge_casts import merge_casts
+from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
+from ulna.passes.merge_movement import (
+    merge_broadcasts,
+    merge_concats,
+    merge_pads,
+    merge_reshapes,
+    merge_slices,
+    merge_transposes,
+    slice_one_part,
+    transpose_as_reshape,
+)
+from ulna.passes.optimizer import Applied, Optimizer
 
-RULES: Sequence[Rule] = (fold_constants,)
-
-
-def simplify(graph: Graph) -> Graph:
-    """Apply the rewrites until none has anything left to do."""
-    while True:
-        before = graph
-        for rule in RULES:
-            graph = rewrite(graph, rule)
-        if graph is before:
-            return graph
+# These remove nodes, and leave transposes as they are for the layout pass to find.
+CLEANING = (
+    fold_constants,
+    fold_empty,
+    take_constant_branch,
+    bind_constants,
+    drop_same_type,
+    drop_neutral_parameters,
+    drop_neutral_operand,
+    drop_decided_select,
+    drop_broadcasts,
+    merge_reshapes,
+    merge_transposes,
+    merge_broadcasts,
+    merge_slices,
+    slice_one_part,
+    merge_pads,
+    merge_concats,
+    merge_casts,
+    extreme_as_clamp,
+    merge_clamps,
+)
+# These keep every bit, so they may also run on lowered integer arithmetic.
+EXACT = (
+    *CLEANING,
+    transpose_as_reshape,
+    fold_pad_into_conv,
+    fold_pad_into_pool,
+    dilate_convolution,
+    crop_padding,
+)
+# These may round floats differently, and touch no quantized node.
+INEXACT = (open_batch_norm, fold_into_weights, fold_input_scale)
 
 
 def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> Graph:
     """A graph with no quantized types, in which all that `keeps` rejects is a primitive."""
-    lowered = lower_quantization(simplify(graph), options.rounding)
-    return simplify(decompose(simplify(lowered), keeps))
+    return _run_passes(graph, Optimizer(options), keeps)
+
+
+def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
+    """The rewrites that `optimize` applies, in order. `rewrite_limit=n` keeps the first `n`."""
+    optimizer = Optimizer(options)
+    _run_passes(graph, optimizer, keeps)
+    return optimizer.applied
+
+
+def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool]) -> Graph:
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "read": lambda graph: graph,
+        "clean": partial(optimizer.once, rewrites=CLEANING),
+        "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
+        "decompose": partial(decompose, keeps=keeps),
+        "tidy": partial(optimizer.simplify, rewrites=EXACT),
+    }
+    for name, function in passes.items():
+        graph = optimizer.run(name, graph, function)
+    return _without_dead_tensors(graph)
+
+
+def _without_dead_tensors(graph: Graph) -> Graph:
+    """Names must not keep alive the weights that were folded into others."""
+    live = {*graph.arguments, *graph.results, *graph.readers}
+    return dataclasses.replace(graph, tensors={n: v for n, v in graph.tensors.items() if v in live})

@@ -1,0 +1,54 @@
+"""The graphs inside control flow."""
+
+from collections.abc import Callable
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, with_operands
+from ulna.ops.control import If, Scan, While
+from ulna.passes.rules import on
+
+
+def with_bodies(
+    node: Node, function: Callable[[Graph], Graph], finished: set[Graph]
+) -> tuple[Value, ...] | None:
+    """`node`'s results with `function` applied to its bodies, or None if none of them changes.
+
+    `finished` gathers the graphs that `function` gave, which are not given to it again. A host
+    operator's graphs are left alone: they are optimized when it runs them.
+    """
+    if not isinstance(node.op, If | While | Scan):
+        return None
+
+    def finish(body: Graph) -> Graph:
+        body = body if body in finished else function(body)
+        finished.add(body)
+        return body
+
+    op = map_parameters(node.op, Graph, finish)
+    return None if op is node.op else with_operands(node, node.inputs, op).outputs
+
+
+@on(If)
+def take_constant_branch(op: If, node: Node, uses: Uses) -> Replacement:
+    flag, *arguments = node.inputs
+    return None if flag.data is None else inline(op.then if flag.data else op.otherwise, arguments)
+
+
+@on(If, While, Scan)
+def bind_constants(op: If | While | Scan, node: Node, uses: Uses) -> Replacement:
+    """A constant that is the same at every step moves into the bodies, as weights must."""
+    flags = node.inputs[: isinstance(op, If)]
+    operands = node.inputs[len(flags) :]
+    varying = op.carries + op.scanned if isinstance(op, Scan) else 0
+    varying = len(op.body.results) if isinstance(op, While) else varying
+    bound = {n for n, value in enumerate(operands) if n >= varying and value.data is not None}
+    if not bound:
+        return None
+
+    def bind(body: Graph) -> Graph:
+        given = [operands[n] if n in bound else Value(v.type) for n, v in enumerate(body.arguments)]
+        return Graph.between([v for v in given if v.data is None], inline(body, given))
+
+    rest = [value for n, value in enumerate(operands) if n not in bound]
+    return with_operands(node, [*flags, *rest], map_parameters(op, Graph, bind)).outputs

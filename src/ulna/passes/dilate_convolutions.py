@@ -1,0 +1,45 @@
+"""`SpaceToBatch`, `Conv`, `BatchToSpace`: how TensorFlow spells a dilated convolution."""
+
+import dataclasses
+
+from ulna.ir.nodes import Node
+from ulna.ir.rewrite import Replacement, Uses, with_operands
+from ulna.ops.contraction import Conv
+from ulna.ops.movement import Slice
+from ulna.ops.rearrange import BatchToSpace, SpaceToBatch
+from ulna.passes.rules import keeps_numbers, moved_by, on
+
+
+@on(BatchToSpace)
+def dilate_convolution(op: BatchToSpace, node: Node, uses: Uses) -> Replacement:
+    (y,) = node.inputs
+    inner = y.node
+    if not inner or not isinstance(inner.op, Conv) or not uses.once(y) or not keeps_numbers(node):
+        return None
+    conv, made = inner.op, moved_by(inner.inputs[0], SpaceToBatch)
+    if not made or made[0].blocks != op.blocks or conv.strides != (1,) * len(op.blocks):
+        return None
+    dilated = dataclasses.replace(
+        conv,
+        dilations=tuple(d * block for d, block in zip(conv.dilations, op.blocks, strict=True)),
+        pads=tuple((a * n, b * n) for (a, b), n in zip(conv.pads, op.blocks, strict=True)),
+    )
+    return with_operands(inner, [made[1], *inner.inputs[1:]], dilated).output
+
+
+@on(Slice)
+def crop_padding(op: Slice, node: Node, uses: Uses) -> Replacement:
+    """Rows that a convolution's padding adds, only for a slice to cut them, are not computed."""
+    (y,) = node.inputs
+    inner = y.node
+    if not inner or not isinstance(inner.op, Conv) or not uses.once(y) or not keeps_numbers(node):
+        return None
+    if set(op.steps) != {1} or (op.sizes[0], op.sizes[-1]) != (y.shape[0], y.shape[-1]):
+        return None
+    pads = []
+    for axis, (stride, (before, after)) in enumerate(zip(inner.op.strides, inner.op.pads, strict=True), 1):
+        start, end = op.starts[axis], op.starts[axis] + op.sizes[axis]
+        pads.append((before - start * stride, after - (y.shape[axis] - end) * stride))
+    if not all(isinstance(pad, int) and pad >= 0 for pair in pads for pad in pair):
+        return None
+    return with_operands(inner, inner.inputs, dataclasses.replace(inner.op, pads=tuple(pads))).output

@@ -1,0 +1,29 @@
+"""Elementwise nodes broadcast their operands themselves."""
+
+from ulna.ir.nodes import Node, Op, Value, constant
+from ulna.ir.rewrite import Replacement, Uses, with_operands
+from ulna.ops.movement import Broadcast, broadcast_to
+from ulna.passes.rules import moved_by, numbers, on
+
+
+@on(Op)
+def drop_broadcasts(op: Op, node: Node, uses: Uses) -> Replacement:
+    """Work on the operands as they were before a `Broadcast`, and spread the result if need be."""
+    if not op.elementwise:
+        return None
+    operands = tuple(map(_before_broadcast, node.inputs))
+    quantization = node.output.quantization
+    if operands == node.inputs or (quantization and quantization.axis is not None):
+        return None
+    return broadcast_to(with_operands(node, operands).output, node.output.shape)
+
+
+def _before_broadcast(value: Value) -> Value:
+    if made := moved_by(value, Broadcast):
+        return made[1]
+    data = numbers(value)
+    if data is None or 0 not in data.strides or not data.size:
+        return value
+    # A folded `Broadcast` is a view that repeats its elements.
+    distinct = data[tuple(slice(None if stride else 1) for stride in data.strides)]
+    return value if distinct.shape == data.shape else constant(distinct)

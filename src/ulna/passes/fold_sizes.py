@@ -1,0 +1,31 @@
+"""Arithmetic on symbolic sizes whose result is the same at every size becomes a constant."""
+
+from ulna.ir.nodes import Node, Op, Value
+from ulna.ir.rewrite import Replacement, Uses
+from ulna.ops.elementwise import Size
+from ulna.ops.known import known
+from ulna.passes.rules import Rewrite, on
+
+_LONGEST_SHAPE = 64
+
+
+def size_folding() -> Rewrite:
+    """The rewrite, for one sweep over a graph."""
+    from_sizes: set[Value] = set()
+
+    @on(Op)
+    def fold_sizes(op: Op, node: Node, uses: Uses) -> Replacement:
+        if not isinstance(op, Size) and from_sizes.isdisjoint(node.inputs):
+            return None
+        if len(node.outputs) > 1 or any(v.data is None and v not in from_sizes for v in node.inputs):
+            return None
+        size = node.output.type.size
+        array = known(node.output) if isinstance(size, int) and size <= _LONGEST_SHAPE else None
+        if array is None:
+            return None
+        if array.dtype != object:
+            return Value(node.output.type, data=array)
+        from_sizes.add(node.output)
+        return None
+
+    return fold_sizes

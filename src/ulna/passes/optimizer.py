@@ -1,0 +1,106 @@
+"""Running rewrites: one sweep for all of them, each use numbered, each pass checked and shown."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Node, Op, as_tuple
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ir.verify import verify
+from ulna.options import Options
+from ulna.passes.bodies import with_bodies
+from ulna.passes.fold_sizes import size_folding
+from ulna.passes.merge_duplicates import duplicate_merging
+from ulna.passes.rules import Rewrite
+
+logger = logging.getLogger(__name__)
+
+# A sweep follows up its own changes, so another is needed only where a value lost a reader
+# after it was passed. The bound keeps the time linear whatever the graph.
+_MOST_SWEEPS = 6
+
+
+class Applied(NamedTuple):
+    """One use of a rewrite: its name, and the operator and layers of the node that it replaced."""
+
+    rewrite: str
+    operator: str
+    layers: tuple[Layer, ...]
+
+
+class Optimizer:
+    """The passes of one compilation. Rewrite number `n`, from 1, is `applied[n - 1]`."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.applied: list[Applied] = []
+        self._passes = 0
+
+    @property
+    def is_stopped(self) -> bool:
+        limit = self.options.rewrite_limit
+        return limit is not None and len(self.applied) >= limit
+
+    def run(self, name: str, graph: Graph, function: Callable[[Graph], Graph]) -> Graph:
+        """One pass, after which the graph is dumped and verified if the options ask for it."""
+        graph = function(graph)
+        logger.debug("pass %s: %r", name, graph)
+        if folder := self.options.dump_dir:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{self._passes:02}-{name}.txt").write_text(f"{graph}\n", encoding="utf-8")
+        self._passes += 1
+        return verify(graph) if self.options.verify_passes else graph
+
+    def simplify(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
+        """Sweep until nothing changes."""
+        finished: set[Graph] = set()
+        for _ in range(_MOST_SWEEPS):
+            before = graph
+            graph = self.sweep(graph, rewrites, finished, lambda b: self.simplify(b, rewrites))
+            if graph is before:
+                break
+        return graph
+
+    def once(self, graph: Graph, rewrites: Sequence[Rewrite], revisit: bool = True) -> Graph:
+        """One sweep. Without `revisit`, the nodes that a rewrite makes are left as they are."""
+        return self.sweep(graph, rewrites, set(), lambda b: self.once(b, rewrites, revisit), revisit)
+
+    def sweep(
+        self,
+        graph: Graph,
+        rewrites: Sequence[Rewrite],
+        finished: set[Graph],
+        on_body: Callable[[Graph], Graph],
+        revisit: bool = True,
+    ) -> Graph:
+        if self.is_stopped:
+            return graph
+        every = (size_folding(), *rewrites, duplicate_merging())
+        by_kind: dict[type[Op], list[Rewrite]] = {}
+
+        def rule(node: Node, uses: Uses) -> Replacement:
+            kind = type(node.op)
+            if kind not in by_kind:
+                by_kind[kind] = [each for each in every if issubclass(kind, each.kinds)]
+            results = with_bodies(node, on_body, finished)
+            return results or self._first(by_kind[kind], node, uses)
+
+        return rewrite(graph, rule, revisit=revisit)
+
+    def _first(self, rewrites: Sequence[Rewrite], node: Node, uses: Uses) -> Replacement:
+        if self.is_stopped:
+            return None
+        for name, _, rule in rewrites:
+            replacement = rule(node, uses)
+            if replacement is None:
+                continue
+            results = as_tuple(replacement)
+            # Symbolic sizes can be equal and yet be written differently; then the node stays.
+            if all(a.type == b.type for a, b in zip(results, node.outputs, strict=True)):
+                self.applied.append(Applied(name, node.op.name, node.origin))
+                logger.debug("rewrite %d: %s on %s", len(self.applied), name, node)
+                return results
+        return None

@@ -1,0 +1,82 @@
+"""How a rewrite is declared, and what several of them ask about a graph.
+
+A rewrite is a function of a node that gives values of the same types to use instead, or None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ulna.ir.nodes import Node, Op, Value
+from ulna.ir.rewrite import Rule, Uses
+from ulna.ir.types import Array
+from ulna.ops.elementwise import Binary, Unary
+
+OpT = TypeVar("OpT", bound=Op)
+Operands = tuple[Value, ...]
+
+
+class Rewrite(NamedTuple):
+    name: str
+    kinds: tuple[type[Op], ...]
+    rule: Rule
+
+
+def on(*kinds: type[Op]) -> Callable[[Callable[[Any, Node, Uses], Any]], Rewrite]:
+    """Declare `function(op, node, uses)` as a rewrite of the nodes whose operator is a `kind`."""
+
+    def declare(function: Callable[[Any, Node, Uses], Any]) -> Rewrite:
+        return Rewrite(function.__name__, kinds, lambda node, uses: function(node.op, node, uses))
+
+    return declare
+
+
+def keeps_numbers(node: Node) -> bool:
+    """Whether the operands and results are all unquantized, or share one per-tensor encoding."""
+    first = node.inputs[0].type.quantization
+    same = all(value.type.quantization == first for value in node.inputs + node.outputs)
+    return same and (first is None or first.axis is None)
+
+
+def moved_by(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
+    """The `kind` of movement that gave `value`, and its operand, if it did not also convert."""
+    node = value.node
+    if node and isinstance(node.op, kind) and keeps_numbers(node):
+        return node.op, node.inputs[0]
+    return None
+
+
+def applied(value: Value, function: str) -> Operands | None:
+    """The operands of the unquantized elementwise `function` that gave `value`."""
+    node = value.node
+    if node and isinstance(node.op, Unary | Binary) and node.op.function == function:
+        return None if node.is_quantized else node.inputs
+    return None
+
+
+def numbers(value: Value) -> Array | None:
+    """The elements of an unquantized constant."""
+    return None if value.type.quantization else value.data
+
+
+def uniform(value: Value) -> Any:
+    """The number that every element of an unquantized constant is, or None."""
+    data = numbers(value)
+    if data is None or not data.size or data.dtype.kind == "c":
+        return None
+    first = data.flat[0]
+    if data.size == 1 or (data.flat[-1] == first and np.all(_bits(data) == _bits(first))):
+        return first.item()
+    return None
+
+
+def _bits(data: Any) -> Any:
+    return data.view(f"u{data.itemsize}")
+
+
+def either_way(operands: Operands | None) -> list[tuple[Value, Value]]:
+    """Two operands in both orders; nothing for None."""
+    return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
