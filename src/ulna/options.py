@@ -21,4 +21,7 @@ class Options:
     isa: str | None = None
     cache_dir: Path | None = None
     dump_dir: Path | None = None
+    # Stop the optional rewrites after this many; 0 leaves the graph unoptimized.
+    rewrite_limit: int | None = None
+    verify_passes: bool = False
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

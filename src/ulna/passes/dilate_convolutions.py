@@ -37,9 +37,13 @@ def crop_padding(op: Slice, node: Node, uses: Uses) -> Replacement:
     if set(op.steps) != {1} or (op.sizes[0], op.sizes[-1]) != (y.shape[0], y.shape[-1]):
         return None
     pads = []
-    for axis, (stride, (before, after)) in enumerate(zip(inner.op.strides, inner.op.pads, strict=True), 1):
+    for axis, (stride, (before, after)) in enumerate(
+        zip(inner.op.strides, inner.op.pads, strict=True), 1
+    ):
         start, end = op.starts[axis], op.starts[axis] + op.sizes[axis]
         pads.append((before - start * stride, after - (y.shape[axis] - end) * stride))
     if not all(isinstance(pad, int) and pad >= 0 for pair in pads for pad in pair):
         return None
-    return with_operands(inner, inner.inputs, dataclasses.replace(inner.op, pads=tuple(pads))).output
+    return with_operands(
+        inner, inner.inputs, dataclasses.replace(inner.op, pads=tuple(pads))
+    ).output

@@ -66,7 +66,9 @@ def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
 def _is_float_contraction(node: Node) -> bool:
     if not isinstance(node.op, CONTRACTIONS) or node.is_quantized:
         return False
-    return node.output.dtype in (FLOAT32, FLOAT64) and not (node.op.input_zero or node.op.weight_zero)
+    return node.output.dtype in (FLOAT32, FLOAT64) and not (
+        node.op.input_zero or node.op.weight_zero
+    )
 
 
 def _per_channel(value: Value, result: Value) -> Array | None:

@@ -58,7 +58,9 @@ def _never_wins(value: float, x: Value, pool: Pool) -> bool:
     clamp = x.made_by(Clamp)
     if not clamp or x.quantization or value > min(clamp[0].low, clamp[0].high):
         return False
-    reaches = [size - pad for size, pair in zip(pool.window, pool.pads, strict=True) for pad in pair]
+    reaches = [
+        size - pad for size, pair in zip(pool.window, pool.pads, strict=True) for pad in pair
+    ]
     if not is_static([*reaches, *x.shape[1:-1]]):
         return False
     return min(reaches, default=1) > 0 and set(pool.dilations) <= {1} and 0 not in x.shape[1:-1]

@@ -17,7 +17,9 @@ def size_folding() -> Rewrite:
     def fold_sizes(op: Op, node: Node, uses: Uses) -> Replacement:
         if not isinstance(op, Size) and from_sizes.isdisjoint(node.inputs):
             return None
-        if len(node.outputs) > 1 or any(v.data is None and v not in from_sizes for v in node.inputs):
+        if len(node.outputs) > 1 or any(
+            v.data is None and v not in from_sizes for v in node.inputs
+        ):
             return None
         size = node.output.type.size
         array = known(node.output) if isinstance(size, int) and size <= _LONGEST_SHAPE else None

@@ -62,7 +62,9 @@ def merge_slices(op: Slice, node: Node, uses: Uses) -> Replacement:
     first, x = made
     starts = [a + b * step for a, b, step in zip(first.starts, op.starts, first.steps, strict=True)]
     # One element has no step, and dropping it keeps the product of a long chain small.
-    steps = [a * b if n != 1 else 1 for a, b, n in zip(first.steps, op.steps, op.sizes, strict=True)]
+    steps = [
+        a * b if n != 1 else 1 for a, b, n in zip(first.steps, op.steps, op.sizes, strict=True)
+    ]
     return Slice(tuple(starts), op.sizes, tuple(steps))(x)
 
 

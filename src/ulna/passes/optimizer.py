@@ -66,7 +66,9 @@ class Optimizer:
 
     def once(self, graph: Graph, rewrites: Sequence[Rewrite], revisit: bool = True) -> Graph:
         """One sweep. Without `revisit`, the nodes that a rewrite makes are left as they are."""
-        return self.sweep(graph, rewrites, set(), lambda b: self.once(b, rewrites, revisit), revisit)
+        return self.sweep(
+            graph, rewrites, set(), lambda b: self.once(b, rewrites, revisit), revisit
+        )
 
     def sweep(
         self,

@@ -33,6 +33,7 @@ from ulna.passes.merge_movement import (
     transpose_as_reshape,
 )
 from ulna.passes.optimizer import Applied, Optimizer
+from ulna.passes.quantization import lower_quantization
 
 # These remove nodes, and leave transposes as they are for the layout pass to find.
 CLEANING = (
@@ -86,6 +87,7 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
         "read": lambda graph: graph,
         "clean": partial(optimizer.once, rewrites=CLEANING),
         "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
+        "lower": partial(lower_quantization, rounding=optimizer.options.rounding),
         "decompose": partial(decompose, keeps=keeps),
         "tidy": partial(optimizer.simplify, rewrites=EXACT),
     }
