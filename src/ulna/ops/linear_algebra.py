@@ -1,9 +1,9 @@
-"""Functions of the matrices in the last two axes."""
+"""Operators on the matrices in the last two axes."""
 
 from __future__ import annotations
 
 from ulna.ir.conditions import require, require_equal
-from ulna.ir.dims import product
+from ulna.ir.dims import product, provably_below
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import BOOL, INT32, TensorType, is_float
@@ -41,3 +41,18 @@ def _eliminate(total: Value, matrices: Value, unused: Value, step: Value) -> lis
         matrices - factors[..., None] * Gather()(matrices, batch, chosen),
         unused & ~equal(rows, chosen),
     ]
+
+
+class GroupedMatMul(Op):
+    """`result[m, s] = rows[m] @ weights[groups[m, s]]`, as in a mixture of experts."""
+
+    def decompose(self, rows: Value, weights: Value, groups: Value) -> Value:
+        ranks = (rows.rank, weights.rank, groups.rank)
+        require(ranks == (2, 3, 2), "the rows and the groups need two axes, the weights three")
+        require_equal(rows.shape[1], weights.shape[1], "the inner sizes must match")
+        require_equal(rows.shape[0], groups.shape[0], "each row needs its groups")
+        # A matrix product is about eight times as quick as a sum that gathers its weights.
+        if provably_below(weights.shape[0], 8 * groups.shape[1] + 1):
+            return Gather()(rows @ weights, groups, iota(rows.shape[0], INT32, 1))
+        terms = widen(rows)[:, None, :, None] * widen(take(weights, groups, 0))
+        return cast(reduce("add", terms, [2], keep=False), rows.dtype)

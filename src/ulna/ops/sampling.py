@@ -1,4 +1,4 @@
-"""Reading images, channels last, at positions that come from data."""
+"""Reading and writing images, channels last, at computed positions."""
 
 from __future__ import annotations
 
@@ -12,11 +12,20 @@ from ulna.ir import dims
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, is_float
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, is_float
 from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import as_value, cast, maximum, minimum, unary, where, widen
-from ulna.ops.indexing import Gather, take
-from ulna.ops.movement import Pads, broadcast_to, iota, move_axis, reshape
+from ulna.ops.indexing import Gather, Scatter, take
+from ulna.ops.movement import (
+    Pads,
+    broadcast_to,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    reshape,
+    window_count,
+)
 from ulna.ops.reduction import reduce
 from ulna.ops.resize import Method, clipped_index, cubic_weight
 
@@ -227,3 +236,30 @@ class RoiMaxPool(Op):
         span, number = cast(extents, FLOAT32)[:, None, None] / bins, iota(bins, FLOAT32, 1)
         place = iota(extent, FLOAT32) - cast(corners, FLOAT32)[:, None, None]
         return (place >= unary("floor", number * span)) & (place < (number + 1) * span)
+
+
+class OverlapAdd(Op):
+    """Put `[batch, taps, positions, channels]` back where a sliding window read them, and sum."""
+
+    size: Shape
+    window: Shape
+    strides: tuple[int, ...]
+    pads: Pads
+    dilations: tuple[int, ...]
+
+    def decompose(self, patches: Value) -> Value:
+        require(patches.rank == 4, "it needs four axes")
+        rank, batch, channels = len(self.size), patches.shape[0], patches.shape[3]
+        padded = [size + sum(pair) for size, pair in zip(self.size, self.pads, strict=True)]
+        counts = list(map(window_count, padded, self.window, self.strides, self.dilations))
+        places = [
+            iota(self.window[n], INT32, 2 * rank - 1 - n) * self.dilations[n]
+            + iota(counts[n], INT32, rank - 1 - n) * self.strides[n]
+            for n in range(rank)
+        ]
+        updates = reshape(widen(patches), (batch, *self.window, *counts, channels))
+        image = full((batch, *padded, channels), 0, updates.dtype)
+        image = Scatter(1, "max" if patches.dtype == BOOL else "add")(image, updates, *places)
+        for n, (before, _) in enumerate(self.pads):
+            image = narrow(image, n + 1, before, self.size[n])
+        return cast(image, patches.dtype)

@@ -1,0 +1,170 @@
+"""Attention, its linear relatives, and what keeps their caches."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.formats.onnx.layout import channels_first, channels_last
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import operator
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Operand, Value
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from ulna.ops.activations import Swish
+from ulna.ops.attention import (
+    Attention,
+    Rotate,
+    heads_first,
+    join_heads,
+    split_heads,
+    window_mask,
+)
+from ulna.ops.contraction import Conv
+from ulna.ops.elementwise import cast, unary, widen
+from ulna.ops.indexing import Scatter, take
+from ulna.ops.linear_attention import LinearAttention
+from ulna.ops.movement import (
+    broadcast_to,
+    check_axis,
+    concat,
+    expand_dims,
+    full,
+    iota,
+    narrow,
+    pad,
+    reshape,
+)
+
+
+def per_example(numbers: Value) -> Value:
+    """A vector of integers as int32, to broadcast over `[batch, heads, queries, keys]`."""
+    return reshape(cast(numbers, INT32), (numbers.type.size, 1, 1, 1))
+
+
+def after_past(past: Value | None, new: Value) -> Value:
+    return new if past is None else concat([past, new], 2)
+
+
+@operator("Attention")
+def _attention(node: OnnxNode) -> list[Value | None]:
+    packed = node.input(0).rank == 3
+    query, key, value = map(node.input, range(3))
+    node.ignore("q_num_heads", "kv_num_heads")
+    if packed:
+        query = heads_first(query, node.integer("q_num_heads"))
+        key, value = (heads_first(x, node.integer("kv_num_heads")) for x in (key, value))
+    require(query.rank == key.rank == value.rank == 4, "the inputs need three axes, or four")
+    new_keys, dtype = key.shape[2], query.dtype
+    key, value = after_past(node.optional(4), key), after_past(node.optional(5), value)
+    masks = _masks(node, query.shape[2], key.shape[2], key.shape[2] - new_keys)
+    op = Attention(node.real("scale", None), node.real("softcap", 0))
+    wide = [query, key]
+    if node.dtype("softmax_precision", FLOAT32) == FLOAT64:
+        wide = [cast(x, FLOAT64) for x in wide]
+    output, stage = cast(op(*wide, value, *masks), dtype), node.integer("qk_matmul_output_mode", 0)
+    require(0 <= stage <= 3, f"qk_matmul_output_mode is {stage}, not 0 to 3")
+    inner = None
+    if node.wants(3):
+        stages = (op.products, op.scores, op.scores, op.weights)
+        inner = cast(stages[stage](*wide, *(masks if stage > 1 else ())), dtype)
+    return [join_heads(output) if packed else output, key, value, inner]
+
+
+def _masks(node: OnnxNode, queries: Dim, keys: Dim, past: Dim) -> list[Value]:
+    masks: list[Value] = []
+    offset: Operand = past
+    if (given := node.optional(3)) is not None:
+        require(given.rank, "the mask needs an axis")
+        given = given if given.dtype == BOOL else cast(given, widen(node.input(0)).dtype)
+        pads = [*[(0, 0)] * (given.rank - 1), (0, keys - given.shape[-1])]
+        masks.append(pad(given, pads, False if given.dtype == BOOL else -math.inf))
+    if (lengths := node.optional(6)) is not None:
+        masks.append(iota(keys, INT32) < per_example(lengths))
+        offset = per_example(lengths) - queries
+    reaches = (node.integer(f"{side}_window_size", -1) for side in ("left", "right"))
+    before, after = (None if reach < 0 else reach for reach in reaches)
+    after = 0 if node.flag("is_causal") else after
+    if (before, after) != (None, None):
+        masks.append(window_mask(queries, keys, offset, before, after))
+    return masks
+
+
+def rotated(node: OnnxNode, x: Value, cos: Value, sin: Value, heads: int) -> Value:
+    """`x`, with heads first or packed, turned by angles that are `[batch, length, pairs]`."""
+    require(cos.rank == sin.rank == 3, "the angles must be [batch, length, pairs]")
+    apart = split_heads(x, heads) if x.rank == 3 else x
+    require(apart.rank == 4, "the input needs three axes, or four")
+    pairs = (node.integer("rotary_embedding_dim", 0) or apart.shape[-1]) // 2
+    angles = (expand_dims(narrow(a, 2, 0, pairs), 2 if x.rank == 3 else 1) for a in (cos, sin))
+    return reshape(Rotate(node.flag("interleaved"))(apart, *angles), x.shape)
+
+
+@operator("RotaryEmbedding")
+def _rotary_embedding(node: OnnxNode) -> Value:
+    cos, sin, positions = node.input(1), node.input(2), node.optional(3)
+    if positions is not None:
+        cos, sin = take(cos, positions, 0), take(sin, positions, 0)
+    return rotated(node, node.input(0), cos, sin, node.integer("num_heads", 0))
+
+
+@operator("TensorScatter")
+def _tensor_scatter(node: OnnxNode) -> Value:
+    cache, update, starts = node.input(0), node.input(1), node.optional(2)
+    axis = check_axis(node.integer("axis", -2), cache.rank)
+    require(axis and update.rank == cache.rank, "the ranks differ, or the axis is the batch")
+    *leading, places = (iota(update.shape[n], INT64, axis - n) for n in range(axis + 1))
+    if starts is not None:
+        places += reshape(cast(starts, INT64), leading[0].shape)
+    if node.choice("mode", ("linear", "circular"), "linear") == "circular":
+        places %= cache.shape[axis]
+    return Scatter()(cache, update, *leading, places)
+
+
+@operator("LinearAttention")
+def _linear_attention(node: OnnxNode) -> list[Value]:
+    rule = node.choice("update_rule", ("linear", "gated", "delta", "gated_delta"), "gated_delta")
+    node.ignore("chunk_size")
+    key_heads, past, dtype = node.integer("kv_num_heads"), node.optional(3), node.input(0).dtype
+    heads = node.integer("v_num_heads", 0) or key_heads
+    query, key, value = (
+        _repeated(split_heads(cast(node.input(n), FLOAT32), count), heads)
+        for n, count in enumerate((node.integer("q_num_heads"), key_heads, heads))
+    )
+    batch, length, query_heads, size = query.shape
+    require_equal(key.shape[3], size, "the query's and the key's heads must have one size")
+    query = reshape(query, (batch, length, heads, query_heads // heads, size))
+    scale = node.real("scale", 0) or 1 / unary("sqrt", full((), size, FLOAT32))
+    gates = []
+    if "gated" in rule:
+        gates.append(split_heads(cast(node.input(4), FLOAT32), heads))
+    if "delta" in rule:
+        gates.append(cast(node.input(5), FLOAT32)[..., None])
+    state = full((batch, heads, size, value.shape[3]), 0, dtype) if past is None else past
+    op = LinearAttention("gated" in rule, "delta" in rule, node.wants(2))
+    output, *states = op.apply([cast(state, FLOAT32), query, key, value, *gates]).outputs
+    output = reshape(output * scale, (batch, length, query_heads * value.shape[3]))
+    return [cast(output, dtype), *(cast(x, state.dtype) for x in states)]
+
+
+def _repeated(x: Value, heads: int) -> Value:
+    """`[batch, length, heads, size]` with each head repeated, if there are fewer than `heads`."""
+    batch, length, own, size = x.shape
+    if own >= heads:
+        return x
+    copies = broadcast_to(expand_dims(x, 3), (batch, length, own, heads // own, size))
+    return reshape(copies, (batch, length, heads, size))
+
+
+@operator("CausalConvWithState")
+def _causal_conv(node: OnnxNode) -> list[Value]:
+    x, weights, dilation = node.input(0), node.input(1), node.integer("dilation", 1)
+    require(x.rank == weights.rank == 3, "the input and the weights need three axes")
+    history, past, bias = (weights.shape[2] - 1) * dilation, node.optional(3), node.optional(2)
+    samples = pad(x, [(0, 0), (0, 0), (history, 0)]) if past is None else after_past(past, x)
+    require_equal(samples.shape[2], history + x.shape[2], "the state has another length")
+    operands = [channels_last(samples), channels_last(weights), *([] if bias is None else [bias])]
+    y = Conv((1,), ((0, 0),), (dilation,), int(weights.shape[0]))(*map(widen, operands))
+    if node.choice("activation", ("none", "silu", "swish"), "none") != "none":
+        y = Swish()(y)
+    return [channels_first(cast(y, x.dtype)), narrow(samples, 2, x.shape[2], history)]

@@ -1,0 +1,105 @@
+"""Operators that read or write images at computed positions."""
+
+from __future__ import annotations
+
+from typing import Any, get_args
+
+from ulna.formats.onnx.layout import channels_first, channels_last, window_geometry
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import MICROSOFT, operator
+from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import Shape, product
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import INT32
+from ulna.ops.elementwise import cast, maximum, unary, widen
+from ulna.ops.known import sizes_in
+from ulna.ops.movement import full, reshape
+from ulna.ops.reduction import reduce
+from ulna.ops.resize import Method
+from ulna.ops.sampling import (
+    AffineGrid,
+    DeformConv,
+    GridSample,
+    Outside,
+    OverlapAdd,
+    RoiAlign,
+    RoiMaxPool,
+)
+
+_METHODS: dict[str, Method] = {"bilinear": "linear", "bicubic": "cubic"}
+_METHODS |= {name: name for name in get_args(Method)}
+
+
+@operator("GridSample")
+@operator("GridSample", domain=MICROSOFT)
+def _grid_sample(node: OnnxNode) -> Value:
+    outside: Any = node.choice("padding_mode", get_args(Outside), "zeros")
+    op = GridSample(node.mapped("mode", _METHODS, "linear"), outside, node.flag("align_corners"))
+    return channels_first(op(channels_last(node.input(0)), node.input(1)))
+
+
+@operator("AffineGrid")
+def _affine_grid(node: OnnxNode) -> Value:
+    return AffineGrid(node.sizes(1)[2:], node.flag("align_corners"))(node.input(0))
+
+
+@operator("DeformConv")
+def _deform_conv(node: OnnxNode) -> Value:
+    x, w, offsets = (channels_last(node.input(n)) for n in range(3))
+    bias, mask, sets = node.optional(3), node.optional(4), node.integer("offset_group", 1)
+    require(sets > 0, f"there cannot be {sets} offset groups")
+    node.ignore("kernel_shape")
+    taps = (*offsets.shape[:-1], sets, product(w.shape[1:-1]))
+    mask = constant(1, x.dtype) if mask is None else reshape(channels_last(mask), taps)
+    op = DeformConv(*window_geometry(node, x.shape[1:-1], w.shape[1:-1]), node.integer("group", 1))
+    offsets = reshape(offsets, (*taps, x.rank - 2))
+    return channels_first(op(x, w, offsets, mask, *([] if bias is None else [bias])))
+
+
+@operator("Col2Im")
+def _col2im(node: OnnxNode) -> Value:
+    columns, size, window = node.input(0), node.sizes(1), node.sizes(2, low=1)
+    require(columns.rank == 3, "the input needs three axes")
+    batch, rows, count = columns.shape
+    patches = reshape(columns, (batch, rows // product(window), product(window), count))
+    op = OverlapAdd(size, window, *window_geometry(node, size, window))
+    return channels_first(op(channels_last(patches)))
+
+
+def _corners(boxes: Value) -> tuple[Value, Value]:
+    """The first and the last corner of each box, with the row first."""
+    require(boxes.rank == 2, "the boxes need two axes")
+    require_equal(boxes.shape[1], 4, "a box needs four numbers")
+    return boxes[:, 1::-1], boxes[:, :1:-1]
+
+
+@operator("RoiAlign")
+def _roi_align(node: OnnxNode) -> Value:
+    first, last = _corners(widen(node.input(1)) * node.real("spatial_scale", 1))
+    centred = node.mapped(
+        "coordinate_transformation_mode",
+        {"half_pixel": True, "output_half_pixel": False},
+        "output_half_pixel" if node.opset < 16 else "half_pixel",
+    )
+    if centred:
+        first, last = first - 0.5, last - 0.5
+    extents = last - first if centred else maximum(last - first, 1)
+    size = node.integer("output_height", 1), node.integer("output_width", 1)
+    samples: Shape = (node.integer("sampling_ratio", 0),) * 2
+    if samples[0] > 0:
+        counts = full(extents.shape, samples[0], INT32)
+    else:
+        counts = maximum(cast(unary("ceil", extents / constant(size, extents.dtype)), INT32), 0)
+        samples = sizes_in(maximum(reduce("max", counts, [0]), 1), low=1)
+    op = RoiAlign(size, samples, node.mapped("mode", {"avg": False, "max": True}, "avg"))
+    return channels_first(op(channels_last(node.input(0)), node.input(2), first, extents, counts))
+
+
+@operator("MaxRoiPool")
+def _max_roi_pool(node: OnnxNode) -> Value:
+    boxes, size = widen(node.input(1)), node.integers("pooled_shape")
+    require(len(size) == 2, "the pooled shape needs two sizes")
+    scaled = boxes[:, 1:] * node.real("spatial_scale", 1)
+    first, last = _corners(unary("trunc", scaled + unary("sign", scaled) * 0.5))
+    operands = cast(boxes[:, 0], INT32), first, maximum(last - first + 1, 1)
+    return channels_first(RoiMaxPool((size[0], size[1]))(channels_last(node.input(0)), *operands))
