@@ -1,0 +1,133 @@
+"""The fused float operators that ONNX Runtime's optimizers write, taken apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ulna.formats.onnx.layout import channels_first, channels_last
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.operators.activations import activation
+from ulna.formats.onnx.operators.normalization import group_normalized, scaled
+from ulna.formats.onnx.registry import MICROSOFT, operator, translations
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Value
+from ulna.ir.types import INT32
+from ulna.ops.activations import Elu, Gelu, HardSigmoid, HardSwish, LeakyRelu, Softplus, Swish
+from ulna.ops.elementwise import Clamp, cast, unary, where, widen
+from ulna.ops.indexing import take
+from ulna.ops.movement import full, move_axis, narrow, reshape
+from ulna.ops.normalization import RmsNormalize, Standardize
+from ulna.ops.rearrange import split
+from ulna.ops.reduction import reduce
+
+# Each takes the tensor and the two parameters, which are zero where the file has none.
+_ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
+    "": lambda x, a, b: x,
+    "Relu": lambda x, a, b: Clamp(0)(x),
+    "Clip": lambda x, a, b: Clamp(a, b)(x),
+    "LeakyRelu": lambda x, a, b: LeakyRelu(a)(x),
+    "ThresholdedRelu": lambda x, a, b: where(x > a, x, 0),
+    "Elu": lambda x, a, b: Elu(a)(x),
+    "Selu": lambda x, a, b: Elu(a)(x) * b,
+    "Sigmoid": lambda x, a, b: unary("sigmoid", x),
+    "Tanh": lambda x, a, b: unary("tanh", x),
+    "HardSigmoid": lambda x, a, b: HardSigmoid(a, b)(x),
+    "HardSwish": lambda x, a, b: HardSwish()(x),
+    "Softplus": lambda x, a, b: Softplus()(x),
+    "Softsign": lambda x, a, b: x / (unary("abs", x) + 1),
+}
+
+
+def _plus(x: Value, *terms: Value | None) -> Value:
+    return sum((cast(term, x.dtype) for term in terms if term is not None), x)
+
+
+@operator("FusedConv", domain=MICROSOFT)
+def _fused_conv(node: OnnxNode) -> Value:
+    first, second, *_ = (*node.reals("activation_params", ()), 0, 0)
+    total = _plus(translations()["", "Conv"](node), node.optional(3))
+    return node.mapped("activation", _ACTIVATIONS, "")(total, first, second)
+
+
+@operator("FusedGemm", domain=MICROSOFT)
+def _fused_gemm(node: OnnxNode) -> Value:
+    alpha, beta, gamma = (node.real(f"activation_{name}", 0) for name in ("alpha", "beta", "gamma"))
+    function = node.mapped("activation", _ACTIVATIONS, "")
+    return function(translations()["", "Gemm"](node), alpha, beta or gamma)
+
+
+@operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def _fused_mat_mul(node: OnnxNode) -> Value:
+    def operand(position: int, letter: str) -> Value:
+        x = node.input(position)
+        x = move_axis(x, 0, -2) if node.flag(f"transBatch{letter}") else x
+        return move_axis(x, -1, -2) if node.flag(f"trans{letter}") and x.rank > 1 else x
+
+    result, alpha = operand(0, "A") @ operand(1, "B"), node.real("alpha", 1)
+    return result if alpha == 1 else result * alpha
+
+
+@activation("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def _gelu(node: OnnxNode, x: Value) -> Value:
+    return Gelu(approximate=node.operator == "FastGelu")(_plus(x, node.optional(1)))
+
+
+@activation("GemmFastGelu", domain=MICROSOFT)
+def _gemm_fast_gelu(node: OnnxNode, x: Value) -> Value:
+    return Gelu(approximate=True)(_plus(x @ widen(node.input(1)), node.optional(2)))
+
+
+@activation("QuickGelu", domain=MICROSOFT)
+def _quick_gelu(node: OnnxNode, x: Value) -> Value:
+    return Swish(node.real("alpha", 1.702))(x)
+
+
+@activation("BiasSplitGelu", domain=MICROSOFT)
+def _bias_split_gelu(node: OnnxNode, x: Value) -> Value:
+    linear, gate = split(_plus(x, node.input(1)), 2, -1)
+    return linear * Gelu()(gate)
+
+
+@activation("BiasAdd", domain=MICROSOFT)
+def _bias_add(node: OnnxNode, x: Value) -> Value:
+    return _plus(x, node.input(1), node.input(2))
+
+
+@activation("GroupNorm", domain=MICROSOFT)
+def _group_norm(node: OnnxNode, x: Value) -> Value:
+    is_last = node.flag("channels_last", True)
+    x = x if is_last else channels_last(x)
+    normal = group_normalized(x, node.integer("groups"), node.real("epsilon", 1e-5))
+    y = scaled(reshape(normal, x.shape), node.input(1), node.input(2))
+    y = Swish()(y) if node.flag("activation") else y
+    return y if is_last else channels_first(y)
+
+
+@operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def _skip_layer_normalization(node: OnnxNode) -> Sequence[Value | None]:
+    x, centres = node.input(0), node.operator == "SkipLayerNormalization"
+    total = _plus(widen(x), node.optional(4 if centres else 3), node.input(1))
+    op = (Standardize if centres else RmsNormalize)((x.rank - 1,), node.real("epsilon", 1e-12))
+    result = scaled(op(total), node.input(2), node.optional(3) if centres else None)
+    return cast(result, x.dtype), None, None, cast(total, x.dtype)
+
+
+@operator("EmbedLayerNormalization", domain=MICROSOFT)
+def _embed_layer_normalization(node: OnnxNode) -> Sequence[Value]:
+    words, table, mask = node.input(0), node.input(2), node.optional(7)
+    require(words.rank == 2, "the ids must be [batch, length]")
+    node.ignore("mask_index_type")
+    segments, positions = node.optional(1), node.optional(8)
+    total = _plus(
+        widen(take(table, words, 0)),
+        narrow(node.input(3), 0, 0, words.shape[1])
+        if positions is None
+        else take(node.input(3), positions, 0),
+        None if segments is None else take(node.input(4), segments, 0),
+    )
+    normal = Standardize((2,), node.real("epsilon", 1e-12))(total)
+    lengths = full(words.shape[:1], 0, INT32)
+    if mask is not None:
+        lengths = reduce("add", cast(mask > 0, INT32), [1], keep=False)
+    result = scaled(normal, node.input(5), node.input(6))
+    return cast(result, table.dtype), lengths, cast(total, table.dtype)
