@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
 # In the order in which they are tried: those with an identifier come first.
-FORMATS: tuple[str, ...] = ("onnx",)
+FORMATS: tuple[str, ...] = ("tflite", "onnx")
 
 
 def read(data: bytes, path: Path | None = None) -> Graph:

@@ -1,0 +1,137 @@
+"""A `.tflite` file as it is stored: its tensors, buffers and operator codes."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.flatbuffers import damaged, decode, element, span
+from ulna.formats.tflite import encodings, schema
+from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, Array, DType, Quantization, as_dtype, is_integer
+
+NOT_NUMERIC = ("STRING", "VARIANT")
+# Types narrower than a byte are widened to one.
+_PACKED = {"INT4": ("int8", 4), "UINT4": ("uint8", 4), "INT2": ("int8", 2)}
+
+
+class File:
+    def __init__(self, data: bytes) -> None:
+        self.data, self.model = data, decode(schema.Model, data)
+        if self.model.version != 3:
+            raise ModelError(f"expected version 3 of the TFLite format, not {self.model.version}")
+        self._tensors: dict[int, tuple[Tensor, ...]] = {}
+
+    def subgraph(self, index: int) -> schema.SubGraph:
+        return element(self.model.subgraphs, index, "subgraph")
+
+    def tensors(self, subgraph: int) -> tuple[Tensor, ...]:
+        """A subgraph's tensors. One whose name is empty or taken has its index added to it."""
+        if subgraph not in self._tensors:
+            named: dict[str, Tensor] = {}
+            for index, table in enumerate(self.subgraph(subgraph).tensors):
+                name = table.name or f"tensor_{index}"
+                while name in named:
+                    name += f"_{index}"
+                named[name] = Tensor(self, subgraph, name, table)
+            self._tensors[subgraph] = tuple(named.values())
+        return self._tensors[subgraph]
+
+    def tensor(self, subgraph: int, index: int) -> Tensor:
+        return element(self.tensors(subgraph), index, "tensor")
+
+    def operator_name(self, operator: schema.Operator) -> tuple[str, bool]:
+        """The name of the operator's kind, and whether that is a custom one."""
+        code = element(self.model.operator_codes, operator.opcode_index, "operator code")
+        number = max(code.builtin_code, code.deprecated_builtin_code)
+        name = BUILTIN_NAMES[number] if 0 <= number < len(BUILTIN_NAMES) else f"builtin {number}"
+        return (code.custom_code, True) if name == "CUSTOM" else (name, False)
+
+    def buffer(self, index: int) -> Array:
+        if index == 0 and not self.model.buffers:
+            return np.empty(0, np.uint8)
+        buffer = element(self.model.buffers, index, "buffer")
+        return self.bytes_at(buffer.offset, buffer.size, buffer.data)
+
+    def bytes_at(self, offset: int, size: int, inline: Array) -> Array:
+        """Bytes stored after the FlatBuffer if `offset` is above 1, and otherwise `inline`."""
+        if offset <= 1:
+            return inline
+        return np.frombuffer(self.data, np.uint8, size, span(self.data, offset, size))
+
+
+class Tensor:
+    """What the file says of a tensor. Its shape is trusted only for an input or a constant."""
+
+    def __init__(self, file: File, subgraph: int, name: str, table: schema.Tensor) -> None:
+        self.file, self.subgraph, self.name, self.table = file, subgraph, name, table
+
+    @cached_property
+    def dtype(self) -> DType:
+        name = self.table.type
+        if name in (*NOT_NUMERIC, "RESOURCE"):
+            raise UnsupportedError(f"{self.name!r} is a {name} tensor; only numbers are supported")
+        return as_dtype(_PACKED[name][0] if name in _PACKED else name.lower())
+
+    @property
+    def bits(self) -> int:
+        return (
+            _PACKED[self.table.type][1] if self.table.type in _PACKED else 8 * self.dtype.itemsize
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if min(self.table.shape, default=0) < 0:
+            raise damaged(f"{self.name!r} has the shape {list(self.table.shape)}")
+        return self.table.shape
+
+    @cached_property
+    def stated_quantization(self) -> Quantization | None:
+        found = self.table.quantization
+        if found is None or not is_integer(self.dtype) or not found.scale.any():
+            return None
+        zero_points = found.zero_point if found.zero_point.size else 0
+        if found.scale.size == 1 and found.zero_point.size > 1:
+            zero_points = found.zero_point[0]
+        return Quantization(self.dtype, found.scale, zero_points, found.quantized_dimension)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """Wide integers are plain unless an operator says not, as indices carry stray scales."""
+        return self.stated_quantization if self.dtype.itemsize <= 2 else None
+
+    @cached_property
+    def value(self) -> Value | None:
+        """The constant that the tensor holds, if it is one."""
+        stored = self._stored()
+        if stored is None:
+            return None
+        details = self.table.quantization.details if self.table.quantization else None
+        if details is None:
+            return constant(stored, quantization=self.quantization)
+        if not isinstance(details, schema.BlockwiseQuantization) or details.block_shape:
+            raise UnsupportedError(f"{self.name!r} is quantized in a way that is not supported")
+        scales = self.file.tensor(self.subgraph, details.scales)._stored()
+        if scales is None:
+            raise damaged(f"the scales of {self.name!r} are not constant")
+        zeros = details.zero_points
+        zero_points = None if zeros < 0 else self.file.tensor(self.subgraph, zeros)._stored()
+        real = encodings.from_blocks(stored, scales, zero_points, details.block_size)
+        return constant(real, FLOAT32)
+
+    def _stored(self) -> Array | None:
+        if self.table.external_buffer:
+            raise UnsupportedError(f"{self.name!r} is stored in another file, which is not read")
+        raw, count = self.file.buffer(self.table.buffer), math.prod(self.shape)
+        if self.table.sparsity is not None:
+            positions = encodings.sparse_positions(self.table.sparsity, self.shape)
+            dense = np.zeros(count, self.dtype)
+            dense[positions] = encodings.unpack(raw, self.dtype, self.bits, positions.size)
+            return dense.reshape(self.shape)
+        if count and not raw.size:
+            return None
+        return encodings.unpack(raw, self.dtype, self.bits, count).reshape(self.shape)

@@ -1,0 +1,126 @@
+"""What converters share: fused activations, stored integers, and tensors that are parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Shape
+from ulna.ir.nodes import Op, Value, as_tuple, constant
+from ulna.ir.types import INT8, INT32, INT64, UINT8, Quantization, is_float, is_integer
+from ulna.ops.elementwise import Bitcast, Clamp, Unary, cast
+from ulna.ops.host import define_sizes
+from ulna.ops.known import known, known_numbers
+from ulna.ops.movement import Concat, Transpose, check_axis, reshape
+from ulna.ops.quantized import Reinterpret
+
+CLAMPS = {"RELU": Clamp(0), "RELU6": Clamp(0, 6), "RELU_N1_TO_1": Clamp(-1, 1)}
+
+
+def activated(x: Value, activation: str) -> Value:
+    if activation == "NONE":
+        return x
+    if activation == "SIGN_BIT":
+        return cast(Bitcast(INT32)(x) < 0, x.dtype)
+    return CLAMPS.get(activation, Unary("tanh"))(x, quantization=x.quantization)
+
+
+def reinterpreted(x: Value, quantization: Quantization | None) -> Value:
+    if x.quantization == quantization:
+        return x
+    if x.data is None:
+        return Reinterpret(quantization)(x)
+    return constant(x.data, quantization=quantization)
+
+
+def stored(x: Value) -> Value:
+    """The integers of a quantized tensor; any other tensor as it is."""
+    return reinterpreted(x, None)
+
+
+def transposed(weights: Value, order: tuple[int, ...]) -> Value:
+    """Weights in another layout; stored ones are still a constant."""
+    result = Transpose(order)(weights)
+    return (
+        result if weights.data is None else Value(result.type, data=weights.data.transpose(order))
+    )
+
+
+def weights_for(x: Value, weights: Value) -> Value:
+    """`weights`, as a layer whose input is `x` understands them."""
+    if not is_float(x.dtype):
+        return weights
+    quantization = weights.quantization
+    if weights.dtype == UINT8 and quantization and weights.data is not None:
+        # Early converters labelled the int8 weights of float layers as uint8.
+        signed = Quantization(INT8, quantization.scale, 0, quantization.axis)
+        return constant(weights.data.view(INT8), quantization=signed)
+    return cast(weights, x.dtype) if is_float(weights.dtype) else weights
+
+
+def bias_for(x: Value, weights: Value, bias: Value | None) -> list[Value]:
+    """The bias, if any. An integer one is in the products' scale, whatever the file says."""
+    if bias is None:
+        return []
+    bias = reshape(bias, [bias.type.size])
+    if not (x.quantization and weights.quantization and is_integer(bias.dtype)):
+        return [cast(bias, x.dtype) if is_float(x.dtype) else bias]
+    require(x.quantization.axis is None, "the input must have one scale")
+    scale = x.quantization.scale * np.array(weights.quantization.scale)
+    return [reinterpreted(bias, Quantization(bias.dtype, scale, 0, 0))]
+
+
+def rearranged(op: Op, *operands: Value) -> tuple[Value, ...]:
+    """The results of `op`; in primitives on plain integers, which may be a shape to follow."""
+    if operands[0].dtype in (INT32, INT64):
+        return as_tuple(op.decompose(*operands))
+    return op.apply(operands).outputs
+
+
+def integers(tensor: Value, role: str) -> list[int]:
+    """The elements of a tensor that the graph's structure depends on."""
+    require(is_integer(tensor.dtype), f"{role} must be integers, not {tensor.dtype}")
+    return list(known_numbers(stored(tensor), role).ravel().tolist())
+
+
+def axis_in(tensor: Value, rank: int) -> int:
+    require(tensor.type.size == 1, f"expected one axis, got {tensor.type.size}")
+    return check_axis(integers(tensor, "the axis")[0], rank)
+
+
+def entries(tensor: Value) -> list[Any]:
+    """Each element of a short integer tensor: a `Dim` if it is known, or else a scalar value."""
+    require(is_integer(tensor.dtype), f"expected integers, got {tensor.dtype}")
+    tensor = stored(tensor)
+    if (array := known(tensor)) is not None:
+        return list(array.ravel().tolist())
+    if (joined := tensor.made_by(Concat)) and joined[0].axis == 0:
+        return [entry for part in joined[1] for entry in entries(part)]
+    flat = reshape(tensor, [tensor.type.size])
+    return [flat[n] for n in range(int(tensor.type.size))]
+
+
+def as_size(entry: Value | Dim, low: float = 0) -> Dim:
+    """An entry as a dimension: a fresh one, if only a run can tell."""
+    return define_sizes(entry, low)[0] if isinstance(entry, Value) else entry
+
+
+def sizes(tensor: Value, count: int | None = None) -> Shape:
+    found = entries(tensor)
+    require(count in (None, len(found)), f"expected {count} sizes, got {len(found)}")
+    return tuple(map(as_size, found))
+
+
+def pairs(tensor: Value, count: int) -> Sequence[tuple[Dim, Dim]]:
+    """`count` amounts before and after, such as pads."""
+    flat = sizes(tensor, 2 * count)
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+def position(entry: Value | Dim) -> Dim:
+    """An entry as a dimension that may be negative."""
+    return as_size(entry, -math.inf)

@@ -1,0 +1,188 @@
+"""Arithmetic, comparisons, activations and conversions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from ulna.formats.tflite import options as tables
+from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.operators.common import CLAMPS, activated, reinterpreted, stored
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import is_integer
+from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
+from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where
+from ulna.ops.movement import iota, reshape, squeeze
+from ulna.ops.quantized import Convert, dequantize
+from ulna.ops.reduction import reduce
+
+_UNARY: dict[str, Op] = {
+    **{name: Unary(name.lower()) for name in ("ABS", "NEG", "SIGN", "CEIL", "FLOOR", "ROUND")},
+    **{name: Unary(name.lower()) for name in ("EXP", "LOG", "SQRT", "SIN", "COS", "TANH")},
+    **CLAMPS,
+    "RELU_0_TO_1": Clamp(0, 1),
+    "LOGISTIC": Unary("sigmoid"),
+    "LOGICAL_NOT": Unary("not"),
+    "RSQRT": Rsqrt(),
+    "ELU": Elu(),
+    "HARD_SWISH": HardSwish(),
+}
+
+_BINARY: dict[str, Op] = {
+    **{name: Binary(name.lower()) for name in ("POW", "ATAN2", "FLOOR_DIV")},
+    **{name: Compare(name.lower()) for name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL")},
+    "MAXIMUM": Binary("max"),
+    "MINIMUM": Binary("min"),
+    "FLOOR_MOD": Binary("mod"),
+    "LOGICAL_AND": Binary("and"),
+    "LOGICAL_OR": Binary("or"),
+    "BITWISE_XOR": Binary("xor"),
+    "SQUARED_DIFFERENCE": SquaredDifference(),
+    "PRELU": Prelu(),
+}
+
+_ARITHMETIC: dict[str, type[tables.Activated]] = {
+    "ADD": tables.AddOptions,
+    "SUB": tables.SubOptions,
+    "MUL": tables.MulOptions,
+    "DIV": tables.DivOptions,
+}
+
+
+def _unary(op: Op, call: Call, x: Value) -> Value:
+    return op(x, quantization=call.quantization)
+
+
+def _binary(op: Op, call: Call, a: Value, b: Value) -> Value:
+    return op(a, b, quantization=call.quantization)
+
+
+def _arithmetic(name: str, call: Call, a: Value, b: Value) -> Value:
+    result = _binary(Binary(name.lower()), call, a, b)
+    return activated(result, call.options(_ARITHMETIC[name]).fused_activation_function)
+
+
+for _name, _op in _UNARY.items():
+    builtin(_name)(partial(_unary, _op))
+for _name, _op in _BINARY.items():
+    builtin(_name)(partial(_binary, _op))
+for _name in _ARITHMETIC:
+    builtin(_name)(partial(_arithmetic, _name))
+
+
+@builtin("GREATER")
+def greater(call: Call, a: Value, b: Value) -> Value:
+    return a > b
+
+
+@builtin("GREATER_EQUAL")
+def greater_equal(call: Call, a: Value, b: Value) -> Value:
+    return a >= b
+
+
+@builtin("SQUARE")
+def square(call: Call, x: Value) -> Value:
+    return _binary(Binary("mul"), call, x, x)
+
+
+@builtin("ADD_N")
+def add_n(call: Call, first: Value, *others: Value) -> Value:
+    return sum(others, first)
+
+
+@builtin("RIGHT_SHIFT")
+def right_shift(call: Call, x: Value, count: Value) -> Value:
+    return stored(x) >> Clamp(0, 8 * x.dtype.itemsize - 1)(stored(count))
+
+
+@builtin("LEAKY_RELU")
+def leaky_relu(call: Call, x: Value) -> Value:
+    return _unary(LeakyRelu(call.options(tables.LeakyReluOptions).alpha), call, x)
+
+
+@builtin("GELU")
+def gelu(call: Call, x: Value) -> Value:
+    return _unary(Gelu(call.options(tables.GeluOptions).approximate), call, x)
+
+
+@builtin("SELECT_V2")
+def select_v2(call: Call, condition: Value, chosen: Value, other: Value) -> Value:
+    return where(condition, stored(chosen), stored(other))
+
+
+@builtin("SELECT")
+def select(call: Call, condition: Value, chosen: Value, other: Value) -> Value:
+    """A vector of conditions chooses along the first axis."""
+    if condition.rank == 1:
+        condition = reshape(condition, condition.shape + (1,) * (chosen.rank - 1))
+    return select_v2(call, condition, chosen, other)
+
+
+def _real(call: Call, x: Value) -> Value:
+    """The operand of a conversion, which may be quantized however wide it is."""
+    if not is_integer(x.dtype):
+        return x
+    x = reinterpreted(x, call.input(0).stated_quantization)
+    require(x.quantization, f"the {x.dtype} input has no scale")
+    return x
+
+
+@builtin("QUANTIZE")
+def quantize(call: Call, x: Value) -> Value:
+    quantization, bits = call.output().stated_quantization, call.output().bits
+    require(quantization, "the output has no scale")
+    assert quantization is not None
+    result = Convert()(_real(call, x), quantization=quantization)
+    if bits >= 8:
+        return result
+    least = -(1 << bits - 1) if quantization.dtype.kind == "i" else 0
+    return Clamp(least, least + (1 << bits) - 1)(stored(result))
+
+
+@builtin("DEQUANTIZE")
+def dequantize_(call: Call, x: Value) -> Value:
+    return cast(dequantize(_real(call, x)), call.dtype)
+
+
+@builtin("DENSIFY")
+def densify(call: Call, x: Value) -> Value:
+    """A sparse constant is already dense when it is read."""
+    return x
+
+
+@builtin("FAKE_QUANT")
+def fake_quant(call: Call, x: Value) -> Value:
+    options = call.options(tables.FakeQuantOptions)
+    require(2 <= options.num_bits <= 16, f"expected 2 to 16 bits, got {options.num_bits}")
+    require(options.min < options.max, "the range is empty")
+    first, last = int(options.narrow_range), (1 << options.num_bits) - 1
+    scale = (np.float32(options.max) - np.float32(options.min)) / (last - first)
+    # The range is nudged so that zero is one of its steps.
+    zero = min(max(math.floor(float(first - options.min / scale) + 0.5), first), last)
+    low, high = (first - zero) * scale, (last - zero) * scale
+    steps = (Clamp(float(low), float(high))(x) - low) * (1 / scale)
+    return unary("floor", steps + 0.5) * scale + low
+
+
+@builtin("CAST")
+def cast_(call: Call, x: Value) -> Value:
+    return cast(stored(x), call.dtype)
+
+
+@builtin("BITCAST")
+def bitcast(call: Call, x: Value) -> Value:
+    """To a narrower type it adds a last axis, and to a wider one it takes that axis away."""
+    old, new = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, call.dtype))
+    bits = Bitcast(old)(stored(x))
+    if old.itemsize > new.itemsize:
+        shifts = iota(old.itemsize // new.itemsize, old) * (8 * new.itemsize)
+        bits = cast(bits[..., None] >> shifts, new)
+    elif old.itemsize < new.itemsize:
+        count = new.itemsize // old.itemsize
+        require(x.shape[-1:] == (count,), f"the last axis must have {count} elements")
+        shifted = cast(bits, new) << iota(count, new) * (8 * old.itemsize)
+        bits = squeeze(reduce("add", shifted, [-1]), -1)
+    return Bitcast(call.dtype)(bits)

@@ -1,0 +1,211 @@
+"""Convolutions, matrix products, pooling, resizing and normalization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from ulna.errors import UnsupportedError
+from ulna.formats.tflite import options as tables
+from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.operators.common import (
+    activated,
+    bias_for,
+    sizes,
+    stored,
+    transposed,
+    weights_for,
+)
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT32
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
+from ulna.ops.movement import Pads, check_axis, reshape
+from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, LogSoftmax, Softmax
+from ulna.ops.pooling import Pool
+from ulna.ops.resize import Convention, Resize
+
+Steps = tuple[int, ...]
+
+
+def require_rank(rank: int, *operands: Value) -> None:
+    for operand in operands:
+        require(operand.rank == rank, f"expected {rank} axes, got {operand.type.stored}")
+
+
+def pads_for(
+    padding: str, size: Sequence[Dim], kernel: Sequence[Dim], strides: Steps, dilations: Steps
+) -> Pads:
+    if padding == "VALID":
+        return ((0, 0),) * len(size)
+    return same_pads(size, kernel, strides, dilations)
+
+
+def contracted(call: Call, op: Op, x: Value, weights: Value, bias: Value | None) -> Value:
+    weights = weights_for(x, weights)
+    quantization = call.output().stated_quantization if x.quantization else call.quantization
+    return op(x, weights, *bias_for(x, weights, bias), quantization=quantization)
+
+
+def _geometry(
+    options: tables.Conv2DOptions | tables.DepthwiseConv2DOptions | tables.Conv3DOptions,
+) -> tuple[Steps, Steps]:
+    strides = options.stride_h, options.stride_w
+    dilations = options.dilation_h_factor, options.dilation_w_factor
+    if isinstance(options, tables.Conv3DOptions):
+        return (options.stride_d, *strides), (options.dilation_d_factor, *dilations)
+    return strides, dilations
+
+
+def _convolved(
+    call: Call,
+    options: tables.Conv2DOptions | tables.DepthwiseConv2DOptions | tables.Conv3DOptions,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+) -> Value:
+    strides, dilations = _geometry(options)
+    require_rank(len(strides) + 2, x, weights)
+    require(weights.shape[-1], "the filter has no channels")
+    pads = pads_for(options.padding, x.shape[1:-1], weights.shape[1:-1], strides, dilations)
+    channels, depth = x.shape[-1], weights.shape[-1]
+    groups = int(channels // depth) if isinstance(channels, int) or depth == 1 else 1
+    op = Conv(strides, pads, dilations, groups)
+    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+
+
+@builtin("CONV_2D")
+def conv_2d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return _convolved(call, call.options(tables.Conv2DOptions), x, weights, bias)
+
+
+@builtin("DEPTHWISE_CONV_2D")
+def depthwise_conv_2d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    require(weights.shape[:1] == (1,), "the filter must be [1, height, width, channels]")
+    options = call.options(tables.DepthwiseConv2DOptions)
+    return _convolved(call, options, x, transposed(weights, (3, 1, 2, 0)), bias)
+
+
+@builtin("CONV_3D")
+def conv_3d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    options = call.options(tables.Conv3DOptions)
+    return _convolved(call, options, x, transposed(weights, (4, 0, 1, 2, 3)), bias)
+
+
+def _transposed_convolution(
+    padding: str, shape: Value, x: Value, weights: Value, strides: Steps, dilations: Steps
+) -> ConvTranspose:
+    """The operator that undoes the shape change of a convolution from `shape` to `x`."""
+    require_rank(len(strides) + 2, x, weights)
+    size, kernel = sizes(shape, x.rank)[1:-1], weights.shape[1:-1]
+    pads = []
+    for n, (before, _) in enumerate(pads_for(padding, size, kernel, strides, dilations)):
+        uncut = (x.shape[n + 1] - 1) * strides[n] + (kernel[n] - 1) * dilations[n] + 1
+        pads.append((before, uncut - before - size[n]))
+    return ConvTranspose(strides, tuple(pads), dilations)
+
+
+@builtin("TRANSPOSE_CONV")
+def transpose_conv(
+    call: Call, shape: Value, weights: Value, x: Value, bias: Value | None = None
+) -> Value:
+    options = call.options(tables.TransposeConvOptions)
+    strides = options.stride_h, options.stride_w
+    op = _transposed_convolution(options.padding, shape, x, weights, strides, (1, 1))
+    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+
+
+@builtin("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(
+    call: Call, shape: Value, weights: Value, x: Value, bias: Value | None = None
+) -> Value:
+    options = call.options(tables.Conv3DOptions)
+    weights = transposed(weights, (3, 0, 1, 2, 4))
+    op = _transposed_convolution(options.padding, shape, x, weights, *_geometry(options))
+    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+
+
+@builtin("FULLY_CONNECTED")
+def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    options = call.options(tables.FullyConnectedOptions)
+    require_rank(2, weights)
+    rows = x if options.keep_num_dims else reshape(x, (-1, weights.shape[1]))
+    result = contracted(call, FullyConnected(), rows, weights, bias)
+    return activated(result, options.fused_activation_function)
+
+
+@builtin("BATCH_MATMUL")
+def batch_matmul(call: Call, a: Value, b: Value) -> Value:
+    def adjoint(x: Value, wanted: bool) -> Value:
+        return transposed(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if wanted else x
+
+    options = call.options(tables.BatchMatMulOptions)
+    a, b = adjoint(a, options.adj_x), adjoint(b, options.adj_y)
+    if call.dtype == INT32:
+        return MatMul()(stored(a), stored(b))
+    return contracted(call, MatMul(), a, b, None)
+
+
+def _pool(function: str, call: Call, x: Value) -> Value:
+    options = call.options(tables.Pool2DOptions)
+    require_rank(4, x)
+    window = options.filter_height, options.filter_width
+    strides = options.stride_h, options.stride_w
+    pads = pads_for(options.padding, x.shape[1:3], window, strides, (1, 1))
+    result = Pool(function, window, strides, pads, (1, 1))(x, quantization=call.quantization)
+    return activated(result, options.fused_activation_function)
+
+
+builtin("AVERAGE_POOL_2D")(partial(_pool, "average"))
+builtin("MAX_POOL_2D")(partial(_pool, "max"))
+builtin("L2_POOL_2D")(partial(_pool, "l2"))
+
+
+def _convention(
+    options: tables.ResizeBilinearOptions | tables.ResizeNearestNeighborOptions, centred: Convention
+) -> Convention:
+    if not options.half_pixel_centers:
+        return "align_corners" if options.align_corners else "asymmetric"
+    if options.align_corners:
+        raise UnsupportedError("align_corners and half_pixel_centers exclude each other")
+    return centred
+
+
+@builtin("RESIZE_BILINEAR")
+def resize_bilinear(call: Call, x: Value, size: Value) -> Value:
+    convention = _convention(call.options(tables.ResizeBilinearOptions), "half_pixel")
+    return Resize((1, 2), sizes(size, 2), "linear", convention)(x, quantization=x.quantization)
+
+
+@builtin("RESIZE_NEAREST_NEIGHBOR")
+def resize_nearest_neighbor(call: Call, x: Value, size: Value) -> Value:
+    options = call.options(tables.ResizeNearestNeighborOptions)
+    op = partial(Resize, (1, 2), sizes(size, 2), "nearest")
+    convention = _convention(options, "tf_half_pixel_for_nn")
+    return op(convention, "round_prefer_ceil" if options.align_corners else "floor")(x)
+
+
+@builtin("SOFTMAX")
+def softmax(call: Call, x: Value) -> Value:
+    op = Softmax(check_axis(-1, x.rank), call.options(tables.SoftmaxOptions).beta)
+    return op(x, quantization=call.quantization)
+
+
+@builtin("LOG_SOFTMAX")
+def log_softmax(call: Call, x: Value) -> Value:
+    return LogSoftmax(check_axis(-1, x.rank))(x, quantization=call.quantization)
+
+
+@builtin("L2_NORMALIZATION")
+def l2_normalization(call: Call, x: Value) -> Value:
+    result = L2Normalize((check_axis(-1, x.rank),))(x, quantization=call.quantization)
+    return activated(result, call.options(tables.L2NormOptions).fused_activation_function)
+
+
+@builtin("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(call: Call, x: Value) -> Value:
+    options = call.options(tables.LocalResponseNormalizationOptions)
+    window = (check_axis(-1, x.rank),), options.radius, options.radius
+    op = LocalResponseNormalize(*window, options.bias, options.alpha, options.beta)
+    return op(x, quantization=call.quantization)

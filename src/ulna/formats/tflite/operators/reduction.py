@@ -1,0 +1,101 @@
+"""Reductions, running totals and sorting."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ulna.errors import UnsupportedError
+from ulna.formats.tflite import options as tables
+from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.operators.common import axis_in, integers, sizes, stored
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from ulna.ops.elementwise import binary, cast
+from ulna.ops.movement import Windows, check_axis, narrow, pad, replaced, reshape, squeeze
+from ulna.ops.rearrange import Reverse
+from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce, TopK, reduce, sorted_axes
+
+_REDUCTIONS = {
+    "MEAN": "mean",
+    "SUM": "add",
+    "REDUCE_PROD": "mul",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_ANY": "max",
+    "REDUCE_ALL": "min",
+}
+_WINDOW_REDUCTIONS = {
+    "ADD": "add",
+    "MUL": "mul",
+    "MINIMUM": "min",
+    "MAXIMUM": "max",
+    "ALL": "min",
+    "ANY": "max",
+}
+
+
+def _reduce(function: str, call: Call, x: Value, axes: Value) -> Value:
+    chosen = sorted_axes(integers(axes, "the axes") if x.rank else (), x.rank)
+    if function != "mean":
+        result = Reduce(function, chosen)(x, quantization=call.quantization)
+    elif x.type.real.dtype.kind in "iu":
+        result = cast(Mean(chosen)(cast(x, INT64)), x.dtype)
+    else:
+        result = Mean(chosen)(x, quantization=call.quantization)
+    return result if call.options(tables.ReducerOptions).keep_dims else squeeze(result, *chosen)
+
+
+for _name, _function in _REDUCTIONS.items():
+    builtin(_name)(partial(_reduce, _function))
+
+
+def _arg_extreme(function: str, call: Call, x: Value, axis: Value) -> Value:
+    along = axis_in(axis, x.rank)
+    return squeeze(ArgExtreme(function, along, call.dtype)(x), along)
+
+
+builtin("ARG_MAX")(partial(_arg_extreme, "max"))
+builtin("ARG_MIN")(partial(_arg_extreme, "min"))
+
+
+@builtin("TOPK_V2")
+def topk_v2(call: Call, x: Value, count: Value) -> tuple[Value, Value]:
+    values, positions = TopK(sizes(count, 1)[0], check_axis(-1, x.rank)).apply([x]).outputs
+    return values, cast(positions, call.output(1).dtype)
+
+
+@builtin("CUMSUM")
+def cumsum(call: Call, x: Value, axis: Value) -> Value:
+    options, along = call.options(tables.CumsumOptions), axis_in(axis, x.rank)
+    terms = Reverse((along,))(x) if options.reverse else x
+    if options.exclusive:
+        shifted = pad(terms, replaced([(0, 0)] * x.rank, along, (1, 0)))
+        terms = narrow(shifted, along, 0, x.shape[along])
+    totals = Cumulative("add", along)(terms, quantization=call.quantization)
+    return Reverse((along,))(totals) if options.reverse else totals
+
+
+@builtin("REDUCE_WINDOW")
+def reduce_window(
+    call: Call, x: Value, initial: Value, window: Value, strides: Value, dilations: Value
+) -> Value:
+    name = call.options(tables.ReduceWindowOptions).reduce_function
+    if name not in _WINDOW_REDUCTIONS:
+        raise UnsupportedError("the function to reduce with is not named")
+    geometry = [integers(tensor, "the window") for tensor in (window, strides, dilations)]
+    require({len(entries) for entries in geometry} == {x.rank}, "each axis needs a window")
+    windows, function = stored(x), _WINDOW_REDUCTIONS[name]
+    for axis, parameters in enumerate(zip(*geometry, strict=True)):
+        windows = Windows(2 * axis, *parameters)(windows)
+    result = reduce(function, windows, range(1, windows.rank, 2), keep=False)
+    return binary(function, result, reshape(stored(initial), ()))
+
+
+@builtin("BUCKETIZE")
+def bucketize(call: Call, x: Value) -> Value:
+    boundaries = call.options(tables.BucketizeOptions).boundaries
+    require((boundaries[:-1] <= boundaries[1:]).all(), "the boundaries must be sorted")
+    numbers = cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+    passed = ~(numbers < boundaries.reshape(-1, *[1] * x.rank))
+    return reduce("add", cast(passed, INT32), [0], keep=False)

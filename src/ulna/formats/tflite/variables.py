@@ -1,0 +1,49 @@
+"""Tensors that operators change in place, turned into values that flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulna.ir.dims import static
+from ulna.ir.graph import State
+from ulna.ir.nodes import Value
+from ulna.ir.types import Array, TensorType
+
+
+def zeros(type: TensorType) -> Array:
+    """The stored form of a tensor of real zeros."""
+    zero = type.quantization.arrays(type.rank)[1] if type.quantization else np.zeros(())
+    return np.broadcast_to(zero.astype(type.dtype), static(type.shape))
+
+
+class Variables:
+    """The variables that a graph has touched: each as it was on entry, and as it is now.
+
+    Those of a control-flow body have an `outer` scope, and become its extra arguments and results.
+    """
+
+    def __init__(self, outer: Variables | None = None) -> None:
+        self.outer = outer
+        self.on_entry: dict[str, Value] = {}
+        self.now: dict[str, Value] = {}
+        self.initial: dict[str, Array] = {}
+
+    def get(self, name: str, create: Callable[[], tuple[TensorType, Array]] | None = None) -> Value:
+        """A variable's value. `create` gives the type and first contents of one that is new."""
+        if name not in self.now:
+            if self.outer is not None:
+                type = self.outer.get(name, create).type
+            else:
+                assert create is not None
+                type, self.initial[name] = create()
+            self.on_entry[name] = self.now[name] = Value(type)
+        return self.now[name]
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return tuple(
+            State(name, value, self.now[name], self.initial[name])
+            for name, value in self.on_entry.items()
+        )
