@@ -1,0 +1,101 @@
+"""Selections whose sizes come from data. Each defines a fresh symbol, and so cuts the graph."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.ir.conditions import require
+from ulna.ir.dims import product
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import BOOL, INT32, INT64
+from ulna.ops.elementwise import as_value, cast, equal, where
+from ulna.ops.host import define_sizes
+from ulna.ops.indexing import ArgSort, Scatter, take
+from ulna.ops.known import known
+from ulna.ops.movement import check_axis, concat, full, iota, move_axis, narrow, pad, reshape
+from ulna.ops.rearrange import stack
+from ulna.ops.recurrent import scan
+from ulna.ops.reduction import Cumulative, reduce
+
+
+def flat_nonzero(x: Value) -> Value:
+    """The int64 positions, in the flattened `x`, of the elements that are not zero."""
+    size = x.type.size
+    chosen = cast(reshape(x, [size]), BOOL)
+    if (mask := known(chosen)) is not None and mask.dtype == BOOL:
+        return constant(np.flatnonzero(mask), INT64)
+    ones = cast(chosen, INT32)
+    # Slot 0 takes all that are not chosen.
+    slots = where(chosen, Cumulative("add", 0)(ones), 0)
+    packed = Scatter()(full([size + 1], 0, INT64), iota(size), slots)
+    (count,) = define_sizes(reduce("add", ones))
+    return narrow(packed, 0, 1, count)
+
+
+def nonzero(x: Value, axis: int = 0) -> Value:
+    """The int64 coordinates of what is not zero: `[rank, count]`, or for `axis` 1 the transpose."""
+    places = flat_nonzero(x)
+    if not x.rank:
+        return move_axis(full((0, *places.shape), 0, INT64), 0, axis)
+    coordinates = []
+    for size in x.shape[:0:-1]:
+        coordinates.append(places % size)
+        places //= size
+    return stack([places, *coordinates[::-1]], axis)
+
+
+def compress(x: Value, condition: Value, axis: int | None = None) -> Value:
+    """The slices of `axis`, or the elements, at which the vector `condition` holds."""
+    require(condition.rank == 1, "the condition must be a vector")
+    source = reshape(x, [x.type.size]) if axis is None else x
+    return take(source, flat_nonzero(condition), axis or 0)
+
+
+class Unique(NamedTuple):
+    """`values[inverse]` is the input. The last three are int64 vectors."""
+
+    values: Value
+    first_places: Value
+    inverse: Value
+    counts: Value
+
+
+def unique(x: Value, axis: int | None = None, ascending: bool = False) -> Unique:
+    """The distinct slices of `axis`, or elements: in ascending order, or as they first occur."""
+    if axis is None:
+        x, axis = reshape(x, [x.type.size]), 0
+    leading = move_axis(x, check_axis(axis, x.rank), 0)
+    size = leading.shape[0]
+    rows = reshape(leading, (size, product(leading.shape[1:])))
+    order = _row_order(rows)
+    ordered = take(rows, order, 0)
+    before = narrow(pad(ordered, [(1, 0), (0, 0)]), 0, 0, size)
+    is_new = reduce("max", ~equal(ordered, before), [1], keep=False) | equal(iota(size), 0)
+    starts = flat_nonzero(is_new)
+    (count,) = starts.shape
+    counts = narrow(concat([starts, as_value(size, INT64)[None]], 0), 0, 1, count) - starts
+    first_places = take(order, starts, 0)
+    inverse = _placed(Cumulative("add", 0)(cast(is_new, INT64)) - 1, order)
+    if not ascending:
+        by_place = ArgSort(count)(first_places)
+        first_places, counts = (take(vector, by_place, 0) for vector in (first_places, counts))
+        inverse = take(_placed(iota(count), by_place), inverse, 0)
+    return Unique(take(x, first_places, axis), first_places, inverse, counts)
+
+
+def _placed(values: Value, permutation: Value) -> Value:
+    return Scatter()(values, values, permutation)
+
+
+def _row_order(rows: Value) -> Value:
+    """Rows in dictionary order: a stable sort by each column, from the last."""
+    size, width = rows.shape
+    if width == 1:
+        return ArgSort(size)(rows[:, 0])
+
+    def by_column(order: Value, column: Value) -> list[Value]:
+        return [take(order, ArgSort(size)(take(column, order, 0)), 0)]
+
+    return scan(by_column, [iota(size)], [move_axis(rows, 1, 0)[::-1]])[0]
