@@ -1,7 +1,43 @@
 """Ulna: a neural-network inference engine that compiles models to vector code at load time."""
 
-from ulna.api import compile, load, read
-from ulna.errors import UlnaError
-from ulna.runtime.model import Model
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Model", "UlnaError", "compile", "load", "read"]
+from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ulna.api import compile as compile
+    from ulna.api import load as load
+    from ulna.api import read as read
+    from ulna.backends.registry import available_backends as available_backends
+    from ulna.backends.registry import register_backend as register_backend
+    from ulna.ir.graph import Graph as Graph
+    from ulna.ir.types import Quantization as Quantization
+    from ulna.memory.external import map_memory as map_memory
+    from ulna.runtime.model import Model as Model
+
+# Each name's module, which is imported when the name is first used.
+_HOMES = {
+    "Graph": "ulna.ir.graph",
+    "Model": "ulna.runtime.model",
+    "Quantization": "ulna.ir.types",
+    "available_backends": "ulna.backends.registry",
+    "compile": "ulna.api",
+    "load": "ulna.api",
+    "map_memory": "ulna.memory.external",
+    "read": "ulna.api",
+    "register_backend": "ulna.backends.registry",
+}
+__all__ = ["InputError", "ModelError", "UlnaError", "UnsupportedError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ulna' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

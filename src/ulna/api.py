@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ulna import formats
-from ulna.backends.reference import ReferenceBackend
-from ulna.ir.graph import Graph
-from ulna.options import Options
+from ulna.errors import InputError
+from ulna.runtime.engine import Engine
 from ulna.runtime.model import Model
+from ulna.runtime.settings import Settings
+from ulna.runtime.sources import GraphSource, Location, open_source
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
 
 
-def read(source: str | Path | bytes) -> Graph:
-    if isinstance(source, bytes):
-        return formats.read(source)
-    return formats.read(Path(source).read_bytes(), Path(source))
+def read(source: Location) -> Graph:
+    """The layers of a model, as its file has them. `source` is a path, `hf://...`, or bytes."""
+    return open_source(source).read()
 
 
-def compile(graph: Graph, backends: Sequence[str] = ("reference",), **options: Any) -> Model:
-    return Model(graph, ReferenceBackend(Options(**options)))
+def compile(graph: Graph, **options: Any) -> Model:
+    """A model that runs `graph`. The options are those of `load`."""
+    from ulna.ir.graph import Graph
+
+    if not isinstance(graph, Graph):
+        raise InputError(f"expected a graph, as ulna.read gives, but got a {type(graph).__name__}")
+    return Model(Engine(GraphSource(graph), Settings.parse(options)))
 
 
-def load(source: str | Path | bytes, **options: Any) -> Model:
-    return compile(read(source), **options)
+def load(source: Location, **options: Any) -> Model:
+    """Read a model and compile it, or find it compiled in the cache.
+
+    Options:
+        backends: names in order of preference; ("cpu", "reference") by default.
+        threads: the most that one run may use; by default, the cores that this process may.
+        rounding: "nearest", or "reference" for the bits of LiteRT's reference kernels.
+        precision: "float32", "bfloat16" or "float16".
+        isa: the instruction set; by default, the best of this CPU.
+        input_shapes: shapes by name, to fix dynamic inputs.
+        outputs: the names of any tensors, to have in place of the model's outputs.
+        backend_options: a dict of options for each backend's name.
+        cache_dir: where compiled code is kept, or False for nowhere.
+        dump_dir: where to write the graph after each pass, and the generated code.
+        allocator: an object with `allocate` and `free`, which gives the working memory.
+    """
+    settings = Settings.parse(options)
+    return Model(Engine(open_source(source), settings))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+
+from ulna.memory.handles import HOST, TensorHandleFactory
 
 if TYPE_CHECKING:
     from ulna.errors import UlnaError
@@ -41,7 +43,8 @@ class Workload(ABC):
         """Fill `results`, which overlap nothing else.
 
         All arrays are aligned to their dtype, contiguous and of the graph's types. `sizes` gives
-        each of the graph's symbols a value under which its conditions hold.
+        each of the graph's symbols a value under which its conditions hold. A backend with a
+        `handle_factory` of its own is given its handles' `tensor`s in place of arrays.
         """
 
     def arena_bytes(self, sizes: Sizes) -> int:
@@ -73,11 +76,33 @@ class Workload(ABC):
         """Free what the workload holds. It is not run again."""
 
 
+class Capabilities(NamedTuple):
+    """What a backend can do, beyond the nodes that it takes."""
+
+    # It compiles graphs with symbolic sizes. If not, it is given a graph for each size.
+    dynamic_shapes: bool = True
+    # Its workloads are worth keeping on disk.
+    cacheable: bool = True
+
+
 class Backend(ABC):
+    """One is made for each model. That must be quick, since a load from the cache does it too."""
+
     name: ClassVar[str]
+    capabilities: ClassVar[Capabilities] = Capabilities()
+    # What `backend_options={name: {...}}` may set, with the defaults.
+    default_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    def option(self, name: str) -> Any:
+        """The value of one of `default_options`."""
+        return self.options.backend_options.get(self.name, {}).get(name, self.default_options[name])
+
+    def handle_factory(self) -> TensorHandleFactory:
+        """The kind of memory that this backend's workloads read and write."""
+        return HOST
 
     @property
     def fingerprint(self) -> str:
@@ -94,4 +119,8 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph) -> Workload:
-        """A workload for a graph of nodes that were not declined."""
+        """A workload for a graph of nodes that were not declined.
+
+        The graph has no states and no host operators. A result may also be an argument, a constant
+        or another result. If this raises, the next backend is offered the graph.
+        """

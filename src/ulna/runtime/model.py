@@ -2,23 +2,290 @@
 
 from __future__ import annotations
 
-import numpy as np
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from ulna.backends.interface import Backend
-from ulna.ir.dims import static
-from ulna.ir.graph import Graph
-from ulna.ir.types import Array
-from ulna.passes.pipeline import optimize
+import numpy as np
+from numpy import empty, ndarray
+
+from ulna.backends.interface import Sizes
+from ulna.errors import InputError
+from ulna.ir.nodes import Layer
+from ulna.ir.types import Array, DType, Quantization
+from ulna.memory.external import PLAIN
+from ulna.memory.handles import Edge
+from ulna.runtime.arguments import Destinations, as_input, in_order, sizes_of
+from ulna.runtime.context import Context
+from ulna.runtime.engine import Engine, PlacedGraph, Placement
+from ulna.runtime.executable import Executable
+from ulna.runtime.locks import new_lock
+from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
+from ulna.runtime.settings import Settings
+from ulna.runtime.signature import TensorInfo
+from ulna.runtime.sizes import bind_symbols
+from ulna.runtime.sources import Source
+
+
+class LayerOutput(NamedTuple):
+    """What `Model.debug` reports. `data` is as it is stored: quantized numbers are not decoded."""
+
+    layer: Layer
+    slot: int
+    name: str
+    data: Array
+    quantization: Quantization | None
+
+
+class _Shortcut(NamedTuple):
+    """All that a run needs at the sizes of the one before it."""
+
+    inputs: Sequence[tuple[int, tuple[int, ...], DType]]
+    outputs: Sequence[tuple[str, tuple[int, ...], DType]]
+    names: Sequence[str]
+    call: Callable[[tuple[Array, ...], Context], None]
+    context: Context
 
 
 class Model:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self._graph = optimize(graph, backend.options, lambda n: backend.declines(n) is None)
-        self._workload = backend.compile(self._graph)
-        self._state = [state.initial for state in graph.states]
+    """Made by `ulna.load` or `ulna.compile`. Any number of threads may run it."""
 
-    def run(self, *arrays: Array) -> dict[str, Array]:
-        results = [np.empty(static(value.shape), value.dtype) for value in self._graph.results]
-        self._workload.run([*(np.array(x, order="C") for x in arrays), *self._state], results, {})
-        self._state = results[len(self._graph.outputs) :]
-        return dict(zip(self._graph.outputs, results, strict=False))
+    def __init__(self, engine: Engine) -> None:
+        self._open: Engine | None = engine
+        self._shortcut: _Shortcut | None = None
+        self._turn = new_lock()
+        # A run reads one set of state and writes the other, and then they change places.
+        self._state: tuple[Array, ...] = ()
+        self._spare: tuple[Array, ...] = ()
+        self.reset()
+
+    @property
+    def _engine(self) -> Engine:
+        if (engine := self._open) is None:
+            raise InputError("the model is closed")
+        return engine
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(*item) for item in self._engine.signature.inputs.items()]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(*item) for item in self._engine.signature.outputs.items()]
+
+    @property
+    def default_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The shapes that the file suggests for dynamic inputs."""
+        return self._engine.signature.default_shapes
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._engine.signature.metadata
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._engine.signature.layers
+
+    @property
+    def placement(self) -> list[Placement]:
+        """For each of `layers`, its backend, and why a preferred backend declined it."""
+        return self._engine.placement()
+
+    def run(self, *inputs: Any, out: Any = None) -> dict[str, Array]:
+        """The outputs by name, for arrays in input order or one dict by name.
+
+        `out` is memory to write them to: a dict by name, a list in order, or the only one.
+        """
+        # Tiny models run in microseconds, so the usual case is written out here, with no calls.
+        shortcut = self._shortcut
+        if shortcut is None or out is not None:
+            return self._run_checked(inputs, out)
+        expected, layouts, names, call, context = shortcut
+        arrays = inputs
+        if inputs and type(inputs[0]) is dict and len(inputs) == 1 and len(inputs[0]) == len(names):
+            arrays = tuple(map(inputs[0].get, names))
+        if len(arrays) != len(expected):
+            return self._run_checked(inputs, out)
+        for position, shape, dtype in expected:
+            array = arrays[position]
+            if (
+                type(array) is not ndarray
+                or array.shape != shape
+                or (array.dtype is not dtype and array.dtype != dtype)
+                or array.flags.num & PLAIN != PLAIN
+            ):
+                return self._run_checked(inputs, out)
+        outputs = {}
+        for name, shape, dtype in layouts:
+            outputs[name] = empty(shape, dtype)
+        if not self._state:
+            call((*arrays, *outputs.values()), context)
+            return outputs
+        with self._turn:
+            state, spare = self._state, self._spare
+            call((*arrays, *state, *outputs.values(), *spare), context)
+            self._state, self._spare = spare, state
+        return outputs
+
+    def _run_checked(self, inputs: Sequence[Any], out: Any) -> dict[str, Array]:
+        engine = self._engine
+        arrays, sizes = self._arguments(inputs)
+        names = engine.signature.outputs
+        if out is None:
+            results = self._advance(engine.code, arrays, sizes, allocate_fresh)
+        else:
+            destinations = Destinations(out, names, arrays, engine.context.counts)
+            results = self._advance(engine.code, arrays, sizes, destinations)
+            destinations.deliver(results)
+        self._take_shortcut(engine.code.settled(sizes))
+        return dict(zip(names, results, strict=True))
+
+    def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
+        engine = self._engine
+        types = engine.signature.inputs
+        arrays = [
+            as_input(name, given, type, engine.context.counts)
+            for (name, type), given in zip(types.items(), in_order(inputs, types), strict=True)
+        ]
+        sizes = sizes_of(types, arrays)
+        for state in engine.signature.states:
+            bind_symbols(state.type.shape, state.initial.shape, sizes)
+        return arrays, sizes
+
+    def _advance(
+        self, code: Executable, inputs: Sequence[Array], sizes: Sizes, allocate: Allocate
+    ) -> list[Array]:
+        """Run, keep the new state, and give the other results."""
+        if not self._state:
+            return code.run(inputs, sizes, allocate)
+        with self._turn:
+            results = code.run([*inputs, *self._state], sizes, allocate)
+            count = len(results) - len(self._state)
+            self._state = tuple(results[count:])
+        return results[:count]
+
+    def _take_shortcut(self, runner: Runner | None) -> None:
+        if runner is None or (engine := self._open) is None:
+            return
+        signature = engine.signature
+        self._shortcut = _Shortcut(
+            [(n, *runner.arguments[n]) for n in range(len(signature.inputs))],
+            [(name, *runner.results[n]) for n, name in enumerate(signature.outputs)],
+            list(signature.inputs),
+            runner.call,
+            engine.context,
+        )
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of what the model keeps between runs."""
+        with self._turn:
+            pairs = zip(self._engine.signature.states, self._state, strict=True)
+            return {info.name: array.copy() for info, array in pairs}
+
+    def reset(self) -> None:
+        """Put the state back as it was when the model was loaded."""
+        self._set_state([state.initial for state in self._engine.signature.states])
+
+    def _set_state(self, arrays: Sequence[Array]) -> None:
+        states = zip(self._engine.signature.states, arrays, strict=True)
+        with self._turn:
+            self._state = tuple(np.array(x, info.type.dtype, order="C") for info, x in states)
+            self._spare = tuple(map(np.empty_like, self._state))
+
+    def clone(self) -> Model:
+        """Another instance that shares the code and the weights, with a fresh state of its own."""
+        return Model(self._engine)
+
+    def debug(self, callback: Callable[[LayerOutput], object], *inputs: Any) -> dict[str, Array]:
+        """As `run`, but call `callback` with each output of each layer of the file, in order."""
+        code, tensors = self._engine.exposed
+        results = self._advance(code, *self._arguments(inputs), allocate_fresh)
+        for (layer, slot, type), data in zip(tensors, results, strict=False):
+            callback(LayerOutput(layer, slot, layer.outputs[slot], data, type.quantization))
+        return dict(zip(self._engine.signature.outputs, results[len(tensors) :], strict=True))
+
+    def profile(self, *inputs: Any, repeats: int = 5) -> list[KernelProfile]:
+        """Each kernel in order, with its median time over `repeats` runs. The state is kept."""
+        if repeats < 1:
+            raise InputError(f"repeats: expected a whole number from 1 up, but got {repeats}")
+        arrays, sizes = self._arguments(inputs)
+        runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
+        with self._turn:
+            for kernels in runs:
+                self._engine.code.run([*arrays, *self._state], sizes, profile=kernels)
+        # The first run only warms up.
+        return [
+            times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
+            for times in zip(*runs[1:], strict=False)
+        ]
+
+    def optimized_graph(self) -> PlacedGraph:
+        """The graph as the backends got it, and each node's backend."""
+        return self._engine.placed_graph()
+
+    @property
+    def memory(self) -> MemoryUse:
+        """What one run needs, at the sizes of the latest."""
+        uses = [runner.memory_use() for runner in self._engine.code.runners()]
+        return MemoryUse(
+            max((use.arena for use in uses), default=0),
+            max((use.live for use in uses), default=0),
+            sum(use.constants for use in uses),
+        )
+
+    @property
+    def edges(self) -> list[Edge]:
+        """How each tensor enters or leaves a workload: directly, by an import, or by a copy."""
+        factories = self._engine.context.factories
+        return [edge for runner in self._engine.code.runners() for edge in runner.edges(factories)]
+
+    @property
+    def copies(self) -> int:
+        """How many tensors this model and its clones have copied to get them to where they run."""
+        return self._engine.context.counts["copies"]
+
+    @property
+    def compilations(self) -> int:
+        """How many times this model and its clones have compiled, not counting the cache."""
+        return self._engine.context.counts["compilations"]
+
+    def release_memory(self) -> None:
+        """Free the working memory. The state stays, and the next run acquires memory again."""
+        self._engine.context.memory.release()
+
+    def acquire_memory(self) -> None:
+        """Allocate the working memory now, so that the next run need not."""
+        manager = self._engine.context.memory
+        arena = manager.take(self.memory.arena)
+        arena.memory.fill(0)
+        manager.idle.append(arena)
+
+    def close(self) -> None:
+        """Let go of the code, threads and memory, which are freed once no clone or run has them."""
+        self._open = self._shortcut = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model and its state; the code is compiled where it is loaded."""
+        engine = self._engine
+        settings = dataclasses.replace(engine.context.settings, allocator=None)
+        with self._turn:
+            return _restore, (engine.source, settings, [array.copy() for array in self._state])
+
+    def __repr__(self) -> str:
+        if self._open is None:
+            return "<closed Model>"
+        signature = self._open.signature
+        return f"<Model: {list(signature.inputs)} -> {list(signature.outputs)}>"
+
+
+def _restore(source: Source, settings: Settings, state: Sequence[Array]) -> Model:
+    model = Model(Engine(source, settings))
+    model._set_state(state)
+    return model

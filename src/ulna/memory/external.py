@@ -1,0 +1,76 @@
+"""The caller's memory, seen as NumPy arrays without a copy."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ulna.errors import InputError
+from ulna.ir.types import Array, as_dtype
+
+# NumPy's flags for C-contiguous and for aligned.
+PLAIN = 0x001 | 0x100
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a workload can use `array` as it lies."""
+    return array.flags.num & PLAIN == PLAIN and array.dtype.isnative
+
+
+def as_plain(elements: ArrayLike) -> Array:
+    array = np.asarray(elements)
+    return array if is_plain(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def map_memory(memory: Any, shape: Sequence[int], dtype: DTypeLike, offset: int = 0) -> Array:
+    """An array over `memory`, `offset` bytes in.
+
+    `memory` has the buffer protocol, or is a `SharedMemory` or a file descriptor that can be
+    mapped, such as a dma-buf or a memfd.
+    """
+    element, count = as_dtype(dtype), math.prod(shape)
+    end = offset + count * element.itemsize
+    try:
+        buffer = _map_descriptor(memory, end) if isinstance(memory, int) else _buffer_of(memory)
+        return np.frombuffer(buffer, element, count, offset).reshape(shape)
+    except (BufferError, OSError, TypeError, ValueError) as error:
+        raise InputError(
+            f"expected memory of at least {end} bytes for {element}{list(shape)}, "
+            f"but the {type(memory).__name__} cannot be used: {error}"
+        ) from None
+
+
+def raw_size(memory: Any) -> int | None:
+    """The size of `memory` if it is bare bytes, with no type or shape of its own."""
+    buffer = _buffer_of(memory)
+    if isinstance(buffer, memoryview):
+        return buffer.nbytes if (buffer.format, buffer.strides) == ("B", (1,)) else None
+    return len(buffer) if isinstance(buffer, bytes | bytearray | mmap.mmap) else None
+
+
+def view_of(memory: Any) -> Array:
+    """An array over anything that tells its own type and shape."""
+    try:
+        if hasattr(memory, "__dlpack__") and not isinstance(memory, np.ndarray):
+            return np.from_dlpack(memory)
+        return np.asarray(memory)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"expected an array, but got a {type(memory).__name__}: {error}") from None
+
+
+def _buffer_of(memory: Any) -> Any:
+    # A `SharedMemory` is no buffer itself, but has one.
+    return getattr(memory, "buf", memory)
+
+
+def _map_descriptor(descriptor: int, size: int) -> mmap.mmap:
+    import fcntl
+
+    read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ if read_only else mmap.ACCESS_WRITE)

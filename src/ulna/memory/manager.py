@@ -1,0 +1,77 @@
+"""The working memory of a model: one arena for each run that is under way at once."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Protocol
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.types import UINT8, Array
+from ulna.memory.external import map_memory
+from ulna.memory.plan import ALIGNMENT
+
+
+class Allocator(Protocol):
+    """Where a caller wants working memory to come from."""
+
+    def allocate(self, size: int, alignment: int) -> Any:
+        """A writable buffer of at least `size` bytes, at a multiple of `alignment`."""
+
+    def free(self, buffer: Any) -> None:
+        """Take back a buffer that `allocate` gave."""
+
+
+class Arena:
+    """Working memory, and the calls that are bound to it, by whoever bound them."""
+
+    __slots__ = ("calls", "memory")
+
+    def __init__(self, memory: Array) -> None:
+        self.memory = memory
+        self.calls: dict[object, Any] = {}
+
+
+class MemoryManager:
+    """A run pops an arena from `idle` and appends it again, which needs no lock."""
+
+    def __init__(self, allocator: Allocator | None = None) -> None:
+        self.idle: list[Arena] = []
+        self._allocator = allocator
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(arena.memory.size for arena in self.idle.copy())
+
+    def take(self, size: int) -> Arena:
+        """The arena that was used last, or a new one in its place if that is too small."""
+        try:
+            if self.idle[-1].memory.size < size:
+                self.idle.pop()
+            elif (arena := self.idle.pop()).memory.size >= size:
+                return arena
+        except IndexError:
+            pass
+        return Arena(self._allocate(size))
+
+    def unbind(self) -> None:
+        """Forget the bound calls, which keep their code alive."""
+        for arena in self.idle.copy():
+            arena.calls = {}
+
+    def release(self) -> None:
+        """Free the arenas that no run is using."""
+        self.idle.clear()
+
+    def _allocate(self, size: int) -> Array:
+        if self._allocator is None or not size:
+            room = np.empty(size + ALIGNMENT, UINT8)
+            return room[-room.ctypes.data % ALIGNMENT :][:size]
+        buffer = self._allocator.allocate(size, ALIGNMENT)
+        memory = map_memory(buffer, (size,), UINT8)
+        # Every view of an array refers to its first, so `free` waits for the last of them.
+        weakref.finalize(memory.base, self._allocator.free, buffer).atexit = False
+        if memory.ctypes.data % ALIGNMENT or not memory.flags.writeable:
+            raise InputError(f"the allocator must give writable memory aligned to {ALIGNMENT}")
+        return memory

@@ -1,0 +1,125 @@
+"""From what a caller passes to `run`, to arrays that compiled code can trust."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.dims import Shape, Symbol, is_static, product, static, substitute
+from ulna.ir.types import Array, DType, TensorType, is_integer
+from ulna.memory.external import as_plain, is_plain, map_memory, raw_size, view_of
+from ulna.runtime.context import Counts
+from ulna.runtime.sizes import bind_symbols
+
+
+def in_order(given: Sequence[Any], names: Collection[str]) -> Sequence[Any]:
+    """The inputs, which were given in order or as one dict by name."""
+    if len(given) == 1 and isinstance(by_name := given[0], Mapping):
+        if len(by_name) != len(names) or not all(name in by_name for name in names):
+            raise InputError(f"expected the inputs {list(names)}, but got {list(by_name)}")
+        return [by_name[name] for name in names]
+    if len(given) != len(names):
+        raise InputError(f"expected {len(names)} inputs, {list(names)}, but got {len(given)}")
+    return given
+
+
+def as_input(name: str, given: Any, type: TensorType, counts: Counts) -> Array:
+    """A plain array of the right dtype: the caller's own memory, if that can be used as it is."""
+    if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
+        return _from_numbers(name, view_of(given), type)
+    array = _view(given, type.shape, type.dtype, f"the input {name!r}")
+    if array.dtype != type.dtype and array.dtype.newbyteorder() != type.dtype:
+        raise _mismatch(name, type, array)
+    if is_plain(array):
+        return array
+    counts.add("copies")
+    return as_plain(array)
+
+
+def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[Symbol, int]:
+    """The value of each symbol, or an error if the shapes do not fit `types`."""
+    sizes: dict[Symbol, int] = {}
+    for type, array in zip(types.values(), arrays, strict=True):
+        bind_symbols(type.shape, array.shape, sizes)
+    for (name, type), array in zip(types.items(), arrays, strict=True):
+        shape = tuple([substitute(dim, sizes) for dim in type.shape])
+        if shape != array.shape:
+            # What other inputs have made of the symbols is part of what was expected.
+            shared = len(types) > 1 and len(shape) == array.ndim and shape != type.shape
+            raise _mismatch(name, type, array, f", here {list(shape)}" if shared else "")
+    return sizes
+
+
+class Destinations:
+    """Allocates results, in the caller's `out` where code can write there directly."""
+
+    def __init__(
+        self, out: Any, names: Collection[str], inputs: Sequence[Array], counts: Counts
+    ) -> None:
+        if not isinstance(out, Mapping):
+            listed = out if isinstance(out, list | tuple) else [out]
+            if len(listed) != len(names):
+                raise InputError(f"out: expected {len(names)} arrays, but got {len(listed)}")
+            out = dict(zip(names, listed, strict=True))
+        if unknown := [name for name in out if name not in names]:
+            raise InputError(f"out: expected names from {list(names)}, but got {unknown}")
+        self._given, self._names, self._counts = out, list(names), counts
+        self._inputs = inputs
+        self._targets: dict[int, Array] = {}
+
+    def __call__(self, position: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        name = self._names[position] if position < len(self._names) else None
+        if (given := self._given.get(name)) is None:
+            return np.empty(shape, dtype)
+        target = _view(given, shape, dtype, f"out[{name!r}]")
+        if (target.shape, target.dtype) != (shape, dtype):
+            got = f"{target.dtype}{list(target.shape)}"
+            raise InputError(f"out[{name!r}] must be {dtype}{list(shape)}, but got {got}")
+        is_copy = target is not given and target.flags.owndata and not hasattr(given, "__array__")
+        if is_copy or not target.flags.writeable:
+            raise InputError(f"out[{name!r}] must be memory that can be written to")
+        if any(np.shares_memory(target, other) for other in self._targets.values()):
+            raise InputError(f"out[{name!r}] overlaps another output")
+        self._targets[position] = target
+        if is_plain(target) and not any(np.may_share_memory(target, x) for x in self._inputs):
+            return target
+        return np.empty(shape, dtype)
+
+    def deliver(self, results: list[Array]) -> None:
+        """Copy the results that could not be written in place, and put `out` in their stead."""
+        for position, target in self._targets.items():
+            if results[position] is not target:
+                target[...] = results[position]
+                results[position] = target
+                self._counts.add("copies")
+
+
+def _view(given: Any, shape: Shape, dtype: DType, role: str) -> Array:
+    if type(given) is np.ndarray:
+        return given
+    if (size := raw_size(given)) is None:
+        return view_of(given)
+    if not is_static(shape):
+        raise InputError(f"{role} is dynamic, so bare bytes need a shape: use ulna.map_memory")
+    if size != (needed := product(shape) * dtype.itemsize):
+        raise InputError(f"{role} takes {needed} bytes, as {dtype}{list(shape)}, but got {size}")
+    return map_memory(given, static(shape), dtype)
+
+
+def _from_numbers(name: str, numbers: Array, type: TensorType) -> Array:
+    """Python's numbers have no width of their own, so they take the input's if they fit it."""
+    if numbers.dtype.kind in ("biufc" if type.dtype.kind == "c" else "biuf"):
+        with np.errstate(all="ignore"):
+            array = numbers.astype(type.dtype)
+        is_exact = is_integer(type.dtype) or type.dtype.kind == "b"
+        if not is_exact or np.array_equal(array, numbers):
+            return array
+    raise _mismatch(name, type, numbers)
+
+
+def _mismatch(name: str, type: TensorType, array: Array, detail: str = "") -> InputError:
+    got = f"{array.dtype}{list(array.shape)}"
+    return InputError(f"the input {name!r} must be {type}{detail}, but got {got}")

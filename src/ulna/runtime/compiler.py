@@ -1,0 +1,130 @@
+"""From a graph to a `Program`. Only a load that misses the cache imports this."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ulna.errors import InputError
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Symbol
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Node, Value
+from ulna.ir.rewrite import specialize
+from ulna.memory.plan import Block, plan
+from ulna.passes.pipeline import optimize
+from ulna.runtime.conditions import all_nodes, conditions_of, solve
+from ulna.runtime.context import Context
+from ulna.runtime.partition import CompiledPart, Partitioner, join_reasons, keeps_whole
+from ulna.runtime.program import Assignment, Program, Step
+
+_log = logging.getLogger(__name__)
+_dumps = itertools.count()
+
+
+class Lowered(NamedTuple):
+    """An optimized graph, and what must hold of its symbols."""
+
+    graph: Graph
+    symbols: tuple[Symbol, ...]
+    conditions: Collection[Condition]
+    started: float
+
+
+def lower(
+    graph: Graph, symbols: tuple[Symbol, ...], values: Sequence[int] | None, context: Context
+) -> Lowered:
+    """Optimize `graph` for these values of its symbols, or with None for all that it can take."""
+    started = time.perf_counter()
+    assumed: set[Condition] = set()
+    if values is None:
+        graph, assumed = solve(graph)
+    elif symbols:
+        graph, symbols = specialize(graph, dict(zip(symbols, values, strict=True))), ()
+    graph = optimize(graph, context.options, keeps_whole(context.backends))
+    if symbols:
+        graph, more = solve(graph)
+        assumed |= more
+    return Lowered(graph, symbols, assumed, started)
+
+
+def compile_program(lowered: Lowered, context: Context) -> Program:
+    graph = lowered.graph
+    partitioner = Partitioner(graph, context.backends)
+    parts = partitioner.compile()
+    _dump(parts, context)
+    conditions = set(lowered.conditions)
+    if lowered.symbols:
+        conditions.update(*(conditions_of(compiled.part.graph) for compiled in parts))
+    steps = tuple(
+        Step(workload, backend, part.reads, part.writes, _layers(part.graph))
+        for part, backend, workload in parts
+    )
+    ends = len(graph.arguments) + len(graph.results)
+    first = {slot: n for n, step in enumerate(steps) for slot in step.writes}
+    last = {slot: n for n, step in enumerate(steps) for slot in step.writes + step.reads}
+    types = tuple(partitioner.types)
+    constants = {id(v.data): v.data for node in all_nodes(graph) for v in node.inputs}
+    seconds = time.perf_counter() - lowered.started
+    _log.info("compiled %r into %d workloads in %.2f s", graph, len(steps), seconds)
+    return Program(
+        steps,
+        types,
+        len(graph.arguments),
+        len(graph.results),
+        plan([Block(types[n].nbytes, first[n], last[n]) for n in range(ends, len(types))]),
+        lowered.symbols,
+        tuple(conditions),
+        _assignments(steps, partitioner.reasons, context),
+        sum(data.nbytes for data in constants.values() if data is not None),
+        seconds,
+        partitioner.failed,
+    )
+
+
+def place_nodes(
+    graph: Graph, arguments: Sequence[Value], context: Context, backends: dict[Node, str]
+) -> list[Value]:
+    """The results of an optimized graph as its backends get it. Fills in each node's backend."""
+    slots = dict(enumerate(arguments))
+    for part, backend, workload in Partitioner(graph, context.backends).compile():
+        workload.close()
+        new = dict(zip(part.graph.arguments, (slots[slot] for slot in part.reads), strict=True))
+        for node in part.graph.nodes:
+            operands = [new.get(value, value) for value in node.inputs]
+            copy = Node(node.op, operands, [value.type for value in node.outputs])
+            copy.origin, backends[copy] = node.origin, backend
+            new.update(zip(node.outputs, copy.outputs, strict=True))
+        slots.update(zip(part.writes, (new.get(v, v) for v in part.graph.results), strict=True))
+    return [slots[len(arguments) + n] for n in range(len(graph.results))]
+
+
+def _layers(graph: Graph) -> tuple[Layer, ...]:
+    return tuple(dict.fromkeys(layer for node in graph.nodes for layer in node.origin))
+
+
+def _assignments(
+    steps: Sequence[Step], reasons: Mapping[int, Mapping[str, str]], context: Context
+) -> dict[int, Assignment]:
+    assignments = {}
+    for step in sorted(steps, key=lambda step: context.rank(step.backend)):
+        for layer in step.layers:
+            reason = join_reasons(reasons.get(layer.index, {}))
+            assignments[layer.index] = Assignment(step.backend, reason or None)
+    if reasons:
+        _log.info("%d layers are not on the preferred backend; see model.placement", len(reasons))
+    return assignments
+
+
+def _dump(parts: Sequence[CompiledPart], context: Context) -> None:
+    if (folder := context.options.dump_dir) is None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for part, backend, _ in parts:
+            (folder / f"workload-{next(_dumps):03}-{backend}.txt").write_text(str(part.graph))
+    except OSError as error:
+        raise InputError(f"dump_dir: expected a folder to write in, but: {error}") from None

@@ -1,0 +1,111 @@
+"""What a graph with symbolic sizes takes for granted, and the simpler graph that follows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, substitute, symbols_of
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node
+from ulna.ir.rewrite import map_parameters, specialize
+from ulna.ops.host import HostOp
+
+T = TypeVar("T")
+# One substitution can bring another to light, but seldom many times over.
+_ROUNDS = 8
+
+
+def _parameters(node: Node, kind: type[T]) -> list[T]:
+    found: list[T] = []
+
+    def note(item: T) -> T:
+        found.append(item)
+        return item
+
+    map_parameters(node.op, kind, note)
+    return found
+
+
+def bodies(node: Node) -> list[Graph]:
+    return _parameters(node, Graph)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes of `graph`, and those in their bodies."""
+    for node in graph.nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body)
+
+
+def has_host_nodes(graph: Graph) -> bool:
+    return any(isinstance(node.op, HostOp) for node in graph.nodes)
+
+
+def mentioned(node: Node) -> list[Dim]:
+    """The dimensions in a node's results, parameters and conditions, but not in its bodies."""
+    dims = [dim for value in node.outputs for dim in value.shape]
+    return [*dims, *_parameters(node, Expr), *(condition.expr for condition in node.conditions)]
+
+
+def symbols_in(graph: Graph) -> tuple[Symbol, ...]:
+    """Every symbol of `graph`, in an order that is the same each time that its file is read."""
+    dims = {dim for value in graph.arguments for dim in value.shape}
+    dims.update(dim for node in all_nodes(graph) for dim in mentioned(node))
+    # Fresh symbols are numbered, from a start that differs.
+    return tuple(sorted(symbols_of(dims), key=lambda s: (s.name[:1], len(s.name), s.name)))
+
+
+def conditions_of(graph: Graph) -> set[Condition]:
+    """What the type rules assumed, and that no size is negative."""
+    nodes = list(all_nodes(graph))
+    dims = {dim for node in nodes for value in node.outputs for dim in value.shape}
+    signs = {Condition(dim, False) for dim in dims if isinstance(dim, Expr) and bounds(dim)[0] < 0}
+    return signs.union(*(node.conditions for node in nodes))
+
+
+def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
+    """`graph` with its equations substituted in, and the conditions under which it is the same."""
+    assumed: set[Condition] = set()
+    for _ in range(_ROUNDS):
+        new = conditions_of(graph) - assumed
+        assumed |= new
+        solutions = _solutions(sorted((expr for expr, exact in new if exact), key=repr))
+        if not solutions:
+            break
+        graph = specialize(graph, solutions)
+    return graph, assumed | conditions_of(graph)
+
+
+def _solutions(zeros: Iterable[Expr]) -> dict[Atom, Dim]:
+    solved: dict[Atom, Dim] = {}
+    for zero in zeros:
+        if solution := _isolate(substitute(zero, solved)):
+            solved = {atom: substitute(dim, solution) for atom, dim in solved.items()} | solution
+    return solved
+
+
+def _isolate(zero: Dim) -> dict[Atom, Dim]:
+    """The most complicated atom that `zero == 0` can be solved for, with its value."""
+    if not isinstance(zero, Expr):
+        return {}
+    alone = [(m[0], factor) for m, factor in zero.terms.items() if len(m) == 1]
+    for atom, factor in sorted(alone, key=lambda term: _complexity(term[0]), reverse=True):
+        rest = zero - atom.expr * factor
+        value = -rest // factor
+        divides = value * factor == -rest
+        # A function may give way to its own arguments, but nothing to what contains it.
+        independent = substitute(value, {atom: 0}) == value
+        if divides and independent and (isinstance(atom, Call) or not _has_calls(value)):
+            return {atom: value}
+    return {}
+
+
+def _complexity(atom: Atom) -> tuple[bool, int, str]:
+    return isinstance(atom, Call), len(atom.key), atom.key
+
+
+def _has_calls(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(isinstance(a, Call) for m in dim.terms for a in m)

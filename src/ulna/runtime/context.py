@@ -1,0 +1,41 @@
+"""What all the compiled forms of one model have in common."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ulna.backends.registry import create_backends
+from ulna.memory.handles import FactoryRegistry
+from ulna.memory.manager import MemoryManager
+from ulna.runtime.cache import Cache
+from ulna.runtime.locks import new_lock
+from ulna.runtime.settings import Settings
+
+
+class Counts(Counter[str]):
+    """How often something costly happened: "copies" and "compilations"."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = new_lock()
+
+    def add(self, event: str) -> None:
+        with self._lock:
+            self[event] += 1
+
+
+class Context:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.options = settings, settings.options
+        self.backends = create_backends(settings.backends, settings.options)
+        self.factories = FactoryRegistry()
+        for backend in self.backends:
+            self.factories.register(backend.name, backend.handle_factory())
+        self.memory = MemoryManager(settings.allocator)
+        # What is to be dumped must be compiled.
+        uses_cache = self.backends[0].capabilities.cacheable and self.options.dump_dir is None
+        self.cache = Cache(self.options.cache_dir if uses_cache else None)
+        self.counts = Counts()
+
+    def rank(self, backend: str) -> int:
+        return self.settings.backends.index(backend)

@@ -1,0 +1,43 @@
+"""What the runtime makes of a graph: `Variants` if it has no host operator, and else `Stages`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ulna.runtime.runner import allocate_fresh
+
+if TYPE_CHECKING:
+    from ulna.backends.interface import Sizes
+    from ulna.ir.nodes import Node, Value
+    from ulna.ir.types import Array
+    from ulna.runtime.runner import Allocate, KernelProfile, Runner
+
+
+class Executable(ABC):
+    @abstractmethod
+    def run(
+        self,
+        arguments: Sequence[Array],
+        sizes: Sizes,
+        allocate: Allocate = allocate_fresh,
+        profile: list[KernelProfile] | None = None,
+    ) -> list[Array]:
+        """The results for plain arguments that fit `sizes`. Kernel times are added to `profile`."""
+
+    @abstractmethod
+    def prepare(self, sizes: Sizes) -> None:
+        """Compile all that needs no more than `sizes`."""
+
+    @abstractmethod
+    def runners(self) -> Iterator[Runner]:
+        """The programs of the latest run; before any, programs for sizes that stand for all."""
+
+    @abstractmethod
+    def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
+        """The results, from the optimized nodes of `runners`. Fills in each node's backend."""
+
+    def settled(self, sizes: Sizes) -> Runner | None:
+        """What any further run at `sizes` may call directly, if that is decided."""
+        return None

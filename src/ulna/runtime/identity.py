@@ -1,0 +1,89 @@
+"""What compiled code depends on, as text for the keys of the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ulna.runtime.cache import Cache
+from ulna.runtime.context import Context
+
+# Below this size, hashing a file is as quick as looking its hash up.
+_WORTH_REMEMBERING = 256 << 10
+# File times are coarse: a file that changed this lately may change again and look the same.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file is written to."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def content_digest(status: os.stat_result, compute: Callable[[], str], cache: Cache) -> str:
+    """The hash of a file's content, which is computed once for as long as the file is unchanged."""
+    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
+    remembered = settled and status.st_size > _WORTH_REMEMBERING
+    key = f"digest of {stamp(status)} {status.st_ctime_ns}" if remembered else None
+    digest: str | None = cache.load(key)
+    return digest or cache.store(key, compute())
+
+
+def file_digest(path: Path, cache: Cache) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return content_digest(
+                os.fstat(file.fileno()),
+                lambda: hashlib.file_digest(file, "sha256").hexdigest(),
+                cache,
+            )
+    except OSError:
+        return None
+
+
+def build_key(context: Context) -> str:
+    """All but the model: the options, the backends and their source, and Ulna's own."""
+    settings = context.settings
+    options = dataclasses.replace(settings.options, cache_dir=None)
+    backends = [
+        (backend.name, backend.fingerprint, _source_digest(type(backend).__module__))
+        for backend in context.backends
+    ]
+    versions = (sys.version, np.__version__, _source_digest(__name__))
+    return repr((options, settings.input_shapes, settings.outputs, backends, versions))
+
+
+def _source_digest(module: str) -> str:
+    return _package_digest(module.partition(".")[0])
+
+
+@functools.cache
+def _package_digest(name: str) -> str:
+    """Sizes and times stand for the source, as they do for Python's own bytecode."""
+    package = sys.modules.get(name)
+    if folders := getattr(package, "__path__", None):
+        files = [file for folder in folders for file in _python_files(folder)]
+    else:
+        files = [file for file in [getattr(package, "__file__", None)] if file]
+    stamps = []
+    for file in sorted(files):
+        with suppress(OSError):
+            status = os.stat(file)  # noqa: PTH116  # Paths would double the time of a cached load.
+            stamps.append((file, status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()
+
+
+def _python_files(folder: str) -> Iterator[str]:
+    for entry in os.scandir(folder):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _python_files(entry.path)

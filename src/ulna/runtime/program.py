@@ -1,0 +1,56 @@
+"""A compiled graph: workloads in order, which pass tensors through numbered slots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ulna.backends.interface import Workload
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Symbol
+from ulna.ir.nodes import Layer
+from ulna.ir.types import TensorType
+from ulna.memory.plan import Plan
+
+
+@dataclass(frozen=True)
+class Step:
+    workload: Workload
+    backend: str
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    layers: tuple[Layer, ...]
+
+    def __del__(self) -> None:
+        # Whatever is running the workload holds its step, so this cannot come too early.
+        self.workload.close()
+
+
+class Assignment(NamedTuple):
+    """The least preferred backend that runs part of a layer, and why those before it do not."""
+
+    backend: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """The slots are the arguments, the results, and then the tensors between steps.
+
+    `between` plans the memory of those last. The program is right for any values of `symbols`
+    that satisfy `conditions`. `assignments` goes by the index of a layer. `seconds` is how long it
+    took to compile.
+    """
+
+    steps: tuple[Step, ...]
+    types: tuple[TensorType, ...]
+    argument_count: int
+    result_count: int
+    between: Plan
+    symbols: tuple[Symbol, ...]
+    conditions: tuple[Condition, ...]
+    assignments: Mapping[int, Assignment]
+    constant_bytes: int
+    seconds: float
+    had_failure: bool

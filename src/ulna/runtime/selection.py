@@ -1,0 +1,69 @@
+"""A graph as the caller asked for it: with `input_shapes` fixed and `outputs` chosen."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+
+from ulna.errors import InputError, ModelError
+from ulna.ir.dims import Symbol, substitute
+from ulna.ir.graph import Graph
+from ulna.ir.rewrite import specialize
+from ulna.runtime.settings import Settings
+from ulna.runtime.sizes import bind_symbols
+
+
+def select(graph: Graph, settings: Settings) -> Graph:
+    """The file's tensors stay within reach, even those that no output needs."""
+    if settings.input_shapes:
+        graph = _with_shapes(graph, settings.input_shapes)
+    if settings.outputs:
+        graph = with_outputs(graph, settings.outputs)
+    return graph
+
+
+def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    tensors = {**graph.tensors, **graph.inputs, **graph.outputs}
+    for name in names:
+        if name not in tensors:
+            near = difflib.get_close_matches(name, tensors, cutoff=0)
+            raise InputError(f"outputs: the model has no tensor {name!r}; the nearest are {near}")
+    return dataclasses.replace(graph, outputs={name: tensors[name] for name in names})
+
+
+def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    if unknown := [name for name in shapes if name not in graph.inputs]:
+        raise InputError(f"input_shapes: expected names from {list(graph.inputs)}, got {unknown}")
+    sizes: dict[Symbol, int] = {}
+    for name, shape in shapes.items():
+        bind_symbols(graph.inputs[name].shape, shape, sizes)
+    try:
+        for name, shape in shapes.items():
+            declared = graph.inputs[name].shape
+            if tuple(substitute(dim, sizes) for dim in declared) == shape:
+                continue
+            if reread := graph.metadata.get("reread"):
+                return _specialised(reread(shapes), {}, shapes)
+            raise InputError(f"input_shapes: {name!r} is {list(declared)}, but got {list(shape)}")
+        return _specialised(graph, sizes, shapes)
+    except ModelError as error:
+        raise InputError(f"input_shapes: the model cannot run with {shapes}: {error}") from None
+
+
+def _specialised(
+    graph: Graph, sizes: Mapping[Symbol, int], shapes: Mapping[str, tuple[int, ...]]
+) -> Graph:
+    defaults = {name: shape for name, shape in graph.default_shapes.items() if name not in shapes}
+    # As definitions, the tensors that are dead come through as well.
+    everything = dataclasses.replace(
+        graph, definitions=(*graph.definitions, *graph.tensors.values())
+    )
+    fixed = specialize(everything, sizes)
+    constants = {name: value for name, value in graph.tensors.items() if value.data is not None}
+    return dataclasses.replace(
+        fixed,
+        definitions=fixed.definitions[: len(graph.definitions)],
+        tensors={**constants, **fixed.tensors},
+        default_shapes=defaults,
+    )

@@ -1,0 +1,130 @@
+"""The keyword arguments of `load` and `compile`, checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any, get_args
+
+from ulna.backends.registry import default_backends
+from ulna.errors import InputError
+from ulna.memory.manager import Allocator
+from ulna.options import INSTRUCTION_SETS, Options, Precision, Rounding
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`options` go to the backends; the rest is the runtime's."""
+
+    options: Options
+    backends: tuple[str, ...]
+    input_shapes: Mapping[str, tuple[int, ...]]
+    outputs: tuple[str, ...] | None
+    allocator: Allocator | None
+
+    @staticmethod
+    def parse(keywords: Mapping[str, Any]) -> Settings:
+        """None stands for any option's default."""
+        of_backends = [field.name for field in dataclasses.fields(Options)]
+        known = sorted({*of_backends, *_CHECKS})
+        if unknown := [name for name in keywords if name not in known]:
+            raise InputError(f"expected options from {known}, but got {unknown}")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for name, (expected, fits) in _CHECKS.items():
+            if name in given and not fits(given[name]):
+                raise InputError(f"{name}: expected {expected}, but got {given[name]!r}")
+        given["threads"] = int(given.get("threads") or usable_cores())
+        given["cache_dir"] = _cache_folder(given.get("cache_dir"))
+        dump_dir = given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR")
+        given["dump_dir"] = Path(dump_dir) if dump_dir else None
+        return Settings(
+            Options(**{name: given[name] for name in of_backends if name in given}),
+            tuple(dict.fromkeys(given.get("backends") or default_backends())),
+            {name: tuple(map(int, dims)) for name, dims in given.get("input_shapes", {}).items()},
+            tuple(given["outputs"]) if "outputs" in given else None,
+            given.get("allocator"),
+        )
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, and has the quota to keep busy."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """The quota, in cores, of this process's control group and of each that it lies in."""
+    places = [_CGROUPS / "cpu"]
+    with suppress(OSError):
+        own = Path(_OWN_CGROUPS.read_text().rpartition("0::/")[2].partition("\n")[0])
+        places += [_CGROUPS / group for group in (own, *own.parents)]
+    for place in places:
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if place is places[0] else ["cpu.max"]
+        # With no limit, a file is missing, or says "max" or -1.
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((place / f).read_text() for f in files).split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def _cache_folder(given: Any) -> Path | None:
+    if given is False:
+        return None
+    if folder := given or os.environ.get("ULNA_CACHE_DIR"):
+        return Path(folder).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("ulna")
+
+
+def _is_count(value: Any, least: int = 0) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and {type(name) for name in value} == {str}
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_count, value))
+
+
+def _by_name(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, Mapping) and all(map(fits, value.values()))
+
+
+def _one_of(choices: tuple[str, ...]) -> tuple[str, Callable[[Any], bool]]:
+    return f"one of {list(choices)}", lambda value: isinstance(value, str) and value in choices
+
+
+_CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "backends": ("a list of one or more names", _is_names),
+    "threads": ("a whole number from 1 up", lambda value: _is_count(value, 1)),
+    "rounding": _one_of(get_args(Rounding)),
+    "precision": _one_of(get_args(Precision)),
+    "isa": _one_of(INSTRUCTION_SETS),
+    "input_shapes": ("a dict of shapes by input name", _by_name(_is_shape)),
+    "outputs": ("a list of one or more tensor names", _is_names),
+    "backend_options": ("a dict of dicts by backend name", _by_name(_by_name(lambda _: True))),
+    "cache_dir": ("a path, or False for no cache", lambda value: value is False or _is_path(value)),
+    "dump_dir": ("a path", _is_path),
+    "rewrite_limit": ("a whole number from 0 up", _is_count),
+    "allocator": (
+        "an object with allocate and free",
+        lambda value: hasattr(value, "allocate") and hasattr(value, "free"),
+    ),
+}

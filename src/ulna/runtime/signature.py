@@ -1,0 +1,46 @@
+"""What a model looks like from outside. It is cached, so a warm load need not read the file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ulna.ir.dims import Symbol
+from ulna.ir.nodes import Layer
+from ulna.ir.types import Array, DType, Quantization, TensorType
+
+
+class TensorInfo(NamedTuple):
+    """An input or an output. A size that only a run can tell is given by its name or formula."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: DType
+    quantization: Quantization | None
+
+    @staticmethod
+    def of(name: str, type: TensorType) -> TensorInfo:
+        shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in type.shape)
+        return TensorInfo(name, shape, type.dtype, type.quantization)
+
+
+class StateInfo(NamedTuple):
+    name: str
+    type: TensorType
+    initial: Array
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`external` has the digest of each file beside the model that holds some of its data."""
+
+    inputs: Mapping[str, TensorType]
+    outputs: Mapping[str, TensorType]
+    states: tuple[StateInfo, ...]
+    layers: tuple[Layer, ...]
+    default_shapes: Mapping[str, tuple[int, ...]]
+    metadata: Mapping[str, Any]
+    symbols: tuple[Symbol, ...]
+    has_host_nodes: bool
+    external: Mapping[str, str | None]

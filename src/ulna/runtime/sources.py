@@ -1,0 +1,122 @@
+"""Where a model's graph comes from. A file is read again when needed, and not kept in memory."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import weakref
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ulna.errors import InputError
+from ulna.runtime.cache import Cache
+from ulna.runtime.identity import content_digest, stamp
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
+
+Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+# A smaller file is kept in memory; a larger one is kept open.
+_LARGEST_KEPT = 256 << 10
+# One read gives less than 2 GiB.
+_CHUNK = 1 << 30
+
+
+class Source(ABC):
+    path: Path | None = None
+
+    @abstractmethod
+    def read(self) -> Graph: ...
+
+    def digest(self, cache: Cache) -> str | None:
+        """What identifies the content, if anything does."""
+        return None
+
+
+class GraphSource(Source):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def read(self) -> Graph:
+        return self._graph
+
+
+class BytesSource(Source):
+    def __init__(self, data: bytes, path: Path | None = None) -> None:
+        self._data, self.path = data, path
+
+    def read(self) -> Graph:
+        from ulna import formats
+
+        return formats.read(self._data, self.path)
+
+    def digest(self, cache: Cache) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
+
+class FileSource(Source):
+    """The file stays open, so the model outlives its deletion or its replacement by another."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._status = os.fstat(self._file.fileno())
+
+    def read(self) -> Graph:
+        return BytesSource(self._bytes(), self.path).read()
+
+    def digest(self, cache: Cache) -> str:
+        return content_digest(self._status, lambda: BytesSource(self._bytes()).digest(cache), cache)
+
+    def _bytes(self) -> bytes:
+        # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
+        descriptor, size = self._file.fileno(), self._status.st_size
+        data = b"".join(
+            os.pread(descriptor, min(_CHUNK, size - at), at) for at in range(0, size, _CHUNK)
+        )
+        if stamp(os.fstat(descriptor)) != stamp(self._status):
+            raise InputError(f"{self.path} has changed since it was loaded; load it again")
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BytesSource, (self._bytes(), self.path)
+
+
+def open_source(location: Location) -> Source:
+    if isinstance(location, bytes | bytearray | memoryview):
+        return BytesSource(bytes(location))
+    if not isinstance(location, str | os.PathLike):
+        raise InputError(f"expected a model's path or bytes, but got a {type(location).__name__}")
+    path = local_path(location)
+    try:
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode) and status.st_size > _LARGEST_KEPT:
+            return FileSource(path)
+        return BytesSource(path.read_bytes(), path)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"cannot read the model {os.fspath(location)!r}: {reason}") from None
+
+
+def local_path(location: str | os.PathLike[str]) -> Path:
+    """The file at `location`, which is downloaded first if it is `hf://owner/repo/file`."""
+    # `Path` turns the two slashes into one.
+    scheme, _, address = os.fspath(location).partition("/")
+    if scheme != "hf:":
+        return Path(location).absolute()
+    parts = address.lstrip("/").split("/", 2)
+    if len(parts) != 3 or not all(parts):
+        raise InputError(f"expected hf://owner/repo/file, but got {os.fspath(location)!r}")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError("hf:// paths need the extra `hub`: pip install 'ulna[hub]'") from None
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    try:
+        return Path(hf_hub_download(repository, parts[2], revision=revision or None))
+    except Exception as error:
+        raise InputError(f"cannot download {os.fspath(location)!r}: {error}") from None

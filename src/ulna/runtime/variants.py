@@ -1,0 +1,244 @@
+"""The compilations of one graph: for its first sizes, for any sizes, and for those that recur."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from ulna.backends.interface import Sizes
+from ulna.errors import InputError, ModelError, UlnaError, UndecidedError
+from ulna.ir.dims import Symbol
+from ulna.ir.types import Array
+from ulna.runtime.context import Context
+from ulna.runtime.executable import Executable
+from ulna.runtime.locks import new_lock
+from ulna.runtime.program import Program
+from ulna.runtime.progress import show_progress
+from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh
+from ulna.runtime.sizes import evaluator
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
+    from ulna.ir.nodes import Node, Value
+
+Values: TypeAlias = tuple[int, ...]
+
+# Each specialisation has its own packed weights, so their size limits the number that are kept.
+SPECIAL_BYTES = 256 << 20
+FEWEST_SPECIAL, MOST_SPECIAL = 2, 32
+# The number of sizes on generic code whose time is being added up.
+WATCHED_SIZES = 512
+# A size is specialised once it has run for this many times as long as a compilation takes.
+PAYBACK = 2.0
+# By this run, a graph that expects other sizes has its generic code, so a warm-up is complete.
+WARM_UP_RUNS = 3
+_LEAST_COMPILE_SECONDS = 0.02
+_TYPICAL_SIZES = (1, 32, 224)
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Watched:
+    runner: Runner
+    seconds: float = 0
+
+
+class Variants(Executable):
+    """`key` names the graph in the disk cache. With `varies`, more than one size is expected."""
+
+    def __init__(
+        self,
+        graph: Callable[[], Graph],
+        symbols: tuple[Symbol, ...],
+        context: Context,
+        key: str | None,
+        varies: bool = False,
+    ) -> None:
+        self._graph, self._symbols, self._context, self._key = graph, symbols, context, key
+        self._special: OrderedDict[Values, Runner | Executable] = OrderedDict()
+        self._watched: OrderedDict[Values, _Watched] = OrderedDict()
+        self._generic: Program | None = None
+        self._tried_generic = not symbols
+        self._runs_until_generic = WARM_UP_RUNS if varies and symbols else 0
+        self._compile_seconds = _LEAST_COMPILE_SECONDS
+        self._latest: Values | None = None
+        # Runs at sizes that have code go on while another size is being compiled.
+        self._tables, self._compiling = new_lock(), new_lock()
+
+    def run(
+        self,
+        arguments: Sequence[Array],
+        sizes: Sizes,
+        allocate: Allocate = allocate_fresh,
+        profile: list[KernelProfile] | None = None,
+    ) -> list[Array]:
+        values = self._values(sizes)
+        code = self._code(values)
+        if self._runs_until_generic > 0:
+            self._runs_until_generic -= 1
+            if self._runs_until_generic <= 0:
+                self._generic_program()
+        if isinstance(code, Executable):
+            return code.run(arguments, sizes, allocate, profile)
+        if [(array.shape, array.dtype) for array in arguments] != code.arguments:
+            given = [f"{array.dtype}{list(array.shape)}" for array in arguments]
+            expected = [f"{dtype}{list(shape)}" for shape, dtype in code.arguments]
+            raise InputError(f"part of the model expected {expected}, but got {given}")
+        started = time.perf_counter()
+        results = code.run(arguments, self._context, allocate, profile)
+        if profile is None and (watched := self._watched.get(values)):
+            watched.seconds += time.perf_counter() - started
+            if watched.seconds > PAYBACK * self._compile_seconds:
+                watched.seconds = 0
+                # The generic code is still right if, say, the file can no longer be read.
+                with suppress(UlnaError):
+                    self._specialise(values)
+        return results
+
+    def prepare(self, sizes: Sizes) -> None:
+        if all(symbol in sizes for symbol in self._symbols):
+            self._code(self._values(sizes))
+
+    def settled(self, sizes: Sizes) -> Runner | None:
+        code = self._special.get(self._values(sizes))
+        return code if isinstance(code, Runner) and self._runs_until_generic <= 0 else None
+
+    def runners(self) -> Iterator[Runner]:
+        code = self._code(self._representative())
+        return code.runners() if isinstance(code, Executable) else iter([code])
+
+    def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
+        from ulna.runtime.compiler import lower, place_nodes
+
+        values = self._representative()
+        if isinstance(code := self._code(values), Executable):
+            return code.placed(arguments, backends)
+        known = None if code.program.symbols else values
+        lowered = lower(self._graph(), self._symbols, known, self._context)
+        return place_nodes(lowered.graph, arguments, self._context, backends)
+
+    def _values(self, sizes: Sizes) -> Values:
+        try:
+            return tuple([sizes[symbol] for symbol in self._symbols])
+        except KeyError as error:
+            raise ModelError(f"nothing in the model gives the size {error} a value") from None
+
+    def _representative(self) -> Values:
+        if self._latest is not None:
+            return self._latest
+        *first, last = [
+            tuple(int(max(size, symbol.low)) for symbol in self._symbols) for size in _TYPICAL_SIZES
+        ]
+        for values in [*first, last]:
+            if self._on_generic(values):
+                return values
+        for values in first:
+            with suppress(InputError):
+                self._specialise(values)
+                return values
+        return last
+
+    def _code(self, values: Values) -> Runner | Executable:
+        with self._tables:
+            if code := self._special.get(values):
+                self._special.move_to_end(values)
+            elif watched := self._watched.get(values):
+                self._watched.move_to_end(values)
+                code = watched.runner
+        if code is None:
+            is_first = not self._special and not self._watched
+            if not is_first and not self._context.cache.has(self._entry(values)):
+                code = self._on_generic(values)
+            code = code or self._specialise(values)
+        self._latest = values
+        return code
+
+    def _on_generic(self, values: Values) -> Runner | None:
+        program = self._generic_program()
+        if program is None:
+            return None
+        sizes = dict(zip(program.symbols, values, strict=True))
+        in_range = all(symbol.low <= size <= symbol.high for symbol, size in sizes.items())
+        if not (in_range and evaluator(sizes).satisfies(program.conditions)):
+            return None
+        runner = Runner(program, sizes)
+        with self._tables:
+            self._watched[values] = _Watched(runner)
+            if len(self._watched) > WATCHED_SIZES:
+                self._watched.popitem(last=False)
+        return runner
+
+    def _generic_program(self) -> Program | None:
+        if not self._tried_generic:
+            with self._compiling:
+                if not self._tried_generic:
+                    self._generic = self._compile_generic()
+                    self._tried_generic, self._runs_until_generic = True, 0
+        return self._generic
+
+    def _compile_generic(self) -> Program | None:
+        try:
+            program = self._compile(None)
+        except UlnaError as error:
+            _log.info("each size will be compiled on its own: %s", error)
+            return None
+        assert isinstance(program, Program)
+        return program
+
+    def _specialise(self, values: Values) -> Runner | Executable:
+        with self._compiling:
+            if code := self._special.get(values):
+                return code
+            try:
+                compiled = self._compile(values)
+            except ModelError as error:
+                if not values:
+                    raise
+                sizes = dict(zip(self._symbols, values, strict=True))
+                raise InputError(f"the model cannot run with {sizes}: {error}") from None
+            code = Runner(compiled, {}) if isinstance(compiled, Program) else compiled
+            weight = compiled.constant_bytes if isinstance(compiled, Program) else 0
+            room = min(max(SPECIAL_BYTES // (weight + 1), FEWEST_SPECIAL), MOST_SPECIAL)
+            with self._tables:
+                self._watched.pop(values, None)
+                self._special[values] = code
+                if len(self._special) > room:
+                    self._special.popitem(last=False)
+                    self._context.memory.unbind()
+            return code
+
+    def _entry(self, values: Values | None) -> str | None:
+        return self._key and f"{self._key} at {values}"
+
+    def _compile(self, values: Values | None) -> Program | Executable:
+        cache, entry = self._context.cache, self._entry(values)
+        program: Program | None = cache.load(entry)
+        if program is None:
+            with show_progress():
+                compiled = self._compile_anew(values)
+            if isinstance(compiled, Executable):
+                return compiled
+            # A failure may not happen again, so what came of it is not kept.
+            program = compiled if compiled.had_failure else cache.store(entry, compiled)
+        self._compile_seconds = max(self._compile_seconds, program.seconds)
+        return program
+
+    def _compile_anew(self, values: Values | None) -> Program | Executable:
+        from ulna.runtime.compiler import compile_program, lower
+        from ulna.runtime.conditions import has_host_nodes
+        from ulna.runtime.stages import Stages
+
+        self._context.counts.add("compilations")
+        lowered = lower(self._graph(), self._symbols, values, self._context)
+        if not has_host_nodes(lowered.graph):
+            return compile_program(lowered, self._context)
+        if values is None:
+            raise UndecidedError("an operator decomposes into a host operator")
+        stages = Stages(lowered.graph, self._context, self._entry(values))
+        stages.prepare({})
+        return stages
