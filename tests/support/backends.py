@@ -7,6 +7,7 @@ every argument, result and arena, and compares with the unoptimized reference.
 import importlib
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 
 from ulna.ir.dims import as_atom, static, substitute
@@ -151,16 +152,15 @@ def assert_same(actual, wanted, ulps=0, summed=False, what="the result"):
 
 
 def _floats_differ(actual, wanted, ulps, summed):
-    import ml_dtypes
-
     facts = ml_dtypes.finfo(wanted.dtype)
     with np.errstate(all="ignore"):
         a, b = actual.astype(np.float64), wanted.astype(np.float64)
         size = np.abs(b)
         if summed:
             size = max(size[np.isfinite(size)].max(initial=0), 1)
-        # An approximation may be off by any amount that is less than the least normal number.
-        allowed = ulps and ulps * float(facts.eps) * size + float(facts.smallest_normal)
+        # An approximation may flush to zero what is not normal in the dtype it is computed in.
+        least = facts.smallest_subnormal if wanted.dtype == np.float16 else facts.smallest_normal
+        allowed = ulps and ulps * float(facts.eps) * size + float(least)
         close = np.isfinite(a) & np.isfinite(b) & (np.abs(a - b) <= allowed)
     return ~(close | (a == b) | (np.isnan(a) & np.isnan(b)))
 
@@ -172,5 +172,6 @@ def check(case, backend, **options):
     for arrays in case.runs:
         wanted = expected(case.graph, arrays, options.get("rounding", "nearest"))
         shapes = [np.shape(array) for array in arrays]
-        for n, pair in enumerate(zip(compiled(*arrays), wanted, strict=True)):
-            assert_same(*pair, case.ulps, case.summed, f"{case}, result {n} on {shapes}")
+        names = [*case.graph.outputs, *(state.name for state in case.graph.states)]
+        for name, *pair in zip(names, compiled(*arrays), wanted, strict=True):
+            assert_same(*pair, case.ulps, case.summed, f"{case}, result {name!r} on {shapes}")
