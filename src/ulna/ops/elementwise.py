@@ -61,7 +61,8 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _power(a: Array, b: Array) -> Any:
     if not is_integer(a.dtype):
-        return np.power(a, b)
+        # NumPy takes a square root if the exponent is one number, and then this case differs.
+        return np.where((a == -np.inf) & (b == 0.5), -a, np.power(a, b))
     return np.where(b < 0, np.where((a == 1) | (a == -1), a ** (b & 1), 0), a ** np.maximum(b, 0))
 
 
