@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -82,6 +82,11 @@ class Graph:
         """What the nodes' type rules took for granted about symbolic sizes."""
         return tuple(dict.fromkeys(c for node in self.nodes for c in node.conditions))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With the nodes first and in order, pickling does not recurse down the whole graph.
+        nodes = sort_nodes([*self.results, *self.definitions, *self.tensors.values()])
+        return _unpickle, (nodes, [getattr(self, each.name) for each in fields(self)])
+
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {list(self.inputs)} -> {list(self.outputs)}>"
 
@@ -101,6 +106,10 @@ class Graph:
             types = ", ".join(str(value.type) for value in node.outputs)
             lines.append(f"{results} = {node.op}({operands}) : {types}")
         return "\n".join([*lines, f"return {', '.join(map(show, self.results))}"])
+
+
+def _unpickle(nodes: Sequence[Node], parts: Sequence[Any]) -> Graph:
+    return Graph(*parts)
 
 
 def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:

@@ -143,6 +143,12 @@ class Node:
         self.origin = _origin.get()
         self.serial = Node.next_serial()
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, part in state[1].items():
+            setattr(self, name, part)
+        # The serials of another process say nothing about the nodes of this one.
+        self.serial = Node.next_serial()
+
     @staticmethod
     def next_serial() -> int:
         return next(Node._serials)
