@@ -1,0 +1,88 @@
+"""One-operator ONNX models, held to ONNX Runtime."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import ulna
+from tests.support.backends import BACKENDS
+from tests.support.onnx_cases import assert_matches
+
+_random = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=np.float32):
+    return np.asarray(_random.standard_normal(shape), dtype)
+
+
+def integers(low, high, *shape, dtype=np.int64):
+    return np.asarray(_random.integers(low, high, shape), dtype)
+
+
+class Stored(NamedTuple):
+    """An input that the file holds as an initializer."""
+
+    array: np.ndarray
+
+
+def stored(values, dtype=None):
+    return Stored(np.asarray(values, dtype))
+
+
+class Operator:
+    """`name` may have a domain in front. An input is an array, `Stored`, or None if absent."""
+
+    def __init__(self, name, opset, *inputs, outputs=1, **attributes):
+        self.domain, _, self.name = name.rpartition(".")
+        self.opset, self.inputs, self.attributes = opset, inputs, attributes
+        wanted = range(outputs) if isinstance(outputs, int) else outputs
+        self.outputs = [f"y{n}" if n in wanted else "" for n in range(max(wanted) + 1)]
+        self.feed = {f"x{n}": x for n, x in enumerate(inputs) if isinstance(x, np.ndarray)}
+
+    def __str__(self):
+        settings = (f"{name}={value}" for name, value in self.attributes.items())
+        return "-".join([self.name, str(self.opset), *settings]).replace(" ", "")
+
+    def model(self, symbolic=False):
+        """The file. If `symbolic`, every size above 1 has a name, which equal sizes share."""
+
+        def declared(name, array):
+            shape = [f"n{size}" if symbolic and size > 1 else size for size in array.shape]
+            code = helper.np_dtype_to_tensor_dtype(array.dtype)
+            return helper.make_tensor_value_info(name, code, shape)
+
+        given = {f"x{n}": x for n, x in enumerate(self.inputs)}
+        names = [name if x is not None else "" for name, x in given.items()]
+        graph = helper.make_graph(
+            [
+                helper.make_node(
+                    self.name, names, self.outputs, "", "", self.domain, **self.attributes
+                )
+            ],
+            "one",
+            [declared(name, array) for name, array in self.feed.items()],
+            [onnx.ValueInfoProto(name=name) for name in self.outputs if name],
+            [
+                numpy_helper.from_array(x.array, n)
+                for n, x in given.items()
+                if isinstance(x, Stored)
+            ],
+        )
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+    def load(self, symbolic=False, **options):
+        return ulna.load(self.model(symbolic), backends=BACKENDS[-1:], threads=1, **options)
+
+    def run(self, symbolic=False):
+        return list(self.load(symbolic).run(self.feed).values())
+
+    def check(self, symbolic):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        expected = onnxruntime.InferenceSession(self.model(), options).run(None, self.feed)
+        for actual, wanted in zip(self.run(symbolic), expected, strict=True):
+            assert_matches(actual, wanted, rtol=1e-4, atol=1e-5)
