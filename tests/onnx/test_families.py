@@ -132,7 +132,7 @@ def matrices():
         ("...ij,...jk", (2, 1, 3, 4), (1, 5, 4, 2)),
         ("ab,cd,bc->da", (2, 3), (4, 5), (3, 4)),
         ("iji,k->jk", (3, 4, 3), (5,)),
-        ("Ba,aA", (2, 3), (3, 4)),
+        ("ca,ab", (2, 3), (3, 4)),
     ):
         yield Operator("Einsum", 12, *(normal(*shape) for shape in shapes), equation=equation)
     yield Operator("Det", 11, normal(2, 3, 6, 6))

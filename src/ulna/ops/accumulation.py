@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 
 from ulna.ir.conditions import require
-from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value
 from ulna.ops.activations import LogAddExp
-from ulna.ops.control import Scan
 from ulna.ops.elementwise import binary, cast, unary, where, widen
 from ulna.ops.movement import check_axis, full, move_axis, narrow, pad
 from ulna.ops.rearrange import Reverse
+from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Cumulative, Reduce, identity_of
 
 
@@ -62,8 +61,7 @@ class LogCumSumExp(Op):
         # No one shift suits every prefix, so this is no `Cumulative`.
         steps = move_axis(widen(x), self.axis, 0)
         start = full(steps.shape[1:], -math.inf, steps.dtype)
-        body = Graph.trace(lambda total, step: [LogAddExp()(total, step)] * 2, [start.type] * 2)
-        _, totals = Scan(body, steps.shape[0], 1, 1).apply([start, steps]).outputs
+        _, totals = scan(lambda total, step: [LogAddExp()(total, step)] * 2, [start], [steps])
         return cast(move_axis(totals, 0, self.axis), x.dtype)
 
 

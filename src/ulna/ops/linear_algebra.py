@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import product, provably_below
-from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import BOOL, INT32, TensorType, is_float
-from ulna.ops.control import Scan
+from ulna.ir.types import BOOL, INT32, is_float
 from ulna.ops.elementwise import cast, equal, unary, where, widen
 from ulna.ops.indexing import Gather, take
 from ulna.ops.movement import full, iota, reshape
+from ulna.ops.recurrent import scan
 from ulna.ops.reduction import ArgExtreme, reduce
 
 
@@ -23,9 +22,8 @@ class Determinant(Op):
         require_equal(x.shape[-2], size, "the matrices must be square")
         matrices = reshape(widen(x), (count, size, size))
         carried = [full((count, 1), 1, matrices.dtype), matrices, full((count, size), True, BOOL)]
-        body = Graph.trace(_eliminate, [*(v.type for v in carried), TensorType((), INT32)])
-        node = Scan(body, size, len(carried), 1).apply([*carried, iota(size, INT32)])
-        return cast(reshape(node.outputs[0], x.shape[:-2]), x.dtype)
+        total, *_ = scan(_eliminate, carried, [iota(size, INT32)])
+        return cast(reshape(total, x.shape[:-2]), x.dtype)
 
 
 def _eliminate(total: Value, matrices: Value, unused: Value, step: Value) -> list[Value]:

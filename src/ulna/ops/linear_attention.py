@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from ulna.ir.conditions import require
-from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value
-from ulna.ops.control import Scan
 from ulna.ops.elementwise import unary
 from ulna.ops.movement import move_axis
+from ulna.ops.recurrent import scan
 from ulna.ops.reduction import reduce
 
 
@@ -34,9 +33,7 @@ class LinearAttention(Op):
         if self.gated:
             gates = (unary("exp", gates[0]), *gates[1:])
         tokens = [move_axis(x, 1, 0) for x in (query, key, value, *gates)]
-        types = [state.type, *(x.type.with_shape(x.shape[1:]) for x in tokens)]
-        scan = Scan(Graph.trace(self._step, types), query.shape[1], 1, len(tokens))
-        last, outputs, *states = scan.apply([state, *tokens]).outputs
+        last, outputs, *states = scan(self._step, [state], tokens)
         return [move_axis(outputs, 0, 1), last, *(move_axis(x, 0, 1) for x in states)]
 
     def _step(

@@ -160,11 +160,9 @@ class Resize(Op):
         return clipped_index(places, extent), _folded(weights)
 
     def changes(self, n: int, extent: Dim) -> bool:
-        """Whether `axes[n]` can differ from an input axis of `extent`."""
-        shifts = self.convention == "tf_half_pixel_for_nn" or (
-            self.regions is not None and self.regions[n] != (0, 1)
-        )
-        return shifts or self.sizes[n] != extent or bool(self.scales and self.scales[n] != 1)
+        """Whether `axes[n]` is resampled: under no convention is one that keeps its scale."""
+        crops = self.regions is not None and self.regions[n] != (0, 1)
+        return crops or self.sizes[n] != extent or bool(self.scales and self.scales[n] != 1)
 
     def decompose(self, x: Value) -> Value:
         result, copies = x, self.method == "nearest"

@@ -115,7 +115,9 @@ class AffineGrid(Op):
     def decompose(self, matrices: Value) -> Value:
         rank, wide = len(self.size), widen(matrices)
         require(is_float(wide.dtype), "the matrices must be floats")
-        require(wide.shape[1:] == (rank, rank + 1), f"each matrix must be {rank} by {rank + 1}")
+        require(wide.rank == 3, "the matrices need three axes")
+        for size, expected in zip(wide.shape[1:], (rank, rank + 1), strict=True):
+            require_equal(size, expected, f"each matrix must be {rank} by {rank + 1}")
         columns = reshape(wide, (wide.shape[0], *[1] * rank, rank, rank + 1))
         grid = columns[..., rank]
         for n, extent in enumerate(self.size):
