@@ -26,9 +26,10 @@ ONEDNN_LIMITS = {
 }
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, reads_catalog: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="CATALOG_FOLDER")
+    if reads_catalog:
+        parser.add_argument("folders", nargs="+", type=Path, metavar="CATALOG_FOLDER")
     parser.add_argument(
         "--only", action="append", default=[], metavar="GLOB", help="files or groups; repeatable"
     )
@@ -43,10 +44,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def begin(arguments: argparse.Namespace) -> list[Entry]:
-    """Hold the peers to the chosen instruction set, and find the chosen models."""
+def limit_peers(arguments: argparse.Namespace) -> None:
     if arguments.isa in ONEDNN_LIMITS:
         os.environ["ONEDNN_MAX_CPU_ISA"] = ONEDNN_LIMITS[arguments.isa]
+
+
+def begin(arguments: argparse.Namespace) -> list[Entry]:
+    """Hold the peers to the chosen instruction set, and find the chosen models."""
+    limit_peers(arguments)
     entries = read_catalog(arguments.folders, arguments.only)
     if not entries:
         raise SystemExit("no catalog.json in these folders lists such a model")

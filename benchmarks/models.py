@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -97,16 +97,17 @@ def cells(result: Result) -> list[str]:
     return [result["file"], *map(time_of, ENGINES), ratio, share]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = common.parser_for(__doc__)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
-    parser.add_argument("--rounds", type=int, default=10)
-    arguments = parser.parse_args(argv)
+def measure_all(entries: Iterable[Entry], arguments: argparse.Namespace) -> list[Result]:
     results = []
     common.print_row(HEADINGS)
-    for entry in common.begin(arguments):
+    for entry in entries:
         results.append(measure(entry, arguments))
         common.print_row(cells(results[-1]))
+    return results
+
+
+def conclude(results: Sequence[Result], arguments: argparse.Namespace) -> int:
+    """Print the means and the faults, and save the results. The status is 1 if Ulna had a fault."""
     groups = group_means(results)
     print(f"\nGeometric means, no model counting for more than {common.RATIO_CAP:g}x:")
     for group, mean in groups.items():
@@ -116,6 +117,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"{engine} on {result['file']}: {fault}")
     common.save(arguments, {"models": results, "groups": groups})
     return int(any(Ulna.name in result["faults"] for result in results))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = common.parser_for(__doc__)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
+    parser.add_argument("--rounds", type=int, default=10)
+    arguments = parser.parse_args(argv)
+    return conclude(measure_all(common.begin(arguments), arguments), arguments)
 
 
 if __name__ == "__main__":
