@@ -1,7 +1,10 @@
-"""`read`, `compile` and `load`."""
+"""`read`, `write`, `compile` and `load`."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError
@@ -19,13 +22,35 @@ def read(source: Location) -> Graph:
     return open_source(source).read()
 
 
+def write(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    **options: Any,
+) -> None:
+    """Save `graph` in the format that the suffix of `path` names, with that format's `options`.
+
+    Dynamic inputs get `input_shapes`, or else the shapes that the graph's own file suggests.
+    """
+    from ulna import formats
+    from ulna.runtime.selection import select
+
+    shapes = {**_checked(graph).default_shapes, **(input_shapes or {})}
+    formats.write(select(graph, Settings.parse({"input_shapes": shapes})), Path(path), **options)
+
+
 def compile(graph: Graph, **options: Any) -> Model:
     """A model that runs `graph`. The options are those of `load`."""
+    return Model(Engine(GraphSource(_checked(graph)), Settings.parse(options)))
+
+
+def _checked(graph: Graph) -> Graph:
     from ulna.ir.graph import Graph
 
     if not isinstance(graph, Graph):
         raise InputError(f"expected a graph, as ulna.read gives, but got a {type(graph).__name__}")
-    return Model(Engine(GraphSource(graph), Settings.parse(options)))
+    return graph
 
 
 def load(source: Location, **options: Any) -> Model:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ulna.errors import ModelError
+from ulna.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
 # In the order in which they are tried: those with an identifier come first.
-FORMATS: tuple[str, ...] = ("tflite", "onnx")
+FORMATS: tuple[str, ...] = ("tflite", "armnn", "onnx")
+# Those that also have `write(graph, **options)`. A format's name is its suffix.
+WRITABLE: tuple[str, ...] = ("armnn",)
 
 
 def read(data: bytes, path: Path | None = None) -> Graph:
@@ -23,3 +27,22 @@ def read(data: bytes, path: Path | None = None) -> Graph:
             graph: Graph = module.read(data, path)
             return graph
     raise ModelError("the file is not a model in a format that Ulna reads")
+
+
+def write(graph: Graph, path: Path, **options: Any) -> None:
+    """Save `graph` in the format that the suffix names. The file is replaced whole, or left."""
+    name = path.suffix.lower().removeprefix(".")
+    if name not in WRITABLE:
+        suffixes = ", ".join(f".{known}" for known in WRITABLE)
+        raise InputError(f"expected a file name that ends in {suffixes}; got {path.name!r}")
+    data = importlib.import_module(f"{__name__}.{name}").write(graph, **options)
+    target = path.resolve()
+    draft = target.with_name(f".ulna-{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,40 @@
+"""A graph as its layers, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Node, Op, Value
+
+
+class Step(NamedTuple):
+    """A layer, and what it is made of. Each operator is a dataclass of its parameters.
+
+    `inputs` and `constants` are what it reads; a constant has `data` and `quantization`.
+    """
+
+    layer: Layer
+    operators: tuple[Op, ...]
+    inputs: tuple[Value, ...]
+    constants: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+def walk(graph: Graph) -> Iterator[Step]:
+    """Each layer of a built or read graph, after those that it reads."""
+    members: dict[Layer, list[Node]] = {layer: [] for layer in graph.layers}
+    for node in graph.nodes:
+        for layer in node.origin:
+            members.get(layer, []).append(node)
+    for layer, nodes in members.items():
+        inside = set(nodes)
+        read = dict.fromkeys(v for node in nodes for v in node.inputs if v.node not in inside)
+        yield Step(
+            layer,
+            tuple(node.op for node in nodes),
+            tuple(value for value in read if value.data is None),
+            tuple(value for value in read if value.data is not None),
+            tuple(graph.tensors[name] for name in layer.outputs if name in graph.tensors),
+        )

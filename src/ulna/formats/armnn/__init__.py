@@ -1,0 +1,45 @@
+"""Arm NN's own format, `.armnn`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ulna.errors import ModelError
+from ulna.formats.flatbuffers import decode, encode, has_identifier
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
+
+_IDENTIFIER = b"ARMN"
+# A FlatBuffers writer puts the root table just after its header and its directory.
+_LATEST_ROOT = 64
+
+
+def recognizes(data: bytes) -> bool:
+    """Arm NN leaves its identifier out, so a file is also known by the shape of its root."""
+    if has_identifier(data, _IDENTIFIER):
+        return True
+    if int.from_bytes(data[:4], "little") > _LATEST_ROOT:
+        return False
+    from ulna.formats.armnn.schema import Network
+
+    try:
+        root = decode(Network, data)
+        return bool(root.output_ids) and root.has("layers") and root.has("input_ids")
+    except ModelError:
+        return False
+
+
+def read(data: bytes, path: Path | None = None) -> Graph:
+    from ulna.formats.armnn.reader import to_graph
+    from ulna.formats.armnn.schema import Network
+
+    return to_graph(decode(Network, data))
+
+
+def write(graph: Graph, release: str = "latest") -> bytes:
+    """The file for `graph`. With `release="20.08"` it has only what that release can read."""
+    from ulna.formats.armnn.writer import to_network
+
+    return encode(to_network(graph, release), _IDENTIFIER)

@@ -1,0 +1,77 @@
+"""One layer of a network, as the function that builds it sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ulna.builder import Builder
+from ulna.formats.armnn import schema
+from ulna.formats.armnn.descriptors import AXES
+from ulna.formats.armnn.tensors import DTYPES, present, shape_of, value_of
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Value, as_tuple
+from ulna.ir.types import DType
+
+Meaning: TypeAlias = "Callable[[Site], Value | Sequence[Value]]"
+
+
+@dataclass
+class Site:
+    builder: Builder
+    table: Any
+    inputs: Sequence[Value]
+    declared: Sequence[schema.TensorInfo | None]
+    features: schema.Features
+
+    def run(self, meaning: Meaning) -> Sequence[Value]:
+        results, slots = as_tuple(meaning(self)), len(self.declared)
+        require(len(results) == slots, f"it has {slots} output slots for {len(results)} results")
+        return results
+
+    @property
+    def d(self) -> Any:
+        """The descriptor. Early files have none for some layers, which means its defaults."""
+        return self.table.descriptor or schema.descriptor_of(self.table.kind)()
+
+    def operands(self, count: int) -> Sequence[Value]:
+        require(len(self.inputs) == count, f"it takes {count} inputs, and has {len(self.inputs)}")
+        return self.inputs
+
+    @property
+    def x(self) -> Value:
+        return self.operands(1)[0]
+
+    def held(self, name: str) -> Value:
+        return value_of(present(getattr(self.table, name), f"the {name} tensor"))
+
+    def weighted(self) -> tuple[Value, Value, Value | None]:
+        """The input, the weights and the bias. Weights held by the layer win over any flag."""
+        biased = self.d.bias_enabled
+        if getattr(self.table, "weights", None):
+            require(self.inputs, "it has no input")
+            return self.inputs[0], self.held("weights"), self.held("biases") if biased else None
+        x, weights, *bias = self.operands(3 if biased else 2)
+        return x, weights, next(iter(bias), None)
+
+    def along(self, prefix: str, count: int) -> list[int]:
+        """The descriptor's "pool", "stride" or "dilation" for each of `count` spatial axes."""
+        suffixes = [axis[0 if prefix == "pool" else 1] for axis in AXES[-count:]]
+        return [getattr(self.d, f"{prefix}_{suffix}") for suffix in suffixes]
+
+    def pads(self, count: int) -> list[list[int]]:
+        return [[getattr(self.d, f"pad_{side}") for side in axis[2:]] for axis in AXES[-count:]]
+
+    @property
+    def dtype(self) -> DType | None:
+        """The declared dtype of the first result."""
+        info = next(iter(self.declared), None)
+        return DTYPES[info.data_type] if info else None
+
+    @property
+    def shape(self) -> list[int] | None:
+        """The declared shape of the first result, if all of it is specified."""
+        info = next(iter(self.declared), None)
+        shape = shape_of(info) if info else None
+        return None if shape is None or None in shape else [size or 0 for size in shape]

@@ -1,0 +1,186 @@
+"""Convolutions, matrix products and LSTMs as Arm NN's layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.builder.operands import transposed
+from ulna.builder.recurrent import ACTIVATIONS
+from ulna.formats.armnn import schema
+from ulna.formats.armnn.layers.recurrent import CELL_ACTIVATIONS, GATES, gate_fields
+from ulna.formats.armnn.tensors import const_tensor, info_of, tensor_of
+from ulna.formats.armnn.writer.images import geometry
+from ulna.formats.armnn.writer.source import Source, Translation
+from ulna.ir.dims import static
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import INT8, INT32, TensorType, is_float
+from ulna.ops import recurrent
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.movement import concat, expand_dims, reshape, squeeze
+from ulna.ops.rearrange import split
+
+
+def _is_expressible(source: Source, channel_axis: int | None) -> bool:
+    """All floats; or bytes in and out, with a bias in steps of the accumulator."""
+    x, weights, *bias = source.inputs
+    if not source.node.is_quantized:
+        return is_float(x.dtype)
+    given, held, result = x.quantization, weights.quantization, source.result.quantization
+    if not (given and held and result) or given.axis is not None or result.axis is not None:
+        return False
+    if given.dtype != result.dtype or max(given.dtype.itemsize, held.dtype.itemsize) > 1:
+        return False
+    symmetric = held.dtype == INT8 and not np.any(held.zero_point)
+    if held.axis is not None and not (held.axis == channel_axis and symmetric):
+        return False
+    steps = np.multiply(held.scale, given.scale)
+    return all(
+        q
+        and (q.dtype, np.shape(q.scale)) == (INT32, steps.shape)
+        and np.allclose(q.scale, steps, atol=0)
+        for q in (value.quantization for value in bias)
+    )
+
+
+def _weighted(
+    source: Source,
+    kind: str,
+    x: Value,
+    weights: Value,
+    result: TensorType,
+    holds: bool,
+    **descriptor: Any,
+) -> Value:
+    """A layer that `holds` its weights and bias, or else reads them."""
+    bias = source.inputs[2:]
+    descriptor["bias_enabled"] = bool(bias)
+    if not holds:
+        return source.layer(kind, [x, weights, *bias], result, **descriptor)
+    held = dict(zip(("weights", "biases"), map(tensor_of, (weights, *bias)), strict=False))
+    if kind == "DepthwiseConvolution2d":
+        held["weights"] = _old_depthwise_weights(weights, int(x.shape[-1]))
+    return source.layer(kind, [x], result, held, **descriptor)
+
+
+def _old_depthwise_weights(weights: Value, channels: int) -> schema.ConstTensor:
+    array = np.reshape(weights.data, (*static(weights.shape[1:3]), channels, -1))  # type: ignore[arg-type]
+    array, info = array.transpose(3, 2, 0, 1), info_of(weights.type)
+    info.dimensions, info.quantization_dim = array.shape, 0
+    return const_tensor(array, info)
+
+
+def _convolution(source: Source) -> Value | None:
+    op, (x, weights, *bias), result = source.op, source.inputs, source.result
+    if not _is_expressible(source, 0):
+        return None
+    if x.rank == 3:
+        return _in_two_dimensions(source)
+    fields = {**geometry(op.strides, op.pads, op.dilations), "data_layout": "NHWC"}
+    if x.rank == 4 and op.groups == 1:
+        return _weighted(source, "Convolution2d", x, weights, result, source.old, **fields)
+    if x.rank == 4 and weights.shape[-1] == 1:
+        weights = transposed(weights, (3, 1, 2, 0))
+        return _weighted(source, "DepthwiseConvolution2d", x, weights, result, source.old, **fields)
+    if x.rank == 5 and op.groups == 1 and not (source.old or source.node.is_quantized):
+        weights, fields["data_layout"] = transposed(weights, (1, 2, 3, 4, 0)), "NDHWC"
+        return _weighted(source, "Convolution3d", x, weights, result, False, **fields)
+    if op.groups == 1 or source.node.is_quantized:
+        return None
+    cut = (split(x, op.groups, -1), *(split(v, op.groups, 0) for v in (weights, *bias)))
+    single = dataclasses.replace(op, groups=1)
+    return concat([single(*group) for group in zip(*cut, strict=True)], -1)
+
+
+def _in_two_dimensions(source: Source) -> Value:
+    op, (x, weights, *bias) = source.op, source.inputs
+    flat = type(op)((1, *op.strides), ((0, 0), *op.pads), (1, *op.dilations), op.groups)
+    operands = expand_dims(x, 1), expand_dims(weights, 1), *bias
+    return squeeze(flat(*operands, quantization=source.result.quantization), 1)
+
+
+def _transpose_convolution(source: Source) -> Value | None:
+    op, (x, weights, *_) = source.op, source.inputs
+    plain = op.groups == 1 and op.dilations == (1, 1) and min(map(min, op.pads)) >= 0
+    if not (plain and _is_expressible(source, None)):
+        return None
+    fields = {**geometry(op.strides, op.pads), "data_layout": "NHWC"}
+    return _weighted(source, "TransposeConvolution2d", x, weights, source.result, True, **fields)
+
+
+def _fully_connected(source: Source) -> Value | None:
+    x, weights, *_ = source.inputs
+    if not _is_expressible(source, None if source.old else 0):
+        return None
+    rows = reshape(x, (-1, weights.shape[1]))
+    result = source.result.with_shape((rows.shape[0], weights.shape[0]))
+    fields = {"transpose_weight_matrix": True, "constant_weights": weights.data is not None}
+    product = _weighted(source, "FullyConnected", rows, weights, result, source.old, **fields)
+    return reshape(product, source.result.shape)
+
+
+def _matmul(source: Source) -> Value | None:
+    a, b, *bias = source.inputs
+    if b.rank == 2 and b.data is not None and (source.node.is_quantized or is_float(a.dtype)):
+        weights = transposed(b, (1, 0))
+        return FullyConnected()(a, weights, *bias, quantization=source.result.quantization)
+    if not _is_expressible(source, None) or a.dtype != b.dtype or (bias and a.quantization):
+        return None
+    return sum(bias, source.layer("BatchMatMul", [a, b]))
+
+
+def _lstm_parameters(source: Source) -> dict[str, Value] | None:
+    """An LSTM's tensors under Arm NN's names, if it has names for them all."""
+    gates, named = source.op.by_role(source.inputs[3:])
+    if "forget" not in gates or "lengths" in named or gates["candidate"].peephole:
+        return None
+    tensors: dict[Any, Value | None] = {"projection_weights": named.get("projection")}
+    tensors["projection_bias"] = named.get("projection_bias")
+    for ours, theirs in zip(recurrent.GATES, GATES, strict=True):
+        if gate := gates.get(ours):
+            if gate.recurrence.rank != 2:
+                return None
+            bias = gate.bias or constant(np.zeros(int(gate.weights.shape[0]), gate.weights.dtype))
+            tensors.update(zip(gate_fields(theirs), gate._replace(bias=bias), strict=True))
+    return {name: value for name, value in tensors.items() if value}
+
+
+def _lstm(source: Source) -> Sequence[Value] | None:
+    """One layer for each step, since Arm NN's sequence layer does not fill in its last states."""
+    op, (x, hidden, cell, *_), tensors = source.op, source.inputs, _lstm_parameters(source)
+    numbers = {ACTIVATIONS[name]: number for number, name in CELL_ACTIVATIONS.items()}
+    usual = (op.reverse, op.gate_clip, op.gate_activation) == (False, math.inf, recurrent.SIGMOID)
+    one_activation = op.cell_activation == op.candidate_activation and op.cell_activation in numbers
+    if not (tensors and usual and one_activation) or source.node.is_quantized:
+        return None
+    held = {"parameters": schema.LstmParameters(**{n: tensor_of(v) for n, v in tensors.items()})}
+    coupled = "input_to_input_weights" not in tensors
+    fields = {
+        "activation_func": numbers[op.cell_activation],
+        "clipping_thres_cell": 0 if op.cell_clip == math.inf else op.cell_clip,
+        "clipping_thres_proj": 0 if op.projection_clip == math.inf else op.projection_clip,
+        "cifg_enabled": coupled,
+        "peephole_enabled": "cell_to_forget_weights" in tensors,
+        "projection_enabled": "projection_weights" in tensors,
+        "layer_norm_enabled": "forget_layer_norm_weights" in tensors,
+    }
+    scratch = cell.type.with_shape((cell.shape[0], cell.shape[1] * (3 if coupled else 4)))
+    types, outputs = [scratch, hidden.type, cell.type, hidden.type], []
+    for step in range(int(x.shape[0])):
+        operands = [x[step], hidden, cell]
+        _, hidden, cell, output = source.layer_results("Lstm", operands, types, held, **fields)
+        outputs.append(output[None])
+    return concat(outputs, 0), hidden, cell
+
+
+TRANSLATIONS: dict[type[Op], Translation] = {
+    Conv: _convolution,
+    ConvTranspose: _transpose_convolution,
+    FullyConnected: _fully_connected,
+    MatMul: _matmul,
+    recurrent.Lstm: _lstm,
+}

@@ -1,0 +1,126 @@
+"""Rewrite a graph until each node is one of Arm NN's layers.
+
+A node is translated if it can be. Otherwise a quantized one is computed in floats, which is what
+Arm NN's reference backend does too, and any other is decomposed; the parts are then tried in turn.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from ulna.builder.operands import folded
+from ulna.errors import UnsupportedError
+from ulna.formats.armnn.tensors import info_of
+from ulna.formats.armnn.writer import arithmetic, contraction, images, movement
+from ulna.formats.armnn.writer.source import Source, Translation, Written
+from ulna.ir.dims import is_static
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Op, Value, as_tuple
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ir.types import FLOAT32
+from ulna.ops.elementwise import Clamp
+from ulna.ops.host import HostOp
+from ulna.ops.movement import Concat
+from ulna.ops.placeholders import StandIn
+from ulna.ops.quantized import Convert, Reinterpret, dequantize, quantize
+from ulna.options import Options
+from ulna.passes.optimizer import Optimizer
+from ulna.passes.pipeline import CLEANING
+
+_TRANSLATIONS: dict[type[Op], Translation] = {
+    **arithmetic.TRANSLATIONS,
+    **contraction.TRANSLATIONS,
+    **images.TRANSLATIONS,
+    **movement.TRANSLATIONS,
+}
+# These are translated however their operands are held.
+_CONVERSIONS = (Convert, Reinterpret, StandIn)
+
+
+def legalize(graph: Graph, old: bool) -> Graph:
+    """`graph` as `Written` nodes; or one error that lists all that Arm NN cannot express."""
+    if vague := {n: list(v.shape) for n, v in graph.inputs.items() if not is_static(v.shape)}:
+        raise UnsupportedError(f"Arm NN's format needs fixed shapes; give input_shapes for {vague}")
+    legalizer = _Legalizer(old)
+    problems = legalizer.problems
+    problems += [f"the state {state.name!r}: a network keeps none" for state in graph.states]
+    for name, value in (*graph.inputs.items(), *graph.outputs.items()):
+        try:
+            info_of(value.type)
+        except UnsupportedError as error:
+            problems.append(f"the tensor {name!r}: {error}")
+    graph = rewrite(Optimizer(Options()).simplify(graph, CLEANING), legalizer)
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
+        raise UnsupportedError(f"Arm NN's format cannot express:{listed}")
+    return dataclasses.replace(graph, definitions=())
+
+
+class _Legalizer:
+    def __init__(self, old: bool) -> None:
+        self.old = old
+        self.problems: list[str] = []
+
+    def __call__(self, node: Node, uses: Uses) -> Replacement:
+        if isinstance(node.op, Written):
+            return None
+        try:
+            parts = as_tuple(self._parts(node))
+        except UnsupportedError as error:
+            layers = ", ".join(f"{layer.name} ({layer.operator})" for layer in node.origin)
+            self.problems.append(f"{layers or node.op.name}: {error}")
+            return None
+        return rewrite(Graph.between(dict.fromkeys(node.inputs), parts), self).results
+
+    def _parts(self, node: Node) -> Value | Sequence[Value]:
+        if _is_constant(node):
+            return [folded(value) for value in node.outputs]
+        reason = UnsupportedError(f"no layer computes this {node.op.name}")
+        if (translate := _TRANSLATIONS.get(type(node.op))) and _is_held_alike(node):
+            try:
+                if (parts := translate(Source(node, self.old))) is not None:
+                    return parts
+            except UnsupportedError as error:
+                reason = error
+        if node.op.sees_storage or isinstance(node.op, _CONVERSIONS):
+            raise reason
+        if node.is_quantized and not (_only_moves(node) and not node.op.is_primitive):
+            return _in_floats(node)
+        if (parts := node.op.decompose(*node.inputs)) is None:
+            raise reason
+        return parts
+
+
+def _is_constant(node: Node) -> bool:
+    computable = not isinstance(node.op, HostOp | StandIn)
+    sized = all(is_static(value.shape) for value in node.outputs)
+    return computable and sized and all(value.data is not None for value in node.inputs)
+
+
+def _reals(node: Node) -> list[Value]:
+    return [value for value in node.inputs + node.outputs if value.type.real.dtype == FLOAT32]
+
+
+def _only_moves(node: Node) -> bool:
+    return node.op.selects and len({value.quantization for value in _reals(node)}) == 1
+
+
+def _is_held_alike(node: Node) -> bool:
+    """Whether a node's real numbers are all of one storage type, as Arm NN's layers need."""
+    if not node.is_quantized or isinstance(node.op, (*_CONVERSIONS, *contraction.TRANSLATIONS)):
+        return True
+    held = [value.quantization for value in _reals(node)]
+    if not all(q and q.axis is None and q.dtype.itemsize <= 2 for q in held):
+        return False
+    if node.op.selects and not isinstance(node.op, Clamp | Concat):
+        return _only_moves(node)
+    return len({q.dtype for q in held if q}) == 1
+
+
+def _in_floats(node: Node) -> list[Value]:
+    results = node.op.apply([dequantize(value) for value in node.inputs]).outputs
+    return [
+        quantize(result, old.quantization) if old.quantization else result
+        for result, old in zip(results, node.outputs, strict=True)
+    ]
