@@ -16,10 +16,12 @@ from ulna.formats.onnx.messages import (
 )
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, Shape
+from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
-from ulna.ir.types import Array, DType
+from ulna.ir.types import INT64, Array, DType, is_integer
+from ulna.ops.elementwise import as_value
 from ulna.ops.known import known, sizes_in
-from ulna.ops.movement import reshape
+from ulna.ops.movement import Concat, reshape
 
 if TYPE_CHECKING:
     from ulna.formats.onnx.scope import Scope
@@ -89,11 +91,22 @@ class OnnxNode:
 
     def sizes(self, position: int, low: float = 0) -> Shape:
         """An integer input as dimensions. Those that come from data must be at least `low`."""
-        return sizes_in(self.input(position), low)
+        require(is_integer(self.input(position).dtype), f"input {position} must hold integers")
+        return tuple(size for part in self.parts(position) for size in sizes_in(part, low))
+
+    def parts(self, position: int) -> list[Value]:
+        """An input as vectors that lie end to end, so that its known stretches stay known."""
+        value = self.input(position)
+        joined = value.made_by(Concat) if value.rank == 1 else None
+        return list(joined[1]) if joined else [reshape(value, [value.type.size])]
 
     def size(self, position: int, low: float = 0) -> Dim:
         """An input of one integer as a dimension."""
         return sizes_in(reshape(self.input(position), ()), low)[0]
+
+    def decided(self, size: Dim) -> int:
+        """A size that decides the graph's structure."""
+        return size if isinstance(size, int) else int(self.scope.elements(as_value(size, INT64)))
 
     def number(self, position: int) -> Any:
         """A `constant` input of one element."""

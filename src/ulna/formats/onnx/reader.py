@@ -2,45 +2,119 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulna.errors import ModelError
-from ulna.formats.onnx.messages import ModelProto, opsets_of
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.formats.onnx.declarations import declared_shape, input_type
+from ulna.formats.onnx.functions import Functions
+from ulna.formats.onnx.guards import Probe
+from ulna.formats.onnx.messages import GraphProto, ModelProto, opsets_of
+from ulna.formats.onnx.node import NeedsValueError
+from ulna.formats.onnx.program import Program, Step
 from ulna.formats.onnx.scope import File, Scope
-from ulna.formats.onnx.tensors import dtype_of
-from ulna.ir.dims import symbol
+from ulna.formats.onnx.structure import describe, execution_order, layer_name, names_read
+from ulna.formats.onnx.tensors import TensorStore
+from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Layer, Value, origin
-from ulna.ir.types import TensorType
+from ulna.ir.nodes import Layer, Value
 from ulna.ops.host import collect_definitions
+
+NEWEST_OPSET = 29
 
 
 def read_model(data: bytes, path: Path | None) -> Graph:
     model = ModelProto.parse(data)
-    if model.graph is None:
-        raise ModelError("the ONNX file holds no graph")
-    scope = Scope(File(model, path), opsets_of(model))
-    scope.add_initializers(model.graph)
-    inputs = {i.name: Value(_type(i)) for i in model.graph.input if i.name not in scope.names}
+    if model.graph is None or not model.graph.output:
+        raise ModelError("the ONNX file holds no graph with outputs")
+    opsets = opsets_of(model)
+    require(opsets, "the ONNX file names no opset")
+    if opsets.get("", 1) > NEWEST_OPSET:
+        raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
+    file = File(TensorStore(path and path.parent), Functions(model.functions))
+    file.functions.check_size(model.graph.node)
+    return _graph(model, model.graph, file, {})
+
+
+def _graph(
+    model: ModelProto, proto: GraphProto, file: File, shapes: Mapping[str, Sequence[int]]
+) -> Graph:
+    scope = Scope(file, opsets_of(model))
+    scope.add_initializers(proto)
+    inputs = {
+        info.name: Value(input_type(info, shapes.get(info.name)))
+        for info in proto.input
+        if info.name not in scope.names
+    }
     scope.names.update(inputs)
-    layers = [
-        Layer(index, node.name, node.op_type, tuple(node.output))
-        for index, node in enumerate(model.graph.node)
-    ]
-    with collect_definitions() as definitions:
-        for layer, node in zip(layers, model.graph.node, strict=True):
-            with origin(layer):
-                scope.translate(node)
-    tensors = {name: item for name, item in scope.names.items() if isinstance(item, Value)}
-    outputs = {output.name: tensors[output.name] for output in model.graph.output}
-    return Graph(inputs, outputs, (), tuple(definitions), tuple(layers), tensors)
-
-
-def _type(info: Any) -> TensorType:
-    declared = info.type.tensor_type
-    shape = tuple(
-        symbol(dim.dim_param or f"{info.name}[{axis}]") if dim.dim_value is None else dim.dim_value
-        for axis, dim in enumerate(declared.shape.dim)
+    layers = tuple(
+        Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
+        for index, node in enumerate(proto.node)
     )
-    return TensorType(shape, dtype_of(declared.elem_type))
+    program = Program([Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], proto.output)
+    with collect_definitions() as definitions:
+        results = _translate(program, scope, list(inputs.values()), definitions)
+    outputs = {info.name: value for info, value in zip(proto.output, results, strict=True)}
+    tensors = {name: item for name, item in scope.names.items() if isinstance(item, Value)}
+    return Graph(
+        inputs,
+        outputs,
+        definitions=tuple(definitions),
+        layers=layers,
+        tensors=tensors | outputs,
+        metadata=_metadata(model, proto) | {"reread": partial(_graph, model, proto, file)},
+    )
+
+
+def _translate(
+    program: Program, scope: Scope, inputs: Sequence[Value], definitions: list[Value]
+) -> list[Value]:
+    """The outputs; or one error that lists every layer that Ulna cannot run."""
+    refusals: list[str] = []
+    lost: set[str] = set()
+    cut: int | None = None
+    for position, (_, node) in enumerate(program.steps):
+        unknown = scope.file.functions.unknown_within(node, scope.opsets)
+        refusals += [f"{describe(inner)}: Ulna has no such operator" for inner in unknown]
+        if unknown or cut is not None or (lost and not lost.isdisjoint(names_read(node))):
+            lost.update(node.output)
+            continue
+        defined = len(definitions)
+        try:
+            program.translate(scope, position)
+        except UndecidedError as error:
+            # If sizes and settings decide it, the whole model can run as one graph.
+            cut = 0 if _is_light(error, inputs, definitions) else position
+            del definitions[defined if cut else 0 :]
+        except UnsupportedError as error:
+            refusals.append(str(error))
+            lost.update(node.output)
+    if refusals:
+        listed = "".join(f"\n  {refusal}" for refusal in dict.fromkeys(refusals))
+        raise UnsupportedError(f"the model has layers that Ulna cannot run:{listed}")
+    return program.results(scope) if cut is None else program.defer(scope, cut)
+
+
+def _is_light(error: UndecidedError, inputs: Sequence[Value], definitions: Sequence[Value]) -> bool:
+    if not isinstance(error, NeedsValueError):
+        return not definitions
+    probe = Probe.of(error.value, inputs, definitions)
+    return probe is not None and probe.is_light
+
+
+def _metadata(model: ModelProto, graph: GraphProto) -> dict[str, Any]:
+    return {
+        "format": "onnx",
+        "opsets": opsets_of(model),
+        "producer": model.producer_name,
+        "producer_version": model.producer_version,
+        "domain": model.domain,
+        "version": model.model_version,
+        "description": model.doc_string,
+        "graph_name": graph.name,
+        "graph_description": graph.doc_string,
+        "custom": {entry.key: entry.value for entry in model.metadata_props},
+        "declared_shapes": {i.name: declared_shape(i) for i in (*graph.input, *graph.output)},
+    }

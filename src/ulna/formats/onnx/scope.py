@@ -1,60 +1,136 @@
-"""Translating a list of ONNX nodes, whose names stand for values of the graph being made."""
+"""Translating ONNX nodes, whose names stand for values of the graph that is being made."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ulna.errors import ModelError, UlnaError, UnsupportedError
-from ulna.formats.onnx.messages import AttributeProto, GraphProto, ModelProto, NodeProto
+from ulna.formats.onnx.functions import Functions, standard_function
+from ulna.formats.onnx.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    opsets_of,
+)
 from ulna.formats.onnx.node import Item, NeedsValueError, OnnxNode
 from ulna.formats.onnx.registry import translations
+from ulna.formats.onnx.structure import describe, execution_order
 from ulna.formats.onnx.tensors import TensorStore
+from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, as_tuple, constant
 from ulna.ir.types import Array
 from ulna.ops.known import known
 
+# What parameters that break an operator's rules raise before any type rule has seen them.
+_MISFITS = (ArithmeticError, LookupError, MemoryError, RecursionError, TypeError, ValueError)
 
-class File:
+
+class File(NamedTuple):
     """What all the scopes of one model share."""
 
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
-        self.store = TensorStore(path and path.parent)
+    store: TensorStore
+    functions: Functions
 
 
+def undecided(value: Value) -> Array:
+    raise NeedsValueError(value)
+
+
+@dataclass(frozen=True)
 class Scope:
-    def __init__(self, file: File, opsets: Mapping[str, int]) -> None:
-        self.file, self.opsets = file, opsets
-        self.names: dict[str, Item] = {}
+    """The names of one graph or function.
+
+    `bound` holds the attributes that the enclosing function was called with. `oracle` gives the
+    elements of a value that is not a constant, which it can do only during a run.
+    """
+
+    file: File
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Item] = field(default_factory=ChainMap)
+    bound: Mapping[str, AttributeProto] = field(default_factory=dict)
+    oracle: Callable[[Value], Array] = undecided
 
     def __getitem__(self, name: str) -> Item:
-        if name not in self.names:
-            raise ModelError(f"the tensor {name!r} is read before anything gives it a value")
-        return self.names[name]
+        try:
+            return self.names[name]
+        except KeyError:
+            raise ModelError(f"the tensor {name!r} is read, but nothing gives it") from None
 
     def attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
-        return {attribute.name: attribute for attribute in proto.attribute}
+        return {
+            attribute.name: self.bound[reference] if reference else attribute
+            for attribute in proto.attribute
+            if not (reference := attribute.ref_attr_name) or reference in self.bound
+        }
 
     def elements(self, value: Value) -> Array:
+        """The elements of a value that decides the graph's structure."""
         array = known(value)
-        if array is None or array.dtype == object:
-            raise NeedsValueError(value)
-        return array
+        return self.oracle(value) if array is None or array.dtype == object else array
 
     def add_initializers(self, graph: GraphProto) -> None:
         for tensor in graph.initializer:
             self.names[tensor.name] = constant(self.file.store.dense(tensor))
+        for sparse in graph.sparse_initializer:
+            array = self.file.store.sparse(sparse)
+            self.names[sparse.values.name if sparse.values else ""] = constant(array)
+
+    def inline(self, graph: GraphProto, arguments: Sequence[Item]) -> list[Item]:
+        """The outputs of a subgraph, which sees this scope's names."""
+        inner = replace(self, names=self.names.new_child())
+        inner.add_initializers(graph)
+        names = [info.name for info in graph.input]
+        if len(names) > len(arguments):
+            names = [name for name in names if name not in inner.names.maps[0]]
+        expected = len(names)
+        require(expected == len(arguments), f"a body takes {expected} inputs, not {len(arguments)}")
+        inner.names.update(zip(names, arguments, strict=True))
+        return inner._results(graph.node, (info.name for info in graph.output))
 
     def translate(self, proto: NodeProto) -> None:
+        """Add a node to the graph, and its outputs to the names."""
         try:
             node = OnnxNode(proto, self)
-            translation = translations().get((node.domain, node.operator))
-            if translation is None:
-                raise UnsupportedError("there is no such operator")
-            results: Sequence[Item] = as_tuple(translation(node))
+            results = self._outputs_of(node)
             if node.unread:
-                raise UnsupportedError(f"the attributes {sorted(node.unread)} are not supported")
+                raise UnsupportedError(f"it cannot take the attributes {sorted(node.unread)}")
+            if any(proto.output[len(results) :]):
+                raise ModelError(f"it gives {len(results)} outputs, not {len(proto.output)}")
         except UlnaError as error:
-            error.args = (f"{proto.op_type} {proto.name!r}: {error}",)
+            error.args = (f"{describe(proto)}: {error}",)
             raise
-        self.names.update(zip(proto.output, results, strict=False))
+        except _MISFITS as error:
+            reason = f"its inputs and attributes do not fit together ({error})"
+            raise ModelError(f"{describe(proto)}: {reason}") from error
+        self.names.update(pair for pair in zip(proto.output, results, strict=False) if pair[0])
+
+    def _outputs_of(self, node: OnnxNode) -> Sequence[Item]:
+        if function := self.file.functions.local(node.proto):
+            node.ignore(*node.attributes)
+            return self._call(node, function, function.attribute_proto)
+        if translation := translations().get((node.domain, node.operator)):
+            return as_tuple(translation(node))
+        return self._call(node, *standard_function(node))
+
+    def _call(
+        self, node: OnnxNode, function: FunctionProto, defaults: Sequence[AttributeProto]
+    ) -> list[Item]:
+        absent = len(function.input) - len(node.items)
+        require(absent >= 0, f"it takes {len(function.input)} inputs, not {len(node.items)}")
+        inner = replace(
+            self,
+            opsets={**self.opsets, **opsets_of(function)},
+            names=ChainMap(dict(zip(function.input, node.items + [None] * absent, strict=True))),
+            bound={attribute.name: attribute for attribute in defaults} | node.attributes,
+        )
+        wanted = (name if node.wants(n) else "" for n, name in enumerate(function.output))
+        return inner._results(function.node, wanted)
+
+    def _results(self, nodes: Sequence[NodeProto], names: Iterable[str]) -> list[Item]:
+        for position in execution_order(nodes):
+            self.translate(nodes[position])
+        return [self[name] if name else None for name in names]

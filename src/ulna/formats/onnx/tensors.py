@@ -62,7 +62,7 @@ class TensorStore:
         if bits == 6 and raw is None:
             bits = 0  # In a list of integers these have an entry each.
         unit = np.dtype(np.uint8) if bits or dtype == BOOL else dtype
-        flat = _listed(tensor, unit) if raw is None else fixed(raw, unit)
+        flat: Any = _listed(tensor, unit) if raw is None else fixed(raw, unit)
         expected = -(-size * bits // 8) if bits else size
         if flat.size != expected:
             raise ModelError(
@@ -71,7 +71,7 @@ class TensorStore:
             )
         if bits:
             flat = unpack_bits(flat, bits)[:size].view(dtype)
-        return (flat != 0 if dtype == BOOL else flat).reshape(tensor.dims)
+        return np.reshape(flat != 0 if dtype == BOOL else flat, tensor.dims)
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
         if tensor.values is None or tensor.indices is None:

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
+from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import Item, OnnxNode
 from ulna.formats.onnx.registry import operator
+from ulna.ir import dims
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT64
-from ulna.ops.movement import expand_dims, transpose
+from ulna.ir.types import FLOAT32, INT64, is_integer
+from ulna.ops.elementwise import Cast, as_value, broadcast_shapes, cast, equal, maximum, unary, where, widen
+from ulna.ops.host import define_sizes
+from ulna.ops.known import known
+from ulna.ops.movement import broadcast_to, concat, expand_dims, iota, reshape, squeeze
+from ulna.ops.reduction import reduce
+
+
+def _vector(sizes: Shape) -> Value:
+    if dims.is_static(sizes):
+        return constant(np.array(sizes, INT64))
+    return concat([reshape(as_value(size, INT64), [1]) for size in sizes], 0)
 
 
 @operator("Constant")
@@ -25,6 +39,8 @@ def _constant(node: OnnxNode) -> Value:
     ):
         if node.has(name):
             return constant(np.array(node.attribute(name, field), dtype))
+    if node.has("value_string") or node.has("value_strings"):
+        raise UnsupportedError("tensors of string are not supported")
     return constant(node.tensor("value"))
 
 
@@ -33,12 +49,120 @@ def _identity(node: OnnxNode) -> Item:
     return node.items[0]
 
 
-@operator("Transpose")
-def _transpose(node: OnnxNode) -> Value:
-    x = node.input(0)
-    return transpose(x, node.integers("perm", tuple(reversed(range(x.rank)))))
+@operator("Shape")
+def _shape(node: OnnxNode) -> Value:
+    return _vector(node.input(0).shape[node.integer("start", 0) : node.integer("end", None)])
+
+
+@operator("Size")
+def _size(node: OnnxNode) -> Value:
+    return as_value(node.input(0).type.size, INT64)
+
+
+@operator("Reshape")
+def _reshape(node: OnnxNode) -> Value:
+    x, copies = node.input(0), not node.flag("allowzero")
+    parts = node.parts(1)
+    if any(known(part) is None for part in parts):
+        return reshape(x, _shape_from_data(x, parts, copies))
+    target = node.sizes(1)
+    if copies:
+        require(0 not in target[x.rank :], f"{list(target)} copies an axis that is not there")
+        target = tuple(x.shape[n] if size == 0 else size for n, size in enumerate(target))
+    return reshape(x, target)
+
+
+def _shape_from_data(x: Value, parts: list[Value], copies: bool) -> Shape:
+    """Resolve 0 and -1 in the graph, since a symbol stands for a true size."""
+    target = cast(concat(parts, 0), INT64)
+    rank = int(target.shape[0])
+    if copies:
+        target = where(equal(target, 0), _vector((x.shape + (0,) * rank)[:rank]), target)
+    is_open = equal(target, -1)
+    inferred = as_value(x.type.size, INT64) // reduce("mul", where(is_open, 1, target))
+    symbols = define_sizes(where(is_open, inferred, target))
+    stated: list[Dim] = []
+    for part in parts:
+        array = known(part)
+        stated += [0] * int(part.shape[0]) if array is None else array.tolist()
+    pairs = zip(stated, symbols, strict=True)
+    return tuple(size if dims.bounds(size)[0] > 0 else symbol for size, symbol in pairs)
+
+
+@operator("Flatten")
+def _flatten(node: OnnxNode) -> Value:
+    x, axis = node.input(0), node.integer("axis", 1)
+    require(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 @operator("Unsqueeze")
 def _unsqueeze(node: OnnxNode) -> Value:
     return expand_dims(node.input(0), *node.moved_integers("axes", 1, since=13) or ())
+
+
+@operator("Squeeze")
+def _squeeze(node: OnnxNode) -> Value:
+    x, axes = node.input(0), node.moved_integers("axes", 1, since=13)
+    if not axes:
+        axes = tuple(axis for axis, size in enumerate(x.shape) if _is_one(node, size))
+    return squeeze(x, *axes)
+
+
+def _is_one(node: OnnxNode, size: Dim) -> bool:
+    return bool(node.scope.elements(equal(as_value(size, INT64), 1)))
+
+
+@operator("Expand")
+def _expand(node: OnnxNode) -> Value:
+    x = node.input(0)
+    return broadcast_to(x, broadcast_shapes(x.shape, node.sizes(1)))
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(node: OnnxNode) -> Value:
+    value = node.tensor("value") if node.has("value") else np.zeros((), FLOAT32)
+    return broadcast_to(reshape(constant(value), ()), node.sizes(0))
+
+
+@operator("Range")
+def _range(node: OnnxNode) -> Value:
+    node.ignore("stash_type")
+    dtype = node.input(0).dtype
+    start, limit, delta = (widen(reshape(node.input(n), ())) for n in range(3))
+    positions = iota(_range_size(node, start, limit, delta), start.dtype)
+    return cast(positions * delta + start, dtype)
+
+
+def _range_size(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Dim:
+    step, first, end = node.known(2), _whole(start), _whole(limit)
+    require(step is None or step.item() != 0, "the step is zero")
+    if step is not None and step.item() % 1 == 0 and first is not None and end is not None:
+        distance = end - first if step.item() > 0 else first - end
+        return dims.maximum(ceil_div(distance, abs(int(step.item()))), 0)
+    if is_integer(start.dtype):
+        count = -((start - limit) // delta)
+    else:
+        count = unary("ceil", (cast(limit, "float64") - cast(start, "float64")) / cast(delta, "float64"))
+    count = maximum(cast(count, INT64), 0)
+    size = known(count)
+    return define_sizes(count)[0] if size is None else size.item()
+
+
+def _whole(scalar: Value) -> Dim | None:
+    """A scalar as a dimension, if it is known to be a whole number."""
+    if not is_integer(scalar.dtype) and (source := scalar.made_by(Cast)):
+        return _whole(source[1][0]) if is_integer(source[1][0].dtype) else None
+    array = known(scalar)
+    if array is None:
+        return None
+    number = array.item()
+    return number if isinstance(number, Expr) else int(number) if number % 1 == 0 else None
+
+
+@operator("EyeLike")
+def _eye_like(node: OnnxNode) -> Value:
+    x = node.input(0)
+    require(x.rank == 2, "it needs a matrix")
+    ones = equal(iota(x.shape[1]) - iota(x.shape[0], trailing=1), node.integer("k", 0))
+    return cast(ones, node.dtype("dtype", x.dtype))

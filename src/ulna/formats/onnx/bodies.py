@@ -1,0 +1,26 @@
+"""What the operators that have subgraphs share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.errors import UndecidedError, UnsupportedError
+from ulna.formats.onnx.node import Item
+from ulna.ir.nodes import Value
+
+MOST_UNROLLED = 4096
+
+
+def tensors_only(items: Sequence[Item]) -> list[Value]:
+    """A graph has no sequences, so a body that passes one on must be inlined."""
+    tensors = [item for item in items if isinstance(item, Value)]
+    if len(tensors) < len(items):
+        raise UndecidedError("a body passes on a sequence or an optional")
+    return tensors
+
+
+def check_unrolled(iterations: int) -> None:
+    if iterations > MOST_UNROLLED:
+        raise UnsupportedError(
+            f"a loop whose structure changes as it goes may run {MOST_UNROLLED} times at most"
+        )

@@ -1,0 +1,66 @@
+"""The types that a file declares for a graph's inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
+from ulna.formats.onnx.tensors import dtype_of
+from ulna.ir.dims import Dim, fresh_symbol, symbol
+from ulna.ir.types import TensorType
+
+# Exporters write these for "any size", without meaning that two such axes are equal.
+_PLACEHOLDERS = {"", "?", "*", "-1", "None", "none", "null", "unk", "unknown", "dynamic"}
+
+
+def _tensor_type(info: ValueInfoProto) -> TensorTypeProto:
+    declared = info.type
+    if declared is None:
+        raise ModelError(f"{info.name!r} has no declared type")
+    if declared.optional_type and declared.optional_type.elem_type:
+        declared = declared.optional_type.elem_type
+    if declared.tensor_type is None:
+        raise UnsupportedError(f"a model's inputs and outputs must be tensors; {info.name!r} is not")
+    return declared.tensor_type
+
+
+def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
+    """Each axis's size, or its name, or None. It is None itself if the rank is not declared."""
+    declared = info.type and info.type.tensor_type
+    declared = _tensor_type(info) if info.type and info.type.optional_type else declared
+    if declared is None or declared.shape is None:
+        return None
+    return [
+        dim.dim_param or None if dim.dim_value is None or dim.dim_value < 0 else dim.dim_value
+        for dim in declared.shape.dim
+    ]
+
+
+def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> TensorType:
+    """Axes of one name in different inputs share a symbol. Those within one input do not."""
+    dtype, declared = dtype_of(_tensor_type(info).elem_type), declared_shape(info)
+    if given is not None:
+        return TensorType(tuple(given), dtype)
+    if declared is None:
+        raise UnsupportedError(f"the input {info.name!r} does not declare how many axes it has")
+    shape: list[Dim] = []
+    for axis, size in enumerate(declared):
+        if isinstance(size, int):
+            shape.append(size)
+        elif size is None or size in _PLACEHOLDERS or size in declared[:axis]:
+            shape.append(symbol(f"{info.name}[{axis}]"))
+        else:
+            shape.append(symbol(size))
+    return TensorType(tuple(shape), dtype)
+
+
+def open_type(info: ValueInfoProto) -> TensorType:
+    """An output's dtype and rank, with sizes that a run will define."""
+    dtype, declared = dtype_of(_tensor_type(info).elem_type), declared_shape(info)
+    if declared is None:
+        raise UnsupportedError(
+            f"the output {info.name!r} must declare how many axes it has, "
+            "since the model's structure depends on its inputs"
+        )
+    return TensorType(tuple(fresh_symbol() for _ in declared), dtype)

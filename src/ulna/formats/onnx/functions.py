@@ -1,0 +1,113 @@
+"""Operators that are defined by other operators: a model's own, and those of the standard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.onnx.messages import (
+    AttributeProto,
+    FunctionProto,
+    NodeProto,
+    plain_domain,
+)
+from ulna.formats.onnx.node import Item, OnnxNode, TensorList
+from ulna.formats.onnx.registry import translations
+from ulna.formats.onnx.structure import nested
+from ulna.formats.onnx.tensors import code_of
+
+# Functions that call functions can describe any number of nodes in a small file.
+MOST_NODES = 1_000_000
+DEEPEST_CALL = 64
+
+
+class Functions:
+    def __init__(self, local: Sequence[FunctionProto]) -> None:
+        self._local = {(plain_domain(f.domain), f.name, f.overload): f for f in local}
+        self._sizes: dict[FunctionProto, int] = {}
+
+    def local(self, node: NodeProto) -> FunctionProto | None:
+        return self._local.get((plain_domain(node.domain), node.op_type, node.overload))
+
+    def check_size(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
+        """How many nodes there are once every call is expanded."""
+        if depth > DEEPEST_CALL:
+            raise ModelError(f"functions call each other more than {DEEPEST_CALL} deep")
+        total = 0
+        for node in (inner for outer in nodes for inner in nested(outer)):
+            function = self.local(node)
+            if function and function not in self._sizes:
+                self._sizes[function] = self.check_size(function.node, depth + 1)
+            total += 1 + (self._sizes[function] if function else 0)
+        if total > MOST_NODES:
+            raise UnsupportedError(f"the model has more than {MOST_NODES:,} nodes")
+        return total
+
+    def unknown_within(self, outer: NodeProto, opsets: Mapping[str, int]) -> list[NodeProto]:
+        """The nodes that have no translation and no function, in `outer` and all that it runs."""
+        unknown = []
+        for node in nested(outer):
+            domain = plain_domain(node.domain)
+            if function := self.local(node):
+                unknown += [n for inner in function.node for n in self.unknown_within(inner, opsets)]
+            elif (domain, node.op_type) not in translations() and not _schema(node, opsets):
+                unknown.append(node)
+        return unknown
+
+
+def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    """The standard's description of an operator, if that has a function."""
+    import onnx
+
+    domain = plain_domain(node.domain)
+    version = opsets.get(domain, 1)
+    if not (0 < version < 2**31 and onnx.defs.has(node.op_type, version, domain)):
+        return None
+    schema: Any = onnx.defs.get_schema(node.op_type, version, domain)
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def standard_function(node: OnnxNode) -> tuple[FunctionProto, list[AttributeProto]]:
+    """The standard's body for `node`, and the defaults of its attributes."""
+    schema = _schema(node.proto, node.scope.opsets)
+    if schema is None:
+        raise UnsupportedError("Ulna has no such operator")
+    node.ignore(*schema.attributes)
+    fixed = schema.function_opset_versions
+    versions = fixed or schema.context_dependent_function_opset_versions
+    version = max((v for v in versions if v <= node.opset), default=min(versions))
+    if fixed:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        types = [_encoded_type(item) for item in node.items]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, _encoded_call(node), types
+        )
+    if not body:
+        raise UnsupportedError("the standard's function does not cover these operands")
+    stated = [attribute.default_value for attribute in schema.attributes.values()]
+    defaults = [AttributeProto.parse(a.SerializeToString()) for a in stated if a.name]
+    return FunctionProto.parse(body), defaults
+
+
+def _encoded_call(node: OnnxNode) -> bytes:
+    """The node, with the attributes that it takes from an enclosing function filled in."""
+    import onnx
+
+    call = onnx.helper.make_node(node.operator, node.proto.input, node.proto.output)
+    for name, attribute in node.attributes.items():
+        call.attribute.append(onnx.AttributeProto.FromString(bytes(attribute.encoded)))
+        call.attribute[-1].name = name
+    return bytes(call.SerializeToString())
+
+
+def _encoded_type(item: Item) -> bytes:
+    import onnx
+
+    if item is None:
+        return b""
+    if isinstance(item, TensorList):
+        raise UnsupportedError("it cannot take a sequence")
+    shape = [size if isinstance(size, int) else str(size) for size in item.shape]
+    return bytes(onnx.helper.make_tensor_type_proto(code_of(item.dtype), shape).SerializeToString())

@@ -1,0 +1,83 @@
+"""What a translation that was made during a run took for granted about that run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ulna.ir.dims import Expr, Symbol, as_atom, symbols_of
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Value
+from ulna.ir.rewrite import map_parameters, specialize
+from ulna.ir.types import Array, is_float
+from ulna.ops.evaluation import evaluate
+from ulna.ops.host import Host, HostOp
+from ulna.ops.movement import Reshape
+
+# An integer or bool input of up to this many elements is a setting, such as axes or a sample rate.
+_LARGEST_SETTING = 16
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Finds the elements of one value from a graph's arguments.
+
+    `read` has the positions of the arguments that it needs. A probe `is_light` if it is only
+    arithmetic on sizes and settings, or looks at an argument as it is.
+    """
+
+    graph: Graph
+    read: tuple[int, ...]
+    is_light: bool
+
+    @staticmethod
+    def of(value: Value, arguments: Sequence[Value], definitions: Sequence[Value]) -> Probe | None:
+        """None if `value` needs more than `arguments`, as one inside a loop may."""
+        graph = Graph.between(arguments, [value])
+        symbols: set[Symbol] = set()
+        for node in graph.nodes:
+            map_parameters(node.op, Expr, lambda dim: symbols.update(symbols_of([dim])) or dim)
+        given = symbols_of(size for argument in arguments for size in argument.shape)
+        if not symbols <= given:
+            graph = Graph(graph.inputs, graph.outputs, definitions=tuple(definitions))
+        sources = {v for v in (value, *graph.readers) if v.node is None and v.data is None}
+        if not sources <= set(arguments):
+            return None
+        read = tuple(n for n, argument in enumerate(arguments) if argument in sources)
+        as_it_is = all(isinstance(node.op, Reshape) for node in graph.nodes)
+        is_light = (
+            symbols <= given
+            and not any(isinstance(node.op, HostOp) or node.is_quantized for node in graph.nodes)
+            and (as_it_is or all(map(_is_setting, sources)))
+        )
+        return Probe(graph, read, is_light)
+
+    def __call__(self, host: Host, arrays: Sequence[Array]) -> Array:
+        if not self.is_light:
+            return host.run(self.graph, arrays)[0].copy()
+        graph = specialize(self.graph, _sizes(self.graph.arguments, arrays))
+        return evaluate(graph, arrays)[0].copy()
+
+
+def _is_setting(value: Value) -> bool:
+    size = value.type.size
+    return isinstance(size, int) and size <= _LARGEST_SETTING and not is_float(value.dtype)
+
+
+def _sizes(arguments: Sequence[Value], arrays: Sequence[Array]) -> Mapping[object, int]:
+    return {
+        as_atom(dim): size
+        for argument, array in zip(arguments, arrays, strict=True)
+        for dim, size in zip(argument.shape, array.shape, strict=True)
+        if isinstance(dim, Expr)
+    }
+
+
+@dataclass(frozen=True)
+class Guard:
+    probe: Probe
+    expected: Array
+
+    def holds(self, host: Host, arrays: Sequence[Array]) -> bool:
+        found = self.probe(host, arrays)
+        return found.shape == self.expected.shape and found.tobytes() == self.expected.tobytes()

@@ -1,0 +1,184 @@
+"""Loop, in the quickest form that its body allows.
+
+| The body                                          | Becomes                      |
+|---------------------------------------------------|------------------------------|
+| keeps its types, and runs a counted number of times | `Scan`                     |
+| keeps its types, and stacks nothing               | `While`                      |
+| changes sizes, or stacks until a condition fails  | a host operator that runs it |
+| carries sequences, or changes its structure       | a copy for each iteration    |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.errors import InputError, UndecidedError
+from ulna.formats.onnx.bodies import check_unrolled, tensors_only
+from ulna.formats.onnx.declarations import declared_shape, open_type
+from ulna.formats.onnx.node import Item, OnnxNode
+from ulna.formats.onnx.registry import operator
+from ulna.ir import dims
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, fresh_symbol
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.types import BOOL, INT64, Array, TensorType, limits
+from ulna.ops.closures import captured_by, closed
+from ulna.ops.control import Scan, While
+from ulna.ops.host import Host, HostOp, collect_definitions
+from ulna.ops.known import known, sizes_in
+from ulna.ops.movement import Reshape, full, reshape
+from ulna.ops.rearrange import stack
+
+
+class _Body(NamedTuple):
+    """Takes the iteration, the flag, the carried values and `captured`.
+
+    Gives the first three for the next iteration, and then what is stacked.
+    """
+
+    graph: Graph
+    captured: list[Value]
+    keeps_types: bool
+    never_stops: bool
+
+
+@operator("Loop")
+def _loop(node: OnnxNode) -> Sequence[Item]:
+    limit = reshape(node.optional(0) or constant(limits(INT64)[1], INT64), ())
+    flag = reshape(node.optional(1) or constant(True), ())
+    require((limit.dtype, flag.dtype) == (INT64, BOOL), "it needs an int64 count and a bool")
+    try:
+        carried = [constant(0, INT64), flag, *tensors_only(node.items[2:])]
+        body = _trace(node, carried)
+    except UndecidedError:
+        return _unrolled(node, limit, flag)
+    operands, stacks = carried + body.captured, len(body.graph.results) > len(carried)
+    counted = body.never_stops and node.optional(0) and (stacks or known(limit) is not None)
+    if body.keeps_types and counted:
+        length = dims.maximum(sizes_in(limit)[0], 0)
+        return Scan(body.graph, length, len(carried), 0).apply(operands).outputs[2:]
+    if body.keeps_types and not stacks:
+        return _while(body.graph, operands, limit)[2:]
+    return HostLoop.around(body.graph, len(carried)).apply([limit, *operands]).outputs
+
+
+def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item]) -> list[Item]:
+    """The next flag, the next carried values, and what is stacked."""
+    body = node.graph("body")
+    # A body may declare the count and the flag as vectors of one element.
+    shaped = [
+        reshape(value, (1,) * len(declared_shape(info) or ()))
+        for value, info in zip((count, flag), body.input, strict=False)
+    ]
+    going, *results = node.scope.inline(body, [*shaped, *carried])
+    require(len(results) >= len(carried), "the body gives fewer values than it carries")
+    return [reshape(tensors_only([going])[0], ()) if node.optional(1) else flag, *results]
+
+
+def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:
+    """The body, with a symbol for each size that changes from one iteration to the next."""
+    types = [value.type for value in initial]
+    loose: set[Dim] = set()
+    while True:
+        first, arguments = Node.next_serial(), [Value(type) for type in types]
+        count, flag, *carried = arguments
+        with collect_definitions() as definitions:
+            results = [count + 1, *tensors_only(_iterate(node, count, flag, carried))]
+        wider = [_covering(a, b.type, loose) for a, b in zip(types, results, strict=False)]
+        if wider == types:
+            break
+        types = wider
+    captured = captured_by(results + definitions, arguments, first)
+    graph = closed(arguments + captured, results, definitions)
+    never_stops = _is_true(initial[1]) and (_source(results[1]) is flag or _is_true(results[1]))
+    return _Body(graph, captured, not (loose or definitions), never_stops)
+
+
+def _covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
+    require(before.dtype == after.dtype, f"a carried {before} comes back as {after}")
+    if before.rank != after.rank:
+        raise UndecidedError("a carried value changes its rank")
+    shape = []
+    for size, later in zip(before.shape, after.shape, strict=True):
+        if size != later and size not in loose:
+            loose.add(size := fresh_symbol())
+        shape.append(size)
+    return before.with_shape(tuple(shape))
+
+
+def _is_true(flag: Value) -> bool:
+    array = known(flag)
+    return array is not None and bool(array)
+
+
+def _source(value: Value) -> Value:
+    while reshaped := value.made_by(Reshape):
+        (value,) = reshaped[1]
+    return value
+
+
+def _while(body: Graph, operands: Sequence[Value], limit: Value) -> Sequence[Value]:
+    types = [value.type for value in (*operands, limit)]
+    condition = Graph.trace(lambda count, flag, *rest: flag & (count < rest[-1]), types)
+    body = Graph.between([*body.arguments, Value(limit.type)], body.results)
+    return While(condition, body).apply([*operands, limit]).outputs
+
+
+class HostLoop(HostOp):
+    """Operands: the most iterations, then the arguments of `body`, which is a `_Body`'s graph."""
+
+    body: Graph
+    carries: int
+    results: tuple[TensorType, ...]
+
+    @staticmethod
+    def around(body: Graph, carries: int) -> HostLoop:
+        def opened(value: Value, *leading: Dim) -> TensorType:
+            sizes = (size if isinstance(size, int) else fresh_symbol() for size in value.shape)
+            return value.type.with_shape((*leading, *sizes))
+
+        count = fresh_symbol()
+        stacked = (opened(value, count) for value in body.results[carries:])
+        return HostLoop(body, carries, (*map(opened, body.arguments[2:carries]), *stacked))
+
+    def infer(self, *operands: TensorType) -> Sequence[TensorType]:
+        return self.results
+
+    def run(self, host: Host, *operands: Array) -> Sequence[Array]:
+        limit, *values = operands
+        rows = []
+        while values[1] and values[0] < limit:
+            results = host.run(self.body, values)
+            values[: self.carries] = results[: self.carries]
+            rows.append(results[self.carries :])
+        stacked = [
+            _stacked([row[n] for row in rows], type)
+            for n, type in enumerate(self.results[self.carries - 2 :])
+        ]
+        return values[2 : self.carries] + stacked
+
+
+def _stacked(parts: Sequence[Array], type: TensorType) -> Array:
+    if not parts:
+        return np.empty([size if isinstance(size, int) else 0 for size in type.shape], type.dtype)
+    if len(shapes := {part.shape for part in parts}) > 1:
+        raise InputError(f"a loop cannot stack tensors of the shapes {sorted(shapes)}")
+    return np.stack(parts)
+
+
+def _unrolled(node: OnnxNode, limit: Value, flag: Value) -> list[Item]:
+    carried, most = node.items[2:], node.scope.elements(limit).item()
+    rows: list[list[Value]] = []
+    while len(rows) < most and node.scope.elements(flag):
+        check_unrolled(len(rows) + 1)
+        going, *results = _iterate(node, constant(len(rows), INT64), flag, carried)
+        (flag,), carried = tensors_only([going]), results[: len(carried)]
+        rows.append(tensors_only(results[len(carried) :]))
+    if not rows:
+        declared = map(open_type, node.graph("body").output[1 + len(carried) :])
+        return [*carried, *(full((0,) * (type.rank + 1), 0, type.dtype) for type in declared)]
+    return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]

@@ -1,0 +1,149 @@
+"""Operators that move elements to places that no tensor's data decides."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.formats.onnx.layout import channels_first, channels_last, paired
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import operator
+from ulna.ir import dims
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Shape, ceil_div
+from ulna.ir.nodes import Value
+from ulna.ir.types import BOOL, INT64
+from ulna.ops.elementwise import as_value, where
+from ulna.ops.movement import (
+    Pads,
+    check_axis,
+    concat,
+    full,
+    iota,
+    narrow,
+    pad,
+    reshape,
+    transpose,
+)
+from ulna.ops.rearrange import DepthToSpace, Extend, PadMode, SpaceToDepth, Tile, split
+
+_PAD_MODES: dict[str, PadMode | None] = {
+    "constant": None,
+    "reflect": "reflect",
+    "edge": "edge",
+    "wrap": "wrap",
+    "symmetric": "symmetric",
+}
+
+
+def _distinct_axes(axes: tuple[int, ...] | None, count: int, rank: int) -> list[int]:
+    """`axes` counted from the front; by default the first `count`."""
+    checked = [check_axis(axis, rank) for axis in (range(count) if axes is None else axes)]
+    require(len(set(checked)) == len(checked) == count, f"it needs {count} different axes")
+    return checked
+
+
+@operator("Transpose")
+def _transpose(node: OnnxNode) -> Value:
+    x = node.input(0)
+    return transpose(x, node.integers("perm", tuple(reversed(range(x.rank)))))
+
+
+@operator("Concat")
+def _concat(node: OnnxNode) -> Value:
+    # Exporters join an empty tensor of any shape to the others, to stand for nothing.
+    parts, axis = node.inputs, node.integer("axis")
+    axis = check_axis(axis, node.input(0).rank)
+    return concat([part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts, axis)
+
+
+@operator("Split")
+def _split(node: OnnxNode) -> tuple[Value, ...]:
+    x = node.input(0)
+    axis = check_axis(node.integer("axis", 0), x.rank)
+    sizes: Shape = node.sizes(1) if node.optional(1) else node.integers("split", ())
+    count = node.integer("num_outputs", node.output_count)
+    require(0 < count == node.output_count, f"it has {node.output_count} outputs, not {count}")
+    if sizes:
+        require(len(sizes) == count, f"{count} outputs need as many sizes, not {len(sizes)}")
+        return split(x, sizes, axis)
+    if node.opset < 18:
+        return split(x, count, axis)
+    size = ceil_div(x.shape[axis], count)
+    ends = [dims.minimum(size * n, x.shape[axis]) for n in range(count)] + [x.shape[axis]]
+    return split(x, [ends[n + 1] - ends[n] for n in range(count)], axis)
+
+
+@operator("Slice")
+def _slice(node: OnnxNode) -> Value:
+    x = node.input(0)
+    starts: Shape
+    ends: Shape
+    if node.opset < 10:
+        starts, ends = node.integers("starts"), node.integers("ends")
+    else:
+        starts, ends = node.sizes(1, -math.inf), node.sizes(2, -math.inf)
+    axes = _distinct_axes(node.moved_integers("axes", 3, since=10), len(starts), x.rank)
+    steps = node.moved_integers("steps", 4, since=10) or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(steps), "the starts, ends and steps differ in number")
+    key = [slice(None)] * x.rank
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Going backward from before the first element takes that element, unlike in Python.
+        if step < 0 and dims.bounds(start + x.shape[axis])[1] < 0:
+            start = 0
+        key[axis] = slice(start, end, max(min(step, 2**31), -(2**31)))
+    return x[tuple(key)]
+
+
+@operator("Tile")
+def _tile(node: OnnxNode) -> Value:
+    return Tile(node.sizes(1))(node.input(0))
+
+
+def _cropped(x: Value, pads: Pads) -> tuple[Value, Pads]:
+    """`x` less what the negative pads cut off, and the pads that remain."""
+    for axis, pair in enumerate(pads):
+        before, after = (dims.maximum(-size, 0) for size in pair)
+        x = narrow(x, axis, before, x.shape[axis] - before - after)
+    return x, tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pads)
+
+
+@operator("Pad")
+def _pad(node: OnnxNode) -> Value:
+    x, mode = node.input(0), node.mapped("mode", _PAD_MODES, "constant")
+    listed: Shape = node.integers("pads") if node.opset < 11 else node.sizes(1, -math.inf)
+    chosen = node.moved_integers("axes", 3, since=18)
+    axes = _distinct_axes(chosen, x.rank if chosen is None else len(chosen), x.rank)
+    by_axis = dict(zip(axes, paired(listed, len(axes)), strict=True))
+    x, pads = _cropped(x, tuple(by_axis.get(axis, (0, 0)) for axis in range(x.rank)))
+    value = node.real("value", 0) if node.opset < 11 else 0
+    if mode:
+        return Extend(pads, mode)(x)
+    if node.optional(2) is None or node.input(2).type.size == 0:
+        return pad(x, pads, value)
+    filling = node.known(2)
+    return pad_with(x, pads, node.input(2)) if filling is None else pad(x, pads, filling.item())
+
+
+def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
+    """`pad` with a value that only a run will tell."""
+    padded = pad(x, pads)
+    if padded is x:
+        return x
+    shape = [1 if pair == (0, 0) else size for size, pair in zip(x.shape, pads, strict=True)]
+    return where(pad(full(shape, True, BOOL), pads), padded, reshape(filling, ()))
+
+
+@operator("DepthToSpace", "SpaceToDepth")
+def _blocks(node: OnnxNode) -> Value:
+    kind = DepthToSpace if node.operator == "DepthToSpace" else SpaceToDepth
+    op = kind(node.integer("blocksize"), node.choice("mode", ("DCR", "CRD"), "DCR") == "CRD")
+    return channels_first(op(channels_last(node.input(0))))
+
+
+@operator("Trilu")
+def _trilu(node: OnnxNode) -> Value:
+    x = node.input(0)
+    require(x.rank >= 2, "it needs two axes")
+    offset = reshape(node.optional(1) or as_value(0, INT64), ())
+    diagonal = iota(x.shape[-1]) - iota(x.shape[-2], trailing=1)
+    return where(diagonal >= offset if node.flag("upper", True) else diagonal <= offset, x, 0)

@@ -1,0 +1,195 @@
+"""Translating a model's main graph, whose structure may depend on what only a run will tell.
+
+Axes may be an input, or an `If` may choose between shapes. Then the layers that remain become one
+host operator, a `Remainder`. It translates them during a run, and keeps the result with *guards*:
+the answers that the translation relied on. A later run that passes the guards uses it again.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.formats.onnx.declarations import open_type
+from ulna.formats.onnx.guards import Guard, Probe
+from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
+from ulna.formats.onnx.node import Item, NeedsValueError, TensorList
+from ulna.formats.onnx.scope import Scope, undecided
+from ulna.formats.onnx.structure import names_read
+from ulna.ir.dims import Dim, is_static, symbol
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Value, origin
+from ulna.ir.types import Array, TensorType
+from ulna.ops.host import Host, Python, collect_definitions
+
+MOST_VARIANTS = 32
+MOST_REMEMBERED_RUNS = 4096
+
+
+class Step(NamedTuple):
+    layer: Layer
+    proto: NodeProto
+
+
+class Program(NamedTuple):
+    """Layers in the order of execution, and the model's outputs."""
+
+    steps: Sequence[Step]
+    outputs: Sequence[ValueInfoProto]
+
+    def translate(self, scope: Scope, position: int) -> None:
+        layer, proto = self.steps[position]
+        with origin(layer):
+            scope.translate(proto)
+
+    def results(self, scope: Scope) -> list[Value]:
+        results = []
+        for info in self.outputs:
+            if not isinstance(item := scope[info.name], Value):
+                raise UnsupportedError(f"a model's outputs must be tensors; {info.name!r} is not")
+            results.append(item)
+        return results
+
+    def defer(self, scope: Scope, start: int) -> list[Value]:
+        """The outputs, from a host operator that stands for the steps from `start`."""
+        remainder = Remainder(Program(self.steps[start:], self.outputs), scope)
+        with origin(*(step.layer for step in self.steps[start:])):
+            return list(Python(remainder, remainder.types).apply(remainder.operands).outputs)
+
+
+class _Variant(NamedTuple):
+    """One translation. `shapes` are its arguments', if it is good for no others."""
+
+    graph: Graph
+    guards: Sequence[Guard]
+    shapes: tuple[tuple[int, ...], ...] | None
+
+
+class Remainder:
+    def __init__(self, program: Program, scope: Scope) -> None:
+        self.program, self.types = program, tuple(map(open_type, program.outputs))
+        made = {name for step in program.steps for name in step.proto.output}
+        read = [name for step in program.steps for name in names_read(step.proto)]
+        read += [info.name for info in program.outputs]
+        given = {name: scope[name] for name in read if name not in made}
+        self.scope = replace(scope, names=ChainMap(given), oracle=undecided)
+        tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
+        self.operands = list(dict.fromkeys(t for t in tensors if t.data is None))
+        self._variants: list[_Variant] = []
+        # The operands that light guards read, and the graph for each run that has been seen.
+        self._seen: tuple[tuple[int, ...], dict[object, Graph]] = ((), {})
+        self._lock = threading.Lock()
+
+    def __call__(self, host: Host, *arrays: Array) -> Sequence[Array]:
+        settings, graphs = self._seen
+        graph = graphs.get(_key(arrays, settings)) or self._choose(host, arrays)
+        return host.run(graph, arrays)
+
+    def _choose(self, host: Host, arrays: Sequence[Array]) -> Graph:
+        shapes = tuple(array.shape for array in arrays)
+        fitting = (
+            variant
+            for variant in self._variants
+            if variant.shapes in (None, shapes)
+            and all(guard.holds(host, arrays) for guard in variant.guards)
+        )
+        variant = next(fitting, None) or self._translate(host, arrays)
+        with self._lock:
+            others = [other for other in self._variants if other is not variant]
+            self._variants = [variant, *others[: MOST_VARIANTS - 1]]
+            settings, graphs = self._seen
+            probes = [guard.probe for guard in variant.guards]
+            if light := all(probe.is_light for probe in probes):
+                settings = tuple(sorted(set(settings).union(*(probe.read for probe in probes))))
+            full = len(others) >= MOST_VARIANTS or len(graphs) >= MOST_REMEMBERED_RUNS
+            if full or settings != self._seen[0]:
+                graphs = {}
+            if light:
+                graphs[_key(arrays, settings)] = variant.graph
+            self._seen = settings, graphs
+        return variant.graph
+
+    def _translate(self, host: Host, arrays: Sequence[Array]) -> _Variant:
+        """With symbols for the sizes if it can be done, so that other sizes can use it too."""
+        symbols: dict[Dim, Dim] = {}
+        for size in (size for value in self.operands for size in value.shape):
+            name = f"size {len(symbols)} at {self.program.steps[0].layer.index}"
+            symbols.setdefault(size, size if isinstance(size, int) else symbol(name))
+        types = [v.type.with_shape(tuple(symbols[n] for n in v.shape)) for v in self.operands]
+        try:
+            return _Variant(*_Trial(self, host, arrays, types).run(), None)
+        except UndecidedError:
+            if is_static(symbols):
+                raise
+        shapes = tuple(array.shape for array in arrays)
+        types = [type.with_shape(shape) for type, shape in zip(types, shapes, strict=True)]
+        return _Variant(*_Trial(self, host, arrays, types).run(), shapes)
+
+
+def _key(arrays: Sequence[Array], settings: Sequence[int]) -> object:
+    return (*[array.shape for array in arrays], *[arrays[n].tobytes() for n in settings])
+
+
+def _tensors_in(item: Item) -> tuple[Value, ...]:
+    return item.tensors if isinstance(item, TensorList) else (item,) if item else ()
+
+
+def _replaced(item: Item, new: Mapping[Value, Value]) -> Item:
+    if isinstance(item, TensorList):
+        return TensorList(tuple(new.get(tensor, tensor) for tensor in item.tensors))
+    return item and new.get(item, item)
+
+
+@dataclass
+class _Trial:
+    """One attempt to translate a remainder, with a run's arrays at hand."""
+
+    remainder: Remainder
+    host: Host
+    arrays: Sequence[Array]
+    types: Sequence[TensorType]
+    guards: dict[Value, Guard] = field(default_factory=dict)
+    position: int = 0
+
+    def run(self) -> tuple[Graph, list[Guard]]:
+        self.arguments = [Value(type) for type in self.types]
+        new = dict(zip(self.remainder.operands, self.arguments, strict=True))
+        names = {name: _replaced(item, new) for name, item in self.remainder.scope.names.items()}
+        scope = replace(self.remainder.scope, names=ChainMap(names), oracle=self._answer)
+        with collect_definitions() as self.definitions:
+            results = self._results(scope)
+        for info, type, result in zip(
+            self.remainder.program.outputs, self.remainder.types, results, strict=True
+        ):
+            if (type.dtype, type.rank) != (result.dtype, result.rank):
+                declared = f"{type.dtype} with {type.rank} axes"
+                raise ModelError(f"{info.name!r} is declared as {declared}, but is {result.type}")
+        graph = replace(Graph.between(self.arguments, results), definitions=tuple(self.definitions))
+        return graph, list(self.guards.values())
+
+    def _results(self, scope: Scope) -> list[Value]:
+        program = self.remainder.program
+        for self.position in range(len(program.steps)):
+            defined = len(self.definitions)
+            try:
+                program.translate(scope, self.position)
+            except UndecidedError as error:
+                fixed = all(is_static(type.shape) for type in self.types)
+                if not self.position or not (fixed or defined or isinstance(error, NeedsValueError)):
+                    raise
+                del self.definitions[defined:]
+                return program.defer(scope, self.position)
+        return program.results(scope)
+
+    def _answer(self, value: Value) -> Array:
+        if value not in self.guards:
+            probe = Probe.of(value, self.arguments, self.definitions)
+            # A heavy probe repeats work. After the first step, a cut here saves that.
+            if probe is None or (self.position and not probe.is_light):
+                raise NeedsValueError(value)
+            self.guards[value] = Guard(probe, probe(self.host, self.arrays))
+        return self.guards[value].expected

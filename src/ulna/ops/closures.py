@@ -1,0 +1,33 @@
+"""Making the body of a control-flow operator from code that reads the values around it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import rewrite
+
+
+def captured_by(results: Sequence[Value], arguments: Sequence[Value], first: int) -> list[Value]:
+    """What `results` need beside `arguments`, constants, and nodes from the serial `first` on."""
+    captured: dict[Value, None] = {}
+    visited: set[Node] = set()
+    pending = list(reversed(results))
+    while pending:
+        value = pending.pop()
+        if value.node and value.node.serial >= first:
+            pending += () if value.node in visited else reversed(value.node.inputs)
+            visited.add(value.node)
+        elif value.data is None and value not in arguments:
+            captured[value] = None
+    return list(captured)
+
+
+def closed(
+    arguments: Sequence[Value], results: Sequence[Value], definitions: Sequence[Value] = ()
+) -> Graph:
+    """The graph from `arguments` to `results`, with inputs of its own in place of `arguments`."""
+    ends = Graph.between(arguments, results)
+    graph = Graph(ends.inputs, ends.outputs, definitions=tuple(definitions))
+    return rewrite(graph, lambda node, uses: None, [Value(value.type) for value in arguments])
