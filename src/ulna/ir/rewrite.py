@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ulna.ir.dims import Dim, Expr, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, origin
 from ulna.ir.types import TensorType
 
+T = TypeVar("T")
 Replacement: TypeAlias = "Value | Sequence[Value] | None"
 Rule: TypeAlias = "Callable[[Node, Uses], Replacement]"
 
@@ -202,6 +203,18 @@ def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[
         if any(after[name] is not part for name, part in before.items()):
             return type(item)(**after)
     return item
+
+
+def parameters(op: Op, kind: type[T]) -> list[T]:
+    """Each `kind` within an operator."""
+    found: list[T] = []
+
+    def note(item: T) -> T:
+        found.append(item)
+        return item
+
+    map_parameters(op, kind, note)
+    return found
 
 
 def specialize(graph: Graph, sizes: Mapping[Any, Dim]) -> Graph:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -241,7 +241,7 @@ def same_pads(
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """NumPy's `@`, vectors included."""
-    result = MatMul()(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
+def matmul(a: Value, b: Value, multiply: Callable[[Value, Value], Value] | None = None) -> Value:
+    """NumPy's `@`, vectors included. `multiply` stands in for `MatMul()`."""
+    result = (multiply or MatMul())(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
     return squeeze(result, *[axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

@@ -14,10 +14,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from ulna.ir.conditions import require, require_equal
-from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Op, Value, constant
-from ulna.ir.rewrite import inline
 from ulna.ir.types import Quantization
+from ulna.ops.closures import captured_by, closed
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.control import Scan
 from ulna.ops.elementwise import Clamp, Unary, where
@@ -43,12 +42,8 @@ def scan(
     arguments += [Value(x.type.with_shape(x.shape[1:])) for x in scanned]
     first = Node.next_serial()
     results = step(*arguments)
-    made = [node for node in sort_nodes(results) if node.serial > first]
-    inside = {*arguments, *(value for node in made for value in node.outputs)}
-    read = dict.fromkeys(value for node in made for value in node.inputs)
-    captured = [value for value in read if value not in inside and value.data is None]
-    traced = Graph.between(arguments + captured, results)
-    body = Graph.trace(lambda *fresh: inline(traced, fresh), [x.type for x in traced.arguments])
+    captured = captured_by(results, arguments, first)
+    body = closed(arguments + captured, results)
     return Scan(body, length, count, len(scanned)).apply([*carried, *scanned, *captured]).outputs
 
 

@@ -20,6 +20,7 @@ from ulna.passes.drop_identities import (
 from ulna.passes.fold_affine import fold_input_scale, fold_into_weights, open_batch_norm
 from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
+from ulna.passes.fuse_qdq import QDQ_FUSIONS
 from ulna.passes.merge_casts import merge_casts
 from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
 from ulna.passes.merge_movement import (
@@ -86,6 +87,7 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
     passes: dict[str, Callable[[Graph], Graph]] = {
         "read": lambda graph: graph,
         "clean": partial(optimizer.once, rewrites=CLEANING),
+        "qdq": partial(optimizer.once, rewrites=QDQ_FUSIONS),
         "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
         "lower": partial(lower_quantization, rounding=optimizer.options.rounding),
         "decompose": partial(decompose, keeps=keeps),

@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, substitute, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
-from ulna.ir.rewrite import map_parameters, specialize
+from ulna.ir.rewrite import parameters, specialize
 from ulna.ops.host import HostOp
 
-T = TypeVar("T")
 # One substitution can bring another to light, but seldom many times over.
 _ROUNDS = 8
 
 
-def _parameters(node: Node, kind: type[T]) -> list[T]:
-    found: list[T] = []
-
-    def note(item: T) -> T:
-        found.append(item)
-        return item
-
-    map_parameters(node.op, kind, note)
-    return found
-
-
 def bodies(node: Node) -> list[Graph]:
-    return _parameters(node, Graph)
+    return parameters(node.op, Graph)
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:
@@ -47,7 +34,7 @@ def has_host_nodes(graph: Graph) -> bool:
 def mentioned(node: Node) -> list[Dim]:
     """The dimensions in a node's results, parameters and conditions, but not in its bodies."""
     dims = [dim for value in node.outputs for dim in value.shape]
-    return [*dims, *_parameters(node, Expr), *(condition.expr for condition in node.conditions)]
+    return [*dims, *parameters(node.op, Expr), *(condition.expr for condition in node.conditions)]
 
 
 def symbols_in(graph: Graph) -> tuple[Symbol, ...]:

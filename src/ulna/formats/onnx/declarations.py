@@ -8,27 +8,32 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, fresh_symbol, symbol
-from ulna.ir.types import TensorType
+from ulna.ir.types import DType, TensorType
 
 # Exporters write these for "any size", without meaning that two such axes are equal.
 _PLACEHOLDERS = {"", "?", "*", "-1", "None", "none", "null", "unk", "unknown", "dynamic"}
 
 
-def _tensor_type(info: ValueInfoProto) -> TensorTypeProto:
-    declared = info.type
-    if declared is None:
+def _declared(info: ValueInfoProto) -> TensorTypeProto | None:
+    type = info.type
+    if type and type.optional_type:
+        type = type.optional_type.elem_type
+    return type.tensor_type if type else None
+
+
+def _dtype(info: ValueInfoProto) -> DType:
+    if info.type is None:
         raise ModelError(f"{info.name!r} has no declared type")
-    if declared.optional_type and declared.optional_type.elem_type:
-        declared = declared.optional_type.elem_type
-    if declared.tensor_type is None:
-        raise UnsupportedError(f"a model's inputs and outputs must be tensors; {info.name!r} is not")
-    return declared.tensor_type
+    if (declared := _declared(info)) is None:
+        raise UnsupportedError(
+            f"a model's inputs and outputs must be tensors; {info.name!r} is not"
+        )
+    return dtype_of(declared.elem_type)
 
 
 def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
     """Each axis's size, or its name, or None. It is None itself if the rank is not declared."""
-    declared = info.type and info.type.tensor_type
-    declared = _tensor_type(info) if info.type and info.type.optional_type else declared
+    declared = _declared(info)
     if declared is None or declared.shape is None:
         return None
     return [
@@ -39,7 +44,7 @@ def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
 
 def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> TensorType:
     """Axes of one name in different inputs share a symbol. Those within one input do not."""
-    dtype, declared = dtype_of(_tensor_type(info).elem_type), declared_shape(info)
+    dtype, declared = _dtype(info), declared_shape(info)
     if given is not None:
         return TensorType(tuple(given), dtype)
     if declared is None:
@@ -57,7 +62,7 @@ def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> Tens
 
 def open_type(info: ValueInfoProto) -> TensorType:
     """An output's dtype and rank, with sizes that a run will define."""
-    dtype, declared = dtype_of(_tensor_type(info).elem_type), declared_shape(info)
+    dtype, declared = _dtype(info), declared_shape(info)
     if declared is None:
         raise UnsupportedError(
             f"the output {info.name!r} must declare how many axes it has, "

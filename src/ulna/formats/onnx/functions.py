@@ -50,7 +50,9 @@ class Functions:
         for node in nested(outer):
             domain = plain_domain(node.domain)
             if function := self.local(node):
-                unknown += [n for inner in function.node for n in self.unknown_within(inner, opsets)]
+                unknown += [
+                    n for inner in function.node for n in self.unknown_within(inner, opsets)
+                ]
             elif (domain, node.op_type) not in translations() and not _schema(node, opsets):
                 unknown.append(node)
         return unknown

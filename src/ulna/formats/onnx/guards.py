@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ulna.ir.dims import Expr, Symbol, as_atom, symbols_of
+from ulna.ir.dims import Expr, as_atom, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
-from ulna.ir.rewrite import map_parameters, specialize
+from ulna.ir.rewrite import parameters, specialize
 from ulna.ir.types import Array, is_float
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import Host, HostOp
@@ -34,9 +34,7 @@ class Probe:
     def of(value: Value, arguments: Sequence[Value], definitions: Sequence[Value]) -> Probe | None:
         """None if `value` needs more than `arguments`, as one inside a loop may."""
         graph = Graph.between(arguments, [value])
-        symbols: set[Symbol] = set()
-        for node in graph.nodes:
-            map_parameters(node.op, Expr, lambda dim: symbols.update(symbols_of([dim])) or dim)
+        symbols = symbols_of(dim for node in graph.nodes for dim in parameters(node.op, Expr))
         given = symbols_of(size for argument in arguments for size in argument.shape)
         if not symbols <= given:
             graph = Graph(graph.inputs, graph.outputs, definitions=tuple(definitions))

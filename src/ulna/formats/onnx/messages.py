@@ -89,8 +89,16 @@ class AttributeProto(Message):
 
 # The field that holds an attribute of each type.
 ATTRIBUTE_FIELDS = {
-    1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings",
-    11: "sparse_tensor", 13: "tp",
+    1: "f",
+    2: "i",
+    3: "s",
+    4: "t",
+    5: "g",
+    6: "floats",
+    7: "ints",
+    8: "strings",
+    11: "sparse_tensor",
+    13: "tp",
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
@@ -14,9 +15,10 @@ from ulna.formats.onnx.messages import (
     NodeProto,
     plain_domain,
 )
+from ulna.formats.onnx.registry import translations
 from ulna.formats.onnx.tensors import dtype_of
-from ulna.ir.dims import Dim, Shape
 from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, Array, DType, is_integer
 from ulna.ops.elementwise import as_value
@@ -64,6 +66,18 @@ class OnnxNode:
         self.items = [scope[name] if name else None for name in proto.input]
         self.attributes = scope.attributes_of(proto)
         self.unread = set(self.attributes)
+
+    def with_items(self, items: Sequence[Item]) -> OnnxNode:
+        """This node on other inputs. An attribute that either of them reads counts as read."""
+        other = copy.copy(self)
+        other.items = list(items)
+        return other
+
+    def recast(self, operator: str, items: Sequence[Item], opset: int, domain: str = "") -> Any:
+        """What another operator gives for `items`, under this node's attributes."""
+        other = self.with_items(items)
+        other.operator, other.domain, other.opset = operator, domain, opset
+        return translations()[domain, operator](other)
 
     def input(self, position: int) -> Value:
         value = self.optional(position)

@@ -179,7 +179,9 @@ class _Trial:
                 program.translate(scope, self.position)
             except UndecidedError as error:
                 fixed = all(is_static(type.shape) for type in self.types)
-                if not self.position or not (fixed or defined or isinstance(error, NeedsValueError)):
+                if not self.position or not (
+                    fixed or defined or isinstance(error, NeedsValueError)
+                ):
                     raise
                 del self.definitions[defined:]
                 return program.defer(scope, self.position)

@@ -14,6 +14,7 @@ from ulna.formats.onnx.guards import Probe
 from ulna.formats.onnx.messages import GraphProto, ModelProto, opsets_of
 from ulna.formats.onnx.node import NeedsValueError
 from ulna.formats.onnx.program import Program, Step
+from ulna.formats.onnx.quantization import with_encoding
 from ulna.formats.onnx.scope import File, Scope
 from ulna.formats.onnx.structure import describe, execution_order, layer_name, names_read
 from ulna.formats.onnx.tensors import TensorStore
@@ -53,18 +54,28 @@ def _graph(
         Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
         for index, node in enumerate(proto.node)
     )
-    program = Program([Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], proto.output)
+    program = Program(
+        [Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], proto.output
+    )
     with collect_definitions() as definitions:
         results = _translate(program, scope, list(inputs.values()), definitions)
-    outputs = {info.name: value for info, value in zip(proto.output, results, strict=True)}
-    tensors = {name: item for name, item in scope.names.items() if isinstance(item, Value)}
+    outputs = {
+        info.name: with_encoding(value) for info, value in zip(proto.output, results, strict=True)
+    }
+    tensors = {
+        name: with_encoding(item) for name, item in scope.names.items() if isinstance(item, Value)
+    }
     return Graph(
         inputs,
         outputs,
         definitions=tuple(definitions),
         layers=layers,
         tensors=tensors | outputs,
-        metadata=_metadata(model, proto) | {"reread": partial(_graph, model, proto, file)},
+        metadata=_metadata(model, proto)
+        | {
+            "reread": partial(_graph, model, proto, file),
+            "external_files": tuple(file.store.files),
+        },
     )
 
 

@@ -53,7 +53,7 @@ class TensorStore:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self.files: dict[Path, memoryview] = {}
+        self.files: dict[str, memoryview] = {}
 
     def dense(self, tensor: TensorProto) -> Array:
         dtype, size = dtype_of(tensor.data_type), _size(tensor.dims)
@@ -79,8 +79,8 @@ class TensorStore:
         values, places = self.dense(tensor.values), self.dense(tensor.indices)
         result = np.zeros(_size(tensor.dims), values.dtype)
         try:
-            places = np.ravel_multi_index(places.T, tensor.dims) if places.ndim == 2 else places
-            result[places] = values
+            target = result.reshape(tensor.dims) if places.ndim == 2 else result
+            target[tuple(np.atleast_2d(places.T))] = values
         except (IndexError, TypeError, ValueError):
             raise ModelError(f"the indices of {tensor.values.name!r} do not fit it") from None
         return result.reshape(tensor.dims)
@@ -104,12 +104,12 @@ class TensorStore:
             path = (self.folder / location).resolve()
             inside = path.is_relative_to(self.folder.resolve())
             require(inside, f"the external data {location!r} is outside the model's folder")
-            if path not in self.files:
+            if location not in self.files:
                 require(path.is_file(), f"the external data {location!r} is not beside the model")
-                self.files[path] = _mapped(path)
+                self.files[location] = _mapped(path)
         except (OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"cannot read the external data {location!r}: {error}") from None
-        return self.files[path]
+        return self.files[location]
 
 
 def _mapped(path: Path) -> memoryview:

@@ -16,20 +16,15 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT64, INT64, Quantization, is_integer
+from ulna.ir.types import FLOAT64, Quantization, is_integer
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, matmul
 from ulna.ops.elementwise import cast, widen
-from ulna.ops.indexing import Scatter
 from ulna.ops.movement import (
     Pads,
     broadcast_to,
-    full,
-    iota,
     move_axis,
-    narrow,
     reshape,
     transpose,
-    window_count,
 )
 
 
@@ -68,7 +63,9 @@ def _conv_transpose(node: OnnxNode) -> Value:
     require(groups > 0 and w.shape[0] % groups == 0, f"{groups} groups do not fit")
     reach = [
         (size - 1) * stride + (taps - 1) * dilation + 1
-        for size, stride, taps, dilation in zip(x.shape[2:], strides, kernel, dilations, strict=True)
+        for size, stride, taps, dilation in zip(
+            x.shape[2:], strides, kernel, dilations, strict=True
+        )
     ]
     op = ConvTranspose(strides, _crops(node, x.shape[2:], reach, strides), dilations, groups)
     if groups > 1:
@@ -97,25 +94,6 @@ def _crops(node: OnnxNode, sizes: Shape, reach: list[Dim], strides: tuple[int, .
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         crops.append((before, excess - before))
     return tuple(crops)
-
-
-@operator("Col2Im")
-def _col2im(node: OnnxNode) -> Value:
-    columns, image, block = node.input(0), node.sizes(1), node.sizes(2, 1)
-    require(columns.rank == 3, "it needs three axes")
-    strides, pads, dilations = window_geometry(node, image, block)
-    padded = [size + before + after for size, (before, after) in zip(image, pads, strict=True)]
-    counts, rank = list(map(window_count, padded, block, strides, dilations)), len(image)
-    updates = reshape(columns, (columns.shape[0], -1, *block, *counts))
-    places = [
-        iota(block[n], INT64, 2 * rank - 1 - n) * dilations[n]
-        + iota(counts[n], INT64, rank - 1 - n) * strides[n]
-        for n in range(rank)
-    ]
-    result = Scatter(2, "add")(full((*updates.shape[:2], *padded), 0, columns.dtype), updates, *places)
-    for axis, (size, (before, _)) in enumerate(zip(image, pads, strict=True), 2):
-        result = narrow(result, axis, before, size)
-    return result
 
 
 @operator("MatMul")

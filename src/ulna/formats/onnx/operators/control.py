@@ -1,4 +1,4 @@
-"""If and Scan. A body becomes a graph of its own where its types allow, and is inlined otherwise."""
+"""If and Scan. A body becomes a graph of its own where its types allow, or else is inlined."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, INT32, INT64, is_integer
 from ulna.ops.elementwise import cast, widen
 from ulna.ops.indexing import Gather, Scatter, along_axis, take, take_along_axis
-from ulna.ops.movement import check_axis, expand_dims, full, iota, replaced, reshape
+from ulna.ops.movement import check_axis, full, iota, replaced, reshape
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
 
@@ -75,17 +75,3 @@ def _scatter_nd(node: OnnxNode) -> Value:
         return _scattered(node, x, updates, places)
     # An empty tuple addresses the whole tensor.
     return _scattered(node, x[None], updates, [full(indices.shape[:-1], 0, INT64)])[0]
-
-
-@operator("TensorScatter")
-def _tensor_scatter(node: OnnxNode) -> Value:
-    cache, update = node.input(0), node.input(1)
-    axis = check_axis(node.integer("axis", -2), cache.rank)
-    require(axis > 0 and update.rank == cache.rank, "it needs a batch before the sequence axis")
-    places = iota(update.shape[axis])
-    if starts := node.optional(2):
-        places = places + expand_dims(cast(starts, INT64), *range(1, axis + 1))
-    if node.choice("mode", ("linear", "circular"), "linear") == "circular":
-        places = places % cache.shape[axis]
-    leading = [iota(update.shape[n], INT64, axis - n) for n in range(axis)]
-    return Scatter()(cache, update, *leading, places)

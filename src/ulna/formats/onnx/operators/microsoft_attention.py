@@ -55,9 +55,14 @@ def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
 
 @operator("Attention", domain=MICROSOFT)
 def _attention(node: OnnxNode) -> list[Value | None]:
+    return self_attention(node, node.input(0) @ node.input(1))
+
+
+def self_attention(node: OnnxNode, projected: Value) -> list[Value | None]:
+    """`Attention`, from the product of its input and its weights on."""
     _refuse(node, {6: "past_sequence_length"}, ("do_rotary", "past_present_share_buffer"))
     node.ignore("rotary_embedding_dim")
-    projected, bias, past = node.input(0) @ node.input(1), node.optional(2), node.optional(4)
+    bias, past = node.optional(2), node.optional(4)
     sizes = node.integers("qkv_hidden_sizes", ())
     require(len(sizes) in (0, 3), "qkv_hidden_sizes needs three sizes")
     parts = split(projected if bias is None else projected + bias, sizes or 3, -1)

@@ -9,16 +9,15 @@ from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, Shape, ceil_div
+from ulna.ir.dims import Shape, ceil_div
 from ulna.ir.nodes import Value
-from ulna.ir.types import BOOL, INT64
-from ulna.ops.elementwise import as_value, where
+from ulna.ir.types import BOOL
+from ulna.ops.elementwise import where
 from ulna.ops.movement import (
     Pads,
     check_axis,
     concat,
     full,
-    iota,
     narrow,
     pad,
     reshape,
@@ -138,12 +137,3 @@ def _blocks(node: OnnxNode) -> Value:
     kind = DepthToSpace if node.operator == "DepthToSpace" else SpaceToDepth
     op = kind(node.integer("blocksize"), node.choice("mode", ("DCR", "CRD"), "DCR") == "CRD")
     return channels_first(op(channels_last(node.input(0))))
-
-
-@operator("Trilu")
-def _trilu(node: OnnxNode) -> Value:
-    x = node.input(0)
-    require(x.rank >= 2, "it needs two axes")
-    offset = reshape(node.optional(1) or as_value(0, INT64), ())
-    diagonal = iota(x.shape[-1]) - iota(x.shape[-2], trailing=1)
-    return where(diagonal >= offset if node.flag("upper", True) else diagonal <= offset, x, 0)

@@ -12,7 +12,17 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT64, is_integer
-from ulna.ops.elementwise import Cast, as_value, broadcast_shapes, cast, equal, maximum, unary, where, widen
+from ulna.ops.elementwise import (
+    Cast,
+    as_value,
+    broadcast_shapes,
+    cast,
+    equal,
+    maximum,
+    unary,
+    where,
+    widen,
+)
 from ulna.ops.host import define_sizes
 from ulna.ops.known import known
 from ulna.ops.movement import broadcast_to, concat, expand_dims, iota, reshape, squeeze
@@ -143,7 +153,9 @@ def _range_size(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Dim
     if is_integer(start.dtype):
         count = -((start - limit) // delta)
     else:
-        count = unary("ceil", (cast(limit, "float64") - cast(start, "float64")) / cast(delta, "float64"))
+        count = unary(
+            "ceil", (cast(limit, "float64") - cast(start, "float64")) / cast(delta, "float64")
+        )
     count = maximum(cast(count, INT64), 0)
     size = known(count)
     return define_sizes(count)[0] if size is None else size.item()
@@ -158,11 +170,3 @@ def _whole(scalar: Value) -> Dim | None:
         return None
     number = array.item()
     return number if isinstance(number, Expr) else int(number) if number % 1 == 0 else None
-
-
-@operator("EyeLike")
-def _eye_like(node: OnnxNode) -> Value:
-    x = node.input(0)
-    require(x.rank == 2, "it needs a matrix")
-    ones = equal(iota(x.shape[1]) - iota(x.shape[0], trailing=1), node.integer("k", 0))
-    return cast(ones, node.dtype("dtype", x.dtype))

@@ -1,0 +1,192 @@
+"""The operators that ONNX Runtime's quantizers write.
+
+Most are a float operator between Dequantize and Quantize, which `passes.fuse_qdq` makes one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.formats.onnx.layout import channels_first, channels_last
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.operators.contraction import gemm_operands
+from ulna.formats.onnx.operators.microsoft_attention import self_attention
+from ulna.formats.onnx.operators.quantized import (
+    bias_of,
+    integer_product,
+    quantization_at,
+    quantized_at,
+)
+from ulna.formats.onnx.quantization import (
+    Encoding,
+    encoded_as,
+    folded,
+    quantize_dynamically,
+    repeated,
+    stored,
+)
+from ulna.formats.onnx.registry import MICROSOFT, operator
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32, UINT8, Quantization
+from ulna.ops.contraction import FullyConnected
+from ulna.ops.elementwise import Binary, cast, where
+from ulna.ops.indexing import take
+from ulna.ops.movement import broadcast_to, check_axis, concat, full, narrow, reshape
+from ulna.ops.packing import Unpack
+
+
+def _real(node: OnnxNode, position: int) -> Value:
+    """An input, decoded by the scale and the zero point that follow it."""
+    return Encoding.at(node, position + 1).decode(node.input(position))
+
+
+def _result(node: OnnxNode, real: Value, position: int, like: int = 0) -> Value:
+    """`real`, encoded by the scale at `position`, in the dtype of the input at `like`."""
+    return Encoding.at(node, position).encode(real, node.input(like).dtype)
+
+
+@operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def _arithmetic(node: OnnxNode) -> Value:
+    a, b = _real(node, 0), _real(node, 3)
+    return _result(node, a + b if node.operator == "QLinearAdd" else a * b, 6)
+
+
+@operator(
+    *("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean"),
+    *("QLinearAveragePool", "QLinearGlobalAveragePool"),
+    domain=MICROSOFT,
+)
+def _of_one_tensor(node: OnnxNode) -> Value:
+    x, is_last = _real(node, 0), node.flag("channels_last")
+    name, opset = node.operator.removeprefix("QLinear"), node.integer("opset", 13)
+    if name == "Softmax" and not node.has("axis"):
+        opset = 13  # Its default axis is the last in every opset.
+    y = node.recast(name, [channels_first(x) if is_last else x], opset)
+    return _result(node, channels_last(y) if is_last else y, 3)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def _concat(node: OnnxNode) -> Value:
+    parts = [_real(node, position) for position in range(2, len(node.items), 3)]
+    return _result(node, concat(parts, node.integer("axis")), 0, like=2)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def _where(node: OnnxNode) -> Value:
+    return _result(node, where(node.input(0), _real(node, 1), _real(node, 4)), 7, like=1)
+
+
+@operator("QGemm", domain=MICROSOFT)
+def _gemm(node: OnnxNode) -> Value:
+    b = quantized_at(node, 3, 0 if node.flag("transB") else 1)
+    assert b.quantization
+    held = b.quantization
+    scales = np.multiply(held.scale, node.real("alpha", 1.0))
+    b = encoded_as(node.input(3), Quantization(held.dtype, scales, held.zero_point, held.axis))
+    a, weights = gemm_operands(node, quantized_at(node, 0), b)
+    c, columns = node.optional(6), weights.shape[0]
+    target = quantization_at(node, 7, a.dtype) if node.optional(7) else None
+    if c is None or c.shape in ((columns,), (1, columns)):
+        bias = bias_of(c and reshape(c, [columns]), a, weights)
+        y = FullyConnected()(*filter(None, (a, weights, bias)), quantization=target)
+    else:
+        term = bias_of(broadcast_to(c, (a.shape[0], columns)), a, weights)
+        assert term
+        y = Binary("add")(FullyConnected()(a, weights), term, quantization=target)
+    return stored(y) if target else y
+
+
+def _real_product(a: Value, b: Value, of_a: Encoding, of_b: Encoding) -> Value:
+    total = cast(integer_product(a, b, of_a.zero, of_b.zero), FLOAT32)
+    scales = (reshape(s, ()) if s.type.size == 1 else s for s in (of_a.scale, of_b.scale))
+    return cast(total * cast(next(scales) * next(scales), FLOAT32), of_b.scale.dtype)
+
+
+def _plus(y: Value, bias: Value | None) -> Value:
+    return y + bias if bias else y
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def _matmul_to_float(node: OnnxNode) -> Value:
+    of_a, of_b = (Encoding(node.input(n), node.optional(n + 2)) for n in (2, 3))
+    return _plus(_real_product(node.input(0), node.input(1), of_a, of_b), node.optional(6))
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def _dynamic_matmul(node: OnnxNode) -> Value:
+    a, scale, zero = quantize_dynamically(node.input(0))
+    y = _real_product(a, node.input(1), Encoding(scale, zero), Encoding.at(node, 2))
+    return _plus(y, node.optional(4))
+
+
+@operator("QAttention", domain=MICROSOFT)
+def _attention(node: OnnxNode) -> Sequence[Value | None]:
+    of_x, of_weights = (Encoding(node.input(n), node.optional(n + 3)) for n in (3, 4))
+    projected = _real_product(node.input(0), node.input(1), of_x, of_weights)
+    return self_attention(node.with_items([node.optional(n) for n in (0, 1, 2, 5, 8)]), projected)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def _embed(node: OnnxNode) -> Any:
+    tables = [
+        (table := node.optional(n))
+        and Encoding(node.input(n + 6), node.input(n + 11)).decode(table)
+        for n in range(2, 7)
+    ]
+    items = [node.input(0), node.optional(1), *tables, node.optional(7)]
+    return node.recast("EmbedLayerNormalization", items, 1, MICROSOFT)
+
+
+def _codes(packed: Value, bits: int, count: Dim) -> Value:
+    """The first `count` codes of each row of bytes."""
+    require(bits in (2, 4, 8), f"a code cannot have {bits} bits")
+    whole = packed if bits == 8 else Unpack(2**bits, 1, packed.shape[-1] * 8 // bits)(packed)
+    return narrow(folded(whole), -1, 0, count)
+
+
+def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
+    """A zero point for each scale: the middle of the range, or packed, or as they are."""
+    if zeros is None:
+        return full(scales.shape, 2 ** (bits - 1), UINT8)
+    zeros = reshape(zeros, (*scales.shape[:-1], -1))
+    return _codes(zeros, bits, scales.shape[-1]) if zeros.dtype == UINT8 else zeros
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def _matmul_n_bits(node: OnnxNode) -> Value:
+    node.ignore("accuracy_level")  # It only allows less precision.
+    x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
+    bits, block = node.integer("bits", 4), node.integer("block_size")
+    require(block > 0, "the block size must be positive")
+    codes = _codes(reshape(node.input(1), (columns, -1)), bits, depth)
+    scales = reshape(node.input(2), (columns, ceil_div(depth, block)))
+    parameters = [cast(p, FLOAT32) for p in (scales, _block_zeros(node.optional(3), scales, bits))]
+    if groups := node.optional(4):
+        scales, zeros = (take(p, narrow(groups, 0, 0, depth), 1) for p in parameters)
+    else:
+        scales, zeros = (repeated(p, 1, block, depth) for p in parameters)
+    weights = cast((cast(codes, FLOAT32) - zeros) * scales, x.dtype)
+    return FullyConnected()(*filter(None, (x, weights, node.optional(5))))
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT)
+def _gather_blocks(node: OnnxNode) -> Value:
+    """Only the rows that are asked for are decoded."""
+    table, indices, bits = node.input(0), node.input(1), node.integer("bits", 4)
+    axis = check_axis(node.integer("gather_axis", 0), table.rank)
+    blocked = check_axis(node.integer("quantize_axis", 1), table.rank)
+    if axis == blocked:
+        raise UnsupportedError("it cannot gather along the axis of the blocks")
+    codes, scales = (take(x, indices, axis, wraps=True) for x in (table, node.input(2)))
+    zeros = (given := node.optional(3)) and take(given, indices, axis, wraps=True)
+    if table.dtype == UINT8:
+        codes = _codes(codes, bits, codes.shape[-1] * 8 // bits)
+        zeros = _block_zeros(zeros, scales, bits)
+    blocked += indices.rank - 1 if blocked > axis else 0
+    return Encoding(scales, zeros, blocked, node.integer("block_size", 128)).decode(codes)

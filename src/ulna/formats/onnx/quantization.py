@@ -1,0 +1,132 @@
+"""In ONNX a quantized tensor is plain integers, and each operator is told its scale again.
+
+In a graph the scale is part of the tensor's type. These functions go from one view to the other.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.formats.onnx.node import OnnxNode
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, DType, Quantization, is_integer
+from ulna.ops.elementwise import Clamp, cast, equal, maximum, minimum, unary, where, widen
+from ulna.ops.known import known
+from ulna.ops.movement import broadcast_to, check_axis, expand_dims, narrow, replaced, reshape
+from ulna.ops.quantized import Reinterpret, dequantize, quantize
+from ulna.ops.reduction import reduce
+from ulna.ops.small_types import convert, decode, is_small, small_limits
+
+
+def stored(x: Value) -> Value:
+    """The plain integers of a quantized tensor."""
+    return Reinterpret(None)(x)
+
+
+def with_encoding(x: Value) -> Value:
+    """`x` with its quantization, if it was made from a tensor that had one."""
+    source = x.made_by(Reinterpret)
+    return source[1][0] if source and x.quantization is None else x
+
+
+def encoded_as(x: Value, quantization: Quantization) -> Value:
+    """Plain integers as a quantized tensor."""
+    if x.data is not None:
+        require(x.dtype == quantization.dtype, f"{x.dtype} has a {quantization.dtype} zero point")
+        return constant(x.data, quantization=quantization)
+    x = with_encoding(x)
+    return x if x.quantization == quantization else Reinterpret(quantization)(x)
+
+
+class Encoding(NamedTuple):
+    """A scale and a zero point: one for all, or for each position or `block` along `axis`."""
+
+    scale: Value
+    zero: Value | None
+    axis: int = 1
+    block: int = 0
+
+    @staticmethod
+    def at(node: OnnxNode, position: int, axis: int = 1, block: int = 0) -> Encoding:
+        """The scale at `position`, and the zero point that follows it."""
+        return Encoding(node.input(position), node.optional(position + 1), axis, block)
+
+    def quantization(self, dtype: DType, rank: int) -> Quantization | None:
+        """The same as part of a type, if it is constant and a type can say it."""
+        if self.block or self.scale.dtype != FLOAT32 or self.scale.rank > 1:
+            return None
+        scale, zero = known(self.scale), known(decode(self.zero)) if self.zero else np.array(0)
+        if scale is None or zero is None or not is_integer(dtype):
+            return None
+        if not np.all(np.isfinite(scale) & (scale > 0)):
+            return None
+        axis = None if scale.size == 1 else check_axis(self.axis, rank)
+        return Quantization(dtype, scale, zero, axis)
+
+    def spread(self, parameter: Value, x: Value) -> Value:
+        """The scale or the zero point, shaped to broadcast over `x`."""
+        if parameter.type.size == 1:
+            return reshape(parameter, ())
+        axis = check_axis(self.axis, x.rank)
+        if not self.block:
+            return reshape(parameter, (x.shape[axis],) + (1,) * (x.rank - 1 - axis))
+        require(self.block > 0 and parameter.rank == x.rank, "it needs a scale for each block")
+        return repeated(parameter, axis, self.block, x.shape[axis])
+
+    def decode(self, x: Value, dtype: DType | None = None) -> Value:
+        """The real numbers that `x` stands for."""
+        dtype = dtype or self.scale.dtype
+        x = folded(decode(x))
+        if quantization := self.quantization(x.dtype, x.rank):
+            return cast(dequantize(encoded_as(x, quantization)), dtype)
+        steps = x
+        if self.zero:
+            exact = (INT32 if x.dtype.itemsize < 4 else INT64) if is_integer(x.dtype) else FLOAT32
+            steps = cast(x, exact) - self.spread(convert(self.zero, exact), x)
+        return cast(cast(steps, FLOAT32) * self.spread(convert(self.scale, FLOAT32), x), dtype)
+
+    def encode(
+        self, x: Value, dtype: DType, precision: DType | None = None, saturates: bool = True
+    ) -> Value:
+        """`x` as `dtype`. It is divided by the scale in `precision`."""
+        quantization = self.quantization(dtype, x.rank)
+        if quantization and precision in (None, FLOAT32):
+            return stored(quantize(cast(x, FLOAT32), quantization))
+        precision = precision or widen(decode(self.scale)).dtype
+        steps = widen(cast(x, precision) / self.spread(convert(self.scale, precision), x))
+        whole = "int" in dtype.name
+        steps = unary("round", cast(steps, FLOAT32)) if whole else steps
+        if self.zero:
+            steps += self.spread(convert(self.zero, steps.dtype), x)
+        if whole and is_small(dtype):
+            steps = Clamp(int(small_limits(dtype).min), int(small_limits(dtype).max))(steps)
+        return convert(steps, dtype, saturates)
+
+
+def folded(x: Value) -> Value:
+    """`x` as a constant if it was just computed from constants, such as unpacked weights."""
+    array = known(x) if x.node and all(v.data is not None for v in x.node.inputs) else None
+    return x if array is None or array.dtype == object else constant(array)
+
+
+def repeated(x: Value, axis: int, times: int, size: Dim) -> Value:
+    """Each element along `axis` `times` over, up to `size` in all."""
+    blocks = ceil_div(size, times)
+    require(x.shape[axis] == blocks, f"it needs {blocks} blocks, but has {x.shape[axis]}")
+    times = min(times, size) if isinstance(size, int) else times
+    copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, blocks, times))
+    return narrow(reshape(copies, replaced(x.shape, axis, blocks * times)), axis, 0, size)
+
+
+def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
+    """`x` as uint8, and the scale and the zero point that cover its range and zero."""
+    x = cast(x, FLOAT32)
+    low = minimum(reduce("min", x, keep=False), 0)
+    span = maximum(reduce("max", x, keep=False), 0) - low
+    scale = where(equal(span, 0), 1, span / 255)
+    zero = unary("round", Clamp(0, 255)(-low / scale))
+    return cast(unary("round", x / scale) + zero, UINT8), scale, cast(zero, UINT8)

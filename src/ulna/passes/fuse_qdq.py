@@ -1,0 +1,95 @@
+"""Dequantize, an operator, and Quantize become the operator on quantized tensors.
+
+Dequantizing moves down, past operators that only pick elements. Quantizing then looks up, past
+those and past clamps, for an operator whose operands are all dequantized.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.ir.nodes import Node, Op, Value
+from ulna.ir.rewrite import Replacement, Uses
+from ulna.ir.types import FLOAT32, Quantization
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.elementwise import Clamp
+from ulna.ops.indexing import Gather
+from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.pooling import Pool
+from ulna.ops.quantized import Convert, dequantize, quantize
+from ulna.ops.rearrange import Rearrangement
+from ulna.passes.rules import on
+
+
+def _encoded(value: Value) -> Value | None:
+    """The quantized tensor that `value` is the real numbers of."""
+    source = value.made_by(Convert)
+    return source[1][0] if source and source[1][0].quantization and not value.quantization else None
+
+
+def _only_picks(op: Op) -> bool:
+    if isinstance(op, Pool):
+        return op.function == "max"
+    if isinstance(op, Pad):
+        return op.value == 0
+    return isinstance(op, Concat | Gather | Rearrangement | Reshape | Slice | Transpose)
+
+
+@on(Concat, Gather, Pad, Pool, Rearrangement, Reshape, Slice, Transpose)
+def sink_dequantize(op: Op, node: Node, uses: Uses) -> Replacement:
+    first = _encoded(node.inputs[0])
+    if not first or node.is_quantized or not _only_picks(op):
+        return None
+    operands = [_encoded(value) or value for value in node.inputs]
+    reals = [value for value in operands if value.type.real.dtype == FLOAT32]
+    if any(value.quantization != first.quantization for value in reals):
+        return None
+    if isinstance(op, Pool) and first.quantization and first.quantization.axis is not None:
+        return None
+    results = op.apply(operands).outputs
+    return [dequantize(value) for value in results] if results[0].quantization else None
+
+
+@on(Conv, ConvTranspose, FullyConnected, MatMul)
+def multiply_integers(op: Op, node: Node, uses: Uses) -> Replacement:
+    """A product of two quantized tensors is worth doing on integers even for a float result."""
+    if node.is_quantized or not all(map(_encoded, node.inputs[:2])):
+        return None
+    return op(*(_encoded(value) or value for value in node.inputs))
+
+
+@on(Convert)
+def fuse_quantize(op: Convert, node: Node, uses: Uses) -> Replacement:
+    (real,), target = node.inputs, node.output.quantization
+    if target is None or target.axis is not None or not target.scale or real.quantization:
+        return None
+    return _computed_as(real, target, uses)
+
+
+def _computed_as(real: Value, target: Quantization, uses: Uses) -> Value | None:
+    """`real` quantized to `target` with no float tensor on the way, if that can be done."""
+    if encoded := _encoded(real):
+        return quantize(encoded, target)
+    node = real.node
+    if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.sees_storage:
+        return None
+    if isinstance(node.op, Clamp | Reshape | Transpose) and not node.is_quantized:
+        inner = _computed_as(node.inputs[0], target, uses)
+        return inner and _on_grid(node.op, target)(inner)
+    operands = [_encoded(value) or value for value in node.inputs]
+    reals = [v for v in operands if v.type.real.dtype == FLOAT32 and v.data is None]
+    if not reals or not all(value.quantization for value in reals):
+        return None
+    return node.op(*operands, quantization=target)
+
+
+def _on_grid(op: Op, target: Quantization) -> Op:
+    """Rounding keeps order, so a clamp can follow it, with its bounds rounded the same way."""
+    if not isinstance(op, Clamp):
+        return op
+    with np.errstate(over="ignore"):
+        steps = np.rint(np.array([op.low, op.high], FLOAT32) / np.float32(target.scale))
+    return Clamp(*(step * target.scale for step in steps.tolist()))
+
+
+QDQ_FUSIONS = (sink_dequantize, multiply_integers, fuse_quantize)
