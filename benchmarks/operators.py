@@ -17,7 +17,6 @@ from benchmarks import common, models
 from benchmarks.catalog import Entry
 from ulna.ir.types import Array
 
-OPSET = 23
 # A family is behind if the fastest peer is more than this many times as quick.
 ALLOWED_GAP = 1.5
 
@@ -43,6 +42,7 @@ class Case(NamedTuple):
     attributes: Mapping[str, Any] = {}
     variant: str = ""
     outputs: int = 1
+    opset: int = 23
 
     def model(self) -> onnx.ModelProto:
         names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]
@@ -59,7 +59,7 @@ class Case(NamedTuple):
             [onnx.ValueInfoProto(name=name) for name in results],
             [numpy_helper.from_array(x, name) for name, x in named if isinstance(x, np.ndarray)],
         )
-        opsets = [helper.make_opsetid("", OPSET)]
+        opsets = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         return onnx.shape_inference.infer_shapes(model)
 
@@ -107,7 +107,8 @@ def on_matrices(rows: int, width: int) -> Iterator[Case]:
     yield Case("ScatterND", [matrix, np.arange(0, rows, 2)[:, None], (rows // 2, width)])
     yield Case("NonZero", [matrix])
     yield Case("Unique", [(rows * 16,)], outputs=4)
-    yield Case("NonMaxSuppression", [(1, 4 * rows, 4), (1, 4, 4 * rows), np.array([20])])
+    limits = np.array([20]), np.float32([0.5])
+    yield Case("NonMaxSuppression", [(1, 4 * rows, 4), (1, 4, 4 * rows), *limits])
     yield Case("DFT", [(*matrix, 1)], {"onesided": 1})
     yield Case("STFT", [(1, rows * 64, 1), np.array(width // 4), vector])
     heads = (1, 8, rows, 64)
@@ -139,7 +140,7 @@ def on_images(channels: int, side: int) -> Iterator[Case]:
     yield Case("GridSample", [image, (1, side, side, 2)])
     corners = np.sort(indices(side, side, 2, 2), 1).reshape(side, 4).astype(np.float32)
     bins = {"output_height": 7, "output_width": 7, "sampling_ratio": 2}
-    yield Case("RoiAlign", [image, corners, indices(1, side)], bins)
+    yield Case("RoiAlign", [image, corners, indices(1, side)], bins, opset=16)
     yield Case("Col2Im", [(1, 9 * 4, side * side), np.array([side] * 2), np.array([3, 3])], padded)
     yield Case("Pad", [image, np.array([0, 0, 1, 1] * 2)], {"mode": "reflect"})
     yield Case("DepthToSpace", [image], {"blocksize": 2})
