@@ -79,6 +79,7 @@ class Remainder:
         self.scope = replace(scope, names=ChainMap(given), oracle=undecided)
         tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
         self.operands = list(dict.fromkeys(t for t in tensors if t.data is None))
+        self.operands += _tensors_in(scope.generator)
         self._variants: list[_Variant] = []
         # The operands that light guards read, and the graph for each run that has been seen.
         self._seen: tuple[tuple[int, ...], dict[object, Graph]] = ((), {})
@@ -160,6 +161,7 @@ class _Trial:
         new = dict(zip(self.remainder.operands, self.arguments, strict=True))
         names = {name: _replaced(item, new) for name, item in self.remainder.scope.names.items()}
         scope = replace(self.remainder.scope, names=ChainMap(names), oracle=self._answer)
+        scope = replace(scope, generator=scope.generator and new[scope.generator])
         with collect_definitions() as self.definitions:
             results = self._results(scope)
         for info, type, result in zip(

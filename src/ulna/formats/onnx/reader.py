@@ -15,6 +15,7 @@ from ulna.formats.onnx.messages import GraphProto, ModelProto, opsets_of
 from ulna.formats.onnx.node import NeedsValueError
 from ulna.formats.onnx.program import Program, Step
 from ulna.formats.onnx.quantization import with_encoding
+from ulna.formats.onnx.randomness import generator_for, with_generator
 from ulna.formats.onnx.scope import File, Scope
 from ulna.formats.onnx.structure import describe, execution_order, layer_name, names_read
 from ulna.formats.onnx.tensors import TensorStore
@@ -42,7 +43,7 @@ def read_model(data: bytes, path: Path | None) -> Graph:
 def _graph(
     model: ModelProto, proto: GraphProto, file: File, shapes: Mapping[str, Sequence[int]]
 ) -> Graph:
-    scope = Scope(file, opsets_of(model))
+    scope = Scope(file, opsets_of(model), generator=generator_for(model, proto))
     scope.add_initializers(proto)
     inputs = {
         info.name: Value(input_type(info, shapes.get(info.name)))
@@ -65,7 +66,7 @@ def _graph(
     tensors = {
         name: with_encoding(item) for name, item in scope.names.items() if isinstance(item, Value)
     }
-    return Graph(
+    graph = Graph(
         inputs,
         outputs,
         definitions=tuple(definitions),
@@ -77,6 +78,7 @@ def _graph(
             "external_files": tuple(file.store.files),
         },
     )
+    return with_generator(graph, scope.generator)
 
 
 def _translate(

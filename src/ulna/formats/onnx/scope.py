@@ -53,6 +53,7 @@ class Scope:
     names: ChainMap[str, Item] = field(default_factory=ChainMap)
     bound: Mapping[str, AttributeProto] = field(default_factory=dict)
     oracle: Callable[[Value], Array] = undecided
+    generator: Value | None = None
 
     def __getitem__(self, name: str) -> Item:
         try:

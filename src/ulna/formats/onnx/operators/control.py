@@ -83,10 +83,10 @@ def _scan_axes(
 def _scan_first_axis(
     node: OnnxNode, carried: Sequence[Value], scanned: Sequence[Value]
 ) -> Sequence[Value]:
-    body = node.graph("body")
+    body, scope = node.graph("body"), replace(node.scope, generator=None)
 
     def step(*arguments: Value) -> list[Value]:
-        return tensors_only(node.scope.inline(body, arguments))
+        return tensors_only(scope.inline(body, arguments))
 
     def fixed_step(*arguments: Value) -> list[Value]:
         with collect_definitions() as definitions:

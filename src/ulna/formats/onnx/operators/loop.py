@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ulna.errors import InputError, UndecidedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.declarations import declared_shape, open_type
 from ulna.formats.onnx.node import Item, OnnxNode
+from ulna.formats.onnx.randomness import for_iteration
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
@@ -74,7 +76,8 @@ def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item])
         reshape(value, (1,) * len(declared_shape(info) or ()))
         for value, info in zip((count, flag), body.input, strict=False)
     ]
-    going, *results = node.scope.inline(body, [*shaped, *carried])
+    scope = replace(node.scope, generator=for_iteration(node.scope.generator, count))
+    going, *results = scope.inline(body, [*shaped, *carried])
     require(len(results) >= len(carried), "the body gives fewer values than it carries")
     return [reshape(tensors_only([going])[0], ()) if node.optional(1) else flag, *results]
 

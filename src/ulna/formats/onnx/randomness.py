@@ -1,0 +1,57 @@
+"""The one generator of a model that draws random numbers.
+
+It is a state that moves to a new stream after each run. Within a run it is only read, so a
+subgraph can use it like any other outer value: each layer has a key of its own, and each
+iteration of a loop a stream of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ulna.formats.onnx.messages import GraphProto, ModelProto
+from ulna.formats.onnx.structure import nested
+from ulna.ir.graph import Graph, State
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import UINT64
+from ulna.ops.elementwise import cast
+from ulna.ops.random import GENERATOR, seeded
+
+DISTRIBUTIONS = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+_DRAWING = {*DISTRIBUTIONS, "Bernoulli", "Multinomial"}
+_SCRAMBLE = 0x9E3779B97F4A7C15
+
+
+def generator_for(model: ModelProto, graph: GraphProto) -> Value | None:
+    """A generator, if any layer may draw from it. Dropout does only when told that it trains."""
+    outer = [*graph.node, *(node for function in model.functions for node in function.node)]
+    draws = any(
+        node.op_type in _DRAWING or (node.op_type == "Dropout" and len(node.input) > 2)
+        for top in outer
+        for node in nested(top)
+    )
+    return Value(GENERATOR) if draws else None
+
+
+def with_generator(graph: Graph, generator: Value | None) -> Graph:
+    if generator is None or generator not in graph.readers:
+        return graph
+    following = generator + constant([0, 1, 0], UINT64)
+    return replace(graph, states=(State("random", generator, following, seeded(None)),))
+
+
+def for_iteration(generator: Value | None, count: Value) -> Value | None:
+    if generator is None:
+        return None
+    return generator * constant([1, _SCRAMBLE, 1], UINT64) + _only(1) * cast(count, UINT64)
+
+
+def for_layer(generator: Value, serial: int, seed: int | None) -> Value:
+    """With a seed the key is the seed. Without, it differs in each layer and each model."""
+    if seed is None:
+        return generator + _only(2) * (serial * _SCRAMBLE % 2**64)
+    return generator * (1 - _only(2)) + _only(2) * seed
+
+
+def _only(position: int) -> Value:
+    return constant([int(n == position) for n in range(3)], UINT64)
