@@ -22,11 +22,13 @@ class Attention(Op):
 
     Each head of the keys and values serves a run of the query's heads. `scale` is by default
     `1 / sqrt(size)`. A `softcap` bounds the scores with tanh before they are masked. A mask is
-    added, or if bool says which keys are seen. A query that sees no key gives zeros.
+    added, or if bool says which keys are seen. A query that sees no key gives zeros, or NaN if
+    not `zeroes_blind`.
     """
 
     scale: float | None = None
     softcap: float = 0.0
+    zeroes_blind: bool = True
 
     def products(self, query: Value, key: Value) -> Value:
         require(query.rank == key.rank == 4, "the query and the key need four axes")
@@ -44,13 +46,14 @@ class Attention(Op):
         return broadcast_to(scores + _bias(masks, scores), scores.shape)
 
     def weights(self, query: Value, key: Value, *masks: Value) -> Value:
-        return _zero_if_blind(Softmax(3)(self.scores(query, key, *masks)), masks)
+        weights = Softmax(3)(self.scores(query, key, *masks))
+        return _zero_if_blind(weights, masks) if self.zeroes_blind else weights
 
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
         weights = Softmax(3)(self.scores(query, key, *masks))
         mixed = _by_groups(weights, cast(value, weights.dtype))
-        return cast(_zero_if_blind(mixed, masks), query.dtype)
+        return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
 
 def _by_groups(rows: Value, shared: Value) -> Value:
