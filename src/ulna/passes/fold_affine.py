@@ -8,12 +8,11 @@ import numpy as np
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ir.types import FLOAT32, FLOAT64, Array
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import MatMul
 from ulna.ops.elementwise import Binary
 from ulna.ops.normalization import BatchNormalize
-from ulna.passes.rules import applied, either_way, numbers, on, uniform
-
-CONTRACTIONS = (Conv, ConvTranspose, FullyConnected, MatMul)
+from ulna.passes.hoist_elementwise import moves_behind
+from ulna.passes.rules import CONTRACTIONS, either_way, numbers, on, scaled
 
 
 @on(BatchNormalize)
@@ -52,15 +51,29 @@ def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
 @on(*CONTRACTIONS)
 def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
     """`contraction(x * c)`, or with `/`, where `c` is one number."""
-    scaled, weights, *bias = node.inputs
-    if not scaled.node or not isinstance(scaled.node.op, Binary) or not uses.once(scaled):
+    x, weights, *bias = node.inputs
+    found = scaled(x)
+    if not found or not uses.once(x) or not _is_float_contraction(node):
         return None
-    for x, other in either_way(applied(scaled, "mul")) + either_way(applied(scaled, "div"))[:1]:
-        factor = uniform(other)
-        if factor and x.type == scaled.type and _is_float_contraction(node):
-            new = _combined(scaled.node.op, weights, np.array(factor, x.dtype))
-            return None if new is None else op(x, new, *bias)
-    return None
+    new = _combined(Binary("mul"), weights, np.array(found[1]).astype(x.dtype))
+    return None if new is None else op(found[0], new, *bias)
+
+
+@on(Binary)
+def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
+    """`(a @ b) * c` as `(a * c) @ b`, where weights behind `a` will take `c` in, as a query's do."""
+    found = scaled(node.output)
+    made = found and found[0].made_by(MatMul)
+    if not found or not made or not uses.once(found[0]) or len(made[1]) > 2:
+        return None
+    a, b = made[1]
+    moves, source = moves_behind(a)
+    feeder = source.node
+    if not feeder or not _is_float_contraction(feeder):
+        return None
+    alone = uses.once(source) and all(uses.once(move.output) for move in moves)
+    stored = all(value.data is not None for value in feeder.inputs[1:])
+    return made[0](a * found[1], b) if alone and stored else None
 
 
 def _is_float_contraction(node: Node) -> bool:

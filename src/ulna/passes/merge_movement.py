@@ -16,6 +16,7 @@ from ulna.ops.movement import (
     reshape,
     transpose,
 )
+from ulna.passes.layouts import moves_elements
 from ulna.passes.rules import keeps_numbers, moved_by, on
 
 # Past this a chain of concatenations stays a chain, so that merging it takes linear time.
@@ -39,8 +40,9 @@ def merge_transposes(op: Transpose, node: Node, uses: Uses) -> Replacement:
 @on(Transpose)
 def transpose_as_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
     (x,) = node.inputs
-    order = [axis for axis in op.order if x.shape[axis] != 1]
-    return reshape(x, node.output.shape) if order == sorted(order) and keeps_numbers(node) else None
+    if moves_elements(op.order, x.shape) or not keeps_numbers(node):
+        return None
+    return reshape(x, node.output.shape)
 
 
 @on(Broadcast)

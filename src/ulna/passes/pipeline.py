@@ -8,6 +8,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.options import Options
 from ulna.passes.bodies import bind_constants, take_constant_branch
+from ulna.passes.cheapen_arithmetic import divide_as_multiply, power_as_product
 from ulna.passes.decompose import decompose
 from ulna.passes.dilate_convolutions import crop_padding, dilate_convolution
 from ulna.passes.drop_broadcasts import drop_broadcasts
@@ -17,10 +18,16 @@ from ulna.passes.drop_identities import (
     drop_neutral_parameters,
     drop_same_type,
 )
-from ulna.passes.fold_affine import fold_input_scale, fold_into_weights, open_batch_norm
+from ulna.passes.fold_affine import (
+    fold_input_scale,
+    fold_into_weights,
+    open_batch_norm,
+    scale_an_operand,
+)
 from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
 from ulna.passes.fuse_qdq import QDQ_FUSIONS
+from ulna.passes.hoist_elementwise import hoist_elementwise
 from ulna.passes.merge_casts import merge_casts
 from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
 from ulna.passes.merge_movement import (
@@ -34,7 +41,17 @@ from ulna.passes.merge_movement import (
     transpose_as_reshape,
 )
 from ulna.passes.optimizer import Applied, Optimizer
+from ulna.passes.permute_weights import permute_weights
 from ulna.passes.quantization import lower_quantization
+from ulna.passes.recognise_activations import recognise_gated_activation
+from ulna.passes.recognise_attention import recognise_attention
+from ulna.passes.recognise_norms import recognise_norm
+from ulna.passes.sink_transposes import (
+    merge_across_reshape,
+    sink_through_gather,
+    sink_through_reshape,
+    sink_transpose,
+)
 
 # These remove nodes, and leave transposes as they are for the layout pass to find.
 CLEANING = (
@@ -58,6 +75,7 @@ CLEANING = (
     extreme_as_clamp,
     merge_clamps,
 )
+SINKING = (merge_transposes, sink_transpose, sink_through_reshape, sink_through_gather)
 # These keep every bit, so they may also run on lowered integer arithmetic.
 EXACT = (
     *CLEANING,
@@ -66,9 +84,22 @@ EXACT = (
     fold_pad_into_pool,
     dilate_convolution,
     crop_padding,
+    merge_across_reshape,
+    hoist_elementwise,
 )
-# These may round floats differently, and touch no quantized node.
-INEXACT = (open_batch_norm, fold_into_weights, fold_input_scale)
+# These may round floats differently, so they must not see lowered arithmetic.
+INEXACT = (
+    open_batch_norm,
+    fold_into_weights,
+    fold_input_scale,
+    scale_an_operand,
+    permute_weights,
+    recognise_gated_activation,
+    recognise_norm,
+    recognise_attention,
+    power_as_product,
+    divide_as_multiply,
+)
 
 
 def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> Graph:
@@ -88,6 +119,7 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
         "read": lambda graph: graph,
         "clean": partial(optimizer.once, rewrites=CLEANING),
         "qdq": partial(optimizer.once, rewrites=QDQ_FUSIONS),
+        "layout": partial(optimizer.once, rewrites=SINKING, revisit=False),
         "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
         "lower": partial(lower_quantization, rounding=optimizer.options.rounding),
         "decompose": partial(decompose, keeps=keeps),

@@ -5,6 +5,7 @@ A rewrite is a function of a node that gives values of the same types to use ins
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,10 +14,12 @@ import numpy as np
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Rule, Uses
 from ulna.ir.types import Array
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.elementwise import Binary, Unary
 
 OpT = TypeVar("OpT", bound=Op)
 Operands = tuple[Value, ...]
+CONTRACTIONS = (Conv, ConvTranspose, FullyConnected, MatMul)
 
 
 class Rewrite(NamedTuple):
@@ -80,3 +83,13 @@ def _bits(data: Any) -> Any:
 def either_way(operands: Operands | None) -> list[tuple[Value, Value]]:
     """Two operands in both orders; nothing for None."""
     return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
+
+
+def scaled(value: Value) -> tuple[Value, float] | None:
+    """`x` and `c`, if `value` is `x * c` or `x / (1 / c)` for one finite number other than 0."""
+    for function, orders in (("mul", 2), ("div", 1)):
+        for x, other in either_way(applied(value, function))[:orders]:
+            number = uniform(other)
+            if number and math.isfinite(number) and x.type == value.type:
+                return x, number if function == "mul" else 1 / number
+    return None

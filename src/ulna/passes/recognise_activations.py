@@ -1,0 +1,108 @@
+"""GELU and hard-swish, however they are spelled: `x` times a gate that `x` opens.
+
+Exporters order and group the factors in many ways, so the arithmetic on each side of the gate is
+multiplied out, and the polynomials are compared.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from ulna.ir.nodes import Node, Op, Value
+from ulna.ir.rewrite import Replacement, Uses
+from ulna.ir.types import FLOAT32
+from ulna.ops.activations import Gelu, HardSigmoid, HardSwish
+from ulna.ops.elementwise import Binary, Clamp, Unary
+from ulna.passes.rules import applied, on, scaled, uniform
+
+# The coefficient of each power of `x`, and of the gate.
+Polynomial = dict[tuple[int, int], float]
+
+
+class Spelling(NamedTuple):
+    """`activation(x)` is `outside` of `x` and `gate(inside of x)`."""
+
+    activation: Op
+    inside: Polynomial
+    outside: Polynomial
+
+
+_HALF_OPEN = {(1, 0): 0.5, (1, 1): 0.5}
+_SLOPE = math.sqrt(2 / math.pi)
+_SPELLINGS: dict[Op, Spelling] = {
+    Unary("erf"): Spelling(Gelu(), {(1, 0): math.sqrt(0.5)}, _HALF_OPEN),
+    Unary("tanh"): Spelling(Gelu(True), {(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}, _HALF_OPEN),
+    Clamp(0, 6): Spelling(HardSwish(), {(1, 0): 1, (0, 0): 3}, {(1, 1): 1 / 6}),
+    Clamp(0, 1): Spelling(HardSwish(), {(1, 0): 1 / 6, (0, 0): 0.5}, {(1, 1): 1}),
+}
+_HARD_SIGMOID = Spelling(HardSwish(), {(1, 0): 1}, {(1, 1): 1})
+_DEPTH = 5
+
+
+@on(Binary)
+def recognise_gated_activation(op: Binary, node: Node, uses: Uses) -> Replacement:
+    if op.function not in ("mul", "div") or node.is_quantized or node.output.dtype != FLOAT32:
+        return None
+    terms = _terms(node.output, 3)
+    for gate in (value.node for value in terms):
+        spelling = gate and not gate.is_quantized and _spelling(gate.op)
+        if not gate or not spelling:
+            continue
+        for x in terms:
+            inside = _expanded(gate.inputs[0], x, gate.output, _DEPTH)
+            if _matches(inside, spelling.inside) and x.type == node.output.type:
+                if _matches(_expanded(node.output, x, gate.output, _DEPTH), spelling.outside):
+                    return spelling.activation(x)
+    return None
+
+
+def _spelling(op: Op) -> Spelling | None:
+    if isinstance(op, HardSigmoid):
+        return _HARD_SIGMOID if _close(op.alpha, 1 / 6) and op.beta == 0.5 else None
+    return _SPELLINGS.get(op) if isinstance(op, Unary | Clamp) else None
+
+
+def _terms(value: Value, depth: int) -> list[Value]:
+    """The computed values that up to `depth` levels of arithmetic make `value` from."""
+    made = value.made_by(Binary) if depth else None
+    operands = [operand for operand in made[1] if operand.data is None] if made else []
+    return [term for operand in operands for term in (operand, *_terms(operand, depth - 1))]
+
+
+def _expanded(value: Value, x: Value, gate: Value, depth: int) -> Polynomial | None:
+    if value is x or value is gate:
+        return {(1, 0) if value is x else (0, 1): 1}
+    if value.data is not None or not depth:
+        number = uniform(value)
+        return None if number is None else {(0, 0): number}
+    if found := scaled(value):
+        inner = _expanded(found[0], x, gate, depth - 1)
+        return inner and {powers: factor * found[1] for powers, factor in inner.items()}
+    sum_of, product_of = applied(value, "add"), applied(value, "mul")
+    parts = [_expanded(part, x, gate, depth - 1) for part in sum_of or product_of or ()]
+    if not parts or not parts[0] or not parts[1]:
+        return None
+    total: Polynomial = defaultdict(float)
+    if sum_of:
+        for powers, factor in (*parts[0].items(), *parts[1].items()):
+            total[powers] += factor
+    else:
+        for ((a, b), left), ((c, d), right) in itertools.product(
+            parts[0].items(), parts[1].items()
+        ):
+            total[a + c, b + d] += left * right
+    return total
+
+
+def _matches(found: Polynomial | None, wanted: Polynomial) -> bool:
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(_close(found[powers], factor) for powers, factor in wanted.items())
+
+
+def _close(a: float, b: float) -> bool:
+    """Files round their constants to six or seven digits."""
+    return math.isclose(a, b, rel_tol=2e-6)

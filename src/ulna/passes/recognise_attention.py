@@ -1,0 +1,39 @@
+"""Attention, spelled out: `softmax(query @ key.T * scale + mask) @ value`."""
+
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses
+from ulna.ir.types import FLOAT32
+from ulna.ops.attention import Attention
+from ulna.ops.contraction import MatMul
+from ulna.ops.movement import transpose
+from ulna.ops.normalization import Softmax
+from ulna.passes.rules import applied, either_way, moved_by, on, scaled
+
+
+@on(MatMul)
+def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
+    operands = _factors(node.output)
+    softmax = operands and moved_by(operands[0], Softmax)
+    if not operands or not softmax or softmax[0] != Softmax(3):
+        return None
+    (weights, value), scores = operands, softmax[1]
+    readings = [(scores, []), *((a, [b]) for a, b in either_way(applied(scores, "add")))]
+    for unmasked, masks in readings:
+        products, scale = scaled(unmasked) or (unmasked, 1.0)
+        pair = _factors(products)
+        if pair and products.shape == scores.shape:
+            if all(map(uses.once, (weights, scores, unmasked, products))):
+                # Spelled out, a query that sees no key gives NaN.
+                attention = Attention(scale, zeroes_blind=False)
+                return attention(pair[0], transpose(pair[1], (0, 1, 3, 2)), value, *masks)
+    return None
+
+
+def _factors(value: Value) -> tuple[Value, Value] | None:
+    """The operands of a plain float product of two tensors that have the same batch and heads."""
+    node = value.node
+    if not node or node.op != MatMul() or len(node.inputs) != 2 or node.is_quantized:
+        return None
+    a, b = node.inputs
+    fits = a.dtype == FLOAT32 and a.rank == b.rank == 4 and a.shape[:2] == b.shape[:2]
+    return (a, b) if fits else None

@@ -1,0 +1,39 @@
+"""Layer norm and RMS norm, spelled out: a value over the root of its mean square plus epsilon."""
+
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses
+from ulna.ir.types import FLOAT32, FLOAT64
+from ulna.ops.activations import Rsqrt
+from ulna.ops.elementwise import Binary
+from ulna.ops.normalization import RmsNormalize, Standardize
+from ulna.ops.reduction import Mean
+from ulna.passes.rules import applied, either_way, moved_by, on, uniform
+
+
+@on(Binary)
+def recognise_norm(op: Binary, node: Node, uses: Uses) -> Replacement:
+    if node.output.dtype not in (FLOAT32, FLOAT64):
+        return None
+    for x, radicand in _over_roots(node.output):
+        for mean_square, other in either_way(applied(radicand, "add")):
+            mean, epsilon = moved_by(mean_square, Mean), uniform(other)
+            if not mean or epsilon is None or applied(mean[1], "mul") != (x, x):
+                continue
+            difference = applied(x, "sub")
+            if difference and moved_by(difference[1], Mean) == (mean[0], difference[0]):
+                return Standardize(mean[0].axes, epsilon)(difference[0])
+            return RmsNormalize(mean[0].axes, epsilon)(x)
+    return None
+
+
+def _over_roots(value: Value) -> list[tuple[Value, Value]]:
+    """Each `x` and `y` for which `value` is `x / sqrt(y)`."""
+    found = []
+    if (quotient := applied(value, "div")) and (root := applied(quotient[1], "sqrt")):
+        found.append((quotient[0], root[0]))
+    for x, factor in either_way(applied(value, "mul")):
+        if made := moved_by(factor, Rsqrt):
+            found.append((x, made[1]))
+        elif applied(factor, "div"):
+            found += [(x, y) for one, y in _over_roots(factor) if uniform(one) == 1]
+    return found
