@@ -152,7 +152,8 @@ class Generator:
 
     def convert(self, x):
         if self.quantized:
-            return Convert()(self.pick(x, Convert()(x)), quantization=self.encoding())
+            decoded = Convert()(Convert()(x), quantization=x.quantization)
+            return self.pick(decoded, Convert()(x, quantization=self.encoding()))
         between = ("int64", "int8", "uint16") if self.kind == "int32" else ("float64",)
         return cast(cast(x, self.pick(*between)), self.dtype)
 

@@ -61,7 +61,7 @@ def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
 
 @on(Binary)
 def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """`(a @ b) * c` as `(a * c) @ b`, where weights behind `a` will take `c` in, as a query's do."""
+    """`(a @ b) * c` as `(a * c) @ b`, where weights behind `a`, a query say, will take `c` in."""
     found = scaled(node.output)
     made = found and found[0].made_by(MatMul)
     if not found or not made or not uses.once(found[0]) or len(made[1]) > 2:

@@ -17,7 +17,7 @@ from ulna.passes.layouts import (
     reshape_groups,
     untransposed,
 )
-from ulna.passes.rules import CONTRACTIONS, keeps_numbers, on
+from ulna.passes.rules import CONTRACTIONS, keeps_numbers, moved_by, on
 
 # How far back a rewrite looks, which keeps a sweep linear.
 _MOST_MOVES = 4
@@ -29,7 +29,7 @@ _MOST_SPREAD = 1 << 14
 @on(Op)
 def hoist_elementwise(op: Op, node: Node, uses: Uses) -> Replacement:
     pointwise = pointwise_operands(node)
-    if not any(map(_is_moved, pointwise)) or not is_per_tensor(node):
+    if not any(map(_is_moved, pointwise)) or not is_per_tensor(node) or node.output.type.size == 1:
         return None
     # Only the contraction that runs last can take the node in, since it needs all the operands.
     latest, moves = -1, list[Node]()
@@ -85,11 +85,10 @@ def _before(value: Value, moves: list[Node]) -> Value | None:
         return reshape(value, ())
     is_constant, start = value.data is not None, Node.next_serial()
     for move in moves:
-        if value.node and value.node.op == move.op and _is_moved(value):
-            if value.node.inputs[0].shape == move.inputs[0].shape:
-                value = value.node.inputs[0]
-                continue
-        if isinstance(move.op, Transpose):
+        made = moved_by(value, type(move.op))
+        if made and made[0] == move.op and made[1].shape == move.inputs[0].shape:
+            value = made[1]
+        elif isinstance(move.op, Transpose):
             value = untransposed(value, move.op.order)
             is_new = value.node is not None and value.node.serial > start
             if is_new and not is_constant and value.made_by(Transpose):

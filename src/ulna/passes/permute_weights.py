@@ -15,7 +15,7 @@ from ulna.passes.rules import moved_by, on
 def permute_weights(op: MatMul | FullyConnected, node: Node, uses: Uses) -> Replacement:
     rows, weights, *bias = node.inputs
     flattened = moved_by(rows, Reshape)
-    made = flattened and moved_by(flattened[1], Transpose)
+    made = moved_by(flattened[1], Transpose) if flattened else None
     if not made or weights.data is None or weights.rank != 2:
         return None
     summed = 0 if isinstance(op, MatMul) else 1

@@ -53,9 +53,10 @@ def recognise_gated_activation(op: Binary, node: Node, uses: Uses) -> Replacemen
             continue
         for x in terms:
             inside = _expanded(gate.inputs[0], x, gate.output, _DEPTH)
-            if _matches(inside, spelling.inside) and x.type == node.output.type:
-                if _matches(_expanded(node.output, x, gate.output, _DEPTH), spelling.outside):
-                    return spelling.activation(x)
+            if not _matches(inside, spelling.inside):
+                continue
+            if _matches(_expanded(node.output, x, gate.output, _DEPTH), spelling.outside):
+                return spelling.activation(x)
     return None
 
 

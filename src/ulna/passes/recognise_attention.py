@@ -21,11 +21,11 @@ def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
     for unmasked, masks in readings:
         products, scale = scaled(unmasked) or (unmasked, 1.0)
         pair = _factors(products)
-        if pair and products.shape == scores.shape:
-            if all(map(uses.once, (weights, scores, unmasked, products))):
-                # Spelled out, a query that sees no key gives NaN.
-                attention = Attention(scale, zeroes_blind=False)
-                return attention(pair[0], transpose(pair[1], (0, 1, 3, 2)), value, *masks)
+        alone = all(map(uses.once, (weights, scores, unmasked, products)))
+        if pair and alone and products.shape == scores.shape:
+            # Spelled out, a query that sees no key gives NaN.
+            attention = Attention(scale, zeroes_blind=False)
+            return attention(pair[0], transpose(pair[1], (0, 1, 3, 2)), value, *masks)
     return None
 
 

@@ -163,7 +163,7 @@ def merge_across_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
     """Two transposes with a reshape between that only merges axes, as in a pixel shuffle."""
     (y,) = node.inputs
     merge = moved_by(y, Reshape)
-    first = merge and moved_by(merge[1], Transpose)
+    first = moved_by(merge[1], Transpose) if merge else None
     if not merge or not first or not (uses.once(y) and uses.once(merge[1]) and keeps_numbers(node)):
         return None
     groups = reshape_groups(merge[1].shape, y.shape)
