@@ -15,7 +15,7 @@ import numpy as np
 
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Node, Op, Value, constant
-from ulna.ir.types import Quantization
+from ulna.ir.types import INT16, Quantization
 from ulna.ops.closures import captured_by, closed
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.control import Scan
@@ -178,6 +178,10 @@ class Gate(NamedTuple, Generic[T]):
     norm: T | None = None
 
 
+def standardize(gate: str, total: Value) -> Value:
+    return Standardize((1,), 1e-8)(total)
+
+
 class Lstm(Recurrent):
     """Long short-term memory. Gives every hidden state, the last one, and the last cell state.
 
@@ -237,9 +241,7 @@ class Lstm(Recurrent):
                 ranks = {"weights": [2], "recurrence": [1, 2]}.get(role.partition(".")[2], [1])
                 require(value.rank in ranks, f"{role} has the wrong rank")
                 require_equal(value.shape[0], cell.shape[1], f"{role} needs a row for each cell")
-        zeros = full([cell.shape[1]], 0, cell.dtype)
-        bias = joined([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
-        sequence = FullyConnected()(x, joined([g.weights for g in gates.values()]), bias)
+        weights = joined([gate.weights for gate in gates.values()])
         recurrence = joined([gate.recurrence for gate in gates.values()])
 
         def step(given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
@@ -247,24 +249,47 @@ class Lstm(Recurrent):
                 fed_back = concat([hidden] * len(gates), 1) * recurrence
             else:
                 fed_back = FullyConnected()(hidden, recurrence)
-            sums = dict(zip(gates, split(fed_back + given, len(gates), 1), strict=True))
-            opened = {n: self._opened(n, gates[n], sums[n], cell) for n in gates if n != "output"}
-            admitted = opened.get("input") or 1 - opened["forget"]
-            kept = opened.get("forget") or 1 - admitted
-            cell = _clipped(kept * cell + admitted * opened["candidate"], self.cell_clip)
-            shown = self._opened("output", gates["output"], sums["output"], cell)
-            return self._projected(shown * self.cell_activation(cell), named), cell
+            shown, cell = self.advance(gates, fed_back + given, cell)
+            return self._projected(shown, named), cell
 
+        sequence = FullyConnected()(x, weights, self.gate_bias(gates))
         return self.over_time(step, [hidden, cell], sequence, named.get("lengths"))
 
-    def _opened(self, name: str, gate: Gate[Value], total: Value, cell: Value) -> Value:
-        if gate.peephole:
-            total += cell * gate.peephole
-        if gate.norm:
-            total = Standardize((1,), 1e-8)(total) * gate.norm
-            total = total + gate.bias if gate.bias else total
-        activation = self.candidate_activation if name == "candidate" else self.gate_activation
-        return self.activated(activation, total)
+    def gate_quantization(self, name: str) -> Quantization:
+        require(self.gate_scales and len(self.gate_scales) == len(GATES), "it needs 4 gate scales")
+        return Quantization(INT16, (self.gate_scales or ())[GATES.index(name)])
+
+    def gate_bias(self, gates: Mapping[str, Gate[Value]]) -> Value:
+        """The biases that are added to the products, and zeros for the other gates."""
+        weights = gates["output"].weights
+        zeros = constant(np.zeros(int(weights.shape[0]), weights.dtype))
+        return joined([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
+
+    def advance(
+        self,
+        gates: Mapping[str, Gate[Value]],
+        sums: Value,
+        cell: Value,
+        standardize: Callable[[str, Value], Value] = standardize,
+    ) -> tuple[Value, Value]:
+        """The hidden state before any projection, and the next cell state, from the gates' sums."""
+        totals = dict(zip(gates, split(sums, len(gates), 1), strict=True))
+
+        def opened(name: str, cell: Value) -> Value:
+            gate, total = gates[name], totals[name]
+            if gate.peephole:
+                total += cell * gate.peephole
+            if gate.norm:
+                total = standardize(name, total) * gate.norm
+                total = total + gate.bias if gate.bias else total
+            activation = self.candidate_activation if name == "candidate" else self.gate_activation
+            return self.activated(activation, total)
+
+        early = {name: opened(name, cell) for name in gates if name != "output"}
+        admitted = early.get("input") or 1 - early["forget"]
+        kept = early.get("forget") or 1 - admitted
+        cell = _clipped(kept * cell + admitted * early["candidate"], self.cell_clip)
+        return opened("output", cell) * self.cell_activation(cell), cell
 
     def _projected(self, x: Value, named: Mapping[str, Value]) -> Value:
         if "projection" not in named:

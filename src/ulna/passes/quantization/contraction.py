@@ -9,77 +9,102 @@ import numpy as np
 
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, limits
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, limits
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
-from ulna.ops.elementwise import cast, unary
+from ulna.ops.elementwise import cast
+from ulna.ops.known import known
 from ulna.ops.movement import full
 from ulna.passes.quantization.conversion import decode, encode
-from ulna.passes.quantization.scaling import rescale, span, sum_dtype
+from ulna.passes.quantization.scaling import in_float32, rescale, rescale_wide, span, sum_dtype
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 Contraction: TypeAlias = Conv | ConvTranspose | FullyConnected | MatMul
 
 
-def channel_axis(site: Site[Contraction]) -> int:
+def channel_axis(op: Contraction, weights: Stored) -> int:
     """The weights' axis of output channels."""
-    return site.operands[1].value.rank - 1 if isinstance(site.op, MatMul) else 0
+    return weights.value.rank - 1 if isinstance(op, MatMul) else 0
 
 
-def has_integer_weights(site: Site[Contraction]) -> bool:
-    """Whether the weights are narrow, with one zero point, and a scale at most per channel."""
-    weights = site.operands[1].quantization
-    if weights is None or weights.dtype.itemsize > 2:
+def summed_axes(op: Contraction, weights: Stored) -> tuple[int, ...]:
+    rank = weights.value.rank
+    return (rank - 2,) if isinstance(op, MatMul) else tuple(range(1, rank))
+
+
+def are_integer_weights(op: Contraction, weights: Stored) -> bool:
+    """Whether they are narrow, with one zero point, and at most a scale for each channel."""
+    held = weights.quantization
+    if held is None or held.dtype.itemsize > 2:
         return False
-    one_zero = weights.axis is None or len(set(weights.zero_point)) == 1
-    return one_zero and weights.axis in (None, channel_axis(site))
+    return held.axis is None or (held.axis == channel_axis(op, weights) and len(set(weights.zero)) == 1)
 
 
-def _weight_zero(weights: Stored) -> int:
-    return int(np.ravel(weights.zero)[0])
+def weight_zero(weights: Stored) -> int:
+    return int(weights.zero[0] if isinstance(weights.zero, tuple) else weights.zero)
 
 
-def _bias_in_steps(bias: Stored, steps: Array) -> Value:
-    """The bias in units of the accumulator."""
-    stored_so = bias.quantization and not np.any(bias.zero)
-    if stored_so and np.allclose(bias.scale, steps, rtol=1e-4, atol=0):
+def bias_in_steps(bias: Stored, steps: Array) -> Value | None:
+    """The bias in units of the accumulator, if that can hold it."""
+    integral = bias.quantization and bias.value.dtype in (INT32, INT64) and not np.any(bias.zero)
+    if integral and np.allclose(bias.scale, steps, rtol=1e-4, atol=0):
         return bias.value
-    return cast(unary("round", cast(decode(bias), FLOAT64) / steps), INT64)
+    real = known(decode(bias))
+    if real is None:
+        return None
+    with np.errstate(all="ignore"):
+        whole = np.rint(real.astype(FLOAT64) / steps)
+    return constant(whole, INT32) if np.all(np.abs(whole) < 2**30) else None
 
 
-def _accumulator_dtype(site: Site[Contraction]) -> DType:
-    """int32 where no input can overflow it, or where both operands are bytes."""
-    x, weights = site.operands[:2]
-    if x.value.dtype.itemsize == weights.value.dtype.itemsize == 1:
-        return INT32
-    axis, data = channel_axis(site), weights.value.data
-    summed = [axis - 1] if isinstance(site.op, MatMul) else range(1, weights.value.rank)
-    largest = max(abs(end - x.zero) for end in limits(x.value.dtype))
-    if data is None:
-        depth = product(weights.value.shape[n] for n in summed)
-        return sum_dtype(largest * span(weights.value.dtype), depth)
-    sizes = np.abs(data.astype(np.int32) - _weight_zero(weights)).sum(tuple(summed), np.int64)
-    return sum_dtype(largest, int(sizes.max(initial=0)))
+def _accumulator_dtype(op: Contraction, x: Stored, weights: Stored, bias: Value | None) -> DType:
+    """int32 where no input can overflow it."""
+    axes, largest = summed_axes(op, weights), max(abs(n - x.zero) for n in limits(x.value.dtype))
+    depth = product(weights.value.shape[axis] for axis in axes)
+    on_bytes = x.value.dtype.itemsize == weights.value.dtype.itemsize == 1
+    # Converters choose scales under which an int32 bias on bytes fits.
+    if on_bytes and not (bias and bias.dtype == INT64):
+        if not isinstance(depth, int) or sum_dtype(largest * span(UINT8), depth) == INT32:
+            return INT32
+        bias = None
+    data, offsets = known(weights.value), known(bias) if bias else np.zeros(())
+    if data is None or offsets is None:
+        return INT64 if bias else sum_dtype(largest * span(weights.value.dtype), depth)
+    sizes = np.abs(data.astype(INT32) - weight_zero(weights)).sum(axes, FLOAT64)
+    return INT32 if np.all(sizes * largest + np.abs(offsets.astype(FLOAT64)) < 2**31) else INT64
 
 
-def accumulate(site: Site[Contraction], steps: Array) -> Value:
-    """The sums of products and the bias, in units of `steps`."""
-    x, weights, *rest = site.operands
-    op = dataclasses.replace(site.op, input_zero=x.zero, weight_zero=_weight_zero(weights))
-    dtype = _accumulator_dtype(site)
-    if not rest:
-        channels = weights.value.shape[channel_axis(site)]
-        return op(x.value, weights.value, *[full([channels], 0, INT64)][: dtype == INT64])
-    return op(x.value, weights.value, cast(_bias_in_steps(rest[0], steps), dtype))
+def accumulate(op: Contraction, x: Stored, weights: Stored, bias: Value | None = None) -> Value:
+    """The sums of the products of the centred integers, plus `bias`."""
+    dtype = _accumulator_dtype(op, x, weights, bias)
+    if dtype == INT64 and not bias:
+        bias = full([weights.value.shape[channel_axis(op, weights)]], 0, INT64)
+    op = dataclasses.replace(op, input_zero=x.zero, weight_zero=weight_zero(weights))
+    return op(x.value, weights.value, *([cast(bias, dtype)] if bias else []))
+
+
+def _rescaled_as_litert(site: Site[Contraction], total: Value) -> Value:
+    op, (x, weights, *bias), target = site.op, site.operands, site.target
+    steps = x.scale * np.array(weights.scale)
+    if isinstance(op, FullyConnected) and weights.value.dtype.itemsize == 1:
+        return rescale(total, steps / target.scale, target, "float64")
+    if isinstance(op, MatMul | FullyConnected) or x.value.dtype == UINT8:
+        steps = steps if steps.ndim else steps.astype(FLOAT32).astype(FLOAT64)
+    narrow_bias = isinstance(op, Conv | ConvTranspose) and bias and bias[0].value.dtype == INT32
+    if x.value.dtype.itemsize == 1 or narrow_bias:
+        return rescale(total, steps / target.scale, target, "double")
+    return rescale_wide(total, steps / target.scale, target)
 
 
 def contraction(site: Site[Contraction]) -> Lowered:
-    x, weights = site.operands[:2]
-    if not (is_narrow(x.quantization) and has_integer_weights(site)):
+    op, (x, weights, *bias), target = site.op, site.operands, site.results[0].quantization
+    if not (is_narrow(x.quantization) and are_integer_weights(op, weights)):
         return None
     steps = x.scale * np.array(weights.scale)
-    total, target = accumulate(site, steps), site.results[0].quantization
-    if not (target and is_narrow(target)):
-        return encode(cast(total, FLOAT32) * constant(steps, FLOAT32), target, site.rounding)
+    offsets = [bias_in_steps(vector, steps) for vector in bias]
+    if not is_narrow(target) or None in offsets:
+        real = cast(accumulate(op, x, weights), FLOAT32) * constant(steps, FLOAT32)
+        return encode(sum(map(decode, bias), real), target, site.rounding)
+    total = accumulate(op, x, weights, *offsets)
     if site.rounding == "reference":
-        return rescale(total, steps / target.scale, target, "double")
-    return rescale(total, steps.astype(FLOAT32) / np.float32(target.scale), target)
+        return _rescaled_as_litert(site, total)
+    return rescale(total, in_float32(steps, over=site.target.scale), site.target)

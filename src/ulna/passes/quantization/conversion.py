@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, limits
 from ulna.ops.elementwise import cast, unary
-from ulna.ops.quantized import Convert
+from ulna.ops.quantized import Convert, Recenter
 from ulna.options import Rounding
 from ulna.passes.quantization.scaling import rescale
 from ulna.passes.quantization.site import Site, Stored, is_narrow
@@ -45,20 +47,31 @@ def round_away(x: Value) -> Value:
     return unary("trunc", x + unary("sign", x) * half_below)
 
 
-def encode_number(real: float, target: Quantization) -> int:
-    """A bound or a filling as `target` stores it. Ties go away from zero."""
+def encode_number(real: float, target: Quantization, rounding: Rounding) -> int:
+    """A bound or a filling as `target` stores it."""
     with np.errstate(all="ignore"):
         steps = float(np.nan_to_num(np.float32(real) / np.float32(target.scale)))
+    whole = round(steps) if rounding == "nearest" else int(steps + math.copysign(0.5, steps))
     low, high = limits(target.dtype)
-    return int(min(max(int(steps + np.copysign(0.5, steps)) + target.zero_point, low), high))
+    return int(min(max(whole + target.zero_point, low), high))
+
+
+def _is_rescalable(quantization: Quantization) -> bool:
+    if quantization.dtype == INT32:
+        return quantization.axis is None and quantization.scale > 0 and not quantization.zero_point
+    return is_narrow(quantization)
 
 
 def convert(x: Stored, target: Quantization | None, rounding: Rounding) -> Value:
     """The same real numbers, stored as `target` says."""
-    if x.quantization == target:
+    source = x.quantization
+    if source == target:
         return x.value
-    if not (target and is_narrow(target) and is_narrow(x.quantization)):
+    if not (source and target and _is_rescalable(source) and _is_rescalable(target)):
         return encode(decode(x), target, rounding)
+    offset, (low, high) = target.zero_point - x.zero, limits(target.dtype)
+    if x.scale == target.scale and all(low <= n + offset <= high for n in limits(source.dtype)):
+        return Recenter(target.dtype, offset)(x.value)
     if rounding == "nearest":
         return rescale(x.centred(), x.scale / target.scale, target)
     return rescale(x.centred(INT32), x.scale / target.scale, target, "double")

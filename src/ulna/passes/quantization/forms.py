@@ -1,49 +1,81 @@
-"""Which forms are tried for which operator, in each rounding."""
+"""Which forms are tried for which operator. The entry for `Op` serves all that have none."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from ulna.ir.nodes import Op
+from ulna.ops.activations import LeakyRelu, Prelu, SquaredDifference
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
-from ulna.ops.elementwise import Binary, Clamp, Select
+from ulna.ops.elementwise import Binary, Clamp, Compare, Select, Unary
+from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import Concat, Pad
-from ulna.ops.normalization import Softmax
+from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert
+from ulna.ops.recurrent import Lstm, Svdf
 from ulna.ops.reduction import ArgExtreme, Mean, Reduce
+from ulna.ops.resize import Resize
 from ulna.options import Rounding
-from ulna.passes.quantization import (
-    arithmetic,
-    contraction,
-    conversion,
-    reduction,
-    selection,
-    softmax,
-    tables,
-)
+from ulna.passes.quantization import conversion, nearest, reference, selection
+from ulna.passes.quantization.contraction import contraction
+from ulna.passes.quantization.dynamic_range import dynamic_range
+from ulna.passes.quantization.recurrent import svdf
 from ulna.passes.quantization.site import Form
 
-_FORMS: Mapping[type[Op], Sequence[Form]] = {
+_NEAREST: Mapping[type[Op], Sequence[Form]] = {
+    Op: [selection.selection, nearest.functions.function],
     ArgExtreme: [selection.position],
-    Binary: [selection.extreme_of_two, arithmetic.arithmetic],
+    Binary: [selection.extreme_of_two, nearest.arithmetic.arithmetic],
     Clamp: [selection.clamp],
-    Concat: [selection.concatenation],
-    Conv: [contraction.contraction],
-    ConvTranspose: [contraction.contraction],
+    Compare: [nearest.arithmetic.comparison],
+    Concat: [selection.among_several],
+    Conv: [contraction, dynamic_range],
+    ConvTranspose: [contraction],
     Convert: [conversion.conversion],
-    FullyConnected: [contraction.contraction],
-    MatMul: [contraction.contraction],
-    Mean: [reduction.mean],
+    FullyConnected: [contraction, dynamic_range],
+    Gather: [selection.selection, selection.lookup],
+    L2Normalize: [nearest.normalization.l2_normalize],
+    LogSoftmax: [nearest.normalization.softmax],
+    Lstm: [nearest.recurrent.lstm],
+    MatMul: [contraction, dynamic_range],
+    Mean: [nearest.reduction.mean],
     Pad: [selection.padding],
-    Pool: [selection.extreme, reduction.pool],
-    Reduce: [selection.extreme, reduction.total],
-    Select: [selection.choice],
-    Softmax: [softmax.softmax],
+    Pool: [selection.extreme, nearest.reduction.pool],
+    Prelu: [nearest.arithmetic.prelu],
+    Reduce: [selection.extreme, nearest.reduction.total, nearest.reduction.running_product],
+    Resize: [selection.selection, nearest.arithmetic.interpolation],
+    Scatter: [selection.scatter],
+    Select: [selection.among_several],
+    Softmax: [nearest.normalization.softmax],
+    SquaredDifference: [nearest.arithmetic.squared_difference],
+    Svdf: [svdf],
+}
+
+_REFERENCE: Mapping[type[Op], Sequence[Form]] = {
+    Op: [reference.functions.function],
+    Binary: [reference.arithmetic.arithmetic],
+    Clamp: [reference.arithmetic.relu],
+    Compare: [reference.arithmetic.comparison],
+    Concat: [reference.arithmetic.concatenation],
+    Convert: [],
+    L2Normalize: [reference.normalization.l2_normalize],
+    LeakyRelu: [reference.arithmetic.leaky_relu],
+    LogSoftmax: [reference.normalization.log_softmax],
+    Lstm: [reference.recurrent.lstm],
+    Mean: [reference.reduction.mean],
+    Pool: [reference.reduction.average_pool],
+    Prelu: [reference.arithmetic.prelu],
+    Reduce: [reference.reduction.total, reference.reduction.running_product],
+    Resize: [reference.resize.bilinear],
+    Softmax: [reference.normalization.softmax],
+    SquaredDifference: [reference.arithmetic.squared_difference],
+    Unary: [reference.arithmetic.magnitude, reference.functions.function],
 }
 
 
 def forms_of(op: Op, rounding: Rounding) -> Iterator[Form]:
     """The last form takes any site."""
-    yield from _FORMS.get(type(op), (selection.selection, tables.unary_function))
+    for forms in (_REFERENCE, _NEAREST) if rounding == "reference" else (_NEAREST,):
+        yield from forms.get(type(op), forms[Op])
     yield conversion.in_floats

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from ulna.ir import dims
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Quantization
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Quantization, limits
+from ulna.ops.elementwise import Clamp, cast
 from ulna.ops.quantized import Rescale, Scheme
 
 # The target of a result that stays an accumulator.
@@ -37,6 +38,29 @@ def rescale(
         return op(a, *map(constant, fixed_point(factor)))
     with np.errstate(over="ignore"):
         return op(a, constant(factor, FLOAT32 if scheme == "float" else FLOAT64))
+
+
+def cut_to_16_bits(multiplier: Array) -> Array:
+    """A multiplier with 15 bits of fraction in place of 31."""
+    return np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1).astype(INT32)
+
+
+def rescale_wide(a: Value, factor: ArrayLike, target: Quantization = WIDE) -> Value:
+    """`rescale` for up to 48 bits, which leave room for a multiplier of only 16."""
+    multiplier, exponent = fixed_point(factor)
+    op = Rescale("single", target.dtype, target.zero_point)
+    return op(a, constant(cut_to_16_bits(multiplier)), constant(np.minimum(exponent + 16, 30)))
+
+
+def in_float32(*factors: ArrayLike, over: float = 1) -> Array:
+    """The product of `factors` divided by `over`, with each step rounded to float32."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.prod(np.broadcast_arrays(*factors), 0, FLOAT32) / np.float32(over))
+
+
+def saturate(x: Value, dtype: DType) -> Value:
+    """Integers as `dtype`, or the nearest that it holds."""
+    return cast(Clamp(*limits(dtype))(x), dtype)
 
 
 def sum_dtype(largest_term: int, count: Dim) -> DType:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from ulna.ir.nodes import Op, Value
-from ulna.ir.types import Quantization
-from ulna.ops.elementwise import Binary, Clamp, Select
-from ulna.ops.movement import Pad
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, Quantization
+from ulna.ops.elementwise import Binary, Clamp, Select, cast
+from ulna.ops.indexing import Gather, Scatter
+from ulna.ops.movement import Pad, broadcast_to
 from ulna.ops.pooling import Pool
 from ulna.ops.reduction import ArgExtreme, Reduce
-from ulna.passes.quantization.conversion import convert, encode_number
+from ulna.passes.quantization.conversion import convert, encode, encode_number
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
-
-
-def _held_as_target(site: Site[Op], operands: slice = slice(None)) -> list[Value]:
-    return [convert(x, site.target, site.rounding) for x in site.operands[operands]]
 
 
 def _is_whole(quantization: Quantization | None) -> bool:
     return quantization is not None and quantization.axis is None
+
+
+def _is_real(x: Stored) -> bool:
+    return x.type.real.dtype == FLOAT32
 
 
 def selection(site: Site[Op]) -> Lowered:
@@ -26,44 +27,60 @@ def selection(site: Site[Op]) -> Lowered:
     carried = site.op.carried(x.type)
     if carried is None:
         return None
-    if any(other.quantization or other.value.dtype.kind == "f" for other in others):
-        return concatenation(site)
+    if any(map(_is_real, others)):
+        return among_several(site)
     results = site.op.apply([operand.value for operand in site.operands]).outputs
     return [
         convert(Stored(value, carried), type.quantization, site.rounding)
-        if type.real.dtype.kind == "f"
+        if type.real.dtype == FLOAT32
         else value
         for value, type in zip(results, site.results, strict=True)
     ]
 
 
-def concatenation(site: Site[Op]) -> Lowered:
+def among_several(site: Site[Op], op: Op | None = None) -> Lowered:
+    """Hold all the real operands as the result is held, and then apply `op` or the site's own."""
     if not _is_whole(site.results[0].quantization):
         return None
-    return site.op.apply(_held_as_target(site)).outputs
+    held = [convert(x, site.target, site.rounding) if _is_real(x) else x.value for x in site.operands]
+    return (op or site.op).apply(held).outputs
 
 
 def clamp(site: Site[Clamp]) -> Lowered:
     if not _is_whole(site.results[0].quantization):
         return None
-    low, high = (encode_number(bound, site.target) for bound in (site.op.low, site.op.high))
-    return Clamp(low, high)(*_held_as_target(site))
+    bounds = (encode_number(end, site.target, site.rounding) for end in (site.op.low, site.op.high))
+    return among_several(site, Clamp(*bounds))
 
 
 def padding(site: Site[Pad]) -> Lowered:
     if not _is_whole(site.results[0].quantization):
         return None
-    return Pad(site.op.pads, encode_number(site.op.value, site.target))(*_held_as_target(site))
-
-
-def choice(site: Site[Select]) -> Lowered:
-    if not _is_whole(site.results[0].quantization):
-        return None
-    return site.op(site.operands[0].value, *_held_as_target(site, slice(1, None)))
+    filling = encode_number(site.op.value, site.target, site.rounding)
+    return among_several(site, Pad(site.op.pads, filling))
 
 
 def extreme_of_two(site: Site[Binary]) -> Lowered:
-    return concatenation(site) if site.op.function in ("min", "max") else None
+    return among_several(site) if site.op.function in ("min", "max") else None
+
+
+def scatter(site: Site[Scatter]) -> Lowered:
+    return among_several(site) if site.op.combine in ("set", "min", "max") else None
+
+
+def lookup(site: Site[Gather]) -> Lowered:
+    """Decode only what is taken from a table that has a scale for each row or column."""
+    table, *indices = (x.value for x in site.operands)
+    quantization = site.operands[0].quantization
+    if quantization is None or quantization.axis is None:
+        return None
+    scales, zeros = quantization.arrays(table.rank)
+
+    def taken(x: Value) -> Value:
+        return cast(site.op(broadcast_to(x, table.shape), *indices), FLOAT32)
+
+    centred = taken(table) - taken(constant(zeros, table.dtype)) if zeros.any() else taken(table)
+    return encode(centred * taken(constant(scales)), site.results[0].quantization, site.rounding)
 
 
 def extreme(site: Site[Reduce | Pool]) -> Lowered:

@@ -10,6 +10,9 @@ from ulna.ir.nodes import Op, Value
 from ulna.ir.types import FLOAT32, DType, Quantization, TensorType
 from ulna.ops.quantized import Recenter
 from ulna.options import Rounding
+from ulna.ir.dims import Dim, product
+from ulna.ops.reduction import Reduce
+from ulna.passes.quantization.scaling import span, sum_dtype
 
 OpT_co = TypeVar("OpT_co", bound=Op, covariant=True)
 
@@ -37,6 +40,11 @@ class Stored(NamedTuple):
     def centred(self, dtype: DType = FLOAT32) -> Value:
         """`stored - zero_point`, of a tensor that is quantized as a whole."""
         return Recenter(dtype, -self.zero)(self.value)
+
+    def summed(self, axes: tuple[int, ...]) -> tuple[Value, Dim]:
+        """The sum of `stored - zero_point` over `axes`, and how many terms it has."""
+        count = product(self.value.shape[axis] for axis in axes)
+        return Reduce("add", axes)(self.centred(sum_dtype(span(self.value.dtype), count))), count
 
 
 def is_narrow(quantization: Quantization | None) -> bool:

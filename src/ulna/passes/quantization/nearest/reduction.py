@@ -1,4 +1,4 @@
-"""Sums and means, in nearest rounding: an integer sum, and one `Rescale`."""
+"""Sums, means and products."""
 
 from __future__ import annotations
 
@@ -8,30 +8,27 @@ from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
 from ulna.ops.elementwise import as_value, cast
+from ulna.ops.movement import full, reshape, transpose
+from ulna.ops.recurrent import scan
+from ulna.passes.quantization.conversion import decode, encode
 from ulna.ops.pooling import Pool
 from ulna.ops.reduction import Mean, Reduce
 from ulna.passes.quantization.scaling import rescale, span, sum_dtype
 from ulna.passes.quantization.site import Lowered, Site, Stored
 
 
-def centred_sum(x: Stored, axes: tuple[int, ...]) -> tuple[Value, Dim]:
-    """The sum of `stored - zero_point` over `axes`, and how many terms it has."""
-    count = product(x.value.shape[axis] for axis in axes)
-    return Reduce("add", axes)(x.centred(sum_dtype(span(x.value.dtype), count))), count
-
-
 def total(site: Site[Reduce]) -> Lowered:
     if not site.is_narrow or site.op.function != "add":
         return None
     (x,) = site.operands
-    return rescale(centred_sum(x, site.op.axes)[0], x.scale / site.target.scale, site.target)
+    return rescale(x.summed(site.op.axes)[0], x.scale / site.target.scale, site.target)
 
 
 def mean(site: Site[Mean]) -> Lowered:
     if not site.is_narrow:
         return None
     (x,) = site.operands
-    sums, count = centred_sum(x, site.op.axes)
+    sums, count = x.summed(site.op.axes)
     return rescale(sums, x.scale / site.target.scale / as_value(count, FLOAT32), site.target)
 
 
@@ -44,3 +41,19 @@ def pool(site: Site[Pool]) -> Lowered:
     if op.function == "average":
         factor /= cast(op.counts(terms.shape), FLOAT32)
     return rescale(dataclasses.replace(op, function="add")(terms), factor, site.target)
+
+
+def factors_first(x: Value, axes: tuple[int, ...]) -> Value:
+    """`x` with `axes` made into one, in front."""
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    shape = (product(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others))
+    return reshape(transpose(x, (*axes, *others)), shape)
+
+
+def running_product(site: Site[Reduce]) -> Lowered:
+    """The factors are taken in order, since another order would round another way."""
+    if not site.is_narrow or site.op.function != "mul":
+        return None
+    factors = factors_first(decode(site.operands[0]), site.op.axes)
+    (result,) = scan(lambda a, b: [a * b], [full(factors.shape[1:], 1, FLOAT32)], [factors])
+    return reshape(encode(result, site.target, "nearest"), site.results[0].shape)

@@ -1,0 +1,50 @@
+"""Functions of one narrow tensor: a table, or a little arithmetic that gives the same table."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import FLOAT64, Quantization
+from ulna.ops.activations import HardSigmoid, HardSwish, LeakyRelu
+from ulna.ops.elementwise import Clamp, Unary, maximum, minimum
+from ulna.passes.quantization.scaling import rescale
+from ulna.passes.quantization.site import Lowered, Site, Stored
+from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up, saturated
+
+
+def _with_arithmetic(op: Op, x: Stored, target: Quantization) -> Value | None:
+    """`op` in a few exactly rounded operations, which vector units do faster than a lookup."""
+    steps, factor = x.centred(), x.scale / target.scale
+    match op:
+        case HardSwish():
+            gate = Clamp(0, 6 / x.scale)(steps + 3 / x.scale)
+            return rescale(steps * gate, factor * x.scale / 6, target)
+        case HardSigmoid(alpha, beta):
+            return rescale(Clamp(0, 1)(steps * (alpha * x.scale) + beta), 1 / target.scale, target)
+        case LeakyRelu(alpha):
+            chosen = (maximum if alpha <= 1 else minimum)(steps, steps * alpha)
+            return rescale(chosen, factor, target)
+        case Unary("abs" | "neg"):
+            return rescale(op(steps), factor, target)
+    return None
+
+
+def function(site: Site[Op]) -> Lowered:
+    """The function in float64 at every input, rounded to the nearest step."""
+    if not is_tabular(site):
+        return None
+    op, (x,), target = site.op, site.operands, site.target
+    inputs, direct = every_value(x.value.dtype), _with_arithmetic(op, x, target)
+    # Among 65,536 entries some always lie too near a tie, so there the arithmetic is the rule.
+    if direct and x.value.dtype.itemsize == 2:
+        return direct
+    exact = computed(op, (inputs.astype(FLOAT64) - x.zero) * x.scale)
+    with np.errstate(all="ignore"):
+        table = saturated(np.rint(exact / target.scale), target)
+
+    def candidate(value: Value) -> Value:
+        return _with_arithmetic(op, x._replace(value=value), target) or value
+
+    same = direct and np.array_equal(computed(candidate, inputs), table)
+    return direct if same else look_up(x.value, table)

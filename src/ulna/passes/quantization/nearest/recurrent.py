@@ -1,0 +1,74 @@
+"""LSTM with integer matrix products and float32 gates. Between steps the states are as stored."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, INT16, Quantization
+from ulna.ops.elementwise import Clamp, cast
+from ulna.ops.recurrent import SIGMOID, TANH, Lstm, joined, standardize
+from ulna.passes.quantization.contraction import accumulate
+from ulna.passes.quantization.conversion import decode
+from ulna.passes.quantization.dynamic_range import dynamic_product, gains_from_integers
+from ulna.passes.quantization.nearest.normalization import standardized
+from ulna.passes.quantization.nearest.series import RationalSigmoid, RationalTanh
+from ulna.passes.quantization.recurrent import DENSE, is_integer_lstm, joined_weights
+from ulna.passes.quantization.scaling import in_float32, rescale
+from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+
+_SERIES: Mapping[Op, Op] = {SIGMOID: RationalSigmoid(), TANH: RationalTanh()}
+
+
+def _product(x: Stored, parts: Sequence[Stored]) -> Value:
+    weights = joined_weights(parts)
+    if weights and x.quantization:
+        steps = constant(in_float32(x.scale, weights.scale))
+        return cast(accumulate(DENSE, x, weights), FLOAT32) * steps
+    if weights and gains_from_integers(DENSE, weights):
+        return dynamic_product(DENSE, x.value, weights)
+    return DENSE(decode(x), joined([decode(part) for part in parts]))
+
+
+def _held(real: Value, target: Quantization | None) -> Stored:
+    return Stored(rescale(real, 1 / target.scale, target) if target else real, target)
+
+
+def _standardizer(op: Lstm) -> Callable[[str, Value], Value]:
+    """On int16, whose sums are exact, where the operator gives the scales for that."""
+
+    def on_integers(gate: str, total: Value) -> Value:
+        return standardized(_held(total, op.gate_quantization(gate)).value)
+
+    return on_integers if op.gate_scales else standardize
+
+
+def lstm(site: Site[Lstm]) -> Lowered:
+    op, (x, hidden, cell, *rest) = site.op, site.operands
+    stored, named = op.by_role(rest)
+    if any(gate.recurrence.value.rank == 1 for gate in stored.values()):
+        return None
+    if is_integer_lstm(site):
+        activations = ("gate_activation", "candidate_activation", "cell_activation")
+        series = {name: _SERIES.get(getattr(op, name), getattr(op, name)) for name in activations}
+        op = dataclasses.replace(op, **series)
+    elif any(t.quantization for t in (x, hidden, cell)) or any(t.quantization for t in site.results):
+        return None
+    gates, real = op.by_role([decode(operand) for operand in rest])
+    sequence = _product(x, [gate.weights for gate in stored.values()]) + op.gate_bias(gates)
+
+    def step(given: Value, last_hidden: Value, last_cell: Value) -> tuple[Value, Value]:
+        recurrences = [gate.recurrence for gate in stored.values()]
+        sums = _product(hidden._replace(value=last_hidden), recurrences) + given
+        before = decode(cell._replace(value=last_cell))
+        shown, after = op.advance(gates, sums, before, _standardizer(op))
+        if "projection" in named:
+            unprojected = _held(shown, op.unprojected if is_narrow(op.unprojected) else None)
+            shown = _product(unprojected, [named["projection"]])
+            shown = shown + real["projection_bias"] if "projection_bias" in real else shown
+            shown = Clamp(-op.projection_clip, op.projection_clip)(shown)
+        return _held(shown, hidden.quantization).value, _held(after, cell.quantization).value
+
+    blank = hidden.zero if hidden.quantization else 0
+    return op.over_time(step, [hidden.value, cell.value], sequence, real.get("lengths"), blank)

@@ -1,0 +1,66 @@
+"""What the recurrent layers' forms share, and SVDF, which differs only in its `Rescale`s."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.ir.nodes import Value
+from ulna.ir.types import INT32, Quantization
+from ulna.ops.contraction import FullyConnected
+from ulna.ops.elementwise import cast
+from ulna.ops.movement import reshape
+from ulna.ops.quantized import Scheme
+from ulna.ops.recurrent import Lstm, Svdf, joined
+from ulna.passes.quantization.contraction import (
+    accumulate,
+    are_integer_weights,
+    bias_in_steps,
+    weight_zero,
+)
+from ulna.passes.quantization.conversion import convert
+from ulna.passes.quantization.scaling import in_float32, rescale
+from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+
+DENSE = FullyConnected()
+
+
+def joined_weights(parts: Sequence[Stored]) -> Stored | None:
+    """The gates' matrices as one with a scale for each row, if integer arithmetic can use that."""
+    if not all(part.value.rank == 2 and are_integer_weights(DENSE, part) for part in parts):
+        return None
+    if len({(part.value.dtype, weight_zero(part)) for part in parts}) > 1:
+        return None
+    scales = np.concatenate([np.broadcast_to(p.scale, int(p.value.shape[0])) for p in parts])
+    held = Quantization(parts[0].value.dtype, scales, weight_zero(parts[0]), 0)
+    return Stored(joined([part.value for part in parts]), held)
+
+
+def is_integer_lstm(site: Site[Lstm]) -> bool:
+    """Whether the input and the states are narrow, and the results are held as the states are."""
+    x, hidden, cell = (operand.quantization for operand in site.operands[:3])
+    kept = [result.quantization for result in site.results] == [hidden, hidden, cell]
+    return kept and all(map(is_narrow, (x, hidden, cell)))
+
+
+def svdf(site: Site[Svdf]) -> Lowered:
+    x, state, features, times, *bias = site.operands
+    held = state.quantization
+    narrow = all(is_narrow(t.quantization) for t in (x, state, features, times))
+    if not (held and narrow and is_narrow(site.results[0].quantization)):
+        return None
+    offsets = [bias_in_steps(vector, np.array(state.scale * times.scale)) for vector in bias]
+    if None in offsets:
+        return None
+    scheme: Scheme = "float" if site.rounding == "nearest" else "double"
+
+    def scaled(a: Value, first: float, second: float, target: Quantization) -> Value:
+        return rescale(a, in_float32(first, second, over=target.scale), target, scheme)
+
+    newest = scaled(accumulate(DENSE, x, features), x.scale, features.scale, held)
+    history = Stored(site.op.remembered(state.value, newest, times.value), held)
+    terms = history.centred(INT32) * times.centred(INT32)
+    total = site.op.summed(terms, *(cast(offset, INT32) for offset in offsets if offset))
+    remembered = convert(history, site.results[1].quantization, site.rounding)
+    return scaled(total, state.scale, times.scale, site.target), reshape(remembered, state.value.shape)

@@ -1,0 +1,122 @@
+"""Softmax, its logarithm, and L2 normalization."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT64, INT16, INT32, UINT8, Array, Quantization, limits
+from ulna.ops.elementwise import Clamp, cast, where
+from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
+from ulna.ops.quantized import Recenter, Rescale
+from ulna.ops.reduction import Reduce
+from ulna.passes.quantization.nearest.normalization import sum_of_squares
+from ulna.passes.quantization.reference.fixed_point import (
+    Q31,
+    inverse_root,
+    leading_zeros,
+    logarithm,
+    reciprocal,
+    scale_by,
+    shift_right,
+)
+from ulna.passes.quantization.reference.functions import interpolated
+from ulna.passes.quantization.scaling import (
+    WIDE,
+    fixed_point,
+    in_float32,
+    rescale,
+    saturate,
+    span,
+    sum_dtype,
+)
+from ulna.passes.quantization.site import Lowered, Site
+from ulna.passes.quantization.tables import below_peak, computed, look_up
+
+
+def _is(target: Quantization, scale: float, zero_point: int) -> bool:
+    return target.zero_point == zero_point and math.isclose(target.scale, scale, rel_tol=1e-3)
+
+
+def _total(terms: Value, axis: int, largest: int) -> Value:
+    """The sum along `axis` as int32, saturating."""
+    total = Reduce("add", (axis,))(cast(terms, sum_dtype(largest, terms.shape[axis])))
+    return total if total.dtype == INT32 else saturate(total, INT32)
+
+
+def _falls(step: float) -> tuple[Array, Array]:
+    """For each distance below the peak: `-distance * step` with 5 integer bits, and its power."""
+    factor = min(step * 2**26, 2**31 - 1)
+    distances = np.arange(256, dtype=INT32)
+    near = distances <= (31 << 26) >> math.frexp(factor)[1]
+    falls = computed(lambda x: rescale(x, factor, WIDE, "double"), -distances * near)
+    return np.where(near, falls, -(2**31)), computed(lambda x: Q31.exp(x, 5), falls) * near
+
+
+def _sum_of_powers(powers: Value, axis: int) -> Value:
+    """With 12 integer bits."""
+    return _total(((powers >> 11) + 1) >> 1, axis, 2**19)
+
+
+@functools.cache
+def _tables_for_int16() -> tuple[Array, Array]:
+    """exp over -10..0, and `1 / (1 + x)` over 0..1."""
+    inverse = interpolated(lambda x: 1 / (1 + x), np.array([0.0, 1.0]), np.array(2.0))
+    return interpolated(np.exp, np.array([-10.0, 0.0]), np.array(2.0)), inverse
+
+
+def _softmax_of_int16(site: Site[Softmax]) -> Value:
+    (x,), axis, (exponentials, inverses) = site.operands, site.op.axis, _tables_for_int16()
+    steps = Recenter(INT32)(x.value)
+    factor = in_float32(x.scale, site.op.beta).astype(FLOAT64) / (10 / 65535)
+    peaked = Quantization(INT16, 1, 32767)
+    falls = rescale(steps - Reduce("max", (axis,))(steps), factor, peaked, "double")
+    powers = cast(look_up(falls, exponentials), INT32)
+    total = _total(powers, axis, 2**15)
+    zeros = leading_zeros(total)
+    mantissa = saturate(((((total << zeros - 1) >> 13) + 1) >> 1) - 3 * 2**15, INT16)
+    inverse = cast(look_up(mantissa, inverses), INT32)
+    return Rescale("single", INT16, bounds=(0, 32767))(powers, inverse, zeros)
+
+
+def softmax(site: Site[Softmax]) -> Lowered:
+    if not site.is_narrow or site.op.beta * site.operands[0].scale * 2**26 <= 1:
+        return None
+    (x,), axis, target = site.operands, site.op.axis, site.target
+    if x.value.dtype == target.dtype == INT16 and _is(target, 2**-15, 0):
+        return _softmax_of_int16(site)
+    bits = 8 * target.dtype.itemsize
+    if x.value.dtype.itemsize > 1 or not _is(target, 2.0**-bits, limits(target.dtype)[0]):
+        return None
+    powers = look_up(below_peak(x.value, axis), _falls(site.op.beta * x.scale)[1])
+    inverse, exponent = reciprocal(_sum_of_powers(powers, axis))
+    return scale_by(powers, inverse, exponent + (bits - 12), target)
+
+
+def log_softmax(site: Site[LogSoftmax]) -> Lowered:
+    (x,), axis = site.operands, site.op.axis
+    if not site.is_narrow or span(x.value.dtype) != span(UINT8) or site.op.beta * x.scale < 2**-26:
+        return None
+    low, high = limits(site.target.dtype)
+    if site.target.dtype.itemsize > 1 or not _is(site.target, 1 / 16, high):
+        return None
+    distance, (falls, powers) = below_peak(x.value, axis), _falls(site.op.beta * x.scale)
+    log_total = logarithm(_sum_of_powers(look_up(distance, powers), axis))
+    # Whatever falls by 16 saturates, so the clamp only keeps the difference from overflowing.
+    fall = look_up(distance, np.maximum(falls, -17 << 26)) - log_total
+    return saturate(shift_right(fall, 22) + high, site.target.dtype)
+
+
+def l2_normalize(site: Site[L2Normalize]) -> Lowered:
+    (x,) = site.operands
+    if not site.is_narrow or x.value.dtype.itemsize > 1 or site.target.scale != 1 / 128:
+        return None
+    steps = x.centred(INT32)
+    total = saturate(sum_of_squares(steps, site.op.axes, span(UINT8)), INT32)
+    multiplier, exponent = inverse_root(total)
+    if x.value.dtype == UINT8:
+        return scale_by(steps << 7, multiplier, exponent, site.target)
+    return scale_by(steps, multiplier, exponent + 7, site.target)

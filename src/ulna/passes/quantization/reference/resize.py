@@ -1,0 +1,62 @@
+"""Bilinear resizing: in float32 on unsigned bytes, and otherwise with 10 bits of fraction."""
+
+from __future__ import annotations
+
+from ulna.ir import dims
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32, INT32, INT64, UINT8
+from ulna.ops.elementwise import cast, maximum, minimum, unary
+from ulna.ops.indexing import take
+from ulna.ops.movement import iota, reshape
+from ulna.ops.resize import Resize
+from ulna.passes.quantization.reference.fixed_point import shift_right
+from ulna.passes.quantization.site import Lowered, Site
+
+
+def _within(index: Value, extent: Dim) -> Value:
+    return minimum(maximum(cast(index, INT32), 0), extent - 1)
+
+
+def _along(weights: Value, axis: int, rank: int) -> Value:
+    return reshape(weights, weights.shape + (1,) * (rank - 1 - axis))
+
+
+def _in_floats(op: Resize, x: Value) -> Value:
+    taps = []
+    for n, axis in enumerate(op.axes):
+        place = op.coordinates(n, x.shape[axis])
+        lower, upper = (_within(unary(way, place), x.shape[axis]) for way in ("floor", "ceil"))
+        past = _along(place - cast(lower, FLOAT32), axis, x.rank)
+        taps.append([(lower, 1 - past), (upper, past)])
+    first, *others = (
+        cast(take(take(x, column, op.axes[1]), row, op.axes[0]), FLOAT32) * down * across
+        for column, across in taps[1]
+        for row, down in taps[0]
+    )
+    return cast(sum(others, first) + 0.5, x.dtype)
+
+
+def _mixed(op: Resize, x: Value, n: int) -> Value:
+    """One axis resized, and 1024 times too large."""
+    axis, size = op.axes[n], op.sizes[n]
+    extent, ends = x.shape[axis], int(op.convention == "align_corners")
+    gaps = dims.maximum(size - ends, 1)
+    step = (1024 * (extent - ends) + gaps // 2) // gaps
+    place = iota(size, INT32) * step + (step // 2 - 512 if op.convention == "half_pixel" else 0)
+    lower, upper = _within(place >> 10, extent), _within((place + 1023) >> 10, extent)
+    past = _along(cast(place - (lower << 10), x.dtype), axis, x.rank)
+    return take(x, lower, axis) * (1024 - past) + take(x, upper, axis) * past
+
+
+def bilinear(site: Site[Resize]) -> Lowered:
+    (x,), op = site.operands, site.op
+    plain = op == Resize(op.axes, op.sizes, "linear", op.convention, op.rounding)
+    if not (site.is_narrow and plain and len(op.axes) == 2 and x.quantization == site.target):
+        return None
+    if op.convention not in ("asymmetric", "half_pixel", "align_corners"):
+        return None
+    if x.value.dtype == UINT8:
+        return _in_floats(op, x.value)
+    wide = cast(x.value, INT32 if x.value.dtype.itemsize == 1 else INT64)
+    return cast(shift_right(_mixed(op, _mixed(op, wide, 1), 0), 20), x.value.dtype)
