@@ -20,7 +20,7 @@ from ulna.ops.closures import captured_by, closed
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.control import Scan
 from ulna.ops.elementwise import Clamp, Unary, where
-from ulna.ops.movement import concat, full, iota, narrow, reshape
+from ulna.ops.movement import concat, iota, narrow, reshape
 from ulna.ops.normalization import Standardize
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce

@@ -36,7 +36,9 @@ def are_integer_weights(op: Contraction, weights: Stored) -> bool:
     held = weights.quantization
     if held is None or held.dtype.itemsize > 2:
         return False
-    return held.axis is None or (held.axis == channel_axis(op, weights) and len(set(weights.zero)) == 1)
+    return held.axis is None or (
+        held.axis == channel_axis(op, weights) and len(set(weights.zero)) == 1
+    )
 
 
 def weight_zero(weights: Stored) -> int:

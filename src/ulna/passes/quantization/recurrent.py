@@ -63,4 +63,6 @@ def svdf(site: Site[Svdf]) -> Lowered:
     terms = history.centred(INT32) * times.centred(INT32)
     total = site.op.summed(terms, *(cast(offset, INT32) for offset in offsets if offset))
     remembered = convert(history, site.results[1].quantization, site.rounding)
-    return scaled(total, state.scale, times.scale, site.target), reshape(remembered, state.value.shape)
+    return scaled(total, state.scale, times.scale, site.target), reshape(
+        remembered, state.value.shape
+    )

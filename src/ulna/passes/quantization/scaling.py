@@ -42,7 +42,7 @@ def rescale(
 
 def cut_to_16_bits(multiplier: Array) -> Array:
     """A multiplier with 15 bits of fraction in place of 31."""
-    return np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1).astype(INT32)
+    return np.asarray(np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1), INT32)
 
 
 def rescale_wide(a: Value, factor: ArrayLike, target: Quantization = WIDE) -> Value:

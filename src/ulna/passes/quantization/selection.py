@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, Quantization
-from ulna.ops.elementwise import Binary, Clamp, Select, cast
+from ulna.ops.elementwise import Binary, Clamp, cast
 from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import Pad, broadcast_to
 from ulna.ops.pooling import Pool
@@ -42,7 +42,9 @@ def among_several(site: Site[Op], op: Op | None = None) -> Lowered:
     """Hold all the real operands as the result is held, and then apply `op` or the site's own."""
     if not _is_whole(site.results[0].quantization):
         return None
-    held = [convert(x, site.target, site.rounding) if _is_real(x) else x.value for x in site.operands]
+    held = [
+        convert(x, site.target, site.rounding) if _is_real(x) else x.value for x in site.operands
+    ]
     return (op or site.op).apply(held).outputs
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import FLOAT32, DType, Quantization, TensorType
 from ulna.ops.quantized import Recenter
-from ulna.options import Rounding
-from ulna.ir.dims import Dim, product
 from ulna.ops.reduction import Reduce
+from ulna.options import Rounding
 from ulna.passes.quantization.scaling import span, sum_dtype
 
 OpT_co = TypeVar("OpT_co", bound=Op, covariant=True)

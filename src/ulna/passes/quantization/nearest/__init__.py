@@ -4,6 +4,12 @@ Sums are of integers. All else is float32 addition, multiplication, division and
 every machine rounds alike, and then one `Rescale`.
 """
 
-from ulna.passes.quantization.nearest import arithmetic, functions, normalization, recurrent, reduction
+from ulna.passes.quantization.nearest import (
+    arithmetic,
+    functions,
+    normalization,
+    recurrent,
+    reduction,
+)
 
 __all__ = ["arithmetic", "functions", "normalization", "recurrent", "reduction"]

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, INT16, Quantization
+from ulna.ir.types import FLOAT32, Quantization
 from ulna.ops.elementwise import Clamp, cast
 from ulna.ops.recurrent import SIGMOID, TANH, Lstm, joined, standardize
 from ulna.passes.quantization.contraction import accumulate
@@ -19,6 +19,15 @@ from ulna.passes.quantization.scaling import in_float32, rescale
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 _SERIES: Mapping[Op, Op] = {SIGMOID: RationalSigmoid(), TANH: RationalTanh()}
+
+
+def _with_series(op: Lstm) -> Lstm:
+    return dataclasses.replace(
+        op,
+        gate_activation=_SERIES.get(op.gate_activation, op.gate_activation),
+        candidate_activation=_SERIES.get(op.candidate_activation, op.candidate_activation),
+        cell_activation=_SERIES.get(op.cell_activation, op.cell_activation),
+    )
 
 
 def _product(x: Stored, parts: Sequence[Stored]) -> Value:
@@ -50,10 +59,10 @@ def lstm(site: Site[Lstm]) -> Lowered:
     if any(gate.recurrence.value.rank == 1 for gate in stored.values()):
         return None
     if is_integer_lstm(site):
-        activations = ("gate_activation", "candidate_activation", "cell_activation")
-        series = {name: _SERIES.get(getattr(op, name), getattr(op, name)) for name in activations}
-        op = dataclasses.replace(op, **series)
-    elif any(t.quantization for t in (x, hidden, cell)) or any(t.quantization for t in site.results):
+        op = _with_series(op)
+    elif any(t.quantization for t in (x, hidden, cell)) or any(
+        t.quantization for t in site.results
+    ):
         return None
     gates, real = op.by_role([decode(operand) for operand in rest])
     sequence = _product(x, [gate.weights for gate in stored.values()]) + op.gate_bias(gates)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 
-from ulna.ir.dims import Dim, product
+from ulna.ir.dims import product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
 from ulna.ops.elementwise import as_value, cast
 from ulna.ops.movement import full, reshape, transpose
-from ulna.ops.recurrent import scan
-from ulna.passes.quantization.conversion import decode, encode
 from ulna.ops.pooling import Pool
+from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Mean, Reduce
+from ulna.passes.quantization.conversion import decode, encode
 from ulna.passes.quantization.scaling import rescale, span, sum_dtype
-from ulna.passes.quantization.site import Lowered, Site, Stored
+from ulna.passes.quantization.site import Lowered, Site
 
 
 def total(site: Site[Reduce]) -> Lowered:

@@ -4,6 +4,13 @@ They follow LiteRT in where it rounds, and in whether it works a factor out in f
 What LiteRT has no kernel for is left to the nearest forms.
 """
 
-from ulna.passes.quantization.reference import arithmetic, functions, normalization, recurrent, reduction, resize
+from ulna.passes.quantization.reference import (
+    arithmetic,
+    functions,
+    normalization,
+    recurrent,
+    reduction,
+    resize,
+)
 
 __all__ = ["arithmetic", "functions", "normalization", "recurrent", "reduction", "resize"]

@@ -58,7 +58,9 @@ def arithmetic(site: Site[Binary]) -> Lowered:
         first, second, step = _on_one_scale(a, b, 15 if wide else 20)
         return rescale(site.op(first, second), step / target.scale, target, "double")
     form = {"mul": _product, "div": _quotient}.get(site.op.function)
-    centred = all(x.value.dtype.itemsize == 1 or (x.value.dtype, x.zero) == (INT16, 0) for x in (a, b))
+    centred = all(
+        x.value.dtype.itemsize == 1 or (x.value.dtype, x.zero) == (INT16, 0) for x in (a, b)
+    )
     return form(a, b, target) if form and centred else None
 
 
@@ -74,7 +76,9 @@ def comparison(site: Site[Compare]) -> Lowered:
     """The real numbers are compared in steps of 1/256."""
     if not all(is_narrow(x.quantization) and x.scale < 1 for x in site.operands):
         return None
-    return site.op(*(rescale(x.centred(INT32) << 8, x.scale, WIDE, "double") for x in site.operands))
+    return site.op(
+        *(rescale(x.centred(INT32) << 8, x.scale, WIDE, "double") for x in site.operands)
+    )
 
 
 def prelu(site: Site[Prelu]) -> Lowered:

@@ -24,7 +24,7 @@ def shift_right(x: Value, count: int) -> Value:
 
 
 def scale_by(a: Value, multiplier: Operand, exponent: Value, target: Quantization) -> Value:
-    """`a * multiplier * 2^(exponent - 31)`, rounded twice, for an exponent that only a run tells."""
+    """`a * multiplier * 2^(exponent - 31)`, rounded twice, with an exponent of any size."""
     kept = where(exponent < -31, 0, as_value(multiplier, INT32))
     return Rescale("double", target.dtype, target.zero_point)(a, kept, Clamp(-31, 30)(exponent))
 
@@ -38,8 +38,8 @@ class FixedPoint:
     bits: int
 
     def number(self, real: float, integer_bits: int = 0) -> int:
-        fine, cut = round(abs(real) * 2 ** (31 - integer_bits)), 32 - self.bits
-        magnitude = min((fine + (1 << cut >> 1)) >> cut, 2 ** (self.bits - 1) - 1)
+        fine, cut = round(math.ldexp(abs(real), 31 - integer_bits)), 32 - self.bits
+        magnitude = min((fine + (1 << cut >> 1)) >> cut, (1 << self.bits - 1) - 1)
         return magnitude if real >= 0 else -magnitude
 
     def _scaled(self, a: Value, multiplier: Operand, exponent: Operand) -> Value:
@@ -132,8 +132,12 @@ def logarithm(x: Value) -> Value:
     centre = number(1 / fourth_root)
     mean, gap = (mantissa >> 1) + (centre + 1) // 2, (mantissa - centre) * 2
     square = multiply(gap, gap)
-    above = multiply(gap, mantissa) + multiply(multiply(gap, square), number(11 / 240 * fourth_root))
-    series = gap + multiply(square, number(fourth_root / 20)) + number(2 / fourth_root - fourth_root)
+    above = multiply(gap, mantissa) + multiply(
+        multiply(gap, square), number(11 / 240 * fourth_root)
+    )
+    series = (
+        gap + multiply(square, number(fourth_root / 20)) + number(2 / fourth_root - fourth_root)
+    )
     below = multiply(mean, series) + multiply(gap, number(fourth_root / 4))
     fraction = multiply(shift_right(above, 6), Q31.one_over_one_plus(below))
     return Q31.shift_left(multiply(power, number(math.log(2))) + fraction, 1)

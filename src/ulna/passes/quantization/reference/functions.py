@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +30,12 @@ def _rounded(x: Array) -> Array:
     return computed(round_away, x)
 
 
-def _library(function: Callable[[Array], Array], x: Array) -> Array:
+def _library(function: Callable[[Array], Array], x: Array) -> Any:
     """A function of the C library on float32, which is taken to round correctly."""
     return function(x.astype(FLOAT64)).astype(FLOAT32)
 
 
-def _in_float32(op: Op, x: Array, target: Quantization) -> Array:
+def _in_float32(op: Op, x: Array, target: Quantization) -> Any:
     match op:
         case Unary("sigmoid"):
             return 1 / (1 + _library(np.exp, -x))
@@ -67,7 +68,7 @@ def interpolated(function: Callable[[Array], Array], ends: Array, output_span: A
 def _sigmoid_samples() -> Array:
     """`sigmoid(n / 24)` in 16 bits, each moved to halve the error of joining it to the next."""
     exact, middle, after = (65536 / (1 + np.exp(-(np.arange(256) + n) / 24)) for n in (0, 0.5, 1))
-    return np.append(np.rint(exact + (middle - (exact + after) / 2) / 2)[:-1], 65535).astype(INT64)
+    return np.asarray([*np.rint(exact + (middle - (exact + after) / 2) / 2)[:-1], 65535], INT64)
 
 
 def _sigmoid_or_tanh(op: Op, x: Stored) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT64, INT16, INT32, UINT8, Array, Quantization, limits
-from ulna.ops.elementwise import Clamp, cast, where
+from ulna.ops.elementwise import cast
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.reduction import Reduce
@@ -26,7 +26,6 @@ from ulna.passes.quantization.reference.fixed_point import (
 from ulna.passes.quantization.reference.functions import interpolated
 from ulna.passes.quantization.scaling import (
     WIDE,
-    fixed_point,
     in_float32,
     rescale,
     saturate,
@@ -100,7 +99,7 @@ def log_softmax(site: Site[LogSoftmax]) -> Lowered:
     (x,), axis = site.operands, site.op.axis
     if not site.is_narrow or span(x.value.dtype) != span(UINT8) or site.op.beta * x.scale < 2**-26:
         return None
-    low, high = limits(site.target.dtype)
+    high = limits(site.target.dtype)[1]
     if site.target.dtype.itemsize > 1 or not _is(site.target, 1 / 16, high):
         return None
     distance, (falls, powers) = below_peak(x.value, axis), _falls(site.op.beta * x.scale)

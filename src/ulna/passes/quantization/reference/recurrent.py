@@ -111,7 +111,9 @@ class _Signed(_Layer):
     def _opened(self, name: str, total: Value, cell: Value) -> Value:
         gate: Gate[Stored] = self.gates[name]
         if gate.peephole:
-            factor = in_float32(2.0 ** (self.cell_bits - 15), gate.peephole.scale, over=self._unit(name))
+            factor = in_float32(
+                2.0 ** (self.cell_bits - 15), gate.peephole.scale, over=self._unit(name)
+            )
             seen = rescale(cell * gate.peephole.centred(INT32), factor, WIDE, "double")
             total = _saturated(total + seen)
         if gate.norm:
@@ -123,9 +125,13 @@ class _Signed(_Layer):
         sums, state = self.by_gate(_saturated(fed_back + given)), cast(cell, INT32)
         opened = {n: self._opened(n, total, state) for n, total in sums.items() if n != "output"}
         admitted = (opened.get("input") or 32767 - opened["forget"]) * opened["candidate"]
-        state = shift_right(opened["forget"] * state, 15) + shift_right(admitted, 15 + self.cell_bits)
+        state = shift_right(opened["forget"] * state, 15) + shift_right(
+            admitted, 15 + self.cell_bits
+        )
         state = _clipped(_saturated(state), self.op.cell_clip, self.cell.scale)
-        shown = self._opened("output", sums["output"], state) * _activated(state, True, self.cell_bits)
+        shown = self._opened("output", sums["output"], state) * _activated(
+            state, True, self.cell_bits
+        )
         return self._projected(shown), cast(state, INT16)
 
     def _projected(self, shown: Value) -> Value:
@@ -146,12 +152,9 @@ class _Signed(_Layer):
 
 def _clipped(x: Value, clip: float, scale: float) -> Value:
     """The stored integers within `clip`, which is cut to whole steps. No steps is no clip."""
-    limit = 0 if clip == math.inf else int(min(in_float32(clip, over=scale), _greatest(x)))
+    greatest = 127 if x.dtype == INT8 else 32767
+    limit = 0 if clip == math.inf else int(min(float(in_float32(clip, over=scale)), greatest))
     return Clamp(-limit, limit)(x) if limit else x
-
-
-def _greatest(x: Value) -> int:
-    return int(limits(INT8 if x.dtype == INT8 else INT16)[1])
 
 
 def _is_litert_lstm(site: Site[Lstm]) -> bool:

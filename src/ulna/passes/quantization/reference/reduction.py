@@ -35,7 +35,9 @@ def mean(site: Site[Mean]) -> Lowered:
     multiplier, exponent = map(int, fixed_point(x.scale / target.scale))
     shift = minimum(63 - leading_zeros(count), min(32, 31 + exponent))
     scale = ((as_value(multiplier, INT64) << shift) / count, exponent - shift)
-    return Rescale("double", target.dtype, target.zero_point)(sums, *(cast(n, INT32) for n in scale))
+    return Rescale("double", target.dtype, target.zero_point)(
+        sums, *(cast(n, INT32) for n in scale)
+    )
 
 
 def running_product(site: Site[Reduce]) -> Lowered:
