@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ulna.ir.nodes import Value, constant
@@ -12,12 +14,12 @@ from ulna.ops.movement import Concat
 from ulna.ops.quantized import Rescale
 from ulna.passes.quantization.conversion import encode_number
 from ulna.passes.quantization.reference.fixed_point import Q31, leading_zeros, reciprocal, scale_by
-from ulna.passes.quantization.scaling import WIDE, fixed_point, in_float32, rescale, saturate
+from ulna.passes.quantization.scaling import WIDE, fixed_point, rescale, saturate
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 
 def _scaled(a: Value, *factors: float, target: Quantization) -> Value:
-    return rescale(a, in_float32(*factors, over=target.scale), target, "double")
+    return rescale(a, math.prod(factors) / target.scale, target, "double")
 
 
 def _on_one_scale(a: Stored, b: Stored, headroom: int) -> tuple[Value, Value, float]:
@@ -42,8 +44,7 @@ def _quotient(a: Stored, b: Stored, target: Quantization) -> Value:
     dividend = where(divisor < 0, -a.centred(INT32), a.centred(INT32))
     inverse, inverse_exponent = reciprocal(Unary("abs")(divisor))
     headroom = leading_zeros(dividend ^ (dividend >> 31)) - 1
-    unit = float(in_float32(b.scale, target.scale))
-    multiplier, exponent = fixed_point(in_float32(a.scale, over=unit))
+    multiplier, exponent = fixed_point(a.scale / (b.scale * target.scale))
     # At an exponent of zero the result already saturates.
     total = Clamp(high=0)(inverse_exponent - headroom + exponent)
     return scale_by(Q31.multiply(dividend << headroom, inverse), multiplier, total, target)
@@ -73,7 +74,9 @@ def squared_difference(site: Site[SquaredDifference]) -> Lowered:
 
 
 def comparison(site: Site[Compare]) -> Lowered:
-    """The real numbers are compared in steps of 1/256."""
+    """The real numbers are compared in steps of 1/256. LiteRT has no scaled order on int16."""
+    if site.op.function.startswith("less") and site.operands[0].value.dtype.itemsize > 1:
+        return None
     if not all(is_narrow(x.quantization) and x.scale < 1 for x in site.operands):
         return None
     return site.op(
@@ -95,7 +98,7 @@ def leaky_relu(site: Site[LeakyRelu]) -> Lowered:
         return None
     (x,), alpha, target = site.operands, site.op.alpha, site.target
     steps = x.centred(INT32)
-    size = rescale(steps, in_float32(x.scale, abs(alpha), over=target.scale), WIDE, "double")
+    size = rescale(steps, x.scale * abs(alpha) / target.scale, WIDE, "double")
     below = saturate((-size if alpha < 0 else size) + target.zero_point, target.dtype)
     return where(steps < 0, below, _scaled(steps, x.scale, target=target))
 

@@ -70,7 +70,7 @@ def _tables_for_int16() -> tuple[Array, Array]:
 def _softmax_of_int16(site: Site[Softmax]) -> Value:
     (x,), axis, (exponentials, inverses) = site.operands, site.op.axis, _tables_for_int16()
     steps = Recenter(INT32)(x.value)
-    factor = in_float32(x.scale, site.op.beta).astype(FLOAT64) / (10 / 65535)
+    factor = x.scale * site.op.beta / (10 / 65535)
     peaked = Quantization(INT16, 1, 32767)
     falls = rescale(steps - Reduce("max", (axis,))(steps), factor, peaked, "double")
     powers = cast(look_up(falls, exponentials), INT32)
