@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ulna.api import load as load
     from ulna.api import read as read
     from ulna.api import write as write
+    from ulna.arrays import dequantize as dequantize
+    from ulna.arrays import quantize as quantize
     from ulna.backends.registry import available_backends as available_backends
     from ulna.backends.registry import register_backend as register_backend
     from ulna.builder import Builder as Builder
@@ -33,8 +35,10 @@ _HOMES = {
     "Value": "ulna.ir.nodes",
     "available_backends": "ulna.backends.registry",
     "compile": "ulna.api",
+    "dequantize": "ulna.arrays",
     "load": "ulna.api",
     "map_memory": "ulna.memory.external",
+    "quantize": "ulna.arrays",
     "read": "ulna.api",
     "register_backend": "ulna.backends.registry",
     "walk": "ulna.builder",

@@ -86,15 +86,13 @@ def accumulate(op: Contraction, x: Stored, weights: Stored, bias: Value | None =
 
 def _rescaled_as_litert(site: Site[Contraction], total: Value) -> Value:
     op, (x, weights, *bias), target = site.op, site.operands, site.target
-    steps = x.scale * np.array(weights.scale)
+    factor = x.scale * np.array(weights.scale) / target.scale
     if isinstance(op, FullyConnected) and weights.value.dtype.itemsize == 1:
-        return rescale(total, steps / target.scale, target, "float64")
-    if isinstance(op, MatMul | FullyConnected) or x.value.dtype == UINT8:
-        steps = steps if steps.ndim else steps.astype(FLOAT32).astype(FLOAT64)
+        return rescale(total, factor, target, "float64")
     narrow_bias = isinstance(op, Conv | ConvTranspose) and bias and bias[0].value.dtype == INT32
     if x.value.dtype.itemsize == 1 or narrow_bias:
-        return rescale(total, steps / target.scale, target, "double")
-    return rescale_wide(total, steps / target.scale, target)
+        return rescale(total, factor, target, "double")
+    return rescale_wide(total, factor, target)
 
 
 def contraction(site: Site[Contraction]) -> Lowered:

@@ -7,22 +7,26 @@ import math
 import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, limits
-from ulna.ops.elementwise import cast, unary
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, Quantization, limits
+from ulna.ops.elementwise import cast, equal, unary, where
 from ulna.ops.quantized import Convert, Recenter
 from ulna.options import Rounding
 from ulna.passes.quantization.scaling import rescale
 from ulna.passes.quantization.site import Site, Stored, is_narrow
 
 
+def decode_array(stored: Array, quantization: Quantization) -> Array:
+    scales, zeros = quantization.arrays(stored.ndim)
+    return np.asarray(np.multiply(stored - zeros if zeros.any() else stored, scales, dtype=FLOAT32))
+
+
 def decode(x: Stored) -> Value:
     """The real numbers that `x` stands for."""
     if x.quantization is None:
         return x.value
-    scales, zeros = x.quantization.arrays(x.value.rank)
     if x.value.data is not None:
-        centred = x.value.data - zeros if zeros.any() else x.value.data
-        return constant(np.multiply(centred, scales, dtype=FLOAT32))
+        return constant(decode_array(x.value.data, x.quantization))
+    scales, zeros = x.quantization.arrays(x.value.rank)
     if is_narrow(x.quantization):
         return x.centred() * scales
     return cast(cast(x.value, INT64) - zeros if zeros.any() else x.value, FLOAT32) * scales
@@ -36,6 +40,7 @@ def encode(real: Value, target: Quantization | None, rounding: Rounding) -> Valu
     steps = real / scales
     if target.axis is None and limits(target.dtype)[1] < 2**31:
         return rescale(steps, 1, target, "float" if rounding == "nearest" else "float64")
+    steps = where(equal(steps, steps), steps, 0)
     wide = cast(steps, FLOAT64) if target.dtype.itemsize > 2 else steps
     whole = unary("round", wide) if rounding == "nearest" else round_away(wide)
     return cast(whole + zeros, target.dtype)

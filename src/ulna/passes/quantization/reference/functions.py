@@ -71,7 +71,7 @@ def _sigmoid_samples() -> Array:
     return np.asarray([*np.rint(exact + (middle - (exact + after) / 2) / 2)[:-1], 65535], INT64)
 
 
-def _sigmoid_or_tanh(op: Op, x: Stored) -> Array:
+def _sigmoid_or_tanh(op: Op, x: Stored) -> Any:
     """Both come from one table, as `tanh(x)` is `2 * sigmoid(2x) - 1`."""
     exponent = math.log2(x.scale) + 12
     if any(abs(exponent - whole) < 1e-3 for whole in ((0, 1) if op == TANH else (0,))):

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT64, INT16, INT32, UINT8, Array, Quantization, limits
+from ulna.ir.types import INT16, INT32, UINT8, Array, Quantization, limits
 from ulna.ops.elementwise import cast
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.quantized import Recenter, Rescale
@@ -26,7 +26,6 @@ from ulna.passes.quantization.reference.fixed_point import (
 from ulna.passes.quantization.reference.functions import interpolated
 from ulna.passes.quantization.scaling import (
     WIDE,
-    in_float32,
     rescale,
     saturate,
     span,
