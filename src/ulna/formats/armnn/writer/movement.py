@@ -73,7 +73,7 @@ def _split(source: Source) -> Sequence[Value]:
 
 def _pad(source: Source) -> Value:
     held, pads = source.result.quantization, static(itertools.chain(*source.op.pads))
-    value = encode_number(source.op.value, held) if held else source.op.value
+    value = encode_number(source.op.value, held, "reference") if held else source.op.value
     return source.layer("Pad", pad_list=pads, pad_value=value)
 
 
