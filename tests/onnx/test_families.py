@@ -142,7 +142,39 @@ def matrices():
     yield Operator("Attention", 23, normal(2, 4, 3, 8), *[normal(2, 2, 5, 8)] * 2, is_causal=1)
 
 
-FAMILIES = (elementwise, reductions, normalizations, pooling, resizes, sampling, matrices)
+def sequences():
+    yield Operator("DFT", 17, normal(2, 6, 5, 2), stored(8), inverse=1)
+    yield Operator("DFT", 20, normal(3, 256, 1), onesided=1)
+    yield Operator("STFT", 17, normal(2, 90, 1), stored(7), normal(20))
+    yield Operator(
+        "MelWeightMatrix", 17, *map(stored, (20, 256, 16000)), *np.float32([60, 7600])[:, None]
+    )
+    grams = {
+        "pool_int64s": [0, 2, 1, 2, 2, 0],
+        "ngram_counts": [0, 2],
+        "ngram_indexes": [3, 0, 1, 2],
+    }
+    grams |= {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 2}
+    for mode in ("IDF", "TFIDF"):
+        tokens = integers(0, 4, 3, 7)
+        yield Operator(
+            "TfIdfVectorizer", 9, tokens, mode=mode, weights=[0.5, 2.0, 3.0, 4.0], **grams
+        )
+    limits = stored([4]), floats(0.2), floats(-0.5)
+    boxes = normal(2, 30, 4) ** 2
+    yield Operator("NonMaxSuppression", 10, boxes, normal(2, 3, 30), *limits, center_point_box=1)
+
+
+FAMILIES = (
+    elementwise,
+    reductions,
+    normalizations,
+    pooling,
+    resizes,
+    sampling,
+    matrices,
+    sequences,
+)
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
@@ -158,6 +190,7 @@ def test_agrees_with_onnx_runtime(operator, symbolic):
         (Operator("Resize", 13, IMAGE, None, floats(1, 1, np.nan, 2)), "out of range"),
         (Operator("Resize", 13, IMAGE, None, floats(2, 2)), "4 scales"),
         (Operator("GroupNormalization", 21, IMAGE, *CHANNELS[:2], num_groups=3), "3 groups"),
+        (Operator("ImageDecoder", 20, np.zeros(9, np.uint8)), "expected an image"),
         (Operator("Softmax", 13, IMAGE, axis=4), "axis 4"),
         (Operator("RoiAlign", 16, IMAGE, BOXES, np.int64([0, 1, 2, 0, 1])), "out of range"),
     ],

@@ -46,8 +46,11 @@ class Operator:
         settings = (f"{name}={value}" for name, value in self.attributes.items())
         return "-".join([self.name, str(self.opset), *settings]).replace(" ", "")
 
-    def model(self, symbolic=False):
-        """The file. If `symbolic`, every size above 1 has a name, which equal sizes share."""
+    def model(self, symbolic=False, results=()):
+        """The file. If `symbolic`, every size above 1 has a name, which equal sizes share.
+
+        Its outputs are declared with the types of `results`, if they are given.
+        """
 
         def declared(name, array):
             shape = [f"n{size}" if symbolic and size > 1 else size for size in array.shape]
@@ -56,6 +59,7 @@ class Operator:
 
         given = {f"x{n}": x for n, x in enumerate(self.inputs)}
         names = [name if x is not None else "" for name, x in given.items()]
+        wanted = list(filter(None, self.outputs))
         graph = helper.make_graph(
             [
                 helper.make_node(
@@ -64,7 +68,7 @@ class Operator:
             ],
             "one",
             [declared(name, array) for name, array in self.feed.items()],
-            [onnx.ValueInfoProto(name=name) for name in self.outputs if name],
+            list(map(declared, wanted, results)) or [onnx.ValueInfoProto(name=n) for n in wanted],
             [
                 numpy_helper.from_array(x.array, n)
                 for n, x in given.items()
@@ -74,15 +78,17 @@ class Operator:
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
-    def load(self, symbolic=False, **options):
-        return ulna.load(self.model(symbolic), backends=BACKENDS[-1:], threads=1, **options)
+    def load(self, symbolic=False, results=(), **options):
+        return ulna.load(
+            self.model(symbolic, results), backends=BACKENDS[-1:], threads=1, **options
+        )
 
-    def run(self, symbolic=False):
-        return list(self.load(symbolic).run(self.feed).values())
+    def run(self, symbolic=False, results=()):
+        return list(self.load(symbolic, results).run(self.feed).values())
 
     def check(self, symbolic):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         expected = onnxruntime.InferenceSession(self.model(), options).run(None, self.feed)
-        for actual, wanted in zip(self.run(symbolic), expected, strict=True):
+        for actual, wanted in zip(self.run(symbolic, expected), expected, strict=True):
             assert_matches(actual, wanted, rtol=1e-4, atol=1e-5)

@@ -52,7 +52,7 @@ class Resize(Op):
     | half_pixel           | `(i + 0.5) / scale - 0.5`                                      |
     | pytorch_half_pixel   | as half_pixel, but 0 if `m` is 1                               |
     | half_pixel_symmetric | as half_pixel, centred where `n * scale` is not whole          |
-    | align_corners        | `i * (n - 1) / (n * scale - 1)`                                |
+    | align_corners        | `i * (n - 1) / (m - 1)`                                        |
     | tf_crop_and_resize   | evenly over its entry of `regions`; `fill` outside the input   |
 
     Positions are float32. They are divided by the scale if `divides`, as in ONNX Runtime, and
@@ -103,13 +103,12 @@ class Resize(Op):
         """Where each element of `axes[n]` is read, as float32, in an input of `extent`."""
         position = iota(self.sizes[n], FLOAT32)
         old, new = as_value(extent, FLOAT32), as_value(self.sizes[n], FLOAT32)
-        unrounded = old * self.scales[n] if self.scales else new
         if self.convention == "align_corners":
-            gaps = where(unrounded > 1, unrounded - 1, 1)
+            gaps = maximum(new - 1, 1)
             return position * (old - 1) / gaps if self.divides else position * ((old - 1) / gaps)
         if self.convention == "tf_crop_and_resize":
             start, end = self.regions[n] if self.regions else (0, 1)
-            spread = position * (end - start) * (old - 1) / maximum(unrounded - 1, 1)
+            spread = position * (end - start) * (old - 1) / maximum(new - 1, 1)
             return where(new > 1, start * (old - 1) + spread, (old - 1) * ((start + end) / 2))
         if self.convention != "asymmetric":
             position += 0.5
@@ -120,8 +119,8 @@ class Resize(Op):
             position *= 1 / scale if self.scales else old / new
         if self.convention in ("asymmetric", "tf_half_pixel_for_nn"):
             return position
-        if self.convention == "half_pixel_symmetric":
-            position += old / 2 * (1 - new / unrounded)
+        if self.convention == "half_pixel_symmetric" and self.scales:
+            position += (old - new / scale) / 2
         position -= 0.5
         return where(new > 1, position, 0) if self.convention == "pytorch_half_pixel" else position
 

@@ -37,7 +37,9 @@ def with_generator(graph: Graph, generator: Value | None) -> Graph:
     if generator is None or generator not in graph.readers:
         return graph
     following = generator + constant([0, 1, 0], UINT64)
-    return replace(graph, states=(State("random", generator, following, seeded(None)),))
+    state = State("random", generator, following, seeded(None))
+    # A cached model would start from the same key in every process.
+    return replace(graph, states=(state,), metadata={**graph.metadata, "cacheable": False})
 
 
 def for_iteration(generator: Value | None, count: Value) -> Value | None:
