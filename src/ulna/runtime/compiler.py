@@ -16,7 +16,7 @@ from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.rewrite import specialize
 from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
-from ulna.runtime.conditions import all_nodes, conditions_of, solve
+from ulna.runtime.conditions import all_nodes, conditions_of, solve, symbols_in
 from ulna.runtime.context import Context
 from ulna.runtime.partition import CompiledPart, Partitioner, join_reasons, keeps_whole
 from ulna.runtime.program import Assignment, Program, Step
@@ -34,11 +34,9 @@ class Lowered(NamedTuple):
     started: float
 
 
-def lower(
-    graph: Graph, symbols: tuple[Symbol, ...], values: Sequence[int] | None, context: Context
-) -> Lowered:
+def lower(graph: Graph, values: Sequence[int] | None, context: Context) -> Lowered:
     """Optimize `graph` for these values of its symbols, or with None for all that it can take."""
-    started = time.perf_counter()
+    started, symbols = time.perf_counter(), symbols_in(graph)
     assumed: set[Condition] = set()
     if values is None:
         graph, assumed = solve(graph)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ulna.errors import InputError
-from ulna.ir.dims import Symbol, is_static
+from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import TensorType
 from ulna.runtime.context import Context
-from ulna.runtime.executable import Executable
-from ulna.runtime.identity import build_key, file_digest
+from ulna.runtime.executable import HOST, Executable
+from ulna.runtime.graphs import Graphs
+from ulna.runtime.identity import build_key
 from ulna.runtime.program import Assignment
 from ulna.runtime.settings import Settings
-from ulna.runtime.signature import Signature, StateInfo
+from ulna.runtime.signature import Signature
 from ulna.runtime.sizes import bind_symbols
 from ulna.runtime.sources import Source
-from ulna.runtime.variants import Variants
+from ulna.runtime.variants import Outline, Variants
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -49,72 +49,32 @@ class Exposed(NamedTuple):
     tensors: list[tuple[Layer, int, TensorType]]
 
 
-class _Graphs:
-    """Gives the graph to compile. It is read again each time, unless it is `held`."""
-
-    def __init__(self, source: Source, context: Context) -> None:
-        self._source, self._context = source, context
-        self.held: Graph | None = None
-        self.external: Mapping[str, str | None] = {}
-
-    def __call__(self) -> Graph:
-        from ulna.runtime.selection import select
-
-        if self.held is not None:
-            return self.held
-        if self.digests(self.external) != self.external:
-            raise InputError(f"{list(self.external)} changed since the model was loaded")
-        return select(self._source.read(), self._context.settings)
-
-    def digests(self, names: Iterable[str]) -> dict[str, str | None]:
-        """Those of files that are named from the model's folder."""
-        folder = self._source.path and self._source.path.parent
-        cache = self._context.cache
-        return {name: file_digest(folder / name, cache) if folder else None for name in names}
-
-
 class Engine:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self.context = source, Context(settings)
-        self._graphs = _Graphs(source, self.context)
+        self._graphs = graphs = Graphs(source, self.context)
         cache = self.context.cache
         digest = source.digest(cache) if cache.folder else None
         key = digest and f"{digest} {build_key(self.context)}"
         signature: Signature | None = cache.load(key)
-        if signature is None or self._graphs.digests(signature.external) != signature.external:
-            graph = self._graphs.held = self._graphs()
-            key = key if graph.metadata.get("cacheable", True) else None
-            signature = cache.store(key, self._describe(graph))
-        self.signature, self._graphs.external = signature, signature.external
+        if signature is None or not graphs.have_external(signature.external):
+            signature = graphs.describe()
+            key = key if signature.metadata.get("cacheable", True) else None
+            cache.store(key, signature)
+        self.signature, graphs.external = signature, signature.external
         self.code = self._executable(key and f"{key} {signature.external}")
         self.code.prepare(self._default_sizes())
-        self._graphs.held = None
-
-    def _describe(self, graph: Graph) -> Signature:
-        from ulna.runtime.conditions import has_host_nodes, symbols_in
-
-        return Signature(
-            {name: value.type for name, value in graph.inputs.items()},
-            {name: value.type for name, value in graph.outputs.items()},
-            # A copy, since the array may be a view that keeps the whole file in memory.
-            tuple(StateInfo(s.name, s.current.type, s.initial.copy()) for s in graph.states),
-            graph.layers,
-            graph.default_shapes,
-            {name: item for name, item in graph.metadata.items() if not callable(item)},
-            symbols_in(graph),
-            has_host_nodes(graph),
-            self._graphs.digests(map(str, graph.metadata.get("external_files", ()))),
-        )
+        # A graph that another reading might not give again has to stay.
+        if signature.metadata.get("cacheable", True):
+            graphs.forget()
 
     def _executable(self, key: str | None) -> Executable:
-        signature = self.signature
-        if signature.has_host_nodes:
-            from ulna.runtime.stages import Stages
+        structure = self.signature.structure
+        if isinstance(structure, Outline):
+            return Variants(self._graphs.whole, structure, self.context, key)
+        from ulna.runtime.stages import Stages
 
-            return Stages(self._graphs(), self.context, key)
-        # Many files declare a batch that never changes, but few a length or an image size.
-        varies = any(not is_static(type.shape[1:]) for type in signature.inputs.values())
-        return Variants(self._graphs, signature.symbols, self.context, key, varies)
+        return Stages(structure, self._graphs.part, self.context, key)
 
     def _default_sizes(self) -> dict[Symbol, int]:
         sizes: dict[Symbol, int] = {}
@@ -150,7 +110,7 @@ class Engine:
             dict(zip(signature.inputs, arguments, strict=False)),
             dict(zip(signature.outputs, results, strict=False)),
             tuple(State(info.name, now, after, info.initial) for info, now, after in states),
-            tuple(node.outputs[0] for node, backend in backends.items() if backend == "host"),
+            tuple(node.outputs[0] for node, backend in backends.items() if backend == HOST),
             signature.layers,
         )
         return PlacedGraph(graph, backends)
@@ -159,7 +119,7 @@ class Engine:
     def exposed(self) -> Exposed:
         from ulna.runtime.stages import executable
 
-        graph = self._graphs()
+        graph = self._graphs.whole()
         tensors = [
             (layer, slot, graph.tensors[name])
             for layer in graph.layers

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from ulna.ir.types import Array
     from ulna.runtime.runner import Allocate, KernelProfile, Runner
 
+# Stands for a backend's name where the runtime runs a node itself.
+HOST = "host"
+
 
 class Executable(ABC):
     @abstractmethod

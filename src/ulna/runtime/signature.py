@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization, TensorType
+
+if TYPE_CHECKING:
+    from ulna.runtime.stages import Cut
+    from ulna.runtime.variants import Outline
 
 
 class TensorInfo(NamedTuple):
@@ -41,6 +44,5 @@ class Signature:
     layers: tuple[Layer, ...]
     default_shapes: Mapping[str, tuple[int, ...]]
     metadata: Mapping[str, Any]
-    symbols: tuple[Symbol, ...]
-    has_host_nodes: bool
+    structure: Outline | Cut
     external: Mapping[str, str | None]

@@ -27,6 +27,7 @@ _CHUNK = 1 << 30
 
 class Source(ABC):
     path: Path | None = None
+    can_be_read_again = True
 
     @abstractmethod
     def read(self) -> Graph: ...
@@ -37,6 +38,8 @@ class Source(ABC):
 
 
 class GraphSource(Source):
+    can_be_read_again = False
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 

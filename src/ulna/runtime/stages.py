@@ -1,87 +1,93 @@
-"""A graph with host operators, cut into the stages that run between them."""
+"""Running a graph that has host operators: compiled code and host steps by turns."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError, ModelError
-from ulna.ir.dims import Expr, Symbol, as_atom, substitute, symbols_of
-from ulna.ir.graph import Graph, sort_nodes
-from ulna.ir.nodes import Node, Value
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Expr, Symbol, as_atom, substitute
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Node, Value, constant
 from ulna.ir.rewrite import map_parameters
-from ulna.ir.types import Array
+from ulna.ir.types import Array, DType, TensorType
 from ulna.memory.external import as_plain
-from ulna.ops.host import HostOp
-from ulna.runtime.conditions import all_nodes, bodies, has_host_nodes, mentioned, symbols_in
 from ulna.runtime.context import Context
-from ulna.runtime.executable import Executable
-from ulna.runtime.partition import subgraph
+from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh
 from ulna.runtime.sizes import bind_symbols, evaluator
-from ulna.runtime.variants import Variants
+from ulna.runtime.variants import Outline, Variants
 
-HOST = "host"
+if TYPE_CHECKING:
+    from ulna.ops.host import HostOp
+
+# A slot, or a constant. The arguments are in the first slots.
+Operand: TypeAlias = "int | Array"
+
+
+class HostStep(NamedTuple):
+    op: HostOp
+    reads: tuple[Operand, ...]
+    writes: tuple[int, ...]
+    types: tuple[TensorType, ...]
+    conditions: tuple[Condition, ...]
+    origin: tuple[Layer, ...]
+
+    @property
+    def title(self) -> str:
+        return f"the layer {self.origin[-1].name!r}" if self.origin else self.op.name
+
+
+class Stage(NamedTuple):
+    """Compiled code, if it `writes` anything, and then the host steps that waited for it."""
+
+    outline: Outline
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    steps: tuple[HostStep, ...]
+
+
+class Cut(NamedTuple):
+    """It refers to no node, so it keeps no weights alive, and can be cached."""
+
+    stages: tuple[Stage, ...]
+    results: tuple[Operand, ...]
 
 
 def executable(graph: Graph, context: Context, key: str | None) -> Executable:
+    """What runs a graph that stays in memory."""
+    from ulna.runtime.conditions import has_host_nodes
+    from ulna.runtime.cutting import cut, outline
+
     if has_host_nodes(graph):
-        return Stages(graph, context, key)
-    return Variants(lambda: graph, symbols_in(graph), context, key)
-
-
-class _Stage(NamedTuple):
-    """Compiled code, if any is needed, and then the host nodes that were waiting for it."""
-
-    code: Executable | None
-    reads: Sequence[Value]
-    writes: Sequence[Value]
-    host_nodes: Sequence[Node]
+        stages, parts = cut(graph)
+        return Stages(stages, parts.__getitem__, context, key)
+    return Variants(lambda: graph, outline(graph), context, key)
 
 
 class Stages(Executable):
-    """A node runs in the last stage that it can, so that most of the graph is fused as one."""
+    """`part` gives the graph of a stage, when it must be compiled."""
 
-    def __init__(self, graph: Graph, context: Context, key: str | None) -> None:
-        self._graph, self._context = graph, context
+    def __init__(
+        self, cut: Cut, part: Callable[[int], Graph], context: Context, key: str | None
+    ) -> None:
+        self._cut, self._context = cut, context
         self._inner: WeakKeyDictionary[Graph, Executable] = WeakKeyDictionary()
-        self._stages: list[_Stage] = []
-        stage_of = _stage_numbers(graph)
-        nodes: dict[int, list[Node]] = defaultdict(list)
-        wanted: dict[int, dict[Value, None]] = defaultdict(dict)
-        for node, number in stage_of.items():
-            nodes[number].append(node)
-        # What comes from constants alone is made again by each stage that reads it, and folded.
-        derived = _derived_from_constants(graph)
-        for value, by_code, number in _uses(graph, stage_of):
-            if value.node and not isinstance(value.node.op, HostOp):
-                made_in = stage_of[value.node]
-                if not by_code or (made_in < number and value.node not in derived):
-                    wanted[made_in][value] = None
-        given = set(graph.arguments)
-        for number in sorted(nodes):
-            hosts = [node for node in nodes[number] if isinstance(node.op, HostOp)]
-            self._stages.append(
-                self._stage(list(wanted[number]), given, hosts, key and f"{key} stage {number}")
-            )
-            given.update(value for value in wanted[number] if value.node not in derived)
-            given.update(value for node in hosts for value in node.outputs)
-
-    def _stage(
-        self, writes: list[Value], given: set[Value], hosts: list[Node], key: str | None
-    ) -> _Stage:
-        operands = (value for node in sort_nodes(writes, given) for value in node.inputs)
-        reads = [value for value in dict.fromkeys(operands) if value in given]
-        code = executable(subgraph(reads, writes), self._context, key) if writes else None
-        return _Stage(code, reads, writes, hosts)
+        self._code = {
+            n: Variants(partial(part, n), stage.outline, context, key and f"{key} stage {n}")
+            for n, stage in enumerate(cut.stages)
+            if stage.writes
+        }
+        self._positions = {slot: n for n, slot in enumerate(cut.results) if isinstance(slot, int)}
 
     def run(
         self,
@@ -90,100 +96,56 @@ class Stages(Executable):
         allocate: Allocate = allocate_fresh,
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
-        arrays = dict(zip(self._graph.arguments, arguments, strict=True))
+        arrays = dict(enumerate(arguments))
         host = _Host(self._context, self._inner, dict(sizes), profile)
-        positions = {value: n for n, value in enumerate(self._graph.results)}
         results: dict[int, Array] = {}
-        for code, reads, writes, host_nodes in self._stages:
 
-            def place(n: int, *layout: Any, writes: Sequence[Value] = writes) -> Array:
-                if (position := positions.get(writes[n])) is None:
-                    return np.empty(*layout)
-                results[position] = allocate(position, *layout)
-                return results[position]
+        def fetch(operand: Operand) -> Array:
+            return arrays[operand] if isinstance(operand, int) else operand
 
-            if code:
-                made = code.run([arrays[value] for value in reads], host.sizes, place, profile)
+        def place(writes: Sequence[int], n: int, shape: tuple[int, ...], dtype: DType) -> Array:
+            if (position := self._positions.get(writes[n])) is None:
+                return np.empty(shape, dtype)
+            results[position] = allocate(position, shape, dtype)
+            return results[position]
+
+        for number, (_, reads, writes, steps) in enumerate(self._cut.stages):
+            if writes:
+                given = [arrays[slot] for slot in reads]
+                made = self._code[number].run(given, host.sizes, partial(place, writes), profile)
                 arrays.update(zip(writes, made, strict=True))
-            for node in host_nodes:
-                operands = [arrays[v] if v.data is None else v.data for v in node.inputs]
-                arrays.update(zip(node.outputs, host.execute(node, operands), strict=True))
-        for n, value in enumerate(self._graph.results):
+            for step in steps:
+                made = host.execute(step, list(map(fetch, step.reads)))
+                arrays.update(zip(step.writes, made, strict=True))
+        for n, array in enumerate(map(fetch, self._cut.results)):
             if n not in results:
-                array = arrays[value] if value.data is None else value.data
                 results[n] = allocate(n, array.shape, array.dtype)
                 results[n][...] = array
         return [results[n] for n in range(len(results))]
 
     def prepare(self, sizes: Sizes) -> None:
-        for stage in self._stages:
-            if stage.code:
-                stage.code.prepare(sizes)
+        for code in self._code.values():
+            code.prepare(sizes)
 
     def runners(self) -> Iterator[Runner]:
-        codes = [*(stage.code for stage in self._stages), *self._inner.values()]
-        return (runner for code in codes if code for runner in code.runners())
+        codes = [*self._code.values(), *self._inner.values()]
+        return (runner for code in codes for runner in code.runners())
 
     def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
-        new = dict(zip(self._graph.arguments, arguments, strict=True))
-        for code, reads, writes, host_nodes in self._stages:
-            if code:
-                made = code.placed([new[value] for value in reads], backends)
-                new.update(zip(writes, made, strict=True))
-            for node in host_nodes:
-                operands = [new.get(value, value) for value in node.inputs]
-                copy = Node(node.op, operands, [value.type for value in node.outputs])
-                copy.origin, backends[copy] = node.origin, HOST
-                new.update(zip(node.outputs, copy.outputs, strict=True))
-        return [new.get(value, value) for value in self._graph.results]
+        values = dict(enumerate(arguments))
 
+        def fetch(operands: Sequence[Operand]) -> list[Value]:
+            return [values[each] if isinstance(each, int) else constant(each) for each in operands]
 
-def _symbols(node: Node) -> frozenset[Symbol]:
-    inner = (inner for body in bodies(node) for inner in all_nodes(body))
-    return symbols_of(dim for each in (node, *inner) for dim in mentioned(each))
-
-
-def _stage_numbers(graph: Graph) -> dict[Node, int]:
-    """A host node runs after the earliest stage that it can, and any other node in the latest."""
-    definer: dict[Symbol, Node | None] = dict.fromkeys(
-        symbols_of(dim for value in graph.arguments for dim in value.shape)
-    )
-    earliest: dict[Node, int] = {}
-    for node in graph.nodes:
-        is_host, symbols = isinstance(node.op, HostOp), _symbols(node)
-        sources = [value.node for value in node.inputs] + [definer.get(s) for s in symbols]
-        # Host nodes follow one another within a stage, but code waits for the next.
-        earliest[node] = max(
-            (earliest[s] + (isinstance(s.op, HostOp) and not is_host) for s in sources if s),
-            default=0,
-        )
-        if is_host:
-            definer.update({symbol: node for symbol in symbols if symbol not in definer})
-    last = max(number + isinstance(node.op, HostOp) for node, number in earliest.items())
-    latest: dict[Node, int] = {}
-    for node in reversed(graph.nodes):
-        readers = (reader for value in node.outputs for reader in graph.readers.get(value, ()))
-        needed = min((latest[reader] for reader in readers), default=last)
-        latest[node] = earliest[node] if isinstance(node.op, HostOp) else needed
-    return {node: latest[node] for node in graph.nodes}
-
-
-def _uses(graph: Graph, stage_of: Mapping[Node, int]) -> Iterator[tuple[Value, bool, int]]:
-    """Each reading of a value: whether it is by compiled code, and in which stage."""
-    for node in graph.nodes:
-        for value in node.inputs:
-            yield value, not isinstance(node.op, HostOp), stage_of[node]
-    for value in graph.results:
-        yield value, False, 0
-
-
-def _derived_from_constants(graph: Graph) -> set[Node]:
-    derived: set[Node] = set()
-    for node in graph.nodes:
-        fixed = all(value.data is not None or value.node in derived for value in node.inputs)
-        if fixed and not isinstance(node.op, HostOp):
-            derived.add(node)
-    return derived
+        for number, (_, reads, writes, steps) in enumerate(self._cut.stages):
+            if writes:
+                made = self._code[number].placed(fetch(reads), backends)
+                values.update(zip(writes, made, strict=True))
+            for step in steps:
+                node = Node(step.op, fetch(step.reads), [type.stored for type in step.types])
+                node.origin, backends[node] = step.origin, HOST
+                values.update(zip(step.writes, node.outputs, strict=True))
+        return fetch(self._cut.results)
 
 
 @dataclasses.dataclass
@@ -212,30 +174,32 @@ class _Host:
             raise InputError(f"a size that comes from data must be {atom.low} or more, not {size}")
         self.sizes[atom] = int(size)
 
-    def execute(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+    def execute(self, step: HostStep, operands: Sequence[Array]) -> list[Array]:
         started, timed = time.perf_counter(), len(self.profile or ())
-        op = map_parameters(node.op, Expr, lambda dim: substitute(dim, self.sizes))
-        if not all(condition.holds(self.sizes) for condition in node.conditions):
-            raise InputError(f"{_title(node)} cannot run on {[list(x.shape) for x in operands]}")
+        if not all(condition.holds(self.sizes) for condition in step.conditions):
+            raise InputError(f"{step.title} cannot run on {[list(x.shape) for x in operands]}")
+        op = step.op
+        if self.sizes:
+            op = map_parameters(op, Expr, lambda dim: substitute(dim, self.sizes))
         results = list(map(as_plain, op.run(self, *map(_frozen, operands))))
-        for value, array in zip(node.outputs, results, strict=False):
-            bind_symbols(value.shape, array.shape, self.sizes)
-        self._check(node, results)
+        for type, array in zip(step.types, results, strict=False):
+            bind_symbols(type.shape, array.shape, self.sizes)
+        self._check(step, results)
         if self.profile is not None:
             nested = sum(kernel.seconds for kernel in self.profile[timed:])
             seconds = time.perf_counter() - started - nested
-            self.profile.append(KernelProfile(HOST, op.name, node.origin, seconds))
+            self.profile.append(KernelProfile(HOST, op.name, step.origin, seconds))
         return results
 
-    def _check(self, node: Node, results: Sequence[Array]) -> None:
+    def _check(self, step: HostStep, results: Sequence[Array]) -> None:
         given = [(array.dtype, array.shape) for array in results]
         with suppress(KeyError):
             numbers = evaluator(self.sizes)
-            if given == [(value.dtype, numbers.shape(value.shape)) for value in node.outputs]:
+            if given == [(type.dtype, numbers.shape(type.shape)) for type in step.types]:
                 return
-        expected = [str(value.type.stored) for value in node.outputs]
+        expected = [str(type.stored) for type in step.types]
         gave = [f"{dtype}{list(shape)}" for dtype, shape in given]
-        raise ModelError(f"{_title(node)} should give {expected}, but gave {gave}")
+        raise ModelError(f"{step.title} should give {expected}, but gave {gave}")
 
 
 def _frozen(array: Array) -> Array:
@@ -243,7 +207,3 @@ def _frozen(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _title(node: Node) -> str:
-    return f"the layer {node.origin[-1].name!r}" if node.origin else node.op.name

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError, ModelError, UlnaError, UndecidedError
@@ -42,6 +42,13 @@ _TYPICAL_SIZES = (1, 32, 224)
 _log = logging.getLogger(__name__)
 
 
+class Outline(NamedTuple):
+    """What must be known of a graph without reading it. With `varies`, its sizes will change."""
+
+    symbols: tuple[Symbol, ...]
+    varies: bool
+
+
 @dataclass
 class _Watched:
     runner: Runner
@@ -49,16 +56,12 @@ class _Watched:
 
 
 class Variants(Executable):
-    """`key` names the graph in the disk cache. With `varies`, more than one size is expected."""
+    """`graph` is called for each compilation, and `key` names it in the disk cache."""
 
     def __init__(
-        self,
-        graph: Callable[[], Graph],
-        symbols: tuple[Symbol, ...],
-        context: Context,
-        key: str | None,
-        varies: bool = False,
+        self, graph: Callable[[], Graph], outline: Outline, context: Context, key: str | None
     ) -> None:
+        symbols, varies = outline
         self._graph, self._symbols, self._context, self._key = graph, symbols, context, key
         self._special: OrderedDict[Values, Runner | Executable] = OrderedDict()
         self._watched: OrderedDict[Values, _Watched] = OrderedDict()
@@ -109,17 +112,17 @@ class Variants(Executable):
         return code if isinstance(code, Runner) and self._runs_until_generic <= 0 else None
 
     def runners(self) -> Iterator[Runner]:
-        code = self._code(self._representative())
+        _, code = self._representative()
         return code.runners() if isinstance(code, Executable) else iter([code])
 
     def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
         from ulna.runtime.compiler import lower, place_nodes
 
-        values = self._representative()
-        if isinstance(code := self._code(values), Executable):
+        values, code = self._representative()
+        if isinstance(code, Executable):
             return code.placed(arguments, backends)
         known = None if code.program.symbols else values
-        lowered = lower(self._graph(), self._symbols, known, self._context)
+        lowered = lower(self._graph(), known, self._context)
         return place_nodes(lowered.graph, arguments, self._context, backends)
 
     def _values(self, sizes: Sizes) -> Values:
@@ -128,20 +131,19 @@ class Variants(Executable):
         except KeyError as error:
             raise ModelError(f"nothing in the model gives the size {error} a value") from None
 
-    def _representative(self) -> Values:
-        if self._latest is not None:
-            return self._latest
+    def _representative(self) -> tuple[Values, Runner | Executable]:
+        if (latest := self._latest) is not None:
+            return latest, self._code(latest)
         *first, last = [
             tuple(int(max(size, symbol.low)) for symbol in self._symbols) for size in _TYPICAL_SIZES
         ]
         for values in [*first, last]:
-            if self._on_generic(values):
-                return values
+            if runner := self._on_generic(values):
+                return values, runner
         for values in first:
             with suppress(InputError):
-                self._specialise(values)
-                return values
-        return last
+                return values, self._specialise(values)
+        return last, self._specialise(last)
 
     def _code(self, values: Values) -> Runner | Executable:
         with self._tables:
@@ -151,8 +153,7 @@ class Variants(Executable):
                 self._watched.move_to_end(values)
                 code = watched.runner
         if code is None:
-            is_first = not self._special and not self._watched
-            if not is_first and not self._context.cache.has(self._entry(values)):
+            if self._latest is not None and not self._context.cache.has(self._entry(values)):
                 code = self._on_generic(values)
             code = code or self._specialise(values)
         self._latest = values
@@ -231,14 +232,14 @@ class Variants(Executable):
     def _compile_anew(self, values: Values | None) -> Program | Executable:
         from ulna.runtime.compiler import compile_program, lower
         from ulna.runtime.conditions import has_host_nodes
-        from ulna.runtime.stages import Stages
+        from ulna.runtime.stages import executable
 
         self._context.counts.add("compilations")
-        lowered = lower(self._graph(), self._symbols, values, self._context)
+        lowered = lower(self._graph(), values, self._context)
         if not has_host_nodes(lowered.graph):
             return compile_program(lowered, self._context)
         if values is None:
             raise UndecidedError("an operator decomposes into a host operator")
-        stages = Stages(lowered.graph, self._context, self._entry(values))
+        stages = executable(lowered.graph, self._context, self._entry(values))
         stages.prepare({})
         return stages

@@ -1,0 +1,121 @@
+"""Cutting a graph at its host operators, into as few stages as can be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ulna.ir.dims import Symbol, symbols_of
+from ulna.ir.graph import Graph, sort_nodes
+from ulna.ir.nodes import Node, Value
+from ulna.ops.host import HostOp
+from ulna.runtime.conditions import all_nodes, bodies, mentioned, symbols_in
+from ulna.runtime.partition import subgraph
+from ulna.runtime.stages import Cut, HostStep, Operand, Stage
+from ulna.runtime.variants import Outline
+
+
+def cut(graph: Graph) -> tuple[Cut, list[Graph]]:
+    """The stages of `graph`, and the graph to compile for each."""
+    stage_of = _schedule(graph)
+    # What comes from constants alone is made again by each stage that reads it, and folded.
+    derived = _derived_from_constants(graph)
+    wanted: dict[int, dict[Value, None]] = defaultdict(dict)
+    for value, by_code, number in _uses(graph, stage_of):
+        if value.node and not _is_host(value.node):
+            made_in = stage_of[value.node]
+            if not by_code or (made_in < number and value.node not in derived):
+                wanted[made_in][value] = None
+    hosts: dict[int, list[Node]] = defaultdict(list)
+    for node in filter(_is_host, graph.nodes):
+        hosts[stage_of[node]].append(node)
+
+    slots = {value: slot for slot, value in enumerate(graph.arguments)}
+    given = set(slots)
+
+    def place(values: Sequence[Value]) -> tuple[int, ...]:
+        given.update(value for value in values if value.node not in derived)
+        return tuple(slots.setdefault(value, len(slots)) for value in values)
+
+    def operands(values: Sequence[Value]) -> tuple[Operand, ...]:
+        # A copy, since a constant may be a view that keeps the whole file in memory.
+        return tuple(slots[v] if v.data is None else v.data.copy() for v in values)
+
+    def host_step(node: Node) -> HostStep:
+        assert isinstance(node.op, HostOp)
+        types = tuple(value.type for value in node.outputs)
+        reads, writes = operands(node.inputs), place(node.outputs)
+        return HostStep(node.op, reads, writes, types, node.conditions, node.origin)
+
+    stages, parts = [], []
+    for number in sorted({*wanted, *hosts}):
+        results = list(wanted[number])
+        used = (value for node in sort_nodes(results, given) for value in node.inputs)
+        arguments = [value for value in dict.fromkeys(used) if value in given]
+        parts.append(subgraph(arguments, results))
+        reads, writes = place(arguments), place(results)
+        steps = tuple(map(host_step, hosts[number]))
+        stages.append(Stage(outline(parts[-1]), reads, writes, steps))
+    return Cut(tuple(stages), operands(graph.results)), parts
+
+
+def outline(graph: Graph) -> Outline:
+    # Many files declare a batch that never changes, but few a length or an image size.
+    varies = any(symbols_of(value.shape[1:]) for value in graph.arguments)
+    return Outline(symbols_in(graph), varies)
+
+
+def _is_host(node: Node) -> bool:
+    return isinstance(node.op, HostOp)
+
+
+def _symbols(node: Node) -> frozenset[Symbol]:
+    inner = (inner for body in bodies(node) for inner in all_nodes(body))
+    return symbols_of(dim for each in (node, *inner) for dim in mentioned(each))
+
+
+def _schedule(graph: Graph) -> dict[Node, int]:
+    """Each node's stage.
+
+    A host node runs after the earliest stage that it can. Any other node runs in the latest, so
+    that most of the graph is fused as one.
+    """
+    declared = symbols_of(dim for value in graph.arguments for dim in value.shape)
+    definer: dict[Symbol, Node] = {}
+    earliest: dict[Node, int] = {}
+    for node in graph.nodes:
+        symbols = _symbols(node)
+        sources = [value.node for value in node.inputs] + [definer.get(s) for s in symbols]
+        # Host nodes follow one another within a stage, but code waits for the next.
+        waits = not _is_host(node)
+        earliest[node] = max(
+            (earliest[each] + (waits and _is_host(each)) for each in sources if each),
+            default=0,
+        )
+        if _is_host(node):
+            definer.update(dict.fromkeys(symbols - declared - definer.keys(), node))
+    last = max(number + _is_host(node) for node, number in earliest.items())
+    latest: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        readers = (reader for value in node.outputs for reader in graph.readers.get(value, ()))
+        needed = min((latest[reader] for reader in readers), default=last)
+        latest[node] = earliest[node] if _is_host(node) else needed
+    return latest
+
+
+def _uses(graph: Graph, stage_of: Mapping[Node, int]) -> Iterator[tuple[Value, bool, int]]:
+    """Each reading of a value: whether it is by compiled code, and in which stage."""
+    for node in graph.nodes:
+        for value in node.inputs:
+            yield value, not _is_host(node), stage_of[node]
+    for value in graph.results:
+        yield value, False, 0
+
+
+def _derived_from_constants(graph: Graph) -> set[Node]:
+    derived: set[Node] = set()
+    for node in graph.nodes:
+        fixed = all(value.data is not None or value.node in derived for value in node.inputs)
+        if fixed and not _is_host(node):
+            derived.add(node)
+    return derived
