@@ -46,6 +46,7 @@ from ulna.passes.quantization import lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
+from ulna.passes.recognise_softmax import recognise_softmax
 from ulna.passes.sink_transposes import (
     merge_across_reshape,
     sink_through_gather,
@@ -96,6 +97,7 @@ INEXACT = (
     permute_weights,
     recognise_gated_activation,
     recognise_norm,
+    recognise_softmax,
     recognise_attention,
     power_as_product,
     divide_as_multiply,
