@@ -28,28 +28,16 @@ def norm_root(total: Value, order: float) -> Value:
     return total if order == 1 else binary("pow", total, 1 / order)
 
 
-class Norm(Op):
+def norm(x: Value, order: float, axes: tuple[int, ...]) -> Value:
     """`sum(|x| ^ order) ^ (1 / order)` over `axes`, which stay."""
-
-    order: float
-    axes: tuple[int, ...]
-
-    def decompose(self, x: Value) -> Value:
-        total = Reduce("add", self.axes)(norm_term(widen(x), self.order))
-        return cast(norm_root(total, self.order), x.dtype)
+    return cast(norm_root(Reduce("add", axes)(norm_term(widen(x), order)), order), x.dtype)
 
 
-class LogSumExp(Op):
+def log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
     """`log(sum(exp(x)))` over `axes`, which stay."""
-
-    axes: tuple[int, ...]
-
-    def decompose(self, x: Value) -> Value:
-        wide = widen(x)
-        peak = Reduce("max", self.axes)(wide)
-        shift = where(unary("abs", peak) < math.inf, peak, 0)
-        total = Reduce("add", self.axes)(unary("exp", wide - shift))
-        return cast(unary("log", total) + shift, x.dtype)
+    peak = Reduce("max", axes)(x)
+    shift = where(unary("abs", peak) < math.inf, peak, 0)
+    return unary("log", Reduce("add", axes)(unary("exp", x - shift))) + shift
 
 
 class LogCumSumExp(Op):

@@ -15,7 +15,7 @@ from ulna.ir.types import INT32
 from ulna.ops.activations import Elu, Gelu, HardSigmoid, HardSwish, LeakyRelu, Softplus, Swish
 from ulna.ops.elementwise import Clamp, cast, unary, where, widen
 from ulna.ops.indexing import take
-from ulna.ops.movement import full, move_axis, narrow, reshape
+from ulna.ops.movement import full, move_axis, narrow
 from ulna.ops.normalization import RmsNormalize, Standardize
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce
@@ -96,11 +96,9 @@ def _bias_add(node: OnnxNode, x: Value) -> Value:
 @activation("GroupNorm", domain=MICROSOFT)
 def _group_norm(node: OnnxNode, x: Value) -> Value:
     is_last = node.flag("channels_last", True)
-    x = x if is_last else channels_last(x)
-    normal = group_normalized(x, node.integer("groups"), node.real("epsilon", 1e-5))
-    y = scaled(reshape(normal, x.shape), node.input(1), node.input(2))
+    y = group_normalized(node, channels_first(x) if is_last else x, node.integer("groups"))
     y = Swish()(y) if node.flag("activation") else y
-    return y if is_last else channels_first(y)
+    return channels_last(y) if is_last else y
 
 
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)

@@ -1,18 +1,17 @@
-"""Softmax and the normalizations."""
+"""Softmax and the normalizations. They take any axes, so the layout pass can move them."""
 
 from __future__ import annotations
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, FLOAT64, INT32
-from ulna.ops.accumulation import Norm
+from ulna.ops.accumulation import norm
 from ulna.ops.elementwise import cast, equal, unary, where, widen
-from ulna.ops.movement import broadcast_to, check_axis, iota, reshape
+from ulna.ops.movement import broadcast_to, check_axis, iota, replaced, reshape
 from ulna.ops.normalization import (
     BatchNormalize,
     LocalResponseNormalize,
@@ -61,42 +60,44 @@ def _batch_normalization(node: OnnxNode) -> list[Value]:
     require(x.rank, "it needs an axis")
     # Without `spatial`, each element of an example has statistics of its own.
     flat = x.rank == 1 or not node.flag("spatial", True)
-    rows = reshape(x, (x.shape[0], product(x.shape[1:]))) if flat else channels_last(x)
+    rows = reshape(x, (x.shape[0], product(x.shape[1:]))) if flat else x
     running = []
     if training:
-        current = [reshape(m, [-1]) for m in moments(widen(rows), tuple(range(rows.rank - 1)))]
+        current = [reshape(m, [-1]) for m in moments(widen(rows), (0, *range(2, rows.rank)))]
         running = [
             old * momentum + cast(new, old.dtype) * (1 - momentum)
             for old, new in zip((mean, variance), current, strict=True)
         ]
         mean, variance = current
     vectors = (reshape(v, [v.type.size]) for v in (scale, offset, mean, variance))
-    result = BatchNormalize(rows.rank - 1, epsilon)(rows, *vectors)
-    return [reshape(result, x.shape) if flat else channels_first(result), *running]
+    return [reshape(BatchNormalize(1, epsilon)(rows, *vectors), x.shape), *running]
 
 
 @operator("InstanceNormalization")
 def _instance_normalization(node: OnnxNode) -> Value:
-    x = channels_last(node.input(0))
-    normal = Standardize(tuple(range(1, x.rank - 1)), node.real("epsilon", 1e-5))(widen(x))
-    return channels_first(cast(scaled(normal, node.input(1), node.input(2)), x.dtype))
+    x = node.input(0)
+    normal = Standardize(tuple(range(2, x.rank)), node.real("epsilon", 1e-5))(widen(x))
+    scale, bias = (reshape(node.input(n), (-1, *[1] * (x.rank - 2))) for n in (1, 2))
+    return cast(scaled(normal, scale, bias), x.dtype)
 
 
-def group_normalized(x: Value, groups: int, epsilon: float) -> Value:
-    """`x`, channels last, standardized as `[batch, pixels, groups, channels in a group]`."""
+def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
+    """`x`, which has its channels first, with the scale and the bias that are the next inputs.
+
+    Those have an entry for each channel, or in opset 18 for each group.
+    """
     require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
-    require_equal(x.shape[-1] % groups, 0, f"{groups} groups must divide the channels")
-    shape = (x.shape[0], product(x.shape[1:-1]), groups, x.shape[-1] // groups)
-    return Standardize((1, 3), epsilon)(reshape(widen(x), shape))
+    require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
+    grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
+    normal = Standardize(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
+    scale, bias = (reshape(node.input(n), (groups, -1, *[1] * (x.rank - 2))) for n in (1, 2))
+    return reshape(scaled(normal, scale, bias), x.shape)
 
 
 @operator("GroupNormalization")
 def _group_normalization(node: OnnxNode) -> Value:
-    x, groups = channels_last(node.input(0)), node.integer("num_groups")
-    normal = group_normalized(_stashed(node, x), groups, node.real("epsilon", 1e-5))
-    # The scale and the bias have an entry for each group in opset 18, and later for each channel.
-    scale, bias = (reshape(node.input(n), (groups, -1)) for n in (1, 2))
-    return channels_first(cast(reshape(scaled(normal, scale, bias), x.shape), x.dtype))
+    x = node.input(0)
+    return cast(group_normalized(node, _stashed(node, x), node.integer("num_groups")), x.dtype)
 
 
 def _stashed(node: OnnxNode, x: Value) -> Value:
@@ -146,14 +147,14 @@ def _lp_normalization(node: OnnxNode) -> Value:
     # Dividing by the largest element first keeps the sum of squares in range.
     largest = reduce("max", unary("abs", wide), axes)
     wide /= where(largest > 0, largest, 1)
-    norm = Norm(node.integer("p", 2), axes)(wide)
-    return cast(wide * where(equal(norm, 0), 0, 1 / norm), x.dtype)
+    length = norm(wide, node.integer("p", 2), axes)
+    return cast(wide * where(equal(length, 0), 0, 1 / length), x.dtype)
 
 
 @operator("LRN")
 def _local_response_normalization(node: OnnxNode) -> Value:
-    x, size = channels_last(node.input(0)), node.integer("size")
+    size = node.integer("size")
     require(size > 0, f"the size {size} is not positive")
     bias, alpha, beta = node.real("bias", 1), node.real("alpha", 1e-4), node.real("beta", 0.75)
-    op = LocalResponseNormalize((x.rank - 1,), (size - 1) // 2, size // 2, bias, alpha / size, beta)
-    return channels_first(op(x))
+    op = LocalResponseNormalize((1,), (size - 1) // 2, size // 2, bias, alpha / size, beta)
+    return op(node.input(0))

@@ -12,7 +12,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT32, INT64
-from ulna.ops.accumulation import Norm, norm_root, norm_term
+from ulna.ops.accumulation import norm, norm_root, norm_term
 from ulna.ops.elementwise import cast, equal, where, widen
 from ulna.ops.indexing import Scatter
 from ulna.ops.movement import expand_dims, full, iota, reshape
@@ -87,11 +87,11 @@ def _flat_indices(x: Value, pixel: Value, column_major: bool) -> Value:
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def _global_pool(node: OnnxNode) -> Value:
-    x = channels_last(node.input(0))
-    axes = tuple(range(1, x.rank - 1))
+    x = node.input(0)
+    axes = tuple(range(2, x.rank))
     if node.operator == "GlobalLpPool":
-        return channels_first(Norm(node.integer("p", 2), axes)(x))
-    return channels_first(reduce("max" if node.operator == "GlobalMaxPool" else "mean", x, axes))
+        return norm(x, node.integer("p", 2), axes)
+    return reduce("max" if node.operator == "GlobalMaxPool" else "mean", x, axes)
 
 
 @operator("MaxUnpool")

@@ -9,7 +9,7 @@ from ulna.formats.onnx.registry import operator
 from ulna.ir.conditions import require_at_most
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT64, is_integer
-from ulna.ops.accumulation import LogCumSumExp, LogSumExp, Norm, accumulate
+from ulna.ops.accumulation import LogCumSumExp, accumulate, log_sum_exp, norm
 from ulna.ops.elementwise import cast, unary, widen
 from ulna.ops.movement import check_axis, squeeze
 from ulna.ops.reduction import ArgExtreme, TopK, reduce, sorted_axes
@@ -37,7 +37,7 @@ def _compound(kind: str, x: Value, axes: tuple[int, ...]) -> Value:
     x = cast(x, FLOAT64) if is_integer(x.dtype) else x
     if kind == "LogSum":
         return unary("log", reduce("add", x, axes))
-    return (Norm(2, axes) if kind == "L2" else LogSumExp(axes))(x)
+    return norm(x, 2, axes) if kind == "L2" else log_sum_exp(x, axes)
 
 
 @operator("ArgMax", "ArgMin")
