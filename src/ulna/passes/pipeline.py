@@ -42,7 +42,7 @@ from ulna.passes.merge_movement import (
 )
 from ulna.passes.optimizer import Applied, Optimizer
 from ulna.passes.permute_weights import permute_weights
-from ulna.passes.quantization import lower_quantization
+from ulna.passes.quantization import AFTER_LOWERING, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
@@ -125,7 +125,7 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
         "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
         "lower": partial(lower_quantization, rounding=optimizer.options.rounding),
         "decompose": partial(decompose, keeps=keeps),
-        "tidy": partial(optimizer.simplify, rewrites=EXACT),
+        "tidy": partial(optimizer.simplify, rewrites=EXACT + AFTER_LOWERING),
     }
     for name, function in passes.items():
         graph = optimizer.run(name, graph, function)

@@ -5,5 +5,6 @@ family has a file. `docs/arithmetic.md` states what they compute.
 """
 
 from ulna.passes.quantization.lower import lower_quantization
+from ulna.passes.quantization.rules import AFTER_LOWERING
 
-__all__ = ["lower_quantization"]
+__all__ = ["AFTER_LOWERING", "lower_quantization"]

@@ -6,13 +6,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value, as_tuple, origin
-from ulna.ir.rewrite import map_parameters, rewrite, with_operands
+from ulna.ir.nodes import Node, Op, Value, as_tuple, origin
+from ulna.ir.rewrite import map_parameters, with_operands
 from ulna.ir.types import TensorType
 from ulna.ops.quantized import Convert, Reinterpret
 from ulna.options import Rounding
 from ulna.passes.quantization.forms import forms_of
-from ulna.passes.quantization.rules import RULES
 from ulna.passes.quantization.site import Site, Stored
 
 
@@ -22,10 +21,7 @@ def lower_quantization(graph: Graph, rounding: Rounding) -> Graph:
     for node in graph.nodes:
         with origin(*node.origin):
             lowering.values.update(zip(node.outputs, lowering.lower(node), strict=True))
-    graph = lowering.applied_to(graph)
-    for rule in RULES:
-        graph = rewrite(graph, rule)
-    return graph
+    return lowering.applied_to(graph)
 
 
 class _Lowering:
@@ -43,8 +39,8 @@ class _Lowering:
         if isinstance(node.op, Reinterpret):
             return operands
         if node.op.sees_storage:
-            op = map_parameters(node.op, (Graph, TensorType), self._parameter)
-            return op.apply(operands).outputs  # type: ignore[no-any-return]
+            op: Op = map_parameters(node.op, (Graph, TensorType), self._parameter)
+            return op.apply(operands).outputs
         if not node.is_quantized and not isinstance(node.op, Convert):
             return with_operands(node, operands).outputs
         held = [

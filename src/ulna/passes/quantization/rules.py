@@ -7,19 +7,21 @@ import dataclasses
 import numpy as np
 
 from ulna.ir.nodes import Node, constant
-from ulna.ir.rewrite import Replacement, Rule, Uses
+from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import is_integer, limits
 from ulna.ops.elementwise import Clamp
 from ulna.ops.evaluation import evaluate_node
 from ulna.ops.quantized import Rescale, Table
 from ulna.passes.quantization.tables import every_value
+from ulna.passes.rules import on
 
 
-def fold_clamp(node: Node, uses: Uses) -> Replacement:
+@on(Clamp)
+def clamp_as_bounds(op: Clamp, node: Node, uses: Uses) -> Replacement:
     """An integer `Clamp` becomes the bounds of the `Rescale` before it, or nothing."""
-    if not isinstance(node.op, Clamp) or not is_integer(node.output.dtype):
+    if not is_integer(node.output.dtype):
         return None
-    (x,), (low, high) = node.inputs, map(int, node.op.within(node.output.dtype))
+    (x,), (low, high) = node.inputs, map(int, op.within(node.output.dtype))
     made = x.made_by(Rescale)
     before = made[0].range if made else limits(x.dtype)
     least, greatest = (min(max(end, low), high) for end in before)
@@ -30,30 +32,26 @@ def fold_clamp(node: Node, uses: Uses) -> Replacement:
     return None
 
 
-def merge_tables(node: Node, uses: Uses) -> Replacement:
+@on(Table, Clamp)
+def merge_tables(op: Table | Clamp, node: Node, uses: Uses) -> Replacement:
     """A `Table` takes in the `Table` or `Clamp` that reads it."""
-    if not isinstance(node.op, Table | Clamp):
-        return None
     x, *rest = node.inputs
     made = x.made_by(Table)
     if not made or not uses.once(x):
         return None
     source, first = made[1]
     tables = [value.data for value in (first, *rest) if value.data is not None]
-    return (
-        Table()(source, constant(evaluate_node(node, tables)[0]))
-        if len(tables) > len(rest)
-        else None
-    )
-
-
-def drop_identity_table(node: Node, uses: Uses) -> Replacement:
-    if not isinstance(node.op, Table):
+    if len(tables) < len(node.inputs):
         return None
+    return Table()(source, constant(evaluate_node(node, tables)[0]))
+
+
+@on(Table)
+def drop_identity_table(op: Table, node: Node, uses: Uses) -> Replacement:
     x, table = node.inputs
     if table.data is None or table.dtype != x.dtype:
         return None
     return x if np.array_equal(table.data, every_value(x.dtype)) else None
 
 
-RULES: tuple[Rule, ...] = (fold_clamp, merge_tables, drop_identity_table)
+AFTER_LOWERING = (clamp_as_bounds, merge_tables, drop_identity_table)
