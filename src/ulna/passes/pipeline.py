@@ -53,6 +53,7 @@ from ulna.passes.sink_transposes import (
     sink_through_reshape,
     sink_transpose,
 )
+from ulna.passes.widen_halves import widen_halves
 
 # These remove nodes, and leave transposes as they are for the layout pass to find.
 CLEANING = (
@@ -119,6 +120,7 @@ def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool])
 def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool]) -> Graph:
     passes: dict[str, Callable[[Graph], Graph]] = {
         "read": lambda graph: graph,
+        "widen": widen_halves,
         "clean": partial(optimizer.once, rewrites=CLEANING),
         "qdq": partial(optimizer.once, rewrites=QDQ_FUSIONS),
         "layout": partial(optimizer.once, rewrites=SINKING, revisit=False),

@@ -1,0 +1,34 @@
+"""16-bit floats are how a model is stored: it computes in float32.
+
+A value is rounded where the model casts it, gives it out or hands it to a subgraph, and not
+between one layer and the next. So the other passes, and the kernels, see a float32 model.
+"""
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
+from ulna.ir.types import is_half
+from ulna.ops.elementwise import Bitcast, Cast, cast, widen
+from ulna.ops.small_types import Encode
+
+
+def widen_halves(graph: Graph) -> Graph:
+    unrounded: dict[Value, Value] = {}
+
+    def rule(node: Node, uses: Uses) -> Replacement:
+        op = map_parameters(node.op, Graph, widen_halves)
+        if op is not node.op:
+            return with_operands(node, node.inputs, op).outputs
+        halves = [value for value in node.inputs if is_half(value.dtype)]
+        if not halves or op.sees_storage or isinstance(op, Cast | Bitcast | Encode):
+            return None
+        # Moving elements loses nothing, and a table that is gathered from stays half the size.
+        if op.selects and not any(value in unrounded for value in halves):
+            return None
+        wide = with_operands(node, [unrounded.get(x) or widen(x) for x in node.inputs]).outputs
+        pairs = zip(wide, node.outputs, strict=True)
+        results = [cast(new, old.dtype) if is_half(old.dtype) else new for new, old in pairs]
+        unrounded.update(zip(results, wide, strict=True))
+        return results
+
+    return rewrite(graph, rule)
