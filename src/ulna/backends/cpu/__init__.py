@@ -1,1 +1,59 @@
-"""."""
+"""The cpu backend: a whole graph as one function of vector code for this very CPU.
+
+    prepare -> schedule -> kernels, written in the vocabulary, for an isa -> program -> native
+
+Nothing here imports LLVM or the operators until there is something to compile.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ulna.backends.cpu.isa import host, instruction_set
+from ulna.backends.interface import Backend, Workload
+from ulna.errors import InputError
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.machine import Machine
+    from ulna.ir.graph import Graph
+    from ulna.ir.nodes import Node
+    from ulna.options import Options
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.isa = self.choose_isa(options.isa)
+
+    @staticmethod
+    def choose_isa(name: str | None) -> str:
+        available = host.instruction_sets()
+        if name is not None and name not in available:
+            problem = "this CPU lacks" if name in host.REQUIREMENTS else "there is no"
+            raise InputError(
+                f"{problem} instruction set {name!r}; this CPU has {', '.join(available)}"
+            )
+        return name or available[0]
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{host.architecture()} {self.isa} {host.caches()}"
+
+    @property
+    def machine(self) -> Machine:
+        from ulna.backends.cpu.machine import Machine
+
+        isa = instruction_set(self.isa, host.architecture())
+        return Machine(isa, self.options.threads, host.caches())
+
+    def declines(self, node: Node) -> str | None:
+        from ulna.backends.cpu.support import declines
+
+        return declines(node)
+
+    def compile(self, graph: Graph) -> Workload:
+        from ulna.backends.cpu.compiler import compile_graph
+
+        return compile_graph(graph, self.machine, self.options.dump_dir)

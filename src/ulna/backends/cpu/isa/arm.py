@@ -1,0 +1,96 @@
+"""AArch64: its linking, and Neon with and without the dot-product extensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from ulna.backends.cpu.isa.base import Architecture, Dot, Isa, plain_dot
+from ulna.backends.cpu.vocabulary.function import Function
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir.types import INT8, INT16, INT32, UINT8
+
+
+def _page(word: int, target: int, place: int) -> int:
+    pages = (target >> 12) - (place >> 12)
+    return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
+
+
+def _within_page(scale: int) -> Callable[[int, int, int], int]:
+    return lambda word, target, place: word | (target & 0xFFF) >> scale << 10
+
+
+def _branch(word: int, target: int, place: int) -> int:
+    return word | (target - place) >> 2 & 0x3FFFFFF
+
+
+AARCH64 = Architecture(
+    "aarch64",
+    "aarch64-unknown-linux-gnu",
+    relocations={
+        261: lambda word, target, place: target - place,  # PREL32
+        275: _page,  # ADR_PREL_PG_HI21
+        277: _within_page(0),  # ADD_ABS_LO12_NC
+        **{kind: _within_page(n) for n, kind in enumerate((278, 284, 285, 286, 299))},  # LDSTn
+        282: _branch,  # JUMP26
+        283: _branch,  # CALL26
+    },
+    stub=bytes.fromhex("50000058 00021fd6"),  # ldr x16, .+8; br x16
+)
+
+
+def _signed_dot(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return total.k.intrinsic(name, INT32, 4, total, weights, inputs)
+
+
+class Armv8(Isa):
+    """What every AArch64 has, through LLVM's portable operations alone."""
+
+    name = "generic"
+    architecture = AARCH64
+    llvm_cpu = "generic"
+    # Atomics would otherwise call helpers in the compiler's own library.
+    llvm_features = "+neon,-outline-atomics"
+    registers = 32
+
+    def pause(self, k: Function) -> None:
+        k.call("llvm.aarch64.isb", k.constant(15, INT32))
+
+
+class Neon(Armv8):
+    name = "neon"
+    multiplies_by_lane = True
+    integer_dots: ClassVar[tuple[Dot, ...]] = (Dot(INT16, INT16, INT32, 1, plain_dot(INT16).add),)
+
+    def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
+        return self.float_extreme(x, bound, greater)
+
+    def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
+        return a.apply("maximum" if greater else "minimum", b)
+
+    def round_to_int32(self, x: Vector) -> Vector:
+        name = "llvm.aarch64.neon.fcvtns.v4i32.v4f32"
+        return join([x.k.intrinsic(name, INT32, 4, part) for part in x.split(4)]).first(x.lanes)
+
+    def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
+        def look_up(part: Vector) -> Vector:
+            found = part.like(0)
+            for start in range(0, 256, 64):
+                rows = [table(start + n, 16) for n in range(0, 64, 16)]
+                name = "llvm.aarch64.neon.tbx4.v16i8"
+                found = part.k.intrinsic(name, UINT8, 16, found, *rows, part ^ start)
+            return found
+
+        return join([look_up(part) for part in index.split(16)]).first(index.lanes)
+
+
+class NeonDot(Neon):
+    name = "neon-dot"
+    llvm_features = Neon.llvm_features + ",+dotprod"
+    integer_dots = (Dot(INT8, INT8, INT32, 4, _signed_dot), *Neon.integer_dots)
+
+
+class NeonI8mm(NeonDot):
+    name = "neon-i8mm"
+    llvm_features = NeonDot.llvm_features + ",+i8mm"

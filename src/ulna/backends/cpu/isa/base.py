@@ -1,0 +1,113 @@
+"""What kernels need to know of an instruction set, and the portable form of each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from ulna.backends.cpu.vocabulary.mathematics import ROUNDER
+from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.ir.types import INT16, INT32, DType, limits
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.vocabulary.function import Function
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How object code for a family of CPUs is linked.
+
+    A relocation takes the four bytes to patch, the target's address and its own. `stub` is code
+    that jumps to the address in the eight bytes after it.
+    """
+
+    name: str
+    triple: str
+    relocations: Mapping[int, Callable[[int, int, int], int]]
+    stub: bytes
+
+
+@dataclass(frozen=True)
+class Dot:
+    """A multiply-add: each lane of `total` gains `depth` products of neighbouring elements.
+
+    `add(total, inputs, weights)` emits it. A core starts one every `cycles`, has its result after
+    `latency`, and needs `temporaries` registers meanwhile.
+    """
+
+    inputs: DType
+    weights: DType
+    total: DType
+    depth: int
+    add: Callable[[Vector, Vector, Vector], Vector]
+    cycles: float = 0.5
+    latency: float = 4
+    temporaries: int = 0
+
+
+def plain_dot(dtype: DType, total: DType | None = None) -> Dot:
+    """One product to a lane, which every instruction set has for every type."""
+    wide = dtype if total is None else total
+    return Dot(dtype, dtype, wide, 1, _multiply_add, temporaries=int(wide.kind != "f"))
+
+
+def _multiply_add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    return weights.to(total.dtype).fma(inputs.to(total.dtype), total)
+
+
+class Isa:
+    name: ClassVar[str]
+    architecture: ClassVar[Architecture]
+    llvm_cpu: ClassVar[str]
+    llvm_features: ClassVar[str] = ""
+    vector_bytes: ClassVar[int] = 16
+    registers: ClassVar[int] = 16
+    converts_float16: ClassVar[bool] = True
+    # Whether a multiply-add can take one lane of a register in place of a broadcast.
+    multiplies_by_lane: ClassVar[bool] = False
+    # Products into int32, fastest first. The last takes 16-bit operands.
+    integer_dots: ClassVar[tuple[Dot, ...]] = (plain_dot(INT16, INT32),)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def float_dot(self, dtype: DType) -> Dot:
+        return plain_dot(dtype)
+
+    def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
+        """The greater or the lesser, and `x` if that is NaN. `bound` is not NaN."""
+        return bound.where(x < bound if greater else bound < x, x)
+
+    def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
+        """The greater or the lesser, and NaN if either is."""
+        return b.where(b.differs(b), self.float_bound(a, b, greater))
+
+    def round_to_int32(self, x: Vector) -> Vector:
+        """float32 to the nearest integer, ties to even. The caller keeps it below 2^31 in size."""
+        return (x.at_least(-(2.0**22)).at_most(2.0**22) + ROUNDER).bits_as(INT32) - 0x4B400000
+
+    def narrow(self, x: Vector, dtype: DType) -> Vector:
+        """Signed integers as a type of half their width, saturating."""
+        low, high = limits(dtype)
+        return x.at_least(low).at_most(high).to(dtype)
+
+    def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
+        """Bytes from a table of 256, if that can be done in registers.
+
+        `table(start, count)` loads a piece of it, and `index` is uint8.
+        """
+        return None
+
+    def pause(self, k: Function) -> None:
+        """Tell the core that this thread is waiting for another."""
+
+    def finish(self, module: str) -> str:
+        """A last change to a module's text."""
+        return module

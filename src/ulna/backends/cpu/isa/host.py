@@ -1,0 +1,66 @@
+"""This machine's CPU: its instruction sets and its caches. A warm load needs no LLVM for it."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+_AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# What each instruction set needs, by Linux's names, best first.
+REQUIREMENTS: dict[str, set[str]] = {
+    "avx512-vnni": _AVX512 | {"avx512_vnni"},
+    "avx512": _AVX512,
+    "avx2-vnni": _AVX2 | {"avx_vnni"},
+    "avx2": _AVX2,
+    "neon-i8mm": {"asimd", "asimddp", "i8mm"},
+    "neon-dot": {"asimd", "asimddp"},
+    "neon": {"asimd"},
+    "generic": set(),
+}
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache that one core has."""
+
+    level1: int = 32 << 10
+    level2: int = 512 << 10
+
+
+def architecture() -> str:
+    return "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"
+
+
+def _features() -> set[str]:
+    if platform.system() != "Linux":
+        return {"asimd"} if architecture() == "aarch64" else set()
+    if architecture() == "aarch64":
+        getauxval = ctypes.CDLL(None).getauxval
+        getauxval.restype = ctypes.c_ulong
+        bits = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP, AT_HWCAP2
+        return {name for name, (word, bit) in bits.items() if getauxval(word) >> bit & 1}
+    with Path("/proc/cpuinfo").open() as lines:
+        return set(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU runs, best first."""
+    features = _features()
+    return tuple(name for name, needed in REQUIREMENTS.items() if needed <= features)
+
+
+@cache
+def caches() -> Caches:
+    sizes = {}
+    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index[012]"):
+        try:
+            level, kind, size = ((index / n).read_text().strip() for n in ("level", "type", "size"))
+        except OSError:
+            continue
+        if kind != "Instruction" and level in "12" and size.endswith("K"):
+            sizes[f"level{level}"] = int(size[:-1]) << 10
+    return Caches(**sizes)

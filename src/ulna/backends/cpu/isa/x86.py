@@ -1,0 +1,149 @@
+"""x86-64: its linking, and what its vector extensions have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from ulna.backends.cpu.isa.base import Architecture, Dot, Isa
+from ulna.backends.cpu.vocabulary.function import Function
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir.types import INT8, INT16, INT32, UINT8, DType
+
+
+def _relative(word: int, target: int, place: int) -> int:
+    return target - place
+
+
+X86_64 = Architecture(
+    "x86_64",
+    "x86_64-unknown-linux-gnu",
+    relocations={2: _relative, 4: _relative},  # PC32, PLT32
+    stub=b"\xff\x25\x02\0\0\0\xcc\xcc",  # jmp *2(%rip)
+)
+
+_FAMILIES = {16: ("sse2", ""), 32: ("avx2", ""), 64: ("avx512", ".512")}
+
+
+def _size(x: Vector) -> int:
+    return x.lanes * x.dtype.itemsize
+
+
+def _multiply_pairs(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    family, width = _FAMILIES[_size(total)]
+    name = f"llvm.x86.{family}." + (f"pmaddw.d{width}" if width else "pmadd.wd")
+    return total + total.k.intrinsic(name, INT32, total.lanes, inputs, weights)
+
+
+def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
+    def add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+        name = f"llvm.x86.avx512.{instruction}.{8 * _size(total)}"
+        return total.k.intrinsic(name, INT32, total.lanes, total, inputs, weights)
+
+    return add
+
+
+# The byte form of this product, pmaddubsw, saturates. Sixteen bits are exact, and no slower.
+PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, latency=1, temporaries=1)
+VNNI = (
+    Dot(UINT8, INT8, INT32, 4, _vnni("vpdpbusd")),
+    Dot(INT16, INT16, INT32, 2, _vnni("vpdpwssd")),
+)
+
+
+class X86(Isa):
+    architecture = X86_64
+    integer_dots: ClassVar[tuple[Dot, ...]] = (PAIRS,)
+
+    def _width(self, size: int) -> int:
+        """The narrowest register that holds `size` bytes, or else the widest."""
+        return min(max(16, 1 << (size - 1).bit_length()), self.vector_bytes)
+
+    def round_to_int32(self, x: Vector) -> Vector:
+        width = self._width(_size(x))
+        k, lanes = x.k, width // 4
+        name = {16: "sse2.cvtps2dq", 32: "avx.cvt.ps2dq.256", 64: "avx512.mask.cvtps2dq.512"}[width]
+        every_lane, current_rounding = k.constant(-1, INT16), k.constant(4, INT32)
+        rest = (k.constant(0, INT32, lanes), every_lane, current_rounding) if width == 64 else ()
+        parts = [k.intrinsic(f"llvm.x86.{name}", INT32, lanes, p, *rest) for p in x.split(lanes)]
+        return join(parts).first(x.lanes)
+
+    def narrow(self, x: Vector, dtype: DType) -> Vector:
+        # A pack works within each 16 bytes. The shuffle that undoes that is left for last, where
+        # it merges with the next pack's or with the store's.
+        source, order = x.shuffled or (x, range(x.lanes))
+        if source.lanes > 2 * x.lanes:
+            source, order = x, range(x.lanes)
+        width = self._width(-(-_size(source) // 2))
+        family, suffix = _FAMILIES[width]
+        instruction = {INT16: "packssdw", INT8: "packsswb", UINT8: "packuswb"}[dtype]
+        name = f"llvm.x86.{family}.{instruction}{'.128' if width == 16 else suffix}"
+        lanes = width // x.dtype.itemsize
+        parts = source.split(lanes)
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        packed = join([x.k.intrinsic(name, dtype, 2 * lanes, a, b) for a, b in pairs])
+        places = np.arange(packed.lanes).reshape(-1, width // 16, 2, 16 // x.dtype.itemsize)
+        return packed.pick(places.swapaxes(1, 2).ravel()[: source.lanes].tolist()).pick(order)
+
+    def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
+        width = self._width(index.lanes)
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[width]
+
+        def look_up(part: Vector) -> Vector:
+            # A shuffle gives zero where the top bit is set, which the sum does outside the row.
+            found = part.like(0)
+            for start in range(0, 256, 16):
+                row = table(start, 16).pick(list(range(16)) * (width // 16))
+                within = (part ^ start).add_saturating(0x70)
+                found |= part.k.intrinsic(f"llvm.x86.{name}", UINT8, width, row, within)
+            return found
+
+        if index.lanes < 16:
+            return None
+        return join([look_up(part) for part in index.split(width)]).first(index.lanes)
+
+    def pause(self, k: Function) -> None:
+        k.call("llvm.x86.sse2.pause")
+
+
+class Sse2(X86):
+    """What every x86-64 has."""
+
+    name = "generic"
+    llvm_cpu = "x86-64"
+    converts_float16 = False
+
+    def float_dot(self, dtype: DType) -> Dot:
+        fused = super().float_dot(dtype)
+        return Dot(dtype, dtype, dtype, 1, fused.add, temporaries=1)
+
+    def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
+        return None
+
+
+class Avx2(X86):
+    name = "avx2"
+    llvm_cpu = "x86-64-v3"
+    vector_bytes = 32
+
+
+class Avx2Vnni(Avx2):
+    name = "avx2-vnni"
+    llvm_features = "+avxvnni"
+    integer_dots = VNNI
+
+
+class Avx512(X86):
+    name = "avx512"
+    llvm_cpu = "x86-64-v4"
+    llvm_features = "-prefer-256-bit"
+    vector_bytes = 64
+    registers = 32
+
+
+class Avx512Vnni(Avx512):
+    name = "avx512-vnni"
+    llvm_features = "-prefer-256-bit,+avx512vnni"
+    integer_dots = VNNI

@@ -1,0 +1,76 @@
+"""Filling the border of a padded tensor. One kernel serves every shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulna.backends.cpu.kernels.kernel import Job, Kernel
+from ulna.backends.cpu.schedule.steps import Border
+from ulna.backends.cpu.vocabulary.function import Address, Function
+from ulna.backends.cpu.vocabulary.memory import Pointer
+from ulna.backends.cpu.vocabulary.module import Module
+from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.types import UINT8
+from ulna.ops.movement import Pad, Pads
+
+# Where a series of stretches starts, how many there are, how far apart and how long.
+Strip = tuple[Dim, Dim, Dim, Dim]
+
+
+def strips(shape: Shape, pads: Pads) -> Iterator[Strip]:
+    """The border of a dense tensor of `shape`, in elements."""
+    for axis, (before, after) in enumerate(pads):
+        count, inner = product(shape[:axis]), product(shape[axis + 1 :])
+        stride = shape[axis] * inner
+        for start, size in ((0, before), (shape[axis] - after, after)):
+            if size != 0:
+                yield start * inner, count, stride, size * inner
+
+
+def pattern(border: Border) -> int:
+    """Eight bytes of the padding's value."""
+    assert isinstance(border.node.op, Pad)
+    dtype = border.node.output.dtype
+    return int(np.full(8 // dtype.itemsize, border.node.op.value, dtype).view(np.int64)[0])
+
+
+def fill(k: Function, module: Module, memory: Pointer, strip: Strip, word: Dim) -> None:
+    start, count, stride, length = strip
+    size = memory.dtype.itemsize
+    k.call(_fill_function(module), memory.at(start), count, stride * size, length * size, word)
+
+
+def _fill_function(module: Module) -> Address:
+    k = Function(module.isa, "piiii")
+    start, *sizes, word = k.parameters
+    count, stride, length = map(k.index, sizes)
+    widest = k.isa.vector_bytes
+    # The widest store that fits, with the last one overlapping. Lengths are whole elements.
+    for width in sorted({widest, 16, 8, 4, 2, 1}, reverse=True):
+        bytes_ = word.spread(widest // 8).bits_as(UINT8).first(width)
+        fits = k.integer(length) >= width
+        with k.when(fits):
+            for n in k.loop(count):
+                stretch = Pointer(k, start, UINT8) + n * stride
+                for step in k.loop(length // width if width == widest else 1):
+                    stretch.put(step * width, bytes_)
+                stretch.put(length - width, bytes_)
+        k.leave_if(fits)
+    return module.add("fill", k)
+
+
+def border_job(border: Border) -> Job:
+    assert isinstance(border.node.op, Pad)
+    place, found = border.place, list(strips(border.place.shape, border.node.op.pads))
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        word = k.index(k.argument(pattern(border)), low=-np.inf)
+        for start, *sizes in found:
+            first, count, stride, length = (
+                k.index(k.argument(n)) for n in (place.start + start, *sizes)
+            )
+            fill(k, k.module, k.writing(place.buffer), (first, count, stride, length), word)
+
+    return Job("Border", border.node.origin, 1, 0, generate)

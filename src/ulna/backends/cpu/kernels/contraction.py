@@ -1,0 +1,247 @@
+"""Convolution and matrix product: a tile of pixels by a panel of columns, summed in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ulna.backends.cpu.kernels.expression import Expression, nested, operations
+from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.tiled import Contract, tile_rows, typical
+from ulna.backends.cpu.schedule.indices import Position, flatten, unbroadcast, unflatten
+from ulna.backends.cpu.schedule.steps import Task, any_index
+from ulna.backends.cpu.vocabulary.function import Variable
+from ulna.backends.cpu.vocabulary.lanes import lane
+from ulna.backends.cpu.vocabulary.memory import Pointer
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, ceil_div, product
+from ulna.ir.types import is_float
+
+Sums = list[list[Variable]]
+
+
+class Contraction:
+    """The result's axes are `[*outer, *pixel, column]`. Tiles run along the pixel axes, as one."""
+
+    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
+        assert task.anchor and isinstance(task.anchor.op, Contract)
+        self.task, self.op, self.isa, self.machine = task, task.anchor.op, machine.isa, machine
+        self.x, self.weights, self.bias = (task.places[value] for value in task.anchor.inputs)
+        op = self.op
+        self.lanes = self.isa.lanes(op.dot.total)
+        self.columns = op.shape[-1] // op.groups
+        self.panels = ceil_div(self.columns, op.panel)
+        self.taps = (op.window[0], 1 if op.joins_row else op.window[1]) if op.window else ()
+        self.depth = typical(op.run) * math.prod(self.taps)
+        self.by_rows = by_rows
+        _, split, self.rows = min(map(self._tiling, self._splits()))
+        self.outer, self.pixel_shape = op.shape[:split], op.shape[split:-1]
+        self.pixels = product(self.pixel_shape)
+
+    def _splits(self) -> range:
+        """Where the pixel axes may begin: after any on which the weights differ."""
+        rank, batch = len(self.op.shape), self.weights.shape[:-5]
+        varying = [rank - 2 - len(batch) + axis for axis, size in enumerate(batch) if size != 1]
+        return range(
+            max([2 if self.by_rows else 0, *(axis + 1 for axis in varying)]),
+            rank - 1 + (rank == 3 and self.by_rows),
+        )
+
+    def _tiling(self, split: int) -> tuple[float, int, int]:
+        """The cost of tiles that run along the axes from `split`, and their height."""
+        outer, pixel_shape = self.op.shape[:split], self.op.shape[split:-1]
+        pixels = product(pixel_shape)
+        (first,) = any_index("pixel", (pixels,))
+        spots = [(*any_index("outer", outer), *unflatten(first + n, pixel_shape)) for n in (0, 1)]
+        scattered = [
+            isinstance(offset(spots[1]) - offset(spots[0]), Expr) and pixels != 1
+            for offset in (self._input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
+        ]
+        # Rows that are not evenly spaced need an address register each.
+        most = 8 if scattered[0] or isinstance(pixels, Expr) else 14
+        cycles, rows = tile_rows(
+            self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
+        )
+        return (
+            typical(product(outer)) * (cycles + typical(pixels) * 1.5 * sum(scattered)),
+            split,
+            rows,
+        )
+
+    def job(self) -> Job:
+        op, level2 = self.op, self.machine.caches.level2
+        tiles, panels = ceil_div(self.pixels, self.rows), op.groups * self.panels
+        weight_bytes = (
+            typical(product(self.weights.shape[-5:])) * self.weights.buffer.type.dtype.itemsize
+        )
+        few_tiles = typical(product(self.outer) * tiles) < 4 * (self.machine.threads - 1)
+        if self.by_rows:
+            space, generate = (*self.outer,), self._by_rows
+        elif weight_bytes <= level2 // 4 and not few_tiles:
+            space, generate = (*self.outer, tiles), self._by_tiles
+        else:
+            # As many tiles as stay in the cache pass by each panel, which is read once for them.
+            tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
+            most = max(level2 // 2 // tile_bytes, 16)
+            space, generate = (*self.outer, ceil_div(tiles, most), panels), self._by_panels
+        self.space = space
+        per_cycle = round(self.lanes * op.dot.depth / op.dot.cycles)
+        epilogue = product(op.shape) * (operations(self.task) + 2) // (2 * self.lanes)
+        name = f"Conv {op.window[0]}x{op.window[1]}" if op.window else "MatMul"
+        numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
+        cycles = op.multiply_adds // per_cycle + epilogue + weight_bytes // 32
+        return Job(
+            name, self.task.layers, product(space), cycles, generate, op.multiply_adds, numbers
+        )
+
+    def _units(self, k: Kernel, begin: Dim, end: Dim) -> Iterator[Position]:
+        return (unflatten(unit, self.space) for unit in units(k, begin, end, product(self.space)))
+
+    def _by_rows(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        for outer in self._units(k, begin, end):
+            for tile in k.loop(ceil_div(self.pixels, self.rows)):
+                self._all_panels(k, self._tile_pixels(k, outer, tile))
+
+    def _by_tiles(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        for *outer, tile in self._units(k, begin, end):
+            self._all_panels(k, self._tile_pixels(k, tuple(outer), tile))
+
+    def _all_panels(self, k: Kernel, pixels: Sequence[Position]) -> None:
+        whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
+        for group in k.loop(self.op.groups):
+            for panel in k.loop(whole):
+                self._tile(k, pixels, group, panel, self.op.panel)
+            for _ in k.loop(dims.minimum(rest, 1)):
+                self._tile(k, pixels, group, whole, rest)
+
+    def _by_panels(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        tiles, blocks = ceil_div(self.pixels, self.rows), self.space[-2]
+        whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
+        for *outer, block, numbered in self._units(k, begin, end):
+            group, panel = unflatten(numbered, (self.op.groups, self.panels))
+            for width in _widths(k, panel, whole, self.op.panel, rest):
+                first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+                for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
+                    self._tile(k, self._tile_pixels(k, tuple(outer), tile), group, panel, width)
+
+    def _tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> list[Position]:
+        """The last tile overlaps the one before, or repeats a pixel, so all are of one height."""
+        first, pixels = tile * self.rows, self.pixels
+        if isinstance(pixels, Expr):
+            places = [dims.minimum(first + n, pixels - 1) for n in range(self.rows)]
+            places = [k.index(k.integer(place), pixels) for place in places]
+        else:
+            if pixels % self.rows:
+                first = k.index(
+                    k.integer(first).at_most(pixels - self.rows), pixels - self.rows + 1
+                )
+            places = [first + n for n in range(self.rows)]
+        return [(*outer, *unflatten(place, self.pixel_shape)) for place in places]
+
+    def _input_offset(self, pixel: Position, tap: Position = (0, 0), group: Dim = 0) -> Dim:
+        op = self.op
+        if not op.window:
+            return self.x.offset((*unbroadcast(pixel, self.x.shape[:-1]), 0))
+        places = zip(pixel[1:], op.strides, tap, op.dilations, strict=True)
+        at = (position * stride + n * dilation for position, stride, n, dilation in places)
+        return self.x.offset((pixel[0], *at, group * (self.x.shape[-1] // op.groups)))
+
+    def _tile(
+        self, k: Kernel, pixels: Sequence[Position], group: Dim, panel: Dim, width: Dim
+    ) -> None:
+        op, lanes = self.op, self.lanes
+        vectors = op.panel // lanes if isinstance(width, Expr) else math.ceil(width / lanes)
+        numbered = group * self.panels + panel
+        bias = k.reading(self.bias.buffer) + self.bias.offset((numbered, 0))
+        start = [bias.vector(n * lanes, lanes) for n in range(vectors)]
+        sums = [[Variable(total) for total in start] for _ in pixels]
+        batch = unbroadcast(pixels[0][:-1], self.weights.shape[:-5])
+        for tap in nested(k, self.taps):
+            first = self.weights.offset((*batch, numbered, flatten(tap, self.taps), 0, 0, 0))
+            inputs = [k.reading(self.x.buffer) + self._input_offset(p, tap, group) for p in pixels]
+            self._accumulate(k, sums, inputs, k.reading(self.weights.buffer) + first)
+        column = group * self.columns + panel * op.panel
+        for pixel, row in zip(pixels, sums, strict=True):
+            self._finish(k, pixel, column, width, [total.get() for total in row])
+
+    def _accumulate(
+        self, k: Kernel, sums: Sums, inputs: Sequence[Pointer], weights: Pointer
+    ) -> None:
+        """Add one tap's products to the sums, which stay in registers."""
+        depth, run = self.op.dot.depth, self.op.run
+        steps = run // depth
+        together = 4 if self.isa.multiplies_by_lane else 1
+        unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
+        for step in k.loop(steps // unroll):
+            for first in range(0, unroll, together):
+                at = step * unroll + first
+                self._steps(k, sums, inputs, at * depth, weights, at, together)
+        for step in k.loop(steps % unroll, unroll=3):
+            at = steps // unroll * unroll + step
+            self._steps(k, sums, inputs, at * depth, weights, at, 1)
+        if run % depth != 0:
+            self._steps(k, sums, inputs, run - depth, weights, steps, 1)
+
+    def _steps(
+        self,
+        k: Kernel,
+        sums: Sums,
+        inputs: Sequence[Pointer],
+        at: Dim,
+        weights: Pointer,
+        step: Dim,
+        count: int,
+    ) -> None:
+        dot, lanes = self.op.dot, self.lanes
+        word = dot.inputs if dot.depth == 1 else np.dtype(f"i{dot.depth * dot.inputs.itemsize}")
+        for n in range(count):
+            first = (step + n) * self.op.panel
+            columns = [
+                weights.vector((first + v * lanes) * dot.depth, lanes * dot.depth).to(dot.weights)
+                for v in range(len(sums[0]))
+            ]
+            for pixel, row in zip(inputs, sums, strict=True):
+                words = (pixel + at).as_type(word).vector(0, count)
+                spread = words.pick([n] * lanes).bits_as(dot.inputs)
+                for total, column in zip(row, columns, strict=True):
+                    total.set(dot.add(total.get(), spread, column))
+
+    def _finish(
+        self, k: Kernel, pixel: Position, column: Dim, width: Dim, sums: list[Vector]
+    ) -> None:
+        """Run the epilogue on one pixel's sums, in runs of vectors that narrow into whole ones."""
+        done = 0
+        while sums:
+            count = min(4, 1 << len(sums).bit_length() - 1)
+            totals, sums = join(sums[:count]), sums[count:]
+            mask = first_lanes(k, width - done, totals.lanes) if isinstance(width, Expr) else None
+            lanes = totals.lanes if isinstance(width, Expr) else min(totals.lanes, width - done)
+            spot = Spot((*pixel, column + done + lane(range(lanes))), lanes, mask)
+            Expression(k, self.task, spot, totals.first(lanes)).store()
+            done += lanes
+
+
+def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:
+    """The width of `panel`: each that it may have, under the condition that it does."""
+    if rest == 0 or whole == 0:
+        yield full if rest == 0 else rest
+        return
+    is_whole = k.integer(panel) < k.integer(whole)
+    with k.when(is_whole):
+        yield full
+    with k.when(~is_whole):
+        yield rest
+
+
+def _unrolling(steps: Dim, sums: int) -> int:
+    """Enough steps to a turn that the loop's own instructions do not count."""
+    if isinstance(steps, Expr):
+        return 1
+    if steps * sums <= 64:
+        return steps
+    return next((n for n in (4, 3, 2) if steps % n == 0 and n * sums <= 32), 1)

@@ -1,0 +1,162 @@
+"""Depthwise convolution: a few neighbouring outputs at a time, which share their loads.
+
+Integers use the dot-product instruction too. Several taps' inputs are interleaved so that each
+lane holds one channel of them all, and one interleaving serves every output that covers it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from ulna.backends.cpu.kernels.expression import Expression, operations
+from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.sweep import Spot
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.tiled import Depthwise, interleaved_order, tap_groups, zip_order
+from ulna.backends.cpu.schedule.indices import unflatten
+from ulna.backends.cpu.schedule.steps import Task
+from ulna.backends.cpu.vocabulary.function import Variable
+from ulna.backends.cpu.vocabulary.lanes import lane
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, product
+from ulna.ir.types import is_float
+
+Taps = tuple[tuple[Dim, int], ...]
+
+
+class DepthwiseKernel:
+    def __init__(self, task: Task, machine: Machine) -> None:
+        assert task.anchor and isinstance(task.anchor.op, Depthwise)
+        self.task, self.op, self.isa = task, task.anchor.op, machine.isa
+        self.x, self.weights, self.bias = (task.places[value] for value in task.anchor.inputs)
+        self.lanes = self.isa.lanes(self.op.dot.total)
+        self.groups = tap_groups(self.op.window, self.op.dot.depth)
+        # Enough independent sums to hide the latency, and no more than the registers hold.
+        self.together = 1 if self.op.dot.depth > 1 else self.isa.registers - 8
+
+    def job(self) -> Job:
+        op = self.op
+        vectors = product(op.shape) // self.lanes
+        cycles = vectors * (len(self.groups) + operations(self.task) + 2) * 2 // 3
+        name = f"Depthwise {op.window[0]}x{op.window[1]}"
+        numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
+        rows = product(op.shape[:2])
+        return Job(name, self.task.layers, rows, cycles, self._generate, op.multiply_adds, numbers)
+
+    def _generate(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        op, channels = self.op, int(self.op.shape[-1])
+        for unit in units(k, begin, end, product(op.shape[:2])):
+            image, row = unflatten(unit, op.shape[:2])
+            for left, count in self._tiles(k):
+                for block in k.loop(math.ceil(channels / op.block)):
+                    self._tile(k, image, row, left, count, block)
+
+    def _tiles(self, k: Kernel) -> Iterator[tuple[Dim, int]]:
+        """Where each tile of a row begins, and how many vectors it has."""
+        width, pixels = self.op.shape[2], self.op.pixels
+        most = max(1, min(8, 192 // (len(self.groups) * self.op.dot.depth)))
+        if self.op.dot.depth == 1:
+            most = min(self.together, 14)
+        if isinstance(width, Expr):
+            yield from ((tile * most, most) for tile in k.loop(width // most))
+            yield from ((width // most * most + n, 1) for n in k.loop(width % most))
+            return
+        counts = range(1, min(most, width // pixels) + 1)
+        count = min(counts, key=lambda n: math.ceil(width / (n * pixels)) * (n + 0.8))
+        span = count * pixels
+        for tile in k.loop(math.ceil(width / span)):
+            left = tile * span
+            yield (
+                k.index(k.integer(left).at_most(width - span), width - span + 1)
+                if width % span
+                else left,
+                count,
+            )
+
+    def _tile(self, k: Kernel, image: Dim, row: Dim, left: Dim, count: int, block: Dim) -> None:
+        op, dot, lanes = self.op, self.op.dot, self.lanes
+        channel = dims.minimum(block * op.block, op.shape[-1] - op.block)
+        # A vector's pixels are neighbours if that makes its loads whole; else a tile apart, which
+        # lets the next vector share them.
+        adjacent = (
+            op.block == op.shape[-1] and op.strides[1] == 1 and (dot.depth == 1 or op.pixels > 4)
+        )
+        advance, spacing = (op.pixels, 1) if adjacent else (1, count)
+        filled = np.arange(op.pixels * op.block)
+        last_column = (count - 1) * advance * op.strides[1] + (op.window[1] - 1) * op.dilations[1]
+
+        def position(order: np.ndarray, stride: int) -> tuple[Dim, Dim]:
+            pixel = lane(tuple((order // op.block * spacing * stride).tolist()))
+            return left * stride + pixel, channel + lane(tuple((order % op.block).tolist()))
+
+        def load(tap_row: Dim, column: int) -> Vector:
+            first, channels = position(filled, op.strides[1])
+            at = (
+                image,
+                row * op.strides[0] + tap_row * op.dilations[0],
+                first + min(column, last_column),
+                channels,
+            )
+            loaded = k.reading(self.x.buffer).load(self.x.offset(at))
+            return loaded.spread(len(filled)).first(lanes * dot.depth).to(dot.inputs)
+
+        @cache
+        def inputs(taps: Taps) -> list[Vector]:
+            return _interleave([load(*tap) for tap in taps], dot.depth)
+
+        order = np.array(interleaved_order(self.isa, dot))
+        kept = (
+            np.arange(len(order)) if len(filled) == len(order) else np.argsort(order)[: len(filled)]
+        )
+        for first in range(0, count, self.together):
+            outputs = [n * advance for n in range(first, min(first + self.together, count))]
+            for output, sums in zip(outputs, self._sums(k, outputs, block, inputs), strict=True):
+                column, channels = position(order[kept], 1)
+                spot = Spot((image, row, column + output, channels), len(kept))
+                Expression(k, self.task, spot, join(sums).pick(kept.tolist())).store()
+
+    def _sums(
+        self, k: Kernel, outputs: Sequence[int], block: Dim, inputs: Callable[[Taps], list[Vector]]
+    ) -> list[list[Vector]]:
+        op, dot, lanes = self.op, self.op.dot, self.lanes
+        # Loading these again for each output keeps the registers for the inputs.
+        weights, bias = k.writing(self.weights.buffer), k.writing(self.bias.buffer)
+        start = [bias.vector(self.bias.offset((block, n * lanes)), lanes) for n in range(dot.depth)]
+        sums = [[Variable(total) for total in start] for _ in outputs]
+        height, width = op.window
+        in_loop = dot.depth == 1 and height > 3
+        for top in k.loop(height if in_loop else 1):
+            for number, group in enumerate(self.groups[:width] if in_loop else self.groups):
+                at = [
+                    self.weights.offset((block, top * width + number, n * lanes, 0))
+                    for n in range(dot.depth)
+                ]
+                factors = [weights.vector(first, lanes * dot.depth).to(dot.weights) for first in at]
+                for output, totals in zip(outputs, sums, strict=True):
+                    columns = output * op.strides[1]
+                    taps = tuple((top + y, columns + x * op.dilations[1]) for y, x in group)
+                    for total, vector, factor in zip(totals, inputs(taps), factors, strict=True):
+                        total.set(dot.add(total.get(), vector, factor))
+        return [[total.get() for total in totals] for totals in sums]
+
+
+def _interleave(vectors: list[Vector], depth: int) -> list[Vector]:
+    """`depth` vectors in which each run of `depth` elements has one lane of each of `vectors`."""
+    if depth == 1:
+        return vectors
+    dtype = vectors[0].dtype
+    vectors = vectors + vectors[-1:] * (depth - len(vectors))
+
+    def zipped(a: Vector, b: Vector) -> list[Vector]:
+        return [a.pick(zip_order(a.lanes, a.dtype.itemsize, high), b) for high in (False, True)]
+
+    if depth == 2:
+        return zipped(*vectors)
+    pair = np.dtype(f"i{2 * dtype.itemsize}")
+    halves = zip(zipped(*vectors[:2]), zipped(*vectors[2:]), strict=True)
+    return [v.bits_as(dtype) for a, b in halves for v in zipped(a.bits_as(pair), b.bits_as(pair))]

@@ -1,0 +1,223 @@
+"""The fused nodes of a task, at any index. This is every loop's body and every epilogue."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulna.backends.cpu.isa.base import Isa
+from ulna.backends.cpu.kernels.arithmetic import binary, elementwise, recenter
+from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.rescale import rescale, rescale_centred
+from ulna.backends.cpu.kernels.sweep import Spot, Sweep, best_sweep
+from ulna.backends.cpu.prepare.tiled import typical
+from ulna.backends.cpu.schedule.indices import Position, View, source_index, unbroadcast
+from ulna.backends.cpu.schedule.places import Place
+from ulna.backends.cpu.schedule.steps import Task, any_index, split_gathered
+from ulna.backends.cpu.vocabulary import halves
+from ulna.backends.cpu.vocabulary.function import Function, Variable
+from ulna.backends.cpu.vocabulary.lanes import Lane
+from ulna.backends.cpu.vocabulary.memory import by_lane
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir.dims import Dim, Shape, is_static, product
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, is_half, limits
+from ulna.ops.elementwise import Size, Unary
+from ulna.ops.indexing import Gather
+from ulna.ops.movement import Iota
+from ulna.ops.quantized import Recenter, Rescale, Table
+from ulna.ops.reduction import Reduce, identity_of
+
+_CHEAP = ("abs", "neg", "not", "sign", "floor", "ceil", "round", "trunc")
+
+
+def operations(task: Task) -> int:
+    """Roughly, the vector instructions that one vector of the task's result takes."""
+
+    def count(node: Node) -> int:
+        if isinstance(node.op, Unary) and node.op.function not in _CHEAP:
+            return 20
+        return 0 if isinstance(node.op, View) else 4 if isinstance(node.op, Rescale) else 1
+
+    return sum(map(count, task.nodes))
+
+
+class Expression:
+    """Evaluates at one spot. It must not outlive the scope that it was made in."""
+
+    def __init__(self, k: Kernel, task: Task, spot: Spot, anchor: Vector | None = None) -> None:
+        self.k, self.task, self.spot, self._anchor = k, task, spot, anchor
+        self._made: dict[tuple[Value, Position], Vector] = {}
+
+    def store(self) -> None:
+        """Compute the task's value and put it in its place."""
+        place, index, mask = self.task.place, self.spot.index, self.spot.mask
+        result = self.at(self.task.value, index)
+        self.k.writing(place.buffer).store(place.offset(index), result, mask)
+
+    def at(self, value: Value, index: Position) -> Vector:
+        if (value, index) not in self._made:
+            node = value.node if value in self.task.fused else None
+            self._made[value, index] = (
+                self._compute(node, index) if node else self._load(value, index)
+            )
+        return self._made[value, index]
+
+    def _load(self, value: Value, index: Position) -> Vector:
+        if value.data is not None and value.data.size == 1:
+            return self.k.constant(value.data.flat[0], value.dtype)
+        place = self.task.places[value]
+        return self.k.reading(place.buffer).load(place.offset(index), self.spot.mask)
+
+    def _operands(self, node: Node, index: Position) -> list[Vector]:
+        return [self.at(value, unbroadcast(index, value.shape)) for value in node.inputs]
+
+    def _compute(self, node: Node, index: Position) -> Vector:
+        op, k = node.op, self.k
+        if node is self.task.anchor:
+            assert self._anchor
+            return self._anchor
+        if isinstance(op, View):
+            return self.at(node.inputs[0], source_index(node, index))
+        if isinstance(op, Size):
+            return k.integer(op.dim)
+        if isinstance(op, Iota):
+            return halves.narrow(by_lane(k, index[0]), op.dtype)
+        if isinstance(op, Gather):
+            before, middle, after = split_gathered(node, index)
+            x, *indices = node.inputs
+            found = self.positions(indices, middle, x.shape[op.axis :], op.wraps)
+            return self.at(x, (*before, *found, *after))
+        if isinstance(op, Reduce):
+            return self._reduce(node, op, index)
+        if isinstance(op, Table):
+            return self._look_up(self.at(node.inputs[0], index), node.inputs[1])
+        if isinstance(op, Recenter):
+            return self._recenter(op, node.inputs[0], index)
+        if isinstance(op, Rescale):
+            return rescale(node, self._operands(node, index))
+        return elementwise(op, self._operands(node, index), node.output.dtype)
+
+    def _recenter(self, op: Recenter, x: Value, index: Position) -> Vector:
+        source = x.node
+        if (
+            source
+            and x in self.task.fused
+            and isinstance(source.op, Rescale)
+            and op.dtype.itemsize > 2
+        ):
+            # Narrowing, only to widen again, would be wasted.
+            centred = rescale_centred(source, self._operands(source, index))
+            return recenter(centred, op.dtype, op.offset + source.op.zero_point)
+        return recenter(self.at(x, index), op.dtype, op.offset)
+
+    def positions(
+        self, tensors: list[Value], index: Position, shape: Shape, wraps: bool
+    ) -> Position:
+        """The indices that `tensors` hold at `index`, checked against `shape`."""
+        k, found = self.k, []
+        for tensor, extent in zip(tensors, shape, strict=False):
+            where = unbroadcast(index, tensor.shape)
+            if (counted := self._counting(tensor, where, extent)) is not None:
+                found.append(counted)
+                continue
+            given = position = self.at(tensor, where).to(INT64)
+            data = tensor.data
+            if data is None or not is_static([extent]) or data.min() < 0 or data.max() >= extent:
+                if wraps and tensor.dtype.kind == "i":
+                    position = (given + k.integer(extent)).where(given < 0, given)
+                outside = position.bits_as(UINT64) >= k.integer(extent).bits_as(UINT64)
+                if self.spot.mask and outside.lanes > 1:
+                    outside &= self.spot.mask
+                k.fail_on_index(outside, given, extent)
+            if position.lanes == 1:
+                found.append(k.index(position, extent))
+            else:
+                symbol = Lane(k.fresh(), extent, None)
+                k.bind(symbol, position)
+                found.append(symbol.expr)
+        return tuple(found)
+
+    def _counting(self, tensor: Value, index: Position, extent: Dim) -> Dim | None:
+        """The element of a fused `Iota` that counts through the very axis that it indexes."""
+        node = tensor.node if tensor in self.task.fused else None
+        if node and isinstance(node.op, View):
+            return self._counting(node.inputs[0], source_index(node, index), extent)
+        return index[0] if node and node.op == Iota(extent, INT64) else None
+
+    def _look_up(self, x: Vector, table: Value) -> Vector:
+        k, place = self.k, self.task.places[table]
+        entries = k.reading(place.buffer) + place.start
+        unsigned = np.dtype(f"u{x.dtype.itemsize}")
+        position = recenter(x, unsigned, -limits(x.dtype)[0])
+        of_bytes = unsigned == UINT8 and table.dtype in (INT8, UINT8)
+        if of_bytes and (found := k.isa.lookup(entries.as_type(UINT8).vector, position)):
+            return found.bits_as(table.dtype)
+        return join([entries.vector(k.index(one)) for one in position.split(1)])
+
+    def _reduce(self, node: Node, op: Reduce, index: Position) -> Vector:
+        k, (x,) = self.k, node.inputs
+        dtype = FLOAT32 if is_half(x.dtype) else x.dtype
+        identity = k.constant(identity_of(op.function, dtype), dtype)
+        extents = tuple(x.shape[axis] for axis in op.axes)
+        if self.spot.lanes > 1 or 0 in extents:
+            lanes, places = self.spot.lanes, nested(k, extents, unroll=9)
+            spots: Iterator[Spot] = (Spot(inner, lanes, self.spot.mask) for inner in places)
+        else:
+            _, sweep = reduction_sweep(k.isa, self.task, node)
+            lanes = sweep.width
+            spots = (spot for outer in nested(k, sweep.outer) for spot in sweep.row(k, outer))
+        total = Variable(identity.spread(lanes))
+        for spot in spots:
+            terms = halves.widen(
+                Expression(k, self.task, spot).at(x, _within(index, op, spot.index))
+            )
+            terms = terms.spread(spot.lanes)
+            terms = terms.where(spot.mask, identity) if spot.mask else terms
+            if spot.lanes < lanes:
+                terms = join([terms, identity.spread(lanes - spot.lanes)])
+            is_first = total.get().known is not None
+            total.set(terms if is_first else binary(op.function, total.get(), terms))
+        result = total.get()
+        while result.lanes > self.spot.lanes:
+            half = 1 << (result.lanes - 1).bit_length() - 1
+            if result.lanes < 2 * half:
+                result = join([result, identity.spread(2 * half - result.lanes)])
+            result = binary(op.function, *result.split(half))
+        return halves.narrow(result, x.dtype)
+
+
+def _within(index: Position, op: Reduce, inner: Position) -> Position:
+    places = dict(zip(op.axes, inner, strict=True))
+    return tuple(places.get(axis, position) for axis, position in enumerate(index))
+
+
+def reduction_sweep(isa: Isa, task: Task, node: Node) -> tuple[float, Sweep]:
+    """How to cover a reduction's own axes with vectors, and the cycles for each of its results."""
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, Reduce)
+    extents, index = (
+        tuple(x.shape[axis] for axis in op.axes),
+        any_index("result", node.output.shape),
+    )
+
+    def touches(inner: Position) -> Iterator[tuple[Place, Position]]:
+        return task.reads(x, _within(index, op, inner))
+
+    cost, sweep = best_sweep(isa, extents, touches, operations(task))
+    if sweep.across is not None:
+        sweep = Sweep(extents, sweep.split, sweep.width)
+    return cost * typical(product(extents)) + 2 * math.log2(sweep.width), sweep
+
+
+def nested(k: Function, shape: Shape, unroll: int = 1) -> Iterator[Position]:
+    """Every index of `shape`, in loops, or as straight code if there are at most `unroll`."""
+    if is_static(shape) and product(shape) <= unroll:
+        yield from itertools.product(*(range(int(size)) for size in shape))
+        return
+    for position in k.loop(shape[0]):
+        for rest in nested(k, shape[1:], unroll):
+            yield (position, *rest)

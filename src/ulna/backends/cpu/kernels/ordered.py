@@ -1,0 +1,171 @@
+"""Kernels in which order matters: scatter, running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ulna.backends.cpu.kernels.arithmetic import binary
+from ulna.backends.cpu.kernels.expression import Expression, nested
+from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.sweep import Spot, Sweep
+from ulna.backends.cpu.prepare.tiled import typical
+from ulna.backends.cpu.schedule.indices import Position, unflatten
+from ulna.backends.cpu.schedule.places import Buffer
+from ulna.backends.cpu.schedule.steps import Task
+from ulna.backends.cpu.vocabulary import halves
+from ulna.backends.cpu.vocabulary.function import Variable
+from ulna.backends.cpu.vocabulary.memory import Pointer
+from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.nodes import Node
+from ulna.ir.types import FLOAT32, INT64, TensorType, is_half, limits
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.movement import replaced
+from ulna.ops.reduction import Cumulative, identity_of
+
+
+def _along_last(k: Kernel, shape: Shape, vectorised: bool) -> Sweep:
+    if vectorised:
+        return Sweep(shape, len(shape) - 1, 2 * k.isa.lanes(FLOAT32))
+    return Sweep(shape, len(shape), 1)
+
+
+def scatter_job(task: Task, node: Node, op: Scatter) -> Job:
+    """The operand is in the result's place already."""
+    x, updates, *indices = node.inputs
+    end = op.axis + max(index.rank for index in indices)
+
+    def generate(k: Kernel, _begin: Dim, _end: Dim) -> None:
+        result, sweep = (
+            k.writing(task.place.buffer),
+            _along_last(k, updates.shape, end < updates.rank),
+        )
+        for outer in nested(k, sweep.outer):
+            at = Expression(k, task, Spot(outer, 1))
+            found = at.positions(indices, outer[op.axis : end], x.shape[op.axis :], op.wraps)
+            for spot in sweep.row(k, outer):
+                offset = task.place.offset((*spot.index[: op.axis], *found, *spot.index[end:]))
+                new = Expression(k, task, spot).at(updates, spot.index)
+                if op.combine != "set":
+                    old = halves.widen(result.load(offset, spot.mask))
+                    new = halves.narrow(binary(op.combine, old, halves.widen(new)), x.dtype)
+                result.store(offset, new, spot.mask)
+
+    return Job("Scatter", task.layers, 1, updates.type.size, generate)
+
+
+def cumulative_job(task: Task, node: Node, op: Cumulative) -> Job:
+    (x,) = node.inputs
+    dtype = FLOAT32 if is_half(x.dtype) else x.dtype
+    before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        sweep = _along_last(k, (*before, 1, *after), product(after) != 1)
+        for unit in units(k, begin, end, product(before)):
+            for rest in nested(k, sweep.outer[op.axis :]):
+                for spot in sweep.row(k, (*unflatten(unit, before), *rest)):
+                    total = Variable(k.constant(identity_of(op.function, dtype), dtype, spot.lanes))
+                    for position in k.loop(x.shape[op.axis]):
+                        index = replaced(spot.index, op.axis, position)
+                        term = halves.widen(Expression(k, task, spot).at(x, index))
+                        total.set(binary(op.function, total.get(), term))
+                        result = halves.narrow(total.get(), x.dtype)
+                        k.writing(task.place.buffer).store(
+                            task.place.offset(index), result, spot.mask
+                        )
+
+    return Job("Cumulative", task.layers, product(before), x.type.size, generate)
+
+
+def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
+    """Each row becomes int64 keys that order as its elements should, and those are sorted."""
+    (x,) = node.inputs
+    rows, length = x.shape[:-1], x.shape[-1]
+    # For each row, two halves to merge between, each of (key, position) pairs.
+    work = Buffer(TensorType((*rows, 2, length, 2), INT64))
+    few = isinstance(op.count, int) and op.count * 8 <= min(typical(length), 1024)
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        for unit in units(k, begin, end, product(rows)):
+            row = unflatten(unit, rows)
+            pairs = k.writing(work) + unit * length * 4
+
+            def key(position: Dim, row: Position = row) -> Vector:
+                index = (*row, position)
+                ascending = _sort_key(Expression(k, task, Spot(index, 1)).at(x, index))
+                return ~ascending if op.descending else ascending
+
+            if few:
+                _keep_least(k, pairs, key, length, op.count)
+            else:
+                for position in k.loop(length):
+                    pairs.put(2 * position, key(position))
+                    pairs.put(2 * position + 1, k.integer(position))
+                pairs += _merge_sort(k, pairs, length)
+            for rank in k.loop(op.count):
+                k.writing(task.place.buffer).put(
+                    task.place.offset((*row, rank)), pairs.vector(2 * rank + 1)
+                )
+
+    return Job("Sort", task.layers, product(rows), x.type.size * (2 if few else 40), generate)
+
+
+def _sort_key(x: Vector) -> Vector:
+    x = halves.widen(x)
+    if not x.is_float:
+        return x.to(INT64) ^ -(2**63) if x.dtype.name == "uint64" else x.to(INT64)
+    # Adding zero makes -0 equal to 0. Negative floats order backward as integers.
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    bits, greatest = (x + 0.0).bits_as(signed), limits(signed)[1]
+    return (bits ^ greatest).where(bits < 0, bits).where(x.equals(x), greatest).to(INT64)
+
+
+def _keep_least(
+    k: Kernel, pairs: Pointer, key: Callable[[Dim], Vector], length: Dim, count: Dim
+) -> None:
+    """Insertion into a short sorted list, which most elements of a long row never enter."""
+    for position in k.loop(length):
+        new, seen = key(position), k.integer(position)
+        filling = seen < k.integer(count)
+        with k.when(filling | (new < pairs.vector(2 * (count - 1)))):
+            slot = Variable(seen.at_most(k.integer(count - 1)))
+            with k.repeat() as again:
+                above = k.index((slot.get() - 1).at_least(0))
+                moves = (slot.get() > 0) & (new < pairs.vector(2 * above))
+                pairs.put(2 * k.index(slot.get()), pairs.vector(2 * above, 2))
+                slot.set(slot.get() - moves.to(INT64))
+                again.append(moves)
+            pairs.put(2 * k.index(slot.get()), new)
+            pairs.put(2 * k.index(slot.get()) + 1, seen)
+
+
+def _merge_sort(k: Kernel, pairs: Pointer, length: Dim) -> Dim:
+    """Sort the first half, stably and without branches on data. Gives the half that it ends in."""
+    total = k.integer(length)
+    width, source = Variable(k.constant(1)), Variable(k.constant(0))
+    with k.repeat() as doubling:
+        here, there = (pairs + k.index(half) for half in (source.get(), total * 2 - source.get()))
+        start = Variable(k.constant(0))
+        with k.repeat() as advancing:
+            middle = (start.get() + width.get()).at_most(total)
+            stop = (middle + width.get()).at_most(total)
+            left, right = Variable(start.get()), Variable(middle)
+            for out in k.between(k.index(start.get()), k.index(stop), None):
+                a, b = (
+                    here.vector(2 * k.index(side.get().at_most(total - 1)))
+                    for side in (left, right)
+                )
+                takes_left = (left.get() < middle) & ((right.get() >= stop) | (a <= b))
+                there.put(
+                    2 * out, here.vector(2 * k.index(left.get().where(takes_left, right.get())), 2)
+                )
+                left.set(left.get() + takes_left.to(INT64))
+                right.set(right.get() + (~takes_left).to(INT64))
+            start.set(stop)
+            advancing.append(stop < total)
+        source.set(total * 2 - source.get())
+        width.set(width.get() * 2)
+        doubling.append(width.get() < total)
+    return k.index(source.get())

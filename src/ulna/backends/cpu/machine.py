@@ -1,0 +1,15 @@
+"""What code is generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ulna.backends.cpu.isa.base import Isa
+from ulna.backends.cpu.isa.host import Caches
+
+
+@dataclass(frozen=True)
+class Machine:
+    isa: Isa
+    threads: int = 1
+    caches: Caches = field(default_factory=Caches)

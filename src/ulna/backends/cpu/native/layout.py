@@ -1,0 +1,50 @@
+"""The words that Python and generated code share. Each name is an index of 64-bit words."""
+
+from enum import IntEnum
+
+
+class Context(IntEnum):
+    """One caller's view of a workload. The symbols' values follow, from `SIZES`."""
+
+    STATUS = 0
+    CANCELLED = 3
+    ARENA = 4
+    WEIGHTS = 5
+    POOL = 6  # The workers, or 0.
+    HELD_POOL = 7  # The same while this call has them, else 0.
+    TIMES = 8  # Nanoseconds to add to, one word for each kernel, or 0.
+    TUPLE_ITEMS = 9  # Where a Python tuple keeps its items.
+    ARRAY_DATA = 10  # Where a NumPy array keeps the address of its data.
+    SCRATCH = 11
+    SCRATCH_STRIDE = 12
+    SIZES = 16
+
+
+class Status(IntEnum):
+    """For a bad index, the high half is the index, and the low half its extent plus `BAD_INDEX`."""
+
+    DONE = 0
+    CANCELLED = 1
+    BAD_INDEX = 2
+
+
+LINE = 16  # Words that different threads write stay this far apart, so that they share no line.
+
+
+class Pool(IntEnum):
+    """The worker threads. Each thread's ticket follows, a line apart, from `TICKETS`."""
+
+    TAKEN = 0
+    THREADS = LINE
+    STOPPING = LINE + 1
+    SLEEPERS = LINE + 2
+    JOINED = LINE + 3
+    KERNEL = 2 * LINE
+    PARAMETERS = 2 * LINE + 1
+    UNITS = 2 * LINE + 2
+    PARTS = 2 * LINE + 3
+    SCRATCH = 2 * LINE + 4
+    SCRATCH_STRIDE = 2 * LINE + 5
+    FINISHED = 3 * LINE
+    SEMAPHORE = 4 * LINE
+    TICKETS = 5 * LINE

@@ -1,0 +1,111 @@
+"""A compiled graph, ready to run. It can be pickled, and unpickling it needs no LLVM."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ulna.backends.cpu.native.image import Code, Image
+from ulna.backends.cpu.native.layout import Context, Status
+from ulna.backends.cpu.native.workers import Workers, workers
+from ulna.backends.interface import Call, KernelTime, Sizes, Workload
+from ulna.errors import InputError, UlnaError
+from ulna.ir.dims import Dim, Symbol, substitute
+from ulna.ir.types import Array
+
+if TYPE_CHECKING:
+    from ulna.ir.nodes import Layer
+
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
+
+
+class KernelFacts(NamedTuple):
+    name: str
+    layers: tuple[Layer, ...]
+    multiply_adds: Dim
+    numbers: str
+
+
+@dataclass(eq=False)
+class CpuWorkload(Workload):
+    image: Image
+    weights: Array
+    symbols: tuple[Symbol, ...]
+    arena_size: Dim
+    live_size: Dim
+    threads: int
+    kernels: tuple[KernelFacts, ...]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def _code(self) -> Code:
+        return Code(self.image)
+
+    @cached_property
+    def _workers(self) -> Workers | None:
+        return workers(self.threads, self._code) if self.threads > 1 else None
+
+    def arena_bytes(self, sizes: Sizes) -> int:
+        return int(substitute(self.arena_size, sizes))
+
+    def live_bytes(self, sizes: Sizes) -> int:
+        return int(substitute(self.live_size, sizes))
+
+    def bind(self, arena: Array, sizes: Sizes, times: Array | None = None) -> Call:
+        code, pool = self._code, self._workers
+        context = np.zeros(Context.SIZES + len(self.symbols), np.int64)
+        context[Context.ARENA] = arena.ctypes.data
+        context[Context.WEIGHTS] = self.weights.ctypes.data
+        context[Context.POOL] = pool.address if pool else 0
+        context[Context.TIMES] = 0 if times is None else times.ctypes.data
+        context[Context.TUPLE_ITEMS] = tuple.__basicsize__
+        context[Context.ARRAY_DATA] = object.__basicsize__
+        context[Context.SIZES :] = [sizes[symbol] for symbol in self.symbols]
+        call = partial(_ENTRY(code.address("call")), ctypes.c_void_p(context.ctypes.data))
+        # The call keeps alive all that its context points to, even past `close`.
+        call.held = (context, arena, times, code, pool, self.weights)  # type: ignore[attr-defined]
+        return call
+
+    def error(self, status: int) -> UlnaError:
+        if status == Status.CANCELLED:
+            return UlnaError("the run was cancelled")
+        index, extent = np.array([status]).view(np.int32)[::-1]
+        return InputError(
+            f"index {index} is out of range for an axis of {extent - Status.BAD_INDEX}"
+        )
+
+    def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
+        if status := self._bind_afresh(sizes)((*arguments, *results)):
+            raise self.error(status)
+
+    def _bind_afresh(self, sizes: Sizes, times: Array | None = None) -> Call:
+        memory = np.empty(self.arena_bytes(sizes) + 64, np.uint8)
+        return self.bind(memory[-memory.ctypes.data % 64 :], sizes, times)
+
+    def profile(
+        self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes
+    ) -> Sequence[KernelTime]:
+        times = np.zeros(2 + len(self.kernels), np.int64)
+        call = self._bind_afresh(sizes, times)
+        # The first run touches the arena's pages, which a model in use has done long ago.
+        for _ in range(2):
+            times[:] = 0
+            if status := call((*arguments, *results)):
+                raise self.error(status)
+        return [
+            KernelTime(name, layers, nanoseconds / 1e9, int(substitute(work, sizes)), numbers)
+            for (name, layers, work, numbers), nanoseconds in zip(
+                self.kernels, times[2:].tolist(), strict=True
+            )
+        ]
+
+    def close(self) -> None:
+        vars(self).pop("_code", None)
+        vars(self).pop("_workers", None)

@@ -1,0 +1,253 @@
+"""Convolutions and matrix products as tiled operators.
+
+Packing is spelled out in ordinary operators, so constant folding does it at load time for stored
+weights, and generated code does it for weights that a run computes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.tiled import (
+    Contract,
+    Depthwise,
+    interleaved_order,
+    panel_vectors,
+    tap_groups,
+    typical,
+)
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product, static
+from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.types import INT8, INT32, DType, is_float, limits
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.elementwise import cast
+from ulna.ops.indexing import take
+from ulna.ops.movement import (
+    Pads,
+    broadcast_to,
+    concat,
+    full,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    transpose,
+)
+from ulna.ops.quantized import Recenter
+from ulna.ops.reduction import reduce
+
+# A depthwise kernel is straight code over its window.
+_MOST_DEPTHWISE_TAPS = 256
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution; or, with no `window`, a matrix product with weights of `[..., N, K]`."""
+
+    x: Value
+    weights: Value
+    bias: Value | None
+    shape: Shape
+    total: DType
+    input_zero: int
+    weight_zero: int
+    window: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: Pads = ()
+    groups: int = 1
+
+    @property
+    def depth(self) -> Dim:
+        return self.weights.shape[-1] * math.prod(self.window)
+
+    @property
+    def pixels(self) -> Dim:
+        """How many rows of the result use the same weights."""
+        batched = not self.window and product(self.weights.shape[:-2]) != 1
+        return self.shape[-2] if batched else product(self.shape[:-1])
+
+    @property
+    def is_depthwise(self) -> bool:
+        few_taps = math.prod(self.window) <= _MOST_DEPTHWISE_TAPS
+        return self.groups > 1 and self.weights.shape[-1] == 1 and few_taps
+
+    @property
+    def padded(self) -> Value:
+        return pad(self.x, ((0, 0), *self.pads, (0, 0)), self.input_zero) if self.pads else self.x
+
+
+def lower_products(node: Node, machine: Machine) -> Value | None:
+    op = node.op
+    if not isinstance(op, Conv | MatMul):
+        return None
+    (x, weights, *bias), result = node.inputs, node.output
+    if x.type.size == 0 or result.type.size == 0:
+        return full(result.shape, bias[0] if bias else 0, result.dtype)
+    zeros = (op.input_zero, op.weight_zero)
+    p = Product(x, weights, bias[0] if bias else None, result.shape, result.dtype, *zeros)
+    if isinstance(op, MatMul):
+        return _lower(replace(p, weights=move_axis(weights, -1, -2)), machine.isa)
+    geometry = {name: getattr(op, name) for name in ("strides", "dilations", "pads", "groups")}
+    return _lower(replace(p, window=static(weights.shape[1:-1]), **geometry), machine.isa)
+
+
+def _lower(p: Product, isa: Isa) -> Value:
+    if is_float(p.total):
+        return _tiled(p, isa.float_dot(p.total), isa)
+    inputs, weights = _span(p.x, p.input_zero), _span(p.weights, p.weight_zero)
+    for dot in isa.integer_dots if p.total == INT32 else ():
+        shift, excess = _shift_into(inputs, dot.inputs), _shift_into(weights, dot.weights)
+        # Weights that only fit when shifted cost a second sum for each group.
+        if shift is not None and excess is not None and (excess == 0 or p.groups == 1):
+            return _integer(p, dot, shift, excess, isa)
+    x, w = cast(p.x, p.total) - p.input_zero, cast(p.weights, p.total) - p.weight_zero
+    return _tiled(replace(p, x=x, weights=w, input_zero=0, weight_zero=0), plain_dot(p.total), isa)
+
+
+def _span(value: Value, zero: int) -> tuple[int, int]:
+    """The range of `value - zero`, with zero in it for the padding."""
+    low, high = limits(value.dtype)
+    while (moved := value.node) and moved.op.selects and len(moved.inputs) == 1:
+        if hasattr(moved.op, "value") or moved.op.elementwise:
+            break
+        value = moved.inputs[0]
+    if value.data is not None:
+        low, high = int(value.data.min()), int(value.data.max())
+    return min(low - zero, 0), max(high - zero, 0)
+
+
+def _shift_into(span: tuple[int, int], dtype: DType) -> int | None:
+    """The least that must be added to numbers in `span` for `dtype` to hold them."""
+    (low, high), (least, greatest) = span, limits(dtype)
+    if high - low > greatest - least:
+        return None
+    return int(max(least - low, 0) + min(greatest - high, 0))
+
+
+def _recentred(x: Value, dtype: DType, offset: int) -> Value:
+    return x if (x.dtype, offset) == (dtype, 0) else Recenter(dtype, offset)(x)
+
+
+def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
+    """With x' = x + shift and w' = w + excess, x.w is x'.w' - shift * sum(w') - excess * sum(x)."""
+    held = dot.inputs
+    if p.is_depthwise and p.x.dtype.itemsize == 1:
+        # It widens as it loads, so its input can stay as its neighbours like it.
+        held = isa.integer_dots[0].inputs
+        shift = _shift_into(_span(p.x, p.input_zero), held) or 0
+    x = _recentred(p.x, held, shift - p.input_zero)
+    low, high = _span(p.weights, p.weight_zero)
+    # Weights that are read only once or twice are widened as they are loaded.
+    small = typical(p.pixels) <= 2 and low + excess >= -128 and high + excess <= 127
+    w = _recentred(p.weights, INT8 if small else dot.weights, excess - p.weight_zero)
+    bias, extra = p.bias, []
+    if shift:
+        summed = range(1, w.rank) if p.window else [-1]
+        sums = reduce("add", cast(w, INT32), summed, keep=False) * -shift
+        if sums.rank == 1:
+            bias = sums if bias is None else bias + sums
+        else:
+            extra.append(sums[..., None, :])
+    shifted = replace(p, x=x, weights=w, bias=bias, input_zero=shift, weight_zero=0)
+    if excess:
+        ones = full((1, *p.window, w.shape[-1]), 1, w.dtype)
+        centring = full((1,), p.depth * -shift, INT32)
+        rows = (*(p.shape if p.window else x.shape)[:-1], 1)
+        padded = replace(shifted, x=shifted.padded, pads=())
+        sums = _tiled(replace(padded, weights=ones, bias=centring, shape=rows), dot, isa)
+        shifted, extra = padded, [*extra, sums * -excess]
+    return sum(extra, _tiled(shifted, dot, isa))
+
+
+def _tiled(p: Product, dot: Dot, isa: Isa) -> Value:
+    bias = p.bias or full(p.shape[-1:], 0, p.total)
+    common = (p.shape, dot, p.window, p.strides, p.dilations, product(p.shape) * p.depth)
+    if p.is_depthwise and is_static(p.shape[-1:]):
+        block, pixels = _depthwise_vector(p, isa.lanes(dot.total) * dot.depth)
+        op = Depthwise(*common, block, pixels)
+        return op(_repeat_channels(p), *_pack_depthwise(op, p.weights, bias, isa))
+    x, w = p.padded, p.weights
+    joins_row = bool(p.window) and p.window[1] > 1 and p.dilations[1] == 1 and p.groups == 1
+    run = w.shape[-1] * (p.window[1] if joins_row else 1)
+    if dot.depth > 1 and (isinstance(run, Expr) or run < dot.depth):
+        x, w = _whole_steps(x, p.groups, dot.depth), _whole_steps(w, 1, dot.depth)
+        run = w.shape[-1] * (p.window[1] if joins_row else 1)
+    batch, columns = (() if p.window else w.shape[:-2]), p.shape[-1] // p.groups
+    taps = math.prod(p.window) // (p.window[1] if joins_row else 1)
+    vectors = panel_vectors(isa, dot, typical(columns), p.pixels, typical(p.depth))
+    panel = vectors * isa.lanes(dot.total)
+    w = _in_steps(reshape(w, (*batch, p.groups, columns, taps, run)), dot.depth)
+    w = move_axis(_in_panels(w, len(batch), panel), -4, -2)
+    bias = _in_panels(reshape(bias, (p.groups, columns)), 0, panel)
+    return Contract(*common, p.groups, run, joins_row, panel)(x, w, bias)
+
+
+def _padded_to(x: Value, axis: int, size: Dim) -> Value:
+    return pad(x, [(0, size - n if a == axis % x.rank else 0) for a, n in enumerate(x.shape)])
+
+
+def _whole_steps(x: Value, groups: int, depth: int) -> Value:
+    """`x` with zeros after each group's channels, up to a multiple of `depth`."""
+    channels = x.shape[-1] // groups
+    size = ceil_div(channels, depth) * depth
+    grouped = _padded_to(reshape(x, (*x.shape[:-1], groups, channels)), -1, size)
+    return reshape(grouped, (*x.shape[:-1], groups * size))
+
+
+def _in_steps(w: Value, depth: int) -> Value:
+    run = w.shape[-1]
+    if rest := int(run % depth):
+        last = pad(narrow(w, -1, run - rest, rest), [(0, 0)] * (w.rank - 1) + [(depth - rest, 0)])
+        w = concat([narrow(w, -1, 0, run - rest), last], -1)
+    return reshape(w, (*w.shape[:-1], w.shape[-1] // depth, depth))
+
+
+def _in_panels(x: Value, axis: int, panel: int) -> Value:
+    """`[group, column]` at `axis` as `[panel, column]`. No panel spans two groups."""
+    groups, columns = x.shape[axis : axis + 2]
+    panels = ceil_div(columns, panel)
+    x = _padded_to(x, axis + 1, panels * panel)
+    return reshape(x, (*x.shape[:axis], groups * panels, panel, *x.shape[axis + 2 :]))
+
+
+def _depthwise_vector(p: Product, lanes: int) -> tuple[int, int]:
+    """How many channels, of how many pixels, fill a vector best."""
+    channels, width = int(p.shape[-1]), p.shape[2]
+    most_pixels = 1 if isinstance(width, Expr) else width
+
+    def cost(block: int) -> float:
+        pixels = min(lanes // block, most_pixels)
+        return math.ceil(channels / block) / pixels * (1 + 0.2 * (pixels - 1) * (block < channels))
+
+    block = min((min(channels, max(lanes // n, 1)) for n in (1, 2, 4)), key=cost)
+    return block, min(lanes // block, most_pixels)
+
+
+def _repeat_channels(p: Product) -> Value:
+    """The padded input, with each channel once for every output channel that it feeds."""
+    x, channels = p.x, p.shape[-1]
+    if channels != p.groups:
+        repeated = broadcast_to(x[..., None], (*x.shape, channels // p.groups))
+        x = reshape(repeated, (*x.shape[:-1], channels))
+    return replace(p, x=x).padded
+
+
+def _pack_depthwise(op: Depthwise, weights: Value, bias: Value, isa: Isa) -> tuple[Value, Value]:
+    channels, (height, width), depth = int(op.shape[-1]), op.window, op.dot.depth
+    starts = np.minimum(np.arange(0, channels, op.block), channels - op.block)
+    by_lane = constant(starts[:, None] + np.array(interleaved_order(isa, op.dot)) % op.block)
+    no_tap = height * width
+    slots = [
+        [row * width + column if column < width else no_tap for row, column in group]
+        + [no_tap] * (depth - len(group))
+        for group in tap_groups(op.window, depth)
+    ]
+    taps = _padded_to(reshape(weights, (channels, no_tap)), 1, no_tap + 1)
+    packed = take(take(taps, constant(slots), 1), by_lane, 0)
+    return transpose(packed, (0, 2, 1, 3)), take(bias, by_lane, 0)

@@ -1,0 +1,246 @@
+"""A graph as one native function, which launches its kernels in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ulna.backends.cpu import threads
+from ulna.backends.cpu.kernels.border import border_job
+from ulna.backends.cpu.kernels.jobs import job_for
+from ulna.backends.cpu.kernels.kernel import Job, Parameter, Special
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.native.layout import Context, Pool, Status
+from ulna.backends.cpu.prepare import prepare
+from ulna.backends.cpu.prepare.tiled import typical
+from ulna.backends.cpu.schedule.fusion import schedule
+from ulna.backends.cpu.schedule.places import Buffer, Place
+from ulna.backends.cpu.schedule.steps import Border, Branch, Repeat, RepeatWhile, Step
+from ulna.backends.cpu.storage import Storage
+from ulna.backends.cpu.vocabulary.function import Address, Function
+from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
+from ulna.backends.cpu.vocabulary.module import Module
+from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.ir.dims import Dim, Expr, Symbol, as_atom, bounds
+from ulna.ir.graph import Graph
+from ulna.ir.types import INT64, UINT8
+
+# A job shorter than this many cycles is over before another core could have its inputs.
+_WORTH_SHARING = 12_000
+# Longer ones are cut finer, so that a faster core can take more of them.
+_WORTH_BALANCING = 400_000
+# A whole run shorter than this does not repay waking the workers.
+_WORTH_WAKING = 150_000
+_CLOCK_MONOTONIC = 1
+
+
+class Launch(NamedTuple):
+    job: Job
+    kernel: Address
+    needs: list[Parameter]
+
+
+@dataclass
+class Program:
+    """The module exports `run(context, addresses)`, and `call(context, tuple of arrays)`."""
+
+    module: Module
+    storage: Storage
+    symbols: list[Symbol]
+    jobs: list[Job]
+    is_threaded: bool
+
+
+def build_program(graph: Graph, machine: Machine) -> Program:
+    graph = prepare(graph, machine)
+    ends = [Buffer(v.type, slot).place for slot, v in enumerate(graph.arguments + graph.results)]
+    steps = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
+    module = Module(machine.isa)
+    launches: dict[Step, Launch] = {}
+    uses: list[list[Buffer]] = []
+    loops: list[range] = []
+
+    def build(steps: Sequence[Step]) -> None:
+        for step in steps:
+            first = len(uses)
+            if isinstance(step, Branch):
+                uses.append([step.flag.buffer])
+                build(step.then + step.otherwise)
+            elif isinstance(step, Repeat | RepeatWhile):
+                if isinstance(step, RepeatWhile):
+                    build(step.test)
+                    uses.append([step.flag.buffer])
+                build(step.body)
+                loops.append(range(first, len(uses)))
+            else:
+                job = border_job(step) if isinstance(step, Border) else job_for(step, machine)
+                launch = launches[step] = Launch(job, *job.build(module))
+                uses.append([need for need in launch.needs if isinstance(need, Buffer)])
+
+    build(steps)
+    jobs = [launch.job for launch in launches.values()]
+    shared = sum(typical(job.cycles) for job in jobs if _may_share(job))
+    varies = bool(loops) or any(isinstance(job.cycles, Expr) for job in jobs)
+    is_threaded = machine.threads > 1 and shared >= (1 if varies else _WORTH_WAKING)
+    storage = Storage(uses, loops, machine.threads if is_threaded else 1)
+    main = _Main(module, storage, launches, is_threaded)
+    main.emit(steps)
+    run = module.add("run", main, main.status(), exported=True, runs_once=not loops)
+    _add_call(module, run, len(ends), is_threaded)
+    if is_threaded:
+        threads.add_worker(module)
+    return Program(module, storage, main.symbols, jobs, is_threaded)
+
+
+def _may_share(job: Job) -> bool:
+    return job.units != 1 and bounds(job.cycles)[1] >= _WORTH_SHARING
+
+
+class _Main(Function):
+    def __init__(
+        self, module: Module, storage: Storage, launches: dict[Step, Launch], is_threaded: bool
+    ) -> None:
+        super().__init__(module.isa, "pp", returns=True)
+        self.module, self.storage, self.launches = module, storage, launches
+        self.context, self.slots = (Pointer(self, address, INT64) for address in self.parameters)
+        self.symbols: list[Symbol] = []
+        self._numbers = {step: n for n, step in enumerate(launches)}
+        self._share = threads.share_function(module) if is_threaded else None
+        self._clock = _clock_function(module)
+        self._block = stack_memory(
+            self, INT64, max((len(x.needs) for x in launches.values()), default=0)
+        )
+        self._arena, self._weights = (
+            Pointer(self, self.context.address_at(n), UINT8)
+            for n in (Context.ARENA, Context.WEIGHTS)
+        )
+        self._scratch = self._arena.at(storage.scratch_start)
+        self.context.put_address(Context.SCRATCH, self._scratch)
+        self.context.put(Context.SCRATCH_STRIDE, self.integer(storage.scratch_bytes))
+        self.context.put(Context.STATUS, self.constant(Status.DONE))
+        self._is_timed = self.context.vector(Context.TIMES).differs(0)
+
+    def unbound(self, symbol: Symbol) -> Vector:
+        self.symbols.append(symbol)
+        word = self.context.at(Context.SIZES + len(self.symbols) - 1)
+        return Vector(self, self.named(f"load i64, {word}", 0), INT64, 1, 0)
+
+    def status(self) -> Vector:
+        return self.context.vector(Context.STATUS)
+
+    def emit(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Branch):
+                flag = self._flag(step.flag)
+                for condition, body in ((flag, step.then), (~flag, step.otherwise)):
+                    with self.when(condition):
+                        self.emit(body)
+            elif isinstance(step, Repeat):
+                counter = as_atom(step.counter)
+                assert isinstance(counter, Symbol)
+                for position in self.between(0, step.length, step.length):
+                    self.bind(counter, self.integer(position))
+                    self._emit_turn(step.body)
+            elif isinstance(step, RepeatWhile):
+                with self.repeat() as again:
+                    self.emit(step.test)
+                    again.append(self._flag(step.flag))
+                    with self.when(again[0]):
+                        self._emit_turn(step.body)
+            else:
+                self._launch(self.launches[step], self._numbers[step])
+
+    def _emit_turn(self, body: Sequence[Step]) -> None:
+        cancelled = self.context.observe(Context.CANCELLED).differs(0)
+        self.leave_if(cancelled, self.constant(Status.CANCELLED))
+        self.emit(body)
+
+    def _flag(self, place: Place) -> Vector:
+        return Pointer(self, self._address(place.buffer), place.buffer.type.dtype).vector(
+            place.start
+        )
+
+    def _address(self, buffer: Buffer) -> Address:
+        if buffer.within:
+            parent, offset = buffer.within
+            return Pointer(self, self._address(parent), buffer.type.dtype).at(offset)
+        if buffer.slot is not None:
+            return self.slots.address_at(buffer.slot)
+        space = self._arena if buffer.data is None else self._weights
+        return space.at(self.storage.offsets[buffer])
+
+    def _launch(self, launch: Launch, number: int) -> None:
+        job, kernel, needs = launch
+        for slot, need in enumerate(needs):
+            if isinstance(need, Special):
+                self._block.put_address(slot, self.context.address)
+            elif isinstance(need, Buffer) and not need.ring:
+                self._block.put_address(slot, self._address(need))
+            else:
+                self._block.put(
+                    slot,
+                    self.integer(self.storage.offsets[need] if isinstance(need, Buffer) else need),
+                )
+        with self._if_any(job.units):
+            if self._share and _may_share(job):
+                cycles = self.integer(job.cycles)
+                each = self.constant(4).where(
+                    cycles > _WORTH_BALANCING, (cycles > _WORTH_SHARING).to(INT64)
+                )
+                self.call(
+                    self._share, self.context.address, kernel, self._block.address, job.units, each
+                )
+            else:
+                self.call(kernel, self._block.address, 0, job.units, self._scratch)
+        with self.when(self._is_timed):
+            self.call(self._clock, self.context.address, number)
+        if Special.CONTEXT in needs:
+            status = self.status()
+            self.leave_if(status.differs(Status.DONE), status)
+
+    @contextmanager
+    def _if_any(self, count: Dim) -> Iterator[None]:
+        if bounds(count)[0] > 0:
+            yield
+        else:
+            with self.when(self.integer(count) > 0):
+                yield
+
+
+def _clock_function(module: Module) -> Address:
+    """`clock(context, n)` adds the time since its last call, kept in word 0, to kernel `n`'s."""
+    k = Function(module.isa, "pi")
+    times = Pointer(k, Pointer(k, k.parameters[0], INT64).address_at(Context.TIMES), INT64)
+    reading, word = stack_memory(k, INT64, 2), k.index(k.parameters[1], low=-1) + 2
+    k.call("clock_gettime", _CLOCK_MONOTONIC, reading.address)
+    now = reading.vector(0) * 10**9 + reading.vector(1)
+    times.put(word, times.vector(word) + now - times.vector(0))
+    times.put(0, now)
+    return module.add("clock", k, runs_once=True)
+
+
+def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> None:
+    """Python's way in. Reading the arrays' addresses here saves it a microsecond for each."""
+    k = Function(module.isa, "pp", returns=True)
+    context = Pointer(k, k.parameters[0], INT64)
+    items_at, data_at = (
+        k.index(context.vector(n)) for n in (Context.TUPLE_ITEMS, Context.ARRAY_DATA)
+    )
+    items = (Pointer(k, k.parameters[1], UINT8) + items_at).as_type(INT64)
+    addresses = stack_memory(k, INT64, count)
+    for n in k.loop(count):
+        array = Pointer(k, items.address_at(n), UINT8)
+        addresses.put_address(n, array.address_at(data_at))
+    if is_threaded:
+        pool = Pointer(k, context.address_at(Context.POOL), INT64)
+        is_held = pool.replace(Pool.TAKEN, k.constant(0), k.constant(1))
+        context.put(Context.HELD_POOL, context.vector(Context.POOL).where(is_held, 0))
+    with k.when(context.vector(Context.TIMES).differs(0)):
+        k.call(_clock_function(module), context.address, -1)
+    status = k.result(k.call_text(run, "i64", [context.address, addresses.address]), INT64)
+    if is_threaded:
+        with k.when(is_held):
+            pool.publish(Pool.TAKEN, k.constant(0))
+    module.add("call", k, status, exported=True, runs_once=True)

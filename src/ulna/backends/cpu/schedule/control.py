@@ -1,0 +1,58 @@
+"""Control flow as steps. A loop's carried values live in its results from the start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ulna.backends.cpu.schedule.places import Buffer, Place
+from ulna.backends.cpu.schedule.steps import Branch, Repeat, RepeatWhile, Step, Task
+from ulna.backends.cpu.vocabulary.function import Index
+from ulna.ir.dims import Dim
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import TensorType
+from ulna.ops.control import If, Scan, While
+
+Scheduler = Callable[[Graph, Sequence[Place], Sequence[Place]], list[Step]]
+
+
+def carried_count(node: Node) -> int:
+    if isinstance(node.op, If):
+        return 0
+    return node.op.carries if isinstance(node.op, Scan) else len(node.outputs)
+
+
+def steps(
+    node: Node, operands: list[Place], results: list[Place], schedule: Scheduler
+) -> list[Step]:
+    """`operands` are those that are not carried."""
+    op = node.op
+    if isinstance(op, If):
+        flag, *arguments = operands
+        return [Branch(flag, *(schedule(g, arguments, results) for g in (op.then, op.otherwise)))]
+    assert isinstance(op, While | Scan)
+    count = carried_count(node)
+    current = results[:count]
+    following = [Buffer(value.type).place for value in node.outputs[:count]]
+    advance = [
+        _copy(new, old) for new, old in zip(following, current, strict=True) if 0 not in new.shape
+    ]
+    if isinstance(op, While):
+        flag = Buffer(op.condition.results[0].type).place
+        test = schedule(op.condition, current + operands, [flag])
+        return [RepeatWhile(test, flag, schedule(op.body, current + operands, following) + advance)]
+    counter = Index(f"step{node.serial}", op.length).expr
+    scanned = [_element(place, counter) for place in operands[: op.scanned]]
+    stacked = [_element(place, counter) for place in results[count:]]
+    body = schedule(op.body, current + scanned + operands[op.scanned :], following + stacked)
+    return [Repeat(counter, op.length, body + advance)]
+
+
+def _copy(source: Place, destination: Place) -> Step:
+    value = Value(source.buffer.type)
+    return Task(value, destination, {value: source})
+
+
+def _element(place: Place, position: Dim) -> Place:
+    type = TensorType(place.shape[1:], place.buffer.type.dtype)
+    return Buffer(type, within=(place.buffer, place.start + position * type.size)).place

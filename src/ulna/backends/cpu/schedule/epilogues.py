@@ -1,0 +1,42 @@
+"""Which values could be computed in a tiled kernel's epilogue."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ulna.backends.cpu.prepare.tiled import Tiled
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ops.quantized import Table
+
+
+class Lineage(NamedTuple):
+    """The latest tiled node that a value comes from element by element.
+
+    `narrowest` is the least item size among the values between the two.
+    """
+
+    anchor: Node
+    narrowest: float
+
+
+def lineages(graph: Graph) -> dict[Value, Lineage]:
+    found: dict[Value, Lineage] = {}
+    results = set(graph.results)
+
+    def in_step(reader: Node, value: Value) -> bool:
+        by_element = reader.op.elementwise or isinstance(reader.op, Table)
+        return by_element and reader.output.shape == value.shape
+
+    def may_stay_in_registers(value: Value) -> bool:
+        return value not in results and all(in_step(r, value) for r in graph.readers[value])
+
+    for node in graph.nodes:
+        if isinstance(node.op, Tiled):
+            found[node.output] = Lineage(node, math.inf)
+        elif sources := [v for v in node.inputs if v in found and may_stay_in_registers(v)]:
+            source = max(sources, key=lambda value: found[value].anchor.serial)
+            anchor, narrowest = found[source]
+            found[node.output] = Lineage(anchor, min(narrowest, source.dtype.itemsize))
+    return found

@@ -1,0 +1,252 @@
+"""Decide which values are written to memory, and where; each of those is one task.
+
+Nodes are visited last to first, so all that is asked of a value is known when it is reached. A
+value may be asked to appear at some place (a result, or a part of a concatenation or padding), to
+be in memory for a tiled kernel, or just to be read by tasks, which may compute it on the way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ulna.backends.cpu.prepare.tiled import Contract, Tiled
+from ulna.backends.cpu.schedule import control
+from ulna.backends.cpu.schedule.epilogues import Lineage, lineages
+from ulna.backends.cpu.schedule.indices import View
+from ulna.backends.cpu.schedule.places import Buffer, Order, Place, order_after
+from ulna.backends.cpu.schedule.steps import Border, Step, Task
+from ulna.ir.dims import Dim
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ops.control import If, Scan, While
+from ulna.ops.elementwise import Bitcast, Cast, Size
+from ulna.ops.indexing import ArgSort, Gather, Scatter
+from ulna.ops.movement import Broadcast, Concat, Iota, Pad, Reshape, Transpose, Windows, replaced
+from ulna.ops.quantized import Recenter, Table
+from ulna.ops.reduction import Cumulative, Reduce
+
+# This bounds a kernel's size, and the depth of the recursion that generates it.
+_MOST_FUSED = 96
+
+
+class Target(NamedTuple):
+    """A place that must hold a value by `time`. If it is `private`, it is then overwritten."""
+
+    place: Place
+    time: int
+    private: bool = False
+
+
+class Reader(NamedTuple):
+    """A task that reads a value through the views in `path`, and each element once or `often`."""
+
+    task: Task
+    path: tuple[Node, ...] = ()
+    often: bool = False
+
+
+@dataclass
+class Demand:
+    targets: list[Target] = field(default_factory=list)
+    order: Order | None = None
+    readers: dict[Reader, None] = field(default_factory=dict)
+
+    def in_memory(self, order: Order) -> None:
+        self.order = max(order, self.order or Order.ANY)
+
+
+def schedule(graph: Graph, arguments: Sequence[Place], results: Sequence[Place]) -> list[Step]:
+    """The steps that compute `graph` between dense places, none of which overlap."""
+    return _Scheduler(graph, arguments).run(results)
+
+
+class _Scheduler:
+    def __init__(self, graph: Graph, arguments: Sequence[Place]) -> None:
+        self.graph = graph
+        self.places = dict(zip(graph.arguments, arguments, strict=True))
+        self.demands: dict[Value, Demand] = defaultdict(Demand)
+        self.lineages = lineages(graph)
+        self.aliases: list[Node] = []
+        # Steps by time. Control flow is scheduled last, when its operands have their places.
+        self.steps: dict[float, list[Step]] = defaultdict(list)
+        self.later: dict[float, Callable[[], list[Step]]] = {}
+
+    def run(self, results: Sequence[Place]) -> list[Step]:
+        nodes = self.graph.nodes
+        for value, place in zip(self.graph.results, results, strict=True):
+            self.demands[value].targets.append(Target(place, len(nodes)))
+        for time, node in reversed(list(enumerate(nodes))):
+            self._visit(node, time)
+        for value in [v for v in self.demands if v.data is not None or v in self.graph.arguments]:
+            self.places.setdefault(value, Buffer(value.type, data=value.data).place)
+            self._copy(value, self.demands[value].targets)
+        for node in reversed(self.aliases):
+            self.places[node.output] = self.places[node.inputs[0]].view(node)
+        self.steps.update({time: make() for time, make in self.later.items()})
+        return [step for time in sorted(self.steps) for step in self.steps[time]]
+
+    def _visit(self, node: Node, time: int) -> None:
+        op = node.op
+        if isinstance(op, If | While | Scan):
+            return self._control(node, time)
+        value = node.output
+        demand = self.demands[value]
+        if value.type.size == 0:
+            self.places[value] = Buffer(value.type).place
+        elif not (demand.targets or demand.readers or demand.order is not None):
+            return None
+        elif isinstance(op, View):
+            self._view(node, demand, time)
+        elif isinstance(op, Concat | Pad):
+            self._assemble(node, time)
+        elif isinstance(op, Scatter | ArgSort | Cumulative):
+            self._alone(node, time)
+        elif not demand.targets and demand.order is None and self._fusible(node, demand):
+            self._fuse(node, list(demand.readers))
+        else:
+            self._compute(node, self._home(value, Order.ANY).place, time)
+        return None
+
+    def _task(self, value: Value, place: Place, time: float) -> Task:
+        task = Task(value, place, self.places)
+        if value.type.size != 0:
+            self.steps[time].append(task)
+        return task
+
+    def _compute(self, node: Node, place: Place, time: int) -> None:
+        self._fuse(node, [Reader(self._task(node.output, place, time))])
+
+    def _copy(self, value: Value, targets: Sequence[Target]) -> list[Reader]:
+        return [Reader(self._task(value, target.place, target.time - 0.5)) for target in targets]
+
+    def _home(self, value: Value, order: Order) -> Target:
+        """Give `value` a place: one of its targets if one will do. The others get copies."""
+        demand = self.demands[value]
+        shared = len(demand.targets) > 1 or demand.readers or demand.order is not None
+        order = max(order, demand.order or Order.ANY)
+        suitable = (
+            t for t in demand.targets if t.place.order >= order and not (t.private and shared)
+        )
+        home = next(suitable, None) or Target(Buffer(value.type).place, 0)
+        self.places[value] = home.place
+        self._copy(value, [target for target in demand.targets if target is not home])
+        return home
+
+    def _view(self, node: Node, demand: Demand, time: int) -> None:
+        value, (source,) = node.output, node.inputs
+        if demand.order is not None:
+            for order in Order:
+                if order_after(node, order, source.shape, value.shape) >= demand.order:
+                    self.demands[source].in_memory(order)
+                    self.aliases.append(node)
+                    self._copy(value, demand.targets)
+                    return
+            self._compute(node, self._home(value, Order.ANY).place, time)
+            return
+        if isinstance(node.op, Reshape | Transpose):
+            # The operand can be written straight to where the view must appear.
+            for target in list(demand.targets):
+                if (behind := target.place.behind(node)).order >= Order.ROWS:
+                    demand.targets.remove(target)
+                    self.demands[source].targets.append(target._replace(place=behind))
+        self._fuse(node, [*demand.readers, *self._copy(value, demand.targets)])
+
+    def _assemble(self, node: Node, time: int) -> None:
+        op = node.op
+        home = self._home(node.output, Order.DENSE if isinstance(op, Pad) else Order.ROWS)
+        corner: tuple[Dim, ...] = (0,) * node.output.rank
+        if isinstance(op, Pad):
+            self.steps[time].append(Border(node, home.place))
+            corner = tuple(before for before, _ in op.pads)
+        for part in node.inputs:
+            box = home.place.box(corner, part.shape)
+            self.demands[part].targets.append(Target(box, time, home.private))
+            if isinstance(op, Concat):
+                corner = replaced(corner, op.axis, corner[op.axis] + part.shape[op.axis])
+
+    def _alone(self, node: Node, time: int) -> None:
+        """A kernel that has no epilogue. It may compute its operands as it reads them."""
+        place = self._home(node.output, Order.DENSE).place
+        task = self._task(node.output, place, time)
+        task.anchor, task.fused = node, {node.output}
+        operands = node.inputs
+        if isinstance(node.op, Scatter):
+            self.demands[operands[0]].targets.append(Target(place, time, private=True))
+            operands = operands[1:]
+        for value in operands:
+            self.demands[value].readers[Reader(task, (node,), often=True)] = None
+
+    def _control(self, node: Node, time: int) -> None:
+        homes = [self._home(value, Order.DENSE).place for value in node.outputs]
+        carried = control.carried_count(node)
+        for value, home in zip(node.inputs[:carried], homes, strict=False):
+            self.demands[value].targets.append(Target(home, time, private=True))
+        for value in node.inputs[carried:]:
+            self.demands[value].in_memory(Order.DENSE)
+        self.later[time] = lambda: control.steps(
+            node, [self.places[value] for value in node.inputs[carried:]], homes, schedule
+        )
+
+    def _fusible(self, node: Node, demand: Demand) -> bool:
+        op, value, (reader, *others) = node.op, node.output, demand.readers
+        if isinstance(op, Size | Iota):
+            return True
+        if any(len(r.task.fused) >= _MOST_FUSED for r in demand.readers):
+            return False
+        task, lineage = reader.task, self.lineages.get(value)
+        once = not others and not reader.often
+        if isinstance(op, Reduce):
+            busy = task.anchor or any(isinstance(n.op, Reduce) for n in task.nodes)
+            return once and not busy and task.value not in self.lineages
+        if lineage and not (once and not reader.path and self._is_epilogue(lineage, task)):
+            # It belongs in another kernel's epilogue, which should end where it is narrowest.
+            return lineage.narrowest < value.dtype.itemsize and (once or _is_cheap(node))
+        return once or _is_cheap(node)
+
+    def _is_epilogue(self, lineage: Lineage, task: Task) -> bool:
+        own = self.lineages.get(task.value)
+        return own is not None and own.anchor is lineage.anchor
+
+    def _fuse(self, node: Node, readers: Sequence[Reader]) -> None:
+        """Let `readers` compute `node`, and so read its operands."""
+        op, value = node.op, node.output
+        for reader in readers:
+            reader.task.fused.add(value)
+        if isinstance(op, Tiled):
+            readers[0].task.anchor = node
+            whole_rows = isinstance(op, Contract) and op.joins_row
+            self.demands[node.inputs[0]].in_memory(Order.DENSE if whole_rows else Order.ROWS)
+        for position, operand in enumerate(node.inputs):
+            demand = self.demands[operand]
+            if isinstance(op, Tiled | Table):
+                if position:
+                    demand.in_memory(Order.DENSE)
+                if position or isinstance(op, Tiled):
+                    continue
+            in_step = (op.elementwise or isinstance(op, Table)) and operand.shape == value.shape
+            often = not in_step and _repeats(node, position)
+            for task, path, was_often in readers:
+                demand.readers[
+                    Reader(task, path if in_step else (*path, node), often or was_often)
+                ] = None
+
+
+def _repeats(node: Node, position: int) -> bool:
+    """Whether `node` reads elements of an operand more than once."""
+    op = node.op
+    if isinstance(op, Gather) and position == 0:
+        return True
+    if isinstance(op, Windows):
+        return op.size != op.stride
+    spreads = op.elementwise or isinstance(op, Broadcast | Gather)
+    return spreads and node.inputs[position].type.size != node.output.type.size
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether computing `node` again for each reader is better than storing it."""
+    if isinstance(node.op, Cast):
+        return node.inputs[0].dtype.itemsize <= node.output.dtype.itemsize
+    return isinstance(node.op, Recenter | Bitcast)

@@ -1,0 +1,108 @@
+"""Which elements of its operands an element of a node's result is made from."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+from ulna.ir.dims import Call, Dim, Expr, Shape
+from ulna.ir.nodes import Node
+from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose, Windows
+
+Position: TypeAlias = "tuple[Dim, ...]"
+View = Reshape | Transpose | Slice | Broadcast | Windows
+
+
+def flatten(index: Sequence[Dim], shape: Shape) -> Dim:
+    total: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        total = total * size + position
+    return total
+
+
+def unflatten(offset: Dim, shape: Shape) -> Position:
+    index: list[Dim] = []
+    leading = next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+    for axis in reversed(range(len(shape))):
+        if axis == leading:
+            index.append(offset)
+        elif shape[axis] == 1:
+            index.append(0)
+        else:
+            index.append(offset % shape[axis])
+            offset //= shape[axis]
+    return tuple(reversed(index))
+
+
+def recombine(offset: Dim) -> Dim:
+    """`offset` with each `a // b * b + a % b` in it put back together as `a`."""
+    while isinstance(offset, Expr):
+        for monomial, coefficient in offset.terms.items():
+            rest = next((a for a in monomial if isinstance(a, Call) and a.function == "mod"), None)
+            if rest is not None:
+                a, b = rest.arguments
+                others = tuple(atom for atom in monomial if atom is not rest)
+                factor = Expr({others: coefficient}, 0) if others else coefficient
+                candidate = offset + (a - a // b * b - rest.expr) * factor
+                if _divisions(candidate) < _divisions(offset) - 1:
+                    offset = candidate
+                    break
+        else:
+            break
+    return offset
+
+
+def _divisions(dim: Dim) -> int:
+    """How many divisions `dim` spells out, those within others included."""
+    if not isinstance(dim, Expr):
+        return 0
+    calls = (atom for monomial in dim.terms for atom in monomial if isinstance(atom, Call))
+    return sum(1 + sum(map(_divisions, call.arguments)) for call in calls)
+
+
+@lru_cache(4096)
+def _matching_groups(a: Shape, b: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes of two shapes that hold the same elements."""
+    ends_a, ends_b = (
+        {size: axis for axis, size in enumerate(itertools.accumulate(s, operator.mul, initial=1))}
+        for s in (a, b)
+    )
+    cuts = [(0, 0), *((ends_a[n], ends_b[n]) for n in ends_a if n in ends_b), (len(a), len(b))]
+    return [(slice(i, j), slice(m, n)) for (i, m), (j, n) in itertools.pairwise(cuts)]
+
+
+def reshaped(index: Position, shape: Shape, target: Shape) -> Position:
+    """The same element in another shape. Axes that a reshape leaves alone keep their indices."""
+    groups = _matching_groups(shape, target)
+    parts = (unflatten(recombine(flatten(index[a], shape[a])), target[b]) for a, b in groups)
+    return tuple(itertools.chain.from_iterable(parts))
+
+
+def unbroadcast(index: Position, shape: Shape) -> Position:
+    own = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else position for position, size in zip(own, shape, strict=True))
+
+
+def source_index(node: Node, index: Position) -> Position:
+    """Where the element of a view is in its operand."""
+    op, shape = node.op, node.inputs[0].shape
+    if isinstance(op, Reshape):
+        return reshaped(index, op.shape, shape)
+    if isinstance(op, Transpose):
+        return tuple(index[op.order.index(axis)] for axis in range(len(shape)))
+    if isinstance(op, Slice):
+        return tuple(a + n * step for a, n, step in zip(op.starts, index, op.steps, strict=True))
+    if isinstance(op, Windows):
+        position = index[op.axis] * op.stride + index[op.axis + 1] * op.dilation
+        return (*index[: op.axis], position, *index[op.axis + 2 :])
+    return unbroadcast(index, shape)
+
+
+def result_index(node: Node, index: Position) -> Position:
+    """Where an element of the operand of a `Reshape` or `Transpose` goes."""
+    if isinstance(node.op, Transpose):
+        return tuple(index[axis] for axis in node.op.order)
+    return reshaped(index, node.inputs[0].shape, node.output.shape)

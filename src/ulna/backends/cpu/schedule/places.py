@@ -1,0 +1,123 @@
+"""Where tensors live. A place is a way to address a buffer, so many views need no copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+
+from ulna.backends.cpu.schedule.indices import (
+    Position,
+    flatten,
+    recombine,
+    result_index,
+    source_index,
+)
+from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.nodes import Node
+from ulna.ir.types import Array, TensorType
+from ulna.ops.movement import Reshape, Slice, Transpose
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory in the arena, unless it is one of the caller's `slot`s, `data`, or `within` another.
+
+    A buffer with a `ring` holds only that many rows of axis 1 at a time, in a thread's scratch.
+    """
+
+    type: TensorType
+    slot: int | None = None
+    data: Array | None = None
+    within: tuple[Buffer, Dim] | None = None
+    ring: int | None = None
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.slot is None and self.data is None and self.within is None
+
+    @property
+    def place(self) -> Place:
+        return Place(self, self.type.shape, lambda index: index, Order.DENSE, 0)
+
+
+class Order(IntEnum):
+    """How much of a tensor is in the usual order in memory."""
+
+    ANY = 0
+    ROWS = 1  # The last axis is contiguous.
+    DENSE = 2
+
+
+@dataclass(frozen=True)
+class Place:
+    """`locate` gives an element's position in the buffer. A dense place begins at `start`."""
+
+    buffer: Buffer
+    shape: Shape
+    locate: Callable[[Position], Position]
+    order: Order
+    start: Dim = 0
+
+    def offset(self, index: Position) -> Dim:
+        """In elements, from the buffer's address."""
+        shape, ring = self.buffer.type.shape, self.buffer.ring
+        if ring:
+            _, row, *rest = self.locate(index)
+            return recombine(flatten((row % ring, *rest), shape[1:]))
+        if self.order == Order.DENSE:
+            return recombine(flatten(index, self.shape)) + self.start
+        return recombine(flatten(self.locate(index), shape))
+
+    def _seen(
+        self, shape: Shape, move: Callable[[Position], Position], order: Order, shift: Dim = 0
+    ) -> Place:
+        locate = self.locate
+        return Place(
+            self.buffer, shape, lambda index: locate(move(index)), order, self.start + shift
+        )
+
+    def box(self, corner: Position, shape: Shape) -> Place:
+        """The place of a part that begins at `corner`."""
+        order = min(self.order, Order.DENSE if _is_stretch(shape, self.shape) else Order.ROWS)
+
+        def move(index: Position) -> Position:
+            return tuple(a + n for a, n in zip(corner, index, strict=True))
+
+        return self._seen(shape, move, order, flatten(corner, self.shape))
+
+    def view(self, node: Node) -> Place:
+        """The place of a view's result, if this is the place of its operand."""
+        shift = flatten(node.op.starts, self.shape) if isinstance(node.op, Slice) else 0
+        order = order_after(node, self.order, self.shape, node.output.shape)
+        return self._seen(node.output.shape, partial(source_index, node), order, shift)
+
+    def behind(self, node: Node) -> Place:
+        """The place of the operand of a `Reshape` or `Transpose`, if this is that of its result."""
+        shape = node.inputs[0].shape
+        order = order_after(node, self.order, self.shape, shape)
+        return self._seen(shape, partial(result_index, node), order)
+
+
+def order_after(node: Node, order: Order, before: Shape, after: Shape) -> Order:
+    """What is left of `order` on the other side of a view."""
+    op = node.op
+    if isinstance(op, Reshape):
+        splits_last = before and after and after[-1] != 0 and before[-1] % after[-1] == 0
+        return order if order == Order.DENSE or splits_last else Order.ANY
+    if isinstance(op, Transpose):
+        return min(order, Order.ROWS if op.order[-1] == len(before) - 1 else Order.ANY)
+    if isinstance(op, Slice):
+        steps = [step if size != 1 else 1 for step, size in zip(op.steps, after, strict=True)]
+        if set(steps) <= {1} and _is_stretch(after, before):
+            return order
+        return min(order, Order.ROWS if steps[-1] == 1 else Order.ANY)
+    keeps_last = before[-1:] == after[-1:] and getattr(op, "axis", None) != len(before) - 1
+    return min(order, Order.ROWS if keeps_last else Order.ANY)
+
+
+def _is_stretch(part: Shape, whole: Shape) -> bool:
+    """Whether a box of shape `part` is one stretch of a dense `whole`."""
+    cut = [axis for axis, (a, b) in enumerate(zip(part, whole, strict=True)) if a != b]
+    return not cut or product(part[: cut[-1]]) == 1

@@ -1,0 +1,125 @@
+"""What a schedule is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ulna.backends.cpu.schedule.indices import Position, View, source_index, unbroadcast
+from ulna.backends.cpu.schedule.places import Place
+from ulna.backends.cpu.vocabulary.function import Index
+from ulna.backends.cpu.vocabulary.lanes import Lane, varies
+from ulna.ir.dims import Dim, Expr, Shape
+from ulna.ir.nodes import Layer, Node, Value
+from ulna.ops.indexing import Gather
+from ulna.ops.quantized import Table
+from ulna.ops.reduction import Reduce
+
+
+@dataclass(eq=False)
+class Task:
+    """Write `value` to `place`. `fused` values are computed on the way, and others are read.
+
+    The `anchor` is the one fused node, if any, that has a kernel of its own. It is computed first,
+    a tile at a time, and the rest is its epilogue.
+    """
+
+    value: Value
+    place: Place
+    places: Mapping[Value, Place]
+    fused: set[Value] = field(default_factory=set)
+    anchor: Node | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted((v.node for v in self.fused if v.node), key=lambda node: node.serial)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.origin))
+
+    def reads(self, value: Value, index: Position) -> Iterator[tuple[Place, Position]]:
+        """What is loaded for one element of `value`, apart from the anchor's operands."""
+        pending, seen = [(value, index)], set()
+        while pending:
+            value, index = item = pending.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            node = value.node
+            if value not in self.fused:
+                yield self.places[value], index
+            elif node and node is not self.anchor:
+                pending += zip(node.inputs, _operand_indices(node, index), strict=False)
+
+
+def any_index(name: str, shape: Shape) -> Position:
+    """An index that stands for every element of `shape`."""
+    return tuple(0 if n == 1 else Index(f"{name}.{a}", n).expr for a, n in enumerate(shape))
+
+
+def _operand_indices(node: Node, index: Position) -> list[Position]:
+    op = node.op
+    if isinstance(op, View):
+        return [source_index(node, index)]
+    if isinstance(op, Reduce):
+        anywhere = any_index(f"reduced{node.serial}", node.inputs[0].shape)
+        return [tuple(anywhere[a] if a in op.axes else n for a, n in enumerate(index))]
+    if isinstance(op, Gather):
+        x, *tensors = node.inputs
+        before, middle, after = split_gathered(node, index)
+        wheres = [unbroadcast(middle, tensor.shape) for tensor in tensors]
+        found = []
+        for axis, where in enumerate(wheres, op.axis):
+            name, size = f"gathered{node.serial}.{axis}", x.shape[axis]
+            found.append(
+                (Lane(name, size, None) if any(map(varies, where)) else Index(name, size)).expr
+            )
+        return [(*before, *found, *after), *wheres]
+    operands = node.inputs[:1] if isinstance(op, Table) else node.inputs
+    return [unbroadcast(index, value.shape) for value in operands]
+
+
+def split_gathered(node: Node, index: Position) -> tuple[Position, Position, Position]:
+    """An index of a `Gather`'s result: the axes before the gathered ones, those, and the rest."""
+    assert isinstance(node.op, Gather)
+    start = node.op.axis
+    end = start + max(value.rank for value in node.inputs[1:])
+    return index[:start], index[start:end], index[end:]
+
+
+@dataclass(eq=False)
+class Border:
+    """Fill what a `Pad` adds round its operand, which is written in place."""
+
+    node: Node
+    place: Place
+
+
+@dataclass(eq=False)
+class Branch:
+    flag: Place
+    then: list[Step]
+    otherwise: list[Step]
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Run `body` for each value of `counter` below `length`."""
+
+    counter: Expr
+    length: Dim
+    body: list[Step]
+
+
+@dataclass(eq=False)
+class RepeatWhile:
+    """Run `test`, which sets `flag`, and while that holds, `body` and `test` again."""
+
+    test: list[Step]
+    flag: Place
+    body: list[Step]
+
+
+Step: TypeAlias = Task | Border | Branch | Repeat | RepeatWhile

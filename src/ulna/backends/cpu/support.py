@@ -1,0 +1,23 @@
+"""Which nodes the cpu backend takes: every primitive, in the forms that do not decompose."""
+
+from __future__ import annotations
+
+from ulna.ir.dims import is_static
+from ulna.ir.nodes import Node
+from ulna.ir.types import is_half
+from ulna.ops.contraction import Conv, MatMul
+
+
+def declines(node: Node) -> str | None:
+    op = node.op
+    if not op.is_primitive:
+        return "it is not a primitive"
+    if any(value.dtype.itemsize not in (1, 2, 4, 8) for value in node.inputs + node.outputs):
+        return "its elements are wider than 8 bytes"
+    if isinstance(op, Conv | MatMul) and is_half(node.output.dtype):
+        return "products of 16-bit floats are computed in float32"
+    if isinstance(op, Conv) and node.output.rank != 4:
+        return "convolutions are computed in two dimensions"
+    if isinstance(op, Conv) and not is_static(node.inputs[1].shape[1:-1]):
+        return "the size of its window is not known"
+    return None

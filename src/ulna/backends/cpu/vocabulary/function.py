@@ -1,0 +1,296 @@
+"""A native function under construction: its scopes, loops, variables and index arithmetic.
+
+LLVM's middle end is never run, because it costs more load time than all the rest. So its work is
+done here as code is made: an instruction without effects is made once, in the outermost scope
+that has its operands, and variables live in phi nodes from the start.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+from ulna.backends.cpu.vocabulary.vector import Vector, vector_type
+from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
+from ulna.ir.types import INT64, UINT64, DType
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.isa.base import Isa
+
+
+class Index(Symbol):
+    """A symbol of generated code. Its key cannot be that of a model's symbol, which is quoted."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, extent: Dim | None, low: float = 0) -> None:
+        super().__init__(name, low, extent)
+        self.key = name
+        self.symbols = frozenset([self])
+
+
+@dataclass
+class Address:
+    name: str
+    depth: int
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+
+@dataclass
+class _Scope:
+    label: str
+    repeats: bool = False
+    lines: list[str] = field(default_factory=list)
+    made: dict[Any, Any] = field(default_factory=dict)
+    # For each outer variable that is used inside: its value on entry, and its phi in a loop.
+    entered: dict[Variable, tuple[Vector, Vector]] = field(default_factory=dict)
+
+
+class Variable:
+    """A register that loops and branches may change."""
+
+    def __init__(self, value: Vector) -> None:
+        self._k, self.value, self._depth = value.k, value, value.k.depth
+
+    def get(self) -> Vector:
+        for depth in range(self._depth + 1, self._k.depth + 1):
+            scope = self._k.scopes[depth]
+            if self not in scope.entered:
+                before = self.value
+                if scope.repeats:
+                    self.value = Vector(self._k, self._k.fresh(), before.dtype, before.lanes, depth)
+                scope.entered[self] = (before, self.value)
+        return self.value
+
+    def set(self, value: Vector) -> None:
+        self.value = value.spread(self.get().lanes)
+
+
+class Function:
+    """`parameters` spells the signature: "p" for an address, "i" for an int64."""
+
+    def __init__(self, isa: Isa, parameters: str, returns: bool = False) -> None:
+        self.isa, self._returns = isa, returns
+        self.scopes = [_Scope("start")]
+        self.declarations: dict[str, str] = {}
+        self._serial = itertools.count()
+        self._bound: dict[Atom, Vector] = {}
+        self.parameters: list[Any] = [
+            Address(self.fresh(), 0) if kind == "p" else Vector(self, self.fresh(), INT64, 1, 0)
+            for kind in parameters
+        ]
+
+    @property
+    def depth(self) -> int:
+        return len(self.scopes) - 1
+
+    def fresh(self) -> str:
+        return f"%v{next(self._serial)}"
+
+    def finish(self, result: Vector | None = None) -> str:
+        """The definition, from the signature's parenthesis on."""
+        self.effect(f"ret {result}" if result else "ret void")
+        body = "\n".join(self.scopes[0].lines)
+        return f"({', '.join(map(str, self.parameters))}) #0 {{\nstart:\n{body}\n}}\n"
+
+    @property
+    def return_type(self) -> str:
+        return "i64" if self._returns else "void"
+
+    # Instructions
+
+    def effect(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    def result(self, text: str, dtype: DType, lanes: int = 1) -> Vector:
+        """An instruction that stays where it is made."""
+        vector = Vector(self, self.fresh(), dtype, lanes, self.depth)
+        self.effect(f"{vector.name} = {text}")
+        return vector
+
+    def named(self, text: str, depth: int) -> str:
+        """The name of an instruction that is made once, at `depth`."""
+        scope = self.scopes[depth]
+        if text not in scope.made:
+            scope.made[text] = self.fresh()
+            scope.lines.append(f"{scope.made[text]} = {text}")
+        name: str = scope.made[text]
+        return name
+
+    def pure(self, text: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
+        depth = min(max(operand.depth for operand in operands), self.depth)
+        return Vector(self, self.named(text, depth), dtype, lanes, depth)
+
+    def call_text(self, callee: str | Address, returned: str, operands: Sequence[Any]) -> str:
+        """A call of an address, or of a function by name, which is declared if need be."""
+        listed = ", ".join(map(str, operands))
+        if isinstance(callee, Address):
+            return f"call {returned} {callee.name}({listed})"
+        if callee not in self.declarations:
+            types = ", ".join("ptr" if isinstance(x, Address) else x.type for x in operands)
+            self.declarations[callee] = f"declare {returned} @{callee}({types})"
+        return f"call {returned} @{callee}({listed})"
+
+    def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
+        """A call that has no effects."""
+        text = self.call_text(name, vector_type(dtype, lanes), operands)
+        return self.pure(text, dtype, lanes, *operands)
+
+    def call(self, callee: str | Address, *operands: Address | Vector | Dim) -> None:
+        """Call for the effects. Dimensions are passed as int64."""
+        given = [x if isinstance(x, Address | Vector) else self.integer(x) for x in operands]
+        self.effect(self.call_text(callee, "void", given))
+
+    def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Vector:
+        return Vector.of(self, value, dtype, lanes)
+
+    # Control
+
+    def _label(self) -> str:
+        return f"b{next(self._serial)}"
+
+    def _continue_at(self, label: str) -> None:
+        self.scopes[-1].label = label
+        self.effect(f"{label}:")
+
+    @contextmanager
+    def when(self, condition: Vector) -> Iterator[None]:
+        start, after = self._label(), self._label()
+        self.scopes.append(scope := _Scope(start))
+        yield
+        self.scopes.pop()
+        outer = self.scopes[-1]
+        skipped = outer.label
+        outer.lines += [f"br {condition}, label %{start}, label %{after}", f"{start}:"]
+        outer.lines += [*scope.lines, f"br label %{after}"]
+        self._continue_at(after)
+        for variable, (before, _) in scope.entered.items():
+            if variable.value is not before:
+                ways = f"[{before.name}, %{skipped}], [{variable.value.name}, %{scope.label}]"
+                variable.value = self.result(
+                    f"phi {before.type} {ways}", before.dtype, before.lanes
+                )
+
+    @contextmanager
+    def repeat(self) -> Iterator[list[Vector]]:
+        """Run the body, and again while the condition that it puts in the list holds."""
+        start, after = self._label(), self._label()
+        self.scopes.append(scope := _Scope(start, repeats=True))
+        again: list[Vector] = []
+        yield again
+        self.scopes.pop()
+        outer = self.scopes[-1]
+        outer.lines += [f"br label %{start}", f"{start}:"]
+        for variable, (before, phi) in scope.entered.items():
+            last = variable.value
+            ways = f"[{before.name}, %{outer.label}], [{last.name}, %{scope.label}]"
+            outer.lines.append(f"{phi.name} = phi {phi.type} {ways}")
+            variable.value = Vector(self, last.name, last.dtype, last.lanes, self.depth)
+        outer.lines += [*scope.lines, f"br {again[0]}, label %{start}, label %{after}"]
+        self._continue_at(after)
+
+    def leave_if(self, condition: Vector, result: Vector | None = None) -> None:
+        leave, stay = self._label(), self._label()
+        self.effect(f"br {condition}, label %{leave}, label %{stay}\n{leave}:")
+        self.effect(f"ret {result}" if result else "ret void")
+        self._continue_at(stay)
+
+    def loop(self, count: Dim, unroll: int = 1) -> Iterator[Dim]:
+        """The indices below `count`. A count of up to `unroll` makes straight code."""
+        if not isinstance(count, Expr) and count <= unroll:
+            yield from range(count)
+        else:
+            yield from self.between(0, count, count, bounds(count)[0] > 0)
+
+    def between(
+        self, begin: Dim, end: Dim, extent: Dim | None, some: bool = False
+    ) -> Iterator[Dim]:
+        """The indices from `begin` up to `end`, all below `extent`. `some` promises one."""
+        first, last = self.integer(begin), self.integer(end)
+        if not some:
+            with self.when(first < last):
+                yield from self.between(begin, end, extent, True)
+            return
+        counter = Variable(first)
+        with self.repeat() as again:
+            yield self.index(counter.get(), extent)
+            counter.set(counter.get() + 1)
+            again.append(counter.get().differs(last))
+
+    # Index arithmetic
+
+    def index(self, value: Vector, extent: Dim | None = None, low: float = 0) -> Expr:
+        """A symbol for a run-time integer that is known to be from `low` up to `extent`."""
+        symbol = Index(f"i{next(self._serial)}", extent, low)
+        self.bind(symbol, value.to(INT64))
+        return symbol.expr
+
+    def bind(self, symbol: Symbol, value: Vector) -> None:
+        self._bound[symbol] = value
+
+    def unbound(self, symbol: Symbol) -> Vector:
+        """The value of a symbol that was not made here."""
+        raise KeyError(symbol)
+
+    def integer(self, dim: Dim) -> Vector:
+        """`dim` in int64. It has lanes if any of its symbols has."""
+        if not isinstance(dim, Expr):
+            return self.constant(dim)
+        terms = self.terms(dim)
+        total = reduce(Vector.__add__, terms)
+        return total + dim.constant if dim.constant else total
+
+    def terms(self, dim: Expr) -> list[Vector]:
+        """The terms of `dim`, less its constant, with those that change most slowly first."""
+        terms = [self._term(monomial, factor) for monomial, factor in dim.terms.items()]
+        return sorted(terms, key=lambda term: (term.lanes, term.depth))
+
+    def _term(self, monomial: Monomial, coefficient: int) -> Vector:
+        first, *others = sorted(map(self.atom, monomial), key=lambda factor: factor.depth)
+        return reduce(Vector.__mul__, others, first if coefficient == 1 else first * coefficient)
+
+    def atom(self, atom: Atom) -> Vector:
+        if isinstance(atom, Symbol):
+            if atom not in self._bound:
+                self._bound[atom] = self.unbound(atom)
+            return self._bound[atom]
+        for scope in self.scopes:
+            if atom in scope.made:
+                known: Vector = scope.made[atom]
+                return known
+        assert isinstance(atom, Call)
+        value = self._call(atom)
+        self.scopes[value.depth].made[atom] = value
+        return value
+
+    def _call(self, call: Call) -> Vector:
+        operands = [self.integer(argument) for argument in call.arguments]
+        if call.function in ("min", "max"):
+            return reduce(Vector.at_most if call.function == "min" else Vector.at_least, operands)
+        if call.function == "broadcast":
+            return reduce(lambda a, b: b.where(a.equals(1), a), operands)
+        a, b = operands
+        (least_a, _), (least_b, _) = map(bounds, call.arguments)
+        if least_b <= 0:
+            # Hoisted code runs even for an empty tensor, whose sizes may be divisors.
+            b = b.where(b.differs(0), 1)
+        if least_a >= 0 and least_b >= 0:
+            a, b = a.bits_as(UINT64), b.bits_as(UINT64)
+            return (a / b if call.function == "floordiv" else a % b).bits_as(INT64)
+        quotient, rest = divide_flooring(a, b)
+        return quotient if call.function == "floordiv" else rest
+
+
+def divide_flooring(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """Python's `divmod` on signed integers, for a divisor that is not zero."""
+    negates = b.equals(-1)
+    divisor = b.like(1).where(negates, b)
+    quotient, rest = (-a).where(negates, a / divisor), a % divisor
+    behind = rest.differs(0) & ((rest ^ b) < 0)
+    return quotient - behind.to(a.dtype), (rest + b).where(behind, rest)

@@ -1,0 +1,117 @@
+"""Which elements a vector's lanes stand for.
+
+Indices are `Dim`s, and may hold lane symbols, which have a known value in each lane. So one
+address expression describes a whole vector access, and the pattern of its offsets picks the
+instructions: a plain load, a broadcast, a few loads and a shuffle, or a gather.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulna.backends.cpu.vocabulary.function import Index
+from ulna.ir.dims import Atom, Call, Dim, Expr, polynomial
+from ulna.ir.types import Array
+
+
+class Lane(Index):
+    """A symbol that is `values[n]` in lane `n`; or, with no values, differs by lane at run time."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, name: str, extent: Dim | None, values: tuple[int, ...] | None) -> None:
+        super().__init__(name, extent)
+        self.values = values
+
+
+_serial = itertools.count()
+
+
+@cache
+def lane(values: Sequence[int]) -> Dim:
+    """The index that is `values[n]` in lane `n`."""
+    if len(set(values)) == 1:
+        return values[0]
+    return Lane(f"lane{next(_serial):06}", max(values) + 1, tuple(values)).expr
+
+
+class Access(NamedTuple):
+    """Element offsets `start + pattern[n]`. With no pattern, `start` itself differs by lane."""
+
+    start: Dim
+    pattern: tuple[int, ...] | None
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.pattern == (0,)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.pattern is not None and self.pattern == tuple(range(len(self.pattern)))
+
+
+def varies(dim: Dim) -> bool:
+    """Whether `dim` may differ from lane to lane."""
+    return isinstance(dim, Expr) and any(_varies(a) for monomial in dim.terms for a in monomial)
+
+
+def _varies(atom: Atom) -> bool:
+    return any(isinstance(symbol, Lane) for symbol in atom.symbols)
+
+
+def _is_known(atom: Atom) -> bool:
+    return all(isinstance(symbol, Lane) and symbol.values for symbol in atom.symbols)
+
+
+def analyse(offset: Dim) -> Access:
+    if not isinstance(offset, Expr):
+        return Access(offset, (0,))
+    shared, own = {}, {}
+    for monomial, coefficient in offset.terms.items():
+        if not any(map(_varies, monomial)):
+            shared[monomial] = coefficient
+        elif all(map(_is_known, monomial)):
+            own[monomial] = coefficient
+        else:
+            return Access(offset, None)
+    if not own:
+        return Access(offset, (0,))
+    least, pattern = _pattern(Expr(own, 0))
+    return Access(polynomial(shared, offset.constant + least), pattern)
+
+
+@cache
+def _pattern(dim: Expr) -> tuple[int, tuple[int, ...]]:
+    offsets = _by_lane(dim)
+    least = int(offsets.min())
+    return least, tuple((offsets - least).tolist()) if offsets.max() > least else (0,)
+
+
+_UFUNCS = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def _by_lane(dim: Dim) -> Any:
+    def value(atom: Atom) -> Array:
+        if isinstance(atom, Call):
+            return np.asarray(reduce(_UFUNCS[atom.function], map(_by_lane, atom.arguments)))
+        assert isinstance(atom, Lane)
+        return np.array(atom.values)
+
+    if not isinstance(dim, Expr):
+        return dim
+    terms = (reduce(np.multiply, map(value, m)) * c for m, c in dim.terms.items())
+    return sum(terms, dim.constant)
+
+
+@cache
+def runs(pattern: tuple[int, ...], gap: int) -> tuple[range, ...]:
+    """The stretches of memory that hold `pattern`, bridging holes of up to `gap` elements."""
+    offsets = sorted(set(pattern))
+    breaks = [n for n in range(1, len(offsets)) if offsets[n] - offsets[n - 1] > gap + 1]
+    ends = zip([0, *breaks], [*breaks, len(offsets)], strict=True)
+    return tuple(range(offsets[first], offsets[last - 1] + 1) for first, last in ends)

@@ -1,0 +1,316 @@
+"""Values in registers: a dtype and a number of lanes. One lane is a scalar, and spreads as needed.
+
+Integer arithmetic wraps, and float arithmetic is never contracted or reordered, so a kernel's
+bits depend only on what it spells out.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.vocabulary.function import Function
+
+Number: TypeAlias = "Vector | float | np.generic"
+
+_ELEMENTS = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+
+
+def element_type(dtype: DType) -> str:
+    """Types that kernels do not compute in, such as float16, are held as their bits."""
+    return _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def vector_type(dtype: DType, lanes: int) -> str:
+    return element_type(dtype) if lanes == 1 else f"<{lanes} x {element_type(dtype)}>"
+
+
+def _literal(value: Any, dtype: DType) -> str:
+    if dtype == BOOL:
+        return "true" if value else "false"
+    if dtype in (FLOAT32, FLOAT64):
+        return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
+    if dtype.kind == "i":
+        return str(int(value))
+    return str(np.asarray(value, dtype).view(f"i{dtype.itemsize}"))
+
+
+class Vector:
+    """`depth` is that of the scope that defines it; `known` is its value, if it is a constant."""
+
+    __slots__ = ("depth", "dtype", "k", "known", "lanes", "name", "shuffled", "type")
+
+    def __init__(self, k: Function, name: str, dtype: DType, lanes: int, depth: int) -> None:
+        self.k, self.name, self.dtype, self.lanes, self.depth = k, name, dtype, lanes, depth
+        self.type = vector_type(dtype, lanes)
+        self.known: Any = None
+        self.shuffled: tuple[Vector, tuple[int, ...]] | None = None
+
+    @staticmethod
+    def of(k: Function, value: Any, dtype: DType, lanes: int = 1) -> Vector:
+        """A constant that is the same in every lane."""
+        text = _literal(value, dtype)
+        text = text if lanes == 1 else f"splat ({element_type(dtype)} {text})"
+        vector = Vector(k, text, dtype, lanes, 0)
+        vector.known = value
+        return vector
+
+    @staticmethod
+    def listing(k: Function, values: Array) -> Vector:
+        """A constant with a value for each lane."""
+        if len(values) == 1:
+            return Vector.of(k, values[0], values.dtype)
+        element = element_type(values.dtype)
+        items = ", ".join(f"{element} {_literal(value, values.dtype)}" for value in values)
+        return Vector(k, f"<{items}>", values.dtype, len(values), 0)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in (FLOAT32, FLOAT64)
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype.kind == "i"
+
+    @property
+    def suffix(self) -> str:
+        """How an overloaded intrinsic's name spells this type."""
+        element = element_type(self.dtype)
+        return ("" if self.lanes == 1 else f"v{self.lanes}") + _SUFFIXES.get(element, element)
+
+    def like(self, value: Number) -> Vector:
+        if isinstance(value, Vector):
+            return value
+        return Vector.of(self.k, value, self.dtype, self.lanes)
+
+    def _with(self, *others: Number) -> list[Vector]:
+        vectors = [self, *map(self.like, others)]
+        lanes = max(vector.lanes for vector in vectors)
+        return [vector.spread(lanes) for vector in vectors]
+
+    def _pick(self, real: str, signed: str, unsigned: str | None = None) -> str:
+        return real if self.is_float else signed if self.is_signed else unsigned or signed
+
+    def _binary(self, opcode: str, other: Number, dtype: DType | None = None) -> Vector:
+        a, b = self._with(other)
+        text = f"{opcode} {a.type} {a.name}, {b.name}"
+        return self.k.pure(text, a.dtype if dtype is None else dtype, a.lanes, a, b)
+
+    def __add__(self, other: Number) -> Vector:
+        return self._binary(self._pick("fadd", "add"), other)
+
+    def __sub__(self, other: Number) -> Vector:
+        return self._binary(self._pick("fsub", "sub"), other)
+
+    def __rsub__(self, other: float) -> Vector:
+        return self.like(other) - self
+
+    def __mul__(self, other: Number) -> Vector:
+        return self._binary(self._pick("fmul", "mul"), other)
+
+    def __truediv__(self, other: Number) -> Vector:
+        """Integers round toward zero, and the caller rules out a zero divisor and overflow."""
+        return self._binary(self._pick("fdiv", "sdiv", "udiv"), other)
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self.like(other) / self
+
+    def __mod__(self, other: Number) -> Vector:
+        """The remainder of `/`."""
+        return self._binary(self._pick("frem", "srem", "urem"), other)
+
+    def __and__(self, other: Number) -> Vector:
+        return self._binary("and", other)
+
+    def __or__(self, other: Number) -> Vector:
+        return self._binary("or", other)
+
+    def __xor__(self, other: Number) -> Vector:
+        return self._binary("xor", other)
+
+    def __lshift__(self, other: Number) -> Vector:
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Number) -> Vector:
+        return self._binary("ashr" if self.is_signed else "lshr", other)
+
+    def __neg__(self) -> Vector:
+        if self.is_float:
+            return self.k.pure(f"fneg {self}", self.dtype, self.lanes, self)
+        return 0 - self
+
+    def __invert__(self) -> Vector:
+        return self ^ self.like(np.invert(self.dtype.type(0)))
+
+    def __lt__(self, other: Number) -> Vector:
+        return self._binary(self._pick("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
+
+    def __le__(self, other: Number) -> Vector:
+        return self._binary(self._pick("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
+
+    def __gt__(self, other: Number) -> Vector:
+        return self.like(other) < self
+
+    def __ge__(self, other: Number) -> Vector:
+        return self.like(other) <= self
+
+    def equals(self, other: Number) -> Vector:
+        return self._binary(self._pick("fcmp oeq", "icmp eq"), other, BOOL)
+
+    def differs(self, other: Number) -> Vector:
+        return self._binary(self._pick("fcmp une", "icmp ne"), other, BOOL)
+
+    def where(self, condition: Vector, other: Number) -> Vector:
+        """This where `condition` holds, else `other`."""
+        a, b, mask = self._with(other, condition)
+        return self.k.pure(f"select {mask}, {a}, {b}", a.dtype, a.lanes, a, b, mask)
+
+    def apply(self, function: str, *others: Number) -> Vector:
+        """A function that every target has, such as "sqrt", "floor", "fabs" or "copysign"."""
+        operands = self._with(*others)
+        first = operands[0]
+        return self.k.intrinsic(
+            f"llvm.{function}.{first.suffix}", first.dtype, first.lanes, *operands
+        )
+
+    def fma(self, factor: Number, addend: Number) -> Vector:
+        """`self * factor + addend`, with one rounding where the hardware offers it."""
+        return self.apply("fmuladd", factor, addend) if self.is_float else self * factor + addend
+
+    def add_saturating(self, other: Number) -> Vector:
+        return self.apply("sadd.sat" if self.is_signed else "uadd.sat", other)
+
+    def leading_zeros(self) -> Vector:
+        defined_on_zero = Vector.of(self.k, False, BOOL)
+        name = f"llvm.ctlz.{self.suffix}"
+        return self.k.intrinsic(name, self.dtype, self.lanes, self, defined_on_zero)
+
+    def at_least(self, bound: Number) -> Vector:
+        """The greater. A NaN here stays; `bound` is none."""
+        if self.is_float:
+            return self._bounded(bound, greater=True)
+        return self.apply("smax" if self.is_signed else "umax", bound)
+
+    def at_most(self, bound: Number) -> Vector:
+        if self.is_float:
+            return self._bounded(bound, greater=False)
+        return self.apply("smin" if self.is_signed else "umin", bound)
+
+    def _bounded(self, bound: Number, greater: bool) -> Vector:
+        x, limit = self._with(bound)
+        return self.k.isa.float_bound(x, limit, greater)
+
+    def to(self, dtype: DType) -> Vector:
+        """Convert as C does. Floats saturate as they become integers, and NaN becomes zero."""
+        real = dtype in (FLOAT32, FLOAT64)
+        if dtype == BOOL:
+            return self if self.dtype == BOOL else self.differs(0)
+        if element_type(dtype) == element_type(self.dtype):
+            return self.bits_as(dtype)
+        wider = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if self.is_float and not real:
+            target = Vector(self.k, "", dtype, self.lanes, 0).suffix
+            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{target}.{self.suffix}"
+            return self.k.intrinsic(name, dtype, self.lanes, self)
+        if real:
+            return self.converted(
+                self._pick("fpext" if wider else "fptrunc", "sitofp", "uitofp"), dtype
+            )
+        return self.converted(("sext" if self.is_signed else "zext") if wider else "trunc", dtype)
+
+    def truncated(self, dtype: DType) -> Vector:
+        """Floats as signed integers, toward zero. The caller knows that they fit."""
+        return self.converted("fptosi", dtype)
+
+    def converted(self, opcode: str, dtype: DType, lanes: int | None = None) -> Vector:
+        lanes = lanes or self.lanes
+        return self.k.pure(f"{opcode} {self} to {vector_type(dtype, lanes)}", dtype, lanes, self)
+
+    def bits_as(self, dtype: DType) -> Vector:
+        """The same bits, in as many lanes of `dtype` as they fill."""
+        if dtype == self.dtype:
+            return self
+        if element_type(dtype) == element_type(self.dtype):
+            same = Vector(self.k, self.name, dtype, self.lanes, self.depth)
+            if self.shuffled:
+                same.shuffled = (self.shuffled[0].bits_as(dtype), self.shuffled[1])
+            return same
+        return self.converted("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
+
+    def spread(self, lanes: int) -> Vector:
+        if self.lanes == lanes:
+            return self
+        assert self.lanes == 1, f"{self.lanes} lanes met {lanes}"
+        if self.known is not None:
+            return Vector.of(self.k, self.known, self.dtype, lanes)
+        return self.pick([0] * lanes)
+
+    def pick(self, order: Iterable[int], second: Vector | None = None) -> Vector:
+        """The lanes at `order`, counting on into `second`. -1 is a lane that nothing will read."""
+        mask = tuple(order)
+        if self.shuffled and second is None:
+            source, earlier = self.shuffled
+            return source.pick(n if n < 0 else earlier[n] for n in mask)
+        if len(mask) == self.lanes and all(n in (-1, lane) for lane, n in enumerate(mask)):
+            return self
+        k = self.k
+        if len(mask) == 1:
+            source, lane = (
+                (second, mask[0] - self.lanes)
+                if second and mask[0] >= self.lanes
+                else (self, mask[0])
+            )
+            return k.pure(f"extractelement {source}, i32 {lane}", self.dtype, 1, source)
+        if self.lanes == 1:
+            pair = vector_type(self.dtype, 2)
+            both = k.pure(f"insertelement {pair} poison, {self}, i32 0", self.dtype, 2, self)
+            if second:
+                both = k.pure(f"insertelement {both}, {second}, i32 1", self.dtype, 2, both, second)
+            return both.pick(mask)
+        items = ", ".join("i32 poison" if n < 0 else f"i32 {n}" for n in mask)
+        other = second or f"{self.type} poison"
+        text = f"shufflevector {self}, {other}, <{len(mask)} x i32> <{items}>"
+        result = k.pure(text, self.dtype, len(mask), self, second or self)
+        result.shuffled = None if second else (self, mask)
+        return result
+
+    def each(self, function: Callable[[Vector], Vector]) -> Vector:
+        """Apply a function of single lanes ahead of a shuffle that may yet merge."""
+        if self.shuffled and self.shuffled[0].lanes <= 2 * self.lanes:
+            return function(self.shuffled[0]).pick(self.shuffled[1])
+        return function(self)
+
+    def first(self, lanes: int) -> Vector:
+        """Cut to `lanes`, or extended with lanes that nothing will read."""
+        return self.pick(n if n < self.lanes else -1 for n in range(lanes))
+
+    def split(self, lanes: int) -> list[Vector]:
+        """Pieces of `lanes` each; the last is extended if need be."""
+        starts = range(0, self.lanes, lanes)
+        return [self.pick(n if n < self.lanes else -1 for n in range(s, s + lanes)) for s in starts]
+
+    def any(self) -> Vector:
+        if self.lanes == 1:
+            return self
+        return self.k.intrinsic(f"llvm.vector.reduce.or.{self.suffix}", BOOL, 1, self)
+
+
+def join(parts: Sequence[Vector]) -> Vector:
+    """The lanes of `parts`, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    half = 1 << (len(parts) - 1).bit_length() - 1
+    left, right = join(parts[:half]), join(parts[half:])
+    width = max(left.lanes, right.lanes)
+    order = [*range(left.lanes), *range(width, width + right.lanes)]
+    return left.first(width).pick(order, right.first(width))
