@@ -22,6 +22,14 @@ def integers(low, high, *shape, dtype=np.int64):
     return np.asarray(_random.integers(low, high, shape), dtype)
 
 
+def session(model):
+    """ONNX Runtime on one thread, with the integer kernels that do not saturate."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(model, options)
+
+
 class Stored(NamedTuple):
     """An input that the file holds as an initializer."""
 
@@ -35,7 +43,7 @@ def stored(values, dtype=None):
 class Operator:
     """`name` may have a domain in front. An input is an array, `Stored`, or None if absent."""
 
-    def __init__(self, name, opset, *inputs, outputs=1, **attributes):
+    def __init__(self, name, opset, /, *inputs, outputs=1, **attributes):
         self.domain, _, self.name = name.rpartition(".")
         self.opset, self.inputs, self.attributes = opset, inputs, attributes
         wanted = range(outputs) if isinstance(outputs, int) else outputs
@@ -86,9 +94,10 @@ class Operator:
     def run(self, symbolic=False, results=()):
         return list(self.load(symbolic, results).run(self.feed).values())
 
+    def expected(self):
+        return session(self.model()).run(None, self.feed)
+
     def check(self, symbolic):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        expected = onnxruntime.InferenceSession(self.model(), options).run(None, self.feed)
+        expected = self.expected()
         for actual, wanted in zip(self.run(symbolic, expected), expected, strict=True):
             assert_matches(actual, wanted, rtol=1e-4, atol=1e-5)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulna.formats.onnx.node import OnnxNode
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.dims import Dim, Shape, ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, DType, Quantization, is_integer
 from ulna.ops.elementwise import Clamp, cast, equal, maximum, minimum, unary, where, widen
@@ -55,7 +55,7 @@ class Encoding(NamedTuple):
         """The scale at `position`, and the zero point that follows it."""
         return Encoding(node.input(position), node.optional(position + 1), axis, block)
 
-    def quantization(self, dtype: DType, rank: int) -> Quantization | None:
+    def quantization(self, dtype: DType, shape: Shape) -> Quantization | None:
         """The same as part of a type, if it is constant and a type can say it."""
         if self.block or self.scale.dtype != FLOAT32 or self.scale.rank > 1:
             return None
@@ -64,8 +64,10 @@ class Encoding(NamedTuple):
             return None
         if not np.all(np.isfinite(scale) & (scale > 0)):
             return None
-        axis = None if scale.size == 1 else check_axis(self.axis, rank)
-        return Quantization(dtype, scale, zero, axis)
+        if scale.size == 1:
+            return Quantization(dtype, scale, zero)
+        axis = check_axis(self.axis, len(shape))
+        return Quantization(dtype, scale, zero, axis) if shape[axis] == scale.size else None
 
     def spread(self, parameter: Value, x: Value) -> Value:
         """The scale or the zero point, shaped to broadcast over `x`."""
@@ -81,7 +83,7 @@ class Encoding(NamedTuple):
         """The real numbers that `x` stands for."""
         dtype = dtype or self.scale.dtype
         x = folded(decode(x))
-        if quantization := self.quantization(x.dtype, x.rank):
+        if quantization := self.quantization(x.dtype, x.shape):
             return cast(dequantize(encoded_as(x, quantization)), dtype)
         steps = x
         if self.zero:
@@ -93,7 +95,7 @@ class Encoding(NamedTuple):
         self, x: Value, dtype: DType, precision: DType | None = None, saturates: bool = True
     ) -> Value:
         """`x` as `dtype`. It is divided by the scale in `precision`."""
-        quantization = self.quantization(dtype, x.rank)
+        quantization = self.quantization(dtype, x.shape)
         if quantization and precision in (None, FLOAT32):
             return stored(quantize(cast(x, FLOAT32), quantization))
         precision = precision or widen(decode(self.scale)).dtype

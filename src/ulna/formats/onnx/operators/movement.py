@@ -87,8 +87,8 @@ def _slice(node: OnnxNode) -> Value:
     key = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backward from before the first element takes that element, unlike in Python.
-        if step < 0 and dims.bounds(start + x.shape[axis])[1] < 0:
-            start = 0
+        if step < 0 and start != -1:
+            start = dims.maximum(start, -x.shape[axis])
         key[axis] = slice(start, end, max(min(step, 2**31), -(2**31)))
     return x[tuple(key)]
 
@@ -98,12 +98,12 @@ def _tile(node: OnnxNode) -> Value:
     return Tile(node.sizes(1))(node.input(0))
 
 
-def _cropped(x: Value, pads: Pads) -> tuple[Value, Pads]:
-    """`x` less what the negative pads cut off, and the pads that remain."""
+def _cropped(x: Value, pads: Pads) -> Value:
+    """`x` less what the negative pads cut off."""
     for axis, pair in enumerate(pads):
         before, after = (dims.maximum(-size, 0) for size in pair)
         x = narrow(x, axis, before, x.shape[axis] - before - after)
-    return x, tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in pads)
+    return x
 
 
 @operator("Pad")
@@ -113,14 +113,16 @@ def _pad(node: OnnxNode) -> Value:
     chosen = node.moved_integers("axes", 3, since=18)
     axes = _distinct_axes(chosen, x.rank if chosen is None else len(chosen), x.rank)
     by_axis = dict(zip(axes, paired(listed, len(axes)), strict=True))
-    x, pads = _cropped(x, tuple(by_axis.get(axis, (0, 0)) for axis in range(x.rank)))
+    signed = tuple(by_axis.get(axis, (0, 0)) for axis in range(x.rank))
+    pads = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in signed)
     value = node.real("value", 0) if node.opset < 11 else 0
     if mode:
-        return Extend(pads, mode)(x)
-    if node.optional(2) is None or node.input(2).type.size == 0:
-        return pad(x, pads, value)
-    filling = node.known(2)
-    return pad_with(x, pads, node.input(2)) if filling is None else pad(x, pads, filling.item())
+        return Extend(pads, mode)(_cropped(x, signed))
+    if (given := node.optional(2)) and given.type.size != 0:
+        if node.known(2) is None:
+            return _cropped(pad_with(x, pads, given), signed)
+        value = node.number(2)
+    return _cropped(pad(x, pads, value), signed)
 
 
 def pad_with(x: Value, pads: Pads, filling: Value) -> Value:

@@ -1,0 +1,252 @@
+"""Branches, loops, sequences, functions, and structure that depends on a run."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.support.onnx_operator import normal
+from tests.support.onnx_text import check, load, operators_of, parsed
+from ulna.formats.onnx import program
+
+YES, NO = np.array(True), np.array(False)
+
+
+def branching(then, otherwise, result="float[?, ?]"):
+    """Chooses by the sign of the sum of `x`."""
+    return f"""
+    main (float[n, 3] x) => ({result} y) <float zero = {{0}}, int64[1] first = {{0}}> {{
+        doubled = Add(x, x)
+        total = ReduceSum <keepdims = 0> (x)
+        positive = Greater(total, zero)
+        chosen = If (positive) <
+            then_branch = a () => (float[] out) {{ out = {then} }},
+            else_branch = b () => (float[] out) {{ out = {otherwise} }}
+        >
+        y = Relu(chosen)
+    }}"""
+
+
+SIGNED = [[sign * normal(rows, 3) ** 2] for rows in (1, 4, 2) for sign in (1, -1)]
+
+
+def test_branches_of_one_type_stay_in_generated_code():
+    text = branching("Neg(doubled)", "Mul(x, doubled)")
+    check(text, *SIGNED)
+    assert "If" in operators_of(text)
+
+
+def test_branches_may_differ_in_shape():
+    check(branching("Transpose(doubled)", "Concat <axis = 0> (x, doubled)"), *SIGNED)
+
+
+def test_a_branch_need_not_be_valid_when_it_is_not_taken():
+    text = """
+    main (float[n, 3] x) => (float[3] y) <int64 one = {1}, int64[1] first = {0}> {
+        rows = Shape <end = 1> (x)
+        single = Equal(rows, one)
+        y = If (single) <
+            then_branch = a () => (float[] out) { out = Squeeze(x, first) },
+            else_branch = b () => (float[] out) { out = ReduceMax <keepdims = 0> (x, first) }
+        >
+    }"""
+    check(text, *SIGNED)
+
+
+def test_a_known_condition_leaves_no_branch():
+    text = """
+    main (float[n, 3] x) => (float[n, 3] y) <int64 three = {3}> {
+        columns = Shape <start = 1> (x)
+        fits = Equal(columns, three)
+        y = If (fits) <
+            then_branch = a () => (float[] out) { out = Neg(x) },
+            else_branch = b () => (float[] out) { out = Transpose(x) }
+        >
+    }"""
+    assert operators_of(text) == {"Neg"}
+
+
+def looping(body, count="most", flag="start", stacks=False):
+    stacked = (", float[?, ?, 3] rows", ", rows", ", float[?, 3] row") if stacks else ("",) * 3
+    return f"""
+    main (float[n, 3] x, int64 most) => (float[?, 3] y{stacked[0]})
+    <bool start = {{1}}, int64 five = {{5}}, float limit = {{50}}> {{
+        step = Abs(x)
+        y{stacked[1]} = Loop ({count}, {flag}, x) <
+            body = b (int64 i, bool going, float[?, 3] v) => (bool more, float[?, 3] w{stacked[2]})
+            {{ {body} }}
+        >
+    }}"""
+
+
+ADDS = "k = Cast <to = 1> (i)  scaled = Mul(step, k)  w = Add(v, scaled)  row = Neg(w) "
+GROWS = "w = Concat <axis = 0> (v, step)  row = Identity(step) "
+ENDLESS = "more = Identity(going)"
+STOPS = "top = ReduceMax <keepdims = 0> (w)  more = Less(top, limit)"
+
+
+@pytest.mark.parametrize(
+    ("text", "form"),
+    [
+        (looping(ADDS + ENDLESS, "five", stacks=True), "Scan"),
+        (looping(ADDS + ENDLESS, stacks=True), "Scan"),
+        (looping(ADDS + ENDLESS), "While"),
+        (looping(ADDS + STOPS), "While"),
+        (looping(ADDS + STOPS, '""'), "While"),
+        (looping(ADDS + STOPS, stacks=True), "HostLoop"),
+        (looping(GROWS + ENDLESS, stacks=True), "HostLoop"),
+    ],
+    ids=[
+        "counted",
+        "count-from-data",
+        "no-stacks",
+        "stops",
+        "uncounted",
+        "stacks-and-stops",
+        "grows",
+    ],
+)
+def test_a_loop_takes_its_quickest_form(text, form):
+    check(text, *[[normal(rows, 3), np.array(most)] for rows, most in ((2, 3), (5, 40), (2, 1))])
+    assert form in operators_of(text)
+
+
+def test_a_loop_may_never_run():
+    x = normal(2, 3)
+    for body in (ADDS + ENDLESS, ADDS + STOPS, GROWS + ENDLESS):
+        y, rows = load(parsed(looping(body, stacks=True))).run(x, np.array(-1)).values()
+        assert np.array_equal(y, x) and len(rows) == 0
+
+
+def test_a_loop_body_may_slice_by_its_iteration():
+    text = """
+    main (float[n, 3] x) => (float[?, ?, 3] y) <bool start = {1}, int64[1] one = {1}> {
+        count = Shape <end = 1> (x)
+        y = Loop (count, start) <body = b (int64 i, bool going) => (bool more, float[?, 3] row) {
+            from = Reshape(i, one)
+            to = Add(from, one)
+            row = Slice(x, from, to)
+            more = Identity(going)
+        }>
+    }"""
+    check(text, [normal(4, 3)], [normal(2, 3)])
+
+
+def test_a_loop_may_build_a_sequence():
+    text = """
+    main (float[n, 3] x) => (float[?] y) <bool start = {1}> {
+        rows = SplitToSequence <keepdims = 0> (x)
+        count = SequenceLength(rows)
+        empty = SequenceEmpty()
+        built = Loop (count, start, empty) <
+            body = b (int64 i, bool going, seq(float[]) before) => (bool more, seq(float[]) after) {
+                row = SequenceAt(rows, i)
+                square = Mul(row, row)
+                after = SequenceInsert(before, square)
+                more = Identity(going)
+            }
+        >
+        shorter = SequenceErase(built)
+        y = ConcatFromSequence <axis = 0> (shorter)
+    }"""
+    check(text, [normal(4, 3)], [normal(2, 3)], [normal(4, 3)])
+
+
+def test_sequences_and_optionals():
+    text = """
+    main (float[7, 3] x, int64 at) => (float[?, 3] y, bool present) <int64 size = {3}> {
+        parts = SplitToSequence(x, size)
+        mapped = SequenceMap (parts, x) <body = b (float[] part, float[] whole) => (float[] out) {
+            top = ReduceMax(whole)
+            out = Sub(part, top)
+        }>
+        wrapped = Optional(mapped)
+        present = OptionalHasElement(wrapped)
+        unwrapped = OptionalGetElement(wrapped)
+        y = SequenceAt(unwrapped, at)
+    }"""
+    model = check(text, *[[normal(7, 3), np.array(at)] for at in (0, -1, 1)])
+    with pytest.raises(ulna.UlnaError, match="a sequence of 3 has no position 3"):
+        model.run(normal(7, 3), np.array(3))
+
+
+def test_scan_follows_its_axes_and_directions():
+    text = """
+    main (float[2] start, float[2, n] x) => (float[2] last, float[2, n] y) {
+        weight = Cos(start)
+        last, y = Scan (start, x) <
+            num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+            scan_output_axes = [-1], scan_output_directions = [1],
+            body = b (float[2] total, float[2] item) => (float[2] next, float[2] shown) {
+                weighted = Mul(total, weight)
+                next = Add(weighted, item)
+                shown = Identity(next)
+            }
+        >
+    }"""
+    check(text, *[[normal(2), normal(2, length)] for length in (5, 1, 3)])
+    assert "Scan" in operators_of(text)
+
+
+def test_functions_pass_on_attributes_and_absent_inputs():
+    text = """
+    main (float[n, 3] x) => (float[n, 3] y, float[n, 3] z) <float top = {0.5}> {
+        y = local.Outer <slope = 0.25> (x, top)
+        z = local.Outer (x)
+    }
+    <domain: "local", opset_import: ["" : 18, "local" : 1]>
+    Outer <slope: float = 0.75> (a, high) => (c) {
+        b = local.Inner <alpha: float = @slope> (a)
+        c = Clip(b, , high)
+    }
+    <domain: "local", opset_import: ["" : 18]>
+    Inner <alpha> (a) => (b) { b = LeakyRelu <alpha: float = @alpha> (a) }"""
+    x = normal(4, 3)
+    y, z = load(parsed(text)).run(x).values()
+    np.testing.assert_allclose(y, np.minimum(np.where(x < 0, x * 0.25, x), 0.5))
+    np.testing.assert_allclose(z, np.where(x < 0, x * 0.75, x))
+
+
+REDUCES = """
+main (float[a, b, c] x, int64[1] axes) => (float[?, ?] y) {
+    squares = Mul(x, x)
+    y = ReduceSum <keepdims = 0> (squares, axes)
+}"""
+
+
+def test_axes_from_an_input_cost_no_compilation_for_each_size():
+    runs = [[normal(2, n, 3), np.int64([axis])] for n in range(2, 12) for axis in (0, 2)]
+    assert check(REDUCES, *runs).compilations <= 4
+
+
+def test_translations_are_bounded_and_safe_across_threads(monkeypatch):
+    monkeypatch.setattr(program, "MOST_VARIANTS", 2)
+    model, x = load(parsed(REDUCES)), normal(2, 3, 4)
+    axes = [0, 1, 2, -1] * 4
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda axis: model.run(x, np.int64([axis]))["y"], axes))
+    for axis, result in zip(axes, results, strict=True):
+        np.testing.assert_allclose(result, (x * x).sum(axis), rtol=1e-5)
+
+
+def test_a_setting_that_changes_is_noticed_after_many_equal_runs():
+    x = normal(3, 3, 3)
+    check(REDUCES, *[[x, np.int64([axis])] for axis in [0] * 6 + [1] * 6 + [0]])
+
+
+def test_an_output_need_not_declare_its_rank():
+    text = "main (float[a, b] x) => (float[] y) { y = Squeeze(x) }"
+    check(text, [normal(1, 3)], [normal(2, 3)], [normal(1, 1)])
+
+
+def test_sizes_from_data_may_decide_the_structure():
+    text = """
+    main (float[n] x) => (float[] y) <float zero = {0}> {
+        positive = Greater(x, zero)
+        kept = Compress(x, positive)
+        parts = SplitToSequence(kept)
+        stacked = ConcatFromSequence <axis = 1, new_axis = 1> (parts)
+        y = Squeeze(stacked)
+    }"""
+    check(text, *[[np.float32(x)] for x in ([1, -2, 3], [-1, 2, -3], [1, 2, 3, 4], [5, -2, 7])])

@@ -1,0 +1,212 @@
+"""What a file may hold, and what becomes of one that is damaged."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import ulna
+from tests.support.onnx_cases import node_cases
+from tests.support.onnx_operator import normal
+from tests.support.onnx_text import check, load, parsed
+from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.onnx import messages, protobuf, tensors
+from ulna.formats.onnx.reader import NEWEST_OPSET
+
+WEIGHTS = normal(300, 4)
+
+
+def dense_model():
+    model = parsed("main (float[batch, 300] x) => (float[batch, 4] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "w"))
+    return model
+
+
+def test_field_numbers_and_element_types_are_the_standards():
+    described = {
+        "Entry": onnx.StringStringEntryProto,
+        "Dimension": onnx.TensorShapeProto.Dimension,
+        "ShapeProto": onnx.TensorShapeProto,
+        "TensorTypeProto": onnx.TypeProto.Tensor,
+        "ContainerTypeProto": onnx.TypeProto.Optional,
+    }
+    for name, message in protobuf.Message._classes.items():
+        standard = (described.get(name) or getattr(onnx, name)).DESCRIPTOR.fields_by_number
+        for number, (field, *_) in message._fields.items():
+            assert standard[number].name == field
+    for code in set(TensorProto.DataType.values()) - {TensorProto.UNDEFINED, TensorProto.STRING}:
+        assert tensors.dtype_of(code) == helper.tensor_dtype_to_np_dtype(code)
+    assert onnx.defs.onnx_opset_version() == NEWEST_OPSET
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("code", sorted(set(tensors.DTYPE_NAMES) - {TensorProto.STRING}))
+def test_every_element_type_is_decoded(code, raw):
+    array = np.array([[1, -2, 0, 300, -(2**40)]]).astype(tensors.dtype_of(code))
+    if raw:
+        tensor = numpy_helper.from_array(array)
+    else:
+        tensor = helper.make_tensor("t", code, array.shape, array)
+    decoded = tensors.TensorStore(None).dense(
+        messages.TensorProto.parse(tensor.SerializeToString())
+    )
+    expected = numpy_helper.to_array(tensor)
+    assert (decoded.dtype, decoded.shape) == (expected.dtype, expected.shape)
+    assert decoded.tobytes() == expected.tobytes()
+
+
+def test_weights_are_views_of_the_file():
+    data = dense_model().SerializeToString()
+    assert np.shares_memory(ulna.read(data).tensors["w"].data, np.frombuffer(data, np.uint8))
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initializer_is_filled_in(indices):
+    model = parsed("main (float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    parts = (
+        numpy_helper.from_array(np.float32([7, 9]), "w"),
+        numpy_helper.from_array(np.int64(indices)),
+    )
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
+    assert load(model).run(np.ones((2, 3), np.float32))["y"].tolist() == [[1, 8, 1], [1, 1, 10]]
+
+
+@pytest.fixture
+def external(tmp_path):
+    """Writes a model whose weights are in `model/weights.bin`, but are sought as given."""
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "weights.bin").write_bytes(b"\0" * 8 + WEIGHTS.tobytes())
+    (tmp_path / "outside.bin").write_bytes(b"\0" * 8 + WEIGHTS.tobytes())
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+
+    def write(location="weights.bin", offset="8", length=str(WEIGHTS.nbytes)):
+        model = dense_model()
+        (tensor,) = model.graph.initializer
+        tensor.ClearField("raw_data")
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": location, "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=value)
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        return folder / "model.onnx"
+
+    return write
+
+
+def test_external_data_is_read_and_a_change_to_it_is_seen(external, tmp_path):
+    path, x = external(), normal(2, 300)
+    for factor in (1, 2):
+        (path.parent / "weights.bin").write_bytes(b"\0" * 8 + (WEIGHTS * factor).tobytes())
+        with load(path, cache_dir=tmp_path / "cache") as model:
+            np.testing.assert_allclose(model.run(x)["y"], x @ WEIGHTS * factor, atol=1e-3)
+
+
+def test_external_data_stays_in_the_models_folder(external, tmp_path):
+    for location in ("../outside.bin", str(tmp_path / "outside.bin"), "link.bin"):
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            ulna.read(external(location))
+
+
+@pytest.mark.parametrize(
+    ("entries", "complaint"),
+    [
+        ({"location": "absent.bin"}, "not beside the model"),
+        ({"location": ""}, "not beside the model"),
+        ({"location": "a\0b"}, "cannot read"),
+        ({"offset": "-8"}, "offset and length"),
+        ({"offset": "9"}, "past the end"),
+        ({"length": "16"}, "takes 4800 bytes"),
+    ],
+)
+def test_wrong_external_data_is_refused(external, entries, complaint):
+    with pytest.raises(ModelError, match=complaint):
+        ulna.read(external(**entries))
+
+
+def test_external_data_needs_a_path(external):
+    with pytest.raises(ModelError, match="load it from a path"):
+        ulna.read(external().read_bytes())
+
+
+def test_one_error_lists_every_layer_that_cannot_run():
+    text = """
+    main (float[2] x) => (float[2] y) {
+        [first] a = local.Mystery(x)
+        [second] b = Relu <leak = 1> (x)
+        [third] c = Add(a, b)
+        [fourth] y = Unheard(c)
+    }"""
+    with pytest.raises(UnsupportedError) as caught:
+        load(parsed(text))
+    listed = [line.split(":")[0].strip() for line in str(caught.value).splitlines()[1:]]
+    assert listed == ["local.Mystery 'first'", "Relu 'second'", "Unheard 'fourth'"]
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        ("y = Relu(nothing)", "'nothing' is read"),
+        ("a = Relu(y)  y = Relu(a)", "depends on itself"),
+        ("y = Relu(x)  y = Neg(x)", "two layers give"),
+        ("y, z = Relu(x)", "gives 1 outputs"),
+        ("y = Add(x)", "input 1 is missing"),
+    ],
+)
+def test_a_graph_that_does_not_hang_together_is_refused(body, complaint):
+    with pytest.raises(ModelError, match=complaint):
+        load(parsed(f"main (float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+def calling(bodies):
+    header = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
+    functions = "".join(f"{header} F{n} (a) => (c) {{ {body} }}" for n, body in enumerate(bodies))
+    return parsed("main (float[2] x) => (float[2] y) { y = local.F0(x) }" + functions)
+
+
+def test_functions_that_never_end_are_refused():
+    with pytest.raises(ModelError, match="more than 64 deep"):
+        load(calling(["c = local.F0(a)"]))
+    doubling = [f"b = local.F{n}(a)  c = local.F{n}(b)" for n in range(1, 40)]
+    with pytest.raises(UnsupportedError, match="more than 1,000,000 nodes"):
+        load(calling([*doubling, "c = Neg(a)"]))
+
+
+def test_nodes_need_not_be_in_order():
+    check("main (float[2] x) => (float[2] y) { y = Neg(a)  a = Exp(x) }", [normal(2)])
+
+
+def test_axes_that_share_a_placeholder_may_differ():
+    model = parsed("main (float[n, n] x, float[m] z) => (float[?, ?] y) { y = Neg(x) }")
+    for info in model.graph.input:
+        for dim in info.type.tensor_type.shape.dim:
+            dim.dim_param = "?"
+    assert load(model).run(normal(2, 3), normal(4))["y"].shape == (2, 3)
+
+
+def test_input_shapes_may_override_a_fixed_size():
+    model = parsed("main (float[1, 3] x) => (float[1, 3] y) { y = Neg(x) }")
+    assert load(model, input_shapes={"x": (5, 3)}).run(normal(5, 3))["y"].shape == (5, 3)
+
+
+def test_the_files_own_description_is_kept():
+    model = dense_model()
+    model.producer_name, model.doc_string = "maker", "what it does"
+    helper.set_model_props(model, {"names": "cat, dog"})
+    metadata = load(model).metadata
+    assert (metadata["producer"], metadata["description"]) == ("maker", "what it does")
+    assert metadata["custom"] == {"names": "cat, dog"}
+    assert metadata["declared_shapes"] == {"x": ["batch", 300], "y": ["batch", 4]}
+
+
+def test_a_damaged_file_gives_an_ulna_error_or_a_graph():
+    random, refused = np.random.default_rng(0), 0
+    small = [case.model for case in node_cases() if len(case.model) < 1500]
+    for original in small:
+        data = bytearray(original)
+        for place in random.integers(1, len(data), random.integers(1, 4)):
+            data[place] = random.integers(256) if random.random() < 0.5 else data[place] ^ 1
+        try:
+            ulna.read(bytes(data))
+        except ulna.UlnaError:
+            refused += 1
+    assert 0 < refused < len(small)

@@ -1,0 +1,37 @@
+"""Small ONNX models in the format's own text syntax, held to ONNX Runtime."""
+
+import onnx
+import onnx.parser
+
+import ulna
+from tests.support.backends import BACKENDS
+from tests.support.onnx_cases import assert_matches
+from tests.support.onnx_operator import session
+
+
+def parsed(text, opset=18):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def load(model, **options):
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return ulna.load(
+        source, **{"backends": BACKENDS[-1:], "threads": 1, "cache_dir": False, **options}
+    )
+
+
+def check(text, *runs, opset=18):
+    """One loaded model gives ONNX Runtime's results for each of `runs`, and is returned."""
+    proto = parsed(text, opset)
+    model, peer = load(proto), session(proto.SerializeToString())
+    for arrays in runs:
+        feed = {info.name: array for info, array in zip(model.inputs, arrays, strict=True)}
+        for actual, wanted in zip(model.run(feed).values(), peer.run(None, feed), strict=True):
+            assert_matches(actual, wanted, rtol=1e-4, atol=1e-5)
+    return model
+
+
+def operators_of(text, opset=18):
+    """The names of the operators in the graph that the reader makes."""
+    return {node.op.name for node in ulna.read(parsed(text, opset).SerializeToString()).nodes}
