@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError, ModelError
+from ulna.files import replacing
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -36,13 +37,5 @@ def write(graph: Graph, path: Path, **options: Any) -> None:
         suffixes = ", ".join(f".{known}" for known in WRITABLE)
         raise InputError(f"expected a file name that ends in {suffixes}; got {path.name!r}")
     data = importlib.import_module(f"{__name__}.{name}").write(graph, **options)
-    target = path.resolve()
-    draft = target.with_name(f".ulna-{os.urandom(8).hex()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    with replacing(path) as file:
+        file.write(data)
