@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ulna.ir.types import Array, TensorType
+from ulna.ir.types import Array
+from ulna.runtime.signature import TensorInfo
 from ulna.tools.agreement import TOLERANCES, Agreement, worst_agreement
 from ulna.tools.images import photo_as_input, read_photo
 from ulna.tools.noise import noise
@@ -26,17 +27,18 @@ def fill_inputs(inputs: Sequence[Mapping[str, Any]], samples: Path, seed: int = 
     """Arrays for an entry's `inputs`. The seed also chooses among the photos in `samples`."""
     random = np.random.default_rng(seed)
 
-    def fill(kind: str | float, type: TensorType) -> Array:
-        if kind == "photo":
+    def make(shape: Sequence[int], dtype: np.dtype, fill: str | float) -> Array:
+        if fill == "photo":
             photos = sorted(samples.glob("*.png"))
-            return photo_as_input(read_photo(photos[seed % len(photos)]), type)[0]
-        if kind == "noise":
-            return noise(type.shape, type.dtype, random)
-        if kind == "tokens":
-            return random.integers(*TOKENS, type.shape, type.dtype)
-        return np.full(type.shape, kind, type.dtype)
+            photo = read_photo(photos[seed % len(photos)])
+            return photo_as_input(photo, TensorInfo("", tuple(shape), dtype, None))[0]
+        if fill == "noise":
+            return noise(shape, dtype, random)
+        if fill == "tokens":
+            return random.integers(*TOKENS, shape, dtype)
+        return np.full(shape, fill, dtype)
 
-    return [fill(x["fill"], TensorType(tuple(x["shape"]), np.dtype(x["dtype"]))) for x in inputs]
+    return [make(x["shape"], np.dtype(x["dtype"]), x["fill"]) for x in inputs]
 
 
 def is_float_model(numbers: str) -> bool:

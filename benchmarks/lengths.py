@@ -19,7 +19,8 @@ from benchmarks.engines import OpenVINO, Ulna, as_list
 from ulna.ir.types import Array
 from ulna.tools.agreement import worst_agreement
 from ulna.tools.peers import OnnxRuntime
-from ulna.tools.timing import show_seconds, wait_until_idle
+from ulna.tools.text import show_seconds
+from ulna.tools.timing import wait_until_idle
 
 WARM_UP = 3
 SHORTEST, LONGEST = 4, 128

@@ -21,14 +21,10 @@ from benchmarks import common, first_result
 from benchmarks.catalog import Entry
 from benchmarks.engines import OpenVINO, Ulna, peers_for
 from ulna.tools.peers import OWN_ENGINES
-from ulna.tools.timing import show_seconds
+from ulna.tools.text import show_bytes, show_seconds
 
 Costs = dict[str, float]
 COLD, WARM = "Ulna, cold", "Ulna, warm"
-
-
-def show_bytes(count: float) -> str:
-    return f"{count / 1e6:.1f} MB"
 
 
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -5,36 +5,27 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import ulna
 from benchmarks import common
 from benchmarks.catalog import Entry, is_float_model
 from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
-from ulna.ir.dims import as_atom, substitute
-from ulna.tools.timing import show_seconds, time_interleaved
+from ulna.options import Options
+from ulna.tools.graphs import with_shapes
+from ulna.tools.profiling import share_of_peak
+from ulna.tools.text import show_seconds
+from ulna.tools.timing import time_interleaved
 from ulna.tools.work import multiply_adds
 
 Result = dict[str, Any]
 
 
-@cache
-def peak(numbers: str, isa: str | None) -> float:
-    from ulna.backends.cpu.peak import multiply_adds_per_second
-
-    return multiply_adds_per_second(numbers, isa)
-
-
 def count_multiply_adds(entry: Entry) -> int | None:
     """None if they depend on the data."""
     graph = ulna.read(entry.path)
-    sizes = {
-        as_atom(dim): size
-        for value, array in zip(graph.inputs.values(), entry.arrays, strict=True)
-        for dim, size in zip(value.shape, array.shape, strict=True)
-    }
-    count = substitute(multiply_adds(graph), sizes)
+    shapes = {name: x.shape for name, x in zip(graph.inputs, entry.arrays, strict=True)}
+    count = multiply_adds(with_shapes(graph, shapes))
     return count if isinstance(count, int) else None
 
 
@@ -65,8 +56,9 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
     if ours and theirs:
         result["ratio"] = min(theirs) / ours
     if ours and arguments.backend == "cpu" and (count := count_multiply_adds(entry)):
-        limit = peak("float32" if is_float_model(entry.numbers) else "int8", arguments.isa)
-        result |= {"multiply_adds": count, "peak_share": count / ours / limit / arguments.threads}
+        numbers = "float32" if is_float_model(entry.numbers) else "int8"
+        share = share_of_peak(count, numbers, ours, Options(arguments.threads, isa=arguments.isa))
+        result |= {"multiply_adds": count, "peak_share": share}
     return result
 
 

@@ -55,7 +55,11 @@ def distance(actual: Array, expected: Array, forgiven: int = FORGIVEN_STEPS) -> 
 
 
 def agreement(
-    actual: Array, expected: Array, tolerance: float, plain: Array | None = None
+    actual: Array,
+    expected: Array,
+    tolerance: float,
+    plain: Array | None = None,
+    forgiven: int = FORGIVEN_STEPS,
 ) -> Agreement:
     """One output beside another engine's.
 
@@ -64,7 +68,7 @@ def agreement(
     """
     doubt = 0.0 if plain is None else distance(plain, expected)
     allowed = tolerance + 2 * doubt if math.isfinite(doubt) else tolerance
-    return Agreement(distance(actual, expected), allowed)
+    return Agreement(distance(actual, expected, forgiven), allowed)
 
 
 def worst_agreement(
@@ -74,6 +78,7 @@ def worst_agreement(
     plain: Iterable[Array] | None = None,
 ) -> Agreement:
     """The output that is furthest past its allowance, or else nearest to it."""
-    outputs = (actual, expected) if plain is None else (actual, expected, plain)
-    found = (agreement(a, b, tolerance, *rest) for a, b, *rest in zip(*outputs, strict=True))
+    pairs = list(zip(actual, expected, strict=True))
+    plains = [None] * len(pairs) if plain is None else plain
+    found = (agreement(*pair, tolerance, x) for pair, x in zip(pairs, plains, strict=True))
     return max(found, key=lambda one: one.error - one.allowed)

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ulna.errors import InputError
-from ulna.ir.dims import Dim
-from ulna.ir.types import INT8, UINT8, Array, TensorType, is_float, limits
+from ulna.ir.types import INT8, UINT8, Array, is_float, limits
+from ulna.runtime.signature import TensorInfo
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
@@ -44,7 +44,7 @@ def read_photo(path: Path) -> Image.Image:
     return photo.convert("RGBA" if photo.has_transparency_data else "RGB")
 
 
-def layout_of(shape: Sequence[Dim]) -> str:
+def layout_of(shape: Sequence[int | str]) -> str:
     """What each axis of an image input is, such as "NHWC"."""
     for layout in {4: ("NHWC", "NCHW"), 3: ("HWC", "CHW"), 2: ("HW",)}.get(len(shape), ()):
         sizes = dict(zip(layout, shape, strict=True))
@@ -57,16 +57,16 @@ def layout_of(shape: Sequence[Dim]) -> str:
 
 
 def photo_as_input(
-    photo: Image.Image, type: TensorType, normalization: Normalization | None = None
+    photo: Image.Image, info: TensorInfo, normalization: Normalization | None = None
 ) -> tuple[Array, list[str]]:
-    """`photo` as a tensor of `type`, and what was done to it, in words.
+    """`photo` as the input `info`, and what was done to it, in words.
 
-    Sizes that `type` leaves open are the photo's own. Without a `normalization`, floats go from 0
+    Sizes that `info` leaves open are the photo's own. Without a `normalization`, floats go from 0
     to 1 and integers take the pixels as they are, less 128 in int8.
     """
-    layout = layout_of(type.shape)
+    layout = layout_of(info.shape)
     own = {"N": 1, "H": photo.height, "W": photo.width, "C": 1}
-    sizes = own | {a: n for a, n in zip(layout, type.shape, strict=True) if isinstance(n, int)}
+    sizes = own | {a: n for a, n in zip(layout, info.shape, strict=True) if isinstance(n, int)}
     steps = []
     if photo.mode == "RGBA" and sizes["C"] != 4:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
@@ -76,7 +76,7 @@ def photo_as_input(
     if photo.size != (size := (sizes["W"], sizes["H"])):
         steps.append(f"resized from {photo.width}x{photo.height} to {size[0]}x{size[1]}")
     resized = photo.convert(MODES[sizes["C"]]).resize(size, Image.Resampling.BILINEAR)
-    pixels, encoding = _encode(np.atleast_3d(np.asarray(resized)), type, normalization)
+    pixels, encoding = _encode(np.atleast_3d(np.asarray(resized)), info, normalization)
     pixels = pixels.transpose(2, 0, 1) if layout.endswith("CHW") else pixels
     pixels = pixels[..., 0] if layout == "HW" else pixels
     steps.append(f"laid out as {layout}")
@@ -86,9 +86,9 @@ def photo_as_input(
 
 
 def _encode(
-    pixels: Array, type: TensorType, normalization: Normalization | None
+    pixels: Array, info: TensorInfo, normalization: Normalization | None
 ) -> tuple[Array, str]:
-    dtype, quantization = type.dtype, type.quantization
+    dtype, quantization = info.dtype, info.quantization
     if normalization is None and dtype == INT8:
         return (pixels ^ 0x80).view(INT8), "int8 pixels less 128"
     if normalization is None and not is_float(dtype) and (dtype == UINT8 or not quantization):
@@ -104,6 +104,6 @@ def _encode(
     if is_float(dtype):
         return reals.astype(dtype), f"{dtype} {normalization}"
     if quantization is None or quantization.axis is not None:
-        raise InputError(f"a mean and std need a float or quantized input; this one is {type}")
+        raise InputError(f"a mean and std need a float or quantized input; this one is {dtype}")
     stored = np.rint(reals / quantization.scale) + quantization.zero_point
     return stored.clip(*limits(dtype)).astype(dtype), f"{normalization} quantized to {dtype}"

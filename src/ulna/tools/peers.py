@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ulna.errors import InputError, UnsupportedError
 from ulna.ir.types import Array
 
 
 class Peer(ABC):
-    """One model in another engine, with that engine's default options.
-
-    `plain` turns its optimizations off. `tensors` names inner tensors to give after the outputs.
-    """
+    """One model in another engine, with its default options; `plain` turns optimizations off."""
 
     name: ClassVar[str]
     module: ClassVar[str]
     package: ClassVar[str]
 
-    def __init__(
-        self, path: Path, threads: int = 1, plain: bool = False, tensors: Sequence[str] = ()
-    ) -> None:
-        self.path, self.threads, self.plain, self.tensors = path, threads, plain, tensors
+    def __init__(self, path: Path, threads: int = 1, plain: bool = False) -> None:
+        self.path, self.threads, self.plain = path, threads, plain
 
     @classmethod
     def is_installed(cls) -> bool:
@@ -41,11 +40,15 @@ class Peer(ABC):
         """The outputs of a first run, in the model's order."""
         return [np.array(output) for output in self.bind(arrays)()]
 
+    def tensors(self, arrays: Sequence[Array], names: Collection[str]) -> dict[str, Array]:
+        """Those inner tensors of a first run that the engine can show."""
+        return {}
+
 
 class LiteRT(Peer):
     name, module, package = "LiteRT", "ai_edge_litert", "ai-edge-litert"
 
-    def bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
+    def _interpreter(self, arrays: Sequence[Array], keeps_tensors: bool = False) -> Any:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         kernels = OpResolverType.BUILTIN_REF if self.plain else OpResolverType.AUTO
@@ -53,18 +56,19 @@ class LiteRT(Peer):
             str(self.path),
             num_threads=self.threads,
             experimental_op_resolver_type=kernels,
-            experimental_preserve_all_tensors=bool(self.tensors),
+            experimental_preserve_all_tensors=keeps_tensors,
         )
-        inputs = []
         for details, array in zip(engine.get_input_details(), arrays, strict=True):
-            inputs.append((details["index"], array))
             if tuple(details["shape"]) != array.shape:
                 engine.resize_tensor_input(details["index"], array.shape)
         engine.allocate_tensors()
+        return engine
+
+    @staticmethod
+    def _call(engine: Any, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
+        indices = (details["index"] for details in engine.get_input_details())
+        inputs = list(zip(indices, arrays, strict=True))
         outputs = [details["index"] for details in engine.get_output_details()]
-        if self.tensors:
-            indices = {details["name"]: details["index"] for details in engine.get_tensor_details()}
-            outputs += [indices[name] for name in self.tensors]
 
         def call() -> list[Array]:
             for index, array in inputs:
@@ -74,11 +78,27 @@ class LiteRT(Peer):
 
         return call
 
+    def bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
+        return self._call(self._interpreter(arrays), arrays)
+
+    def tensors(self, arrays: Sequence[Array], names: Collection[str]) -> dict[str, Array]:
+        with warnings.catch_warnings(action="ignore"):
+            engine = self._interpreter(arrays, keeps_tensors=True)
+        self._call(engine, arrays)()
+        listed = [(details["name"], details["index"]) for details in engine.get_tensor_details()]
+        uses = Counter(name for name, _ in listed)
+        found = {}
+        for name, index in listed:
+            if name in names and uses[name] == 1:
+                with suppress(ValueError):
+                    found[name] = np.asarray(engine.get_tensor(index))
+        return found
+
 
 class OnnxRuntime(Peer):
     name, module, package = "ONNX Runtime", "onnxruntime", "onnxruntime"
 
-    def session(self) -> Any:
+    def session(self, model: bytes | None = None) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
@@ -87,22 +107,45 @@ class OnnxRuntime(Peer):
         options.log_severity_level = 4
         if self.plain:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        source = self._with_tensors_exposed() if self.tensors else str(self.path)
+        source = model or str(self.path)
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
-    def _with_tensors_exposed(self) -> bytes:
-        import onnx
-
-        model = onnx.load(self.path)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.tensors)
-        return bytes(model.SerializeToString())
-
-    def bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
-        session = self.session()
+    @staticmethod
+    def _call(session: Any, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
         feed = {info.name: array for info, array in zip(session.get_inputs(), arrays, strict=True)}
         names = [info.name for info in session.get_outputs()]
         return lambda: session.run(names, feed)
 
+    def bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
+        return self._call(self.session(), arrays)
+
+    def tensors(self, arrays: Sequence[Array], names: Collection[str]) -> dict[str, Array]:
+        import onnx
+
+        model = onnx.load(self.path, "protobuf")
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        results = self._call(self.session(model.SerializeToString()), arrays)()
+        return dict(zip(names, results, strict=True))
+
 
 # The engine that each format is made for, by the file's suffix.
 OWN_ENGINES: dict[str, type[Peer]] = {".tflite": LiteRT, ".onnx": OnnxRuntime}
+PEERS: dict[str, type[Peer]] = {"litert": LiteRT, "onnxruntime": OnnxRuntime}
+
+
+def find_peer(name: str) -> type[Peer]:
+    if (peer := PEERS.get(name.lower())) is None:
+        raise InputError(f"expected an engine from {list(PEERS)}, but got {name!r}")
+    if not peer.is_installed():
+        raise UnsupportedError(f"{peer.name} is not installed: pip install {peer.package}")
+    return peer
+
+
+@contextmanager
+def failures_of(peer: Peer) -> Iterator[None]:
+    """Each engine has exceptions of its own, with no base but `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        raise UnsupportedError(f"{peer.name} cannot run {peer.path.name}: {error}") from None

@@ -59,7 +59,7 @@ def wait_until_idle() -> None:
             return
 
 
-def _time_batch(function: Callable[[], object], calls: int) -> float:
+def time_batch(function: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in itertools.repeat(None, calls):
         function()
@@ -67,26 +67,18 @@ def _time_batch(function: Callable[[], object], calls: int) -> float:
 
 
 def _batch_size(function: Callable[[], object]) -> int:
-    return max(1, round(BATCH / min(_time_batch(function, 1) for _ in range(3))))
+    return max(1, round(BATCH / min(time_batch(function, 1) for _ in range(3))))
 
 
 def _turn(function: Callable[[], object], calls: int, seconds: float) -> list[float]:
-    _time_batch(function, calls)
+    time_batch(function, calls)
     end = time.perf_counter() + seconds
-    samples = [_time_batch(function, calls)]
+    samples = [time_batch(function, calls)]
     while time.perf_counter() < end:
-        samples.append(_time_batch(function, calls))
+        samples.append(time_batch(function, calls))
     return samples
 
 
 def _summary(samples: list[float], batch: int) -> Timing:
     p90 = sorted(samples)[len(samples) * 9 // 10]
     return Timing(statistics.median(samples), min(samples), p90, len(samples) * batch)
-
-
-def show_seconds(seconds: float) -> str:
-    """Three digits and a unit."""
-    for unit, size in (("µs", 1e-6), ("ms", 1e-3)):
-        if seconds / size < 999.5:
-            return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}"
-    return f"{seconds:.2f} s"

@@ -1,0 +1,68 @@
+"""`ulna bench`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+import ulna
+from ulna.cli.console import show, show_feed, show_json, show_sections, styled, table
+from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
+from ulna.runtime.settings import Settings
+from ulna.runtime.sources import local_path
+from ulna.tools.feed import arrays_of
+from ulna.tools.latency import benchmark
+from ulna.tools.peers import find_peer
+from ulna.tools.text import counted, show_count, show_seconds
+
+
+def bench(
+    model: ModelPath,
+    inputs: Inputs,
+    loading: Loading,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=3600, metavar="S", help="How long to time each engine.")
+    ] = 1.0,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="ENGINE", help="Also time litert or onnxruntime, by turns."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model, with its inputs and outputs included."""
+    options = loading.keywords(model)
+    threads = Settings.parse(options).options.threads
+    peers = [find_peer(against)(local_path(model), threads)] if against else []
+    start = time.perf_counter()
+    loaded = ulna.load(model, **options)
+    load_seconds = time.perf_counter() - start
+    feed = inputs.one_feed(loaded)
+    if not as_json:
+        show_feed(feed)
+    found = benchmark(loaded, arrays_of(feed), seconds, peers)
+    backends = list(dict.fromkeys(place.backend for place in loaded.placement))
+    if as_json:
+        notes = {name: fed.note for name, fed in feed.items()}
+        setting = {"inputs": notes, "backends": backends, "threads": threads}
+        show_json(setting | {"load_seconds": load_seconds} | vars(found))
+        return
+    origin = "compiled" if loaded.compilations else "from the cache"
+    show(
+        f"Load: {show_seconds(load_seconds)} ({origin}). "
+        f"First run: {show_seconds(found.first_seconds)}. "
+        f"On {', '.join(backends)} with {counted(threads, 'thread')}."
+    )
+    rows = (
+        [
+            name,
+            styled(show_seconds(timing.median), "bold"),
+            *map(show_seconds, (timing.least, timing.p90)),
+            show_count(1 / timing.median),
+            str(timing.calls),
+        ]
+        for name, timing in found.timings.items()
+    )
+    show_sections([table(["engine", ">median", ">least", ">90%", ">runs/s", ">runs"], rows)])
+    for peer in peers:
+        ratio = found.timings[peer.name].median / found.timings["Ulna"].median
+        show_sections([f"Ulna has {ratio:.2f} times the speed of {peer.name}."])

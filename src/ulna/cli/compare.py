@@ -1,0 +1,172 @@
+"""`ulna compare`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.console import RenderableType
+
+import ulna
+from ulna.cli.console import FAILED, bar, show_feed, show_json, show_sections, styled, table
+from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, assignment
+from ulna.errors import InputError
+from ulna.ir.nodes import Layer
+from ulna.runtime.settings import Settings
+from ulna.runtime.sources import local_path
+from ulna.tools import comparison
+from ulna.tools.comparison import Comparison, Difference, OnPeer, OnUlna, default_tolerance
+from ulna.tools.feed import arrays_of
+from ulna.tools.graphs import read_selected
+from ulna.tools.peers import PEERS, LiteRT, find_peer
+from ulna.tools.reduction import Bisection, Reduction, bisect_rewrites, failing_case, reduce_graph
+from ulna.tools.text import counted, shortened
+
+_AGAINST = (
+    "A backend; litert or onnxruntime; or other options, such as isa=generic or "
+    "rounding=reference,threads=1."
+)
+
+
+def compare(
+    model: ModelPath,
+    inputs: Inputs,
+    loading: Loading,
+    against: Annotated[
+        str, typer.Option("--against", "-a", metavar="WHAT", help=_AGAINST)
+    ] = "reference",
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
+    ] = None,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Find the rewrite that brings a difference.")
+    ] = False,
+    reduce: Annotated[
+        bool, typer.Option("--reduce", help="Find the fewest layers that still differ.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model in two ways, and name the first layer that diverges. Exit with 1 if one does."""
+    options = loading.keywords(model)
+    subject = OnUlna(options | {"input_shapes": None, "outputs": None})
+    baseline = _baseline(against, subject, model)
+    if isinstance(baseline, OnPeer) and options["outputs"]:
+        raise InputError(f"--tensor is for comparing Ulna with itself, not with {against}")
+    feed = inputs.one_feed(ulna.load(model, **options))
+    shapes = {name: fed.array.shape for name, fed in feed.items()}
+    graph, arrays = read_selected(model, options | {"input_shapes": shapes}), arrays_of(feed)
+    if tolerance is None:
+        tolerance = default_tolerance(graph, subject, baseline)
+    if not as_json:
+        show_feed(feed)
+    found = comparison.compare(graph, arrays, subject, baseline, tolerance)
+    bisection = reduction = None
+    if not found.agrees and (bisect or reduce):
+        failing, expected = failing_case(graph, arrays, baseline, found)
+        if bisect:
+            bisection = bisect_rewrites(failing, arrays, subject, expected, tolerance)
+        if reduce:
+            oracle = baseline if isinstance(baseline, OnUlna) else subject.on_reference()
+            reduction = reduce_graph(failing, arrays, subject, oracle, tolerance)
+    if as_json:
+        show_json(_as_json(found, tolerance, bisection, reduction))
+    else:
+        parts = [*_tables(found), _verdict(found, against, bisect or reduce)]
+        parts += [_bisected(bisection)] if bisection else []
+        parts += _reduced(reduction) if reduce and not found.agrees else []
+        show_sections(parts)
+    if not found.agrees:
+        raise typer.Exit(FAILED)
+
+
+def _baseline(against: str, subject: OnUlna, model: str) -> OnUlna | OnPeer:
+    if against.lower() in PEERS:
+        engine = find_peer(against)
+        # Reference rounding promises the bits of LiteRT's reference kernels.
+        plain = engine is LiteRT and subject.rounding == "reference"
+        return OnPeer(engine(local_path(model), plain=plain))
+    parts = against.split(",")
+    changes = dict(assignment(part, "--against") for part in parts if "=" in part)
+    backends = [part for part in parts if "=" not in part]
+    baseline = subject.on_reference() if backends == ["reference"] else subject
+    baseline = baseline.but(**changes).but(**{"backends": backends} if backends else {})
+    known = [*ulna.available_backends(), *PEERS] if set(backends) - {"reference"} else backends
+    if unknown := [name for name in backends if name not in known]:
+        raise InputError(f"--against: expected one of {known} or NAME=VALUE, not {unknown[0]!r}")
+    Settings.parse(baseline.options)
+    return baseline
+
+
+def _as_json(
+    found: Comparison, tolerance: float, bisection: Bisection | None, reduction: Reduction | None
+) -> dict[str, Any]:
+    part = reduction and {"layers": reduction.graph.layers, "graph": str(reduction.graph)}
+    verdict = {"agrees": found.agrees, "tolerance": tolerance, "first": found.first_diverging}
+    return verdict | found._asdict() | {"bisection": bisection, "reduction": part}
+
+
+def _figures(one: Difference) -> list[RenderableType]:
+    style = "red" if one.diverges else "green"
+    used = one.error / one.allowed if one.allowed else math.inf * one.diverges
+    figures = (f"{number:.2g}" for number in (one.error, one.allowed))
+    return [
+        f"{one.largest:.3g}",
+        *(styled(x, "red" * one.diverges) for x in figures),
+        bar(used, 10, style),
+    ]
+
+
+def _tables(found: Comparison) -> Iterator[RenderableType]:
+    figures = [">largest", ">error", ">allowed", "<"]
+    if found.layers:
+        rows = (
+            [str(layer.index), shortened(one.tensor, 40), layer.operator, *_figures(one)]
+            for one in found.layers
+            if (layer := one.layer)
+        )
+        yield table([">#", "tensor", "<operator", *figures], rows)
+    yield table(["output", *figures], ([one.tensor, *_figures(one)] for one in found.outputs))
+
+
+def _title(layer: Layer) -> str:
+    return f"{layer.index}, {layer.name!r} ({layer.operator})"
+
+
+def _verdict(found: Comparison, against: str, narrows: bool) -> RenderableType:
+    if found.agrees:
+        same = not any(one.largest for one in found.outputs + found.layers)
+        how = "has the same numbers as" if same else "agrees with"
+        counts = (
+            f"{counted(len(found.outputs), 'output')} and {counted(len(found.layers), 'tensor')}"
+        )
+        return styled(f"It {how} {against} on {counts}.", "bold green")
+    if (first := found.first_diverging) and first.layer:
+        return styled(f"The first layer that diverges is {_title(first.layer)}.", "bold red")
+    words = "The outputs diverge, but no layer does when every tensor is exposed."
+    hint = "" if narrows else " That points to a fusion: try --bisect and --reduce."
+    return styled(words + hint, "bold red")
+
+
+def _listed(layers: Sequence[Layer]) -> str:
+    return "; ".join(map(_title, layers))
+
+
+def _bisected(found: Bisection) -> str:
+    if found.number == 0:
+        return f"None of the {found.total} rewrites is the cause: it diverges without them too."
+    where = ""
+    if rewrite := found.rewrite:
+        where = f", {rewrite.rewrite} on {rewrite.operator} in layer {_listed(rewrite.layers)}"
+    limit = f"it agrees with --rewrite-limit {found.number - 1}"
+    return f"The difference comes with rewrite {found.number} of {found.total}{where}: {limit}."
+
+
+def _reduced(found: Reduction | None) -> list[RenderableType]:
+    if found is None:
+        return ["There is nothing to cut out: the reference backend gives the same results."]
+    layers = found.graph.layers
+    title = f"The smallest part that still differs has {counted(len(layers), 'layer')}"
+    listing = styled("").join(styled(f"  {line}") + "\n" for line in str(found.graph).split("\n"))
+    listing.rstrip()
+    return [f"{title}: {_listed(layers)}.", listing]

@@ -1,0 +1,109 @@
+"""Printing. Nothing that is printed is read as markup, and no control character gets through."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, JustifyMethod, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from ulna.tools.text import printable
+
+if TYPE_CHECKING:
+    from ulna.tools.feed import Fed
+
+# Exit statuses: a result that is bad news, and a mistake in the command or its files.
+FAILED, MISTAKE = 1, 2
+# A file or a pipe has no width, so nothing is folded for it.
+_UNBOUNDED = 10_000
+_SIDES: Mapping[str, JustifyMethod] = {"<": "left", ">": "right"}
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def console(stderr: bool = False) -> Console:
+    found = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not found.is_terminal:
+        found.width = _UNBOUNDED
+    return found
+
+
+def styled(text: object, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def show(*parts: RenderableType, stderr: bool = False) -> None:
+    printer = console(stderr)
+    with printer.capture() as captured:
+        shown = (styled(part) if isinstance(part, str) else part for part in parts)
+        printer.print(*shown, soft_wrap=not isinstance(parts[0], Table))
+    lines = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    printer.file.write(lines.encode(printer.encoding, "replace").decode(printer.encoding))
+
+
+def show_sections(parts: Iterable[RenderableType], stderr: bool = False) -> None:
+    """Each after a blank line."""
+    for part in parts:
+        show("", stderr=stderr)
+        show(part, stderr=stderr)
+
+
+def show_error(error: BaseException) -> None:
+    if isinstance(error, OSError) and error.filename:
+        message = f"{error.filename}: {error.strerror}"
+    else:
+        message = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
+    lines = Text("\n").join(map(styled, message.split("\n")))
+    show(styled("error:", "bold red"), lines, stderr=True)
+
+
+def show_feed(feed: Mapping[str, Fed], stderr: bool = False) -> None:
+    for name, fed in feed.items():
+        show(styled(f"{name}:", "bold"), styled(fed.note, "dim"), stderr=stderr)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A heading may start with "<" or ">": that column is set to that side, and never folded."""
+    columns = (
+        Column(heading[1:], justify=_SIDES[heading[0]], no_wrap=True)
+        if heading[:1] in _SIDES
+        else Column(heading, overflow="fold")
+        for heading in headings
+    )
+    found = Table(*columns, box=None, pad_edge=False, header_style="bold underline")
+    for row in rows:
+        found.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
+    return found
+
+
+def bar(fraction: float, width: int = 20, style: str = "cyan") -> Text:
+    """It is always `width` long."""
+    whole, part = divmod(round(min(fraction, 1) * width * 8) if fraction > 0 else 0, 8)
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    blocks = "█" * whole + _EIGHTHS[part] if is_unicode else "#" * whole
+    return Text(blocks.ljust(width)[:width], style)
+
+
+def show_json(item: object) -> None:
+    """On one line, so that many runs make JSON Lines."""
+    print(json.dumps(_plain(item), allow_nan=False), flush=True)
+
+
+def _plain(item: Any) -> Any:
+    """Records become objects, and what JSON has no number for becomes a string."""
+    if hasattr(item, "_asdict"):
+        return _plain(item._asdict())
+    if dataclasses.is_dataclass(item):
+        return _plain(vars(item))
+    if isinstance(item, Mapping):
+        return {key: _plain(part) for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return [_plain(part) for part in item]
+    if isinstance(item, float) and not math.isfinite(item):
+        return json.dumps(item)
+    return item if isinstance(item, str | int | float | None) else str(item)

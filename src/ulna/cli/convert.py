@@ -1,0 +1,34 @@
+"""`ulna convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ulna
+from ulna.cli.console import show, show_json
+from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
+from ulna.formats import WRITABLE
+from ulna.tools.graphs import read_selected
+from ulna.tools.text import show_bytes
+
+_SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
+
+
+def convert(
+    model: ModelPath,
+    output: Annotated[Path, typer.Argument(help=f"The suffix tells the format: {_SUFFIXES}.")],
+    selection: Selection,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the format. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model in another format."""
+    options = dict(assignment(text, "--option") for text in option or ())
+    ulna.write(read_selected(model, selection.keywords(model)), output, **options)
+    size = output.stat().st_size
+    if as_json:
+        show_json({"file": output, "bytes": size})
+    else:
+        show(f"Wrote {output} ({show_bytes(size)})")

@@ -1,0 +1,133 @@
+"""`ulna inspect`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import RenderableType
+
+import ulna
+from ulna.cli.console import bar, show, show_json, show_sections, styled, table
+from ulna.cli.parameters import AsJson, Loading, ModelPath
+from ulna.errors import InputError
+from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
+from ulna.tools.graphs import read_selected
+from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
+from ulna.tools.text import shortened, show_bytes, show_count, show_type
+
+
+def inspect(
+    model: ModelPath,
+    loading: Loading,
+    layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
+    dot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Draw the graph: .dot, or with Graphviz .svg, .png, .pdf."
+        ),
+    ] = None,
+    optimized: Annotated[
+        bool, typer.Option("--optimized", help="Draw it as the backends get it.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs, operators, memory and placement, or draw it."""
+    if optimized and dot is None:
+        raise InputError("--optimized is for a drawing: give --dot FILE as well")
+    if dot and dot.exists() and Path(model).exists() and dot.samefile(model):
+        raise InputError(f"--dot would write over the model {model}")
+    options = loading.keywords(model)
+    loaded, graph = ulna.load(model, **options), read_selected(model, options)
+    found = inspect_model(loaded, graph)
+    if dot:
+        save_drawing(draw_optimized(loaded) if optimized else draw_layers(graph, loaded), dot)
+    if as_json:
+        show_json(found)
+        return
+    show(_ends(found))
+    listing = _layers(found.layers) if layers else _operators(found)
+    show_sections([listing, *_fallbacks(found.layers), _totals(found)])
+    if dot:
+        show(f"Wrote {dot}")
+
+
+def _ends(found: Inspection) -> RenderableType:
+    ends = {"input": found.inputs, "output": found.outputs, "state": found.states}
+    rows = [
+        [styled(role, "dim"), x.name, show_type(x.dtype, x.shape), str(x.quantization or "")]
+        for role, infos in ends.items()
+        for x in infos
+    ]
+    return table(
+        ["<", "name", "<type", "quantization" if any(row[3] for row in rows) else ""], rows
+    )
+
+
+def _work(count: int | None) -> str:
+    return "?" if count is None else show_count(count) if count else ""
+
+
+def _operators(found: Inspection) -> RenderableType:
+    rows = (
+        [
+            one.operator,
+            str(one.layers),
+            ", ".join(
+                backend if len(one.backends) == 1 else f"{backend} ({count})"
+                for backend, count in one.backends.items()
+            ),
+            _work(one.multiply_adds),
+            bar((one.multiply_adds or 0) / found.multiply_adds if found.multiply_adds else 0),
+        ]
+        for one in found.operators
+    )
+    return table(["operator", ">layers", "backend", ">multiply-adds", "<"], rows)
+
+
+def _layers(layers: Sequence[LayerFacts]) -> RenderableType:
+    rows = (
+        [
+            str(layer.index),
+            layer.name,
+            layer.operator,
+            " ".join(layer.outputs.values()),
+            _work(layer.multiply_adds),
+            styled(layer.backend, "yellow" if layer.reason else ""),
+        ]
+        for layer in layers
+    )
+    return table([">#", "layer", "<operator", "<output", ">multiply-adds", "<backend"], rows)
+
+
+def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for layer in layers:
+        if layer.reason:
+            groups[layer.backend, layer.reason].append(shortened(layer.name, 40))
+    if groups:
+        rows = (
+            [names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), backend, reason]
+            for (backend, reason), names in groups.items()
+        )
+        yield table(["fell back", "to", "since"], rows)
+
+
+def _totals(found: Inspection) -> RenderableType:
+    rows = [["layers", str(len(found.layers))]]
+    unknown = "depends on the sizes; give --input-shape"
+    if found.default_shapes:
+        shapes = (f"{name} {list(shape)}" for name, shape in found.default_shapes.items())
+        rows.append(["default shapes", ", ".join(shapes)])
+    work = found.multiply_adds
+    rows.append(["multiply-adds", unknown if work is None else show_count(work)])
+    if memory := found.memory:
+        live = f"; at most {show_bytes(memory.live)} are live at once" if memory.arena else ""
+        rows.append(["weights", show_bytes(memory.constants)])
+        rows.append(["arena", show_bytes(memory.arena) + live])
+    else:
+        rows.append(["memory", unknown])
+    totals = table(["", ""], ([styled(name, "bold"), figure] for name, figure in rows))
+    totals.show_header = False
+    return totals

@@ -1,0 +1,208 @@
+"""The arguments and options that commands share, and how a group of them is declared once."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import logging
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ulna
+from ulna.errors import InputError
+from ulna.options import INSTRUCTION_SETS
+
+if TYPE_CHECKING:
+    from ulna.tools.feed import Fed, Feeder
+
+ModelPath = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A model's file, or hf://owner/repo/file.", show_default=False
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """`command`, with each parameter that is a dataclass replaced by that class's fields."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
+            groups[name] = kind
+            flat += inspect.signature(kind).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def call(**given: Any) -> None:
+        for name, kind in groups.items():
+            given[name] = kind(**{f.name: given.pop(f.name) for f in dataclasses.fields(kind)})
+        command(**given)
+
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
+    vars(call)["__signature__"] = inspect.Signature(keywords)
+    return call
+
+
+def option(panel: str, *names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+_loading, _photos = functools.partial(option, "Loading"), functools.partial(option, "Inputs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Which part of a model, at which sizes."""
+
+    input_shape: Annotated[
+        list[str] | None,
+        _loading(metavar="[NAME=]1,3,224,224", help="Fix a dynamic input. Repeat it for each."),
+    ] = None
+    tensor: Annotated[
+        list[str] | None,
+        _loading(metavar="NAME", help="Give this tensor in place of the outputs. Repeatable."),
+    ] = None
+
+    def keywords(self, model: str) -> dict[str, Any]:
+        """As `ulna.load` takes them."""
+        shapes = [text.rpartition("=")[::2] for text in self.input_shape or ()]
+        named = {name: _shape(sizes) for name, sizes in shapes if name}
+        if unnamed := [_shape(sizes) for name, sizes in shapes if not name]:
+            free = [name for name in ulna.read(model).inputs if name not in named]
+            if len(unnamed) > len(free):
+                raise InputError(f"expected at most {len(free)} shapes, but got {len(unnamed)}")
+            named.update(zip(free, unnamed, strict=False))
+        return {"input_shapes": named, "outputs": self.tensor or None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading(Selection):
+    backends: Annotated[
+        str | None, _loading("--backends", "-b", metavar="cpu,reference", help="By preference.")
+    ] = None
+    threads: Annotated[
+        int | None, _loading("--threads", "-t", metavar="N", help="Default: every usable core.")
+    ] = None
+    rounding: Annotated[
+        str | None,
+        _loading(metavar="NAME", help="nearest, or reference for LiteRT's reference kernels."),
+    ] = None
+    precision: Annotated[
+        str | None, _loading(metavar="NAME", help="float32, bfloat16 or float16.")
+    ] = None
+    isa: Annotated[
+        str | None,
+        _loading(metavar="NAME", help=f"{', '.join(INSTRUCTION_SETS)}. Default: this CPU's best."),
+    ] = None
+    backend_option: Annotated[
+        list[str] | None, _loading(metavar="BACKEND.NAME=VALUE", help="Repeatable.")
+    ] = None
+    cache: Annotated[bool, _loading(help="Keep compiled code on disk.")] = True
+    dump_dir: Annotated[
+        Path | None,
+        _loading(metavar="FOLDER", help="Write the graph after each pass, and the code."),
+    ] = None
+    rewrite_limit: Annotated[
+        int | None, _loading(metavar="N", help="Stop optimizing after so many rewrites.")
+    ] = None
+    verbose: Annotated[bool, _loading("--verbose", "-v", help="Show Ulna's log.")] = False
+
+    def keywords(self, model: str) -> dict[str, Any]:
+        logging.getLogger("ulna").setLevel(logging.INFO if self.verbose else logging.NOTSET)
+        as_given = ("threads", "rounding", "precision", "isa", "dump_dir", "rewrite_limit")
+        return {
+            **super().keywords(model),
+            **{name: getattr(self, name) for name in as_given},
+            "backends": None if self.backends is None else re.split(r"\s*,\s*", self.backends),
+            "backend_options": self._backend_options(),
+            "cache_dir": None if self.cache else False,
+        }
+
+    def _backend_options(self) -> dict[str, dict[str, Any]]:
+        options: dict[str, dict[str, Any]] = {}
+        for text in self.backend_option or ():
+            key, value = assignment(text, "--backend-option")
+            backend, _, name = key.partition(".")
+            options.setdefault(backend, {})[name] = value
+        return options
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT",
+            help="Images, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills an "
+            "input. With no file, the inputs are seeded noise.",
+            show_default=False,
+        ),
+    ] = None
+    mean: Annotated[
+        str | None, _photos(metavar="R,G,B", help="The model sees (pixel - mean) / std.")
+    ] = None
+    std: Annotated[
+        str | None, _photos(metavar="R,G,B", help="If below 1, both are for pixels from 0 to 1.")
+    ] = None
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Of the noise.", rich_help_panel="Inputs")
+    ] = 0
+
+    def feeder(self, model: "ulna.Model") -> "Feeder":
+        from ulna.tools.feed import Feeder
+
+        mean, std = _numbers(self.mean, "--mean"), _numbers(self.std, "--std")
+        if std and min(std) <= 0:
+            raise InputError(f"--std: expected numbers above 0, but got {self.std!r}")
+        return Feeder(model, mean, std, self.seed)
+
+    def one_feed(self, model: "ulna.Model") -> "dict[str, Fed]":
+        from ulna.tools.sources import plan_runs
+
+        common, each = plan_runs(self.files or (), [info.name for info in model.inputs])
+        if len(each) > 1:
+            raise InputError(f"expected the inputs of one run, but got those of {len(each)}")
+        return self.feeder(model).feed(common + each)
+
+
+def assignment(text: str, flag: str) -> tuple[str, Any]:
+    """The two sides of NAME=VALUE. A value is JSON if it can be, and else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{flag}: expected NAME=VALUE, but got {text!r}")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def _parts(text: str) -> list[str]:
+    return text.strip("[]() ").replace(",", " ").split()
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = _parts(text.replace("x", ","))
+    if not all(size.isdecimal() and len(size) < 12 for size in sizes):
+        raise InputError(f"--input-shape: expected sizes such as 1,3,224,224, but got {text!r}")
+    return tuple(map(int, sizes))
+
+
+def _numbers(text: str | None, flag: str) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [float(part) for part in _parts(text)]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise InputError(f"{flag}: expected a number, or one for each channel, but got {text!r}")
+    return numbers

@@ -1,0 +1,82 @@
+"""`ulna profile`."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ulna
+from ulna.cli.console import bar, show, show_feed, show_json, show_sections, styled, table
+from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
+from ulna.files import replacing
+from ulna.ir.nodes import Layer
+from ulna.runtime.settings import Settings
+from ulna.tools.feed import arrays_of
+from ulna.tools.profiling import chrome_trace, describe_kernel, kernel_share
+from ulna.tools.text import counted, shortened, show_count, show_seconds
+
+
+def profile(
+    model: ModelPath,
+    inputs: Inputs,
+    loading: Loading,
+    top: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Show only the slowest, in that order.")
+    ] = None,
+    repeats: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Each time is the median of so many runs.")
+    ] = 15,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time each kernel as it was really fused."""
+    keywords = loading.keywords(model)
+    options = Settings.parse(keywords).options
+    loaded = ulna.load(model, **keywords)
+    feed = inputs.one_feed(loaded)
+    kernels = loaded.profile(*arrays_of(feed), repeats=repeats)
+    total = sum(kernel.seconds for kernel in kernels)
+    if trace:
+        with replacing(trace) as file:
+            file.write(json.dumps(chrome_trace(kernels, options)).encode())
+    shown = sorted(kernels, key=lambda kernel: -kernel.seconds)[:top] if top else kernels
+    if as_json:
+        show_json({"seconds": total, "kernels": [describe_kernel(one, options) for one in shown]})
+        return
+    slowest = max((kernel.seconds for kernel in kernels), default=0)
+    rows = (
+        [
+            kernel.name,
+            _covered(kernel.layers),
+            kernel.backend,
+            f"{share:.0%}" if (share := kernel_share(kernel, options)) else "",
+            show_seconds(kernel.seconds),
+            f"{kernel.seconds / (total or 1):.1%}",
+            bar(kernel.seconds / (slowest or 1), 12),
+        ]
+        for kernel in shown
+    )
+    show_feed(feed)
+    headings = ["kernel", "layers", "<backend", ">of peak", ">time", ">share", "<"]
+    summary = f"{counted(len(kernels), 'kernel')} on {counted(options.threads, 'thread')}"
+    if work := sum(kernel.multiply_adds for kernel in kernels):
+        summary += f", with {show_count(work)} multiply-adds"
+    show_sections([table(headings, rows), styled(f"{show_seconds(total)} in {summary}", "bold")])
+    if trace:
+        show(f"Wrote {trace}; open it at ui.perfetto.dev")
+
+
+def _covered(layers: Sequence[Layer]) -> str:
+    """Their numbers, as `ulna inspect --layers` has them, and their operators."""
+    ordered = sorted(layers, key=lambda layer: layer.index)
+    numbers = [layer.index for layer in ordered]
+    is_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+    listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
+    counts = Counter(layer.operator for layer in ordered)
+    operators = " + ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
+    return f"{shortened(listed, 16)} {shortened(operators, 48)}"

@@ -1,0 +1,51 @@
+"""A progress bar on standard error, under the lines that a command goes on printing."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Self
+
+from ulna.cli.console import bar, console
+
+_ERASE_LINE = "\r\x1b[K"
+
+
+class Progress:
+    """It draws between runs, and has no thread of its own to take a core from them."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done, self._start = total, 0, time.monotonic()
+        self._console = console(stderr=True)
+
+    def __enter__(self) -> Self:
+        self._draw()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._erase()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Count one more. What is printed inside goes above the bar."""
+        self._erase()
+        yield
+        sys.stdout.flush()
+        self._done += 1
+        self._draw()
+
+    def _erase(self) -> None:
+        if self._console.is_interactive:
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+    def _draw(self) -> None:
+        if not self._console.is_interactive:
+            return
+        figures = f"| {self._done}/{self._total}"
+        if self._done:
+            left = (time.monotonic() - self._start) * (self._total / self._done - 1)
+            figures += f", {timedelta(seconds=round(left))} left"
+        self._console.print(bar(self._done / self._total, 30), figures, end="", sep="")

@@ -1,0 +1,234 @@
+"""`ulna run`."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+import ulna
+from ulna.cli.console import (
+    FAILED,
+    bar,
+    show,
+    show_error,
+    show_feed,
+    show_json,
+    show_sections,
+    styled,
+    table,
+)
+from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, option
+from ulna.errors import InputError, UlnaError
+from ulna.runtime.model import LayerOutput
+from ulna.tools.array_files import write_npz
+from ulna.tools.dumps import debug_line, write_layer_output
+from ulna.tools.feed import Fed, Feeder, arrays_of
+from ulna.tools.labels import read_labels
+from ulna.tools.latency import warm_latency
+from ulna.tools.results import Summary, summarize
+from ulna.tools.sources import Runs, plan_runs
+from ulna.tools.text import counted, shortened, show_seconds, show_type
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    labels: Annotated[
+        Path | None,
+        option("Outputs", "--labels", "-l", metavar="FILE", help="Class names: show the best."),
+    ] = None
+    top: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many classes.", rich_help_panel="Outputs")
+    ] = 5
+    output: Annotated[
+        Path | None,
+        option(
+            "Outputs",
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A .npz file; for many runs, a folder.",
+        ),
+    ] = None
+    debug: Annotated[
+        bool, option("Outputs", "--debug", help="Print a JSON line for each output of each layer.")
+    ] = False
+    debug_dir: Annotated[
+        Path | None, option("Outputs", metavar="FOLDER", help="Write those outputs as .npy files.")
+    ] = None
+
+    @property
+    def is_debugging(self) -> bool:
+        return self.debug or self.debug_dir is not None
+
+    def on_layer(self, found: LayerOutput) -> None:
+        if self.debug:
+            print(debug_line(found.layer, found.slot, found.data))
+        if self.debug_dir:
+            self.debug_dir.mkdir(parents=True, exist_ok=True)
+            write_layer_output(self.debug_dir, found.layer, found.slot, found.data)
+
+
+class Result(NamedTuple):
+    feed: dict[str, Fed]
+    summaries: list[Summary]
+    seconds: float
+
+    def as_json(self) -> dict[str, Any]:
+        inputs = {name: fed.note for name, fed in self.feed.items()}
+        return {"inputs": inputs, "outputs": self.summaries, "seconds": self.seconds}
+
+
+def run(
+    model: ModelPath, inputs: Inputs, outputs: Outputs, loading: Loading, as_json: AsJson = False
+) -> None:
+    """Run a model and show its outputs. A folder or a glob makes a run of each file."""
+    labels = None if outputs.labels is None else read_labels(outputs.labels)
+    loaded = ulna.load(model, **loading.keywords(model))
+    runs = plan_runs(inputs.files or (), [info.name for info in loaded.inputs])
+    feeder = inputs.feeder(loaded)
+    if runs.each:
+        _run_many(feeder, runs, outputs, labels, as_json)
+        return
+    if outputs.output and outputs.output.suffix.lower() != ".npz":
+        raise InputError(f"--output: expected a file that ends in .npz, but got {outputs.output}")
+    feed = feeder.feed(runs.common)
+    # With --debug, standard output is JSON lines and nothing else.
+    aside = outputs.debug
+    if not as_json:
+        show_feed(feed, aside)
+    result = _run_once(loaded, feed, outputs, labels, outputs.output)
+    warm = None if outputs.is_debugging else warm_latency(loaded, arrays_of(feed), result.seconds)
+    if as_json:
+        show_json(result.as_json() | {"warm_seconds": warm})
+        return
+    show_sections(_tables(result.summaries), aside)
+    show("", stderr=aside)
+    if outputs.output:
+        show(f"Wrote {outputs.output}", stderr=aside)
+    if outputs.debug_dir:
+        show(f"Wrote each layer's outputs to {outputs.debug_dir}", stderr=aside)
+    if not outputs.is_debugging:
+        _show_latency(loaded, result.seconds, warm)
+
+
+def _run_once(
+    model: ulna.Model,
+    feed: dict[str, Fed],
+    outputs: Outputs,
+    labels: Sequence[str] | None,
+    path: Path | None,
+) -> Result:
+    arrays = arrays_of(feed)
+    start = time.perf_counter()
+    found = model.debug(outputs.on_layer, *arrays) if outputs.is_debugging else model.run(*arrays)
+    seconds = time.perf_counter() - start
+    if path:
+        write_npz(path, found)
+    return Result(feed, summarize(model, found, labels, outputs.top), seconds)
+
+
+def _show_latency(model: ulna.Model, first: float, warm: float | None) -> None:
+    places = model.placement
+    backends = ", ".join(dict.fromkeys(place.backend for place in places))
+    detail = "the first run" if warm is None else f"the first run took {show_seconds(first)}"
+    latency = styled(show_seconds(warm or first), "bold")
+    show("Latency:", latency, styled(f"on {backends} ({detail})" if places else "", "dim"))
+    if declined := sum(place.reason is not None for place in places):
+        show(styled(f"{counted(declined, 'layer')} fell back; `ulna inspect` says why.", "yellow"))
+
+
+def _number(number: Any) -> str:
+    return (
+        "" if number is None else str(int(number)) if isinstance(number, int) else f"{number:.4g}"
+    )
+
+
+def _tables(summaries: Sequence[Summary]) -> Iterator[Any]:
+    if plain := [summary for summary in summaries if not summary.top]:
+        rows = (
+            [
+                shortened(one.name, 40),
+                show_type(one.dtype, one.shape),
+                *map(_number, (one.min, one.mean, one.max, one.argmax)),
+                " ".join(map(_number, one.first)) + " …" * one.has_more,
+            ]
+            for one in plain
+        )
+        yield table(["output", "<type", ">min", ">mean", ">max", ">argmax", "values"], rows)
+    for summary in summaries:
+        for item, ranking in enumerate(summary.top or ()):
+            title = summary.name if len(summary.top or ()) == 1 else f"{summary.name}[{item}]"
+            is_softmax = any(one.score != one.probability for one in ranking)
+            classes = (
+                [
+                    str(one.number),
+                    styled(one.label, "bold" if one is ranking[0] else ""),
+                    *[_number(one.score)] * is_softmax,
+                    f"{one.probability:.1%}",
+                    bar(one.probability),
+                ]
+                for one in ranking
+            )
+            figures = [">score", ">softmax"] if is_softmax else [">score"]
+            yield table([">class", shortened(title, 40), *figures, "<"], classes)
+
+
+def _run_many(
+    feeder: Feeder, runs: Runs, outputs: Outputs, labels: Sequence[str] | None, as_json: bool
+) -> None:
+    """Each file starts from the model's first state. One that fails does not stop the rest."""
+    from ulna.cli.progress import Progress
+
+    if outputs.is_debugging:
+        raise InputError("--debug and --debug-dir are for one run, not for a folder or a glob")
+    files = [Path(str(source.content)) for source in runs.each]
+    targets = _targets(files, outputs.output)
+    width, failures = max(len(str(file)) for file in files), 0
+    with Progress(len(files)) as progress:
+        for source, file in zip(runs.each, files, strict=True):
+            try:
+                feeder.model.reset()
+                feed = feeder.feed([*runs.common, source])
+                result = _run_once(feeder.model, feed, outputs, labels, targets.get(file))
+            except (UlnaError, OSError) as error:
+                failures += 1
+                with progress.step():
+                    show_error(error if str(file) in str(error) else UlnaError(f"{file}: {error}"))
+                    if as_json:
+                        show_json({"file": file, "error": str(error)})
+                continue
+            with progress.step():
+                if as_json:
+                    show_json({"file": file} | result.as_json())
+                else:
+                    show(f"{file!s:<{width}} ", _in_brief(result.summaries))
+    done = f"Ran {len(files) - failures} of {counted(len(files), 'file')}"
+    show(f"{done}; the outputs are in {outputs.output}" if targets else done, stderr=True)
+    if failures:
+        raise typer.Exit(FAILED)
+
+
+def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:
+    """Files keep their own suffixes and folders, so that no two share an output."""
+    if folder is None:
+        return {}
+    if folder.suffix.lower() == ".npz":
+        raise InputError(f"--output: expected a folder for a .npz file from each run, not {folder}")
+    root = os.path.commonpath([Path(os.path.abspath(file)).parent for file in files])  # noqa: PTH100
+    targets = {file: folder / f"{os.path.relpath(file, root)}.npz" for file in files}
+    for parent in {target.parent for target in targets.values()}:
+        parent.mkdir(parents=True, exist_ok=True)
+    return targets
+
+
+def _in_brief(summaries: Sequence[Summary]) -> str:
+    best = [ranking[0] for summary in summaries for ranking in summary.top or ()]
+    if best:
+        return "; ".join(f"{one.probability:6.1%}  {one.label}" for one in best)
+    return "; ".join(
+        f"{shortened(one.name, 24)}: max {_number(one.max)} at {one.argmax}" for one in summaries
+    )

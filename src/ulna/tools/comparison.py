@@ -1,0 +1,167 @@
+"""One model, run in two ways: where do the results part?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+from ulna.api import compile
+from ulna.errors import UnsupportedError
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer
+from ulna.ir.types import Array, is_float, is_integer
+from ulna.runtime.selection import with_outputs
+from ulna.runtime.settings import Settings
+from ulna.tools.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
+from ulna.tools.graphs import varying_nodes
+from ulna.tools.peers import Peer, failures_of
+from ulna.tools.work import node_multiply_adds
+
+
+class Results(NamedTuple):
+    """Arrays by name. `plain` has the same from an outside engine with its optimizations off."""
+
+    arrays: Mapping[str, Array]
+    plain: Mapping[str, Array] = {}
+
+
+class Side(Protocol):
+    @property
+    def rounding(self) -> str: ...
+
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results: ...
+
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class OnUlna:
+    """`options` are those of `ulna.compile`."""
+
+    options: Mapping[str, Any]
+
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results:
+        with compile(graph, **self.options) as model:
+            return Results(model.run(*arrays))
+
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results:
+        return self.outputs(with_outputs(graph, names), arrays)
+
+    def but(self, **changes: Any) -> OnUlna:
+        return OnUlna({**self.options, **changes})
+
+    def on_reference(self) -> OnUlna:
+        """The specification, which no rewrite has touched."""
+        return self.but(backends=["reference"], precision=None, rewrite_limit=0)
+
+    @property
+    def rounding(self) -> str:
+        return Settings.parse(self.options).options.rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPeer:
+    """An outside engine runs its own file, so `graph` must be the whole of that."""
+
+    peer: Peer
+
+    @property
+    def rounding(self) -> str:
+        return "reference" if self.peer.plain else self.peer.name
+
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results:
+        return self._both(lambda peer: dict(zip(graph.outputs, peer.run(arrays), strict=True)))
+
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results:
+        # An engine may have an operator only in kernels that keep no inner tensors.
+        with suppress(UnsupportedError):
+            return self._both(lambda peer: peer.tensors(arrays, dict.fromkeys(names)))
+        return Results({})
+
+    def _both(self, run: Callable[[Peer], Mapping[str, Array]]) -> Results:
+        plain: Mapping[str, Array] = {}
+        if not self.peer.plain:
+            with suppress(UnsupportedError), failures_of(self.peer):
+                plain = run(type(self.peer)(self.peer.path, plain=True))
+        with failures_of(self.peer):
+            return Results(run(self.peer), plain)
+
+
+class Difference(NamedTuple):
+    """`error` is relative, as `agreement` has it; `largest` is in the stored numbers."""
+
+    tensor: str
+    layer: Layer | None
+    error: float
+    allowed: float
+    largest: float
+
+    @property
+    def diverges(self) -> bool:
+        return self.error > self.allowed
+
+
+class Comparison(NamedTuple):
+    """The outputs are from ordinary runs, and the layers from runs that expose every tensor."""
+
+    outputs: list[Difference]
+    layers: list[Difference]
+
+    @property
+    def first_diverging(self) -> Difference | None:
+        return next((difference for difference in self.layers if difference.diverges), None)
+
+    @property
+    def agrees(self) -> bool:
+        return not any(difference.diverges for difference in self.outputs + self.layers)
+
+
+def compare(
+    graph: Graph, arrays: Sequence[Array], subject: OnUlna, baseline: Side, tolerance: float
+) -> Comparison:
+    """A tolerance of 0 asks for the same numbers, and forgives no step of an integer."""
+    varying = {value for node in varying_nodes(graph) for value in node.outputs}
+    layers = {
+        name: layer
+        for layer in graph.layers
+        for name in layer.outputs
+        if graph.tensors.get(name) in varying
+    }
+    outputs = measure(subject.outputs(graph, arrays), baseline.outputs(graph, arrays), tolerance)
+    if not layers:
+        return Comparison(outputs, [])
+    actual, expected = (side.tensors(graph, arrays, list(layers)) for side in (subject, baseline))
+    inner = measure(actual, expected, tolerance)
+    return Comparison(outputs, [one._replace(layer=layers[one.tensor]) for one in inner])
+
+
+def measure(actual: Results, expected: Results, tolerance: float) -> list[Difference]:
+    found = []
+    for name, array in actual.arrays.items():
+        if (wanted := expected.arrays.get(name)) is None:
+            continue
+        forgiven = FORGIVEN_STEPS if tolerance else 0
+        error, allowed = agreement(array, wanted, tolerance, expected.plain.get(name), forgiven)
+        largest = (
+            differences(array, wanted).max(initial=0) if array.shape == wanted.shape else error
+        )
+        found.append(Difference(name, None, error, allowed, float(largest)))
+    return found
+
+
+def default_tolerance(graph: Graph, subject: Side, baseline: Side) -> float:
+    """By how the model computes. Integers that are rounded the same way must be the same."""
+    nodes = varying_nodes(graph)
+    values = [value for node in nodes for value in node.outputs]
+    if subject.rounding == baseline.rounding and all(is_integer(value.dtype) for value in values):
+        return 0
+    if any(layer.operator.startswith(("QLinear", "DynamicQuantize")) for layer in graph.layers):
+        return TOLERANCES["dynamic"]
+    if any(value.quantization for value in values):
+        return TOLERANCES["quantized"]
+    products = (node for node in nodes if node_multiply_adds(node) != 0)
+    if any(not is_float(node.inputs[1].dtype) or node.is_quantized for node in products):
+        return TOLERANCES["dynamic"]
+    return TOLERANCES["float"]

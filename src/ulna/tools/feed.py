@@ -1,0 +1,148 @@
+"""From files, numbers and noise to the arrays that a model takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.types import Array, is_float
+from ulna.runtime.model import Model
+from ulna.runtime.signature import TensorInfo
+from ulna.tools.array_files import ARRAY_SUFFIXES, read_arrays
+from ulna.tools.images import Normalization, photo_as_input, read_photo
+from ulna.tools.noise import noise
+from ulna.tools.sources import Source, is_archive
+
+# What a dynamic size is when nothing says: an image's side, and any other but a batch.
+IMAGE_SIDE, LENGTH = 224, 32
+
+
+class Fed(NamedTuple):
+    """An input's array, and where it came from and what was done to it, in words."""
+
+    array: Array
+    note: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeder:
+    """`mean` and `std` are for photos, and go before those in the model's metadata."""
+
+    model: Model
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    seed: int = 0
+
+    def feed(self, sources: Sequence[Source]) -> dict[str, Fed]:
+        """Every input, in order. If no source is a file, those without one are noise."""
+        infos = {info.name: info for info in self.model.inputs}
+        fed: dict[str, Fed] = {}
+        # Sources that say which input they are for choose first.
+        for source in sorted(sources, key=lambda s: s.name is None and not is_archive(s)):
+            free = [info for name, info in infos.items() if name not in fed]
+            for name, found in self._read(source, infos, free):
+                if name in fed:
+                    raise InputError(f"the input {name!r} is given twice")
+                fed[name] = found
+        missing = [name for name in infos if name not in fed]
+        if missing and any(isinstance(source.content, Path) for source in sources):
+            raise InputError(f"expected the inputs {list(infos)}, but got none for {missing}")
+        random = np.random.default_rng(self.seed)
+        for name in missing:
+            array = noise(self._shape(infos[name]), infos[name].dtype, random)
+            fed[name] = Fed(array, f"noise with seed {self.seed}{_chosen(infos[name], array)}")
+        return {name: fed[name] for name in infos}
+
+    def _read(
+        self, source: Source, infos: dict[str, TensorInfo], free: Sequence[TensorInfo]
+    ) -> Iterator[tuple[str, Fed]]:
+        name, content = source
+        if name is None and not free:
+            raise InputError(f"the model has the inputs {list(infos)}; none is left for {content}")
+        info = free[0] if name is None else infos[name]
+        if not isinstance(content, Path):
+            yield info.name, self._filled(info, content)
+        elif content.suffix.lower() not in ARRAY_SUFFIXES:
+            yield info.name, self._photo(info, content)
+        elif not isinstance(found := read_arrays(content), dict):
+            yield info.name, Fed(found, str(content))
+        else:
+            for target, key in _match(list(found), list(infos), info.name, name, content):
+                yield target, Fed(found[key], f"{key} in {content}")
+
+    def _filled(self, info: TensorInfo, number: float) -> Fed:
+        with np.errstate(all="ignore"):
+            value = np.array(float(number) if abs(number) >= 2**63 else number).astype(info.dtype)
+        if not is_float(info.dtype) and value.item() != number:
+            raise InputError(f"the input {info.name!r} is {info.dtype}, which cannot hold {number}")
+        array = np.full(self._shape(info), value)
+        return Fed(array, f"filled with {number}{_chosen(info, array)}")
+
+    def _photo(self, info: TensorInfo, path: Path) -> Fed:
+        photo = read_photo(path)
+        # A file that takes any size often stores a size of 1.
+        default = self.model.default_shapes.get(info.name, (1,) * len(info.shape))
+        shape = tuple(n if n > 1 else dim for dim, n in zip(info.shape, default, strict=True))
+        stored = self.model.metadata.get("normalization", {}).get(info.name)
+        # Integer inputs take pixels: their normalization is inside the model.
+        normalization = Normalization(*stored) if stored and is_float(info.dtype) else None
+        origin = ", from the model's metadata" if normalization else ""
+        if self.mean or self.std:
+            normalization, origin = self._given(normalization), ""
+        try:
+            array, steps = photo_as_input(photo, info._replace(shape=shape), normalization)
+        except InputError as error:
+            raise InputError(f"{path} cannot be the input {info.name!r}: {error}") from None
+        return Fed(array, f"{path}, {', '.join(steps)}{origin}")
+
+    def _given(self, stored: Normalization | None) -> Normalization:
+        mean, std = stored or Normalization((0,), (1,))
+        if self.std and max(self.std) < 1:
+            # As torchvision has them: for pixels from 0 to 1.
+            mean = [255 * number for number in self.mean] if self.mean else mean
+            return Normalization(mean, [255 * number for number in self.std])
+        if self.mean and not self.std and 0 < max(self.mean) < 1:
+            raise InputError("a mean below 1 is for pixels from 0 to 1, and needs a std as well")
+        return Normalization(self.mean or mean, self.std or std)
+
+    def _shape(self, info: TensorInfo) -> tuple[int, ...]:
+        if info.name in self.model.default_shapes:
+            return self.model.default_shapes[info.name]
+        batches = {x.shape[0] for x in self.model.inputs if len(x.shape) > 1}
+        other = IMAGE_SIDE if len(info.shape) == 4 else LENGTH
+        return tuple(
+            dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else other
+            for dim in info.shape
+        )
+
+
+def _chosen(info: TensorInfo, array: Array) -> str:
+    if array.shape == info.shape:
+        return ""
+    return f", in the shape {list(array.shape)} (choose with --input-shape)"
+
+
+def _match(
+    keys: list[str], names: list[str], free: str, asked: str | None, path: Path
+) -> list[tuple[str, str]]:
+    """Which input each array of a .npz file is for, as pairs of an input and a key."""
+    if asked in keys:
+        return [(free, free)]
+    if asked is None and keys and set(keys) <= set(names):
+        return [(key, key) for key in keys]
+    if len(keys) == 1:
+        return [(free, keys[0])]
+    if asked is None and keys == [f"arr_{n}" for n in range(len(names))]:
+        return list(zip(names, keys, strict=True))
+    raise InputError(
+        f"expected arrays named {[asked] if asked else names} in {path}, but got {keys}"
+    )
+
+
+def arrays_of(feed: dict[str, Fed]) -> list[Array]:
+    return [fed.array for fed in feed.values()]

@@ -1,0 +1,34 @@
+"""A file's graph as a load would see it, and what in it depends on the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ulna.api import read
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node
+from ulna.runtime.selection import select
+from ulna.runtime.settings import Settings
+from ulna.runtime.sources import Location
+
+
+def with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    return select(graph, Settings.parse({"input_shapes": shapes}))
+
+
+def read_selected(model: Location, options: Mapping[str, Any]) -> Graph:
+    """With the `input_shapes` and `outputs` of `options`, and else the file's default shapes."""
+    graph = select(read(model), Settings.parse(options))
+    return with_shapes(graph, graph.default_shapes)
+
+
+def varying_nodes(graph: Graph) -> list[Node]:
+    """All but those that compute a constant from others, such as decoded weights."""
+    varying = set(graph.arguments)
+    nodes = []
+    for node in graph.nodes:
+        if not node.inputs or not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            nodes.append(node)
+    return nodes

@@ -1,0 +1,98 @@
+"""What a model is made of, and where its layers run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from ulna.ir.dims import Dim, is_static
+from ulna.ir.graph import Graph
+from ulna.runtime.model import Model
+from ulna.runtime.runner import MemoryUse
+from ulna.runtime.signature import TensorInfo
+from ulna.tools.text import show_type
+from ulna.tools.work import node_multiply_adds
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerFacts:
+    """`reason` is why the preferred backends declined it."""
+
+    index: int
+    name: str
+    operator: str
+    outputs: dict[str, str]
+    multiply_adds: int | None
+    backend: str
+    reason: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatorFacts:
+    operator: str
+    layers: int
+    multiply_adds: int | None
+    backends: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    """A figure that depends on sizes that are not yet known is None."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    states: list[TensorInfo]
+    default_shapes: dict[str, tuple[int, ...]]
+    multiply_adds: int | None
+    memory: MemoryUse | None
+    operators: list[OperatorFacts]
+    layers: list[LayerFacts]
+
+
+def inspect_model(model: Model, graph: Graph) -> Inspection:
+    """`graph` is the one that `model` was compiled from, at its default shapes."""
+    work: dict[int, Dim] = defaultdict(int)
+    for node in graph.nodes:
+        for layer in node.origin[-1:]:
+            work[layer.index] += node_multiply_adds(node)
+    types = {name: show_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
+    layers = [
+        LayerFacts(
+            layer.index,
+            layer.name,
+            layer.operator,
+            {name: types[name] for name in layer.outputs if name in types},
+            count if isinstance(count := work[layer.index], int) else None,
+            place.backend,
+            place.reason,
+        )
+        for layer, place in zip(model.layers, model.placement, strict=True)
+    ]
+    is_fixed = all(is_static(value.shape) for value in graph.inputs.values())
+    return Inspection(
+        model.inputs,
+        model.outputs,
+        [TensorInfo.of(state.name, state.current.type) for state in graph.states],
+        dict(model.default_shapes),
+        _total(layers),
+        model.memory if is_fixed else None,
+        _by_operator(layers),
+        layers,
+    )
+
+
+def _total(layers: Sequence[LayerFacts]) -> int | None:
+    counts = [layer.multiply_adds for layer in layers]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _by_operator(layers: Sequence[LayerFacts]) -> list[OperatorFacts]:
+    kinds: dict[str, list[LayerFacts]] = defaultdict(list)
+    for layer in layers:
+        kinds[layer.operator].append(layer)
+    facts = (
+        OperatorFacts(operator, len(uses), _total(uses), dict(Counter(use.backend for use in uses)))
+        for operator, uses in kinds.items()
+    )
+    return sorted(facts, key=lambda one: (-(one.multiply_adds or 0), -one.layers, one.operator))

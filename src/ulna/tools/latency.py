@@ -1,0 +1,47 @@
+"""How long a model takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ulna.ir.types import Array
+from ulna.runtime.model import Model
+from ulna.tools.peers import Peer, failures_of
+from ulna.tools.timing import Timing, time_batch, time_interleaved
+
+_LONG_RUN, _BUDGET, _MOST_RUNS = 1.0, 0.03, 25
+
+
+def warm_latency(model: Model, arrays: Sequence[Array], first: float) -> float | None:
+    """The median of a few more runs, or None if the `first` took too long to do it again."""
+    if first > _LONG_RUN:
+        return None
+    # A third run would make a dynamic model compile its code for other sizes.
+    is_fixed = all(isinstance(size, int) for info in model.inputs for size in info.shape[1:])
+    run = partial(model.clone().run, *arrays)
+    times = [time_batch(run, 1)]
+    while is_fixed and len(times) < _MOST_RUNS and sum(times) < _BUDGET:
+        times.append(time_batch(run, 1))
+    return statistics.median(times)
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    first_seconds: float
+    timings: dict[str, Timing]
+
+
+def benchmark(
+    model: Model, arrays: Sequence[Array], seconds: float, peers: Sequence[Peer] = ()
+) -> Benchmark:
+    """Time `model.run`, and each of `peers` by turns with it, on the same arrays."""
+    calls: dict[str, Callable[[], object]] = {"Ulna": partial(model.run, *arrays)}
+    first = time_batch(calls["Ulna"], 1)
+    for peer in peers:
+        with failures_of(peer):
+            calls[peer.name] = peer.bind(arrays)
+            calls[peer.name]()
+    return Benchmark(first, time_interleaved(calls, seconds, rounds=5 if peers else 1))

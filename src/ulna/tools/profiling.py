@@ -1,0 +1,56 @@
+"""Where a run's time goes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ulna.options import Options
+from ulna.runtime.runner import KernelProfile
+
+# The kind of multiply-add that limits a kernel, by the dtype of its operands.
+_PEAKS = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}
+
+
+@functools.cache
+def _peak(numbers: str, isa: str | None) -> float:
+    from ulna.backends.cpu.peak import multiply_adds_per_second
+
+    return multiply_adds_per_second(numbers, isa)
+
+
+def share_of_peak(multiply_adds: int, numbers: str, seconds: float, options: Options) -> float:
+    """Of the rate measured on this CPU, for as many cores as `options` has threads."""
+    return multiply_adds / seconds / (_peak(numbers, options.isa) * options.threads)
+
+
+def kernel_share(kernel: KernelProfile, options: Options) -> float | None:
+    """None for a kernel that does no multiply-adds, or not in this CPU's own code."""
+    numbers = _PEAKS.get(kernel.numbers)
+    if kernel.backend != "cpu" or not (numbers and kernel.multiply_adds and kernel.seconds):
+        return None
+    return share_of_peak(kernel.multiply_adds, numbers, kernel.seconds, options)
+
+
+def describe_kernel(kernel: KernelProfile, options: Options) -> dict[str, Any]:
+    layers = [{"index": x.index, "name": x.name, "operator": x.operator} for x in kernel.layers]
+    return kernel._asdict() | {"layers": layers, "share_of_peak": kernel_share(kernel, options)}
+
+
+def chrome_trace(kernels: Sequence[KernelProfile], options: Options) -> dict[str, Any]:
+    """For Perfetto: each kernel's median time, end to end, on a track for its backend."""
+    tracks = {name: n for n, name in enumerate(dict.fromkeys(k.backend for k in kernels), 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": backend}}
+        for backend, track in tracks.items()
+    ]
+    # Whole nanoseconds, since a viewer nests slices that overlap by a rounding error.
+    start = 0
+    for kernel in kernels:
+        length = round(kernel.seconds * 1e9)
+        event = {"ph": "X", "name": kernel.name, "cat": kernel.backend}
+        place = {"pid": 1, "tid": tracks[kernel.backend], "ts": start / 1e3, "dur": length / 1e3}
+        events.append(event | place | {"args": describe_kernel(kernel, options)})
+        start += length
+    return {"traceEvents": events, "displayTimeUnit": "ns"}

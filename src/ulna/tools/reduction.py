@@ -1,0 +1,139 @@
+"""Narrowing a fault down: to the rewrite that brings it, or to the fewest layers that show it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from ulna.backends.registry import create_backends
+from ulna.errors import UlnaError
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import Array
+from ulna.passes.optimizer import Applied
+from ulna.passes.pipeline import list_rewrites
+from ulna.runtime.conditions import has_host_nodes
+from ulna.runtime.partition import keeps_whole, subgraph
+from ulna.runtime.selection import with_outputs
+from ulna.runtime.settings import Settings
+from ulna.tools.comparison import Comparison, OnUlna, Results, Side, measure
+from ulna.tools.graphs import varying_nodes
+
+T = TypeVar("T")
+
+
+class Bisection(NamedTuple):
+    """`rewrite_limit=number` fails, and one less does not. 0: it fails with no rewrite at all.
+
+    A graph that runs in stages numbers the rewrites of each apart, so none can be named.
+    """
+
+    number: int
+    total: int
+    rewrite: Applied | None
+
+
+class Reduction(NamedTuple):
+    """A graph that still fails on these arrays."""
+
+    graph: Graph
+    arrays: list[Array]
+
+
+def failing_case(
+    graph: Graph, arrays: Sequence[Array], baseline: Side, found: Comparison
+) -> tuple[Graph, Results]:
+    """A graph whose outputs show the fault in `found`, and what they should be."""
+    first = found.first_diverging
+    if first is None or any(difference.diverges for difference in found.outputs):
+        return graph, baseline.outputs(graph, arrays)
+    return with_outputs(graph, [first.tensor]), baseline.tensors(graph, arrays, [first.tensor])
+
+
+def bisect_rewrites(
+    graph: Graph, arrays: Sequence[Array], subject: OnUlna, expected: Results, tolerance: float
+) -> Bisection:
+    """The first rewrite with which `subject` parts from `expected`, as it does with all."""
+
+    def fails(limit: int) -> bool:
+        return _fails(graph, arrays, subject.but(rewrite_limit=limit), expected, tolerance)
+
+    settings = Settings.parse(subject.options)
+    keeps = keeps_whole(create_backends(settings.backends, settings.options))
+    applied = list_rewrites(graph, settings.options, keeps)
+    number = 0 if fails(0) else _first_failing(fails, len(applied))
+    rewrite = applied[number - 1] if number and not has_host_nodes(graph) else None
+    return Bisection(number, len(applied), rewrite)
+
+
+def reduce_graph(
+    graph: Graph, arrays: Sequence[Array], subject: OnUlna, baseline: OnUlna, tolerance: float
+) -> Reduction | None:
+    """The fewest layers on which the two differ, given the baseline's tensors as their inputs.
+
+    None if they agree on the whole.
+    """
+    nodes = varying_nodes(graph)
+    made = [value for node in nodes for value in node.outputs]
+    exposed = dataclasses.replace(graph, outputs={str(n): value for n, value in enumerate(made)})
+    known = dict(zip(made, baseline.outputs(exposed, arrays).arrays.values(), strict=True))
+    known.update(zip(graph.arguments, [*arrays, *(s.initial for s in graph.states)], strict=True))
+
+    def fails(layers: Sequence[Sequence[Node]]) -> bool:
+        part, inputs = _cut_out(graph, layers, known)
+        try:
+            expected = baseline.outputs(part, inputs)
+        except UlnaError:
+            # The cut has parted a size from the layer that defines it.
+            return False
+        return _fails(part, inputs, subject, expected, tolerance)
+
+    layers = [list(run) for _, run in itertools.groupby(nodes, lambda node: node.origin or node)]
+    return _cut_out(graph, _shrink(layers, fails), known) if fails(layers) else None
+
+
+def _fails(
+    graph: Graph, arrays: Sequence[Array], subject: OnUlna, expected: Results, tolerance: float
+) -> bool:
+    actual = subject.outputs(graph, arrays)
+    return any(difference.diverges for difference in measure(actual, expected, tolerance))
+
+
+def _first_failing(fails: Callable[[int], bool], failing: int) -> int:
+    """A number that fails while the one before does not, given that 0 passes."""
+    passing = 0
+    while failing - passing > 1:
+        middle = (passing + failing) // 2
+        passing, failing = (passing, middle) if fails(middle) else (middle, failing)
+    return failing
+
+
+def _shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequence[T]:
+    """Some of `items` that still fail: the shortest run, and then no more of it than is needed."""
+    end = _first_failing(lambda n: fails(items[:n]), len(items))
+    length = _first_failing(lambda n: fails(items[end - n : end]), end)
+    kept = list(items[end - length : end])
+    for position in reversed(range(1, length - 1)):
+        if fails(fewer := kept[:position] + kept[position + 1 :]):
+            kept = fewer
+    return kept
+
+
+def _cut_out(
+    graph: Graph, layers: Sequence[Sequence[Node]], known: Mapping[Value, Array]
+) -> Reduction:
+    """Its outputs are what the rest of `graph` reads; what only the part reads stays inside it."""
+    nodes = dict.fromkeys(itertools.chain(*layers))
+    read = dict.fromkeys(value for node in nodes for value in node.inputs)
+    inputs = [value for value in read if value in known and value.node not in nodes]
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if value in graph.results or any(r not in nodes for r in graph.readers.get(value, ()))
+    ]
+    origins = tuple(dict.fromkeys(layer for node in nodes for layer in node.origin))
+    part = dataclasses.replace(subgraph(inputs, outputs), layers=origins)
+    return Reduction(part, [known[value] for value in inputs])

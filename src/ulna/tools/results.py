@@ -1,0 +1,77 @@
+"""A run's outputs as a person wants them: real numbers in brief, or the best classes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.types import Array, is_float
+from ulna.runtime.model import Model
+from ulna.runtime.signature import TensorInfo
+from ulna.tools.labels import Ranked, as_scores, fit_labels, top_classes
+
+SHOWN_VALUES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Of real numbers, whether or not the output is quantized. `top` has a list for each item."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    first: list[Any]
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    argmax: int | None = None
+    top: list[list[Ranked]] | None = None
+
+    @property
+    def has_more(self) -> bool:
+        return math.prod(self.shape) > len(self.first)
+
+
+def reals_of(array: Array, info: TensorInfo) -> Array:
+    if info.quantization is None:
+        return array.astype(np.float64) if is_float(array.dtype) else array
+    scale, zero_point = info.quantization.arrays(array.ndim)
+    return np.asarray((array - zero_point) * scale)
+
+
+def summarize(
+    model: Model, outputs: Mapping[str, Array], labels: Sequence[str] | None = None, top: int = 5
+) -> list[Summary]:
+    """`labels` must fit an output. Those in the model's metadata are used where they do."""
+    names = model.metadata.get("labels", ()) if labels is None else labels
+    summaries = [_summary(info, outputs[info.name], names, top) for info in model.outputs]
+    if labels is not None and not any(summary.top for summary in summaries):
+        shapes = {summary.name: list(summary.shape) for summary in summaries}
+        count = sum(map(bool, labels))
+        raise InputError(f"expected an output with a score for each of {count} labels, in {shapes}")
+    return summaries
+
+
+def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) -> Summary:
+    reals = reals_of(array, info)
+    summary = Summary(info.name, str(array.dtype), array.shape, reals.flat[:SHOWN_VALUES].tolist())
+    if not reals.size or reals.dtype.kind == "c":
+        return summary
+    scores = as_scores(reals)
+    names = scores is not None and labels and fit_labels(labels, scores.shape[1])
+    with np.errstate(all="ignore"):
+        return dataclasses.replace(
+            summary,
+            min=reals.min().item(),
+            max=reals.max().item(),
+            mean=float(reals.mean()),
+            argmax=int(reals.argmax()),
+            top=[top_classes(row, names, top) for row in scores]
+            if names and scores is not None
+            else None,
+        )

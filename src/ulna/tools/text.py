@@ -1,0 +1,44 @@
+"""Names and figures for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def printable(text: object) -> str:
+    """`text` with control characters spelled out, so that a terminal or a viewer obeys none."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def shortened(text: str, length: int) -> str:
+    """Exporters make names that differ at either end, so it is the middle that goes."""
+    half = (length - 1) // 2
+    return text if len(text) <= length else f"{text[: length - half - 1]}…{text[-half:]}"
+
+
+def show_type(dtype: object, shape: Sequence[object]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def _with_unit(number: float, units: Sequence[str]) -> str:
+    """Three digits. `number` is in the first of `units`, and each is a thousand of the last."""
+    power = sum(abs(number) >= 999.5 * 1000**n for n in range(len(units) - 1))
+    scaled = number / 1000**power
+    whole = abs(scaled) >= 99.95 or (power == 0 and isinstance(number, int))
+    return f"{scaled:{'.0f' if whole else '#.3g'}} {units[power]}".rstrip()
+
+
+def show_seconds(seconds: float) -> str:
+    return _with_unit(seconds * 1e6, ("µs", "ms", "s"))
+
+
+def show_bytes(count: float) -> str:
+    return _with_unit(count, ("B", "kB", "MB", "GB"))
+
+
+def show_count(count: float) -> str:
+    return _with_unit(count, ("", "k", "M", "G", "T"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
