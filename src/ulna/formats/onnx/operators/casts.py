@@ -1,4 +1,4 @@
-"""Changes of element type."""
+"""Changes of element type, and packed codes."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
-from ulna.ir.types import BOOL, UINT8
+from ulna.ir.types import BOOL, FLOAT32, UINT8
 from ulna.ops.elementwise import Bitcast, cast
-from ulna.ops.movement import move_axis
+from ulna.ops.gguf import FORMATS, DequantizeBlocks
+from ulna.ops.movement import move_axis, reshape
 from ulna.ops.packing import Pack, Unpack
 from ulna.ops.small_types import PowerRounding, convert
 
@@ -41,3 +42,10 @@ def _packing(node: OnnxNode) -> Value:
     if node.operator == "Pack":
         return move_axis(Pack(radix, group, node.dtype("output_type", UINT8))(x), -1, axis)
     return move_axis(Unpack(radix, group, node.size(1))(x), -1, axis)
+
+
+@operator("DequantizePacked")
+def _dequantize_packed(node: OnnxNode) -> Value:
+    op = DequantizeBlocks(node.mapped("format", {f"gguf:{name}": name for name in FORMATS}))
+    numbers = reshape(op(node.input(0)), node.integers("shape"))
+    return cast(numbers, node.dtype("output_dtype", FLOAT32))
