@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ulna.ir.conditions import require
 from ulna.ir.dims import Expr, Shape, fresh_symbol
@@ -84,6 +84,35 @@ class Python(HostOp):
 
     def run(self, host: Host, *operands: Array) -> Sequence[Array]:
         return self.function(host, *operands)
+
+
+class Choice(NamedTuple):
+    """The graph for one run of a `Dispatch`. `key` tells it from the others, in any process.
+
+    Unless `settings` is None, it is also the choice for all operands that have the same shapes,
+    and at those positions the same elements.
+    """
+
+    graph: Graph
+    key: str
+    settings: tuple[int, ...] | None
+
+
+class Dispatch(HostOp):
+    """Run the graph that `choose(host, operands)` gives.
+
+    Its results must be outputs of the model and nothing more, for `results` only suggests their
+    types: each graph may give its own.
+    """
+
+    choose: Callable[[Host, Sequence[Array]], Choice]
+    results: tuple[TensorType, ...]
+
+    def infer(self, *operands: TensorType) -> Sequence[TensorType]:
+        return self.results
+
+    def run(self, host: Host, *operands: Array) -> Sequence[Array]:
+        return host.run(self.choose(host, operands).graph, operands)
 
 
 def define_sizes(sizes: Value, low: float = 0) -> Shape:

@@ -72,8 +72,11 @@ class Engine:
         structure = self.signature.structure
         if isinstance(structure, Outline):
             return Variants(self._graphs.whole, structure, self.context, key)
+        from ulna.runtime.dispatch import Dispatcher, only_dispatch
         from ulna.runtime.stages import Stages
 
+        if step := only_dispatch(structure, len(self.signature.inputs)):
+            return Dispatcher(step, self.context, key)
         return Stages(structure, self._graphs.part, self.context, key)
 
     def _default_sizes(self) -> dict[Symbol, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ulna.runtime.runner import allocate_fresh
 
@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 
 # Stands for a backend's name where the runtime runs a node itself.
 HOST = "host"
+
+
+class Settled(NamedTuple):
+    """`runner` is right while the sizes stay, and so do the arguments at `settings`."""
+
+    runner: Runner
+    settings: tuple[int, ...] = ()
 
 
 class Executable(ABC):
@@ -41,6 +48,6 @@ class Executable(ABC):
     def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
         """The results, from the optimized nodes of `runners`. Fills in each node's backend."""
 
-    def settled(self, sizes: Sizes) -> Runner | None:
-        """What any further run at `sizes` may call directly, if that is decided."""
+    def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
+        """What any further run like this one may call directly, if that is decided."""
         return None

@@ -18,9 +18,9 @@ from ulna.memory.handles import Edge
 from ulna.runtime.arguments import Destinations, as_input, in_order, sizes_of
 from ulna.runtime.context import Context
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
-from ulna.runtime.executable import Executable
+from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
-from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
+from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, allocate_fresh
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
 from ulna.runtime.sizes import bind_symbols
@@ -45,6 +45,7 @@ class _Shortcut(NamedTuple):
     names: Sequence[str]
     call: Callable[[tuple[Array, ...], Context], None]
     context: Context
+    settings: Sequence[tuple[int, bytes]]
 
 
 class Model:
@@ -100,7 +101,7 @@ class Model:
         shortcut = self._shortcut
         if shortcut is None or out is not None:
             return self._run_checked(inputs, out)
-        expected, layouts, names, call, context = shortcut
+        expected, layouts, names, call, context, settings = shortcut
         arrays = inputs
         if inputs and type(inputs[0]) is dict and len(inputs) == 1 and len(inputs[0]) == len(names):
             arrays = tuple(map(inputs[0].get, names))
@@ -114,6 +115,9 @@ class Model:
                 or (array.dtype is not dtype and array.dtype != dtype)
                 or array.flags.num & PLAIN != PLAIN
             ):
+                return self._run_checked(inputs, out)
+        for position, elements in settings:
+            if arrays[position].tobytes() != elements:
                 return self._run_checked(inputs, out)
         outputs = {}
         for name, shape, dtype in layouts:
@@ -137,7 +141,7 @@ class Model:
             destinations = Destinations(out, names, arrays, engine.context.counts)
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
-        self._take_shortcut(engine.code.settled(sizes))
+        self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         return dict(zip(names, results, strict=True))
 
     def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
@@ -164,16 +168,17 @@ class Model:
             self._state = tuple(results[count:])
         return results[:count]
 
-    def _take_shortcut(self, runner: Runner | None) -> None:
-        if runner is None or (engine := self._open) is None:
+    def _take_shortcut(self, settled: Settled | None, arrays: Sequence[Array]) -> None:
+        if settled is None or (engine := self._open) is None:
             return
-        signature = engine.signature
+        runner, signature = settled.runner, engine.signature
         self._shortcut = _Shortcut(
             [(n, *runner.arguments[n]) for n in range(len(signature.inputs))],
             [(name, *runner.results[n]) for n, name in enumerate(signature.outputs)],
             list(signature.inputs),
             runner.call,
             engine.context,
+            [(position, arrays[position].tobytes()) for position in settled.settings],
         )
 
     @property

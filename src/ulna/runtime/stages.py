@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,14 +21,12 @@ from ulna.ir.nodes import Layer, Node, Value, constant
 from ulna.ir.rewrite import map_parameters
 from ulna.ir.types import Array, DType, TensorType
 from ulna.memory.external import as_plain
+from ulna.ops.host import Dispatch, HostOp
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh
 from ulna.runtime.sizes import bind_symbols, evaluator
 from ulna.runtime.variants import Outline, Variants
-
-if TYPE_CHECKING:
-    from ulna.ops.host import HostOp
 
 # A slot, or a constant. The arguments are in the first slots.
 Operand: TypeAlias = "int | Array"
@@ -97,7 +95,7 @@ class Stages(Executable):
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
         arrays = dict(enumerate(arguments))
-        host = _Host(self._context, self._inner, dict(sizes), profile)
+        host = RunHost(self._context, self._inner, dict(sizes), profile)
         results: dict[int, Array] = {}
 
         def fetch(operand: Operand) -> Array:
@@ -149,7 +147,7 @@ class Stages(Executable):
 
 
 @dataclasses.dataclass
-class _Host:
+class RunHost:
     """What host operators are offered during one run."""
 
     context: Context
@@ -184,7 +182,8 @@ class _Host:
         results = list(map(as_plain, op.run(self, *map(_frozen, operands))))
         for type, array in zip(step.types, results, strict=False):
             bind_symbols(type.shape, array.shape, self.sizes)
-        self._check(step, results)
+        if not isinstance(op, Dispatch):
+            self._check(step, results)
         if self.profile is not None:
             nested = sum(kernel.seconds for kernel in self.profile[timed:])
             seconds = time.perf_counter() - started - nested

@@ -15,7 +15,7 @@ from ulna.errors import InputError, ModelError, UlnaError, UndecidedError
 from ulna.ir.dims import Symbol
 from ulna.ir.types import Array
 from ulna.runtime.context import Context
-from ulna.runtime.executable import Executable
+from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
 from ulna.runtime.program import Program
 from ulna.runtime.progress import show_progress
@@ -107,9 +107,9 @@ class Variants(Executable):
         if all(symbol in sizes for symbol in self._symbols):
             self._code(self._values(sizes))
 
-    def settled(self, sizes: Sizes) -> Runner | None:
+    def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
         code = self._special.get(self._values(sizes))
-        return code if isinstance(code, Runner) and self._runs_until_generic <= 0 else None
+        return Settled(code) if isinstance(code, Runner) and self._runs_until_generic <= 0 else None
 
     def runners(self) -> Iterator[Runner]:
         _, code = self._representative()

@@ -8,7 +8,7 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, fresh_symbol, symbol
-from ulna.ir.types import DType, TensorType
+from ulna.ir.types import FLOAT32, DType, TensorType
 
 # Exporters write these for "any size", without meaning that two such axes are equal.
 _PLACEHOLDERS = {"", "?", "*", "-1", "None", "none", "null", "unk", "unknown", "dynamic"}
@@ -61,11 +61,7 @@ def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> Tens
 
 
 def open_type(info: ValueInfoProto) -> TensorType:
-    """An output's dtype and rank, with sizes that a run will define."""
-    dtype, declared = _dtype(info), declared_shape(info)
-    if declared is None:
-        raise UnsupportedError(
-            f"the output {info.name!r} must declare how many axes it has, "
-            "since the model's structure depends on its inputs"
-        )
-    return TensorType(tuple(fresh_symbol() for _ in declared), dtype)
+    """What is declared of an output that only a run will give; failing that, a float vector."""
+    dtype, shape = _dtype(info) if info.type else FLOAT32, declared_shape(info)
+    sizes = [None] if shape is None else shape
+    return TensorType(tuple(n if isinstance(n, int) else fresh_symbol() for n in sizes), dtype)

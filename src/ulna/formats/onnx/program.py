@@ -7,13 +7,14 @@ the answers that the translation relied on. A later run that passes the guards u
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.errors import UndecidedError, UnsupportedError
 from ulna.formats.onnx.declarations import open_type
 from ulna.formats.onnx.guards import Guard, Probe
 from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
@@ -24,10 +25,12 @@ from ulna.ir.dims import Dim, is_static, symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Value, origin
 from ulna.ir.types import Array, TensorType
-from ulna.ops.host import Host, Python, collect_definitions
+from ulna.ops.host import Choice, Dispatch, Host, collect_definitions
 
 MOST_VARIANTS = 32
 MOST_REMEMBERED_RUNS = 4096
+
+_Shapes = tuple[tuple[int, ...], ...]
 
 
 class Step(NamedTuple):
@@ -54,23 +57,33 @@ class Program(NamedTuple):
             results.append(item)
         return results
 
-    def defer(self, scope: Scope, start: int) -> list[Value]:
+    def defer(self, scope: Scope, start: int, inputs: Sequence[Value] = ()) -> list[Value]:
         """The outputs, from a host operator that stands for the steps from `start`."""
-        remainder = Remainder(Program(self.steps[start:], self.outputs), scope)
+        remainder = Remainder(Program(self.steps[start:], self.outputs), scope, inputs)
         with origin(*(step.layer for step in self.steps[start:])):
-            return list(Python(remainder, remainder.types).apply(remainder.operands).outputs)
+            return list(Dispatch(remainder, remainder.types).apply(remainder.operands).outputs)
 
 
 class _Variant(NamedTuple):
     """One translation. `shapes` are its arguments', if it is good for no others."""
 
-    graph: Graph
+    choice: Choice
     guards: Sequence[Guard]
-    shapes: tuple[tuple[int, ...], ...] | None
+    shapes: _Shapes | None
+
+    @staticmethod
+    def of(graph: Graph, guards: Sequence[Guard], shapes: _Shapes | None) -> _Variant:
+        # The same answers lead to the same translation, so they can name it.
+        answers = [(guard.expected.shape, guard.expected.tobytes()) for guard in guards]
+        key = hashlib.sha256(repr((shapes, answers)).encode()).hexdigest()
+        settings = tuple(sorted({position for guard in guards for position in guard.probe.read}))
+        light = all(guard.probe.is_light for guard in guards)
+        return _Variant(Choice(graph, key, settings if light else None), guards, shapes)
 
 
 class Remainder:
-    def __init__(self, program: Program, scope: Scope) -> None:
+    def __init__(self, program: Program, scope: Scope, inputs: Sequence[Value]) -> None:
+        """The operands are `inputs`, and then whatever else the program reads."""
         self.program, self.types = program, tuple(map(open_type, program.outputs))
         made = {name for step in program.steps for name in step.proto.output}
         read = [name for step in program.steps for name in names_read(step.proto)]
@@ -78,19 +91,18 @@ class Remainder:
         given = {name: scope[name] for name in read if name not in made}
         self.scope = replace(scope, names=ChainMap(given), oracle=undecided)
         tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
-        self.operands = list(dict.fromkeys(t for t in tensors if t.data is None))
+        self.operands = list(dict.fromkeys([*inputs, *(t for t in tensors if t.data is None)]))
         self.operands += _tensors_in(scope.generator)
         self._variants: list[_Variant] = []
-        # The operands that light guards read, and the graph for each run that has been seen.
-        self._seen: tuple[tuple[int, ...], dict[object, Graph]] = ((), {})
+        # The operands that light guards read, and the choice for each run that has been seen.
+        self._seen: tuple[tuple[int, ...], dict[object, Choice]] = ((), {})
         self._lock = threading.Lock()
 
-    def __call__(self, host: Host, *arrays: Array) -> Sequence[Array]:
-        settings, graphs = self._seen
-        graph = graphs.get(_key(arrays, settings)) or self._choose(host, arrays)
-        return host.run(graph, arrays)
+    def __call__(self, host: Host, arrays: Sequence[Array]) -> Choice:
+        settings, choices = self._seen
+        return choices.get(_key(arrays, settings)) or self._choose(host, arrays)
 
-    def _choose(self, host: Host, arrays: Sequence[Array]) -> Graph:
+    def _choose(self, host: Host, arrays: Sequence[Array]) -> Choice:
         shapes = tuple(array.shape for array in arrays)
         fitting = (
             variant
@@ -102,17 +114,15 @@ class Remainder:
         with self._lock:
             others = [other for other in self._variants if other is not variant]
             self._variants = [variant, *others[: MOST_VARIANTS - 1]]
-            settings, graphs = self._seen
-            probes = [guard.probe for guard in variant.guards]
-            if light := all(probe.is_light for probe in probes):
-                settings = tuple(sorted(set(settings).union(*(probe.read for probe in probes))))
-            full = len(others) >= MOST_VARIANTS or len(graphs) >= MOST_REMEMBERED_RUNS
+            choice, (settings, choices) = variant.choice, self._seen
+            settings = tuple(sorted({*settings, *(choice.settings or ())}))
+            full = len(others) >= MOST_VARIANTS or len(choices) >= MOST_REMEMBERED_RUNS
             if full or settings != self._seen[0]:
-                graphs = {}
-            if light:
-                graphs[_key(arrays, settings)] = variant.graph
-            self._seen = settings, graphs
-        return variant.graph
+                choices = {}
+            if choice.settings is not None:
+                choices[_key(arrays, settings)] = choice
+            self._seen = settings, choices
+        return choice
 
     def _translate(self, host: Host, arrays: Sequence[Array]) -> _Variant:
         """With symbols for the sizes if it can be done, so that other sizes can use it too."""
@@ -122,13 +132,13 @@ class Remainder:
             symbols.setdefault(size, size if isinstance(size, int) else symbol(name))
         types = [v.type.with_shape(tuple(symbols[n] for n in v.shape)) for v in self.operands]
         try:
-            return _Variant(*_Trial(self, host, arrays, types).run(), None)
+            return _Variant.of(*_Trial(self, host, arrays, types).run(), None)
         except UndecidedError:
             if is_static(symbols):
                 raise
         shapes = tuple(array.shape for array in arrays)
         types = [type.with_shape(shape) for type, shape in zip(types, shapes, strict=True)]
-        return _Variant(*_Trial(self, host, arrays, types).run(), shapes)
+        return _Variant.of(*_Trial(self, host, arrays, types).run(), shapes)
 
 
 def _key(arrays: Sequence[Array], settings: Sequence[int]) -> object:
@@ -164,12 +174,6 @@ class _Trial:
         scope = replace(scope, generator=scope.generator and new[scope.generator])
         with collect_definitions() as self.definitions:
             results = self._results(scope)
-        for info, type, result in zip(
-            self.remainder.program.outputs, self.remainder.types, results, strict=True
-        ):
-            if (type.dtype, type.rank) != (result.dtype, result.rank):
-                declared = f"{type.dtype} with {type.rank} axes"
-                raise ModelError(f"{info.name!r} is declared as {declared}, but is {result.type}")
         graph = replace(Graph.between(self.arguments, results), definitions=tuple(self.definitions))
         return graph, list(self.guards.values())
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ulna.formats.onnx.messages import GraphProto, ModelProto
-from ulna.formats.onnx.structure import nested
+from ulna.formats.onnx.messages import ModelProto
+from ulna.formats.onnx.structure import all_nodes
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import UINT64
@@ -22,13 +22,11 @@ _DRAWING = {*DISTRIBUTIONS, "Bernoulli", "Multinomial"}
 _SCRAMBLE = 0x9E3779B97F4A7C15
 
 
-def generator_for(model: ModelProto, graph: GraphProto) -> Value | None:
+def generator_for(model: ModelProto) -> Value | None:
     """A generator, if any layer may draw from it. Dropout does only when told that it trains."""
-    outer = [*graph.node, *(node for function in model.functions for node in function.node)]
     draws = any(
         node.op_type in _DRAWING or (node.op_type == "Dropout" and len(node.input) > 2)
-        for top in outer
-        for node in nested(top)
+        for node in all_nodes(model)
     )
     return Value(GENERATOR) if draws else None
 

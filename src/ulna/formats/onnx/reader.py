@@ -17,7 +17,13 @@ from ulna.formats.onnx.program import Program, Step
 from ulna.formats.onnx.quantization import with_encoding
 from ulna.formats.onnx.randomness import generator_for, with_generator
 from ulna.formats.onnx.scope import File, Scope
-from ulna.formats.onnx.structure import describe, execution_order, layer_name, names_read
+from ulna.formats.onnx.structure import (
+    describe,
+    execution_order,
+    layer_name,
+    names_read,
+    stored_tensors,
+)
 from ulna.formats.onnx.tensors import TensorStore
 from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
@@ -37,13 +43,15 @@ def read_model(data: bytes, path: Path | None) -> Graph:
         raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
     file = File(TensorStore(path and path.parent), Functions(model.functions))
     file.functions.check_size(model.graph.node)
+    # The cache must know of every file, even one that only a run will read.
+    file.store.open_files(stored_tensors(model))
     return _graph(model, model.graph, file, {})
 
 
 def _graph(
     model: ModelProto, proto: GraphProto, file: File, shapes: Mapping[str, Sequence[int]]
 ) -> Graph:
-    scope = Scope(file, opsets_of(model), generator=generator_for(model, proto))
+    scope = Scope(file, opsets_of(model), generator=generator_for(model))
     scope.add_initializers(proto)
     inputs = {
         info.name: Value(input_type(info, shapes.get(info.name)))
@@ -107,7 +115,9 @@ def _translate(
     if refusals:
         listed = "".join(f"\n  {refusal}" for refusal in dict.fromkeys(refusals))
         raise UnsupportedError(f"the model has layers that Ulna cannot run:{listed}")
-    return program.results(scope) if cut is None else program.defer(scope, cut)
+    if cut is None:
+        return program.results(scope)
+    return program.defer(scope, cut, () if cut else inputs)
 
 
 def _is_light(error: UndecidedError, inputs: Sequence[Value], definitions: Sequence[Value]) -> bool:

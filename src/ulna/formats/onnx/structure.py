@@ -6,7 +6,7 @@ import graphlib
 from collections.abc import Iterator, Sequence
 
 from ulna.errors import ModelError
-from ulna.formats.onnx.messages import GraphProto, NodeProto
+from ulna.formats.onnx.messages import GraphProto, ModelProto, NodeProto, TensorProto
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -19,6 +19,20 @@ def nested(node: NodeProto) -> Iterator[NodeProto]:
     for graph in subgraphs(node):
         for inner in graph.node:
             yield from nested(inner)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    for owner in filter(None, (model.graph, *model.functions)):
+        for node in owner.node:
+            yield from nested(node)
+
+
+def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """The dense tensors in a model's initializers and attributes."""
+    yield from model.graph.initializer if model.graph else ()
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            yield from attribute.g.initializer if attribute.g else filter(None, [attribute.t])
 
 
 def names_read(node: NodeProto) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,11 @@ class TensorStore:
         except (IndexError, TypeError, ValueError):
             raise ModelError(f"the indices of {tensor.values.name!r} do not fit it") from None
         return result.reshape(tensor.dims)
+
+    def open_files(self, tensors: Iterable[TensorProto]) -> None:
+        for tensor in tensors:
+            if tensor.data_location == _EXTERNAL:
+                self._external(tensor)
 
     def _external(self, tensor: TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}

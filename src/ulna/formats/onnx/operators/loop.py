@@ -32,7 +32,7 @@ from ulna.ops.closures import captured_by, closed
 from ulna.ops.control import Scan, While
 from ulna.ops.host import Host, HostOp, collect_definitions
 from ulna.ops.known import known, sizes_in
-from ulna.ops.movement import Reshape, full, reshape
+from ulna.ops.movement import Reshape, reshape
 from ulna.ops.rearrange import stack
 
 
@@ -183,5 +183,6 @@ def _unrolled(node: OnnxNode, limit: Value, flag: Value) -> list[Item]:
         rows.append(tensors_only(results[len(carried) :]))
     if not rows:
         declared = map(open_type, node.graph("body").output[1 + len(carried) :])
-        return [*carried, *(full((0,) * (type.rank + 1), 0, type.dtype) for type in declared)]
+        empty = (_stacked([], type.with_shape((0, *type.shape))) for type in declared)
+        return [*carried, *map(constant, empty)]
     return [*carried, *(stack(column, 0) for column in zip(*rows, strict=True))]
