@@ -124,6 +124,17 @@ def test_a_bias_on_another_scale_keeps_its_value(scale, held):
     assert np.abs(expected(graph, [x])[0].astype(int) - ulna.quantize(sums, OTHER)).max() <= 1
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_weights_with_a_zero_point_for_each_channel_stay_integers(rounding, backend):
+    held, x = Quantization("uint8", [1e-3, 2e-3, 5e-4], [3, 128, 250], axis=1), random_bytes(2, 16)
+    weights = constant(random_bytes(16, 3).view(np.uint8), quantization=held)
+    graph = traced(lambda x: MatMul()(x, weights, quantization=OTHER))
+    assert primitives(graph, rounding)[0].output.dtype == INT32
+    sums = ulna.dequantize(x, HELD) @ ulna.dequantize(weights.data, held)
+    assert_same(run(graph, [x], backend, rounding=rounding)[0], ulna.quantize(sums, OTHER))
+
+
 def test_a_lookup_decodes_only_the_rows_that_it_takes():
     held = Quantization("int8", np.linspace(0.1, 1, 900), np.arange(900) % 7, axis=0)
     table = constant(random_bytes(900, 100), quantization=held)

@@ -256,8 +256,9 @@ class Lstm(Recurrent):
         return self.over_time(step, [hidden, cell], sequence, named.get("lengths"))
 
     def gate_quantization(self, name: str) -> Quantization:
-        require(self.gate_scales and len(self.gate_scales) == len(GATES), "it needs 4 gate scales")
-        return Quantization(INT16, (self.gate_scales or ())[GATES.index(name)])
+        scale = dict(zip(GATES, self.gate_scales or (), strict=False)).get(name, 0)
+        require(scale > 0, f"the standardized {name} gate of an integer LSTM needs a scale")
+        return Quantization(INT16, scale)
 
     def gate_bias(self, gates: Mapping[str, Gate[Value]]) -> Value:
         """The biases that are added to the products, and zeros for the other gates."""

@@ -9,7 +9,18 @@ import numpy as np
 
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, limits
+from ulna.ir.types import (
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    Quantization,
+    limits,
+)
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.known import known
@@ -43,6 +54,15 @@ def are_integer_weights(op: Contraction, weights: Stored) -> bool:
 
 def weight_zero(weights: Stored) -> int:
     return int(weights.zero[0] if isinstance(weights.zero, tuple) else weights.zero)
+
+
+def _with_one_zero(weights: Stored) -> Stored:
+    """Bytes that have a zero point for each channel are centred, in 16 bits."""
+    held = weights.quantization
+    if not held or held.axis is None or held.dtype.itemsize > 1 or len(set(held.zero_point)) == 1:
+        return weights
+    centred = cast(weights.value, INT16) - held.arrays(weights.value.rank)[1]
+    return Stored(centred, Quantization(INT16, held.scale, 0, held.axis))
 
 
 def bias_in_steps(bias: Stored, steps: Array) -> Value | None:
@@ -97,6 +117,7 @@ def _rescaled_as_litert(site: Site[Contraction], total: Value) -> Value:
 
 def contraction(site: Site[Contraction]) -> Lowered:
     op, (x, weights, *bias), target = site.op, site.operands, site.results[0].quantization
+    weights = _with_one_zero(weights)
     if not (is_narrow(x.quantization) and are_integer_weights(op, weights)):
         return None
     steps = x.scale * np.array(weights.scale)

@@ -163,6 +163,10 @@ def _is_litert_lstm(site: Site[Lstm]) -> bool:
     functions = (op.gate_activation, op.candidate_activation, op.cell_activation)
     if not is_integer_lstm(site) or functions != (SIGMOID, TANH, TANH) or op.gate_clip < math.inf:
         return False
+    if op.unprojected and not is_narrow(op.unprojected):
+        return False
+    if not op.gate_scales and any(gate.norm for gate in gates.values()):
+        return False
     for role, operand in named.items():
         is_bias = role.endswith("bias") and operand.value.dtype == INT32
         if not (role == "lengths" or is_bias or is_narrow(operand.quantization)):
