@@ -6,6 +6,7 @@ import math
 
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
+from ulna.ir.types import Quantization
 from ulna.ops.activations import LogAddExp
 from ulna.ops.elementwise import binary, cast, unary, where, widen
 from ulna.ops.movement import check_axis, full, move_axis, narrow, pad
@@ -53,12 +54,19 @@ class LogCumSumExp(Op):
         return cast(move_axis(totals, 0, self.axis), x.dtype)
 
 
-def accumulate(function: str, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+def accumulate(
+    function: str,
+    x: Value,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+    quantization: Quantization | None = None,
+) -> Value:
     """`Cumulative`, without each element itself if `exclusive`, and from the end if `reverse`."""
     axis = check_axis(axis, x.rank)
     x = Reverse((axis,))(x) if reverse else x
     if exclusive:
         pads = [(int(n == axis), 0) for n in range(x.rank)]
-        x = narrow(pad(x, pads, identity_of(function, x.dtype)), axis, 0, x.shape[axis])
-    totals = Cumulative(function, axis)(x)
+        x = narrow(pad(x, pads, identity_of(function, x.type.real.dtype)), axis, 0, x.shape[axis])
+    totals = Cumulative(function, axis)(x, quantization=quantization)
     return Reverse((axis,))(totals) if reverse else totals

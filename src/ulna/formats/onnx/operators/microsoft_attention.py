@@ -48,7 +48,8 @@ def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
     require(padding.rank == 1, "the mask must have one, two or three axes")
     places = iota(keys, INT32)
     seen = places < per_example(narrow(padding, 0, 0, batch))
-    if padding.shape[0] == batch or padding.shape[0] <= batch or padding.shape[0] > 2 * batch:
+    # Two symbols may stand for one size, and then only a run can tell the forms apart.
+    if padding.shape[0] == batch or int(padding.shape[0]) != 2 * int(batch):
         return seen
     return seen & (places >= per_example(narrow(padding, 0, batch, batch)))
 
@@ -168,7 +169,7 @@ def _rotary_embedding(node: OnnxNode) -> Value:
     if positions.rank < 2:
         positions = reshape(positions, (1, 1)) + iota(x.shape[-2])
     cos, sin = (take(node.input(n), positions, 0) for n in (2, 3))
-    heads = node.integer("num_heads", 0) or int(
-        dims.ceil_div(x.shape[-1], dims.maximum(2 * cos.shape[-1], 1))
-    )
+    heads = node.integer("num_heads", 0)
+    if x.rank == 3 and not heads:
+        heads = int(x.shape[2]) // (2 * int(cos.shape[2]))
     return rotated(node, x, cos, sin, heads)

@@ -11,10 +11,10 @@ from ulna.formats.tflite.operators.common import axis_in, integers, sizes, store
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from ulna.ops.accumulation import accumulate
 from ulna.ops.elementwise import binary, cast
-from ulna.ops.movement import Windows, check_axis, narrow, pad, replaced, reshape, squeeze
-from ulna.ops.rearrange import Reverse
-from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce, TopK, reduce, sorted_axes
+from ulna.ops.movement import Windows, check_axis, reshape, squeeze
+from ulna.ops.reduction import ArgExtreme, Mean, Reduce, TopK, reduce, sorted_axes
 
 _REDUCTIONS = {
     "MEAN": "mean",
@@ -68,12 +68,7 @@ def topk_v2(call: Call, x: Value, count: Value) -> tuple[Value, Value]:
 @builtin("CUMSUM")
 def cumsum(call: Call, x: Value, axis: Value) -> Value:
     options, along = call.options(tables.CumsumOptions), axis_in(axis, x.rank)
-    terms = Reverse((along,))(x) if options.reverse else x
-    if options.exclusive:
-        shifted = pad(terms, replaced([(0, 0)] * x.rank, along, (1, 0)))
-        terms = narrow(shifted, along, 0, x.shape[along])
-    totals = Cumulative("add", along)(terms, quantization=call.quantization)
-    return Reverse((along,))(totals) if options.reverse else totals
+    return accumulate("add", x, along, options.exclusive, options.reverse, call.quantization)
 
 
 @builtin("REDUCE_WINDOW")
