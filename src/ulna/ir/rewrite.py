@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 from ulna.ir.dims import Dim, Expr, substitute
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, origin
+from ulna.ir.nodes import Layer, Node, Op, Value, _origin, as_tuple, origin
 from ulna.ir.types import TensorType
 
 T = TypeVar("T")
@@ -23,11 +25,11 @@ class Uses:
     """
 
     def __init__(self, graph: Graph, arguments: Iterable[Value]) -> None:
-        self._counts: dict[Value, int] = {}
-        self._live: set[Node] = set()
+        read = chain(graph.results, graph.definitions, *(node.inputs for node in graph.nodes))
+        self._counts = dict(Counter(read))
+        self._live = set(graph.nodes)
         self._given = {*graph.arguments, *arguments}
         self._absorbed: dict[Node, list[Node]] = {}
-        self._retain(graph.results + graph.definitions)
 
     def once(self, value: Value) -> bool:
         """Whether `value` has one reader, which reads it once."""
@@ -62,7 +64,7 @@ class Uses:
         if made:
             # Layers go to the node that was moved with them, or else to the one that computes.
             chief = next((other for other in reversed(made) if not other.op.selects), made[-1])
-            moved = {id(other.origin): other for other in made if other.origin != node.origin}
+            moved = {id(other.origin): other for other in made if other.origin is not node.origin}
             for other in dead:
                 self.absorb(moved.get(id(other.origin), chief), other)
         return made
@@ -92,8 +94,9 @@ class Uses:
                     pending += [value.node] if value.node else []
         return dead
 
-    def _settle_origins(self) -> None:
+    def _origins(self) -> dict[Node, tuple[Layer, ...]]:
         # Left until the end, so that a long chain that merges into one node takes linear time.
+        origins = {}
         for heir in self._absorbed.keys() & self._live:
             layers: set[Layer] = set()
             pending, seen = [heir], {heir}
@@ -102,7 +105,8 @@ class Uses:
                 layers.update(node.origin)
                 pending += [other for other in self._absorbed.get(node, ()) if other not in seen]
                 seen.update(self._absorbed.get(node, ()))
-            heir.origin = tuple(sorted(layers, key=lambda layer: (layer.index, layer.name)))
+            origins[heir] = tuple(sorted(layers, key=lambda layer: (layer.index, layer.name)))
+        return origins
 
 
 def rewrite(
@@ -122,14 +126,18 @@ def rewrite(
     def visit(nodes: Iterable[Node], new: dict[Value, Value]) -> dict[Value, Value]:
         nonlocal changed
         for node in nodes:
-            with origin(*node.origin):
+            _origin.set(node.origin)
+            current = node
+            # After the first change every node is made again, which keeps them in order.
+            if changed:
                 current = _copy(node, [new.get(value, value) for value in node.inputs])
                 uses._succeed(node, current)
-                replacement = rule(current, uses)
+            mark = Node.next_serial()
+            replacement = rule(current, uses)
             results = current.outputs if replacement is None else as_tuple(replacement)
             if results != current.outputs:
                 changed = True
-                made = uses._replace(current, results, current.serial)
+                made = uses._replace(current, results, mark)
                 if revisit:
                     again = visit(made, {})
                     results = tuple(again.get(value, value) for value in results)
@@ -140,11 +148,16 @@ def rewrite(
     for old, value in given.items():
         if old is not value:
             uses._move(old, value)
-    new = visit(graph.nodes, given)
+    with origin():
+        new = visit(graph.nodes, given)
     if not changed:
         return graph
-    uses._settle_origins()
-    return _with_values(graph, new)
+    result, origins = _with_values(graph, new), uses._origins()
+    if origins.keys().isdisjoint(graph.nodes):
+        for node, layers in origins.items():
+            node.origin = layers
+        return result
+    return _with_values(result, _copies(result, result.arguments, origins))
 
 
 def _with_values(graph: Graph, new: Mapping[Value, Value]) -> Graph:
@@ -180,12 +193,19 @@ def with_operands(node: Node, operands: Sequence[Value], op: Op | None = None) -
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> tuple[Value, ...]:
     """The results of `graph`, computed from `arguments`. Nodes keep an origin of their own."""
+    new = _copies(graph, arguments, {})
+    return tuple(new.get(value, value) for value in graph.results)
+
+
+def _copies(
+    graph: Graph, arguments: Sequence[Value], origins: Mapping[Node, tuple[Layer, ...]]
+) -> dict[Value, Value]:
     new = dict(zip(graph.arguments, arguments, strict=True))
     for node in graph.nodes:
         made = _copy(node, [new.get(value, value) for value in node.inputs])
-        made.origin = node.origin or made.origin
+        made.origin = origins.get(node, node.origin) or made.origin
         new.update(zip(node.outputs, made.outputs, strict=True))
-    return tuple(new.get(value, value) for value in graph.results)
+    return new
 
 
 def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:

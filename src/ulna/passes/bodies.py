@@ -3,10 +3,21 @@
 from collections.abc import Callable
 
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value
+from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, with_operands
 from ulna.ops.control import If, Scan, While
 from ulna.passes.rules import on
+
+_CONTROL = (If, While, Scan)
+
+
+def operators_in(graph: Graph) -> set[type[Op]]:
+    """The kinds of operator in `graph` and its bodies."""
+    kinds = {type(node.op) for node in graph.nodes}
+    for node in graph.nodes if kinds.intersection(_CONTROL) else ():
+        bodies = [part for part in vars(node.op).values() if isinstance(part, Graph)]
+        kinds.update(*map(operators_in, bodies))
+    return kinds
 
 
 def with_bodies(
@@ -17,7 +28,7 @@ def with_bodies(
     `finished` gathers the graphs that `function` gave, which are not given to it again. A host
     operator's graphs are left alone: they are optimized when it runs them.
     """
-    if not isinstance(node.op, If | While | Scan):
+    if not isinstance(node.op, _CONTROL):
         return None
 
     def finish(body: Graph) -> Graph:
@@ -35,7 +46,7 @@ def take_constant_branch(op: If, node: Node, uses: Uses) -> Replacement:
     return None if flag.data is None else inline(op.then if flag.data else op.otherwise, arguments)
 
 
-@on(If, While, Scan)
+@on(*_CONTROL)
 def bind_constants(op: If | While | Scan, node: Node, uses: Uses) -> Replacement:
     """A constant that is the same at every step moves into the bodies, as weights must."""
     flags = node.inputs[: isinstance(op, If)]

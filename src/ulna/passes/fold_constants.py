@@ -19,6 +19,8 @@ _GROWTH = 1 << 16
 
 @on(Op)
 def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
+    if node.inputs and node.inputs[0].data is None:
+        return None
     operands = [value.data for value in node.inputs if value.data is not None]
     if len(operands) < len(node.inputs) or isinstance(op, HostOp):
         return None
@@ -47,8 +49,8 @@ def _moves_stored_numbers(node: Node) -> bool:
 @on(Op)
 def fold_empty(op: Op, node: Node, uses: Uses) -> Replacement:
     """A tensor with no elements needs no computing."""
-    if any(0 not in value.type.shape for value in node.outputs) or isinstance(op, HostOp):
+    if 0 not in node.outputs[0].type.shape or isinstance(op, HostOp):
         return None
-    if not all(is_static(value.shape) for value in node.outputs):
+    if not all(is_static(value.shape) and 0 in value.shape for value in node.outputs):
         return None
     return [Value(v.type, data=np.empty(static(v.shape), v.dtype)) for v in node.outputs]

@@ -32,13 +32,15 @@ def hoist_elementwise(op: Op, node: Node, uses: Uses) -> Replacement:
     if not any(map(_is_moved, pointwise)) or not is_per_tensor(node) or node.output.type.size == 1:
         return None
     # Only the contraction that runs last can take the node in, since it needs all the operands.
-    latest, moves = -1, list[Node]()
+    latest, other, moves = -1, -1, list[Node]()
     for value in pointwise:
         path, source = moves_behind(value)
         feeder = contraction_behind(source) if value.shape == node.output.shape else None
         if feeder and (feeder.serial, -len(path)) > (latest, -len(moves)):
             latest, moves = feeder.serial, path
-    if not moves:
+        elif source.node and not feeder:
+            other = max(other, source.node.serial)
+    if not moves or other > latest:
         return None
     operands = [_before(value, moves) for value in pointwise]
     found = [value for value in operands if value is not None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ulna.ir.graph import Graph
@@ -14,7 +15,7 @@ from ulna.options import Options
 from ulna.passes.bodies import with_bodies
 from ulna.passes.fold_sizes import size_folding
 from ulna.passes.merge_duplicates import duplicate_merging
-from ulna.passes.rules import Rewrite
+from ulna.passes.rules import Function, Rewrite
 
 logger = logging.getLogger(__name__)
 
@@ -54,55 +55,51 @@ class Optimizer:
         self._passes += 1
         return verify(graph) if self.options.verify_passes else graph
 
-    def simplify(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
-        """Sweep until nothing changes."""
+    def simplify(
+        self, graph: Graph, rewrites: Sequence[Rewrite], sweeps: int = _MOST_SWEEPS
+    ) -> Graph:
+        """Sweep until nothing changes. Sizes are folded and duplicates merged on the way."""
         finished: set[Graph] = set()
-        for _ in range(_MOST_SWEEPS):
-            before = graph
-            graph = self.sweep(graph, rewrites, finished, lambda b: self.simplify(b, rewrites))
+        on_body = partial(self.simplify, rewrites=rewrites, sweeps=sweeps)
+        for _ in range(sweeps):
+            before, every = graph, (size_folding(), *rewrites, duplicate_merging())
+            graph = self._sweep(graph, every, on_body, finished, revisit=True)
             if graph is before:
                 break
         return graph
 
-    def once(self, graph: Graph, rewrites: Sequence[Rewrite], revisit: bool = True) -> Graph:
+    def sweep(self, graph: Graph, rewrites: Sequence[Rewrite], revisit: bool = True) -> Graph:
         """One sweep. Without `revisit`, the nodes that a rewrite makes are left as they are."""
-        return self.sweep(
-            graph, rewrites, set(), lambda b: self.once(b, rewrites, revisit), revisit
-        )
+        on_body = partial(self.sweep, rewrites=rewrites, revisit=revisit)
+        return self._sweep(graph, rewrites, on_body, set(), revisit)
 
-    def sweep(
+    def _sweep(
         self,
         graph: Graph,
         rewrites: Sequence[Rewrite],
-        finished: set[Graph],
         on_body: Callable[[Graph], Graph],
-        revisit: bool = True,
+        finished: set[Graph],
+        revisit: bool,
     ) -> Graph:
-        if self.is_stopped:
-            return graph
-        every = (size_folding(), *rewrites, duplicate_merging())
-        by_kind: dict[type[Op], list[Rewrite]] = {}
+        by_kind: dict[type[Op], list[Function]] = {}
 
         def rule(node: Node, uses: Uses) -> Replacement:
             kind = type(node.op)
             if kind not in by_kind:
-                by_kind[kind] = [each for each in every if issubclass(kind, each.kinds)]
-            results = with_bodies(node, on_body, finished)
-            return results or self._first(by_kind[kind], node, uses)
+                by_kind[kind] = [r.function for r in rewrites if issubclass(kind, r.kinds)]
+            return with_bodies(node, on_body, finished) or self._first(by_kind[kind], node, uses)
 
-        return rewrite(graph, rule, revisit=revisit)
+        return graph if self.is_stopped else rewrite(graph, rule, revisit=revisit)
 
-    def _first(self, rewrites: Sequence[Rewrite], node: Node, uses: Uses) -> Replacement:
-        if self.is_stopped:
-            return None
-        for name, _, rule in rewrites:
-            replacement = rule(node, uses)
+    def _first(self, functions: Sequence[Function], node: Node, uses: Uses) -> Replacement:
+        for function in () if self.is_stopped else functions:
+            replacement = function(node.op, node, uses)
             if replacement is None:
                 continue
             results = as_tuple(replacement)
             # Symbolic sizes can be equal and yet be written differently; then the node stays.
-            if all(a.type == b.type for a, b in zip(results, node.outputs, strict=True)):
-                self.applied.append(Applied(name, node.op.name, node.origin))
-                logger.debug("rewrite %d: %s on %s", len(self.applied), name, node)
+            if [v.type for v in results] == [v.type for v in node.outputs]:
+                self.applied.append(Applied(function.__name__, node.op.name, node.origin))
+                logger.debug("rewrite %d: %s on %s", len(self.applied), function.__name__, node)
                 return results
         return None

@@ -6,8 +6,10 @@ from functools import partial
 
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
+from ulna.ops.movement import Transpose
+from ulna.ops.quantized import Convert
 from ulna.options import Options
-from ulna.passes.bodies import bind_constants, take_constant_branch
+from ulna.passes.bodies import bind_constants, operators_in, take_constant_branch
 from ulna.passes.cheapen_arithmetic import divide_as_multiply, power_as_product
 from ulna.passes.decompose import decompose
 from ulna.passes.dilate_convolutions import crop_padding, dilate_convolution
@@ -118,19 +120,20 @@ def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool])
 
 
 def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool]) -> Graph:
-    passes: dict[str, Callable[[Graph], Graph]] = {
-        "read": lambda graph: graph,
-        "widen": widen_halves,
-        "clean": partial(optimizer.once, rewrites=CLEANING),
-        "qdq": partial(optimizer.once, rewrites=QDQ_FUSIONS),
-        "layout": partial(optimizer.once, rewrites=SINKING, revisit=False),
-        "fuse": partial(optimizer.simplify, rewrites=EXACT + INEXACT),
-        "lower": partial(lower_quantization, rounding=optimizer.options.rounding),
-        "decompose": partial(decompose, keeps=keeps),
-        "tidy": partial(optimizer.simplify, rewrites=EXACT + AFTER_LOWERING),
-    }
-    for name, function in passes.items():
-        graph = optimizer.run(name, graph, function)
+    run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
+    graph = run("read", graph, lambda graph: graph)
+    graph = run("widen", graph, widen_halves)
+    kinds = operators_in(graph)
+    if Convert in kinds or Transpose in kinds:
+        graph = run("clean", graph, partial(simplify, rewrites=CLEANING, sweeps=1))
+    if Convert in kinds:
+        graph = run("qdq", graph, partial(sweep, rewrites=QDQ_FUSIONS))
+    if Transpose in kinds:
+        graph = run("layout", graph, partial(sweep, rewrites=SINKING, revisit=False))
+    graph = run("fuse", graph, partial(simplify, rewrites=EXACT + INEXACT))
+    graph = run("lower", graph, partial(lower_quantization, rounding=optimizer.options.rounding))
+    graph = run("decompose", graph, partial(decompose, keeps=keeps))
+    graph = run("tidy", graph, partial(simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)
 
 

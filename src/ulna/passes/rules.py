@@ -7,41 +7,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ulna.ir.nodes import Node, Op, Value
-from ulna.ir.rewrite import Rule, Uses
+from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import Array
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.elementwise import Binary, Unary
 
 OpT = TypeVar("OpT", bound=Op)
 Operands = tuple[Value, ...]
+Function = Callable[[Any, Node, Uses], Replacement]
 CONTRACTIONS = (Conv, ConvTranspose, FullyConnected, MatMul)
 
 
 class Rewrite(NamedTuple):
-    name: str
     kinds: tuple[type[Op], ...]
-    rule: Rule
+    function: Function
 
 
-def on(*kinds: type[Op]) -> Callable[[Callable[[Any, Node, Uses], Any]], Rewrite]:
+def on(*kinds: type[Op]) -> Callable[[Function], Rewrite]:
     """Declare `function(op, node, uses)` as a rewrite of the nodes whose operator is a `kind`."""
-
-    def declare(function: Callable[[Any, Node, Uses], Any]) -> Rewrite:
-        return Rewrite(function.__name__, kinds, lambda node, uses: function(node.op, node, uses))
-
-    return declare
+    return partial(Rewrite, kinds)
 
 
 def keeps_numbers(node: Node) -> bool:
     """Whether the operands and results are all unquantized, or share one per-tensor encoding."""
     first = node.inputs[0].type.quantization
-    same = all(value.type.quantization == first for value in node.inputs + node.outputs)
-    return same and (first is None or first.axis is None)
+    for value in node.inputs[1:] + node.outputs:
+        if value.type.quantization is not first and value.type.quantization != first:
+            return False
+    return first is None or first.axis is None
 
 
 def moved_by(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
