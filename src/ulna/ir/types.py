@@ -31,9 +31,12 @@ COMPLEX64: DType = np.dtype(np.complex64)
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """`np.dtype`, which here also knows the names of bfloat16 and the other small types."""
-    if isinstance(dtype, str) and dtype not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  # Importing it registers the names.
-    return np.dtype(dtype)
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  # Importing it, which is slow, registers the names.
+
+        return np.dtype(dtype)
 
 
 def is_half(dtype: DType) -> bool:
