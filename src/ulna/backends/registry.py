@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ulna.options import Options
 
 ENTRY_POINT_GROUP = "ulna.backends"
+DEFAULT_BACKENDS = ("cpu", "reference")
 BUILT_IN = {
     "cpu": ("ulna.backends.cpu", "CpuBackend"),
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
@@ -41,12 +42,6 @@ def available_backends() -> dict[str, Capabilities]:
         except UnsupportedError as error:
             _log.warning("%s", error)
     return found
-
-
-def default_backends() -> tuple[str, ...]:
-    if hasattr(importlib.import_module("ulna.backends.cpu"), "CpuBackend"):
-        return ("cpu", "reference")
-    return ("reference",)
 
 
 def backend_class(name: str) -> type[Backend]:

@@ -13,6 +13,14 @@ from ulna.memory.external import map_memory
 from ulna.memory.plan import ALIGNMENT
 
 
+def _aligned_bytes(size: int) -> Array:
+    room = np.empty(size + ALIGNMENT, UINT8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
+_NOTHING = _aligned_bytes(0)
+
+
 class Allocator(Protocol):
     """Where a caller wants working memory to come from."""
 
@@ -28,8 +36,11 @@ class Arena:
 
     __slots__ = ("calls", "memory")
 
-    def __init__(self, memory: Array) -> None:
-        self.memory = memory
+    def __init__(self) -> None:
+        self.empty()
+
+    def empty(self) -> None:
+        self.memory = _NOTHING
         self.calls: dict[object, Any] = {}
 
 
@@ -40,20 +51,20 @@ class MemoryManager:
         self.idle: list[Arena] = []
         self._allocator = allocator
 
-    @property
-    def held_bytes(self) -> int:
-        return sum(arena.memory.size for arena in self.idle.copy())
-
     def take(self, size: int) -> Arena:
-        """The arena that was used last, or a new one in its place if that is too small."""
+        """An arena of at least `size` bytes: the one that was used last, if any is idle."""
         try:
-            if self.idle[-1].memory.size < size:
-                self.idle.pop()
-            elif (arena := self.idle.pop()).memory.size >= size:
-                return arena
+            arena = self.idle.pop()
         except IndexError:
-            pass
-        return Arena(self._allocate(size))
+            arena = Arena()
+        self.enlarge(arena, size)
+        return arena
+
+    def enlarge(self, arena: Arena, size: int) -> None:
+        if arena.memory.size < size:
+            # The old memory goes first, so that the two are never held at once.
+            arena.empty()
+            arena.memory = self._allocate(size)
 
     def unbind(self) -> None:
         """Forget the bound calls, which keep their code alive."""
@@ -65,9 +76,8 @@ class MemoryManager:
         self.idle.clear()
 
     def _allocate(self, size: int) -> Array:
-        if self._allocator is None or not size:
-            room = np.empty(size + ALIGNMENT, UINT8)
-            return room[-room.ctypes.data % ALIGNMENT :][:size]
+        if self._allocator is None:
+            return _aligned_bytes(size)
         buffer = self._allocator.allocate(size, ALIGNMENT)
         memory = map_memory(buffer, (size,), UINT8)
         # Every view of an array refers to its first, so `free` waits for the last of them.

@@ -28,6 +28,8 @@ def in_order(given: Sequence[Any], names: Collection[str]) -> Sequence[Any]:
 
 def as_input(name: str, given: Any, type: TensorType, counts: Counts) -> Array:
     """A plain array of the right dtype: the caller's own memory, if that can be used as it is."""
+    if given.__class__ is np.ndarray and given.dtype == type.dtype and is_plain(given):
+        return given
     if isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic):
         return _from_numbers(name, view_of(given), type)
     array = _view(given, type.shape, type.dtype, f"the input {name!r}")

@@ -24,6 +24,7 @@ import numpy as np
 T = TypeVar("T")
 
 DEFAULT_LIMIT = 4 << 30
+MOST_ENTRIES = 2048
 _SUFFIX, _PARTIAL = ".ulna", ".ulna-partial"
 # The checksum, the pickle's length and the number of buffers; the buffers' lengths follow.
 _HEADER = struct.Struct("<32sQQ")
@@ -73,7 +74,8 @@ class Cache:
         except Exception as error:
             _log.info("%s is not cached: %s", type(item).__name__, error)
             return item
-        return (self.load(key) or item) if size - len(pickled) >= _SMALLEST_MAPPED else item
+        mapped = self.load(key) if size - len(pickled) >= _SMALLEST_MAPPED else None
+        return item if mapped is None else mapped
 
     def _path(self, key: str | None) -> Path | None:
         if self.folder is None or key is None:
@@ -161,6 +163,6 @@ def _make_room(folder: Path, size: int) -> None:
                 entry.name.endswith(_PARTIAL) and status.st_mtime < time.time() - _ABANDONED_SECONDS
             ):
                 (folder / entry.name).unlink()
-    for _, entry_size, name in sorted(entries, reverse=True):
-        if (size := size - entry_size) < 0:
+    for count, (_, entry_size, name) in enumerate(sorted(entries, reverse=True), 1):
+        if (size := size - entry_size) < 0 or count >= MOST_ENTRIES:
             (folder / name).unlink(missing_ok=True)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ulna.errors import InputError
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Symbol
 from ulna.ir.graph import Graph
@@ -18,7 +17,7 @@ from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
 from ulna.runtime.conditions import all_nodes, conditions_of, solve, symbols_in
 from ulna.runtime.context import Context
-from ulna.runtime.partition import CompiledPart, Partitioner, join_reasons, keeps_whole
+from ulna.runtime.partition import Partitioner, join_reasons, keeps_whole
 from ulna.runtime.program import Assignment, Program, Step
 
 _log = logging.getLogger(__name__)
@@ -53,7 +52,10 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
     graph = lowered.graph
     partitioner = Partitioner(graph, context.backends)
     parts = partitioner.compile()
-    _dump(parts, context)
+    if folder := context.options.dump_dir:
+        for part, backend, _ in parts:
+            path = folder / f"workload-{next(_dumps):03}-{backend}.txt"
+            path.write_text(f"{part.graph}\n", encoding="utf-8")
     conditions = set(lowered.conditions)
     if lowered.symbols:
         conditions.update(*(conditions_of(compiled.part.graph) for compiled in parts))
@@ -115,14 +117,3 @@ def _assignments(
     if reasons:
         _log.info("%d layers are not on the preferred backend; see model.placement", len(reasons))
     return assignments
-
-
-def _dump(parts: Sequence[CompiledPart], context: Context) -> None:
-    if (folder := context.options.dump_dir) is None:
-        return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for part, backend, _ in parts:
-            (folder / f"workload-{next(_dumps):03}-{backend}.txt").write_text(str(part.graph))
-    except OSError as error:
-        raise InputError(f"dump_dir: expected a folder to write in, but: {error}") from None

@@ -42,7 +42,8 @@ class Dispatcher(Executable):
         choice = self._choose(RunHost(self._context, self._compiled, {}, None), arguments)
         if (code := self._compiled.get(choice.graph)) is None:
             # A copy, since a compilation that held the graph itself would keep it alive for ever.
-            graph, key = dataclasses.replace(choice.graph), self._key and f"{self._key} {choice.key}"
+            graph = dataclasses.replace(choice.graph)
+            key = self._key and f"{self._key} {choice.key}"
             code = self._compiled[choice.graph] = executable(graph, self._context, key)
         sizes: dict[Symbol, int] = {}
         for value, array in zip(choice.graph.arguments, arguments, strict=True):

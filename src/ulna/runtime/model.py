@@ -11,6 +11,7 @@ from numpy import empty, ndarray
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError
+from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.memory.external import PLAIN
@@ -54,6 +55,7 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._open: Engine | None = engine
         self._shortcut: _Shortcut | None = None
+        self._latest_sizes: tuple[list[tuple[int, ...]] | None, dict[Symbol, int]] = None, {}
         self._turn = new_lock()
         # A run reads one set of state and writes the other, and then they change places.
         self._state: tuple[Array, ...] = ()
@@ -137,11 +139,11 @@ class Model:
         names = engine.signature.outputs
         if out is None:
             results = self._advance(engine.code, arrays, sizes, allocate_fresh)
+            self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         else:
             destinations = Destinations(out, names, arrays, engine.context.counts)
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
-        self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         return dict(zip(names, results, strict=True))
 
     def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
@@ -151,9 +153,13 @@ class Model:
             as_input(name, given, type, engine.context.counts)
             for (name, type), given in zip(types.items(), in_order(inputs, types), strict=True)
         ]
-        sizes = sizes_of(types, arrays)
-        for state in engine.signature.states:
-            bind_symbols(state.type.shape, state.initial.shape, sizes)
+        shapes = [array.shape for array in arrays]
+        known, sizes = self._latest_sizes
+        if shapes != known:
+            sizes = sizes_of(types, arrays)
+            for state in engine.signature.states:
+                bind_symbols(state.type.shape, state.initial.shape, sizes)
+            self._latest_sizes = shapes, sizes
         return arrays, sizes
 
     def _advance(

@@ -58,31 +58,21 @@ class Runner:
         numbers = evaluator(sizes)
         self.layouts = [(numbers.shape(type.shape), type.dtype) for type in program.types]
         self.ends = program.argument_count + program.result_count
+        self.arguments = self.layouts[: program.argument_count]
+        self.results = self.layouts[program.argument_count : self.ends]
         self.offsets = numbers.shape(program.between.offsets)
         self.scratch = int(aligned(numbers.size(program.between.size)))
         needs = (step.workload.arena_bytes(sizes) for step in program.steps)
         self.arena_bytes = self.scratch + max(needs)
 
-    @property
-    def arguments(self) -> Sequence[tuple[tuple[int, ...], DType]]:
-        return self.layouts[: self.program.argument_count]
-
-    @property
-    def results(self) -> Sequence[tuple[tuple[int, ...], DType]]:
-        return self.layouts[self.program.argument_count : self.ends]
-
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""
         idle = context.memory.idle
-        arena = call = None
         try:
             arena = idle.pop()
-            call = arena.calls[self]
-        except LookupError:
-            if arena:
-                idle.append(arena)
-                del arena
-            arena, call = self.bind(context)
+        except IndexError:
+            arena = context.memory.take(self.arena_bytes)
+        call = arena.calls.get(self) or self._bind(arena, context)
         status = call(arrays)
         idle.append(arena)
         if status:
@@ -104,14 +94,13 @@ class Runner:
             context.memory.idle.append(arena)
         return results
 
-    def bind(self, context: Context) -> tuple[Arena, Call]:
-        """An arena, which the caller gives back, and the call that runs in it."""
-        arena = context.memory.take(self.arena_bytes)
+    def _bind(self, arena: Arena, context: Context) -> Call:
+        context.memory.enlarge(arena, self.arena_bytes)
         if len(arena.calls) >= _BOUND_CALLS:
             arena.calls = {}
         call = self._direct_call(arena.memory, context) or _Sequence(self, arena.memory, context)
         arena.calls[self] = call
-        return arena, call
+        return call
 
     def _direct_call(self, memory: Array, context: Context) -> Call | None:
         step, *more = self.program.steps

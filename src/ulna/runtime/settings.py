@@ -12,7 +12,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
-from ulna.backends.registry import default_backends
+from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
 from ulna.memory.manager import Allocator
 from ulna.options import INSTRUCTION_SETS, Options, Precision, Rounding
@@ -44,11 +44,10 @@ class Settings:
                 raise InputError(f"{name}: expected {expected}, but got {given[name]!r}")
         given["threads"] = int(given.get("threads") or usable_cores())
         given["cache_dir"] = _cache_folder(given.get("cache_dir"))
-        dump_dir = given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR")
-        given["dump_dir"] = Path(dump_dir) if dump_dir else None
+        given["dump_dir"] = _dump_folder(given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR"))
         return Settings(
             Options(**{name: given[name] for name in of_backends if name in given}),
-            tuple(dict.fromkeys(given.get("backends") or default_backends())),
+            tuple(dict.fromkeys(given.get("backends") or DEFAULT_BACKENDS)),
             {name: tuple(map(int, dims)) for name, dims in given.get("input_shapes", {}).items()},
             tuple(given["outputs"]) if "outputs" in given else None,
             given.get("allocator"),
@@ -85,6 +84,16 @@ def _cache_folder(given: Any) -> Path | None:
     import platformdirs
 
     return platformdirs.user_cache_path("ulna")
+
+
+def _dump_folder(given: Any) -> Path | None:
+    if not given:
+        return None
+    try:
+        Path(given).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"dump_dir: expected a folder to write in, but: {error}") from None
+    return Path(given).absolute()
 
 
 def _is_count(value: Any, least: int = 0) -> bool:

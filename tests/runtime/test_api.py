@@ -1,0 +1,183 @@
+import os
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.runtime.helpers import RESNET, TINY, chain, floats, graph_of, noise, only, python
+from tests.support.resources import model_path
+from ulna.ir.dims import symbol
+from ulna.runtime import settings
+
+
+def two_inputs():
+    return graph_of(lambda a, b: {"sum": a + b, "a": a, "again": a + b}, a=(2, 3), b=(3,))
+
+
+def test_importing_ulna_imports_nothing_heavy():
+    code = "import sys, ulna; print(sorted(m for m in sys.modules if m[:4] in ('ulna', 'nump')))"
+    assert python(code) == "['ulna', 'ulna.errors']"
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(ulna, name) for name in dir(ulna))
+    assert not hasattr(ulna, "nothing")
+
+
+def test_inputs_go_in_order_or_by_name_and_results_belong_to_the_caller():
+    model, a, b = ulna.compile(two_inputs()), floats(2, 3), floats(3)
+    runs = [model.run(a, b), model.run({"b": b, "a": a}), model.run(a.tolist(), b), model.run(a, b)]
+    for outputs in runs:
+        assert list(outputs) == ["sum", "a", "again"]
+        np.testing.assert_array_equal(list(outputs.values()), [a + b, a, a + b])
+    arrays = [a, *(array for outputs in runs for array in outputs.values())]
+    assert len({array.ctypes.data for array in arrays}) == len(arrays)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ((), r"expected 2 inputs, \['a', 'b'\], but got 0"),
+        ((floats(2, 3),) * 3, "but got 3"),
+        (({"a": floats(2, 3), "c": floats(3)},), r"\['a', 'b'\], but got \['a', 'c'\]"),
+        ((floats(3, 2), floats(3)), r"'a' must be float32\[2, 3\], but got float32\[3, 2\]"),
+        ((floats(6), floats(3)), r"but got float32\[6\]"),
+        ((floats(2, 3), np.zeros(3)), r"'b' must be float32\[3\], but got float64\[3\]"),
+        ((floats(2, 3), np.zeros(3, np.int32)), "but got int32"),
+        ((floats(2, 3), None), "but got object"),
+        ((floats(2, 3), "text"), "but got <U4"),
+        (([[1], [2, 3]], floats(3)), "expected an array"),
+        ((floats(2, 3), bytes(8)), "takes 12 bytes"),
+    ],
+)
+def test_wrong_inputs_are_explained_before_and_after_a_good_run(inputs, message):
+    model = ulna.compile(two_inputs(), backends=["reference"])
+    for _ in range(2):
+        with pytest.raises(ulna.InputError, match=message):
+            model.run(*inputs)
+        model.run(floats(2, 3), floats(3))
+
+
+def test_python_numbers_must_fit_an_integer_input():
+    graph = graph_of(lambda x: {"y": x + 1}, np.dtype(np.int8), x=())
+    model = ulna.compile(graph, backends=["reference"])
+    assert only(model.run(5)) == only(model.run(np.int8(5))) == 6
+    for number in (300, 1.5):
+        with pytest.raises(ulna.InputError, match="must be int8"):
+            model.run(number)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"thread": 2}, r"expected options from .*'threads'.* but got \['thread'\]"),
+        ({"threads": 0}, "threads: expected a whole number from 1 up, but got 0"),
+        ({"threads": True}, "threads"),
+        ({"rounding": "up"}, r"expected one of \['nearest', 'reference'\], but got 'up'"),
+        ({"precision": "int4"}, "precision"),
+        ({"isa": "sse"}, "avx2"),
+        ({"backends": "cpu"}, "a list"),
+        ({"backends": []}, "one or more"),
+        ({"backends": ["tpu"]}, "expected names from .*'reference'.* but got 'tpu'"),
+        ({"backend_options": {"tpu": {}}}, "but got 'tpu'"),
+        ({"backend_options": {"reference": {"fast": 1}}}, r"not \['fast'\]"),
+        ({"backend_options": {"reference": 1}}, "dict of dicts"),
+        ({"input_shapes": {"a": (2, -3)}}, "shapes by input name"),
+        ({"input_shapes": {"c": (2, 3)}}, r"expected names from \['a', 'b'\]"),
+        ({"input_shapes": {"a": (4, 3)}}, r"'a' is \[2, 3\], but got \[4, 3\]"),
+        ({"outputs": ["summ"]}, r"no tensor 'summ'; the nearest are \['sum'"),
+        ({"cache_dir": 3}, "a path"),
+        ({"allocator": object()}, "allocate and free"),
+    ],
+)
+def test_wrong_options_are_explained(options, message):
+    with pytest.raises(ulna.InputError, match=message):
+        ulna.compile(two_inputs(), **options)
+
+
+@pytest.mark.parametrize("source", ["no/such/model.onnx", ".", "a\0b", 7, b"", "hf://owner/repo"])
+def test_what_is_no_model_is_refused(source):
+    with pytest.raises(ulna.UlnaError):
+        ulna.load(source)
+
+
+def test_a_path_is_no_graph():
+    with pytest.raises(ulna.InputError, match="expected a graph"):
+        ulna.compile("model.onnx")
+
+
+def test_a_model_loads_from_a_path_bytes_or_a_graph():
+    path = model_path(TINY)
+    models = [ulna.load(str(path)), ulna.load(path.read_bytes()), ulna.compile(ulna.read(path))]
+    (name, shape, dtype, quantization), inputs = models[0].inputs[0], noise(models[0])
+    assert (name, shape[1], dtype, quantization.zero_point) == ("input_1", 640, np.int8, 89)
+    assert isinstance(shape[0], str)
+    first, *others = (only(model.run(*inputs)) for model in models)
+    np.testing.assert_array_equal(others, [first, first])
+
+
+def test_a_hub_path_is_downloaded(monkeypatch):
+    asked = []
+
+    def hf_hub_download(repository, file, revision):
+        asked.append((repository, file, revision))
+        return model_path(TINY)
+
+    hub = types.SimpleNamespace(hf_hub_download=hf_hub_download)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert ulna.read("hf://owner/repo/folder/model.tflite").layers
+    assert ulna.read("hf://owner/repo@v2/model.tflite").layers
+    assert asked == [
+        ("owner/repo", "folder/model.tflite", None),
+        ("owner/repo", "model.tflite", "v2"),
+    ]
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ulna.InputError, match=r"ulna\[hub\]"):
+        ulna.read("hf://owner/repo/model.tflite")
+
+
+def test_any_tensors_can_be_the_outputs_with_shapes_fixed():
+    graph = chain((symbol("n"), 2), twice=lambda v, x: v * 2, more=lambda v, x: v + 1)
+    model = ulna.compile(graph, outputs=["more", "twice"], input_shapes={"x": [3, 2]})
+    assert [(y.name, y.shape) for y in model.outputs] == [("more", (3, 2)), ("twice", (3, 2))]
+    x = floats(3, 2)
+    np.testing.assert_array_equal(list(model.run(x).values()), [x * 2 + 1, x * 2])
+    with pytest.raises(ulna.InputError, match=r"must be float32\[3, 2\]"):
+        model.run(floats(4, 2))
+
+
+def test_a_file_is_read_again_for_shapes_that_it_does_not_declare():
+    path = model_path("mediapipe_face_landmark.tflite")
+    graph = ulna.read(path)
+    (name,), first = graph.inputs, next(y for y in graph.layers if y.operator == "CONV_2D")
+    model = ulna.load(path, input_shapes={name: (1, 96, 128, 3)}, outputs=first.outputs)
+    assert only(model.run(floats(1, 96, 128, 3))).shape == (1, 48, 64, 16)
+
+
+def test_default_shapes_are_compiled_at_load():
+    model = ulna.load(model_path(RESNET), cache_dir=False)
+    assert model.compilations == 1
+    model.run(*noise(model))
+    assert model.compilations == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000", "a/b/cpu.max": "max 100000"}, 8),
+        ({"a/cpu.max": "250000 100000", "a/b/cpu.max": "600000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_threads_default_to_the_affinity_within_the_quota(files, cores, tmp_path, monkeypatch):
+    for name, text in {"own": "0::/a/b\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(settings, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert settings.Settings.parse({}).options.threads == cores

@@ -1,0 +1,231 @@
+import errno
+import io
+import logging
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+import ulna
+from tests.runtime.helpers import RESNET, TINY, backend_named, floats, noise, only, python
+from tests.support.resources import model_path
+from ulna.runtime import cache, identity, progress
+from ulna.runtime.cache import Cache
+
+
+def compilations(file=TINY, **options):
+    """How many a load takes, once its answer is known to be right."""
+    model = ulna.load(model_path(file), **{"backends": ["spy"], **options})
+    reference = ulna.load(
+        model_path(file), backends=["reference"], rounding=options.get("rounding")
+    )
+    inputs = noise(model)
+    np.testing.assert_array_equal(only(model.run(*inputs)), only(reference.run(*inputs)))
+    return model.compilations
+
+
+_LOAD = """
+import sys, numpy as np, ulna
+model = ulna.load(sys.argv[1], backends=["cpu"], cache_dir=sys.argv[2])
+sums = [int(model.run(np.ones((n, 640), np.int8))["Identity"].sum()) // n for n in (1, 2, 3)]
+heavy = ["llvmlite", "onnx", "ulna.formats", "ulna.ops", "ulna.passes"]
+print(model.compilations, [name for name in heavy if name in sys.modules], len(model.placement))
+print(set(sums))
+"""
+
+
+def test_a_warm_load_neither_parses_nor_compiles_at_any_size(tmp_path):
+    cold, warm = (python(_LOAD, model_path(TINY), tmp_path).splitlines() for _ in range(2))
+    assert cold[0].startswith("2 ['llvmlite', 'ulna.formats'")
+    assert warm == ["0 [] 10", cold[1]]
+
+
+def test_the_key_has_the_options_the_backend_and_the_source(tmp_path, monkeypatch):
+    marked = backend_named("marked", fingerprint=property(lambda self: os.environ["MARK"]))
+    for mark, options in [
+        ("a", {}),
+        ("a", {"rounding": "reference"}),
+        ("a", {"threads": 7}),
+        ("a", {"input_shapes": {"input_1": (2, 640)}}),
+        ("a", {"backends": [marked]}),
+        ("b", {"backends": [marked]}),
+    ]:
+        monkeypatch.setenv("MARK", mark)
+        assert [compilations(cache_dir=tmp_path, **options) for _ in range(2)] == [1, 0]
+    monkeypatch.setattr(identity, "_package_digest", lambda name: "another version")
+    assert compilations(cache_dir=tmp_path) == 1
+
+
+def test_a_change_to_any_source_file_changes_the_digest(tmp_path, monkeypatch):
+    (tmp_path / "inner").mkdir()
+    monkeypatch.setitem(sys.modules, "package", type("Package", (), {"__path__": [str(tmp_path)]}))
+    digests = set()
+    for text in ("x = 1", "x = 22"):
+        (tmp_path / "inner" / "module.py").write_text(text)
+        digests.add(identity._package_digest.__wrapped__("package"))
+    assert len(digests) == 2
+
+
+def test_the_key_has_the_content_and_not_the_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_SETTLED_NANOSECONDS", 0)
+    options = {"backends": ["spy"], "cache_dir": tmp_path / "cache"}
+    path = shutil.copy(model_path(RESNET), tmp_path / "model")
+    assert ulna.load(path, **options).compilations == 1
+    assert ulna.load(path.read_bytes(), **options).compilations == 0
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[100_000] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert ulna.load(path, **options).compilations == 1
+
+
+def onnx_file(folder, text, weights=None):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
+    folder.mkdir(exist_ok=True)
+    if weights is not None:
+        (folder / "weights").unlink(missing_ok=True)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights")
+    return folder / "m.onnx"
+
+
+def test_the_key_has_the_external_data(tmp_path):
+    text = "(float[512] x) => (float[512] y) { y = Add(x, w) }"
+    for folder, seed, compiled in [("a", 0, 1), ("a", 0, 0), ("b", 1, 1), ("b", 2, 1)]:
+        path = onnx_file(tmp_path / folder, text, weights := floats(512, seed=seed))
+        model = ulna.load(path, backends=["spy"], cache_dir=tmp_path / "cache")
+        np.testing.assert_array_equal(only(model.run(np.zeros(512, np.float32))), weights)
+        assert model.compilations == compiled
+
+
+def test_the_stages_of_a_model_with_sizes_from_data_are_cached(tmp_path):
+    path = onnx_file(tmp_path, "(float[4] x) => (int64[1,N] y) { i = NonZero(x) y = Add(i, i) }")
+    models = []
+    for _ in range(2):
+        models.append(ulna.load(path, backends=["spy"], cache_dir=tmp_path / "cache"))
+        for x, y in [([1, 0, 1, 0], [0, 4]), ([0, 1, 1, 1], [2, 4, 6]), ([0, 0, 0, 1], [6])]:
+            assert only(models[-1].run(x)).tolist() == [y]
+    assert [bool(model.compilations) for model in models] == [True, False]
+
+
+def test_graphs_that_are_chosen_during_a_run_are_cached(tmp_path):
+    inputs = [floats(1, 576), floats(2, 1, 128), 16000]
+    path, options = model_path("silero_vad.onnx"), {"backends": ["spy"], "cache_dir": tmp_path}
+    cold, warm = ulna.load(path, **options), ulna.load(path, **options)
+    np.testing.assert_array_equal(cold.run(*inputs)["output"], warm.run(*inputs)["output"])
+    assert (cold.compilations, warm.compilations) == (1, 0)
+
+
+def test_an_unseeded_generator_starts_afresh_on_each_load(tmp_path):
+    path = onnx_file(tmp_path, "(float[8] x) => (float[8] y) { y = RandomUniformLike(x) }")
+    first, second = (ulna.load(path, backends=["spy"], cache_dir=tmp_path) for _ in range(2))
+    assert not np.array_equal(only(first.run(floats(8))), only(second.run(floats(8))))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data + b"\0",
+        lambda data: data[:40] + b"\xff" * 8 + data[48:],
+        lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
+    ],
+)
+def test_damaged_entries_are_built_again(damage, tmp_path):
+    compilations(cache_dir=tmp_path)
+    for path in list(tmp_path.iterdir()):
+        data = damage(path.read_bytes().ljust(201))
+        path.unlink()
+        path.write_bytes(data)
+        path.chmod(0o600)
+    assert [compilations(cache_dir=tmp_path) for _ in range(2)] == [1, 0]
+
+
+def test_an_entry_under_another_name_is_not_used(tmp_path):
+    Cache(tmp_path).store("a", "code")
+    Cache(tmp_path)._path("a").rename(Cache(tmp_path)._path("b"))
+    assert Cache(tmp_path).load("b") is None
+
+
+def test_the_cache_is_private_and_not_trusted_otherwise(tmp_path, caplog):
+    folder = tmp_path / "cache"
+    Cache(folder).store("key", "code")
+    (entry,) = folder.iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (folder, entry)] == [0o700, 0o600]
+    for path, private in ((folder, 0o700), (entry, 0o600)):
+        for others in (0o020, 0o002):
+            path.chmod(private | others)
+            with caplog.at_level(logging.WARNING, "ulna"):
+                assert Cache(folder).load("key") is None
+        path.chmod(private)
+    assert caplog.text.count("other users can write") == 4
+    assert Cache(folder).load("key") == "code"
+
+
+def test_a_load_survives_a_cache_that_cannot_be_made_or_written(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    assert compilations(cache_dir=tmp_path / "file" / "cache") == 1
+
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cache, "_checksum", full)
+    assert compilations(cache_dir=tmp_path / "full") == 1
+    assert not list((tmp_path / "full").iterdir())
+
+
+def test_the_least_recently_used_entries_make_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("ULNA_CACHE_BYTES", "35000")
+    store = Cache(tmp_path)
+    killed, foreign = tmp_path / "killed.ulna-partial", tmp_path / "notes.txt"
+    for path in (killed, foreign):
+        path.write_bytes(bytes(50_000))
+        os.utime(path, (0, 0))
+    for age, key in enumerate("abc"):
+        store.store(key, bytes(10_000))
+        os.utime(store._path(key), (age, age))
+    store.load("a")
+    store.store("d", bytes(10_000))
+    store.store("e", bytes(40_000))
+    assert [key for key in "abcde" if store.has(key)] == ["a", "c", "d"]
+    assert (killed.exists(), foreign.exists()) == (False, True)
+
+
+def test_large_buffers_are_mapped_on_page_boundaries_and_checked(tmp_path):
+    weights = floats(100_001)
+    stored = Cache(tmp_path).store("key", ["code", weights[:3], weights])
+    np.testing.assert_array_equal(stored[2], weights)
+    assert stored[2].ctypes.data % 4096 == 0
+    assert not stored[2].flags.writeable
+    (entry,) = tmp_path.iterdir()
+    data = bytearray(entry.read_bytes())
+    data[-200_000] ^= 1
+    entry.write_bytes(data)
+    assert Cache(tmp_path).load("key") is None
+
+
+def test_readers_see_whole_entries_while_many_write(tmp_path, caplog):
+    def write_and_read(n):
+        Cache(tmp_path).store("key", np.full(50_000, n))
+        return len(set(Cache(tmp_path).load("key")))
+
+    with ThreadPoolExecutor(8) as pool, caplog.at_level(logging.WARNING, "ulna"):
+        assert set(pool.map(write_and_read, range(40))) == {1}
+    assert not caplog.text
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_shows_progress_on_a_terminal(is_terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "_SECONDS", 0.001)
+    compilations(cache_dir=False)
+    assert ("Compiling the model" in screen.getvalue()) == is_terminal
+    assert screen.getvalue().endswith(" \r") == is_terminal

@@ -1,0 +1,147 @@
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.runtime.helpers import floats, graph_of, only
+from tests.support.resources import model_path
+from ulna.ir.dims import symbol
+from ulna.ir.nodes import Op, constant
+from ulna.ops.movement import reshape
+from ulna.runtime import variants
+from ulna.runtime.conditions import solve, symbols_in
+
+N, M = symbol("n"), symbol("m")
+TABLE = floats(8)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_repays(monkeypatch):
+    """So that the tests do not depend on how long anything takes."""
+    monkeypatch.setattr(variants, "PAYBACK", float("inf"))
+
+
+def spied(function, **shapes):
+    return ulna.compile(graph_of(function, **shapes), backends=["spy"])
+
+
+def test_the_first_size_is_specialised_and_the_others_share_one_compilation(spy):
+    model = spied(lambda x: {"y": x * x}, x=(N, 2))
+    for size in (3, 3, 3, 3, 3):
+        model.run(floats(size, 2))
+    assert model.compilations == 1
+    for size in (4, 0, 9, 3, 1):
+        np.testing.assert_array_equal(only(model.run(x := floats(size, 2))), x * x)
+    assert ["[n, 2]" in text for text in spy.graphs] == [False, True]
+
+
+def test_three_runs_warm_up_a_model_whose_length_is_dynamic_even_at_one_length():
+    model = spied(lambda x: {"y": x * x}, x=(1, N))
+    counts = []
+    for size in (5, 5, 5, 6, 7):
+        model.run(floats(1, size))
+        counts.append(model.compilations)
+    assert counts == [1, 1, 2, 2, 2]
+
+
+def test_a_size_that_recurs_is_specialised_behind_a_bounded_cache(spy, monkeypatch):
+    model = spied(lambda x: {"y": x * x}, x=(N,))
+    monkeypatch.setattr(variants, "PAYBACK", 0)
+    monkeypatch.setattr(variants, "MOST_SPECIAL", 3)
+    gc.collect()
+    spy.closed.clear()
+    for size in (1, 2, 2, 2, 3, 4, 5, 5):
+        np.testing.assert_array_equal(only(model.run(x := floats(size))), x * x)
+    assert [text.split("\n")[0][-3:] for text in spy.graphs] == [f"[{n}]" for n in "1n2345"]
+    assert len(spy.closed) == 2
+
+
+def test_equal_sizes_are_solved_before_the_generic_compilation():
+    graph = graph_of(lambda a, b: {"y": (a + b + constant(TABLE)[:N])[None]}, a=(N,), b=(M,))
+    solved, conditions = solve(graph)
+    (size,) = {dim for node in solved.nodes for dim in node.output.shape} - {1}
+    assert size in (N, M)
+    holds = [
+        all(c.holds(dict(zip(symbols_in(graph), sizes, strict=True))) for c in conditions)
+        for sizes in ((3, 3), (8, 8), (9, 9), (3, 1))
+    ]
+    assert holds == [True, True, False, False]
+
+
+def test_sizes_outside_the_conditions_are_specialised_or_explained():
+    model = spied(lambda a, b: {"y": a + b + constant(TABLE)[:N]}, a=(N,), b=(M,))
+    for n, m, compilations in [(2, 2, 1), (3, 3, 2), (8, 8, 2), (4, 1, 3), (1, 5, 4), (5, 5, 4)]:
+        a, b = floats(n), floats(m, seed=1)
+        np.testing.assert_allclose(only(model.run(a, b)), a + b + TABLE[:n], 1e-6)
+        assert model.compilations == compilations
+    for n, m in [(9, 9), (2, 3)]:
+        with pytest.raises(ulna.InputError, match=f"cannot run with .*n: {n}.*do not broadcast"):
+            model.run(floats(n), floats(m))
+
+
+def test_a_condition_is_kept_when_its_node_is_optimized_away():
+    model = spied(lambda x: {"y": reshape(reshape(x, (N // 2, 2)), (N,))}, x=(N,))
+    assert [only(model.run(floats(size))).size for size in (2, 4, 6)] == [2, 4, 6]
+    with pytest.raises(ulna.InputError, match="another size"):
+        model.run(floats(5))
+
+
+def test_a_symbols_lower_bound_is_checked(spy):
+    model = spied(lambda x: {"y": x[:1]}, x=(symbol("n", 1),))
+    assert [only(model.run(floats(size))).size for size in (2, 3)] == [1, 1]
+    with pytest.raises(ulna.InputError, match="after the tensor"):
+        model.run(floats(0))
+
+
+def test_one_symbol_has_one_value():
+    with pytest.raises(ulna.InputError, match=r"'b' must be float32\[n\], here \[2\], but got"):
+        spied(lambda a, b: {"y": a + b}, a=(N,), b=(N,)).run(floats(2), floats(3))
+
+
+class Unrolled(Op):
+    """Its structure depends on its operand's size."""
+
+    def infer(self, x):
+        return x.with_shape(())
+
+    def decompose(self, x):
+        return sum(x[n] for n in range(int(x.shape[0])))
+
+
+def test_a_graph_that_cannot_be_generic_is_compiled_for_each_size():
+    model = spied(lambda x: {"y": Unrolled()(x)}, x=(N,))
+    assert model.placement == []
+    assert [only(model.run([1] * size)) for size in (2, 3, 4, 3)] == [2, 3, 4, 3]
+
+
+def test_memory_stays_bounded_over_thousands_of_shapes():
+    model = ulna.compile(graph_of(lambda x: {"y": x * x}, x=(N, M)), backends=["cpu"])
+    x, used = floats(80 * 80), []
+    model.run(x.reshape(80, 80))
+    model.run(x.reshape(40, 160))
+    tracemalloc.start()
+    for rows in range(80):
+        for columns in range(40):
+            model.run(x[: rows * columns].reshape(rows, columns))
+        used.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(used[50:]) < 1.25 * max(used[:30])
+    assert model.compilations == 2
+
+
+def test_minilm_compiles_nothing_after_three_sentences(monkeypatch):
+    monkeypatch.undo()
+    model = ulna.load(model_path("minilm_l6_fp32.onnx"), backends=["cpu"], cache_dir=False)
+    rng = np.random.default_rng(0)
+
+    def embed(tokens):
+        return only(model.run(tokens, np.ones_like(tokens), np.zeros_like(tokens)))
+
+    sentences = [rng.integers(1000, 20000, (1, n)) for n in [9, 9, 9, *rng.integers(4, 129, 60)]]
+    first, _, _ = map(embed, sentences[:3])
+    assert model.compilations == 2
+    assert all(embed(tokens).shape == (*tokens.shape, 384) for tokens in sentences[3:])
+    np.testing.assert_allclose(embed(np.concatenate(sentences[:3]))[:1], first, atol=1e-4)
+    assert model.compilations == 2
