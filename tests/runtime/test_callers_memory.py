@@ -43,8 +43,8 @@ def in_buffer(buffer):
 def test_the_backend_works_in_the_callers_own_memory(make, spy):
     model, (given, x), (out, y) = doubler(), make(), make()
     x[:] = X
-    result = only(model.run(given, out=out))
-    assert spy.runs == [[x.ctypes.data, y.ctypes.data]]
+    _, result = (only(model.run(given, out=out)) for _ in range(2))
+    assert spy.runs == [[x.ctypes.data, y.ctypes.data]] * 2
     assert (result.ctypes.data, model.copies) == (y.ctypes.data, 0)
     np.testing.assert_array_equal([x, y], [X, X[::-1] * 2])
 
@@ -93,10 +93,11 @@ def test_another_byte_order_and_read_only_inputs():
 
 
 def test_an_output_may_be_written_over_an_input():
-    x = floats(1000)
-    expected = x[::-1] * 2
-    doubler((1000,), "cpu").run(x, out=x)
-    np.testing.assert_array_equal(x, expected)
+    model, x = doubler((1000,), "cpu"), floats(1000)
+    for _ in range(2):
+        expected = x[::-1] * 2
+        model.run(x, out=x)
+        np.testing.assert_array_equal(x, expected)
 
 
 @pytest.mark.parametrize(
@@ -113,14 +114,16 @@ def test_an_output_may_be_written_over_an_input():
 )
 def test_a_wrong_out_is_refused_and_leaves_the_state(out, message):
     model = ulna.compile(accumulator((6,)), backends=["spy"])
-    with pytest.raises(ulna.InputError, match=message):
-        model.run(X, out=out)
-    np.testing.assert_array_equal(only(model.run(X)), X)
+    for runs in (1, 2):
+        with pytest.raises(ulna.InputError, match=message):
+            model.run(X, out=out)
+        np.testing.assert_array_equal(only(model.run(X, out=floats(6))), runs * X)
 
 
 def test_outputs_may_not_overlap_but_some_may_be_left_out():
     model = ulna.compile(graph_of(lambda x: {"a": x + 1, "b": x + 2}, x=(6,)), backends=["spy"])
     room = floats(12)
+    model.run(X)
     with pytest.raises(ulna.InputError, match="overlaps"):
         model.run(X, out=[room[:6], room[5:11]])
     outputs = model.run(X, out={"b": room[6:]})

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.runtime.helpers import RESNET, backend_named, floats, graph_of, noise, only, taking
+from tests.runtime.helpers import RESNET, backend_named, floats, graph_of, noise, only
 from tests.support.resources import model_path
 from ulna.backends.interface import Workload
 from ulna.backends.reference import ReferenceBackend
@@ -19,6 +19,7 @@ from ulna.memory.handles import (
     TensorHandle,
     TensorHandleFactory,
 )
+from ulna.ops.elementwise import Binary
 
 
 class Buffer:
@@ -81,12 +82,15 @@ class DeviceWorkload(Workload):
         self.inner.run([x.array for x in arguments], [y.array for y in results], sizes)
 
 
+def only_binary_sums(self, node):
+    is_sum = node.op == Binary("add") and all(value.data is None for value in node.inputs)
+    return None if is_sum else "it only adds"
+
+
 def device(factory):
     return backend_named(
         factory.name,
-        declines=lambda self, node: (
-            "rank 2" if node.output.rank == 2 else taking("add")(self, node)
-        ),
+        declines=only_binary_sums,
         handle_factory=lambda self: factory,
         compile=lambda self, graph: DeviceWorkload(ReferenceBackend(self.options).compile(graph)),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -55,27 +56,52 @@ def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[S
     return sizes
 
 
+def in_place(
+    out: Any, layouts: Sequence[tuple[str, tuple[int, ...], DType]], inputs: Sequence[Array]
+) -> dict[str, Array]:
+    """`out` by name, if it has an array for each output that code can write to; or else nothing."""
+    given = _by_name(out, [name for name, _, _ in layouts])
+    outputs: dict[str, Array] = {}
+    for name, shape, dtype in layouts:
+        array = given.get(name)
+        if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+            return {}
+        if not array.flags.carray or _overlaps(array, (*inputs, *outputs.values())):
+            return {}
+        outputs[name] = array
+    return outputs
+
+
+def _by_name(out: Any, names: Collection[str]) -> Mapping[str, Any]:
+    if type(out) is not np.ndarray and isinstance(out, Mapping):
+        if unknown := [name for name in out if name not in names]:
+            raise InputError(f"out: expected names from {list(names)}, but got {unknown}")
+        return out
+    listed = out if isinstance(out, (list, tuple)) else [out]
+    if len(listed) != len(names):
+        raise InputError(f"out: expected {len(names)} arrays, but got {len(listed)}")
+    return dict(zip(names, listed, strict=True))
+
+
+def _overlaps(array: Array, others: Sequence[Array]) -> bool:
+    return any(map(np.may_share_memory, itertools.repeat(array), others))
+
+
 class Destinations:
     """Allocates results, in the caller's `out` where code can write there directly."""
 
     def __init__(
         self, out: Any, names: Collection[str], inputs: Sequence[Array], counts: Counts
     ) -> None:
-        if not isinstance(out, Mapping):
-            listed = out if isinstance(out, list | tuple) else [out]
-            if len(listed) != len(names):
-                raise InputError(f"out: expected {len(names)} arrays, but got {len(listed)}")
-            out = dict(zip(names, listed, strict=True))
-        if unknown := [name for name in out if name not in names]:
-            raise InputError(f"out: expected names from {list(names)}, but got {unknown}")
-        self._given, self._names, self._counts = out, list(names), counts
+        self._given, self._names, self._counts = _by_name(out, names), list(names), counts
         self._inputs = inputs
         self._targets: dict[int, Array] = {}
 
     def __call__(self, position: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        name = self._names[position] if position < len(self._names) else None
-        if (given := self._given.get(name)) is None:
+        # The results past the outputs are the state.
+        if position >= len(self._names) or self._given.get(self._names[position]) is None:
             return np.empty(shape, dtype)
+        given = self._given[name := self._names[position]]
         target = _view(given, shape, dtype, f"out[{name!r}]")
         if (target.shape, target.dtype) != (shape, dtype):
             got = f"{target.dtype}{list(target.shape)}"
@@ -86,7 +112,7 @@ class Destinations:
         if any(np.shares_memory(target, other) for other in self._targets.values()):
             raise InputError(f"out[{name!r}] overlaps another output")
         self._targets[position] = target
-        if is_plain(target) and not any(np.may_share_memory(target, x) for x in self._inputs):
+        if is_plain(target) and not _overlaps(target, self._inputs):
             return target
         return np.empty(shape, dtype)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from ulna.backends.interface import Sizes
 from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Layer, Value
-from ulna.ir.types import TensorType
+from ulna.ir.types import Array, TensorType
+from ulna.runtime.arguments import sizes_of
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.graphs import Graphs
@@ -24,6 +26,8 @@ from ulna.runtime.variants import Outline, Variants
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
+
+_REMEMBERED_SHAPES = 256
 
 
 class Placement(NamedTuple):
@@ -53,6 +57,7 @@ class Engine:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self.context = source, Context(settings)
         self._graphs = graphs = Graphs(source, self.context)
+        self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         cache = self.context.cache
         digest = source.digest(cache) if cache.folder else None
         key = digest and f"{digest} {build_key(self.context)}"
@@ -83,6 +88,18 @@ class Engine:
         sizes: dict[Symbol, int] = {}
         for name, type in self.signature.inputs.items():
             bind_symbols(type.shape, self.signature.default_shapes.get(name, ()), sizes)
+        return sizes
+
+    def sizes(self, inputs: Sequence[Array]) -> Sizes:
+        """The values that the inputs' shapes give the symbols; an error if they do not fit."""
+        shapes = tuple([array.shape for array in inputs])
+        if (sizes := self._sizes.get(shapes)) is None:
+            sizes = sizes_of(self.signature.inputs, inputs)
+            for state in self.signature.states:
+                bind_symbols(state.type.shape, state.initial.shape, sizes)
+            if len(self._sizes) >= _REMEMBERED_SHAPES:
+                self._sizes.clear()
+            self._sizes[shapes] = sizes
         return sizes
 
     def placement(self) -> list[Placement]:

@@ -11,20 +11,18 @@ from numpy import empty, ndarray
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError
-from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.memory.external import PLAIN
 from ulna.memory.handles import Edge
-from ulna.runtime.arguments import Destinations, as_input, in_order, sizes_of
+from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
 from ulna.runtime.context import Context
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
-from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, allocate_fresh
+from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
-from ulna.runtime.sizes import bind_symbols
 from ulna.runtime.sources import Source
 
 
@@ -38,15 +36,16 @@ class LayerOutput(NamedTuple):
     quantization: Quantization | None
 
 
-class _Shortcut(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Shortcut:
     """All that a run needs at the sizes of the one before it."""
 
     inputs: Sequence[tuple[int, tuple[int, ...], DType]]
     outputs: Sequence[tuple[str, tuple[int, ...], DType]]
     names: Sequence[str]
-    call: Callable[[tuple[Array, ...], Context], None]
-    context: Context
     settings: Sequence[tuple[int, bytes]]
+    runner: Runner
+    context: Context
 
 
 class Model:
@@ -55,7 +54,6 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._open: Engine | None = engine
         self._shortcut: _Shortcut | None = None
-        self._latest_sizes: tuple[list[tuple[int, ...]] | None, dict[Symbol, int]] = None, {}
         self._turn = new_lock()
         # A run reads one set of state and writes the other, and then they change places.
         self._state: tuple[Array, ...] = ()
@@ -101,15 +99,17 @@ class Model:
         """
         # Tiny models run in microseconds, so the usual case is written out here, with no calls.
         shortcut = self._shortcut
-        if shortcut is None or out is not None:
+        if shortcut is None:
             return self._run_checked(inputs, out)
-        expected, layouts, names, call, context, settings = shortcut
-        arrays = inputs
-        if inputs and type(inputs[0]) is dict and len(inputs) == 1 and len(inputs[0]) == len(names):
-            arrays = tuple(map(inputs[0].get, names))
-        if len(arrays) != len(expected):
+        if len(inputs) == 1 and type(named := inputs[0]) is dict:
+            arrays: list[Any] = list(map(named.get, shortcut.names))
+            count = len(named)
+        else:
+            arrays = [*inputs]
+            count = len(inputs)
+        if count != len(shortcut.inputs):
             return self._run_checked(inputs, out)
-        for position, shape, dtype in expected:
+        for position, shape, dtype in shortcut.inputs:
             array = arrays[position]
             if (
                 type(array) is not ndarray
@@ -118,18 +118,25 @@ class Model:
                 or array.flags.num & PLAIN != PLAIN
             ):
                 return self._run_checked(inputs, out)
-        for position, elements in settings:
+        for position, elements in shortcut.settings:
             if arrays[position].tobytes() != elements:
                 return self._run_checked(inputs, out)
-        outputs = {}
-        for name, shape, dtype in layouts:
-            outputs[name] = empty(shape, dtype)
+        if out is None:
+            outputs = {}
+            for name, shape, dtype in shortcut.outputs:
+                outputs[name] = array = empty(shape, dtype)
+                arrays.append(array)
+        elif outputs := in_place(out, shortcut.outputs, arrays):
+            arrays += outputs.values()
+        else:
+            return self._run_checked(inputs, out)
         if not self._state:
-            call((*arrays, *outputs.values()), context)
+            shortcut.runner.call(tuple(arrays), shortcut.context)
             return outputs
         with self._turn:
             state, spare = self._state, self._spare
-            call((*arrays, *state, *outputs.values(), *spare), context)
+            arrays[count:count] = state
+            shortcut.runner.call(tuple(arrays) + spare, shortcut.context)
             self._state, self._spare = spare, state
         return outputs
 
@@ -139,11 +146,11 @@ class Model:
         names = engine.signature.outputs
         if out is None:
             results = self._advance(engine.code, arrays, sizes, allocate_fresh)
-            self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         else:
             destinations = Destinations(out, names, arrays, engine.context.counts)
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
+        self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         return dict(zip(names, results, strict=True))
 
     def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
@@ -153,14 +160,7 @@ class Model:
             as_input(name, given, type, engine.context.counts)
             for (name, type), given in zip(types.items(), in_order(inputs, types), strict=True)
         ]
-        shapes = [array.shape for array in arrays]
-        known, sizes = self._latest_sizes
-        if shapes != known:
-            sizes = sizes_of(types, arrays)
-            for state in engine.signature.states:
-                bind_symbols(state.type.shape, state.initial.shape, sizes)
-            self._latest_sizes = shapes, sizes
-        return arrays, sizes
+        return arrays, engine.sizes(arrays)
 
     def _advance(
         self, code: Executable, inputs: Sequence[Array], sizes: Sizes, allocate: Allocate
@@ -182,9 +182,9 @@ class Model:
             [(n, *runner.arguments[n]) for n in range(len(signature.inputs))],
             [(name, *runner.results[n]) for n, name in enumerate(signature.outputs)],
             list(signature.inputs),
-            runner.call,
-            engine.context,
             [(position, arrays[position].tobytes()) for position in settled.settings],
+            runner,
+            engine.context,
         )
 
     @property
