@@ -46,9 +46,15 @@ DATA: dict[int, type[Table]] = {
 }
 
 
+class _Data(Union):
+    def tag(self, table: Table) -> int:
+        """Release 20.08 leaves the tag out for QAsymmS8, whose data are bytes."""
+        return super().tag(table) or 1
+
+
 class ConstTensor(Table):
     info = Child(TensorInfo)
-    data = Union(list(DATA.values()))
+    data = _Data(list(DATA.values()))
 
 
 class InputSlot(Table):

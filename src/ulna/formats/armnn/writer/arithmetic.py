@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.layers import BINARY, REDUCTIONS, UNARY
@@ -12,12 +12,36 @@ from ulna.formats.armnn.schema import KINDS
 from ulna.formats.armnn.writer.source import Source, Translation
 from ulna.ir.dims import product, static
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import BOOL, INT32, is_float
+from ulna.ir.types import BOOL, INT32, INT64, is_float
 from ulna.ops import activations, normalization
-from ulna.ops.elementwise import Binary, Cast, Clamp, Compare, Unary, binary, cast, maximum, minimum
-from ulna.ops.movement import move_axis, replaced, reshape
+from ulna.ops.elementwise import (
+    Binary,
+    Cast,
+    Clamp,
+    Compare,
+    Unary,
+    binary,
+    cast,
+    maximum,
+    minimum,
+    unary,
+)
+from ulna.ops.movement import move_axis, replaced, reshape, transpose
 from ulna.ops.quantized import Convert, Reinterpret
 from ulna.ops.reduction import ArgExtreme, Mean, Reduce
+
+_AS_ACTIVATION: dict[str, tuple[str, float, float]] = {
+    "abs": ("Abs", 0, 0),
+    "neg": ("Linear", -1, 0),
+    "sigmoid": ("Sigmoid", 0, 0),
+    "sqrt": ("Sqrt", 0, 0),
+    "tanh": ("TanH", 1, 1),
+}
+_FORMULAS: dict[str, Callable[[Value], Value]] = {
+    "exp": lambda x: unary("sigmoid", x) / unary("sigmoid", -x),
+    "expm1": lambda x: unary("exp", x) - 1,
+    "log1p": lambda x: unary("log", x + 1),
+}
 
 
 def _name_of(function: str, names: Mapping[str, str]) -> str | None:
@@ -48,16 +72,21 @@ def _gelu(source: Source) -> Value | None:
 
 
 def _unary(source: Source, function: str) -> Value | None:
-    if function in ("sigmoid", "tanh"):
-        return _activation(source, "Sigmoid" if function == "sigmoid" else "TanH", 1, 1)
-    name = _name_of(function, UNARY)
-    if name is None or not (source.x.dtype == BOOL if function == "not" else _is_real(source.x)):
+    x, name = source.x, _name_of(function, UNARY)
+    if not (x.dtype == BOOL if function == "not" else _is_real(x)):
         return None
-    if name == "Floor":
-        return None if source.node.is_quantized else source.layer(name)
-    if name in ("LogicalNot", "Log", "Sin", "Ceil"):
+    if function in _AS_ACTIVATION:
+        return _activation(source, *_AS_ACTIVATION[function])
+    if name and name != "Floor" and not source.old:
+        return source.layer("ElementwiseUnary", operation=name)
+    if source.node.is_quantized:
+        return None
+    # Release 20.08 has ElementwiseUnary, but cannot read it from a file.
+    if name in ("Floor", "Rsqrt"):
+        return source.layer(name)
+    if name and function not in _FORMULAS:
         source.require_recent(name)
-    return source.layer("ElementwiseUnary", operation=name)
+    return _FORMULAS[function](x) if function in _FORMULAS else None
 
 
 def _of_one_rank(source: Source) -> list[Value]:
@@ -99,25 +128,36 @@ def _cast(source: Source) -> Value | None:
 
 def _reduce(source: Source, function: str) -> Value | None:
     x, axes = source.x, source.op.axes
+    if not (_is_real(x) or (x.dtype == INT32 and function != "mean")):
+        return None
     if not axes:
         return None if source.node.is_quantized else x
+    if x.rank > 4:
+        return _reduce_merged(source)
     if function == "mean":
-        return source.layer("Mean", axis=axes, keep_dims=True) if _is_real(x) else None
+        return source.layer("Mean", axis=axes, keep_dims=True)
     if function == "add" and source.old and is_float(x.dtype):
         return source.layer("Mean", axis=axes, keep_dims=True) * product(x.shape[n] for n in axes)
-    if not (_is_real(x) or x.dtype == INT32):
-        return None
     operation = _name_of(function, REDUCTIONS)
     return source.layer("Reduce", v_axis=axes, keep_dims=True, reduce_operation=operation)
 
 
+def _reduce_merged(source: Source) -> Value:
+    """As the rows of a matrix, since Arm NN reduces no tensor of more than four axes."""
+    x, axes, result = source.x, source.op.axes, source.result
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    rows = reshape(transpose(x, (*kept, *axes)), (result.size, -1))
+    op = dataclasses.replace(source.op, axes=(1,))
+    return reshape(op(rows, quantization=result.quantization), result.shape)
+
+
 def _position(source: Source) -> Value | None:
     op, result = source.op, source.result
-    if op.last:
+    if op.last or result.dtype not in (INT32, INT64):
         return None
-    flat = dataclasses.replace(result, shape=replaced(result.shape, op.axis) or (1,), dtype=INT32)
+    flat = result.with_shape(replaced(result.shape, op.axis) or (1,))
     found = source.layer("ArgMinMax", result=flat, function=op.function.title(), axis=op.axis)
-    return cast(reshape(found, result.shape), result.dtype)
+    return reshape(found, result.shape)
 
 
 def _softmax(source: Source) -> Value:
@@ -155,6 +195,7 @@ def _local_response(source: Source) -> Value | None:
     )
 
 
+# Softplus is left to its decomposition, since Arm NN reads SoftReLu from a file as Sigmoid.
 TRANSLATIONS: dict[type[Op], Translation] = {
     Unary: lambda source: _unary(source, source.op.function),
     Binary: lambda source: _binary(source, source.op.function),
@@ -172,7 +213,6 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     activations.LeakyRelu: lambda source: _activation(source, "LeakyReLu", source.op.alpha),
     activations.Prelu: lambda source: source.layer("Prelu", _of_one_rank(source)),
     activations.Rsqrt: lambda source: _unary(source, "rsqrt"),
-    activations.Softplus: lambda source: _activation(source, "SoftReLu"),
     activations.SquaredDifference: lambda source: _binary(source, "squared_difference"),
     normalization.L2Normalize: _l2_normalize,
     normalization.LocalResponseNormalize: _local_response,

@@ -104,10 +104,14 @@ def _in_two_dimensions(source: Source) -> Value:
 
 
 def _transpose_convolution(source: Source) -> Value | None:
-    op, (x, weights, *_) = source.op, source.inputs
+    op, (x, weights, *bias) = source.op, source.inputs
     plain = op.groups == 1 and op.dilations == (1, 1) and min(map(min, op.pads)) >= 0
     if not (plain and _is_expressible(source, None)):
         return None
+    if source.old and x.shape[0] != 1:
+        # That release infers the wrong shape for a larger batch.
+        images, held = split(x, int(x.shape[0]), 0), source.result.quantization
+        return concat([op(image, weights, *bias, quantization=held) for image in images], 0)
     fields = {**geometry(op.strides, op.pads), "data_layout": "NHWC"}
     return _weighted(source, "TransposeConvolution2d", x, weights, source.result, True, **fields)
 
@@ -144,8 +148,11 @@ def _lstm_parameters(source: Source) -> dict[str, Value] | None:
         if gate := gates.get(ours):
             if gate.recurrence.rank != 2:
                 return None
-            bias = gate.bias or constant(np.zeros(int(gate.weights.shape[0]), gate.weights.dtype))
-            tensors.update(zip(gate_fields(theirs), gate._replace(bias=bias), strict=True))
+            zeros = constant(np.zeros(int(gate.weights.shape[0]), gate.weights.dtype))
+            # Arm NN reads the input gate's peephole from a file, even if it is not enabled.
+            peephole = gate.peephole or (zeros if ours == "input" else None)
+            filled = gate._replace(bias=gate.bias or zeros, peephole=peephole)
+            tensors.update(zip(gate_fields(theirs), filled, strict=True))
     return {name: value for name, value in tensors.items() if value}
 
 

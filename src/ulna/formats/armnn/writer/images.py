@@ -13,10 +13,12 @@ from ulna.formats.armnn.descriptors import AXES
 from ulna.formats.armnn.tensors import tensor_of
 from ulna.formats.armnn.writer.source import Source, Translation
 from ulna.ir.dims import Shape, static
-from ulna.ir.nodes import Op, Value
+from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import Array, is_float
 from ulna.ops import rearrange
 from ulna.ops.detection import DetectionPostProcess
+from ulna.ops.elementwise import unary
+from ulna.ops.indexing import take
 from ulna.ops.known import known_numbers
 from ulna.ops.movement import Pads, expand_dims, squeeze
 from ulna.ops.pooling import Pool
@@ -43,6 +45,9 @@ def _pool(source: Source) -> Value | None:
         return None
     if any(max(pair) >= taps for pair, taps in zip(op.pads, op.window, strict=True)):
         return None
+    if op.function == "l2" and source.old:
+        mean = dataclasses.replace(op, function="average")
+        return None if source.node.is_quantized else unary("sqrt", mean(x * x))
     if x.rank == 3:
         geometry_2d = {"window": (1, *op.window), "strides": (1, *op.strides), "dilations": (1, 1)}
         flat = dataclasses.replace(op, pads=((0, 0), *op.pads), **geometry_2d)
@@ -86,12 +91,20 @@ def _resize(source: Source) -> Value | None:
     return None
 
 
-def _depth(source: Source) -> Value | None:
-    return (
-        None
-        if source.op.channel_major
-        else source.layer(source.op.name, block_size=source.op.block)
-    )
+def _channel_order(x: Value, groups: int) -> Value:
+    """The channels, read as `[groups, size]`, in the order `[size, groups]`."""
+    return take(x, constant(np.arange(int(x.shape[3])).reshape(groups, -1).T.ravel()), 3)
+
+
+def _depth_to_space(source: Source) -> Value:
+    x, depth = source.x, int(source.result.shape[3])
+    x = _channel_order(x, depth) if source.op.channel_major else x
+    return source.layer("DepthToSpace", [x], block_size=source.op.block)
+
+
+def _space_to_depth(source: Source) -> Value:
+    result = source.layer("SpaceToDepth", block_size=source.op.block)
+    return _channel_order(result, source.op.block**2) if source.op.channel_major else result
 
 
 def _batch(source: Source, margins: str) -> Value | None:
@@ -125,8 +138,8 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     Pool: _pool,
     Resize: _resize,
     DetectionPostProcess: _detection,
-    rearrange.DepthToSpace: _depth,
-    rearrange.SpaceToDepth: _depth,
+    rearrange.DepthToSpace: _depth_to_space,
+    rearrange.SpaceToDepth: _space_to_depth,
     rearrange.BatchToSpace: lambda source: _batch(source, "crops"),
     rearrange.SpaceToBatch: lambda source: _batch(source, "pad_list"),
 }

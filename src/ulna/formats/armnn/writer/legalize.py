@@ -7,7 +7,7 @@ Arm NN's reference backend does too, and any other is decomposed; the parts are 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ulna.builder.operands import folded
 from ulna.errors import UnsupportedError
@@ -44,23 +44,34 @@ def legalize(graph: Graph, old: bool) -> Graph:
         raise UnsupportedError(f"Arm NN's format needs fixed shapes; give input_shapes for {vague}")
     legalizer = _Legalizer(old)
     problems = legalizer.problems
-    problems += [f"the state {state.name!r}: a network keeps none" for state in graph.states]
+    problems.update({f"the state {s.name!r}": "a network keeps none" for s in graph.states})
     for name, value in (*graph.inputs.items(), *graph.outputs.items()):
         try:
             info_of(value.type)
         except UnsupportedError as error:
-            problems.append(f"the tensor {name!r}: {error}")
+            problems[f"the tensor {name!r}"] = str(error)
     graph = rewrite(Optimizer(Options()).simplify(graph, CLEANING), legalizer)
     if problems:
-        listed = "".join(f"\n  {problem}" for problem in dict.fromkeys(problems))
+        listed = "".join(f"\n  {what}: {why}" for what, why in problems.items())
         raise UnsupportedError(f"Arm NN's format cannot express:{listed}")
-    return dataclasses.replace(graph, definitions=())
+    outputs = _for_old_reader(graph.outputs) if old else graph.outputs
+    return dataclasses.replace(graph, outputs=outputs, definitions=())
+
+
+def _for_old_reader(outputs: Mapping[str, Value]) -> dict[str, Value]:
+    """Release 20.08 takes the type of output `n` from slot `n` of the layer that gives it."""
+    result = {}
+    for n, (name, value) in enumerate(outputs.items()):
+        slots = value.node.outputs if value.node else (value,)
+        found = n < len(slots) and slots[n].type == value.type
+        result[name] = value if found else movement.with_slots(value, n + 1)
+    return result
 
 
 class _Legalizer:
     def __init__(self, old: bool) -> None:
         self.old = old
-        self.problems: list[str] = []
+        self.problems: dict[str, str] = {}
 
     def __call__(self, node: Node, uses: Uses) -> Replacement:
         if isinstance(node.op, Written):
@@ -69,7 +80,7 @@ class _Legalizer:
             parts = as_tuple(self._parts(node))
         except UnsupportedError as error:
             layers = ", ".join(f"{layer.name} ({layer.operator})" for layer in node.origin)
-            self.problems.append(f"{layers or node.op.name}: {error}")
+            self.problems.setdefault(layers or node.op.name, str(error))
             return None
         return rewrite(Graph.between(dict.fromkeys(node.inputs), parts), self).results
 

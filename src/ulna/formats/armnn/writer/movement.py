@@ -6,10 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from ulna.formats.armnn.descriptors import Coordinates, Origins
-from ulna.formats.armnn.writer.source import Source, Translation
+from ulna.formats.armnn.descriptors import Coordinates, Origins, Views
+from ulna.formats.armnn.writer.source import Source, Translation, Written
 from ulna.ir.dims import Shape, product, static
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32
@@ -71,6 +69,13 @@ def _split(source: Source) -> Sequence[Value]:
     return source.layer_results("Splitter", source.inputs, types, origins=table, view_sizes=sizes)
 
 
+def with_slots(x: Value, count: int) -> Value:
+    """`x` from a layer that has `count` outputs of its type."""
+    sizes = [Coordinates(data=static(x.shape))] * count
+    table = Views(origins=Origins(**_origins([(0,) * x.rank] * count)), view_sizes=sizes)
+    return Written("Splitter", {"descriptor": table}, (x.type,) * count).apply([x]).outputs[0]
+
+
 def _pad(source: Source) -> Value:
     held, pads = source.result.quantization, static(itertools.chain(*source.op.pads))
     value = encode_number(source.op.value, held, "reference") if held else source.op.value
@@ -87,15 +92,20 @@ def _extend(source: Source) -> Value | None:
     return source.layer("Pad", pad_list=pads, padding_mode=op.mode.title())
 
 
+def _tile(source: Source, x: Value, multiples: Sequence[int]) -> Value:
+    if not source.old:
+        return source.layer("Tile", [x], multiples=multiples)
+    for axis, (count, size) in enumerate(zip(multiples, static(x.shape), strict=True)):
+        x = take(x, iota(count * size, INT32) % size, axis) if count > 1 else x
+    return x
+
+
 def _broadcast(source: Source) -> Value:
     shape = source.result.shape
     x = reshape(source.x, (1,) * (len(shape) - source.x.rank) + source.x.shape)
-    multiples = static(size // given for size, given in zip(shape, x.shape, strict=True))
-    if not source.old:
-        return source.layer("Tile", [x], multiples=multiples)
-    for axis, count in enumerate(multiples):
-        x = take(x, constant(np.zeros(count, INT32)), axis) if count > 1 else x
-    return x
+    return _tile(
+        source, x, static(size // given for size, given in zip(shape, x.shape, strict=True))
+    )
 
 
 def _windows(source: Source) -> Value:
@@ -178,5 +188,5 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     rearrange.Extend: _extend,
     rearrange.Split: _split,
     rearrange.Stack: _stack,
-    rearrange.Tile: lambda s: s.layer("Tile", multiples=static(s.op.multiples)),
+    rearrange.Tile: lambda s: _tile(s, s.x, static(s.op.multiples)),
 }
