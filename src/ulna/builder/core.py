@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ulna.builder.operands import make_constant
+from ulna.builder.operands import checked_dtype, make_constant
 from ulna.errors import ModelError
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, symbol
+from ulna.ir.dims import Dim, Expr, symbol
 from ulna.ir.graph import Graph, State, sort_nodes
 from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple
-from ulna.ir.types import FLOAT32, Quantization, TensorType, as_dtype
+from ulna.ir.types import FLOAT32, Quantization, TensorType
 from ulna.ir.verify import verify
 from ulna.ops.host import collect_definitions
 from ulna.ops.movement import Reshape, Transpose, as_dims
@@ -76,10 +76,10 @@ class Core:
         """A string in `shape` names a size that each run decides. A quantization sets the dtype."""
         require(name not in self._inputs, f"there is already an input named {name!r}")
         sizes = list(shape)
-        if not all(isinstance(size, str) or hasattr(size, "__floordiv__") for size in sizes):
+        if not all(isinstance(size, str | int | np.integer | Expr) for size in sizes):
             raise ModelError(f"each size of {name!r} must be a number or a name; got {sizes}")
         dims = as_dims(symbol(size) if isinstance(size, str) else size for size in sizes)
-        stored = quantization.dtype if quantization else as_dtype(dtype)
+        stored = quantization.dtype if quantization else checked_dtype(dtype)
         value = self._inputs[name] = Value(TensorType(dims, stored, quantization))
         self._names[value] = name
         return value

@@ -8,11 +8,12 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ulna.errors import ModelError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Expr
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT32, Quantization, as_dtype, is_integer, limits
+from ulna.ir.types import FLOAT32, INT32, DType, Quantization, as_dtype, is_integer, limits
 from ulna.ops import movement
 from ulna.ops.elementwise import as_value
 from ulna.ops.evaluation import evaluate
@@ -23,19 +24,33 @@ Tensor: TypeAlias = "Value | Expr | ArrayLike"
 Layout = Literal["NWC", "NCW", "NHWC", "NCHW", "NDHWC", "NCDHW"]
 
 
+def checked_dtype(dtype: DTypeLike) -> DType:
+    try:
+        found = as_dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or found.kind in "OSUMm":
+        raise ModelError(f"expected a type of numbers, but got {dtype!r}")
+    return found
+
+
 def make_constant(
     data: ArrayLike, dtype: DTypeLike | None = None, quantization: Quantization | None = None
 ) -> Value:
     """A copy of `data`. Python's floats become float32, and its integers int32 if they fit."""
-    array = np.array(data)
-    require(array.dtype.kind not in "OSU", f"a constant must hold numbers; got {data!r:.60}")
+    try:
+        array = np.array(data)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind in "OSU":
+        raise ModelError(f"a constant must hold numbers, in rows of one length; got {data!r:.60}")
     if quantization and not is_integer(array.dtype):
         return folded(quantize(constant(array, FLOAT32), quantization))
     if quantization:
         dtype = quantization.dtype
     elif dtype is None and not isinstance(data, np.ndarray | np.generic):
         dtype = FLOAT32 if array.dtype.kind == "f" else INT32 if _fits(array, INT32) else None
-    if dtype is not None and is_integer(as_dtype(dtype)):
+    if dtype is not None and is_integer(checked_dtype(dtype)):
         require(_fits(array, dtype), f"the constant does not hold whole numbers of {dtype}")
     return constant(array, dtype, quantization)
 

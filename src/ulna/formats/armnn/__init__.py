@@ -5,20 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulna.errors import ModelError
+from ulna.errors import InputError, ModelError
 from ulna.formats.flatbuffers import decode, encode, has_identifier
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
-_IDENTIFIER = b"ARMN"
+IDENTIFIER = b"ARMN"
 # A FlatBuffers writer puts the root table just after its header and its directory.
 _LATEST_ROOT = 64
 
 
 def recognizes(data: bytes) -> bool:
     """Arm NN leaves its identifier out, so a file is also known by the shape of its root."""
-    if has_identifier(data, _IDENTIFIER):
+    if has_identifier(data, IDENTIFIER):
         return True
     if int.from_bytes(data[:4], "little") > _LATEST_ROOT:
         return False
@@ -38,8 +38,10 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     return to_graph(decode(Network, data))
 
 
-def write(graph: Graph, release: str = "latest") -> bytes:
+def write(graph: Graph, release: str | float = "latest", **unknown: object) -> bytes:
     """The file for `graph`. With `release="20.08"` it has only what that release can read."""
     from ulna.formats.armnn.writer import to_network
 
-    return encode(to_network(graph, release), _IDENTIFIER)
+    if unknown:
+        raise InputError(f"a .armnn file has the option 'release', not {list(unknown)}")
+    return encode(to_network(graph, str(release)), IDENTIFIER)

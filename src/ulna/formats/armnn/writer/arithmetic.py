@@ -21,7 +21,6 @@ from ulna.ops.elementwise import (
     Compare,
     Unary,
     binary,
-    cast,
     maximum,
     minimum,
     unary,

@@ -1,0 +1,149 @@
+"""`Optimize`, which compiles a network, and `IRuntime`, which runs it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from ulna.api import load
+from ulna.errors import UlnaError
+from ulna.ir.types import Array, TensorType
+from ulna.pyarmnn.errors import ArmNNError, as_runtime_error
+from ulna.pyarmnn.network import INetwork, Source
+from ulna.pyarmnn.options import CreationOptions, IDeviceSpec, INetworkProperties, OptimizerOptions
+from ulna.pyarmnn.parsers import source_of
+from ulna.pyarmnn.profiler import IProfiler
+from ulna.pyarmnn.tensors import ConstTensor, Tensor, TensorInfo
+from ulna.runtime import signature
+from ulna.runtime.model import LayerOutput, Model
+from ulna.tools.armnn.backends import choose_backends
+
+
+class IOptimizedNetwork:
+    def __init__(self, model: Model, source: Source, debug: bool) -> None:
+        self.model, self.debug = model, debug
+        self.inputs = {source.inputs[info.name]: info for info in model.inputs}
+        self.outputs = {source.outputs[info.name]: info for info in model.outputs}
+
+    def SerializeToDot(self, fileName: str | os.PathLike[str]) -> None:
+        from ulna.tools.drawing import draw_optimized, save_drawing
+
+        try:
+            save_drawing(draw_optimized(self.model), Path(fileName))
+        except (OSError, UlnaError) as error:
+            raise ArmNNError(f"Failed to write the dot file: {error}") from None
+
+
+def Optimize(
+    network: INetwork,
+    backendPreferences: Iterable[str],
+    deviceSpec: IDeviceSpec,
+    options: OptimizerOptions | None = None,
+) -> tuple[IOptimizedNetwork, tuple[str, ...]]:
+    """The compiled network, and a warning for each backend that is not here."""
+    options = options or OptimizerOptions()
+    with as_runtime_error():
+        backends, warnings = choose_backends(map(str, backendPreferences))
+        source = network.parsed or source_of(network.as_file(), {})[0]
+        model = load(
+            source.data, backends=backends, input_shapes=source.shapes, **options.for_ulna()
+        )
+    return IOptimizedNetwork(model, source, options.m_Debug), tuple(warnings)
+
+
+class _Loaded:
+    """One use of an optimized network, with a state and a profiler of its own."""
+
+    def __init__(self, network: IOptimizedNetwork, profiles: bool) -> None:
+        self.network, self.model, self.profiler = (
+            network,
+            network.model.clone(),
+            IProfiler(profiles),
+        )
+        self.inputs = {n: (x.name, tuple(map(int, x.shape))) for n, x in network.inputs.items()}
+        self.outputs = {number: info.name for number, info in network.outputs.items()}
+
+    def run_watched(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        run = partial(self.model.debug, _print_debug_line) if self.network.debug else self.model.run
+        return (
+            self.profiler.profile.timed(run, self.model, arrays)
+            if self.profiler.enabled
+            else run(arrays)
+        )
+
+
+def _print_debug_line(output: LayerOutput) -> None:
+    from ulna.tools.dumps import debug_line
+
+    print(debug_line(output.layer, output.slot, output.data))
+
+
+class IRuntime:
+    def __init__(self, options: CreationOptions | None = None) -> None:
+        self._networks: dict[int, _Loaded] = {}
+        self._numbers = itertools.count()
+
+    def GetDeviceSpec(self) -> IDeviceSpec:
+        return IDeviceSpec()
+
+    def LoadNetwork(
+        self, network: IOptimizedNetwork, networkProperties: INetworkProperties | None = None
+    ) -> tuple[int, str]:
+        number, properties = next(self._numbers), networkProperties or INetworkProperties()
+        self._networks[number] = _Loaded(network, properties.m_ProfilingEnabled)
+        return number, ""
+
+    def UnloadNetwork(self, networkId: int) -> None:
+        self._loaded(networkId).model.close()
+        del self._networks[networkId]
+
+    def GetProfiler(self, networkId: int) -> IProfiler:
+        return self._loaded(networkId).profiler
+
+    def GetInputTensorInfo(self, networkId: int, layerId: int) -> TensorInfo:
+        return _describe(self._loaded(networkId).network.inputs, layerId, "input")
+
+    def GetOutputTensorInfo(self, networkId: int, layerId: int) -> TensorInfo:
+        return _describe(self._loaded(networkId).network.outputs, layerId, "output")
+
+    def EnqueueWorkload(
+        self,
+        networkId: int,
+        inputTensors: Sequence[tuple[int, ConstTensor]],
+        outputTensors: Sequence[tuple[int, Tensor]],
+    ) -> None:
+        """Run, and fill the output tensors. As in Arm NN, only a tensor's size must fit."""
+        loaded = self._networks.get(networkId) or self._loaded(networkId)
+        try:
+            arrays = {}
+            for number, given in inputTensors:
+                name, shape = loaded.inputs[number]
+                array = given.array
+                arrays[name] = array if array.shape == shape else array.reshape(shape)
+            watched = loaded.profiler.enabled or loaded.network.debug
+            results = loaded.run_watched(arrays) if watched else loaded.model.run(arrays)
+            for number, tensor in outputTensors:
+                result, array = results[loaded.outputs[number]], tensor.array
+                if result.dtype is not array.dtype and result.dtype != array.dtype:
+                    raise ArmNNError(f"output {number} is {result.dtype}, not {array.dtype}")
+                array[...] = result if result.shape == array.shape else result.reshape(array.shape)
+        except KeyError as unknown:
+            ids = f"the inputs are {list(loaded.inputs)} and the outputs {list(loaded.outputs)}"
+            raise ArmNNError(f"No layer is associated with id {unknown}: {ids}") from None
+        except (UlnaError, ValueError) as error:
+            raise ArmNNError(str(error)) from None
+
+    def _loaded(self, number: int) -> _Loaded:
+        if number not in self._networks:
+            raise ArmNNError(f"no network {number} is loaded; there are {list(self._networks)}")
+        return self._networks[number]
+
+
+def _describe(ends: Mapping[int, signature.TensorInfo], number: int, side: str) -> TensorInfo:
+    if number not in ends:
+        raise ArmNNError(f"No {side} layer is associated with id {number}; there are {list(ends)}")
+    _, shape, dtype, quantization = ends[number]
+    return TensorInfo.of(TensorType(tuple(map(int, shape)), dtype, quantization))

@@ -1,0 +1,33 @@
+"""Arm NN's names for Ulna's backends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ulna.backends.registry import available_backends, backend_class
+from ulna.errors import InputError, UlnaError
+
+OURS = {"CpuAcc": "cpu", "CpuRef": "reference", "GpuAcc": "gpu", "TosaRef": "tosa"}
+_THEIRS = {ours: theirs for theirs, ours in OURS.items()}
+
+
+def their_name(backend: str) -> str:
+    """A plug-in keeps its own name."""
+    return _THEIRS.get(backend, backend)
+
+
+def supported_backends() -> list[str]:
+    return [their_name(name) for name in available_backends()]
+
+
+def choose_backends(preferences: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Our names for the preferred backends that are here, and a warning for each that is not."""
+    chosen, absent = [], []
+    for name in dict.fromkeys(preferences):
+        try:
+            chosen.append(backend_class(OURS.get(name, name)).name)
+        except UlnaError:
+            absent.append(name)
+    if not chosen:
+        raise InputError(f"none of the backends {absent} is here; there are {supported_backends()}")
+    return chosen, [f"WARNING: the backend {name} is not here, and is skipped" for name in absent]
