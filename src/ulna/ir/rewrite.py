@@ -185,9 +185,13 @@ def _copy(node: Node, operands: Sequence[Value]) -> Node:
 
 
 def with_operands(node: Node, operands: Sequence[Value], op: Op | None = None) -> Node:
-    """`node` on other operands, or with another operator, and its results quantized as before."""
+    """`node` on other operands, or with another operator, and its results quantized as before.
+
+    It is a new node even if nothing differs, so that a graph made again keeps its order. Only
+    that order puts the reader of a symbol after the node that defines it.
+    """
     if (op is None or op is node.op) and len(operands) == len(node.inputs):
-        return node if tuple(operands) == node.inputs else _copy(node, operands)
+        return _copy(node, operands)
     return (op or node.op).apply(operands, [value.quantization for value in node.outputs])
 
 

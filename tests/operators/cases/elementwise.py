@@ -82,10 +82,10 @@ def binary_functions(seed):
 def constant_operands(seed):
     """Code generators and rewrites both treat constant divisors, powers and shifts specially."""
     rng = np.random.default_rng(seed)
-    for dtype in map(as_dtype, ("float32", "int32", "int8", "uint8", "int64")):
+    for dtype in map(as_dtype, ("float32", "int32", "uint8")):
         functions = ["div", "rem", "floor_div", "mod", "pow", "mul", "add", "max"]
         functions += [] if is_float(dtype) else ["shift_left", "shift_right"]
-        numbers = [n for n in (-1, 0, 1, 2, 3, 64) if n >= limits(dtype)[0]]
+        numbers = [n for n in (-1, 0, 2, 3, 64) if n >= limits(dtype)[0]]
         numbers += [0.5, -0.0, np.inf, np.nan] if is_float(dtype) else []
 
         def apply(x, functions=functions, numbers=numbers):

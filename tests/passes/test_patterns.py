@@ -1,0 +1,97 @@
+"""Layers that exporters spell out are recognised, and look-alikes are not."""
+
+import math
+
+import pytest
+
+import ulna
+from tests.passes.helpers import N, floats, names, noise, optimized, rewritten
+from tests.support.resources import model_path
+from ulna.ops.activations import HardSigmoid, Rsqrt
+from ulna.ops.attention import heads_first, join_heads
+from ulna.ops.elementwise import Clamp, binary, unary, where
+from ulna.ops.movement import transpose
+from ulna.ops.normalization import Softmax
+from ulna.ops.reduction import Mean
+
+SLOPE = math.sqrt(2 / math.pi)
+
+
+def erf_gate(x, divisor=1.4142135):
+    return unary("erf", x / divisor) + 1
+
+
+def over_root(x, divide, axes=(1,)):
+    return divide(x, Mean(axes)(binary("pow", x, 2)) + 1e-5)
+
+
+def layer_norm(divide, axes=(1,)):
+    return lambda x: over_root(x - Mean((1,))(x), divide, axes)
+
+
+SPELLINGS = {
+    "Gelu": [
+        lambda x: x * erf_gate(x) * 0.5,
+        lambda x: (0.5 * x) * erf_gate(x),
+        lambda x: (erf_gate(x) / 2) * x,
+        lambda x: 0.5 * x * (1 + unary("tanh", SLOPE * (x + 0.044715 * binary("pow", x, 3)))),
+        lambda x: x * 0.5 * (1 + unary("tanh", x * 0.7978846 * (1 + 0.044715 * x * x))),
+    ],
+    "HardSwish": [
+        lambda x: x * Clamp(0, 6)(x + 3) / 6,
+        lambda x: x * (Clamp(0, 6)(x + 3) * 0.16666667),
+        lambda x: HardSigmoid()(x) * x,
+    ],
+    "Standardize": [
+        layer_norm(lambda a, b: a / unary("sqrt", b)),
+        layer_norm(lambda a, b: Rsqrt()(b) * a),
+    ],
+    "RmsNormalize": [lambda x: over_root(x, lambda a, b: a * (1 / unary("sqrt", b)))],
+}
+LOOK_ALIKES = [
+    lambda x: x * erf_gate(x, 1.5) * 0.5,
+    lambda x: x * erf_gate(-x) * 0.5,
+    lambda x: x * Clamp(0, 6)(x + 3) / 5,
+    lambda x: HardSigmoid(0.2)(x) * x,
+    layer_norm(lambda a, b: a / unary("sqrt", b), (0,)),
+    layer_norm(lambda a, b: a * (2 / unary("sqrt", b))),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [(name, each) for name, some in SPELLINGS.items() for each in some]
+)
+def test_a_spelling_is_recognised(name, function):
+    assert rewritten(function, floats(N, 9)) == name
+
+
+@pytest.mark.parametrize("function", LOOK_ALIKES)
+def test_a_look_alike_is_not(function):
+    assert not {"Gelu", "HardSwish", "Standardize"} & {*rewritten(function, floats(N, 9)).split()}
+
+
+def attend(x, mask=None):
+    query, key, value = (heads_first(x @ noise(8, 8 * n)[:, -8:] + n, 2) for n in (1, 2, 3))
+    scores = query @ transpose(key, (0, 1, 3, 2)) / 1.7
+    return join_heads(Softmax(3)(scores if mask is None else scores + mask) @ value)
+
+
+def test_attention_is_recognised_with_its_scale_in_the_weights():
+    left = rewritten(attend, floats(4, N, 8)).split()
+    assert [name for name in left if name not in ("Reshape", "Transpose")] == [
+        *["MatMul"] * 3,
+        "Attention",
+    ]
+
+
+def test_a_query_that_sees_no_key_still_gives_nan():
+    def blinded(x, flags):
+        return attend(x, where(flags > 0, x[0, 0, 0] * 0, -math.inf))
+
+    assert "Attention" in rewritten(blinded, floats(4, 6, 8), floats(6, 1))
+
+
+def test_a_transformer_has_its_layers_back():
+    left = names(optimized(ulna.read(model_path("minilm_l6_fp32.onnx")))).split()
+    counts = [left.count(name) for name in ("Attention", "Gelu", "Standardize", "Div")]
+    assert counts == [6, 6, 13, 0]
