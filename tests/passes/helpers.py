@@ -46,7 +46,7 @@ def channels_first(layer, x, *arguments):
 
 
 def optimized(graph, **options):
-    return optimize(graph, Options(verify_passes=True, **options), lambda node: True)
+    return optimize(graph, Options(**{"verify_passes": True, **options}), lambda node: True)
 
 
 def names(graph):

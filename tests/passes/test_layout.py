@@ -6,6 +6,7 @@ import ulna
 from tests.passes.helpers import N, Q, channels_first, conv, floats, noise, of, optimized, rewritten
 from tests.support.resources import catalog, model_path
 from ulna.ir.nodes import constant
+from ulna.ir.verify import verify
 from ulna.ops.activations import Prelu
 from ulna.ops.contraction import Conv, FullyConnected
 from ulna.ops.elementwise import Clamp, unary
@@ -129,7 +130,7 @@ def test_quantized_work_is_hoisted_too():
 @pytest.mark.parametrize("file", [file for file in catalog() if file.endswith(".onnx")])
 def test_catalog_images_stay_channels_last(file):
     """A transpose may stand at an edge, shuffle channels, or part attention's heads."""
-    graph = optimized(ulna.read(model_path(file)))
+    graph = verify(optimized(ulna.read(model_path(file)), verify_passes=False))
     after_a_conv, before_a_conv = set(), set()
     for node in graph.nodes:
         if isinstance(node.op, Conv) or after_a_conv.intersection(node.inputs):

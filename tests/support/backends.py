@@ -4,12 +4,12 @@
 every argument, result and arena, and compares with the unoptimized reference.
 """
 
-import importlib
 from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
 
+from ulna.backends.registry import backend_class
 from ulna.ir.dims import as_atom, static, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import map_parameters, specialize
@@ -18,12 +18,7 @@ from ulna.ops.evaluation import evaluate
 from ulna.options import Options
 from ulna.passes.pipeline import optimize
 
-_CLASSES = {"reference": "ReferenceBackend", "cpu": "CpuBackend"}
-BACKENDS = [
-    name
-    for name, kind in _CLASSES.items()
-    if hasattr(importlib.import_module(f"ulna.backends.{name}"), kind)
-]
+BACKENDS = ["reference", "cpu"]
 
 _GUARD_BYTES = 256
 _GUARD = 0xA5
@@ -51,8 +46,7 @@ class Case:
 
 
 def make_backend(name, **options):
-    kind = getattr(importlib.import_module(f"ulna.backends.{name}"), _CLASSES[name])
-    return kind(Options(**{"verify_passes": True, **options}))
+    return backend_class(name)(Options(**{"verify_passes": True, **options}))
 
 
 class Guarded:
