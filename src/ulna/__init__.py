@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ulna.backends.registry import register_backend as register_backend
     from ulna.builder import Builder as Builder
     from ulna.builder import walk as walk
+    from ulna.formats.tflite.custom import register_custom_operator as register_custom_operator
     from ulna.ir.graph import Graph as Graph
     from ulna.ir.nodes import Value as Value
     from ulna.ir.types import Quantization as Quantization
@@ -41,6 +42,7 @@ _HOMES = {
     "quantize": "ulna.arrays",
     "read": "ulna.api",
     "register_backend": "ulna.backends.registry",
+    "register_custom_operator": "ulna.formats.tflite.custom",
     "walk": "ulna.builder",
     "write": "ulna.api",
 }

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ulna.errors import ModelError
+from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.flatbuffers import Table, TableT, element
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import Tensor
+from ulna.formats.tflite.flexbuffers import NamedOptions
 from ulna.ir.nodes import Value
 from ulna.ir.types import DType, Quantization
 
@@ -42,6 +43,10 @@ class Call:
         place = table.large_custom_options_offset, table.large_custom_options_size
         return self.scope.file.bytes_at(*place, table.custom_options).tobytes()
 
+    @cached_property
+    def named_options(self) -> NamedOptions:
+        return NamedOptions.decode(self.custom_options)
+
     def input(self, position: int) -> Tensor:
         return self.scope.tensor(element(self.table.inputs, position, "operand"))
 
@@ -63,10 +68,12 @@ class Converter:
     """`function(call, *operands)` gives the results. An absent operand is None.
 
     It may be absent if its parameter has a default, or anywhere if the converter `takes_gaps`.
+    If it `takes_resources`, an operand may be a resource's name.
     """
 
     function: Callable[..., Value | Sequence[Value]]
     takes_gaps: bool = False
+    takes_resources: bool = False
 
     @cached_property
     def _operand_counts(self) -> tuple[int, int | None, int | None]:
@@ -85,26 +92,34 @@ class Converter:
             raise ModelError(f"expected {expected} operands, got {len(operands)}")
         if None in operands[:present]:
             raise ModelError(f"operand {operands.index(None)} is absent, and is not optional")
+        if not self.takes_resources and any(isinstance(operand, str) for operand in operands):
+            raise UnsupportedError("it cannot take a resource")
         return self.function(call, *operands)
 
 
 BUILTINS: dict[str, Converter] = {}
 CUSTOM: dict[str, Converter] = {}
+# The custom operators that users define.
+REGISTERED: dict[str, Converter] = {}
 
 
-def builtin(name: str, *, takes_gaps: bool = False) -> Callable[[FunctionT], FunctionT]:
-    return _registering(BUILTINS, name, takes_gaps)
+def converter_for(name: str, is_custom: bool) -> Converter | None:
+    return CUSTOM.get(name, REGISTERED.get(name)) if is_custom else BUILTINS.get(name)
 
 
-def custom(name: str, *, takes_gaps: bool = False) -> Callable[[FunctionT], FunctionT]:
-    return _registering(CUSTOM, name, takes_gaps)
+def builtin(name: str, **traits: bool) -> Callable[[FunctionT], FunctionT]:
+    return _registering(BUILTINS, name, traits)
+
+
+def custom(name: str, **traits: bool) -> Callable[[FunctionT], FunctionT]:
+    return _registering(CUSTOM, name, traits)
 
 
 def _registering(
-    table: dict[str, Converter], name: str, takes_gaps: bool
+    table: dict[str, Converter], name: str, traits: dict[str, bool]
 ) -> Callable[[FunctionT], FunctionT]:
     def register(function: FunctionT) -> FunctionT:
-        table[name] = Converter(function, takes_gaps)
+        table[name] = Converter(function, **traits)
         return function
 
     return register

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.flatbuffers import damaged, decode, element, span
-from ulna.formats.tflite import encodings, schema
+from ulna.formats.tflite import schema, unpacking
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, as_dtype, is_integer
@@ -24,6 +24,8 @@ class File:
         self.data, self.model = data, decode(schema.Model, data)
         if self.model.version != 3:
             raise ModelError(f"expected version 3 of the TFLite format, not {self.model.version}")
+        # Whether another reading of the same bytes is sure to give the same graph.
+        self.cacheable = True
         self._tensors: dict[int, tuple[Tensor, ...]] = {}
 
     def subgraph(self, index: int) -> schema.SubGraph:
@@ -120,7 +122,7 @@ class Tensor:
             raise damaged(f"the scales of {self.name!r} are not constant")
         zeros = details.zero_points
         zero_points = None if zeros < 0 else self.file.tensor(self.subgraph, zeros)._stored()
-        real = encodings.from_blocks(stored, scales, zero_points, details.block_size)
+        real = unpacking.from_blocks(stored, scales, zero_points, details.block_size)
         return constant(real, FLOAT32)
 
     def _stored(self) -> Array | None:
@@ -128,10 +130,10 @@ class Tensor:
             raise UnsupportedError(f"{self.name!r} is stored in another file, which is not read")
         raw, count = self.file.buffer(self.table.buffer), math.prod(self.shape)
         if self.table.sparsity is not None:
-            positions = encodings.sparse_positions(self.table.sparsity, self.shape)
+            positions = unpacking.sparse_positions(self.table.sparsity, self.shape)
             dense = np.zeros(count, self.dtype)
-            dense[positions] = encodings.unpack(raw, self.dtype, self.bits, positions.size)
+            dense[positions] = unpacking.unpack(raw, self.dtype, self.bits, positions.size)
             return dense.reshape(self.shape)
         if count and not raw.size:
             return None
-        return encodings.unpack(raw, self.dtype, self.bits, count).reshape(self.shape)
+        return unpacking.unpack(raw, self.dtype, self.bits, count).reshape(self.shape)

@@ -40,7 +40,7 @@ def read_graph(
     if flexible == fixed:
         return build(fixed)
     try:
-        graph = build(flexible)
+        graph = build(flexible, defers=False)
     except (ModelError, UndecidedError):
         return build(fixed)
     if _fits_defaults(graph):
@@ -83,9 +83,15 @@ def _fits_defaults(graph: Graph) -> bool:
     return all(condition.holds(sizes) for condition in decided)
 
 
-def _build(file: File, index: int, signature: str | None, shapes: Mapping[Tensor, Shape]) -> Graph:
+def _build(
+    file: File,
+    index: int,
+    signature: str | None,
+    shapes: Mapping[Tensor, Shape],
+    defers: bool = True,
+) -> Graph:
     inputs = {x.name: Value(TensorType(s, x.dtype, x.quantization)) for x, s in shapes.items()}
-    scope = Scope(file, index, Variables())
+    scope = Scope(file, index, Variables(), defers)
     with collect_definitions() as definitions:
         results = scope.run(list(inputs.values()))
     outputs: dict[str, Value] = {}
@@ -97,6 +103,7 @@ def _build(file: File, index: int, signature: str | None, shapes: Mapping[Tensor
     tensors = {scope.tensor(n).name: x for n, x in scope.values.items() if isinstance(x, Value)}
     metadata = {
         "format": "tflite",
+        "cacheable": file.cacheable,
         "description": file.model.description,
         "tensor_names": tuple(tensor.name for tensor in file.tensors(index)),
         "signatures": {s.signature_key: _describe(file, s) for s in file.model.signature_defs},

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+from ulna.errors import InputError, ModelError, UlnaError, UndecidedError, UnsupportedError
 from ulna.formats.flatbuffers import damaged
 from ulna.formats.tflite import schema
-from ulna.formats.tflite.call import BUILTINS, CUSTOM, Call
+from ulna.formats.tflite.call import Call, converter_for
+from ulna.formats.tflite.deferred import deferred
 from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.variables import Variables, zeros
-from ulna.ir.nodes import Layer, as_tuple, origin
+from ulna.ir.nodes import Layer, Value, as_tuple, origin
 from ulna.ir.types import FLOAT32, Array, TensorType
 from ulna.ops.quantized import Reinterpret, quantize
 
@@ -25,19 +29,30 @@ def layer_of(file: File, subgraph: int, index: int, operator: schema.Operator) -
     return Layer(index, outputs[0] if outputs else f"{kind}_{index}", kind, outputs)
 
 
+@dataclass
 class Scope:
-    """One use of a subgraph. `values` holds a `Value` for each tensor, or a resource's name."""
+    """One use of a subgraph. `values` holds a `Value` for each tensor, or a resource's name.
 
-    def __init__(self, file: File, index: int, variables: Variables, depth: int = 0) -> None:
-        if depth > _DEEPEST:
+    If it `defers`, a layer that only a run can convert becomes a host operator.
+    """
+
+    file: File
+    index: int
+    variables: Variables
+    defers: bool
+    depth: int = 0
+
+    def __post_init__(self) -> None:
+        if self.depth > _DEEPEST:
             raise ModelError(f"subgraphs call each other more than {_DEEPEST} deep")
-        self.file, self.index, self.variables, self.depth = file, index, variables, depth
-        self.table = file.subgraph(index)
+        self.table = self.file.subgraph(self.index)
         self.values: dict[int, Any] = {}
         self.layers: list[Layer] = []
+        # For each slice of a first axis alone: its operand, and its start and size as given.
+        self.spans: dict[Value, tuple[Value, Any, Any]] = {}
 
     def inner(self, index: int, variables: Variables) -> Scope:
-        return Scope(self.file, index, variables, self.depth + 1)
+        return Scope(self.file, index, variables, self.defers, self.depth + 1)
 
     def tensor(self, index: int) -> Tensor:
         return self.file.tensor(self.index, index)
@@ -52,11 +67,9 @@ class Scope:
             layer = layer_of(self.file, self.index, position, operator)
             self.layers.append(layer)
             try:
-                if self.depth:
-                    self._convert(operator)
-                else:
-                    with origin(layer):
-                        self._convert(operator)
+                # The layers of a body count as the one that calls it.
+                with nullcontext() if self.depth else origin(layer):
+                    self._convert(layer, operator)
             except (UlnaError, ArithmeticError, LookupError, ValueError) as error:
                 ours = isinstance(error, UlnaError) and not isinstance(error, InputError)
                 kind = type(error) if ours else ModelError
@@ -68,31 +81,46 @@ class Scope:
             return self.values[index]
         tensor = self.tensor(index)
         if tensor.table.is_variable:
-            return self.variables.get(self.variable_name(index), lambda: _fresh(tensor))
+            return self.variables.get(self.variable_name(tensor), lambda: _fresh(tensor))
         if tensor.value is None:
             raise damaged(f"{tensor.name!r} is read before anything writes it")
         return tensor.value
 
-    def variable_name(self, index: int) -> str:
-        name = self.tensor(index).name
-        return f"{name} in subgraph {self.index}" if self.depth else name
+    def variable_name(self, tensor: Tensor) -> str:
+        return f"{tensor.name} in subgraph {self.index}" if self.depth else tensor.name
 
-    def _convert(self, operator: schema.Operator) -> None:
-        name, is_custom = self.file.operator_name(operator)
-        call = Call(self, operator, tuple(map(self.tensor, operator.outputs)))
+    def _convert(self, layer: Layer, operator: schema.Operator) -> None:
         operands = [None if index == -1 else self.value(index) for index in operator.inputs]
-        if any(isinstance(x, str) for x in operands) and name not in _TAKE_RESOURCES:
-            raise UnsupportedError("it cannot take a resource")
-        results = as_tuple((CUSTOM if is_custom else BUILTINS)[name](call, operands))
+        try:
+            results = self._results(operator, operands)
+        except UndecidedError:
+            if not self.defers or any(isinstance(operand, str) for operand in operands):
+                raise
+            alone = partial(_stateless_results, self.file, self.index, operator)
+            outputs = [self.tensor(index) for index in operator.outputs]
+            results = deferred(layer.name, alone, operands, outputs)
+        self.values.update(zip(operator.outputs, results, strict=True))
+
+    def _results(self, operator: schema.Operator, operands: Sequence[Any]) -> Sequence[Any]:
+        converter = converter_for(*self.file.operator_name(operator))
+        assert converter is not None
+        call = Call(self, operator, tuple(map(self.tensor, operator.outputs)))
+        results = as_tuple(converter(call, operands))
         if call.stored_options and (unread := call.stored_options.unread()):
             raise UnsupportedError(f"these options are not supported: {', '.join(unread)}")
         if len(results) != len(call.outputs):
             raise ModelError(f"expected {len(results)} outputs, got {len(call.outputs)}")
-        for index, tensor, result in zip(operator.outputs, call.outputs, results, strict=True):
-            self.values[index] = conformed(result, tensor)
+        return list(map(conformed, results, call.outputs))
 
 
-_TAKE_RESOURCES = ("READ_VARIABLE", "ASSIGN_VARIABLE", "IF", "WHILE", "STABLEHLO_COMPOSITE")
+def _stateless_results(
+    file: File, subgraph: int, operator: schema.Operator, operands: Sequence[Any]
+) -> Sequence[Any]:
+    scope = Scope(file, subgraph, Variables(), defers=False)
+    results = scope._results(operator, operands)
+    if scope.variables.now:
+        raise UnsupportedError("a layer that has state cannot change its structure between runs")
+    return results
 
 
 def _fresh(tensor: Tensor) -> tuple[TensorType, Array]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import NOT_NUMERIC, File
-from ulna.formats.tflite.operators import BUILTINS, CUSTOM
+from ulna.formats.tflite.operators import converter_for
 from ulna.formats.tflite.subgraphs import layer_of
 
 _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Ethos-U NPU"}
@@ -37,7 +37,7 @@ def _called_subgraphs(operator: schema.Operator) -> Iterator[int]:
 
 def _refusal(file: File, subgraph: int, operator: schema.Operator) -> str | None:
     name, is_custom = file.operator_name(operator)
-    if name in (CUSTOM if is_custom else BUILTINS):
+    if converter_for(name, is_custom):
         operands = (file.tensor(subgraph, n) for n in operator.inputs + operator.outputs if n != -1)
         types = [tensor.table.type for tensor in operands if tensor.table.type in NOT_NUMERIC]
         return f"{name} on {types[0]} tensors" if types else None

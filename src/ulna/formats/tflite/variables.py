@@ -35,6 +35,8 @@ class Variables:
         if name not in self.now:
             if self.outer is not None:
                 type = self.outer.get(name, create).type
+            elif name in self.initial:
+                type = TensorType(self.initial[name].shape, self.initial[name].dtype)
             else:
                 assert create is not None
                 type, self.initial[name] = create()

@@ -31,6 +31,7 @@ from ulna.ir.types import BOOL, INT64, Array, TensorType, limits
 from ulna.ops.closures import captured_by, closed
 from ulna.ops.control import Scan, While
 from ulna.ops.host import Host, HostOp, collect_definitions
+from ulna.ops.host_flow import covering
 from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import Reshape, reshape
 from ulna.ops.rearrange import stack
@@ -91,7 +92,7 @@ def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:
         count, flag, *carried = arguments
         with collect_definitions() as definitions:
             results = [count + 1, *tensors_only(_iterate(node, count, flag, carried))]
-        wider = [_covering(a, b.type, loose) for a, b in zip(types, results, strict=False)]
+        wider = [covering(a, b.type, loose) for a, b in zip(types, results, strict=False)]
         if wider == types:
             break
         types = wider
@@ -99,18 +100,6 @@ def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:
     graph = closed(arguments + captured, results, definitions)
     never_stops = _is_true(initial[1]) and (_source(results[1]) is flag or _is_true(results[1]))
     return _Body(graph, captured, not (loose or definitions), never_stops)
-
-
-def _covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
-    require(before.dtype == after.dtype, f"a carried {before} comes back as {after}")
-    if before.rank != after.rank:
-        raise UndecidedError("a carried value changes its rank")
-    shape = []
-    for size, later in zip(before.shape, after.shape, strict=True):
-        if size != later and size not in loose:
-            loose.add(size := fresh_symbol())
-        shape.append(size)
-    return before.with_shape(tuple(shape))
 
 
 def _is_true(flag: Value) -> bool:

@@ -3,13 +3,21 @@
 `BUILTINS` and `CUSTOM` hold them all, by the names that files use.
 """
 
-from ulna.formats.tflite.call import BUILTINS, CUSTOM
+from ulna.formats.tflite.call import BUILTINS, CUSTOM, converter_for
 from ulna.formats.tflite.operators import (  # noqa: F401
+    control,
+    detection,
     elementwise,
+    hashing,
+    indexing,
     layers,
     mediapipe,
     movement,
+    random,
+    recurrent,
     reduction,
+    spectral,
+    variables,
 )
 
-__all__ = ["BUILTINS", "CUSTOM"]
+__all__ = ["BUILTINS", "CUSTOM", "converter_for"]

@@ -11,8 +11,9 @@ from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.call import Call, builtin
 from ulna.formats.tflite.operators.common import CLAMPS, activated, reinterpreted, stored
 from ulna.ir.conditions import require
-from ulna.ir.nodes import Op, Value
-from ulna.ir.types import is_integer
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import COMPLEX64, FLOAT32, is_integer
+from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
 from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where
 from ulna.ops.movement import iota, reshape, squeeze
@@ -61,6 +62,10 @@ def _binary(op: Op, call: Call, a: Value, b: Value) -> Value:
 
 
 def _arithmetic(name: str, call: Call, a: Value, b: Value) -> Value:
+    if a.dtype == COMPLEX64 and name != "DIV":
+        pairs = complexes.parts(a), complexes.parts(b)
+        sums = map(Binary(name.lower()), *pairs)
+        return complexes.from_parts(*(complexes.multiply(*pairs) if name == "MUL" else sums))
     result = _binary(Binary(name.lower()), call, a, b)
     return activated(result, call.options(_ARITHMETIC[name]).fused_activation_function)
 
@@ -169,7 +174,11 @@ def fake_quant(call: Call, x: Value) -> Value:
 
 @builtin("CAST")
 def cast_(call: Call, x: Value) -> Value:
-    return cast(stored(x), call.dtype)
+    if x.dtype == call.dtype:
+        return x
+    if call.dtype == COMPLEX64:
+        return complexes.from_parts(stored(x), constant(0, FLOAT32))
+    return cast(complexes.parts(x)[0] if x.dtype == COMPLEX64 else stored(x), call.dtype)
 
 
 @builtin("BITCAST")

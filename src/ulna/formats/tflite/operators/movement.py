@@ -19,6 +19,7 @@ from ulna.formats.tflite.operators.common import (
     sizes,
     stored,
 )
+from ulna.formats.tflite.operators.lists import with_element_set
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, is_static, static
@@ -91,6 +92,8 @@ def reverse_v2(call: Call, x: Value, axes: Value) -> Value:
 def concatenation(call: Call, first: Value, *others: Value) -> Value:
     options = call.options(tables.ConcatenationOptions)
     parts = [first, *others] if first.rank else [part[None] for part in (first, *others)]
+    if options.axis == 0 and (updated := with_element_set(parts, call.scope.spans)):
+        return activated(updated, options.fused_activation_function)
     quantization = call.quantization if first.quantization else None
     result = Concat(check_axis(options.axis, parts[0].rank))(*parts, quantization=quantization)
     return activated(result, options.fused_activation_function)
@@ -128,11 +131,11 @@ def split_v(call: Call, x: Value, lengths: Value, axis: Value) -> Sequence[Value
     return rearranged(rearrange.Split(along, tuple(_resolved(n, rest) for n in given)), x)
 
 
-def _run_of(x: Value, axis: int, start: Value | Dim, size: Dim, step: int = 1) -> Value:
+def _run_of(x: Value, axis: int, start: Value | Dim, size: Dim) -> Value:
     """A slice whose start may come from data. That makes it a gather, and decides no size."""
     if isinstance(start, Value):
-        return take(x, iota(size, start.dtype) * step + start, axis)
-    return narrow(x, axis, start, size, step)
+        return take(x, iota(size, start.dtype) + start, axis)
+    return narrow(x, axis, start, size)
 
 
 @builtin("SLICE")
@@ -140,12 +143,16 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
     starts, lengths = entries(begin), entries(size)
     require(len(starts) == len(lengths) == x.rank, "it needs a start and a size for each axis")
     spans = zip(starts, lengths, x.shape, strict=True)
-    lengths = [_resolved(length, extent - start) for start, length, extent in spans]
-    if not any(isinstance(start, Value) for start in starts):
-        return movement.Slice(tuple(starts), tuple(lengths), (1,) * x.rank)(x)
-    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-        x = _run_of(x, axis, start, length)
-    return x
+    shape = tuple(_resolved(length, extent - start) for start, length, extent in spans)
+    result = x
+    if any(isinstance(start, Value) for start in starts):
+        for axis, start in enumerate(starts):
+            result = _run_of(result, axis, start, shape[axis])
+    else:
+        result = movement.Slice(tuple(starts), shape, (1,) * x.rank)(x)
+    if x.rank and shape[1:] == x.shape[1:]:
+        call.scope.spans[result] = x, starts[0], lengths[0]
+    return result
 
 
 @builtin("STRIDED_SLICE")

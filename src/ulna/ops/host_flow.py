@@ -1,0 +1,83 @@
+"""Control flow whose sizes change, which the host runs one body at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.errors import UndecidedError
+from ulna.ir.conditions import require
+from ulna.ir.dims import Dim, Expr, Symbol, fresh_symbol, symbols_of
+from ulna.ir.graph import Graph, sort_nodes
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import parameters
+from ulna.ir.types import Array, TensorType
+from ulna.ops.host import DefineSizes, Host, HostOp
+
+
+class _Flow(HostOp):
+    results: tuple[TensorType, ...]
+
+    def infer(self, *operands: TensorType) -> Sequence[TensorType]:
+        return self.results
+
+
+class HostIf(_Flow):
+    """As `If`, for branches that give different sizes or decide sizes."""
+
+    then: Graph
+    otherwise: Graph
+
+    def run(self, host: Host, *operands: Array) -> Sequence[Array]:
+        return host.run(self.then if operands[0] else self.otherwise, operands[1:])
+
+
+class HostWhile(_Flow):
+    """As `While`, for a body that changes sizes or decides them."""
+
+    condition: Graph
+    body: Graph
+
+    def run(self, host: Host, *operands: Array) -> Sequence[Array]:
+        values, count = list(operands), len(self.results)
+        while host.run(self.condition, values)[0]:
+            values[:count] = host.run(self.body, values)
+        return values[:count]
+
+
+def covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
+    """A type that fits both. Where they differ it has a symbol of `loose`, which it adds to."""
+    require(before.dtype == after.dtype, f"a carried {before} comes back as {after}")
+    if before.rank != after.rank:
+        raise UndecidedError("a carried value changes its rank")
+    shape = []
+    for size, later in zip(before.shape, after.shape, strict=True):
+        if size != later and size not in loose:
+            loose.add(size := fresh_symbol())
+        shape.append(size)
+    return before.with_shape(tuple(shape))
+
+
+def still_needed(definitions: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
+    """`definitions` without the sizes that nothing on the way to `results` mentions."""
+    kept: list[Value] = []
+    seen: set[Value] = set()
+    mentioned: set[Symbol] = set()
+
+    def visit(values: Sequence[Value]) -> None:
+        for node in sort_nodes(values, seen):
+            seen.update(node.outputs)
+            mentioned.update(_symbols(node))
+
+    visit(results)
+    for value in reversed(definitions):
+        sizes = value.made_by(DefineSizes)
+        if sizes is None or not mentioned.isdisjoint(symbols_of(sizes[0].symbols)):
+            kept.append(value)
+            visit([value])
+    return tuple(reversed(kept))
+
+
+def _symbols(node: Node) -> frozenset[Symbol]:
+    inner = (n for body in parameters(node.op, Graph) for n in body.nodes)
+    shapes = (dim for value in node.inputs + node.outputs for dim in value.shape)
+    return symbols_of([*shapes, *parameters(node.op, Expr)]).union(*map(_symbols, inner))

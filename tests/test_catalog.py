@@ -1,0 +1,99 @@
+"""Real models, on the cpu backend, beside the engine that each was made for."""
+
+import numpy as np
+import pytest
+
+import ulna
+from benchmarks.catalog import fill_inputs, tolerance_for
+from tests.support.resources import catalog, model_path, sample_path
+from ulna.tools.agreement import worst_agreement
+from ulna.tools.images import photo_as_input, read_photo
+from ulna.tools.peers import OWN_ENGINES, LiteRT
+
+RUNS = 3
+PERSON_DETECT = "tflm_person_detect_int8.tflite"  # LiteRT refuses it.
+CATALOG = catalog()
+
+
+def load(file, **options):
+    return ulna.load(model_path(file), backends=["cpu"], **options)
+
+
+def feeds_for(file, count=RUNS):
+    samples = sample_path("chelsea.png").parent
+    return [fill_inputs(CATALOG[file]["inputs"], samples, seed) for seed in range(count)]
+
+
+def in_a_row(engine, feeds):
+    """The outputs of one instance of another engine, which keeps its state from run to run."""
+    buffers = [array.copy() for array in feeds[0]]
+    call, results = engine.bind(buffers), []
+    for arrays in feeds:
+        for buffer, array in zip(buffers, arrays, strict=True):
+            buffer[...] = array
+        results.append([np.array(output) for output in call()])
+    return results
+
+
+def run(model, arrays):
+    return list(model.run(*arrays).values())
+
+
+def scores_for(model, photo):
+    (info,) = model.inputs
+    image, _ = photo_as_input(
+        read_photo(sample_path(photo)), ulna.TensorType(info.shape, info.dtype)
+    )
+    return run(model, [image])[0].ravel()
+
+
+@pytest.mark.parametrize("file", [file for file in CATALOG if file != PERSON_DETECT])
+def test_a_model_agrees_with_its_own_engine(file):
+    path, feeds = model_path(file), feeds_for(file)
+    engine, model = OWN_ENGINES[path.suffix], load(file)
+    tolerance = tolerance_for(CATALOG[file]["numbers"])
+    actual, expected = [run(model, arrays) for arrays in feeds], in_a_row(engine(path), feeds)
+    if all(worst_agreement(*pair, tolerance).holds for pair in zip(actual, expected, strict=True)):
+        return
+    # The engine's plain kernels are slow, so they are asked only when the allowance must widen.
+    plain = in_a_row(engine(path, plain=True), feeds)
+    for number, results in enumerate(zip(actual, expected, plain, strict=True)):
+        found = worst_agreement(results[0], results[1], tolerance, results[2])
+        assert found.holds, f"run {number}: {found}"
+
+
+@pytest.mark.parametrize(
+    ("file", "last_layer"),
+    [
+        ("microwakeword_okay_nabu_int8.tflite", "FULLY_CONNECTED"),
+        ("tflm_mnist_lstm_int8.tflite", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+        ("tflm_mnist_lstm_fp32.tflite", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    ],
+)
+def test_state_is_kept_until_reset(file, last_layer):
+    """On an inner tensor, since the scores that noise gets hardly depend on the state."""
+    path = model_path(file)
+    (name,) = [layer.name for layer in ulna.read(path).layers if layer.operator == last_layer]
+    model, feeds = load(file, outputs=[name], rounding="reference"), feeds_for(file, 12)
+    expected = [outputs[-1] for outputs in in_a_row(LiteRT(path, 1, True, [name]), feeds)]
+    for arrays, wanted in zip(feeds, expected, strict=True):
+        np.testing.assert_allclose(run(model, arrays)[0], wanted, atol=1e-4)
+    assert not np.allclose(run(model, feeds[0])[0], expected[0], atol=1e-2)
+    model.reset()
+    np.testing.assert_allclose(run(model, feeds[0])[0], expected[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("numbers", ["int8", "uint8"])
+def test_mobilenet_v2_calls_the_cat_a_cat(numbers):
+    model = load(f"coral_mobilenet_v2_1.0_224_{numbers}.tflite")
+    label = model.metadata["labels"][scores_for(model, "chelsea.png").argmax()]
+    assert label in ("Egyptian cat", "tabby", "tiger cat")
+    assert model.metadata["normalization"] == {"input": ((127.5,), (127.5,))}
+
+
+def test_person_detection_tells_the_astronaut_from_the_coffee_cup():
+    model = load(PERSON_DETECT)
+    assert [scores_for(model, photo).argmax() for photo in ("astronaut.png", "coffee.png")] == [
+        1,
+        0,
+    ]
