@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,10 @@ def write(graph: Graph, path: Path, **options: Any) -> None:
     if name not in WRITABLE:
         suffixes = ", ".join(f".{known}" for known in WRITABLE)
         raise InputError(f"expected a file name that ends in {suffixes}; got {path.name!r}")
-    data = importlib.import_module(f"{__name__}.{name}").write(graph, **options)
+    writer = importlib.import_module(f"{__name__}.{name}").write
+    known = list(inspect.signature(writer).parameters)[1:]
+    if unknown := [option for option in options if option not in known]:
+        raise InputError(f"a .{name} file has the options {known}, not {unknown}")
+    data = writer(graph, **options)
     with replacing(path) as file:
         file.write(data)
