@@ -57,6 +57,11 @@ def run_process(job: Mapping[str, Any], cache: str, again: bool = False) -> Cost
     return costs | {"first": costs["first"] - late, "late imports": late, "process": process}
 
 
+def last_words(log: str) -> str:
+    lines = [line for line in log.splitlines() if line and not line.startswith("import time:")]
+    return lines[-1][:160]
+
+
 def measure_once(job: Mapping[str, Any]) -> dict[str, Costs]:
     with tempfile.TemporaryDirectory() as cache:
         found = {COLD: run_process(job, cache)} if job["engine"] == Ulna.name else {}
@@ -79,8 +84,8 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> dict[str, Costs]:
                 try:
                     for name, costs in measure_once(job | {"engine": engine}).items():
                         runs.setdefault(name, []).append(costs)
-                except subprocess.CalledProcessError:
-                    print(f"{engine} fails on {entry.path.name}")
+                except subprocess.CalledProcessError as error:
+                    print(f"  {engine} fails: {last_words(error.stderr)}")
                     engines.remove(engine)
     return {
         name: {key: statistics.median(run[key] for run in found) for key in found[0]}

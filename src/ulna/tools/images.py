@@ -13,6 +13,7 @@ from ulna.errors import InputError
 from ulna.ir.types import INT8, UINT8, Array, is_float, limits
 from ulna.runtime.signature import TensorInfo
 
+LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "NHW", "HW")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -46,9 +47,12 @@ def read_photo(path: Path) -> Image.Image:
 
 def layout_of(shape: Sequence[int | str]) -> str:
     """What each axis of an image input is, such as "NHWC"."""
-    for layout in {4: ("NHWC", "NCHW"), 3: ("HWC", "CHW"), 2: ("HW",)}.get(len(shape), ()):
+    for layout in (layout for layout in LAYOUTS if len(layout) == len(shape)):
         sizes = dict(zip(layout, shape, strict=True))
-        if sizes.get("C", 1) in MODES and 1 not in (sizes["H"], sizes["W"]):
+        sides = (sizes["H"], sizes["W"])
+        # With no channels to go by, an open size is more likely a batch or a length.
+        fits = sizes["C"] in MODES if "C" in sizes else all(isinstance(n, int) for n in sides)
+        if fits and 1 not in sides:
             return layout
     raise InputError(
         f"the shape {list(shape)} is not an image's: expected a height, a width and 1, 3 or 4 "
@@ -78,7 +82,7 @@ def photo_as_input(
     resized = photo.convert(MODES[sizes["C"]]).resize(size, Image.Resampling.BILINEAR)
     pixels, encoding = _encode(np.atleast_3d(np.asarray(resized)), info, normalization)
     pixels = pixels.transpose(2, 0, 1) if layout.endswith("CHW") else pixels
-    pixels = pixels[..., 0] if layout == "HW" else pixels
+    pixels = pixels if "C" in layout else pixels[..., 0]
     steps.append(f"laid out as {layout}")
     if sizes["N"] != 1:
         steps.append(f"repeated {sizes['N']} times")
