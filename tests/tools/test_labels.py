@@ -1,0 +1,65 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ulna.tools.labels import fit_labels, read_labels, top_classes
+
+NAMES = ["cat", "tabby, tiger cat", "café"]
+
+
+def read(text, name="labels.txt"):
+    Path(name).write_bytes(text.encode())
+    return read_labels(Path(name))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\ntabby, tiger cat\ncafé",
+        "\ufeffcat\r\ntabby, tiger cat\r\ncafé\r\n",
+        "cat\rtabby, tiger cat\rcafé\r",
+        "\n cat \n\ntabby, tiger cat\t\n\ncafé\n\n\n",
+        "0 cat\n1  tabby, tiger cat\n2\tcafé\n",
+        "2: café\n0: cat\n1: tabby, tiger cat\n",
+        "1,cat\n2,tabby, tiger cat\n3,café\n",
+    ],
+)
+def test_files_as_people_save_them_read_the_same(text):
+    assert fit_labels(read(text), 3) == NAMES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["cat", "tabby, tiger cat", "café"]',
+        '{"id2label": {"0": "cat", "2": "café", "1": "tabby, tiger cat"}}',
+    ],
+)
+def test_json_has_a_list_or_a_mapping(text):
+    assert read(text, "labels.json") == NAMES
+
+
+def test_a_gap_keeps_its_place():
+    assert fit_labels(read("0 cat\n2 dog\n"), 3) == ["cat", "", "dog"]
+    assert fit_labels(read("cat\n\ndog\n"), 3) == ["cat", "", "dog"]
+
+
+@pytest.mark.parametrize("names", [["0", "1", "2"], ["1 euro", "2 euros", "coin"], ["20 km/h"]])
+def test_names_may_begin_with_numbers(names):
+    assert read("\n".join(names)) == names
+
+
+def test_only_the_background_class_may_be_missing_or_extra():
+    names = [f"class {n}" for n in range(1000)]
+    assert fit_labels(["background", *names], 1000) == names
+    assert fit_labels(names, 1001) == ["background", *names]
+    assert fit_labels(["title", *names], 1000) is None
+    assert fit_labels(NAMES, 4) is None
+
+
+def test_logits_become_probabilities():
+    best, second = top_classes(np.log([1.0, 6.0, 3.0]), NAMES, 2)
+    assert (best.number, second.number) == (1, 2)
+    assert best.probability == pytest.approx(0.6)
+    assert top_classes(np.array([0.1, 0.2, 0.1]), NAMES, 1)[0].probability == 0.2
