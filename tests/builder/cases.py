@@ -135,6 +135,11 @@ for name in ("abs", "exp", "sqrt", "rsqrt", "neg", "log", "sin", "ceil", "floor"
     x = POSITIVE if name in ("sqrt", "rsqrt", "log") else (3, 5)
     case(name, lambda b, x, name=name: b.unary(name, x), oracle, x)
 
+case(
+    "erf", lambda b, x: b.unary("erf", x), np.vectorize(math.erf), np.linspace(-6, 6, 99, dtype="f")
+)
+case("square", lambda b, x: b.binary("pow", x, 2), np.square, (3, 5))
+
 for name, oracle in {
     "add": np.add,
     "sub": np.subtract,

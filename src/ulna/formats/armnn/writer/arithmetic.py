@@ -12,7 +12,7 @@ from ulna.formats.armnn.schema import KINDS
 from ulna.formats.armnn.writer.source import Source, Translation
 from ulna.ir.dims import product, static
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import BOOL, INT32, INT64, is_float
+from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, is_float
 from ulna.ops import activations, normalization
 from ulna.ops.elementwise import (
     Binary,
@@ -21,6 +21,7 @@ from ulna.ops.elementwise import (
     Compare,
     Unary,
     binary,
+    cast,
     maximum,
     minimum,
     unary,
@@ -36,7 +37,29 @@ _AS_ACTIVATION: dict[str, tuple[str, float, float]] = {
     "sqrt": ("Sqrt", 0, 0),
     "tanh": ("TanH", 1, 1),
 }
+# Of `P` in `tanh(x * P(x^2))`, highest first: a minimax fit to erf on -4..4, within 6e-8.
+_ERF = (
+    1.58960257e-7,
+    -5.98569131e-6,
+    8.97125917e-5,
+    -6.25719586e-4,
+    -1.84383676e-4,
+    0.102765481,
+    1.12837971,
+)
+
+
+def _erf(x: Value) -> Value:
+    bounded = Clamp(-4, 4)(cast(x, FLOAT32))
+    square = bounded * bounded
+    total = square * _ERF[0] + _ERF[1]
+    for coefficient in _ERF[2:]:
+        total = total * square + coefficient
+    return cast(unary("tanh", total * bounded), x.dtype)
+
+
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
+    "erf": _erf,
     "exp": lambda x: unary("sigmoid", x) / unary("sigmoid", -x),
     "expm1": lambda x: unary("exp", x) - 1,
     "log1p": lambda x: unary("log", x + 1),
@@ -101,6 +124,11 @@ def _binary(source: Source, function: str) -> Value | None:
     if isinstance(source.op, Compare) or logical:
         kind = "LogicalBinary" if logical else "Comparison"
         return source.layer(kind, _of_one_rank(source), operation=name)
+    exponent = source.inputs[1].data
+    if function == "pow" and exponent is not None and exponent.tolist() in (2, [2]):
+        return (
+            None if source.node.is_quantized else reshape(source.x * source.x, source.result.shape)
+        )
     if name in KINDS:
         return source.layer(name, _of_one_rank(source))
     return source.layer("ElementwiseBinary", _of_one_rank(source), operation=name)

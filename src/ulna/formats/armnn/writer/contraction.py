@@ -118,7 +118,7 @@ def _transpose_convolution(source: Source) -> Value | None:
 
 def _fully_connected(source: Source) -> Value | None:
     x, weights, *_ = source.inputs
-    if not _is_expressible(source, None if source.old else 0):
+    if x.dtype != weights.dtype or not _is_expressible(source, None if source.old else 0):
         return None
     rows = reshape(x, (-1, weights.shape[1]))
     result = source.result.with_shape((rows.shape[0], weights.shape[0]))

@@ -14,7 +14,7 @@ from ulna.formats.armnn.tensors import tensor_of
 from ulna.formats.armnn.writer.source import Source, Translation
 from ulna.ir.dims import Shape, static
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import Array, is_float
+from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.ops import rearrange
 from ulna.ops.detection import DetectionPostProcess
 from ulna.ops.elementwise import unary
@@ -40,7 +40,7 @@ def geometry(
 
 def _pool(source: Source) -> Value | None:
     op, x = source.op, source.x
-    real = is_float(x.type.real.dtype)
+    real = is_float(x.type.real.dtype) or (op.function == "max" and x.dtype in (INT8, UINT8))
     if op.function == "add" or set(op.dilations) != {1} or x.rank > 5 or not real:
         return None
     if any(max(pair) >= taps for pair, taps in zip(op.pads, op.window, strict=True)):
