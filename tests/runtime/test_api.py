@@ -173,7 +173,7 @@ def test_default_shapes_are_compiled_at_load():
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
     ],
 )
-def test_threads_default_to_the_affinity_within_the_quota(files, cores, tmp_path, monkeypatch):
+def test_threads_are_at_most_the_affinity_and_the_quota(files, cores, tmp_path, monkeypatch):
     for name, text in {"own": "0::/a/b\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -181,3 +181,4 @@ def test_threads_default_to_the_affinity_within_the_quota(files, cores, tmp_path
     monkeypatch.setattr(settings, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert settings.Settings.parse({}).options.threads == cores
+    assert settings.Settings.parse({"threads": 4}).options.threads == min(cores, 4)

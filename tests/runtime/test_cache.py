@@ -49,7 +49,7 @@ def test_the_key_has_the_options_the_backend_and_the_source(tmp_path, monkeypatc
     for mark, options in [
         ("a", {}),
         ("a", {"rounding": "reference"}),
-        ("a", {"threads": 7}),
+        ("a", {"rewrite_limit": 7}),
         ("a", {"input_shapes": {"input_1": (2, 640)}}),
         ("a", {"backends": [marked]}),
         ("b", {"backends": [marked]}),

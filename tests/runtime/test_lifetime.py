@@ -165,10 +165,12 @@ def test_the_files_graph_is_not_kept(monkeypatch):
 
     monkeypatch.setattr(formats, "read", reading)
     model = ulna.load(model_path(RESNET), backends=["cpu"], cache_dir=False)
-    gc.collect()
-    assert graphs
-    assert not any(reference() for reference in graphs)
-    assert only(model.run(floats(2, 32, 32, 3))).shape == (2, 10)
+    for batch in (1, 2):
+        assert only(model.run(floats(batch, 32, 32, 3))).shape == (batch, 10)
+        gc.collect()
+        assert graphs
+        assert not any(reference() for reference in graphs)
+        graphs.clear()
 
 
 def test_a_model_outlives_its_file_and_notices_a_change(tmp_path):

@@ -71,8 +71,9 @@ class Dispatcher(Executable):
             return None
         return Settled(inner.runner, choice.settings)
 
-    def prepare(self, sizes: Sizes) -> None:
+    def prepare(self, sizes: Sizes) -> bool:
         """Nothing can be compiled before a run has chosen."""
+        return False
 
     def runners(self) -> Iterator[Runner]:
         return self._latest.runners() if self._latest else iter(())

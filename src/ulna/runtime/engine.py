@@ -17,6 +17,7 @@ from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.graphs import Graphs
 from ulna.runtime.identity import build_key
 from ulna.runtime.program import Assignment
+from ulna.runtime.runner import Runner
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import Signature
 from ulna.runtime.sizes import bind_symbols
@@ -56,7 +57,7 @@ class Exposed(NamedTuple):
 class Engine:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self.context = source, Context(settings)
-        self._graphs = graphs = Graphs(source, self.context)
+        self.graphs = graphs = Graphs(source, self.context)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         cache = self.context.cache
         digest = source.digest(cache) if cache.folder else None
@@ -68,21 +69,20 @@ class Engine:
             cache.store(key, signature)
         self.signature, graphs.external = signature, signature.external
         self.code = self._executable(key and f"{key} {signature.external}")
-        self.code.prepare(self._default_sizes())
-        # A graph that another reading might not give again has to stay.
-        if signature.metadata.get("cacheable", True):
+        # If not all could be compiled, the first run is about to need the graph.
+        if self.code.prepare(self._default_sizes()):
             graphs.forget()
 
     def _executable(self, key: str | None) -> Executable:
         structure = self.signature.structure
         if isinstance(structure, Outline):
-            return Variants(self._graphs.whole, structure, self.context, key)
+            return Variants(self.graphs.whole, structure, self.context, key)
         from ulna.runtime.dispatch import Dispatcher, only_dispatch
         from ulna.runtime.stages import Stages
 
         if step := only_dispatch(structure, len(self.signature.inputs)):
             return Dispatcher(step, self.context, key)
-        return Stages(structure, self._graphs.part, self.context, key)
+        return Stages(structure, self.graphs.part, self.context, key)
 
     def _default_sizes(self) -> dict[Symbol, int]:
         sizes: dict[Symbol, int] = {}
@@ -102,10 +102,15 @@ class Engine:
             self._sizes[shapes] = sizes
         return sizes
 
+    def runners(self) -> list[Runner]:
+        runners = list(self.code.runners())
+        self.graphs.forget()
+        return runners
+
     def placement(self) -> list[Placement]:
         """A layer that left no node of its own is where the nearest layer before it is."""
         found: dict[int, Assignment] = {}
-        for runner in self.code.runners():
+        for runner in self.runners():
             for index, assignment in runner.program.assignments.items():
                 both = (found.get(index, assignment), assignment)
                 found[index] = max(both, key=lambda each: self.context.rank(each.backend))
@@ -124,6 +129,7 @@ class Engine:
         arguments = [Value(type.stored) for type in declared]
         backends: dict[Node, str] = {}
         results = self.code.placed(arguments, backends)
+        self.graphs.forget()
         inputs, outputs = len(signature.inputs), len(signature.outputs)
         states = zip(signature.states, arguments[inputs:], results[outputs:], strict=True)
         graph = Graph(
@@ -139,7 +145,8 @@ class Engine:
     def exposed(self) -> Exposed:
         from ulna.runtime.stages import executable
 
-        graph = self._graphs.whole()
+        graph = self.graphs.whole()
+        self.graphs.forget()
         tensors = [
             (layer, slot, graph.tensors[name])
             for layer in graph.layers

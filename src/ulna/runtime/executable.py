@@ -37,8 +37,8 @@ class Executable(ABC):
         """The results for plain arguments that fit `sizes`. Kernel times are added to `profile`."""
 
     @abstractmethod
-    def prepare(self, sizes: Sizes) -> None:
-        """Compile all that needs no more than `sizes`."""
+    def prepare(self, sizes: Sizes) -> bool:
+        """Compile all that needs no more than `sizes`, and say whether that was everything."""
 
     @abstractmethod
     def runners(self) -> Iterator[Runner]:

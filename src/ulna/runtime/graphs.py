@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -16,9 +17,16 @@ if TYPE_CHECKING:
     from ulna.runtime.stages import Cut
     from ulna.runtime.variants import Outline
 
+# Nodes and their values refer to each other, so only the collector frees a graph. For this many
+# bytes of weights, that is worth asking for.
+_WORTH_COLLECTING = 4 << 20
+
 
 class Graphs:
-    """`external` is what the files beside the model must still be, to be read again."""
+    """What has been read is kept until `forget`.
+
+    `external` is what the files beside the model must still be, for it to be read again.
+    """
 
     def __init__(self, source: Source, context: Context) -> None:
         self._source, self._context = source, context
@@ -29,23 +37,23 @@ class Graphs:
     def whole(self) -> Graph:
         from ulna.runtime.selection import select
 
-        if (graph := self._whole) is not None:
-            return graph
-        if not self.have_external(self.external):
-            raise InputError(f"{list(self.external)} changed since the model was loaded")
-        return select(self._source.read(), self._context.settings)
+        if (graph := self._whole) is None:
+            if not self.have_external(self.external):
+                raise InputError(f"{list(self.external)} changed since the model was loaded")
+            graph = self._whole = select(self._source.read(), self._context.settings)
+        return graph
 
     def part(self, stage: int) -> Graph:
         from ulna.runtime.cutting import cut
 
-        return (self._parts or cut(self.whole())[1])[stage]
+        parts = self._parts = self._parts or cut(self.whole())[1]
+        return parts[stage]
 
     def describe(self) -> Signature:
-        """Read the model, and keep it until `forget`."""
         from ulna.runtime.conditions import has_host_nodes
         from ulna.runtime.cutting import cut, outline
 
-        graph = self._whole = self.whole()
+        graph = self.whole()
         structure: Outline | Cut
         structure, self._parts = cut(graph) if has_host_nodes(graph) else (outline(graph), [])
         return Signature(
@@ -61,8 +69,13 @@ class Graphs:
         )
 
     def forget(self) -> None:
-        if self._source.can_be_read_again:
-            self._whole, self._parts = None, []
+        graph = self._whole
+        # A graph that another reading might not give again has to stay.
+        if graph and self._source.can_be_read_again and graph.metadata.get("cacheable", True):
+            weights = sum(value.data.nbytes for value in graph.readers if value.data is not None)
+            self._whole, self._parts, graph = None, [], None
+            if weights >= _WORTH_COLLECTING:
+                gc.collect()
 
     def have_external(self, digests: Mapping[str, str | None]) -> bool:
         return self._digests(digests) == digests

@@ -150,6 +150,7 @@ class Model:
             destinations = Destinations(out, names, arrays, engine.context.counts)
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
+        engine.graphs.forget()
         self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
         return dict(zip(names, results, strict=True))
 
@@ -225,6 +226,7 @@ class Model:
         with self._turn:
             for kernels in runs:
                 self._engine.code.run([*arrays, *self._state], sizes, profile=kernels)
+        self._engine.graphs.forget()
         # The first run only warms up.
         return [
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
@@ -238,7 +240,7 @@ class Model:
     @property
     def memory(self) -> MemoryUse:
         """What one run needs, at the sizes of the latest."""
-        uses = [runner.memory_use() for runner in self._engine.code.runners()]
+        uses = [runner.memory_use() for runner in self._engine.runners()]
         return MemoryUse(
             max((use.arena for use in uses), default=0),
             max((use.live for use in uses), default=0),
@@ -249,7 +251,7 @@ class Model:
     def edges(self) -> list[Edge]:
         """How each tensor enters or leaves a workload: directly, by an import, or by a copy."""
         factories = self._engine.context.factories
-        return [edge for runner in self._engine.code.runners() for edge in runner.edges(factories)]
+        return [edge for runner in self._engine.runners() for edge in runner.edges(factories)]
 
     @property
     def copies(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,7 +43,8 @@ class Settings:
         for name, (expected, fits) in _CHECKS.items():
             if name in given and not fits(given[name]):
                 raise InputError(f"{name}: expected {expected}, but got {given[name]!r}")
-        given["threads"] = int(given.get("threads") or usable_cores())
+        # Threads beyond the cores would only wait for each other.
+        given["threads"] = min(usable_cores(), int(given.get("threads", sys.maxsize)))
         given["cache_dir"] = _cache_folder(given.get("cache_dir"))
         given["dump_dir"] = _dump_folder(given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR"))
         return Settings(

@@ -121,9 +121,9 @@ class Stages(Executable):
                 results[n][...] = array
         return [results[n] for n in range(len(results))]
 
-    def prepare(self, sizes: Sizes) -> None:
-        for code in self._code.values():
-            code.prepare(sizes)
+    def prepare(self, sizes: Sizes) -> bool:
+        prepared = [code.prepare(sizes) for code in self._code.values()]
+        return all(prepared)
 
     def runners(self) -> Iterator[Runner]:
         codes = [*self._code.values(), *self._inner.values()]

@@ -103,9 +103,10 @@ class Variants(Executable):
                     self._specialise(values)
         return results
 
-    def prepare(self, sizes: Sizes) -> None:
-        if all(symbol in sizes for symbol in self._symbols):
+    def prepare(self, sizes: Sizes) -> bool:
+        if known := all(symbol in sizes for symbol in self._symbols):
             self._code(self._values(sizes))
+        return known
 
     def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
         code = self._special.get(self._values(sizes))
