@@ -55,8 +55,8 @@ The `com.microsoft` domain:
 padding: ONNX and ONNX Runtime disagree on its divisor. |
 | `BatchNormalization` | Training needs opset 14. |
 | `DequantizePacked` | The formats are {gguf}. |
-| Random operators | The numbers are Ulna's own. A `seed` fixes the sequence of runs, and `reset()` \
-starts it again. They are refused inside a `Scan`. |
+| Random operators | The numbers are Ulna's own. A `seed` fixes the sequence of runs, and \
+`reset()` starts it again. They are refused inside a `Scan`. |
 | `GroupQueryAttention` | No quantized or sliding cache, head sinks or smooth softmax. |
 
 ## Arm NN
