@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value
-from ulna.ops.elementwise import binary, cast, maximum, unary, widen
+from ulna.ops.elementwise import binary, cast, maximum, unary, where, widen
 from ulna.ops.movement import Windows, check_axis, move_axis, pad, reshape
 from ulna.ops.reduction import Mean, Reduce, reduce
 
 
-def _below_peak(x: Value, axis: int, beta: float) -> Value:
-    scaled = widen(x) if beta == 1 else widen(x) * beta
-    return scaled - Reduce("max", (axis,))(scaled)
+def _scaled(x: Value, beta: float) -> Value:
+    return widen(x) if beta == 1 else widen(x) * beta
 
 
 class Softmax(Op):
@@ -19,7 +18,8 @@ class Softmax(Op):
     beta: float = 1.0
 
     def decompose(self, x: Value) -> Value:
-        powers = unary("exp", _below_peak(x, self.axis, self.beta))
+        scaled = _scaled(x, self.beta)
+        powers = unary("exp", scaled - Reduce("max", (self.axis,))(scaled))
         return cast(powers * (1 / Reduce("add", (self.axis,))(powers)), x.dtype)
 
 
@@ -28,11 +28,13 @@ class LogSoftmax(Op):
     beta: float = 1.0
 
     def decompose(self, x: Value) -> Value:
-        shifted = _below_peak(x, self.axis, self.beta)
-        # The peak's own 1 stays out of the sum, or a probability near 1 would round to it.
-        powers, total = unary("exp", shifted), Reduce("add", (self.axis,))
-        ones = unary("floor", powers)
-        return cast(shifted - unary("log1p", total(powers - ones) + (total(ones) - 1)), x.dtype)
+        scaled, total = _scaled(x, self.beta), Reduce("add", (self.axis,))
+        peak = Reduce("max", (self.axis,))(scaled)
+        # One peak's own 1 stays out of the sum, or a probability near 1 would round to it.
+        lesser = total(where(scaled < peak, unary("exp", scaled - peak), 0))
+        others = lesser + (total(cast(scaled >= peak, peak.dtype)) - 1)
+        # No full-size value is read twice, so none has to be stored.
+        return cast(-unary("log1p", others) - (peak - scaled), x.dtype)
 
 
 class Standardize(Op):

@@ -21,15 +21,15 @@ from ulna.ops.reduction import Cumulative, reduce
 
 
 def flat_nonzero(x: Value) -> Value:
-    """The int64 positions, in the flattened `x`, of the elements that are not zero."""
+    """The int32 positions, in the flattened `x`, of the elements that are not zero."""
     size = x.type.size
     chosen = cast(reshape(x, [size]), BOOL)
     if (mask := known(chosen)) is not None and mask.dtype == BOOL:
-        return constant(np.flatnonzero(mask), INT64)
+        return constant(np.flatnonzero(mask), INT32)
     ones = cast(chosen, INT32)
     # Slot 0 takes all that are not chosen.
     slots = where(chosen, Cumulative("add", 0)(ones), 0)
-    packed = Scatter()(full([size + 1], 0, INT64), iota(size), slots)
+    packed = Scatter()(full([size + 1], 0, INT32), iota(size, INT32), slots)
     (count,) = define_sizes(reduce("add", ones))
     return narrow(packed, 0, 1, count)
 
@@ -43,7 +43,7 @@ def nonzero(x: Value, axis: int = 0) -> Value:
     for size in x.shape[:0:-1]:
         coordinates.append(places % size)
         places //= size
-    return stack([places, *coordinates[::-1]], axis)
+    return stack([cast(each, INT64) for each in (places, *coordinates[::-1])], axis)
 
 
 def compress(x: Value, condition: Value, axis: int | None = None) -> Value:
@@ -73,7 +73,7 @@ def unique(x: Value, axis: int | None = None, ascending: bool = False) -> Unique
     ordered = take(rows, order, 0)
     before = narrow(pad(ordered, [(1, 0), (0, 0)]), 0, 0, size)
     is_new = reduce("max", ~equal(ordered, before), [1], keep=False) | equal(iota(size), 0)
-    starts = flat_nonzero(is_new)
+    starts = cast(flat_nonzero(is_new), INT64)
     (count,) = starts.shape
     counts = narrow(concat([starts, as_value(size, INT64)[None]], 0), 0, 1, count) - starts
     first_places = take(order, starts, 0)
