@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import ulna
@@ -199,3 +200,14 @@ def test_agrees_with_onnx_runtime(operator, symbolic):
 def test_a_broken_rule_is_named(operator, complaint):
     with pytest.raises(ulna.UlnaError, match=complaint):
         operator.run()
+
+
+@pytest.mark.parametrize("scale", [0.7, 1 / 3, 1.1, 3])
+def test_one_resize_follows_onnx_runtime_through_many_sizes(scale):
+    """Sizes that are floored, and positions on a tie, fall on the same side."""
+    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    operator = Operator("Resize", 13, normal(1, 1, 9, 1), None, floats(1, 1, scale, 1), **how)
+    model, session = operator.load(True), onnxruntime.InferenceSession(operator.model(True))
+    for size in range(3, 200):
+        feed = {"x0": np.arange(size, dtype=np.float32).reshape(1, 1, size, 1)}
+        np.testing.assert_array_equal(model.run(feed)["y0"], session.run(None, feed)[0])
