@@ -62,7 +62,7 @@ def test_a_planted_fault_is_found_at_its_layer(ulna_command, plant):
 def test_the_verdict_is_in_words_too(ulna_command, plant):
     done = ulna_command("compare", SHAPES, STAR, *plant(miss_zero_point(2)), "--reduce", status=1)
     assert "The first layer that diverges is 2, 'conv2' (CONV_2D)." in done.out
-    assert "still differs has 1 layer: 2, 'conv2'" in done.out
+    assert "still differs has 1 layer:\n  2, 'conv2'" in done.out
 
 
 def test_a_fault_that_exposure_hides_is_cut_out(ulna_command, plant):

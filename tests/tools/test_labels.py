@@ -40,6 +40,19 @@ def test_json_has_a_list_or_a_mapping(text):
     assert read(text, "labels.json") == NAMES
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        'index,mid,display_name\n0,/m/a,cat\n1,/m/b,"tabby, tiger cat"\n2,/m/c,café\n',
+        '"0","cat",\n,,\n"1","tabby, tiger\xa0cat",\n"2","café",\n',
+        'cat\n"tabby, tiger cat"\ncafé\n',
+        "0;cat\n1;tabby, tiger cat\n2;café\n",
+    ],
+)
+def test_csv_may_have_headings_and_more_columns(text):
+    assert read(text, "labels.csv") == NAMES
+
+
 def test_a_gap_keeps_its_place():
     assert fit_labels(read("0 cat\n2 dog\n"), 3) == ["cat", "", "dog"]
     assert fit_labels(read("cat\n\ndog\n"), 3) == ["cat", "", "dog"]

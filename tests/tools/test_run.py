@@ -132,7 +132,7 @@ def test_names_stay_text(ulna_command, name, tmp_path):
     assert np.load("out.npz").files == [name]
     assert [file.parent for file in tmp_path.rglob("*.npy")] == [tmp_path / "a/b/layers"]
     shown = ulna_command("run", path).out
-    assert name[:19] in shown
+    assert name[:31] in shown
     assert "\x1b" not in shown + done.err
 
 

@@ -1,11 +1,12 @@
 """`ulna compare`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
+from rich.text import Text
 
 import ulna
 from ulna.cli.console import FAILED, bar, show_feed, show_json, show_sections, styled, table
@@ -121,16 +122,16 @@ def _tables(found: Comparison) -> Iterator[RenderableType]:
     figures = [">largest", ">error", ">allowed", "<"]
     if found.layers:
         rows = (
-            [str(layer.index), shortened(one.tensor, 40), layer.operator, *_figures(one)]
+            [str(layer.index), one.tensor, layer.operator, *_figures(one)]
             for one in found.layers
             if (layer := one.layer)
         )
-        yield table([">#", "tensor", "<operator", *figures], rows)
-    yield table(["output", *figures], ([one.tensor, *_figures(one)] for one in found.outputs))
+        yield table([">#", "~tensor", "<operator", *figures], rows)
+    yield table(["~output", *figures], ([one.tensor, *_figures(one)] for one in found.outputs))
 
 
 def _title(layer: Layer) -> str:
-    return f"{layer.index}, {layer.name!r} ({layer.operator})"
+    return f"{layer.index}, {shortened(layer.name, 120)!r} ({layer.operator})"
 
 
 def _verdict(found: Comparison, against: str, narrows: bool) -> RenderableType:
@@ -148,16 +149,13 @@ def _verdict(found: Comparison, against: str, narrows: bool) -> RenderableType:
     return styled(words + hint, "bold red")
 
 
-def _listed(layers: Sequence[Layer]) -> str:
-    return "; ".join(map(_title, layers))
-
-
 def _bisected(found: Bisection) -> str:
     if found.number == 0:
         return f"None of the {found.total} rewrites is the cause: it diverges without them too."
     where = ""
     if rewrite := found.rewrite:
-        where = f", {rewrite.rewrite} on {rewrite.operator} in layer {_listed(rewrite.layers)}"
+        layers = " and ".join(map(_title, rewrite.layers))
+        where = f", {rewrite.rewrite} on {rewrite.operator} from layer {layers}"
     limit = f"it agrees with --rewrite-limit {found.number - 1}"
     return f"The difference comes with rewrite {found.number} of {found.total}{where}: {limit}."
 
@@ -166,7 +164,12 @@ def _reduced(found: Reduction | None) -> list[RenderableType]:
     if found is None:
         return ["There is nothing to cut out: the reference backend gives the same results."]
     layers = found.graph.layers
-    title = f"The smallest part that still differs has {counted(len(layers), 'layer')}"
-    listing = styled("").join(styled(f"  {line}") + "\n" for line in str(found.graph).split("\n"))
-    listing.rstrip()
-    return [f"{title}: {_listed(layers)}.", listing]
+    title = f"The smallest part that still differs has {counted(len(layers), 'layer')}:"
+    return [
+        _listing(title, map(_title, layers)),
+        _listing("As a graph:", str(found.graph).split("\n")),
+    ]
+
+
+def _listing(title: str, lines: Iterable[str]) -> Text:
+    return Text("\n  ").join(map(styled, [title, *lines]))

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, JustifyMethod, RenderableType
-from rich.table import Column, Table
+from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType, RenderResult
+from rich.measure import Measurement
+from rich.table import Table
 from rich.text import Text
 
-from ulna.tools.text import printable
+from ulna.tools.text import printable, shortened
 
 if TYPE_CHECKING:
     from ulna.tools.feed import Fed
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 FAILED, MISTAKE = 1, 2
 # A file or a pipe has no width, so nothing is folded for it.
 _UNBOUNDED = 10_000
+_NARROWEST = 12
 _SIDES: Mapping[str, JustifyMethod] = {"<": "left", ">": "right"}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -67,18 +69,38 @@ def show_feed(feed: Mapping[str, Fed], stderr: bool = False) -> None:
         show(styled(f"{name}:", "bold"), styled(fed.note, "dim"), stderr=stderr)
 
 
+class _Squeezed:
+    """A name that loses its middle in a narrow column."""
+
+    def __init__(self, text: Text) -> None:
+        self._text = text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(min(self._text.cell_len, _NARROWEST), self._text.cell_len)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Text(shortened(self._text.plain, options.max_width), self._text.style)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading may start with "<" or ">": that column is set to that side, and never folded."""
-    columns = (
-        Column(heading[1:], justify=_SIDES[heading[0]], no_wrap=True)
-        if heading[:1] in _SIDES
-        else Column(heading, overflow="fold")
-        for heading in headings
-    )
-    found = Table(*columns, box=None, pad_edge=False, header_style="bold underline")
+    """A heading's first character may say how its column is set. Any other column is folded.
+
+    "<" and ">" are to the left and to the right, in full. "~" is shortened where room is lacking.
+    """
+    found = Table(box=None, pad_edge=False, header_style="bold underline")
+    for heading in headings:
+        if heading[:1] in _SIDES:
+            found.add_column(heading[1:], justify=_SIDES[heading[0]], no_wrap=True)
+        else:
+            found.add_column(_cell(heading, heading.removeprefix("~")), overflow="fold")
     for row in rows:
-        found.add_row(*(cell if isinstance(cell, Text) else styled(cell) for cell in row))
+        found.add_row(*map(_cell, headings, row))
     return found
+
+
+def _cell(heading: str, content: object) -> RenderableType:
+    text = content if isinstance(content, Text) else styled(content)
+    return _Squeezed(text) if heading.startswith("~") else text
 
 
 def bar(fraction: float, width: int = 20, style: str = "cyan") -> Text:

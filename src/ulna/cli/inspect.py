@@ -15,7 +15,7 @@ from ulna.errors import InputError
 from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
 from ulna.tools.graphs import read_selected
 from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
-from ulna.tools.text import shortened, show_bytes, show_count, show_type
+from ulna.tools.text import counted, shortened, show_bytes, show_count, show_type
 
 
 def inspect(
@@ -79,7 +79,7 @@ def _operators(found: Inspection) -> RenderableType:
                 for backend, count in one.backends.items()
             ),
             _work(one.multiply_adds),
-            bar((one.multiply_adds or 0) / found.multiply_adds if found.multiply_adds else 0),
+            bar(one.multiply_adds / (found.multiply_adds or 1)),
         ]
         for one in found.operators
     )
@@ -98,7 +98,7 @@ def _layers(layers: Sequence[LayerFacts]) -> RenderableType:
         ]
         for layer in layers
     )
-    return table([">#", "layer", "<operator", "<output", ">multiply-adds", "<backend"], rows)
+    return table([">#", "~layer", "<operator", "<output", ">multiply-adds", "<backend"], rows)
 
 
 def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
@@ -116,18 +116,19 @@ def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
 
 def _totals(found: Inspection) -> RenderableType:
     rows = [["layers", str(len(found.layers))]]
-    unknown = "depends on the sizes; give --input-shape"
     if found.default_shapes:
         shapes = (f"{name} {list(shape)}" for name, shape in found.default_shapes.items())
         rows.append(["default shapes", ", ".join(shapes)])
-    work = found.multiply_adds
-    rows.append(["multiply-adds", unknown if work is None else show_count(work)])
+    work = show_count(found.multiply_adds)
+    if uncounted := sum(layer.multiply_adds is None for layer in found.layers):
+        work += f", without {counted(uncounted, 'layer')} whose work the sizes or the data decide"
+    rows.append(["multiply-adds", work])
     if memory := found.memory:
         live = f"; at most {show_bytes(memory.live)} are live at once" if memory.arena else ""
         rows.append(["weights", show_bytes(memory.constants)])
         rows.append(["arena", show_bytes(memory.arena) + live])
     else:
-        rows.append(["memory", unknown])
+        rows.append(["memory", "depends on the sizes; give --input-shape"])
     totals = table(["", ""], ([styled(name, "bold"), figure] for name, figure in rows))
     totals.show_header = False
     return totals

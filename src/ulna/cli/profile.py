@@ -62,7 +62,7 @@ def profile(
         for kernel in shown
     )
     show_feed(feed)
-    headings = ["kernel", "layers", "<backend", ">of peak", ">time", ">share", "<"]
+    headings = ["~kernel", "~layers", "<backend", ">of peak", ">time", ">share", "<"]
     summary = f"{counted(len(kernels), 'kernel')} on {counted(options.threads, 'thread')}"
     if work := sum(kernel.multiply_adds for kernel in kernels):
         summary += f", with {show_count(work)} multiply-adds"
@@ -79,4 +79,4 @@ def _covered(layers: Sequence[Layer]) -> str:
     listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
     counts = Counter(layer.operator for layer in ordered)
     operators = " + ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
-    return f"{shortened(listed, 16)} {shortened(operators, 48)}"
+    return f"{shortened(listed, 16)} {operators}"

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
+from rich.console import RenderableType
+from rich.text import Text
 
 import ulna
 from ulna.cli.console import (
@@ -27,7 +29,7 @@ from ulna.runtime.model import LayerOutput
 from ulna.tools.array_files import write_npz
 from ulna.tools.dumps import debug_line, write_layer_output
 from ulna.tools.feed import Fed, Feeder, arrays_of
-from ulna.tools.labels import read_labels
+from ulna.tools.labels import Ranked, read_labels
 from ulna.tools.latency import warm_latency
 from ulna.tools.results import Summary, summarize
 from ulna.tools.sources import Runs, plan_runs
@@ -105,7 +107,7 @@ def run(
     if as_json:
         show_json(result.as_json() | {"warm_seconds": warm})
         return
-    show_sections(_tables(result.summaries), aside)
+    show_sections(_sections(result.summaries), aside)
     show("", stderr=aside)
     if outputs.output:
         show(f"Wrote {outputs.output}", stderr=aside)
@@ -141,40 +143,45 @@ def _show_latency(model: ulna.Model, first: float, warm: float | None) -> None:
         show(styled(f"{counted(declined, 'layer')} fell back; `ulna inspect` says why.", "yellow"))
 
 
-def _number(number: Any) -> str:
-    return (
-        "" if number is None else str(int(number)) if isinstance(number, int) else f"{number:.4g}"
-    )
+def _number(number: complex | None) -> str:
+    return f"{number:.4g}" if isinstance(number, float | complex) else str(number)
 
 
-def _tables(summaries: Sequence[Summary]) -> Iterator[Any]:
-    if plain := [summary for summary in summaries if not summary.top]:
-        rows = (
-            [
-                shortened(one.name, 40),
-                show_type(one.dtype, one.shape),
-                *map(_number, (one.min, one.mean, one.max, one.argmax)),
-                " ".join(map(_number, one.first)) + " …" * one.has_more,
-            ]
-            for one in plain
-        )
-        yield table(["output", "<type", ">min", ">mean", ">max", ">argmax", "values"], rows)
+def _sections(summaries: Sequence[Summary]) -> Iterator[RenderableType]:
     for summary in summaries:
+        if summary.top is None:
+            yield _values(summary)
         for item, ranking in enumerate(summary.top or ()):
-            title = summary.name if len(summary.top or ()) == 1 else f"{summary.name}[{item}]"
-            is_softmax = any(one.score != one.probability for one in ranking)
-            classes = (
-                [
-                    str(one.number),
-                    styled(one.label, "bold" if one is ranking[0] else ""),
-                    *[_number(one.score)] * is_softmax,
-                    f"{one.probability:.1%}",
-                    bar(one.probability),
-                ]
-                for one in ranking
-            )
-            figures = [">score", ">softmax"] if is_softmax else [">score"]
-            yield table([">class", shortened(title, 40), *figures, "<"], classes)
+            is_only = len(summary.top or ()) == 1
+            yield _classes(summary.name if is_only else f"{summary.name}[{item}]", ranking)
+
+
+def _values(summary: Summary) -> Text:
+    lines = [styled(summary.name, "bold") + styled(f" {show_type(summary.dtype, summary.shape)}")]
+    lines.append(styled("  " + " ".join(map(_number, summary.first)) + " …" * summary.has_more))
+    if summary.argmax is not None and len(summary.first) > 1:
+        figures = f"min {_number(summary.min)}, mean {_number(summary.mean)}, {_peak(summary)}"
+        lines.append(styled(f"  {figures}", "dim"))
+    return Text("\n").join(lines)
+
+
+def _peak(summary: Summary) -> str:
+    return f"max {_number(summary.max)} at {summary.argmax}"
+
+
+def _classes(title: str, ranking: Sequence[Ranked]) -> RenderableType:
+    is_softmax = any(one.score != one.probability for one in ranking)
+    rows = (
+        [
+            one.number,
+            styled(one.label, "bold" if one is ranking[0] else ""),
+            *[_number(one.score)] * is_softmax,
+            f"{one.probability:.1%}",
+            bar(one.probability),
+        ]
+        for one in ranking
+    )
+    return table([">class", f"~{title}", ">score", *[">softmax"] * is_softmax, "<"], rows)
 
 
 def _run_many(
@@ -229,6 +236,4 @@ def _in_brief(summaries: Sequence[Summary]) -> str:
     best = [ranking[0] for summary in summaries for ranking in summary.top or ()]
     if best:
         return "; ".join(f"{one.probability:6.1%}  {one.label}" for one in best)
-    return "; ".join(
-        f"{shortened(one.name, 24)}: max {_number(one.max)} at {one.argmax}" for one in summaries
-    )
+    return "; ".join(f"{shortened(one.name, 24)}: {_peak(one)}" for one in summaries)

@@ -55,7 +55,7 @@ class Feeder:
         random = np.random.default_rng(self.seed)
         for name in missing:
             array = noise(self._shape(infos[name]), infos[name].dtype, random)
-            fed[name] = Fed(array, f"noise with seed {self.seed}{_chosen(infos[name], array)}")
+            fed[name] = Fed(array, f"noise with seed {self.seed}{self._guess(infos[name])}")
         return {name: fed[name] for name in infos}
 
     def _read(
@@ -81,7 +81,7 @@ class Feeder:
         if not is_float(info.dtype) and value.item() != number:
             raise InputError(f"the input {info.name!r} is {info.dtype}, which cannot hold {number}")
         array = np.full(self._shape(info), value)
-        return Fed(array, f"filled with {number}{_chosen(info, array)}")
+        return Fed(array, f"filled with {number}{self._guess(info)}")
 
     def _photo(self, info: TensorInfo, path: Path) -> Fed:
         photo = read_photo(path)
@@ -120,11 +120,10 @@ class Feeder:
             for dim in info.shape
         )
 
-
-def _chosen(info: TensorInfo, array: Array) -> str:
-    if array.shape == info.shape:
-        return ""
-    return f", in the shape {list(array.shape)} (choose with --input-shape)"
+    def _guess(self, info: TensorInfo) -> str:
+        if info.name in self.model.default_shapes or (shape := self._shape(info)) == info.shape:
+            return ""
+        return f", in the shape {list(shape)} (choose with --input-shape)"
 
 
 def _match(

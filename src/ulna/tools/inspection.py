@@ -6,8 +6,9 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ulna.ir.dims import Dim, is_static
+from ulna.ir.dims import Dim, is_static, symbol
 from ulna.ir.graph import Graph
+from ulna.ops.host import DefineSizes, HostOp
 from ulna.runtime.model import Model
 from ulna.runtime.runner import MemoryUse
 from ulna.runtime.signature import TensorInfo
@@ -32,19 +33,19 @@ class LayerFacts:
 class OperatorFacts:
     operator: str
     layers: int
-    multiply_adds: int | None
+    multiply_adds: int
     backends: dict[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Inspection:
-    """A figure that depends on sizes that are not yet known is None."""
+    """A layer's figure is None if sizes or data decide it, and then the totals leave it out."""
 
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     states: list[TensorInfo]
     default_shapes: dict[str, tuple[int, ...]]
-    multiply_adds: int | None
+    multiply_adds: int
     memory: MemoryUse | None
     operators: list[OperatorFacts]
     layers: list[LayerFacts]
@@ -55,7 +56,8 @@ def inspect_model(model: Model, graph: Graph) -> Inspection:
     work: dict[int, Dim] = defaultdict(int)
     for node in graph.nodes:
         for layer in node.origin[-1:]:
-            work[layer.index] += node_multiply_adds(node)
+            is_hidden = isinstance(node.op, HostOp) and not isinstance(node.op, DefineSizes)
+            work[layer.index] += symbol("unknown") if is_hidden else node_multiply_adds(node)
     types = {name: show_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
     layers = [
         LayerFacts(
@@ -82,9 +84,8 @@ def inspect_model(model: Model, graph: Graph) -> Inspection:
     )
 
 
-def _total(layers: Sequence[LayerFacts]) -> int | None:
-    counts = [layer.multiply_adds for layer in layers]
-    return None if None in counts else sum(filter(None, counts))
+def _total(layers: Sequence[LayerFacts]) -> int:
+    return sum(layer.multiply_adds or 0 for layer in layers)
 
 
 def _by_operator(layers: Sequence[LayerFacts]) -> list[OperatorFacts]:
@@ -95,4 +96,4 @@ def _by_operator(layers: Sequence[LayerFacts]) -> list[OperatorFacts]:
         OperatorFacts(operator, len(uses), _total(uses), dict(Counter(use.backend for use in uses)))
         for operator, uses in kinds.items()
     )
-    return sorted(facts, key=lambda one: (-(one.multiply_adds or 0), -one.layers, one.operator))
+    return sorted(facts, key=lambda one: (-one.multiply_adds, -one.layers, one.operator))

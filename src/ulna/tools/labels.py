@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ class Ranked(NamedTuple):
 
 
 def read_labels(path: Path) -> list[str]:
-    """A name on each line, with or without its number before it; or a JSON list or mapping.
+    """A name on each line, with or without its number before it; or a CSV or JSON file.
 
     Blank lines stay, as empty names: only the number of classes tells whether they count.
     """
@@ -36,7 +37,9 @@ def read_labels(path: Path) -> list[str]:
         raise InputError(f"the label file {path} is not UTF-8 text; save it as UTF-8") from None
     if path.suffix.lower() == ".json":
         return _from_json(text, path)
-    lines = [line.strip() for line in text.rstrip().split("\n")]
+    lines = [" ".join(line.split()) for line in text.rstrip().split("\n")]
+    if path.suffix.lower() == ".csv":
+        lines = _from_csv(lines, path)
     matches = [_NUMBERED.fullmatch(line) for line in lines if line]
     numbered = {int(match[1]): match[2] for match in matches if match}
     counts_from_start = min(numbered, default=2) <= 1
@@ -47,6 +50,16 @@ def _by_number(names: dict[int, str]) -> list[str]:
     return [names.get(number, "") for number in range(max(names) + 1)]
 
 
+def _from_csv(lines: Sequence[str], path: Path) -> list[str]:
+    """Where rows are numbered, the name is in the last column, and other rows are headings."""
+    try:
+        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines)]
+    except csv.Error as error:
+        raise InputError(f"the label file {path} is not CSV: {error}") from None
+    numbered = [f"{row[0]} {row[-1]}" for row in rows if len(row) > 1 and row[0].isdecimal()]
+    return numbered or [", ".join(row) for row in rows]
+
+
 def _from_json(text: str, path: Path) -> list[str]:
     try:
         found: Any = json.loads(text)
@@ -54,9 +67,9 @@ def _from_json(text: str, path: Path) -> list[str]:
             return [str(name) for name in found]
         names = found.get("id2label", found)
         return _by_number({int(number): str(name) for number, name in names.items()})
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError) as error:
         raise InputError(
-            f"expected {path} to hold a list of names, or a mapping from numbers to names"
+            f"expected {path} to hold a list of names, or a mapping from numbers to names: {error}"
         ) from None
 
 

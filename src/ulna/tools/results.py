@@ -15,7 +15,8 @@ from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
 from ulna.tools.labels import Ranked, as_scores, fit_labels, top_classes
 
-SHOWN_VALUES = 8
+# A small output is given whole, and a larger one by its first values.
+SMALL, FIRST = 16, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Summary:
     min: float | None = None
     max: float | None = None
     mean: float | None = None
-    argmax: int | None = None
+    argmax: list[int] | None = None
     top: list[list[Ranked]] | None = None
 
     @property
@@ -59,19 +60,23 @@ def summarize(
 
 def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) -> Summary:
     reals = reals_of(array, info)
-    summary = Summary(info.name, str(array.dtype), array.shape, reals.flat[:SHOWN_VALUES].tolist())
+    first = reals.flat[: SMALL if reals.size <= SMALL else FIRST].tolist()
+    summary = Summary(info.name, str(array.dtype), array.shape, first)
     if not reals.size or reals.dtype.kind == "c":
         return summary
-    scores = as_scores(reals)
-    names = scores is not None and labels and fit_labels(labels, scores.shape[1])
     with np.errstate(all="ignore"):
         return dataclasses.replace(
             summary,
             min=reals.min().item(),
             max=reals.max().item(),
             mean=float(reals.mean()),
-            argmax=int(reals.argmax()),
-            top=[top_classes(row, names, top) for row in scores]
-            if names and scores is not None
-            else None,
+            argmax=[int(index) for index in np.unravel_index(reals.argmax(), reals.shape)],
+            top=_rankings(reals, labels, top),
         )
+
+
+def _rankings(reals: Array, labels: Sequence[str], top: int) -> list[list[Ranked]] | None:
+    scores = as_scores(reals)
+    if scores is None or not (names := fit_labels(labels, scores.shape[1])):
+        return None
+    return [top_classes(row, names, top) for row in scores]

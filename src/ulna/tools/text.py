@@ -12,8 +12,9 @@ def printable(text: object) -> str:
 
 def shortened(text: str, length: int) -> str:
     """Exporters make names that differ at either end, so it is the middle that goes."""
-    half = (length - 1) // 2
-    return text if len(text) <= length else f"{text[: length - half - 1]}…{text[-half:]}"
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}"
 
 
 def show_type(dtype: object, shape: Sequence[object]) -> str:
@@ -29,7 +30,7 @@ def _with_unit(number: float, units: Sequence[str]) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    return _with_unit(seconds * 1e6, ("µs", "ms", "s"))
+    return _with_unit(seconds * 1e9, ("ns", "µs", "ms", "s"))
 
 
 def show_bytes(count: float) -> str:
