@@ -12,7 +12,7 @@ from ulna.ops.attention import heads_first, join_heads
 from ulna.ops.elementwise import Clamp, binary, unary, where
 from ulna.ops.movement import transpose
 from ulna.ops.normalization import Softmax
-from ulna.ops.reduction import Mean
+from ulna.ops.reduction import Mean, reduce
 
 SLOPE = math.sqrt(2 / math.pi)
 
@@ -68,6 +68,18 @@ def test_a_spelling_is_recognised(name, function):
 @pytest.mark.parametrize("function", LOOK_ALIKES)
 def test_a_look_alike_is_not(function):
     assert not {"Gelu", "HardSwish", "Standardize"} & {*rewritten(function, floats(N, 9)).split()}
+
+
+def spelled_softmax(x, logarithm=False, summed_axis=1):
+    shifted = x - reduce("max", x, [1])
+    total = reduce("add", unary("exp", shifted), [summed_axis])
+    return shifted - unary("log", total) if logarithm else unary("exp", shifted) / total
+
+
+def test_softmax_is_recognised_only_over_one_axis():
+    assert rewritten(spelled_softmax, floats(N, 9)) == "Softmax"
+    assert rewritten(lambda x: spelled_softmax(x, logarithm=True), floats(N, 9)) == "LogSoftmax"
+    assert "Softmax" not in rewritten(lambda x: spelled_softmax(x, summed_axis=0), floats(N, 9))
 
 
 def attend(x, mask=None):
