@@ -35,6 +35,9 @@ from ulna.tools.results import Summary, summarize
 from ulna.tools.sources import Runs, plan_runs
 from ulna.tools.text import counted, shortened, show_seconds, show_type
 
+# A run of more seconds than this is not repeated only to time it.
+LONG_RUN = 1.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
@@ -102,8 +105,10 @@ def run(
     aside = outputs.debug
     if not as_json:
         show_feed(feed, aside)
+    compilations = loaded.compilations
     result = _run_once(loaded, feed, outputs, labels, outputs.output)
-    warm = None if outputs.is_debugging else warm_latency(loaded, arrays_of(feed), result.seconds)
+    is_long = result.seconds > LONG_RUN and loaded.compilations == compilations
+    warm = None if is_long or outputs.is_debugging else warm_latency(loaded, arrays_of(feed))
     if as_json:
         show_json(result.as_json() | {"warm_seconds": warm})
         return

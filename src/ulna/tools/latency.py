@@ -12,13 +12,11 @@ from ulna.runtime.model import Model
 from ulna.tools.peers import Peer, failures_of
 from ulna.tools.timing import Timing, time_batch, time_interleaved
 
-_LONG_RUN, _BUDGET, _MOST_RUNS = 1.0, 0.03, 25
+_BUDGET, _MOST_RUNS = 0.03, 25
 
 
-def warm_latency(model: Model, arrays: Sequence[Array], first: float) -> float | None:
-    """The median of a few more runs, or None if the `first` took too long to do it again."""
-    if first > _LONG_RUN:
-        return None
+def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
+    """The median of a few more runs, which leave the model's state alone."""
     # A third run would make a dynamic model compile its code for other sizes.
     is_fixed = all(isinstance(size, int) for info in model.inputs for size in info.shape[1:])
     run = partial(model.clone().run, *arrays)
