@@ -33,6 +33,11 @@ def test_random_graphs_agree_with_the_unoptimized_reference(backend, batch):
         check(random_case(seed), backend)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_large_random_graphs_agree_on_two_threads(seed):
+    check(random_case(seed, large=True), "cpu", threads=2)
+
+
 def test_random_graphs_find_a_wrong_rewrite_and_are_cut_down_to_it(monkeypatch):
     @on(Transpose)
     def only_reshape(op, node, uses):

@@ -69,6 +69,13 @@ CASES = {
     "constants": (lambda x: x + unary("exp", noise(6)) * 2, X, "Add"),
     "half weights": (lambda x: x @ cast(constant(np.eye(6), FLOAT16), FLOAT32), X, "MatMul"),
     "a large constant": (lambda x: full((999, 999), 1, FLOAT32), X, "Broadcast"),
+    "scales of blocks": (
+        lambda x: (
+            x @ (noise(6, 20000) * reshape(broadcast_to(noise(6, 200, 1), (6, 200, 100)), (6, -1)))
+        ),
+        X,
+        "MatMul",
+    ),
     "sizes": (sized, floats(N, 6), "Mul Add"),
     "nothing": (lambda x: unary("exp", x[:0]), X, ""),
     "duplicates": (lambda x: (x + 2) * (x + 2), X, "Add Mul"),

@@ -16,7 +16,7 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.rewrite import inline, specialize
 from ulna.ir.types import BOOL, FLOAT32, INT32, Quantization, TensorType, limits
 from ulna.ops import activations
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
 from ulna.ops.control import If, Scan
 from ulna.ops.elementwise import Binary, Clamp, Compare, Select, Unary, cast
 from ulna.ops.indexing import Gather
@@ -43,7 +43,6 @@ from ulna.options import Options
 from ulna.passes.pipeline import optimize
 
 KINDS = ("float", "float", "int8", "float", "uint8", "int32")
-_MOST_ELEMENTS = 6000
 
 
 def random_array(rng, type, sizes=None):
@@ -62,7 +61,8 @@ class Generator:
     so that a backend's own order of roundings cannot grow into a large difference.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, large):
+        self.large, self.most_elements = large, 400_000 if large else 6000
         self.rng = np.random.default_rng(seed)
         self.kind = KINDS[seed % len(KINDS)]
         self.quantized = self.kind in ("int8", "uint8")
@@ -298,6 +298,26 @@ class Generator:
 
         return self.on_image(x, layer)
 
+    def block(self, x):
+        """Convolutions in a row, as mobile and residual networks have them."""
+
+        def convolve(x, outputs, taps=1, stride=1, groups=1):
+            shape = (outputs, taps, taps, x.shape[-1] // groups)
+            pads = same_pads(x.shape[1:3], (taps, taps), (stride, stride), (1, 1))
+            operands = self.weights(x, shape, math.prod(shape[1:]), 0)
+            op = Conv((stride, stride), pads, (1, 1), groups)
+            return op(x, *operands, quantization=self.encoding())
+
+        def layer(x, rank):
+            width, stride = self.pick(8, 16, 24, 40, 96), self.pick(1, 1, 2)
+            wide = self.clamp(convolve(x, width, self.pick(1, 1, 3)))
+            self.values += [wide] if self.chance(0.2) else []
+            y = convolve(wide, width, self.pick(3, 3, 5), stride, self.pick(width, width, 1))
+            y = convolve(self.pick(self.clamp, self.activation)(y), x.shape[-1])
+            return Binary("add")(y, x, quantization=self.encoding()) if stride == 1 else y
+
+        return self.on_image(x, layer) if x.rank == 4 else x
+
     def pool(self, x):
         def layer(x, rank):
             function = self.pick("max", "add" if self.kind == "int32" else "average")
@@ -368,7 +388,7 @@ class Generator:
 
     def first_shape(self):
         channels = self.pick(1, 2, 3, 4, 6, 8, 16, 17, 24)
-        size = [self.between(1, 9) for _ in range(self.pick(0, 1, 2, 2, 2))]
+        size = [self.between(1, 60 if self.large else 9) for _ in range(self.pick(0, 1, 2, 2, 2))]
         shape = [self.pick(1, 1, 2, 3), *self.pick([*size, channels], [channels, *size])]
         if self.chance(0.25):
             for name in self.pick("n", "nm"):
@@ -390,21 +410,22 @@ class Generator:
             return
         # A size that is 0 only at run time would make means of nothing, which have no one value.
         empty = 0 in counts and not is_static(y.shape)
-        if y is not x and max(counts) <= _MOST_ELEMENTS and y.rank <= 6 and not empty:
+        if y is not x and max(counts) <= self.most_elements and y.rank <= 6 and not empty:
             self.values.append(y)
 
 
 STEPS = (
     *("binary",) * 6,
     *("conv", "transpose", "reshape") * 4,
-    *("clamp", "activation", "slice", "concat", "reduce", "dense", "pool") * 2,
+    *("clamp", "activation", "slice", "concat", "reduce", "dense", "pool", "block") * 2,
     *("divide", "select", "convert", "pad", "broadcast", "split", "gather", "windows"),
     *("resize", "product", "shuffle", "branch", "scan"),
 )
 
 
-def random_case(seed):
-    generator = Generator(seed)
+def random_case(seed, large=False):
+    """With `large`, tensors are big enough to be cut into tiles and shared among threads."""
+    generator = Generator(seed, large)
     first = generator.input(generator.first_shape())
     symbols = sorted(symbols_of(first.shape), key=repr)
     sizes = [{s: generator.between(low, high) for s in symbols} for low, high in ((5, 19), (1, 4))]

@@ -7,36 +7,45 @@ from ulna.ir.dims import Expr, is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters
-from ulna.ops.evaluation import evaluate_node
+from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
-from ulna.ops.movement import Reshape, Transpose
+from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
 from ulna.ops.quantized import Reinterpret
 from ulna.passes.rules import keeps_numbers, on
 
 # A result may outgrow its operands by this many elements; past that it is cheaper to compute.
 _GROWTH = 1 << 16
+_MOST_UNFOLDED = 3
 
 
 @on(Op)
 def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
-    if node.inputs and node.inputs[0].data is None:
-        return None
-    operands = [value.data for value in node.inputs if value.data is not None]
-    if len(operands) < len(node.inputs) or isinstance(op, HostOp):
-        return None
-    if node.is_quantized and not _moves_stored_numbers(node):
+    for value in node.inputs:
+        if not _is_constant(value, _MOST_UNFOLDED):
+            return None
+    if isinstance(op, HostOp) or (node.is_quantized and not _moves_stored_numbers(node)):
         return None
     if not op.is_primitive:
         return op.decompose(*node.inputs)
-    if map_parameters(op, (Expr, Graph), lambda _: None) is not op:
+    graph = Graph.between([], node.outputs)
+    if any(map_parameters(n.op, (Expr, Graph), lambda _: None) is not n.op for n in graph.nodes):
         return None
-    if sum(int(v.type.size) for v in node.outputs) > 4 * sum(x.size for x in operands) + _GROWTH:
+    stored = sum(value.data.size for value in graph.readers if value.data is not None)
+    if any(int(v.type.size) > 4 * stored + _GROWTH for n in graph.nodes for v in n.outputs):
         return None
     try:
-        arrays = evaluate_node(node, operands)
+        arrays = evaluate(graph, [])
     except InputError:
         return None  # A bad index is an error only if a run reaches it.
     return [Value(v.type, data=array) for v, array in zip(node.outputs, arrays, strict=True)]
+
+
+def _is_constant(value: Value, depth: int) -> bool:
+    """Whether `value` is stored, or is a stored one spread out, as blocks' scales are."""
+    node = value.node
+    if node is None or not depth or not isinstance(node.op, (Broadcast, Reshape, Slice)):
+        return value.data is not None
+    return not node.is_quantized and _is_constant(node.inputs[0], depth - 1)
 
 
 def _moves_stored_numbers(node: Node) -> bool:

@@ -51,6 +51,11 @@ def _case(rng, name, op, numbers, shapes, outputs, sizes=(), **options):
     if len(arrays) == 2 and arrays[1].dtype.kind == "i":
         arrays[1] %= 9999
     ending = pick(rng, "none", "clamp", "residual")
+    # A clamp hides how large the sums were, which their error is measured against.
+    if numbers == _FLOAT and arrays:
+        arrays[0] /= max(arrays[0].size / outputs, 1) ** 0.5
+    elif numbers == _FLOAT:
+        ending = "none"
 
     def layer(*operands):
         y = op(*operands, *map(constant, arrays))
