@@ -107,7 +107,3 @@ class Isa:
 
     def pause(self, k: Function) -> None:
         """Tell the core that this thread is waiting for another."""
-
-    def finish(self, module: str) -> str:
-        """A last change to a module's text."""
-        return module

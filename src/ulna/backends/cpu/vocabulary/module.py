@@ -43,7 +43,7 @@ class Module:
         return "\n".join([*self._declarations.values(), *self._definitions, *attributes, ""])
 
     def _parsed(self) -> Any:
-        module = llvm.parse_assembly(self.isa.finish(str(self)), llvm.create_context())
+        module = llvm.parse_assembly(str(self), llvm.create_context())
         module.triple = self.isa.architecture.triple
         # Code generation aborts the process on what the verifier would have raised.
         module.verify()

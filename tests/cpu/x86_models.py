@@ -1,0 +1,69 @@
+"""x86 instructions that the machine at hand may lack, modelled in IR that AVX2 can run.
+
+Each model follows Intel's description of the instruction. With them, code that was generated for
+AVX-512 or VNNI runs with its own widths, tiles and lane orders.
+"""
+
+import re
+
+_DECLARATION = re.compile(r"^declare (<.*?>) @llvm\.x86\.avx512\.([\w.]+)\((.*)\)$", re.MULTILINE)
+# These work within each 16 bytes, so the wide form is the narrow one on each half.
+_HALVES = {
+    "pmaddw.d.512": "avx2.pmadd.wd",
+    "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
+    "packssdw.512": "avx2.packssdw",
+    "packsswb.512": "avx2.packsswb",
+    "packuswb.512": "avx2.packuswb",
+    "pshuf.b.512": "avx2.pshuf.b",
+}
+
+
+def with_models(module):
+    declared = _DECLARATION.sub(lambda m: _model(m[2], m[1], m[3].split(", ")), module)
+    return declared.replace("@llvm.x86.avx512.", "@model.")
+
+
+def _model(name, result, types):
+    body = _by_halves(name, result, types) if name in _HALVES else _dot(name, result, types)
+    parameters = ", ".join(f"{type} %a{n}" for n, type in enumerate(types))
+    lines = "\n".join([*body, f"ret {result} %result"])
+    return f"define internal {result} @model.{name}({parameters}) nounwind {{\n{lines}\n}}"
+
+
+def _lanes(type):
+    return int(type[1:].split()[0])
+
+
+def _halved(type):
+    return type.replace(str(_lanes(type)), str(_lanes(type) // 2), 1)
+
+
+def _pick(name, type, first, second, order):
+    mask = ", ".join(f"i32 {n}" for n in order)
+    return f"{name} = shufflevector {type} {first}, {type} {second}, <{len(order)} x i32> <{mask}>"
+
+
+def _by_halves(name, result, types):
+    types = types[:1] if name.startswith("mask") else types
+    for half in (0, 1):
+        for n, type in enumerate(types):
+            count = _lanes(type) // 2
+            order = range(half * count, (half + 1) * count)
+            yield _pick(f"%h{half}.{n}", type, f"%a{n}", "poison", order)
+        operands = ", ".join(f"{_halved(type)} %h{half}.{n}" for n, type in enumerate(types))
+        yield f"%r{half} = call {_halved(result)} @llvm.x86.{_HALVES[name]}({operands})"
+    yield _pick("%result", _halved(result), "%r0", "%r1", range(_lanes(result)))
+
+
+def _dot(name, result, types):
+    depth = {"vpdpbusd": 4, "vpdpwssd": 2}[name.split(".")[0]]
+    count = _lanes(result) * depth
+    wide = f"<{count} x i32>"
+    yield f"%x = {'zext' if depth == 4 else 'sext'} {types[1]} %a1 to {wide}"
+    yield f"%w = sext {types[2]} %a2 to {wide}"
+    yield f"%products = mul {wide} %x, %w"
+    total = "%a0"
+    for n in range(depth):
+        yield _pick(f"%p{n}", wide, "%products", "poison", range(n, count, depth))
+        yield f"{(new := '%result' if n == depth - 1 else f'%t{n}')} = add {result} {total}, %p{n}"
+        total = new
