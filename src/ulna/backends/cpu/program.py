@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ulna.backends.cpu import threads
-from ulna.backends.cpu.kernels.border import border_job
-from ulna.backends.cpu.kernels.jobs import job_for
-from ulna.backends.cpu.kernels.kernel import Job, Parameter, Special
+from ulna.backends.cpu.kernels.kernel import Job, Launch, Special
+from ulna.backends.cpu.kernels.library import Library, job_for
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.layout import Context, Pool, Status
 from ulna.backends.cpu.prepare import prepare
 from ulna.backends.cpu.prepare.tiled import typical
+from ulna.backends.cpu.schedule.chains import find_chains
 from ulna.backends.cpu.schedule.fusion import schedule
 from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.schedule.steps import Border, Branch, Repeat, RepeatWhile, Step
+from ulna.backends.cpu.schedule.steps import Branch, Repeat, RepeatWhile, Step
 from ulna.backends.cpu.storage import Storage
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.module import Module
+from ulna.backends.cpu.vocabulary.module import Module, once_per_module
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim, Expr, Symbol, as_atom, bounds
 from ulna.ir.graph import Graph
@@ -34,12 +33,6 @@ _WORTH_BALANCING = 400_000
 # A whole run shorter than this does not repay waking the workers.
 _WORTH_WAKING = 150_000
 _CLOCK_MONOTONIC = 1
-
-
-class Launch(NamedTuple):
-    job: Job
-    kernel: Address
-    needs: list[Parameter]
 
 
 @dataclass
@@ -57,7 +50,9 @@ def build_program(graph: Graph, machine: Machine) -> Program:
     graph = prepare(graph, machine)
     ends = [Buffer(v.type, slot).place for slot, v in enumerate(graph.arguments + graph.results)]
     steps = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
+    steps = find_chains(steps, machine, lambda task, rows: job_for(task, machine, rows).cycles)
     module = Module(machine.isa)
+    library = Library(module, machine)
     launches: dict[Step, Launch] = {}
     uses: list[list[Buffer]] = []
     loops: list[range] = []
@@ -75,9 +70,8 @@ def build_program(graph: Graph, machine: Machine) -> Program:
                 build(step.body)
                 loops.append(range(first, len(uses)))
             else:
-                job = border_job(step) if isinstance(step, Border) else job_for(step, machine)
-                launch = launches[step] = Launch(job, *job.build(module))
-                uses.append([need for need in launch.needs if isinstance(need, Buffer)])
+                launch = launches[step] = library.launch(step)
+                uses.append([need.buffer for need in launch.needs if isinstance(need, Place)])
 
     build(steps)
     jobs = [launch.job for launch in launches.values()]
@@ -85,7 +79,7 @@ def build_program(graph: Graph, machine: Machine) -> Program:
     varies = bool(loops) or any(isinstance(job.cycles, Expr) for job in jobs)
     is_threaded = machine.threads > 1 and shared >= (1 if varies else _WORTH_WAKING)
     storage = Storage(uses, loops, machine.threads if is_threaded else 1)
-    main = _Main(module, storage, launches, is_threaded)
+    main = _Main(module, storage, launches, machine.threads if is_threaded else 1)
     main.emit(steps)
     run = module.add("run", main, main.status(), exported=True, runs_once=not loops)
     _add_call(module, run, len(ends), is_threaded)
@@ -100,14 +94,15 @@ def _may_share(job: Job) -> bool:
 
 class _Main(Function):
     def __init__(
-        self, module: Module, storage: Storage, launches: dict[Step, Launch], is_threaded: bool
+        self, module: Module, storage: Storage, launches: dict[Step, Launch], thread_count: int
     ) -> None:
         super().__init__(module.isa, "pp", returns=True)
         self.module, self.storage, self.launches = module, storage, launches
         self.context, self.slots = (Pointer(self, address, INT64) for address in self.parameters)
         self.symbols: list[Symbol] = []
         self._numbers = {step: n for n, step in enumerate(launches)}
-        self._share = threads.share_function(module) if is_threaded else None
+        self._share = threads.share_function(module) if thread_count > 1 else None
+        self._threads = thread_count
         self._clock = _clock_function(module)
         self._block = stack_memory(
             self, INT64, max((len(x.needs) for x in launches.values()), default=0)
@@ -158,9 +153,10 @@ class _Main(Function):
         self.emit(body)
 
     def _flag(self, place: Place) -> Vector:
-        return Pointer(self, self._address(place.buffer), place.buffer.type.dtype).vector(
-            place.start
-        )
+        return self._origin(place).vector(0)
+
+    def _origin(self, place: Place) -> Pointer:
+        return Pointer(self, self._address(place.buffer), place.buffer.type.dtype) + place.origin
 
     def _address(self, buffer: Buffer) -> Address:
         if buffer.within:
@@ -176,17 +172,21 @@ class _Main(Function):
         for slot, need in enumerate(needs):
             if isinstance(need, Special):
                 self._block.put_address(slot, self.context.address)
-            elif isinstance(need, Buffer) and not need.ring:
-                self._block.put_address(slot, self._address(need))
+            elif isinstance(need, Place) and not need.buffer.ring:
+                self._block.put_address(slot, self._origin(need).address)
             else:
                 self._block.put(
                     slot,
-                    self.integer(self.storage.offsets[need] if isinstance(need, Buffer) else need),
+                    self.integer(
+                        self.storage.offsets[need.buffer] if isinstance(need, Place) else need
+                    ),
                 )
         with self._if_any(job.units):
             if self._share and _may_share(job):
                 cycles = self.integer(job.cycles)
-                each = self.constant(4).where(
+                # Finer parts let a faster core take more, but each repeats some rows.
+                spare = typical(job.units) / self._threads / (40 * job.overlap or 1e-9)
+                each = self.constant(max(1, int(min(spare, 4)))).where(
                     cycles > _WORTH_BALANCING, (cycles > _WORTH_SHARING).to(INT64)
                 )
                 self.call(
@@ -209,6 +209,7 @@ class _Main(Function):
                 yield
 
 
+@once_per_module
 def _clock_function(module: Module) -> Address:
     """`clock(context, n)` adds the time since its last call, kept in word 0, to kernel `n`'s."""
     k = Function(module.isa, "pi")

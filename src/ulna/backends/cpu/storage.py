@@ -24,7 +24,7 @@ class Storage:
         self._weight_bytes = 0
         lives: dict[Buffer, tuple[int, int]] = {}
         for step, buffers in enumerate(uses):
-            owners = list(dict.fromkeys(map(_owner, buffers)))
+            owners = list(dict.fromkeys(buffer.owner for buffer in buffers))
             self._place_rings([buffer for buffer in owners if buffer.ring])
             for buffer in owners:
                 if buffer.data is not None:
@@ -59,10 +59,6 @@ class Storage:
         for offset, data in self._constants.values():
             memory[offset : offset + data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
         return memory
-
-
-def _owner(buffer: Buffer) -> Buffer:
-    return _owner(buffer.within[0]) if buffer.within else buffer
 
 
 def _through_loops(first: int, last: int, loops: Sequence[range]) -> tuple[int, int]:

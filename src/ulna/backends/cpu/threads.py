@@ -10,7 +10,7 @@ from __future__ import annotations
 from ulna.backends.cpu.native.layout import LINE, Context, Pool
 from ulna.backends.cpu.vocabulary.function import Address, Function, Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module
+from ulna.backends.cpu.vocabulary.module import Module, once_per_module
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim
 from ulna.ir.types import INT64, UINT8
@@ -25,6 +25,7 @@ def _is_open(ticket: Vector) -> Vector:
     return (ticket & 0xFFFFFFFF) < (ticket >> 32)
 
 
+@once_per_module
 def _help(module: Module) -> Address:
     """`help(pool, thread)` runs parts until none is left to claim."""
     k = Function(module.isa, "pi")

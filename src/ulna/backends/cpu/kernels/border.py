@@ -10,7 +10,7 @@ from ulna.backends.cpu.kernels.kernel import Job, Kernel
 from ulna.backends.cpu.schedule.steps import Border
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module
+from ulna.backends.cpu.vocabulary.module import Module, once_per_module
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.types import UINT8
 from ulna.ops.movement import Pad, Pads
@@ -36,19 +36,20 @@ def pattern(border: Border) -> int:
     return int(np.full(8 // dtype.itemsize, border.node.op.value, dtype).view(np.int64)[0])
 
 
-def fill(k: Function, module: Module, memory: Pointer, strip: Strip, word: Dim) -> None:
+def fill(k: Kernel, memory: Pointer, strip: Strip, word: Dim) -> None:
     start, count, stride, length = strip
     size = memory.dtype.itemsize
-    k.call(_fill_function(module), memory.at(start), count, stride * size, length * size, word)
+    k.call(_fill_function(k.module), memory.at(start), count, stride * size, length * size, word)
 
 
+@once_per_module
 def _fill_function(module: Module) -> Address:
     k = Function(module.isa, "piiii")
     start, *sizes, word = k.parameters
     count, stride, length = map(k.index, sizes)
     widest = k.isa.vector_bytes
     # The widest store that fits, with the last one overlapping. Lengths are whole elements.
-    for width in sorted({widest, 16, 8, 4, 2, 1}, reverse=True):
+    for width in sorted({1 << n for n in range(widest.bit_length())}, reverse=True):
         bytes_ = word.spread(widest // 8).bits_as(UINT8).first(width)
         fits = k.integer(length) >= width
         with k.when(fits):
@@ -68,9 +69,7 @@ def border_job(border: Border) -> Job:
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         word = k.index(k.argument(pattern(border)), low=-np.inf)
         for start, *sizes in found:
-            first, count, stride, length = (
-                k.index(k.argument(n)) for n in (place.start + start, *sizes)
-            )
-            fill(k, k.module, k.writing(place.buffer), (first, count, stride, length), word)
+            first, count, stride, length = (k.index(k.argument(n)) for n in (start, *sizes))
+            fill(k, k.writing(place), (first, count, stride, length), word)
 
     return Job("Border", border.node.origin, 1, 0, generate)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.expression import Expression, nested, operations
+from ulna.backends.cpu.kernels.expression import finish_tile, nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
 from ulna.backends.cpu.machine import Machine
@@ -22,6 +22,7 @@ from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, ceil_div, product
 from ulna.ir.types import is_float
 
+_LINE = 64
 Sums = list[list[Variable]]
 
 
@@ -39,7 +40,7 @@ class Contraction:
         self.taps = (op.window[0], 1 if op.joins_row else op.window[1]) if op.window else ()
         self.depth = typical(op.run) * math.prod(self.taps)
         self.by_rows = by_rows
-        _, split, self.rows = min(map(self._tiling, self._splits()))
+        self.cycles, split, self.rows = min(map(self._tiling, self._splits()))
         self.outer, self.pixel_shape = op.shape[:split], op.shape[split:-1]
         self.pixels = product(self.pixel_shape)
 
@@ -47,10 +48,7 @@ class Contraction:
         """Where the pixel axes may begin: after any on which the weights differ."""
         rank, batch = len(self.op.shape), self.weights.shape[:-5]
         varying = [rank - 2 - len(batch) + axis for axis, size in enumerate(batch) if size != 1]
-        return range(
-            max([2 if self.by_rows else 0, *(axis + 1 for axis in varying)]),
-            rank - 1 + (rank == 3 and self.by_rows),
-        )
+        return range(max([2 if self.by_rows else 0, *(axis + 1 for axis in varying)]), rank - 1)
 
     def _tiling(self, split: int) -> tuple[float, int, int]:
         """The cost of tiles that run along the axes from `split`, and their height."""
@@ -75,73 +73,80 @@ class Contraction:
 
     def job(self) -> Job:
         op, level2 = self.op, self.machine.caches.level2
-        tiles, panels = ceil_div(self.pixels, self.rows), op.groups * self.panels
+        self.tiles = ceil_div(self.pixels, self.rows)
         weight_bytes = (
-            typical(product(self.weights.shape[-5:])) * self.weights.buffer.type.dtype.itemsize
+            typical(product(self.weights.shape)) * self.weights.buffer.type.dtype.itemsize
         )
-        few_tiles = typical(product(self.outer) * tiles) < 4 * (self.machine.threads - 1)
-        if self.by_rows:
-            space, generate = (*self.outer,), self._by_rows
-        elif weight_bytes <= level2 // 4 and not few_tiles:
-            space, generate = (*self.outer, tiles), self._by_tiles
+        matrix_bytes = weight_bytes // typical(product(self.weights.shape[:-5]))
+        few_tiles = typical(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
+        # Weights that few tiles use are met only once, on their way from memory.
+        self.streams = weight_bytes > level2 // 8 and typical(self.tiles) <= 32
+        if matrix_bytes <= level2 // 4 and not self.streams and (self.by_rows or not few_tiles):
+            space, body = (*self.outer, self.tiles), self._one_tile
         else:
             # As many tiles as stay in the cache pass by each panel, which is read once for them.
-            tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
-            most = max(level2 // 2 // tile_bytes, 16)
-            space, generate = (*self.outer, ceil_div(tiles, most), panels), self._by_panels
-        self.space = space
-        per_cycle = round(self.lanes * op.dot.depth / op.dot.cycles)
-        epilogue = product(op.shape) * (operations(self.task) + 2) // (2 * self.lanes)
+            most = max(level2 // 2 // (self.rows * typical(op.run) * op.dot.inputs.itemsize), 16)
+            self.blocks = ceil_div(self.tiles, most)
+            space, body = (*self.outer, self.blocks, op.groups * self.panels), self._one_panel
+        shared = 2 if self.by_rows else len(space)
+
+        def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+            for unit in units(k, begin, end, product(space[:shared])):
+                for rest in nested(k, space[shared:]):
+                    body(k, (*unflatten(unit, space[:shared]), *rest))
+
+        panels = typical(op.groups * self.columns) / op.panel
+        each = (
+            self.cycles * panels / typical(product(op.shape))
+            + operations(self.task) / self.lanes / 3
+        )
+        cycles = product(op.shape) * math.ceil(64 * each) // 64 + weight_bytes // 32
         name = f"Conv {op.window[0]}x{op.window[1]}" if op.window else "MatMul"
         numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
-        cycles = op.multiply_adds // per_cycle + epilogue + weight_bytes // 32
         return Job(
-            name, self.task.layers, product(space), cycles, generate, op.multiply_adds, numbers
+            name,
+            self.task.layers,
+            product(space[:shared]),
+            cycles,
+            generate,
+            op.multiply_adds,
+            numbers,
         )
 
-    def _units(self, k: Kernel, begin: Dim, end: Dim) -> Iterator[Position]:
-        return (unflatten(unit, self.space) for unit in units(k, begin, end, product(self.space)))
-
-    def _by_rows(self, k: Kernel, begin: Dim, end: Dim) -> None:
-        for outer in self._units(k, begin, end):
-            for tile in k.loop(ceil_div(self.pixels, self.rows)):
-                self._all_panels(k, self._tile_pixels(k, outer, tile))
-
-    def _by_tiles(self, k: Kernel, begin: Dim, end: Dim) -> None:
-        for *outer, tile in self._units(k, begin, end):
-            self._all_panels(k, self._tile_pixels(k, tuple(outer), tile))
-
-    def _all_panels(self, k: Kernel, pixels: Sequence[Position]) -> None:
+    def _one_tile(self, k: Kernel, position: Position) -> None:
+        """Every panel in turn, for a tile whose inputs stay in the nearest cache."""
+        pixel = self._tile_pixels(k, position[:-1], position[-1])
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
         for group in k.loop(self.op.groups):
             for panel in k.loop(whole):
-                self._tile(k, pixels, group, panel, self.op.panel)
+                self._tile(k, pixel, group, panel, self.op.panel)
             for _ in k.loop(dims.minimum(rest, 1)):
-                self._tile(k, pixels, group, whole, rest)
+                self._tile(k, pixel, group, whole, rest)
 
-    def _by_panels(self, k: Kernel, begin: Dim, end: Dim) -> None:
-        tiles, blocks = ceil_div(self.pixels, self.rows), self.space[-2]
+    def _one_panel(self, k: Kernel, position: Position) -> None:
+        """A block of tiles in turn, for one panel."""
+        tiles, blocks, (block, numbered) = self.tiles, self.blocks, position[-2:]
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
-        for *outer, block, numbered in self._units(k, begin, end):
-            group, panel = unflatten(numbered, (self.op.groups, self.panels))
-            for width in _widths(k, panel, whole, self.op.panel, rest):
-                first, last = tiles * block // blocks, tiles * (block + 1) // blocks
-                for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
-                    self._tile(k, self._tile_pixels(k, tuple(outer), tile), group, panel, width)
+        group, panel = unflatten(numbered, (self.op.groups, self.panels))
+        for width in _widths(k, panel, whole, self.op.panel, rest):
+            first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+            for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
+                pixel = self._tile_pixels(k, position[:-2], tile)
+                self._tile(k, pixel, group, panel, width, tile if self.streams else None)
 
-    def _tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> list[Position]:
+    def _tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Callable[[Dim], Position]:
         """The last tile overlaps the one before, or repeats a pixel, so all are of one height."""
         first, pixels = tile * self.rows, self.pixels
-        if isinstance(pixels, Expr):
-            places = [dims.minimum(first + n, pixels - 1) for n in range(self.rows)]
-            places = [k.index(k.integer(place), pixels) for place in places]
-        else:
-            if pixels % self.rows:
-                first = k.index(
-                    k.integer(first).at_most(pixels - self.rows), pixels - self.rows + 1
-                )
-            places = [first + n for n in range(self.rows)]
-        return [(*outer, *unflatten(place, self.pixel_shape)) for place in places]
+        if not isinstance(pixels, Expr) and pixels % self.rows:
+            first = k.index(k.integer(first).at_most(pixels - self.rows), pixels - self.rows + 1)
+
+        def pixel(row: Dim) -> Position:
+            place = (
+                dims.minimum(first + row, pixels - 1) if isinstance(pixels, Expr) else first + row
+            )
+            return (*outer, *unflatten(place, self.pixel_shape))
+
+        return pixel
 
     def _input_offset(self, pixel: Position, tap: Position = (0, 0), group: Dim = 0) -> Dim:
         op = self.op
@@ -152,25 +157,48 @@ class Contraction:
         return self.x.offset((pixel[0], *at, group * (self.x.shape[-1] // op.groups)))
 
     def _tile(
-        self, k: Kernel, pixels: Sequence[Position], group: Dim, panel: Dim, width: Dim
+        self,
+        k: Kernel,
+        pixel: Callable[[Dim], Position],
+        group: Dim,
+        panel: Dim,
+        width: Dim,
+        turn: Dim | None = None,
     ) -> None:
+        """With a `turn`, each tile fetches its share of the next panel while it works."""
         op, lanes = self.op, self.lanes
+        pixels = [pixel(row) for row in range(self.rows)]
         vectors = op.panel // lanes if isinstance(width, Expr) else math.ceil(width / lanes)
         numbered = group * self.panels + panel
-        bias = k.reading(self.bias.buffer) + self.bias.offset((numbered, 0))
+        bias = k.writing(self.bias) + self.bias.offset((numbered, 0))
         start = [bias.vector(n * lanes, lanes) for n in range(vectors)]
         sums = [[Variable(total) for total in start] for _ in pixels]
         batch = unbroadcast(pixels[0][:-1], self.weights.shape[:-5])
+        weights = k.reading(self.weights) + self.weights.offset((*batch, numbered, 0, 0, 0, 0))
+        tap_size = product(self.weights.shape[-3:])
         for tap in nested(k, self.taps):
-            first = self.weights.offset((*batch, numbered, flatten(tap, self.taps), 0, 0, 0))
-            inputs = [k.reading(self.x.buffer) + self._input_offset(p, tap, group) for p in pixels]
-            self._accumulate(k, sums, inputs, k.reading(self.weights.buffer) + first)
-        column = group * self.columns + panel * op.panel
-        for pixel, row in zip(pixels, sums, strict=True):
-            self._finish(k, pixel, column, width, [total.get() for total in row])
+            inputs = [k.reading(self.x) + self._input_offset(p, tap, group) for p in pixels]
+            first, ahead = flatten(tap, self.taps) * tap_size, None
+            if turn is not None:
+                ahead = weights + (
+                    math.prod(self.taps) * tap_size + first + turn * tap_size // self.tiles
+                )
+            self._accumulate(k, sums, inputs, weights + first, ahead)
+        done, column = 0, group * self.columns + panel * op.panel
+        # The epilogue takes runs of vectors that narrow into whole ones.
+        while done < vectors:
+            count = min(4, 1 << (vectors - done).bit_length() - 1)
+            run = [join([total.get() for total in row[done : done + count]]) for row in sums]
+            self._finish(k, pixel, column + done * lanes, width - done * lanes, run)
+            done += count
 
     def _accumulate(
-        self, k: Kernel, sums: Sums, inputs: Sequence[Pointer], weights: Pointer
+        self,
+        k: Kernel,
+        sums: Sums,
+        inputs: Sequence[Pointer],
+        weights: Pointer,
+        ahead: Pointer | None,
     ) -> None:
         """Add one tap's products to the sums, which stay in registers."""
         depth, run = self.op.dot.depth, self.op.run
@@ -178,6 +206,10 @@ class Contraction:
         together = 4 if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
+            if ahead and self.tiles != 1:
+                share = math.ceil(unroll * self.op.panel * depth / typical(self.tiles))
+                for offset in range(0, share, _LINE // ahead.dtype.itemsize):
+                    ahead.prefetch(step * share + offset)
             for first in range(0, unroll, together):
                 at = step * unroll + first
                 self._steps(k, sums, inputs, at * depth, weights, at, together)
@@ -212,18 +244,17 @@ class Contraction:
                     total.set(dot.add(total.get(), spread, column))
 
     def _finish(
-        self, k: Kernel, pixel: Position, column: Dim, width: Dim, sums: list[Vector]
+        self,
+        k: Kernel,
+        pixel: Callable[[Dim], Position],
+        column: Dim,
+        width: Dim,
+        sums: list[Vector],
     ) -> None:
-        """Run the epilogue on one pixel's sums, in runs of vectors that narrow into whole ones."""
-        done = 0
-        while sums:
-            count = min(4, 1 << len(sums).bit_length() - 1)
-            totals, sums = join(sums[:count]), sums[count:]
-            mask = first_lanes(k, width - done, totals.lanes) if isinstance(width, Expr) else None
-            lanes = totals.lanes if isinstance(width, Expr) else min(totals.lanes, width - done)
-            spot = Spot((*pixel, column + done + lane(range(lanes))), lanes, mask)
-            Expression(k, self.task, spot, totals.first(lanes)).store()
-            done += lanes
+        lanes = sums[0].lanes if isinstance(width, Expr) else min(sums[0].lanes, width)
+        mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
+        totals, columns = [total.first(lanes) for total in sums], column + lane(range(lanes))
+        finish_tile(k, self.task, totals, lambda row: Spot((*pixel(row), columns), lanes, mask))
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

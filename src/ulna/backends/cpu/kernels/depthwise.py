@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.expression import Expression, operations
+from ulna.backends.cpu.kernels.expression import LONG_EPILOGUE, finish_tile, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot
 from ulna.backends.cpu.machine import Machine
@@ -37,7 +37,9 @@ class DepthwiseKernel:
         self.lanes = self.isa.lanes(self.op.dot.total)
         self.groups = tap_groups(self.op.window, self.op.dot.depth)
         # Enough independent sums to hide the latency, and no more than the registers hold.
-        self.together = 1 if self.op.dot.depth > 1 else self.isa.registers - 8
+        self.together = self.isa.registers - 8
+        if self.op.dot.depth > 1 and operations(task) <= LONG_EPILOGUE:
+            self.together = 1
 
     def job(self) -> Job:
         op = self.op
@@ -102,7 +104,7 @@ class DepthwiseKernel:
                 first + min(column, last_column),
                 channels,
             )
-            loaded = k.reading(self.x.buffer).load(self.x.offset(at))
+            loaded = k.reading(self.x).load(self.x.offset(at))
             return loaded.spread(len(filled)).first(lanes * dot.depth).to(dot.inputs)
 
         @cache
@@ -113,19 +115,22 @@ class DepthwiseKernel:
         kept = (
             np.arange(len(order)) if len(filled) == len(order) else np.argsort(order)[: len(filled)]
         )
+        column, channels = position(order[kept], 1)
         for first in range(0, count, self.together):
             outputs = [n * advance for n in range(first, min(first + self.together, count))]
-            for output, sums in zip(outputs, self._sums(k, outputs, block, inputs), strict=True):
-                column, channels = position(order[kept], 1)
-                spot = Spot((image, row, column + output, channels), len(kept))
-                Expression(k, self.task, spot, join(sums).pick(kept.tolist())).store()
+            sums = [join(s).pick(kept.tolist()) for s in self._sums(k, outputs, block, inputs)]
+
+            def spot(n: Dim, first: int = first) -> Spot:
+                return Spot((image, row, column + (first + n) * advance, channels), len(kept))
+
+            finish_tile(k, self.task, sums, spot)
 
     def _sums(
         self, k: Kernel, outputs: Sequence[int], block: Dim, inputs: Callable[[Taps], list[Vector]]
     ) -> list[list[Vector]]:
         op, dot, lanes = self.op, self.op.dot, self.lanes
         # Loading these again for each output keeps the registers for the inputs.
-        weights, bias = k.writing(self.weights.buffer), k.writing(self.bias.buffer)
+        weights, bias = k.writing(self.weights), k.writing(self.bias)
         start = [bias.vector(self.bias.offset((block, n * lanes)), lanes) for n in range(dot.depth)]
         sums = [[Variable(total) for total in start] for _ in outputs]
         height, width = op.window

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from ulna.backends.cpu.isa.base import Isa
 from ulna.backends.cpu.kernels.arithmetic import binary, elementwise, recenter
+from ulna.backends.cpu.kernels.facts import literal, stays_below
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.rescale import rescale, rescale_centred
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep, best_sweep
@@ -20,7 +21,7 @@ from ulna.backends.cpu.schedule.steps import Task, any_index, split_gathered
 from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Function, Variable
 from ulna.backends.cpu.vocabulary.lanes import Lane
-from ulna.backends.cpu.vocabulary.memory import by_lane
+from ulna.backends.cpu.vocabulary.memory import by_lane, stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim, Shape, is_static, product
 from ulna.ir.nodes import Node, Value
@@ -31,6 +32,7 @@ from ulna.ops.movement import Iota
 from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import Reduce, identity_of
 
+LONG_EPILOGUE = 16
 _CHEAP = ("abs", "neg", "not", "sign", "floor", "ceil", "round", "trunc")
 
 
@@ -38,7 +40,9 @@ def operations(task: Task) -> int:
     """Roughly, the vector instructions that one vector of the task's result takes."""
 
     def count(node: Node) -> int:
-        if isinstance(node.op, Unary) and node.op.function not in _CHEAP:
+        if isinstance(node.op, Table) or (
+            isinstance(node.op, Unary) and node.op.function not in _CHEAP
+        ):
             return 20
         return 0 if isinstance(node.op, View) else 4 if isinstance(node.op, Rescale) else 1
 
@@ -56,7 +60,7 @@ class Expression:
         """Compute the task's value and put it in its place."""
         place, index, mask = self.task.place, self.spot.index, self.spot.mask
         result = self.at(self.task.value, index)
-        self.k.writing(place.buffer).store(place.offset(index), result, mask)
+        self.k.writing(place).store(place.offset(index), result, mask)
 
     def at(self, value: Value, index: Position) -> Vector:
         if (value, index) not in self._made:
@@ -67,10 +71,10 @@ class Expression:
         return self._made[value, index]
 
     def _load(self, value: Value, index: Position) -> Vector:
-        if value.data is not None and value.data.size == 1:
-            return self.k.constant(value.data.flat[0], value.dtype)
+        if (number := literal(value)) is not None:
+            return self.k.constant(number, value.dtype)
         place = self.task.places[value]
-        return self.k.reading(place.buffer).load(place.offset(index), self.spot.mask)
+        return self.k.reading(place).load(place.offset(index), self.spot.mask)
 
     def _operands(self, node: Node, index: Position) -> list[Vector]:
         return [self.at(value, unbroadcast(index, value.shape)) for value in node.inputs]
@@ -125,8 +129,7 @@ class Expression:
                 found.append(counted)
                 continue
             given = position = self.at(tensor, where).to(INT64)
-            data = tensor.data
-            if data is None or not is_static([extent]) or data.min() < 0 or data.max() >= extent:
+            if not stays_below(tensor, extent):
                 if wraps and tensor.dtype.kind == "i":
                     position = (given + k.integer(extent)).where(given < 0, given)
                 outside = position.bits_as(UINT64) >= k.integer(extent).bits_as(UINT64)
@@ -150,7 +153,7 @@ class Expression:
 
     def _look_up(self, x: Vector, table: Value) -> Vector:
         k, place = self.k, self.task.places[table]
-        entries = k.reading(place.buffer) + place.start
+        entries = k.reading(place)
         unsigned = np.dtype(f"u{x.dtype.itemsize}")
         position = recenter(x, unsigned, -limits(x.dtype)[0])
         of_bytes = unsigned == UINT8 and table.dtype in (INT8, UINT8)
@@ -188,6 +191,23 @@ class Expression:
                 result = join([result, identity.spread(2 * half - result.lanes)])
             result = binary(op.function, *result.split(half))
         return halves.narrow(result, x.dtype)
+
+
+def finish_tile(
+    k: Kernel, task: Task, sums: Sequence[Vector], spots: Callable[[Dim], Spot]
+) -> None:
+    """Run the epilogue on each of `sums`, at the spot for its number."""
+    if operations(task) <= LONG_EPILOGUE:
+        for n, total in enumerate(sums):
+            Expression(k, task, spots(n), total).store()
+        return
+    # A long one is a loop, which leaves it all the registers and is compiled only once.
+    lanes = sums[0].lanes
+    tile = stack_memory(k, sums[0].dtype, len(sums) * lanes)
+    for n, total in enumerate(sums):
+        tile.put(n * lanes, total)
+    for number in k.loop(len(sums)):
+        Expression(k, task, spots(number), tile.vector(number * lanes, lanes)).store()
 
 
 def _within(index: Position, op: Reduce, inner: Position) -> Position:

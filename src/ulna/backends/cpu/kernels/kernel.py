@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.backends.cpu.schedule.places import Buffer
+from ulna.backends.cpu.schedule.places import Place
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.module import Module
@@ -22,8 +22,8 @@ class Special(Enum):
     CONTEXT = "the caller's context"
 
 
-# A buffer is passed as its address, or as its offset if it is in scratch memory.
-Parameter: TypeAlias = "Buffer | Dim | Special"
+# A place is passed as its address, or as its offset if it is a ring in scratch memory.
+Parameter: TypeAlias = "Place | Dim | Special"
 
 
 class Kernel(Function):
@@ -38,7 +38,7 @@ class Kernel(Function):
         self.block = Pointer(self, self.parameters[0], INT64)
         self.scratch = Pointer(self, self.parameters[3], UINT8)
         self.needs: list[Parameter] = []
-        self._addresses: dict[Buffer | Special, Address] = {}
+        self._addresses: dict[Place | Special, Address] = {}
 
     def _slot(self, parameter: Parameter, kind: str) -> str:
         self.needs.append(parameter)
@@ -51,20 +51,20 @@ class Kernel(Function):
     def unbound(self, symbol: Symbol) -> Vector:
         return self.argument(symbol.expr)
 
-    def _address(self, of: Buffer | Special) -> Address:
+    def _address(self, of: Place | Special) -> Address:
         if of not in self._addresses:
-            if isinstance(of, Buffer) and of.ring:
+            if isinstance(of, Place) and of.buffer.ring:
                 self._addresses[of] = self.scratch.at(self.index(self.argument(of)))
             else:
                 self._addresses[of] = Address(self._slot(of, "ptr"), 0)
         return self._addresses[of]
 
-    def reading(self, buffer: Buffer) -> Pointer:
-        """For elements that this kernel does not write."""
-        return Pointer(self, self._address(buffer), buffer.type.dtype, unchanging=True)
+    def reading(self, place: Place) -> Pointer:
+        """For elements that this kernel does not write. Equal loads in one scope are made once."""
+        return Pointer(self, self._address(place), place.buffer.type.dtype, unchanging=True)
 
-    def writing(self, buffer: Buffer) -> Pointer:
-        return Pointer(self, self._address(buffer), buffer.type.dtype)
+    def writing(self, place: Place) -> Pointer:
+        return Pointer(self, self._address(place), place.buffer.type.dtype)
 
     def fail_on_index(self, outside: Vector, index: Vector, extent: Dim) -> None:
         """End the run with an error if any lane is `outside`."""
@@ -73,18 +73,19 @@ class Kernel(Function):
             culprit, *others = index.split(1)
             for other, is_bad in zip(others, outside.split(1)[1:], strict=True):
                 culprit = other.where(is_bad, culprit)
-            context = Pointer(self, self._address(Special.CONTEXT), INT64)
             least, greatest = limits(INT32)
             high = culprit.at_least(least).at_most(greatest) << 32
-            context.put(
-                Context.STATUS, high | self.integer(extent + Status.BAD_INDEX).at_most(greatest)
-            )
+            low = self.integer(extent + Status.BAD_INDEX).at_most(greatest)
+            Pointer(self, self._address(Special.CONTEXT), INT64).put(Context.STATUS, high | low)
         self.leave_if(failed)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One launch. Its `units` are independent, and take about `cycles` on one core in all."""
+    """Work for one launch. Its `units` are independent, and take about `cycles` in all.
+
+    A part that begins anywhere but at the start repeats the work of `overlap` units.
+    """
 
     name: str
     layers: tuple[Layer, ...]
@@ -93,16 +94,22 @@ class Job:
     generate: Callable[[Kernel, Dim, Dim], None]
     multiply_adds: Dim = 0
     numbers: str = "float32"
+    overlap: float = 0
 
-    def build(self, module: Module) -> tuple[Address, list[Parameter]]:
-        """The kernel, and what it must be passed."""
+    def build(self, module: Module) -> Launch:
         k = Kernel(module)
         if self.units == 1:
             self.generate(k, 0, 1)
         else:
             begin, end = k.parameters[1:3]
             self.generate(k, k.index(begin, self.units), k.index(end, self.units + 1))
-        return module.add(self.name.split()[0].lower(), k), k.needs
+        return Launch(self, module.add(self.name.split()[0].lower(), k), k.needs)
+
+
+class Launch(NamedTuple):
+    job: Job
+    kernel: Address
+    needs: list[Parameter]
 
 
 def units(k: Function, begin: Dim, end: Dim, count: Dim) -> Iterator[Dim]:

@@ -39,7 +39,7 @@ def scatter_job(task: Task, node: Node, op: Scatter) -> Job:
 
     def generate(k: Kernel, _begin: Dim, _end: Dim) -> None:
         result, sweep = (
-            k.writing(task.place.buffer),
+            k.writing(task.place),
             _along_last(k, updates.shape, end < updates.rank),
         )
         for outer in nested(k, sweep.outer):
@@ -72,9 +72,7 @@ def cumulative_job(task: Task, node: Node, op: Cumulative) -> Job:
                         term = halves.widen(Expression(k, task, spot).at(x, index))
                         total.set(binary(op.function, total.get(), term))
                         result = halves.narrow(total.get(), x.dtype)
-                        k.writing(task.place.buffer).store(
-                            task.place.offset(index), result, spot.mask
-                        )
+                        k.writing(task.place).store(task.place.offset(index), result, spot.mask)
 
     return Job("Cumulative", task.layers, product(before), x.type.size, generate)
 
@@ -84,7 +82,7 @@ def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
     (x,) = node.inputs
     rows, length = x.shape[:-1], x.shape[-1]
     # For each row, two halves to merge between, each of (key, position) pairs.
-    work = Buffer(TensorType((*rows, 2, length, 2), INT64))
+    work = Buffer(TensorType((*rows, 2, length, 2), INT64)).place
     few = isinstance(op.count, int) and op.count * 8 <= min(typical(length), 1024)
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
@@ -105,7 +103,7 @@ def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
                     pairs.put(2 * position + 1, k.integer(position))
                 pairs += _merge_sort(k, pairs, length)
             for rank in k.loop(op.count):
-                k.writing(task.place.buffer).put(
+                k.writing(task.place).put(
                     task.place.offset((*row, rank)), pairs.vector(2 * rank + 1)
                 )
 
@@ -119,7 +117,8 @@ def _sort_key(x: Vector) -> Vector:
     # Adding zero makes -0 equal to 0. Negative floats order backward as integers.
     signed = np.dtype(f"i{x.dtype.itemsize}")
     bits, greatest = (x + 0.0).bits_as(signed), limits(signed)[1]
-    return (bits ^ greatest).where(bits < 0, bits).where(x.equals(x), greatest).to(INT64)
+    flipped: Vector = bits ^ greatest
+    return flipped.where(bits < 0, bits).where(x.equals(x), greatest).to(INT64)
 
 
 def _keep_least(

@@ -33,4 +33,4 @@ def _pack(node: Node, uses: Uses) -> Replacement:
         return None
     if not is_static(node.output.shape):
         return None
-    return constant(*evaluate_node(node, operands))
+    return constant(evaluate_node(node, operands)[0])

@@ -7,12 +7,14 @@ weights, and generated code does it for weights that a run computes.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.product import Product, span
 from ulna.backends.cpu.prepare.tiled import (
     Contract,
     Depthwise,
@@ -21,14 +23,14 @@ from ulna.backends.cpu.prepare.tiled import (
     tap_groups,
     typical,
 )
-from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product, static
+from ulna.backends.cpu.prepare.winograd import lower_winograd
+from ulna.ir.dims import Dim, Expr, ceil_div, is_static, product, static
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import INT8, INT32, DType, is_float, limits
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
 from ulna.ops.movement import (
-    Pads,
     broadcast_to,
     concat,
     full,
@@ -40,46 +42,6 @@ from ulna.ops.movement import (
 )
 from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import reduce
-
-# A depthwise kernel is straight code over its window.
-_MOST_DEPTHWISE_TAPS = 256
-
-
-@dataclass(frozen=True)
-class Product:
-    """A convolution; or, with no `window`, a matrix product with weights of `[..., N, K]`."""
-
-    x: Value
-    weights: Value
-    bias: Value | None
-    shape: Shape
-    total: DType
-    input_zero: int
-    weight_zero: int
-    window: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
-    dilations: tuple[int, ...] = ()
-    pads: Pads = ()
-    groups: int = 1
-
-    @property
-    def depth(self) -> Dim:
-        return self.weights.shape[-1] * math.prod(self.window)
-
-    @property
-    def pixels(self) -> Dim:
-        """How many rows of the result use the same weights."""
-        batched = not self.window and product(self.weights.shape[:-2]) != 1
-        return self.shape[-2] if batched else product(self.shape[:-1])
-
-    @property
-    def is_depthwise(self) -> bool:
-        few_taps = math.prod(self.window) <= _MOST_DEPTHWISE_TAPS
-        return self.groups > 1 and self.weights.shape[-1] == 1 and few_taps
-
-    @property
-    def padded(self) -> Value:
-        return pad(self.x, ((0, 0), *self.pads, (0, 0)), self.input_zero) if self.pads else self.x
 
 
 def lower_products(node: Node, machine: Machine) -> Value | None:
@@ -94,13 +56,14 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
     if isinstance(op, MatMul):
         return _lower(replace(p, weights=move_axis(weights, -1, -2)), machine.isa)
     geometry = {name: getattr(op, name) for name in ("strides", "dilations", "pads", "groups")}
-    return _lower(replace(p, window=static(weights.shape[1:-1]), **geometry), machine.isa)
+    p = replace(p, window=static(weights.shape[1:-1]), **geometry)
+    return lower_winograd(p, machine, partial(_tiled, isa=machine.isa)) or _lower(p, machine.isa)
 
 
 def _lower(p: Product, isa: Isa) -> Value:
     if is_float(p.total):
         return _tiled(p, isa.float_dot(p.total), isa)
-    inputs, weights = _span(p.x, p.input_zero), _span(p.weights, p.weight_zero)
+    inputs, weights = span(p.x, p.input_zero), span(p.weights, p.weight_zero)
     for dot in isa.integer_dots if p.total == INT32 else ():
         shift, excess = _shift_into(inputs, dot.inputs), _shift_into(weights, dot.weights)
         # Weights that only fit when shifted cost a second sum for each group.
@@ -108,18 +71,6 @@ def _lower(p: Product, isa: Isa) -> Value:
             return _integer(p, dot, shift, excess, isa)
     x, w = cast(p.x, p.total) - p.input_zero, cast(p.weights, p.total) - p.weight_zero
     return _tiled(replace(p, x=x, weights=w, input_zero=0, weight_zero=0), plain_dot(p.total), isa)
-
-
-def _span(value: Value, zero: int) -> tuple[int, int]:
-    """The range of `value - zero`, with zero in it for the padding."""
-    low, high = limits(value.dtype)
-    while (moved := value.node) and moved.op.selects and len(moved.inputs) == 1:
-        if hasattr(moved.op, "value") or moved.op.elementwise:
-            break
-        value = moved.inputs[0]
-    if value.data is not None:
-        low, high = int(value.data.min()), int(value.data.max())
-    return min(low - zero, 0), max(high - zero, 0)
 
 
 def _shift_into(span: tuple[int, int], dtype: DType) -> int | None:
@@ -140,9 +91,9 @@ def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
     if p.is_depthwise and p.x.dtype.itemsize == 1:
         # It widens as it loads, so its input can stay as its neighbours like it.
         held = isa.integer_dots[0].inputs
-        shift = _shift_into(_span(p.x, p.input_zero), held) or 0
+        shift = _shift_into(span(p.x, p.input_zero), held) or 0
     x = _recentred(p.x, held, shift - p.input_zero)
-    low, high = _span(p.weights, p.weight_zero)
+    low, high = span(p.weights, p.weight_zero)
     # Weights that are read only once or twice are widened as they are loaded.
     small = typical(p.pixels) <= 2 and low + excess >= -128 and high + excess <= 127
     w = _recentred(p.weights, INT8 if small else dot.weights, excess - p.weight_zero)
@@ -235,7 +186,10 @@ def _repeat_channels(p: Product) -> Value:
     if channels != p.groups:
         repeated = broadcast_to(x[..., None], (*x.shape, channels // p.groups))
         x = reshape(repeated, (*x.shape[:-1], channels))
-    return replace(p, x=x).padded
+    # Pixels that are a multiple of four cache lines apart would crowd into a few of its sets.
+    spare = 64 // x.dtype.itemsize if int(channels) * x.dtype.itemsize % 256 == 0 else 0
+    pads = ((0, 0), *p.pads, (0, spare * (int(channels) >= 256 and p.pads != ((0, 0),) * 2)))
+    return pad(x, pads, p.input_zero)
 
 
 def _pack_depthwise(op: Depthwise, weights: Value, bias: Value, isa: Isa) -> tuple[Value, Value]:

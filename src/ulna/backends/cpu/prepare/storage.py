@@ -45,7 +45,7 @@ def choose_storage(graph: Graph) -> Graph:
             elif isinstance(op, Cast) and _widens(node):
                 new[node.output] = in_form(operands[0], (op.dtype, 0))
             elif form and (changed := _in_form(op, form)):
-                for n in _carried_operands(node):
+                for n in _carried_operands(node, form):
                     operands[n] = in_form(operands[n], form)
                 new[node.output] = _recenter(changed(*operands), node.output.dtype, -form[1])
             else:
@@ -70,7 +70,8 @@ def _wanted_forms(graph: Graph) -> dict[Value, Form]:
             dtype, offset = wanted.get(result, (op.dtype, 0))
             form, sources = (dtype, offset + op.offset), node.inputs
         elif result in wanted:
-            form, sources = wanted[result], tuple(node.inputs[n] for n in _carried_operands(node))
+            form = wanted[result]
+            sources = tuple(node.inputs[n] for n in _carried_operands(node, form))
         else:
             continue
         for source in sources:
@@ -80,9 +81,9 @@ def _wanted_forms(graph: Graph) -> dict[Value, Form]:
     return wanted
 
 
-def _carried_operands(node: Node) -> range:
+def _carried_operands(node: Node, form: Form) -> range:
     """The operands that must change form if the result does."""
-    if isinstance(node.op, Rescale) or not _in_form(node.op, (node.outputs[0].dtype, 0)):
+    if isinstance(node.op, Rescale) or not _in_form(node.op, form):
         return range(0)
     if isinstance(node.op, Table):
         return range(1, 2)
@@ -100,7 +101,9 @@ def _in_form(op: Op, form: Form) -> Op | None:
     if isinstance(op, Clamp):
         return Clamp(op.low + offset, op.high + offset)
     moves = isinstance(op, Reshape | Transpose | Slice | Broadcast | Windows | Concat | Gather)
-    if moves or isinstance(op, Table) or (isinstance(op, Reduce) and op.function in ("min", "max")):
+    # Bytes can be looked up in registers, and are widened after.
+    looks_up = isinstance(op, Table) and dtype.itemsize == 1
+    if moves or looks_up or (isinstance(op, Reduce) and op.function in ("min", "max")):
         return op
     return None
 

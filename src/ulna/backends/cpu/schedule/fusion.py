@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulna.backends.cpu.prepare.tiled import Contract, Tiled
+from ulna.backends.cpu.prepare.winograd import WinogradOutput
 from ulna.backends.cpu.schedule import control
 from ulna.backends.cpu.schedule.epilogues import Lineage, lineages
 from ulna.backends.cpu.schedule.indices import View
@@ -144,8 +145,8 @@ class _Scheduler:
                     self.aliases.append(node)
                     self._copy(value, demand.targets)
                     return
-            self._compute(node, self._home(value, Order.ANY).place, time)
-            return
+            home = self._home(value, Order.ANY)
+            demand = Demand([home._replace(time=time)])
         if isinstance(node.op, Reshape | Transpose):
             # The operand can be written straight to where the view must appear.
             for target in list(demand.targets):
@@ -217,7 +218,9 @@ class _Scheduler:
             reader.task.fused.add(value)
         if isinstance(op, Tiled):
             readers[0].task.anchor = node
-            whole_rows = isinstance(op, Contract) and op.joins_row
+            whole_rows = isinstance(op, WinogradOutput) or (
+                isinstance(op, Contract) and op.joins_row
+            )
             self.demands[node.inputs[0]].in_memory(Order.DENSE if whole_rows else Order.ROWS)
         for position, operand in enumerate(node.inputs):
             demand = self.demands[operand]

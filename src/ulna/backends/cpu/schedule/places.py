@@ -38,6 +38,10 @@ class Buffer:
         return self.slot is None and self.data is None and self.within is None
 
     @property
+    def owner(self) -> Buffer:
+        return self.within[0].owner if self.within else self
+
+    @property
     def place(self) -> Place:
         return Place(self, self.type.shape, lambda index: index, Order.DENSE, 0)
 
@@ -50,7 +54,7 @@ class Order(IntEnum):
     DENSE = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Place:
     """`locate` gives an element's position in the buffer. A dense place begins at `start`."""
 
@@ -60,14 +64,19 @@ class Place:
     order: Order
     start: Dim = 0
 
+    @property
+    def origin(self) -> Dim:
+        """The element of the buffer whose address a kernel is given."""
+        return self.start if self.order == Order.DENSE and not self.buffer.ring else 0
+
     def offset(self, index: Position) -> Dim:
-        """In elements, from the buffer's address."""
+        """In elements, from `origin`."""
         shape, ring = self.buffer.type.shape, self.buffer.ring
         if ring:
             _, row, *rest = self.locate(index)
             return recombine(flatten((row % ring, *rest), shape[1:]))
         if self.order == Order.DENSE:
-            return recombine(flatten(index, self.shape)) + self.start
+            return recombine(flatten(index, self.shape))
         return recombine(flatten(self.locate(index), shape))
 
     def _seen(

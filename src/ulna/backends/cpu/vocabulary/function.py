@@ -124,7 +124,7 @@ class Function:
         return name
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
-        depth = min(max(operand.depth for operand in operands), self.depth)
+        depth = min(max([operand.depth for operand in operands]), len(self.scopes) - 1)
         return Vector(self, self.named(text, depth), dtype, lanes, depth)
 
     def call_text(self, callee: str | Address, returned: str, operands: Sequence[Any]) -> str:

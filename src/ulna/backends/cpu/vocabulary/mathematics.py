@@ -83,13 +83,20 @@ def expm1(x: Vector) -> Vector:
     return _expm1_in_range(x.at_least(-20)).where(x < 20, exp(x))
 
 
+def _exp_of_negative(r: float) -> float:
+    return math.exp(-r)
+
+
 def sigmoid(x: Vector) -> Vector:
     if x.dtype == FLOAT64:
         return 1 / (library("exp", -x) + 1)
-    # Beyond the bound, the sum is so large that the quotient is taken as zero.
-    q, exponent = _reduced_exp((-x).at_least(-20).at_most(87))
-    scale = (exponent + (127 << 23)).bits_as(FLOAT32)
-    return x.like(0).where(x < -87, 1 / q.fma(scale, scale + 1))
+    # At the lower bound the scale has infinity's exponent, so the quotient is zero.
+    x = x.at_least(-88.7).at_most(20)
+    rounded = x.fma(-1 / math.log(2), ROUNDER + 127)
+    n = rounded - (ROUNDER + 127)
+    r = n.fma(_LN2_LOW, n.fma(_LN2_HIGH, x))
+    scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+    return 1 / _approximate(_exp_of_negative, r, -0.347, 0.347, 5).fma(scale, 1)
 
 
 def tanh(x: Vector) -> Vector:

@@ -33,15 +33,23 @@ class Pointer:
 
     def at(self, offset: Dim) -> Address:
         """The address of an element, built up so that each loop adds only its own part."""
-        k, address, size = self.k, self.address, self.dtype.itemsize
-        steps = k.terms(offset) if isinstance(offset, Expr) else []
-        if constant := offset.constant if isinstance(offset, Expr) else offset:
-            steps.append(k.constant(constant))
-        for step in steps:
-            depth = max(address.depth, step.depth)
-            text = f"getelementptr [{size} x i8], {address}, {step}"
-            address = Address(k.named(text, depth), depth)
-        return address
+        address, k = self.address, self.k
+        if isinstance(offset, Expr):
+            made, key = (
+                k.scopes[-1].made,
+                (address.name, self.dtype.itemsize, *offset.terms.items()),
+            )
+            if key not in made:
+                for term in k.terms(offset):
+                    address = self._advanced(address, str(term), term.depth)
+                made[key] = address
+            address, offset = made[key], offset.constant
+        return self._advanced(address, f"i64 {int(offset)}", 0) if offset else address
+
+    def _advanced(self, address: Address, step: str, depth: int) -> Address:
+        depth = max(address.depth, depth)
+        text = f"getelementptr [{self.dtype.itemsize} x i8], ptr {address.name}, {step}"
+        return Address(self.k.named(text, depth), depth)
 
     @property
     def _held(self) -> DType:
@@ -67,6 +75,8 @@ class Pointer:
         access = analyse(offset)
         if access.is_uniform:
             return self.vector(access.start)
+        if access.pattern and access.is_contiguous and not mask:
+            return self.vector(access.start, len(access.pattern))
         if access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "load", "gather")
             zeros = self.k.constant(0, self._held, lanes)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,6 +19,7 @@ class Module:
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []
         self._declarations: dict[str, str] = {}
+        self.helpers: dict[object, Address] = {}
 
     def add(
         self,
@@ -56,6 +58,16 @@ class Module:
     def assembly(self) -> str:
         text: str = _machine(self.isa).emit_assembly(self._parsed())
         return text
+
+
+def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Address]:
+    @wraps(make)
+    def helper(module: Module) -> Address:
+        if make not in module.helpers:
+            module.helpers[make] = make(module)
+        return module.helpers[make]
+
+    return helper
 
 
 @cache

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ulna.ir.types import BOOL, FLOAT32, FLOAT64, Array, DType
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, Array, DType, limits
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.vocabulary.function import Function
@@ -23,11 +24,13 @@ _ELEMENTS = {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
+@cache
 def element_type(dtype: DType) -> str:
     """Types that kernels do not compute in, such as float16, are held as their bits."""
     return _ELEMENTS.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
+@cache
 def vector_type(dtype: DType, lanes: int) -> str:
     return element_type(dtype) if lanes == 1 else f"<{lanes} x {element_type(dtype)}>"
 
@@ -40,6 +43,17 @@ def _literal(value: Any, dtype: DType) -> str:
     if dtype.kind == "i":
         return str(int(value))
     return str(np.asarray(value, dtype).view(f"i{dtype.itemsize}"))
+
+
+@cache
+def _mask(order: tuple[int, ...]) -> str:
+    items = ", ".join("i32 poison" if n < 0 else f"i32 {n}" for n in order)
+    return f"<{len(order)} x i32> " + (f"<{items}>" if any(order) else "zeroinitializer")
+
+
+@cache
+def _moves_nothing(order: tuple[int, ...], lanes: int) -> bool:
+    return len(order) == lanes and all(n in (-1, lane) for lane, n in enumerate(order))
 
 
 class Vector:
@@ -95,8 +109,8 @@ class Vector:
 
     def _with(self, *others: Number) -> list[Vector]:
         vectors = [self, *map(self.like, others)]
-        lanes = max(vector.lanes for vector in vectors)
-        return [vector.spread(lanes) for vector in vectors]
+        lanes = max([vector.lanes for vector in vectors])
+        return [vector if vector.lanes == lanes else vector.spread(lanes) for vector in vectors]
 
     def _pick(self, real: str, signed: str, unsigned: str | None = None) -> str:
         return real if self.is_float else signed if self.is_signed else unsigned or signed
@@ -218,6 +232,14 @@ class Vector:
         if element_type(dtype) == element_type(self.dtype):
             return self.bits_as(dtype)
         wider = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if self.is_float and not real and dtype.itemsize < 4:
+            least, greatest = limits(dtype)
+            bounded = self.where(self.equals(self), 0).at_least(least).at_most(greatest)
+            return bounded.truncated(INT32).to(dtype)
+        if self.is_float and dtype == INT32:
+            # Some targets would take LLVM's saturating conversion apart, lane by lane.
+            bounded = self.where(self.equals(self), 0).at_least(-(2.0**31)).truncated(dtype)
+            return bounded.like(2**31 - 1).where(self >= 2.0**31, bounded)
         if self.is_float and not real:
             target = Vector(self.k, "", dtype, self.lanes, 0).suffix
             name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{target}.{self.suffix}"
@@ -260,8 +282,8 @@ class Vector:
         mask = tuple(order)
         if self.shuffled and second is None:
             source, earlier = self.shuffled
-            return source.pick(n if n < 0 else earlier[n] for n in mask)
-        if len(mask) == self.lanes and all(n in (-1, lane) for lane, n in enumerate(mask)):
+            return source.pick([n if n < 0 else earlier[n] for n in mask])
+        if _moves_nothing(mask, self.lanes):
             return self
         k = self.k
         if len(mask) == 1:
@@ -277,9 +299,8 @@ class Vector:
             if second:
                 both = k.pure(f"insertelement {both}, {second}, i32 1", self.dtype, 2, both, second)
             return both.pick(mask)
-        items = ", ".join("i32 poison" if n < 0 else f"i32 {n}" for n in mask)
         other = second or f"{self.type} poison"
-        text = f"shufflevector {self}, {other}, <{len(mask)} x i32> <{items}>"
+        text = f"shufflevector {self}, {other}, {_mask(mask)}"
         result = k.pure(text, self.dtype, len(mask), self, second or self)
         result.shuffled = None if second else (self, mask)
         return result
@@ -292,7 +313,7 @@ class Vector:
 
     def first(self, lanes: int) -> Vector:
         """Cut to `lanes`, or extended with lanes that nothing will read."""
-        return self.pick(n if n < self.lanes else -1 for n in range(lanes))
+        return self.pick([*range(min(lanes, self.lanes)), *[-1] * (lanes - self.lanes)])
 
     def split(self, lanes: int) -> list[Vector]:
         """Pieces of `lanes` each; the last is extended if need be."""

@@ -1,0 +1,110 @@
+"""All that a kernel may take from the data of constants, or from nodes outside its task.
+
+Tasks that are alike in their nodes, their places and these facts share one kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulna.backends.cpu.schedule.places import Order, Place
+from ulna.backends.cpu.schedule.steps import Task, any_index
+from ulna.ir.dims import Dim, Expr
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import is_float, is_integer, limits
+from ulna.ops.elementwise import Binary, Cast, Clamp
+from ulna.ops.indexing import Gather, Scatter
+from ulna.ops.quantized import Recenter, Rescale
+
+
+def literal(value: Value) -> Any:
+    """A scalar that is worth knowing as code is made, or else None. Others are loaded."""
+    if value.data is None or value.data.size != 1:
+        return None
+    number = value.data.flat[0]
+    return None if is_float(value.dtype) and number not in range(-8, 9) else number
+
+
+def stays_below(indices: Value, extent: Dim) -> bool:
+    """Whether `indices` are known to need no check."""
+    data = indices.data
+    if data is None or isinstance(extent, Expr):
+        return False
+    return bool(data.min(initial=0) >= 0 and data.max(initial=0) < extent)
+
+
+class RescaleFacts(NamedTuple):
+    may_be_nan: bool = False
+    may_overflow: bool = False
+    shifts_left: bool = False
+
+
+def rescale_facts(node: Node) -> RescaleFacts:
+    a, scale, *exponent = node.inputs
+    if exponent:
+        return RescaleFacts(shifts_left=(e := exponent[0].data) is None or bool(e.max() > 0))
+    size = _magnitude(a) * _magnitude(scale)
+    return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
+
+
+def _magnitude(value: Value, depth: int = 8) -> float:
+    """A bound on the size of the elements. If it is finite, none is NaN."""
+    if value.data is not None:
+        return float(np.abs(value.data.astype(np.float64)).max(initial=0))
+    if is_integer(value.dtype):
+        return float(max(map(abs, limits(value.dtype))))
+    node = value.node
+    if node is None or depth == 0:
+        return math.inf
+    op = node.op
+    if isinstance(op, Recenter | Cast | Clamp):
+        size = _magnitude(node.inputs[0], depth - 1)
+        if isinstance(op, Clamp):
+            size = max(size, op.low, -op.high)
+        size += abs(op.offset) if isinstance(op, Recenter) else 0
+    elif isinstance(op, Binary) and op.function in ("add", "sub", "mul", "min", "max"):
+        a, b = (_magnitude(operand, depth - 1) for operand in node.inputs)
+        size = a * b if op.function == "mul" else a + b
+    else:
+        return math.inf
+    return size if size < (1e38 if value.dtype.itemsize > 2 else 6e4) else math.inf
+
+
+def signature(task: Task) -> tuple[Hashable, list[Place]]:
+    """What decides a task's kernel, and the places that the kernel may be passed."""
+    places = [task.place]
+    numbers: dict[Value, int] = {}
+    parts: list[Hashable] = [_layout(task.place)]
+
+    def number(value: Value) -> int:
+        if value not in numbers:
+            numbers[value] = len(numbers)
+            known = literal(value)
+            parts.append((value.type, None if known is None else known.tobytes()))
+            # What a scatter starts from is in its result's place, and may have no other.
+            if value not in task.fused and value in task.places:
+                places.append(task.places[value])
+                parts.append((_layout(places[-1]), places.index(places[-1])))
+        return numbers[value]
+
+    for node in task.nodes:
+        parts.append((node.op, *map(number, node.inputs + node.outputs), _node_facts(node)))
+    parts.append(number(task.value))
+    return tuple(parts), places
+
+
+def _layout(place: Place) -> Hashable:
+    plain = place.order == Order.DENSE and not place.buffer.ring
+    return place.shape, None if plain else place.offset(any_index("any", place.shape))
+
+
+def _node_facts(node: Node) -> Hashable:
+    op = node.op
+    if isinstance(op, Gather | Scatter):
+        indices = node.inputs[1 if isinstance(op, Gather) else 2 :]
+        return tuple(map(stays_below, indices, node.inputs[0].shape[op.axis :]))
+    return rescale_facts(node) if isinstance(op, Rescale) else None

@@ -1,0 +1,74 @@
+"""A module's kernels: which generator makes each, and that none is made twice."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ulna.backends.cpu.kernels.border import border_job
+from ulna.backends.cpu.kernels.chain import chain_job
+from ulna.backends.cpu.kernels.contraction import Contraction
+from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
+from ulna.backends.cpu.kernels.facts import signature
+from ulna.backends.cpu.kernels.kernel import Job, Launch
+from ulna.backends.cpu.kernels.loops import loop_job
+from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
+from ulna.backends.cpu.kernels.winograd import input_job, output_job
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
+from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
+from ulna.backends.cpu.schedule.places import Buffer, Place
+from ulna.backends.cpu.schedule.steps import Border, Chain, Task
+from ulna.backends.cpu.vocabulary.module import Module
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.reduction import Cumulative
+
+
+def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
+    """With `by_rows`, the job's units are the indices of `task.rows`."""
+    node = task.anchor
+    if node is None:
+        return loop_job(task, machine, by_rows)
+    op = node.op
+    if isinstance(op, Contract):
+        return Contraction(task, machine, by_rows).job()
+    if isinstance(op, Depthwise):
+        return DepthwiseKernel(task, machine).job()
+    if isinstance(op, WinogradInput):
+        return input_job(task, node, op, machine, by_rows)
+    if isinstance(op, WinogradOutput):
+        return output_job(task, node, op, machine, by_rows)
+    if isinstance(op, Scatter):
+        return scatter_job(task, node, op)
+    if isinstance(op, Cumulative):
+        return cumulative_job(task, node, op)
+    assert isinstance(op, ArgSort)
+    return sort_job(task, node, op)
+
+
+class Library:
+    def __init__(self, module: Module, machine: Machine) -> None:
+        self._module, self._machine = module, machine
+        self._made: dict[Hashable, tuple[Launch, list[Place]]] = {}
+
+    def launch(self, step: Task | Border | Chain) -> Launch:
+        if isinstance(step, Border):
+            return border_job(step).build(self._module)
+        if isinstance(step, Chain):
+            members = [self._for_task(stage.task, by_rows=True) for stage in step.stages]
+            return chain_job(step, members).build(self._module)
+        return self._for_task(step, by_rows=False)
+
+    def _for_task(self, task: Task, by_rows: bool) -> Launch:
+        key, places = signature(task)
+        if (key, by_rows) not in self._made:
+            launch = job_for(task, self._machine, by_rows).build(self._module)
+            self._made[key, by_rows] = launch, places
+            return launch
+        (job, kernel, needs), earlier = self._made[key, by_rows]
+        now = dict(zip(earlier, places, strict=True))
+        # A place that is not the task's is the kernel's own working memory.
+        needs = [
+            now.get(n) or Buffer(n.buffer.type).place if isinstance(n, Place) else n for n in needs
+        ]
+        return Launch(replace(job, layers=task.layers), kernel, needs)

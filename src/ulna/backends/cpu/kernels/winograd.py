@@ -1,0 +1,152 @@
+"""The two transforms of a Winograd convolution. Each works on a vector of channels at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from ulna.backends.cpu.kernels.expression import Expression, nested, operations
+from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.sweep import Spot, Sweep
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.winograd import SCALES, Transform
+from ulna.backends.cpu.schedule.indices import Position, unflatten
+from ulna.backends.cpu.schedule.places import Place
+from ulna.backends.cpu.schedule.steps import Task
+from ulna.backends.cpu.vocabulary.function import Variable
+from ulna.backends.cpu.vocabulary.memory import stack_memory
+from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.nodes import Node
+from ulna.ir.types import INT32, UINT32
+
+
+def _spread(d: Sequence[Vector]) -> list[Vector]:
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    a, b, c, e = d[2].fma(-4, d[4]), d[1].fma(-4, d[3]), d[4] - d[2], d[3] - d[1]
+    first, last = (d[0] - d[2]).fma(4, c), e.fma(-4, d[5] - d[3])
+    return [first, a + b, a - b, e.fma(2, c), e.fma(-2, c), last]
+
+
+def _gather(m: Sequence[Vector]) -> list[Vector]:
+    total, difference = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return [m[0] + total, difference - m[3]]
+    far_total, far_difference = m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + total + far_total,
+        far_difference.fma(2, difference),
+        far_total.fma(4, total),
+        m[5].fma(4, far_difference.fma(8, difference)),
+    ]
+
+
+def _unscaled(x: Vector, side: int) -> Vector:
+    """Integers carry the filters' scale. Its odd part has an inverse modulo 2^32."""
+    if x.is_float:
+        return x
+    scale = SCALES[side] ** 2
+    even = scale & -scale
+    if scale > even:
+        x = (x.bits_as(UINT32) * pow(scale // even, -1, 2**32)).bits_as(INT32)
+    return x >> even.bit_length() - 1
+
+
+class _Tile(NamedTuple):
+    number: Position
+    top: Dim
+    left: Dim
+    # How many of its rows the tiles above it have given already.
+    covered: Dim
+
+
+def _space(op: Transform, by_rows: bool) -> Shape:
+    blocks = math.ceil(op.size[0] / op.side / op.block_rows)
+    return (op.shape[0], blocks, 1 if by_rows else op.block_rows)
+
+
+def _tiles(k: Kernel, op: Transform, by_rows: bool, begin: Dim, end: Dim) -> Iterator[_Tile]:
+    (height, width), side, space = op.size, op.side, _space(op, by_rows)
+    across = math.ceil(width / side)
+    for unit in units(k, begin, end, product(space)):
+        image, block, first = unflatten(unit, space)
+        for more in k.loop(op.block_rows if by_rows else 1):
+            row = (block * op.block_rows + first + more) * side
+            top = dims.minimum(row, height - side)
+            for column in k.loop(across):
+                number = (image, block, (first + more) * across + column)
+                yield _Tile(number, top, dims.minimum(column * side, width - side), row - top)
+
+
+def input_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
+    x, span = task.places[node.inputs[0]], op.side + 2
+    channels = Sweep(op.shape[-1:], 0, machine.isa.lanes(op.dtype))
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        for tile in _tiles(k, op, by_rows, begin, end):
+            for spot in channels.row(k, ()):
+
+                def load(y: int, column: int, tile: _Tile = tile, spot: Spot = spot) -> Vector:
+                    index = (tile.number[0], tile.top + y, tile.left + column, *spot.index)
+                    return k.reading(x).load(x.offset(index))
+
+                columns = [_spread([load(y, n) for y in range(span)]) for n in range(span)]
+                for y, row in enumerate(zip(*columns, strict=True)):
+                    for n, value in enumerate(_spread(row)):
+                        at = Spot((*tile.number, y * span + n, *spot.index), spot.lanes)
+                        Expression(k, task, at, value).store()
+
+    cycles = product(op.shape) * 3 // channels.width
+    return Job("Winograd input", task.layers, product(_space(op, by_rows)), cycles, generate)
+
+
+def _mend(
+    k: Kernel, row: list[Vector], first: Position, originals: Sequence[Place]
+) -> list[Vector]:
+    """A row of results, computed from the plain weights if any of them is not finite."""
+    (x, weights), (image, top, left, channels) = originals, first
+    results, total = [Variable(value) for value in row], reduce(Vector.__add__, row)
+    with k.when((total - total).differs(0).any()):
+        for result in results:
+            result.set(total.like(0))
+        for y, column, depth in nested(k, weights.shape[:3]):
+            factors = k.reading(weights).load(weights.offset((y, column, depth, channels)))
+            for n, result in enumerate(results):
+                pixel = k.reading(x).load(x.offset((image, top + y, left + n + column, depth)))
+                result.set(factors.fma(pixel, result.get()))
+    return [result.get() for result in results]
+
+
+def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
+    sums, bias, *originals = (task.places[value] for value in node.inputs)
+    span = op.side + 2
+    lanes = 2 * machine.isa.lanes(op.dtype)
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        halfway = stack_memory(k, op.dtype, op.side * span * lanes)
+        for tile in _tiles(k, op, by_rows, begin, end):
+            for spot in Sweep(op.shape[-1:], 0, lanes).row(k, ()):
+                for place in k.loop(span):
+                    at = [(*tile.number, y * span + place, *spot.index) for y in range(span)]
+                    column = _gather([k.reading(sums).load(sums.offset(index)) for index in at])
+                    for y, value in enumerate(column):
+                        halfway.put((y * span + place) * lanes, value)
+                # Two tiles round differently, so a row that they share is left to the first.
+                for y in k.between(dims.minimum(tile.covered, op.side), op.side, op.side):
+                    row = [halfway.vector((y * span + n) * lanes, spot.lanes) for n in range(span)]
+                    values, first = _gather(row), (tile.number[0], tile.top + y, tile.left)
+                    if originals:
+                        values = _mend(k, values, (*first, *spot.index), originals)
+                    for n, value in enumerate(values):
+                        total = _unscaled(value, op.side) + k.reading(bias).load(
+                            bias.offset(spot.index)
+                        )
+                        index = (tile.number[0], tile.top + y, tile.left + n, *spot.index)
+                        Expression(k, task, Spot(index, spot.lanes), total).store()
+
+    cycles = product(op.shape) * (12 + operations(task)) // lanes
+    return Job("Winograd output", task.layers, product(_space(op, by_rows)), cycles, generate)

@@ -1,0 +1,61 @@
+"""One description of convolutions and matrix products, for the rewrites that lower them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.nodes import Value
+from ulna.ir.types import DType, limits
+from ulna.ops.movement import Pads, Reshape, Slice, Transpose, pad
+
+# A depthwise kernel is straight code over its window.
+_MOST_DEPTHWISE_TAPS = 256
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution; or, with no `window`, a matrix product with weights of `[..., N, K]`."""
+
+    x: Value
+    weights: Value
+    bias: Value | None
+    shape: Shape
+    total: DType
+    input_zero: int
+    weight_zero: int
+    window: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: Pads = ()
+    groups: int = 1
+
+    @property
+    def depth(self) -> Dim:
+        return self.weights.shape[-1] * math.prod(self.window)
+
+    @property
+    def pixels(self) -> Dim:
+        """How many rows of the result use the same weights."""
+        batched = not self.window and product(self.weights.shape[:-2]) != 1
+        return self.shape[-2] if batched else product(self.shape[:-1])
+
+    @property
+    def is_depthwise(self) -> bool:
+        few_taps = math.prod(self.window) <= _MOST_DEPTHWISE_TAPS
+        return self.groups > 1 and self.weights.shape[-1] == 1 and few_taps
+
+    @property
+    def padded(self) -> Value:
+        return pad(self.x, ((0, 0), *self.pads, (0, 0)), self.input_zero) if self.pads else self.x
+
+
+def span(value: Value, zero: int) -> tuple[int, int]:
+    """The range of `value - zero`, with zero in it for the padding."""
+    low, high = limits(value.dtype)
+    while value.node and isinstance(value.node.op, Reshape | Transpose | Slice):
+        value = value.node.inputs[0]
+    if value.data is not None:
+        low, high = int(value.data.min()), int(value.data.max())
+    return min(low - zero, 0), max(high - zero, 0)
