@@ -46,7 +46,9 @@ class Case:
 
 
 def make_backend(name, **options):
-    return backend_class(name)(Options(**{"verify_passes": True, **options}))
+    """A backend by its name or its class."""
+    kind = backend_class(name) if isinstance(name, str) else name
+    return kind(Options(**{"verify_passes": True, **options}))
 
 
 class Guarded:
