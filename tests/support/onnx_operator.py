@@ -22,11 +22,11 @@ def integers(low, high, *shape, dtype=np.int64):
     return np.asarray(_random.integers(low, high, shape), dtype)
 
 
-def session(model):
-    """ONNX Runtime on one thread, with the integer kernels that do not saturate."""
+def session(model, exact=True):
+    """ONNX Runtime on one thread. With `exact`, its integer kernels do not saturate."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     return onnxruntime.InferenceSession(model, options)
 
 

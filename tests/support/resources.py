@@ -37,3 +37,9 @@ def sample_path(file):
 
 def tool_path(name):
     return shutil.which(name) or missing(f"the program {name}")
+
+
+def torch_python():
+    """A Python that has PyTorch and onnxscript. They have an environment of their own."""
+    path = Path(os.environ.get("ULNA_TORCH_ENV", ROOT / "build" / "torch")) / "bin" / "python"
+    return path if path.exists() else missing("an environment with PyTorch")

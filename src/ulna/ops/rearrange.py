@@ -12,8 +12,8 @@ from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32
-from ulna.ops.elementwise import minimum
-from ulna.ops.indexing import take
+from ulna.ops.elementwise import minimum, where
+from ulna.ops.indexing import Gather, along_axis, take
 from ulna.ops.movement import (
     Pads,
     Slice,
@@ -305,3 +305,15 @@ def space_to_batch(x: Value, blocks: Iterable[int], pads: Iterable[Iterable[Dim]
     op, pairs = SpaceToBatch(tuple(map(int, blocks))), list(pads)
     require(len(pairs) == len(op.blocks), "it needs a pair of pads for each block")
     return op(pad(x, [(0, 0), *pairs, *[(0, 0)] * (x.rank - 1 - len(pairs))]))
+
+
+def reverse_sequences(x: Value, lengths: Value, time: int, batch: int) -> Value:
+    """`x` with the first `lengths[n]` steps of each sequence `n` in the opposite order."""
+    time, batch = check_axis(time, x.rank), check_axis(batch, x.rank)
+    require(time != batch and lengths.rank == 1, "it needs two axes, and a vector of lengths")
+    require_equal(lengths.shape[0], x.shape[batch], "each sequence needs a length")
+    last = max(time, batch)
+    steps = iota(x.shape[time], lengths.dtype, last - time)
+    ends = expand_dims(lengths, *range(1, last - batch + 1))
+    sources = broadcast_to(where(steps < ends, ends - 1 - steps, steps), x.shape[: last + 1])
+    return Gather()(x, *along_axis(sources, time))

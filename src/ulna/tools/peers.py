@@ -107,6 +107,8 @@ class OnnxRuntime(Peer):
         options.log_severity_level = 4
         if self.plain:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Its default 8-bit kernels saturate on x86 CPUs that have no VNNI.
+            options.add_session_config_entry("session.x64quantprecision", "1")
         source = model or str(self.path)
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 

@@ -12,6 +12,7 @@ from ulna.ir.types import BOOL, INT32, INT64, is_integer
 from ulna.ops.elementwise import cast, widen
 from ulna.ops.indexing import Gather, Scatter, along_axis, take, take_along_axis
 from ulna.ops.movement import check_axis, full, iota, replaced, reshape
+from ulna.ops.rearrange import reverse_sequences
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
 
@@ -75,3 +76,9 @@ def _scatter_nd(node: OnnxNode) -> Value:
         return _scattered(node, x, updates, places)
     # An empty tuple addresses the whole tensor.
     return _scattered(node, x[None], updates, [full(indices.shape[:-1], 0, INT64)])[0]
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(node: OnnxNode) -> Value:
+    axes = node.integer("time_axis", 0), node.integer("batch_axis", 1)
+    return reverse_sequences(node.input(0), node.input(1), *axes)

@@ -10,13 +10,13 @@ import numpy as np
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.call import Call, builtin
 from ulna.formats.tflite.operators.common import sizes, stored, weights_for
-from ulna.ir.conditions import require, require_at_most, require_equal
+from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, FLOAT32, INT32, UINT8, is_float
 from ulna.ops import selection
 from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
-from ulna.ops.indexing import Gather, Scatter, along_axis, take
+from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import (
     broadcast_to,
     check_axis,
@@ -28,6 +28,7 @@ from ulna.ops.movement import (
     replaced,
     reshape,
 )
+from ulna.ops.rearrange import reverse_sequences
 from ulna.ops.reduction import ArgExtreme, identity_of, reduce
 
 
@@ -165,14 +166,7 @@ for _name, _function in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"
 @builtin("REVERSE_SEQUENCE")
 def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
     options = call.options(tables.ReverseSequenceOptions)
-    time, batch = (check_axis(axis, x.rank) for axis in (options.seq_dim, options.batch_dim))
-    require(time != batch and lengths.rank == 1, "it needs two axes, and a vector of lengths")
-    require_equal(lengths.shape[0], x.shape[batch], "each sequence needs a length")
-    last = max(time, batch)
-    steps = iota(x.shape[time], lengths.dtype, last - time)
-    ends = _per_row(lengths, last - batch + 1)
-    sources = broadcast_to(where(steps < ends, ends - 1 - steps, steps), x.shape[: last + 1])
-    return Gather()(x, *along_axis(sources, time))
+    return reverse_sequences(x, lengths, options.seq_dim, options.batch_dim)
 
 
 @builtin("MATRIX_DIAG")

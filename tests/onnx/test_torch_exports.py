@@ -1,0 +1,25 @@
+"""Files fresh from both of PyTorch's exporters give PyTorch's own results."""
+
+import pickle
+import subprocess
+
+import pytest
+
+from tests.support.onnx_cases import assert_matches
+from tests.support.onnx_text import load
+from tests.support.resources import ROOT, torch_python
+
+
+@pytest.mark.parametrize("network", ["Convolutional", "Transformer", "Recurrent"])
+def test_exports_agree_with_pytorch(network, tmp_path):
+    script = ROOT / "tests" / "support" / "torch_models.py"
+    subprocess.run([torch_python(), "-I", script, network, tmp_path], check=True)
+    runs = pickle.loads((tmp_path / "runs.pickle").read_bytes())
+    for exporter in ("torchscript", "dynamo"):
+        for axes, chosen in (("fixed", runs[:1]), ("dynamic", runs)):
+            model = load(tmp_path / f"{exporter}-{axes}.onnx")
+            for inputs, outputs in chosen:
+                for actual, wanted in zip(model.run(*inputs).values(), outputs, strict=True):
+                    assert_matches(actual, wanted, rtol=1e-4, atol=1e-5)
+            # One compilation for the first size, and one for all the others.
+            assert model.compilations <= 2, f"{exporter}, {axes}"
