@@ -52,9 +52,7 @@ def test_random_graphs_find_a_wrong_rewrite_and_are_cut_down_to_it(monkeypatch):
 
     monkeypatch.setattr(pipeline, "EXACT", (*pipeline.EXACT, only_reshape))
     case = next(filter(fails, map(random_case, range(20))))
-    left = names(smallest_failure(case, fails).graph).split()
-    assert "Transpose" in left
-    assert len(left) <= 3 < len(case.graph.nodes)
+    assert names(smallest_failure(case, fails).graph) == "Transpose"
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -109,6 +109,11 @@ def test_names_follow_their_tensors_until_these_are_gone():
     np.testing.assert_allclose(evaluate(after, [image]), evaluate(before, [image]), rtol=1e-5)
 
 
+def test_no_rewrite_looks_past_the_inputs_of_a_cut_graph():
+    middle = conv(Value(floats(1, 2, 2, 3)))
+    assert names(optimized(Graph.between([middle], [middle * 3]))) == "Mul"
+
+
 def test_a_state_is_a_result_that_no_rewrite_may_absorb():
     x, memory = Value(floats(1, 2, 2, 4)), Value(floats(1, 2, 2, 4))
     y = conv(x + memory)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from tests.support.backends import Case, expected
+from tests.support.backends import Case, expected, sizes_of
 from ulna.errors import UlnaError
 from ulna.ir.dims import is_static, product, static, substitute, symbol, symbols_of
 from ulna.ir.graph import Graph
@@ -455,6 +455,14 @@ def smallest_failure(case, fails):
 
 def _smaller_cases(case):
     graph = case.graph
+    for arrays in case.runs:
+        if sizes := sizes_of(graph, arrays):
+            yield dataclasses.replace(case, graph=specialize(graph, sizes), runs=[arrays])
+    read = [n for n, v in enumerate(graph.arguments) if v in graph.readers or v in graph.results]
+    if len(read) < len(graph.arguments) and not any(symbols_of(v.shape) for v in graph.arguments):
+        fewer = Graph.between([graph.arguments[n] for n in read], graph.results)
+        runs = [[arrays[n] for n in read] for arrays in case.runs]
+        yield dataclasses.replace(case, graph=fewer, runs=runs)
     computed = [value for node in graph.nodes for value in node.outputs]
     for value in computed:
         if graph.results != (value,):

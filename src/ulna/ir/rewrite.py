@@ -62,11 +62,12 @@ class Uses:
         made.sort(key=lambda other: other.serial)
         dead = self._release(node)
         if made:
-            # Layers go to the node that was moved with them, or else to the one that computes.
+            # Layers go to the node that was moved with them, or is alike, or else computes.
             chief = next((other for other in reversed(made) if not other.op.selects), made[-1])
             moved = {id(other.origin): other for other in made if other.origin is not node.origin}
+            alike = {type(other.op): other for other in made}
             for other in dead:
-                self.absorb(moved.get(id(other.origin), chief), other)
+                self.absorb(moved.get(id(other.origin)) or alike.get(type(other.op), chief), other)
         return made
 
     def _retain(self, values: Iterable[Value]) -> list[Node]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import rewrite
 from ulna.ops.movement import Transpose
 from ulna.ops.quantized import Convert
 from ulna.options import Options
@@ -121,7 +122,7 @@ def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool])
 
 def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool]) -> Graph:
     run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
-    graph = run("read", graph, lambda graph: graph)
+    graph = run("read", graph, _detached)
     graph = run("widen", graph, widen_halves)
     kinds = operators_in(graph)
     if Convert in kinds or Transpose in kinds:
@@ -135,6 +136,13 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
     graph = run("decompose", graph, partial(decompose, keeps=keeps))
     graph = run("tidy", graph, partial(simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)
+
+
+def _detached(graph: Graph) -> Graph:
+    """`graph` with inputs of its own, if it was cut from another: no rewrite may look past them."""
+    if all(value.node is None and value.data is None for value in graph.arguments):
+        return graph
+    return rewrite(graph, lambda node, uses: None, [Value(v.type) for v in graph.arguments])
 
 
 def _without_dead_tensors(graph: Graph) -> Graph:
