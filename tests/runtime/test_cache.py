@@ -112,6 +112,15 @@ def test_the_stages_of_a_model_with_sizes_from_data_are_cached(tmp_path):
     assert [bool(model.compilations) for model in models] == [True, False]
 
 
+def test_a_new_first_size_starts_on_cached_generic_code(tmp_path):
+    path = onnx_file(tmp_path, "(float[N] x) => (float[N] y) { y = Mul(x, x) }")
+    for sizes, compiled in [((1, 2), 2), ((3, 4, 3, 1), 0), ((5, 5, 5), 1), ((5,), 0)]:
+        model = ulna.load(path, backends=["spy"], cache_dir=tmp_path)
+        for size in sizes:
+            np.testing.assert_array_equal(only(model.run(x := floats(size))), x * x)
+        assert model.compilations == compiled
+
+
 def test_graphs_that_are_chosen_during_a_run_are_cached(tmp_path):
     inputs = [floats(1, 576), floats(2, 1, 128), 16000]
     path, options = model_path("silero_vad.onnx"), {"backends": ["spy"], "cache_dir": tmp_path}

@@ -1,5 +1,7 @@
 import gc
+import itertools
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -58,6 +60,18 @@ def test_a_size_that_recurs_is_specialised_behind_a_bounded_cache(spy, monkeypat
     assert len(spy.closed) == 2
 
 
+def test_sizes_that_take_turns_stop_pushing_each_other_out(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(variants, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(variants, "_LEAST_COMPILE_SECONDS", 5)
+    monkeypatch.setattr(variants, "PAYBACK", 2)
+    monkeypatch.setattr(variants, "MOST_SPECIAL", 2)
+    model = spied(lambda x: {"y": x * x}, x=(N,))
+    for run in range(2000):
+        model.run(floats(run % 10))
+    assert 3 < model.compilations < 10
+
+
 def test_equal_sizes_are_solved_before_the_generic_compilation():
     graph = graph_of(lambda a, b: {"y": (a + b + constant(TABLE)[:N])[None]}, a=(N,), b=(M,))
     solved, conditions = solve(graph)
@@ -91,7 +105,7 @@ def test_a_condition_is_kept_when_its_node_is_optimized_away():
 def test_a_symbols_lower_bound_is_checked(spy):
     model = spied(lambda x: {"y": x[:1]}, x=(symbol("n", 1),))
     assert [only(model.run(floats(size))).size for size in (2, 3)] == [1, 1]
-    with pytest.raises(ulna.InputError, match="after the tensor"):
+    with pytest.raises(ulna.InputError, match="n must be 1 or more, but got 0"):
         model.run(floats(0))
 
 

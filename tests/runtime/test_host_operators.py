@@ -1,4 +1,5 @@
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -30,6 +31,15 @@ def test_a_node_waits_for_the_symbols_that_it_mentions():
     assert model.compilations == 3
     with pytest.raises(ulna.InputError, match="0 or more, not -4"):
         model.run([-5])
+
+
+@pytest.mark.parametrize("sizes", [(3, 2**44, 2**62), (2**44,), (2**62,)])
+def test_a_size_from_data_that_no_memory_holds_is_refused(sizes):
+    model = ulna.compile(graph_of(lambda n: {"y": iota(*define_sizes(n))}, INT64, n=(1,)))
+    for size in sizes:
+        with pytest.raises(ulna.UnsupportedError, match="limit") if size > 3 else nullcontext():
+            model.run([size])
+    assert only(model.run([2])).tolist() == [0, 1]
 
 
 def test_independent_host_nodes_share_a_stage_and_other_work_waits_for_the_last(spy):

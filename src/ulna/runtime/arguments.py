@@ -53,6 +53,9 @@ def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[S
             # What other inputs have made of the symbols is part of what was expected.
             shared = len(types) > 1 and len(shape) == array.ndim and shape != type.shape
             raise _mismatch(name, type, array, f", here {list(shape)}" if shared else "")
+    for symbol, size in sizes.items():
+        if size < symbol.low:
+            raise InputError(f"the size {symbol} must be {symbol.low} or more, but got {size}")
     return sizes
 
 

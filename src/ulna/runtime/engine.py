@@ -60,8 +60,9 @@ class Engine:
         self.graphs = graphs = Graphs(source, self.context)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         cache = self.context.cache
-        digest = source.digest(cache) if cache.folder else None
-        key = digest and f"{digest} {build_key(self.context)}"
+        build = build_key(self.context) if cache.folder else None
+        digest = build and source.digest(cache)
+        key = digest and f"{digest} {build}"
         signature: Signature | None = cache.load(key)
         if signature is None or not graphs.have_external(signature.external):
             signature = graphs.describe()

@@ -49,10 +49,14 @@ def file_digest(path: Path, cache: Cache) -> str | None:
         return None
 
 
-def build_key(context: Context) -> str:
+def build_key(context: Context) -> str | None:
     """All but the model: the options, the backends and their source, and Ulna's own."""
     settings = context.settings
     options = dataclasses.replace(settings.options, cache_dir=None)
+    # The text of other objects, such as arrays, need not tell all about them.
+    given = (value for each in options.backend_options.values() for value in each.values())
+    if not all(isinstance(value, bool | int | float | str | None) for value in given):
+        return None
     backends = [
         (backend.name, backend.fingerprint, _source_digest(type(backend).__module__))
         for backend in context.backends

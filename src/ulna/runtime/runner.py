@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from ulna.memory.handles import HOST, Edge, FactoryRegistry, HostHandle, TensorH
 from ulna.memory.manager import Arena
 from ulna.memory.plan import aligned
 from ulna.runtime.context import Context
+from ulna.runtime.limits import check_memory
 from ulna.runtime.program import Program, Step
 from ulna.runtime.sizes import evaluator
 
@@ -64,6 +66,8 @@ class Runner:
         self.scratch = int(aligned(numbers.size(program.between.size)))
         needs = (step.workload.arena_bytes(sizes) for step in program.steps)
         self.arena_bytes = self.scratch + max(needs)
+        outputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
+        check_memory(self.arena_bytes + outputs)
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""

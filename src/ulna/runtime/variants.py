@@ -35,6 +35,8 @@ FEWEST_SPECIAL, MOST_SPECIAL = 2, 32
 WATCHED_SIZES = 512
 # A size is specialised once it has run for this many times as long as a compilation takes.
 PAYBACK = 2.0
+# About how long loading from the cache takes, as a share of compiling.
+_LOAD_SHARE = 0.1
 # By this run, a graph that expects other sizes has its generic code, so a warm-up is complete.
 WARM_UP_RUNS = 3
 _LEAST_COMPILE_SECONDS = 0.02
@@ -51,7 +53,10 @@ class Outline(NamedTuple):
 
 @dataclass
 class _Watched:
+    """A size on generic code. `cost` is the share of a compilation that specialising it takes."""
+
     runner: Runner
+    cost: float
     seconds: float = 0
 
 
@@ -69,7 +74,9 @@ class Variants(Executable):
         self._tried_generic = not symbols
         self._runs_until_generic = WARM_UP_RUNS if varies and symbols else 0
         self._compile_seconds = _LEAST_COMPILE_SECONDS
+        self._patience = 1.0
         self._latest: Values | None = None
+        self._postponed: Values | None = None
         # Runs at sizes that have code go on while another size is being compiled.
         self._tables, self._compiling = new_lock(), new_lock()
 
@@ -81,7 +88,8 @@ class Variants(Executable):
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
         values = self._values(sizes)
-        code = self._code(values)
+        postponed, self._postponed = self._postponed, None
+        code = self._specialise(values) if values == postponed else self._code(values)
         if self._runs_until_generic > 0:
             self._runs_until_generic -= 1
             if self._runs_until_generic <= 0:
@@ -96,7 +104,7 @@ class Variants(Executable):
         results = code.run(arguments, self._context, allocate, profile)
         if profile is None and (watched := self._watched.get(values)):
             watched.seconds += time.perf_counter() - started
-            if watched.seconds > PAYBACK * self._compile_seconds:
+            if watched.seconds > PAYBACK * self._patience * watched.cost * self._compile_seconds:
                 watched.seconds = 0
                 # The generic code is still right if, say, the file can no longer be read.
                 with suppress(UlnaError):
@@ -105,7 +113,8 @@ class Variants(Executable):
 
     def prepare(self, sizes: Sizes) -> bool:
         if known := all(symbol in sizes for symbol in self._symbols):
-            self._code(self._values(sizes))
+            self._latest = self._values(sizes)
+            self._specialise(self._latest)
         return known
 
     def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
@@ -153,12 +162,19 @@ class Variants(Executable):
             elif watched := self._watched.get(values):
                 self._watched.move_to_end(values)
                 code = watched.runner
-        if code is None:
-            if self._latest is not None and not self._context.cache.has(self._entry(values)):
-                code = self._on_generic(values)
-            code = code or self._specialise(values)
+        code = code or self._for_new_size(values)
         self._latest = values
         return code
+
+    def _for_new_size(self, values: Values) -> Runner | Executable:
+        if len(self._special) < FEWEST_SPECIAL and self._is_cached(values):
+            return self._specialise(values)
+        if self._latest is None:
+            if not self._is_cached(None):
+                return self._specialise(values)
+            # The first result need not wait. The size is specialised if the next run has it too.
+            self._postponed = values
+        return self._on_generic(values) or self._specialise(values)
 
     def _on_generic(self, values: Values) -> Runner | None:
         program = self._generic_program()
@@ -169,8 +185,9 @@ class Variants(Executable):
         if not (in_range and evaluator(sizes).satisfies(program.conditions)):
             return None
         runner = Runner(program, sizes)
+        cost = _LOAD_SHARE if self._is_cached(values) else 1
         with self._tables:
-            self._watched[values] = _Watched(runner)
+            self._watched[values] = _Watched(runner, cost)
             if len(self._watched) > WATCHED_SIZES:
                 self._watched.popitem(last=False)
         return runner
@@ -212,7 +229,12 @@ class Variants(Executable):
                 if len(self._special) > room:
                     self._special.popitem(last=False)
                     self._context.memory.unbind()
+                    # Sizes that take turns must not push each other out for ever.
+                    self._patience *= 2
             return code
+
+    def _is_cached(self, values: Values | None) -> bool:
+        return self._context.cache.has(self._entry(values))
 
     def _entry(self, values: Values | None) -> str | None:
         return self._key and f"{self._key} at {values}"
