@@ -32,7 +32,8 @@ class LogSoftmax(Op):
         peak = Reduce("max", (self.axis,))(scaled)
         # One peak's own 1 stays out of the sum, or a probability near 1 would round to it.
         lesser = total(where(scaled < peak, unary("exp", scaled - peak), 0))
-        others = lesser + (total(cast(scaled >= peak, peak.dtype)) - 1)
+        ties = total(cast(scaled >= peak, peak.dtype)) - 1
+        others = lesser + ties * unary("exp", peak - peak)  # NaN if the peak is infinite.
         # No full-size value is read twice, so none has to be stored.
         return cast(-unary("log1p", others) - (peak - scaled), x.dtype)
 
