@@ -20,7 +20,7 @@ from ulna.passes.quantization.contraction import (
     weight_zero,
 )
 from ulna.passes.quantization.conversion import convert
-from ulna.passes.quantization.scaling import in_float32, rescale
+from ulna.passes.quantization.scaling import rescale
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 DENSE = FullyConnected()
@@ -56,7 +56,7 @@ def svdf(site: Site[Svdf]) -> Lowered:
     scheme: Scheme = "float" if site.rounding == "nearest" else "double"
 
     def scaled(a: Value, first: float, second: float, target: Quantization) -> Value:
-        return rescale(a, in_float32(first, second, over=target.scale), target, scheme)
+        return rescale(a, first * second / target.scale, target, scheme)
 
     newest = scaled(accumulate(DENSE, x, features), x.scale, features.scale, held)
     history = Stored(site.op.remembered(state.value, newest, times.value), held)

@@ -16,7 +16,7 @@ from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import is_integer
 from ulna.ops.contraction import FullyConnected
-from ulna.ops.elementwise import Clamp, unary
+from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import concat, move_axis, reshape
 from ulna.ops.quantized import dequantize
 from ulna.ops.rearrange import split
@@ -194,11 +194,15 @@ def lstm(call: Call, x: Value, *rest: Value | None) -> Value | Sequence[Value]:
 def _basic_lstm(operands: _Operands) -> Sequence[Value]:
     """One matrix for all gates. It also gives that matrix's operand and its product."""
     both = concat([operands(0), operands(1)], -1)
-    held = operands.call.output(3).quantization
-    sums = FullyConnected()(both, operands.parameter(2), operands.parameter(3), quantization=held)
-    admitted, candidate, kept, shown = split(dequantize(sums), 4, -1)
-    cell = unary("sigmoid", admitted) * TANH(candidate) + unary("sigmoid", kept) * operands(4)
-    hidden = unary("sigmoid", shown) * TANH(cell)
+    matrix, bias = operands.parameter(2), operands.parameter(3)
+    sums = FullyConnected()(both, matrix, bias, quantization=operands.call.output(3).quantization)
+    x, hidden, cell = (reshape(operands(n), (-1, operands(n).shape[-1])) for n in (0, 1, 4))
+    admitted, candidate, kept, shown = (
+        Gate(rows[:, : x.shape[1]], rows[:, x.shape[1] :], offsets)
+        for rows, offsets in zip(split(matrix, 4, 0), split(bias, 4, 0), strict=True)
+    )
+    _, hidden, cell = Lstm().on(x[None], hidden, cell, [admitted, kept, candidate, shown])
+    hidden, cell = reshape(hidden, operands(1).shape), reshape(cell, operands(4).shape)
     operands.keep(1, hidden)
     operands.keep(4, cell)
     return hidden, cell, both, sums
