@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.runtime.helpers import floats, graph_of, only
+from tests.runtime.helpers import chain, floats, graph_of, only
 from tests.support.resources import model_path
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
@@ -107,6 +107,11 @@ def test_a_symbols_lower_bound_is_checked(spy):
     assert [only(model.run(floats(size))).size for size in (2, 3)] == [1, 1]
     with pytest.raises(ulna.InputError, match="n must be 1 or more, but got 0"):
         model.run(floats(0))
+
+
+def test_placement_is_known_before_a_run_when_only_some_sizes_fit():
+    graph = chain((N, M), flat=lambda v, x: -reshape(x, (32,)) + reshape(x[:, 0], (N, 1)))
+    assert [place.backend for place in ulna.compile(graph).placement] == ["cpu"]
 
 
 def test_one_symbol_has_one_value():

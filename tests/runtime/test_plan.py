@@ -46,6 +46,13 @@ def test_symbolic_plans_hold_at_any_size(seed):
     assert Plan((), (), result.peak).at(sizes).size == result.at(sizes).peak
 
 
+def test_a_dynamic_batch_packs_as_tightly_as_a_static_one():
+    batch, one = Symbol("batch"), [block._replace(size=64 * block.size) for block in network(0)]
+    result = plan([block._replace(size=batch.expr * block.size) for block in one])
+    validate(result, {batch: 7})
+    assert result.size == batch.expr * plan(one).size
+
+
 @pytest.mark.parametrize(
     ("offsets", "fault"), [((0, 64), "overlap"), ((0, 130), "misaligned"), ((0, 192), "outside")]
 )

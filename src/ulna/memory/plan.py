@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ulna.ir.dims import Dim, Symbol, ceil_div, maximum, static, substitute, symbols_of
+from ulna.ir.dims import Dim, Expr, Symbol, ceil_div, maximum, static, substitute, symbols_of
 
 ALIGNMENT = 64
 # A plan this close to the peak is not worth improving.
@@ -57,12 +58,13 @@ def aligned(size: Dim) -> Dim:
 
 
 def plan(blocks: Sequence[Block]) -> Plan:
-    """Blocks of static sizes are packed at the front; the symbolic ones share slots behind them."""
+    """Blocks of static sizes are packed at the front, and the symbolic ones behind them."""
     padded = [block._replace(size=aligned(block.size)) for block in blocks]
     fixed = [n for n, block in enumerate(padded) if isinstance(block.size, int) and block.size]
     symbolic = [n for n, block in enumerate(padded) if not isinstance(block.size, int)]
     front, start = _pack([padded[n] for n in fixed])
-    back, size = _share_slots([padded[n] for n in symbolic], start)
+    ways = (way([padded[n] for n in symbolic], start) for way in (_pack_multiples, _share_slots))
+    back, size = min(ways, key=lambda way: _estimate(way[1]))
     offsets = dict(zip(fixed + symbolic, [*front, *back], strict=True))
     return Plan(tuple(blocks), tuple(offsets.get(n, 0) for n in range(len(blocks))), size)
 
@@ -203,7 +205,22 @@ def _estimate(size: Dim) -> int:
     return int(substitute(size, dict.fromkeys(symbols_of([size]), _TYPICAL_SIZE)))
 
 
-def _share_slots(blocks: Sequence[Block], start: int) -> tuple[list[Dim], Dim]:
+def _pack_multiples(blocks: Sequence[Block], start: Dim) -> tuple[list[Dim], Dim]:
+    """Sizes that are multiples of one expression, such as the batch, pack as static ones do."""
+    groups: dict[Dim, dict[int, Block]] = defaultdict(dict)
+    for n, block in enumerate(blocks):
+        assert isinstance(block.size, Expr)
+        factor = math.gcd(block.size.constant, *block.size.terms.values())
+        groups[block.size // factor][n] = block._replace(size=factor)
+    offsets: dict[int, Dim] = {}
+    for unit, group in groups.items():
+        multiples, total = _pack(list(group.values()))
+        offsets.update(zip(group, (start + unit * count for count in multiples), strict=True))
+        start += unit * total
+    return [offsets[n] for n in range(len(blocks))], start
+
+
+def _share_slots(blocks: Sequence[Block], start: Dim) -> tuple[list[Dim], Dim]:
     """A slot holds one block at a time, and is as large as the largest that it ever holds."""
     estimates = {size: _estimate(size) for size in {block.size for block in blocks}}
     slots: list[list[Dim]] = []

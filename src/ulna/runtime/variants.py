@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
 from collections import OrderedDict
@@ -40,7 +41,9 @@ _LOAD_SHARE = 0.1
 # By this run, a graph that expects other sizes has its generic code, so a warm-up is complete.
 WARM_UP_RUNS = 3
 _LEAST_COMPILE_SECONDS = 0.02
-_TYPICAL_SIZES = (1, 32, 224)
+# To say where layers run before any run, sizes that the model accepts are sought among these.
+_TYPICAL_SIZES = (1, 32, 3, 64, 224)
+_MOST_GUESSES = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -144,16 +147,15 @@ class Variants(Executable):
     def _representative(self) -> tuple[Values, Runner | Executable]:
         if (latest := self._latest) is not None:
             return latest, self._code(latest)
-        *first, last = [
-            tuple(int(max(size, symbol.low)) for symbol in self._symbols) for size in _TYPICAL_SIZES
-        ]
-        for values in [*first, last]:
+        choices = [[int(max(size, s.low)) for size in _TYPICAL_SIZES] for s in self._symbols]
+        alike = list(zip(*choices, strict=True)) or [()]
+        for values in [*alike, *itertools.islice(itertools.product(*choices), _MOST_GUESSES)]:
             if runner := self._on_generic(values):
                 return values, runner
-        for values in first:
+        for values in alike:
             with suppress(InputError):
                 return values, self._specialise(values)
-        return last, self._specialise(last)
+        raise InputError(f"run the model first, or give input_shapes, to fix {list(self._symbols)}")
 
     def _code(self, values: Values) -> Runner | Executable:
         with self._tables:
