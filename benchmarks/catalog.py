@@ -70,7 +70,7 @@ class Entry:
         # LiteRT has some operators only among its optimized kernels.
         with suppress(RuntimeError):
             plain = engine(self.path, plain=True).run(self.arrays)
-        return engine(self.path).run(self.arrays), plain
+        return engine(self.path, oracle=True).run(self.arrays), plain
 
     def check(self, outputs: Sequence[Array]) -> Agreement:
         """How the outputs of a first run on `arrays` agree with the model's own engine."""

@@ -13,6 +13,7 @@ from benchmarks.catalog import Entry, is_float_model
 from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
 from ulna.options import Options
 from ulna.tools.graphs import with_shapes
+from ulna.tools.peers import OWN_ENGINES
 from ulna.tools.profiling import share_of_peak
 from ulna.tools.text import show_seconds
 from ulna.tools.timing import time_interleaved
@@ -44,7 +45,9 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
             faults[engine.name] = common.first_line(error)
             continue
         errors[engine.name] = found.error
-        if found.holds or (engine.name == Ulna.name and arguments.precision != "float32"):
+        is_reduced = engine.name == Ulna.name and arguments.precision != "float32"
+        # The model's own engine stays a rival where its default kernels saturate.
+        if found.holds or is_reduced or type(engine) is OWN_ENGINES.get(entry.path.suffix):
             calls[engine.name] = call
         else:
             faults[engine.name] = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"

@@ -4,7 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+import ulna
 from benchmarks import common, engines, lengths, loading, models, report
+from benchmarks.catalog import read_catalog
 from tests.support.command import save_onnx
 from tests.support.resources import SHARED, model_path
 from ulna.tools import timing
@@ -40,6 +42,14 @@ def test_an_engine_that_is_wrong_is_not_timed(monkeypatch):
     (found,) = results()["models"]
     assert list(found["seconds"]) == ["ONNX Runtime"]
     assert found["faults"]["Ulna"].startswith("wrong")
+
+
+def test_the_oracle_does_not_saturate():
+    folder, _, file = catalog_with("shufflenet_v2_qoperator.onnx")
+    (entry,) = read_catalog([Path(folder)], [file])
+    outputs = ulna.load(entry.path, backends=["reference"]).run(*entry.arrays)
+    error, allowed = entry.check(list(outputs.values()))
+    assert error <= allowed < 0.3
 
 
 def test_no_model_counts_for_more_than_the_cap():

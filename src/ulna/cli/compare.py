@@ -86,7 +86,7 @@ def _baseline(against: str, subject: OnUlna, model: str) -> OnUlna | OnPeer:
         engine = find_peer(against)
         # Reference rounding promises the bits of LiteRT's reference kernels.
         plain = engine is LiteRT and subject.rounding == "reference"
-        return OnPeer(engine(local_path(model), plain=plain))
+        return OnPeer(engine(local_path(model), plain=plain, oracle=True))
     parts = against.split(",")
     changes = dict(assignment(part, "--against") for part in parts if "=" in part)
     backends = [part for part in parts if "=" not in part]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 FAILED, MISTAKE = 1, 2
 # A file or a pipe has no width, so nothing is folded for it.
 _UNBOUNDED = 10_000
-_NARROWEST = 12
+_NARROWEST, _WIDEST = 12, 64
 _SIDES: Mapping[str, JustifyMethod] = {"<": "left", ">": "right"}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -70,13 +70,13 @@ def show_feed(feed: Mapping[str, Fed], stderr: bool = False) -> None:
 
 
 class _Squeezed:
-    """A name that loses its middle in a narrow column."""
+    """A name that loses its middle if it is long, or its column is narrow."""
 
     def __init__(self, text: Text) -> None:
         self._text = text
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
-        return Measurement(min(self._text.cell_len, _NARROWEST), self._text.cell_len)
+        return Measurement(*(min(self._text.cell_len, n) for n in (_NARROWEST, _WIDEST)))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Text(shortened(self._text.plain, options.max_width), self._text.style)

@@ -133,8 +133,12 @@ def compare(
     if not layers:
         return Comparison(outputs, [])
     actual, expected = (side.tensors(graph, arrays, list(layers)) for side in (subject, baseline))
-    inner = measure(actual, expected, tolerance)
-    return Comparison(outputs, [one._replace(layer=layers[one.tensor]) for one in inner])
+    inner, allowed = [], tolerance
+    for one in measure(actual, expected, tolerance):
+        # An engine's doubt about one tensor passes to those after it.
+        allowed = max(allowed, one.allowed)
+        inner.append(one._replace(layer=layers[one.tensor], allowed=allowed))
+    return Comparison(outputs, inner)
 
 
 def measure(actual: Results, expected: Results, tolerance: float) -> list[Difference]:

@@ -23,7 +23,7 @@ def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
     times = [time_batch(run, 1)]
     while is_fixed and len(times) < _MOST_RUNS and sum(times) < _BUDGET:
         times.append(time_batch(run, 1))
-    return statistics.median(times)
+    return statistics.median_low(times)
 
 
 @dataclasses.dataclass(frozen=True)

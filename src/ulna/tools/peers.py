@@ -19,14 +19,20 @@ from ulna.ir.types import Array
 
 
 class Peer(ABC):
-    """One model in another engine, with its default options; `plain` turns optimizations off."""
+    """One model in another engine.
+
+    As a rival it has its default options. As an oracle it gives up any shortcut that is known to
+    be wrong, and a `plain` oracle its optimized kernels too.
+    """
 
     name: ClassVar[str]
     module: ClassVar[str]
     package: ClassVar[str]
 
-    def __init__(self, path: Path, threads: int = 1, plain: bool = False) -> None:
-        self.path, self.threads, self.plain = path, threads, plain
+    def __init__(
+        self, path: Path, threads: int = 1, plain: bool = False, oracle: bool = False
+    ) -> None:
+        self.path, self.threads, self.plain, self.oracle = path, threads, plain, oracle or plain
 
     @classmethod
     def is_installed(cls) -> bool:
@@ -105,10 +111,14 @@ class OnnxRuntime(Peer):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.threads
         options.log_severity_level = 4
-        if self.plain:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.oracle:
             # Its default 8-bit kernels saturate on x86 CPUs that have no VNNI.
             options.add_session_config_entry("session.x64quantprecision", "1")
+        if self.plain:
+            # At any lower level, it ignores the option above.
+            levels = onnxruntime.GraphOptimizationLevel
+            options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         source = model or str(self.path)
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
