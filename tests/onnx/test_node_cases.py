@@ -8,10 +8,13 @@ import os
 
 import pytest
 
-import ulna
 from tests.support.onnx_cases import assert_matches, node_cases
+from tests.support.onnx_text import load
+from ulna.errors import UnsupportedError
 
 BACKEND = os.environ.get("ULNA_TEST_BACKEND", "cpu")
+# ONNX and ONNX Runtime give different results for it, so Ulna gives neither.
+REFUSED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 def chosen(case):
@@ -22,6 +25,10 @@ def chosen(case):
 
 @pytest.mark.parametrize("case", list(filter(chosen, node_cases())), ids=lambda case: case.name)
 def test_node_case(case):
-    outputs = ulna.load(case.model, backends=[BACKEND], threads=1).run(*case.inputs)
+    if case.name in REFUSED:
+        with pytest.raises(UnsupportedError):
+            load(case.model)
+        return
+    outputs = load(case.model, backends=[BACKEND]).run(*case.inputs)
     for actual, expected in zip(outputs.values(), case.outputs, strict=True):
         assert_matches(actual, expected, case.rtol, case.atol)

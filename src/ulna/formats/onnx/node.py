@@ -18,7 +18,7 @@ from ulna.formats.onnx.messages import (
 from ulna.formats.onnx.registry import translations
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, Shape
+from ulna.ir.dims import Dim, Shape, bounds
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, Array, DType, is_integer
 from ulna.ops.elementwise import as_value
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+_MOST_SIZES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,10 @@ class OnnxNode:
     def parts(self, position: int) -> list[Value]:
         """An input as vectors that lie end to end, so that its known stretches stay known."""
         value = self.input(position)
+        count = value.type.size
+        require(bounds(count)[0] <= _MOST_SIZES, f"input {position} cannot list {count} sizes")
         joined = value.made_by(Concat) if value.rank == 1 else None
-        return list(joined[1]) if joined else [reshape(value, [value.type.size])]
+        return list(joined[1]) if joined else [reshape(value, [count])]
 
     def size(self, position: int, low: float = 0) -> Dim:
         """An input of one integer as a dimension."""

@@ -19,7 +19,7 @@ from ulna.formats.onnx.messages import (
 from ulna.formats.onnx.node import Item, NeedsValueError, OnnxNode
 from ulna.formats.onnx.registry import translations
 from ulna.formats.onnx.structure import describe, execution_order
-from ulna.formats.onnx.tensors import TensorStore
+from ulna.formats.onnx.tensors import TensorStore, check_shape
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, as_tuple, constant
 from ulna.ir.types import Array
@@ -101,6 +101,8 @@ class Scope:
                 raise UnsupportedError(f"it cannot take the attributes {sorted(node.unread)}")
             if any(proto.output[len(results) :]):
                 raise ModelError(f"it gives {len(results)} outputs, not {len(proto.output)}")
+            for result in results:
+                check_shape(result.shape if isinstance(result, Value) else ())
         except UlnaError as error:
             error.args = (f"{describe(proto)}: {error}",)
             raise

@@ -14,6 +14,7 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import SparseTensorProto, TensorProto
 from ulna.formats.onnx.protobuf import fixed, varints
 from ulna.ir.conditions import require
+from ulna.ir.dims import Dim
 from ulna.ir.types import BOOL, Array, DType, as_dtype
 
 DTYPE_NAMES = dict(
@@ -32,7 +33,8 @@ DTYPE_NAMES = dict(
 NARROW_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4}
 NARROW_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _EXTERNAL = 1
-_HIGHEST_RANK = 32
+HIGHEST_RANK = 32
+MOST_ELEMENTS = 2**40
 
 
 def dtype_of(code: int) -> DType:
@@ -123,9 +125,15 @@ def _mapped(path: Path) -> memoryview:
         return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
+def check_shape(shape: Sequence[Dim]) -> None:
+    fixed = [size for size in shape if isinstance(size, int) and size]
+    if len(shape) > HIGHEST_RANK or min(fixed, default=0) < 0 or math.prod(fixed) > MOST_ELEMENTS:
+        limit = f"{HIGHEST_RANK} axes and 2^40 elements"
+        raise ModelError(f"a tensor has at most {limit}, so it cannot be {list(shape[:40])}")
+
+
 def _size(shape: Sequence[int]) -> int:
-    valid = len(shape) <= _HIGHEST_RANK and min(shape, default=0) >= 0
-    require(valid and math.prod(filter(None, shape)) < 2**56, f"{list(shape)} is no shape")
+    check_shape(shape)
     return math.prod(shape)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.errors import InputError, ModelError, UndecidedError, UnsupportedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.messages import GraphProto
 from ulna.formats.onnx.node import Item, OnnxNode
@@ -38,7 +38,7 @@ def _either(node: OnnxNode, flag: Value, *protos: GraphProto) -> Sequence[Value]
     try:
         with collect_definitions() as definitions:
             branches = [tensors_only(scope.inline(proto, [])) for proto in protos]
-    except (ModelError, UndecidedError):
+    except (InputError, ModelError, UndecidedError):
         return None
     if definitions or len({tuple(value.type for value in branch) for branch in branches}) > 1:
         return None

@@ -80,7 +80,7 @@ def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item])
     scope = replace(node.scope, generator=for_iteration(node.scope.generator, count))
     going, *results = scope.inline(body, [*shaped, *carried])
     require(len(results) >= len(carried), "the body gives fewer values than it carries")
-    return [reshape(tensors_only([going])[0], ()) if node.optional(1) else flag, *results]
+    return [reshape(tensors_only([going])[0], ()), *results]
 
 
 def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:

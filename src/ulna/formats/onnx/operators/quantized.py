@@ -90,7 +90,7 @@ def _quantized_matmul(node: OnnxNode) -> Value:
 def _one_zero(zero: Value | None) -> int | None:
     """A zero point that is constant, and the same everywhere."""
     array: Any = np.array([0]) if zero is None else known(zero)
-    return int(array.flat[0]) if array is not None and len(np.unique(array)) == 1 else None
+    return int(array.flat[0]) if array is not None and len(set(array.flat)) == 1 else None
 
 
 def _require_narrow(*operands: Value) -> None:
