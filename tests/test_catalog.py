@@ -52,7 +52,10 @@ def test_a_model_agrees_with_its_own_engine(file):
     path, feeds = model_path(file), feeds_for(file)
     engine, model = OWN_ENGINES[path.suffix], load(file)
     tolerance = tolerance_for(CATALOG[file]["numbers"])
-    actual, expected = [run(model, arrays) for arrays in feeds], in_a_row(engine(path), feeds)
+    actual, expected = (
+        [run(model, arrays) for arrays in feeds],
+        in_a_row(engine(path, oracle=True), feeds),
+    )
     if all(worst_agreement(*pair, tolerance).holds for pair in zip(actual, expected, strict=True)):
         return
     # The engine's plain kernels are slow, so they are asked only when the allowance must widen.
