@@ -120,7 +120,8 @@ def _details(nodes: Sequence[Node], makers: Mapping[Value, str]) -> Iterator[str
     """Parameters and constants. The rearranging that a reader puts round a layer is not shown."""
     chief = [node for node in nodes if not isinstance(node.op, Reshape | Transpose)] or nodes
     for node in chief:
-        yield from _parameters(node.op)
+        owner = "" if node is chief[0] else f"{node.op.name} "
+        yield from (owner + parameter for parameter in _parameters(node.op))
         for value in (value for value in node.inputs if value not in makers):
             if value.data is not None and value.data.size == 1:
                 yield f"constant: {_value(value.data.item())}"
