@@ -62,6 +62,7 @@ def load(source: Location, **options: Any) -> Model:
         rounding: "nearest", or "reference" for the bits of LiteRT's reference kernels.
         precision: "float32", "bfloat16" or "float16".
         isa: the instruction set; by default, the best of this CPU.
+        signature: which of a TFLite file's signatures to run; by default, its first subgraph.
         input_shapes: shapes by name, to fix dynamic inputs.
         outputs: the names of any tensors, to have in place of the model's outputs.
         backend_options: a dict of options for each backend's name.

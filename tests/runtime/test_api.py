@@ -88,6 +88,7 @@ def test_python_numbers_must_fit_an_integer_input():
         ({"input_shapes": {"c": (2, 3)}}, r"expected names from \['a', 'b'\]"),
         ({"input_shapes": {"a": (4, 3)}}, r"'a' is \[2, 3\], but got \[4, 3\]"),
         ({"outputs": ["summ"]}, r"no tensor 'summ'; the nearest are \['sum'"),
+        ({"signature": "encode"}, r"expected one of \[\], but got 'encode'"),
         ({"cache_dir": 3}, "a path"),
         ({"allocator": object()}, "allocate and free"),
     ],

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import ulna
-from tests.runtime.helpers import RESNET, TINY, backend_named, floats, noise, only, python
+from tests.runtime.helpers import RESNET, TINY, backend_named, floats, noise, only, python, taking
 from tests.support.resources import model_path
 from ulna.runtime import cache, identity, progress
 from ulna.runtime.cache import Cache
@@ -121,12 +121,36 @@ def test_a_new_first_size_starts_on_cached_generic_code(tmp_path):
         assert model.compilations == compiled
 
 
-def test_graphs_that_are_chosen_during_a_run_are_cached(tmp_path):
-    inputs = [floats(1, 576), floats(2, 1, 128), 16000]
-    path, options = model_path("silero_vad.onnx"), {"backends": ["spy"], "cache_dir": tmp_path}
-    cold, warm = ulna.load(path, **options), ulna.load(path, **options)
-    np.testing.assert_array_equal(cold.run(*inputs)["output"], warm.run(*inputs)["output"])
-    assert (cold.compilations, warm.compilations) == (1, 0)
+def test_a_graph_that_a_run_chose_is_cached_for_its_settings(tmp_path, monkeypatch):
+    def load():
+        return ulna.load(model_path("silero_vad.onnx"), backends=["spy"], cache_dir=tmp_path)
+
+    def speech(model, samples, rate):
+        return model.run(floats(1, samples), floats(2, 1, 128), np.array(rate))["stateN"]
+
+    cold = load()
+    wide, narrow = speech(cold, 576, 16000), speech(cold, 288, 8000)
+    with monkeypatch.context() as patch:
+        patch.delattr("ulna.formats.read")
+        warm = load()
+        np.testing.assert_array_equal([speech(warm, 576, 16000) for _ in range(2)], [wide] * 2)
+        assert {place.backend for place in warm.placement} == {"spy"}
+    assert set(warm.optimized_graph().backends.values()) == {"spy"}
+    np.testing.assert_array_equal(speech(warm, 288, 8000), narrow)
+    assert (cold.compilations, warm.compilations) == (2, 0)
+
+
+def test_a_cached_choice_is_not_used_for_other_settings(tmp_path):
+    text = "(float[2,2] x, int64[1] a) => (float[2] y) { y = ReduceSum<keepdims=0>(x, a) }"
+    path = onnx_file(tmp_path, text)
+    for axis, sums in [(0, [4, 6]), (0, [4, 6]), (1, [3, 7]), (0, [4, 6])]:
+        model = ulna.load(path, backends=["spy"], cache_dir=tmp_path)
+        assert only(model.run([[1, 2], [3, 4]], [axis])).tolist() == sums
+
+
+def test_a_model_on_two_backends_is_cached(tmp_path):
+    options = {"backends": [backend_named("sums", declines=taking("add")), "reference"]}
+    assert [compilations(RESNET, cache_dir=tmp_path, **options) for _ in range(2)] == [1, 0]
 
 
 def test_an_unseeded_generator_starts_afresh_on_each_load(tmp_path):

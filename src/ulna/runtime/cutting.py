@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ulna.ir.dims import Symbol, symbols_of
 from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Value
-from ulna.ops.host import HostOp
+from ulna.ops.host import Dispatch, HostOp
 from ulna.runtime.conditions import all_nodes, bodies, mentioned, symbols_in
 from ulna.runtime.partition import subgraph
 from ulna.runtime.stages import Cut, HostStep, Operand, Stage
@@ -57,6 +57,17 @@ def cut(graph: Graph) -> tuple[Cut, list[Graph]]:
         steps = tuple(map(host_step, hosts[number]))
         stages.append(Stage(outline(parts[-1]), reads, writes, steps))
     return Cut(tuple(stages), operands(graph.results)), parts
+
+
+def only_dispatch(cut: Cut, arguments: int) -> HostStep | None:
+    """The one step of `cut`, if it is a `Dispatch` from all the arguments to all the results."""
+    if len(cut.stages) != 1 or cut.stages[0].writes or len(cut.stages[0].steps) != 1:
+        return None
+    (step,) = cut.stages[0].steps
+    if not all(isinstance(slot, int) for slot in step.reads + cut.results):
+        return None
+    whole = step.reads == tuple(range(arguments)) and step.writes == cut.results
+    return step if whole and isinstance(step.op, Dispatch) else None
 
 
 def outline(graph: Graph) -> Outline:

@@ -78,11 +78,12 @@ class Engine:
         structure = self.signature.structure
         if isinstance(structure, Outline):
             return Variants(self.graphs.whole, structure, self.context, key)
-        from ulna.runtime.dispatch import Dispatcher, only_dispatch
+        if structure is None:
+            from ulna.runtime.dispatch import Dispatcher
+
+            return Dispatcher(self.graphs.dispatch_step, self.context, key)
         from ulna.runtime.stages import Stages
 
-        if step := only_dispatch(structure, len(self.signature.inputs)):
-            return Dispatcher(step, self.context, key)
         return Stages(structure, self.graphs.part, self.context, key)
 
     def _default_sizes(self) -> dict[Symbol, int]:

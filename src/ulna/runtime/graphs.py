@@ -14,7 +14,7 @@ from ulna.runtime.sources import Source
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
-    from ulna.runtime.stages import Cut
+    from ulna.runtime.stages import Cut, HostStep
     from ulna.runtime.variants import Outline
 
 # Nodes and their values refer to each other, so only the collector frees a graph. For this many
@@ -49,13 +49,22 @@ class Graphs:
         parts = self._parts = self._parts or cut(self.whole())[1]
         return parts[stage]
 
+    def dispatch_step(self) -> HostStep:
+        from ulna.runtime.cutting import cut
+
+        return cut(self.whole())[0].stages[0].steps[0]
+
     def describe(self) -> Signature:
         from ulna.runtime.conditions import has_host_nodes
-        from ulna.runtime.cutting import cut, outline
+        from ulna.runtime.cutting import cut, only_dispatch, outline
 
         graph = self.whole()
-        structure: Outline | Cut
-        structure, self._parts = cut(graph) if has_host_nodes(graph) else (outline(graph), [])
+        structure: Outline | Cut | None
+        if has_host_nodes(graph):
+            stages, self._parts = cut(graph)
+            structure = None if only_dispatch(stages, len(graph.inputs)) else stages
+        else:
+            structure = outline(graph)
         return Signature(
             {name: value.type for name, value in graph.inputs.items()},
             {name: value.type for name, value in graph.outputs.items()},

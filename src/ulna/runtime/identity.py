@@ -62,7 +62,8 @@ def build_key(context: Context) -> str | None:
         for backend in context.backends
     ]
     versions = (sys.version, np.__version__, _source_digest(__name__))
-    return repr((options, settings.input_shapes, settings.outputs, backends, versions))
+    chosen = (settings.signature, settings.input_shapes, settings.outputs)
+    return repr((options, chosen, backends, versions))
 
 
 def _source_digest(module: str) -> str:

@@ -1,4 +1,4 @@
-"""A graph as the caller asked for it: with `input_shapes` fixed and `outputs` chosen."""
+"""A graph as the caller asked for it: its `signature`, `input_shapes` and `outputs`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ulna.runtime.sizes import bind_symbols
 
 def select(graph: Graph, settings: Settings) -> Graph:
     """The file's tensors stay within reach, even those that no output needs."""
+    if settings.signature is not None:
+        graph = _with_signature(graph, settings.signature)
     if settings.input_shapes:
         graph = _with_shapes(graph, settings.input_shapes)
     if settings.outputs:
@@ -30,6 +32,13 @@ def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
             near = difflib.get_close_matches(name, tensors, cutoff=0)
             raise InputError(f"outputs: the model has no tensor {name!r}; the nearest are {near}")
     return dataclasses.replace(graph, outputs={name: tensors[name] for name in names})
+
+
+def _with_signature(graph: Graph, name: str) -> Graph:
+    if name not in (names := list(graph.metadata.get("signatures", ()))):
+        raise InputError(f"signature: expected one of {names}, but got {name!r}")
+    chosen: Graph = graph.metadata["reread"]({}, signature=name)
+    return chosen
 
 
 def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:

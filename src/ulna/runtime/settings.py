@@ -30,6 +30,7 @@ class Settings:
     backends: tuple[str, ...]
     input_shapes: Mapping[str, tuple[int, ...]]
     outputs: tuple[str, ...] | None
+    signature: str | None
     allocator: Allocator | None
 
     @staticmethod
@@ -52,6 +53,7 @@ class Settings:
             tuple(dict.fromkeys(given.get("backends") or DEFAULT_BACKENDS)),
             {name: tuple(map(int, dims)) for name, dims in given.get("input_shapes", {}).items()},
             tuple(given["outputs"]) if "outputs" in given else None,
+            given.get("signature"),
             given.get("allocator"),
         )
 
@@ -130,6 +132,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "isa": _one_of(INSTRUCTION_SETS),
     "input_shapes": ("a dict of shapes by input name", _by_name(_is_shape)),
     "outputs": ("a list of one or more tensor names", _is_names),
+    "signature": ("a name", lambda value: isinstance(value, str)),
     "backend_options": ("a dict of dicts by backend name", _by_name(_by_name(lambda _: True))),
     "cache_dir": ("a path, or False for no cache", lambda value: value is False or _is_path(value)),
     "dump_dir": ("a path", _is_path),

@@ -36,7 +36,10 @@ class StateInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """`external` has the digest of each file beside the model that holds some of its data."""
+    """`structure` is None for a model that is one `Dispatch`.
+
+    `external` has the digest of each file beside the model that holds some of its data.
+    """
 
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
@@ -44,5 +47,5 @@ class Signature:
     layers: tuple[Layer, ...]
     default_shapes: Mapping[str, tuple[int, ...]]
     metadata: Mapping[str, Any]
-    structure: Outline | Cut
+    structure: Outline | Cut | None
     external: Mapping[str, str | None]

@@ -120,9 +120,13 @@ class Variants(Executable):
             self._specialise(self._latest)
         return known
 
-    def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
+    def specialised(self, sizes: Sizes) -> Runner | None:
         code = self._special.get(self._values(sizes))
-        return Settled(code) if isinstance(code, Runner) and self._runs_until_generic <= 0 else None
+        return code if isinstance(code, Runner) else None
+
+    def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
+        runner = self.specialised(sizes)
+        return Settled(runner) if runner and self._runs_until_generic <= 0 else None
 
     def runners(self) -> Iterator[Runner]:
         _, code = self._representative()
