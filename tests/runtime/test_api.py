@@ -4,10 +4,12 @@ import types
 
 import numpy as np
 import pytest
+from ai_edge_litert.schema_py_generated import SignatureDefT
 
 import ulna
 from tests.runtime.helpers import RESNET, TINY, chain, floats, graph_of, noise, only, python
 from tests.support.resources import model_path
+from tests.support.tflite_files import Operator, Subgraph, Tensor, model_table, pack
 from ulna.ir.dims import symbol
 from ulna.runtime import settings
 
@@ -155,6 +157,19 @@ def test_a_file_is_read_again_for_shapes_that_it_does_not_declare():
     (name,), first = graph.inputs, next(y for y in graph.layers if y.operator == "CONV_2D")
     model = ulna.load(path, input_shapes={name: (1, 96, 128, 3)}, outputs=first.outputs)
     assert only(model.run(floats(1, 96, 128, 3))).shape == (1, 48, 64, 16)
+
+
+def test_any_signature_of_a_file_can_be_loaded():
+    names = ["NEG", "SQUARE"]
+    layers = [Operator(name, [Tensor((2,), name="x")], [Tensor((2,))]) for name in names]
+    table = model_table(*(Subgraph([layer]) for layer in layers))
+    table.signatureDefs = [
+        SignatureDefT(signatureKey=name, subgraphIndex=n) for n, name in enumerate(names)
+    ]
+    models = [ulna.load(pack(table), signature=name) for name in (None, *names)]
+    assert [only(model.run([2, 3])).tolist() for model in models] == [[-2, -3], [-2, -3], [4, 9]]
+    resized = ulna.load(pack(table), signature="SQUARE", input_shapes={"x": [1]})
+    assert only(resized.run([5])) == 25
 
 
 def test_default_shapes_are_compiled_at_load():
