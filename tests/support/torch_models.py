@@ -78,17 +78,19 @@ class Transformer(nn.Module):
 
 
 class Recurrent(nn.Module):
+    """Side by side, since the dynamo exporter fixes the length between stacked layers."""
+
     dynamic = ({0: "batch", 1: "length"}, {1: "batch"})
 
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(6, 8, bidirectional=True, batch_first=True)
-        self.gru = nn.GRU(16, 10, batch_first=True)
-        self.predict = nn.Linear(10, 4)
+        self.gru = nn.GRU(6, 10, batch_first=True)
+        self.predict = nn.Linear(26, 4)
 
     def forward(self, x, state):
-        y, state = self.gru(self.lstm(x)[0], state)
-        return self.predict(y), state
+        y, state = self.gru(x, state)
+        return self.predict(torch.cat([y, self.lstm(x)[0]], -1)), state
 
     @staticmethod
     def inputs():
