@@ -168,6 +168,9 @@ def quantizer_operators():
     image, rows, no_zeros = codes(2, 4, 7, 9), codes(3, 8), stored(np.zeros(6), np.int8)
     first, second = (image, *encoding()), (codes(4, 1, 9), *encoding(0.03, 7))
     matrix, bias = weights_of(8, 6), stored(integers(-999, 999, 6), np.int32)
+    yield microsoft("MatMulInteger16", codes(3, 8, dtype=np.int16), codes(8, 2, dtype=np.int16))
+    filters = weights_of(6, 9, 2, 2), scale(6), no_zeros
+    yield microsoft("QLinearConv", *first, *filters, *encoding(0.2), bias, channels_last=1)
     yield microsoft("QLinearAdd", *first, *second, *encoding(0.05))
     yield microsoft("QLinearMul", *first, *second, *encoding(0.1))
     yield microsoft("QLinearLeakyRelu", *first, *encoding(), alpha=0.1)

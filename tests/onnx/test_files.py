@@ -6,12 +6,13 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import ulna
-from tests.support.onnx_cases import node_cases
+from tests.support.onnx_cases import assert_matches, node_cases
 from tests.support.onnx_operator import normal
 from tests.support.onnx_text import check, load, parsed
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx import messages, protobuf, tensors
 from ulna.formats.onnx.reader import NEWEST_OPSET
+from ulna.formats.onnx.registry import translations
 
 WEIGHTS = normal(300, 4)
 
@@ -210,3 +211,14 @@ def test_a_damaged_file_gives_an_ulna_error_or_a_graph():
         except ulna.UlnaError:
             refused += 1
     assert 0 < refused < len(small)
+
+
+@pytest.mark.parametrize("name", ["HardSigmoid", "Gelu", "LayerNormalization", "Clip"])
+def test_an_operator_with_no_translation_runs_through_its_function(name, monkeypatch):
+    monkeypatch.delitem(translations(), ("", name))
+    cases = [case for case in node_cases() if case.operators == {name}]
+    assert cases
+    for case in cases:
+        outputs = load(case.model, backends=["reference"]).run(*case.inputs)
+        for actual, expected in zip(outputs.values(), case.outputs, strict=True):
+            assert_matches(actual, expected, case.rtol, 1e-6)

@@ -91,3 +91,31 @@ class LogAddExp(Activation):
     def decompose(self, a: Value, b: Value) -> Value:
         gap = where(equal(a, b), 0, unary("abs", a - b))
         return maximum(a, b) + unary("log1p", unary("exp", -gap))
+
+
+class Affine(Activation):
+    alpha: float
+    beta: float
+
+    def decompose(self, x: Value) -> Value:
+        return x * self.alpha + self.beta
+
+
+class ScaledTanh(Activation):
+    alpha: float
+    beta: float
+
+    def decompose(self, x: Value) -> Value:
+        return unary("tanh", x * self.beta) * self.alpha
+
+
+class ThresholdedRelu(Activation):
+    alpha: float
+
+    def decompose(self, x: Value) -> Value:
+        return where(x > self.alpha, x, 0)
+
+
+class Softsign(Activation):
+    def decompose(self, x: Value) -> Value:
+        return x / (unary("abs", x) + 1)

@@ -19,7 +19,9 @@ from ulna.ops.activations import (
     Mish,
     Prelu,
     Softplus,
+    Softsign,
     Swish,
+    ThresholdedRelu,
 )
 from ulna.ops.elementwise import Clamp, cast, maximum, minimum, unary, where, widen
 from ulna.ops.movement import broadcast_to, reshape
@@ -79,7 +81,7 @@ def _leaky_relu(node: OnnxNode, x: Value) -> Value:
 
 @activation("ThresholdedRelu")
 def _thresholded_relu(node: OnnxNode, x: Value) -> Value:
-    return where(x > node.real("alpha", 1), x, 0)
+    return ThresholdedRelu(node.real("alpha", 1))(x)
 
 
 @activation("Elu")
@@ -110,7 +112,7 @@ def _without_attributes(node: OnnxNode, x: Value) -> Value:
 
 @activation("Softsign")
 def _softsign(node: OnnxNode, x: Value) -> Value:
-    return x / (unary("abs", x) + 1)
+    return Softsign()(x)
 
 
 @activation("Shrink")

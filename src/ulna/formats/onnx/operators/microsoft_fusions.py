@@ -12,8 +12,18 @@ from ulna.formats.onnx.registry import MICROSOFT, operator, translations
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT32
-from ulna.ops.activations import Elu, Gelu, HardSigmoid, HardSwish, LeakyRelu, Softplus, Swish
-from ulna.ops.elementwise import Clamp, cast, unary, where, widen
+from ulna.ops.activations import (
+    Elu,
+    Gelu,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu,
+    Softplus,
+    Softsign,
+    Swish,
+    ThresholdedRelu,
+)
+from ulna.ops.elementwise import Clamp, cast, unary, widen
 from ulna.ops.indexing import take
 from ulna.ops.movement import full, move_axis, narrow
 from ulna.ops.normalization import RmsNormalize, Standardize
@@ -26,7 +36,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
     "Relu": lambda x, a, b: Clamp(0)(x),
     "Clip": lambda x, a, b: Clamp(a, b)(x),
     "LeakyRelu": lambda x, a, b: LeakyRelu(a)(x),
-    "ThresholdedRelu": lambda x, a, b: where(x > a, x, 0),
+    "ThresholdedRelu": lambda x, a, b: ThresholdedRelu(a)(x),
     "Elu": lambda x, a, b: Elu(a)(x),
     "Selu": lambda x, a, b: Elu(a)(x) * b,
     "Sigmoid": lambda x, a, b: unary("sigmoid", x),
@@ -34,7 +44,7 @@ _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
     "HardSigmoid": lambda x, a, b: HardSigmoid(a, b)(x),
     "HardSwish": lambda x, a, b: HardSwish()(x),
     "Softplus": lambda x, a, b: Softplus()(x),
-    "Softsign": lambda x, a, b: x / (unary("abs", x) + 1),
+    "Softsign": lambda x, a, b: Softsign()(x),
 }
 
 

@@ -15,40 +15,20 @@ from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32, Quantization
-from ulna.ops.activations import Activation, Elu, HardSigmoid, LeakyRelu, Softplus
-from ulna.ops.elementwise import Clamp, cast, unary, where, widen
+from ulna.ops.activations import (
+    Affine,
+    Elu,
+    HardSigmoid,
+    LeakyRelu,
+    ScaledTanh,
+    Softplus,
+    Softsign,
+    ThresholdedRelu,
+)
+from ulna.ops.elementwise import Clamp, cast, widen
 from ulna.ops.movement import full, move_axis
 from ulna.ops.rearrange import split, stack
 from ulna.ops.recurrent import SIGMOID, TANH, Gate, Gru, Lstm, Rnn
-
-
-class Affine(Activation):
-    alpha: float
-    beta: float
-
-    def decompose(self, x: Value) -> Value:
-        return x * self.alpha + self.beta
-
-
-class ScaledTanh(Activation):
-    alpha: float
-    beta: float
-
-    def decompose(self, x: Value) -> Value:
-        return unary("tanh", x * self.beta) * self.alpha
-
-
-class ThresholdedRelu(Activation):
-    alpha: float
-
-    def decompose(self, x: Value) -> Value:
-        return where(x > self.alpha, x, 0)
-
-
-class Softsign(Activation):
-    def decompose(self, x: Value) -> Value:
-        return x / (unary("abs", x) + 1)
-
 
 # How each is made, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Op], tuple[float, ...]]] = {
