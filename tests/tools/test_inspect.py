@@ -114,7 +114,12 @@ def test_convert_fixes_shapes_and_keeps_the_results(ulna_command, dense):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"), [("m.txt", ".armnn"), ("m.armnn --option colour=red", "colour")]
+    ("arguments", "words"),
+    [
+        ("m.txt", ".armnn"),
+        ("m.armnn --option colour=red", "colour"),
+        ("m.armnn --option path=x", "path"),
+    ],
 )
 def test_convert_says_what_it_cannot_do(ulna_command, arguments, words):
     assert words in ulna_command("convert", SHAPES, *arguments.split(), status=2).err

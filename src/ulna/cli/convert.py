@@ -8,6 +8,7 @@ import typer
 import ulna
 from ulna.cli.console import show, show_json
 from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
+from ulna.errors import InputError
 from ulna.formats import WRITABLE
 from ulna.tools.graphs import read_selected
 from ulna.tools.text import show_bytes
@@ -26,6 +27,8 @@ def convert(
 ) -> None:
     """Write a model in another format."""
     options = dict(assignment(text, "--option") for text in option or ())
+    if own := options.keys() & {"graph", "path", "input_shapes"}:
+        raise InputError(f"--option: expected the format's own options, but got {sorted(own)}")
     ulna.write(read_selected(model, selection.keywords(model)), output, **options)
     size = output.stat().st_size
     if as_json:
