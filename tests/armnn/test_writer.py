@@ -9,6 +9,8 @@ from tests.armnn.debian import Jobs
 from tests.armnn.networks import run
 from tests.builder.cases import CASES, noise
 from tests.support.resources import SHARED, catalog, model_path
+from ulna import Quantization
+from ulna.ops.quantized import Reinterpret
 from ulna.tools.agreement import worst_agreement
 
 NEVER = ("where", "reverse by input", "scatter mul", "adjugate 2", "adjugate 4", "switch")
@@ -24,7 +26,8 @@ OLD = [
     case
     for case in WRITABLE
     if not case.name.startswith(ONLY_RECENT)
-    and case.name not in (*CONSTANT, "log", "sin", "ceil", "and", "or", "not")
+    and case.name.removesuffix(" in bytes")
+    not in (*CONSTANT, "log", "sin", "ceil", "and", "or", "not")
 ]
 # Arm NN's own parser reads the first three. The third's bias scales are an ulp from the products
 # that Ulna writes, which Arm NN's float arithmetic turns into whole steps.
@@ -94,6 +97,19 @@ def test_a_quantized_model_keeps_its_bits_and_its_integer_layers(tmp_path):
     }
     x = np.random.default_rng(0).integers(-128, 128, (1, 49, 10, 1), np.int8)
     np.testing.assert_array_equal(run(tmp_path / "kws.armnn", x), run(source, x))
+
+
+def test_bytes_that_change_their_scale_run_in_arm_nn(tmp_path):
+    b, x = ulna.Builder(), np.arange(0, 240, 10, np.uint8).reshape(1, 2, 2, 6)
+    stored = b.apply(
+        Reinterpret(None), b.input("x", x.shape, quantization=Quantization("uint8", 0.1))
+    )
+    rescaled = b.apply(Reinterpret(Quantization("uint8", 2.0, 7)), b.pool("max", stored, 2))
+    ulna.write(b.build(b.dequantize(rescaled)), tmp_path / "bytes.armnn", release="20.08")
+    jobs = Jobs(tmp_path)
+    jobs.add("bytes", tmp_path / "bytes.armnn", [x], 1)
+    for (result,) in (jobs.run().results("bytes"), run(tmp_path / "bytes.armnn", x)):
+        np.testing.assert_array_equal(result, (x[:, 1:, 1:] - 7.0) * 2)
 
 
 def test_one_error_lists_all_that_cannot_be_expressed_and_the_old_file_stays(tmp_path):

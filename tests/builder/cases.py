@@ -36,6 +36,33 @@ class Case(NamedTuple):
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5)
 
 
+class QuantizedCase(Case):
+    """The same layer from bytes to bytes, which may be one step from the real numbers' result."""
+
+    given = ulna.Quantization("int8", 1 / 32, -5)
+    result = ulna.Quantization("int8", 1 / 16, 7)
+
+    @classmethod
+    def of(cls, case):
+        arrays = [ulna.quantize(x, cls.given) for x in case.arrays]
+        return cls(f"{case} in bytes", case.layer, case.oracle, arrays)
+
+    def graph(self):
+        b = ulna.Builder()
+        inputs = [
+            b.input(f"x{n}", x.shape, quantization=self.given) for n, x in enumerate(self.arrays)
+        ]
+        return b.build(
+            *as_tuple(b.layer("Case", lambda: self.layer(b, *inputs), quantization=self.result))
+        )
+
+    def check(self, results):
+        reals = as_tuple(self.oracle(*(ulna.dequantize(x, self.given) for x in self.arrays)))
+        for actual, real in zip(results, reals, strict=True):
+            wanted = ulna.quantize(real, self.result)
+            np.testing.assert_allclose(actual.astype(int), wanted.astype(int), atol=1, strict=True)
+
+
 CASES = []
 
 
@@ -407,3 +434,15 @@ for flags, factor in (((False, True), -1), ((True, False), 2), ((True, True), 3)
     case(
         f"switch {factor}", _branches, lambda x, *_, f=factor: x * f, (2, 3), *map(np.array, flags)
     )
+
+
+# Those from reals to reals. An LSTM on integers needs integer weights, and has tests of its own.
+CASES += [
+    QuantizedCase.of(case)
+    for case in CASES
+    if all(
+        x.dtype.kind == "f"
+        for x in (*case.arrays, *map(np.asarray, as_tuple(case.oracle(*case.arrays))))
+    )
+    and not (case.name.startswith(("lstm", "fake")) or " NC" in case.name)
+]

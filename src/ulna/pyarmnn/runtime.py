@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -63,16 +63,16 @@ class _Loaded:
             network.model.clone(),
             IProfiler(profiles),
         )
-        self.inputs = {n: (x.name, tuple(map(int, x.shape))) for n, x in network.inputs.items()}
-        self.outputs = {number: info.name for number, info in network.outputs.items()}
-
-    def run_watched(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        run = partial(self.model.debug, _print_debug_line) if self.network.debug else self.model.run
-        return (
-            self.profiler.profile.timed(run, self.model, arrays)
-            if self.profiler.enabled
-            else run(arrays)
-        )
+        self.inputs = {
+            number: (position, tuple(map(int, info.shape)))
+            for position, (number, info) in enumerate(network.inputs.items())
+        }
+        self.outputs = {
+            n: (info.name, (info.shape, info.dtype)) for n, info in network.outputs.items()
+        }
+        self.run: Callable[..., dict[str, Array]] = self.model.run
+        if network.debug:
+            self.run = partial(self.model.debug, _print_debug_line)
 
 
 def _print_debug_line(output: LayerOutput) -> None:
@@ -118,18 +118,24 @@ class IRuntime:
         """Run, and fill the output tensors. As in Arm NN, only a tensor's size must fit."""
         loaded = self._networks.get(networkId) or self._loaded(networkId)
         try:
-            arrays = {}
+            arrays: list[Array | None] = [None] * len(loaded.inputs)
+            if len(inputTensors) != len(arrays):
+                raise ArmNNError(
+                    f"expected the inputs {list(loaded.inputs)}, got {len(inputTensors)}"
+                )
             for number, given in inputTensors:
-                name, shape = loaded.inputs[number]
-                array = given.array
-                arrays[name] = array if array.shape == shape else array.reshape(shape)
-            watched = loaded.profiler.enabled or loaded.network.debug
-            results = loaded.run_watched(arrays) if watched else loaded.model.run(arrays)
+                position, shape = loaded.inputs[number]
+                arrays[position] = (
+                    given.array if given.form[0] == shape else given.array.reshape(shape)
+                )
+            if loaded.profiler.enabled:
+                results = loaded.profiler.profile.timed(loaded.run, loaded.model, *arrays)
+            else:
+                results = loaded.run(*arrays)
             for number, tensor in outputTensors:
-                result, array = results[loaded.outputs[number]], tensor.array
-                if result.dtype is not array.dtype and result.dtype != array.dtype:
-                    raise ArmNNError(f"output {number} is {result.dtype}, not {array.dtype}")
-                array[...] = result if result.shape == array.shape else result.reshape(array.shape)
+                name, form = loaded.outputs[number]
+                result = results[name]
+                tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
         except KeyError as unknown:
             ids = f"the inputs are {list(loaded.inputs)} and the outputs {list(loaded.outputs)}"
             raise ArmNNError(f"No layer is associated with id {unknown}: {ids}") from None
@@ -140,6 +146,12 @@ class IRuntime:
         if number not in self._networks:
             raise ArmNNError(f"no network {number} is loaded; there are {list(self._networks)}")
         return self._networks[number]
+
+
+def _fitted(result: Array, tensor: Tensor) -> Array:
+    if result.dtype != tensor.array.dtype:
+        raise ArmNNError(f"an output is {result.dtype}, not {tensor.array.dtype}")
+    return result.reshape(tensor.array.shape)
 
 
 def _describe(ends: Mapping[int, signature.TensorInfo], number: int, side: str) -> TensorInfo:

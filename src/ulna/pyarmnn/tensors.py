@@ -158,15 +158,17 @@ class TensorInfo:
 
 
 class _BaseTensor:
-    """`array` is the memory, in the shape that the description gives."""
+    """`array` is the memory, in the described shape. `form` is its shape and its dtype."""
 
     _info: TensorInfo
     _memory: Array
     array: Array
+    form: tuple[tuple[int, ...], DType]
 
     def _hold(self, info: TensorInfo, memory: Array) -> None:
         self._info, self._memory = info, memory
-        self.array = memory.reshape(info._shape or (0,))
+        self.form = shape, _ = info._shape or (0,), memory.dtype
+        self.array = memory if memory.shape == shape else memory.reshape(shape)
 
     def get_memory_area(self) -> Array:
         return self._memory

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ulna.tools.armnn.backends import their_name
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ulna.ir.types import Array
     from ulna.runtime.model import Model
 
-    Run = Callable[[Mapping[str, Array]], dict[str, Array]]
+    Run = Callable[..., dict[str, Array]]
 
 
 class Profile:
@@ -24,13 +24,13 @@ class Profile:
         self.inferences: list[float] = []
         self.kernels: dict[tuple[int, str, str], list[float]] = {}
 
-    def timed(self, run: Run, model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def timed(self, run: Run, model: Model, *inputs: Any) -> dict[str, Array]:
         """Time `run`. The model's kernels are timed in runs of their own, which leave its state."""
-        for position, kernel in enumerate(model.profile(inputs, repeats=1)):
+        for position, kernel in enumerate(model.profile(*inputs, repeats=1)):
             key = position, their_name(kernel.backend), kernel.name
             self.kernels.setdefault(key, []).append(kernel.seconds * 1e6)
         start = time.perf_counter()
-        outputs = run(inputs)
+        outputs = run(*inputs)
         self.inferences.append((time.perf_counter() - start) * 1e6)
         return outputs
 

@@ -10,7 +10,7 @@ from ulna.errors import UnsupportedError
 from ulna.formats.armnn.layers import BINARY, REDUCTIONS, UNARY
 from ulna.formats.armnn.schema import KINDS
 from ulna.formats.armnn.writer.source import Source, Translation
-from ulna.ir.dims import product, static
+from ulna.ir.dims import product
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, is_float
 from ulna.ops import activations, normalization
@@ -144,7 +144,10 @@ def _convert(source: Source) -> Value:
 
 
 def _reinterpret(source: Source) -> Value:
-    return source.layer("Reshape", target_shape=static(source.x.shape) or (1,))
+    """A Slice copies bytes. So does a Reshape, but Arm NN reads it with its input's scale."""
+    size = int(source.result.size)
+    flat, result = reshape(source.x, [size]), source.result.with_shape((size,))
+    return reshape(source.layer("Slice", [flat], result, begin=[0], size=[size]), source.x.shape)
 
 
 def _cast(source: Source) -> Value | None:
@@ -187,8 +190,10 @@ def _position(source: Source) -> Value | None:
     return reshape(found, result.shape)
 
 
-def _softmax(source: Source) -> Value:
+def _softmax(source: Source) -> Value | None:
     """Along the last axis, since early releases read no other from a file."""
+    if source.node.is_quantized and isinstance(source.op, normalization.LogSoftmax):
+        return None
     x = move_axis(source.x, source.op.axis, -1)
     result = source.layer(
         source.op.name, [x], source.result.with_shape(x.shape), beta=source.op.beta
@@ -210,6 +215,9 @@ def _local_response(source: Source) -> Value | None:
     op = source.op
     layout = {(3,): "NHWC", (1,): "NCHW", (2, 3): "NCHW"}.get(op.axes)
     if layout is None or source.x.rank != 4 or op.before != op.after:
+        return None
+    if source.x.quantization != source.result.quantization:
+        # Arm NN would store the result with the input's scale.
         return None
     return source.layer(
         "Normalization",

@@ -25,8 +25,9 @@ from ulna.ops.movement import Concat
 from ulna.ops.placeholders import StandIn
 from ulna.ops.quantized import Convert, Reinterpret, dequantize, quantize
 from ulna.options import Options
+from ulna.passes.fuse_qdq import QDQ_FUSIONS
 from ulna.passes.optimizer import Optimizer
-from ulna.passes.pipeline import CLEANING
+from ulna.passes.pipeline import CLEANING, SINKING
 
 _TRANSLATIONS: dict[type[Op], Translation] = {
     **arithmetic.TRANSLATIONS,
@@ -50,12 +51,19 @@ def legalize(graph: Graph, old: bool) -> Graph:
             info_of(value.type)
         except UnsupportedError as error:
             problems[f"the tensor {name!r}"] = str(error)
-    graph = rewrite(Optimizer(Options()).simplify(graph, CLEANING), legalizer)
+    graph = rewrite(_tidied(graph), legalizer)
     if problems:
         listed = "".join(f"\n  {what}: {why}" for what, why in problems.items())
         raise UnsupportedError(f"Arm NN's format cannot express:{listed}")
     outputs = _for_old_reader(graph.outputs) if old else graph.outputs
     return dataclasses.replace(graph, outputs=outputs, definitions=())
+
+
+def _tidied(graph: Graph) -> Graph:
+    """Without the conversions and transposes that ONNX has round each layer."""
+    optimizer = Optimizer(Options())
+    graph = optimizer.sweep(optimizer.simplify(graph, CLEANING), QDQ_FUSIONS)
+    return optimizer.simplify(optimizer.sweep(graph, SINKING, revisit=False), CLEANING)
 
 
 def _for_old_reader(outputs: Mapping[str, Value]) -> dict[str, Value]:
