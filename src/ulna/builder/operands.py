@@ -17,7 +17,7 @@ from ulna.ir.types import FLOAT32, INT32, DType, Quantization, as_dtype, is_inte
 from ulna.ops import movement
 from ulna.ops.elementwise import as_value
 from ulna.ops.evaluation import evaluate
-from ulna.ops.quantized import Reinterpret, quantize
+from ulna.ops.quantized import quantize, reinterpreted
 from ulna.passes.quantization import lower_quantization
 
 Tensor: TypeAlias = "Value | Expr | ArrayLike"
@@ -96,15 +96,6 @@ def scaled_bias(bias: Tensor, scale: ArrayLike) -> Value:
     if value.quantization or not is_integer(value.dtype):
         return value if isinstance(bias, Value) else make_constant(np.asarray(value.data), FLOAT32)
     return reinterpreted(value, Quantization(value.dtype, scale, 0, 0))
-
-
-def reinterpreted(x: Value, quantization: Quantization | None) -> Value:
-    """The same stored numbers under another quantization. A constant stays a constant."""
-    if x.quantization == quantization:
-        return x
-    if x.data is None:
-        return Reinterpret(quantization)(x)
-    return constant(x.data, quantization=quantization)
 
 
 def transposed(x: Value, order: Iterable[int]) -> Value:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ulna.ir.conditions import require
-from ulna.ir.nodes import Op, Value
+from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import (
     FLOAT32,
     FLOAT64,
@@ -141,3 +141,12 @@ def quantize(x: Value, quantization: Quantization) -> Value:
 
 def dequantize(x: Value) -> Value:
     return x if x.quantization is None else Convert()(x)
+
+
+def reinterpreted(x: Value, quantization: Quantization | None) -> Value:
+    """The same stored numbers under another quantization. A constant stays a constant."""
+    if x.quantization == quantization:
+        return x
+    if x.data is None:
+        return Reinterpret(quantization)(x)
+    return constant(x.data, quantization=quantization)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ulna.builder import Builder
-from ulna.builder.operands import reinterpreted
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers import COPYING, LAYERS
@@ -23,7 +22,7 @@ from ulna.ir.nodes import Value, as_tuple
 from ulna.ir.types import FLOAT32, Quantization, TensorType
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import reshape
-from ulna.ops.quantized import dequantize
+from ulna.ops.quantized import dequantize, reinterpreted
 
 
 class _Entry(NamedTuple):

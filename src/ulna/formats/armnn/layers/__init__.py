@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ulna.builder import Builder
-from ulna.builder.operands import channels_first, reinterpreted, transposed
+from ulna.builder.operands import channels_first, transposed
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.descriptors import Origins
 from ulna.formats.armnn.layers import images, recurrent
@@ -18,6 +18,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, TensorType
 from ulna.ops.movement import Slice, move_axis
 from ulna.ops.normalization import L2Normalize
+from ulna.ops.quantized import reinterpreted
 
 # These copy bytes, whatever quantization their result is said to have.
 COPYING = {"Cast", "DepthToSpace", "Permute", "Reshape", "Slice", "StridedSlice", "Transpose"}

@@ -16,7 +16,7 @@ from ulna.ops.elementwise import Bitcast, Clamp, Unary, cast
 from ulna.ops.host import define_sizes
 from ulna.ops.known import known, known_numbers
 from ulna.ops.movement import Concat, Transpose, check_axis, reshape
-from ulna.ops.quantized import Reinterpret
+from ulna.ops.quantized import reinterpreted
 
 CLAMPS = {"RELU": Clamp(0), "RELU6": Clamp(0, 6), "RELU_N1_TO_1": Clamp(-1, 1)}
 
@@ -27,14 +27,6 @@ def activated(x: Value, activation: str) -> Value:
     if activation == "SIGN_BIT":
         return cast(Bitcast(INT32)(x) < 0, x.dtype)
     return CLAMPS.get(activation, Unary("tanh"))(x, quantization=x.quantization)
-
-
-def reinterpreted(x: Value, quantization: Quantization | None) -> Value:
-    if x.quantization == quantization:
-        return x
-    if x.data is None:
-        return Reinterpret(quantization)(x)
-    return constant(x.data, quantization=quantization)
 
 
 def stored(x: Value) -> Value:

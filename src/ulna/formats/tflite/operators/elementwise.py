@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.call import Call, builtin
-from ulna.formats.tflite.operators.common import CLAMPS, activated, reinterpreted, stored
+from ulna.formats.tflite.operators.common import CLAMPS, activated, stored
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import COMPLEX64, FLOAT32, is_integer
@@ -17,7 +17,7 @@ from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
 from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where
 from ulna.ops.movement import iota, reshape, squeeze
-from ulna.ops.quantized import Convert, dequantize
+from ulna.ops.quantized import Convert, dequantize, reinterpreted
 from ulna.ops.reduction import reduce
 
 _UNARY: dict[str, Op] = {

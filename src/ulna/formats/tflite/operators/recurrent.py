@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.call import Call, builtin
-from ulna.formats.tflite.operators.common import CLAMPS, activated, reinterpreted, weights_for
+from ulna.formats.tflite.operators.common import CLAMPS, activated, weights_for
 from ulna.formats.tflite.subgraphs import conformed
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
@@ -18,7 +18,7 @@ from ulna.ir.types import is_integer
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import concat, move_axis, reshape
-from ulna.ops.quantized import dequantize
+from ulna.ops.quantized import dequantize, reinterpreted
 from ulna.ops.rearrange import split
 from ulna.ops.recurrent import TANH, Gate, Lstm, Rnn, Svdf
 
