@@ -3,11 +3,15 @@
 import logging
 import sys
 
+import numpy as np
 import pytest
 
+import ulna
 from tests.passes.helpers import channels_first, conv, floats, names, noise, optimized
-from tests.support.backends import BACKENDS, check
-from tests.support.graphs import random_case, smallest_failure
+from tests.support.backends import BACKENDS, Case, check
+from tests.support.graphs import random_array, random_case, smallest_failure
+from tests.support.resources import model_path
+from ulna.ir.dims import symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, origin
 from ulna.ops.elementwise import Clamp, Unary, unary
@@ -127,3 +131,15 @@ def test_work_grows_in_step_with_the_graph(name):
 def test_ten_thousand_layers_can_become_one_node():
     (node,) = optimize(chain(lambda x, n: Clamp(n)(x), 10_000), Options(), lambda node: True).nodes
     assert [layer.index for layer in node.origin] == list(range(10_000))
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "reference"])
+@pytest.mark.parametrize(
+    "file",
+    ["mlperf_resnet8_int8.tflite", "mlperf_vww_int8.tflite", "arm_kws_ds_cnn_s_int16.tflite"],
+)
+def test_integer_models_keep_their_bits(file, rounding):
+    graph, rng = ulna.read(model_path(file)), np.random.default_rng(0)
+    batch = dict.fromkeys(symbols_of(graph.arguments[0].shape), 2)
+    arrays = [random_array(rng, value.type, batch) for value in graph.arguments]
+    check(Case(file, graph, [arrays]), "reference", rounding=rounding)

@@ -439,6 +439,10 @@ def random_case(seed, large=False):
     read = [v for v in graph.arguments if v in graph.readers or v is first]
     graph = Graph.between(read, graph.results)
     runs = [[random_array(generator.rng, value.type, each) for value in read] for each in sizes]
+    if generator.kind == "float" and runs[0][0].size > 20 and generator.chance(0.3):
+        runs.append([array.copy() for array in runs[0]])
+        places = generator.rng.integers(runs[0][0].size, size=2)
+        runs[-1][0].flat[places] = generator.pick(np.nan, np.inf), -np.inf
     options = {"rounding": generator.pick("nearest", "nearest", "reference")}
     return Case(f"seed {seed} ({generator.kind})", graph, runs, 512, True, options)
 
