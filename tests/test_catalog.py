@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import ulna
 from benchmarks.catalog import fill_inputs, tolerance_for
+from tests.support import tflite_files
 from tests.support.resources import catalog, model_path, sample_path
 from ulna.tools.agreement import worst_agreement
 from ulna.tools.images import photo_as_input, read_photo
-from ulna.tools.peers import OWN_ENGINES, LiteRT
+from ulna.tools.peers import OWN_ENGINES
 
 RUNS = 3
 PERSON_DETECT = "tflm_person_detect_int8.tflite"  # LiteRT refuses it.
@@ -78,7 +80,10 @@ def test_state_is_kept_until_reset(file, last_layer):
     path = model_path(file)
     (name,) = [layer.name for layer in ulna.read(path).layers if layer.operator == last_layer]
     model, feeds = load(file, outputs=[name], rounding="reference"), feeds_for(file, 12)
-    expected = [outputs[-1] for outputs in in_a_row(LiteRT(path, 1, True, [name]), feeds)]
+    table = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    table.subgraphs[0].outputs = [model.metadata["tensor_names"].index(name)]
+    oracle = tflite_files.LiteRT(tflite_files.pack(table), reference=True)
+    expected = [oracle.run(*arrays)[0] for arrays in feeds]
     for arrays, wanted in zip(feeds, expected, strict=True):
         np.testing.assert_allclose(run(model, arrays)[0], wanted, atol=1e-4)
     assert not np.allclose(run(model, feeds[0])[0], expected[0], atol=1e-2)

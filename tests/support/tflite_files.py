@@ -57,8 +57,10 @@ class Operator:
     outputs: list
     options: object = None
     intermediates: list = field(default_factory=list)
+    version: int = 1
 
     def __post_init__(self):
+        self.version = max(self.version, 2 if self.name == "BROADCAST_TO" else 1)
         self.inputs = [_as_tensor(x) for x in self.inputs]
 
 
@@ -125,7 +127,7 @@ def _operator_table(operator, model, position):
     code = getattr(schema.BuiltinOperator, operator.name, schema.BuiltinOperator.CUSTOM)
     custom = operator.name if code == schema.BuiltinOperator.CUSTOM else None
     table = schema.OperatorT(opcodeIndex=len(model.operatorCodes))
-    model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom, 1, code))
+    model.operatorCodes.append(schema.OperatorCodeT(min(code, 127), custom, operator.version, code))
     table.inputs, table.outputs, table.intermediates = (
         [position(x) for x in tensors]
         for tensors in (operator.inputs, operator.outputs, operator.intermediates)
@@ -196,7 +198,12 @@ class LiteRT:
         for details, array in inputs:
             interpreter.set_tensor(details["index"], array)
         interpreter.invoke()
-        return [interpreter.get_tensor(x["index"]) for x in interpreter.get_output_details()]
+        return [
+            interpreter.get_tensor(x["index"])
+            if x["shape"].all()
+            else np.empty(x["shape"], x["dtype"])
+            for x in interpreter.get_output_details()
+        ]
 
 
 def run_litert(data, arrays, reference=False):

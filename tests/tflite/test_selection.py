@@ -1,14 +1,25 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from ulna.ir.nodes import constant
-from ulna.ops.known import known
+import ulna
+from tests.support.backends import BACKENDS
+from ulna.ir.graph import Graph
+from ulna.ir.types import TensorType
+from ulna.ops.host import collect_definitions
 from ulna.ops.selection import compress, nonzero, unique
 
 
-@pytest.fixture(params=["constants"])
+@pytest.fixture(params=BACKENDS)
 def computed(request):
-    return lambda function, *arrays: [known(x) for x in function(*map(constant, arrays))]
+    def compute(function, *arrays):
+        with collect_definitions() as definitions:
+            graph = Graph.trace(function, [TensorType(x.shape, x.dtype) for x in arrays])
+        graph = dataclasses.replace(graph, definitions=tuple(definitions))
+        return ulna.compile(graph, backends=[request.param]).run(*arrays).values()
+
+    return compute
 
 
 @pytest.mark.parametrize("shape", [(0,), (7,), (3, 1, 4)])

@@ -19,6 +19,7 @@ Pair = tuple[Value, Value]
 
 # Up to these lengths one product with the whole matrix is quickest; the second is for primes.
 _DIRECT, _DIRECT_PRIME = 128, 600
+_LONGEST = 1 << 22
 
 
 class Dft(Op):
@@ -38,6 +39,7 @@ class Dft(Op):
         require(real.type == operands[-1].type, "the two parts must have one type")
         length = real.shape[-1]
         require_at_most(1, length, "the length must be positive")
+        require(dims.bounds(length)[0] <= _LONGEST, f"the length may be {_LONGEST} at most")
         require_at_most(self.bins, length, "there are more bins than elements")
         wide = tuple(cast(x, FLOAT32) if is_half(x.dtype) else x for x in operands)
         results = _transform(wide, self.bins, 1 if self.inverse else -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +40,7 @@ class File:
                 name = table.name or f"tensor_{index}"
                 while name in named:
                     name += f"_{index}"
-                named[name] = Tensor(self, subgraph, name, table)
+                named[name] = Tensor(self, subgraph, index, name, table)
             self._tensors[subgraph] = tuple(named.values())
         return self._tensors[subgraph]
 
@@ -66,11 +67,15 @@ class File:
         return np.frombuffer(self.data, np.uint8, size, span(self.data, offset, size))
 
 
+@dataclass(eq=False, repr=False)
 class Tensor:
     """What the file says of a tensor. Its shape is trusted only for an input or a constant."""
 
-    def __init__(self, file: File, subgraph: int, name: str, table: schema.Tensor) -> None:
-        self.file, self.subgraph, self.name, self.table = file, subgraph, name, table
+    file: File
+    subgraph: int
+    index: int
+    name: str
+    table: schema.Tensor
 
     @cached_property
     def dtype(self) -> DType:
@@ -94,7 +99,7 @@ class Tensor:
     @cached_property
     def stated_quantization(self) -> Quantization | None:
         found = self.table.quantization
-        if found is None or not is_integer(self.dtype) or not found.scale.any():
+        if found is None or not is_integer(self.dtype) or not np.count_nonzero(found.scale):
             return None
         zero_points = found.zero_point if found.zero_point.size else 0
         if found.scale.size == 1 and found.zero_point.size > 1:

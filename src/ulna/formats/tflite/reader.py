@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ulna.errors import InputError, ModelError, UndecidedError
+from ulna.errors import ModelError, UndecidedError
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.metadata import read_metadata
@@ -20,23 +20,29 @@ from ulna.ir.types import TensorType
 from ulna.ops.host import collect_definitions
 
 
+class _Entry(NamedTuple):
+    """A way into the file: a subgraph, and its inputs and outputs by name."""
+
+    signature: str | None
+    subgraph: int
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
 def read_graph(
     data: bytes, shapes: Mapping[str, Sequence[Dim]], signature: str | None = None
 ) -> Graph:
-    """The graph of `signature`, or of the first subgraph, with inputs resized to `shapes`.
+    """The first subgraph, or a signature's under its own names, with inputs resized to `shapes`.
 
     Sizes that the file leaves open are symbols. If its layers do not allow that, or not at the
     stored shapes, the inputs are fixed at those.
     """
     file = File(data)
-    index = _subgraph_of(file, signature)
-    check_support(file, index)
-    inputs = [file.tensor(index, n) for n in file.subgraph(index).inputs]
-    if len(set(inputs)) != len(inputs):
-        raise ModelError("one tensor is given as two inputs")
-    fixed = {x: tuple(shapes[x.name]) if x.name in shapes else _stored_shape(x) for x in inputs}
-    flexible = {x: fixed[x] if x.name in shapes else _open_shape(x) for x in inputs}
-    build = partial(_build, file, index, signature)
+    entry = _entry(file, signature)
+    check_support(file, entry.subgraph)
+    fixed = {n: tuple(shapes.get(n, _stored_shape(x))) for n, x in entry.inputs.items()}
+    flexible = {n: fixed[n] if n in shapes else _open_shape(n, x) for n, x in entry.inputs.items()}
+    build = partial(_build, file, entry)
     if flexible == fixed:
         return build(fixed)
     try:
@@ -52,23 +58,49 @@ def read_graph(
         return graph
 
 
-def _subgraph_of(file: File, signature: str | None) -> int:
-    subgraphs = {found.signature_key: found.subgraph_index for found in file.model.signature_defs}
-    if signature is not None and signature not in subgraphs:
-        raise InputError(f"expected one of the signatures {list(subgraphs)}, got {signature!r}")
-    return 0 if signature is None else subgraphs[signature]
+def _entry(file: File, signature: str | None) -> _Entry:
+    if signature is None:
+        table = file.subgraph(0)
+        inputs, outputs = (_by_name(file, ends) for ends in (table.inputs, table.outputs))
+        entry = _Entry(None, 0, inputs, outputs)
+    else:
+        signatures = {found.signature_key: found for found in file.model.signature_defs}
+        entry = _signed_entry(file, signatures[signature])
+    given = {*entry.inputs.values()}
+    wanted = [file.tensor(entry.subgraph, n) for n in file.subgraph(entry.subgraph).inputs]
+    if given != set(wanted) or not len(given) == len(wanted) == len(entry.inputs):
+        raise ModelError("each input must be listed once")
+    if not entry.outputs:
+        raise ModelError("the model has no outputs")
+    return entry
+
+
+def _by_name(file: File, indices: Sequence[int]) -> dict[str, Tensor]:
+    """Tensors of the first subgraph. One that is listed again has its place added to its name."""
+    named: dict[str, Tensor] = {}
+    for tensor in (file.tensor(0, index) for index in indices):
+        named[f"{tensor.name}_{len(named)}" if tensor.name in named else tensor.name] = tensor
+    return named
+
+
+def _signed_entry(file: File, signature: schema.SignatureDef) -> _Entry:
+    inputs, outputs = (
+        {end.name: file.tensor(signature.subgraph_index, end.tensor_index) for end in ends}
+        for ends in (signature.inputs, signature.outputs)
+    )
+    return _Entry(signature.signature_key, signature.subgraph_index, inputs, outputs)
 
 
 def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if size == -1 else size for size in tensor.table.shape)
 
 
-def _open_shape(tensor: Tensor) -> Shape:
+def _open_shape(name: str, tensor: Tensor) -> Shape:
     stored, signature = _stored_shape(tensor), tensor.table.shape_signature
     if len(signature) != len(stored):
         signature = tensor.table.shape
     return tuple(
-        symbol(f"{tensor.name}_dim{axis}", min(size, 1)) if signature[axis] == -1 else size
+        symbol(f"{name}_dim{axis}", min(size, 1)) if signature[axis] == -1 else size
         for axis, size in enumerate(stored)
     )
 
@@ -83,54 +115,46 @@ def _fits_defaults(graph: Graph) -> bool:
     return all(condition.holds(sizes) for condition in decided)
 
 
-def _build(
-    file: File,
-    index: int,
-    signature: str | None,
-    shapes: Mapping[Tensor, Shape],
-    defers: bool = True,
-) -> Graph:
-    inputs = {x.name: Value(TensorType(s, x.dtype, x.quantization)) for x, s in shapes.items()}
-    scope = Scope(file, index, Variables(), defers)
-    with collect_definitions() as definitions:
-        results = scope.run(list(inputs.values()))
-    outputs: dict[str, Value] = {}
-    for position, result in zip(scope.table.outputs, results, strict=True):
-        name = scope.tensor(position).name
-        if not isinstance(result, Value):
-            raise ModelError(f"the output {name!r} is a resource, and has no numbers")
-        outputs[f"{name}_{len(outputs)}" if name in outputs else name] = result
-    tensors = {scope.tensor(n).name: x for n, x in scope.values.items() if isinstance(x, Value)}
-    metadata = {
-        "format": "tflite",
-        "cacheable": file.cacheable,
-        "description": file.model.description,
-        "tensor_names": tuple(tensor.name for tensor in file.tensors(index)),
-        "signatures": {s.signature_key: _describe(file, s) for s in file.model.signature_defs},
-        "reread": partial(read_graph, file.data, signature=signature),
-        **(read_metadata(file, list(inputs)) if index == 0 else {}),
+def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool = True) -> Graph:
+    inputs = {
+        name: Value(TensorType(shapes[name], tensor.dtype, tensor.quantization))
+        for name, tensor in entry.inputs.items()
     }
+    given = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
+    scope = Scope(file, entry.subgraph, Variables(), defers)
+    with collect_definitions() as definitions:
+        scope.run([given[scope.tensor(index)] for index in scope.table.inputs])
+    outputs = {name: scope.value(tensor.index) for name, tensor in entry.outputs.items()}
+    if not all(isinstance(value, Value) for value in outputs.values()):
+        raise ModelError("an output is a resource, which has no numbers")
     return Graph(
         inputs,
         outputs,
         scope.variables.states,
         tuple(definitions),
         tuple(scope.layers),
-        tensors,
-        {
-            x.name: _stored_shape(x)
-            for x, shape in shapes.items()
-            if not is_static(shape) and shape == _open_shape(x)
+        {scope.tensor(n).name: x for n, x in scope.values.items() if isinstance(x, Value)},
+        {name: _stored_shape(x) for name, x in entry.inputs.items() if not is_static(shapes[name])},
+        _metadata(file, entry),
+    )
+
+
+def _metadata(file: File, entry: _Entry) -> dict[str, Any]:
+    def names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        return {name: tensor.name for name, tensor in tensors.items()}
+
+    signed = (_signed_entry(file, signature) for signature in file.model.signature_defs)
+    aliases = {tensor.index: name for name, tensor in entry.inputs.items()}
+    in_order = [aliases[index] for index in file.subgraph(entry.subgraph).inputs]
+    return {
+        "format": "tflite",
+        "cacheable": file.cacheable,
+        "description": file.model.description,
+        "tensor_names": tuple(tensor.name for tensor in file.tensors(entry.subgraph)),
+        "signatures": {
+            key: {"subgraph": subgraph, "inputs": names(inputs), "outputs": names(outputs)}
+            for key, subgraph, inputs, outputs in signed
         },
-        metadata,
-    )
-
-
-def _describe(file: File, signature: schema.SignatureDef) -> dict[str, Any]:
-    """A signature's subgraph, and the tensor that each of its own names stands for."""
-    index = signature.subgraph_index
-    inputs, outputs = (
-        {end.name: file.tensor(index, end.tensor_index).name for end in ends}
-        for ends in (signature.inputs, signature.outputs)
-    )
-    return {"subgraph": index, "inputs": inputs, "outputs": outputs}
+        "reread": partial(read_graph, file.data, signature=entry.signature),
+        **(read_metadata(file, in_order) if entry.subgraph == 0 else {}),
+    }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulna.ir.conditions import require
+from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value, as_tuple, constant
 from ulna.ir.types import INT8, INT32, INT64, UINT8, Quantization, is_float, is_integer
@@ -18,6 +18,7 @@ from ulna.ops.known import known, known_numbers
 from ulna.ops.movement import Concat, Transpose, check_axis, reshape
 from ulna.ops.quantized import reinterpreted
 
+_MOST_UNKNOWN = 64
 CLAMPS = {"RELU": Clamp(0), "RELU6": Clamp(0, 6), "RELU_N1_TO_1": Clamp(-1, 1)}
 
 
@@ -92,6 +93,7 @@ def entries(tensor: Value) -> list[Any]:
         return list(array.ravel().tolist())
     if (joined := tensor.made_by(Concat)) and joined[0].axis == 0:
         return [entry for part in joined[1] for entry in entries(part)]
+    require_at_most(tensor.type.size, _MOST_UNKNOWN, "too many sizes come from data")
     flat = reshape(tensor, [tensor.type.size])
     return [flat[n] for n in range(int(tensor.type.size))]
 

@@ -37,10 +37,12 @@ def _per_row(vector: Value, rank: int) -> Value:
     return reshape(vector, vector.shape + (1,) * (rank - vector.rank))
 
 
-def _columns(indices: Value) -> list[Value]:
+def _columns(indices: Value, rank: int) -> list[Value]:
     """The index for each axis, from a tensor whose last axis holds coordinates."""
     require(indices.rank, "the indices need an axis")
-    return [stored(indices)[..., n] for n in range(int(indices.shape[-1]))]
+    count = int(indices.shape[-1])
+    require(count <= rank, f"{count} coordinates cannot index {rank} axes")
+    return [stored(indices)[..., n] for n in range(count)]
 
 
 @builtin("GATHER")
@@ -58,7 +60,7 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
 
 @builtin("GATHER_ND")
 def gather_nd(call: Call, x: Value, indices: Value) -> Value:
-    columns = _columns(indices)
+    columns = _columns(indices, x.rank)
     return Gather()(x, *columns) if columns else broadcast_to(x, indices.shape[:-1] + x.shape)
 
 
@@ -81,7 +83,7 @@ def embedding_lookup_sparse(
 ) -> Value:
     combiner = call.options(tables.EmbeddingLookupSparseOptions).combiner
     buckets = (1, *sizes(shape)[:-1])
-    places = [full(ids.shape, 0, INT32), *_columns(indices)[:-1]]
+    places = [full(ids.shape, 0, INT32), *_columns(indices, len(buckets))[:-1]]
 
     def totals(terms: Value) -> Value:
         return Scatter(0, "add")(full(buckets + terms.shape[1:], 0, FLOAT32), terms, *places)[0]
@@ -105,14 +107,16 @@ def hashtable_lookup(call: Call, wanted: Value, keys: Value, values: Value) -> t
 @builtin("SCATTER_ND")
 def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
     op = Scatter(0, "max" if updates.dtype == BOOL else "add")
-    return op(full(sizes(shape), 0, updates.dtype), stored(updates), *_columns(indices))
+    zeros = full(sizes(shape), 0, updates.dtype)
+    return op(zeros, stored(updates), *_columns(indices, zeros.rank))
 
 
 @builtin("SPARSE_TO_DENSE")
 def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, rest: Value) -> Value:
-    columns = _columns(indices if indices.rank == 2 else reshape(indices, (indices.type.size, 1)))
-    require(columns, "the indices have no coordinates")
     dense = broadcast_to(reshape(stored(rest), ()), sizes(shape))
+    rows = indices if indices.rank == 2 else reshape(indices, (indices.type.size, 1))
+    columns = _columns(rows, dense.rank)
+    require(columns, "the indices have no coordinates")
     return Scatter()(dense, broadcast_to(stored(values), columns[0].shape), *columns)
 
 
