@@ -16,7 +16,7 @@ from ulna.backends.cpu.isa.host import instruction_sets
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
-from ulna.ir.types import FLOAT32, TensorType, as_dtype
+from ulna.ir.types import FLOAT32, INT8, TensorType
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import unary
 from ulna.ops.movement import iota, pad
@@ -248,7 +248,7 @@ def test_the_accumulator_is_wide(engine, precision, dtype):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", map(as_dtype, ["float32", "int8"]), ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_leftover_tiles(backend, dtype, depthwise):
     rng = np.random.default_rng(0)
