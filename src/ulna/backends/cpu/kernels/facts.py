@@ -15,7 +15,7 @@ from ulna.backends.cpu.schedule.places import Order, Place
 from ulna.backends.cpu.schedule.steps import Task, any_index
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node, Value
-from ulna.ir.types import is_float, is_integer, limits
+from ulna.ir.types import INT32, is_float, is_integer, limits
 from ulna.ops.elementwise import Binary, Cast, Clamp
 from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.quantized import Recenter, Rescale
@@ -26,7 +26,8 @@ def literal(value: Value) -> Any:
     if value.data is None or value.data.size != 1:
         return None
     number = value.data.flat[0]
-    return None if is_float(value.dtype) and number not in range(-8, 9) else number
+    is_large = value.dtype == INT32 and abs(int(number)) >= 2**15
+    return None if is_large or (is_float(value.dtype) and number not in range(-8, 9)) else number
 
 
 def stays_below(indices: Value, extent: Dim) -> bool:
@@ -41,12 +42,16 @@ class RescaleFacts(NamedTuple):
     may_be_nan: bool = False
     may_overflow: bool = False
     shifts_left: bool = False
+    only_shifts: bool = False
 
 
 def rescale_facts(node: Node) -> RescaleFacts:
     a, scale, *exponent = node.inputs
     if exponent:
-        return RescaleFacts(shifts_left=(e := exponent[0].data) is None or bool(e.max() > 0))
+        if (e := exponent[0].data) is None or scale.data is None:
+            return RescaleFacts(shifts_left=True)
+        halves = np.all(scale.data == 2**30) and np.all((e < 0) & (e >= -31))
+        return RescaleFacts(shifts_left=bool(e.max(initial=0) > 0), only_shifts=bool(halves))
     size = _magnitude(a) * _magnitude(scale)
     return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
 

@@ -20,11 +20,12 @@ def rescale(node: Node, operands: Sequence[Vector]) -> Vector:
     assert isinstance(op, Rescale)
     (low, high), zero = op.range, op.zero_point
     packs = op.dtype in (INT8, UINT8, INT16) and low - zero >= -(2**15) and high - zero < 2**15
-    if op.scheme != "float" or not packs or abs(zero) >= 2**15:
+    rounded = _in_32_bits(node, operands) if packs and abs(zero) < 2**15 else None
+    if rounded is None:
         return (rescale_centred(node, operands) + zero).to(op.dtype)
     # Saturating packs do the clamping, on half and then a quarter as many registers.
     isa = operands[0].k.isa
-    x = isa.narrow(_rounded(node, *operands), INT16)
+    x = isa.narrow(rounded, INT16)
     if zero:
         x = x.each(lambda x: x.add_saturating(zero))
     if op.dtype != INT16:
@@ -38,8 +39,8 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
     assert isinstance(op, Rescale)
     low, high = (bound - op.zero_point for bound in op.range)
     a, *scale = operands
-    if op.scheme == "float" and max(-low, high) < _EXACT:
-        return clamp(_rounded(node, *operands), low, high)
+    if max(-low, high) < _EXACT and (rounded := _in_32_bits(node, operands)):
+        return clamp(rounded, low, high)
     if len(scale) == 1:
         scaled = a.to(scale[0].dtype) * scale[0]
         x = clamp(scaled.where(scaled.equals(scaled), 0).to(FLOAT64), low, high)
@@ -57,6 +58,17 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
     # Taking one off a negative number first turns rounding up into rounding away from zero.
     nudged = x + ((one << shift) >> 1) - ((x < 0) & (shift > 0)).to(INT64)
     return clamp(nudged >> shift, low, high)
+
+
+def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
+    """The rounded value, right up to `_EXACT` in size, where no step needs more bits."""
+    assert isinstance(node.op, Rescale)
+    if node.op.scheme == "float":
+        return _rounded(node, *operands)
+    if node.op.scheme == "single" and rescale_facts(node).only_shifts and operands[0].dtype == INT32:
+        a, _, exponent = operands
+        return ((a >> -exponent) + 1) >> 1
+    return None
 
 
 def _rounded(node: Node, a: Vector, scale: Vector) -> Vector:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from ulna.ir.nodes import Value
+from ulna.ir.types import INT32
 from ulna.ops.activations import Prelu, SquaredDifference
 from ulna.ops.elementwise import Binary, Compare
 from ulna.ops.resize import Resize
 from ulna.passes.quantization.conversion import decode
-from ulna.passes.quantization.scaling import rescale
+from ulna.passes.quantization.scaling import in_float32, rescale
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 
@@ -15,12 +20,27 @@ def _in_steps_of_second(a: Stored, b: Stored) -> tuple[Value, Value]:
     return a.centred() if a.scale == b.scale else a.centred() * (a.scale / b.scale), b.centred()
 
 
+def _sum(site: Site[Binary], a: Stored, b: Stored) -> Value:
+    """Bytes are summed in 21-bit fixed point, with ties up, which gives XNNPACK's very bits.
+
+    A deep network turns a rare step of difference into a visibly different result.
+    """
+    target = site.target
+    factors = in_float32([a.scale, b.scale], over=target.scale)
+    shift = 21 - math.frexp(factors.max())[1]
+    if max(a.value.dtype.itemsize, b.value.dtype.itemsize) > 1 or not 12 <= shift <= 30:
+        return rescale(site.op(*_in_steps_of_second(a, b)), b.scale / target.scale, target)
+    multipliers = np.rint(factors * 2.0**shift).astype(INT32)
+    terms = (x.centred(INT32) * m for x, m in zip((a, b), multipliers, strict=True))
+    return rescale(site.op(*terms), 2.0**-shift, target, "single")
+
+
 def arithmetic(site: Site[Binary]) -> Lowered:
     if not site.is_narrow:
         return None
     (a, b), target = site.operands, site.target
     if site.op.function in ("add", "sub"):
-        return rescale(site.op(*_in_steps_of_second(a, b)), b.scale / target.scale, target)
+        return _sum(site, a, b)
     if site.op.function in ("mul", "div"):
         unit = a.scale * b.scale if site.op.function == "mul" else a.scale / b.scale
         return rescale(site.op(a.centred(), b.centred()), unit / target.scale, target)
