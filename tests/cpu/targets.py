@@ -86,8 +86,8 @@ class AnyCpu(CpuBackend):
             missing("AVX2, which the models of other x86 instructions run on")
         # The compilation above has shown that LLVM takes the real instructions.
         on_avx2 = Machine(_modelled(type(machine.isa))(), machine.threads)
-        text = Module.__str__
-        with mock.patch.object(Module, "__str__", lambda module: with_models(text(module))):
+        text = Module.text
+        with mock.patch.object(Module, "text", lambda *parts: with_models(text(*parts))):
             return Elsewhere(compile_graph(graph, on_avx2))
 
 

@@ -24,7 +24,7 @@ def compile_graph(graph: Graph, machine: Machine, dump_dir: Path | None = None) 
         stem = dump_dir / f"cpu-{next(_dumps)}"
         stem.with_suffix(".ll").write_text(str(module))
         stem.with_suffix(".s").write_text(module.assembly())
-    image = link(module.object_file(), machine.isa.architecture)
+    image = link(module.object_files(), machine.isa.architecture)
     _log.debug(
         "%d launches in %d bytes of %s code", len(program.jobs), len(image.code), machine.isa.name
     )

@@ -41,7 +41,7 @@ def multiply_adds_per_second(numbers: str, isa: str | None = None) -> float:
         memory.put(n * lanes, total.get())
     module = Module(target)
     module.add("spin", k, exported=True)
-    code = Code(link(module.object_file(), target.architecture))
+    code = Code(link(module.object_files(), target.architecture))
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address("spin"))
     zeros = np.zeros(4096, np.uint8)
 

@@ -203,6 +203,8 @@ class Contraction:
         """Add one tap's products to the sums, which stay in registers."""
         depth, run = self.op.dot.depth, self.op.run
         steps = run // depth
+        inputs, weights = [pixel.for_stepping() for pixel in inputs], weights.for_stepping()
+        ahead = ahead and ahead.for_stepping()
         together = 4 if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
@@ -238,7 +240,7 @@ class Contraction:
                 for v in range(len(sums[0]))
             ]
             for pixel, row in zip(inputs, sums, strict=True):
-                words = (pixel + at).as_type(word).vector(0, count)
+                words = pixel.vector(at, count, word)
                 spread = words.pick([n] * lanes).bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))

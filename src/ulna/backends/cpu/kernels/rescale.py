@@ -65,7 +65,11 @@ def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
     assert isinstance(node.op, Rescale)
     if node.op.scheme == "float":
         return _rounded(node, *operands)
-    if node.op.scheme == "single" and rescale_facts(node).only_shifts and operands[0].dtype == INT32:
+    if (
+        node.op.scheme == "single"
+        and rescale_facts(node).only_shifts
+        and operands[0].dtype == INT32
+    ):
         a, _, exponent = operands
         return ((a >> -exponent) + 1) >> 1
     return None

@@ -136,16 +136,18 @@ def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows:
                     for y, value in enumerate(column):
                         halfway.put((y * span + place) * lanes, value)
                 # Two tiles round differently, so a row that they share is left to the first.
-                for y in k.between(dims.minimum(tile.covered, op.side), op.side, op.side):
-                    row = [halfway.vector((y * span + n) * lanes, spot.lanes) for n in range(span)]
-                    values, first = _gather(row), (tile.number[0], tile.top + y, tile.left)
+                for down in k.between(dims.minimum(tile.covered, op.side), op.side, op.side):
+                    row = [
+                        halfway.vector((down * span + n) * lanes, spot.lanes) for n in range(span)
+                    ]
+                    values, first = _gather(row), (tile.number[0], tile.top + down, tile.left)
                     if originals:
                         values = _mend(k, values, (*first, *spot.index), originals)
                     for n, value in enumerate(values):
                         total = _unscaled(value, op.side) + k.reading(bias).load(
                             bias.offset(spot.index)
                         )
-                        index = (tile.number[0], tile.top + y, tile.left + n, *spot.index)
+                        index = (*first[:2], tile.left + n, *spot.index)
                         Expression(k, task, Spot(index, spot.lanes), total).store()
 
     cycles = product(op.shape) * (12 + operations(task)) // lanes

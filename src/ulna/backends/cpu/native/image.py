@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import struct
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -34,41 +35,66 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def link(elf: bytes, architecture: Architecture) -> Image:
-    (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-    sections = [
-        _Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * n)) for n in range(count)
-    ]
+class _Object:
+    """An ELF object whose sections have been appended to `code`."""
+
+    def __init__(self, elf: bytes, code: bytearray) -> None:
+        (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
+        headers = struct.iter_unpack("<IIQQQQIIQQ", elf[table : table + 64 * count])
+        self._elf, self._sections = elf, [_Section(*header) for header in headers]
+        self._starts = {
+            number: _append(code, self._contents(section), section.alignment)
+            for number, section in enumerate(self._sections)
+            if section.flags & _ALLOCATED
+        }
+        table = next(section for section in self._sections if section.kind == _SYMBOL_TABLE)
+        names = self._contents(self._sections[table.link])
+        # Each symbol's name if other objects can see it, and its address if it is defined here.
+        self.symbols: list[tuple[str | None, int | None]] = [
+            (
+                names[at : names.index(0, at)].decode() if kind >> 4 else None,
+                self._starts[section] + value if section in self._starts else None,
+            )
+            for at, kind, _, section, value, _ in struct.iter_unpack(
+                "<IBBHQQ", self._contents(table)
+            )
+        ]
+
+    def _contents(self, section: _Section) -> bytes:
+        return self._elf[section.offset : section.offset + section.size]
+
+    def relocate(
+        self, code: bytearray, defined: dict[str, int], architecture: Architecture
+    ) -> None:
+        addresses = [defined[name] if name else address or 0 for name, address in self.symbols]
+        for patches in self._sections:
+            if patches.kind == _RELOCATIONS and patches.info in self._starts:
+                entries = struct.iter_unpack("<QIIq", self._contents(patches))
+                for offset, kind, symbol, addend in entries:
+                    place = self._starts[patches.info] + offset
+                    (word,) = struct.unpack_from("<I", code, place)
+                    word = architecture.relocations[kind](word, addresses[symbol] + addend, place)
+                    struct.pack_into("<I", code, place, word & 0xFFFFFFFF)
+
+
+def _append(code: bytearray, data: bytes, alignment: int) -> int:
+    code.extend(bytes(-len(code) % max(alignment, 1)) + data)
+    return len(code) - len(data)
+
+
+def link(files: Sequence[bytes], architecture: Architecture) -> Image:
     code = bytearray()
-
-    def contents(section: _Section) -> bytes:
-        return elf[section.offset : section.offset + section.size]
-
-    def append(data: bytes, alignment: int) -> int:
-        code.extend(bytes(-len(code) % max(alignment, 1)) + data)
-        return len(code) - len(data)
-
-    starts = {
-        n: append(contents(s), s.alignment) for n, s in enumerate(sections) if s.flags & _ALLOCATED
-    }
-    symbols = next(section for section in sections if section.kind == _SYMBOL_TABLE)
-    names = contents(sections[symbols.link])
-    addresses, exports, imports = [], {}, {}
-    for at, _, _, section, value, _ in struct.iter_unpack("<IBBHQQ", contents(symbols)):
-        name = names[at : names.index(0, at)].decode()
-        if section == 0 and name:
-            addresses.append(append(architecture.stub + bytes(8), 16))
+    objects = [_Object(elf, code) for elf in files]
+    symbols = [(name, address) for each in objects for name, address in each.symbols if name]
+    defined = {name: address for name, address in symbols if address is not None}
+    exports = {name: address for name, address in defined.items() if name.isidentifier()}
+    imports = {}
+    for name, _ in symbols:
+        if name not in defined:
+            defined[name] = _append(code, architecture.stub + bytes(8), 16)
             imports[name] = len(code) - 8
-        else:
-            addresses.append(starts.get(section, 0) + value)
-            if name.isidentifier():
-                exports[name] = addresses[-1]
-    for patches in (s for s in sections if s.kind == _RELOCATIONS and s.info in starts):
-        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", contents(patches)):
-            place = starts[patches.info] + offset
-            (word,) = struct.unpack_from("<I", code, place)
-            word = architecture.relocations[kind](word, addresses[symbol] + addend, place)
-            struct.pack_into("<I", code, place, word & 0xFFFFFFFF)
+    for each in objects:
+        each.relocate(code, defined, architecture)
     return Image(bytes(code), exports, imports)
 
 

@@ -93,11 +93,10 @@ class Function:
     def fresh(self) -> str:
         return f"%v{next(self._serial)}"
 
-    def finish(self, result: Vector | None = None) -> str:
-        """The definition, from the signature's parenthesis on."""
+    def finish(self, result: Vector | None = None) -> tuple[str, str]:
+        """The text of the parameters, and of the body."""
         self.effect(f"ret {result}" if result else "ret void")
-        body = "\n".join(self.scopes[0].lines)
-        return f"({', '.join(map(str, self.parameters))}) #0 {{\nstart:\n{body}\n}}\n"
+        return ", ".join(map(str, self.parameters)), "\n".join(["start:", *self.scopes[0].lines])
 
     @property
     def return_type(self) -> str:

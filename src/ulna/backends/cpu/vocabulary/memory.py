@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,32 +15,52 @@ from ulna.ir.types import BOOL, INT64, UINT8, DType
 BRIDGED_GAP = 3
 
 
-@dataclass(frozen=True)
 class Pointer:
-    """Memory that holds `dtype`. Loads from `unchanging` memory are shared within a scope."""
+    """Memory that holds `dtype`, from `offset` elements after `base`.
 
-    k: Function
-    address: Address
-    dtype: DType
-    unchanging: bool = False
+    Loads from `unchanging` memory are shared within a scope. An address is hidden from LLVM's
+    strength reduction, whose time grows steeply with their number, unless the pointer is `stepped`
+    through by an innermost loop, where every instruction counts.
+    """
+
+    def __init__(
+        self, k: Function, base: Address, dtype: DType, unchanging: bool = False
+    ) -> None:
+        self.k, self.base, self.dtype, self.unchanging = k, base, dtype, unchanging
+        self.offset: Dim = 0
+        self.stepped = False
+
+    def _changed(self, **changes: object) -> Pointer:
+        other = object.__new__(Pointer)
+        vars(other).update(vars(self), **changes)
+        return other
+
+    @property
+    def address(self) -> Address:
+        return self.at(0)
 
     def as_type(self, dtype: DType) -> Pointer:
-        return Pointer(self.k, self.address, dtype, self.unchanging)
+        if self.offset != 0 and dtype.itemsize != self.dtype.itemsize:
+            return self._changed(base=self.address, offset=0, dtype=dtype)
+        return self._changed(dtype=dtype)
+
+    def for_stepping(self) -> Pointer:
+        shift = self.offset.constant if isinstance(self.offset, Expr) else self.offset
+        return self._changed(base=self.at(-shift), offset=shift, stepped=True)
 
     def __add__(self, offset: Dim) -> Pointer:
-        return Pointer(self.k, self.at(offset), self.dtype, self.unchanging)
+        return self._changed(offset=self.offset + offset)
 
     def at(self, offset: Dim) -> Address:
         """The address of an element, built up so that each loop adds only its own part."""
-        address, k = self.address, self.k
+        address, k, offset = self.base, self.k, self.offset + offset
         if isinstance(offset, Expr):
-            made, key = (
-                k.scopes[-1].made,
-                (address.name, self.dtype.itemsize, *offset.terms.items()),
-            )
-            if key not in made:
+            key = (address.name, self.dtype.itemsize, *offset.terms.items())
+            if key not in (made := k.scopes[-1].made):
                 for term in k.terms(offset):
                     address = self._advanced(address, str(term), term.depth)
+                if not self.stepped:
+                    address = Address(k.named(f"freeze {address}", address.depth), address.depth)
                 made[key] = address
             address, offset = made[key], offset.constant
         return self._advanced(address, f"i64 {int(offset)}", 0) if offset else address
@@ -55,16 +74,17 @@ class Pointer:
     def _held(self) -> DType:
         return UINT8 if self.dtype == BOOL else self.dtype
 
-    def _read(self, text: str, lanes: int) -> Vector:
+    def _read(self, text: str, dtype: DType, lanes: int) -> Vector:
         k = self.k
         if self.unchanging:
-            return Vector(k, k.named(text, k.depth), self._held, lanes, k.depth)
-        return k.result(text, self._held, lanes)
+            return Vector(k, k.named(text, k.depth), dtype, lanes, k.depth)
+        return k.result(text, dtype, lanes)
 
-    def vector(self, offset: Dim, lanes: int = 1) -> Vector:
-        """Consecutive elements."""
-        text = f"load {vector_type(self._held, lanes)}, {self.at(offset)}, align 1"
-        return self._read(text, lanes).to(self.dtype)
+    def vector(self, offset: Dim, lanes: int = 1, dtype: DType | None = None) -> Vector:
+        """Consecutive elements; or the bytes there, taken as another `dtype`."""
+        held = self._held if dtype is None else dtype
+        text = f"load {vector_type(held, lanes)}, {self.at(offset)}, align 1"
+        return self._read(text, held, lanes).to(self.dtype if dtype is None else dtype)
 
     def put(self, offset: Dim, value: Vector) -> None:
         """Store consecutive elements."""
@@ -82,7 +102,7 @@ class Pointer:
             zeros = self.k.constant(0, self._held, lanes)
             operands = [target, mask or self.k.constant(True, BOOL, lanes), zeros]
             text = self.k.call_text(kind.format(zeros.suffix), zeros.type, operands)
-            return self._read(text, lanes).to(self.dtype)
+            return self._read(text, self._held, lanes).to(self.dtype)
         stretches = runs(access.pattern, BRIDGED_GAP)
         loaded = join([self.vector(access.start + run.start, len(run)) for run in stretches])
         places = {at: n for n, at in enumerate(at for run in stretches for at in run)}

@@ -1,10 +1,14 @@
-"""Functions gathered into a module, and the module compiled to an object file."""
+"""Functions gathered into a module, and compiled to object files.
+
+LLVM works on what is ready, in another thread, while Python goes on making more.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -12,14 +16,27 @@ from ulna.backends.cpu.isa.base import Isa
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.vector import Vector
 
+# Characters of IR. A smaller batch would not repay the handing over, and a larger one would only
+# raise LLVM's peak of memory.
+_LEAST_BATCH, _LARGEST_BATCH = 60_000, 600_000
+
+
+class _Definition(NamedTuple):
+    name: str
+    text: str
+    declaration: str
+    externals: dict[str, str]
+
 
 class Module:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self._names: dict[str, str] = {}
-        self._definitions: list[str] = []
-        self._declarations: dict[str, str] = {}
         self.helpers: dict[object, Address] = {}
+        self._names: dict[str, str] = {}
+        self._definitions: list[_Definition] = []
+        self._compiler = ThreadPoolExecutor(1, "ulna-compiler")
+        self._objects: list[Future[bytes]] = []
+        self._handed_over = self._waiting = 0
 
     def add(
         self,
@@ -30,33 +47,48 @@ class Module:
         runs_once: bool = False,
     ) -> Address:
         """Define `function`, unless an equal one is here. Code that `runs_once` is not tuned."""
-        body = function.finish(result)
-        if body not in self._names:
-            name = self._names[body] = name if exported else f"{name}.{len(self._names)}"
-            linkage = "hidden" if exported else "internal"
-            defined = body.replace(") #0 {", ") #1 {", 1) if runs_once else body
-            self._definitions.append(f"define {linkage} {function.return_type} @{name}{defined}")
-            self._declarations.update(function.declarations)
-        return Address(f"@{self._names[body]}", 0)
+        parameters, body = function.finish(result)
+        if (key := parameters + body) not in self._names:
+            name = self._names[key] = name if exported else f"{name}.{len(self._names)}"
+            head = f"hidden {function.return_type} @{name}({parameters})"
+            text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
+            self._definitions.append(
+                _Definition(name, text, f"declare {head}", function.declarations)
+            )
+            self._waiting += len(text)
+            is_idle = not self._objects or self._objects[-1].done()
+            if self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH):
+                self._objects.append(self._compiler.submit(_compile, self._next_batch(), self.isa))
+        return Address(f"@{self._names[key]}", 0)
+
+    def _next_batch(self) -> str:
+        first, self._handed_over, self._waiting = self._handed_over, len(self._definitions), 0
+        return self.text(self._definitions[first:], self._definitions[:first])
+
+    def text(self, definitions: Sequence[_Definition], elsewhere: Sequence[_Definition]) -> str:
+        externals = {line: None for each in definitions for line in each.externals.values()}
+        common = f'nounwind noinline "min-legal-vector-width"="{8 * self.isa.vector_bytes}"'
+        return "\n".join(
+            [
+                f'target triple = "{self.isa.architecture.triple}"',
+                *externals,
+                *(each.declaration for each in elsewhere),
+                *(each.text for each in definitions),
+                f"attributes #0 = {{ {common} }}\nattributes #1 = {{ {common} optnone }}\n",
+            ]
+        )
 
     def __str__(self) -> str:
-        common = f'nounwind noinline "min-legal-vector-width"="{8 * self.isa.vector_bytes}"'
-        attributes = [f"attributes #0 = {{ {common} }}", f"attributes #1 = {{ {common} optnone }}"]
-        return "\n".join([*self._declarations.values(), *self._definitions, *attributes, ""])
+        return self.text(self._definitions, ())
 
-    def _parsed(self) -> Any:
-        module = llvm.parse_assembly(str(self), llvm.create_context())
-        module.triple = self.isa.architecture.triple
-        # Code generation aborts the process on what the verifier would have raised.
-        module.verify()
-        return module
-
-    def object_file(self) -> bytes:
-        code: bytes = _machine(self.isa).emit_object(self._parsed())
-        return code
+    def object_files(self) -> list[bytes]:
+        """The compiled module, in pieces to be linked. Nothing can be added after this."""
+        last = _compile(self._next_batch(), self.isa)
+        self._compiler.shutdown()
+        return [*(piece.result() for piece in self._objects), last]
 
     def assembly(self) -> str:
-        text: str = _machine(self.isa).emit_assembly(self._parsed())
+        text: str = _machine(self.isa).emit_assembly(_parsed(str(self)))
         return text
 
 
@@ -68,6 +100,19 @@ def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Add
         return module.helpers[make]
 
     return helper
+
+
+def _parsed(text: str) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    # Code generation aborts the process on what the verifier would have raised.
+    module.verify()
+    return module
+
+
+def _compile(text: str, isa: Isa) -> bytes:
+    with _parsed(text) as module:
+        code: bytes = _machine(isa).emit_object(module)
+    return code
 
 
 @cache
