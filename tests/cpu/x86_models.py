@@ -10,6 +10,7 @@ _DECLARATION = re.compile(r"^declare (<.*?>) @llvm\.x86\.avx512\.([\w.]+)\((.*)\
 # These work within each 16 bytes, so the wide form is the narrow one on each half.
 _HALVES = {
     "pmaddw.d.512": "avx2.pmadd.wd",
+    "pmaddubs.w.512": "avx2.pmadd.ub.sw",
     "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
     "packssdw.512": "avx2.packssdw",
     "packsswb.512": "avx2.packsswb",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, Shape, ceil_div
+from ulna.ir.dims import Dim, Shape, ceil_div, is_static, product
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32, Quantization, TensorType, is_half
 from ulna.ops.elementwise import as_value, cast, unary
@@ -52,6 +52,19 @@ class Pool(Op):
             x = Windows(1 + 2 * n, *geometry)(x)
         return x
 
+    def combined(self, function: str, x: Value, outside: float) -> Value:
+        """Each window reduced. Large ones that overlap go an axis at a time, which is less work."""
+        is_large = is_static(self.window) and product(self.window) > 9 * product(self.strides)
+        if not is_large or (self.window == x.shape[1:-1] and not any(map(any, self.pads))):
+            windows = self.windows(x, outside)
+            return reduce(function, windows, range(2, windows.rank - 1, 2), keep=False)
+        x = pad(x, ((0, 0), *self.full_pads(x.shape), (0, 0)), outside)
+        for n, geometry in enumerate(
+            zip(self.window, self.strides, self.dilations, strict=True), 1
+        ):
+            x = reduce(function, Windows(n, *geometry)(x), [n + 1], keep=False)
+        return x
+
     def counts(self, shape: Shape) -> Value:
         """Each window's divisor, in int32, to broadcast over the result for an input of `shape`."""
         total = as_value(1, INT32)
@@ -75,8 +88,7 @@ class Pool(Op):
         combine = "max" if self.function == "max" else "add"
         terms = cast(x, "float32") if is_half(x.dtype) else x
         terms = terms * terms if self.function == "l2" else terms
-        windows = self.windows(terms, identity_of(combine, terms.dtype))
-        result = reduce(combine, windows, range(2, windows.rank - 1, 2), keep=False)
+        result = self.combined(combine, terms, identity_of(combine, terms.dtype))
         if self.function in ("average", "l2"):
             result /= cast(self.counts(x.shape), result.dtype)
         return cast(unary("sqrt", result) if self.function == "l2" else result, x.dtype)

@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.isa = self.choose_isa(options.isa)
+        self.in_bfloat16 = options.precision == "bfloat16" and host.has_bfloat16(self.isa)
 
     @staticmethod
     def choose_isa(name: str | None) -> str:
@@ -39,13 +40,13 @@ class CpuBackend(Backend):
 
     @property
     def fingerprint(self) -> str:
-        return f"{host.architecture()} {self.isa} {host.caches()}"
+        return f"{host.architecture()} {self.isa} {self.in_bfloat16} {host.caches()}"
 
     @property
     def machine(self) -> Machine:
         from ulna.backends.cpu.machine import Machine
 
-        isa = instruction_set(self.isa, host.architecture())
+        isa = instruction_set(self.isa, host.architecture(), self.in_bfloat16)
         return Machine(isa, self.options.threads, host.caches())
 
     def declines(self, node: Node) -> str | None:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ulna.backends.cpu.isa.base import Isa
 
 
-def instruction_set(name: str, architecture: str) -> Isa:
+def instruction_set(name: str, architecture: str, bfloat16: bool = False) -> Isa:
     """The instruction set called `name`. Only "generic" depends on `architecture`."""
     from ulna.backends.cpu.isa import arm, x86
 
@@ -22,4 +22,6 @@ def instruction_set(name: str, architecture: str) -> Isa:
         arm.NeonDot,
         arm.NeonI8mm,
     )
+    if bfloat16:
+        return {kind.name: kind for kind in (x86.Avx512Bfloat16, arm.NeonBfloat16)}[name]()
     return {kind.name: kind for kind in (baseline, *vector)}[name]()

@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from ulna.backends.cpu.isa.base import Architecture, Dot, Isa, plain_dot
 from ulna.backends.cpu.vocabulary.function import Function
+from ulna.backends.cpu.vocabulary.halves import BFLOAT16, as_float_type
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.types import INT8, INT16, INT32, UINT8
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8
 
 
 def _page(word: int, target: int, place: int) -> int:
@@ -44,6 +45,24 @@ def _signed_dot(total: Vector, inputs: Vector, weights: Vector) -> Vector:
     return total.k.intrinsic(name, INT32, 4, total, weights, inputs)
 
 
+def _by_blocks(multiply: Callable[[Vector, Vector, Vector], Vector]) -> Callable[..., Vector]:
+    def add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+        blocks = zip(total.split(4), weights.split(inputs.lanes), strict=True)
+        return join([multiply(block, inputs, columns) for block, columns in blocks])
+
+    return add
+
+
+def _multiply_bytes(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+    return total.k.intrinsic(name, INT32, 4, total, inputs, weights)
+
+
+def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    pairs = (as_float_type(x, "bfloat") for x in (inputs, weights))
+    return total.k.intrinsic("llvm.aarch64.neon.bfmmla", FLOAT32, 4, total, *pairs)
+
+
 class Armv8(Isa):
     """What every AArch64 has, through LLVM's portable operations alone."""
 
@@ -73,6 +92,12 @@ class Neon(Armv8):
         name = "llvm.aarch64.neon.fcvtns.v4i32.v4f32"
         return join([x.k.intrinsic(name, INT32, 4, part) for part in x.split(4)]).first(x.lanes)
 
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
+        name = f"llvm.aarch64.neon.sq{'r' if rounding else ''}dmulh.v4i32"
+        pairs = zip(a.split(4), b.spread(a.lanes).split(4), strict=True)
+        doubled = join([a.k.intrinsic(name, INT32, 4, x, y) for x, y in pairs]).first(a.lanes)
+        return doubled if rounding else doubled >> 1
+
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         def look_up(part: Vector) -> Vector:
             found = part.like(0)
@@ -94,3 +119,9 @@ class NeonDot(Neon):
 class NeonI8mm(NeonDot):
     name = "neon-i8mm"
     llvm_features = NeonDot.llvm_features + ",+i8mm"
+    matrix_dot = Dot(INT8, INT8, INT32, 8, _by_blocks(_multiply_bytes), rows=2)
+
+
+class NeonBfloat16(NeonI8mm):
+    llvm_features = NeonI8mm.llvm_features + ",+bf16"
+    bfloat16_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 4, _by_blocks(_multiply_bfloat16), rows=2)

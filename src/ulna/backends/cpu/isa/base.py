@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
 from ulna.backends.cpu.vocabulary.mathematics import ROUNDER
 from ulna.backends.cpu.vocabulary.vector import Vector
-from ulna.ir.types import INT16, INT32, DType, limits
+from ulna.ir.types import INT16, INT32, INT64, DType, limits
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.vocabulary.function import Function
@@ -34,6 +36,8 @@ class Dot:
 
     `add(total, inputs, weights)` emits it. A core starts one every `cycles`, has its result after
     `latency`, and needs `temporaries` registers meanwhile.
+
+    With two `rows`, `inputs` holds two pixels, and `total` holds 2x2 blocks of pixels by columns.
     """
 
     inputs: DType
@@ -44,6 +48,7 @@ class Dot:
     cycles: float = 0.5
     latency: float = 4
     temporaries: int = 0
+    rows: int = 1
 
 
 def plain_dot(dtype: DType, total: DType | None = None) -> Dot:
@@ -68,6 +73,12 @@ class Isa:
     multiplies_by_lane: ClassVar[bool] = False
     # Products into int32, fastest first. The last takes 16-bit operands.
     integer_dots: ClassVar[tuple[Dot, ...]] = (plain_dot(INT16, INT32),)
+    # A faster product of bytes, for tiles of at least two rows.
+    matrix_dot: ClassVar[Dot | None] = None
+    # A faster one that saturates if two neighbouring weights of one sign sum to more than 128.
+    saturating_dot: ClassVar[Dot | None] = None
+    # Set where the user has asked for bfloat16, and the CPU has it.
+    bfloat16_dot: ClassVar[Dot | None] = None
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)
@@ -87,11 +98,19 @@ class Isa:
 
     def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
         """The greater or the lesser, and NaN if either is."""
-        return b.where(b.differs(b), self.float_bound(a, b, greater))
+        bits = np.dtype(f"i{a.dtype.itemsize}")
+        # All ones is a NaN.
+        extreme = self.float_bound(a, b, greater).bits_as(bits)
+        return (extreme | -b.differs(b).to(bits)).bits_as(a.dtype)
 
     def round_to_int32(self, x: Vector) -> Vector:
         """float32 to the nearest integer, ties to even. The caller keeps it below 2^31 in size."""
         return (x.at_least(-(2.0**22)).at_most(2.0**22) + ROUNDER).bits_as(INT32) - 0x4B400000
+
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
+        """`a * b >> 32` on int32, or with `rounding`, `a * b + 2^30 >> 31`. `b` is not negative."""
+        wide = a.to(INT64) * b.to(INT64)
+        return ((wide + 2**30) >> 31 if rounding else wide >> 32).to(INT32)
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
         """Signed integers as a type of half their width, saturating."""

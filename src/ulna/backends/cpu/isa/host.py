@@ -23,6 +23,10 @@ REQUIREMENTS: dict[str, set[str]] = {
 }
 
 
+# The instruction sets that may come with products of bfloat16, and the feature that says so.
+BFLOAT16 = {"avx512-vnni": "avx512_bf16", "neon-i8mm": "bf16"}
+
+
 class Caches(NamedTuple):
     """Bytes of data cache that one core has."""
 
@@ -34,13 +38,15 @@ def architecture() -> str:
     return "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"
 
 
+@cache
 def _features() -> set[str]:
     if platform.system() != "Linux":
         return {"asimd"} if architecture() == "aarch64" else set()
     if architecture() == "aarch64":
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.restype = ctypes.c_ulong
-        bits = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP, AT_HWCAP2
+        # Places in AT_HWCAP and AT_HWCAP2.
+        bits = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
         return {name for name, (word, bit) in bits.items() if getauxval(word) >> bit & 1}
     with Path("/proc/cpuinfo").open() as lines:
         return set(next((line for line in lines if line.startswith("flags")), "").split())
@@ -51,6 +57,10 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that this CPU runs, best first."""
     features = _features()
     return tuple(name for name, needed in REQUIREMENTS.items() if needed <= features)
+
+
+def has_bfloat16(isa: str) -> bool:
+    return BFLOAT16.get(isa) in _features()
 
 
 @cache

@@ -9,8 +9,9 @@ import numpy as np
 
 from ulna.backends.cpu.isa.base import Architecture, Dot, Isa
 from ulna.backends.cpu.vocabulary.function import Function
+from ulna.backends.cpu.vocabulary.halves import BFLOAT16, as_float_type
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.types import INT8, INT16, INT32, UINT8, DType
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 
 
 def _relative(word: int, target: int, place: int) -> int:
@@ -45,8 +46,20 @@ def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
     return add
 
 
-# The byte form of this product, pmaddubsw, saturates. Sixteen bits are exact, and no slower.
-PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, latency=1, temporaries=1)
+def _multiply_bytes(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    family, width = _FAMILIES[_size(total)]
+    name = f"llvm.x86.{family}." + (f"pmaddubs.w{width}" if width else "pmadd.ub.sw")
+    pairs = total.k.intrinsic(name, INT16, 2 * total.lanes, inputs, weights)
+    return _multiply_pairs(total, pairs, pairs.like(1))
+
+
+def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    pairs = (as_float_type(x, "bfloat") for x in (inputs, weights))
+    return total.k.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOAT32, 16, total, *pairs)
+
+
+PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, cycles=0.625, latency=1, temporaries=1)
+BYTES = Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1, latency=1, temporaries=2)
 VNNI = (
     Dot(UINT8, INT8, INT32, 4, _vnni("vpdpbusd")),
     Dot(INT16, INT16, INT32, 2, _vnni("vpdpwssd")),
@@ -69,6 +82,18 @@ class X86(Isa):
         rest = (k.constant(0, INT32, lanes), every_lane, current_rounding) if width == 64 else ()
         parts = [k.intrinsic(f"llvm.x86.{name}", INT32, lanes, p, *rest) for p in x.split(lanes)]
         return join(parts).first(x.lanes)
+
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
+        if a.lanes % 2:
+            return super().multiply_high(a, b, rounding)
+        # The widening product takes every other lane, so odd ones are moved down for a second.
+        odd = [n | 1 for n in range(a.lanes)]
+        halves = []
+        for x, y in ((a, b), (a.pick(odd), b if b.lanes == 1 else b.pick(odd))):
+            x, y = (v.spread(a.lanes).bits_as(INT64) << 32 >> 32 for v in (x, y))
+            wide = x * y
+            halves.append(((wide + 2**30) << 1 if rounding else wide).bits_as(INT32))
+        return halves[0].pick([(n | 1) + a.lanes * (n & 1) for n in range(a.lanes)], halves[1])
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
         # A pack works within each 16 bytes. The shuffle that undoes that is left for last, where
@@ -127,12 +152,14 @@ class Avx2(X86):
     name = "avx2"
     llvm_cpu = "x86-64-v3"
     vector_bytes = 32
+    saturating_dot: ClassVar[Dot | None] = BYTES
 
 
 class Avx2Vnni(Avx2):
     name = "avx2-vnni"
     llvm_features = "+avxvnni"
     integer_dots = VNNI
+    saturating_dot = None
 
 
 class Avx512(X86):
@@ -141,9 +168,16 @@ class Avx512(X86):
     llvm_features = "-prefer-256-bit"
     vector_bytes = 64
     registers = 32
+    saturating_dot: ClassVar[Dot | None] = BYTES
 
 
 class Avx512Vnni(Avx512):
     name = "avx512-vnni"
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
+    saturating_dot = None
+
+
+class Avx512Bfloat16(Avx512Vnni):
+    llvm_features = Avx512Vnni.llvm_features + ",+avx512bf16"
+    bfloat16_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 2, _multiply_bfloat16, latency=6)

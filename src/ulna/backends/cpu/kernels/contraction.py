@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.expression import finish_tile, nested, operations
+from ulna.backends.cpu.kernels.epilogue import finish_tile
+from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
 from ulna.backends.cpu.machine import Machine
@@ -23,6 +24,8 @@ from ulna.ir.dims import Dim, Expr, ceil_div, product
 from ulna.ir.types import is_float
 
 _LINE = 64
+# In two 2x2 blocks of sums: each lane's column, and each pixel's lanes.
+_BLOCK_COLUMNS, _BLOCK_ROWS = (0, 1, 0, 1, 2, 3, 2, 3), ((0, 1, 4, 5), (2, 3, 6, 7))
 Sums = list[list[Variable]]
 
 
@@ -172,7 +175,9 @@ class Contraction:
         numbered = group * self.panels + panel
         bias = k.writing(self.bias) + self.bias.offset((numbered, 0))
         start = [bias.vector(n * lanes, lanes) for n in range(vectors)]
-        sums = [[Variable(total) for total in start] for _ in pixels]
+        if op.dot.rows == 2:
+            start = [total.pick(_BLOCK_COLUMNS) for total in start]
+        sums = [[Variable(total) for total in start] for _ in pixels[:: op.dot.rows]]
         batch = unbroadcast(pixels[0][:-1], self.weights.shape[:-5])
         weights = k.reading(self.weights) + self.weights.offset((*batch, numbered, 0, 0, 0, 0))
         tap_size = product(self.weights.shape[-3:])
@@ -184,11 +189,14 @@ class Contraction:
                     math.prod(self.taps) * tap_size + first + turn * tap_size // self.tiles
                 )
             self._accumulate(k, sums, inputs, weights + first, ahead)
+        totals = [[total.get() for total in row] for row in sums]
+        if op.dot.rows == 2:
+            totals = [[total.pick(own) for total in row] for row in totals for own in _BLOCK_ROWS]
         done, column = 0, group * self.columns + panel * op.panel
         # The epilogue takes runs of vectors that narrow into whole ones.
         while done < vectors:
             count = min(4, 1 << (vectors - done).bit_length() - 1)
-            run = [join([total.get() for total in row[done : done + count]]) for row in sums]
+            run = [join(row[done : done + count]) for row in totals]
             self._finish(k, pixel, column + done * lanes, width - done * lanes, run)
             done += count
 
@@ -205,7 +213,7 @@ class Contraction:
         steps = run // depth
         inputs, weights = [pixel.for_stepping() for pixel in inputs], weights.for_stepping()
         ahead = ahead and ahead.for_stepping()
-        together = 4 if self.isa.multiplies_by_lane else 1
+        together = 4 if self.isa.multiplies_by_lane and self.op.dot.rows == 1 else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
             if ahead and self.tiles != 1:
@@ -239,9 +247,10 @@ class Contraction:
                 weights.vector((first + v * lanes) * dot.depth, lanes * dot.depth).to(dot.weights)
                 for v in range(len(sums[0]))
             ]
-            for pixel, row in zip(inputs, sums, strict=True):
-                words = pixel.vector(at, count, word)
-                spread = words.pick([n] * lanes).bits_as(dot.inputs)
+            for m, row in enumerate(sums):
+                words = [x.vector(at, count, word) for x in inputs[m * dot.rows :][: dot.rows]]
+                spread = join(words) if dot.rows > 1 else words[0].pick([n] * lanes)
+                spread = spread.bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
 

@@ -12,7 +12,8 @@ from functools import cache
 
 import numpy as np
 
-from ulna.backends.cpu.kernels.expression import LONG_EPILOGUE, finish_tile, operations
+from ulna.backends.cpu.kernels.epilogue import finish_tile, is_long
+from ulna.backends.cpu.kernels.expression import operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot
 from ulna.backends.cpu.machine import Machine
@@ -38,7 +39,7 @@ class DepthwiseKernel:
         self.groups = tap_groups(self.op.window, self.op.dot.depth)
         # Enough independent sums to hide the latency, and no more than the registers hold.
         self.together = self.isa.registers - 8
-        if self.op.dot.depth > 1 and operations(task) <= LONG_EPILOGUE:
+        if self.op.dot.depth > 1 and not is_long(task):
             self.together = 1
 
     def job(self) -> Job:

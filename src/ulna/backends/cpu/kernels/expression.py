@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ulna.backends.cpu.schedule.steps import Task, any_index, split_gathered
 from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Function, Variable
 from ulna.backends.cpu.vocabulary.lanes import Lane
-from ulna.backends.cpu.vocabulary.memory import by_lane, stack_memory
+from ulna.backends.cpu.vocabulary.memory import by_lane
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim, Shape, is_static, product
 from ulna.ir.nodes import Node, Value
@@ -32,7 +32,6 @@ from ulna.ops.movement import Iota
 from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import Reduce, identity_of
 
-LONG_EPILOGUE = 16
 _CHEAP = ("abs", "neg", "not", "sign", "floor", "ceil", "round", "trunc")
 
 
@@ -58,9 +57,11 @@ class Expression:
 
     def store(self) -> None:
         """Compute the task's value and put it in its place."""
-        place, index, mask = self.task.place, self.spot.index, self.spot.mask
-        result = self.at(self.task.value, index)
-        self.k.writing(place).store(place.offset(index), result, mask)
+        self.put(self.at(self.task.value, self.spot.index))
+
+    def put(self, result: Vector) -> None:
+        place = self.task.place
+        self.k.writing(place).store(place.offset(self.spot.index), result, self.spot.mask)
 
     def at(self, value: Value, index: Position) -> Vector:
         if (value, index) not in self._made:
@@ -191,23 +192,6 @@ class Expression:
                 result = join([result, identity.spread(2 * half - result.lanes)])
             result = binary(op.function, *result.split(half))
         return halves.narrow(result, x.dtype)
-
-
-def finish_tile(
-    k: Kernel, task: Task, sums: Sequence[Vector], spots: Callable[[Dim], Spot]
-) -> None:
-    """Run the epilogue on each of `sums`, at the spot for its number."""
-    if operations(task) <= LONG_EPILOGUE:
-        for n, total in enumerate(sums):
-            Expression(k, task, spots(n), total).store()
-        return
-    # A long one is a loop, which leaves it all the registers and is compiled only once.
-    lanes = sums[0].lanes
-    tile = stack_memory(k, sums[0].dtype, len(sums) * lanes)
-    for n, total in enumerate(sums):
-        tile.put(n * lanes, total)
-    for number in k.loop(len(sums)):
-        Expression(k, task, spots(number), tile.vector(number * lanes, lanes)).store()
 
 
 def _within(index: Position, op: Reduce, inner: Position) -> Position:

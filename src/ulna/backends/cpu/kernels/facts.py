@@ -43,6 +43,8 @@ class RescaleFacts(NamedTuple):
     may_overflow: bool = False
     shifts_left: bool = False
     only_shifts: bool = False
+    # Whether no step of an integer scheme needs more than the high half of a 32-bit product.
+    is_narrow: bool = False
 
 
 def rescale_facts(node: Node) -> RescaleFacts:
@@ -51,7 +53,11 @@ def rescale_facts(node: Node) -> RescaleFacts:
         if (e := exponent[0].data) is None or scale.data is None:
             return RescaleFacts(shifts_left=True)
         halves = np.all(scale.data == 2**30) and np.all((e < 0) & (e >= -31))
-        return RescaleFacts(shifts_left=bool(e.max(initial=0) > 0), only_shifts=bool(halves))
+        assert isinstance(node.op, Rescale)
+        left = int(e.max(initial=-31)) + 2 * (node.op.scheme == "single")
+        fits = left <= 0 or _magnitude(a) * 2**left < 2**31
+        valid = a.dtype == INT32 and scale.data.min(initial=0) >= 0 and e.min(initial=0) >= -31
+        return RescaleFacts(False, False, left > 0, bool(halves and valid), bool(fits and valid))
     size = _magnitude(a) * _magnitude(scale)
     return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
 

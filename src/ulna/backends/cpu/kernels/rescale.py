@@ -39,7 +39,8 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
     assert isinstance(op, Rescale)
     low, high = (bound - op.zero_point for bound in op.range)
     a, *scale = operands
-    if max(-low, high) < _EXACT and (rounded := _in_32_bits(node, operands)):
+    is_exact = max(-low, high) < (_EXACT if op.scheme == "float" else 2**31 + (op.zero_point == 0))
+    if is_exact and (rounded := _in_32_bits(node, operands)):
         return clamp(rounded, low, high)
     if len(scale) == 1:
         scaled = a.to(scale[0].dtype) * scale[0]
@@ -61,18 +62,32 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
 
 
 def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
-    """The rounded value, right up to `_EXACT` in size, where no step needs more bits."""
+    """The rounded value, where no step needs more bits. In floats, right up to `_EXACT`."""
     assert isinstance(node.op, Rescale)
     if node.op.scheme == "float":
         return _rounded(node, *operands)
-    if (
-        node.op.scheme == "single"
-        and rescale_facts(node).only_shifts
-        and operands[0].dtype == INT32
-    ):
-        a, _, exponent = operands
-        return ((a >> -exponent) + 1) >> 1
-    return None
+    facts = rescale_facts(node)
+    if node.op.scheme == "single" and facts.only_shifts:
+        return _halved(operands[0] >> -operands[2])
+    if not facts.is_narrow:
+        return None
+    a, multiplier, exponent = operands
+    is_double = node.op.scheme == "double"
+    exponent = exponent if is_double else exponent + 2
+    a = (a << exponent.at_least(0) if facts.shifts_left else a).spread(
+        max(x.lanes for x in operands)
+    )
+    high, shift = a.k.isa.multiply_high(a, multiplier, is_double), (-exponent).at_least(0)
+    if not is_double:
+        return _halved(high >> shift)
+    mask = (shift.like(1) << shift) - 1
+    # Adding the sign bit turns rounding up into rounding away from zero.
+    return (high >> shift) + ((high & mask) + (high >> 31) > mask >> 1).to(INT32)
+
+
+def _halved(x: Vector) -> Vector:
+    """Half of `x`, with ties up."""
+    return x - (x >> 1)
 
 
 def _rounded(node: Node, a: Vector, scale: Vector) -> Vector:

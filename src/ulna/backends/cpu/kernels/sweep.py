@@ -127,7 +127,7 @@ def best_sweep(
 ) -> tuple[float, Sweep]:
     """The cheapest sweep and its cost. The first `unmerged` axes stay outside the vectors."""
     vector = isa.lanes(FLOAT32)
-    width = vector * (4 if operations <= 8 else 2 if operations <= 64 else 1)
+    width = vector * (4 if operations <= 32 else 2 if operations <= 96 else 1)
     sweeps: list[Sweep] = []
     for split in reversed(range(unmerged, len(shape))):
         length, row = product(shape[split:]), product(shape[split + 1 :])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
+from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.expression import Expression, nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep
@@ -121,6 +122,10 @@ def _mend(
     return [result.get() for result in results]
 
 
+def _along_row(first: Position, channels: Spot, column: Dim) -> Spot:
+    return Spot((*first[:2], first[2] + column, *channels.index), channels.lanes)
+
+
 def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
     sums, bias, *originals = (task.places[value] for value in node.inputs)
     span = op.side + 2
@@ -143,12 +148,9 @@ def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows:
                     values, first = _gather(row), (tile.number[0], tile.top + down, tile.left)
                     if originals:
                         values = _mend(k, values, (*first, *spot.index), originals)
-                    for n, value in enumerate(values):
-                        total = _unscaled(value, op.side) + k.reading(bias).load(
-                            bias.offset(spot.index)
-                        )
-                        index = (*first[:2], tile.left + n, *spot.index)
-                        Expression(k, task, Spot(index, spot.lanes), total).store()
+                    start = k.reading(bias).load(bias.offset(spot.index))
+                    totals = [_unscaled(value, op.side) + start for value in values]
+                    finish_tile(k, task, totals, partial(_along_row, first, spot))
 
     cycles = product(op.shape) * (12 + operations(task)) // lanes
     return Job("Winograd output", task.layers, product(_space(op, by_rows)), cycles, generate)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Value
-from ulna.ir.types import DType, limits
-from ulna.ops.movement import Pads, Reshape, Slice, Transpose, pad
+from ulna.ir.types import Array, DType, limits
+from ulna.ops.movement import Pads, Transpose, pad
 
 # A depthwise kernel is straight code over its window.
 _MOST_DEPTHWISE_TAPS = 256
@@ -51,11 +51,16 @@ class Product:
         return pad(self.x, ((0, 0), *self.pads, (0, 0)), self.input_zero) if self.pads else self.x
 
 
+def stored(value: Value) -> Array | None:
+    """The elements of a constant, or of one that is transposed."""
+    if moved := value.made_by(Transpose):
+        data = stored(moved[1][0])
+        return None if data is None else moved[0].evaluate(data)
+    return value.data
+
+
 def span(value: Value, zero: int) -> tuple[int, int]:
     """The range of `value - zero`, with zero in it for the padding."""
-    low, high = limits(value.dtype)
-    while value.node and isinstance(value.node.op, Reshape | Transpose | Slice):
-        value = value.node.inputs[0]
-    if value.data is not None:
-        low, high = int(value.data.min()), int(value.data.max())
+    data = stored(value)
+    low, high = limits(value.dtype) if data is None else (int(data.min()), int(data.max()))
     return min(low - zero, 0), max(high - zero, 0)

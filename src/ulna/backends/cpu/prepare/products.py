@@ -14,7 +14,7 @@ import numpy as np
 
 from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.product import Product, span
+from ulna.backends.cpu.prepare.product import Product, span, stored
 from ulna.backends.cpu.prepare.tiled import (
     Contract,
     Depthwise,
@@ -26,7 +26,7 @@ from ulna.backends.cpu.prepare.tiled import (
 from ulna.backends.cpu.prepare.winograd import lower_winograd
 from ulna.ir.dims import Dim, Expr, ceil_div, is_static, product, static
 from ulna.ir.nodes import Node, Value, constant
-from ulna.ir.types import INT8, INT32, DType, is_float, limits
+from ulna.ir.types import FLOAT32, INT8, INT32, DType, is_float, limits
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
@@ -61,16 +61,40 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
 
 
 def _lower(p: Product, isa: Isa) -> Value:
+    if p.total == FLOAT32 and (dot := _if_suited(isa.bfloat16_dot, p)):
+        x, w = cast(p.x, dot.inputs), cast(p.weights, dot.weights)
+        return _tiled(replace(p, x=x, weights=w), dot, isa)
     if is_float(p.total):
         return _tiled(p, isa.float_dot(p.total), isa)
     inputs, weights = span(p.x, p.input_zero), span(p.weights, p.weight_zero)
-    for dot in isa.integer_dots if p.total == INT32 else ():
+    faster = [_if_suited(isa.matrix_dot, p)]
+    if isa.saturating_dot and _cannot_saturate(p):
+        faster.append(isa.saturating_dot)
+    for dot in (*filter(None, faster), *isa.integer_dots) if p.total == INT32 else ():
         shift, excess = _shift_into(inputs, dot.inputs), _shift_into(weights, dot.weights)
         # Weights that only fit when shifted cost a second sum for each group.
         if shift is not None and excess is not None and (excess == 0 or p.groups == 1):
             return _integer(p, dot, shift, excess, isa)
     x, w = cast(p.x, p.total) - p.input_zero, cast(p.weights, p.total) - p.weight_zero
     return _tiled(replace(p, x=x, weights=w, input_zero=0, weight_zero=0), plain_dot(p.total), isa)
+
+
+def _if_suited(dot: Dot | None, p: Product) -> Dot | None:
+    """A product that is deeper or taller than the usual one, if `p` can fill it."""
+    if dot is None or p.is_depthwise or typical(p.weights.shape[-1]) < 2 * dot.depth:
+        return None
+    return dot if isinstance(p.pixels, Expr) or p.pixels >= dot.rows else None
+
+
+def _cannot_saturate(p: Product) -> bool:
+    weights = stored(p.weights)
+    if weights is None or weights.itemsize > 1 or weights.shape[-1] % 4:
+        return False
+    centred = weights.astype(np.int16) - p.weight_zero
+    pairs = centred[..., ::2] + centred[..., 1::2]
+    return bool(
+        min(pairs.min(), centred.min()) >= -128 and max(pairs.max(), centred.max() + 1) <= 128
+    )
 
 
 def _shift_into(span: tuple[int, int], dtype: DType) -> int | None:

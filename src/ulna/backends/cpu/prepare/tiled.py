@@ -76,17 +76,20 @@ def _tile_rows(
 ) -> tuple[float, int]:
     def fits(rows: int) -> bool:
         inputs = rows if isa.multiplies_by_lane else 1
-        weights = vectors if rows > 1 else 1
+        weights = vectors * dot.rows if rows > 1 else 1
         return rows * vectors + weights + inputs + dot.temporaries <= isa.registers
 
     def cycles(rows: int) -> float:
         loads = vectors + rows / (4 if isa.multiplies_by_lane else 1)
-        step = max(rows * vectors * dot.cycles, loads / 2, dot.latency) + loads / 8
+        pairing = rows / 2 * (dot.rows - 1)
+        step = max((rows * vectors + pairing) * dot.cycles, loads / 2, dot.latency) + loads / 8
         tiles = pixels / rows + 0.5 if varies else math.ceil(pixels / rows)
         return tiles * (step * math.ceil(depth / dot.depth) + rows * vectors * 1.5 + 10)
 
-    heights = range(1, min(pixels, most) + 1)
-    return min(((cycles(rows), rows) for rows in heights if fits(rows)), default=(math.inf, 1))
+    heights = range(dot.rows, min(pixels, most) + 1, dot.rows)
+    return min(
+        ((cycles(rows), rows) for rows in heights if fits(rows)), default=(math.inf, dot.rows)
+    )
 
 
 def panel_vectors(isa: Isa, dot: Dot, columns: int, pixels: Dim, depth: int) -> int:

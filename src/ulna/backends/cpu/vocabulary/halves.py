@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ulna.backends.cpu.vocabulary.vector import Vector
-from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_half
+from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, as_dtype, is_half
 
+BFLOAT16 = as_dtype("bfloat16")
 _REBIAS = 127 - 15
 
 
@@ -13,8 +14,7 @@ def widen(x: Vector) -> Vector:
     if not is_half(x.dtype):
         return x
     if x.dtype == FLOAT16 and x.k.isa.converts_float16:
-        half = _reinterpret(x, x.type, x.type.replace("i16", "half"))
-        return half.converted("fpext", FLOAT32)
+        return as_float_type(x, "half").converted("fpext", FLOAT32)
     bits = x.bits_as(UINT16).to(UINT32)
     if x.dtype != FLOAT16:
         return (bits << 16).bits_as(FLOAT32)
@@ -46,6 +46,11 @@ def narrow(x: Vector, dtype: DType) -> Vector:
 
 def _round_off(bits: Vector, count: int) -> Vector:
     return (bits + (bits >> count & 1) + ((1 << count - 1) - 1)) >> count
+
+
+def as_float_type(x: Vector, name: str) -> Vector:
+    """The bits of 16-bit floats as LLVM's "half" or "bfloat", for an instruction to take."""
+    return _reinterpret(x, x.type, x.type.replace("i16", name))
 
 
 def _reinterpret(x: Vector, source: str, target: str) -> Vector:

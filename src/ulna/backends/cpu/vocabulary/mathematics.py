@@ -20,7 +20,7 @@ ROUNDER = 1.5 * 2**23
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 def library(name: str, *operands: Vector) -> Vector:
@@ -62,15 +62,25 @@ def _reduced_exp(x: Vector) -> tuple[Vector, Vector]:
     return (r * r).fma(tail, r), rounded.bits_as(INT32) << 23
 
 
-def _exp_below_overflow(x: Vector) -> Vector:
-    """Results too small to be normal are zero; they would slow all that follows."""
-    q, exponent = _reduced_exp(x)
-    power = ((q + 1).bits_as(INT32) + exponent).bits_as(FLOAT32)
-    return power.where(x > math.log(_SMALLEST) + 1e-5, 0)
+def _exp_in_range(x: Vector) -> Vector:
+    """`x` is within 88 of zero, or just beyond where the result is zero or infinite.
+
+    Rounding the exponent down puts those two at the ends of its range. Results too small to be
+    normal are zero; they would slow all that follows.
+    """
+    rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)
+    n = rounded - (ROUNDER + 127)
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    mantissa = _approximate(_exp_slope, r, 0, math.log(2), 5).fma(r, 1)
+    return mantissa * (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+
+
+def _exp_slope(r: float) -> float:
+    return math.expm1(r) / r
 
 
 def exp(x: Vector) -> Vector:
-    return _exp_below_overflow(x).where(x < math.log(_LARGEST), x + math.inf)
+    return _exp_in_range(x.at_least(-87.9).at_most(89))
 
 
 def _expm1_in_range(x: Vector) -> Vector:
@@ -115,7 +125,7 @@ def _log_erfc(x: float) -> float:
 def erf(x: Vector) -> Vector:
     size = x.apply("fabs").at_most(4)
     near = size * _approximate(_erf_over_x, size * size, 0, 1, 6)
-    far = 1 - _exp_below_overflow(_approximate(_log_erfc, size - 2.5, -1.5, 1.5, 9))
+    far = 1 - _exp_in_range(_approximate(_log_erfc, size - 2.5, -1.5, 1.5, 9))
     return far.where(size > 1, near).apply("copysign", x)
 
 
@@ -179,7 +189,7 @@ def power(x: Vector, y: Vector) -> Vector:
     logarithm = n.to(FLOAT64).fma(math.log(2), s * _approximate(_atanh_ratio, s * s, 0, 0.03, 5))
     product = logarithm * y.to(FLOAT64)
     rounded = product.to(FLOAT32)
-    coarse = _exp_below_overflow(rounded)
+    coarse = exp(rounded)
     result = Variable(coarse.fma((product - rounded.to(FLOAT64)).to(FLOAT32), coarse))
     usual = (x >= _SMALLEST) & (x < math.inf) & (rounded.apply("fabs") < 87)
     vanishes = x.equals(0) & (y > 0) & x.bits_as(INT32).equals(0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import numpy as np
 
 from ulna.backends.cpu.vocabulary.function import Address, Function
@@ -23,9 +22,7 @@ class Pointer:
     through by an innermost loop, where every instruction counts.
     """
 
-    def __init__(
-        self, k: Function, base: Address, dtype: DType, unchanging: bool = False
-    ) -> None:
+    def __init__(self, k: Function, base: Address, dtype: DType, unchanging: bool = False) -> None:
         self.k, self.base, self.dtype, self.unchanging = k, base, dtype, unchanging
         self.offset: Dim = 0
         self.stepped = False

@@ -1,0 +1,112 @@
+"""Every instruction set gives the reference's results, and its very bits on integers."""
+
+import subprocess
+from functools import cache
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.cpu.targets import INSTRUCTION_SETS, QEMU_CORES, AnyCpu, aarch64_python
+from tests.operators.cases import all_cases
+from tests.support.backends import Compiled, assert_same, check, expected
+from tests.support.graphs import random_array, random_case
+from tests.support.resources import ROOT, model_path
+from ulna.backends.cpu.isa import host
+from ulna.errors import InputError
+from ulna.ir.dims import symbols_of
+from ulna.ir.rewrite import specialize
+
+CASES = all_cases()
+# The operator suite runs whole on this CPU's own. Each of the others takes a different share.
+SHARES = [
+    pytest.param(isa, case, id=f"{isa}-{case.name.partition(':')[0]}")
+    for number, isa in enumerate(INSTRUCTION_SETS)
+    for case in CASES[number % 5 :: 5]
+]
+INTEGER_MODELS = [
+    "mlperf_vww_int8.tflite",
+    "mlperf_resnet8_int8.tflite",
+    "mlperf_kws_int8.tflite",
+    "mlperf_ad01_int8.tflite",
+    "tflm_micro_speech_int8.tflite",
+    "coral_mobilenet_v1_0.25_128_uint8.tflite",
+    "coral_mobilenet_v2_1.0_224_int8.tflite",
+]
+
+
+@pytest.mark.parametrize(("isa", "case"), SHARES)
+def test_operator_suite(isa, case):
+    check(case, AnyCpu, isa=isa)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_random_graphs(isa):
+    first = 1000 + 12 * INSTRUCTION_SETS.index(isa)
+    for seed in range(first, first + 12):
+        check(random_case(seed), AnyCpu, isa=isa)
+
+
+@cache
+def model_case(file, rounding="nearest"):
+    graph = ulna.read(model_path(file))
+    graph = specialize(graph, {s: 1 for v in graph.arguments for s in symbols_of(v.shape)})
+    rng = np.random.default_rng(0)
+    arrays = [random_array(rng, value.type) for value in graph.arguments]
+    # A saturated softmax would hide what comes before it.
+    inner = [v for v in graph.tensors.values() if v.node][-3]
+    graph = type(graph).between(graph.arguments, [*graph.results, inner])
+    return graph, arrays, expected(graph, arrays, rounding)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("file", INTEGER_MODELS)
+def test_integer_models_give_the_same_bits(file, isa):
+    graph, arrays, wanted = model_case(file)
+    assert len(np.unique(wanted[-1])) > 1
+    for threads in (1, 2):
+        results = Compiled(graph, AnyCpu, isa=isa, threads=threads, verify_passes=False)(*arrays)
+        for result, array in zip(results, wanted, strict=True):
+            assert_same(result, array)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("file", ["mlperf_resnet8_fp32.tflite", "mediapipe_face_landmark.tflite"])
+def test_float_models_agree(file, isa):
+    graph, arrays, wanted = model_case(file)
+    results = Compiled(graph, AnyCpu, isa=isa, threads=2, verify_passes=False)(*arrays)
+    for result, array in zip(results, wanted, strict=True):
+        assert np.linalg.norm(result - array) <= 1e-4 * np.linalg.norm(array)
+
+
+@pytest.mark.parametrize(("isa", "core"), QEMU_CORES.items())
+def test_an_arm_core_gets_its_best_instruction_set(isa, core):
+    command, environment = aarch64_python(core)
+    script = "from ulna.backends.cpu.isa import host; print(host.instruction_sets()[0])"
+    found = subprocess.check_output([*command, "-c", script], env=environment, text=True)
+    assert found.strip() == isa
+
+
+def test_the_whole_of_ulna_runs_on_aarch64(tmp_path):
+    model = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
+    script = """if True:
+        import sys, numpy as np, ulna
+        model = ulna.load(sys.argv[1], backends=["cpu"], cache_dir=sys.argv[2])
+        np.savez(sys.argv[2] + "/results", *model.run(np.load(sys.argv[2] + "/x.npy")).values())
+    """
+    here = ulna.load(model, backends=["reference"])
+    shape = tuple(n if isinstance(n, int) else 1 for n in here.inputs[0].shape)
+    x = np.random.default_rng(0).integers(0, 256, shape).astype(here.inputs[0].dtype)
+    np.save(tmp_path / "x.npy", x)
+    command, environment = aarch64_python("cortex-a76")
+    subprocess.run([*command, "-c", script, model, tmp_path], env=environment, check=True)
+    there = np.load(tmp_path / "results.npz").values()
+    for result, array in zip(there, here.run(x).values(), strict=True):
+        assert_same(result, array)
+
+
+def test_an_instruction_set_that_is_not_here_is_refused():
+    model = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
+    absent = next(isa for isa in INSTRUCTION_SETS if isa not in host.instruction_sets())
+    with pytest.raises(InputError, match=f"{absent}.*this CPU has.*generic"):
+        ulna.load(model, isa=absent)

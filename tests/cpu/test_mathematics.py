@@ -1,0 +1,50 @@
+"""Approximated functions stay within a few ulps, and inside their range."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.support.backends import run
+from ulna.ir.graph import Graph
+from ulna.ir.types import FLOAT32, TensorType
+from ulna.ops.elementwise import binary, unary
+
+EXACT = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf),
+}
+RANGES = {
+    "sigmoid": (0, 1),
+    "exp": (0, np.inf),
+    **dict.fromkeys(("tanh", "erf", "sin", "cos"), (-1, 1)),
+}
+
+
+def ulps_from(actual, exact):
+    normal = (np.abs(exact) > 2e-38) & (np.abs(exact) < 3e38)
+    return np.abs(actual - exact)[normal] / np.spacing(np.abs(exact[normal]).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_accuracy(name):
+    rng = np.random.default_rng(0)
+    sizes = np.concatenate(
+        [10 ** rng.uniform(-30, 7, 20_000), rng.uniform(0, 5, 40_000), rng.uniform(0, 90, 20_000)]
+    )
+    x = (sizes * rng.choice([-1, 1], len(sizes))).astype(np.float32)
+    (y,) = run(Graph.trace(lambda x: unary(name, x), [TensorType(x.shape, FLOAT32)]), [x], "cpu")
+    with np.errstate(all="ignore"):
+        assert ulps_from(y, EXACT[name](x.astype(np.float64))).max() <= 4
+    if name in RANGES:
+        assert RANGES[name][0] <= y.min() and y.max() <= RANGES[name][1]
+
+
+def test_accuracy_of_powers():
+    rng = np.random.default_rng(0)
+    x, y = (
+        a.astype(np.float32) for a in (10 ** rng.uniform(-4, 4, 50_000), rng.uniform(-9, 9, 50_000))
+    )
+    graph = Graph.trace(lambda x, y: binary("pow", x, y), [TensorType(x.shape, FLOAT32)] * 2)
+    assert ulps_from(run(graph, [x, y], "cpu")[0], x.astype(np.float64) ** y).max() <= 4

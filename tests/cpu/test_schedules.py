@@ -1,0 +1,157 @@
+"""The paths that only larger layers take: chains, Winograd, panels of weights and threads."""
+
+import numpy as np
+import pytest
+
+from tests.cpu.targets import INSTRUCTION_SETS, AnyCpu
+from tests.support.backends import Case, Compiled, check
+from ulna.backends.cpu.schedule import chains
+from ulna.ir.dims import symbol
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import constant
+from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, Quantization, TensorType
+from ulna.ops.contraction import Conv, MatMul, same_pads
+from ulna.ops.elementwise import Binary, Clamp, unary
+from ulna.ops.movement import concat, transpose
+from ulna.ops.normalization import Softmax
+from ulna.ops.pooling import Pool
+
+
+class Net:
+    """Draws layers in float32, or quantized as `dtype`."""
+
+    def __init__(self, seed, dtype):
+        self.rng, self.dtype = np.random.default_rng(seed), dtype
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def encoding(self):
+        if self.dtype == FLOAT32:
+            return None
+        middle = 128 if self.dtype == UINT8 else 0
+        return Quantization(
+            self.dtype, self.rng.uniform(0.02, 0.04), middle + self.rng.integers(-60, 60)
+        )
+
+    def conv(self, x, outputs, size=1, stride=1, dilation=1, groups=1, padded=True):
+        shape = (outputs, size, size, x.shape[-1] // groups)
+        spread = 1 / np.sqrt(np.prod(shape[1:]))
+        weights, bias = self.rng.normal(0, spread, shape), self.rng.normal(0, 0.1, outputs)
+        if self.dtype == FLOAT32:
+            operands = constant(weights, FLOAT32), constant(bias, FLOAT32)
+        else:
+            scale, zero = spread / 40, 120 if self.dtype == UINT8 else 0
+            stored = np.clip(np.rint(weights / scale), -120, 127) + zero
+            unit = Quantization(INT32, scale * x.quantization.scale)
+            operands = (
+                constant(stored, quantization=Quantization(self.dtype, scale, zero)),
+                constant(np.rint(bias / unit.scale), quantization=unit),
+            )
+        steps = (stride, stride), (dilation, dilation)
+        pads = same_pads(x.shape[1:3], (size, size), *steps) if padded else ((0, 0),) * 2
+        y = Conv(steps[0], pads, steps[1], groups)(x, *operands, quantization=self.encoding())
+        return self.pick(y, Clamp(0, 6)(y))
+
+    def add(self, a, b):
+        return Binary("add")(a, b, quantization=self.encoding())
+
+    def block(self, x):
+        channels, kind = x.shape[-1], self.pick("inverted", "inverted", "pool", "join", "dense")
+        if kind == "pool":
+            return Pool("max", (3, 3), (self.pick(1, 2),) * 2, ((1, 1),) * 2, (1, 1))(
+                self.conv(x, 48)
+            )
+        if kind == "join":
+            return self.conv(
+                concat([self.conv(x, 40), self.conv(x, 24, 3, dilation=2)], -1), channels
+            )
+        if kind == "dense":
+            return self.conv(self.conv(x, 40), channels, 3, 2, padded=self.pick(True, False))
+        wide, stride = self.pick(40, 72, 96), self.pick(1, 1, 2)
+        y = self.conv(self.conv(x, wide), wide, self.pick(3, 5), stride, groups=wide)
+        y = self.conv(y, channels)
+        return self.add(x, y) if stride == 1 else y
+
+    def case(self, shape, function, batches=(None,)):
+        graph = Graph.trace(function, [TensorType(shape, self.dtype, self.encoding())])
+        shapes = [shape if n is None else (n, *shape[1:]) for n in batches]
+        runs = [[self.rng.normal(0, 1 if self.dtype == FLOAT32 else 40, s)] for s in shapes]
+        middle = 128 if self.dtype == UINT8 else 0
+        runs = [[(x.clip(-127, 127) + middle).astype(self.dtype)] for (x,) in runs]
+        return Case("net", graph, runs, 512, True)
+
+
+def kernels(case, **options):
+    return [k.name for k in Compiled(case.graph, AnyCpu, **options).workload.workload.kernels]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, INT8, UINT8], ids=str)
+@pytest.mark.parametrize("seed", range(8))
+def test_chains_of_rows(seed, dtype, monkeypatch):
+    # With barriers this dear, threads make every chain that can be made.
+    monkeypatch.setattr(chains, "_BARRIER", 10**9)
+    net, isa = Net(seed, dtype), INSTRUCTION_SETS[seed]
+    batch = net.pick(1, 2, symbol("n"))
+    shape = (batch, net.pick(61, 64, 75), net.pick(57, 64), net.pick(8, 19))
+    batches = (None,) if isinstance(batch, int) else (1, 3)
+    case = net.case(shape, lambda x: net.block(net.block(net.conv(x, 16, 3, dilation=2))), batches)
+    assert any(name.startswith("Chain") for name in kernels(case, isa=isa, threads=3))
+    for threads in (1, 3):
+        check(case, AnyCpu, isa=isa, threads=threads)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, INT8, UINT8], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [((1, 7, 9, 96), 83), ((2, 13, 18, 67), 64), ((1, 75, 62, 48), 56), ((1, 3, 35, 128), 96)],
+    ids=str,
+)
+def test_winograd(shape, outputs, dtype):
+    net = Net(0, dtype)
+    case = net.case(shape, lambda x: net.add(net.conv(x, outputs, 3), net.conv(x, outputs)))
+    assert any("Winograd" in name for name in kernels(case, isa="avx2"))
+    for isa, threads in (("avx2", 1), ("avx2", 2), ("avx512", 2), ("neon", 1)):
+        check(case, AnyCpu, isa=isa, threads=threads)
+
+
+def test_winograd_keeps_what_is_not_finite_in_its_place():
+    net = Net(0, FLOAT32)
+    case = net.case((1, 18, 21, 40), lambda x: net.conv(x, 43, 3))
+    x = case.runs[0][0]
+    x[0, 3, 4, 5], x[0, 17, 20, 0], x[0, 9, 9, 1], x[0, 10, 10, 2] = np.nan, np.inf, -np.inf, np.inf
+    assert any("Winograd" in name for name in kernels(case))
+    check(case, AnyCpu)
+
+
+def test_winograd_is_exact_where_sums_are_largest():
+    weights = np.where(np.arange(32)[:, None, None, None] % 2, 127, -128) * np.ones((3, 3, 256))
+    op = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))
+    graph = Graph.trace(
+        lambda x: op(x, constant(weights, INT8)), [TensorType((1, 12, 12, 256), UINT8)]
+    )
+    checkers = np.indices((1, 12, 12, 256))[1:3].sum(0) % 2
+    runs = [[np.full(checkers.shape, 255, np.uint8)], [(checkers * 255).astype(np.uint8)]]
+    case = Case("extremes", graph, runs)
+    assert any("Winograd" in name for name in kernels(case, isa="avx2"))
+    check(case, AnyCpu, isa="avx2")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("rows", [1, 23, 700])
+def test_weights_larger_than_the_cache(rows, threads):
+    net = Net(0, FLOAT32)
+    weights = constant(net.rng.normal(0, 0.05, (333, 517)), FLOAT32)
+    case = net.case((rows, 333), lambda x: unary("tanh", MatMul()(x, weights)))
+    check(case, AnyCpu, threads=threads)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention_stays_in_the_cache(threads):
+    def attend(x):
+        heads = transpose(x, (0, 2, 1, 3))
+        return Softmax(3)(heads @ transpose(heads, (0, 1, 3, 2)) * 0.1) @ heads
+
+    case = Net(0, FLOAT32).case((2, 131, 6, 24), attend)
+    assert any(name.startswith("Chain") for name in kernels(case, threads=threads))
+    check(case, AnyCpu, threads=threads)
