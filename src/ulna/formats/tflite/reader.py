@@ -59,36 +59,30 @@ def read_graph(
 
 
 def _entry(file: File, signature: str | None) -> _Entry:
-    if signature is None:
-        table = file.subgraph(0)
-        inputs, outputs = (_by_name(file, ends) for ends in (table.inputs, table.outputs))
-        entry = _Entry(None, 0, inputs, outputs)
-    else:
-        signatures = {found.signature_key: found for found in file.model.signature_defs}
-        entry = _signed_entry(file, signatures[signature])
+    signatures = {found.signature_key: found for found in file.model.signature_defs}
+    entry = _described(file, schema.SignatureDef() if signature is None else signatures[signature])
     given = {*entry.inputs.values()}
     wanted = [file.tensor(entry.subgraph, n) for n in file.subgraph(entry.subgraph).inputs]
     if given != set(wanted) or not len(given) == len(wanted) == len(entry.inputs):
         raise ModelError("each input must be listed once")
     if not entry.outputs:
         raise ModelError("the model has no outputs")
-    return entry
+    return entry._replace(signature=signature)
 
 
-def _by_name(file: File, indices: Sequence[int]) -> dict[str, Tensor]:
-    """Tensors of the first subgraph. One that is listed again has its place added to its name."""
-    named: dict[str, Tensor] = {}
-    for tensor in (file.tensor(0, index) for index in indices):
-        named[f"{tensor.name}_{len(named)}" if tensor.name in named else tensor.name] = tensor
-    return named
+def _described(file: File, signature: schema.SignatureDef) -> _Entry:
+    """Ends that the signature does not list keep their tensors' names."""
+    index = signature.subgraph_index
 
+    def by_name(ends: Sequence[schema.TensorMap], own: Sequence[int]) -> dict[str, Tensor]:
+        named = {end.name: file.tensor(index, end.tensor_index) for end in ends}
+        for tensor in () if ends else (file.tensor(index, n) for n in own):
+            named[f"{tensor.name}_{len(named)}" if tensor.name in named else tensor.name] = tensor
+        return named
 
-def _signed_entry(file: File, signature: schema.SignatureDef) -> _Entry:
-    inputs, outputs = (
-        {end.name: file.tensor(signature.subgraph_index, end.tensor_index) for end in ends}
-        for ends in (signature.inputs, signature.outputs)
-    )
-    return _Entry(signature.signature_key, signature.subgraph_index, inputs, outputs)
+    table = file.subgraph(index)
+    ends = by_name(signature.inputs, table.inputs), by_name(signature.outputs, table.outputs)
+    return _Entry(signature.signature_key, index, *ends)
 
 
 def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
@@ -143,7 +137,7 @@ def _metadata(file: File, entry: _Entry) -> dict[str, Any]:
     def names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         return {name: tensor.name for name, tensor in tensors.items()}
 
-    signed = (_signed_entry(file, signature) for signature in file.model.signature_defs)
+    signed = (_described(file, signature) for signature in file.model.signature_defs)
     aliases = {tensor.index: name for name, tensor in entry.inputs.items()}
     in_order = [aliases[index] for index in file.subgraph(entry.subgraph).inputs]
     return {
