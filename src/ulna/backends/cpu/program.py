@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ulna.backends.codegen.fusion import schedule
+from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.steps import Branch, Repeat, RepeatWhile, Step
 from ulna.backends.cpu import threads
 from ulna.backends.cpu.kernels.kernel import Job, Launch, Special
 from ulna.backends.cpu.kernels.library import Library, job_for
@@ -13,10 +16,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.layout import Context, Pool, Status
 from ulna.backends.cpu.prepare import prepare
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.chains import find_chains
-from ulna.backends.cpu.schedule.fusion import schedule
-from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.schedule.steps import Branch, Repeat, RepeatWhile, Step
+from ulna.backends.cpu.schedule.chains import Chain, find_chains
 from ulna.backends.cpu.storage import Storage
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
@@ -49,15 +49,15 @@ class Program:
 def build_program(graph: Graph, machine: Machine) -> Program:
     graph = prepare(graph, machine)
     ends = [Buffer(v.type, slot).place for slot, v in enumerate(graph.arguments + graph.results)]
-    steps = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
-    steps = find_chains(steps, machine, lambda task, rows: job_for(task, machine, rows).cycles)
+    tasks = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
+    steps = find_chains(tasks, machine, lambda task, rows: job_for(task, machine, rows).cycles)
     module = Module(machine.isa)
     library = Library(module, machine)
-    launches: dict[Step, Launch] = {}
+    launches: dict[Step | Chain, Launch] = {}
     uses: list[list[Buffer]] = []
     loops: list[range] = []
 
-    def build(steps: Sequence[Step]) -> None:
+    def build(steps: Sequence[Step | Chain]) -> None:
         for step in steps:
             first = len(uses)
             if isinstance(step, Branch):
@@ -94,7 +94,11 @@ def _may_share(job: Job) -> bool:
 
 class _Main(Function):
     def __init__(
-        self, module: Module, storage: Storage, launches: dict[Step, Launch], thread_count: int
+        self,
+        module: Module,
+        storage: Storage,
+        launches: dict[Step | Chain, Launch],
+        thread_count: int,
     ) -> None:
         super().__init__(module.isa, "pp", returns=True)
         self.module, self.storage, self.launches = module, storage, launches
@@ -125,7 +129,7 @@ class _Main(Function):
     def status(self) -> Vector:
         return self.context.vector(Context.STATUS)
 
-    def emit(self, steps: Sequence[Step]) -> None:
+    def emit(self, steps: Sequence[Step | Chain]) -> None:
         for step in steps:
             if isinstance(step, Branch):
                 flag = self._flag(step.flag)
@@ -147,7 +151,7 @@ class _Main(Function):
             else:
                 self._launch(self.launches[step], self._numbers[step])
 
-    def _emit_turn(self, body: Sequence[Step]) -> None:
+    def _emit_turn(self, body: Sequence[Step | Chain]) -> None:
         cancelled = self.context.observe(Context.CANCELLED).differs(0)
         self.leave_if(cancelled, self.constant(Status.CANCELLED))
         self.emit(body)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.schedule.places import Buffer
+from ulna.backends.codegen.lifetimes import lifetimes
+from ulna.backends.codegen.places import Buffer
 from ulna.ir.dims import Dim, maximum, product
 from ulna.ir.types import Array
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
@@ -22,17 +23,14 @@ class Storage:
         self.scratch_bytes: Dim = 0
         self._constants: dict[int, tuple[int, Array]] = {}
         self._weight_bytes = 0
-        lives: dict[Buffer, tuple[int, int]] = {}
-        for step, buffers in enumerate(uses):
+        for buffers in uses:
             owners = list(dict.fromkeys(buffer.owner for buffer in buffers))
             self._place_rings([buffer for buffer in owners if buffer.ring])
             for buffer in owners:
                 if buffer.data is not None:
                     self._place_constant(buffer, buffer.data)
-                elif buffer.is_temporary and not buffer.ring:
-                    lives[buffer] = (lives.get(buffer, (step,))[0], step)
-        blocks = [Block(b.type.nbytes, *_through_loops(*life, loops)) for b, life in lives.items()]
-        self.plan = plan(blocks)
+        lives = lifetimes(uses, loops)
+        self.plan = plan([Block(buffer.type.nbytes, *life) for buffer, life in lives.items()])
         self.offsets.update(zip(lives, self.plan.offsets, strict=True))
         self.scratch_start = self.plan.size
         self.arena_bytes = self.plan.size + self.scratch_bytes * threads
@@ -59,11 +57,3 @@ class Storage:
         for offset, data in self._constants.values():
             memory[offset : offset + data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
         return memory
-
-
-def _through_loops(first: int, last: int, loops: Sequence[range]) -> tuple[int, int]:
-    """A buffer that is used both inside a loop and outside it lives through all of the loop."""
-    for loop in loops:
-        if (first in loop) != (last in loop):
-            first, last = min(first, loop.start), max(last, loop.stop - 1)
-    return first, last

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ulna.backends.codegen.steps import Border
 from ulna.backends.cpu.kernels.kernel import Job, Kernel
-from ulna.backends.cpu.schedule.steps import Border
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.module import Module, once_per_module

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from ulna.backends.cpu.kernels.border import fill, pattern, strips
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, Launch
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.steps import Chain, Rows
+from ulna.backends.cpu.schedule.chains import Chain, Rows, rows_of
 from ulna.ir import dims
 from ulna.ir.dims import Dim, ceil_div, product
 from ulna.ops.movement import Pad
 
 
 def chain_job(chain: Chain, members: Sequence[Launch]) -> Job:
-    images, height = chain.stages[-1].task.rows
+    images, height = rows_of(chain.stages[-1].task)
     every = [stage.rows for stage in chain.stages] + [rows for rows, _ in chain.rings.values()]
     # A stretch begins this many turns early, while the first stages get ahead of the last.
     lead = max(math.ceil((high - low + 1) / rate) - 1 for rate, low, high in every)
@@ -49,7 +49,9 @@ def chain_job(chain: Chain, members: Sequence[Launch]) -> Job:
                             strip = (row % size * length, 1, 0, length)
                             fill(k, k.writing(border.place), strip, pattern(border))
                 for (task, rows), member, block in zip(chain.stages, members, blocks, strict=True):
-                    start, after = (n + image * task.rows[1] for n in new(rows, 0, task.rows[1]))
+                    start, after = (
+                        n + image * rows_of(task)[1] for n in new(rows, 0, rows_of(task)[1])
+                    )
                     with k.when(k.integer(start) < k.integer(after)):
                         k.call(member.kernel, block, start, after, k.scratch.address)
 

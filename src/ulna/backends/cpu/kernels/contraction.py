@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
+from ulna.backends.codegen.steps import Task, any_index
 from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract, tile_rows, typical
-from ulna.backends.cpu.schedule.indices import Position, flatten, unbroadcast, unflatten
-from ulna.backends.cpu.schedule.steps import Task, any_index
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.lanes import lane
 from ulna.backends.cpu.vocabulary.memory import Pointer

@@ -12,14 +12,14 @@ from functools import cache
 
 import numpy as np
 
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.epilogue import finish_tile, is_long
 from ulna.backends.cpu.kernels.expression import operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Depthwise, interleaved_order, tap_groups, zip_order
-from ulna.backends.cpu.schedule.indices import unflatten
-from ulna.backends.cpu.schedule.steps import Task
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.lanes import lane
 from ulna.backends.cpu.vocabulary.vector import Vector, join

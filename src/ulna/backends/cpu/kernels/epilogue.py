@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ulna.backends.codegen.indices import Position, unbroadcast
+from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.expression import Expression, operations
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.sweep import Spot
-from ulna.backends.cpu.schedule.indices import Position, unbroadcast
-from ulna.backends.cpu.schedule.steps import Task
 from ulna.backends.cpu.vocabulary.memory import stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim

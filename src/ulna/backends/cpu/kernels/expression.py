@@ -1,4 +1,4 @@
-"""The fused nodes of a task, at any index. This is every loop's body and every epilogue."""
+"""The fused nodes of a task, on vectors."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ulna.backends.codegen.arithmetic import recenter
+from ulna.backends.codegen.facts import literal, stays_below
+from ulna.backends.codegen.indices import Position, View, unbroadcast
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.steps import Task, any_index
+from ulna.backends.codegen.symbols import Lane
+from ulna.backends.codegen.walk import Walk
 from ulna.backends.cpu.isa.base import Isa
-from ulna.backends.cpu.kernels.arithmetic import binary, elementwise, recenter
-from ulna.backends.cpu.kernels.facts import literal, stays_below
+from ulna.backends.cpu.kernels.arithmetic import ARITHMETIC, binary
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.rescale import rescale, rescale_centred
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep, best_sweep
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.indices import Position, View, source_index, unbroadcast
-from ulna.backends.cpu.schedule.places import Place
-from ulna.backends.cpu.schedule.steps import Task, any_index, split_gathered
 from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Function, Variable
-from ulna.backends.cpu.vocabulary.lanes import Lane
 from ulna.backends.cpu.vocabulary.memory import by_lane
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim, Shape, is_static, product
 from ulna.ir.nodes import Node, Value
-from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, is_half, limits
-from ulna.ops.elementwise import Size, Unary
-from ulna.ops.indexing import Gather
-from ulna.ops.movement import Iota
+from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, limits
+from ulna.ops.elementwise import Unary
 from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import Reduce, identity_of
 
@@ -48,12 +48,12 @@ def operations(task: Task) -> int:
     return sum(map(count, task.nodes))
 
 
-class Expression:
+class Expression(Walk[Vector]):
     """Evaluates at one spot. It must not outlive the scope that it was made in."""
 
     def __init__(self, k: Kernel, task: Task, spot: Spot, anchor: Vector | None = None) -> None:
-        self.k, self.task, self.spot, self._anchor = k, task, spot, anchor
-        self._made: dict[tuple[Value, Position], Vector] = {}
+        super().__init__(ARITHMETIC, task, anchor)
+        self.k, self.spot = k, spot
 
     def store(self) -> None:
         """Compute the task's value and put it in its place."""
@@ -63,48 +63,17 @@ class Expression:
         place = self.task.place
         self.k.writing(place).store(place.offset(self.spot.index), result, self.spot.mask)
 
-    def at(self, value: Value, index: Position) -> Vector:
-        if (value, index) not in self._made:
-            node = value.node if value in self.task.fused else None
-            self._made[value, index] = (
-                self._compute(node, index) if node else self._load(value, index)
-            )
-        return self._made[value, index]
-
     def _load(self, value: Value, index: Position) -> Vector:
         if (number := literal(value)) is not None:
             return self.k.constant(number, value.dtype)
         place = self.task.places[value]
         return self.k.reading(place).load(place.offset(index), self.spot.mask)
 
-    def _operands(self, node: Node, index: Position) -> list[Vector]:
-        return [self.at(value, unbroadcast(index, value.shape)) for value in node.inputs]
+    def _count(self, position: Dim, dtype: DType) -> Vector:
+        return halves.narrow(by_lane(self.k, position), dtype)
 
-    def _compute(self, node: Node, index: Position) -> Vector:
-        op, k = node.op, self.k
-        if node is self.task.anchor:
-            assert self._anchor
-            return self._anchor
-        if isinstance(op, View):
-            return self.at(node.inputs[0], source_index(node, index))
-        if isinstance(op, Size):
-            return k.integer(op.dim)
-        if isinstance(op, Iota):
-            return halves.narrow(by_lane(k, index[0]), op.dtype)
-        if isinstance(op, Gather):
-            before, middle, after = split_gathered(node, index)
-            x, *indices = node.inputs
-            found = self.positions(indices, middle, x.shape[op.axis :], op.wraps)
-            return self.at(x, (*before, *found, *after))
-        if isinstance(op, Reduce):
-            return self._reduce(node, op, index)
-        if isinstance(op, Table):
-            return self._look_up(self.at(node.inputs[0], index), node.inputs[1])
-        if isinstance(op, Recenter):
-            return self._recenter(op, node.inputs[0], index)
-        if isinstance(op, Rescale):
-            return rescale(node, self._operands(node, index))
-        return elementwise(op, self._operands(node, index), node.output.dtype)
+    def _rescale(self, node: Node, operands: list[Vector]) -> Vector:
+        return rescale(node, operands)
 
     def _recenter(self, op: Recenter, x: Value, index: Position) -> Vector:
         source = x.node
@@ -117,12 +86,11 @@ class Expression:
             # Narrowing, only to widen again, would be wasted.
             centred = rescale_centred(source, self._operands(source, index))
             return recenter(centred, op.dtype, op.offset + source.op.zero_point)
-        return recenter(self.at(x, index), op.dtype, op.offset)
+        return super()._recenter(op, x, index)
 
     def positions(
         self, tensors: list[Value], index: Position, shape: Shape, wraps: bool
     ) -> Position:
-        """The indices that `tensors` hold at `index`, checked against `shape`."""
         k, found = self.k, []
         for tensor, extent in zip(tensors, shape, strict=False):
             where = unbroadcast(index, tensor.shape)
@@ -144,13 +112,6 @@ class Expression:
                 k.bind(symbol, position)
                 found.append(symbol.expr)
         return tuple(found)
-
-    def _counting(self, tensor: Value, index: Position, extent: Dim) -> Dim | None:
-        """The element of a fused `Iota` that counts through the very axis that it indexes."""
-        node = tensor.node if tensor in self.task.fused else None
-        if node and isinstance(node.op, View):
-            return self._counting(node.inputs[0], source_index(node, index), extent)
-        return index[0] if node and node.op == Iota(extent, INT64) else None
 
     def _look_up(self, x: Vector, table: Value) -> Vector:
         k, place = self.k, self.task.places[table]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+from ulna.backends.codegen.places import Place
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.backends.cpu.schedule.places import Place
 from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.module import Module

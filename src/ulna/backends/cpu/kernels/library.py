@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
+from ulna.backends.codegen.facts import signature
+from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.steps import Border, Task
 from ulna.backends.cpu.kernels.border import border_job
 from ulna.backends.cpu.kernels.chain import chain_job
 from ulna.backends.cpu.kernels.contraction import Contraction
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
-from ulna.backends.cpu.kernels.facts import signature
 from ulna.backends.cpu.kernels.kernel import Job, Launch
 from ulna.backends.cpu.kernels.loops import loop_job
 from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
@@ -17,15 +19,14 @@ from ulna.backends.cpu.kernels.winograd import input_job, output_job
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
 from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
-from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.schedule.steps import Border, Chain, Task
+from ulna.backends.cpu.schedule.chains import Chain
 from ulna.backends.cpu.vocabulary.module import Module
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
 
 
 def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
-    """With `by_rows`, the job's units are the indices of `task.rows`."""
+    """With `by_rows`, the job's units are the indices of `rows_of(task)`."""
     node = task.anchor
     if node is None:
         return loop_job(task, machine, by_rows)

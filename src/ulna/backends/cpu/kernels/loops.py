@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ulna.backends.codegen.indices import Position, unflatten
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.expression import Expression, nested, operations, reduction_sweep
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Sweep, best_sweep
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.indices import Position, unflatten
-from ulna.backends.cpu.schedule.places import Place
-from ulna.backends.cpu.schedule.steps import Task
 from ulna.ir.dims import Dim, product
 from ulna.ops.reduction import Reduce
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ulna.backends.codegen.indices import Position, unflatten
+from ulna.backends.codegen.places import Buffer
+from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.arithmetic import binary
 from ulna.backends.cpu.kernels.expression import Expression, nested
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.indices import Position, unflatten
-from ulna.backends.cpu.schedule.places import Buffer
-from ulna.backends.cpu.schedule.steps import Task
 from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.backends.cpu.kernels.arithmetic import clamp
-from ulna.backends.cpu.kernels.facts import rescale_facts
+from ulna.backends.codegen.arithmetic import clamp, fixed_point
+from ulna.backends.codegen.facts import rescale_facts
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
@@ -49,16 +49,7 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
             return x.apply("rint").truncated(INT64)
         whole = x.apply("trunc")
         return (whole + ((x - whole) * 2).apply("trunc")).truncated(INT64)
-    a, multiplier, exponent = (x.to(INT64) for x in operands)
-    exponent, one = clamp(exponent, -31, 30), a.k.constant(1)
-    if op.scheme == "single":
-        return clamp((a * multiplier + (one << 30 - exponent)) >> 31 - exponent, low, high)
-    if rescale_facts(node).shifts_left:
-        a <<= exponent.at_least(0)
-    x, shift = (a * multiplier + 2**30) >> 31, (-exponent).at_least(0)
-    # Taking one off a negative number first turns rounding up into rounding away from zero.
-    nudged = x + ((one << shift) >> 1) - ((x < 0) & (shift > 0)).to(INT64)
-    return clamp(nudged >> shift, low, high)
+    return clamp(fixed_point(op.scheme, operands, rescale_facts(node).shifts_left), low, high)
 
 
 def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulna.backends.codegen.indices import Position, unflatten
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.steps import any_index
 from ulna.backends.cpu.isa.base import Isa
 from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.schedule.indices import Position, unflatten
-from ulna.backends.cpu.schedule.places import Place
-from ulna.backends.cpu.schedule.steps import any_index
 from ulna.backends.cpu.vocabulary.function import Function
 from ulna.backends.cpu.vocabulary.lanes import analyse, lane, runs
 from ulna.backends.cpu.vocabulary.memory import BRIDGED_GAP

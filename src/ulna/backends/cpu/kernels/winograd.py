@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
+from ulna.backends.codegen.indices import Position, unflatten
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.expression import Expression, nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.winograd import SCALES, Transform
-from ulna.backends.cpu.schedule.indices import Position, unflatten
-from ulna.backends.cpu.schedule.places import Place
-from ulna.backends.cpu.schedule.steps import Task
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector

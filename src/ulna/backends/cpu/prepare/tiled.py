@@ -7,9 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from ulna.backends.codegen.anchor import Anchor
+from ulna.backends.codegen.places import Order
 from ulna.backends.cpu.isa.base import Dot, Isa
 from ulna.ir.dims import Dim, Expr, Shape, substitute, symbols_of
-from ulna.ir.nodes import Op
 from ulna.ir.types import TensorType
 
 # What a size that is only known at run time is taken to be, where costs are compared.
@@ -22,7 +23,7 @@ def typical(size: Dim) -> int:
     return max(1, int(substitute(size, dict.fromkeys(symbols_of([size]), _TYPICAL))))
 
 
-class Tiled(Op):
+class Tiled(Anchor):
     """A sum of products over a window of an input that is already padded.
 
     Operands: the input, the packed weights and the packed bias. A matrix product has no window.
@@ -50,6 +51,9 @@ class Contract(Tiled):
     run: Dim
     joins_row: bool
     panel: int
+
+    def operand_order(self, position: int) -> Order:
+        return Order.DENSE if self.joins_row else super().operand_order(position)
 
 
 class Depthwise(Tiled):

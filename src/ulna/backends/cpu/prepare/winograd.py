@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ulna.backends.codegen.places import Order
 from ulna.backends.cpu.isa.base import Dot
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.product import Product, span
@@ -58,6 +59,9 @@ class WinogradOutput(Transform):
     In floats it also takes the padded image and the plain weights, as `[3, 3, input, output]`. The
     transforms spread a NaN or an infinity over a tile, so such results are computed again directly.
     """
+
+    def operand_order(self, position: int) -> Order:
+        return Order.DENSE
 
 
 def lower_winograd(

@@ -1,1 +1,1 @@
-"""From a graph to kernel launches: what is fused, where each tensor lives, and in what order."""
+"""What this backend adds to the shared schedule: tasks that take turns, row by row."""

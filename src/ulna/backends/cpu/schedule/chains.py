@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from ulna.backends.codegen.indices import Position, unbroadcast
+from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.steps import Border, Step, Task, any_index
+from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract, Tiled, typical
 from ulna.backends.cpu.prepare.winograd import Transform, WinogradInput, WinogradOutput
-from ulna.backends.cpu.schedule.indices import Position, unbroadcast
-from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.schedule.steps import Border, Chain, Rows, Stage, Step, Task, any_index
-from ulna.backends.cpu.vocabulary.function import Index
-from ulna.ir.dims import Dim, Expr, bounds, is_static, product, symbols_of
+from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, symbols_of
 from ulna.ops.movement import Pad
 
 _LONGEST = 12
@@ -30,6 +31,35 @@ _BARRIER, _CALL = 2500, 60
 Cost = Callable[[Task, bool], Dim]
 
 
+class Rows(NamedTuple):
+    """Row `n` of something later needs rows `rate * n + low` to `rate * n + high`."""
+
+    rate: int
+    low: int
+    high: int
+
+
+class Stage(NamedTuple):
+    task: Task
+    rows: Rows
+
+
+@dataclass(eq=False)
+class Chain:
+    """Tasks that take turns, row by row. `rings` has the rows needed of each buffer, and held."""
+
+    stages: list[Stage]
+    rings: dict[Buffer, tuple[Rows, int]]
+    borders: list[Border]
+
+
+def rows_of(task: Task) -> Shape:
+    """The images, and the rows of each, that a chain runs a task for."""
+    if task.anchor and isinstance(task.anchor.op, WinogradOutput):
+        return task.anchor.inputs[0].shape[:2]
+    return task.value.shape[:2]
+
+
 class _Uses(NamedTuple):
     """The rows of each buffer that one row of a task touches; None where there is no such rule."""
 
@@ -37,7 +67,7 @@ class _Uses(NamedTuple):
     read: list[tuple[Buffer, Rows | None]]
 
 
-def find_chains(steps: Sequence[Step], machine: Machine, cost: Cost) -> list[Step]:
+def find_chains(steps: Sequence[Step], machine: Machine, cost: Cost) -> list[Step | Chain]:
     """`steps`, with the runs of them that gain most made into chains."""
     return _Finder(steps, machine, cost).run()
 
@@ -73,7 +103,7 @@ class _Finder:
             for buffer in _touched(step):
                 self.users[buffer].append(number)
 
-    def run(self) -> list[Step]:
+    def run(self) -> list[Step | Chain]:
         # best[n] is the greatest gain from the first n steps, and the chains that give it.
         best: list[tuple[float, Chain | None]] = [(0, None)]
         for last in range(len(self.order)):
@@ -104,7 +134,9 @@ class _Finder:
         stages, rings = [Stage(final, Rows(1, 0, 0))], dict[Buffer, tuple[Rows, int]]()
         for first in range(last - 1, max(last - _LONGEST, -1), -1):
             task = self.order[first]
-            if not (isinstance(task, Task) and _has_rows(task) and task.rows[0] == final.rows[0]):
+            if not (
+                isinstance(task, Task) and _has_rows(task) and rows_of(task)[0] == rows_of(final)[0]
+            ):
                 return
             buffer, written = (
                 task.place.buffer,
@@ -172,7 +204,7 @@ class _Finder:
 
     def _gain(self, chain: Chain) -> float:
         threads, level2 = self.machine.threads, self.machine.caches.level2
-        images, rows = map(typical, chain.stages[-1].task.rows)
+        images, rows = map(typical, rows_of(chain.stages[-1].task))
         if images * rows < 2 * threads:
             return -1
         sizes = [typical(buffer.type.nbytes) for buffer in chain.rings]
@@ -182,7 +214,9 @@ class _Finder:
         gain += _BARRIER * (threads > 1) * (len(chain.stages) - 1)
         idle = -(images * rows) % threads / (images * rows)
         for task, (rate, low, high) in chain.stages:
-            repeated = max(high - low + 1 - rate, 0) * (threads - 1) / typical(product(task.rows))
+            repeated = (
+                max(high - low + 1 - rate, 0) * (threads - 1) / typical(product(rows_of(task)))
+            )
             gain += self._cost(task, False) - self._cost(task, True) * (1 + repeated + idle)
             gain -= images * rows * _CALL
         return gain
@@ -203,7 +237,7 @@ def _has_rows(task: Task) -> bool:
 
 def _uses(task: Task) -> _Uses:
     index, node = any_index("chain", task.value.shape), task.anchor
-    (image,), row = any_index("image", task.rows[:1]), Index("row", task.rows[1]).expr
+    (image,), row = any_index("image", rows_of(task)[:1]), Index("row", rows_of(task)[1]).expr
 
     def reach(place: Place, index: Position) -> Rows | None:
         at = place.locate(index)

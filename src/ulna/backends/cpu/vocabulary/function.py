@@ -14,23 +14,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+from ulna.backends.codegen.arithmetic import divide_flooring
+from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.vocabulary.vector import Vector, vector_type
 from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
 from ulna.ir.types import INT64, UINT64, DType
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.isa.base import Isa
-
-
-class Index(Symbol):
-    """A symbol of generated code. Its key cannot be that of a model's symbol, which is quoted."""
-
-    __slots__ = ()
-
-    def __init__(self, name: str, extent: Dim | None, low: float = 0) -> None:
-        super().__init__(name, low, extent)
-        self.key = name
-        self.symbols = frozenset([self])
 
 
 @dataclass
@@ -284,12 +275,3 @@ class Function:
             return (a / b if call.function == "floordiv" else a % b).bits_as(INT64)
         quotient, rest = divide_flooring(a, b)
         return quotient if call.function == "floordiv" else rest
-
-
-def divide_flooring(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """Python's `divmod` on signed integers, for a divisor that is not zero."""
-    negates = b.equals(-1)
-    divisor = b.like(1).where(negates, b)
-    quotient, rest = (-a).where(negates, a / divisor), a % divisor
-    behind = rest.differs(0) & ((rest ^ b) < 0)
-    return quotient - behind.to(a.dtype), (rest + b).where(behind, rest)

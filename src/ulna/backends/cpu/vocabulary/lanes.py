@@ -14,20 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulna.backends.cpu.vocabulary.function import Index
+from ulna.backends.codegen.symbols import Lane, atom_varies
 from ulna.ir.dims import Atom, Call, Dim, Expr, polynomial
 from ulna.ir.types import Array
-
-
-class Lane(Index):
-    """A symbol that is `values[n]` in lane `n`; or, with no values, differs by lane at run time."""
-
-    __slots__ = ("values",)
-
-    def __init__(self, name: str, extent: Dim | None, values: tuple[int, ...] | None) -> None:
-        super().__init__(name, extent)
-        self.values = values
-
 
 _serial = itertools.count()
 
@@ -55,15 +44,6 @@ class Access(NamedTuple):
         return self.pattern is not None and self.pattern == tuple(range(len(self.pattern)))
 
 
-def varies(dim: Dim) -> bool:
-    """Whether `dim` may differ from lane to lane."""
-    return isinstance(dim, Expr) and any(_varies(a) for monomial in dim.terms for a in monomial)
-
-
-def _varies(atom: Atom) -> bool:
-    return any(isinstance(symbol, Lane) for symbol in atom.symbols)
-
-
 def _is_known(atom: Atom) -> bool:
     return all(isinstance(symbol, Lane) and symbol.values for symbol in atom.symbols)
 
@@ -73,7 +53,7 @@ def analyse(offset: Dim) -> Access:
         return Access(offset, (0,))
     shared, own = {}, {}
     for monomial, coefficient in offset.terms.items():
-        if not any(map(_varies, monomial)):
+        if not any(map(atom_varies, monomial)):
             shared[monomial] = coefficient
         elif all(map(_is_known, monomial)):
             own[monomial] = coefficient

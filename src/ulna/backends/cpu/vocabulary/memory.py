@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from ulna.backends.codegen.symbols import Lane
 from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.lanes import Lane, analyse, runs
+from ulna.backends.cpu.vocabulary.lanes import analyse, runs
 from ulna.backends.cpu.vocabulary.vector import Vector, join, vector_type
 from ulna.ir.dims import Dim, Expr, symbols_of
 from ulna.ir.types import BOOL, INT64, UINT8, DType

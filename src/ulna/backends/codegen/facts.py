@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulna.backends.cpu.schedule.places import Order, Place
-from ulna.backends.cpu.schedule.steps import Task, any_index
+from ulna.backends.codegen.places import Order, Place
+from ulna.backends.codegen.steps import Task, any_index
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import INT32, is_float, is_integer, limits

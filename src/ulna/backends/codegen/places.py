@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 
-from ulna.backends.cpu.schedule.indices import (
+from ulna.backends.codegen.indices import (
     Position,
     flatten,
     recombine,

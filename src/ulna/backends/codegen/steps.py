@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from ulna.backends.cpu.prepare.winograd import WinogradOutput
-from ulna.backends.cpu.schedule.indices import Position, View, source_index, unbroadcast
-from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.vocabulary.function import Index
-from ulna.backends.cpu.vocabulary.lanes import Lane, varies
+from ulna.backends.codegen.indices import Position, View, source_index, unbroadcast
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.symbols import Index, Lane, varies
 from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.nodes import Layer, Node, Value
 from ulna.ops.indexing import Gather
@@ -39,13 +37,6 @@ class Task:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.origin))
-
-    @property
-    def rows(self) -> Shape:
-        """The images, and the rows of each, that a chain runs this task for."""
-        if self.anchor and isinstance(self.anchor.op, WinogradOutput):
-            return self.anchor.inputs[0].shape[:2]
-        return self.value.shape[:2]
 
     def reads(self, value: Value, index: Position) -> Iterator[tuple[Place, Position]]:
         """What is loaded for one element of `value`, apart from the anchor's operands."""
@@ -105,28 +96,6 @@ class Border:
     place: Place
 
 
-class Rows(NamedTuple):
-    """Row `n` of something later needs rows `rate * n + low` to `rate * n + high`."""
-
-    rate: int
-    low: int
-    high: int
-
-
-class Stage(NamedTuple):
-    task: Task
-    rows: Rows
-
-
-@dataclass(eq=False)
-class Chain:
-    """Tasks that take turns, row by row. `rings` has the rows needed of each buffer, and held."""
-
-    stages: list[Stage]
-    rings: dict[Buffer, tuple[Rows, int]]
-    borders: list[Border]
-
-
 @dataclass(eq=False)
 class Branch:
     flag: Place
@@ -152,4 +121,4 @@ class RepeatWhile:
     body: list[Step]
 
 
-Step: TypeAlias = Task | Border | Chain | Branch | Repeat | RepeatWhile
+Step: TypeAlias = Task | Border | Branch | Repeat | RepeatWhile

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ulna.backends.cpu.schedule.places import Buffer, Place
-from ulna.backends.cpu.schedule.steps import Branch, Repeat, RepeatWhile, Step, Task
-from ulna.backends.cpu.vocabulary.function import Index
+from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.steps import Branch, Repeat, RepeatWhile, Step, Task
+from ulna.backends.codegen.symbols import Index
 from ulna.ir.dims import Dim
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value

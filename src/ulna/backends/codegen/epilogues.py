@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ulna.backends.cpu.prepare.tiled import Tiled
+from ulna.backends.codegen.anchor import Anchor
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ops.quantized import Table
@@ -33,7 +33,7 @@ def lineages(graph: Graph) -> dict[Value, Lineage]:
         return value not in results and all(in_step(r, value) for r in graph.readers[value])
 
     for node in graph.nodes:
-        if isinstance(node.op, Tiled):
+        if isinstance(node.op, Anchor):
             found[node.output] = Lineage(node, math.inf)
         elif sources := [v for v in node.inputs if v in found and may_stay_in_registers(v)]:
             source = max(sources, key=lambda value: found[value].anchor.serial)

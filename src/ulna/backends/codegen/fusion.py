@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ulna.backends.cpu.prepare.tiled import Contract, Tiled
-from ulna.backends.cpu.prepare.winograd import WinogradOutput
-from ulna.backends.cpu.schedule import control
-from ulna.backends.cpu.schedule.epilogues import Lineage, lineages
-from ulna.backends.cpu.schedule.indices import View
-from ulna.backends.cpu.schedule.places import Buffer, Order, Place, order_after
-from ulna.backends.cpu.schedule.steps import Border, Step, Task
+from ulna.backends.codegen import control
+from ulna.backends.codegen.anchor import Anchor
+from ulna.backends.codegen.epilogues import Lineage, lineages
+from ulna.backends.codegen.indices import View
+from ulna.backends.codegen.places import Buffer, Order, Place, order_after
+from ulna.backends.codegen.steps import Border, Step, Task
 from ulna.ir.dims import Dim
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
@@ -216,19 +215,16 @@ class _Scheduler:
         op, value = node.op, node.output
         for reader in readers:
             reader.task.fused.add(value)
-        if isinstance(op, Tiled):
+        if isinstance(op, Anchor):
             readers[0].task.anchor = node
-            whole_rows = isinstance(op, WinogradOutput) or (
-                isinstance(op, Contract) and op.joins_row
-            )
-            self.demands[node.inputs[0]].in_memory(Order.DENSE if whole_rows else Order.ROWS)
         for position, operand in enumerate(node.inputs):
             demand = self.demands[operand]
-            if isinstance(op, Tiled | Table):
-                if position:
-                    demand.in_memory(Order.DENSE)
-                if position or isinstance(op, Tiled):
-                    continue
+            if isinstance(op, Anchor):
+                demand.in_memory(op.operand_order(position))
+                continue
+            if isinstance(op, Table) and position:
+                demand.in_memory(Order.DENSE)
+                continue
             in_step = (op.elementwise or isinstance(op, Table)) and operand.shape == value.shape
             often = not in_step and _repeats(node, position)
             for task, path, was_often in readers:

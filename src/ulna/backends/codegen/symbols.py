@@ -1,0 +1,35 @@
+"""The unknowns in the index arithmetic of generated code."""
+
+from __future__ import annotations
+
+from ulna.ir.dims import Atom, Dim, Expr, Symbol
+
+
+class Index(Symbol):
+    """A symbol of generated code. Its key cannot be that of a model's symbol, which is quoted."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, extent: Dim | None, low: float = 0) -> None:
+        super().__init__(name, low, extent)
+        self.key = name
+        self.symbols = frozenset([self])
+
+
+class Lane(Index):
+    """A symbol that is `values[n]` in lane `n`; or, with no values, differs by lane at run time."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, name: str, extent: Dim | None, values: tuple[int, ...] | None) -> None:
+        super().__init__(name, extent)
+        self.values = values
+
+
+def varies(dim: Dim) -> bool:
+    """Whether `dim` may differ from lane to lane."""
+    return isinstance(dim, Expr) and any(atom_varies(a) for monomial in dim.terms for a in monomial)
+
+
+def atom_varies(atom: Atom) -> bool:
+    return any(isinstance(symbol, Lane) for symbol in atom.symbols)
