@@ -76,9 +76,11 @@ class AnyCpu(CpuBackend):
         return name or host.instruction_sets()[0]
 
     def compile(self, graph):
-        machine = Machine(instruction_set(self.isa, host.architecture()), self.options.threads)
+        bfloat16 = self.options.precision == "bfloat16"
+        isa = instruction_set(self.isa, host.architecture(), bfloat16)
+        machine = Machine(isa, self.options.threads)
         workload = compile_graph(graph, machine)
-        if self.isa in host.instruction_sets():
+        if self.isa in host.instruction_sets() and bfloat16 == self.in_bfloat16:
             return Elsewhere(workload)
         if self.isa in QEMU_CORES:
             return Elsewhere(workload, QEMU_CORES[self.isa])

@@ -15,7 +15,10 @@ from tests.support.resources import ROOT, model_path
 from ulna.backends.cpu.isa import host
 from ulna.errors import InputError
 from ulna.ir.dims import symbols_of
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import constant
 from ulna.ir.rewrite import specialize
+from ulna.ir.types import TensorType, as_dtype
 
 CASES = all_cases()
 # The operator suite runs whole on this CPU's own. Each of the others takes a different share.
@@ -55,7 +58,7 @@ def model_case(file, rounding="nearest"):
     arrays = [random_array(rng, value.type) for value in graph.arguments]
     # A saturated softmax would hide what comes before it.
     inner = [v for v in graph.tensors.values() if v.node][-3]
-    graph = type(graph).between(graph.arguments, [*graph.results, inner])
+    graph = Graph.between(graph.arguments, [*graph.results, inner])
     return graph, arrays, expected(graph, arrays, rounding)
 
 
@@ -77,6 +80,32 @@ def test_float_models_agree(file, isa):
     results = Compiled(graph, AnyCpu, isa=isa, threads=2, verify_passes=False)(*arrays)
     for result, array in zip(results, wanted, strict=True):
         assert np.linalg.norm(result - array) <= 1e-4 * np.linalg.norm(array)
+
+
+@pytest.mark.parametrize("isa", host.BFLOAT16)
+def test_bfloat16_rounds_the_operands_of_products_and_nothing_else(isa):
+    rng, half = np.random.default_rng(0), as_dtype("bfloat16")
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((13, 50), (50, 37)))
+    graph = Graph.trace(lambda x: x @ constant(w) + 1, [TensorType(x.shape, x.dtype)])
+    (y,) = Compiled(graph, AnyCpu, isa=isa, precision="bfloat16")(x)
+    rounded = x.astype(half).astype(np.float64) @ w.astype(half).astype(np.float64) + 1
+    assert np.abs(y - rounded).max() < 1e-4 < np.abs(y - (x @ w + 1)).max()
+
+
+@pytest.mark.parametrize("isa", host.BFLOAT16)
+def test_a_model_in_bfloat16_is_close(isa):
+    graph, arrays, wanted = model_case("mediapipe_face_landmark.tflite")
+    results = Compiled(graph, AnyCpu, isa=isa, precision="bfloat16")(*arrays)
+    assert 0 < np.linalg.norm(results[0] - wanted[0]) <= 0.01 * np.linalg.norm(wanted[0])
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("pair", [(64, 64), (127, 1), (-128, 0), (127, -128), (65, 64), (-64, -65)])
+def test_bytes_are_multiplied_directly_only_where_they_cannot_saturate(isa, pair):
+    w = np.tile(np.array(pair, np.int8)[:, None], (32, 19))
+    graph = Graph.trace(lambda x: x @ constant(w), [TensorType((5, 64), as_dtype("uint8"))])
+    (y,) = Compiled(graph, AnyCpu, isa=isa)(np.full((5, 64), 255, np.uint8))
+    assert (y == 255 * 32 * sum(pair)).all()
 
 
 @pytest.mark.parametrize(("isa", "core"), QEMU_CORES.items())

@@ -6,7 +6,9 @@ AVX-512 or VNNI runs with its own widths, tiles and lane orders.
 
 import re
 
-_DECLARATION = re.compile(r"^declare (<.*?>) @llvm\.x86\.avx512\.([\w.]+)\((.*)\)$", re.MULTILINE)
+_DECLARATION = re.compile(
+    r"^declare (<.*?>) @llvm\.x86\.avx512(?:bf16)?\.([\w.]+)\((.*)\)$", re.MULTILINE
+)
 # These work within each 16 bytes, so the wide form is the narrow one on each half.
 _HALVES = {
     "pmaddw.d.512": "avx2.pmadd.wd",
@@ -21,7 +23,7 @@ _HALVES = {
 
 def with_models(module):
     declared = _DECLARATION.sub(lambda m: _model(m[2], m[1], m[3].split(", ")), module)
-    return declared.replace("@llvm.x86.avx512.", "@model.")
+    return re.sub(r"@llvm\.x86\.avx512(bf16)?\.", "@model.", declared)
 
 
 def _model(name, result, types):
@@ -57,14 +59,16 @@ def _by_halves(name, result, types):
 
 
 def _dot(name, result, types):
-    depth = {"vpdpbusd": 4, "vpdpwssd": 2}[name.split(".")[0]]
+    depth = {"vpdpbusd": 4, "vpdpwssd": 2, "dpbf16ps": 2}[name.split(".")[0]]
     count = _lanes(result) * depth
-    wide = f"<{count} x i32>"
-    yield f"%x = {'zext' if depth == 4 else 'sext'} {types[1]} %a1 to {wide}"
-    yield f"%w = sext {types[2]} %a2 to {wide}"
-    yield f"%products = mul {wide} %x, %w"
+    f = "f" if "float" in result else ""
+    wide, extend = f"<{count} x {'float' if f else 'i32'}>", "fpext" if f else "sext"
+    yield f"%x = {'zext' if depth == 4 else extend} {types[1]} %a1 to {wide}"
+    yield f"%w = {extend} {types[2]} %a2 to {wide}"
+    yield f"%products = {f}mul {wide} %x, %w"
     total = "%a0"
     for n in range(depth):
         yield _pick(f"%p{n}", wide, "%products", "poison", range(n, count, depth))
-        yield f"{(new := '%result' if n == depth - 1 else f'%t{n}')} = add {result} {total}, %p{n}"
+        new = "%result" if n == depth - 1 else f"%t{n}"
+        yield f"{new} = {f}add {result} {total}, %p{n}"
         total = new

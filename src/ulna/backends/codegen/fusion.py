@@ -69,6 +69,7 @@ class _Scheduler:
         self.places = dict(zip(graph.arguments, arguments, strict=True))
         self.demands: dict[Value, Demand] = defaultdict(Demand)
         self.lineages = lineages(graph)
+        self.along_rows = _best_along_rows(graph)
         self.aliases: list[Node] = []
         # Steps by time. Control flow is scheduled last, when its operands have their places.
         self.steps: dict[float, list[Step]] = defaultdict(list)
@@ -137,6 +138,8 @@ class _Scheduler:
 
     def _view(self, node: Node, demand: Demand, time: int) -> None:
         value, (source,) = node.output, node.inputs
+        if _turns(node) and any(reader.often for reader in demand.readers):
+            demand.in_memory(Order.ROWS)
         if demand.order is not None:
             for order in Order:
                 if order_after(node, order, source.shape, value.shape) >= demand.order:
@@ -198,6 +201,8 @@ class _Scheduler:
             return False
         task, lineage = reader.task, self.lineages.get(value)
         once = not others and not reader.often
+        if value in self.along_rows and any(map(_turns, reader.path)):
+            return False
         if isinstance(op, Reduce):
             busy = task.anchor or any(isinstance(n.op, Reduce) for n in task.nodes)
             return once and not busy and task.value not in self.lineages
@@ -231,6 +236,28 @@ class _Scheduler:
                 demand.readers[
                     Reader(task, path if in_step else (*path, node), often or was_often)
                 ] = None
+
+
+def _best_along_rows(graph: Graph) -> set[Value]:
+    """Values that reduce, or gather whole rows. Reading them across would undo their vectors."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        op, operands = node.op, node.inputs
+        gathers_rows = isinstance(op, Gather) and op.axis + len(operands) <= operands[0].rank
+        follows = op.elementwise and any(
+            x in found and x.shape == node.output.shape for x in operands
+        )
+        if gathers_rows or follows or isinstance(op, Reduce):
+            found.add(node.output)
+    return found
+
+
+def _turns(node: Node) -> bool:
+    """Whether `node` is a transposition that reads across the rows of its operand."""
+    if not isinstance(node.op, Transpose):
+        return False
+    moved = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
+    return bool(moved) and moved[-1] != max(moved)
 
 
 def _repeats(node: Node, position: int) -> bool:

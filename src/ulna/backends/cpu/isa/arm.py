@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from ulna.backends.cpu.isa.base import Architecture, Dot, Isa, plain_dot
 from ulna.backends.cpu.vocabulary.function import Function
-from ulna.backends.cpu.vocabulary.halves import BFLOAT16, as_float_type
+from ulna.backends.cpu.vocabulary.halves import as_float_type
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
 
 
 def _page(word: int, target: int, place: int) -> int:
@@ -124,4 +124,7 @@ class NeonI8mm(NeonDot):
 
 class NeonBfloat16(NeonI8mm):
     llvm_features = NeonI8mm.llvm_features + ",+bf16"
-    bfloat16_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 4, _by_blocks(_multiply_bfloat16), rows=2)
+
+    def bfloat16_dot(self) -> Dot:
+        half = as_dtype("bfloat16")
+        return Dot(half, half, FLOAT32, 4, _by_blocks(_multiply_bfloat16), rows=2)

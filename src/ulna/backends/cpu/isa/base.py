@@ -77,8 +77,6 @@ class Isa:
     matrix_dot: ClassVar[Dot | None] = None
     # A faster one that saturates if two neighbouring weights of one sign sum to more than 128.
     saturating_dot: ClassVar[Dot | None] = None
-    # Set where the user has asked for bfloat16, and the CPU has it.
-    bfloat16_dot: ClassVar[Dot | None] = None
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)
@@ -91,6 +89,10 @@ class Isa:
 
     def float_dot(self, dtype: DType) -> Dot:
         return plain_dot(dtype)
+
+    def bfloat16_dot(self) -> Dot | None:
+        """A product into float32, where the user has asked for bfloat16 and the CPU has it."""
+        return None
 
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
         """The greater or the lesser, and `x` if that is NaN. `bound` is not NaN."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from ulna.backends.cpu.isa.base import Architecture, Dot, Isa
 from ulna.backends.cpu.vocabulary.function import Function
-from ulna.backends.cpu.vocabulary.halves import BFLOAT16, as_float_type
+from ulna.backends.cpu.vocabulary.halves import as_float_type
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, as_dtype
 
 
 def _relative(word: int, target: int, place: int) -> int:
@@ -82,6 +82,16 @@ class X86(Isa):
         rest = (k.constant(0, INT32, lanes), every_lane, current_rounding) if width == 64 else ()
         parts = [k.intrinsic(f"llvm.x86.{name}", INT32, lanes, p, *rest) for p in x.split(lanes)]
         return join(parts).first(x.lanes)
+
+    def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
+        # LLVM finds the instruction itself, but for a bound of zero it makes a mask.
+        if bound.known != 0 or x.dtype != FLOAT32 or self.vector_bytes != 32 or x.lanes % 8:
+            return super().float_bound(x, bound, greater)
+        name, zero = (
+            f"llvm.x86.avx.{'max' if greater else 'min'}.ps.256",
+            x.k.constant(0, FLOAT32, 8),
+        )
+        return join([x.k.intrinsic(name, FLOAT32, 8, zero, part) for part in x.split(8)])
 
     def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
         if a.lanes % 2:
@@ -180,4 +190,7 @@ class Avx512Vnni(Avx512):
 
 class Avx512Bfloat16(Avx512Vnni):
     llvm_features = Avx512Vnni.llvm_features + ",+avx512bf16"
-    bfloat16_dot = Dot(BFLOAT16, BFLOAT16, FLOAT32, 2, _multiply_bfloat16, latency=6)
+
+    def bfloat16_dot(self) -> Dot:
+        half = as_dtype("bfloat16")
+        return Dot(half, half, FLOAT32, 2, _multiply_bfloat16, latency=6)

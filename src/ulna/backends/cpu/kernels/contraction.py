@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
 from ulna.backends.codegen.steps import Task, any_index
-from ulna.backends.cpu.kernels.epilogue import finish_tile
+from ulna.backends.cpu.kernels.epilogue import MOST_ROWS, finish_tile
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
@@ -64,7 +64,7 @@ class Contraction:
             for offset in (self._input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
-        most = 8 if scattered[0] or isinstance(pixels, Expr) else 14
+        most = 8 if scattered[0] or isinstance(pixels, Expr) else MOST_ROWS
         cycles, rows = tile_rows(
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
         )

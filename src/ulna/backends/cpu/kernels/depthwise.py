@@ -14,7 +14,7 @@ import numpy as np
 
 from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.epilogue import finish_tile, is_long
+from ulna.backends.cpu.kernels.epilogue import MOST_ROWS, finish_tile
 from ulna.backends.cpu.kernels.expression import operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot
@@ -38,9 +38,7 @@ class DepthwiseKernel:
         self.lanes = self.isa.lanes(self.op.dot.total)
         self.groups = tap_groups(self.op.window, self.op.dot.depth)
         # Enough independent sums to hide the latency, and no more than the registers hold.
-        self.together = self.isa.registers - 8
-        if self.op.dot.depth > 1 and not is_long(task):
-            self.together = 1
+        self.together = 1 if self.op.dot.depth > 1 else self.isa.registers - 8
 
     def job(self) -> Job:
         op = self.op
@@ -64,7 +62,7 @@ class DepthwiseKernel:
         width, pixels = self.op.shape[2], self.op.pixels
         most = max(1, min(8, 192 // (len(self.groups) * self.op.dot.depth)))
         if self.op.dot.depth == 1:
-            most = min(self.together, 14)
+            most = min(self.together, MOST_ROWS)
         if isinstance(width, Expr):
             yield from ((tile * most, most) for tile in k.loop(width // most))
             yield from ((width // most * most + n, 1) for n in k.loop(width % most))
@@ -117,14 +115,15 @@ class DepthwiseKernel:
             np.arange(len(order)) if len(filled) == len(order) else np.argsort(order)[: len(filled)]
         )
         column, channels = position(order[kept], 1)
-        for first in range(0, count, self.together):
-            outputs = [n * advance for n in range(first, min(first + self.together, count))]
-            sums = [join(s).pick(kept.tolist()) for s in self._sums(k, outputs, block, inputs)]
-
-            def spot(n: Dim, first: int = first) -> Spot:
-                return Spot((image, row, column + (first + n) * advance, channels), len(kept))
-
-            finish_tile(k, self.task, sums, spot)
+        outputs = range(0, count * advance, advance)
+        batches = (outputs[n : n + self.together] for n in range(0, count, self.together))
+        sums = (s for batch in batches for s in self._sums(k, batch, block, inputs))
+        finish_tile(
+            k,
+            self.task,
+            (join(totals).pick(kept.tolist()) for totals in sums),
+            lambda n: Spot((image, row, column + n * advance, channels), len(kept)),
+        )
 
     def _sums(
         self, k: Kernel, outputs: Sequence[int], block: Dim, inputs: Callable[[Taps], list[Vector]]

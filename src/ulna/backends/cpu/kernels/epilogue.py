@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ulna.backends.codegen.indices import Position, unbroadcast
 from ulna.backends.codegen.steps import Task
@@ -16,13 +16,15 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
 from ulna.ops.quantized import Table
 
+MOST_ROWS = 14
+
 
 def is_long(task: Task) -> bool:
-    return operations(task) > 16
+    return operations(task) > 12
 
 
 def finish_tile(
-    k: Kernel, task: Task, sums: Sequence[Vector], spots: Callable[[Dim], Spot]
+    k: Kernel, task: Task, sums: Iterable[Vector], spots: Callable[[Dim], Spot]
 ) -> None:
     """Run the epilogue on each of `sums`, at the spot for its number."""
     if not is_long(task):
@@ -30,17 +32,19 @@ def finish_tile(
             Expression(k, task, spots(n), total).store()
         return
     # A long one is a loop, which leaves it all the registers and is compiled only once.
-    lanes, vector = sums[0].lanes, k.isa.lanes(FLOAT32)
-    tile = stack_memory(k, sums[0].dtype, len(sums) * lanes)
-    for n, total in enumerate(sums):
-        tile.put(n * lanes, total)
+    tile = None
+    for rows, total in enumerate(sums, 1):
+        lanes, vector = total.lanes, k.isa.lanes(FLOAT32)
+        tile = tile or stack_memory(k, total.dtype, MOST_ROWS * lanes)
+        tile.put((rows - 1) * lanes, total)
+    assert tile and rows <= MOST_ROWS
 
     def finish(first: Dim, count: int) -> None:
         parts = [Expression(k, task, spots(first + n)) for n in range(count)]
         _Abreast(parts, tile.vector(first * lanes, count * lanes)).store()
 
-    together = 1 if lanes % vector else max(1, min(4 * vector // lanes, len(sums)))
-    whole, rest = divmod(len(sums), together)
+    together = 1 if lanes % vector else max(1, min(4 * vector // lanes, rows))
+    whole, rest = divmod(rows, together)
     for number in k.loop(whole):
         finish(number * together, together)
     if rest:

@@ -61,7 +61,7 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
 
 
 def _lower(p: Product, isa: Isa) -> Value:
-    if p.total == FLOAT32 and (dot := _if_suited(isa.bfloat16_dot, p)):
+    if p.total == FLOAT32 and (dot := _if_suited(isa.bfloat16_dot(), p)):
         x, w = cast(p.x, dot.inputs), cast(p.weights, dot.weights)
         return _tiled(replace(p, x=x, weights=w), dot, isa)
     if is_float(p.total):

@@ -77,7 +77,7 @@ def lower_winograd(
     direct, dot = (
         (isa.float_dot(FLOAT32),) * 2 if is_real else (isa.integer_dots[n] for n in (0, -1))
     )
-    direct = (isa.bfloat16_dot if is_real else isa.matrix_dot) or direct
+    direct = (isa.bfloat16_dot() if is_real else isa.matrix_dot) or direct
     weights = p.weights.data.astype(np.float32) - p.weight_zero
     sides = [s for s in FILTERS if s <= min(p.shape[1:3]) and (is_real or _is_exact(p, weights, s))]
     costs = {side: _cycles(p, dot, side, machine) for side in sides}

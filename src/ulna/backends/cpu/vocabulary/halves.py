@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ulna.backends.cpu.vocabulary.vector import Vector
-from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, as_dtype, is_half
+from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_half
 
-BFLOAT16 = as_dtype("bfloat16")
 _REBIAS = 127 - 15
 
 

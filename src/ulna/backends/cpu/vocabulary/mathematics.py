@@ -62,12 +62,13 @@ def _reduced_exp(x: Vector) -> tuple[Vector, Vector]:
     return (r * r).fma(tail, r), rounded.bits_as(INT32) << 23
 
 
-def _exp_in_range(x: Vector) -> Vector:
-    """`x` is within 88 of zero, or just beyond where the result is zero or infinite.
+def exp(x: Vector) -> Vector:
+    """Results too small to be normal are zero; they would slow all that follows."""
+    return _exp_in_range(x.at_least(-87.9).at_most(89))
 
-    Rounding the exponent down puts those two at the ends of its range. Results too small to be
-    normal are zero; they would slow all that follows.
-    """
+
+def _exp_in_range(x: Vector) -> Vector:
+    # Rounding the exponent down puts zero and infinity at the two ends of its range.
     rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)
     n = rounded - (ROUNDER + 127)
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
@@ -77,10 +78,6 @@ def _exp_in_range(x: Vector) -> Vector:
 
 def _exp_slope(r: float) -> float:
     return math.expm1(r) / r
-
-
-def exp(x: Vector) -> Vector:
-    return _exp_in_range(x.at_least(-87.9).at_most(89))
 
 
 def _expm1_in_range(x: Vector) -> Vector:
@@ -125,7 +122,7 @@ def _log_erfc(x: float) -> float:
 def erf(x: Vector) -> Vector:
     size = x.apply("fabs").at_most(4)
     near = size * _approximate(_erf_over_x, size * size, 0, 1, 6)
-    far = 1 - _exp_in_range(_approximate(_log_erfc, size - 2.5, -1.5, 1.5, 9))
+    far = 1 - _exp_in_range(_approximate(_log_erfc, size - 2.5, -1.5, 1.5, 8))
     return far.where(size > 1, near).apply("copysign", x)
 
 

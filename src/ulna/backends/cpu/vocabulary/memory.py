@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ulna.backends.codegen.symbols import Lane
@@ -102,9 +104,14 @@ class Pointer:
             text = self.k.call_text(kind.format(zeros.suffix), zeros.type, operands)
             return self._read(text, self._held, lanes).to(self.dtype)
         stretches = runs(access.pattern, BRIDGED_GAP)
-        loaded = join([self.vector(access.start + run.start, len(run)) for run in stretches])
+        loaded = [self.vector(access.start + run.start, len(run)) for run in stretches]
         places = {at: n for n, at in enumerate(at for run in stretches for at in run)}
-        return loaded.pick(places[at] for at in access.pattern)
+        order = [places[at] for at in access.pattern]
+        return (
+            join(_transposed(loaded))
+            if _is_transposition(order, stretches)
+            else join(loaded).pick(order)
+        )
 
     def store(self, offset: Dim, value: Vector, mask: Vector | None = None) -> None:
         access = analyse(offset)
@@ -118,8 +125,14 @@ class Pointer:
         else:
             value = value.spread(len(access.pattern))
             lanes_at = {at: n for n, at in enumerate(access.pattern)}
-            for run in runs(access.pattern, 0):
-                self.put(access.start + run.start, value.pick(lanes_at[at] for at in run))
+            stretches = runs(access.pattern, 0)
+            orders = [[lanes_at[at] for at in run] for run in stretches]
+            if _is_transposition([n for order in orders for n in order], stretches):
+                pieces = _transposed(value.split(len(stretches)))
+            else:
+                pieces = [value.pick(order) for order in orders]
+            for run, piece in zip(stretches, pieces, strict=True):
+                self.put(access.start + run.start, piece)
 
     def _target(self, offset: Dim, together: str, apart: str) -> tuple[object, str, int]:
         """The address operand of a masked access, the intrinsic's name, and the lane count."""
@@ -163,6 +176,23 @@ class Pointer:
         """Change a word from `old` to `new`, and say whether it was `old`."""
         pair = self.k.result(f"cmpxchg {self.at(offset)}, {old}, {new} acq_rel acquire", INT64)
         return self.k.result(f"extractvalue {{ i64, i1 }} {pair.name}, 1", BOOL)
+
+
+def _is_transposition(order: list[int], stretches: Sequence[range]) -> bool:
+    side = len(stretches)
+    is_square = side in (4, 8) and all(len(run) == side for run in stretches)
+    return is_square and order == [n % side * side + n // side for n in range(side * side)]
+
+
+def _transposed(rows: list[Vector]) -> list[Vector]:
+    """Each round exchanges one bit of the row's number with the same bit of the lane's."""
+    side, rows = len(rows), list(rows)
+    for bit in (1 << n for n in reversed(range(side.bit_length() - 1))):
+        for row in (n for n in range(side) if not n & bit):
+            a, b = rows[row], rows[row | bit]
+            rows[row] = a.pick([side + n - bit if n & bit else n for n in range(side)], b)
+            rows[row | bit] = a.pick([side + n if n & bit else n + bit for n in range(side)], b)
+    return rows
 
 
 def by_lane(k: Function, dim: Dim) -> Vector:
