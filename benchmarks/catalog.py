@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ulna.ir.types import Array
 from ulna.runtime.signature import TensorInfo
@@ -27,7 +28,7 @@ def fill_inputs(inputs: Sequence[Mapping[str, Any]], samples: Path, seed: int = 
     """Arrays for an entry's `inputs`. The seed also chooses among the photos in `samples`."""
     random = np.random.default_rng(seed)
 
-    def make(shape: Sequence[int], dtype: np.dtype, fill: str | float) -> Array:
+    def make(shape: Sequence[int], dtype: np.dtype, fill: str | ArrayLike) -> Array:
         if fill == "photo":
             photos = sorted(samples.glob("*.png"))
             photo = read_photo(photos[seed % len(photos)])

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ulna
-from benchmarks import common, engines, lengths, loading, models, report
+from benchmarks import common, engines, large, lengths, loading, models, networks, report
 from benchmarks.catalog import read_catalog
 from tests.support.command import save_onnx
 from tests.support.resources import SHARED, model_path
@@ -87,3 +87,16 @@ def test_lengths_vary_from_call_to_call():
     Path("catalog.json").write_text(json.dumps([entry]))
     lengths.main([".", "--only", "m.onnx", "--sentences", "5", *ONCE])
     assert set(results()["models"][0]["seconds"]) == {"Ulna", "ONNX Runtime"}
+
+
+def test_large_work_is_made_once_and_checked(monkeypatch):
+    image = [large.tensor((1, 3, 32, 32), "float32", "noise")]
+    small = (
+        large.Work("vit.onnx", lambda: networks.vision_transformer(32, 128, 1), image),
+        large.Work("detector.onnx", lambda: networks.detector(32, 2), image),
+    )
+    monkeypatch.setattr(large, "WORK", small)
+    assert large.main(["kept", *QUICK, "--peer", "ONNX Runtime"]) == 0
+    assert results()["groups"]["large"]["timed"] == 2
+    monkeypatch.setattr(large, "WORK", [small[0]._replace(source=pytest.fail)])
+    assert [entry.path for entry in large.entries(Path("kept"), [])] == [Path("kept/vit.onnx")]
