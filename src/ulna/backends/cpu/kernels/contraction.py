@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
 from ulna.backends.codegen.steps import Task, any_index
-from ulna.backends.cpu.kernels.epilogue import MOST_ROWS, finish_tile
+from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
@@ -64,7 +64,7 @@ class Contraction:
             for offset in (self._input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
-        most = 8 if scattered[0] or isinstance(pixels, Expr) else MOST_ROWS
+        most = 8 if scattered[0] or isinstance(pixels, Expr) else 14
         cycles, rows = tile_rows(
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
         )
@@ -213,7 +213,7 @@ class Contraction:
         steps = run // depth
         inputs, weights = [pixel.for_stepping() for pixel in inputs], weights.for_stepping()
         ahead = ahead and ahead.for_stepping()
-        together = 4 if self.isa.multiplies_by_lane and self.op.dot.rows == 1 else 1
+        together = 4 // self.op.dot.rows if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
             if ahead and self.tiles != 1:
@@ -249,7 +249,7 @@ class Contraction:
             ]
             for m, row in enumerate(sums):
                 words = [x.vector(at, count, word) for x in inputs[m * dot.rows :][: dot.rows]]
-                spread = join(words) if dot.rows > 1 else words[0].pick([n] * lanes)
+                spread = words[0].pick([n] * lanes if dot.rows == 1 else (n, count + n), *words[1:])
                 spread = spread.bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
@@ -264,8 +264,10 @@ class Contraction:
     ) -> None:
         lanes = sums[0].lanes if isinstance(width, Expr) else min(sums[0].lanes, width)
         mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
-        totals, columns = [total.first(lanes) for total in sums], column + lane(range(lanes))
-        finish_tile(k, self.task, totals, lambda row: Spot((*pixel(row), columns), lanes, mask))
+        totals, columns = (total.first(lanes) for total in sums), column + lane(range(lanes))
+        finish_tile(
+            k, self.task, len(sums), totals, lambda row: Spot((*pixel(row), columns), lanes, mask)
+        )
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.epilogue import MOST_ROWS, finish_tile
+from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.expression import operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot
@@ -62,7 +62,7 @@ class DepthwiseKernel:
         width, pixels = self.op.shape[2], self.op.pixels
         most = max(1, min(8, 192 // (len(self.groups) * self.op.dot.depth)))
         if self.op.dot.depth == 1:
-            most = min(self.together, MOST_ROWS)
+            most = min(self.together, 14)
         if isinstance(width, Expr):
             yield from ((tile * most, most) for tile in k.loop(width // most))
             yield from ((width // most * most + n, 1) for n in k.loop(width % most))
@@ -121,6 +121,7 @@ class DepthwiseKernel:
         finish_tile(
             k,
             self.task,
+            count,
             (join(totals).pick(kept.tolist()) for totals in sums),
             lambda n: Spot((image, row, column + n * advance, channels), len(kept)),
         )
@@ -129,8 +130,9 @@ class DepthwiseKernel:
         self, k: Kernel, outputs: Sequence[int], block: Dim, inputs: Callable[[Taps], list[Vector]]
     ) -> list[list[Vector]]:
         op, dot, lanes = self.op, self.op.dot, self.lanes
-        # Loading these again for each output keeps the registers for the inputs.
-        weights, bias = k.writing(self.weights), k.writing(self.bias)
+        # Unless registers are plenty, these are loaded again for each output.
+        are_held = len(self.groups) * dot.depth <= self.isa.registers - 20
+        weights, bias = (k.reading if are_held else k.writing)(self.weights), k.writing(self.bias)
         start = [bias.vector(self.bias.offset((block, n * lanes)), lanes) for n in range(dot.depth)]
         sums = [[Variable(total) for total in start] for _ in outputs]
         height, width = op.window

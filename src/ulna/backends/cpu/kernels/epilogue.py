@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from ulna.backends.codegen.indices import Position, unbroadcast
 from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.expression import Expression, operations
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.sweep import Spot
+from ulna.backends.cpu.vocabulary.lanes import analyse
 from ulna.backends.cpu.vocabulary.memory import stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim
@@ -16,39 +18,37 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
 from ulna.ops.quantized import Table
 
-MOST_ROWS = 14
-
-
-def is_long(task: Task) -> bool:
-    return operations(task) > 12
+_LONG = 12
 
 
 def finish_tile(
-    k: Kernel, task: Task, sums: Iterable[Vector], spots: Callable[[Dim], Spot]
+    k: Kernel, task: Task, rows: int, sums: Iterator[Vector], spots: Callable[[Dim], Spot]
 ) -> None:
-    """Run the epilogue on each of `sums`, at the spot for its number."""
-    if not is_long(task):
-        for n, total in enumerate(sums):
-            Expression(k, task, spots(n), total).store()
+    """Run the epilogue on each of the `rows` that `sums` gives, at the spot for its number."""
+
+    def finish(first: Dim, count: int, totals: Vector) -> None:
+        _Abreast([Expression(k, task, spots(first + n)) for n in range(count)], totals).store()
+
+    lanes, is_long = spots(0).lanes, operations(task) > _LONG
+    # A short epilogue takes as many rows as narrow into one vector.
+    wanted = 4 * k.isa.lanes(FLOAT32) if is_long else k.isa.lanes(task.value.dtype)
+    together = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
+    if not is_long:
+        for first in range(0, rows, together):
+            count = min(together, rows - first)
+            finish(first, count, join(list(itertools.islice(sums, count))))
         return
     # A long one is a loop, which leaves it all the registers and is compiled only once.
-    tile = None
-    for rows, total in enumerate(sums, 1):
-        lanes, vector = total.lanes, k.isa.lanes(FLOAT32)
-        tile = tile or stack_memory(k, total.dtype, MOST_ROWS * lanes)
-        tile.put((rows - 1) * lanes, total)
-    assert tile and rows <= MOST_ROWS
-
-    def finish(first: Dim, count: int) -> None:
-        parts = [Expression(k, task, spots(first + n)) for n in range(count)]
-        _Abreast(parts, tile.vector(first * lanes, count * lanes)).store()
-
-    together = 1 if lanes % vector else max(1, min(4 * vector // lanes, rows))
-    whole, rest = divmod(rows, together)
-    for number in k.loop(whole):
-        finish(number * together, together)
-    if rest:
-        finish(whole * together, rest)
+    assert task.anchor
+    tile = stack_memory(k, task.anchor.output.dtype, rows * lanes)
+    for row, total in enumerate(sums):
+        tile.put(row * lanes, total)
+    for number in k.loop(rows // together):
+        finish(
+            number * together, together, tile.vector(number * together * lanes, together * lanes)
+        )
+    if rest := rows % together:
+        finish(rows - rest, rest, tile.vector((rows - rest) * lanes, rest * lanes))
 
 
 class _Abreast(Expression):
@@ -74,5 +74,11 @@ class _Abreast(Expression):
         return join([vector.spread(self.spot.lanes) for vector in vectors])
 
     def put(self, result: Vector) -> None:
-        for part, piece in zip(self._parts, result.split(self.spot.lanes), strict=True):
+        place, lanes = self.task.place, self.spot.lanes
+        offsets = [place.offset(part.spot.index) - n * lanes for n, part in enumerate(self._parts)]
+        access = analyse(offsets[0])
+        if len(set(offsets)) == 1 and access.is_contiguous and not self.spot.mask:
+            self.k.writing(place).put(access.start, result)
+            return
+        for part, piece in zip(self._parts, result.split(lanes), strict=True):
             part.put(piece)

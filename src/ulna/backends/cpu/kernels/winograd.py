@@ -149,8 +149,8 @@ def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows:
                     if originals:
                         values = _mend(k, values, (*first, *spot.index), originals)
                     start = k.reading(bias).load(bias.offset(spot.index))
-                    totals = [_unscaled(value, op.side) + start for value in values]
-                    finish_tile(k, task, totals, partial(_along_row, first, spot))
+                    totals = (_unscaled(value, op.side) + start for value in values)
+                    finish_tile(k, task, op.side, totals, partial(_along_row, first, spot))
 
     cycles = product(op.shape) * (12 + operations(task)) // lanes
     return Job("Winograd output", task.layers, product(_space(op, by_rows)), cycles, generate)

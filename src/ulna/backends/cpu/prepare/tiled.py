@@ -84,9 +84,10 @@ def _tile_rows(
         return rows * vectors + weights + inputs + dot.temporaries <= isa.registers
 
     def cycles(rows: int) -> float:
-        loads = vectors + rows / (4 if isa.multiplies_by_lane else 1)
-        pairing = rows / 2 * (dot.rows - 1)
-        step = max((rows * vectors + pairing) * dot.cycles, loads / 2, dot.latency) + loads / 8
+        loads = (vectors + rows / (4 if isa.multiplies_by_lane else 1)) * dot.rows
+        # Blocks of two rows need their inputs paired, and are limited by the core's front end.
+        extra = (dot.rows - 1) * (rows + 3 * vectors) / 2
+        step = max((rows * vectors + extra) * dot.cycles, loads / 2, dot.latency) + loads / 8
         tiles = pixels / rows + 0.5 if varies else math.ceil(pixels / rows)
         return tiles * (step * math.ceil(depth / dot.depth) + rows * vectors * 1.5 + 10)
 
