@@ -64,7 +64,8 @@ class Contraction:
             for offset in (self._input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
-        most = 8 if scattered[0] or isinstance(pixels, Expr) else 14
+        is_uneven = scattered[0] or isinstance(pixels, Expr)
+        most = 10 - 2 * self.op.dot.rows if is_uneven else 14
         cycles, rows = tile_rows(
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
         )
