@@ -43,7 +43,8 @@ def test_field_numbers_and_element_types_are_the_standards():
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("code", sorted(set(tensors.DTYPE_NAMES) - {TensorProto.STRING}))
 def test_every_element_type_is_decoded(code, raw):
-    array = np.array([[1, -2, 0, 300, -(2**40)]]).astype(tensors.dtype_of(code))
+    with np.errstate(over="ignore"):
+        array = np.array([[1, -2, 0, 300, -(2**40)]]).astype(tensors.dtype_of(code))
     if raw:
         tensor = numpy_helper.from_array(array)
     else:
