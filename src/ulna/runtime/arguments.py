@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -60,14 +59,17 @@ def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[S
 
 
 def in_place(
-    out: Any, layouts: Sequence[tuple[str, tuple[int, ...], DType]], inputs: Sequence[Array]
+    out: Any, layouts: Mapping[str, tuple[tuple[int, ...], DType]], inputs: Sequence[Array]
 ) -> dict[str, Array]:
     """`out` by name, if it has an array for each output that code can write to; or else nothing."""
-    given = _by_name(out, [name for name, _, _ in layouts])
+    if type(out) is np.ndarray and len(layouts) == 1:
+        given: Mapping[str, Any] = dict.fromkeys(layouts, out)
+    else:
+        given = out if type(out) is dict and len(out) == len(layouts) else _by_name(out, layouts)
     outputs: dict[str, Array] = {}
-    for name, shape, dtype in layouts:
+    for name, layout in layouts.items():
         array = given.get(name)
-        if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+        if type(array) is not np.ndarray or (array.shape, array.dtype) != layout:
             return {}
         if not array.flags.carray or _overlaps(array, (*inputs, *outputs.values())):
             return {}
@@ -87,7 +89,12 @@ def _by_name(out: Any, names: Collection[str]) -> Mapping[str, Any]:
 
 
 def _overlaps(array: Array, others: Sequence[Array]) -> bool:
-    return any(map(np.may_share_memory, itertools.repeat(array), others))
+    for other in others:
+        # Two arrays that each own their memory need no closer look.
+        apart = array is not other and array.flags.owndata and other.flags.owndata
+        if not apart and np.may_share_memory(array, other):
+            return True
+    return False
 
 
 class Destinations:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from ulna.backends.registry import create_backends
 from ulna.memory.handles import FactoryRegistry
@@ -36,6 +37,8 @@ class Context:
         uses_cache = self.backends[0].capabilities.cacheable and self.options.dump_dir is None
         self.cache = Cache(self.options.cache_dir if uses_cache else None)
         self.counts = Counts()
+        # The way to the code for each kind of inputs. Whatever replaces or drops code clears it.
+        self.shortcuts: dict[object, Any] = {}
 
     def rank(self, backend: str) -> int:
         return self.settings.backends.index(backend)

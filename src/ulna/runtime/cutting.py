@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from ulna.ir.dims import Symbol, symbols_of
 from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Value
-from ulna.ops.host import Dispatch, HostOp
+from ulna.ops.host import DefineSizes, Dispatch, HostOp
 from ulna.runtime.conditions import all_nodes, bodies, mentioned, symbols_in
 from ulna.runtime.partition import subgraph
-from ulna.runtime.stages import Cut, HostStep, Operand, Stage
+from ulna.runtime.stages import Cut, HostStep, Operand, SizesStep, Stage
 from ulna.runtime.variants import Outline
 
 
@@ -41,10 +41,13 @@ def cut(graph: Graph) -> tuple[Cut, list[Graph]]:
         # A copy, since a constant may be a view that keeps the whole file in memory.
         return tuple(slots[v] if v.data is None else v.data.copy() for v in values)
 
-    def host_step(node: Node) -> HostStep:
+    def host_step(node: Node) -> HostStep | SizesStep:
         assert isinstance(node.op, HostOp)
         types = tuple(value.type for value in node.outputs)
         reads, writes = operands(node.inputs), place(node.outputs)
+        if isinstance(node.op, DefineSizes):
+            symbols = tuple(symbol for dim in node.op.symbols for symbol in symbols_of([dim]))
+            return SizesStep(symbols, reads, writes, types, node.origin)
         return HostStep(node.op, reads, writes, types, node.conditions, node.origin)
 
     stages, parts = [], []
@@ -67,7 +70,7 @@ def only_dispatch(cut: Cut, arguments: int) -> HostStep | None:
     if not all(isinstance(slot, int) for slot in step.reads + cut.results):
         return None
     whole = step.reads == tuple(range(arguments)) and step.writes == cut.results
-    return step if whole and isinstance(step.op, Dispatch) else None
+    return step if whole and isinstance(step, HostStep) and isinstance(step.op, Dispatch) else None
 
 
 def outline(graph: Graph) -> Outline:

@@ -51,7 +51,8 @@ class Dispatcher(Executable):
 
     def _chosen(self, arguments: Sequence[Array]) -> tuple[Choice, Executable, Sizes]:
         from ulna.ops.host import Dispatch
-        from ulna.runtime.stages import RunHost, executable
+        from ulna.runtime.hosting import RunHost
+        from ulna.runtime.stages import executable
 
         op = self._step().op
         assert isinstance(op, Dispatch)

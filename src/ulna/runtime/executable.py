@@ -26,6 +26,9 @@ class Settled(NamedTuple):
 
 
 class Executable(ABC):
+    # When it last ran, in `runner.ticks`, if it is one of several `Variants`.
+    used = 0
+
     @abstractmethod
     def run(
         self,

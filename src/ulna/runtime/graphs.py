@@ -50,9 +50,12 @@ class Graphs:
         return parts[stage]
 
     def dispatch_step(self) -> HostStep:
-        from ulna.runtime.cutting import cut
+        from ulna.runtime.cutting import cut, only_dispatch
 
-        return cut(self.whole())[0].stages[0].steps[0]
+        graph = self.whole()
+        step = only_dispatch(cut(graph)[0], len(graph.inputs))
+        assert step is not None
+        return step
 
     def describe(self) -> Signature:
         from ulna.runtime.conditions import has_host_nodes

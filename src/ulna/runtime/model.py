@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy import empty, ndarray
+from numpy import empty
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
-from ulna.memory.external import PLAIN
 from ulna.memory.handles import Edge
 from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
-from ulna.runtime.context import Context
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
@@ -24,6 +23,10 @@ from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allo
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
 from ulna.runtime.sources import Source
+
+_MOST_SHORTCUTS = 512
+# All that the checks on an input look at, so that they need not be made twice for the same.
+_kind = attrgetter("__class__", "shape", "dtype", "flags.num")
 
 
 class LayerOutput(NamedTuple):
@@ -36,16 +39,16 @@ class LayerOutput(NamedTuple):
     quantization: Quantization | None
 
 
-@dataclasses.dataclass(slots=True)
-class _Shortcut:
-    """All that a run needs at the sizes of the one before it."""
+class _Shortcut(NamedTuple):
+    """All that a run needs for inputs like those of an earlier one.
 
-    inputs: Sequence[tuple[int, tuple[int, ...], DType]]
-    outputs: Sequence[tuple[str, tuple[int, ...], DType]]
-    names: Sequence[str]
+    `runner` is None where code is chosen during the run. `settings` are inputs that must be equal.
+    """
+
+    runner: Runner | None
+    outputs: Mapping[str, tuple[tuple[int, ...], DType]]
     settings: Sequence[tuple[int, bytes]]
-    runner: Runner
-    context: Context
+    sizes: Sizes
 
 
 class Model:
@@ -53,7 +56,7 @@ class Model:
 
     def __init__(self, engine: Engine) -> None:
         self._open: Engine | None = engine
-        self._shortcut: _Shortcut | None = None
+        self._names = list(engine.signature.inputs)
         self._turn = new_lock()
         # A run reads one set of state and writes the other, and then they change places.
         self._state: tuple[Array, ...] = ()
@@ -98,51 +101,50 @@ class Model:
         `out` is memory to write them to: a dict by name, a list in order, or the only one.
         """
         # Tiny models run in microseconds, so the usual case is written out here, with no calls.
-        shortcut = self._shortcut
-        if shortcut is None:
-            return self._run_checked(inputs, out)
-        if len(inputs) == 1 and type(named := inputs[0]) is dict:
-            arrays: list[Any] = list(map(named.get, shortcut.names))
-            count = len(named)
+        if len(inputs) == 1 and type(named := inputs[0]) is dict and len(named) == len(self._names):
+            arrays: tuple[Any, ...] = tuple(map(named.get, self._names))
         else:
-            arrays = [*inputs]
-            count = len(inputs)
-        if count != len(shortcut.inputs):
-            return self._run_checked(inputs, out)
-        for position, shape, dtype in shortcut.inputs:
-            array = arrays[position]
-            if (
-                type(array) is not ndarray
-                or array.shape != shape
-                or (array.dtype is not dtype and array.dtype != dtype)
-                or array.flags.num & PLAIN != PLAIN
-            ):
-                return self._run_checked(inputs, out)
-        for position, elements in shortcut.settings:
+            arrays = inputs
+        try:
+            kinds = _kind(arrays[0]) if len(arrays) == 1 else tuple(map(_kind, arrays))
+            context = self._open.context  # type: ignore[union-attr]  # Closed, it has none.
+            shortcut: _Shortcut | None = context.shortcuts.get(kinds)
+        except (AttributeError, TypeError):
+            kinds = shortcut = None
+        if shortcut is None:
+            return self._run_checked(inputs, out, kinds)
+        runner, layouts, settings, sizes = shortcut
+        for position, elements in settings:
             if arrays[position].tobytes() != elements:
-                return self._run_checked(inputs, out)
+                return self._run_on(arrays, sizes, out, kinds)
+        if runner is None:
+            return self._run_on(arrays, sizes, out, kinds)
         if out is None:
             outputs = {}
-            for name, shape, dtype in shortcut.outputs:
-                outputs[name] = array = empty(shape, dtype)
-                arrays.append(array)
-        elif outputs := in_place(out, shortcut.outputs, arrays):
-            arrays += outputs.values()
-        else:
-            return self._run_checked(inputs, out)
+            for name, (shape, dtype) in layouts.items():
+                outputs[name] = empty(shape, dtype)
+        elif not (outputs := in_place(out, layouts, arrays)):
+            return self._run_on(arrays, sizes, out, kinds)
         if not self._state:
-            shortcut.runner.call(tuple(arrays), shortcut.context)
+            runner.call((*arrays, *outputs.values()), context)
             return outputs
         with self._turn:
             state, spare = self._state, self._spare
-            arrays[count:count] = state
-            shortcut.runner.call(tuple(arrays) + spare, shortcut.context)
+            runner.call((*arrays, *state, *outputs.values(), *spare), context)
             self._state, self._spare = spare, state
         return outputs
 
-    def _run_checked(self, inputs: Sequence[Any], out: Any) -> dict[str, Array]:
-        engine = self._engine
+    def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
         arrays, sizes = self._arguments(inputs)
+        # Inputs that had to be converted stand for no others.
+        as_given = all(map(is_, arrays, in_order(inputs, self._names)))
+        return self._run_on(arrays, sizes, out, kinds if as_given else None)
+
+    def _run_on(
+        self, arrays: Sequence[Array], sizes: Sizes, out: Any, kinds: object
+    ) -> dict[str, Array]:
+        """Run on checked inputs, and leave a shortcut for others of their `kinds`."""
+        engine = self._engine
         names = engine.signature.outputs
         if out is None:
             results = self._advance(engine.code, arrays, sizes, allocate_fresh)
@@ -151,8 +153,13 @@ class Model:
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
         engine.graphs.forget()
-        self._take_shortcut(engine.code.settled(arrays, sizes), arrays)
-        return dict(zip(names, results, strict=True))
+        if kinds is not None:
+            settled, shortcuts = engine.code.settled(arrays, sizes), engine.context.shortcuts
+            if settled or kinds not in shortcuts:
+                if len(shortcuts) >= _MOST_SHORTCUTS:
+                    shortcuts.clear()
+                shortcuts[kinds] = _shortcut(names, settled, arrays, sizes)
+        return dict(zip(names, results))  # noqa: B905  # The keyword costs a quarter microsecond.
 
     def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
         engine = self._engine
@@ -174,19 +181,6 @@ class Model:
             count = len(results) - len(self._state)
             self._state = tuple(results[count:])
         return results[:count]
-
-    def _take_shortcut(self, settled: Settled | None, arrays: Sequence[Array]) -> None:
-        if settled is None or (engine := self._open) is None:
-            return
-        runner, signature = settled.runner, engine.signature
-        self._shortcut = _Shortcut(
-            [(n, *runner.arguments[n]) for n in range(len(signature.inputs))],
-            [(name, *runner.results[n]) for n, name in enumerate(signature.outputs)],
-            list(signature.inputs),
-            [(position, arrays[position].tobytes()) for position in settled.settings],
-            runner,
-            engine.context,
-        )
 
     @property
     def state(self) -> dict[str, Array]:
@@ -276,7 +270,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of the code, threads and memory, which are freed once no clone or run has them."""
-        self._open = self._shortcut = None
+        self._open = None
 
     def __enter__(self) -> Self:
         return self
@@ -296,6 +290,16 @@ class Model:
             return "<closed Model>"
         signature = self._open.signature
         return f"<Model: {list(signature.inputs)} -> {list(signature.outputs)}>"
+
+
+def _shortcut(
+    names: Iterable[str], settled: Settled | None, arrays: Sequence[Array], sizes: Sizes
+) -> _Shortcut:
+    if settled is None:
+        return _Shortcut(None, {}, (), sizes)
+    outputs = dict(zip(names, settled.runner.results, strict=False))
+    settings = [(position, arrays[position].tobytes()) for position in settled.settings]
+    return _Shortcut(settled.runner, outputs, settings, sizes)
 
 
 def _restore(source: Source, settings: Settings, state: Sequence[Array]) -> Model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ from ulna.runtime.sizes import evaluator
 CALLER = FactoryRegistry.CALLER
 # An arena forgets its bound calls when it has this many.
 _BOUND_CALLS = 256
+# Orders the uses of code, to tell the latest and the stalest.
+ticks = itertools.count(1)
 
 # Gives the array for the result at a position.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...], DType], Array]
@@ -56,7 +59,7 @@ class Runner:
     """`layouts` has each slot's shape and dtype. The arena starts with the slots between steps."""
 
     def __init__(self, program: Program, sizes: Sizes) -> None:
-        self.program, self.sizes = program, sizes
+        self.program, self.sizes, self.used = program, sizes, 0
         numbers = evaluator(sizes)
         self.layouts = [(numbers.shape(type.shape), type.dtype) for type in program.types]
         self.ends = program.argument_count + program.result_count
@@ -71,7 +74,7 @@ class Runner:
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""
-        idle = context.memory.idle
+        idle, self.used = context.memory.idle, next(ticks)
         try:
             arena = idle.pop()
         except IndexError:
@@ -89,13 +92,17 @@ class Runner:
         allocate: Allocate,
         profile: list[KernelProfile] | None,
     ) -> list[Array]:
-        results = [allocate(n, shape, dtype) for n, (shape, dtype) in enumerate(self.results)]
+        if allocate is allocate_fresh:
+            results = [*itertools.starmap(np.empty, self.results)]
+        else:
+            results = [allocate(n, *layout) for n, layout in enumerate(self.results)]
         if profile is None:
             self.call((*arguments, *results), context)
         else:
             arena = context.memory.take(self.arena_bytes)
             _Sequence(self, arena.memory, context, profile)((*arguments, *results))
             context.memory.idle.append(arena)
+            self.used = next(ticks)
         return results
 
     def _bind(self, arena: Arena, context: Context) -> Call:

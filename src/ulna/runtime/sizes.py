@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ulna.errors import InputError
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_atom
 
@@ -41,6 +42,13 @@ class Evaluator(dict[Atom, int]):
 
 def evaluator(sizes: Mapping[Symbol, int]) -> Evaluator:
     return Evaluator(sizes.items())
+
+
+def define(symbol: Symbol, size: int, sizes: dict[Symbol, int]) -> None:
+    """Give a symbol a value that came from data."""
+    if size < symbol.low:
+        raise InputError(f"a size that comes from data must be {symbol.low} or more, not {size}")
+    sizes[symbol] = size
 
 
 def bind_symbols(declared: Shape, actual: tuple[int, ...], sizes: dict[Symbol, int]) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ulna.backends.interface import Sizes
@@ -20,7 +19,7 @@ from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
 from ulna.runtime.program import Program
 from ulna.runtime.progress import show_progress
-from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh
+from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh, ticks
 from ulna.runtime.sizes import evaluator
 
 if TYPE_CHECKING:
@@ -44,6 +43,7 @@ _LEAST_COMPILE_SECONDS = 0.02
 # To say where layers run before any run, sizes that the model accepts are sought among these.
 _TYPICAL_SIZES = (1, 32, 3, 64, 224)
 _MOST_GUESSES = 1000
+_layout = attrgetter("shape", "dtype")
 _log = logging.getLogger(__name__)
 
 
@@ -54,13 +54,19 @@ class Outline(NamedTuple):
     varies: bool
 
 
-@dataclass
-class _Watched:
-    """A size on generic code. `cost` is the share of a compilation that specialising it takes."""
+class _Watched(Runner):
+    """A size on generic code, which is due to be specialised once it has run for `allowance`."""
 
-    runner: Runner
-    cost: float
-    seconds: float = 0
+    def __init__(self, program: Program, sizes: Sizes, allowance: float) -> None:
+        super().__init__(program, sizes)
+        self.allowance, self.seconds = allowance, 0.0
+
+    def call(self, arrays: tuple[Array, ...], context: Context) -> None:
+        started = time.perf_counter()
+        Runner.call(self, arrays, context)
+        self.seconds += time.perf_counter() - started
+        if self.seconds > self.allowance:
+            context.shortcuts.clear()
 
 
 class Variants(Executable):
@@ -71,14 +77,13 @@ class Variants(Executable):
     ) -> None:
         symbols, varies = outline
         self._graph, self._symbols, self._context, self._key = graph, symbols, context, key
-        self._special: OrderedDict[Values, Runner | Executable] = OrderedDict()
-        self._watched: OrderedDict[Values, _Watched] = OrderedDict()
+        self._special: dict[Values, Runner | Executable] = {}
+        self._watched: dict[Values, _Watched] = {}
         self._generic: Program | None = None
         self._tried_generic = not symbols
         self._runs_until_generic = WARM_UP_RUNS if varies and symbols else 0
         self._compile_seconds = _LEAST_COMPILE_SECONDS
         self._patience = 1.0
-        self._latest: Values | None = None
         self._postponed: Values | None = None
         # Runs at sizes that have code go on while another size is being compiled.
         self._tables, self._compiling = new_lock(), new_lock()
@@ -91,33 +96,39 @@ class Variants(Executable):
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
         values = self._values(sizes)
-        postponed, self._postponed = self._postponed, None
-        code = self._specialise(values) if values == postponed else self._code(values)
+        code = self._special.get(values) or self._code(values)
         if self._runs_until_generic > 0:
             self._runs_until_generic -= 1
             if self._runs_until_generic <= 0:
                 self._generic_program()
-        if isinstance(code, Executable):
+        if not isinstance(code, Runner):
+            code.used = next(ticks)
             return code.run(arguments, sizes, allocate, profile)
-        if [(array.shape, array.dtype) for array in arguments] != code.arguments:
+        if [*map(_layout, arguments)] != code.arguments:
             given = [f"{array.dtype}{list(array.shape)}" for array in arguments]
             expected = [f"{dtype}{list(shape)}" for shape, dtype in code.arguments]
             raise InputError(f"part of the model expected {expected}, but got {given}")
-        started = time.perf_counter()
         results = code.run(arguments, self._context, allocate, profile)
-        if profile is None and (watched := self._watched.get(values)):
-            watched.seconds += time.perf_counter() - started
-            if watched.seconds > PAYBACK * self._patience * watched.cost * self._compile_seconds:
-                watched.seconds = 0
-                # The generic code is still right if, say, the file can no longer be read.
-                with suppress(UlnaError):
-                    self._specialise(values)
+        if isinstance(code, _Watched) and code.seconds > code.allowance:
+            self._replace(values, code)
         return results
+
+    def _replace(self, values: Values, watched: _Watched) -> None:
+        # The wait may have been doubled since this size was first seen.
+        watched.allowance = self._allowance(values)
+        if watched.seconds > watched.allowance:
+            watched.seconds = 0
+            # The generic code is still right if, say, the file can no longer be read.
+            with suppress(UlnaError):
+                self._specialise(values)
+
+    def _allowance(self, values: Values) -> float:
+        share = _LOAD_SHARE if self._is_cached(values) else 1
+        return PAYBACK * self._patience * share * self._compile_seconds
 
     def prepare(self, sizes: Sizes) -> bool:
         if known := all(symbol in sizes for symbol in self._symbols):
-            self._latest = self._values(sizes)
-            self._specialise(self._latest)
+            self._specialise(self._values(sizes))
         return known
 
     def specialised(self, sizes: Sizes) -> Runner | None:
@@ -125,8 +136,10 @@ class Variants(Executable):
         return code if isinstance(code, Runner) else None
 
     def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
-        runner = self.specialised(sizes)
-        return Settled(runner) if runner and self._runs_until_generic <= 0 else None
+        if self._runs_until_generic > 0 or self._postponed is not None:
+            return None
+        runner = self.specialised(sizes) or self._watched.get(self._values(sizes))
+        return Settled(runner) if runner else None
 
     def runners(self) -> Iterator[Runner]:
         _, code = self._representative()
@@ -144,13 +157,13 @@ class Variants(Executable):
 
     def _values(self, sizes: Sizes) -> Values:
         try:
-            return tuple([sizes[symbol] for symbol in self._symbols])
+            return tuple(map(sizes.__getitem__, self._symbols)) if self._symbols else ()
         except KeyError as error:
             raise ModelError(f"nothing in the model gives the size {error} a value") from None
 
     def _representative(self) -> tuple[Values, Runner | Executable]:
-        if (latest := self._latest) is not None:
-            return latest, self._code(latest)
+        if used := [item for item in (self._watched | self._special).items() if item[1].used]:
+            return max(used, key=lambda item: item[1].used)
         choices = [[int(max(size, s.low)) for size in _TYPICAL_SIZES] for s in self._symbols]
         alike = list(zip(*choices, strict=True)) or [()]
         for values in [*alike, *itertools.islice(itertools.product(*choices), _MOST_GUESSES)]:
@@ -162,20 +175,15 @@ class Variants(Executable):
         raise InputError(f"run the model first, or give input_shapes, to fix {list(self._symbols)}")
 
     def _code(self, values: Values) -> Runner | Executable:
-        with self._tables:
-            if code := self._special.get(values):
-                self._special.move_to_end(values)
-            elif watched := self._watched.get(values):
-                self._watched.move_to_end(values)
-                code = watched.runner
-        code = code or self._for_new_size(values)
-        self._latest = values
-        return code
+        postponed, self._postponed = self._postponed, None
+        if values == postponed:
+            return self._specialise(values)
+        return self._watched.get(values) or self._for_new_size(values)
 
     def _for_new_size(self, values: Values) -> Runner | Executable:
         if len(self._special) < FEWEST_SPECIAL and self._is_cached(values):
             return self._specialise(values)
-        if self._latest is None:
+        if not self._special and not any(each.used for each in self._watched.copy().values()):
             if not self._is_cached(None):
                 return self._specialise(values)
             # The first result need not wait. The size is specialised if the next run has it too.
@@ -190,12 +198,11 @@ class Variants(Executable):
         in_range = all(symbol.low <= size <= symbol.high for symbol, size in sizes.items())
         if not (in_range and evaluator(sizes).satisfies(program.conditions)):
             return None
-        runner = Runner(program, sizes)
-        cost = _LOAD_SHARE if self._is_cached(values) else 1
+        runner = _Watched(program, sizes, self._allowance(values))
         with self._tables:
-            self._watched[values] = _Watched(runner, cost)
-            if len(self._watched) > WATCHED_SIZES:
-                self._watched.popitem(last=False)
+            if len(self._watched) >= WATCHED_SIZES:
+                del self._watched[_stalest(self._watched)]
+            self._watched[values] = runner
         return runner
 
     def _generic_program(self) -> Program | None:
@@ -231,12 +238,14 @@ class Variants(Executable):
             room = min(max(SPECIAL_BYTES // (weight + 1), FEWEST_SPECIAL), MOST_SPECIAL)
             with self._tables:
                 self._watched.pop(values, None)
+                code.used = next(ticks)
                 self._special[values] = code
                 if len(self._special) > room:
-                    self._special.popitem(last=False)
+                    del self._special[_stalest(self._special)]
                     self._context.memory.unbind()
                     # Sizes that take turns must not push each other out for ever.
                     self._patience *= 2
+            self._context.shortcuts.clear()
             return code
 
     def _is_cached(self, values: Values | None) -> bool:
@@ -272,3 +281,7 @@ class Variants(Executable):
         stages = executable(lowered.graph, self._context, self._entry(values))
         stages.prepare({})
         return stages
+
+
+def _stalest(table: Mapping[Values, Runner | Executable]) -> Values:
+    return min(table.items(), key=lambda item: item[1].used)[0]
