@@ -72,3 +72,24 @@ def test_each_image_and_class_is_suppressed_by_itself(sigma, backend):
         wanted = run_litert(file, [boxes[image], scores[image, kind]])
         for ours, theirs in zip(actual, wanted, strict=True):
             np.testing.assert_allclose(ours[image, kind], theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("overlap", "least"), [(0.5, -np.inf), (0.01, -0.5), (0, 1.5), (0.3, 9)])
+def test_few_boxes_of_many_are_the_first_that_a_longer_list_would_have(overlap, least, backend):
+    random = np.random.default_rng(1)
+    boxes = random.integers(0, 6, (2, 150, 4)).astype(np.float32)
+    choices = np.float32([-np.inf, -2, -1, -0.0, 0.0, np.nan, 1e-40, 1, 2])
+    scores = random.choice(choices, (2, 3, 150))
+    scores[0], scores[1, 0, 140] = -np.abs(scores[0]), np.inf
+    scores[0, 0, 7:20] = 0
+    lists = []
+    for count in (12, 150):
+        b = ulna.Builder()
+        settings = map(b.constant, np.float32([overlap, least]))
+        results = b.apply(NonMaxSuppression(count), *inputs(b, [boxes, scores]), *settings)
+        lists.append(run(b.build(*results), [boxes, scores], backend))
+    few, many = lists
+    np.testing.assert_array_equal(few[0], many[0][..., :12])
+    np.testing.assert_array_equal(few[1], many[1][..., :12])
+    np.testing.assert_array_equal(few[2], np.minimum(many[2], 12))

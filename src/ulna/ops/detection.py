@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulna.ir.conditions import require, require_at_most, require_equal
-from ulna.ir.dims import Dim
+from ulna.ir.dims import Dim, bounds, ceil_div
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from ulna.ops.control import Scan, While
-from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
+from ulna.ops.elementwise import Bitcast, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import ArgSort, Gather, take, take_along_axis
 from ulna.ops.movement import broadcast_to, concat, full, iota, pad, reshape, transpose
 from ulna.ops.reduction import ArgExtreme, reduce
 
 # The score of a box that is no longer a candidate.
 _OUT = -math.inf
+# A key that is below every box's, and the number of keys whose greatest is remembered.
+_NO_KEY, _BLOCK = -(1 << 63), 64
 
 
 class NonMaxSuppression(Op):
@@ -31,7 +33,6 @@ class NonMaxSuppression(Op):
 
     Results: int32 indices and float32 scores, `[batch, classes, count]` and zero past the last box
     taken; and the int32 number taken, `[batch, classes]`. Of equal scores the first box wins.
-    Each box taken costs one pass over the `n`.
     """
 
     count: Dim
@@ -46,12 +47,16 @@ class NonMaxSuppression(Op):
         require_at_most(0, self.count, "the count is negative")
         scalars = [reshape(cast(setting, FLOAT32), ()) for setting in settings]
 
+        wants_few = len(settings) == 2 and 8 * bounds(self.count)[1] < bounds(boxes.shape[1])[1]
+        select = self._select_few if wants_few else self._select
+
         def image(boxes: Value, scores: Value, *scalars: Value) -> Sequence[Value]:
-            return _for_each(self._select, [scores], [_edges_and_areas(boxes), *scalars])
+            return _for_each(select, [scores], [_edges_and_areas(boxes), *scalars])
 
         return _for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
 
     def _select(self, scores: Value, *fixed: Value) -> Sequence[Value]:
+        """Each box that is taken costs a pass over all the others."""
         lowest = float(np.finfo(np.float32).min)
         live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _OUT)
         lists = [full([self.count], 0, dtype) for dtype in (INT32, FLOAT32)]
@@ -62,6 +67,9 @@ class NonMaxSuppression(Op):
 
     def _qualifies(self, scores: Value, threshold: Value) -> Value:
         return scores >= threshold if self.keeps_score_at_threshold else scores > threshold
+
+    def _too_close(self, iou: Value, threshold: Value) -> Value:
+        return iou >= threshold if self.drops_overlap_at_threshold else iou > threshold
 
     def _goes_on(self, *state: Value) -> Value:
         taken, _, best = state[2:5]
@@ -83,13 +91,63 @@ class NonMaxSuppression(Op):
         places = iota(size, INT32)
         index = reduce("min", where(equal(live, best), places, size), keep=False)
         iou = _overlaps(boxes, take(boxes, index, 1))
-        dropped = iou >= iou_threshold if self.drops_overlap_at_threshold else iou > iou_threshold
+        dropped = self._too_close(iou, iou_threshold)
         if sigma is not None:
             live *= unary("exp", where(sigma > 0, -0.5 / sigma, 0) * iou * iou)
             dropped |= ~self._qualifies(live, score_threshold)
         live = where(dropped | equal(places, index), _OUT, live)
         slot = equal(iota(self.count, INT32), taken)
         return where(slot, index, indices), where(slot, best, scores), taken + 1, live, _best(live)
+
+    def _select_few(
+        self, scores: Value, boxes: Value, iou_threshold: Value, score_threshold: Value
+    ) -> Sequence[Value]:
+        """Boxes are tried from the best down, each against only those that have been taken."""
+        (size,), rows = scores.shape, ceil_div(scores.shape[0], _BLOCK)
+        keys = where(self._qualifies(scores, score_threshold), _keys(scores), _NO_KEY)
+        keys = reshape(pad(keys, [(0, rows * _BLOCK - size)], _NO_KEY), (rows, _BLOCK))
+        heads = reduce("max", keys, [1], keep=False)
+        lists = full([self.count], 0, INT32), full([5, self.count], 0, FLOAT32)
+        operands = [*lists, constant(0, INT32), heads, _best(heads), keys, boxes, iou_threshold]
+        types = [operand.type for operand in operands]
+
+        def goes_on(*state: Value) -> Value:
+            return (state[2] < self.count) & (state[4] > _NO_KEY)
+
+        loop = While(Graph.trace(goes_on, types), Graph.trace(self._try_best, types))
+        indices, _, taken, *_ = loop.apply(operands).outputs
+        used = iota(self.count, INT32) < taken
+        return where(used, indices, 0), where(used, take(scores, indices, 0), 0), taken
+
+    def _try_best(
+        self,
+        indices: Value,
+        kept: Value,
+        taken: Value,
+        heads: Value,
+        best: Value,
+        keys: Value,
+        boxes: Value,
+        iou_threshold: Value,
+    ) -> Sequence[Value]:
+        """`heads` has the greatest key in each row of `keys` that has not been tried."""
+        index = ~cast(best, INT32)
+        box, slots = take(boxes, index, 1), iota(self.count, INT32)
+        clashes = self._too_close(_overlaps(kept, box), iou_threshold) & (slots < taken)
+        # The box goes to the first free slot in any case, but counts only if it stays.
+        free = equal(slots, taken)
+        indices, kept = where(free, index, indices), where(free, box[:, None], kept)
+        row = take(keys, index // _BLOCK, 0)
+        head = _best(where(row < best, row, _NO_KEY))
+        heads = where(equal(heads, best), head, heads)
+        return indices, kept, taken + 1 - _best(cast(clashes, INT32)), heads, _best(heads)
+
+
+def _keys(scores: Value) -> Value:
+    """Distinct integers that order as the scores do, with the inverted index in the low half."""
+    bits = Bitcast(INT32)(scores)
+    ordered = where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return cast(ordered, INT64) * (1 << 32) + (0xFFFFFFFF - iota(scores.shape[0], INT64))
 
 
 def _best(scores: Value) -> Value:
