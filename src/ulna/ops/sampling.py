@@ -241,7 +241,10 @@ class RoiMaxPool(Op):
 
 
 class OverlapAdd(Op):
-    """Put `[batch, taps, positions, channels]` back where a sliding window read them, and sum."""
+    """Put `[batch, channels, taps, positions]` back where a sliding window read them, and sum.
+
+    The result is channels first too, since a row of positions is what lies together in memory.
+    """
 
     size: Shape
     window: Shape
@@ -251,17 +254,19 @@ class OverlapAdd(Op):
 
     def decompose(self, patches: Value) -> Value:
         require(patches.rank == 4, "it needs four axes")
-        rank, batch, channels = len(self.size), patches.shape[0], patches.shape[3]
+        rank = len(self.size)
         padded = [size + sum(pair) for size, pair in zip(self.size, self.pads, strict=True)]
         counts = list(map(window_count, padded, self.window, self.strides, self.dilations))
-        places = [
-            iota(self.window[n], INT32, 2 * rank - 1 - n) * self.dilations[n]
-            + iota(counts[n], INT32, rank - 1 - n) * self.strides[n]
-            for n in range(rank)
-        ]
-        updates = reshape(widen(patches), (batch, *self.window, *counts, channels))
-        image = full((batch, *padded, channels), 0, updates.dtype)
-        image = Scatter(1, "max" if patches.dtype == BOOL else "add")(image, updates, *places)
-        for n, (before, _) in enumerate(self.pads):
-            image = narrow(image, n + 1, before, self.size[n])
+        image = reshape(widen(patches), (product(patches.shape[:2]), *self.window, *counts))
+        combine = "max" if patches.dtype == BOOL else "add"
+        # One axis at a time, so that whole rows are added and each step leaves less to do.
+        for n in range(rank):
+            taps = iota(self.window[n], INT32, 1) * self.dilations[n]
+            places = taps + iota(counts[n], INT32) * self.strides[n]
+            # The axes are the planes, the taps and positions still to do, and those that are done.
+            updates = move_axis(image, 1, rank - n)
+            shape = (*updates.shape[: rank - n], padded[n], *updates.shape[rank - n + 2 :])
+            image = Scatter(rank - n, combine)(full(shape, 0, image.dtype), updates, places)
+            image = move_axis(narrow(image, rank - n, self.pads[n][0], self.size[n]), rank - n, -1)
+        image = reshape(image, (*patches.shape[:2], *self.size))
         return cast(image, patches.dtype)

@@ -62,8 +62,7 @@ def _col2im(node: OnnxNode) -> Value:
     require(columns.rank == 3, "the input needs three axes")
     batch, rows, count = columns.shape
     patches = reshape(columns, (batch, rows // product(window), product(window), count))
-    op = OverlapAdd(size, window, *window_geometry(node, size, window))
-    return channels_first(op(channels_last(patches)))
+    return OverlapAdd(size, window, *window_geometry(node, size, window))(patches)
 
 
 def _corners(boxes: Value) -> tuple[Value, Value]:
