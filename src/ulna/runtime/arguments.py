@@ -59,17 +59,19 @@ def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[S
 
 
 def in_place(
-    out: Any, layouts: Mapping[str, tuple[tuple[int, ...], DType]], inputs: Sequence[Array]
+    out: Any, layouts: Sequence[tuple[str, tuple[int, ...], DType]], inputs: Sequence[Array]
 ) -> dict[str, Array]:
     """`out` by name, if it has an array for each output that code can write to; or else nothing."""
     if type(out) is np.ndarray and len(layouts) == 1:
-        given: Mapping[str, Any] = dict.fromkeys(layouts, out)
+        given: Mapping[str, Any] = {layouts[0][0]: out}
+    elif type(out) is dict and len(out) == len(layouts):
+        given = out
     else:
-        given = out if type(out) is dict and len(out) == len(layouts) else _by_name(out, layouts)
+        given = _by_name(out, [name for name, _, _ in layouts])
     outputs: dict[str, Array] = {}
-    for name, layout in layouts.items():
+    for name, shape, dtype in layouts:
         array = given.get(name)
-        if type(array) is not np.ndarray or (array.shape, array.dtype) != layout:
+        if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
             return {}
         if not array.flags.carray or _overlaps(array, (*inputs, *outputs.values())):
             return {}

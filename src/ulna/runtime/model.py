@@ -39,16 +39,23 @@ class LayerOutput(NamedTuple):
     quantization: Quantization | None
 
 
-class _Shortcut(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Shortcut:
     """All that a run needs for inputs like those of an earlier one.
 
     `runner` is None where code is chosen during the run. `settings` are inputs that must be equal.
     """
 
     runner: Runner | None
-    outputs: Mapping[str, tuple[tuple[int, ...], DType]]
+    outputs: Sequence[tuple[str, tuple[int, ...], DType]]
     settings: Sequence[tuple[int, bytes]]
     sizes: Sizes
+
+    def has_settings(self, arrays: Sequence[Array]) -> bool:
+        for position, elements in self.settings:  # noqa: SIM110  # A generator is slower.
+            if arrays[position].tobytes() != elements:
+                return False
+        return True
 
 
 class Model:
@@ -101,36 +108,43 @@ class Model:
         `out` is memory to write them to: a dict by name, a list in order, or the only one.
         """
         # Tiny models run in microseconds, so the usual case is written out here, with no calls.
-        if len(inputs) == 1 and type(named := inputs[0]) is dict and len(named) == len(self._names):
-            arrays: tuple[Any, ...] = tuple(map(named.get, self._names))
-        else:
-            arrays = inputs
+        arrays = inputs
+        kinds: object
         try:
-            kinds = _kind(arrays[0]) if len(arrays) == 1 else tuple(map(_kind, arrays))
             context = self._open.context  # type: ignore[union-attr]  # Closed, it has none.
+            if len(inputs) != 1:
+                kinds = (*map(_kind, inputs),)
+            elif type(only := inputs[0]) is not dict:
+                kinds = _kind(only)
+            elif len(only) == len(self._names):
+                arrays = (*map(only.get, self._names),)
+                kinds = (*map(_kind, arrays),)
+            else:
+                kinds = None
             shortcut: _Shortcut | None = context.shortcuts.get(kinds)
         except (AttributeError, TypeError):
             kinds = shortcut = None
         if shortcut is None:
             return self._run_checked(inputs, out, kinds)
-        runner, layouts, settings, sizes = shortcut
-        for position, elements in settings:
-            if arrays[position].tobytes() != elements:
-                return self._run_on(arrays, sizes, out, kinds)
-        if runner is None:
-            return self._run_on(arrays, sizes, out, kinds)
+        runner = shortcut.runner
+        if runner is None or (shortcut.settings and not shortcut.has_settings(arrays)):
+            return self._run_on(arrays, shortcut.sizes, out, kinds)
         if out is None:
             outputs = {}
-            for name, (shape, dtype) in layouts.items():
-                outputs[name] = empty(shape, dtype)
-        elif not (outputs := in_place(out, layouts, arrays)):
-            return self._run_on(arrays, sizes, out, kinds)
+            results: tuple[Array, ...] = ()
+            for name, shape, dtype in shortcut.outputs:
+                outputs[name] = result = empty(shape, dtype)
+                results += (result,)
+        elif outputs := in_place(out, shortcut.outputs, arrays):
+            results = (*outputs.values(),)
+        else:
+            return self._run_on(arrays, shortcut.sizes, out, kinds)
         if not self._state:
-            runner.call((*arrays, *outputs.values()), context)
+            runner.call(arrays + results, context)
             return outputs
         with self._turn:
             state, spare = self._state, self._spare
-            runner.call((*arrays, *state, *outputs.values(), *spare), context)
+            runner.call(arrays + state + results + spare, context)
             self._state, self._spare = spare, state
         return outputs
 
@@ -296,8 +310,8 @@ def _shortcut(
     names: Iterable[str], settled: Settled | None, arrays: Sequence[Array], sizes: Sizes
 ) -> _Shortcut:
     if settled is None:
-        return _Shortcut(None, {}, (), sizes)
-    outputs = dict(zip(names, settled.runner.results, strict=False))
+        return _Shortcut(None, (), (), sizes)
+    outputs = [(name, *settled.runner.results[n]) for n, name in enumerate(names)]
     settings = [(position, arrays[position].tobytes()) for position in settled.settings]
     return _Shortcut(settled.runner, outputs, settings, sizes)
 

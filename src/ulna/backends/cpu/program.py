@@ -227,17 +227,27 @@ def _clock_function(module: Module) -> Address:
 
 
 def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> None:
-    """Python's way in. Reading the arrays' addresses here saves it a microsecond for each."""
+    """Python's way in, as a built-in function of one argument: a tuple of arrays.
+
+    Its `self` is a tuple that starts with the context. This takes a microsecond less for each
+    array than passing addresses through ctypes.
+    """
     k = Function(module.isa, "pp", returns=True)
-    context = Pointer(k, k.parameters[0], INT64)
-    items_at, data_at = (
-        k.index(context.vector(n)) for n in (Context.TUPLE_ITEMS, Context.ARRAY_DATA)
+    held, items = (
+        (Pointer(k, each, UINT8) + tuple.__basicsize__).as_type(INT64) for each in k.parameters
     )
-    items = (Pointer(k, k.parameters[1], UINT8) + items_at).as_type(INT64)
+
+    def data_of(array: Address) -> Address:
+        return Pointer(k, array, UINT8).address_at(object.__basicsize__)
+
+    def python(name: str, *operands: Vector) -> Vector:
+        return k.result(k.call_text(name, "i64", operands), INT64)
+
+    context = Pointer(k, data_of(held.address_at(0)), INT64)
     addresses = stack_memory(k, INT64, count)
     for n in k.loop(count):
-        array = Pointer(k, items.address_at(n), UINT8)
-        addresses.put_address(n, array.address_at(data_at))
+        addresses.put_address(n, data_of(items.address_at(n)))
+    thread = python("PyEval_SaveThread")
     if is_threaded:
         pool = Pointer(k, context.address_at(Context.POOL), INT64)
         is_held = pool.replace(Pool.TAKEN, k.constant(0), k.constant(1))
@@ -248,4 +258,5 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> No
     if is_threaded:
         with k.when(is_held):
             pool.publish(Pool.TAKEN, k.constant(0))
-    module.add("call", k, status, exported=True, runs_once=True)
+    k.call("PyEval_RestoreThread", thread)
+    module.add("call", k, python("PyLong_FromLongLong", status), exported=True, runs_once=True)

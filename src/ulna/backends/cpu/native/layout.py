@@ -13,8 +13,6 @@ class Context(IntEnum):
     POOL = 6  # The workers, or 0.
     HELD_POOL = 7  # The same while this call has them, else 0.
     TIMES = 8  # Nanoseconds to add to, one word for each kernel, or 0.
-    TUPLE_ITEMS = 9  # Where a Python tuple keeps its items.
-    ARRAY_DATA = 10  # Where a NumPy array keeps the address of its data.
     SCRATCH = 11
     SCRATCH_STRIDE = 12
     SIZES = 16

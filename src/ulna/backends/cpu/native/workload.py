@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,11 @@ from ulna.ir.types import Array
 if TYPE_CHECKING:
     from ulna.ir.nodes import Layer
 
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
+_METH_O = 8
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_NAME = ctypes.create_string_buffer(b"call")
 
 
 class KernelFacts(NamedTuple):
@@ -65,12 +69,12 @@ class CpuWorkload(Workload):
         context[Context.WEIGHTS] = self.weights.ctypes.data
         context[Context.POOL] = pool.address if pool else 0
         context[Context.TIMES] = 0 if times is None else times.ctypes.data
-        context[Context.TUPLE_ITEMS] = tuple.__basicsize__
-        context[Context.ARRAY_DATA] = object.__basicsize__
         context[Context.SIZES :] = [sizes[symbol] for symbol in self.symbols]
-        call = partial(_ENTRY(code.address("call")), ctypes.c_void_p(context.ctypes.data))
+        # A `PyMethodDef`.
+        method = np.array([ctypes.addressof(_NAME), code.address("call"), _METH_O, 0], np.uint64)
         # The call keeps alive all that its context points to, even past `close`.
-        call.held = (context, arena, times, code, pool, self.weights)  # type: ignore[attr-defined]
+        held = (context, method, arena, times, code, pool, self.weights)
+        call: Call = _new_function(method.ctypes.data, held, None)
         return call
 
     def error(self, status: int) -> UlnaError:
