@@ -53,7 +53,7 @@ def share_of_pipes(loop: str, core: str, program: str) -> float:
 
 
 def spills(loop: str) -> int:
-    return len(re.findall(r"\[(sp|x29)\b", loop))
+    return len(re.findall(r"\[sp\b|Spill|Reload", loop))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

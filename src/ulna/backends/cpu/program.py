@@ -26,10 +26,6 @@ from ulna.ir.dims import Dim, Expr, Symbol, as_atom, bounds
 from ulna.ir.graph import Graph
 from ulna.ir.types import INT64, UINT8
 
-# A job shorter than this many cycles is over before another core could have its inputs.
-_WORTH_SHARING = 12_000
-# Longer ones are cut finer, so that a faster core can take more of them.
-_WORTH_BALANCING = 400_000
 # A whole run shorter than this does not repay waking the workers.
 _WORTH_WAKING = 150_000
 _CLOCK_MONOTONIC = 1
@@ -89,7 +85,7 @@ def build_program(graph: Graph, machine: Machine) -> Program:
 
 
 def _may_share(job: Job) -> bool:
-    return job.units != 1 and bounds(job.cycles)[1] >= _WORTH_SHARING
+    return job.units != 1 and bounds(job.cycles)[1] >= 2 * threads.LEAST_SHARE
 
 
 class _Main(Function):
@@ -187,14 +183,14 @@ class _Main(Function):
                 )
         with self._if_any(job.units):
             if self._share and _may_share(job):
-                cycles = self.integer(job.cycles)
-                # Finer parts let a faster core take more, but each repeats some rows.
-                spare = typical(job.units) / self._threads / (40 * job.overlap or 1e-9)
-                each = self.constant(max(1, int(min(spare, 4)))).where(
-                    cycles > _WORTH_BALANCING, (cycles > _WORTH_SHARING).to(INT64)
-                )
+                shares = threads.sharing(self, job, self._threads)
                 self.call(
-                    self._share, self.context.address, kernel, self._block.address, job.units, each
+                    self._share,
+                    self.context.address,
+                    kernel,
+                    self._block.address,
+                    job.units,
+                    *shares,
                 )
             else:
                 self.call(kernel, self._block.address, 0, job.units, self._scratch)

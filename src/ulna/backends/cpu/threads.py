@@ -7,7 +7,9 @@ the others', so a slow or absent core holds nothing up.
 
 from __future__ import annotations
 
-from ulna.backends.cpu.native.layout import LINE, Context, Pool
+from ulna.backends.cpu.kernels.kernel import Job
+from ulna.backends.cpu.native.layout import LINE, Context, Pool, Seat
+from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.vocabulary.function import Address, Function, Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.module import Module, once_per_module
@@ -15,6 +17,9 @@ from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim
 from ulna.ir.types import INT64, UINT8
 
+# A share of fewer cycles is over before another core could have its inputs.
+LEAST_SHARE = 6000
+_WORTH_BALANCING = 200_000
 # An idle worker looks for work this many times, about a tenth of a millisecond, before it sleeps.
 _SPINS = 6000
 _SPINS_IN_A_RUN = 10 * _SPINS
@@ -30,9 +35,9 @@ def _help(module: Module) -> Address:
     """`help(pool, thread)` runs parts until none is left to claim."""
     k = Function(module.isa, "pi")
     pool, thread = Pointer(k, k.parameters[0], INT64), k.index(k.parameters[1])
-    threads = k.index(pool.vector(Pool.THREADS), low=1)
+    threads = k.index(pool.observe(Pool.SHARERS), low=1)
     for turn in k.loop(threads):
-        slot = (thread + turn) % threads * LINE + Pool.TICKETS
+        slot = (thread + turn) % threads * LINE + Pool.SEATS + Seat.TICKET
         with k.repeat() as again:
             ticket = pool.observe(slot)
             with k.when(_is_open(ticket)), k.when(pool.replace(slot, ticket, ticket + 1)):
@@ -43,7 +48,7 @@ def _help(module: Module) -> Address:
                 own = scratch.at(thread * k.index(pool.vector(Pool.SCRATCH_STRIDE)))
                 span = (units * part // parts, units * (part + 1) // parts)
                 k.call(pool.address_at(Pool.KERNEL), pool.address_at(Pool.PARAMETERS), *span, own)
-                pool.update("add", Pool.FINISHED, 1)
+                pool.increment(Pool.FINISHED)
             again.append(_is_open(ticket))
     return module.add("help", k)
 
@@ -52,56 +57,62 @@ def add_worker(module: Module) -> None:
     """`work(pool)` is the life of a worker thread."""
     k = Function(module.isa, "p")
     pool = Pointer(k, k.parameters[0], INT64)
-    thread = k.index(pool.update("add", Pool.JOINED, 1) + 1)
-    idle = Variable(k.constant(0))
+    thread = k.index(pool.increment(Pool.JOINED) + 1)
+    seat, idle = pool + (thread * LINE + Pool.SEATS), Variable(k.constant(0))
     with k.repeat() as again:
         k.isa.pause(k)
         idle.set(idle.get() + 1)
-        with k.when(_is_open(pool.observe(thread * LINE + Pool.TICKETS))):
+        with k.when(_is_open(seat.observe(Seat.TICKET))):
             k.call(_help(module), pool.address, thread)
             idle.set(k.constant(0))
         with (
             k.when(idle.get() > _SPINS),
             k.when(pool.observe(Pool.TAKEN).equals(0) | (idle.get() > _SPINS_IN_A_RUN)),
         ):
-            pool.update("add", Pool.SLEEPERS, 1)
-            k.call("sem_wait", pool.at(Pool.SEMAPHORE))
+            seat.publish(Seat.ASLEEP, k.constant(1))
+            k.call("sem_wait", seat.at(Seat.SEMAPHORE))
             idle.set(k.constant(0))
         again.append(pool.observe(Pool.STOPPING).equals(0))
     module.add("work", k, exported=True)
 
 
 def share_function(module: Module) -> Address:
-    """`share(context, kernel, parameters, units, parts for each thread)` runs a job to its end."""
-    k = Function(module.isa, "pppii")
+    """`share(context, kernel, parameters, units, threads, parts)` runs a job to its end."""
+    k = Function(module.isa, "pppiii")
     context, kernel, parameters = Pointer(k, k.parameters[0], INT64), *k.parameters[1:3]
-    units, each = k.parameters[3:]
-    alone = context.vector(Context.HELD_POOL).equals(0) | each.equals(0) | (units < 2)
+    units, threads, parts = (k.index(number, low=1) for number in k.parameters[3:])
+    alone = context.vector(Context.HELD_POOL).equals(0) | (k.integer(threads) < 2)
     with k.when(alone):
         k.call(kernel, parameters, 0, units, context.address_at(Context.SCRATCH))
     k.leave_if(alone)
     pool = Pointer(k, context.address_at(Context.HELD_POOL), INT64)
-    threads = k.index(pool.vector(Pool.THREADS), low=1)
-    parts = k.index(units.at_most(each * k.integer(threads)))
     pool.put_address(Pool.KERNEL, kernel)
     pool.put_address(Pool.PARAMETERS, parameters)
-    pool.put(Pool.UNITS, units)
-    pool.put(Pool.PARTS, k.integer(parts))
+    for word, number in ((Pool.UNITS, units), (Pool.PARTS, parts), (Pool.SHARERS, threads)):
+        pool.put(word, k.integer(number))
     pool.put(Pool.SCRATCH, context.vector(Context.SCRATCH, 2))
     pool.put(Pool.FINISHED, k.constant(0))
     for thread in k.loop(threads):
-        first, end = (k.integer((parts * n + threads - 1) // threads) for n in (thread, thread + 1))
-        pool.publish(thread * LINE + Pool.TICKETS, end << 32 | first)
-    wake(k, pool)
+        seat = pool + (thread * LINE + Pool.SEATS)
+        first, end = (k.integer(parts * n // threads) for n in (thread, thread + 1))
+        seat.publish(Seat.TICKET, end << 32 | first)
+        # A worker that is only just falling asleep is missed, and woken for the next job.
+        with k.when(seat.observe(Seat.ASLEEP).differs(0)):
+            seat.publish(Seat.ASLEEP, k.constant(0))
+            k.call("sem_post", seat.at(Seat.SEMAPHORE))
     k.call(_help(module), pool.address, 0)
     _wait(k, pool, parts)
     return module.add("share", k)
 
 
-def wake(k: Function, pool: Pointer) -> None:
-    with k.when(pool.observe(Pool.SLEEPERS).differs(0)):
-        for _ in k.loop(k.index(pool.update("xchg", Pool.SLEEPERS, 0))):
-            k.call("sem_post", pool.at(Pool.SEMAPHORE))
+def sharing(k: Function, job: Job, threads: int) -> tuple[Vector, Vector]:
+    """How many threads a job repays, and how many parts to cut it into."""
+    cycles, units = k.integer(job.cycles), k.integer(job.units)
+    sharers = k.integer(job.cycles // LEAST_SHARE).at_most(units.at_most(threads))
+    # Finer parts let a faster core take more of a long job, but each may repeat some rows.
+    finest = int(min(4, typical(job.units) / threads / (40 * job.overlap or 1e-9))) or 1
+    each = k.constant(finest).where(cycles > _WORTH_BALANCING * threads, 1)
+    return sharers, units.at_most(sharers * each)
 
 
 def _wait(k: Function, pool: Pointer, parts: Dim) -> None:

@@ -65,7 +65,7 @@ class Contraction:
         ]
         # Rows that are not evenly spaced need an address register each.
         is_uneven = scattered[0] or isinstance(pixels, Expr)
-        most = 10 - 2 * self.op.dot.rows if is_uneven else 14
+        most = 8 if is_uneven else 14
         cycles, rows = tile_rows(
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
         )

@@ -30,19 +30,25 @@ LINE = 16  # Words that different threads write stay this far apart, so that the
 
 
 class Pool(IntEnum):
-    """The worker threads. Each thread's ticket follows, a line apart, from `TICKETS`."""
+    """The worker threads. Each thread's `Seat` follows, from `SEATS`."""
 
     TAKEN = 0
-    THREADS = LINE
     STOPPING = LINE + 1
-    SLEEPERS = LINE + 2
-    JOINED = LINE + 3
+    JOINED = LINE + 2
     KERNEL = 2 * LINE
     PARAMETERS = 2 * LINE + 1
     UNITS = 2 * LINE + 2
     PARTS = 2 * LINE + 3
     SCRATCH = 2 * LINE + 4
     SCRATCH_STRIDE = 2 * LINE + 5
+    SHARERS = 2 * LINE + 6
     FINISHED = 3 * LINE
-    SEMAPHORE = 4 * LINE
-    TICKETS = 5 * LINE
+    SEATS = 4 * LINE
+
+
+class Seat(IntEnum):
+    """One thread's line."""
+
+    TICKET = 0
+    ASLEEP = 1
+    SEMAPHORE = 8

@@ -14,7 +14,7 @@ import weakref
 import numpy as np
 
 from ulna.backends.cpu.native.image import Code, libc
-from ulna.backends.cpu.native.layout import LINE, Pool
+from ulna.backends.cpu.native.layout import LINE, Pool, Seat
 from ulna.ir.types import Array
 
 
@@ -22,7 +22,7 @@ class Workers:
     """`threads - 1` threads that run the `work` function of `code`, until this is collected."""
 
     def __init__(self, threads: int, code: Code) -> None:
-        memory = np.zeros(Pool.TICKETS + (threads + 1) * LINE, np.int64)
+        memory = np.zeros(Pool.SEATS + (threads + 1) * LINE, np.int64)
         self._words = memory[-memory.ctypes.data // 8 % LINE :]
         self.address: int = self._words.ctypes.data
         self._threads, self._code = threads, code
@@ -32,9 +32,9 @@ class Workers:
 
     def start(self) -> None:
         self._words[:] = 0
-        self._words[Pool.THREADS] = self._threads
         self._handles.clear()
-        libc.sem_init(_semaphore(self._words), 0, 0)
+        for thread in range(self._threads):
+            libc.sem_init(_semaphore(self._words, thread), 0, 0)
         entry, pool = ctypes.c_void_p(self._code.address("work")), ctypes.c_void_p(self.address)
         for _ in range(self._threads - 1):
             handle = ctypes.c_void_p()
@@ -42,15 +42,15 @@ class Workers:
                 self._handles.append(handle)
 
 
-def _semaphore(words: Array) -> ctypes.c_void_p:
-    return ctypes.c_void_p(words[Pool.SEMAPHORE :].ctypes.data)
+def _semaphore(words: Array, thread: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(words[Pool.SEATS + thread * LINE + Seat.SEMAPHORE :].ctypes.data)
 
 
 def _stop(words: Array, handles: list[ctypes.c_void_p], code: Code) -> None:
     """`code` is passed only so that it outlives the threads that run it."""
     words[Pool.STOPPING] = 1
-    for _ in handles:
-        libc.sem_post(_semaphore(words))
+    for thread in range(len(handles)):
+        libc.sem_post(_semaphore(words, thread + 1))
     for handle in handles:
         libc.pthread_join(handle, None)
 

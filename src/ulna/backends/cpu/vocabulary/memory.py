@@ -168,9 +168,9 @@ class Pointer:
     def publish(self, offset: Dim, value: Vector) -> None:
         self.k.effect(f"store atomic {value}, {self.at(offset)} release, align 8")
 
-    def update(self, operation: str, offset: Dim, value: int) -> Vector:
-        """Apply "add" or "xchg" to a word, and give what it was."""
-        return self.k.result(f"atomicrmw {operation} {self.at(offset)}, i64 {value} acq_rel", INT64)
+    def increment(self, offset: Dim) -> Vector:
+        """Add one to a word, and give what it was."""
+        return self.k.result(f"atomicrmw add {self.at(offset)}, i64 1 acq_rel", INT64)
 
     def replace(self, offset: Dim, old: Vector, new: Vector) -> Vector:
         """Change a word from `old` to `new`, and say whether it was `old`."""
