@@ -12,9 +12,10 @@ from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, Quantization, TensorType
 from ulna.ops.contraction import Conv, MatMul, same_pads
 from ulna.ops.elementwise import Binary, Clamp, unary
-from ulna.ops.movement import concat, transpose
+from ulna.ops.movement import concat, full, transpose
 from ulna.ops.normalization import Softmax
 from ulna.ops.pooling import Pool
+from ulna.ops.reduction import reduce
 
 
 class Net:
@@ -155,3 +156,12 @@ def test_attention_stays_in_the_cache(threads):
     case = Net(0, FLOAT32).case((2, 131, 6, 24), attend)
     assert any(name.startswith("Chain") for name in kernels(case, threads=threads))
     check(case, AnyCpu, threads=threads)
+
+
+def test_a_sum_of_one_constant_counts_every_term():
+    def function(x):
+        return x + reduce("add", full((x.shape[0], 3), 2, FLOAT32), [1], keep=False)
+
+    graph = Graph.trace(function, [TensorType((symbol("n"),), FLOAT32)])
+    (y,) = Compiled(graph, AnyCpu, rewrite_limit=0)(np.zeros(40, np.float32))
+    assert (y == 6).all()

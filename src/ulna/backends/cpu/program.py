@@ -27,7 +27,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.types import INT64, UINT8
 
 # A whole run shorter than this does not repay waking the workers.
-_WORTH_WAKING = 150_000
+_WORTH_WAKING = 600_000
 _CLOCK_MONOTONIC = 1
 
 

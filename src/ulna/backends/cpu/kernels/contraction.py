@@ -20,7 +20,7 @@ from ulna.backends.cpu.vocabulary.lanes import lane
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
-from ulna.ir.dims import Dim, Expr, ceil_div, product
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 from ulna.ir.types import is_float
 
 _LINE = 64
@@ -46,6 +46,15 @@ class Contraction:
         self.cycles, split, self.rows = min(map(self._tiling, self._splits()))
         self.outer, self.pixel_shape = op.shape[:split], op.shape[split:-1]
         self.pixels = product(self.pixel_shape)
+        self.tiles = ceil_div(self.pixels, self.rows)
+        self.weight_bytes = typical(task.anchor.inputs[1].type.nbytes)
+        # As many tiles as stay in the cache pass by each panel, which is read once for them.
+        tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
+        most = max(machine.caches.level2 // 2 // tile_bytes, 16)
+        self.blocks = ceil_div(self.tiles, most)
+        self.turns = math.ceil(typical(self.tiles) / typical(self.blocks))
+        # Weights that few tiles use are met only once, on their way from memory.
+        self.streams = self.weight_bytes > machine.caches.level2 // 8 and self.turns <= 48
 
     def _splits(self) -> range:
         """Where the pixel axes may begin: after any on which the weights differ."""
@@ -75,47 +84,33 @@ class Contraction:
             rows,
         )
 
-    def job(self) -> Job:
+    def _choose_order(self) -> tuple[Shape, Callable[[Kernel, Position], None]]:
+        """The loops round the tiles, and their body."""
         op, level2 = self.op, self.machine.caches.level2
-        self.tiles = ceil_div(self.pixels, self.rows)
-        weight_bytes = (
-            typical(product(self.weights.shape)) * self.weights.buffer.type.dtype.itemsize
-        )
-        matrix_bytes = weight_bytes // typical(product(self.weights.shape[:-5]))
+        matrix_bytes = self.weight_bytes // typical(product(self.weights.shape[:-5]))
         few_tiles = typical(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
-        # Weights that few tiles use are met only once, on their way from memory.
-        self.streams = weight_bytes > level2 // 8 and typical(self.tiles) <= 32
-        if matrix_bytes <= level2 // 4 and not self.streams and (self.by_rows or not few_tiles):
-            space, body = (*self.outer, self.tiles), self._one_tile
-        else:
-            # As many tiles as stay in the cache pass by each panel, which is read once for them.
-            most = max(level2 // 2 // (self.rows * typical(op.run) * op.dot.inputs.itemsize), 16)
-            self.blocks = ceil_div(self.tiles, most)
-            space, body = (*self.outer, self.blocks, op.groups * self.panels), self._one_panel
+        is_cached = matrix_bytes <= level2 // 4 and not (self.streams and typical(self.tiles) <= 32)
+        if is_cached and (self.by_rows or not few_tiles):
+            return (*self.outer, self.tiles), self._one_tile
+        return (*self.outer, self.blocks, op.groups * self.panels), self._one_panel
+
+    def job(self) -> Job:
+        op, (space, body) = self.op, self._choose_order()
         shared = 2 if self.by_rows else len(space)
+        count = product(space[:shared])
 
         def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-            for unit in units(k, begin, end, product(space[:shared])):
+            for unit in units(k, begin, end, count):
                 for rest in nested(k, space[shared:]):
                     body(k, (*unflatten(unit, space[:shared]), *rest))
 
         panels = typical(op.groups * self.columns) / op.panel
-        each = (
-            self.cycles * panels / typical(product(op.shape))
-            + operations(self.task) / self.lanes / 3
-        )
-        cycles = product(op.shape) * math.ceil(64 * each) // 64 + weight_bytes // 32
+        each = self.cycles * panels / typical(product(op.shape))
+        each += operations(self.task) / self.lanes / 3
+        cycles = product(op.shape) * math.ceil(64 * each) // 64 + self.weight_bytes // 32
         name = f"Conv {op.window[0]}x{op.window[1]}" if op.window else "MatMul"
         numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
-        return Job(
-            name,
-            self.task.layers,
-            product(space[:shared]),
-            cycles,
-            generate,
-            op.multiply_adds,
-            numbers,
-        )
+        return Job(name, self.task.layers, count, cycles, generate, op.multiply_adds, numbers)
 
     def _one_tile(self, k: Kernel, position: Position) -> None:
         """Every panel in turn, for a tile whose inputs stay in the nearest cache."""
@@ -136,7 +131,7 @@ class Contraction:
             first, last = tiles * block // blocks, tiles * (block + 1) // blocks
             for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
                 pixel = self._tile_pixels(k, position[:-2], tile)
-                self._tile(k, pixel, group, panel, width, tile if self.streams else None)
+                self._tile(k, pixel, group, panel, width, tile - first if self.streams else None)
 
     def _tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Callable[[Dim], Position]:
         """The last tile overlaps the one before, or repeats a pixel, so all are of one height."""
@@ -187,7 +182,7 @@ class Contraction:
             first, ahead = flatten(tap, self.taps) * tap_size, None
             if turn is not None:
                 ahead = weights + (
-                    math.prod(self.taps) * tap_size + first + turn * tap_size // self.tiles
+                    math.prod(self.taps) * tap_size + first + turn * tap_size // self.turns
                 )
             self._accumulate(k, sums, inputs, weights + first, ahead)
         totals = [[total.get() for total in row] for row in sums]
@@ -217,8 +212,8 @@ class Contraction:
         together = 4 // self.op.dot.rows if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
-            if ahead and self.tiles != 1:
-                share = math.ceil(unroll * self.op.panel * depth / typical(self.tiles))
+            if ahead and self.turns > 1:
+                share = math.ceil(unroll * self.op.panel * depth / self.turns)
                 for offset in range(0, share, _LINE // ahead.dtype.itemsize):
                     ahead.prefetch(step * share + offset)
             for first in range(0, unroll, together):

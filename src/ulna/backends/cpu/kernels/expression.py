@@ -25,7 +25,7 @@ from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Function, Variable
 from ulna.backends.cpu.vocabulary.memory import by_lane
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.dims import Dim, Shape, is_static, product
+from ulna.ir.dims import Dim, Expr, Shape, is_static, product
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, limits
 from ulna.ops.elementwise import Unary
@@ -135,7 +135,7 @@ class Expression(Walk[Vector]):
             _, sweep = reduction_sweep(k.isa, self.task, node)
             lanes = sweep.width
             spots = (spot for outer in nested(k, sweep.outer) for spot in sweep.row(k, outer))
-        total = Variable(identity.spread(lanes))
+        total = Variable(start := identity.spread(lanes))
         for spot in spots:
             terms = halves.widen(
                 Expression(k, self.task, spot).at(x, _within(index, op, spot.index))
@@ -144,8 +144,7 @@ class Expression(Walk[Vector]):
             terms = terms.where(spot.mask, identity) if spot.mask else terms
             if spot.lanes < lanes:
                 terms = join([terms, identity.spread(lanes - spot.lanes)])
-            is_first = total.get().known is not None
-            total.set(terms if is_first else binary(op.function, total.get(), terms))
+            total.set(terms if total.get() is start else binary(op.function, total.get(), terms))
         result = total.get()
         while result.lanes > self.spot.lanes:
             half = 1 << (result.lanes - 1).bit_length() - 1
@@ -173,8 +172,11 @@ def reduction_sweep(isa: Isa, task: Task, node: Node) -> tuple[float, Sweep]:
         return task.reads(x, _within(index, op, inner))
 
     cost, sweep = best_sweep(isa, extents, touches, operations(task))
-    if sweep.across is not None:
-        sweep = Sweep(extents, sweep.split, sweep.width)
+    width = sweep.width
+    if not isinstance(sweep.length, Expr) and sweep.length < 2 * width:
+        # A short row is not worth several sums, which would have to be folded together.
+        width = min(isa.lanes(x.dtype), 1 << max(sweep.length, 1).bit_length() - 1, width)
+    sweep = Sweep(extents, sweep.split, width, may_repeat=op.function in ("min", "max"))
     return cost * typical(product(extents)) + 2 * math.log2(sweep.width), sweep
 
 

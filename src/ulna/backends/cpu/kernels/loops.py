@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ulna.backends.codegen.indices import Position, unflatten
 from ulna.backends.codegen.places import Place
@@ -23,6 +24,7 @@ def loop_job(task: Task, machine: Machine, by_rows: bool) -> Job:
     """With `by_rows`, the units are the indices of the first two axes."""
     shape = task.value.shape
     cost, sweep = _choose_sweep(task, machine, 2 if by_rows else 0)
+    sweep = replace(sweep, may_repeat=True)
     outer, enough = sweep.outer, 1 if machine.threads == 1 else 8 * machine.threads
     shared = 2
     parts: Dim = 1

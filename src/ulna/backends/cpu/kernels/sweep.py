@@ -38,12 +38,14 @@ class Sweep:
     """The axes from `split` on are taken as one, `width` elements at a time.
 
     With `across`, a vector is a square that also spans `width` of that axis: a transposition.
+    If elements `may_repeat`, a row ends with whole vectors that overlap the ones before.
     """
 
     shape: Shape
     split: int
     width: int
     across: int | None = None
+    may_repeat: bool = False
 
     @property
     def length(self) -> Dim:
@@ -82,7 +84,14 @@ class Sweep:
 
     def _tail(self, k: Function, outer: Position, start: Dim, rest: Dim) -> Iterator[Spot]:
         if not isinstance(rest, Expr):
-            yield self.spot(outer, start, rest)
+            unit = k.isa.lanes(FLOAT32)
+            while unit > 4 and (unit >= 2 * rest or unit > start + rest):
+                unit //= 2
+            odd = rest % unit if self.may_repeat and start + rest >= unit else 0
+            if rest > odd:
+                yield self.spot(outer, start, rest - odd)
+            if odd:
+                yield self.spot(outer, start + rest - unit, unit)
             return
         width = min(self.width, k.isa.lanes(FLOAT32))
         for step in k.loop(ceil_div(rest, width)):

@@ -131,13 +131,19 @@ def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
             extra.append(sums[..., None, :])
     shifted = replace(p, x=x, weights=w, bias=bias, input_zero=shift, weight_zero=0)
     if excess:
-        ones = full((1, *p.window, w.shape[-1]), 1, w.dtype)
-        centring = full((1,), p.depth * -shift, INT32)
-        rows = (*(p.shape if p.window else x.shape)[:-1], 1)
-        padded = replace(shifted, x=shifted.padded, pads=())
-        sums = _tiled(replace(padded, weights=ones, bias=centring, shape=rows), dot, isa)
-        shifted, extra = padded, [*extra, sums * -excess]
+        shifted = replace(shifted, x=shifted.padded, pads=())
+        extra.append(_row_sums(shifted, dot, isa) * -excess)
     return sum(extra, _tiled(shifted, dot, isa))
+
+
+def _row_sums(p: Product, dot: Dot, isa: Isa) -> Value:
+    """The sum of the centred inputs that each pixel is made from."""
+    centring = full((1,), p.depth * -p.input_zero, INT32)
+    rows = (*(p.shape if p.window else p.x.shape)[:-1], 1)
+    if rows[:-1] == p.x.shape[:-1] and typical(p.depth) >= 4 * isa.lanes(INT32):
+        return reduce("add", Recenter(INT32)(p.x), [-1]) + centring
+    ones = full((1, *p.window, p.weights.shape[-1]), 1, p.weights.dtype)
+    return _tiled(replace(p, weights=ones, bias=centring, shape=rows), dot, isa)
 
 
 def _tiled(p: Product, dot: Dot, isa: Isa) -> Value:

@@ -138,6 +138,9 @@ def _block_rows(p: Product, dot: Dot, side: int, machine: Machine) -> int:
     tile_bytes = products * (int(p.x.shape[-1]) * dot.inputs.itemsize + outputs * 4)
     cached = _weight_bytes(p, dot, products) <= machine.caches.level2 // 2
     wanted = max(machine.caches.level2 // 2 // tile_bytes, 12 if cached else 48)
+    if cached and machine.threads > 1:
+        # A block is then also what one thread takes through all three steps.
+        wanted = min(wanted, max(rows * across // machine.threads, 8))
     if rows * across < 2 * wanted:
         return rows
     least = math.ceil(wanted / across * 0.6)

@@ -205,7 +205,7 @@ class _Finder:
     def _gain(self, chain: Chain) -> float:
         threads, level2 = self.machine.threads, self.machine.caches.level2
         images, rows = map(typical, rows_of(chain.stages[-1].task))
-        if images * rows < 2 * threads:
+        if images * rows < threads:
             return -1
         sizes = [typical(buffer.type.nbytes) for buffer in chain.rings]
         gain: float = (
