@@ -230,3 +230,17 @@ def test_damage_gives_only_our_own_errors():
             except ulna.UlnaError:
                 refused += 1
     assert refused > len(cases)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_a_placeholder_shape_is_not_compiled_for(padding):
+    def layers(add, image):
+        table = options("Conv2D", padding=padding, stride_h=1, stride_w=1)
+        return [add("CONV_2D", image, weights(3, 5, 5, 2), weights(3), table=table)]
+
+    data = write(subgraph(layers, Tensor((1, 1, 1, 2), signature=[-1, -1, -1, 2], name="image")))
+    model, image = load(data, "reference"), numbers((1, 8, 9, 2))
+    assert model.compilations == 0
+    assert bool(model.default_shapes) == (padding == "SAME")
+    assert_alike(model.run(image), run_litert(data, [image], reference=True))
+    assert model.compilations == 1

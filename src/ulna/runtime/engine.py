@@ -89,7 +89,11 @@ class Engine:
     def _default_sizes(self) -> dict[Symbol, int]:
         sizes: dict[Symbol, int] = {}
         for name, type in self.signature.inputs.items():
-            bind_symbols(type.shape, self.signature.default_shapes.get(name, ()), sizes)
+            default = self.signature.default_shapes.get(name, ())
+            # Converters store 1 for a length or an image's side that they were not told.
+            later = zip(type.shape[1:], default[1:], strict=False)
+            if not any(size == 1 and not isinstance(dim, int) for dim, size in later):
+                bind_symbols(type.shape, default, sizes)
         return sizes
 
     def sizes(self, inputs: Sequence[Array]) -> Sizes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def read_graph(
         return build(fixed)
     except ModelError:
         # The stored shape is only a placeholder, such as an image of one pixel.
-        return graph
+        return replace(graph, default_shapes={})
 
 
 def _entry(file: File, signature: str | None) -> _Entry:
