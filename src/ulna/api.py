@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError
 from ulna.runtime.engine import Engine
+from ulna.runtime.limits import out_of_memory
 from ulna.runtime.model import Model
 from ulna.runtime.settings import Settings
-from ulna.runtime.sources import GraphSource, Location, open_source
+from ulna.runtime.sources import GraphSource, Location, Source, open_source
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -42,7 +43,14 @@ def write(
 
 def compile(graph: Graph, **options: Any) -> Model:
     """A model that runs `graph`. The options are those of `load`."""
-    return Model(Engine(GraphSource(_checked(graph)), Settings.parse(options)))
+    return _model(GraphSource(_checked(graph)), Settings.parse(options))
+
+
+def _model(source: Source, settings: Settings) -> Model:
+    try:
+        return Model(Engine(source, settings))
+    except MemoryError as error:
+        raise out_of_memory(error) from None
 
 
 def _checked(graph: Graph) -> Graph:
@@ -71,4 +79,4 @@ def load(source: Location, **options: Any) -> Model:
         allocator: an object with `allocate` and `free`, which gives the working memory.
     """
     settings = Settings.parse(options)
-    return Model(Engine(open_source(source), settings))
+    return _model(open_source(source), settings)

@@ -3,6 +3,7 @@ import sys
 import types
 
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert.schema_py_generated import SignatureDefT
 
@@ -11,6 +12,8 @@ from tests.runtime.helpers import RESNET, TINY, chain, floats, graph_of, noise, 
 from tests.support.resources import model_path
 from tests.support.tflite_files import Operator, Subgraph, Tensor, model_table, pack
 from ulna.ir.dims import symbol
+from ulna.ops.host import define_sizes
+from ulna.ops.movement import full
 from ulna.runtime import settings
 
 
@@ -124,7 +127,7 @@ def test_a_model_loads_from_a_path_bytes_or_a_graph():
 def test_a_hub_path_is_downloaded(monkeypatch):
     asked = []
 
-    def hf_hub_download(repository, file, revision):
+    def hf_hub_download(repository, file, revision, local_dir):
         asked.append((repository, file, revision))
         return model_path(TINY)
 
@@ -139,6 +142,46 @@ def test_a_hub_path_is_downloaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ulna.InputError, match=r"ulna\[hub\]"):
         ulna.read("hf://owner/repo/model.tflite")
+
+
+@pytest.mark.parametrize("location", ["data/w.bin", "../w.bin"])
+def test_a_hub_models_external_data_comes_with_it(location, tmp_path, monkeypatch):
+    text = (
+        '<ir_version: 8, opset_import: ["": 17]> g (float[9] x) => (float[9] y) { y = Add(x, w) }'
+    )
+    model, weights = onnx.parser.parse_model(text), floats(9)
+    tensor = model.graph.initializer.add(name="w", dims=[9], data_type=1, data_location=1)
+    tensor.external_data.add(key="location", value=location)
+    remote = {"onnx/m.onnx": model.SerializeToString(), "onnx/data/w.bin": weights.tobytes()}
+
+    def hf_hub_download(repository, file, revision, local_dir):
+        path = (local_dir or tmp_path / "snapshot") / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(remote[file])
+        return path
+
+    hub = types.SimpleNamespace(
+        hf_hub_download=hf_hub_download, cached_assets_path=lambda *names: tmp_path / "assets"
+    )
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    if location.startswith(".."):
+        with pytest.raises(ulna.ModelError, match="outside"):
+            ulna.load("hf://owner/repo/onnx/m.onnx")
+    else:
+        loaded = ulna.load("hf://owner/repo/onnx/m.onnx")
+        np.testing.assert_array_equal(only(loaded.run(weights)), weights * 2)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_result_that_cannot_be_allocated_is_refused(backend, monkeypatch):
+    monkeypatch.setenv("ULNA_MEMORY_BYTES", str(1 << 62))
+    graph = graph_of(lambda n: {"y": full(define_sizes(n), 1, "int8")}, np.dtype("int64"), n=(3,))
+    for sizes in ([1 << 16] * 3, [0, 1 << 40, 1 << 40]):
+        model = ulna.compile(graph, backends=[backend])
+        for _ in range(2):
+            with pytest.raises(ulna.UnsupportedError, match=r"memory|limit"):
+                model.run(sizes)
+            assert only(model.run([1, 2, 3])).shape == (1, 2, 3)
 
 
 def test_any_tensors_can_be_the_outputs_with_shapes_fixed():
@@ -194,7 +237,7 @@ def test_threads_are_at_most_the_affinity_and_the_quota(files, cores, tmp_path, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(settings, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(settings, "_OWN_CGROUPS", f"{tmp_path}/own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert settings.Settings.parse({}).options.threads == cores
     assert settings.Settings.parse({"threads": 4}).options.threads == min(cores, 4)

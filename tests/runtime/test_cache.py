@@ -140,6 +140,16 @@ def test_a_graph_that_a_run_chose_is_cached_for_its_settings(tmp_path, monkeypat
     assert (cold.compilations, warm.compilations) == (2, 0)
 
 
+def test_placement_is_a_guess_only_until_some_process_has_run_the_model(tmp_path):
+    text = "(float[2,2] x, int64[1] a) => (float[2] y) { y = ReduceSum<keepdims=0>(x, a) }"
+    options = {"backends": [backend_named("idle", declines=taking()), "spy"]}
+    cold = ulna.load(path := onnx_file(tmp_path, text), cache_dir=tmp_path, **options)
+    assert "only expected" in cold.placement[0].reason
+    cold.run([[1, 2], [3, 4]], [0])
+    assert cold.placement[0].backend == "spy"
+    assert ulna.load(path, cache_dir=tmp_path, **options).placement == cold.placement
+
+
 def test_a_cached_choice_is_not_used_for_other_settings(tmp_path):
     text = "(float[2,2] x, int64[1] a) => (float[2] y) { y = ReduceSum<keepdims=0>(x, a) }"
     path = onnx_file(tmp_path, text)

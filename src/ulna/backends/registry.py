@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ulna.backends.interface import Backend, Capabilities
 from ulna.errors import InputError, UnsupportedError
+from ulna.logs import log
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -22,7 +22,6 @@ BUILT_IN = {
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
 }
 _registered: dict[str, type[Backend]] = {}
-_log = logging.getLogger(__name__)
 
 
 def register_backend(backend: type[Backend]) -> type[Backend]:
@@ -40,7 +39,7 @@ def available_backends() -> dict[str, Capabilities]:
         try:
             found[name] = backend_class(name).capabilities
         except UnsupportedError as error:
-            _log.warning("%s", error)
+            log(__name__).warning("%s", error)
     return found
 
 

@@ -10,7 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
@@ -169,7 +170,7 @@ class Node:
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """An operator. Each subclass is a frozen dataclass of its parameters.
+    """An operator. Each subclass is a dataclass of its parameters, which never change.
 
     A primitive defines `infer` and `evaluate`. Any other operator defines `decompose`, from
     which its type rule follows.
@@ -184,9 +185,25 @@ class Op:
     elementwise: ClassVar[bool] = False
     # The type rule is given quantized types as they are.
     sees_storage: ClassVar[bool] = False
+    _parameters: ClassVar[tuple[str, ...]]
+    _key: ClassVar[attrgetter[Any]]
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True)(cls)
+        # Making these methods for each class anew would be a third of the time that imports take.
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        dataclass(eq=False, repr=False)(cls)
+        cls._parameters = tuple(each.name for each in fields(cls))  # type: ignore[arg-type]
+        cls._key = attrgetter("__class__", *cls._parameters)
+
+    def __eq__(self, other: object) -> bool:
+        return other.__class__ is self.__class__ and self._key(self) == self._key(other)
+
+    def __hash__(self) -> int:
+        return hash(self._key(self))
+
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._parameters)
+        return f"{type(self).__qualname__}({given})"
 
     @property
     def name(self) -> str:

@@ -8,7 +8,6 @@ with it, the caller compiles.
 from __future__ import annotations
 
 import hashlib
-import logging
 import mmap
 import os
 import pickle
@@ -21,6 +20,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ulna.logs import log
+
 T = TypeVar("T")
 
 DEFAULT_LIMIT = 4 << 30
@@ -31,7 +32,6 @@ _HEADER = struct.Struct("<32sQQ")
 _PAGE = mmap.PAGESIZE
 _SMALLEST_MAPPED = 1 << 16
 _ABANDONED_SECONDS = 3600
-_log = logging.getLogger(__name__)
 
 
 class Cache:
@@ -53,7 +53,7 @@ class Cache:
         except FileNotFoundError:
             return None
         except Exception as error:
-            _log.warning("the cache entry %s will be built again: %s", path, error)
+            log(__name__).warning("the cache entry %s will be built again: %s", path, error)
             return None
         with suppress(OSError):
             os.utime(path)
@@ -72,7 +72,7 @@ class Cache:
             _make_room(path.parent, _limit() - size)
             _write(path, pickled, buffers)
         except Exception as error:
-            _log.info("%s is not cached: %s", type(item).__name__, error)
+            log(__name__).info("%s is not cached: %s", type(item).__name__, error)
             return item
         mapped = self.load(key) if size - len(pickled) >= _SMALLEST_MAPPED else None
         return item if mapped is None else mapped
@@ -101,9 +101,9 @@ def _prepare(folder: Path) -> bool:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(folder.stat()):
             return True
-        _log.warning("the cache %s is not used, since other users can write to it", folder)
+        log(__name__).warning("the cache %s is not used, since other users can write to it", folder)
     except OSError as error:
-        _log.info("there is no cache: %s", error)
+        log(__name__).info("there is no cache: %s", error)
     return False
 
 

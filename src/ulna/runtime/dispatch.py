@@ -87,6 +87,7 @@ class Dispatcher(Executable):
         if entry and choice.settings is not None and (program := _whole_program(code, sizes)):
             settings = {n: arguments[n].tobytes() for n in choice.settings}
             self._context.cache.store(entry, _Usual(shapes, settings, program))
+            self._context.cache.store(f"{self._key} lately", entry)
         return results
 
     def settled(self, arguments: Sequence[Array], sizes: Sizes) -> Settled | None:
@@ -108,7 +109,12 @@ class Dispatcher(Executable):
     def runners(self) -> Iterator[Runner]:
         if self._latest:
             return self._latest.runners()
-        return iter(self._usual[1:] if self._usual else ())
+        if self._usual:
+            return iter(self._usual[1:])
+        # Before any run, what an earlier process ran stands for all.
+        load = self._context.cache.load
+        earlier = load(load(self._key and f"{self._key} lately"))
+        return iter([Runner(earlier.program, {})] if earlier else ())
 
     def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
         if self._latest is None and self._usual:

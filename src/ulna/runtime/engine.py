@@ -121,9 +121,13 @@ class Engine:
                 both = (found.get(index, assignment), assignment)
                 found[index] = max(both, key=lambda each: self.context.rank(each.backend))
         backend = found[min(found)].backend if found else self.context.settings.backends[0]
+        is_guess = not found and self.signature.structure is None and len(self.context.backends) > 1
+        remark = (
+            "only expected: the model's structure is not known before a run" if is_guess else None
+        )
         placements = []
         for layer in self.signature.layers:
-            backend, reason = found.get(layer.index, (backend, None))
+            backend, reason = found.get(layer.index, (backend, remark))
             placements.append(Placement(layer.name, layer.operator, backend, reason))
         return placements
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import os
@@ -52,7 +51,7 @@ def file_digest(path: Path, cache: Cache) -> str | None:
 def build_key(context: Context) -> str | None:
     """All but the model: the options, the backends and their source, and Ulna's own."""
     settings = context.settings
-    options = dataclasses.replace(settings.options, cache_dir=None)
+    options = settings.options
     # The text of other objects, such as arrays, need not tell all about them.
     given = (value for each in options.backend_options.values() for value in each.values())
     if not all(isinstance(value, bool | int | float | str | None) for value in given):
@@ -63,7 +62,7 @@ def build_key(context: Context) -> str | None:
     ]
     versions = (sys.version, np.__version__, _source_digest(__name__))
     chosen = (settings.signature, settings.input_shapes, settings.outputs)
-    return repr((options, chosen, backends, versions))
+    return repr((vars(options) | {"cache_dir": None}, chosen, backends, versions))
 
 
 def _source_digest(module: str) -> str:
@@ -75,20 +74,26 @@ def _package_digest(name: str) -> str:
     """Sizes and times stand for the source, as they do for Python's own bytecode."""
     package = sys.modules.get(name)
     if folders := getattr(package, "__path__", None):
-        files = [file for folder in folders for file in _python_files(folder)]
+        stamps = sorted(each for folder in folders for each in _stamps(folder))
     else:
-        files = [file for file in [getattr(package, "__file__", None)] if file]
-    stamps = []
-    for file in sorted(files):
+        path = Path(getattr(package, "__file__", None) or "")
+        stamps = []
         with suppress(OSError):
-            status = os.stat(file)  # noqa: PTH116  # Paths would double the time of a cached load.
-            stamps.append((file, status.st_size, status.st_mtime_ns))
+            stamps = [(str(path), *stamp(path.stat())[2:])] if path.name else []
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()
 
 
-def _python_files(folder: str) -> Iterator[str]:
+def _stamps(folder: str) -> Iterator[tuple[object, ...]]:
     for entry in os.scandir(folder):
         if entry.name.endswith(".py"):
-            yield entry.path
+            try:
+                status = entry.stat()
+            except OSError:
+                continue
+            yield entry.path, status.st_size, status.st_mtime_ns
         elif entry.name != "__pycache__" and entry.is_dir():
-            yield from _python_files(entry.path)
+            yield from _stamps(entry.path)
+
+
+# Taken now, so that an upgrade under a running process cannot give old code the new files' key.
+_source_digest(__name__)

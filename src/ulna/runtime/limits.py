@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 
@@ -15,6 +16,17 @@ LARGEST_TENSOR = 1 << 48
 def check_tensor(type: TensorType) -> None:
     if isinstance(size := type.nbytes, int) and size > LARGEST_TENSOR:
         raise UnsupportedError(f"{type} has {size} bytes, and the limit is {LARGEST_TENSOR}")
+    check_array(tuple(size for size in type.shape if isinstance(size, int)))
+
+
+def check_array(shape: tuple[int, ...]) -> None:
+    """NumPy refuses these even when another axis is empty."""
+    if math.prod(filter(None, shape)) > LARGEST_TENSOR:
+        raise UnsupportedError(f"{list(shape)} is past the limit of {LARGEST_TENSOR} elements")
+
+
+def out_of_memory(error: MemoryError) -> UnsupportedError:
+    return UnsupportedError(f"there is not enough memory for the model. {error}".strip())
 
 
 def check_memory(needed: int) -> None:

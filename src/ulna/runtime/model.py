@@ -18,6 +18,7 @@ from ulna.memory.handles import Edge
 from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
+from ulna.runtime.limits import out_of_memory
 from ulna.runtime.locks import new_lock
 from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
 from ulna.runtime.settings import Settings
@@ -129,24 +130,27 @@ class Model:
         runner = shortcut.runner
         if runner is None or (shortcut.settings and not shortcut.has_settings(arrays)):
             return self._run_on(arrays, shortcut.sizes, out, kinds)
-        if out is None:
-            outputs = {}
-            results: tuple[Array, ...] = ()
-            for name, shape, dtype in shortcut.outputs:
-                outputs[name] = result = empty(shape, dtype)
-                results += (result,)
-        elif outputs := in_place(out, shortcut.outputs, arrays):
-            results = (*outputs.values(),)
-        else:
-            return self._run_on(arrays, shortcut.sizes, out, kinds)
-        if not self._state:
-            runner.call(arrays + results, context)
+        try:
+            if out is None:
+                outputs = {}
+                results: tuple[Array, ...] = ()
+                for name, shape, dtype in shortcut.outputs:
+                    outputs[name] = result = empty(shape, dtype)
+                    results += (result,)
+            elif outputs := in_place(out, shortcut.outputs, arrays):
+                results = (*outputs.values(),)
+            else:
+                return self._run_on(arrays, shortcut.sizes, out, kinds)
+            if not self._state:
+                runner.call(arrays + results, context)
+                return outputs
+            with self._turn:
+                state, spare = self._state, self._spare
+                runner.call(arrays + state + results + spare, context)
+                self._state, self._spare = spare, state
             return outputs
-        with self._turn:
-            state, spare = self._state, self._spare
-            runner.call(arrays + state + results + spare, context)
-            self._state, self._spare = spare, state
-        return outputs
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
         arrays, sizes = self._arguments(inputs)
@@ -188,13 +192,16 @@ class Model:
         self, code: Executable, inputs: Sequence[Array], sizes: Sizes, allocate: Allocate
     ) -> list[Array]:
         """Run, keep the new state, and give the other results."""
-        if not self._state:
-            return code.run(inputs, sizes, allocate)
-        with self._turn:
-            results = code.run([*inputs, *self._state], sizes, allocate)
-            count = len(results) - len(self._state)
-            self._state = tuple(results[count:])
-        return results[:count]
+        try:
+            if not self._state:
+                return code.run(inputs, sizes, allocate)
+            with self._turn:
+                results = code.run([*inputs, *self._state], sizes, allocate)
+                count = len(results) - len(self._state)
+                self._state = tuple(results[count:])
+            return results[:count]
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     @property
     def state(self) -> dict[str, Array]:

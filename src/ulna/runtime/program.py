@@ -14,7 +14,7 @@ from ulna.ir.types import TensorType
 from ulna.memory.plan import Plan
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Step:
     workload: Workload
     backend: str
@@ -34,8 +34,7 @@ class Assignment(NamedTuple):
     reason: str | None
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     """The slots are the arguments, the results, and then the tensors between steps.
 
     `between` plans the memory of those last. The program is right for any values of `symbols`

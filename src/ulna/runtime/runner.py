@@ -18,7 +18,7 @@ from ulna.memory.handles import HOST, Edge, FactoryRegistry, HostHandle, TensorH
 from ulna.memory.manager import Arena
 from ulna.memory.plan import aligned
 from ulna.runtime.context import Context
-from ulna.runtime.limits import check_memory
+from ulna.runtime.limits import check_array, check_memory
 from ulna.runtime.program import Program, Step
 from ulna.runtime.sizes import evaluator
 
@@ -71,6 +71,8 @@ class Runner:
         self.arena_bytes = self.scratch + max(needs)
         outputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
         check_memory(self.arena_bytes + outputs)
+        for shape, _ in self.layouts:
+            check_array(shape)
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""

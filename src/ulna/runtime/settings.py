@@ -15,11 +15,12 @@ from typing import Any, get_args
 
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
+from ulna.files import system_text
 from ulna.memory.manager import Allocator
 from ulna.options import INSTRUCTION_SETS, Options, Precision, Rounding
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = "/sys/fs/cgroup"
+_OWN_CGROUPS = "/proc/self/cgroup"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Settings:
             if name in given and not fits(given[name]):
                 raise InputError(f"{name}: expected {expected}, but got {given[name]!r}")
         # Threads beyond the cores would only wait for each other.
-        given["threads"] = min(usable_cores(), int(given.get("threads", sys.maxsize)))
+        threads = int(given.get("threads", sys.maxsize))
+        given["threads"] = min(usable_cores(), threads) if threads > 1 else 1
         given["cache_dir"] = _cache_folder(given.get("cache_dir"))
         given["dump_dir"] = _dump_folder(given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR"))
         return Settings(
@@ -67,15 +69,14 @@ def usable_cores() -> int:
 
 def _quotas() -> Iterator[int]:
     """The quota, in cores, of this process's control group and of each that it lies in."""
-    places = [_CGROUPS / "cpu"]
-    with suppress(OSError):
-        own = Path(_OWN_CGROUPS.read_text().rpartition("0::/")[2].partition("\n")[0])
-        places += [_CGROUPS / group for group in (own, *own.parents)]
-    for place in places:
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if place is places[0] else ["cpu.max"]
+    own = system_text(_OWN_CGROUPS).partition("0::/")[2].partition("\n")[0].split("/")
+    groups = dict.fromkeys("/".join(own[:depth]) for depth in range(len(own) + 1))
+    limits = [system_text(f"{_CGROUPS}/{group}/cpu.max") for group in groups]
+    older = (system_text(f"{_CGROUPS}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
+    for limit in (*limits, " ".join(older)):
         # With no limit, a file is missing, or says "max" or -1.
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((place / f).read_text() for f in files).split())
+        with suppress(ValueError):
+            quota, period = map(int, limit.split())
             if quota > 0:
                 yield math.ceil(quota / period)
 
@@ -85,9 +86,9 @@ def _cache_folder(given: Any) -> Path | None:
         return None
     if folder := given or os.environ.get("ULNA_CACHE_DIR"):
         return Path(folder).absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("ulna")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    # It is not absolute where the user has no home.
+    return Path(caches, "ulna") if os.path.isabs(caches) else None  # noqa: PTH117
 
 
 def _dump_folder(given: Any) -> Path | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ulna.ir.nodes import Layer
@@ -34,8 +33,7 @@ class StateInfo(NamedTuple):
     initial: Array
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """`structure` is None for a model that is one `Dispatch`.
 
     `external` has the digest of each file beside the model that holds some of its data.

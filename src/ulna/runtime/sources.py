@@ -108,18 +108,8 @@ def open_source(location: Location) -> Source:
 def local_path(location: str | os.PathLike[str]) -> Path:
     """The file at `location`, which is downloaded first if it is `hf://owner/repo/file`."""
     # `Path` turns the two slashes into one.
-    scheme, _, address = os.fspath(location).partition("/")
-    if scheme != "hf:":
+    if not os.fspath(location).startswith("hf:/"):
         return Path(location).absolute()
-    parts = address.lstrip("/").split("/", 2)
-    if len(parts) != 3 or not all(parts):
-        raise InputError(f"expected hf://owner/repo/file, but got {os.fspath(location)!r}")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise InputError("hf:// paths need the extra `hub`: pip install 'ulna[hub]'") from None
-    repository, _, revision = "/".join(parts[:2]).partition("@")
-    try:
-        return Path(hf_hub_download(repository, parts[2], revision=revision or None))
-    except Exception as error:
-        raise InputError(f"cannot download {os.fspath(location)!r}: {error}") from None
+    from ulna.runtime.hub import download
+
+    return download(os.fspath(location))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from ulna.backends.interface import Sizes
 from ulna.errors import InputError, ModelError, UlnaError, UndecidedError
 from ulna.ir.dims import Symbol
 from ulna.ir.types import Array
+from ulna.logs import log
 from ulna.runtime.context import Context
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
@@ -44,7 +44,6 @@ _LEAST_COMPILE_SECONDS = 0.02
 _TYPICAL_SIZES = (1, 32, 3, 64, 224)
 _MOST_GUESSES = 1000
 _layout = attrgetter("shape", "dtype")
-_log = logging.getLogger(__name__)
 
 
 class Outline(NamedTuple):
@@ -217,7 +216,7 @@ class Variants(Executable):
         try:
             program = self._compile(None)
         except UlnaError as error:
-            _log.info("each size will be compiled on its own: %s", error)
+            log(__name__).info("each size will be compiled on its own: %s", error)
             return None
         assert isinstance(program, Program)
         return program

@@ -16,3 +16,12 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     from ulna.formats.onnx.reader import read_model
 
     return read_model(data, path)
+
+
+def external_files(data: bytes) -> list[str]:
+    """The files, named from the model's folder, that hold its tensors."""
+    from ulna.formats.onnx.messages import ModelProto
+    from ulna.formats.onnx.structure import stored_tensors
+
+    entries = (e for tensor in stored_tensors(ModelProto.parse(data)) for e in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})

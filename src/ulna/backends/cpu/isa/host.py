@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import platform
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from ulna.files import system_text
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -40,7 +43,7 @@ def architecture() -> str:
 
 @cache
 def _features() -> set[str]:
-    if platform.system() != "Linux":
+    if sys.platform != "linux":
         return {"asimd"} if architecture() == "aarch64" else set()
     if architecture() == "aarch64":
         getauxval = ctypes.CDLL(None).getauxval
@@ -66,11 +69,9 @@ def has_bfloat16(isa: str) -> bool:
 @cache
 def caches() -> Caches:
     sizes = {}
-    for index in Path("/sys/devices/system/cpu/cpu0/cache").glob("index[012]"):
-        try:
-            level, kind, size = ((index / n).read_text().strip() for n in ("level", "type", "size"))
-        except OSError:
-            continue
-        if kind != "Instruction" and level in "12" and size.endswith("K"):
+    for index in range(3):
+        folder = f"/sys/devices/system/cpu/cpu0/cache/index{index}"
+        level, kind, size = (system_text(f"{folder}/{name}") for name in ("level", "type", "size"))
+        if kind != "Instruction" and level in ("1", "2") and size.endswith("K"):
             sizes[f"level{level}"] = int(size[:-1]) << 10
     return Caches(**sizes)
