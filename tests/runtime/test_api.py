@@ -22,8 +22,8 @@ def two_inputs():
 
 
 def test_importing_ulna_imports_nothing_heavy():
-    code = "import sys, ulna; print(sorted(m for m in sys.modules if m[:4] in ('ulna', 'nump')))"
-    assert python(code) == "['ulna', 'ulna.errors']"
+    heavy = ["llvmlite", "logging", "ml_dtypes", "ulna.formats", "ulna.ops", "ulna.passes"]
+    assert python(f"import sys, ulna; print([m for m in {heavy} if m in sys.modules])") == "[]"
 
 
 def test_every_public_name_resolves():
