@@ -43,3 +43,9 @@ def torch_python():
     """A Python that has PyTorch and onnxscript. They have an environment of their own."""
     path = Path(os.environ.get("ULNA_TORCH_ENV", ROOT / "build" / "torch")) / "bin" / "python"
     return path if path.exists() else missing("an environment with PyTorch")
+
+
+def tosa_environment(package):
+    """The environment of one of Arm's TOSA packages, which `.ci/tosa-tools` makes."""
+    path = Path(os.environ.get("ULNA_TOSA_TOOLS", ROOT / "build" / "tosa")) / package
+    return path if (path / "bin" / "python").exists() else missing(f"the package {package}")

@@ -20,6 +20,7 @@ DEFAULT_BACKENDS = ("cpu", "reference")
 BUILT_IN = {
     "cpu": ("ulna.backends.cpu", "CpuBackend"),
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
+    "tosa": ("ulna.backends.tosa", "TosaBackend"),
 }
 _registered: dict[str, type[Backend]] = {}
 

@@ -31,7 +31,11 @@ def convert(
         raise InputError(f"--option: expected the format's own options, but got {sorted(own)}")
     ulna.write(read_selected(model, selection.keywords(model)), output, **options)
     size = output.stat().st_size
+    facts = ulna.read(output).metadata if output.suffix.lower() == ".tosa" else {}
+    needs = {name: facts[name] for name in ("profiles", "extensions") if name in facts}
     if as_json:
-        show_json({"file": output, "bytes": size})
+        show_json({"file": output, "bytes": size, **needs})
     else:
         show(f"Wrote {output} ({show_bytes(size)})")
+        for name, parts in needs.items():
+            show(f"{name.title()}: {', '.join(parts) or 'none'}")

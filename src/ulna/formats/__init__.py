@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
 # In the order in which they are tried: those with an identifier come first.
-FORMATS: tuple[str, ...] = ("tflite", "armnn", "onnx")
+FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
 # Those that also have `write(graph, **options)`. A format's name is its suffix.
-WRITABLE: tuple[str, ...] = ("armnn",)
+WRITABLE: tuple[str, ...] = ("armnn", "tosa")
 
 
 def read(data: bytes, path: Path | None = None) -> Graph:

@@ -1,5 +1,7 @@
 """The order of the passes, and the rewrites that each one uses."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from functools import partial
@@ -45,7 +47,7 @@ from ulna.passes.merge_movement import (
 )
 from ulna.passes.optimizer import Applied, Optimizer
 from ulna.passes.permute_weights import permute_weights
-from ulna.passes.quantization import AFTER_LOWERING, lower_quantization
+from ulna.passes.quantization import AFTER_LOWERING, Forms, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
@@ -108,9 +110,14 @@ INEXACT = (
 )
 
 
-def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> Graph:
-    """A graph with no quantized types, in which all that `keeps` rejects is a primitive."""
-    return _run_passes(graph, Optimizer(options), keeps)
+def optimize(
+    graph: Graph, options: Options, keeps: Callable[[Node], bool], forms: Forms | None = None
+) -> Graph:
+    """A graph with no quantized types, in which all that `keeps` rejects is a primitive.
+
+    `forms` are tried on quantized operators before those of the rounding.
+    """
+    return _run_passes(graph, Optimizer(options), keeps, forms)
 
 
 def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
@@ -120,7 +127,9 @@ def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool])
     return optimizer.applied
 
 
-def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool]) -> Graph:
+def _run_passes(
+    graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool], forms: Forms | None = None
+) -> Graph:
     run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
     graph = run("read", graph, _detached)
     graph = run("widen", graph, widen_halves)
@@ -132,7 +141,8 @@ def _run_passes(graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool
     if Transpose in kinds:
         graph = run("layout", graph, partial(sweep, rewrites=SINKING, revisit=False))
     graph = run("fuse", graph, partial(simplify, rewrites=EXACT + INEXACT))
-    graph = run("lower", graph, partial(lower_quantization, rounding=optimizer.options.rounding))
+    lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=forms)
+    graph = run("lower", graph, lower)
     graph = run("decompose", graph, partial(decompose, keeps=keeps))
     graph = run("tidy", graph, partial(simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)

@@ -21,7 +21,7 @@ from ulna.passes.quantization import conversion, nearest, reference, selection
 from ulna.passes.quantization.contraction import contraction
 from ulna.passes.quantization.dynamic_range import dynamic_range
 from ulna.passes.quantization.recurrent import svdf
-from ulna.passes.quantization.site import Form
+from ulna.passes.quantization.site import Form, Forms
 
 _NEAREST: Mapping[type[Op], Sequence[Form]] = {
     Op: [selection.selection, nearest.functions.function],
@@ -74,8 +74,10 @@ _REFERENCE: Mapping[type[Op], Sequence[Form]] = {
 }
 
 
-def forms_of(op: Op, rounding: Rounding) -> Iterator[Form]:
+def forms_of(op: Op, rounding: Rounding, preferred: Forms) -> Iterator[Form]:
     """The last form takes any site."""
+    if type(op) in preferred:
+        yield preferred[type(op)]
     for forms in (_REFERENCE, _NEAREST) if rounding == "reference" else (_NEAREST,):
         yield from forms.get(type(op), forms[Op])
     yield conversion.in_floats

@@ -12,12 +12,12 @@ from ulna.ir.types import TensorType
 from ulna.ops.quantized import Convert, Reinterpret
 from ulna.options import Rounding
 from ulna.passes.quantization.forms import forms_of
-from ulna.passes.quantization.site import Site, Stored
+from ulna.passes.quantization.site import Forms, Site, Stored
 
 
-def lower_quantization(graph: Graph, rounding: Rounding) -> Graph:
+def lower_quantization(graph: Graph, rounding: Rounding, preferred: Forms | None = None) -> Graph:
     """`graph` on stored numbers only, with the arithmetic that `rounding` names spelled out."""
-    lowering = _Lowering(rounding)
+    lowering = _Lowering(rounding, preferred or {})
     for node in graph.nodes:
         with origin(*node.origin):
             lowering.values.update(zip(node.outputs, lowering.lower(node), strict=True))
@@ -25,8 +25,8 @@ def lower_quantization(graph: Graph, rounding: Rounding) -> Graph:
 
 
 class _Lowering:
-    def __init__(self, rounding: Rounding) -> None:
-        self.rounding = rounding
+    def __init__(self, rounding: Rounding, preferred: Forms) -> None:
+        self.rounding, self.preferred = rounding, preferred
         self.values: dict[Value, Value] = {}
 
     def stored(self, value: Value) -> Value:
@@ -47,11 +47,13 @@ class _Lowering:
             Stored(new, old.quantization) for new, old in zip(operands, node.inputs, strict=True)
         ]
         site = Site(node.op, held, [value.type for value in node.outputs], self.rounding)
-        attempts = (form(site) for form in forms_of(node.op, self.rounding))
+        attempts = (form(site) for form in forms_of(node.op, self.rounding, self.preferred))
         return as_tuple(next(results for results in attempts if results is not None))
 
     def _parameter(self, item: Graph | TensorType) -> Graph | TensorType:
-        return lower_quantization(item, self.rounding) if isinstance(item, Graph) else item.stored
+        if isinstance(item, Graph):
+            return lower_quantization(item, self.rounding, self.preferred)
+        return item.stored
 
     def applied_to(self, graph: Graph) -> Graph:
         def renamed(values: Mapping[str, Value]) -> dict[str, Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -78,3 +78,4 @@ class Site(Generic[OpT_co]):
 Lowered: TypeAlias = "Value | Sequence[Value] | None"
 # Gives the stored results, or None to leave the site to the next form.
 Form: TypeAlias = "Callable[[Site[Any]], Lowered]"
+Forms: TypeAlias = "Mapping[type[Op], Form]"

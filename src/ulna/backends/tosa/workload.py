@@ -1,0 +1,42 @@
+"""One subgraph as a file for the reference model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.backends.interface import Sizes, Workload
+from ulna.backends.tosa.worker import Worker
+from ulna.errors import UnsupportedError
+from ulna.ir.graph import Graph
+from ulna.ir.types import Array
+from ulna.tosa.mapping import map_graph, refusals
+from ulna.tosa.serialize import serialize
+
+
+def mapped_exactly(graph: Graph) -> Graph:
+    mapped = map_graph(graph, exact=True)
+    for _, reason in refusals(mapped):
+        raise UnsupportedError(reason)
+    return mapped
+
+
+class TosaWorkload(Workload):
+    def __init__(self, graph: Graph, worker: Worker) -> None:
+        # The reference model takes no input that nothing reads.
+        read = {*graph.readers, *graph.results}
+        self._read = [n for n, value in enumerate(graph.arguments) if value in read]
+        inputs = {f"input_{n}": graph.arguments[n] for n in self._read}
+        mapped = mapped_exactly(
+            Graph(inputs, {f"output_{n}": v for n, v in enumerate(graph.results)})
+        )
+        self._file, self._worker = serialize(mapped), worker
+        self._dtypes = [value.dtype for value in mapped.results]
+
+    def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
+        outputs = self._worker.run(self._file, [arguments[n].tobytes() for n in self._read])
+        for result, data, dtype in zip(results, outputs, self._dtypes, strict=True):
+            # Unsigned results have their own bytes; those of 64 bits come as int32.
+            stored = result.dtype if dtype.itemsize == result.itemsize else dtype
+            result[...] = np.frombuffer(data, stored).reshape(result.shape)

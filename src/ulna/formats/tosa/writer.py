@@ -1,0 +1,26 @@
+"""From any graph to a file."""
+
+from __future__ import annotations
+
+from ulna.errors import UnsupportedError
+from ulna.ir.graph import Graph
+from ulna.options import Options
+from ulna.passes.pipeline import optimize
+from ulna.tosa.mapping import RULES, map_graph, refusals
+from ulna.tosa.mapping.complex import without_complex_numbers
+from ulna.tosa.mapping.forms import FORMS
+from ulna.tosa.serialize import serialize
+
+
+def write_graph(graph: Graph) -> bytes:
+    graph, options = without_complex_numbers(graph), Options(rounding="reference")
+    mapped = map_graph(optimize(graph, options, lambda node: type(node.op) in RULES, FORMS))
+    reasons: dict[str, str] = {}
+    for node, reason in refusals(mapped):
+        names = [f"{layer.name!r} ({layer.operator})" for layer in node.origin]
+        for name in names or [f"a tensor of {node.outputs[0].type}"]:
+            reasons.setdefault(name, reason)
+    if reasons:
+        listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+        raise UnsupportedError(f"TOSA cannot express these layers:{listed}")
+    return serialize(mapped)

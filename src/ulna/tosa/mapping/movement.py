@@ -1,0 +1,162 @@
+"""Rules for operators that move elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.ir.dims import static
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import BOOL, INT8, INT32
+from ulna.ops.elementwise import binary, cast, where
+from ulna.ops.indexing import Gather, Scatter
+from ulna.ops.movement import (
+    Broadcast,
+    Concat,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    Windows,
+    narrow,
+    pad,
+    replaced,
+    reshape,
+    transpose,
+)
+from ulna.ops.rearrange import Tile
+from ulna.tosa.mapping.mapper import Mapper, maps
+from ulna.tosa.tensors import ShapeOperand
+
+# The limits of TOSA's level 8K.
+_MOST_AXES, _MOST_OPERANDS = 6, 64
+
+
+@maps(Reshape)
+def _reshape(m: Mapper, op: Reshape, x: Value) -> Value:
+    return m.reshape(m.accumulator(x), op.shape)
+
+
+@maps(Transpose)
+def _transpose(m: Mapper, op: Transpose, x: Value) -> Value:
+    order, shape = [axis for axis in op.order if x.shape[axis] != 1], op(x).shape
+    if order == sorted(order):
+        return reshape(x, shape)
+    if x.rank <= _MOST_AXES:
+        return m.emit("TRANSPOSE", m[x], perms=op.order)
+    # Axes that stay neighbours move as one.
+    places = {axis: place for place, axis in enumerate(sorted(order))}
+    grouped = itertools.groupby(enumerate(order), lambda item: places[item[1]] - item[0])
+    runs = [[axis for _, axis in run] for _, run in grouped]
+    sizes = [math.prod(int(x.shape[axis]) for axis in run) for run in sorted(runs)]
+    perms = tuple(map(sorted(runs).index, runs))
+    return reshape(m.emit("TRANSPOSE", m.reshape(m[x], sizes), perms=perms), shape)
+
+
+@maps(Slice)
+def _slice(m: Mapper, op: Slice, x: Value) -> Value:
+    starts, sizes, result = static(op.starts), static(op.sizes), m[x]
+    spans = [(size - 1) * abs(step) + 1 for size, step in zip(sizes, op.steps, strict=True)]
+    firsts = [at if s > 0 else at - n + 1 for at, n, s in zip(starts, spans, op.steps, strict=True)]
+    if tuple(spans) != x.shape:
+        result = m.emit("SLICE", result, ShapeOperand(firsts), ShapeOperand(spans))
+    for axis, (size, step) in enumerate(zip(sizes, op.steps, strict=True)):
+        if step < 0 and size > 1:
+            result = m.emit("REVERSE", m[result], axis=axis)
+        if abs(step) > 1 and size > 1:
+            result = _every(result, axis, size, abs(step))
+    return result
+
+
+def _every(x: Value, axis: int, size: int, step: int) -> Value:
+    padded = pad(x, replaced([(0, 0)] * x.rank, axis, (0, step - 1)))
+    rows = reshape(padded, (-1, step, math.prod(static(x.shape[axis + 1 :]))))
+    return reshape(narrow(rows, 1, 0, 1), replaced(x.shape, axis, size))
+
+
+@maps(Broadcast)
+def _broadcast(m: Mapper, op: Broadcast, x: Value) -> Value:
+    shape = (1,) * (len(op.shape) - x.rank) + x.shape
+    return Tile(tuple(new // old for new, old in zip(op.shape, shape, strict=True)))(
+        reshape(x, shape)
+    )
+
+
+@maps(Tile)
+def _tile(m: Mapper, op: Tile, x: Value) -> Value:
+    multiples = static(op.multiples)
+    return x if set(multiples) <= {1} else m.emit("TILE", m[x], ShapeOperand(multiples))
+
+
+@maps(Concat)
+def _concat(m: Mapper, op: Concat, *operands: Value) -> Value:
+    parts = [part for part in operands if 0 not in part.shape]
+    if len(parts) > _MOST_OPERANDS:
+        return op(
+            *(op(*parts[n : n + _MOST_OPERANDS]) for n in range(0, len(parts), _MOST_OPERANDS))
+        )
+    return parts[0] if len(parts) == 1 else m.emit("CONCAT", *(m[x] for x in parts), axis=op.axis)
+
+
+@maps(Pad)
+def _pad(m: Mapper, op: Pad, x: Value) -> Value:
+    pads = ShapeOperand(static(itertools.chain(*op.pads)))
+    return m.emit("PAD", m[x], pads, m.number(op.value, x.dtype))
+
+
+@maps(Windows)
+def _windows(m: Mapper, op: Windows, x: Value) -> Value:
+    places = Windows(0, op.size, op.stride, op.dilation).evaluate(np.arange(int(x.shape[op.axis])))
+    return Gather(op.axis)(x, constant(places, INT32))
+
+
+def _rows(
+    m: Mapper, op: Gather | Scatter, x: Value, indices: Sequence[Value]
+) -> tuple[Value, Value]:
+    """`x` as `[outer, row, inner]`, and the rows that `indices` name, as `[1, count]`."""
+    extents = static(x.shape[op.axis : op.axis + len(indices)])
+    row = None
+    for given, extent in zip(indices, extents, strict=True):
+        index = m.wide(given)
+        if op.wraps and m.ranges[index][0] < 0:
+            index = where(index < 0, index + extent, index)
+        row = index if row is None else row * extent + index
+    assert row is not None
+    shape = (math.prod(static(x.shape[: op.axis])), math.prod(extents), -1)
+    return reshape(x, shape), m[reshape(row, (1, -1))]
+
+
+def _rows_first(x: Value) -> Value:
+    return reshape(transpose(x, (1, 0, 2)), (1, x.shape[1], -1))
+
+
+def _rows_second(x: Value, outer: Value) -> Value:
+    return transpose(reshape(x, (x.shape[1], outer.shape[0], -1)), (1, 0, 2))
+
+
+@maps(Gather)
+def _gather(m: Mapper, op: Gather, x: Value, *indices: Value) -> Value:
+    if x.dtype == BOOL:
+        return cast(op(cast(x, INT8), *indices), BOOL)
+    table, rows = _rows(m, op, x, indices)
+    taken = m.emit("GATHER", m[_rows_first(table)], rows)
+    return reshape(_rows_second(taken, table), op(x, *indices).shape)
+
+
+@maps(Scatter)
+def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) -> Value:
+    if x.dtype == BOOL:
+        return cast(op(cast(x, INT8), cast(updates, INT8), *indices), BOOL)
+    table, rows = _rows(m, op, x, indices)
+    repeats = rows.data is not None and np.unique(rows.data).size < rows.data.size
+    if repeats or (op.combine != "set" and rows.data is None and rows.shape[1] != 1):
+        raise UnsupportedError("TOSA's SCATTER cannot update an element more than once")
+    if op.combine != "set":
+        updates = binary(op.combine, Gather(op.axis, op.wraps)(x, *indices), updates)
+    given = _rows_first(reshape(updates, replaced(table.shape, 1, rows.shape[1])))
+    result = m.emit("SCATTER", m[_rows_first(table)], rows, m[given])
+    return reshape(_rows_second(result, table), x.shape)

@@ -1,0 +1,138 @@
+"""Bounds on the elements of integer tensors.
+
+TOSA has no int64, and leaves shifts, divisions and rescaling undefined for some operands. Bounds
+tell where 32 bits will do, and where no guard is needed.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from ulna.ir.dims import static
+from ulna.ir.graph import sort_nodes
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import INT32, is_integer, limits
+from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.elementwise import Binary, Cast, Clamp, Select, Unary
+from ulna.ops.indexing import Scatter
+from ulna.ops.movement import Concat, Iota, Pad
+from ulna.ops.pooling import Pool
+from ulna.ops.quantized import Recenter, Rescale, Table
+from ulna.ops.reduction import ArgExtreme, Cumulative, Reduce
+
+Range: TypeAlias = tuple[float, float]
+_ANY: Range = (-math.inf, math.inf)
+_INT32: Range = limits(INT32)
+_MONOTONE: dict[str, Callable[[float, float], float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self.known: dict[Value, Range] = {}
+
+    def __getitem__(self, value: Value) -> Range:
+        for node in sort_nodes([value], self.known):
+            for result in node.outputs:
+                whole = self._given(result)
+                low, high = self._of(node) if is_integer(result.dtype) else whole
+                self.known[result] = (low, high) if whole[0] <= low <= high <= whole[1] else whole
+        return self._given(value)
+
+    def within(self, value: Value, bounds: Range = _INT32) -> bool:
+        low, high = self[value]
+        return bounds[0] <= low and high <= bounds[1]
+
+    def _given(self, value: Value) -> Range:
+        if value in self.known:
+            return self.known[value]
+        if value.data is not None and value.data.size and is_integer(value.dtype):
+            return int(value.data.min()), int(value.data.max())
+        return limits(value.dtype)
+
+    def _of(self, node: Node) -> Range:
+        op, given = node.op, [self._given(value) for value in node.inputs]
+        match op:
+            case Conv() | ConvTranspose() | MatMul():
+                return _sums_of_products(op, node, given)
+            case Binary(function):
+                return _binary(function, *given)
+            case Unary("neg" | "abs" | "sign"):
+                return -_size(given[0]) * (op.function != "abs"), _size(given[0])
+            case Unary("leading_zeros"):
+                return 0, 8 * node.output.dtype.itemsize
+            case Rescale():
+                return op.range
+            case Recenter():
+                return given[0][0] + op.offset, given[0][1] + op.offset
+            case Clamp(low, high):
+                return min(max(given[0][0], low), high), min(max(given[0][1], low), high)
+            case Select() | Table():
+                return _union(*given[1:])
+            case Concat():
+                return _union(*given)
+            case Scatter(combine="set"):
+                return _union(*given[:2])
+            case Pad():
+                return _union(given[0], (op.value, op.value))
+            case Iota(size):
+                return 0, int(size)
+            case ArgExtreme(_, axis):
+                return 0, int(node.inputs[0].shape[axis])
+            case Reduce("add") | Cumulative("add") | Pool("add"):
+                count = _terms(op, node.inputs[0])
+                return _union((0, 0), (given[0][0] * count, given[0][1] * count))
+            case Cast() | Reduce("min" | "max") | Cumulative("min" | "max"):
+                return given[0]
+        return given[0] if op.selects and len(node.outputs) == 1 else _ANY
+
+
+def _terms(op: Reduce | Cumulative | Pool, x: Value) -> int:
+    if isinstance(op, Pool):
+        return math.prod(static(op.window))
+    return math.prod(int(x.shape[n]) for n in (op.axes if isinstance(op, Reduce) else [op.axis]))
+
+
+def _size(bounds: Range, zero: int = 0) -> float:
+    return max(abs(end - zero) for end in bounds)
+
+
+def _union(*ranges: Range) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _binary(function: str, a: Range, b: Range) -> Range:
+    if function in _MONOTONE:
+        corners = list(itertools.starmap(_MONOTONE[function], itertools.product(a, b)))
+        return min(corners), max(corners)
+    if function == "shift_left" and 0 <= b[0] <= b[1] < 64:
+        return _binary("mul", a, (2 ** b[0], 2 ** b[1]))
+    if function == "shift_right" and b[0] >= 0:
+        return min(int(a[0]) >> int(b[0]), 0), max(int(a[1]) >> int(b[0]), 0)
+    if function == "and" and max(a[0], b[0]) >= 0:
+        return 0, min(high for low, high in (a, b) if low >= 0)
+    if function in ("div", "floor_div", "rem", "mod"):
+        size = _size(b if function in ("rem", "mod") else a)
+        return -size * (min(a[0], b[0]) < 0), size
+    return _ANY
+
+
+def _sums_of_products(op: Conv | ConvTranspose | MatMul, node: Node, given: list[Range]) -> Range:
+    x, weights = node.inputs[:2]
+    axes = (weights.rank - 2,) if isinstance(op, MatMul) else tuple(range(1, weights.rank))
+    total = _size(given[1], op.weight_zero) * math.prod(int(weights.shape[n]) for n in axes)
+    if weights.data is not None and x.dtype.itemsize > 1:
+        total = int(np.abs(weights.data.astype(np.int64) - op.weight_zero).sum(axes).max())
+    size = total * _size(given[0], op.input_zero) + sum(map(_size, given[2:]))
+    return -size, size

@@ -1,0 +1,56 @@
+"""The fractions under which TOSA's RESIZE reads where a `Resize` does."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ulna.ir.dims import Shape
+from ulna.ops.known import known_numbers
+from ulna.ops.resize import Resize
+from ulna.tosa.operators.resize import Resample, Sampling
+
+# The greatest enlargement of TOSA's level 8K.
+_MOST_SCALE = 256
+
+
+def as_resample(op: Resize, shape: Shape) -> Resample | None:
+    plain = not (op.antialias or op.excludes_outside or op.convention == "tf_crop_and_resize")
+    if len(shape) != 4 or op.method == "cubic" or not plain:
+        return None
+    samplings: list[Sampling | None] = [Sampling(1, 1, 0, 0)] * 4
+    for n, axis in enumerate(op.axes):
+        if op.changes(n, shape[axis]):
+            samplings[axis] = _sampling(op, n, int(shape[axis])) if axis in (1, 2) else None
+    batch, rows, columns, channels = samplings
+    return (
+        Resample(rows, columns, op.method == "linear")
+        if batch and rows and columns and channels
+        else None
+    )
+
+
+def _sampling(op: Resize, n: int, extent: int) -> Sampling | None:
+    """Each likely one is tried against the places that `op` itself works out."""
+    size = int(op.sizes[n])
+    if extent == 1:
+        return Sampling(size, 1, 0, size - 1) if size <= _MOST_SCALE else None
+    ends = int(op.convention == "align_corners" and size > 1)
+    unit, step = 2 * (size - ends), 2 * (extent - ends)
+    centred = (step - unit) // 2
+    for offset in (0, centred, -unit // 2, centred - unit // 2):
+        common = math.gcd(unit, step, offset)
+        border = step * (size - 1) - unit * (extent - 1) + offset
+        sampling = Sampling(*(number // common for number in (unit, step, offset, border)))
+        if sampling.fault(extent) or unit > _MOST_SCALE * step:
+            continue
+        if op.method == "nearest":
+            indices = known_numbers(op.nearest(n, extent), "an index")
+            if np.array_equal(sampling.nearest(extent), indices):
+                return sampling
+        else:
+            places = known_numbers(op.coordinates(n, extent), "a position")
+            if np.allclose((np.arange(size) * step + offset) / unit, places, 1e-6, 1e-6):
+                return sampling
+    return None

@@ -1,0 +1,75 @@
+"""Rules for tables, and functions of one byte that are better as a table."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import INT8, INT16, INT32, Array, is_integer, limits
+from ulna.ops.elementwise import Select
+from ulna.ops.evaluation import evaluate
+from ulna.ops.indexing import Gather
+from ulna.ops.quantized import Table
+from ulna.passes.quantization.tables import every_value
+from ulna.tosa.mapping.mapper import Mapper, maps
+
+_LONGEST_FUNCTION = 64
+
+
+def _is_bytes(value: Value) -> bool:
+    return is_integer(value.dtype) and value.dtype.itemsize == 1
+
+
+def as_table(result: Value) -> Value | None:
+    """Bytes that are an elementwise function of one other tensor of bytes, as a lookup."""
+    pending, seen, sources = [result], {result}, []
+    choice = result.made_by(Select)
+    branches = choice[1] if choice else ()
+    while pending and _is_bytes(result):
+        value = pending.pop()
+        if value.data is not None and value.data.size == 1:
+            continue
+        node = value.node
+        # A choice is followed into both its branches; any other bytes are a source.
+        is_inner = not _is_bytes(value) or value is result or value in branches
+        if node and node.op.elementwise and is_inner:
+            pending += set(node.inputs) - seen
+            seen.update(node.inputs)
+        else:
+            sources.append(value)
+        if len(seen) > _LONGEST_FUNCTION:
+            return None
+    if len(sources) != 1 or not _is_bytes(sources[0]) or sources[0].shape != result.shape:
+        return None
+    (table,) = evaluate(Graph.between(sources, [result]), [every_value(sources[0].dtype)])
+    return Table()(*sources, constant(table.ravel()))
+
+
+@maps(Table)
+def _table(m: Mapper, op: Table, x: Value, table: Value) -> Value:
+    entries = m[table].data
+    if entries is not None and _is_bytes(x) and entries.dtype == INT8:
+        return m.emit("TABLE", m[x], m[table])
+    if entries is not None and (samples := _samples(entries)) is not None:
+        joined = m.emit("TABLE", m[x], constant(samples), dtype=INT32)
+        return joined if entries.dtype == INT32 else m.rescale(joined, INT16, shift=37)
+    index = m.wide(x)
+    return Gather()(table, index - least if (least := limits(x.dtype)[0]) else index)
+
+
+def _samples(entries: Array) -> Array | None:
+    """The 513 samples that TOSA joins to give `entries`: as they are, or rounded if in 16 bits."""
+    if entries.size == 256 or entries.dtype not in (INT16, INT32):
+        return None
+    shift = 7 if entries.dtype == INT16 else 0
+    rows = entries.astype(np.int64).reshape(512, 128)
+    starts = rows[:, 0] << shift >> 7
+    guess = round(((rows[-1, -1] - rows[-1, 0]) << shift) / 127)
+    for last in (guess, guess + 1, guess - 1):
+        samples = np.append(starts, starts[-1] + last).astype(INT16).astype(np.int64)
+        rises = np.diff(samples)
+        joined = (samples[:-1, None] << 7) + rises[:, None] * np.arange(128)
+        if np.array_equal((joined + (1 << shift >> 1)) >> shift, rows) and abs(rises).max() < 2**15:
+            return np.asarray(samples, INT16)
+    return None
