@@ -59,6 +59,10 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 `reset()` starts it again. They are refused inside a `Scan`. |
 | `GroupQueryAttention` | No quantized or sliding cache, head sinks or smooth softmax. |
 
+## TOSA
+
+Every operator of TOSA 1.0 but `CUSTOM`. See [TOSA](tosa.md).
+
 ## Arm NN
 
 {armnn}
