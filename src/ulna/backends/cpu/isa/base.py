@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from ulna.backends.cpu.vocabulary.mathematics import ROUNDER
+from ulna.backends.codegen.mathematics import ROUNDER
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.types import INT16, INT32, INT64, DType, limits
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from ulna.backends.codegen.halves import REBIAS, round_to_half
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_half
-
-_REBIAS = 127 - 15
 
 
 def widen(x: Vector) -> Vector:
@@ -18,7 +17,7 @@ def widen(x: Vector) -> Vector:
     if x.dtype != FLOAT16:
         return (bits << 16).bits_as(FLOAT32)
     moved = (bits & 0x7FFF) << 13
-    finite = (moved.bits_as(FLOAT32) * 2.0**_REBIAS).bits_as(UINT32)
+    finite = (moved.bits_as(FLOAT32) * 2.0**REBIAS).bits_as(UINT32)
     size = finite.where(moved < 0x7C00 << 13, moved | 0x7F800000)
     return (size | (bits & 0x8000) << 16).bits_as(FLOAT32)
 
@@ -32,19 +31,7 @@ def narrow(x: Vector, dtype: DType) -> Vector:
         half_type = x.type.replace("float", "half")
         half = x.k.pure(f"fptrunc {x} to {half_type}", FLOAT16, x.lanes, x)
         return _reinterpret(half, half_type, half.type)
-    bits, is_nan = x.bits_as(UINT32), x.differs(x)
-    if dtype != FLOAT16:
-        return bits.like(0x7FC0).where(is_nan, _round_off(bits, 16)).to(UINT16).bits_as(dtype)
-    size = x.apply("fabs")
-    normal = _round_off(size.bits_as(UINT32) - (_REBIAS << 23), 13).at_most(0x7C00)
-    # In this sum the last bit is worth the least subnormal.
-    subnormal = (size + 0.5).bits_as(UINT32) & 0x7FF
-    magnitude = bits.like(0x7E00).where(is_nan, subnormal.where(size < 2.0**-14, normal))
-    return (magnitude | bits >> 16 & 0x8000).to(UINT16).bits_as(dtype)
-
-
-def _round_off(bits: Vector, count: int) -> Vector:
-    return (bits + (bits >> count & 1) + ((1 << count - 1) - 1)) >> count
+    return round_to_half(x, dtype)
 
 
 def as_float_type(x: Vector, name: str) -> Vector:

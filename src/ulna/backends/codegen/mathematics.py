@@ -1,0 +1,145 @@
+"""Functions of float32 from plain arithmetic, good to a few ulps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ulna.backends.codegen.number import N
+from ulna.ir.types import FLOAT32, INT32
+
+# Adding this to a float32 rounds it to an integer, which then is in the low bits.
+ROUNDER = 1.5 * 2**23
+# ln 2 in two parts, the first so short that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+@cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Coefficients, highest first, that interpolate at Chebyshev's points: nearly minimax."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return list(series.convert(kind=np.polynomial.Polynomial).coef[::-1])
+
+
+def approximate(
+    function: Callable[[float], float], x: N, low: float, high: float, degree: int
+) -> N:
+    highest, *others = _fit(function, low, high, degree)
+    total = x.like(highest)
+    for coefficient in others:
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _exp_tail(r: float) -> float:
+    return sum(r**n / math.factorial(n + 2) for n in range(16))
+
+
+def _reduced_exp(x: N) -> tuple[N, N]:
+    """`q` and `n << 23` such that `exp(x) = (1 + q) * 2^n`."""
+    rounded = x.fma(1 / math.log(2), ROUNDER)
+    n = rounded - ROUNDER
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    tail = approximate(_exp_tail, r, -0.35, 0.35, 4)
+    return (r * r).fma(tail, r), rounded.bits_as(INT32) << 23
+
+
+def exp(x: N) -> N:
+    """Results too small to be normal are zero; they would slow all that follows."""
+    return _exp_in_range(x.at_least(-87.9).at_most(89))
+
+
+def _exp_in_range(x: N) -> N:
+    # Rounding the exponent down puts zero and infinity at the two ends of its range.
+    rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)
+    n = rounded - (ROUNDER + 127)
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    mantissa = approximate(_exp_slope, r, 0, math.log(2), 5).fma(r, 1)
+    return mantissa * (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+
+
+def _exp_slope(r: float) -> float:
+    return math.expm1(r) / r
+
+
+def _expm1_in_range(x: N) -> N:
+    q, exponent = _reduced_exp(x)
+    scale = (exponent + (127 << 23)).bits_as(FLOAT32)
+    return q.fma(scale, scale - 1)
+
+
+def expm1(x: N) -> N:
+    return _expm1_in_range(x.at_least(-20)).where(x < 20, exp(x))
+
+
+def _exp_of_negative(r: float) -> float:
+    return math.exp(-r)
+
+
+def sigmoid(x: N) -> N:
+    # At the lower bound the scale has infinity's exponent, so the quotient is zero.
+    x = x.at_least(-88.7).at_most(20)
+    rounded = x.fma(-1 / math.log(2), ROUNDER + 127)
+    n = rounded - (ROUNDER + 127)
+    r = n.fma(_LN2_LOW, n.fma(_LN2_HIGH, x))
+    scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+    return 1 / approximate(_exp_of_negative, r, -0.347, 0.347, 5).fma(scale, 1)
+
+
+def tanh(x: N) -> N:
+    less_one = _expm1_in_range((x.apply("fabs") * -2).at_least(-20))
+    return (less_one / (less_one + 2)).apply("copysign", x)
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(x: float) -> float:
+    return math.log(math.erfc(x + 2.5))
+
+
+def erf(x: N) -> N:
+    size = x.apply("fabs").at_most(4)
+    near = size * approximate(_erf_over_x, size * size, 0, 1, 6)
+    far = 1 - _exp_in_range(approximate(_log_erfc, size - 2.5, -1.5, 1.5, 8))
+    return far.where(size > 1, near).apply("copysign", x)
+
+
+def _log_tail(f: float) -> float:
+    return sum((-f) ** n / -(n + 2) for n in range(60))
+
+
+def split_exponent(x: N) -> tuple[N, N]:
+    """`n` and `m` with `x = m * 2^n`, and `m` between the roots of a half and of two."""
+    bits = x.bits_as(INT32)
+    n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    return n, (bits - (n << 23)).bits_as(FLOAT32)
+
+
+def log(x: N) -> N:
+    tiny = x < SMALLEST
+    n, mantissa = split_exponent((x * 2.0**23).where(tiny, x))
+    f = mantissa - 1
+    exponent = n.to(FLOAT32) - x.like(23).where(tiny, 0)
+    small = (f * f).fma(approximate(_log_tail, f, -0.3, 0.42, 8), exponent * _LN2_LOW)
+    result = exponent.fma(_LN2_HIGH, f + small).where(x < math.inf, x)
+    return result.where(x > 0, x.like(-math.inf).where(x.equals(0), math.nan))
+
+
+def log1p(x: N) -> N:
+    total = x + 1
+    # The quotient undoes the rounding of the sum.
+    corrected = log(total) * (x / (total - 1))
+    return x.where(total.equals(1) | x.equals(math.inf), corrected)
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    function.__name__: function for function in (exp, expm1, sigmoid, tanh, erf, log, log1p)
+}
