@@ -60,6 +60,21 @@ def test_a_size_that_recurs_is_specialised_behind_a_bounded_cache(spy, monkeypat
     assert len(spy.closed) == 2
 
 
+def test_sizes_that_were_seen_before_are_still_checked_counted_and_specialised(spy, monkeypatch):
+    model = spied(lambda x: {"y": x * x}, x=(N, 2))
+    monkeypatch.setattr(variants.Variants, "_allowance", lambda self, values: 5.5)
+    ticks = itertools.count()
+    monkeypatch.setattr(variants, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    compilations = []
+    for _ in range(8):
+        for x in (floats(3, 2), floats(4, 2), floats(2, 3).T):
+            np.testing.assert_array_equal(only(model.run(x)), x * x)
+        compilations.append(model.compilations)
+    assert (compilations, model.copies) == ([2] * 6 + [3] * 2, 8)
+    with pytest.raises(ulna.InputError, match="must be float32"):
+        model.run(floats(4, 2).view(np.int32))
+
+
 def test_sizes_that_take_turns_stop_pushing_each_other_out(monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(variants, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))

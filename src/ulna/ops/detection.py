@@ -59,11 +59,12 @@ class NonMaxSuppression(Op):
         """Each box that is taken costs a pass over all the others."""
         lowest = float(np.finfo(np.float32).min)
         live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _OUT)
-        lists = [full([self.count], 0, dtype) for dtype in (INT32, FLOAT32)]
-        operands = [*lists, constant(0, INT32), live, _best(live), *fixed]
+        lists = full([2, self.count], 0, INT32)
+        operands = [lists, constant(0, INT32), live, _best(live), *fixed]
         types = [operand.type for operand in operands]
         loop = While(Graph.trace(self._goes_on, types), Graph.trace(self._take_best, types))
-        return loop.apply(operands).outputs[:3]
+        lists, taken, *_ = loop.apply(operands).outputs
+        return lists[0], Bitcast(FLOAT32)(lists[1]), taken
 
     def _qualifies(self, scores: Value, threshold: Value) -> Value:
         return scores >= threshold if self.keeps_score_at_threshold else scores > threshold
@@ -72,13 +73,12 @@ class NonMaxSuppression(Op):
         return iou >= threshold if self.drops_overlap_at_threshold else iou > threshold
 
     def _goes_on(self, *state: Value) -> Value:
-        taken, _, best = state[2:5]
+        taken, _, best = state[1:4]
         return (taken < self.count) & (best > _OUT)
 
     def _take_best(
         self,
-        indices: Value,
-        scores: Value,
+        lists: Value,
         taken: Value,
         live: Value,
         best: Value,
@@ -87,6 +87,7 @@ class NonMaxSuppression(Op):
         score_threshold: Value,
         sigma: Value | None = None,
     ) -> Sequence[Value]:
+        """`lists` has the indices that were taken, and the bits of their scores."""
         (size,) = live.shape
         places = iota(size, INT32)
         index = reduce("min", where(equal(live, best), places, size), keep=False)
@@ -96,8 +97,9 @@ class NonMaxSuppression(Op):
             live *= unary("exp", where(sigma > 0, -0.5 / sigma, 0) * iou * iou)
             dropped |= ~self._qualifies(live, score_threshold)
         live = where(dropped | equal(places, index), _OUT, live)
-        slot = equal(iota(self.count, INT32), taken)
-        return where(slot, index, indices), where(slot, best, scores), taken + 1, live, _best(live)
+        entry = where(constant([[True], [False]]), index, Bitcast(INT32)(best))
+        lists = where(equal(iota(self.count, INT32), taken), entry, lists)
+        return lists, taken + 1, live, _best(live)
 
     def _select_few(
         self, scores: Value, boxes: Value, iou_threshold: Value, score_threshold: Value

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.ir.conditions import require
-from ulna.ir.dims import product
+from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import BOOL, INT32, INT64
-from ulna.ops.elementwise import as_value, cast, equal, where
+from ulna.ir.types import BOOL, FLOAT64, INT32, INT64
+from ulna.ops.elementwise import as_value, cast, equal
 from ulna.ops.host import define_sizes
 from ulna.ops.indexing import ArgSort, Scatter, take
 from ulna.ops.known import known
@@ -26,12 +26,11 @@ def flat_nonzero(x: Value) -> Value:
     chosen = cast(reshape(x, [size]), BOOL)
     if (mask := known(chosen)) is not None and mask.dtype == BOOL:
         return constant(np.flatnonzero(mask), INT32)
-    ones = cast(chosen, INT32)
-    # Slot 0 takes all that are not chosen.
-    slots = where(chosen, Cumulative("add", 0)(ones), 0)
-    packed = Scatter()(full([size + 1], 0, INT32), iota(size, INT32), slots)
-    (count,) = define_sizes(reduce("add", ones))
-    return narrow(packed, 0, 1, count)
+    # Each place is written to the first free slot, where it stays only if it is chosen.
+    totals = Cumulative("add", 0)(pad(cast(chosen, INT32), [(1, 0)]))
+    packed = Scatter()(totals, iota(size, INT32), narrow(totals, 0, 0, size))
+    (count,) = define_sizes(narrow(totals, 0, size, 1))
+    return narrow(packed, 0, 0, count)
 
 
 def nonzero(x: Value, axis: int = 0) -> Value:
@@ -41,9 +40,15 @@ def nonzero(x: Value, axis: int = 0) -> Value:
         return move_axis(full((0, *places.shape), 0, INT64), 0, axis)
     coordinates = []
     for size in x.shape[:0:-1]:
-        coordinates.append(places % size)
-        places //= size
+        outer = _quotient(places, size)
+        coordinates.append(places - outer * size)
+        places = outer
     return stack([cast(each, INT64) for each in (places, *coordinates[::-1])], axis)
+
+
+def _quotient(places: Value, size: Dim) -> Value:
+    """Vectors have no integer division, and float64 is exact for these."""
+    return cast(cast(places, FLOAT64) / size, INT32)
 
 
 def compress(x: Value, condition: Value, axis: int | None = None) -> Value:

@@ -12,10 +12,10 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64
 from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.elementwise import cast
-from ulna.ops.indexing import Gather
-from ulna.ops.movement import concat, iota
+from ulna.ops.indexing import take
+from ulna.ops.movement import broadcast_to, concat, iota, reshape
 from ulna.ops.rearrange import stack
-from ulna.ops.selection import nonzero
+from ulna.ops.selection import flat_nonzero
 
 
 @operator("NonMaxSuppression")
@@ -30,6 +30,7 @@ def _non_max_suppression(node: OnnxNode) -> Value:
     overlap = node.optional(3) or constant(0, FLOAT32)
     score = node.optional(4) or constant(-math.inf, FLOAT32)
     indices, _, taken = NonMaxSuppression(count).apply([boxes, scores, overlap, score]).outputs
-    places = nonzero(iota(count, INT32) < taken[..., None])
-    image, kind, rank = (places[n] for n in range(3))
-    return stack([image, kind, cast(Gather()(indices, image, kind, rank), INT64)], 1)
+    images = broadcast_to(iota(indices.shape[0], INT64, 2), indices.shape)
+    kinds = broadcast_to(iota(indices.shape[1], INT64, 1), indices.shape)
+    table = reshape(stack([images, kinds, cast(indices, INT64)], 3), (indices.type.size, 3))
+    return take(table, flat_nonzero(iota(count, INT32) < taken[..., None]), 0)
