@@ -1,0 +1,65 @@
+"""Running work in a child process that has a cap on its memory and on its time."""
+
+import faulthandler
+import multiprocessing
+import os
+import resource
+import signal
+from pathlib import Path
+
+# What a child may add to its address space, and the less that Ulna is told that it has.
+SPARE_BYTES, MEMORY_BYTES = 2 << 30, 256 << 20
+
+
+class OverTime(BaseException):
+    pass
+
+
+def _over_time(number, frame):
+    raise OverTime
+
+
+def _serve(work, items, seconds, pipe):
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    cap = pages * resource.getpagesize() + SPARE_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["ULNA_MEMORY_BYTES"] = str(MEMORY_BYTES)
+    faulthandler.disable()
+    # Python code is stopped by an exception, which says where it was; native code, by a signal.
+    signal.signal(signal.SIGVTALRM, _over_time)
+    for item in items:
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+        signal.setitimer(signal.ITIMER_PROF, 1.5 * seconds)
+        answer = work(item, lambda stage: pipe.send((False, stage)))
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        pipe.send((True, answer))
+
+
+def confined(work, items, seconds, died):
+    """`work(item, announce)` for each item, in at most `seconds` of CPU time.
+
+    Where the child dies, the answer is `died(signal's name, what was last announced)`.
+    """
+    context, done = multiprocessing.get_context("fork"), 0
+    while done < len(items):
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=_serve, args=(work, items[done:], seconds, writer))
+        child.start()
+        writer.close()
+        stage = None
+        try:
+            while done < len(items):
+                is_answer, stage = reader.recv()
+                if is_answer:
+                    done += 1
+                    yield stage
+        except EOFError:
+            child.join()
+            done += 1
+            code = child.exitcode
+            yield died(signal.Signals(-code).name if code < 0 else f"exit status {code}", stage)
+        finally:
+            child.kill()
+            child.join()
+            reader.close()
