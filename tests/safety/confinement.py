@@ -1,11 +1,14 @@
 """Running work in a child process that has a cap on its memory and on its time."""
 
 import faulthandler
+import functools
 import multiprocessing
-import os
 import resource
 import signal
+import traceback
 from pathlib import Path
+
+from ulna import limits
 
 # What a child may add to its address space, and the less that Ulna is told that it has.
 SPARE_BYTES, MEMORY_BYTES = 2 << 30, 256 << 20
@@ -24,7 +27,7 @@ def _serve(work, items, seconds, pipe):
     cap = pages * resource.getpagesize() + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.environ["ULNA_MEMORY_BYTES"] = str(MEMORY_BYTES)
+    limits.MEMORY_BYTES.value = MEMORY_BYTES
     faulthandler.disable()
     # Python code is stopped by an exception, which says where it was; native code, by a signal.
     signal.signal(signal.SIGVTALRM, _over_time)
@@ -63,3 +66,20 @@ def confined(work, items, seconds, died):
             child.kill()
             child.join()
             reader.close()
+
+
+def in_a_child(test, seconds=10):
+    """Makes a test run confined, so that a runaway fails it and disturbs nothing else."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        def work(item, announce):
+            try:
+                test(**arguments)
+            except BaseException:
+                return traceback.format_exc()
+
+        (failure,) = confined(work, [None], seconds, lambda signal, stage: f"killed by {signal}")
+        assert failure is None, failure
+
+    return run

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ulna.backends.codegen.fusion import schedule
 from ulna.backends.codegen.places import Buffer, Place
 from ulna.backends.codegen.steps import Branch, Repeat, RepeatWhile, Step
-from ulna.backends.cpu import threads
+from ulna.backends.cpu import interrupts, threads
 from ulna.backends.cpu.kernels.kernel import Job, Launch, Special
 from ulna.backends.cpu.kernels.library import Library, job_for
 from ulna.backends.cpu.machine import Machine
@@ -28,7 +28,6 @@ from ulna.ir.types import INT64, UINT8
 
 # A whole run shorter than this does not repay waking the workers.
 _WORTH_WAKING = 600_000
-_CLOCK_MONOTONIC = 1
 
 
 @dataclass
@@ -78,7 +77,7 @@ def build_program(graph: Graph, machine: Machine) -> Program:
     main = _Main(module, storage, launches, machine.threads if is_threaded else 1)
     main.emit(steps)
     run = module.add("run", main, main.status(), exported=True, runs_once=not loops)
-    _add_call(module, run, len(ends), is_threaded)
+    _add_call(module, run, len(ends), is_threaded, main.meter.is_used)
     if is_threaded:
         threads.add_worker(module)
     return Program(module, storage, main.symbols, jobs, is_threaded)
@@ -103,6 +102,7 @@ class _Main(Function):
         self._numbers = {step: n for n, step in enumerate(launches)}
         self._share = threads.share_function(module) if thread_count > 1 else None
         self._threads = thread_count
+        self.meter = interrupts.Meter(self, self.context)
         self._clock = _clock_function(module)
         self._block = stack_memory(
             self, INT64, max((len(x.needs) for x in launches.values()), default=0)
@@ -127,6 +127,8 @@ class _Main(Function):
 
     def emit(self, steps: Sequence[Step | Chain]) -> None:
         for step in steps:
+            if isinstance(step, Repeat | RepeatWhile):
+                self.meter.count()
             if isinstance(step, Branch):
                 flag = self._flag(step.flag)
                 for condition, body in ((flag, step.then), (~flag, step.otherwise)):
@@ -148,9 +150,8 @@ class _Main(Function):
                 self._launch(self.launches[step], self._numbers[step])
 
     def _emit_turn(self, body: Sequence[Step | Chain]) -> None:
-        cancelled = self.context.observe(Context.CANCELLED).differs(0)
-        self.leave_if(cancelled, self.constant(Status.CANCELLED))
         self.emit(body)
+        self.meter.end_turn()
 
     def _flag(self, place: Place) -> Vector:
         return self._origin(place).vector(0)
@@ -199,6 +200,7 @@ class _Main(Function):
         if Special.CONTEXT in needs:
             status = self.status()
             self.leave_if(status.differs(Status.DONE), status)
+        self.meter.add(job.cycles)
 
     @contextmanager
     def _if_any(self, count: Dim) -> Iterator[None]:
@@ -214,15 +216,13 @@ def _clock_function(module: Module) -> Address:
     """`clock(context, n)` adds the time since its last call, kept in word 0, to kernel `n`'s."""
     k = Function(module.isa, "pi")
     times = Pointer(k, Pointer(k, k.parameters[0], INT64).address_at(Context.TIMES), INT64)
-    reading, word = stack_memory(k, INT64, 2), k.index(k.parameters[1], low=-1) + 2
-    k.call("clock_gettime", _CLOCK_MONOTONIC, reading.address)
-    now = reading.vector(0) * 10**9 + reading.vector(1)
+    now, word = interrupts.nanoseconds(k), k.index(k.parameters[1], low=-1) + 2
     times.put(word, times.vector(word) + now - times.vector(0))
     times.put(0, now)
     return module.add("clock", k, runs_once=True)
 
 
-def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> None:
+def _add_call(module: Module, run: Address, count: int, is_threaded: bool, is_long: bool) -> None:
     """Python's way in, as a built-in function of one argument: a tuple of arrays.
 
     Its `self` is a tuple that starts with the context. This takes a microsecond less for each
@@ -244,6 +244,10 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> No
     for n in k.loop(count):
         addresses.put_address(n, data_of(items.address_at(n)))
     thread = python("PyEval_SaveThread")
+    if is_long:
+        context.put_address(Context.ATTEND, interrupts.attend_function(module))
+        context.put(Context.ATTENDED_AT, k.constant(0))
+        context.put(Context.PYTHON_THREAD, thread)
     if is_threaded:
         pool = Pointer(k, context.address_at(Context.POOL), INT64)
         is_held = pool.replace(Pool.TAKEN, k.constant(0), k.constant(1))
@@ -255,4 +259,6 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool) -> No
         with k.when(is_held):
             pool.publish(Pool.TAKEN, k.constant(0))
     k.call("PyEval_RestoreThread", thread)
+    if is_long:
+        k.leave_if(status.equals(Status.INTERRUPTED), k.constant(0))
     module.add("call", k, python("PyLong_FromLongLong", status), exported=True, runs_once=True)

@@ -7,12 +7,15 @@ class Context(IntEnum):
     """One caller's view of a workload. The symbols' values follow, from `SIZES`."""
 
     STATUS = 0
-    CANCELLED = 3
+    CYCLES = 1  # Roughly, the work done since the clock was read.
+    ATTENDED_AT = 2  # When this call last looked for signals, or 0.
+    ATTEND = 3  # The function that looks for them, or 0.
     ARENA = 4
     WEIGHTS = 5
     POOL = 6  # The workers, or 0.
     HELD_POOL = 7  # The same while this call has them, else 0.
     TIMES = 8  # Nanoseconds to add to, one word for each kernel, or 0.
+    PYTHON_THREAD = 9
     SCRATCH = 11
     SCRATCH_STRIDE = 12
     SIZES = 16
@@ -22,7 +25,7 @@ class Status(IntEnum):
     """For a bad index, the high half is the index, and the low half its extent plus `BAD_INDEX`."""
 
     DONE = 0
-    CANCELLED = 1
+    INTERRUPTED = 1  # A signal handler has raised an exception.
     BAD_INDEX = 2
 
 

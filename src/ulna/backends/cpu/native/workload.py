@@ -78,8 +78,6 @@ class CpuWorkload(Workload):
         return call
 
     def error(self, status: int) -> UlnaError:
-        if status == Status.CANCELLED:
-            return UlnaError("the run was cancelled")
         index, extent = np.array([status]).view(np.int32)[::-1]
         return InputError(
             f"index {index} is out of range for an axis of {extent - Status.BAD_INDEX}"

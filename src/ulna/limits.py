@@ -1,0 +1,103 @@
+"""What a model may ask for. Past a limit it is refused, before the time or the memory is spent.
+
+Each limit is read from the environment on import, and its `value` may be set at any time.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+
+
+class Limit:
+    def __init__(self, variable: str, unit: str, default: int) -> None:
+        text = os.environ.get(variable) or str(default)
+        if not text.isdecimal():
+            raise InputError(f"{variable}: expected a whole number, but got {text!r}")
+        self.variable, self.unit, self.value = variable, unit, int(text)
+
+    def check(self, amount: int, what: str) -> None:
+        """`what` is the start of a sentence, such as "the model has"."""
+        if amount > self.value:
+            raise UnsupportedError(
+                f"{what} {amount:,} {self.unit}, and the limit is {self.value:,} ({self.variable})"
+            )
+
+
+def _machine_memory() -> int:
+    """The physical memory, or the less that a container is given."""
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            found.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(found)
+
+
+RANK = Limit("ULNA_MAX_RANK", "axes", 32)
+# A tensor that is fused away takes no memory, but its indices must still fit in 64 bits.
+TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", "bytes", 1 << 48)
+# Functions and subgraphs that call each other can describe any number of layers in a small file.
+LAYERS = Limit("ULNA_MAX_LAYERS", "layers", 200_000)
+NESTING = Limit("ULNA_MAX_NESTING", "levels", 32)
+OPERANDS = Limit("ULNA_MAX_OPERANDS", "tensors", 16_384)
+NODES = Limit("ULNA_MAX_NODES", "nodes", 2_000_000)
+TABLE_ELEMENTS = Limit("ULNA_MAX_TABLE_ELEMENTS", "elements", 1 << 24)
+MEMORY_BYTES = Limit("ULNA_MEMORY_BYTES", "bytes", _machine_memory())
+
+_nodes_made: ContextVar[Iterator[int] | None] = ContextVar("nodes made", default=None)
+
+
+def check_tensor(shape: Sequence[object], itemsize: int) -> None:
+    """An axis that is empty or not yet known counts as 1, since the others still make strides."""
+    size = itemsize
+    for dim in shape[: RANK.value]:
+        if isinstance(dim, int) and dim:
+            if dim < 0:
+                raise ModelError(f"the shape {list(shape[: RANK.value])} has a negative size")
+            size *= dim
+    if len(shape) > RANK.value or size > TENSOR_BYTES.value:
+        RANK.check(len(shape), "a tensor has")
+        TENSOR_BYTES.check(size, f"a tensor of {list(shape)} has")
+
+
+def check_array(shape: Sequence[int], itemsize: int) -> None:
+    """For a tensor that is about to be held in memory, though the file does not store it whole."""
+    check_tensor(shape, itemsize)
+    MEMORY_BYTES.check(math.prod(shape) * itemsize, f"a tensor of {list(shape)} needs")
+
+
+def check_table(*shape: int) -> None:
+    """For numbers that loading is about to work out from an operator's parameters."""
+    TABLE_ELEMENTS.check(math.prod(shape), "its parameters call for a table of")
+
+
+def count_node() -> None:
+    if (made := _nodes_made.get()) and (count := next(made)) > NODES.value:
+        NODES.check(count, "the model takes at least")
+
+
+@contextmanager
+def bounded(activity: str) -> Iterator[None]:
+    """Inside, the nodes that are made are counted, and whatever goes wrong is an `UlnaError`."""
+    token = _nodes_made.set(itertools.count(1))
+    try:
+        yield
+    except UlnaError:
+        raise
+    except MemoryError as error:
+        raise UnsupportedError(f"there is not enough memory for {activity}: {error}") from error
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise ModelError(f"{activity} met something unforeseen: {problem}") from error
+    finally:
+        _nodes_made.reset(token)
