@@ -166,10 +166,10 @@ def calling(bodies):
 
 
 def test_functions_that_never_end_are_refused():
-    with pytest.raises(ModelError, match="more than 64 deep"):
+    with pytest.raises(UnsupportedError, match="ULNA_MAX_NESTING"):
         load(calling(["c = local.F0(a)"]))
-    doubling = [f"b = local.F{n}(a)  c = local.F{n}(b)" for n in range(1, 40)]
-    with pytest.raises(UnsupportedError, match="more than 1,000,000 nodes"):
+    doubling = [f"b = local.F{n}(a)  c = local.F{n}(b)" for n in range(1, 30)]
+    with pytest.raises(UnsupportedError, match="ULNA_MAX_LAYERS"):
         load(calling([*doubling, "c = Neg(a)"]))
 
 

@@ -1,7 +1,7 @@
 """Mutated models, through reading, compiling for `cpu`, and a run between guard pages.
 
-    python -m tests.safety.mutate --cases 100000
-    python -m tests.safety.mutate --first 4711 --cases 1 --save model.bin
+python -m tests.safety.mutate --cases 100000
+python -m tests.safety.mutate --first 4711 --cases 1 --save model.bin
 """
 
 import argparse
@@ -47,7 +47,9 @@ def _guarded(at_start):
 
     def bind_guarded(workload, arena, sizes, times=None):
         workload.weights = beside_guard_page(workload.weights, at_start)
-        call = bind(workload, beside_guard_page(arena[: workload.arena_bytes(sizes)], at_start), sizes)
+        call = bind(
+            workload, beside_guard_page(arena[: workload.arena_bytes(sizes)], at_start), sizes
+        )
 
         def call_guarded(arrays):
             copies = tuple(beside_guard_page(array, at_start) for array in arrays)

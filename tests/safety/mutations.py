@@ -16,7 +16,13 @@ from ulna.formats.armnn.schema import Network
 SMALL = (0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, -1, -1, -2, -3)
 LARGE = (127, 255, 1000, 4097, 65536, 10**6, 2**24, 2**30, 2**31 - 1, -(2**31), -1000)
 HUGE = (2**32, 2**40, 2**62, 2**63 - 1, -(2**63))
-REALS = (0.0, -0.0, -1.0, 0.5, 3.0, 1e-3, 1e3, 1e6, 1e-30, 1e-45, 1e30, 3e38, np.inf, -np.inf, np.nan)
+REALS = (0.0, -0.0, -1.0, 0.5, 3.0, 1e-3, 1e3, 1e6, 1e-30, 1e-45, 1e30, 3e38)
+REALS += (np.inf, -np.inf, np.nan)
+
+# What may be changed, and how often.
+_COMMON_KINDS = {"size": 5, "values": 5, "options": 6, "type": 2, "code": 2}
+_TFLITE_KINDS = _COMMON_KINDS | {"shape": 4, "open": 2, "scale": 3, "links": 2}
+_ONNX_KINDS = _COMMON_KINDS | {"new": 2, "rank": 2, "opset": 1, "any": 3}
 
 
 class Place(NamedTuple):
@@ -24,6 +30,10 @@ class Place(NamedTuple):
 
     value: Any
     put: Any
+
+
+def _drawn(random, kinds):
+    return random.choices(list(kinds), list(kinds.values()))[0]
 
 
 def integer(random, old, bits=32):
@@ -99,7 +109,7 @@ def _tflite(random, data, others):
     layer, tensor = random.choice(graph.operators or [None]), random.choice(graph.tensors or [None])
     if layer is None or tensor is None:
         return data
-    kind = random.choices("shape open size values options scale type code links".split(), [4, 1, 4, 5, 6, 3, 2, 2, 2])[0]
+    kind = _drawn(random, _TFLITE_KINDS)
     places = [_attribute(tensor, "shape")]
     if kind == "open":
         tensor.shapeSignature = [random.choice((-1, size)) for size in tensor.shape]
@@ -120,7 +130,9 @@ def _tflite(random, data, others):
                 buffer.data, places = changed_array(random, buffer.data.view(dtype)).view("B"), []
                 break
     elif kind == "options":
-        places = [*_fields(layer.builtinOptions), *_fields(layer.builtinOptions2)] or [*_fields(layer)]
+        places = [*_fields(layer.builtinOptions), *_fields(layer.builtinOptions2)] or [
+            *_fields(layer)
+        ]
     elif kind == "scale":
         places = [place for each in graph.tensors for place in _fields(each.quantization)] or places
     elif kind == "type":
@@ -131,7 +143,10 @@ def _tflite(random, data, others):
         other = tflite.ModelT.InitFromPackedBuf(random.choice(others).data)
         model.operatorCodes[layer.opcodeIndex % len(model.operatorCodes)] = other.operatorCodes[0]
         donor, places = other.subgraphs[0].operators[0], []
-        layer.builtinOptions, layer.builtinOptionsType = donor.builtinOptions, donor.builtinOptionsType
+        layer.builtinOptions, layer.builtinOptionsType = (
+            donor.builtinOptions,
+            donor.builtinOptionsType,
+        )
     elif kind == "links":
         places = [*_fields(layer), *_fields(graph), *_fields(tensor)]
     if places:
@@ -178,7 +193,7 @@ def _onnx(random, data, others):
     sizes, tensors = every(onnx.TensorShapeProto.Dimension), every(onnx.TensorProto)
     nodes, attributes = every(onnx.NodeProto), every(onnx.AttributeProto)
     names = ["", *(name for node in nodes for name in (*node.input, *node.output))]
-    kind = random.choices("size values option new type code rank opset any".split(), [5, 5, 6, 2, 2, 2, 2, 1, 3])[0]
+    kind = _drawn(random, _ONNX_KINDS)
     if kind == "size" and sizes:
         size = random.choice(sizes)
         new = integer(random, old := size.dim_value, 64)
@@ -190,7 +205,7 @@ def _onnx(random, data, others):
         array = numpy_helper.to_array(tensor)
         array = changed_array(random, array) if array.ndim != 1 else _changed(random, array)
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    elif kind == "option" and attributes:
+    elif kind == "options" and attributes:
         attribute = random.choice(attributes)
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, int | float | list) and (new := _changed(random, value, 64)) != []:
@@ -198,10 +213,14 @@ def _onnx(random, data, others):
     elif kind == "new" and nodes:
         node = random.choice(nodes)
         if onnx.defs.has(node.op_type):
-            known = sorted(onnx.defs.get_schema(node.op_type).attributes.items())
-            for name, known in random.sample(known, min(len(known), 1)):
-                number = random.choice(REALS) if "FLOAT" in known.type.name else integer(random, 1, 64)
-                value = [number] * random.choice((1, 2, 4)) if known.type.name[-1] == "S" else number
+            allowed = sorted(onnx.defs.get_schema(node.op_type).attributes.items())
+            for name, known in random.sample(allowed, min(len(allowed), 1)):
+                number = (
+                    random.choice(REALS) if "FLOAT" in known.type.name else integer(random, 1, 64)
+                )
+                value = (
+                    [number] * random.choice((1, 2, 4)) if known.type.name[-1] == "S" else number
+                )
                 node.attribute.append(onnx.helper.make_attribute(name, value))
     elif kind == "type":
         ends, new = every(onnx.TypeProto.Tensor), random.randrange(28)
@@ -235,7 +254,10 @@ def _table_fields(table):
 def _tables(root, random, data, others):
     model = flatbuffers.decode(root, data)
     fields = [(t, f) for t, f in _table_fields(model) if not isinstance(f, flatbuffers.Text)]
-    weights = [8 if "Descriptor" in type(t).__name__ else 6 if isinstance(f, flatbuffers.Numbers) else 1 for t, f in fields]
+    weights = [
+        8 if "Descriptor" in type(t).__name__ else 6 if isinstance(f, flatbuffers.Numbers) else 1
+        for t, f in fields
+    ]
     table, field = random.choices(fields, weights)[0]
     value = getattr(table, field.name)
     if isinstance(field, flatbuffers.Choice):
@@ -252,7 +274,6 @@ def _tables(root, random, data, others):
     else:
         value = _as_stored(field, _changed(random, value))
     setattr(table, field.name, value)
-    # A result that declares no shape gets the one that the rules give it.
     return flatbuffers.encode(model, data[4:8])
 
 

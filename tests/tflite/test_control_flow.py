@@ -186,5 +186,5 @@ def test_each_load_of_an_unseeded_model_draws_other_numbers(tmp_path):
 def test_a_subgraph_that_calls_itself_is_refused():
     table = options("If", then_subgraph_index=0, else_subgraph_index=0)
     main = subgraph(lambda add, flag: [add("IF", flag, flag, table=table)], fed(True, "bool"))
-    with pytest.raises(ulna.ModelError, match="deep"):
+    with pytest.raises(ulna.UnsupportedError, match="ULNA_MAX_NESTING"):
         ulna.read(write(main))

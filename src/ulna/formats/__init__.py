@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError, ModelError
 from ulna.files import replacing
+from ulna.formats.strangers import describe_stranger
+from ulna.limits import bounded
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -24,9 +26,10 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     for name in FORMATS:
         module = importlib.import_module(f"{__name__}.{name}")
         if module.recognizes(data):
-            graph: Graph = module.read(data, path)
+            with bounded("reading the model"):
+                graph: Graph = module.read(data, path)
             return graph
-    raise ModelError("the file is not a model in a format that Ulna reads")
+    raise ModelError(describe_stranger(data))
 
 
 def write(graph: Graph, path: Path, **options: Any) -> None:

@@ -22,6 +22,7 @@ from ulna.ir import conditions
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, TensorType, as_dtype
+from ulna.limits import count_node
 
 Operand: TypeAlias = "Value | Dim | float | Array | np.generic"
 OpT = TypeVar("OpT", bound="Op")
@@ -139,6 +140,7 @@ class Node:
         types: Sequence[TensorType],
         conditions: Sequence[Condition] = (),
     ) -> None:
+        count_node()
         self.op, self.inputs, self.conditions = op, tuple(inputs), tuple(conditions)
         self.outputs = tuple(Value(type, self) for type in types)
         self.origin = _origin.get()

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ulna.errors import ModelError
 from ulna.ir.dims import Dim, Shape, product
+from ulna.limits import check_tensor
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -120,8 +121,7 @@ class TensorType:
     quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
-        if any(isinstance(dim, int) and dim < 0 for dim in self.shape):
-            raise ModelError(f"the shape {list(self.shape)} has a negative size")
+        check_tensor(self.shape, self.dtype.itemsize)
         quantization = self.quantization
         if quantization is None:
             return

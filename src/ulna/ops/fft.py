@@ -11,6 +11,7 @@ from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, is_float, is_half
+from ulna.limits import check_table
 from ulna.ops.complex import multiply
 from ulna.ops.elementwise import as_value, cast, unary
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, replaced, reshape
@@ -64,6 +65,7 @@ def _split(table: Array, dtype: DType) -> Pair:
 def _roots(rows: Dim, columns: Dim, length: Dim, sign: int, dtype: DType) -> Pair:
     """`exp(sign * 2 pi i * row * column / length)`."""
     if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
+        check_table(rows, columns)
         turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
         return _split(np.exp(sign * 2j * np.pi * turns), dtype)
     steps = iota(rows, INT64, 1) * iota(columns, INT64) % length
@@ -96,6 +98,7 @@ def _as_convolution(x: tuple[Value, ...], bins: int, sign: int) -> Pair:
     """Bluestein: a prime length is a convolution with a chirp, done at a power of two."""
     length, dtype = int(x[0].shape[-1]), x[0].dtype
     size = 1 << (2 * length - 2).bit_length()
+    check_table(size)
     chirp = np.exp(sign * 1j * np.pi * (np.arange(length) ** 2 % (2 * length)) / length)
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
     given = x[0], x[1] if len(x) > 1 else full((), 0, dtype)

@@ -17,7 +17,6 @@ from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
 from ulna.runtime.conditions import all_nodes, conditions_of, solve, symbols_in
 from ulna.runtime.context import Context
-from ulna.runtime.limits import check_tensor
 from ulna.runtime.partition import Partitioner, join_reasons, keeps_whole
 from ulna.runtime.program import Assignment, Program, Step
 
@@ -42,8 +41,6 @@ def lower(graph: Graph, values: Sequence[int] | None, context: Context) -> Lower
         graph, assumed = solve(graph)
     elif symbols:
         graph, symbols = specialize(graph, dict(zip(symbols, values, strict=True))), ()
-    for type in {value.type.stored for node in all_nodes(graph) for value in node.outputs}:
-        check_tensor(type)
     graph = optimize(graph, context.options, keeps_whole(context.backends))
     if symbols:
         graph, more = solve(graph)

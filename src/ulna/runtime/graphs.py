@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from ulna.errors import InputError
+from ulna.limits import bounded
 from ulna.runtime.context import Context
 from ulna.runtime.identity import file_digest
 from ulna.runtime.signature import Signature, StateInfo
@@ -40,7 +41,8 @@ class Graphs:
         if (graph := self._whole) is None:
             if not self.have_external(self.external):
                 raise InputError(f"{list(self.external)} changed since the model was loaded")
-            graph = self._whole = select(self._source.read(), self._context.settings)
+            with bounded("reading the model"):
+                graph = self._whole = select(self._source.read(), self._context.settings)
         return graph
 
     def part(self, stage: int) -> Graph:

@@ -13,12 +13,12 @@ import numpy as np
 from ulna.backends.interface import Call, KernelTime, Sizes
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType
+from ulna.limits import MEMORY_BYTES, check_tensor
 from ulna.memory import handles
 from ulna.memory.handles import HOST, Edge, FactoryRegistry, HostHandle, TensorHandle
 from ulna.memory.manager import Arena
 from ulna.memory.plan import aligned
 from ulna.runtime.context import Context
-from ulna.runtime.limits import check_array, check_memory
 from ulna.runtime.program import Program, Step
 from ulna.runtime.sizes import evaluator
 
@@ -70,9 +70,9 @@ class Runner:
         needs = (step.workload.arena_bytes(sizes) for step in program.steps)
         self.arena_bytes = self.scratch + max(needs)
         outputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
-        check_memory(self.arena_bytes + outputs)
-        for shape, _ in self.layouts:
-            check_array(shape)
+        MEMORY_BYTES.check(self.arena_bytes + outputs, "a run needs")
+        for shape, dtype in self.layouts:
+            check_tensor(shape, dtype.itemsize)
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""

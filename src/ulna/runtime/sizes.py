@@ -8,6 +8,7 @@ from typing import Any
 from ulna.errors import InputError
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_atom
+from ulna.limits import TENSOR_BYTES
 
 _ON_INTEGERS: Mapping[str, Callable[..., Any]] = {**FUNCTIONS, "min": min, "max": max}
 
@@ -48,6 +49,7 @@ def define(symbol: Symbol, size: int, sizes: dict[Symbol, int]) -> None:
     """Give a symbol a value that came from data."""
     if size < symbol.low:
         raise InputError(f"a size that comes from data must be {symbol.low} or more, not {size}")
+    TENSOR_BYTES.check(size, "a size that comes from data makes a tensor of at least")
     sizes[symbol] = size
 
 

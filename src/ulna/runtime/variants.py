@@ -13,6 +13,7 @@ from ulna.backends.interface import Sizes
 from ulna.errors import InputError, ModelError, UlnaError, UndecidedError
 from ulna.ir.dims import Symbol
 from ulna.ir.types import Array
+from ulna.limits import bounded
 from ulna.logs import log
 from ulna.runtime.context import Context
 from ulna.runtime.executable import Executable, Settled
@@ -257,7 +258,7 @@ class Variants(Executable):
         cache, entry = self._context.cache, self._entry(values)
         program: Program | None = cache.load(entry)
         if program is None:
-            with show_progress():
+            with show_progress(), bounded("compiling the model"):
                 compiled = self._compile_anew(values)
             if isinstance(compiled, Executable):
                 return compiled

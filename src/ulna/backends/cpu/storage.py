@@ -10,6 +10,7 @@ from ulna.backends.codegen.lifetimes import lifetimes
 from ulna.backends.codegen.places import Buffer
 from ulna.ir.dims import Dim, maximum, product
 from ulna.ir.types import Array
+from ulna.limits import MEMORY_BYTES
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
 
 
@@ -52,6 +53,7 @@ class Storage:
         self.offsets[buffer], _ = self._constants[id(data)]
 
     def weights(self) -> Array:
+        MEMORY_BYTES.check(self._weight_bytes, "the constants need")
         memory = np.zeros(self._weight_bytes + ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._weight_bytes]
         for offset, data in self._constants.values():

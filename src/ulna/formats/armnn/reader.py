@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ulna import limits
 from ulna.builder import Builder
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.armnn import schema
@@ -51,6 +52,7 @@ def to_graph(network: schema.Network) -> Graph:
 
 def _entries(network: schema.Network) -> dict[int, _Entry]:
     entries: dict[int, _Entry] = {}
+    limits.LAYERS.check(len(network.layers), "the model has")
     newer = [n for n, held in enumerate(network.layers) if not isinstance(held.layer, schema.Layer)]
     if newer:
         raise UnsupportedError(f"layers {newer} of the file are of no kind that Ulna knows")
@@ -58,6 +60,7 @@ def _entries(network: schema.Network) -> dict[int, _Entry]:
         table: Any = held.layer
         owner = present(table.binding, "a binding") if "binding" in table.fields else table
         entry = _Entry(table, present(owner.base, "a layer's base"), [])
+        limits.OPERANDS.check(max(len(entry.slots), len(entry.declared)), "a layer has")
         for slot in entry.slots:
             require(slot.connection, f"input {slot.index} of {entry.name!r} is not connected")
             entry.sources.append(slot.connection)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
-from ulna.formats.onnx.tensors import check_shape, dtype_of
+from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, fresh_symbol, symbol
 from ulna.ir.types import FLOAT32, DType, TensorType
 
@@ -57,7 +57,6 @@ def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> Tens
             shape.append(symbol(f"{info.name}[{axis}]"))
         else:
             shape.append(symbol(size))
-    check_shape(shape)
     return TensorType(tuple(shape), dtype)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ulna.errors import ModelError, UnsupportedError
+from ulna.errors import UnsupportedError
 from ulna.formats.onnx.messages import (
     AttributeProto,
     FunctionProto,
@@ -16,10 +16,7 @@ from ulna.formats.onnx.node import Item, OnnxNode, TensorList
 from ulna.formats.onnx.registry import translations
 from ulna.formats.onnx.structure import nested
 from ulna.formats.onnx.tensors import code_of
-
-# Functions that call functions can describe any number of nodes in a small file.
-MOST_NODES = 1_000_000
-DEEPEST_CALL = 64
+from ulna.limits import LAYERS, NESTING, OPERANDS
 
 
 class Functions:
@@ -32,16 +29,15 @@ class Functions:
 
     def check_size(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
         """How many nodes there are once every call is expanded."""
-        if depth > DEEPEST_CALL:
-            raise ModelError(f"functions call each other more than {DEEPEST_CALL} deep")
+        NESTING.check(depth, "functions call each other to")
         total = 0
         for node in (inner for outer in nodes for inner in nested(outer)):
+            OPERANDS.check(max(len(node.input), len(node.output)), "a layer has")
             function = self.local(node)
             if function and function not in self._sizes:
                 self._sizes[function] = self.check_size(function.node, depth + 1)
             total += 1 + (self._sizes[function] if function else 0)
-        if total > MOST_NODES:
-            raise UnsupportedError(f"the model has more than {MOST_NODES:,} nodes")
+        LAYERS.check(total, "the model has")
         return total
 
     def unknown_within(self, outer: NodeProto, opsets: Mapping[str, int]) -> list[NodeProto]:

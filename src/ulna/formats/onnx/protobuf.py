@@ -10,10 +10,11 @@ import numpy as np
 
 from ulna.errors import ModelError
 from ulna.ir.types import Array
+from ulna.limits import NESTING
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _WIDTHS = {FIXED64: 8, FIXED32: 4}
-_DEEPEST = 100
+_CUT_SHORT = "the file is damaged or cut short"
 
 
 class Kind(NamedTuple):
@@ -70,12 +71,12 @@ class Message:
         try:
             return cls._parse(memoryview(data), 0)
         except IndexError:
-            raise ModelError("the file ends in the middle of a number") from None
+            raise ModelError(f"{_CUT_SHORT}: it ends in the middle of a number") from None
 
     @classmethod
     def _parse(cls, view: memoryview, depth: int) -> Self:
-        if depth > _DEEPEST:
-            raise ModelError(f"the file's messages are nested more than {_DEEPEST} deep")
+        # A graph, a node and an attribute make one level, and the innermost has a few more in it.
+        NESTING.check(depth // 3 - 2, "the file's graphs are nested to")
         message = cls()
         message.encoded = view
         found, fields, position, end = vars(message), cls._fields, 0, len(view)
@@ -87,7 +88,7 @@ class Message:
             else:
                 size, start = _varint(view, start) if wire == DELIMITED else (_width(wire), start)
                 if (position := start + size) > end:
-                    raise ModelError(f"a field of {size} bytes runs past the end of {cls.__name__}")
+                    raise ModelError(f"{_CUT_SHORT}: a field of {size} bytes runs past the end")
                 payload = view[start:position]
             if tag >> 3 not in fields:
                 continue

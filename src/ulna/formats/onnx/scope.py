@@ -19,14 +19,14 @@ from ulna.formats.onnx.messages import (
 from ulna.formats.onnx.node import Item, NeedsValueError, OnnxNode
 from ulna.formats.onnx.registry import translations
 from ulna.formats.onnx.structure import describe, execution_order
-from ulna.formats.onnx.tensors import TensorStore, check_shape
+from ulna.formats.onnx.tensors import TensorStore
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, as_tuple, constant
 from ulna.ir.types import Array
 from ulna.ops.known import known
 
 # What parameters that break an operator's rules raise before any type rule has seen them.
-_MISFITS = (ArithmeticError, LookupError, MemoryError, RecursionError, TypeError, ValueError)
+_MISFITS = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class File(NamedTuple):
@@ -101,8 +101,6 @@ class Scope:
                 raise UnsupportedError(f"it cannot take the attributes {sorted(node.unread)}")
             if any(proto.output[len(results) :]):
                 raise ModelError(f"it gives {len(results)} outputs, not {len(proto.output)}")
-            for result in results:
-                check_shape(result.shape if isinstance(result, Value) else ())
         except UlnaError as error:
             error.args = (f"{describe(proto)}: {error}",)
             raise

@@ -14,8 +14,8 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import SparseTensorProto, TensorProto
 from ulna.formats.onnx.protobuf import fixed, varints
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim
 from ulna.ir.types import BOOL, Array, DType, as_dtype
+from ulna.limits import check_array, check_tensor
 
 DTYPE_NAMES = dict(
     enumerate(
@@ -33,8 +33,6 @@ DTYPE_NAMES = dict(
 NARROW_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4}
 NARROW_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _EXTERNAL = 1
-HIGHEST_RANK = 32
-MOST_ELEMENTS = 2**40
 
 
 def dtype_of(code: int) -> DType:
@@ -79,6 +77,7 @@ class TensorStore:
         if tensor.values is None or tensor.indices is None:
             raise ModelError("a sparse tensor lacks its values or its indices")
         values, places = self.dense(tensor.values), self.dense(tensor.indices)
+        check_array(tensor.dims, values.itemsize)
         result = np.zeros(_size(tensor.dims), values.dtype)
         try:
             target = result.reshape(tensor.dims) if places.ndim == 2 else result
@@ -125,15 +124,8 @@ def _mapped(path: Path) -> memoryview:
         return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def check_shape(shape: Sequence[Dim]) -> None:
-    fixed = [size for size in shape if isinstance(size, int) and size]
-    if len(shape) > HIGHEST_RANK or min(fixed, default=0) < 0 or math.prod(fixed) > MOST_ELEMENTS:
-        limit = f"{HIGHEST_RANK} axes and 2^40 elements"
-        raise ModelError(f"a tensor has at most {limit}, so it cannot be {list(shape[:40])}")
-
-
 def _size(shape: Sequence[int]) -> int:
-    check_shape(shape)
+    check_tensor(shape, 1)
     return math.prod(shape)
 
 

@@ -14,6 +14,7 @@ from ulna.formats.tflite import schema, unpacking
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, as_dtype, is_integer
+from ulna.limits import check_tensor
 
 NOT_NUMERIC = ("STRING", "VARIANT")
 # Types narrower than a byte are widened to one.
@@ -94,6 +95,7 @@ class Tensor:
     def shape(self) -> tuple[int, ...]:
         if min(self.table.shape, default=0) < 0:
             raise damaged(f"{self.name!r} has the shape {list(self.table.shape)}")
+        check_tensor(self.table.shape, 1)
         return self.table.shape
 
     @cached_property

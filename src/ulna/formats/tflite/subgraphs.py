@@ -17,9 +17,8 @@ from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.variables import Variables, zeros
 from ulna.ir.nodes import Layer, Value, as_tuple, origin
 from ulna.ir.types import FLOAT32, Array, TensorType
+from ulna.limits import NESTING
 from ulna.ops.quantized import Reinterpret, quantize
-
-_DEEPEST = 32
 
 
 def layer_of(file: File, subgraph: int, index: int, operator: schema.Operator) -> Layer:
@@ -43,8 +42,7 @@ class Scope:
     depth: int = 0
 
     def __post_init__(self) -> None:
-        if self.depth > _DEEPEST:
-            raise ModelError(f"subgraphs call each other more than {_DEEPEST} deep")
+        NESTING.check(self.depth, "subgraphs call each other to")
         self.table = self.file.subgraph(self.index)
         self.values: dict[int, Any] = {}
         self.layers: list[Layer] = []

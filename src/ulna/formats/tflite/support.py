@@ -9,6 +9,7 @@ from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import NOT_NUMERIC, File
 from ulna.formats.tflite.operators import converter_for
 from ulna.formats.tflite.subgraphs import layer_of
+from ulna.limits import LAYERS, NESTING, OPERANDS
 
 _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Ethos-U NPU"}
 
@@ -16,13 +17,24 @@ _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Eth
 def check_support(file: File, first: int) -> None:
     """Raise one error for every unsupported operator that subgraph `first` can reach."""
     refused: dict[str, list[str]] = {}
-    reached = [first]
-    for subgraph in reached:
-        for position, operator in enumerate(file.subgraph(subgraph).operators):
-            reached += set(_called_subgraphs(operator)).difference(reached)
-            if reason := _refusal(file, subgraph, operator):
-                layer = layer_of(file, subgraph, position, operator)
-                refused.setdefault(reason, []).append(repr(layer.name))
+    sizes: dict[int, int] = {}
+
+    def visit(subgraph: int, depth: int) -> int:
+        """How many layers the subgraph has once every call is expanded."""
+        NESTING.check(depth, "subgraphs call each other to")
+        if subgraph not in sizes:
+            operators = file.subgraph(subgraph).operators
+            LAYERS.check(total := len(operators), "the model has")
+            for position, operator in enumerate(operators):
+                OPERANDS.check(max(len(operator.inputs), len(operator.outputs)), "a layer has")
+                total += sum(visit(called, depth + 1) for called in _called_subgraphs(operator))
+                if reason := _refusal(file, subgraph, operator):
+                    layer = layer_of(file, subgraph, position, operator)
+                    refused.setdefault(reason, []).append(repr(layer.name))
+            sizes[subgraph] = total
+        return sizes[subgraph]
+
+    LAYERS.check(visit(first, 0), "the model has")
     if refused:
         lines = (f"  {reason}: {', '.join(layers)}" for reason, layers in refused.items())
         raise UnsupportedError("\n".join(["the model has unsupported operators:", *lines]))

@@ -6,13 +6,10 @@ import math
 
 import numpy as np
 
-from ulna.errors import UnsupportedError
 from ulna.formats.flatbuffers import Table, damaged
 from ulna.formats.tflite import schema
-from ulna.ir.types import Array, DType
-
-# A few bytes can describe a sparse tensor of any size.
-_LARGEST_SPARSE = 1 << 30
+from ulna.ir.types import INT64, Array, DType
+from ulna.limits import check_array
 
 
 def unpack(raw: Array, dtype: DType, bits: int, count: int) -> Array:
@@ -32,8 +29,8 @@ def sparse_positions(sparsity: schema.SparsityParameters, shape: tuple[int, ...]
     """Where each stored element belongs in the flattened dense tensor."""
     order, blocked, levels = sparsity.traversal_order, sparsity.block_map, sparsity.dim_metadata
     rank = len(shape)
-    if math.prod(shape) > _LARGEST_SPARSE:
-        raise UnsupportedError(f"a sparse tensor may have {_LARGEST_SPARSE} elements, not {shape}")
+    # A few bytes can describe a sparse tensor of any size.
+    check_array(shape, INT64.itemsize)
     ordered = sorted(order) == list(range(rank + len(blocked))) and len(levels) == len(order)
     if not ordered or len(set(blocked) & set(range(rank))) != len(blocked):
         raise damaged("a sparse tensor's traversal order does not fit its shape")

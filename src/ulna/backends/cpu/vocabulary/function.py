@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from ulna.backends.codegen.arithmetic import divide_flooring
 from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.vocabulary.vector import Vector, vector_type
+from ulna.errors import UndecidedError
 from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
 from ulna.ir.types import INT64, UINT64, DType
 
@@ -230,6 +231,7 @@ class Function:
 
     def integer(self, dim: Dim) -> Vector:
         """`dim` in int64. It has lanes if any of its symbols has."""
+        _check_width(dim)
         if not isinstance(dim, Expr):
             return self.constant(dim)
         terms = self.terms(dim)
@@ -275,3 +277,13 @@ class Function:
             return (a / b if call.function == "floordiv" else a % b).bits_as(INT64)
         quotient, rest = divide_flooring(a, b)
         return quotient if call.function == "floordiv" else rest
+
+
+def _check_width(dim: Dim) -> None:
+    """A formula that might wrap round is left for Python to work out, once the sizes are known."""
+    if isinstance(dim, Expr):
+        fits = -(2**63) <= dim.constant < 2**62 and all(abs(n) < 2**48 for n in dim.terms.values())
+    else:
+        fits = -(2**63) <= dim < 2**63
+    if not fits:
+        raise UndecidedError(f"the size {dim} may not fit in 64 bits")

@@ -9,6 +9,7 @@ from ulna.formats.tflite.operators.common import integers, sizes
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array
+from ulna.limits import check_table
 from ulna.ops import complex as complexes
 from ulna.ops.elementwise import maximum, unary
 from ulna.ops.fft import dft
@@ -45,6 +46,7 @@ def audio_spectrogram(call: Call, samples: Value) -> Value:
     options = call.named_options
     size, stride = options.integer("window_size"), options.integer("stride")
     require(samples.rank == 2 and size >= 2, "it needs two axes, and a window of two or more")
+    check_table(size)
     frames = Windows(1, size, stride)(transpose(samples, (1, 0)))
     windowed = frames * np.hanning(size + 1)[:-1].astype(FLOAT32)
     a, b = dft(windowed, None, -1, 1 << (size - 1).bit_length(), onesided=True)
@@ -72,6 +74,7 @@ def mfcc(call: Call, power: Value, rate: Value) -> Value:
     require(rates[0] > 0 and 0 <= low < high, "the frequencies are out of order")
     require(0 < count <= channels, "there must be a channel for each coefficient")
     require_at_most(max(channels, 2), power.shape[2], "there must be a bin for each channel")
+    check_table(int(power.shape[2]), channels)
     filters = _mel_filters(int(power.shape[2]), rates[0], low, high, channels)
     energies = unary("sqrt", power) @ constant(filters, FLOAT32)
     angles = np.outer(np.arange(channels) + 0.5, np.arange(count)) * np.pi / channels

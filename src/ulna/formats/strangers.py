@@ -1,0 +1,31 @@
+"""Saying what a file is, when it is no model that Ulna reads."""
+
+import re
+
+_AGAIN = "download the file itself, from its raw address"
+_KINDS = {
+    rb"\Z": "is empty",
+    rb"version https://git-lfs": "is a Git LFS pointer; fetch the model with `git lfs pull`",
+    rb"(?is)\W*<(!doctype html|html|head|body)": f"is an HTML page, not a model; {_AGAIN}",
+    rb"(?s)\W*<\?xml": f"is XML, such as a server's error or an OpenVINO model; {_AGAIN}",
+    rb'\s*\{\s*"': "is JSON, such as a server's error or a model's configuration",
+    rb"PK\x03\x04": "is a ZIP archive, such as a PyTorch, Keras or MediaPipe bundle; unpack it, or "
+    "export it to ONNX or TFLite",
+    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
+    rb"\x89HDF": "is an HDF5 file, such as a Keras model; export it to TFLite or ONNX",
+    rb"\x80[\x02-\x05]": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
+    rb'(?s).{4}\0{4}\{"': "is a safetensors file, which holds weights but no graph",
+    rb"GGUF": "is a GGUF file, which holds weights but no graph",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file that it was made from",
+    rb"\x89PNG|\xff\xd8\xff": "is a picture; the model comes first, and then its inputs",
+}
+
+
+def describe_stranger(data: bytes) -> str:
+    start = bytes(data[:256])
+    for pattern, description in _KINDS.items():
+        if re.match(pattern, start):
+            return f"the file {description}"
+    if len(data) < 8:
+        return f"the file has only {len(data)} bytes, so it was cut short"
+    return f"the file is not a model in a format that Ulna reads; it starts with {start[:16]!r}"
