@@ -23,7 +23,7 @@ from tests.safety.mutations import changed_array, mutated
 from tests.safety.seeds import FORMATS, seeds
 from ulna.backends.cpu.native.workload import CpuWorkload
 
-SECONDS = 4
+SECONDS = 3
 LARGEST_INPUT = 16 << 20
 # A model may ask for any amount of work, so a long run is no fault. A long load is.
 SOUND = ("ran", "refused", "loaded", "ran long")
@@ -114,14 +114,14 @@ def attempt(number, announce):
                 model.run(*arrays)
     except OverTime as error:
         running = stage == "run" and "_compile" not in "".join(traceback.format_exception(error))
-        return Outcome("ran long" if running else "slow", _where(error))
+        return Outcome("ran long") if running else Outcome("slow", _where(error))
     except Exception as error:
         return judged(error)
     return Outcome("ran")
 
 
 def _died(signal, stage):
-    return Outcome("ran long" if (signal, stage) == ("SIGPROF", "run") else signal, stage)
+    return Outcome("ran long") if (signal, stage) == ("SIGPROF", "run") else Outcome(signal, stage)
 
 
 def outcomes(numbers):

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ulna.errors import ModelError
 from ulna.ir import dims
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim, Expr, Shape
@@ -251,7 +252,12 @@ def as_value(operand: Operand, dtype: DTypeLike) -> Value:
     """`operand` itself, or a number, array or dimension as a value of `dtype`."""
     if isinstance(operand, Value):
         return operand
-    return cast(Size(operand)(), dtype) if isinstance(operand, Expr) else constant(operand, dtype)
+    if isinstance(operand, Expr):
+        return cast(Size(operand)(), dtype)
+    try:
+        return constant(operand, dtype)
+    except OverflowError:
+        raise ModelError(f"the number {operand} does not fit in {np.dtype(dtype)}") from None
 
 
 def promote(*operands: Operand) -> list[Value]:

@@ -140,14 +140,14 @@ def best_sweep(
     sweeps: list[Sweep] = []
     for split in reversed(range(unmerged, len(shape))):
         length, row = product(shape[split:]), product(shape[split + 1 :])
-        if length == 1 or shape[split] == 1 or isinstance(row, Expr):
+        if length == 1 or shape[split] == 1 or 0 in shape or isinstance(row, Expr):
             continue
         sweeps.append(Sweep(shape, split, width))
         if width % row and row % width and row <= 6 * vector:
             # Whole rows to a vector keep what is broadcast along them a fixed pattern.
             rows = math.lcm(row, vector) // row
             sweeps.append(Sweep(shape, split, row * (rows if rows * row <= 6 * vector else 1)))
-    if not sweeps or 0 in shape:
+    if not sweeps:
         return operations + 2, Sweep(shape, len(shape), 1)
     costs = [(sweep.cost(isa, touches, operations), sweep) for sweep in sweeps]
     last, side = sweeps[0].split, min(vector, 8)
