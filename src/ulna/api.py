@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError
+from ulna.limits import out_of_memory
 from ulna.runtime.engine import Engine
-from ulna.runtime.limits import out_of_memory
 from ulna.runtime.model import Model
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import GraphSource, Location, Source, open_source

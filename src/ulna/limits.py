@@ -86,6 +86,10 @@ def count_node() -> None:
         NODES.check(count, "the model takes at least")
 
 
+def out_of_memory(error: MemoryError) -> UnsupportedError:
+    return UnsupportedError(f"there is not enough memory for the model. {error}".strip())
+
+
 @contextmanager
 def bounded(activity: str) -> Iterator[None]:
     """Inside, the nodes that are made are counted, and whatever goes wrong is an `UlnaError`."""
@@ -95,7 +99,7 @@ def bounded(activity: str) -> Iterator[None]:
     except UlnaError:
         raise
     except MemoryError as error:
-        raise UnsupportedError(f"there is not enough memory for {activity}: {error}") from error
+        raise out_of_memory(error) from error
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise ModelError(f"{activity} met something unforeseen: {problem}") from error

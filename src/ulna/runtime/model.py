@@ -14,11 +14,11 @@ from ulna.backends.interface import Sizes
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
+from ulna.limits import out_of_memory
 from ulna.memory.handles import Edge
 from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
-from ulna.runtime.limits import out_of_memory
 from ulna.runtime.locks import new_lock
 from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
 from ulna.runtime.settings import Settings
