@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from ulna.ir.conditions import require, require_equal
+from ulna.ir.dims import Shape, product
 from ulna.ir.nodes import Op, Value
 from ulna.ops.elementwise import binary, cast, maximum, unary, where, widen
-from ulna.ops.movement import Windows, check_axis, move_axis, pad, reshape
+from ulna.ops.movement import Windows, broadcast_to, check_axis, move_axis, pad, reshape
 from ulna.ops.reduction import Mean, Reduce, reduce
 
 
@@ -46,9 +50,20 @@ class Standardize(Op):
 
     def decompose(self, x: Value) -> Value:
         wide = widen(x)
-        centred = wide - Mean(self.axes)(wide)
-        variance = Mean(self.axes)(centred * centred)
-        return cast(centred * (1 / unary("sqrt", variance + self.epsilon)), x.dtype)
+        mean: Callable[[Value], Value] = Mean(self.axes)
+        if x.rank - 1 in self.axes[1:] and x.rank - 2 not in self.axes:
+            # Groups are narrow, so each pass over the image takes all channels as one axis.
+            wide = reshape(wide, (*x.shape[:-2], product(x.shape[-2:])))
+            mean = partial(self._group_means, grouping=x.shape[-2:])
+        centred = wide - mean(wide)
+        normal = centred * (1 / unary("sqrt", mean(centred * centred) + self.epsilon))
+        return reshape(cast(normal, x.dtype), x.shape)
+
+    def _group_means(self, x: Value, grouping: Shape) -> Value:
+        """For each channel, the mean of its group."""
+        channels = Mean(tuple(axis for axis in self.axes if axis != x.rank))(x)
+        grouped = reshape(channels, (*channels.shape[:-1], *grouping))
+        return reshape(broadcast_to(Mean((x.rank,))(grouped), grouped.shape), channels.shape)
 
 
 class RmsNormalize(Op):

@@ -11,7 +11,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, FLOAT64, INT32
 from ulna.ops.accumulation import norm
 from ulna.ops.elementwise import cast, equal, unary, where, widen
-from ulna.ops.movement import broadcast_to, check_axis, iota, replaced, reshape
+from ulna.ops.movement import Reshape, broadcast_to, check_axis, iota, replaced, reshape
 from ulna.ops.normalization import (
     BatchNormalize,
     LocalResponseNormalize,
@@ -76,9 +76,22 @@ def _batch_normalization(node: OnnxNode) -> list[Value]:
 @operator("InstanceNormalization")
 def _instance_normalization(node: OnnxNode) -> Value:
     x = node.input(0)
+    if image := _before_grouping(x):
+        normal = group_normalized(node, widen(image), int(x.shape[1]))
+        return reshape(cast(normal, x.dtype), x.shape)
     normal = Standardize(tuple(range(2, x.rank)), node.real("epsilon", 1e-5))(widen(x))
     scale, bias = (reshape(node.input(n), (-1, *[1] * (x.rank - 2))) for n in (1, 2))
     return cast(scaled(normal, scale, bias), x.dtype)
+
+
+def _before_grouping(x: Value) -> Value | None:
+    """PyTorch begins group norm with a reshape to `[batch, group, rest]`, hiding the channels."""
+    made = x.made_by(Reshape)
+    if not made or x.rank != 3 or (image := made[1][0]).rank < 3 or image.shape[0] != x.shape[0]:
+        return None
+    groups, channels = x.shape[1], image.shape[1]
+    is_whole = isinstance(groups, int) and groups > 0 and channels % groups == 0
+    return image if is_whole and image.type.quantization is None else None
 
 
 def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
@@ -90,8 +103,12 @@ def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
     require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
     grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
     normal = Standardize(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
-    scale, bias = (reshape(node.input(n), (groups, -1, *[1] * (x.rank - 2))) for n in (1, 2))
-    return reshape(scaled(normal, scale, bias), x.shape)
+
+    def by_channel(entries: Value) -> Value:
+        spread = broadcast_to(reshape(entries, (groups, -1)), grouped.shape[1:3])
+        return reshape(spread, (x.shape[1], *[1] * (x.rank - 2)))
+
+    return scaled(reshape(normal, x.shape), by_channel(node.input(1)), by_channel(node.input(2)))
 
 
 @operator("GroupNormalization")

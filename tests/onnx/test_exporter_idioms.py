@@ -1,0 +1,26 @@
+"""The roundabout ways in which exporters spell common layers."""
+
+import pytest
+
+from tests.support.onnx_operator import normal
+from tests.support.onnx_text import check
+from ulna.ops.movement import Transpose
+
+GROUP_NORM = """
+g (float[n, h, w, 6] x, float[{groups}] scale, float[{groups}] bias) => (float[n, h, w, 6] y) {{
+    image = Transpose <perm = [0, 3, 1, 2]> (x)
+    grouping = Constant <value_ints = [0, {groups}, -1]> ()
+    grouped = Reshape (image, grouping)
+    normal = InstanceNormalization (grouped, scale, bias)
+    shape = Shape (image)
+    restored = Reshape (normal, shape)
+    y = Transpose <perm = [0, 2, 3, 1]> (restored)
+}}"""
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4, 6])
+def test_group_norm_through_instance_norm_stays_channels_last(groups):
+    runs = [(normal(*x, 6), normal(groups), normal(groups)) for x in ((2, 4, 5), (1, 3, 2))]
+    graph, _ = check(GROUP_NORM.format(groups=groups), *runs).optimized_graph()
+    # Four groups cut across the six channels.
+    assert any(isinstance(node.op, Transpose) for node in graph.nodes) == (groups == 4)
