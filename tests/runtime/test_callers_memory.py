@@ -133,3 +133,19 @@ def test_outputs_may_not_overlap_but_some_may_be_left_out():
 def test_bare_bytes_cannot_tell_a_dynamic_shape():
     with pytest.raises(ulna.InputError, match="map_memory"):
         doubler((symbol("n"),)).run(bytes(24))
+
+
+@pytest.mark.parametrize("layout", ["apart", "strided", "overlapping"])
+def test_a_bound_call_runs_on_what_its_arrays_hold_now(layout):
+    graph = ulna.Graph.trace(lambda x: x[::-1] + x, [ulna.TensorType((40,), np.dtype("float32"))])
+    model, memory = ulna.compile(graph), np.zeros(80, np.float32)
+    x = memory[::2] if layout == "strided" else memory[:40]
+    y = x if layout == "overlapping" else np.zeros(40, np.float32)
+    call = model.bind(x, out=[y])
+    for turn in range(4):
+        x[:] = np.arange(40) * turn
+        call()
+        assert y.tolist() == [39 * turn] * 40
+    model.close()
+    with pytest.raises(ulna.InputError, match="closed"):
+        call()

@@ -12,6 +12,7 @@ from numpy import empty
 
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError
+from ulna.ir.dims import substitute
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.limits import out_of_memory
@@ -57,6 +58,10 @@ class _Shortcut:
             if arrays[position].tobytes() != elements:
                 return False
         return True
+
+    def always_takes(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """Whether the runner can be called on these arrays as they lie, whatever their values."""
+        return not self.settings and bool(in_place(outputs, self.outputs, inputs))
 
 
 class Model:
@@ -152,6 +157,48 @@ class Model:
         except MemoryError as error:
             raise out_of_memory(error) from None
 
+    def bind(self, *inputs: Array, out: Sequence[Array]) -> Callable[[], None]:
+        """`run` on these very arrays, whatever they then hold, without checking them each time."""
+        if not all(isinstance(array, np.ndarray) for array in (*inputs, *out)):
+            raise InputError("bind: expected NumPy arrays as the inputs, and a list of them as out")
+        # No one else can reshape these views.
+        given, wanted = (tuple(x.view(np.ndarray) for x in arrays) for arrays in (inputs, out))
+        kinds = _kind(given[0]) if len(given) == 1 else (*map(_kind, given),)
+        ends = given + wanted
+        checked: _Shortcut | None = None
+
+        def call() -> None:
+            nonlocal checked
+            context = (self._open or self._engine).context
+            shortcut = context.shortcuts.get(kinds)
+            runner = shortcut and shortcut.runner
+            if runner is None or shortcut is not checked:
+                self.run(*given, out=wanted)
+                checked = shortcut if shortcut and shortcut.always_takes(given, wanted) else None
+            elif not self._state:
+                runner.call(ends, context)
+            else:
+                with self._turn:
+                    state, spare = self._state, self._spare
+                    runner.call(given + state + wanted + spare, context)
+                    self._state, self._spare = spare, state
+
+        return call
+
+    def outputs_for(self, input_shapes: Mapping[str, Sequence[int]]) -> list[TensorInfo]:
+        """`outputs` at these shapes of the inputs. A size that their values decide stays text."""
+        signature = self._engine.signature
+        shapes = in_order([input_shapes], signature.inputs)
+        arrays = [
+            np.broadcast_to(empty((), type.dtype), shape)
+            for type, shape in zip(signature.inputs.values(), shapes, strict=True)
+        ]
+        sizes = self._engine.sizes(arrays)
+        return [
+            TensorInfo.of(name, type.with_shape(tuple(substitute(n, sizes) for n in type.shape)))
+            for name, type in signature.outputs.items()
+        ]
+
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
         arrays, sizes = self._arguments(inputs)
         # Inputs that had to be converted stand for no others.
@@ -198,7 +245,7 @@ class Model:
             with self._turn:
                 results = code.run([*inputs, *self._state], sizes, allocate)
                 count = len(results) - len(self._state)
-                self._state = tuple(results[count:])
+                self._state, self._spare = tuple(results[count:]), self._state
             return results[:count]
         except MemoryError as error:
             raise out_of_memory(error) from None
@@ -207,8 +254,28 @@ class Model:
     def state(self) -> dict[str, Array]:
         """A copy of what the model keeps between runs."""
         with self._turn:
-            pairs = zip(self._engine.signature.states, self._state, strict=True)
-            return {info.name: array.copy() for info, array in pairs}
+            return self._named_copies(self._state)
+
+    @property
+    def previous_state(self) -> dict[str, Array]:
+        """A copy of the state that the latest run began with, from which it can be repeated."""
+        with self._turn:
+            return self._named_copies(self._spare)
+
+    def _named_copies(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        pairs = zip(self._engine.signature.states, arrays, strict=True)
+        return {info.name: array.copy() for info, array in pairs}
+
+    def set_state(self, state: Mapping[str, Array]) -> None:
+        """Replace those parts of the state that are named."""
+        now = self.state
+        for name, array in state.items():
+            if name not in now:
+                raise InputError(f"expected states from {list(now)}, but got {name!r}")
+            expected, got = (f"{x.dtype}{list(x.shape)}" for x in (now[name], np.asarray(array)))
+            if got != expected:
+                raise InputError(f"the state {name!r} must be {expected}, but got {got}")
+        self._set_state(list({**now, **state}.values()))
 
     def reset(self) -> None:
         """Put the state back as it was when the model was loaded."""
@@ -218,7 +285,7 @@ class Model:
         states = zip(self._engine.signature.states, arrays, strict=True)
         with self._turn:
             self._state = tuple(np.array(x, info.type.dtype, order="C") for info, x in states)
-            self._spare = tuple(map(np.empty_like, self._state))
+            self._spare = tuple(map(np.copy, self._state))
 
     def clone(self) -> Model:
         """Another instance that shares the code and the weights, with a fresh state of its own."""

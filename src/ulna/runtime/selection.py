@@ -42,6 +42,9 @@ def _with_signature(graph: Graph, name: str) -> Graph:
 
 
 def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
+    optional = shapes.keys() & graph.metadata.get("optional_inputs", {}).keys()
+    if optional - graph.inputs.keys():
+        graph = graph.metadata["reread"]({name: shapes[name] for name in optional})
     if unknown := [name for name in shapes if name not in graph.inputs]:
         raise InputError(f"input_shapes: expected names from {list(graph.inputs)}, got {unknown}")
     sizes: dict[Symbol, int] = {}

@@ -24,10 +24,11 @@ from ulna.formats.onnx.structure import (
     names_read,
     stored_tensors,
 )
-from ulna.formats.onnx.tensors import TensorStore
+from ulna.formats.onnx.tensors import TensorStore, dtype_of
 from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Value
+from ulna.ir.types import DType
 from ulna.ops.host import collect_definitions
 
 NEWEST_OPSET = 29
@@ -56,7 +57,7 @@ def _graph(
     inputs = {
         info.name: Value(input_type(info, shapes.get(info.name)))
         for info in proto.input
-        if info.name not in scope.names
+        if info.name not in scope.names or info.name in shapes
     }
     scope.names.update(inputs)
     layers = tuple(
@@ -139,5 +140,15 @@ def _metadata(model: ModelProto, graph: GraphProto) -> dict[str, Any]:
         "graph_name": graph.name,
         "graph_description": graph.doc_string,
         "custom": {entry.key: entry.value for entry in model.metadata_props},
+        "optional_inputs": _optional_inputs(model, graph),
         "declared_shapes": {i.name: declared_shape(i) for i in (*graph.input, *graph.output)},
     }
+
+
+def _optional_inputs(model: ModelProto, graph: GraphProto) -> dict[str, DType]:
+    """Inputs with a default, which is a constant unless `input_shapes` names them.
+
+    Before version 4 of the format every constant had to be listed among the inputs.
+    """
+    listed = {info.name for info in graph.input} if model.ir_version >= 4 else set()
+    return {x.name: dtype_of(x.data_type) for x in graph.initializer if x.name in listed}
