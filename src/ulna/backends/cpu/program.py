@@ -32,21 +32,25 @@ _WORTH_WAKING = 600_000
 
 @dataclass
 class Program:
-    """The module exports `run(context, addresses)`, and `call(context, tuple of arrays)`."""
+    """`run(context, addresses)` does one inference.
+
+    For Python the module exports `call(context, tuple of arrays)`, unless it is standalone.
+    """
 
     module: Module
+    run: Address
     storage: Storage
     symbols: list[Symbol]
     jobs: list[Job]
     is_threaded: bool
 
 
-def build_program(graph: Graph, machine: Machine) -> Program:
+def build_program(graph: Graph, machine: Machine, standalone: bool = False) -> Program:
     graph = prepare(graph, machine)
     ends = [Buffer(v.type, slot).place for slot, v in enumerate(graph.arguments + graph.results)]
     tasks = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
     steps = find_chains(tasks, machine, lambda task, rows: job_for(task, machine, rows).cycles)
-    module = Module(machine.isa)
+    module = Module(machine.isa, standalone)
     library = Library(module, machine)
     launches: dict[Step | Chain, Launch] = {}
     uses: list[list[Buffer]] = []
@@ -76,11 +80,12 @@ def build_program(graph: Graph, machine: Machine) -> Program:
     storage = Storage(uses, loops, machine.threads if is_threaded else 1)
     main = _Main(module, storage, launches, machine.threads if is_threaded else 1)
     main.emit(steps)
-    run = module.add("run", main, main.status(), exported=True, runs_once=not loops)
-    _add_call(module, run, len(ends), is_threaded, main.meter.is_used)
+    run = module.add("run", main, main.status(), exported=not standalone, runs_once=not loops)
+    if not standalone:
+        _add_call(module, run, len(ends), is_threaded, main.meter.is_used)
     if is_threaded:
         threads.add_worker(module)
-    return Program(module, storage, main.symbols, jobs, is_threaded)
+    return Program(module, run, storage, main.symbols, jobs, is_threaded)
 
 
 def _may_share(job: Job) -> bool:
@@ -103,7 +108,7 @@ class _Main(Function):
         self._share = threads.share_function(module) if thread_count > 1 else None
         self._threads = thread_count
         self.meter = interrupts.Meter(self, self.context)
-        self._clock = _clock_function(module)
+        self._clock = None if module.standalone else _clock_function(module)
         self._block = stack_memory(
             self, INT64, max((len(x.needs) for x in launches.values()), default=0)
         )
@@ -195,8 +200,9 @@ class _Main(Function):
                 )
             else:
                 self.call(kernel, self._block.address, 0, job.units, self._scratch)
-        with self.when(self._is_timed):
-            self.call(self._clock, self.context.address, number)
+        if self._clock:
+            with self.when(self._is_timed):
+                self.call(self._clock, self.context.address, number)
         if Special.CONTEXT in needs:
             status = self.status()
             self.leave_if(status.differs(Status.DONE), status)

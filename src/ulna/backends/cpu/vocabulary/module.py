@@ -29,8 +29,10 @@ class _Definition(NamedTuple):
 
 
 class Module:
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
+    """One that is `standalone` is for the system's linker: one object, which hides the rest."""
+
+    def __init__(self, isa: Isa, standalone: bool = False) -> None:
+        self.isa, self.standalone = isa, standalone
         self.helpers: dict[object, Address] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[_Definition] = []
@@ -50,16 +52,27 @@ class Module:
         parameters, body = function.finish(result)
         if (key := parameters + body) not in self._names:
             name = self._names[key] = name if exported else f"{name}.{len(self._names)}"
-            head = f"hidden {function.return_type} @{name}({parameters})"
+            linkage = ("dso_local" if exported else "internal") if self.standalone else "hidden"
+            head = f"{linkage} {function.return_type} @{name}({parameters})"
             text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
             self._definitions.append(
                 _Definition(name, text, f"declare {head}", function.declarations)
             )
             self._waiting += len(text)
             is_idle = not self._objects or self._objects[-1].done()
-            if self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH):
+            is_due = self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH)
+            if is_due and not self.standalone:
                 self._objects.append(self._compiler.submit(_compile, self._next_batch(), self.isa))
         return Address(f"@{self._names[key]}", 0)
+
+    def add_constant(self, start: bytes, size: int) -> Address:
+        """`size` bytes of read-only memory, zeros after `start`, in a standalone module."""
+        name, spelled = f"constant.{len(self._definitions)}", "".join(f"\\{n:02X}" for n in start)
+        head, rest = f"[{len(start)} x i8]", f"[{max(size - len(start), 0)} x i8]"
+        value = f'<{{{head}, {rest}}}> <{{{head} c"{spelled}", {rest} zeroinitializer}}>'
+        text = f"@{name} = internal constant {value}, align 64"
+        self._definitions.append(_Definition(name, text, "", {}))
+        return Address(f"@{name}", 0)
 
     def _next_batch(self) -> str:
         first, self._handed_over, self._waiting = self._handed_over, len(self._definitions), 0

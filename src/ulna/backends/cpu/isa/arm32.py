@@ -1,0 +1,15 @@
+"""32-bit Arm, which is only ever exported for: the system's linker places its code."""
+
+from __future__ import annotations
+
+from ulna.backends.cpu.isa.base import Architecture, Isa
+
+
+class Armv7Neon(Isa):
+    """A Cortex-A7 or any later core, through LLVM's portable operations alone."""
+
+    name = "neon"
+    architecture = Architecture("armv7", "armv7-unknown-linux-gnueabihf", {}, b"")
+    llvm_cpu = "generic"
+    llvm_features = "+neon,+vfp3"
+    converts_float16 = False
