@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ulna.formats.tflite.custom import register_custom_operator as register_custom_operator
     from ulna.ir.graph import Graph as Graph
     from ulna.ops.recurrent import Gate as Gate
+    from ulna.substitution import stand_in as stand_in
 
 # What a cached model needs is imported above. These modules are when a name is first used.
 _HOMES = {
@@ -33,6 +34,7 @@ _HOMES = {
     "dequantize": "ulna.arrays",
     "quantize": "ulna.arrays",
     "register_custom_operator": "ulna.formats.tflite.custom",
+    "stand_in": "ulna.substitution",
     "walk": "ulna.builder",
 }
 __all__ = [

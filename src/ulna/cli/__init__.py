@@ -14,7 +14,17 @@ from ulna.cli.console import MISTAKE, show_error
 from ulna.cli.parameters import flattened
 from ulna.errors import UlnaError
 
-COMMANDS = ("run", "inspect", "bench", "profile", "compare", "convert", "execute-network")
+COMMANDS = (
+    "run",
+    "inspect",
+    "bench",
+    "profile",
+    "compare",
+    "convert",
+    "export",
+    "exec",
+    "execute-network",
+)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,8 @@
+"""LiteRT's Python interface, on Ulna: `from ulna.litert import Interpreter, load_delegate`."""
+
+from ulna.litert.delegates import Delegate, load_delegate
+from ulna.litert.interpreter import Interpreter, OpResolverType, SignatureRunner
+
+__all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+# The release whose interface this is.
+__version__ = "2.4.1"

@@ -1,0 +1,49 @@
+"""Arm NN's delegate, whose options become Ulna's. No library is opened."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ulna.backends.registry import DEFAULT_BACKENDS
+from ulna.litert.errors import DelegateError, raising
+from ulna.tools.armnn.backends import choose_backends
+
+_PRECISIONS = {"reduce-fp32-to-fp16": "float16", "reduce-fp32-to-bf16": "bfloat16"}
+_log = logging.getLogger(__name__)
+
+
+class Delegate:
+    """`options` are those of `ulna.load`."""
+
+    def __init__(
+        self, library: str | os.PathLike[str], options: Mapping[str, Any] | None = None
+    ) -> None:
+        failed = f"Failed to load delegate from {library}\n"
+        if "armnndelegate" not in Path(library).name.lower():
+            raise DelegateError(f"{failed}Ulna has only Arm NN's, libarmnnDelegate.so")
+        given = {str(name): str(value) for name, value in (options or {}).items()}
+        self.options: dict[str, Any] = {}
+        if "backends" in given:
+            with raising(DelegateError):
+                chosen, warnings = choose_backends(given["backends"].replace(",", " ").split())
+            for warning in warnings:
+                _log.warning("%s", warning)
+            # What a delegate does not take is run by the interpreter's own kernels.
+            self.options["backends"] = [*chosen, *DEFAULT_BACKENDS]
+        if not (threads := given.get("number-of-threads", "0")).isdecimal():
+            raise DelegateError(f"{failed}number-of-threads: expected a count, got {threads!r}")
+        if int(threads):
+            self.options["threads"] = int(threads)
+        for name, precision in _PRECISIONS.items():
+            if given.get(name, "").lower() in ("1", "true"):
+                self.options["precision"] = precision
+
+
+def load_delegate(
+    library: str | os.PathLike[str], options: Mapping[str, Any] | None = None
+) -> Delegate:
+    return Delegate(library, options)

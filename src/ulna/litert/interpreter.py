@@ -1,0 +1,198 @@
+"""`Interpreter` and its signature runners."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from ulna.formats import tflite
+from ulna.formats.tflite.file import File
+from ulna.formats.tflite.listing import operator_details, signature_ends
+from ulna.ir.types import Array
+from ulna.litert.delegates import Delegate, load_delegate
+from ulna.litert.errors import ArgumentError, raising
+from ulna.litert.subgraph import Resources, Subgraph
+from ulna.runtime.model import Model
+
+__all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+
+
+class OpResolverType(enum.Enum):
+    """`BUILTIN_REF` gives the bits of LiteRT's reference kernels. The others are alike."""
+
+    AUTO = 0
+    BUILTIN = 1
+    BUILTIN_REF = 2
+    BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
+
+
+class Interpreter:
+    """The model is compiled by `allocate_tensors`, when its shapes are known."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Delegate] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
+        *other_experimental: bool,
+        **named_experimental: bool,
+    ) -> None:
+        if unknown := [name for name in named_experimental if not name.startswith("experimental")]:
+            raise TypeError(f"Interpreter got the unexpected keyword arguments {unknown}")
+        self._options = _options(
+            num_threads, experimental_op_resolver_type, experimental_delegates or ()
+        )
+        self._keeps_all, self._resources = experimental_preserve_all_tensors, Resources()
+        self._subgraphs: dict[int, Subgraph] = {}
+        with raising(ArgumentError):
+            self._file = File(_content(model_path, model_content))
+        self._signatures = {each.signature_key: each for each in self._file.model.signature_defs}
+        self._main = self._subgraph(0)
+
+    def _subgraph(self, index: int) -> Subgraph:
+        if index not in self._subgraphs:
+            with raising(ArgumentError):
+                self._subgraphs[index] = Subgraph(
+                    self._file, index, self._options, self._resources, self._keeps_all
+                )
+        return self._subgraphs[index]
+
+    @property
+    def ulna_model(self) -> Model:
+        """What runs at the present shapes, for its `placement` or a `profile`."""
+        return self._main.allocate().model
+
+    def allocate_tensors(self) -> None:
+        self._main.allocate()
+
+    def resize_tensor_input(
+        self, input_index: int, tensor_size: Sequence[int], strict: bool = False
+    ) -> None:
+        self._main.resize(input_index, tuple(map(int, tensor_size)), strict)
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        target = self._main.arrays.get(tensor_index)
+        if (
+            target is not None
+            and type(value) is ndarray
+            and value.dtype == target.dtype
+            and value.shape == target.shape
+        ):
+            target[...] = value
+        else:
+            self._main.write(tensor_index, value)
+
+    def invoke(self) -> None:
+        self._main.invoke()
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+        """A copy."""
+        subgraph = self._subgraph(subgraph_index) if subgraph_index else self._main
+        array = subgraph.arrays.get(tensor_index)
+        return subgraph.read(tensor_index) if array is None else array.copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], Array]:
+        """A function that gives a view of an input or an output, and a copy of any other tensor."""
+        return lambda: self._main.read(tensor_index).view()
+
+    def reset_all_variables(self) -> None:
+        self._main.reset_variables()
+
+    def get_input_details(self) -> list[dict[str, Any]]:
+        return list(map(self._main.details, self._main.inputs))
+
+    def get_output_details(self) -> list[dict[str, Any]]:
+        return list(map(self._main.details, self._main.outputs))
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
+        return self._subgraph(subgraph_index).all_details()
+
+    def num_subgraphs(self) -> int:
+        return len(self._file.model.subgraphs)
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        return {
+            key: {side: list(ends) for side, ends in sides.items()}
+            for key, sides in self._get_full_signature_list().items()
+        }
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        keys = list(self._signatures)
+        key = keys[0] if signature_key is None and len(keys) == 1 else signature_key
+        if key is None or key not in keys:
+            raise ArgumentError(f"Invalid signature_key: expected one of {keys}, but got {key!r}")
+        signature = self._signatures[key]
+        ends = signature_ends(signature)
+        return SignatureRunner(self._subgraph(signature.subgraph_index), **ends)
+
+    # LiteRT marks these as private, but programs call them.
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {key: signature_ends(self._signatures[key]) for key in sorted(self._signatures)}
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> dict[str, Any]:
+        return self._subgraph(subgraph_index).details(int(tensor_index))
+
+    def _get_ops_details(self) -> list[dict[str, Any]]:
+        return operator_details(self._file, 0)
+
+
+class SignatureRunner:
+    def __init__(self, subgraph: Subgraph, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        self._subgraph, self._inputs, self._outputs = subgraph, inputs, outputs
+
+    def __call__(self, /, **arrays: Any) -> dict[str, Array]:
+        subgraph, inputs = self._subgraph, self._inputs
+        if arrays.keys() != inputs.keys():
+            raise ArgumentError(f"expected the inputs {list(inputs)}, but got {list(arrays)}")
+        for name, array in arrays.items():
+            subgraph.resize(inputs[name], tuple(np.shape(array)))
+        subgraph.allocate()
+        for name, array in arrays.items():
+            subgraph.write(inputs[name], array)
+        subgraph.invoke()
+        return {name: subgraph.read(index).copy() for name, index in self._outputs.items()}
+
+    def get_input_details(self) -> dict[str, dict[str, Any]]:
+        return {name: self._subgraph.details(index) for name, index in self._inputs.items()}
+
+    def get_output_details(self) -> dict[str, dict[str, Any]]:
+        return {name: self._subgraph.details(index) for name, index in self._outputs.items()}
+
+
+def _content(path: str | os.PathLike[str] | None, content: bytes | None) -> bytes:
+    if bool(path) == bool(content):
+        raise ArgumentError("expected one of `model_path` and `model_content`")
+    try:
+        data = Path(path).read_bytes() if path else bytes(content or b"")
+    except OSError as error:
+        raise ArgumentError(f"Could not open '{path}': {error.strerror}") from None
+    if not tflite.recognizes(data):
+        raise ArgumentError(f"Model provided has identifier {data[4:8]!r}, should be 'TFL3'")
+    return data
+
+
+def _options(
+    threads: int | None, resolver: OpResolverType, delegates: Sequence[Delegate]
+) -> dict[str, Any]:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise ArgumentError(f"num_threads: expected a whole number from 1 up, but got {threads!r}")
+    if not isinstance(resolver, OpResolverType):
+        raise ArgumentError(f"expected an OpResolverType, but got {resolver!r}")
+    rounding = "reference" if resolver is OpResolverType.BUILTIN_REF else None
+    options = {"threads": threads, "rounding": rounding}
+    # The first delegate has the first choice.
+    for delegate in reversed(delegates):
+        if not isinstance(delegate, Delegate):
+            raise ArgumentError(f"expected a delegate from load_delegate, but got {delegate!r}")
+        options |= delegate.options
+    return options

@@ -1,0 +1,243 @@
+"""One subgraph of a file, with memory for its inputs and outputs at the shapes last allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ulna.api import load
+from ulna.errors import InputError, UlnaError
+from ulna.formats.tflite.file import File, Tensor
+from ulna.formats.tflite.listing import tensor_details
+from ulna.ir.dims import is_static, static
+from ulna.ir.types import Array
+from ulna.litert.errors import ArgumentError, RunError, raising
+from ulna.runtime.model import Model
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+KEPT_SHAPES = 64
+
+
+class Allocation:
+    """A model at one set of shapes. `arrays` has its inputs and outputs by their indices."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, keeps_all: bool) -> None:
+        self.model, self._indices = model, subgraph.outputs
+        shapes = subgraph.named_shapes()
+        outputs = model.outputs_for(shapes)
+        self.inputs = [np.zeros(shapes[info.name], info.dtype) for info in model.inputs]
+        results = [
+            np.zeros([size if isinstance(size, int) else 0 for size in info.shape], info.dtype)
+            for info in outputs
+        ]
+        self._given = dict(zip(subgraph.inputs, self.inputs, strict=True))
+        self.arrays = dict(zip(self._indices, results, strict=True)) | self._given
+        # The layers' results in the latest run, if they were kept or have been asked for.
+        self.inner: dict[str, Array] | None = None
+        self.run: Callable[[], None]
+        if keeps_all:
+            self.run = lambda: self._deliver(self._trace(self.model))
+        elif all(info.shape == x.shape for info, x in zip(outputs, results, strict=True)):
+            self.run = model.bind(*self.inputs, out=results)
+        else:
+            self.run = lambda: self._deliver(self.model.run(*self.inputs))
+
+    def _deliver(self, outputs: Mapping[str, Array]) -> None:
+        self.arrays.update(dict(zip(self._indices, outputs.values(), strict=True)) | self._given)
+
+    def _trace(self, model: Model) -> dict[str, Array]:
+        self.inner = inner = {}
+        return model.debug(lambda output: inner.update({output.name: output.data}), *self.inputs)
+
+    def inner_tensors(self) -> dict[str, Array]:
+        """Fused code keeps no layer's result, so the latest run is repeated on code that does."""
+        if self.inner is None:
+            again = self.model.clone()
+            again.set_state(self.model.previous_state)
+            self._trace(again)
+        return self.inner or {}
+
+
+class Resources:
+    """Resource variables belong to the whole file. They go to whichever allocation runs next."""
+
+    def __init__(self) -> None:
+        self.holder: Allocation | None = None
+        self._values: dict[str, Array] = {}
+
+    @staticmethod
+    def of(model: Model) -> dict[str, Array]:
+        return {name: x for name, x in model.state.items() if name.startswith("resource ")}
+
+    def hand_to(self, allocation: Allocation) -> None:
+        if self.holder:
+            self._values |= self.of(self.holder.model)
+        shared = self._values.keys() & self.of(allocation.model).keys()
+        allocation.model.set_state({name: self._values[name] for name in shared})
+        self.holder = allocation
+
+
+class Subgraph:
+    """`options` are those of `ulna.load`. `arrays` is empty until the tensors are allocated."""
+
+    def __init__(
+        self,
+        file: File,
+        index: int,
+        options: Mapping[str, Any],
+        resources: Resources,
+        keeps_all: bool,
+    ) -> None:
+        self._file, self._options = file, options
+        self._resources, self._keeps_all = resources, keeps_all
+        table, self.tensors = file.subgraph(index), file.tensors(index)
+        self.outputs = list(table.outputs)
+        self._names = {n: file.tensor(index, n).name for n in table.inputs}
+        # Any subgraph but the first is reached by a signature, which has its own names and order.
+        ways = (each for each in file.model.signature_defs if each.subgraph_index == index)
+        if index and (signature := next(ways, None)):
+            self._options = {**options, "signature": signature.signature_key}
+            self._names = {end.tensor_index: end.name for end in signature.inputs} or self._names
+            self.outputs = [end.tensor_index for end in signature.outputs] or self.outputs
+        self.inputs = list(self._names)
+        self._shapes = {n: _stored_shape(file.tensor(index, n)) for n in self.inputs}
+        self._stored = tuple(self._shapes.values())
+        self._allocations: dict[Shapes, Allocation] = {}
+        self.allocation: Allocation | None = None
+        self.arrays: dict[int, Array] = {}
+
+    def named_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self._names[index]: shape for index, shape in self._shapes.items()}
+
+    def resize(self, index: int, shape: tuple[int, ...], strict: bool = False) -> None:
+        if self._shapes.get(index) == shape:
+            return
+        if index not in self._shapes:
+            raise ArgumentError(f"expected an input's index, from {self.inputs}, but got {index}")
+        if min(shape, default=0) < 0:
+            raise ArgumentError(f"expected sizes from 0 up, but got {list(shape)}")
+        if strict and not _allows(table := self.tensors[index], shape):
+            declared = list(table.table.shape_signature or table.table.shape)
+            raise RunError(f"a strict resize changes only the -1 of {declared}; got {list(shape)}")
+        self._shapes[index] = shape
+        self.allocation, self.arrays = None, {}
+
+    def allocate(self) -> Allocation:
+        if self.allocation:
+            return self.allocation
+        shapes = tuple(self._shapes.values())
+        if allocation := self._allocations.pop(shapes, None):
+            _reset_variables(allocation.model)
+        else:
+            with raising(RunError):
+                allocation = self._new_allocation(shapes)
+        self._allocations[shapes] = self.allocation = allocation
+        if len(self._allocations) > KEPT_SHAPES:
+            del self._allocations[next(iter(self._allocations))]
+        self.arrays = allocation.arrays
+        return allocation
+
+    def _new_allocation(self, shapes: Shapes) -> Allocation:
+        """The first shapes get code of their own. Later ones share the file's, if it takes them."""
+        if shapes == self._stored:
+            return Allocation(self._as_stored.clone(), self, self._keeps_all)
+        if self._allocations and all(_allows(self.tensors[n], s) for n, s in self._shapes.items()):
+            with suppress(InputError):
+                return Allocation(self._as_stored.clone(), self, self._keeps_all)
+        model = load(self._file.data, input_shapes=self.named_shapes(), **self._options)
+        return Allocation(model, self, self._keeps_all)
+
+    @cached_property
+    def _as_stored(self) -> Model:
+        return load(self._file.data, **self._options)
+
+    def invoke(self) -> None:
+        if (allocation := self.allocation) is None:
+            raise RunError("Invoke called on model that is not ready: call allocate_tensors()")
+        try:
+            if self._resources.holder is not allocation:
+                self._resources.hand_to(allocation)
+            allocation.inner = None
+            allocation.run()
+        except UlnaError as error:
+            raise RunError(str(error)) from None
+
+    def reset_variables(self) -> None:
+        if self.allocation:
+            _reset_variables(self.allocation.model)
+
+    def write(self, index: int, value: Any) -> None:
+        array, name = np.asarray(value), self._tensor(index).name
+        target = self.read(index)
+        is_variable = self.tensors[index].table.is_variable
+        if index not in self.arrays and not is_variable:
+            raise ArgumentError(f"Cannot set tensor: {name!r} is no input, output or variable")
+        if (array.dtype, array.shape) != (target.dtype, target.shape):
+            expected, got = (f"{x.dtype}{list(x.shape)}" for x in (target, array))
+            raise ArgumentError(f"Cannot set tensor: expected {expected} for {name!r}, got {got}")
+        if index in self.arrays:
+            target[...] = array
+        else:
+            self.allocate().model.set_state({name: array})
+
+    def read(self, index: int) -> Array:
+        """The memory of an input or an output; a copy of any other tensor."""
+        if index in self.arrays:
+            return self.arrays[index]
+        tensor = self._tensor(index)
+        with raising(ArgumentError):
+            if not tensor.table.is_variable and tensor.value and tensor.value.data is not None:
+                return tensor.value.data.copy()
+            if self.allocation is None:
+                raise InputError("Tensor is unallocated. Try calling allocate_tensors() first")
+            if tensor.name in (state := self.allocation.model.state):
+                return state[tensor.name]
+            if tensor.name not in (inner := self.allocation.inner_tensors()):
+                raise InputError(f"no layer writes numbers to the tensor {tensor.name!r}")
+        return inner[tensor.name].copy()
+
+    def _tensor(self, index: int) -> Tensor:
+        if not 0 <= index < len(self.tensors):
+            raise ArgumentError(f"Invalid tensor index {index}: there are {len(self.tensors)}")
+        return self.tensors[index]
+
+    def details(self, index: int) -> dict[str, Any]:
+        tensor = self._tensor(index)
+        stored = self._shapes.get(index, tensor.table.shape)
+        array = self.arrays.get(index)
+        return tensor_details(tensor, index, stored if array is None else array.shape)
+
+    def all_details(self) -> list[dict[str, Any]]:
+        details = [self.details(index) for index in range(len(self.tensors))]
+        if self.allocation and tuple(self._shapes.values()) != self._stored:
+            from ulna.tools.graphs import read_selected
+
+            options = {**self._options, "input_shapes": self.named_shapes()}
+            values = read_selected(self._file.data, options).tensors
+            for index, tensor in enumerate(self.tensors):
+                value = values.get(tensor.name)
+                if value and is_static(value.shape):
+                    details[index] = tensor_details(tensor, index, static(value.shape))
+        return details
+
+
+def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(1 if size == -1 else size for size in tensor.table.shape)
+
+
+def _allows(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether the file itself declares that the tensor may have this shape."""
+    declared = tensor.table.shape_signature or tensor.table.shape
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(size in (-1, given) for size, given in pairs)
+
+
+def _reset_variables(model: Model) -> None:
+    """As in LiteRT, variable tensors go back to zero and resource variables stay."""
+    kept = Resources.of(model)
+    model.reset()
+    model.set_state(kept)

@@ -1,0 +1,37 @@
+"""ONNX Runtime's module-level functions."""
+
+import logging
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+def get_version_string() -> str:
+    """The release whose interface this is."""
+    return "1.32.0"
+
+
+def get_build_info() -> str:
+    return "Ulna, with ONNX Runtime's interface"
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Sets the level of the logger `ulna`."""
+    logging.getLogger("ulna").setLevel(_LEVELS[min(max(severity, 0), len(_LEVELS) - 1)])
+
+
+def _without_effect(*arguments: object, **keywords: object) -> None:
+    """Ulna has nothing for this to set."""
+
+
+get_all_providers = get_available_providers
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _without_effect
+set_default_logger_verbosity = set_global_thread_pool_sizes = set_seed = _without_effect
