@@ -24,3 +24,17 @@ def test_group_norm_through_instance_norm_stays_channels_last(groups):
     graph, _ = check(GROUP_NORM.format(groups=groups), *runs).optimized_graph()
     # Four groups cut across the six channels.
     assert any(isinstance(node.op, Transpose) for node in graph.nodes) == (groups == 4)
+
+
+@pytest.mark.parametrize(("start", "end"), [(-1, 2**63 - 1), (0, 1), (1, 2), (-2, -1)])
+def test_one_sliced_place_broadcasts_in_generic_code(start, end):
+    text = f"""
+    g (float[n, 3] x) => (float[n, 3] y) {{
+        start = Constant <value_ints = [{start}]> ()
+        end = Constant <value_ints = [{end}]> ()
+        row = Slice (x, start, end)
+        y = Sub (x, row)
+    }}"""
+    model = check(text, *([normal(n, 3)] for n in (2, 3, 5, 9)))
+    assert model.compilations == 2
+    assert model.run(normal(0, 3))["y"].shape == (0, 3)

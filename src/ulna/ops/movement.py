@@ -291,7 +291,15 @@ def slice_range(key: slice, extent: Dim) -> tuple[Dim, Dim, int]:
     start = first if key.start is None else _position(key.start, extent, low, high)
     stop = last if key.stop is None else _position(key.stop, extent, low, high)
     distance = stop - start if step > 0 else start - stop
-    return start, dims.maximum(ceil_div(distance, abs(step)), 0), step
+    size = dims.maximum(ceil_div(distance, abs(step)), 0)
+    # The formula hides that `x[-1:]` is at most one element, which may go on to be broadcast.
+    return start, dims.minimum(size, 1) if _is_one_place(key) else size, step
+
+
+def _is_one_place(key: slice) -> bool:
+    if not isinstance(key.start, int | np.integer) or key.step not in (None, 1):
+        return False
+    return bool(key.start == -1 or (key.stop is not None and key.stop == int(key.start) + 1))
 
 
 def subscript(x: Value, key: Any) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, substitute, symbols_of
+from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, as_atom, bounds, substitute, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.ir.rewrite import parameters, specialize
@@ -55,7 +55,10 @@ def conditions_of(graph: Graph) -> set[Condition]:
 
 def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
     """`graph` with its equations substituted in, and the conditions under which it is the same."""
-    assumed: set[Condition] = set()
+    singles = _single_places(graph)
+    assumed = {Condition(Expr({(atom,): 1}, -1), True) for atom in singles}
+    if singles:
+        graph = specialize(graph, dict.fromkeys(singles, 1))
     for _ in range(_ROUNDS):
         new = conditions_of(graph) - assumed
         assumed |= new
@@ -64,6 +67,12 @@ def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
             break
         graph = specialize(graph, solutions)
     return graph, assumed | conditions_of(graph)
+
+
+def _single_places(graph: Graph) -> set[Atom]:
+    """Sizes such as that of `x[-1:]`. Unless `x` is empty they are 1, and so may broadcast."""
+    atoms = {as_atom(dim) for node in all_nodes(graph) for v in node.outputs for dim in v.shape}
+    return {a for a in atoms if isinstance(a, Call) and a.function == "min" and a.high == 1}
 
 
 def _solutions(zeros: Iterable[Expr]) -> dict[Atom, Dim]:
