@@ -98,7 +98,7 @@ class Expr:
         if not isinstance(other, Expr):
             if not hasattr(other, "__index__"):
                 return NotImplemented
-            return Expr(self.terms, self.constant + int(other))
+            return Expr(self.terms, self.constant + int(other)) if other else self
         terms = dict(self.terms)
         for monomial, coefficient in other.terms.items():
             if total := terms.get(monomial, 0) + coefficient:

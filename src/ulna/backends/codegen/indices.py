@@ -19,7 +19,7 @@ View = Reshape | Transpose | Slice | Broadcast | Windows
 def flatten(index: Sequence[Dim], shape: Shape) -> Dim:
     total: Dim = 0
     for position, size in zip(index, shape, strict=True):
-        total = total * size + position
+        total = position if total == 0 else total * size + position
     return total
 
 

@@ -74,7 +74,7 @@ class Place:
         shape, ring = self.buffer.type.shape, self.buffer.ring
         if ring:
             _, row, *rest = self.locate(index)
-            return recombine(flatten((row % ring, *rest), shape[1:]))
+            return row % ring * product(shape[2:]) + recombine(flatten(rest, shape[2:]))
         if self.order == Order.DENSE:
             return recombine(flatten(index, self.shape))
         return recombine(flatten(self.locate(index), shape))

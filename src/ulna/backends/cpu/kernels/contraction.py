@@ -282,6 +282,6 @@ def _unrolling(steps: Dim, sums: int) -> int:
     """Enough steps to a turn that the loop's own instructions do not count."""
     if isinstance(steps, Expr):
         return 1
-    if steps * sums <= 64:
+    if steps * sums <= 32:
         return steps
-    return next((n for n in (4, 3, 2) if steps % n == 0 and n * sums <= 32), 1)
+    return next((n for n in (4, 3, 2) if steps % n == 0 and n * sums <= 16), 1)

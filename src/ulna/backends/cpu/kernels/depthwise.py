@@ -95,13 +95,14 @@ class DepthwiseKernel:
             pixel = lane(tuple((order // op.block * spacing * stride).tolist()))
             return left * stride + pixel, channel + lane(tuple((order % op.block).tolist()))
 
+        first, loaded_channels = position(filled, op.strides[1])
+
         def load(tap_row: Dim, column: int) -> Vector:
-            first, channels = position(filled, op.strides[1])
             at = (
                 image,
                 row * op.strides[0] + tap_row * op.dilations[0],
                 first + min(column, last_column),
-                channels,
+                loaded_channels,
             )
             loaded = k.reading(self.x).load(self.x.offset(at))
             return loaded.spread(len(filled)).first(lanes * dot.depth).to(dot.inputs)
@@ -133,17 +134,21 @@ class DepthwiseKernel:
         # Unless registers are plenty, these are loaded again for each output.
         are_held = len(self.groups) * dot.depth <= self.isa.registers - 20
         weights, bias = (k.reading if are_held else k.writing)(self.weights), k.writing(self.bias)
-        start = [bias.vector(self.bias.offset((block, n * lanes)), lanes) for n in range(dot.depth)]
+        weights, bias = (
+            weights + self.weights.offset((block, 0, 0, 0)),
+            bias + self.bias.offset((block, 0)),
+        )
+        start = [bias.vector(n * lanes, lanes) for n in range(dot.depth)]
         sums = [[Variable(total) for total in start] for _ in outputs]
         height, width = op.window
         in_loop = dot.depth == 1 and height > 3
         for top in k.loop(height if in_loop else 1):
             for number, group in enumerate(self.groups[:width] if in_loop else self.groups):
-                at = [
-                    self.weights.offset((block, top * width + number, n * lanes, 0))
+                first, size = (top * width + number) * dot.depth, lanes * dot.depth
+                factors = [
+                    weights.vector((first + n) * size, size).to(dot.weights)
                     for n in range(dot.depth)
                 ]
-                factors = [weights.vector(first, lanes * dot.depth).to(dot.weights) for first in at]
                 for output, totals in zip(outputs, sums, strict=True):
                     columns = output * op.strides[1]
                     taps = tuple((top + y, columns + x * op.dilations[1]) for y, x in group)

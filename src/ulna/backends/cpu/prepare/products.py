@@ -31,6 +31,7 @@ from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
 from ulna.ops.movement import (
+    Windows,
     broadcast_to,
     concat,
     full,
@@ -61,6 +62,8 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
 
 
 def _lower(p: Product, isa: Isa) -> Value:
+    if is_float(p.total) and _is_narrow(p, isa.lanes(p.total)):
+        return _as_reduction(p)
     if p.total == FLOAT32 and (dot := _if_suited(isa.bfloat16_dot(), p)):
         x, w = cast(p.x, dot.inputs), cast(p.weights, dot.weights)
         return _tiled(replace(p, x=x, weights=w), dot, isa)
@@ -77,6 +80,27 @@ def _lower(p: Product, isa: Isa) -> Value:
             return _integer(p, dot, shift, excess, isa)
     x, w = cast(p.x, p.total) - p.input_zero, cast(p.weights, p.total) - p.weight_zero
     return _tiled(replace(p, x=x, weights=w, input_zero=0, weight_zero=0), plain_dot(p.total), isa)
+
+
+def _is_narrow(p: Product, lanes: int) -> bool:
+    """Whether vectors are better filled along the sums than with the few columns."""
+    columns = p.shape[-1]
+    is_deep = typical(p.weights.shape[-1]) >= lanes and typical(p.depth) >= 4 * lanes
+    return p.groups == 1 and is_deep and not isinstance(columns, Expr) and 4 * columns <= lanes
+
+
+def _as_reduction(p: Product) -> Value:
+    if p.window:
+        x = p.padded
+        for axis, geometry in zip(
+            (1, 3), zip(p.window, p.strides, p.dilations, strict=True), strict=True
+        ):
+            x = Windows(axis, *geometry)(x)
+        terms = transpose(x, (0, 1, 3, 2, 4, 5))[:, :, :, None] * p.weights
+    else:
+        terms = p.x[..., None, :] * p.weights[..., None, :, :]
+    total = reduce("add", terms, range(len(p.shape), terms.rank), keep=False)
+    return total + p.bias if p.bias else total
 
 
 def _if_suited(dot: Dot | None, p: Product) -> Dot | None:

@@ -18,7 +18,7 @@ from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract, Tiled, typical
 from ulna.backends.cpu.prepare.winograd import Transform, WinogradInput, WinogradOutput
-from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, symbols_of
+from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, substitute, symbols_of
 from ulna.ops.movement import Pad
 
 _LONGEST = 12
@@ -237,14 +237,18 @@ def _has_rows(task: Task) -> bool:
 
 def _uses(task: Task) -> _Uses:
     index, node = any_index("chain", task.value.shape), task.anchor
-    (image,), row = any_index("image", rows_of(task)[:1]), Index("row", rows_of(task)[1]).expr
+    images, height = rows_of(task)
+    (image,), symbol = any_index("image", (images,)), Index("row", height)
+    row = symbol.expr
 
     def reach(place: Place, index: Position) -> Rows | None:
         at = place.locate(index)
-        if len(at) < 3 or at[0] != image or not isinstance(at[1], Expr):
+        if len(at) < 3 or at[0] != image:
             return None
-        rate = at[1].terms.get(next(iter(row.terms)), 0)
-        rest = at[1] - row * rate
+        rest = substitute(at[1], {symbol: 0})
+        rate = substitute(at[1], {symbol: 1}) - rest if height != 1 else 1
+        if isinstance(rate, Expr) or (height != 1 and at[1] != rest + row * rate):
+            return None
         low, high = bounds(rest)
         is_free = not symbols_of([rest]) & symbols_of([image, row]) and high - low < 64
         return Rows(rate, int(low), int(high)) if rate > 0 and is_free else None
