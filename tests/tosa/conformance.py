@@ -37,6 +37,20 @@ def generate(operator, folder):
         Path(scratch, "cases").rename(folder)
 
 
+def generate_small(operators, validity, folder):
+    """Small "positive" or "negative" cases, straight from the program under the generator."""
+    few = ("--test-selection-criteria", "default", "--maximum-tests", 1, "--target-rank", 3, 4, 5)
+    arm.call(
+        arm.python().with_name("tosa_verif_build_tests"),
+        *("-o", folder, "--seed", 1, "--tosa-version", "1.0.2", "--test-type", validity),
+        *("--filter", f"^({'|'.join(operators)})(_[0-9x]+|_const|_binary)?$"),
+        *("--extension", *(f"tosa-ext-{name}" for name in EXTENSIONS)),
+        *("--tensor-dim-range", "2,7", "--no-special-tests", "--num-rand-permutations", 2),
+        *("--max-conv-padding", 1, "--max-conv-dilation", 1, "--max-conv-stride", 1),
+        *("--max-resize-output-dim", 40, *(few if validity == "positive" else ())),
+    )
+
+
 def cases_in(folder, count=None):
     """The descriptions of all the cases, or of a seeded sample."""
     found = sorted(folder.rglob("desc.json"))

@@ -11,6 +11,8 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, Array, DType, TensorType, as_dtype
 
+# The limit of TOSA's level 8K, and of Arm's own tools.
+MOST_AXES = 6
 _NAMES = {
     "bool": "BOOL",
     "int8": "INT8",

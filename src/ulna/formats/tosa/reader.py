@@ -21,10 +21,9 @@ from ulna.tosa import schema
 from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.elementwise import unsigned
 from ulna.tosa.signatures import PROFILES, needs_of
-from ulna.tosa.tensors import dtype_of, unpack
+from ulna.tosa.tensors import MOST_AXES, dtype_of, unpack
 
-# The limits of TOSA's widest level, but for nesting, where Python's own stack is the limit.
-_MOST_AXES, _MOST_NESTING = 32, 32
+_MOST_NESTING = 32
 
 
 def read_graph(data: bytes) -> Graph:
@@ -63,9 +62,11 @@ def _kind(operator: schema.Operator) -> str:
 
 
 def _type(tensor: schema.Tensor) -> TensorType:
-    if tensor.is_unranked or min(tensor.shape, default=1) < 1 or len(tensor.shape) > _MOST_AXES:
+    if tensor.is_unranked or min(tensor.shape, default=1) < 1:
         shape = "no rank" if tensor.is_unranked else list(tensor.shape)
         raise ModelError(f"{tensor.name!r} needs a shape of known, positive sizes; it has {shape}")
+    if len(tensor.shape) > MOST_AXES:
+        raise ModelError(f"{tensor.name!r} has {len(tensor.shape)} axes; the most is {MOST_AXES}")
     return TensorType(tensor.shape, dtype_of(tensor.type))
 
 

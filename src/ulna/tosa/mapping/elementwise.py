@@ -196,7 +196,7 @@ def _compare(m: Mapper, op: Compare, a: Value, b: Value) -> Value:
 @maps(Select)
 def _select(m: Mapper, op: Select, *operands: Value) -> Value:
     dtype = held_dtype(operands[1].dtype)
-    return as_table(op(*operands)) or m.elementwise("SELECT", *operands, dtype=dtype)
+    return as_table(op(*operands), 1) or m.elementwise("SELECT", *operands, dtype=dtype)
 
 
 @maps(Clamp)

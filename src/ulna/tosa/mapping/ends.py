@@ -13,7 +13,7 @@ from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import BOOL, INT8, INT32, INT64, TensorType, is_float
 from ulna.ops.elementwise import cast
 from ulna.tosa.mapping.mapper import Mapper, Operator, Refused, held_dtype, held_offset
-from ulna.tosa.tensors import name_of
+from ulna.tosa.tensors import MOST_AXES, name_of
 
 
 def map_graph(graph: Graph, exact: bool = False) -> Graph:
@@ -42,6 +42,8 @@ def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:
     for node in graph.nodes:
         if isinstance(node.op, Refused):
             yield node, node.op.reason
+        elif (rank := max(value.rank for value in node.inputs + node.outputs)) > MOST_AXES:
+            yield node, f"it needs {rank} axes, and TOSA has {MOST_AXES}"
         for body in node.op.bodies if isinstance(node.op, Operator) else ():
             yield from refusals(body)
 

@@ -15,7 +15,7 @@ from ulna.passes.quantization.conversion import convert, in_floats
 from ulna.passes.quantization.scaling import fixed_point, rescale_wide
 from ulna.passes.quantization.site import Forms, Lowered, Site, Stored
 from ulna.tosa.mapping.mapper import held_offset
-from ulna.tosa.mapping.sampling import as_resample
+from ulna.tosa.mapping.sampling import as_resample, in_ten_bits
 
 
 def _float_activations(site: Site[Op]) -> Lowered:
@@ -27,9 +27,12 @@ def _bilinear(site: Site[Resize]) -> Lowered:
     (x,) = site.operands
     if not site.is_narrow or site.op.method != "linear":
         return None
-    if x.value.dtype == INT8 and (exact := reference.resize.bilinear(site)):
+    exact, resample = reference.resize.bilinear(site), as_resample(site.op, x.value.shape)
+    if exact and x.value.dtype == INT8:
         return exact
-    resample, target = as_resample(site.op, x.value.shape), site.target
+    if exact and x.value.dtype == INT16:
+        resample = in_ten_bits(site.op, x.value.shape) or resample
+    target = site.target
     if resample is None or (x.value.dtype.itemsize == 2 and (x.value.dtype, x.zero) != (INT16, 0)):
         return None
     units = resample.rows.unit * resample.columns.unit

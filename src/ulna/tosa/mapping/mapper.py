@@ -200,7 +200,8 @@ class Mapper:
         """RESCALE, put before any reshape so that it directly follows what made the sums."""
         multipliers = constant(multiplier, INT16 if held.dtype == INT64 else INT32)
         count, source = int(multipliers.type.size), held
-        if (earlier := made_by(held, "RESHAPE")) and count in (1, *earlier.inputs[0].shape[-1:]):
+        earlier = made_by(held, "RESHAPE") if held.dtype.itemsize > 2 else None
+        if earlier and count in (1, *earlier.inputs[0].shape[-1:]):
             source = earlier.inputs[0]
         result = self.emit(
             "RESCALE",

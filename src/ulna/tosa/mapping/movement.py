@@ -11,7 +11,7 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.ir.dims import static
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import BOOL, INT8, INT32
+from ulna.ir.types import BOOL, INT8, INT16, INT32
 from ulna.ops.elementwise import binary, cast, where
 from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import (
@@ -29,11 +29,11 @@ from ulna.ops.movement import (
     transpose,
 )
 from ulna.ops.rearrange import Tile
-from ulna.tosa.mapping.mapper import Mapper, maps
-from ulna.tosa.tensors import ShapeOperand
+from ulna.tosa.mapping.mapper import Mapper, held_dtype, maps
+from ulna.tosa.tensors import MOST_AXES, ShapeOperand
 
-# The limits of TOSA's level 8K.
-_MOST_AXES, _MOST_OPERANDS = 6, 64
+# The limit of TOSA's level 8K.
+_MOST_OPERANDS = 64
 
 
 @maps(Reshape)
@@ -46,7 +46,7 @@ def _transpose(m: Mapper, op: Transpose, x: Value) -> Value:
     order, shape = [axis for axis in op.order if x.shape[axis] != 1], op(x).shape
     if order == sorted(order):
         return reshape(x, shape)
-    if x.rank <= _MOST_AXES:
+    if x.rank <= MOST_AXES:
         return m.emit("TRANSPOSE", m[x], perms=op.order)
     # Axes that stay neighbours move as one.
     places = {axis: place for place, axis in enumerate(sorted(order))}
@@ -95,6 +95,9 @@ def _tile(m: Mapper, op: Tile, x: Value) -> Value:
 @maps(Concat)
 def _concat(m: Mapper, op: Concat, *operands: Value) -> Value:
     parts = [part for part in operands if 0 not in part.shape]
+    if held_dtype(parts[0].dtype) == INT16:
+        # The specification has CONCAT on int16, but Arm's validator does not accept it.
+        return m.narrow(op(*map(m.wide, parts)), parts[0].dtype)
     if len(parts) > _MOST_OPERANDS:
         return op(
             *(op(*parts[n : n + _MOST_OPERANDS]) for n in range(0, len(parts), _MOST_OPERANDS))

@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from ulna.ir.dims import Shape
+from ulna.ir.dims import Shape, static
 from ulna.ops.known import known_numbers
 from ulna.ops.resize import Resize
+from ulna.passes.quantization.reference.resize import places
 from ulna.tosa.operators.resize import Resample, Sampling
 
 # The greatest enlargement of TOSA's level 8K.
@@ -31,19 +32,33 @@ def as_resample(op: Resize, shape: Shape) -> Resample | None:
     )
 
 
+def in_ten_bits(op: Resize, shape: Shape) -> Resample | None:
+    """At the places of LiteRT's integer kernels."""
+    if len(shape) != 4 or op.axes != (1, 2):
+        return None
+    rows, columns = (
+        _spanning(1024, *static(places(op, n, shape[n + 1])), int(op.sizes[n]), int(shape[n + 1]))
+        for n in range(2)
+    )
+    return Resample(rows, columns, bilinear=True) if rows and columns else None
+
+
+def _spanning(unit: int, step: int, offset: int, size: int, extent: int) -> Sampling | None:
+    common, border = math.gcd(unit, step, offset), step * (size - 1) - unit * (extent - 1) + offset
+    sampling = Sampling(*(number // common for number in (unit, step, offset, border)))
+    return None if sampling.fault(extent) or unit > _MOST_SCALE * step else sampling
+
+
 def _sampling(op: Resize, n: int, extent: int) -> Sampling | None:
     """Each likely one is tried against the places that `op` itself works out."""
     size = int(op.sizes[n])
     if extent == 1:
-        return Sampling(size, 1, 0, size - 1) if size <= _MOST_SCALE else None
+        return _spanning(size, 1, 0, size, extent)
     ends = int(op.convention == "align_corners" and size > 1)
     unit, step = 2 * (size - ends), 2 * (extent - ends)
     centred = (step - unit) // 2
     for offset in (0, centred, -unit // 2, centred - unit // 2):
-        common = math.gcd(unit, step, offset)
-        border = step * (size - 1) - unit * (extent - 1) + offset
-        sampling = Sampling(*(number // common for number in (unit, step, offset, border)))
-        if sampling.fault(extent) or unit > _MOST_SCALE * step:
+        if (sampling := _spanning(unit, step, offset, size, extent)) is None:
             continue
         if op.method == "nearest":
             indices = known_numbers(op.nearest(n, extent), "an index")

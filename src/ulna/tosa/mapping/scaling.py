@@ -41,7 +41,7 @@ def _rescale(m: Mapper, op: Rescale, a: Value, *scale: Value) -> Value:
     result = op(a, *scale)
     a, given = broadcast_to(a, result.shape), [part.data for part in scale]
     if len(scale) == 1:
-        return as_table(result) or _by_real(m, op, a, *scale)
+        return as_table(result, 2) or _by_real(m, op, a, *scale)
     if given[0] is not None and given[1] is not None:
         multiplier, exponent = np.broadcast_arrays(given[0].astype(INT64), given[1].astype(INT64))
         held = average_pool(m, op, a, multiplier, exponent)

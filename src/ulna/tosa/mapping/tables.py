@@ -1,4 +1,4 @@
-"""Rules for tables, and functions of one byte that are better as a table."""
+"""Rules for tables, and functions of one narrow tensor that are better as a table."""
 
 from __future__ import annotations
 
@@ -17,30 +17,30 @@ from ulna.tosa.mapping.mapper import Mapper, maps
 _LONGEST_FUNCTION = 64
 
 
-def _is_bytes(value: Value) -> bool:
-    return is_integer(value.dtype) and value.dtype.itemsize == 1
+def as_table(result: Value, itemsize: int) -> Value | None:
+    """A lookup for an elementwise function of one tensor, if both are integers this narrow."""
 
+    def is_narrow(value: Value) -> bool:
+        return is_integer(value.dtype) and value.dtype.itemsize <= itemsize
 
-def as_table(result: Value) -> Value | None:
-    """Bytes that are an elementwise function of one other tensor of bytes, as a lookup."""
-    pending, seen, sources = [result], {result}, []
+    if not is_narrow(result):
+        return None
     choice = result.made_by(Select)
-    branches = choice[1] if choice else ()
-    while pending and _is_bytes(result):
+    inner = {result, *(choice[1] if choice else ())}
+    pending, seen, sources = [result], {result}, []
+    while pending and len(seen) <= _LONGEST_FUNCTION:
         value = pending.pop()
-        if value.data is not None and value.data.size == 1:
-            continue
-        node = value.node
-        # A choice is followed into both its branches; any other bytes are a source.
-        is_inner = not _is_bytes(value) or value is result or value in branches
-        if node and node.op.elementwise and is_inner:
-            pending += set(node.inputs) - seen
-            seen.update(node.inputs)
-        else:
+        if value.node and value.node.op.elementwise and (value in inner or not is_narrow(value)):
+            pending += set(value.node.inputs) - seen
+            seen.update(value.node.inputs)
+        elif value.data is None or value.data.size != 1:
             sources.append(value)
-        if len(seen) > _LONGEST_FUNCTION:
-            return None
-    if len(sources) != 1 or not _is_bytes(sources[0]) or sources[0].shape != result.shape:
+    if (
+        pending
+        or len(sources) != 1
+        or not is_narrow(sources[0])
+        or sources[0].shape != result.shape
+    ):
         return None
     (table,) = evaluate(Graph.between(sources, [result]), [every_value(sources[0].dtype)])
     return Table()(*sources, constant(table.ravel()))
@@ -49,7 +49,7 @@ def as_table(result: Value) -> Value | None:
 @maps(Table)
 def _table(m: Mapper, op: Table, x: Value, table: Value) -> Value:
     entries = m[table].data
-    if entries is not None and _is_bytes(x) and entries.dtype == INT8:
+    if entries is not None and x.dtype.itemsize == 1 and entries.dtype == INT8:
         return m.emit("TABLE", m[x], m[table])
     if entries is not None and (samples := _samples(entries)) is not None:
         joined = m.emit("TABLE", m[x], constant(samples), dtype=INT32)

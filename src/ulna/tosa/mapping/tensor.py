@@ -47,7 +47,7 @@ from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
 from ulna.tosa.mapping.sampling import as_resample
 from ulna.tosa.operators.resize import Resample
 from ulna.tosa.operators.tensor import mean_scale, overhangs
-from ulna.tosa.tensors import ShapeOperand, name_of
+from ulna.tosa.tensors import MOST_AXES, ShapeOperand, name_of
 
 _REDUCTIONS = {"add": "SUM", "mul": "PRODUCT", "max": "MAX", "min": "MIN"}
 
@@ -211,8 +211,13 @@ def _reduce(m: Mapper, op: Reduce, x: Value) -> Value:
             x = narrow(Cumulative("mul", axis)(x), axis, x.shape[axis] - 1, 1)
         return x
     result = m[x]
-    for axis in op.axes:
-        result = result if x.shape[axis] == 1 else m.emit(f"REDUCE_{kind}", result, axis=axis)
+    for axis in (axis for axis in op.axes if x.shape[axis] != 1):
+        shape = static(result.shape)
+        if x.rank <= MOST_AXES:
+            result = m.emit(f"REDUCE_{kind}", result, axis=axis)
+            continue
+        rows = m[reshape(result, (math.prod(shape[:axis]), shape[axis], -1))]
+        result = m.reshape(m.emit(f"REDUCE_{kind}", rows, axis=1), replaced(shape, axis, 1))
     return result
 
 

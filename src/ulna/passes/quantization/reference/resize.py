@@ -37,13 +37,19 @@ def _in_floats(op: Resize, x: Value) -> Value:
     return cast(sum(others, first) + 0.5, x.dtype)
 
 
+def places(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
+    """The step between the places at which an axis is read, and the first, in 1024ths."""
+    ends = int(op.convention == "align_corners")
+    gaps = dims.maximum(op.sizes[n] - ends, 1)
+    step = (1024 * (extent - ends) + gaps // 2) // gaps
+    return step, step // 2 - 512 if op.convention == "half_pixel" else 0
+
+
 def _mixed(op: Resize, x: Value, n: int) -> Value:
     """One axis resized, and 1024 times too large."""
-    axis, size = op.axes[n], op.sizes[n]
-    extent, ends = x.shape[axis], int(op.convention == "align_corners")
-    gaps = dims.maximum(size - ends, 1)
-    step = (1024 * (extent - ends) + gaps // 2) // gaps
-    place = iota(size, INT32) * step + (step // 2 - 512 if op.convention == "half_pixel" else 0)
+    axis, extent = op.axes[n], x.shape[op.axes[n]]
+    step, first = places(op, n, extent)
+    place = iota(op.sizes[n], INT32) * step + first
     lower, upper = _within(place >> 10, extent), _within((place + 1023) >> 10, extent)
     past = _along(cast(place - (lower << 10), x.dtype), axis, x.rank)
     return take(x, lower, axis) * (1024 - past) + take(x, upper, axis) * past
