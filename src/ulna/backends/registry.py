@@ -19,6 +19,7 @@ ENTRY_POINT_GROUP = "ulna.backends"
 DEFAULT_BACKENDS = ("cpu", "reference")
 BUILT_IN = {
     "cpu": ("ulna.backends.cpu", "CpuBackend"),
+    "gpu": ("ulna.backends.gpu", "GpuBackend"),
     "reference": ("ulna.backends.reference", "ReferenceBackend"),
     "tosa": ("ulna.backends.tosa", "TosaBackend"),
 }

@@ -1,0 +1,1 @@
+"""All that touches wgpu: adapters, device tensors and submissions."""

@@ -1,0 +1,136 @@
+"""The fused nodes of a task, one element at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ulna.backends.codegen.arithmetic import recenter
+from ulna.backends.codegen.facts import literal, stays_below
+from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
+from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.walk import Walk
+from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC, rescale
+from ulna.backends.gpu.kernels.kernel import Teams
+from ulna.backends.gpu.wgsl import function
+from ulna.backends.gpu.wgsl.function import Function
+from ulna.backends.gpu.wgsl.memory import Memory
+from ulna.backends.gpu.wgsl.scalar import Scalar, Variable, number
+from ulna.ir.dims import Dim, Expr, Shape, product
+from ulna.ir.nodes import Node, Value
+from ulna.ir.types import FLOAT32, INT32, INT64, UINT32, UINT64, DType, is_half, limits
+from ulna.ops.reduction import Reduce, identity_of
+
+# A reduction of this many terms is straight code.
+SHORT_REDUCTION = 9
+
+
+class Expression(Walk[Scalar]):
+    """It must not outlive the scope that it was made in. With `teams`, they share reductions."""
+
+    def __init__(
+        self, k: Function, task: Task, anchor: Scalar | None = None, teams: Teams | None = None
+    ) -> None:
+        super().__init__(ARITHMETIC, task, anchor)
+        self.k, self._teams = k, teams
+
+    def _load(self, value: Value, index: Position) -> Scalar:
+        if (known := literal(value)) is not None:
+            return number(self.k, known, value.dtype)
+        memory = Memory(self.k, self.task.places[value])
+        return memory.load(memory.address(index))
+
+    def _count(self, position: Dim, dtype: DType) -> Scalar:
+        if isinstance(position, Expr):
+            return ARITHMETIC.narrow(Scalar(self.k, self.k.integer(position), UINT32), dtype)
+        return ARITHMETIC.narrow(number(self.k, position, INT64), dtype)
+
+    def _rescale(self, node: Node, operands: list[Scalar]) -> Scalar:
+        return rescale(node, operands)
+
+    def _look_up(self, x: Scalar, table: Value) -> Scalar:
+        position = recenter(x, INT32, -limits(x.dtype)[0]).to(UINT32)
+        return self._load(table, (function.index(position.name, table.shape[0]),))
+
+    def positions(
+        self, tensors: list[Value], index: Position, shape: Shape, wraps: bool
+    ) -> Position:
+        found = []
+        for tensor, extent in zip(tensors, shape, strict=False):
+            where = unbroadcast(index, tensor.shape)
+            if (counted := self._counting(tensor, where, extent)) is None:
+                position = self.at(tensor, where)
+                if not stays_below(tensor, extent):
+                    position = self._checked(position, int(extent), wraps)
+                counted = function.index(position.to(UINT32).name, extent)
+            found.append(counted)
+        return tuple(found)
+
+    def _checked(self, position: Scalar, extent: int, wraps: bool) -> Scalar:
+        """An index that is out of range is put in the status, and zero is used in its place."""
+        k, wraps = self.k, wraps and position.is_signed
+        given = position = position.to(INT64)
+        if wraps:
+            position = (given + extent).where(given < 0, given)
+        inside = position.bits_as(UINT64) < extent
+        k.shader.checks_indices = True
+        with k.when(f"!{inside}"):
+            status = Memory(k, k.shader.status)
+            status.store(status.run((0,), 2), [given, given.like(extent + 1)])
+        return position.where(inside, 0)
+
+    def _reduce(self, node: Node, op: Reduce, index: Position) -> Scalar:
+        (x,) = node.inputs
+        extents = tuple(x.shape[axis] for axis in op.axes)
+
+        def term(position: Dim) -> Scalar:
+            inner = dict(zip(op.axes, unflatten(position, extents), strict=True))
+            at = tuple(inner.get(axis, outer) for axis, outer in enumerate(index))
+            return ARITHMETIC.widen(Expression(self.k, self.task).at(x, at))
+
+        dtype = FLOAT32 if is_half(x.dtype) else x.dtype
+        total = reduced(self.k, op.function, dtype, int(product(extents)), term, self._teams)
+        return ARITHMETIC.narrow(total, x.dtype)
+
+
+def reduced(
+    k: Function,
+    name: str,
+    dtype: DType,
+    count: int,
+    term: Callable[[Dim], Scalar],
+    teams: Teams | None,
+) -> Scalar:
+    """The terms at the positions below `count`, combined by the binary function `name`."""
+    total = Variable(number(k, identity_of(name, dtype), dtype))
+    start, step = (teams.rank, teams.size) if teams else (0, 1)
+    for position in k.loop(count, start, step, SHORT_REDUCTION):
+        total.set(ARITHMETIC.binary(name, total.get(), term(position)))
+    return teams.combine(name, total.get()) if teams else total.get()
+
+
+def store(
+    k: Function, task: Task, indices: Sequence[Position], anchors: Sequence[Scalar] = ()
+) -> None:
+    """Compute the task's value at each index, from its anchor's element there, and store them."""
+    values = [
+        Expression(k, task, anchors[n] if anchors else None).at(task.value, index)
+        for n, index in enumerate(indices)
+    ]
+    memory = Memory(k, task.place)
+    memory.store([memory.address(index) for index in indices], values)
+
+
+def store_four(k: Function, task: Task, outer: Position, first: Dim, count: int, sums: str) -> None:
+    """Finish four elements of the last axis, from a vector of the anchor's sums.
+
+    They are those from `first` on in a group of `count`; `outer` ends with the group's start.
+    """
+    assert task.anchor
+    *rest, start = outer
+    anchors = [Scalar(k, f"{sums}[{n}]", task.anchor.output.dtype) for n in range(min(count, 4))]
+    if count % 4 == 0:
+        store(k, task, [(*rest, start + first + n) for n in range(4)], anchors)
+        return
+    for n, anchor in enumerate(anchors):
+        with k.when(k.is_within(first + n, count)):
+            store(k, task, [(*rest, start + k.within(first + n, count))], [anchor])

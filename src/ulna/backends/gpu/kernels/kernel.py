@@ -1,0 +1,76 @@
+"""What a generator gives, and the ways in which invocations share a task."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
+from ulna.backends.gpu.limits import Limits
+from ulna.backends.gpu.wgsl.function import Main, Shader
+from ulna.backends.gpu.wgsl.scalar import Scalar, type_of
+from ulna.ir.dims import Dim, ceil_div
+
+WORKGROUP = 128
+_LARGEST_TEAM = 256
+# A team's results meet in rounds of this many.
+_FAN_IN = 16
+
+
+class Kernel(NamedTuple):
+    name: str
+    main: Main
+    multiply_adds: int = 0
+    numbers: str = "float32"
+
+
+def one_each(shader: Shader, count: int) -> tuple[Main, Dim]:
+    """A kernel with an invocation for each of `count` items, and the item's number."""
+    size = min(WORKGROUP, shader.limits.invocations, count)
+    k = Main(shader, size, int(ceil_div(count, size)))
+    item = k.group * size + k.member
+    if wanted := k.is_within(item, count):
+        k.add(f"if !{wanted} {{ return; }}")
+    return k, k.within(item, count)
+
+
+def team_size(limits: Limits, items: int, terms: int) -> int:
+    """How many invocations should share each item's terms: a power of two that fills the GPU."""
+    size, most = 1, min(_LARGEST_TEAM, limits.invocations)
+    while 2 * size <= most and 4 * size <= terms and items * size < 4 * limits.lanes:
+        size *= 2
+    return size
+
+
+class Teams:
+    """A kernel in which `size` invocations work on each item.
+
+    All must reach every barrier, so those past the last item repeat it, and `is_wanted` is false.
+    """
+
+    def __init__(self, shader: Shader, items: int, size: int, are_neighbours: bool) -> None:
+        teams = min(max(min(WORKGROUP, shader.limits.invocations) // size, 1), items)
+        self.k = k = Main(shader, teams * size, int(ceil_div(items, teams)))
+        self.size, self._stride = size, 1 if are_neighbours else teams
+        if are_neighbours:
+            team, self.rank = k.member // size, k.member % size
+        else:
+            team, self.rank = k.member % teams, k.member // teams
+        item = k.group * teams + team
+        self.item, self.is_wanted = k.within(item, items), k.is_within(item, items)
+
+    def combine(self, function: str, x: Scalar) -> Scalar:
+        """The reduction of what each of the team has, for all of them."""
+        k, done = self.k, 1
+        while done < self.size:
+            shared = k.shader.workgroup_array(type_of(x.dtype), k.size)
+            k.add(f"{shared}[member] = {x};")
+            k.barrier()
+            count = min(_FAN_IN, self.size // done)
+            step = done * self._stride
+            first = k.member - self.rank // done % count * step
+            parts = [x.made(f"{shared}[{k.integer(first + n * step)}]") for n in range(count)]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [ARITHMETIC.binary(function, a, b) for a, b in pairs]
+            x, done = parts[0], done * count
+        return x

@@ -1,0 +1,62 @@
+"""Tasks with no anchor: any run of elementwise nodes, movement, gathers and one reduction."""
+
+from __future__ import annotations
+
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.steps import Border, Task
+from ulna.backends.gpu.kernels.expression import SHORT_REDUCTION, Expression, store
+from ulna.backends.gpu.kernels.kernel import Kernel, Teams, one_each, team_size
+from ulna.backends.gpu.wgsl.function import Shader, all_of
+from ulna.backends.gpu.wgsl.memory import Memory
+from ulna.backends.gpu.wgsl.scalar import number
+from ulna.ir.dims import product
+from ulna.ir.nodes import Node
+from ulna.ops.movement import Pad
+from ulna.ops.reduction import Reduce
+
+
+def loop_kernel(shader: Shader, task: Task) -> Kernel:
+    shape, size = task.value.shape, int(task.value.type.size)
+    name = " ".join(dict.fromkeys(node.op.name for node in task.nodes)) or "Copy"
+    for node in task.nodes:
+        if isinstance(node.op, Reduce):
+            terms = int(product(node.inputs[0].shape[axis] for axis in node.op.axes))
+            if terms > SHORT_REDUCTION:
+                return _in_teams(shader, task, node, terms)._replace(name=name)
+    # Four at a time make whole words of bytes, and wider loads once the GPU is full.
+    in_fours = size % 4 == 0 and (task.value.dtype.itemsize < 4 or size > shader.limits.lanes)
+    each = 4 if in_fours else 1
+    k, item = one_each(shader, size // each)
+    store(k, task, [unflatten(item * each + n, shape) for n in range(each)])
+    return Kernel(name, k)
+
+
+def _in_teams(shader: Shader, task: Task, node: Node, terms: int) -> Kernel:
+    assert isinstance(node.op, Reduce)
+    size, after = int(task.value.type.size), node.inputs[0].shape[node.op.axes[-1] + 1 :]
+    # Neighbouring invocations should read neighbouring elements.
+    along_rows = product(after) == 1
+    members = team_size(shader.limits, size, terms)
+    if along_rows and terms >= 64:
+        members = max(members, 8)
+    teams = Teams(shader, size, members, along_rows)
+    k, index = teams.k, unflatten(teams.item, task.value.shape)
+    value = Expression(k, task, teams=teams).at(task.value, index)
+    with k.when(teams.is_wanted, k.is_within(teams.rank, 1)):
+        memory = Memory(k, task.place)
+        memory.store([memory.address(index)], [value])
+    return Kernel("Reduce", k)
+
+
+def border_kernel(shader: Shader, border: Border) -> Kernel:
+    op, (x,), shape = border.node.op, border.node.inputs, border.place.shape
+    assert isinstance(op, Pad)
+    each = 4 if all(size % 4 == 0 for size in (x.shape[-1], *op.pads[-1])) else 1
+    k, item = one_each(shader, int(product(shape)) // each)
+    index = unflatten(item * each, shape)
+    axes = zip(index, op.pads, x.shape, strict=True)
+    inside = all_of(*(k.is_within(at - before, size) for at, (before, _), size in axes))
+    with k.when(f"!({inside or 'true'})"):
+        memory = Memory(k, border.place)
+        memory.store(memory.run(index, each), [number(k, op.value, x.dtype)] * each)
+    return Kernel("Border", k)

@@ -1,0 +1,80 @@
+"""Primitives whose results depend on the order along an axis: scatters, running totals, sorts."""
+
+from __future__ import annotations
+
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.steps import Task
+from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
+from ulna.backends.gpu.kernels.expression import Expression
+from ulna.backends.gpu.kernels.kernel import Kernel, one_each
+from ulna.backends.gpu.wgsl import function
+from ulna.backends.gpu.wgsl.function import Shader
+from ulna.backends.gpu.wgsl.memory import Memory
+from ulna.backends.gpu.wgsl.scalar import Scalar, Variable, number
+from ulna.ir.dims import Dim, product
+from ulna.ir.nodes import Node
+from ulna.ir.types import BOOL, FLOAT32, INT64, UINT32, is_half
+from ulna.ops.elementwise import Binary
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.movement import replaced
+from ulna.ops.reduction import Cumulative, identity_of
+
+
+def scatter_kernel(shader: Shader, task: Task, node: Node, op: Scatter) -> Kernel:
+    """An invocation for each position on the axes that are not indexed applies the updates."""
+    x, updates, *indices = node.inputs
+    kept = x.shape[: op.axis] + x.shape[op.axis + len(indices) :]
+    middle = updates.shape[op.axis : op.axis + max(index.rank for index in indices)]
+    k, item = one_each(shader, int(product(kept)))
+    position, memory = unflatten(item, kept), Memory(k, task.place)
+    before, after = position[: op.axis], position[op.axis :]
+    for update in k.loop(int(product(middle))):
+        expression, where = Expression(k, task), unflatten(update, middle)
+        found = expression.positions(indices, where, x.shape[op.axis :], op.wraps)
+        value = expression.at(updates, (*before, *where, *after))
+        address = memory.address((*before, *found, *after))
+        if op.combine != "set":
+            operands = [memory.reload(address), value]
+            value = ARITHMETIC.elementwise(Binary(op.combine), operands, x.dtype)
+        memory.store([address], [value])
+    return Kernel("Scatter", k)
+
+
+def cumulative_kernel(shader: Shader, task: Task, node: Node, op: Cumulative) -> Kernel:
+    (x,) = node.inputs
+    lines = replaced(x.shape, op.axis, 1)
+    k, item = one_each(shader, int(product(lines)))
+    dtype, memory = FLOAT32 if is_half(x.dtype) else x.dtype, Memory(k, task.place)
+    total = Variable(number(k, identity_of(op.function, dtype), dtype))
+    for position in k.loop(int(x.shape[op.axis])):
+        index = replaced(unflatten(item, lines), op.axis, position)
+        term = ARITHMETIC.widen(Expression(k, task).at(x, index))
+        total.set(so_far := ARITHMETIC.binary(op.function, total.get(), term))
+        memory.store([memory.address(index)], [ARITHMETIC.narrow(so_far, x.dtype)])
+    return Kernel("Cumulative", k)
+
+
+def sort_kernel(shader: Shader, task: Task, node: Node, op: ArgSort) -> Kernel:
+    """Each element counts those that come before it."""
+    (x,) = node.inputs
+    k, item = one_each(shader, int(x.type.size))
+    *row, own = unflatten(item, x.shape)
+
+    def key(position: Dim) -> Scalar:
+        return ARITHMETIC.widen(Expression(k, task).at(x, (*row, position)))
+
+    mine, rank = key(own), Variable(number(k, 0, UINT32))
+    for other in k.loop(int(x.shape[-1]), unroll=4):
+        a, b = (mine, key(other)) if op.descending else (key(other), mine)
+        is_earlier = Scalar(k, k.let(f"{k.integer(other)} < {k.integer(own)}"), BOOL)
+        rank.set(rank.get() + (_below(a, b) | (~_below(b, a) & is_earlier)).to(UINT32))
+    place = function.index(rank.get().name, x.shape[-1])
+    with k.when(k.is_within(place, op.count)):
+        memory = Memory(k, task.place)
+        address = memory.address((*row, k.within(place, op.count)))
+        memory.store([address], [Scalar(k, k.integer(own), UINT32).to(INT64)])
+    return Kernel("ArgSort", k)
+
+
+def _below(a: Scalar, b: Scalar) -> Scalar:
+    return (a < b) | (b.is_nan() & ~a.is_nan()) if a.is_float else a < b

@@ -1,0 +1,50 @@
+"""Softmax and layer normalization in one dispatch: a team passes over each row three times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.steps import Task
+from ulna.backends.gpu.anchors import Normalize
+from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
+from ulna.backends.gpu.kernels.expression import reduced, store
+from ulna.backends.gpu.kernels.kernel import Kernel, Teams, team_size
+from ulna.backends.gpu.wgsl.function import Shader
+from ulna.backends.gpu.wgsl.memory import Memory
+from ulna.backends.gpu.wgsl.scalar import Scalar
+from ulna.ir.dims import Dim, product
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32
+from ulna.ops.normalization import Softmax
+
+
+def rows_kernel(shader: Shader, task: Task, op: Normalize, x: Value) -> Kernel:
+    rows, length, whole = int(product(x.shape[:-1])), int(x.shape[-1]), op.whole
+    members = max(team_size(shader.limits, rows, length), 8 if length >= 32 else 1)
+    teams = Teams(shader, rows, members, are_neighbours=True)
+    k, row = teams.k, unflatten(teams.item, x.shape[:-1])
+    memory = Memory(k, task.places[x])
+
+    def over_row(function: str, term: Callable[[Dim], Scalar]) -> Scalar:
+        return reduced(k, function, FLOAT32, length, term, teams)
+
+    def given(column: Dim) -> Scalar:
+        element = memory.load(memory.address((*row, column)))
+        return element * whole.beta if isinstance(whole, Softmax) else element
+
+    def unscaled(column: Dim) -> Scalar:
+        centred = given(column) - centre
+        return ARITHMETIC.function("exp", centred) if isinstance(whole, Softmax) else centred
+
+    if isinstance(whole, Softmax):
+        centre = over_row("max", given)
+        scale = 1 / over_row("add", unscaled)
+    else:
+        centre = over_row("add", given) / length
+        variance = over_row("add", lambda column: unscaled(column) * unscaled(column)) / length
+        scale = 1 / (variance + whole.epsilon).apply("sqrt")
+    with k.when(teams.is_wanted):
+        for column in k.loop(length, teams.rank, members, unroll=4):
+            store(k, task, [(*row, column)], [unscaled(column) * scale])
+    return Kernel(whole.name, k)

@@ -1,0 +1,86 @@
+"""Convolutions, matrix products and normalizations as anchors. A bias joins the epilogue."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.backends.codegen.packing import with_weights_packed
+from ulna.backends.gpu.anchors import Contract, Depthwise, Normalize
+from ulna.ir.dims import static
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.elementwise import cast
+from ulna.ops.movement import full, move_axis, pad, reshape, transpose
+from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.quantized import Recenter
+from ulna.ops.reduction import reduce
+
+
+def prepare(graph: Graph, in_float16: bool) -> Graph:
+    def lower(node: Node, uses: Uses) -> Replacement:
+        op = node.op
+        if isinstance(op, Softmax | Standardize):
+            return Normalize(op)(*node.inputs)
+        if not isinstance(op, Conv | MatMul):
+            return None
+        (x, weights, *bias), result = node.inputs, node.output
+        if x.type.size == 0 or result.type.size == 0:
+            return full(result.shape, bias[0] if bias else 0, result.dtype)
+        is_depthwise = isinstance(op, Conv) and op.groups > 1 and weights.shape[-1] == 1
+        sums, offsets = _depthwise(node) if is_depthwise else _contraction(node, in_float16)
+        addends = [*bias, *offsets]
+        return with_weights_packed(node, sums + sum(addends[1:], addends[0]) if addends else sums)
+
+    return rewrite(graph, lower)
+
+
+def _geometry(node: Node) -> tuple[tuple[int, ...], ...]:
+    op, shape = node.op, static(node.output.shape)
+    if not isinstance(op, Conv):
+        return shape, (), (), (), ()
+    window, pads = static(node.inputs[1].shape[1:-1]), static(before for before, _ in op.pads)
+    return shape, window, op.strides, op.dilations, pads
+
+
+def _in_fours(x: Value, axis: int) -> Value:
+    return pad(x, [(0, -n % 4 if a == axis % x.rank else 0) for a, n in enumerate(x.shape)])
+
+
+def _centred(x: Value, zero: int) -> Value:
+    return x if x.dtype == FLOAT32 else cast(x, INT32) - zero if zero else cast(x, INT32)
+
+
+def _depthwise(node: Node) -> tuple[Value, list[Value]]:
+    """The anchor's sums, and what must be added to them."""
+    op, (x, weights, *_) = node.op, node.inputs
+    assert isinstance(op, Conv)
+    taps = transpose(reshape(_centred(weights, op.weight_zero), (weights.shape[0], -1)), (1, 0))
+    sums = Depthwise(*_geometry(node), op.input_zero)(x, _in_fours(taps, -1))
+    return sums, [reduce("add", taps, [0], keep=False) * -op.input_zero] if op.input_zero else []
+
+
+def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
+    op, (x, w, *_) = node.op, node.inputs
+    assert isinstance(op, Conv | MatMul)
+    is_stored = w.data is not None
+    if isinstance(op, Conv):
+        taps = math.prod(static(w.shape[1:-1]))
+        w = move_axis(reshape(w, (op.groups, w.shape[0] // op.groups, taps, w.shape[-1])), 1, -1)
+    else:
+        w = reshape(w, (*w.shape[:-2], 1, 1, *w.shape[-2:]))
+    if x.dtype.itemsize > 1 or w.dtype.itemsize > 1:
+        x, w = _centred(x, op.input_zero), _centred(w, op.weight_zero)
+        w = cast(w, FLOAT16) if in_float16 and is_stored and w.dtype == FLOAT32 else w
+        return Contract(*_geometry(node), 0, 0, False)(x, _in_fours(w, -1)), []
+    # With both signed, (x - a).(w - b) is x.(w - b) - a * sum(w - b). The kernel gives the first.
+    zero, shift = op.input_zero - 128 * (x.dtype == UINT8), 128 * (w.dtype == UINT8)
+    offsets = []
+    if zero:
+        totals = reduce("add", _centred(w, op.weight_zero), [-3, -2], keep=False) * -zero
+        offsets.append(reshape(totals, [-1]) if isinstance(op, Conv) else totals)
+    w = _in_fours(_in_fours(Recenter(INT8, -shift)(w) if shift else w, -1), -2)
+    w = move_axis(reshape(w, (*w.shape[:-2], w.shape[-2] // 4, 4, w.shape[-1])), -2, -1)
+    return Contract(*_geometry(node), op.input_zero, op.weight_zero - shift, True)(x, w), offsets

@@ -1,0 +1,137 @@
+"""A graph as a list of dispatches. Nothing here needs a device."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ulna.backends.codegen.facts import signature
+from ulna.backends.codegen.fusion import schedule
+from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.steps import Border, Step, Task
+from ulna.backends.gpu.anchors import Contract, Depthwise, Normalize
+from ulna.backends.gpu.heaps import Heap, Heaps
+from ulna.backends.gpu.kernels.contraction import Contraction
+from ulna.backends.gpu.kernels.depthwise import depthwise_kernel
+from ulna.backends.gpu.kernels.kernel import Kernel
+from ulna.backends.gpu.kernels.loops import border_kernel, loop_kernel
+from ulna.backends.gpu.kernels.ordered import cumulative_kernel, scatter_kernel, sort_kernel
+from ulna.backends.gpu.kernels.rows import rows_kernel
+from ulna.backends.gpu.limits import Limits
+from ulna.backends.gpu.prepare import prepare
+from ulna.backends.gpu.wgsl.function import Home, Shader
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer
+from ulna.ir.types import INT64, TensorType
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.reduction import Cumulative
+
+
+class Code(NamedTuple):
+    """A shader. `bindings` says which of a dispatch's own heaps each binding after the first is."""
+
+    name: str
+    source: str
+    grid: tuple[int, int]
+    bindings: tuple[int, ...]
+    checks_indices: bool
+    multiply_adds: int
+    numbers: str
+
+
+class Dispatch(NamedTuple):
+    code: Code
+    heaps: list[int]
+    parameters: list[int]
+    layers: tuple[Layer, ...]
+
+
+@dataclass
+class Program:
+    """Ends are a heap and an offset. The `status` is a bad index and its axis's size plus one."""
+
+    dispatches: list[Dispatch]
+    heaps: list[Heap]
+    arguments: list[tuple[int, int]]
+    results: list[tuple[int, int]]
+    status: tuple[int, int] | None
+
+
+def build_program(graph: Graph, limits: Limits, in_float16: bool) -> Program:
+    graph = prepare(graph, in_float16)
+    arguments, results = ([Buffer(v.type).place for v in vs] for vs in (graph.arguments, graph.results))
+    status = Buffer(TensorType((2,), INT64)).place
+    steps = schedule(graph, arguments, results)
+    described = [_describe(step) for step in steps]
+    touched = [[status, *arguments], *(places for _, places in described), [status, *results]]
+    heaps = Heaps([[place.buffer for place in each] for each in touched], limits.binding_bytes)
+    made: dict[Hashable, Code] = {}
+    dispatches = []
+    for step, (key, places) in zip(steps, described, strict=True):
+        homes, numbers, parameters = _homes([*places, status], heaps)
+        key = (key, *homes.values())
+        if key not in made:
+            made[key] = _generate(Shader(homes, status, limits), step)
+        layers = step.layers if isinstance(step, Task) else step.node.origin  # type: ignore[union-attr]
+        code = made[key]
+        dispatches.append(Dispatch(code, [numbers[n] for n in code.bindings], parameters, layers))
+    is_checked = any(code.checks_indices for code in made.values())
+    return Program(
+        dispatches,
+        heaps.heaps,
+        [heaps.spots[place.buffer] for place in arguments],
+        [heaps.spots[place.buffer] for place in results],
+        heaps.spots[status.buffer] if is_checked else None,
+    )
+
+
+def _describe(step: Step) -> tuple[Hashable, list[Place]]:
+    """What decides a step's shader, and the places that it may touch."""
+    if isinstance(step, Border):
+        return (step.node.op, step.node.inputs[0].type), [step.place]
+    assert isinstance(step, Task)
+    return signature(step)
+
+
+def _homes(places: Sequence[Place], heaps: Heaps) -> tuple[dict[Place, Home], list[int], list[int]]:
+    """Each place as a shader sees it, the heaps that they are in, and the shader's parameters."""
+    homes: dict[Place, Home] = {}
+    numbers: dict[int, int] = {}
+    parameters = [0]
+    for place in dict.fromkeys(places):
+        buffer = place.buffer
+        heap, offset = heaps.spots[buffer]
+        unit, skew = divmod(offset + int(place.origin) * buffer.type.dtype.itemsize, 16)
+        own = numbers.setdefault(heap, len(numbers))
+        homes[place] = Home(own, buffer.data is not None, len(parameters), skew)
+        parameters.append(unit)
+    return homes, list(numbers), parameters
+
+
+def _generate(shader: Shader, step: Step) -> Code:
+    name, main, multiply_adds, numbers = _kernel(shader, step)
+    source = main.close()
+    bindings = tuple(heap for heap, _ in shader.views)
+    return Code(name, source, main.grid, bindings, shader.checks_indices, multiply_adds, numbers)
+
+
+def _kernel(shader: Shader, step: Step) -> Kernel:
+    if isinstance(step, Border):
+        return border_kernel(shader, step)
+    assert isinstance(step, Task)
+    if (node := step.anchor) is None:
+        return loop_kernel(shader, step)
+    op = node.op
+    if isinstance(op, Contract):
+        return Contraction(shader, step, node, op).kernel()
+    if isinstance(op, Depthwise):
+        return depthwise_kernel(shader, step, node, op)
+    if isinstance(op, Normalize):
+        return rows_kernel(shader, step, op, *node.inputs)
+    if isinstance(op, Scatter):
+        return scatter_kernel(shader, step, node, op)
+    if isinstance(op, Cumulative):
+        return cumulative_kernel(shader, step, node, op)
+    assert isinstance(op, ArgSort)
+    return sort_kernel(shader, step, node, op)

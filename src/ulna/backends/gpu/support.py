@@ -1,0 +1,78 @@
+"""Which nodes the gpu backend takes."""
+
+from __future__ import annotations
+
+from ulna.backends.codegen.mathematics import FUNCTIONS
+from ulna.backends.gpu.heaps import too_large
+from ulna.backends.gpu.kernels.arithmetic import EXACT_FUNCTIONS
+from ulna.backends.gpu.limits import Limits
+from ulna.ir.dims import bounds
+from ulna.ir.nodes import Node
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, is_float
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.control import If, Scan, While
+from ulna.ops.elementwise import Binary, Bitcast, Select, Unary
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.movement import Iota
+from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.reduction import Cumulative, Reduce
+
+_FLOAT_FUNCTIONS = {
+    *(*FUNCTIONS, *EXACT_FUNCTIONS, "abs", "neg", "sign"),
+    *("add", "sub", "mul", "div", "floor_div", "min", "max"),
+}
+# Beyond this, one invocation's loop is slower than a CPU, and Mesa's software driver cuts it short.
+_LONGEST_LOOP = 16384
+
+
+def declines(node: Node, limits: Limits) -> str | None:
+    op = node.op
+    if not op.is_primitive and not _is_over_rows(node):
+        return "it is not a primitive"
+    if isinstance(op, If | While | Scan):
+        return "one submission cannot branch or loop"
+    for value in node.inputs + node.outputs:
+        if value.dtype.itemsize not in (1, 2, 4, 8):
+            return "its elements are wider than 8 bytes"
+        if value.dtype == FLOAT64 and _computes(node):
+            return "WGSL has no float64"
+        # A view of a stored tensor may be far larger, and never be stored itself.
+        is_stored = value.node is None or not value.node.op.selects
+        size = int(bounds(value.type.nbytes)[0])
+        if reason := too_large(size, limits.binding_bytes if is_stored else 2**31):
+            return reason
+    if isinstance(op, Conv | MatMul) and node.output.dtype not in (FLOAT32, INT32):
+        return "products are summed in float32 or int32"
+    if isinstance(op, Conv) and node.output.rank != 4:
+        return "convolutions are computed in two dimensions"
+    is_real = isinstance(op, Unary | Binary) and is_float(node.output.dtype)
+    if is_real and getattr(op, "function") not in _FLOAT_FUNCTIONS:  # noqa: B009
+        return f"WGSL's {op.name.lower()} is not accurate enough"
+    if _serial_steps(node) > _LONGEST_LOOP:
+        return f"it takes more than {_LONGEST_LOOP} steps in order"
+    return None
+
+
+def _is_over_rows(node: Node) -> bool:
+    op = node.op
+    if not isinstance(op, Softmax | Standardize) or node.output.dtype != FLOAT32:
+        return False
+    axes = (op.axis,) if isinstance(op, Softmax) else op.axes
+    return axes == (node.output.rank - 1,)
+
+
+def _computes(node: Node) -> bool:
+    op = node.op
+    if isinstance(op, Scatter):
+        return op.combine != "set"
+    by_element = op.elementwise and not isinstance(op, Select | Bitcast)
+    return by_element or isinstance(op, Reduce | Cumulative | ArgSort | Iota)
+
+
+def _serial_steps(node: Node) -> float:
+    op = node.op
+    if isinstance(op, Scatter):
+        return max(bounds(indices.type.size)[0] for indices in node.inputs[2:])
+    if isinstance(op, Cumulative | ArgSort):
+        return bounds(node.inputs[0].shape[op.axis if isinstance(op, Cumulative) else -1])[0]
+    return 0

@@ -1,0 +1,1 @@
+"""The vocabulary that kernels are written in. No other package spells out WGSL types."""

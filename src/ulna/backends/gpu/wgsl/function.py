@@ -1,0 +1,232 @@
+"""A WGSL function under construction, and the shader that it belongs to.
+
+An index is a `Dim` whose symbols are named after WGSL values, so addresses simplify as shapes do.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.symbols import Index
+from ulna.backends.gpu.limits import Limits
+from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, ceil_div
+
+_ELEMENTS = {"words": "u32", "quads": "vec4u", "atoms": "atomic<u32>", "halves": "vec4<f16>"}
+
+
+class Home(NamedTuple):
+    """A place begins `skew` bytes after the 16-byte unit that its `parameter` counts in `heap`."""
+
+    heap: int
+    is_constant: bool
+    parameter: int
+    skew: int
+
+
+@cache
+def _library() -> dict[str, str]:
+    source = (resources.files(__package__) / "library.wgsl").read_text(encoding="utf-8")
+    return {found[1]: found[0] for found in re.finditer(r"^fn (\w+).*?^}", source, re.M | re.S)}
+
+
+class Shader:
+    """Binding 0 has the parameters, of which the first is zero. `views` are bound after it."""
+
+    def __init__(self, homes: Mapping[Place, Home], status: Place, limits: Limits) -> None:
+        self.homes, self.status, self.limits = homes, status, limits
+        self.views: dict[tuple[int, str], bool] = {}
+        self.checks_indices = False
+        self._declarations: dict[str, str] = {}
+        self._serial = itertools.count()
+
+    def fresh(self) -> str:
+        return f"v{next(self._serial)}"
+
+    def view(self, home: Home, kind: str) -> str:
+        """The name of a heap, as an array of one kind of element."""
+        self.views[home.heap, kind] = home.is_constant
+        return f"{kind}{home.heap}"
+
+    def declare(self, name: str, make: Callable[[], str]) -> str:
+        if name not in self._declarations:
+            self._declarations[name] = make()
+        return name
+
+    def library(self, name: str) -> str:
+        """The name of a function in `library.wgsl`, which is added with those that it calls."""
+        if name not in self._declarations:
+            text = self._declarations[name] = _library()[name]
+            for called in re.findall(r"(\w+)\(", text):
+                if called in _library():
+                    self.library(called)
+        return name
+
+    def workgroup_array(self, type: str, length: int) -> str:
+        name = self.fresh()
+        return self.declare(name, lambda: f"var<workgroup> {name}: array<{type}, {length}>;")
+
+    def source(self) -> str:
+        count = ceil_div(max(home.parameter for home in self.homes.values()) + 1, 4)
+        lines = ["enable f16;"] if any(kind == "halves" for _, kind in self.views) else []
+        lines.append(f"@group(0) @binding(0) var<uniform> parameters: array<vec4u, {count}>;")
+        for number, ((heap, kind), is_constant) in enumerate(self.views.items(), 1):
+            space = f"var<storage, {'read' if is_constant else 'read_write'}>"
+            lines.append(
+                f"@group(0) @binding({number}) {space} {kind}{heap}: array<{_ELEMENTS[kind]}>;"
+            )
+        return "\n\n".join(["\n".join(lines), *self._declarations.values()]) + "\n"
+
+
+class Function:
+    def __init__(self, shader: Shader) -> None:
+        self.shader = shader
+        self._lines: list[str] = []
+        self._scopes: list[dict[str, str]] = [{}]
+
+    def add(self, statement: str) -> None:
+        self._lines.append("    " * len(self._scopes) + statement)
+
+    def let(self, expression: str) -> str:
+        """The name of an expression's value. It is computed once, so it must read no variable."""
+        for scope in self._scopes:
+            if name := scope.get(expression):
+                return name
+        name = self._scopes[-1][expression] = self.read(expression)
+        return name
+
+    def read(self, expression: str) -> str:
+        """The name of the value that an expression has at this point."""
+        name = self.shader.fresh()
+        self.add(f"let {name} = {expression};")
+        return name
+
+    def variable(self, initial: str) -> str:
+        name = self.shader.fresh()
+        self.add(f"var {name} = {initial};")
+        return name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.add(f"{header} {{")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.add("}")
+
+    @contextmanager
+    def when(self, *conditions: str | None) -> Iterator[None]:
+        """Do what is inside if all hold. None stands for a condition that always does."""
+        if test := all_of(*conditions):
+            with self.block(f"if {test}"):
+                yield
+        else:
+            yield
+
+    def loop(self, extent: int, start: Dim = 0, step: int = 1, unroll: int = 1) -> Iterator[Dim]:
+        """`range(start, extent, step)`, for a start below the step.
+
+        Drivers cannot unroll the loops that wgpu gives them, so up to `unroll` turns are made one.
+        """
+        turns, rest = divmod(extent, step)
+        if rest:
+            yield from self._counted(extent, start, step)
+            return
+        together = max(n for n in range(1, unroll + 1) if turns % n == 0)
+        for outer in self._counted(turns // together, 0, 1):
+            for inner in range(together):
+                yield (outer * together + inner) * step + start
+
+    def _counted(self, extent: int, start: Dim, step: int) -> Iterator[Dim]:
+        if extent <= 1 and start == 0:
+            yield from range(extent)
+            return
+        name, first = self.shader.fresh(), self.integer(start)
+        with self.block(f"for (var {name} = {first}; {name} < {extent}u; {name} += {step}u)"):
+            yield index(name, extent)
+
+    def integer(self, dim: Dim) -> str:
+        """`dim` as a u32, which wraps if it is negative."""
+        if not isinstance(dim, Expr):
+            return f"{dim % 2**32}u"
+        if dim.constant:
+            return self.let(f"{self.integer(dim - dim.constant)} + {self.integer(dim.constant)}")
+        terms = (
+            " * ".join([*map(self._atom, monomial), *([self.integer(factor)] * (factor != 1))])
+            for monomial, factor in dim.terms.items()
+        )
+        text = " + ".join(terms)
+        return self.let(text) if " " in text else text
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return atom.name
+        assert isinstance(atom, Call) and atom.function in ("floordiv", "mod")
+        a, b = atom.arguments
+        lift = ceil_div(max(-int(bounds(a)[0]), 0), b)
+        lifted = self.integer(a + lift * b)
+        if atom.function == "mod":
+            return self.let(f"{lifted} % {b}u")
+        return self.let(f"{lifted} / {b}u - {lift}u" if lift else f"{lifted} / {b}u")
+
+    def is_within(self, position: Dim, extent: Dim) -> str | None:
+        """The test that `0 <= position < extent`, or None if that always holds."""
+        low, high = bounds(position)
+        if low >= 0 and high < int(extent):
+            return None
+        return self.let(f"{self.integer(position)} < {extent}u")
+
+    def within(self, position: Dim, extent: Dim) -> Dim:
+        """`position` if it is within `extent`, and otherwise some position that is."""
+        if self.is_within(position, extent) is None:
+            return position
+        if not isinstance(position, Expr):
+            return 0
+        return index(self.let(f"min({self.integer(position)}, {extent - 1}u)"), extent)
+
+    def finish(self, signature: str) -> str:
+        return "\n".join([f"{signature} {{", *self._lines, "}"])
+
+
+class Main(Function):
+    """The entry point, for `count` workgroups. `group` may run past that, to fill a last row."""
+
+    def __init__(self, shader: Shader, size: int, count: int) -> None:
+        super().__init__(shader)
+        rows = int(ceil_div(count, shader.limits.workgroups))
+        self.size, self.grid = size, (int(ceil_div(count, rows)), rows)
+        number = "workgroup.x" if rows == 1 else f"workgroup.x + workgroup.y * {self.grid[0]}u"
+        self.group = index(self.let(number), self.grid[0] * rows)
+        self.member = index("member", size)
+
+    def close(self) -> str:
+        """The source of the whole shader."""
+        signature = (
+            f"@compute @workgroup_size({self.size})\n"
+            "fn main(@builtin(workgroup_id) workgroup: vec3u, "
+            "@builtin(local_invocation_index) member: u32)"
+        )
+        self.shader.declare("main", lambda: self.finish(signature))
+        return self.shader.source()
+
+    def barrier(self) -> None:
+        self.add("workgroupBarrier();")
+
+
+def index(name: str, extent: Dim) -> Dim:
+    """The u32 of this name, which is below `extent`."""
+    return 0 if extent == 1 else Index(name, extent).expr
+
+
+def all_of(*conditions: str | None) -> str | None:
+    return " && ".join(filter(None, conditions)) or None
+
+
+def call(name: str, arguments: Sequence[str]) -> str:
+    return f"{name}({', '.join(arguments)})"

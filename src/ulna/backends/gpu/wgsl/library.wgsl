@@ -1,0 +1,112 @@
+// The result passes through a word that the driver cannot know to be zero. So the driver can
+// neither fuse the operation that made it with the next, nor reorder the two.
+fn fence(x: f32) -> f32 {
+    return bitcast<f32>(bitcast<u32>(x) ^ parameters[0].x);
+}
+
+fn is_nan(x: f32) -> bool {
+    return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+}
+
+fn copysign(size: f32, sign: f32) -> f32 {
+    return bitcast<f32>((bitcast<u32>(size) & 0x7fffffffu) | (bitcast<u32>(sign) & 0x80000000u));
+}
+
+// A GPU's quotient may be a few ulps off. The remainder, in integers, says by how many.
+fn divide(a: f32, b: f32) -> f32 {
+    let x = bitcast<u32>(a);
+    let y = bitcast<u32>(b);
+    let upper = extractBits(x, 23u, 8u);
+    let lower = extractBits(y, 23u, 8u);
+    let n = (y & 0x7fffffu) | 0x800000u;
+    let mantissa = (x & 0x7fffffu) | 0x800000u;
+    let m = mantissa << u32(mantissa < n);
+    let exponent = i32(upper) - i32(lower) + 127 - i32(mantissa < n);
+    let guess = u32(f32(m) / f32(n) * 16777216.0) - 32u;
+    let quotient = guess + ((m << 24u) - guess * n) / n;
+    let size = min((u32(exponent - 1) << 23u) + ((quotient + 1u) >> 1u), 0x7f800000u);
+    let exact = bitcast<f32>(select(size, 0u, exponent <= 0) | ((x ^ y) & 0x80000000u));
+    let plain = a / select(b, copysign(1.0, b), lower - 1u < 254u);
+    return select(plain, exact, upper - 1u < 254u && lower - 1u < 254u);
+}
+
+// Likewise. One step of Newton's method leaves the root right, or one too large.
+fn square_root(a: f32) -> f32 {
+    let x = bitcast<u32>(a);
+    let exponent = x >> 23u;
+    let m = ((x & 0x7fffffu) | 0x800000u) << (~exponent & 1u);
+    let guess = u32(sqrt(f32(m) * 33554432.0)) - 16u;
+    let near = guess + ((m << 25u) - guess * guess) / (2u * guess);
+    let root = near - (((m << 25u) - near * near) >> 31u);
+    let exact = (((exponent + 125u) >> 1u) << 23u) + ((root + 1u) >> 1u);
+    return select(sqrt(a), bitcast<f32>(exact), exponent - 1u < 254u);
+}
+
+// WGSL has no 64-bit integers. Here one is a low word and a high word.
+fn add64(a: vec2u, b: vec2u) -> vec2u {
+    let low = a.x + b.x;
+    return vec2u(low, a.y + b.y + u32(low < a.x));
+}
+
+fn subtract64(a: vec2u, b: vec2u) -> vec2u {
+    return vec2u(a.x - b.x, a.y - b.y - u32(a.x < b.x));
+}
+
+fn multiply64(a: vec2u, b: vec2u) -> vec2u {
+    let x = vec2u(a.x & 0xffffu, a.x >> 16u);
+    let y = vec2u(b.x & 0xffffu, b.x >> 16u);
+    let first = x.y * y.x + ((x.x * y.x) >> 16u);
+    let second = x.x * y.y + (first & 0xffffu);
+    let carried = x.y * y.y + (first >> 16u) + (second >> 16u);
+    return vec2u(a.x * b.x, carried + a.x * b.y + a.y * b.x);
+}
+
+fn below64(a: vec2u, b: vec2u) -> bool {
+    return select(a.y < b.y, a.x < b.x, a.y == b.y);
+}
+
+fn shift_left64(a: vec2u, count: u32) -> vec2u {
+    let n = count & 31u;
+    let near = vec2u(a.x << n, (a.y << n) | (a.x >> 1u >> (31u - n)));
+    return select(near, vec2u(0u, near.x), count >= 32u);
+}
+
+// `fill` is what comes in from above: all ones or all zeros.
+fn shift_right64(a: vec2u, count: u32, fill: u32) -> vec2u {
+    let n = count & 31u;
+    let near = (a >> vec2u(n)) | (vec2u(a.y, fill) << vec2u(1u) << vec2u(31u - n));
+    return select(near, vec2u(near.y, fill), count >= 32u);
+}
+
+fn leading_zeros64(a: vec2u) -> u32 {
+    return select(countLeadingZeros(a.y), 32u + countLeadingZeros(a.x), a.y == 0u);
+}
+
+// Unsigned.
+fn divide64(a: vec2u, b: vec2u) -> vec2u {
+    var rest = a;
+    var quotient = vec2u();
+    for (var bit = i32(leading_zeros64(b)) - i32(leading_zeros64(a)); bit >= 0; bit--) {
+        let part = shift_left64(b, u32(bit));
+        if !below64(rest, part) {
+            rest = subtract64(rest, part);
+            quotient |= shift_left64(vec2u(1u, 0u), u32(bit));
+        }
+    }
+    return quotient;
+}
+
+// Unsigned. The lowest bit that is kept stands for all below it, so there is one rounding.
+fn float_from64(a: vec2u) -> f32 {
+    let zeros = countLeadingZeros(a.y);
+    let top = shift_left64(a, zeros);
+    return f32(top.y | u32(top.x != 0u)) * bitcast<f32>((159u - zeros) << 23u);
+}
+
+// The whole part of a float's size, which is below 2^64.
+fn truncate64(a: f32) -> vec2u {
+    let x = bitcast<u32>(a);
+    let exponent = extractBits(x, 23u, 8u);
+    let top = vec2u(0u, (x << 8u) | 0x80000000u);
+    return select(shift_right64(top, 190u - exponent, 0u), vec2u(), exponent < 127u);
+}
