@@ -10,7 +10,8 @@ import pytest
 import ulna
 from tests.operators.oracles import as_array, naive
 from tests.support import onnx_operator, tflite_files
-from tests.support.backends import BACKENDS, assert_same, run
+from tests.support.backends import WITH_GPU, assert_same, run
+from tests.support.gpu import require_gpu
 from tests.support.tflite_files import Operator, Subgraph, Tensor, one_operator, options
 from ulna.backends.cpu.isa.host import instruction_sets
 from ulna.ir.dims import symbol
@@ -26,6 +27,8 @@ class Engine:
     """One backend, with no other to fall back on."""
 
     def __init__(self, backend, **options):
+        if backend == "gpu":
+            require_gpu()
         self.backend, self.options = backend, options
 
     def model(self, source, **options):
@@ -37,16 +40,16 @@ class Engine:
         return result
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=WITH_GPU)
 def engine(request):
     return Engine(request.param)
 
 
-@pytest.fixture(params=[*(name for name in BACKENDS if name != "cpu"), *instruction_sets()])
+@pytest.fixture(params=[*(name for name in WITH_GPU if name != "cpu"), *instruction_sets()])
 def every_isa(request):
     """Each backend, and the cpu backend on each instruction set that this machine can run."""
     name = request.param
-    return Engine(name) if name in BACKENDS else Engine("cpu", isa=name)
+    return Engine(name) if name in WITH_GPU else Engine("cpu", isa=name)
 
 
 def ramp(*shape, dtype=np.float32):
@@ -247,7 +250,7 @@ def test_the_accumulator_is_wide(engine, precision, dtype):
     assert_same(engine(graph, x, precision=precision), np.zeros((1, 3, 3, 19), dtype))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", WITH_GPU)
 @pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_leftover_tiles(backend, dtype, depthwise):

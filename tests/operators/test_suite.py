@@ -5,7 +5,7 @@ import pytest
 
 from tests.operators.cases import FAMILIES, all_cases
 from tests.operators.oracles import as_array, naive
-from tests.support.backends import BACKENDS, assert_same, check, run, sizes_of
+from tests.support.backends import WITH_GPU, assert_same, check, run, sizes_of
 from ulna.errors import InputError
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op
@@ -18,7 +18,7 @@ from ulna.ops.quantized import Reinterpret
 CASES = all_cases()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", WITH_GPU)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.partition(":")[0])
 def test_backend_agrees_with_the_reference(case, backend):
     check(case, backend)
@@ -55,7 +55,7 @@ def test_every_primitive_has_a_case():
     assert leaves - tested == {Reinterpret}  # Lowering removes it before any backend sees it.
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", WITH_GPU)
 @pytest.mark.parametrize("wraps", [False, True])
 @pytest.mark.parametrize("scatters", [False, True])
 def test_an_index_out_of_range_is_an_error(backend, wraps, scatters):

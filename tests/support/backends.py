@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
+from tests.support.gpu import OnGpu, as_a_gpu_sees
 from ulna.backends.registry import backend_class
 from ulna.ir.dims import as_atom, static, substitute
 from ulna.ir.graph import Graph
@@ -19,6 +20,8 @@ from ulna.options import Options
 from ulna.passes.pipeline import optimize
 
 BACKENDS = ["reference", "cpu"]
+# The gpu backend has memory of its own and declines some nodes, so it runs through `ulna.compile`.
+WITH_GPU = [*BACKENDS, "gpu"]
 
 _GUARD_BYTES = 256
 _GUARD = 0xA5
@@ -121,8 +124,12 @@ class Compiled:
         return wanted
 
 
+def compile_on(graph, backend, **options):
+    return OnGpu(graph, **options) if backend == "gpu" else Compiled(graph, backend, **options)
+
+
 def run(graph, arrays, backend, **options):
-    return Compiled(graph, backend, **options)(*arrays)
+    return compile_on(graph, backend, **options)(*arrays)
 
 
 def expected(graph, arrays, rounding="nearest"):
@@ -164,10 +171,12 @@ def _floats_differ(actual, wanted, ulps, summed):
 def check(case, backend, **options):
     """Hold `backend` to the reference on each of a case's runs, all on one compilation."""
     options = {**case.options, **options}
-    compiled = Compiled(case.graph, backend, **options)
-    for arrays in case.runs:
+    compiled = compile_on(case.graph, backend, **options)
+    seen = as_a_gpu_sees if backend == "gpu" else list
+    # The gpu backend compiles anew for each size, so it gets the first and the last.
+    for arrays in map(seen, case.runs[:: max(len(case.runs) - 1, 1) if backend == "gpu" else 1]):
         wanted = expected(case.graph, arrays, options.get("rounding", "nearest"))
         shapes = [np.shape(array) for array in arrays]
         names = [*case.graph.outputs, *(state.name for state in case.graph.states)]
         for name, *pair in zip(names, compiled(*arrays), wanted, strict=True):
-            assert_same(*pair, case.ulps, case.summed, f"{case}, result {name!r} on {shapes}")
+            assert_same(*seen(pair), case.ulps, case.summed, f"{case}, result {name!r} on {shapes}")

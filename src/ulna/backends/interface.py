@@ -105,6 +105,11 @@ class Backend(ABC):
         return HOST
 
     @property
+    def device_name(self) -> str | None:
+        """What it runs on, if that is not the host."""
+        return None
+
+    @property
     def fingerprint(self) -> str:
         """All that compiled workloads depend on, beside the graph, the options and Ulna itself."""
         return ""

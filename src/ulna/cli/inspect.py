@@ -116,6 +116,7 @@ def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
 
 def _totals(found: Inspection) -> RenderableType:
     rows = [["layers", str(len(found.layers))]]
+    rows += [[backend, device] for backend, device in found.devices.items()]
     if found.default_shapes:
         shapes = (f"{name} {list(shape)}" for name, shape in found.default_shapes.items())
         rows.append(["default shapes", ", ".join(shapes)])

@@ -108,6 +108,12 @@ class Model:
         """For each of `layers`, its backend, and why a preferred backend declined it."""
         return self._engine.placement()
 
+    @property
+    def devices(self) -> dict[str, str]:
+        """By backend, the name of what it runs on, for those that have a device."""
+        backends = self._engine.context.backends
+        return {each.name: name for each in backends if (name := each.device_name)}
+
     def run(self, *inputs: Any, out: Any = None) -> dict[str, Array]:
         """The outputs by name, for arrays in input order or one dict by name.
 

@@ -49,6 +49,7 @@ class Inspection:
     memory: MemoryUse | None
     operators: list[OperatorFacts]
     layers: list[LayerFacts]
+    devices: dict[str, str]
 
 
 def inspect_model(model: Model, graph: Graph) -> Inspection:
@@ -81,6 +82,7 @@ def inspect_model(model: Model, graph: Graph) -> Inspection:
         model.memory if is_fixed else None,
         _by_operator(layers),
         layers,
+        model.devices,
     )
 
 

@@ -75,5 +75,7 @@ class GpuBackend(Backend):
         if folder := self.options.dump_dir:
             folder.mkdir(parents=True, exist_ok=True)
             for code in dict.fromkeys(dispatch.code for dispatch in program.dispatches):
-                (folder / f"gpu-{next(_dumps):03}.wgsl").write_text(f"// {code.name}\n{code.source}")
+                (folder / f"gpu-{next(_dumps):03}.wgsl").write_text(
+                    f"// {code.name}\n{code.source}"
+                )
         return GpuWorkload(device, program)

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """`lanes` is a guess at how many invocations run at once; WebGPU does not tell."""
+    """`lanes` is a guess at how many invocations run at once; WebGPU does not tell.
+
+    A software driver has no latency to hide and compiles slowly, so it is given short code.
+    """
 
     invocations: int
     workgroup_bytes: int
@@ -15,3 +18,4 @@ class Limits:
     binding_bytes: int
     lanes: int
     has_float16: bool
+    is_software: bool

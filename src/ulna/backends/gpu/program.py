@@ -60,7 +60,9 @@ class Program:
 
 def build_program(graph: Graph, limits: Limits, in_float16: bool) -> Program:
     graph = prepare(graph, in_float16)
-    arguments, results = ([Buffer(v.type).place for v in vs] for vs in (graph.arguments, graph.results))
+    arguments, results = (
+        [Buffer(v.type).place for v in vs] for vs in (graph.arguments, graph.results)
+    )
     status = Buffer(TensorType((2,), INT64)).place
     steps = schedule(graph, arguments, results)
     described = [_describe(step) for step in steps]

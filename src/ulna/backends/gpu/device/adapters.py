@@ -46,6 +46,7 @@ class Device:
             min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31),
             _LANES[_kind(adapter)],
             "shader-f16" in self.wgpu.features,
+            _kind(adapter) == "CPU",
         )
 
     def lose(self, cause: str) -> UnsupportedError:
@@ -103,7 +104,9 @@ def open_device(choice: Any, lowered: Any) -> Device:
     if process != os.getpid():
         raise UnsupportedError(_FORKED)
     if not found:
-        raise UnsupportedError("no GPU adapter was found; it takes a Vulkan, Metal or Direct3D driver")
+        raise UnsupportedError(
+            "no GPU adapter was found; it takes a Vulkan, Metal or Direct3D driver"
+        )
     names = [describe(adapter) for adapter in found]
     matching = (
         n

@@ -29,7 +29,9 @@ class Staging:
 
     def __init__(self, device: Device, size: int, is_upload: bool) -> None:
         self._device, self._size = device, size
-        self.buffer = device.buffer(size, "MAP_WRITE|COPY_SRC" if is_upload else "MAP_READ|COPY_DST")
+        self.buffer = device.buffer(
+            size, "MAP_WRITE|COPY_SRC" if is_upload else "MAP_READ|COPY_DST"
+        )
         self._mode = lib.WGPUMapMode_Write if is_upload else lib.WGPUMapMode_Read
         self._state = ffi.new("int *")
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")

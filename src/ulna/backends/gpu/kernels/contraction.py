@@ -91,7 +91,9 @@ class Contraction:
                     first = own * k.size + k.member % tile.count
                     parts = (k.integer(first + n * tile.count) for n in range(tile.splits))
                     finish(own, " + ".join(f"{shared}[{part}]" for part in parts))
-        name = f"{'Conv' if self.op.window else 'MatMul'} {tile.rows}x{4 * tile.quads}/{tile.splits}"
+        name = (
+            f"{'Conv' if self.op.window else 'MatMul'} {tile.rows}x{4 * tile.quads}/{tile.splits}"
+        )
         work = int(product(self.op.shape)) * p.taps * self.depth
         return Kernel(name, k, work, "int8" if self.op.in_bytes else self.weights.dtype.name)
 
@@ -149,7 +151,10 @@ class Contraction:
                 fills.append(f"{(self.op.fill - flip) % 256 * ones}u")
         if tap.inside is None:
             return words
-        return [k.let(f"select({fill}, {x}, {tap.inside})") for fill, x in zip(fills, words, strict=True)]
+        return [
+            k.let(f"select({fill}, {x}, {tap.inside})")
+            for fill, x in zip(fills, words, strict=True)
+        ]
 
     def _weights(self, k: Function, step: Position, quad: Dim) -> str:
         """Four columns' weights for one step."""
@@ -172,7 +177,9 @@ class Contraction:
             # Only a turn's few products are summed in float16.
             return f"{total} + vec4f({' + '.join(f'f16({x}) * {w}' for x, w in pairs)})"
         for x, w in pairs:
-            total = f"fma(vec4({x}), {w}, {total})" if self.dtype == FLOAT32 else f"{total} + {x} * {w}"
+            total = (
+                f"fma(vec4({x}), {w}, {total})" if self.dtype == FLOAT32 else f"{total} + {x} * {w}"
+            )
         return total
 
     def _epilogue(self) -> str:

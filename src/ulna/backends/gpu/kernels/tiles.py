@@ -50,9 +50,10 @@ class Tile(NamedTuple):
 
 @cache
 def choose_tile(p: Problem, limits: Limits) -> Tile:
+    shapes = _SHAPES[:1] if limits.is_software else _SHAPES
     options = (
         _tile(p, limits, rows, quads, splits)
-        for (rows, quads), splits in itertools.product(_SHAPES, _SPLITS)
+        for (rows, quads), splits in itertools.product(shapes, _SPLITS)
         if rows <= p.rows and quads <= p.quads and splits <= min(p.turns, limits.invocations)
     )
     fitting = (tile for tile in options if _workgroup_bytes(tile) <= limits.workgroup_bytes)

@@ -138,6 +138,7 @@ class Function:
         if rest:
             yield from self._counted(extent, start, step)
             return
+        unroll = 1 if self.shader.limits.is_software else unroll
         together = max(n for n in range(1, unroll + 1) if turns % n == 0)
         for outer in self._counted(turns // together, 0, 1):
             for inner in range(together):

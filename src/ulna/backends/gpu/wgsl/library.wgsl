@@ -23,14 +23,22 @@ fn divide(a: f32, b: f32) -> f32 {
     let m = mantissa << u32(mantissa < n);
     let exponent = i32(upper) - i32(lower) + 127 - i32(mantissa < n);
     let guess = u32(f32(m) / f32(n) * 16777216.0) - 32u;
-    let quotient = guess + ((m << 24u) - guess * n) / n;
-    let size = min((u32(exponent - 1) << 23u) + ((quotient + 1u) >> 1u), 0x7f800000u);
-    let exact = bitcast<f32>(select(size, 0u, exponent <= 0) | ((x ^ y) & 0x80000000u));
+    let rest = (m << 24u) - guess * n;
+    let quotient = 2u * (guess + rest / n) + u32(rest % n != 0u);
+    let cut = u32(clamp(3 - exponent, 2, 28));
+    let rounded = (quotient + (1u << (cut - 1u)) - 1u + ((quotient >> cut) & 1u)) >> cut;
+    let size = min((u32(max(exponent - 1, 0)) << 23u) + rounded, 0x7f800000u);
+    let exact = bitcast<f32>(size | ((x ^ y) & 0x80000000u));
     let plain = a / select(b, copysign(1.0, b), lower - 1u < 254u);
     return select(plain, exact, upper - 1u < 254u && lower - 1u < 254u);
 }
 
-// Likewise. One step of Newton's method leaves the root right, or one too large.
+// A negative quotient that is too small to be normal is still below zero.
+fn round_down(x: f32) -> f32 {
+    return select(floor(x), -1.0, bitcast<u32>(x) - 0x80000001u < 0x7fffffu);
+}
+
+// As for division. One step of Newton's method leaves the root right, or one too large.
 fn square_root(a: f32) -> f32 {
     let x = bitcast<u32>(a);
     let exponent = x >> 23u;

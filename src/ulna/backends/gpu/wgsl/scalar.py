@@ -14,6 +14,7 @@ from ulna.backends.gpu.wgsl.function import Function, call
 from ulna.ir.types import BOOL, FLOAT32, INT32, UINT32, UINT64, DType, limits
 
 Operand: TypeAlias = "Scalar | float"
+_OWN = {"copysign": "copysign", "sqrt": "square_root", "floor": "round_down"}
 _WIDE = {"+": "add64", "-": "subtract64", "*": "multiply64"}
 
 
@@ -197,9 +198,9 @@ class Scalar:
 
     def apply(self, function: str, *others: Scalar) -> Scalar:
         """One of "fabs", "copysign", "sqrt", "round", "floor", "ceil" and "trunc"."""
-        if function in ("copysign", "sqrt"):
-            return self.made(self.library(function.replace("sqrt", "square_root"), *others))
-        return self.made(f"{function.replace('fabs', 'abs')}({self})")
+        if function in _OWN:
+            return self.made(self.library(_OWN[function], *others))
+        return self.made(f"{'abs' if function == 'fabs' else function}({self})")
 
     def fma(self, factor: Operand, addend: Operand) -> Scalar:
         return self._result(f"fma({self}, {self.like(factor)}, {self.like(addend)})")

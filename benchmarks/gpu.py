@@ -1,0 +1,204 @@
+"""Time the gpu backend beside LiteRT's and ONNX Runtime's WebGPU paths, transfers included.
+
+Each engine runs each model in a process of its own, one at a time, since each brings its own
+WebGPU. An engine is timed only if it agrees with the model's own engine on the CPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ulna
+from benchmarks import common
+from benchmarks.catalog import Entry, read_catalog
+from benchmarks.engines import as_list
+from ulna.backends.gpu import GpuBackend
+from ulna.ir.dims import Expr
+from ulna.ir.types import Array
+from ulna.options import Options
+from ulna.tools.text import show_seconds
+from ulna.tools.timing import time_interleaved
+
+MODELS = (
+    *("mlperf_*_int8.tflite", "mlperf_*_fp32.tflite", "mediapipe_*", "minilm_l6_fp32.onnx"),
+    *("coral_mobilenet_*", "st_mobilenet_*", "timm_*"),
+)
+BATCHES = (1, 32)
+Result = dict[str, Any]
+Bound = Callable[[], Any]
+
+
+def bind_ulna(path: Path, arrays: Sequence[Array], adapter: str | None) -> Bound:
+    model = ulna.load(path, backends=["gpu"], backend_options={"gpu": {"adapter": adapter}})
+    return partial(model.run, *arrays)
+
+
+def bind_litert(path: Path, arrays: Sequence[Array], in_float32: bool) -> Bound:
+    from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator, Options
+    from ai_edge_litert.interpreter import Interpreter
+
+    options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU)
+    options.gpu_options.enforce_f32 = in_float32
+    contents = _with_batch(path.read_bytes(), len(arrays[0]))
+    ends = Interpreter(model_content=contents).get_output_details()
+    model = CompiledModel.from_buffer(contents, options=options)
+    inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
+
+    def call() -> list[Array]:
+        for buffer, array in zip(inputs, arrays, strict=True):
+            buffer.write(array)
+        model.run_by_index(0, inputs, outputs)
+        return [buffer.read(size, dtype).reshape(shape) for buffer, size, dtype, shape in layouts]
+
+    layouts = [
+        (buffer, int(np.prod(end["shape"])), end["dtype"], end["shape"])
+        for buffer, end in zip(outputs, ends, strict=True)
+    ]
+    return call
+
+
+def _with_batch(contents: bytes, batch: int) -> bytes:
+    """LiteRT's GPU path compiles for the shapes that the file stores."""
+    import flatbuffers
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    if batch == 1:
+        return contents
+    model, builder = ModelT.InitFromPackedBuf(contents), flatbuffers.Builder()
+    for tensor in model.subgraphs[0].tensors:
+        if tensor.shapeSignature is not None and tensor.shapeSignature[0] == -1:
+            tensor.shape, tensor.shapeSignature = [batch, *tensor.shape[1:]], None
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def bind_onnxruntime(path: Path, arrays: Sequence[Array]) -> Bound:
+    import onnxruntime
+    import onnxruntime_ep_webgpu as webgpu
+
+    onnxruntime.register_execution_provider_library("webgpu", webgpu.get_library_path())
+    devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == webgpu.get_ep_name()]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.add_provider_for_devices(devices[:1], {})
+    session = onnxruntime.InferenceSession(path, options)
+    if session.get_providers()[0] != webgpu.get_ep_name():
+        raise RuntimeError("its WebGPU provider did not start")
+    feed = {info.name: array for info, array in zip(session.get_inputs(), arrays, strict=True)}
+    return partial(session.run, None, feed)
+
+
+RIVALS: dict[str, dict[str, Callable[[Path, Sequence[Array]], Bound]]] = {
+    ".tflite": {
+        "LiteRT": partial(bind_litert, in_float32=False),
+        "LiteRT f32": partial(bind_litert, in_float32=True),
+    },
+    ".onnx": {"ONNX Runtime": bind_onnxruntime},
+}
+COLUMNS = ("Ulna", *(name for rivals in RIVALS.values() for name in rivals))
+
+
+def run_engine(bind: Callable[..., Bound], entry: Entry, seconds: float) -> Result:
+    """`load` is the time to a first result, from opening the device."""
+    arrays, started = entry.arrays, time.perf_counter()
+    call = bind(entry.path, arrays)
+    outputs = as_list(call())
+    load = time.perf_counter() - started
+    median = time_interleaved({"": call}, seconds, rounds=2)[""].median
+    return {"load": load, "seconds": median, "outputs": outputs}
+
+
+def measure(entry: Entry, batch: int, arguments: argparse.Namespace) -> Result:
+    inputs = [{**each, "shape": [batch, *each["shape"][1:]]} for each in entry.inputs]
+    entry = dataclasses.replace(entry, inputs=inputs)
+    if batch > 1:
+        entry.inputs = [{**x, "fill": "noise"} if x["fill"] == "photo" else x for x in inputs]
+    engines = {"Ulna": partial(bind_ulna, adapter=arguments.adapter), **RIVALS[entry.path.suffix]}
+    timed, faults = {}, {}
+    for name, bind in engines.items():
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                figures = process.submit(run_engine, bind, entry, arguments.seconds).result()
+        except Exception as error:
+            faults[name] = common.first_line(error)
+            continue
+        if (found := entry.check(figures.pop("outputs"))).holds:
+            timed[name] = figures
+        else:
+            faults[name] = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
+            faults[name] += f", in {show_seconds(figures['seconds'])}"
+    result = {"file": entry.path.name, "batch": batch, "engines": timed, "faults": faults}
+    if "Ulna" in timed and (rivals := [timed[name]["seconds"] for name in timed if name != "Ulna"]):
+        result["ratio"] = min(rivals) / timed["Ulna"]["seconds"]
+    return result
+
+
+def allows_batches(entry: Entry) -> bool:
+    return all(isinstance(x.shape[0], Expr) for x in ulna.read(entry.path).inputs.values())
+
+
+def cells(result: Result) -> list[str]:
+    engines = result["engines"]
+    times = [
+        show_seconds(engines[name]["seconds"])
+        if name in engines
+        else ("fails" if name in result["faults"] else "-")
+        for name in COLUMNS
+    ]
+    ratio = f"{result['ratio']:.2f}x" if "ratio" in result else "-"
+    load = show_seconds(engines["Ulna"]["load"]) if "Ulna" in engines else "-"
+    return [result["file"], str(result["batch"]), *times, ratio, load]
+
+
+def conclude(results: Sequence[Result]) -> None:
+    for batch in BATCHES:
+        members = [result for result in results if result["batch"] == batch]
+        if ratios := [result["ratio"] for result in members if "ratio" in result]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"Batch {batch}: geometric mean {mean:.2f}x on {len(ratios)} of {len(members)}")
+    for result in results:
+        for engine, fault in result["faults"].items():
+            print(f"{engine} on {result['file']} at batch {result['batch']}: {fault}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="CATALOG_FOLDER")
+    parser.add_argument("--only", action="append", metavar="GLOB", help="files; repeatable")
+    parser.add_argument("--adapter", help="part of the name of Ulna's adapter")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args(argv)
+    adapter = GpuBackend(
+        Options(backend_options={"gpu": {"adapter": arguments.adapter}})
+    ).device_name
+    if adapter is None or adapter.endswith("software)"):
+        raise SystemExit(f"this needs a real GPU, but the adapter is {adapter}")
+    print(adapter)
+    common.print_row(["model", "batch", *COLUMNS, "ratio", "Ulna's load"])
+    results = []
+    for entry in read_catalog(arguments.folders, arguments.only or MODELS):
+        for batch in BATCHES if allows_batches(entry) else BATCHES[:1]:
+            results.append(measure(entry, batch, arguments))
+            common.print_row(cells(results[-1]))
+    conclude(results)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"adapter": adapter, "models": results}, indent=1))
+    return int(any("Ulna" in result["faults"] for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
