@@ -1,0 +1,110 @@
+"""The code that real GPUs get, which a software driver is otherwise spared."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.operators.cases.common import on_arrays, sums
+from tests.support.backends import assert_same, check
+from tests.support.graphs import random_array
+from ulna.backends.gpu.device.adapters import open_device
+from ulna.backends.gpu.kernels import contraction, tiles
+from ulna.ir.nodes import constant
+from ulna.ir.types import TensorType, as_dtype
+from ulna.ops.contraction import Conv
+from ulna.ops.elementwise import unary
+from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.reduction import Reduce
+
+RASPBERRY_PI_5 = {
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-storage-buffers-per-shader-stage": 8,
+}
+SAME = ((1, 1), ((1, 1), (1, 1)), (1, 1))
+
+
+def noise(shape, dtype="float32"):
+    return random_array(np.random.default_rng(sum(shape)), TensorType(shape, as_dtype(dtype)))
+
+
+@pytest.fixture
+def check_as_hardware(monkeypatch):
+    """wgpu refuses whatever goes beyond the limits that a device was opened with."""
+
+    def run(case, lanes=16384, limits=RASPBERRY_PI_5):
+        device = open_device(None, limits)
+        pretended = dataclasses.replace(device.limits, lanes=lanes, is_software=False)
+        monkeypatch.setattr(device, "limits", pretended)
+        check(case, "gpu", backend_options={"gpu": {"limits": limits}})
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [
+        ("float32", tiles.Tile(8, 2, 1, 64, 3, 1)),
+        ("float32", tiles.Tile(2, 1, 4, 32, 5, 2)),
+        ("uint8", tiles.Tile(4, 2, 3, 42, 2, 1)),
+    ],
+)
+def test_tiles_that_do_not_divide_the_layer(check_as_hardware, monkeypatch, dtype, tile):
+    monkeypatch.setattr(contraction, "choose_tile", lambda *_: tile)
+    op = Conv(*SAME, 1, *((3, 140) if dtype == "uint8" else (0, 0)))
+    weights, x = constant(noise((20, 3, 3, 64), dtype)), noise((2, 5, 7, 64), dtype)
+    check_as_hardware(on_arrays("conv", lambda x: op(x, weights), x, **sums("float32")))
+
+
+@pytest.mark.parametrize("lanes", [1, 16384])
+def test_a_small_network_within_a_raspberry_pis_limits(check_as_hardware, lanes):
+    def network(x):
+        x = Conv(*SAME, 8)(x, constant(noise((8, 3, 3, 1))))
+        x = Conv((1, 1), ((0, 0), (0, 0)), (1, 1))(x, constant(noise((600, 1, 1, 8))))
+        return {"rows": Softmax(3)(Standardize((3,), 1e-5)(x)), "sum": Reduce("add", (1, 2))(x)}
+
+    check_as_hardware(on_arrays("net", network, noise((1, 6, 6, 8)), **sums("float32")), lanes)
+
+
+def test_every_tile_fits_a_raspberry_pi():
+    limits = dataclasses.replace(open_device(None, RASPBERRY_PI_5).limits, is_software=False)
+    for rows, quads, turns in np.random.default_rng(0).geometric(0.01, (200, 3)).tolist():
+        tile = tiles.choose_tile(tiles.Problem(1, rows, quads, 9, turns, 4), limits)
+        assert tile.count * tile.splits <= 256
+        assert tile.splits == 1 or 16 * tile.rows * tile.quads * tile.count * tile.splits <= 16384
+
+
+def test_memory_and_grids_beyond_one_binding_and_one_dimension(check_as_hardware):
+    limits = {"max-storage-buffer-binding-size": 40_000, "max-compute-workgroups-per-dimension": 9}
+
+    def network(x):
+        first, second = (constant(noise((96, 96)) / n) for n in (9, 10))
+        return (x @ first) @ second + x
+
+    check_as_hardware(on_arrays("net", network, noise((70, 96)), **sums("float32")), 1, limits)
+
+
+def test_quotients_and_roots_are_correctly_rounded():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(2**23, 0x7F800000, (2, 200_000), np.int32).view(np.float32)
+    check(on_arrays("exact", lambda a, b: {"q": a / b, "root": unary("sqrt", a)}, a, b), "gpu")
+
+
+def test_a_product_and_a_sum_are_not_fused():
+    check(on_arrays("apart", lambda a, b: a * b + a, noise((999,)), noise((2, 999))), "gpu")
+
+
+def test_float16_is_used_only_on_request():
+    if not open_device(None, {}).limits.has_float16:
+        pytest.skip("the adapter has no float16")
+    x, weights = noise((5, 256)), noise((256, 30))
+    graph = on_arrays("product", lambda x: x @ constant(weights), x).graph
+    full, half = (
+        ulna.compile(graph, backends=["gpu"], precision=precision).run(x)["result"]
+        for precision in ("float32", "float16")
+    )
+    assert_same(full, x @ weights, **sums("float32"))
+    assert 1e-5 < np.linalg.norm(half - full) / np.linalg.norm(full) < 2e-3

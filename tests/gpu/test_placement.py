@@ -1,0 +1,192 @@
+"""What the gpu backend declines, what crosses its edges, and how it fails."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import wgpu
+
+import ulna
+from tests.operators.cases import all_cases
+from tests.support.backends import make_backend
+from tests.support.resources import ROOT
+from ulna.backends.gpu.device.adapters import Device, open_device
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Layer, Value, constant, origin
+from ulna.ir.types import FLOAT32, FLOAT64, INT64, TensorType, is_half
+from ulna.ops.elementwise import unary
+from ulna.ops.indexing import Gather
+
+DEMO = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
+X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
+WEIGHTS = np.random.default_rng(1).normal(size=(64, 64)).astype(np.float32) / 8
+ROUGH_FUNCTIONS = {
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+    *("Pow", "Atan2", "Rem", "Mod"),
+}
+
+
+def network(**layers):
+    """Each layer is a function of all the values before it."""
+    values, made = [Value(TensorType(X.shape, FLOAT32))], []
+    for name, function in layers.items():
+        made.append(Layer(len(made), name, name.upper()))
+        with origin(made[-1]):
+            values.append(function(*values))
+    return Graph({"x": values[0]}, {"y": values[-1]}, layers=tuple(made))
+
+
+def dense():
+    return network(first=lambda x: x @ constant(WEIGHTS), second=lambda x, a: a @ constant(WEIGHTS))
+
+
+def on(*backends, graph=None, **options):
+    return ulna.compile(graph or dense(), backends=backends, backend_options={"gpu": options})
+
+
+def assert_dense(model, x=X):
+    np.testing.assert_allclose(model.run(x)["y"], x @ WEIGHTS @ WEIGHTS, atol=1e-4)
+
+
+def test_it_declines_no_more_of_the_operator_suite_than_the_docs_say():
+    backend = make_backend("gpu")
+    for node in (node for case in all_cases() for node in case.graph.nodes):
+        if node.op.is_primitive and backend.declines(node):
+            name, result = node.op.name, node.outputs[0]
+            is_product = name in ("Conv", "MatMul")
+            assert (
+                FLOAT64 in [value.dtype for value in node.inputs + node.outputs]
+                or name in ("If", "While", "Scan")
+                or (name in ROUGH_FUNCTIONS and result.dtype.kind not in "iu")
+                or (is_product and (result.dtype == INT64 or is_half(result.dtype)))
+                or (name == "Conv" and result.rank != 4)
+            ), node
+
+
+def test_a_declined_layer_goes_to_the_cpu_with_copies_only_at_the_edges():
+    graph = network(
+        before=lambda x: x @ constant(WEIGHTS),
+        sine=lambda x, a: unary("sin", a),
+        after=lambda x, a, b: b @ constant(WEIGHTS) + a,
+    )
+    model, a = on("gpu", "cpu", graph=graph), X @ WEIGHTS
+    for _ in range(2):
+        np.testing.assert_allclose(model.run(X)["y"], np.sin(a) @ WEIGHTS + a, atol=1e-4)
+    assert [(p.backend, p.reason) for p in model.placement] == [
+        ("gpu", None),
+        ("cpu", "gpu: WGSL's sin is not accurate enough"),
+        ("gpu", None),
+    ]
+    assert [edge.strategy for edge in model.edges if edge[1:3] == ("gpu", "gpu")] == ["direct"]
+    assert model.copies == 2 * 4
+
+
+def test_an_inference_is_one_submission_and_allocates_nothing(monkeypatch):
+    model, calls = on("gpu"), []
+    model.run(X)
+    device = open_device(None, {}).wgpu
+    for owner, name in ((device.queue, "submit"), (device, "create_buffer")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *a, f=real, **k: calls.append(f.__name__) or f(*a, **k)
+        )
+    for scale in (1, 2, 3):
+        assert_dense(model, X * scale)
+    assert calls == ["submit"] * 3
+
+
+def test_threads_share_a_model():
+    model = on("gpu")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: assert_dense(model, X + n / 40), range(40)))
+
+
+def test_a_bad_index_spoils_only_its_own_run():
+    graph = Graph.trace(lambda i: Gather(0)(constant(WEIGHTS), i), [TensorType((3,), INT64)])
+    model = on("gpu", graph=graph)
+    with pytest.raises(ulna.UlnaError, match="index -5 is out of range for an axis of 64"):
+        model.run(np.array([1, -5, 2]))
+    np.testing.assert_array_equal(model.run(np.array([1, 63, 2]))["0"], WEIGHTS[[1, 63, 2]])
+
+
+def test_a_profile_has_each_dispatch():
+    kernels = on("gpu").profile(X, repeats=1)
+    assert [(k.layers[0].name, k.multiply_adds) for k in kernels] == [
+        (name, 4 * 64 * 64) for name in ("first", "second")
+    ]
+    assert all(0 < kernel.seconds < 5 for kernel in kernels)
+
+
+def test_the_adapter_is_chosen_by_name_or_number():
+    name = on("gpu").devices["gpu"]
+    assert on("gpu", adapter=name[1:7].upper()).devices == on("gpu", adapter=0).devices
+    with pytest.raises(ulna.UlnaError, match=r"no GPU adapter matches 'abacus'; there are \["):
+        on("gpu", adapter="abacus")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"adapter": 1.5}, {"limits": 4}, {"limits": {"speed": 1}}, {"limits": {"max-buffer-size": 0}}],
+)
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(ulna.UlnaError, match="expected"):
+        on("gpu", "cpu", **options)
+
+
+def inspect(*backends, **environment):
+    command = [sys.executable, "-m", "ulna", "inspect", DEMO, "--backends", ",".join(backends)]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run(
+        [*command, "--json"], env=os.environ | paths | environment, capture_output=True, text=True
+    )
+
+
+def test_inspect_names_the_adapter():
+    assert json.loads(inspect("gpu").stdout)["devices"] == on("gpu").devices
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it hides the Vulkan drivers")
+def test_with_no_adapter(tmp_path):
+    hidden = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(tmp_path / "none.json"))
+    alone = inspect("gpu", **hidden)
+    assert alone.returncode and "no GPU adapter was found" in " ".join(alone.stderr.split())
+    layers = json.loads(inspect("gpu", "cpu", **hidden).stdout)["layers"]
+    assert {layer["backend"] for layer in layers} == {"cpu"}
+    assert "no GPU adapter was found" in layers[0]["reason"]
+
+
+def assert_falls_back(why, **options):
+    with pytest.raises(ulna.UlnaError, match=why):
+        on("gpu", **options)
+    model = on("gpu", "cpu", **options)
+    assert_dense(model)
+    assert all(place.backend == "cpu" and why in place.reason for place in model.placement)
+
+
+def test_a_tensor_too_large_to_bind():
+    assert_falls_back("too little memory", limits={"max-storage-buffer-binding-size": 8192})
+
+
+def test_memory_that_runs_out(monkeypatch):
+    def refuse(*arguments):
+        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+
+    monkeypatch.setattr(Device, "buffer", refuse)
+    assert_falls_back("too little memory")
+
+
+@pytest.mark.parametrize("runs", [0, 2])
+def test_a_lost_device(runs):
+    own = {"max-bind-groups": 1}
+    model = on("gpu", limits=own)
+    for _ in range(runs):
+        model.run(X)
+    open_device(None, own).wgpu.destroy()
+    for _ in range(2):
+        with pytest.raises(ulna.UlnaError, match=r"was lost .* load the model again"):
+            model.run(X)
+    assert_dense(on("gpu", limits=own))
