@@ -158,6 +158,13 @@ def test_attention_stays_in_the_cache(threads):
     check(case, AnyCpu, threads=threads)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_softmax_of_a_large_matrix_goes_row_by_row(threads):
+    case = Net(0, FLOAT32).case((301, 1203), Softmax(1))
+    assert [name.split()[0] for name in kernels(case, threads=threads)] == ["Chain"]
+    check(case, AnyCpu, threads=threads)
+
+
 def test_a_sum_of_one_constant_counts_every_term():
     def function(x):
         return x + reduce("add", full((x.shape[0], 3), 2, FLOAT32), [1], keep=False)

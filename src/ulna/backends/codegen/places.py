@@ -24,7 +24,7 @@ from ulna.ops.movement import Reshape, Slice, Transpose
 class Buffer:
     """Memory in the arena, unless it is one of the caller's `slot`s, `data`, or `within` another.
 
-    A buffer with a `ring` holds only that many rows of axis 1 at a time, in a thread's scratch.
+    A buffer with a `ring` holds only that many rows at a time, in a thread's scratch.
     """
 
     type: TensorType
@@ -36,6 +36,10 @@ class Buffer:
     @property
     def is_temporary(self) -> bool:
         return self.slot is None and self.data is None and self.within is None
+
+    @property
+    def row_bytes(self) -> Dim:
+        return product(as_images(self.type.shape)[2:]) * self.type.dtype.itemsize
 
     @property
     def owner(self) -> Buffer:
@@ -73,8 +77,8 @@ class Place:
         """In elements, from `origin`."""
         shape, ring = self.buffer.type.shape, self.buffer.ring
         if ring:
-            _, row, *rest = self.locate(index)
-            return row % ring * product(shape[2:]) + recombine(flatten(rest, shape[2:]))
+            (_, row, *rest), inner = as_images(self.locate(index), 0), as_images(shape)[2:]
+            return row % ring * product(inner) + recombine(flatten(rest, inner))
         if self.order == Order.DENSE:
             return recombine(flatten(index, self.shape))
         return recombine(flatten(self.locate(index), shape))
@@ -107,6 +111,11 @@ class Place:
         shape = node.inputs[0].shape
         order = order_after(node, self.order, self.shape, shape)
         return self._seen(shape, partial(result_index, node), order)
+
+
+def as_images(shape: Shape, first: Dim = 1) -> Shape:
+    """A shape, or with `first=0` an index, as `[image, row, ...]`. A matrix is one image."""
+    return (first, *shape) if len(shape) == 2 else shape
 
 
 def order_after(node: Node, order: Order, before: Shape, after: Shape) -> Order:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.backends.codegen.lifetimes import lifetimes
 from ulna.backends.codegen.places import Buffer
-from ulna.ir.dims import Dim, maximum, product
+from ulna.ir.dims import Dim, maximum
 from ulna.ir.types import Array
 from ulna.limits import MEMORY_BYTES
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
@@ -41,8 +41,7 @@ class Storage:
         end: Dim = 0
         for buffer in rings:
             self.offsets[buffer] = end
-            row = product(buffer.type.shape[2:]) * buffer.type.dtype.itemsize
-            end += aligned(row * (buffer.ring or 0))
+            end += aligned(buffer.row_bytes * (buffer.ring or 0))
         self.scratch_bytes = maximum(self.scratch_bytes, end)
 
     def _place_constant(self, buffer: Buffer, data: Array) -> None:

@@ -21,12 +21,12 @@ _SHORTEST_PART = 2048
 
 
 def loop_job(task: Task, machine: Machine, by_rows: bool) -> Job:
-    """With `by_rows`, the units are the indices of the first two axes."""
+    """With `by_rows`, the units are the rows of its images."""
     shape = task.value.shape
-    cost, sweep = _choose_sweep(task, machine, 2 if by_rows else 0)
+    shared = min(2, len(shape) - 1) if by_rows else 0
+    cost, sweep = _choose_sweep(task, machine, shared)
     sweep = replace(sweep, may_repeat=True)
     outer, enough = sweep.outer, 1 if machine.threads == 1 else 8 * machine.threads
-    shared = 2
     parts: Dim = 1
     if not by_rows:
         # Threads share the first axes, and parts of the rows if there are too few of those.

@@ -6,13 +6,13 @@ and each thread works down its own stretch of the image with no barrier between 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ulna.backends.codegen.indices import Position, unbroadcast
-from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.places import Buffer, Place, as_images
 from ulna.backends.codegen.steps import Border, Step, Task, any_index
 from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.machine import Machine
@@ -57,7 +57,7 @@ def rows_of(task: Task) -> Shape:
     """The images, and the rows of each, that a chain runs a task for."""
     if task.anchor and isinstance(task.anchor.op, WinogradOutput):
         return task.anchor.inputs[0].shape[:2]
-    return task.value.shape[:2]
+    return as_images(task.value.shape)[:2]
 
 
 class _Uses(NamedTuple):
@@ -157,12 +157,21 @@ class _Finder:
     def _may_ring(self, task: Task, last: int) -> bool:
         buffer = task.place.buffer
         shape = buffer.type.shape
-        if not buffer.is_temporary or self.users[buffer][-1] > last or len(shape) < 3:
+        if not buffer.is_temporary or self.users[buffer][-1] > last or len(shape) < 2:
             return False
-        if not is_static(shape[1:]) or typical(buffer.type.nbytes) < self.machine.caches.level1:
+        # A small buffer is worth a ring only between large ones, as a row's sum is.
+        is_large = any(
+            typical(b.type.nbytes) >= self.machine.caches.level1
+            for b in _touched(task)
+            if b.data is None
+        )
+        if not is_large or not is_static(as_images(shape)[1:]):
             return False
         return all(
-            b.place.shape == shape and isinstance(b.node.op, Pad) and b.node.op.pads[0] == (0, 0)
+            len(shape) > 2
+            and b.place.shape == shape
+            and isinstance(b.node.op, Pad)
+            and b.node.op.pads[0] == (0, 0)
             for b in self.borders[buffer]
         )
 
@@ -194,10 +203,7 @@ class _Finder:
             for stage in chain.stages
         ):
             return True  # Its blocks were sized for the cache.
-        rings = sum(
-            size * int(b.type.nbytes // product(b.type.shape[:2]))
-            for b, (_, size) in chain.rings.items()
-        )
+        rings = sum(size * int(buffer.row_bytes) for buffer, (_, size) in chain.rings.items())
         read = {buffer for stage in chain.stages for buffer, _ in self.uses(stage.task).read}
         weights = sum(buffer.data.nbytes for buffer in read if buffer.data is not None)
         return rings + weights <= self.machine.caches.level2 * 0.6
@@ -207,10 +213,18 @@ class _Finder:
         images, rows = map(typical, rows_of(chain.stages[-1].task))
         if images * rows < threads:
             return -1
-        sizes = [typical(buffer.type.nbytes) for buffer in chain.rings]
-        gain: float = (
-            sum(size * min(size / threads / level2, 1) ** 2 for size in sizes) / _BANDWIDTH
+        # A ring saves a trip to memory, and so does each further stage that reads the same rows.
+        readers = Counter(
+            buffer
+            for task, _ in chain.stages
+            for buffer in {b for b, rows in self.uses(task).read if rows}
         )
+        again = (readers - Counter(readers.keys())).elements()
+        sizes = [typical(buffer.type.nbytes) for buffer in (*chain.rings, *again)]
+        # Arithmetic hides much of a tiled kernel's traffic, and none of a plain loop's.
+        passes = [size * min(size / threads / level2, 1) ** 2 for size in sizes]
+        exposed = 1 if any(stage.task.anchor for stage in chain.stages) else 3
+        gain = sum(passes) * exposed / _BANDWIDTH
         gain += _BARRIER * (threads > 1) * (len(chain.stages) - 1)
         idle = -(images * rows) % threads / (images * rows)
         for task, (rate, low, high) in chain.stages:
@@ -229,10 +243,8 @@ class _Finder:
 
 def _has_rows(task: Task) -> bool:
     op, shape = task.anchor and task.anchor.op, task.value.shape
-    least_rank = 4 if op else 3
-    return (
-        (op is None or isinstance(op, Tiled)) and len(shape) >= least_rank and is_static(shape[1:])
-    )
+    has_rank = len(shape) >= (4 if op else 2)
+    return (op is None or isinstance(op, Tiled)) and has_rank and is_static(as_images(shape)[1:])
 
 
 def _uses(task: Task) -> _Uses:
@@ -242,7 +254,7 @@ def _uses(task: Task) -> _Uses:
     row = symbol.expr
 
     def reach(place: Place, index: Position) -> Rows | None:
-        at = place.locate(index)
+        at = as_images(place.locate(index), 0)
         if len(at) < 3 or at[0] != image:
             return None
         rest = substitute(at[1], {symbol: 0})
@@ -253,7 +265,7 @@ def _uses(task: Task) -> _Uses:
         is_free = not symbols_of([rest]) & symbols_of([image, row]) and high - low < 64
         return Rows(rate, int(low), int(high)) if rate > 0 and is_free else None
 
-    index = (image, row, *index[2:])
+    index = (image, row, *as_images(index, 0)[2:])[-len(index) :]
     written, read = (
         reach(task.place, index),
         [(p.buffer, reach(p, i)) for p, i in task.reads(task.value, index)],
