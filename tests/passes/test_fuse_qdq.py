@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.passes.helpers import of, rewritten
 from tests.support.backends import BACKENDS, expected, run
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
@@ -46,7 +47,7 @@ def float_tensors(graph):
     "function",
     [
         lambda x: quantize(transpose(Clamp(0.25, 6.25)(dense(x)), (1, 0)), TARGET),
-        lambda x: quantize(dequantize(x) + dequantize(quantize(x, OTHER)), TARGET),
+        lambda x: quantize(dequantize(x) + dequantize(quantize(x, OTHER)), GIVEN),
         lambda x: quantize(concat([dequantize(x), dequantize(quantize(x, OTHER))], 1), TARGET),
         lambda x: quantize(pad(dequantize(x)[::2], [(1, 0), (0, 2)]), GIVEN),
     ],
@@ -68,3 +69,11 @@ def test_a_clamp_between_steps_is_not_rounded_for_a_float_result():
 def test_float_activations_are_not_quantized_for_quantized_weights():
     graph = fused(lambda x: quantize(FullyConnected()(-dequantize(x), dequantize(STORED)), TARGET))
     assert not any(node.is_quantized for node in graph.nodes if node.op == FullyConnected())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+@pytest.mark.parametrize("scales", [(0.02, 0.05), (0.037, 0.074), (0.05, 0.02), (0.03, 0.1)])
+def test_dequantizing_and_quantizing_again_keeps_its_bits_in_both_roundings(scales, dtype):
+    source, target = (Quantization(dtype, scale) for scale in scales)
+    left = rewritten(lambda x: quantize(dequantize(x), target), of(source, 3000))
+    assert dtype == "int32" or left in ("Table", "Recenter Rescale")

@@ -152,8 +152,8 @@ class Generator:
 
     def convert(self, x):
         if self.quantized:
-            decoded = Convert()(Convert()(x), quantization=x.quantization)
-            return self.pick(decoded, Convert()(x, quantization=self.encoding()))
+            encoding = self.pick(x.quantization, self.encoding(), self.encoding())
+            return Convert()(self.pick(x, Convert()(x)), quantization=encoding)
         between = ("int64", "int8", "uint16") if self.kind == "int32" else ("float64",)
         return cast(cast(x, self.pick(*between)), self.dtype)
 

@@ -26,8 +26,12 @@ Scheme = Literal["float", "double", "single", "float64"]
 
 
 class Convert(Op):
-    """The same real numbers, held another way: quantize, dequantize or requantize."""
+    """The same real numbers, held another way: quantize, dequantize or requantize.
 
+    With `through_floats`, it requantizes to the very bits of dequantizing and then quantizing.
+    """
+
+    through_floats: bool = False
     elementwise = True
 
     def decompose(self, x: Value) -> Value:

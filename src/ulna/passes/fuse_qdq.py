@@ -16,7 +16,7 @@ from ulna.ops.elementwise import Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import Pool
-from ulna.ops.quantized import Convert, dequantize, quantize
+from ulna.ops.quantized import Convert, dequantize
 from ulna.ops.rearrange import Rearrangement
 from ulna.passes.rules import on
 
@@ -69,7 +69,8 @@ def fuse_quantize(op: Convert, node: Node, uses: Uses) -> Replacement:
 def _computed_as(real: Value, target: Quantization, uses: Uses) -> Value | None:
     """`real` quantized to `target` with no float tensor on the way, if that can be done."""
     if encoded := _encoded(real):
-        return quantize(encoded, target)
+        is_same = encoded.quantization == target
+        return encoded if is_same else Convert(through_floats=True)(encoded, quantization=target)
     node = real.node
     if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.sees_storage:
         return None

@@ -13,6 +13,7 @@ from ulna.ops.quantized import Convert, Recenter
 from ulna.options import Rounding
 from ulna.passes.quantization.scaling import rescale
 from ulna.passes.quantization.site import Site, Stored, is_narrow
+from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up
 
 
 def decode_array(stored: Array, quantization: Quantization) -> Array:
@@ -83,7 +84,16 @@ def convert(x: Stored, target: Quantization | None, rounding: Rounding) -> Value
 
 
 def conversion(site: Site[Convert]) -> Value:
-    return convert(site.operands[0], site.results[0].quantization, site.rounding)
+    (x,), target = site.operands, site.results[0].quantization
+    direct = convert(x, target, site.rounding)
+    if not site.op.through_floats:
+        return direct
+    if not is_tabular(site):
+        return encode(decode(x), target, site.rounding)
+    inputs = every_value(x.value.dtype)
+    table = computed(lambda v: encode(decode(x._replace(value=v)), target, site.rounding), inputs)
+    rescaled = computed(lambda v: convert(x._replace(value=v), target, site.rounding), inputs)
+    return direct if np.array_equal(rescaled, table) else look_up(x.value, table)
 
 
 def in_floats(site: Site[Op]) -> list[Value]:
