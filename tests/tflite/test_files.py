@@ -7,6 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 import ulna
 from tests.support.tflite_checks import (
     Case,
+    Given,
     assert_alike,
     case,
     each,
@@ -69,7 +70,26 @@ def behind(name, stored):
     return Case(f"{name}-{stored.dtype}", [subgraph(layers, x(2, 6))])
 
 
+def shuffled(batch):
+    """LiteRT has it for batches of 1 and 4, from uint8 to int16, with a workspace as a result."""
+    held = {"dtype": "uint8", "scale": 1 / 128, "zero_point": 128}
+    matrix = Tensor(data=numbers((8, 32), "uint8", 0, 127), **held)
+    bias = Tensor(data=numbers([8], "int32", -999, 999), scale=1 / 128**2)
+    results = [Tensor((), "int16", scale=0.0013), Tensor((batch, 32), **held)]
+    table = options("FullyConnected", weights_format=1)
+    layer = Operator("FULLY_CONNECTED", [Given((batch, 32), **held), matrix, bias], results, table)
+    return Case(f"shuffled-{batch}", [Subgraph([layer], outputs=results[:1])])
+
+
+def crumbs(shape, **fields):
+    return Tensor(shape, "int2", numbers([-(-np.prod(shape) // 4)], "uint8"), **fields)
+
+
 ENCODINGS = [
+    shuffled(1),
+    shuffled(4),
+    behind("DEQUANTIZE", crumbs((3, 6), scale=0.1)),
+    case("FULLY_CONNECTED", [x(2, 8, dtype="qint8"), crumbs((3, 8), scale=0.2), None], None, DENSE),
     behind("DEQUANTIZE", Tensor(data=numbers((4, 6), "float16"))),
     behind("DEQUANTIZE", nibbles((3, 6), scale=0.1)),
     behind("DENSIFY", sparse_blocks()),
@@ -133,6 +153,20 @@ def test_open_sizes_may_change_on_any_call(backend, stored):
     assert model.default_shapes == {"image": stored} and not ulna.read(data).definitions
     for image in map(numbers, [(1, 4, 4, 2), (3, 7, 5, 2), (1, 4, 4, 2)]):
         assert_alike(model.run(image), run_litert(data, [image], reference=True))
+
+
+def test_open_sizes_have_names():
+    def shapes(*signatures):
+        inputs = [
+            Tensor((1,) * len(open), signature=open, name=name)
+            for name, open in zip("ab", signatures, strict=True)
+        ]
+        model = load(one_operator("ADD", inputs, [y()]), "reference")
+        return [info.shape for info in model.inputs]
+
+    assert shapes([-1, -1, 1], [1]) == [("batch", "a[1]", 1), (1,)]
+    assert shapes([-1, 1], [-1, 1]) == [("a[0]", 1), ("b[0]", 1)]
+    assert shapes([-1], [1]) == [("a[0]",), (1,)]
 
 
 def test_a_fixed_input_is_resized_on_request():
@@ -205,8 +239,8 @@ def test_a_model_for_an_accelerator_is_named_as_one(name, chip):
 
 
 def test_an_option_that_is_not_read_is_refused():
-    table = options("FullyConnected", weights_format=1)
-    with pytest.raises(ulna.UnsupportedError, match="weights_format"):
+    table = options("FullyConnected", quant_spec=[1])
+    with pytest.raises(ulna.UnsupportedError, match="quant_spec"):
         ulna.read(one_operator("FULLY_CONNECTED", [x(1, 16), weights(4, 16)], [y()], table))
 
 

@@ -1,6 +1,9 @@
 """One-operator files, beside LiteRT's reference kernels."""
 
-from tests.support.tflite_checks import each, on_each_backend
+import numpy as np
+
+from tests.support.tflite_checks import each, load, numbers, on_each_backend, x, y
+from tests.support.tflite_files import one_operator, options
 from tests.tflite.cases import elementwise, indexing, layers, movement, recurrent, signals
 from ulna.formats.tflite.operators import BUILTINS
 
@@ -21,3 +24,14 @@ def test_an_operator_matches_litert(case, backend):
 
 def test_every_builtin_has_a_case():
     assert BUILTINS.keys() - {case.name.partition("-")[0] for case in CASES} == NOT_ALONE
+
+
+@on_each_backend
+def test_fake_quant_in_a_narrow_range_is_symmetric(backend):
+    """LiteRT refuses this option. Four bits without their least code are seven steps each way."""
+    table = options("FakeQuant", min=-1.4, max=1.4, num_bits=4, narrow_range=True)
+    reals = numbers([200])
+    (actual,) = (
+        load(one_operator("FAKE_QUANT", [x(200)], [y()], table), backend).run(reals).values()
+    )
+    np.testing.assert_allclose(actual, np.rint(reals / 0.2).clip(-7, 7) * 0.2, atol=1e-6)

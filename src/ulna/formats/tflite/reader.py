@@ -42,7 +42,7 @@ def read_graph(
     entry = _entry(file, signature)
     check_support(file, entry.subgraph)
     fixed = {n: tuple(shapes.get(n, _stored_shape(x))) for n, x in entry.inputs.items()}
-    flexible = {n: fixed[n] if n in shapes else _open_shape(n, x) for n, x in entry.inputs.items()}
+    flexible = _open_shapes(entry.inputs) | {n: fixed[n] for n in fixed if n in shapes}
     build = partial(_build, file, entry)
     if flexible == fixed:
         return build(fixed)
@@ -90,14 +90,24 @@ def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if size == -1 else size for size in tensor.table.shape)
 
 
-def _open_shape(name: str, tensor: Tensor) -> Shape:
-    stored, signature = _stored_shape(tensor), tensor.table.shape_signature
-    if len(signature) != len(stored):
-        signature = tensor.table.shape
-    return tuple(
-        symbol(f"{name}_dim{axis}", min(size, 1)) if signature[axis] == -1 else size
-        for axis, size in enumerate(stored)
-    )
+def _open_axes(tensor: Tensor) -> list[int]:
+    shape, signature = tensor.table.shape, tensor.table.shape_signature
+    sizes = signature if len(signature) == len(shape) else shape
+    return [axis for axis, size in enumerate(sizes) if size == -1]
+
+
+def _open_shapes(inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
+    """The file never says that two sizes are equal, so only one can be called the batch."""
+    batched = [n for n, x in inputs.items() if 0 in _open_axes(x) and len(x.table.shape) > 1]
+    shapes = {}
+    for name, tensor in inputs.items():
+        stored = _stored_shape(tensor)
+        shape: list[Dim] = list(stored)
+        for axis in _open_axes(tensor):
+            label = "batch" if axis == 0 and batched == [name] else f"{name}[{axis}]"
+            shape[axis] = symbol(label, min(stored[axis], 1))
+        shapes[name] = tuple(shape)
+    return shapes
 
 
 def _fits_defaults(graph: Graph) -> bool:

@@ -18,8 +18,8 @@ from ulna.formats.tflite.operators.common import (
 )
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
-from ulna.ir.nodes import Op, Value
-from ulna.ir.types import INT32
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import INT32, UINT8
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
 from ulna.ops.movement import Pads, check_axis, reshape
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, LogSoftmax, Softmax
@@ -126,13 +126,27 @@ def conv_3d_transpose(
     return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
 
 
+def _unshuffled(weights: Value) -> Value:
+    """Shuffled weights lie in blocks of 4 rows by 16 columns, with their top bits flipped."""
+    if (data := weights.data) is None or data.dtype != UINT8:
+        raise UnsupportedError("shuffled weights must be uint8 constants")
+    rows, depth = data.shape
+    require(rows % 4 == depth % 16 == 0, f"{rows} by {depth} weights are not in blocks of 4 by 16")
+    blocks = data.reshape(rows // 4, depth // 16, 4, 16) ^ 0x80
+    return constant(blocks.swapaxes(1, 2).reshape(data.shape), quantization=weights.quantization)
+
+
 @builtin("FULLY_CONNECTED")
-def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = None) -> list[Value]:
     options = call.options(tables.FullyConnectedOptions)
     require_rank(2, weights)
     rows = x if options.keep_num_dims else reshape(x, (-1, weights.shape[1]))
-    result = contracted(call, FullyConnected(), rows, weights, bias)
-    return activated(result, options.fused_activation_function)
+    is_shuffled = options.weights_format != "DEFAULT"
+    weights = _unshuffled(weights) if is_shuffled else weights
+    product = contracted(call, FullyConnected(), rows, weights, bias)
+    result = activated(product, options.fused_activation_function)
+    # The second result of a shuffled layer is only room for LiteRT's kernel to copy the input to.
+    return [result, x] if is_shuffled else [result]
 
 
 @builtin("BATCH_MATMUL")
