@@ -7,6 +7,9 @@ import pytest
 
 import ulna
 from tests.support.onnx_operator import Operator, integers, normal, stored
+from ulna.ops.contraction import MatMul
+from ulna.ops.reduction import Reduce
+from ulna.runtime.conditions import all_nodes
 
 IMAGE = normal(2, 4, 7, 9)
 LAST = 2**63 - 1
@@ -241,18 +244,45 @@ def test_a_quantizer_operator_is_within_a_step_of_onnx_runtime(operator):
         np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=step)
 
 
-def test_a_dynamically_quantized_lstm_is_near_onnx_runtime():
+def dtypes_of(kind, operator):
+    """Of the results of the `kind` of node that the operator becomes."""
+    nodes = all_nodes(operator.load().optimized_graph().graph)
+    return {node.output.dtype.name for node in nodes if isinstance(node.op, kind)}
+
+
+@pytest.mark.parametrize("keeps", [0, 1])
+def test_a_quantized_mean_sums_integers(keeps):
+    """ONNX Runtime declares this operator, and has no kernel for it."""
+    x = codes(2, 6, 5, 9)
+    numbers = np.float32(0.02), np.uint8(120), np.float32(0.005), np.uint8(100)
+    operands = x, *map(stored, numbers)
     operator = Operator(
-        *("com.microsoft.DynamicQuantizeLSTM", 17, normal(7, 3, 5)),
-        *(weights_of(2, 5, 24), weights_of(2, 6, 24), stored(normal(2, 48)), *[None] * 4),
-        *(scale(2, 24, around=0.005), stored(np.zeros((2, 24)), np.int8)),
-        *(scale(2, around=0.005), stored([0, 0], np.int8)),
+        "com.microsoft.QLinearReduceMean", 17, *operands, axes=[1, 3], keepdims=keeps
+    )
+    steps = (x - 120.0).mean((1, 3), keepdims=bool(keeps)) * 4 + 100
+    (actual,) = operator.run()
+    assert actual.shape == steps.shape
+    np.testing.assert_allclose(actual, steps.clip(0, 255), rtol=0, atol=0.501)
+    assert dtypes_of(Reduce, operator) == {"int32"}
+
+
+@pytest.mark.parametrize(("depth", "size", "product"), [(5, 6, "float32"), (64, 64, "int32")])
+def test_a_dynamically_quantized_lstm_is_near_onnx_runtime(depth, size, product):
+    """Only weights that are many repay quantizing the activations."""
+    step = 0.012 / size**0.5
+    operator = Operator(
+        *("com.microsoft.DynamicQuantizeLSTM", 17, normal(7, 3, depth)),
+        *(weights_of(2, depth, 4 * size), weights_of(2, size, 4 * size)),
+        *(stored(normal(2, 8 * size)), *[None] * 4),
+        *(scale(2, 4 * size, around=step), stored(np.zeros((2, 4 * size)), np.int8)),
+        *(scale(2, around=step), stored([0, 0], np.int8)),
         outputs=3,
-        hidden_size=6,
+        hidden_size=size,
         direction="bidirectional",
     )
     for actual, expected in zip(operator.run(), operator.expected(), strict=True):
         assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
+    assert dtypes_of(MatMul, operator) == {product}
 
 
 @pytest.mark.parametrize(

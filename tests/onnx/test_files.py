@@ -223,3 +223,11 @@ def test_an_operator_with_no_translation_runs_through_its_function(name, monkeyp
         outputs = load(case.model, backends=["reference"]).run(*case.inputs)
         for actual, expected in zip(outputs.values(), case.outputs, strict=True):
             assert_matches(actual, expected, case.rtol, 1e-6)
+
+
+def test_an_input_of_no_declared_rank_takes_its_shape_from_the_caller():
+    model = parsed("main (float[] x, float[n] b) => (float[] y) { y = Add(x, b) }")
+    with pytest.raises(ulna.UnsupportedError, match=r"'x'.*input_shapes"):
+        load(model)
+    x = np.ones((2, 3), np.float32)
+    assert load(model, input_shapes={"x": x.shape}).run(x, x[0])["y"].tolist() == [[2] * 3] * 2

@@ -32,3 +32,7 @@ def test_node_case(case):
     outputs = load(case.model, backends=[BACKEND]).run(*case.inputs)
     for actual, expected in zip(outputs.values(), case.outputs, strict=True):
         assert_matches(actual, expected, case.rtol, case.atol)
+
+
+def test_no_case_is_lost():
+    assert len(node_cases()) == 2128 + 13

@@ -28,7 +28,11 @@ class Case(NamedTuple):
 
 @cache
 def node_cases():
-    """The deterministic cases of the default domain whose ends are all numeric tensors."""
+    """The deterministic cases of the default domain whose ends are all numeric tensors.
+
+    ONNX 1.24 has 2,128 by the strictest reading. 13 more are kept: 11 that import the preview
+    domain and have no node of it, and 2 of Dropout that trains with a ratio of zero.
+    """
     path = ROOT / "build" / f"onnx-{version('onnx')}-node-cases.pickle"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)

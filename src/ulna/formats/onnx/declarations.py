@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.errors import ModelError, UnsupportedError
+from ulna.errors import ModelError, ShapesNeededError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, fresh_symbol, symbol
@@ -48,7 +48,10 @@ def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> Tens
     if given is not None:
         return TensorType(tuple(given), dtype)
     if declared is None:
-        raise UnsupportedError(f"the input {info.name!r} does not declare how many axes it has")
+        raise ShapesNeededError(
+            f"the input {info.name!r} does not declare how many axes it has; give its shape in "
+            "input_shapes, or with --input-shape"
+        )
     shape: list[Dim] = []
     for axis, size in enumerate(declared):
         if isinstance(size, int):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.errors import ModelError, ShapesNeededError, UndecidedError, UnsupportedError
 from ulna.formats.onnx.declarations import declared_shape, input_type
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
@@ -46,7 +46,12 @@ def read_model(data: bytes, path: Path | None) -> Graph:
     file.functions.check_size(model.graph.node)
     # The cache must know of every file, even one that only a run will read.
     file.store.open_files(stored_tensors(model))
-    return _graph(model, model.graph, file, {})
+    read = partial(_graph, model, model.graph, file)
+    try:
+        return read({})
+    except ShapesNeededError as error:
+        error.reread = read
+        raise
 
 
 def _graph(
