@@ -142,8 +142,8 @@ class Inputs:
         list[str] | None,
         typer.Argument(
             metavar="INPUT",
-            help="Images, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills an "
-            "input. With no file, the inputs are seeded noise.",
+            help="Images, .wav, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills "
+            "an input. With no file, the inputs are seeded noise.",
             show_default=False,
         ),
     ] = None
@@ -156,14 +156,22 @@ class Inputs:
     seed: Annotated[
         int, typer.Option(min=0, metavar="N", help="Of the noise.", rich_help_panel="Inputs")
     ] = 0
+    rate: Annotated[
+        int | None,
+        option("Inputs", metavar="HZ", help="The model's sample rate. Default: 16000."),
+    ] = None
 
     def feeder(self, model: "ulna.Model") -> "Feeder":
         from ulna.tools.feed import Feeder
+        from ulna.tools.sounds import LEAST_RATE, MOST_RATE, USUAL_RATE
 
         mean, std = _numbers(self.mean, "--mean"), _numbers(self.std, "--std")
         if std and min(std) <= 0:
             raise InputError(f"--std: expected numbers above 0, but got {self.std!r}")
-        return Feeder(model, mean, std, self.seed)
+        rate = USUAL_RATE if self.rate is None else self.rate
+        if not LEAST_RATE <= rate <= MOST_RATE:
+            raise InputError(f"--rate: expected {LEAST_RATE} to {MOST_RATE} Hz, but got {rate}")
+        return Feeder(model, mean, std, self.seed, rate)
 
     def one_feed(self, model: "ulna.Model") -> "dict[str, Fed]":
         from ulna.tools.sources import plan_runs

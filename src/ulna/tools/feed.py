@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ulna.runtime.signature import TensorInfo
 from ulna.tools.array_files import ARRAY_SUFFIXES, read_arrays
 from ulna.tools.images import Normalization, photo_as_input, read_photo
 from ulna.tools.noise import noise
+from ulna.tools.sounds import SOUND_SUFFIX, USUAL_RATE, read_sound, sound_as_input
 from ulna.tools.sources import Source, is_archive
 
 # What a dynamic size is when nothing says: an image's side, and any other but a batch.
@@ -31,12 +33,16 @@ class Fed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Feeder:
-    """`mean` and `std` are for photos, and go before those in the model's metadata."""
+    """`mean` and `std` are for photos, and go before those in the model's metadata.
+
+    `rate` is the samples a second that the model takes of a recording.
+    """
 
     model: Model
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     seed: int = 0
+    rate: int = USUAL_RATE
 
     def feed(self, sources: Sequence[Source]) -> dict[str, Fed]:
         """Every input, in order. If no source is a file, those without one are noise."""
@@ -67,6 +73,8 @@ class Feeder:
         info = free[0] if name is None else infos[name]
         if not isinstance(content, Path):
             yield info.name, self._filled(info, content)
+        elif content.suffix.lower() == SOUND_SUFFIX:
+            yield info.name, self._sound(info, content)
         elif content.suffix.lower() not in ARRAY_SUFFIXES:
             yield info.name, self._photo(info, content)
         elif not isinstance(found := read_arrays(content), dict):
@@ -83,6 +91,12 @@ class Feeder:
         array = np.full(self._shape(info), value)
         return Fed(array, f"filled with {number}{self._guess(info)}")
 
+    def _sound(self, info: TensorInfo, path: Path) -> Fed:
+        sound = read_sound(path)
+        with _as_input(path, info):
+            array, steps = sound_as_input(sound, info.shape, info.dtype, self.rate)
+        return Fed(array, f"{path}, {', '.join(steps)}")
+
     def _photo(self, info: TensorInfo, path: Path) -> Fed:
         photo = read_photo(path)
         # A file that takes any size often stores a size of 1.
@@ -94,10 +108,8 @@ class Feeder:
         origin = ", from the model's metadata" if normalization else ""
         if self.mean or self.std:
             normalization, origin = self._given(normalization), ""
-        try:
+        with _as_input(path, info):
             array, steps = photo_as_input(photo, info._replace(shape=shape), normalization)
-        except InputError as error:
-            raise InputError(f"{path} cannot be the input {info.name!r}: {error}") from None
         return Fed(array, f"{path}, {', '.join(steps)}{origin}")
 
     def _given(self, stored: Normalization | None) -> Normalization:
@@ -124,6 +136,14 @@ class Feeder:
         if info.name in self.model.default_shapes or (shape := self._shape(info)) == info.shape:
             return ""
         return f", in the shape {list(shape)} (choose with --input-shape)"
+
+
+@contextmanager
+def _as_input(path: Path, info: TensorInfo) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path} cannot be the input {info.name!r}: {error}") from None
 
 
 def _match(

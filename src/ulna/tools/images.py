@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+import ulna
 from ulna.errors import InputError
-from ulna.ir.types import INT8, UINT8, Array, is_float, limits
+from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.runtime.signature import TensorInfo
 
 LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "NHW", "HW")
@@ -34,7 +35,7 @@ def read_photo(path: Path) -> Image.Image:
         with Image.open(path) as file:
             photo = ImageOps.exif_transpose(file)
     except UnidentifiedImageError:
-        raise InputError(f"{path} is not an image, a .npy file or a .npz file") from None
+        raise InputError(f"{path} is not an image, or a .wav, .npy or .npz file") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {error}") from None
     if photo.mode.startswith("I") or photo.mode == "F":
@@ -109,5 +110,4 @@ def _encode(
         return reals.astype(dtype), f"{dtype} {normalization}"
     if quantization is None or quantization.axis is not None:
         raise InputError(f"a mean and std need a float or quantized input; this one is {dtype}")
-    stored = np.rint(reals / quantization.scale) + quantization.zero_point
-    return stored.clip(*limits(dtype)).astype(dtype), f"{normalization} quantized to {dtype}"
+    return ulna.quantize(reals, quantization), f"{normalization} quantized to {dtype}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+import ulna
 from ulna.errors import InputError
 from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
@@ -39,10 +40,8 @@ class Summary:
 
 
 def reals_of(array: Array, info: TensorInfo) -> Array:
-    if info.quantization is None:
-        return array.astype(np.float64) if is_float(array.dtype) else array
-    scale, zero_point = info.quantization.arrays(array.ndim)
-    return np.asarray((array - zero_point) * scale)
+    reals = ulna.dequantize(array, info.quantization) if info.quantization else array
+    return reals.astype(np.float64) if is_float(reals.dtype) else reals
 
 
 def summarize(

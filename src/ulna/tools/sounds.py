@@ -1,0 +1,81 @@
+"""Recordings as model inputs."""
+
+from __future__ import annotations
+
+import wave
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.errors import InputError
+from ulna.ir.types import INT16, Array, DType, is_float, limits
+
+SOUND_SUFFIX = ".wav"
+USUAL_RATE = 16000
+LEAST_RATE, MOST_RATE = 1000, 768_000
+
+
+class Sound(NamedTuple):
+    """`samples` go from -1 to 1, with a column for each channel. `rate` is in hertz."""
+
+    samples: Array
+    rate: int
+
+
+def read_sound(path: Path) -> Sound:
+    try:
+        with path.open("rb") as file, wave.open(file) as reader:
+            channels, width, rate, count = reader.getparams()[:4]
+            data = reader.readframes(count)
+    except (wave.Error, EOFError, RuntimeError) as error:
+        reason = str(error) or "it is cut short"
+        raise InputError(f"{path} is not a WAV file of plain integer samples: {reason}") from None
+    count = len(data) // (channels * width)
+    if not count or width > 4 or not LEAST_RATE <= rate <= MOST_RATE:
+        raise InputError(
+            f"expected samples of up to 32 bits at {LEAST_RATE} to {MOST_RATE} Hz in {path}, "
+            f"but got {count} of {8 * width} bits at {rate} Hz"
+        )
+    stored = np.frombuffer(data, np.uint8, count * channels * width).reshape(count, channels, width)
+    # Samples of every width become the top of an int32. Only single bytes are unsigned.
+    words = np.pad(stored ^ 0x80 if width == 1 else stored, ((0, 0), (0, 0), (4 - width, 0)))
+    return Sound(words.view("<i4")[..., 0] / 2**31, rate)
+
+
+def sound_as_input(
+    sound: Sound, shape: Sequence[int | str], dtype: DType, rate: int
+) -> tuple[Array, list[str]]:
+    """`sound` in one channel at `rate`, and what was done to it, in words.
+
+    A length that `shape` leaves open is the sound's own.
+    """
+    fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size != 1]
+    axes = fixed or [axis for axis, size in enumerate(shape) if size != 1][-1:]
+    if len(axes) != 1 or not (is_float(dtype) or dtype == INT16):
+        raise InputError(
+            f"{dtype}{list(shape)} is not a waveform: expected floats or int16 along one axis; "
+            "give a .npy file instead"
+        )
+    samples, steps = sound.samples.mean(1), []
+    if sound.samples.shape[1] > 1:
+        steps.append("mixed to mono")
+    if sound.rate != rate:
+        samples = _resampled(samples, max(round(len(samples) * rate / sound.rate), 1))
+        steps.append(f"resampled from {sound.rate} to {rate} Hz")
+    length = size if isinstance(size := shape[axes[0]], int) else len(samples)
+    if length != len(samples):
+        action = "cut" if length < len(samples) else "padded with silence"
+        steps.append(f"{action} from {len(samples)} to {length} samples")
+        samples = np.pad(samples[:length], (0, max(length - len(samples), 0)))
+    if dtype == INT16:
+        samples = np.rint(samples * 2**15).clip(*limits(INT16))
+    steps.append("int16 samples" if dtype == INT16 else f"{dtype} from -1 to 1")
+    sizes = [length if axis in axes else 1 for axis in range(len(shape))]
+    return samples.astype(dtype).reshape(sizes), steps
+
+
+def _resampled(samples: Array, length: int) -> Array:
+    """Cutting the spectrum leaves out what would otherwise come back as lower tones."""
+    return np.fft.irfft(np.fft.rfft(samples, norm="forward"), length, norm="forward")
