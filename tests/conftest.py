@@ -7,3 +7,18 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ULNA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def cpu_plans(monkeypatch):
+    """Each plan of an arena that the cpu backend makes."""
+    from ulna.backends.cpu import storage
+
+    made, plan = [], storage.plan
+
+    def recording(blocks):
+        made.append(plan(blocks))
+        return made[-1]
+
+    monkeypatch.setattr(storage, "plan", recording)
+    return made

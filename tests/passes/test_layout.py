@@ -11,7 +11,16 @@ from ulna.ops.activations import Prelu
 from ulna.ops.contraction import Conv, FullyConnected
 from ulna.ops.elementwise import Clamp, unary
 from ulna.ops.indexing import take
-from ulna.ops.movement import Transpose, broadcast_to, concat, move_axis, pad, reshape, transpose
+from ulna.ops.movement import (
+    Concat,
+    Transpose,
+    broadcast_to,
+    concat,
+    move_axis,
+    pad,
+    reshape,
+    transpose,
+)
 from ulna.ops.normalization import Softmax, Standardize
 from ulna.ops.rearrange import Extend, split
 from ulna.ops.reduction import Mean, reduce
@@ -141,3 +150,13 @@ def test_catalog_images_stay_channels_last(file):
     inside = after_a_conv & before_a_conv
     orders = {n.op.order for n in graph.nodes if isinstance(n.op, Transpose) and n.output in inside}
     assert orders <= {(0, 1, 2, 4, 3), (0, 2, 1, 3)}
+
+
+def test_shufflenet_only_shuffles_channels_and_moves_them_as_bytes():
+    """Its file dequantizes before each Concat, and quantizes after the shuffle."""
+    graph = ulna.read(model_path("shufflenet_v2_qoperator.onnx"))
+    shuffles = sum(layer.operator == "Transpose" for layer in graph.layers)
+    moves = [n for n in optimized(graph).nodes if isinstance(n.op, Transpose | Concat)]
+    orders = [node.op.order for node in moves if isinstance(node.op, Transpose)]
+    assert orders == [(0, 2, 3, 1), *[(0, 1, 2, 4, 3)] * shuffles]
+    assert {node.output.dtype.name for node in moves} == {"uint8"}

@@ -107,3 +107,10 @@ def test_a_transformer_has_its_layers_back():
     left = names(optimized(ulna.read(model_path("minilm_l6_fp32.onnx")))).split()
     counts = [left.count(name) for name in ("Attention", "Gelu", "Standardize", "Div")]
     assert counts == [6, 6, 13, 0]
+
+
+def test_a_text_recogniser_has_all_its_norms_back():
+    graph = ulna.read(model_path("ppocr_v4_rec.onnx"))
+    left = names(optimized(graph, verify_passes=False)).split()
+    spelled = sum(layer.operator == "Sqrt" for layer in graph.layers)
+    assert [left.count(name) for name in ("Standardize", "Attention", "Sqrt")] == [spelled, 2, 0]
