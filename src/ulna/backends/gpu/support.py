@@ -38,7 +38,7 @@ def declines(node: Node, limits: Limits) -> str | None:
             return "WGSL has no float64"
         # A view of a stored tensor may be far larger, and never be stored itself.
         is_stored = value.node is None or not value.node.op.selects
-        size = int(bounds(value.type.nbytes)[0])
+        size = int(max(bounds(value.type.nbytes)[0], 0))
         if reason := too_large(size, limits.binding_bytes if is_stored else 2**31):
             return reason
     if isinstance(op, Conv | MatMul) and node.output.dtype not in (FLOAT32, INT32):

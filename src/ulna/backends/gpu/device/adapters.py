@@ -65,6 +65,9 @@ class Device:
                 yield
         except wgpu.GPUError as error:
             cause = str(error).strip().splitlines()[-1].strip()
+            # wgpu has no class of error for it.
+            if "device is lost" in cause:
+                raise self.lose(cause) from error
             if isinstance(error, wgpu.GPUOutOfMemoryError):
                 raise UnsupportedError(f"the GPU {self.name} has too little memory") from error
             raise UnsupportedError(f"the GPU {self.name} failed: {cause}") from error

@@ -28,7 +28,7 @@ class DeviceTensor(TensorHandle):
         self._mapped: Staging | None = None
 
     @property
-    def tensor(self) -> DeviceTensor:  # type: ignore[override]
+    def tensor(self) -> DeviceTensor:
         return self
 
     @cached_property
