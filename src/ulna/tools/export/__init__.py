@@ -16,7 +16,6 @@ from ulna.ir.graph import Graph
 from ulna.ops.host import HostOp
 from ulna.passes.pipeline import optimize
 from ulna.runtime.conditions import all_nodes
-from ulna.runtime.limits import check_tensor
 from ulna.runtime.partition import keeps_whole
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
@@ -69,8 +68,6 @@ def _lowered(graph: Graph, options: Mapping[str, Any]) -> Graph:
     """`graph` as the cpu backend takes it, if generated code can do all of it."""
     if open := [f"{n!r} is {x.type}" for n, x in graph.inputs.items() if not is_static(x.shape)]:
         raise InputError(f"an export needs static shapes, but {', '.join(open)}: use --input-shape")
-    for type in {value.type.stored for node in all_nodes(graph) for value in node.outputs}:
-        check_tensor(type)
     settings = Settings.parse(options).options
     backend = CpuBackend(settings)
     graph = optimize(graph, settings, keeps_whole([backend]))
