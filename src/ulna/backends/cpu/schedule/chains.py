@@ -22,8 +22,8 @@ from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, substitut
 from ulna.ops.movement import Pad
 
 _LONGEST = 12
-# Bytes that go to the shared cache and come back in a cycle, beyond what arithmetic hides.
-_BANDWIDTH = 24
+# Bytes a cycle, beyond what arithmetic hides: to the shared cache and back, and between cores.
+_BANDWIDTH, _BETWEEN_CORES = 24, 8
 # The cycles that threads lose at a barrier, and that each call for one row costs.
 _BARRIER, _CALL = 2500, 60
 
@@ -225,7 +225,9 @@ class _Finder:
         passes = [size * min(size / threads / level2, 1) ** 2 for size in sizes]
         exposed = 1 if any(stage.task.anchor for stage in chain.stages) else 3
         gain = sum(passes) * exposed / _BANDWIDTH
-        gain += _BARRIER * (threads > 1) * (len(chain.stages) - 1)
+        if threads > 1:
+            # Arena memory has often just been another core's, and a ring never is.
+            gain += _BARRIER * (len(chain.stages) - 1) + sum(sizes) / _BETWEEN_CORES
         idle = -(images * rows) % threads / (images * rows)
         for task, (rate, low, high) in chain.stages:
             repeated = (
