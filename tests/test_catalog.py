@@ -1,5 +1,7 @@
 """Real models, on the cpu backend, beside the engine that each was made for."""
 
+from itertools import starmap
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -8,6 +10,8 @@ import ulna
 from benchmarks.catalog import fill_inputs, tolerance_for
 from tests.support import tflite_files
 from tests.support.resources import catalog, model_path, sample_path
+from ulna.ir.dims import symbols_of
+from ulna.memory.plan import validate
 from ulna.tools.agreement import worst_agreement
 from ulna.tools.images import photo_as_input, read_photo
 from ulna.tools.peers import OWN_ENGINES
@@ -15,6 +19,12 @@ from ulna.tools.peers import OWN_ENGINES
 RUNS = 3
 PERSON_DETECT = "tflm_person_detect_int8.tflite"  # LiteRT refuses it.
 CATALOG = catalog()
+# These models' answers to noise hardly change, so the result of an earlier layer is compared too.
+INNER = {
+    "microwakeword_okay_nabu_int8.tflite": "DEPTHWISE_CONV_2D",
+    "mlperf_kws_dynrange.tflite": "CONV_2D",
+    "tflm_mnist_lstm_int8.tflite": "UNIDIRECTIONAL_SEQUENCE_LSTM",
+}
 
 
 def load(file, **options):
@@ -49,22 +59,47 @@ def scores_for(model, photo):
     return run(model, [image])[0].ravel()
 
 
-@pytest.mark.parametrize("file", [file for file in CATALOG if file != PERSON_DETECT])
-def test_a_model_agrees_with_its_own_engine(file):
-    path, feeds = model_path(file), feeds_for(file)
-    engine, model = OWN_ENGINES[path.suffix], load(file)
+def cut_at(path, operator):
+    """A TFLite file's bytes, with the result of its last `operator` as the only output."""
+    graph = ulna.read(path)
+    *_, name = (layer.name for layer in graph.layers if layer.operator == operator)
+    table = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    table.subgraphs[0].outputs = [graph.metadata["tensor_names"].index(name)]
+    table.signatureDefs = None
+    return tflite_files.pack(table)
+
+
+def assert_agrees(path, file):
+    """Returns the model, and whether repeating one answer would have passed as well."""
+    engine, feeds = OWN_ENGINES[path.suffix], feeds_for(file)
+    model = ulna.load(path, backends=["cpu"], cache_dir=False)
+    actual = [run(model, arrays) for arrays in feeds]
+    expected, plain = in_a_row(engine(path, oracle=True), feeds), [None] * RUNS
     tolerance = tolerance_for(CATALOG[file]["numbers"])
-    actual, expected = (
-        [run(model, arrays) for arrays in feeds],
-        in_a_row(engine(path, oracle=True), feeds),
-    )
-    if all(worst_agreement(*pair, tolerance).holds for pair in zip(actual, expected, strict=True)):
-        return
-    # The engine's plain kernels are slow, so they are asked only when the allowance must widen.
-    plain = in_a_row(engine(path, plain=True), feeds)
-    for number, results in enumerate(zip(actual, expected, plain, strict=True)):
-        found = worst_agreement(results[0], results[1], tolerance, results[2])
-        assert found.holds, f"run {number}: {found}"
+
+    def failures(answers):
+        runs = zip(answers, expected, [tolerance] * RUNS, plain, strict=True)
+        return [found for found in starmap(worst_agreement, runs) if not found.holds]
+
+    # LiteRT's two sets of kernels round differently. ONNX Runtime's exact ones get no allowance.
+    if failures(actual) and path.suffix == ".tflite":
+        plain = in_a_row(engine(path, plain=True), feeds)
+    assert not failures(actual)
+    flat = [np.full_like(output, np.median(output)) for output in expected[0]]
+    return model, not all(failures([answer] * RUNS) for answer in (flat, *expected))
+
+
+@pytest.mark.parametrize("file", [file for file in CATALOG if file != PERSON_DETECT])
+def test_a_model_agrees_with_its_own_engine(file, cpu_plans, tmp_path):
+    model, constant_passes = assert_agrees(model_path(file), file)
+    assert cpu_plans
+    for plan in cpu_plans:
+        validate(plan, dict.fromkeys(symbols_of([plan.size]), 512))
+    if CATALOG[file]["group"] != "sequence":
+        assert model.memory.arena <= 1.15 * model.memory.live
+    if constant_passes:
+        (path := tmp_path / file).write_bytes(cut_at(model_path(file), INNER[file]))
+        assert not assert_agrees(path, file)[1]
 
 
 @pytest.mark.parametrize(
@@ -77,12 +112,9 @@ def test_a_model_agrees_with_its_own_engine(file):
 )
 def test_state_is_kept_until_reset(file, last_layer):
     """On an inner tensor, since the scores that noise gets hardly depend on the state."""
-    path = model_path(file)
-    (name,) = [layer.name for layer in ulna.read(path).layers if layer.operator == last_layer]
-    model, feeds = load(file, outputs=[name], rounding="reference"), feeds_for(file, 12)
-    table = schema.ModelT.InitFromPackedBuf(path.read_bytes())
-    table.subgraphs[0].outputs = [model.metadata["tensor_names"].index(name)]
-    oracle = tflite_files.LiteRT(tflite_files.pack(table), reference=True)
+    data, feeds = cut_at(model_path(file), last_layer), feeds_for(file, 12)
+    model = ulna.load(data, backends=["cpu"], rounding="reference")
+    oracle = tflite_files.LiteRT(data, reference=True)
     expected = [oracle.run(*arrays)[0] for arrays in feeds]
     for arrays, wanted in zip(feeds, expected, strict=True):
         np.testing.assert_allclose(run(model, arrays)[0], wanted, atol=1e-4)

@@ -15,6 +15,7 @@ MODELS = [
     "coral_mobilenet_v1_0.25_128_uint8",
     "coral_mobilenet_v2_1.0_224_int8",
     "coral_mobilenet_v2_1.0_224_uint8",
+    "coral_movenet_lightning_int8",
     "microwakeword_okay_nabu_int8",
     "mlperf_ad01_int8",
     "mlperf_kws_int8",
