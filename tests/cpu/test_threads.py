@@ -1,0 +1,55 @@
+"""What a run leaves to the rest of the process."""
+
+import os
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.passes.helpers import floats, noise
+from ulna.backends.cpu.native import workers
+from ulna.ir.graph import Graph
+
+X = np.ones((512, 512), np.float32)
+
+
+def compiled(threads):
+    graph = Graph.trace(lambda x: x @ noise(512, 512), [floats(*X.shape)])
+    model = ulna.compile(graph, backends=["cpu"], threads=threads)
+    model.run(X)
+    return model
+
+
+def test_a_run_holds_no_gil():
+    model, gave_up, wanted = compiled(1), [], [True]
+
+    def keep_running():
+        deadline = time.monotonic() + 20
+        while wanted and time.monotonic() < deadline:
+            model.run(X)
+        gave_up.extend(wanted)
+
+    # Python takes the GIL from no one now, so this thread goes on only if a run lets go of it.
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=keep_running)
+    sys.setswitchinterval(100)
+    try:
+        thread.start()
+        wanted.clear()
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert not gave_up
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+def test_workers_sleep_while_the_model_is_idle():
+    with compiled(2) as model:
+        assert workers._pools
+        model.run(X)
+        time.sleep(0.2)
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.01
