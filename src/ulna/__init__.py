@@ -12,6 +12,8 @@ from ulna.ir.types import Quantization, TensorType
 from ulna.memory.external import map_memory
 from ulna.runtime.model import Model
 
+__version__ = "0.1.0"
+
 if sys.platform == "linux":
     importlib.import_module("ulna.backends.cpu.native.workload")
     importlib.import_module("ulna.backends.reference")

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulna.errors import InputError
 from ulna.limits import out_of_memory
 from ulna.runtime.engine import Engine
 from ulna.runtime.model import Model
@@ -35,15 +34,18 @@ def write(
     Dynamic inputs get `input_shapes`, or else the shapes that the graph's own file suggests.
     """
     from ulna import formats
+    from ulna.ir.graph import checked_graph
     from ulna.runtime.selection import select
 
-    shapes = {**_checked(graph).default_shapes, **(input_shapes or {})}
+    shapes = {**checked_graph(graph).default_shapes, **(input_shapes or {})}
     formats.write(select(graph, Settings.parse({"input_shapes": shapes})), Path(path), **options)
 
 
 def compile(graph: Graph, **options: Any) -> Model:
     """A model that runs `graph`. The options are those of `load`."""
-    return _model(GraphSource(_checked(graph)), Settings.parse(options))
+    from ulna.ir.graph import checked_graph
+
+    return _model(GraphSource(checked_graph(graph)), Settings.parse(options))
 
 
 def _model(source: Source, settings: Settings) -> Model:
@@ -51,14 +53,6 @@ def _model(source: Source, settings: Settings) -> Model:
         return Model(Engine(source, settings))
     except MemoryError as error:
         raise out_of_memory(error) from None
-
-
-def _checked(graph: Graph) -> Graph:
-    from ulna.ir.graph import Graph
-
-    if not isinstance(graph, Graph):
-        raise InputError(f"expected a graph, as ulna.read gives, but got a {type(graph).__name__}")
-    return graph
 
 
 def load(source: Location, **options: Any) -> Model:

@@ -10,8 +10,6 @@ from tests.support.onnx_operator import normal
 from tests.support.onnx_text import check, load, operators_of, parsed
 from ulna.formats.onnx import program
 
-YES, NO = np.array(True), np.array(False)
-
 
 def branching(then, otherwise, result="float[?, ?]"):
     """Chooses by the sign of the sum of `x`."""

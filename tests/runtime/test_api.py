@@ -114,6 +114,22 @@ def test_a_path_is_no_graph():
         ulna.compile("model.onnx")
 
 
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [
+        (lambda model: list(ulna.walk(model)), "a graph"),
+        (lambda model: model.debug(*noise(model)), "a callback"),
+        (lambda model: model.run(), "1 input,"),
+        (lambda model: ulna.register_backend(model), "a subclass of Backend"),
+        (lambda model: ulna.Quantization(0.5, 3), "a type of numbers"),
+        (lambda model: ulna.map_memory(b"ab", (2,), "uint9"), "a type of numbers"),
+    ],
+)
+def test_a_wrong_kind_of_argument_is_explained(mistake, expected):
+    with pytest.raises(ulna.UlnaError, match=f"expected {expected}"):
+        mistake(ulna.load(model_path(TINY)))
+
+
 def test_a_model_loads_from_a_path_bytes_or_a_graph():
     path = model_path(TINY)
     models = [ulna.load(str(path)), ulna.load(path.read_bytes()), ulna.compile(ulna.read(path))]

@@ -123,3 +123,8 @@ def test_convert_fixes_shapes_and_keeps_the_results(ulna_command, dense):
 )
 def test_convert_says_what_it_cannot_do(ulna_command, arguments, words):
     assert words in ulna_command("convert", SHAPES, *arguments.split(), status=2).err
+
+
+def test_a_placement_that_a_run_must_decide_is_no_fallback(ulna_command):
+    shown = ulna_command("inspect", model_path("silero_vad.onnx"), "--no-cache").out
+    assert "only expected" in shown and "fell back" not in shown

@@ -204,3 +204,12 @@ def test_it_runs_as_a_module_on_a_terminal_without_unicode(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "ulna", "run", SHAPES, STAR, "-l", LABELS]
     assert b"####" in subprocess.check_output(command)
+
+
+def test_the_open_size_of_a_recurrent_state_is_a_batch(ulna_command):
+    done = ulna_command("run", save_identity("m.onnx", [2, "n", 128]), "--json")
+    assert done.json["outputs"][0]["shape"] == [2, 1, 128]
+
+
+def test_it_tells_its_version(ulna_command):
+    assert ulna_command("--version").out == f"ulna {ulna.__version__}\n"

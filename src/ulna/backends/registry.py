@@ -28,6 +28,8 @@ _registered: dict[str, type[Backend]] = {}
 
 def register_backend(backend: type[Backend]) -> type[Backend]:
     """Make a backend class available under its `name`. It also serves as a decorator."""
+    if not (isinstance(backend, type) and issubclass(backend, Backend)):
+        raise InputError(f"expected a subclass of Backend, but got {backend!r}")
     if backend.name in BUILT_IN:
         raise InputError(f"the name {backend.name!r} belongs to one of Ulna's own backends")
     _registered[backend.name] = backend

@@ -25,11 +25,7 @@ Layout = Literal["NWC", "NCW", "NHWC", "NCHW", "NDHWC", "NCDHW"]
 
 
 def checked_dtype(dtype: DTypeLike) -> DType:
-    try:
-        found = as_dtype(dtype)
-    except TypeError:
-        found = None
-    if found is None or found.kind in "OSUMm":
+    if (found := as_dtype(dtype)).kind in "OSUMm":
         raise ModelError(f"expected a type of numbers, but got {dtype!r}")
     return found
 

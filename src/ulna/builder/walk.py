@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ulna.ir.graph import Graph
+from ulna.ir.graph import Graph, checked_graph
 from ulna.ir.nodes import Layer, Node, Op, Value
 
 
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 def walk(graph: Graph) -> Iterator[Step]:
     """Each layer of a built or read graph, after those that it reads."""
-    members: dict[Layer, list[Node]] = {layer: [] for layer in graph.layers}
+    members: dict[Layer, list[Node]] = {layer: [] for layer in checked_graph(graph).layers}
     for node in graph.nodes:
         for layer in node.origin:
             members.get(layer, []).append(node)

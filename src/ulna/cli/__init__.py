@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from ulna import __version__
 from ulna.cli.console import MISTAKE, show_error
 from ulna.cli.parameters import flattened
 from ulna.errors import UlnaError
@@ -29,9 +30,7 @@ COMMANDS = (
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"ulna {version('ulna')}")
+        print(f"ulna {__version__}")
         raise typer.Exit
 
 

@@ -12,6 +12,7 @@ import ulna
 from ulna.cli.console import bar, show, show_json, show_sections, styled, table
 from ulna.cli.parameters import AsJson, Loading, ModelPath
 from ulna.errors import InputError
+from ulna.runtime.engine import ONLY_EXPECTED
 from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
 from ulna.tools.graphs import read_selected
 from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
@@ -104,7 +105,7 @@ def _layers(layers: Sequence[LayerFacts]) -> RenderableType:
 def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for layer in layers:
-        if layer.reason:
+        if layer.reason and layer.reason != ONLY_EXPECTED:
             groups[layer.backend, layer.reason].append(shortened(layer.name, 40))
     if groups:
         rows = (
@@ -112,6 +113,8 @@ def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
             for (backend, reason), names in groups.items()
         )
         yield table(["fell back", "to", "since"], rows)
+    if any(layer.reason == ONLY_EXPECTED for layer in layers):
+        yield styled(f"The backends are {ONLY_EXPECTED}.", "dim")
 
 
 def _totals(found: Inspection) -> RenderableType:

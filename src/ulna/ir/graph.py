@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ulna.errors import InputError
 from ulna.ir.conditions import Condition
 from ulna.ir.nodes import Layer, Node, Value, as_tuple
 from ulna.ir.types import Array, TensorType
@@ -122,3 +123,9 @@ def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[N
             found.add(value.node)
             pending += value.node.inputs
     return sorted(found, key=lambda node: node.serial)
+
+
+def checked_graph(graph: object) -> Graph:
+    if not isinstance(graph, Graph):
+        raise InputError(f"expected a graph, as ulna.read gives, but got a {type(graph).__name__}")
+    return graph

@@ -36,8 +36,10 @@ def as_dtype(dtype: DTypeLike) -> DType:
         return np.dtype(dtype)
     except TypeError:
         import ml_dtypes  # noqa: F401  # Importing it, which is slow, registers the names.
-
+    try:
         return np.dtype(dtype)
+    except TypeError:
+        raise ModelError(f"expected a type of numbers, but got {dtype!r}") from None
 
 
 def is_half(dtype: DType) -> bool:

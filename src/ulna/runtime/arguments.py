@@ -22,7 +22,8 @@ def in_order(given: Sequence[Any], names: Collection[str]) -> Sequence[Any]:
             raise InputError(f"expected the inputs {list(names)}, but got {list(by_name)}")
         return [by_name[name] for name in names]
     if len(given) != len(names):
-        raise InputError(f"expected {len(names)} inputs, {list(names)}, but got {len(given)}")
+        noun = "input" if len(names) == 1 else "inputs"
+        raise InputError(f"expected {len(names)} {noun}, {list(names)}, but got {len(given)}")
     return given
 
 

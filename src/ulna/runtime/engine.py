@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ulna.ir.nodes import Node
 
 _REMEMBERED_SHAPES = 256
+ONLY_EXPECTED = "only expected: the model's structure is not known before a run"
 
 
 class Placement(NamedTuple):
@@ -122,9 +123,7 @@ class Engine:
                 found[index] = max(both, key=lambda each: self.context.rank(each.backend))
         backend = found[min(found)].backend if found else self.context.settings.backends[0]
         is_guess = not found and self.signature.structure is None and len(self.context.backends) > 1
-        remark = (
-            "only expected: the model's structure is not known before a run" if is_guess else None
-        )
+        remark = ONLY_EXPECTED if is_guess else None
         placements = []
         for layer in self.signature.layers:
             backend, reason = found.get(layer.index, (backend, remark))

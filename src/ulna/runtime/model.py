@@ -299,6 +299,8 @@ class Model:
 
     def debug(self, callback: Callable[[LayerOutput], object], *inputs: Any) -> dict[str, Array]:
         """As `run`, but call `callback` with each output of each layer of the file, in order."""
+        if not callable(callback):
+            raise InputError(f"expected a callback first, but got a {callback.__class__.__name__}")
         code, tensors = self._engine.exposed
         results = self._advance(code, *self._arguments(inputs), allocate_fresh)
         for (layer, slot, type), data in zip(tensors, results, strict=False):

@@ -126,6 +126,8 @@ class Feeder:
         if info.name in self.model.default_shapes:
             return self.model.default_shapes[info.name]
         batches = {x.shape[0] for x in self.model.inputs if len(x.shape) > 1}
+        if len(info.shape) == 3 and all(isinstance(n, int) and n > 1 for n in info.shape[::2]):
+            batches.add(info.shape[1])  # A recurrent state has its layers first.
         other = IMAGE_SIDE if len(info.shape) == 4 else LENGTH
         return tuple(
             dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else other
