@@ -23,6 +23,7 @@ from ulna.ops.movement import (
     iota,
     move_axis,
     narrow,
+    pad,
     reshape,
     window_count,
 )
@@ -261,6 +262,11 @@ class OverlapAdd(Op):
         combine = "max" if patches.dtype == BOOL else "add"
         # One axis at a time, so that whole rows are added and each step leaves less to do.
         for n in range(rank):
+            if n == rank - 1 and self.strides[n] == 1:
+                rows = move_axis(move_axis(image, 1, -1), 1, -1)
+                image = _shifted_and_combined(rows, self.dilations[n], combine)
+                image = narrow(image, rank, self.pads[n][0], self.size[n])
+                break
             taps = iota(self.window[n], INT32, 1) * self.dilations[n]
             places = taps + iota(counts[n], INT32) * self.strides[n]
             # The axes are the planes, the taps and positions still to do, and those that are done.
@@ -270,3 +276,13 @@ class OverlapAdd(Op):
             image = move_axis(narrow(image, rank - n, self.pads[n][0], self.size[n]), rank - n, -1)
         image = reshape(image, (*patches.shape[:2], *self.size))
         return cast(image, patches.dtype)
+
+
+def _shifted_and_combined(rows: Value, step: int, combine: str) -> Value:
+    """Reduce `[..., taps, length]` over its taps, with each `step` further along than the last."""
+    *outer, taps, length = rows.shape
+    width = length + (taps - 1) * step
+    # Rows that are laid `width + step` apart and read `width` apart each start `step` later.
+    spaced = pad(rows, [(0, 0)] * (rows.rank - 1) + [(0, taps * step)])
+    flat = narrow(reshape(spaced, (*outer, taps * (width + step))), len(outer), 0, taps * width)
+    return reduce(combine, reshape(flat, (*outer, taps, width)), [len(outer)], keep=False)
