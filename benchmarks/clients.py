@@ -1,7 +1,7 @@
 """Whole programs on other people's libraries, which know nothing of Ulna.
 
-    python benchmarks/clients.py rapidocr SAMPLES
-    ulna exec -- python benchmarks/clients.py rapidocr SAMPLES
+    python -m benchmarks.clients rapidocr SAMPLES
+    ulna exec -- python -m benchmarks.clients rapidocr SAMPLES
 
 Each prints its result and its times as JSON. `.ci/clients-python` makes an environment for them.
 """
@@ -73,15 +73,15 @@ CLIENTS = {client.__name__: client for client in (rapidocr, magika, openwakeword
 
 
 def main(name: str, samples: str, repeats: str = "1") -> None:
-    """`first` is the time to the first result, with imports, and `later` the least for another."""
+    """`later` is the least time for a result after the first."""
     times = [time.perf_counter()]
     work, results = CLIENTS[name](Path(samples)), []
     for _ in range(int(repeats)):
         results.append(work())
         times.append(time.perf_counter())
-    first, *later = np.diff(times).tolist()
+    _, *later = np.diff(times).tolist()
     on_ulna = any(front in sys.modules for front in ("ulna.onnxruntime", "ulna.litert"))
-    found = {"result": results[0], "first": first, "later": min(later, default=None)}
+    found = {"result": results[0], "later": min(later, default=None)}
     print(json.dumps(found | {"on_ulna": on_ulna}))
 
 

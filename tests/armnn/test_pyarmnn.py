@@ -94,6 +94,24 @@ def test_outputs_are_filled_in_place_and_inputs_stay_writable(saved):
         np.testing.assert_array_equal(y, x.clip(0).reshape(2, 3))
 
 
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_large_output_is_written_where_it_lies(tmp_path, flat):
+    b, path, x = ulna.Builder(), tmp_path / "large.armnn", noise(200, 100)
+    ulna.write(b.build(y=b.relu(b.input("x", x.shape))), path)
+    parser = ann.IDeserializer()
+    runtime, number = loaded(parser.CreateNetworkFromBinary(str(path)))
+    wanted = parser.GetNetworkOutputBindingInfo(0, "y")
+    if flat:
+        wanted[1].SetShape(ann.TensorShape((x.size,)))
+    inputs = ann.make_input_tensors([parser.GetNetworkInputBindingInfo(0, "x")], [x])
+    outputs = ann.make_output_tensors([wanted])
+    for _ in range(2):
+        x *= -1
+        runtime.EnqueueWorkload(number, inputs, outputs)
+        (y,) = ann.workload_tensors_to_ndarray(outputs)
+        np.testing.assert_array_equal(y.reshape(x.shape), x.clip(0))
+
+
 def test_profiling_and_debugging(saved, capsys, tmp_path):
     network, given, wanted = saved
     tensors = ann.make_input_tensors([given], [noise(2, 3)]), ann.make_output_tensors([wanted])

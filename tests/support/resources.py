@@ -49,3 +49,9 @@ def tosa_environment(package):
     """The environment of one of Arm's TOSA packages, which `.ci/tosa-tools` makes."""
     path = Path(os.environ.get("ULNA_TOSA_TOOLS", ROOT / "build" / "tosa")) / package
     return path if (path / "bin" / "python").exists() else missing(f"the package {package}")
+
+
+def clients_python():
+    """A Python that has libraries built on the other engines, numba and Ray."""
+    path = Path(os.environ.get("ULNA_CLIENTS_ENV", ROOT / "build" / "clients")) / "bin" / "python"
+    return path if path.exists() else missing("an environment from .ci/clients-python")

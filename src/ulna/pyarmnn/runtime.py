@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -20,6 +21,9 @@ from ulna.pyarmnn.tensors import ConstTensor, Tensor, TensorInfo
 from ulna.runtime import signature
 from ulna.runtime.model import LayerOutput, Model
 from ulna.tools.armnn.backends import choose_backends
+
+# Bytes of outputs that take less time to copy than the caller's memory takes to check.
+_QUICKER_TO_COPY = 64 << 10
 
 
 class IOptimizedNetwork:
@@ -73,6 +77,16 @@ class _Loaded:
         self.run: Callable[..., dict[str, Array]] = self.model.run
         if network.debug:
             self.run = partial(self.model.debug, _print_debug_line)
+        ends = network.outputs.values()
+        sizes = (
+            x.dtype.itemsize * math.prod(n for n in x.shape if isinstance(n, int)) for x in ends
+        )
+        self.writes_in_place = not network.debug and sum(sizes) > _QUICKER_TO_COPY
+
+    def fitting(self, tensors: Sequence[tuple[int, Tensor]]) -> dict[str, Array]:
+        """The memory of those tensors that have their outputs' very shapes."""
+        ends = ((*self.outputs[number], tensor) for number, tensor in tensors)
+        return {name: tensor.array for name, form, tensor in ends if tensor.form == form}
 
 
 def _print_debug_line(output: LayerOutput) -> None:
@@ -130,12 +144,14 @@ class IRuntime:
                 )
             if loaded.profiler.enabled:
                 results = loaded.profiler.profile.timed(loaded.run, loaded.model, *arrays)
+            elif loaded.writes_in_place:
+                results = loaded.model.run(*arrays, out=loaded.fitting(outputTensors))
             else:
                 results = loaded.run(*arrays)
             for number, tensor in outputTensors:
                 name, form = loaded.outputs[number]
-                result = results[name]
-                tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
+                if (result := results[name]) is not tensor.array:
+                    tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
         except KeyError as unknown:
             ids = f"the inputs are {list(loaded.inputs)} and the outputs {list(loaded.outputs)}"
             raise ArmNNError(f"No layer is associated with id {unknown}: {ids}") from None
