@@ -208,6 +208,9 @@ def quantizer_operators():
         yield microsoft(
             "MatMulNBits", normal(2, 40), packed, scale(6, 3), zeros, K=40, N=6, block_size=16
         )
+    for kind in (0, 1):
+        sizes = {"K": 41, "N": 5, "block_size": 16, "quant_type": kind}
+        yield microsoft("MatMulBnb4", normal(2, 41), stored(codes(103)), scale(13), **sizes)
     for zeros in (None, stored(codes(5, 1))):
         table = stored(codes(5, 16))
         yield microsoft(

@@ -32,13 +32,20 @@ from ulna.formats.onnx.quantization import (
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
-from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT32, UINT8, Quantization
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, INT32, UINT8, Quantization
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
 from ulna.ops.movement import broadcast_to, check_axis, concat, full, narrow, reshape
 from ulna.ops.packing import Unpack
+
+# What the sixteen codes of bitsandbytes' two formats stand for, as shares of a block's largest.
+_FP4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NF4 = (
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
 
 
 def _real(node: OnnxNode, position: int) -> Value:
@@ -173,6 +180,23 @@ def _matmul_n_bits(node: OnnxNode) -> Value:
         scales, zeros = (repeated(p, 1, block, depth) for p in parameters)
     weights = cast((cast(codes, FLOAT32) - zeros) * scales, x.dtype)
     return FullyConnected()(*filter(None, (x, weights, node.optional(5))))
+
+
+@operator("MatMulBnb4", domain=MICROSOFT)
+def _matmul_bitsandbytes(node: OnnxNode) -> Value:
+    """Blocks run on from one row into the next, and a byte's high half comes first."""
+    node.ignore("training_mode")
+    x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
+    kind, block = node.integer("quant_type"), node.integer("block_size")
+    require(kind in (0, 1) and block > 0, "it needs a quant_type of 0 or 1, and a positive block")
+    if not node.flag("transB", True):
+        raise UnsupportedError("its weights must be transposed")
+    levels = np.array((_FP4, _NF4)[kind], FLOAT32)
+    pairs = constant(levels[np.stack(np.divmod(np.arange(256), 16), axis=1)])
+    numbers = reshape(take(pairs, cast(node.input(1), INT32), 0), [-1])
+    scales = repeated(cast(reshape(node.input(2), [-1]), FLOAT32), 0, block, columns * depth)
+    weights = reshape(narrow(numbers, 0, 0, columns * depth) * scales, (columns, depth))
+    return FullyConnected()(x, cast(weights, x.dtype))
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
