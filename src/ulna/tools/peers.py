@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -120,7 +121,15 @@ class OnnxRuntime(Peer):
             options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         source = model or str(self.path)
-        return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        start = partial(onnxruntime.InferenceSession, source, options, ["CPUExecutionProvider"])
+        if not self.oracle:
+            return start()
+        try:
+            return start()
+        except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
+            # The exact kernels need unsigned weights, and it fails to convert shared constants.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            return start(disabled_optimizers=["QDQS8ToU8Transformer"])
 
     @staticmethod
     def _call(session: Any, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
