@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ulna.backends.codegen import control
 from ulna.backends.codegen.anchor import Anchor
 from ulna.backends.codegen.epilogues import Lineage, lineages
-from ulna.backends.codegen.indices import View
+from ulna.backends.codegen.indices import MOST_INTRICATE, View, intricacy
 from ulna.backends.codegen.places import Buffer, Order, Place, order_after
 from ulna.backends.codegen.steps import Border, Step, Task
 from ulna.ir.dims import Dim
@@ -53,6 +53,8 @@ class Demand:
     targets: list[Target] = field(default_factory=list)
     order: Order | None = None
     readers: dict[Reader, None] = field(default_factory=dict)
+    # That of the views which will share the value's memory.
+    intricacy: int = 0
 
     def in_memory(self, order: Order) -> None:
         self.order = max(order, self.order or Order.ANY)
@@ -128,9 +130,8 @@ class _Scheduler:
         demand = self.demands[value]
         shared = len(demand.targets) > 1 or demand.readers or demand.order is not None
         order = max(order, demand.order or Order.ANY)
-        suitable = (
-            t for t in demand.targets if t.place.order >= order and not (t.private and shared)
-        )
+        plain = (t for t in demand.targets if t.place.intricacy < MOST_INTRICATE)
+        suitable = (t for t in plain if t.place.order >= order and not (t.private and shared))
         home = next(suitable, None) or Target(Buffer(value.type).place, 0)
         self.places[value] = home.place
         self._copy(value, [target for target in demand.targets if target is not home])
@@ -140,10 +141,16 @@ class _Scheduler:
         value, (source,) = node.output, node.inputs
         if _turns(node) and any(reader.often for reader in demand.readers):
             demand.in_memory(Order.ROWS)
+        paths = (sum(map(intricacy, reader.path)) for reader in demand.readers)
+        is_intricate = max([demand.intricacy, *paths]) >= MOST_INTRICATE
+        if is_intricate:
+            demand.in_memory(Order.ANY)
         if demand.order is not None:
-            for order in Order:
+            for order in () if is_intricate else Order:
                 if order_after(node, order, source.shape, value.shape) >= demand.order:
-                    self.demands[source].in_memory(order)
+                    below = self.demands[source]
+                    below.in_memory(order)
+                    below.intricacy = max(below.intricacy, demand.intricacy + intricacy(node))
                     self.aliases.append(node)
                     self._copy(value, demand.targets)
                     return
@@ -152,7 +159,8 @@ class _Scheduler:
         if isinstance(node.op, Reshape | Transpose):
             # The operand can be written straight to where the view must appear.
             for target in list(demand.targets):
-                if (behind := target.place.behind(node)).order >= Order.ROWS:
+                behind = target.place.behind(node)
+                if behind.order >= Order.ROWS and behind.intricacy < MOST_INTRICATE:
                     demand.targets.remove(target)
                     self.demands[source].targets.append(target._replace(place=behind))
         self._fuse(node, [*demand.readers, *self._copy(value, demand.targets)])

@@ -15,6 +15,19 @@ from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose, Windows
 Position: TypeAlias = "tuple[Dim, ...]"
 View = Reshape | Transpose | Slice | Broadcast | Windows
 
+# Views that are seen through each other make a formula, which can double with each reshape. Past
+# this much `intricacy`, the tensor is copied, and the formula starts afresh.
+MOST_INTRICATE = 96
+_OF_A_RESHAPE = 16
+
+
+def intricacy(node: Node) -> int:
+    """How much reading through `node` adds to the formula for an element's place."""
+    if not isinstance(node.op, Reshape):
+        return 1
+    before, after = ([n for n in x.shape if n != 1] for x in (*node.inputs, node.output))
+    return 1 if before == after else _OF_A_RESHAPE
+
 
 def flatten(index: Sequence[Dim], shape: Shape) -> Dim:
     total: Dim = 0

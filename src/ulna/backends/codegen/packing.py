@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ulna.ir.dims import is_static
+from ulna.ir.dims import is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.limits import check_array
 from ulna.ops.evaluation import evaluate_node
 
 
@@ -22,4 +23,5 @@ def _pack(node: Node, uses: Uses) -> Replacement:
         return None
     if not is_static(node.output.shape):
         return None
+    check_array(static(node.output.shape), node.output.dtype.itemsize)
     return constant(evaluate_node(node, operands)[0])

@@ -10,6 +10,7 @@ from functools import partial
 from ulna.backends.codegen.indices import (
     Position,
     flatten,
+    intricacy,
     recombine,
     result_index,
     source_index,
@@ -67,6 +68,7 @@ class Place:
     locate: Callable[[Position], Position]
     order: Order
     start: Dim = 0
+    intricacy: int = 0
 
     @property
     def origin(self) -> Dim:
@@ -84,12 +86,15 @@ class Place:
         return recombine(flatten(self.locate(index), shape))
 
     def _seen(
-        self, shape: Shape, move: Callable[[Position], Position], order: Order, shift: Dim = 0
+        self,
+        shape: Shape,
+        move: Callable[[Position], Position],
+        order: Order,
+        shift: Dim,
+        more: int,
     ) -> Place:
-        locate = self.locate
-        return Place(
-            self.buffer, shape, lambda index: locate(move(index)), order, self.start + shift
-        )
+        locate, start, total = self.locate, self.start + shift, self.intricacy + more
+        return Place(self.buffer, shape, lambda index: locate(move(index)), order, start, total)
 
     def box(self, corner: Position, shape: Shape) -> Place:
         """The place of a part that begins at `corner`."""
@@ -98,19 +103,21 @@ class Place:
         def move(index: Position) -> Position:
             return tuple(a + n for a, n in zip(corner, index, strict=True))
 
-        return self._seen(shape, move, order, flatten(corner, self.shape))
+        return self._seen(shape, move, order, flatten(corner, self.shape), 1)
 
     def view(self, node: Node) -> Place:
         """The place of a view's result, if this is the place of its operand."""
         shift = flatten(node.op.starts, self.shape) if isinstance(node.op, Slice) else 0
         order = order_after(node, self.order, self.shape, node.output.shape)
-        return self._seen(node.output.shape, partial(source_index, node), order, shift)
+        return self._seen(
+            node.output.shape, partial(source_index, node), order, shift, intricacy(node)
+        )
 
     def behind(self, node: Node) -> Place:
         """The place of the operand of a `Reshape` or `Transpose`, if this is that of its result."""
         shape = node.inputs[0].shape
         order = order_after(node, self.order, self.shape, shape)
-        return self._seen(shape, partial(result_index, node), order)
+        return self._seen(shape, partial(result_index, node), order, 0, intricacy(node))
 
 
 def as_images(shape: Shape, first: Dim = 1) -> Shape:
