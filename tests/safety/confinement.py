@@ -12,6 +12,8 @@ from ulna import limits
 
 # What a child may add to its address space, and the less that Ulna is told that it has.
 SPARE_BYTES, MEMORY_BYTES = 2 << 30, 256 << 20
+# A child that uses no CPU time is killed after this many times its allowance.
+_PATIENCE = 60
 
 
 class OverTime(BaseException):
@@ -22,21 +24,26 @@ def _over_time(number, frame):
     raise OverTime
 
 
-def _serve(work, items, seconds, pipe):
+def cap_memory():
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     cap = pages * resource.getpagesize() + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     limits.MEMORY_BYTES.value = MEMORY_BYTES
+
+
+def _serve(work, items, seconds, pipe):
+    cap_memory()
     faulthandler.disable()
     # Python code is stopped by an exception, which says where it was; native code, by a signal.
     signal.signal(signal.SIGVTALRM, _over_time)
     for item in items:
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
         signal.setitimer(signal.ITIMER_PROF, 1.5 * seconds)
-        answer = work(item, lambda stage: pipe.send((False, stage)))
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        pipe.send((True, answer))
+        answer = work(item, lambda stage: pipe.send(("stage", stage)))
+        left, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        # Work that was cut off may have left a lock held, or a thread running.
+        pipe.send(("answer" if left else "last answer", answer))
 
 
 def confined(work, items, seconds, died):
@@ -50,11 +57,13 @@ def confined(work, items, seconds, died):
         child = context.Process(target=_serve, args=(work, items[done:], seconds, writer))
         child.start()
         writer.close()
-        stage = None
+        kind = stage = None
         try:
-            while done < len(items):
-                is_answer, stage = reader.recv()
-                if is_answer:
+            while done < len(items) and kind != "last answer":
+                if not reader.poll(_PATIENCE * seconds):
+                    child.kill()
+                kind, stage = reader.recv()
+                if kind != "stage":
                     done += 1
                     yield stage
         except EOFError:

@@ -19,7 +19,7 @@ def model(nodes, shape, outputs=("y",), **weights):
 
 
 def noise(*shape):
-    return np.random.default_rng(shape).random(shape, np.float32) - np.float32(0.5)
+    return np.asarray(np.random.default_rng(shape).random(shape, np.float32) - np.float32(0.5))
 
 
 def chain(count, layer, shape, **weights):
@@ -127,7 +127,9 @@ def wide_resize(size):
 
 
 def deep_volume(size):
-    return model([node("Conv", ["x", "w"], ["y"])], [1, 2, size + 1, 2, 2], w=noise(2, 2, size, 1, 1))
+    return model(
+        [node("Conv", ["x", "w"], ["y"])], [1, 2, size + 1, 2, 2], w=noise(2, 2, size, 1, 1)
+    )
 
 
 def deep_branches(depth):
@@ -145,6 +147,10 @@ def deep_loops(depth):
     inner = node("Neg", ["v0"], ["w0"])
     for n in range(depth):
         arguments = [ValueInfoProto(name=f"{name}{n}") for name in "igv"]
-        body = helper.make_graph([inner], "body", arguments, [arguments[1], ValueInfoProto(name=f"w{n}")])
-        inner = node("Loop", ["one", "", f"v{n + 1}" if n + 1 < depth else "x"], [f"w{n + 1}"], body=body)
+        body = helper.make_graph(
+            [inner], "body", arguments, [arguments[1], ValueInfoProto(name=f"w{n}")]
+        )
+        inner = node(
+            "Loop", ["one", "", f"v{n + 1}" if n + 1 < depth else "x"], [f"w{n + 1}"], body=body
+        )
     return model([inner], [3], inner.output, one=np.int64(1))

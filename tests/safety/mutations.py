@@ -12,6 +12,7 @@ from onnx import numpy_helper
 from tests.support.tflite_files import pack
 from ulna.formats import flatbuffers
 from ulna.formats.armnn.schema import Network
+from ulna.tosa import schema as tosa
 
 SMALL = (0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, -1, -1, -2, -3)
 LARGE = (127, 255, 1000, 4097, 65536, 10**6, 2**24, 2**30, 2**31 - 1, -(2**31), -1000)
@@ -251,12 +252,15 @@ def _table_fields(table):
                 yield from _table_fields(child)
 
 
+def _is_options(table):
+    return type(table).__name__.endswith(("Descriptor", "Attribute"))
+
+
 def _tables(root, random, data, others):
     model = flatbuffers.decode(root, data)
     fields = [(t, f) for t, f in _table_fields(model) if not isinstance(f, flatbuffers.Text)]
     weights = [
-        8 if "Descriptor" in type(t).__name__ else 6 if isinstance(f, flatbuffers.Numbers) else 1
-        for t, f in fields
+        8 if _is_options(t) else 6 if isinstance(f, flatbuffers.Numbers) else 1 for t, f in fields
     ]
     table, field = random.choices(fields, weights)[0]
     value = getattr(table, field.name)
@@ -282,7 +286,12 @@ def _as_stored(field, value):
     return np.array(value).astype(code).tolist() if code else value
 
 
-_MUTATORS = {"tflite": _tflite, "onnx": _onnx, "armnn": partial(_tables, Network)}
+_MUTATORS = {
+    "tflite": _tflite,
+    "onnx": _onnx,
+    "armnn": partial(_tables, Network),
+    "tosa": partial(_tables, tosa.File),
+}
 
 
 def mutated(random, format, data, others):

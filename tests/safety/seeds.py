@@ -1,7 +1,8 @@
 """The small valid models of the other tests, as files, each with inputs that suit it."""
 
 import tempfile
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,17 +59,20 @@ def _onnx():
         yield Seed("flow", parsed(text).SerializeToString(), [x, np.array(3)])
 
 
-def _armnn():
-    from tests.armnn.test_writer import WRITABLE
+def _written(suffix):
+    """The builder's layers, in a format that Ulna writes."""
+    from tests.builder.cases import CASES
 
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "seed.armnn")
-        for case in WRITABLE:
-            ulna.write(case.graph(), path)
-            yield Seed(case.name, path.read_bytes(), case.arrays)
+        path = Path(folder, f"seed.{suffix}")
+        for case in CASES:
+            with suppress(ulna.UnsupportedError):
+                ulna.write(case.graph(), path)
+                yield Seed(case.name, path.read_bytes(), case.arrays)
 
 
-FORMATS = {"tflite": _tflite, "onnx": _onnx, "armnn": _armnn}
+FORMATS = {"tflite": _tflite, "onnx": _onnx}
+FORMATS |= {suffix: partial(_written, suffix) for suffix in ("armnn", "tosa")}
 
 
 @cache

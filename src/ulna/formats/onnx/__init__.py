@@ -9,7 +9,7 @@ from ulna.ir.graph import Graph
 
 def recognizes(data: bytes) -> bool:
     """The format has no identifier, but writers put first the IR version, which is field 1."""
-    return len(data) > 2 and data[0] == 0x08
+    return len(data) > 2 and data[0] == 0x08 and data[2] != 0
 
 
 def read(data: bytes, path: Path | None = None) -> Graph:

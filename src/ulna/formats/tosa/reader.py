@@ -15,6 +15,7 @@ from ulna.ir.dims import static
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import Array, TensorType
+from ulna.limits import LAYERS, NESTING, OPERANDS, check_array
 from ulna.ops.control import If, While
 from ulna.ops.elementwise import Bitcast
 from ulna.tosa import schema
@@ -22,8 +23,6 @@ from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.elementwise import unsigned
 from ulna.tosa.signatures import PROFILES, needs_of
 from ulna.tosa.tensors import MOST_AXES, dtype_of, unpack
-
-_MOST_NESTING = 32
 
 
 def read_graph(data: bytes) -> Graph:
@@ -80,6 +79,7 @@ class _File:
             raise UnsupportedError(f"expected a file of TOSA 1.0, but it has {found}")
         self.data = data
         self.blocks = {block.name: block for region in root.regions for block in region.blocks}
+        LAYERS.check(sum(len(block.operators) for block in self.blocks.values()), "the model has")
         self.layers: list[Layer] = []
         self.needs: set[str] = set()
         self.variables: dict[str, Value] = {}
@@ -90,6 +90,7 @@ class _File:
             if self._bytes(tensor).size:
                 self.variables[name] = self.constant(tensor)
             elif name not in self.variables:
+                check_array(static(type.shape), type.dtype.itemsize)
                 zeros = np.broadcast_to(np.zeros((), type.dtype), static(type.shape))
                 self.variables[name] = constant(zeros)
 
@@ -104,7 +105,7 @@ class _File:
 
     def body(self, name: str) -> Graph:
         require(name not in self._open, f"the block {name!r} calls itself")
-        require(len(self._open) <= _MOST_NESTING, f"blocks nest more than {_MOST_NESTING} deep")
+        NESTING.check(len(self._open), "blocks nest to")
         if name not in self._bodies:
             self._open.append(name)
             block = _Block(self, name)
@@ -125,6 +126,7 @@ class _Block:
         self.variables: dict[str, Value] = {}
         self._readers: dict[str, list[schema.Operator]] = defaultdict(list)
         for operator in self.table.operators:
+            OPERANDS.check(max(len(operator.inputs), len(operator.outputs)), "a layer has")
             for operand in operator.inputs:
                 self._readers[operand].append(operator)
 
