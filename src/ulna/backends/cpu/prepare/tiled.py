@@ -71,7 +71,10 @@ def tile_rows(
     isa: Isa, dot: Dot, vectors: int, pixels: Dim, depth: int, most: int = 14
 ) -> tuple[float, int]:
     """The cycles that a panel of `vectors` takes for all `pixels`, and the tile height for it."""
-    return _tile_rows(isa, dot, vectors, typical(pixels), depth, most, isinstance(pixels, Expr))
+    varies = isinstance(pixels, Expr)
+    # Strides leave almost nothing of a typical size, but real inputs are that much larger.
+    count = max(typical(pixels), _TYPICAL * varies)
+    return _tile_rows(isa, dot, vectors, count, depth, most, varies)
 
 
 @cache
