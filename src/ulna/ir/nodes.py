@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
@@ -172,7 +172,7 @@ class Node:
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """An operator. Each subclass is a dataclass of its parameters, which never change.
+    """An operator. Each subclass is a frozen dataclass of its parameters.
 
     A primitive defines `infer` and `evaluate`. Any other operator defines `decompose`, from
     which its type rule follows.
@@ -196,6 +196,11 @@ class Op:
         dataclass(eq=False, repr=False)(cls)
         cls._parameters = tuple(each.name for each in fields(cls))  # type: ignore[arg-type]
         cls._key = attrgetter("__class__", *cls._parameters)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self.__dict__:
+            raise FrozenInstanceError(f"cannot assign to the parameter {name!r}")
+        self.__dict__[name] = value
 
     def __eq__(self, other: object) -> bool:
         return other.__class__ is self.__class__ and self._key(self) == self._key(other)
