@@ -125,6 +125,17 @@ def test_winograd_keeps_what_is_not_finite_in_its_place():
     check(case, AnyCpu)
 
 
+def test_a_direct_convolution_keeps_small_results_beside_huge_ones():
+    op = Conv((1, 1), ((0, 0), (0, 0)), (1, 1), direct=True)
+    x = np.ones((1, 18, 18, 64), np.float32)
+    x[0, 0, 0] = 1e20
+    weights = constant(np.ones((64, 3, 3, 64), np.float32))
+    (y,) = Compiled(Graph.trace(lambda x: op(x, weights), [TensorType(x.shape, FLOAT32)]), AnyCpu)(
+        x
+    )
+    assert (y[0, 1:] == 576).all()
+
+
 def test_winograd_is_exact_where_sums_are_largest():
     weights = np.where(np.arange(32)[:, None, None, None] % 2, 127, -128) * np.ones((3, 3, 256))
     op = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))

@@ -98,7 +98,8 @@ class Conv(Op):
     """Convolution over any number of axes, channels last.
 
     `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
-    Padding counts as `input_zero`. A depthwise convolution has a group for each channel.
+    Padding counts as `input_zero`. A depthwise convolution has a group for each channel. With
+    `direct`, a float result's error may depend on its own terms alone, which rules out Winograd.
     """
 
     strides: tuple[int, ...]
@@ -107,6 +108,7 @@ class Conv(Op):
     groups: int = 1
     input_zero: int = 0
     weight_zero: int = 0
+    direct: bool = False
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
         _check_geometry(self, x, w)
@@ -135,7 +137,7 @@ class Conv(Op):
         """In two dimensions, and in at least 32 bits if in floats."""
         if is_half(x.dtype):
             return _in_float32(self, (x, w, *bias))
-        rest = (self.groups, self.input_zero, self.weight_zero)
+        rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
         if x.rank == 3:
             op = Conv((1, *self.strides), ((0, 0), *self.pads), (1, *self.dilations), *rest)
             return squeeze(op(expand_dims(x, 1), expand_dims(w, 1), *bias), 1)
@@ -172,6 +174,7 @@ class ConvTranspose(Op):
     groups: int = 1
     input_zero: int = 0
     weight_zero: int = 0
+    direct: bool = False
 
     def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
         """One convolution that gives each phase of the stride its own output channels."""
@@ -202,9 +205,8 @@ class ConvTranspose(Op):
             grouped = reshape(vector, (self.groups, 1, per_group))
             bias = (reshape(broadcast_to(grouped, (self.groups, phases, per_group)), [-1]),)
         ones = (1,) * rank
-        y = Conv(ones, tuple(pads), ones, self.groups, self.input_zero, self.weight_zero)(
-            x, w, *bias
-        )
+        rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
+        y = Conv(ones, tuple(pads), ones, *rest)(x, w, *bias)
         coarse = y.shape[1:-1]
         y = reshape(y, (*y.shape[:-1], self.groups, *self.strides, per_group))
         woven = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))

@@ -76,8 +76,10 @@ def _convolution(call: Call, x: Value, w: Value, bias: Value, *zeros: Value) -> 
         cuts = _pairs([-pad for pad in given.out_pad], axes)
         inside = all(max(static(cut)) < n for cut, n in zip(cuts, w.shape[1:3], strict=True))
         require(inside, f"the pads {given.out_pad} cut off a whole kernel")
-        return ConvTranspose(tuple(given.stride), cuts, (1, 1), *rest)(*operands)
-    op = Conv(tuple(given.stride), _pairs(given.pad, axes), tuple(given.dilation), *rest)
+        return ConvTranspose(tuple(given.stride), cuts, (1, 1), *rest, direct=True)(*operands)
+    op = Conv(
+        tuple(given.stride), _pairs(given.pad, axes), tuple(given.dilation), *rest, direct=True
+    )
     result = op(*operands)
     _require_exact(op, x, w.shape[1:-1])
     return result

@@ -58,6 +58,8 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
         return _lower(replace(p, weights=move_axis(weights, -1, -2)), machine.isa)
     geometry = {name: getattr(op, name) for name in ("strides", "dilations", "pads", "groups")}
     p = replace(p, window=static(weights.shape[1:-1]), **geometry)
+    if op.direct and is_float(p.total):
+        return _lower(p, machine.isa)
     return lower_winograd(p, machine, partial(_tiled, isa=machine.isa)) or _lower(p, machine.isa)
 
 

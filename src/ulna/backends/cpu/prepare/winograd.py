@@ -79,6 +79,8 @@ def lower_winograd(
     )
     direct = (isa.bfloat16_dot() if is_real else isa.matrix_dot) or direct
     weights = p.weights.data.astype(np.float32) - p.weight_zero
+    if not np.isfinite(weights).all():
+        return None
     sides = [s for s in FILTERS if s <= min(p.shape[1:3]) and (is_real or _is_exact(p, weights, s))]
     costs = {side: _cycles(p, dot, side, machine) for side in sides}
     if not costs or min(costs.values()) > 0.85 * _cycles(p, direct, 0, machine):
