@@ -7,10 +7,11 @@ from onnxruntime import quantization
 
 from tests.support.onnx_operator import integers, normal, session
 from tests.support.onnx_text import load, parsed
-from tests.support.resources import model_path
+from tests.support.resources import model_path, sample_path
 from ulna.ir.types import is_integer
 from ulna.ops.contraction import Conv, MatMul
 from ulna.tools.agreement import TOLERANCES, distance
+from ulna.tools.sounds import read_sound
 
 
 def assert_agrees(path, runs, tolerance, exact=True):
@@ -54,6 +55,21 @@ def test_silero_follows_its_sample_rate_and_batch():
     model = assert_agrees(model_path("silero_vad.onnx"), runs, TOLERANCES["float"])
     assert model.compilations <= 4
     assert "host" not in model.optimized_graph().backends.values()
+
+
+def test_silero_carries_its_state_through_a_spoken_word():
+    path, rate = model_path("silero_vad.onnx"), np.array(16000)
+    model, peer = load(path), session(path)
+    samples = read_sound(sample_path("yes_1000ms.wav")).samples.T.astype(np.float32)
+    ours = theirs = blank = np.zeros((2, 1, 128), np.float32)
+    effects = []
+    for start in range(0, 15000, 512):
+        chunk = samples[:, start : start + 576]
+        score, ours = model.run(chunk, ours, rate).values()
+        wanted, theirs = peer.run(None, {"input": chunk, "state": theirs, "sr": rate})
+        assert max(distance(score, wanted), distance(ours, theirs)) <= TOLERANCES["float"]
+        effects.append(abs(model.run(chunk, blank, rate)["output"] - score).item())
+    assert max(effects) > 0.1
 
 
 def test_a_chosen_graph_is_kept_in_the_cache(tmp_path):

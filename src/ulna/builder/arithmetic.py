@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ulna.builder.core import Core, LayerOptions, layer
-from ulna.builder.operands import Tensor, bias_operand, operand, operands, transposed
+from ulna.builder.operands import Tensor, bias_operand, operand, operands
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, Quantization, as_dtype
 from ulna.ops import activations, elementwise, quantized
 from ulna.ops.contraction import FullyConnected, MatMul, matmul
 from ulna.ops.elementwise import Clamp, binary, unary
-from ulna.ops.movement import broadcast_to, check_axis, squeeze
+from ulna.ops.movement import broadcast_to, check_axis, squeeze, transposed
 from ulna.ops.reduction import ArgExtreme, reduce
 
 _COMPOSITE: dict[str, Op] = {

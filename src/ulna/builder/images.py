@@ -14,7 +14,6 @@ from ulna.builder.operands import (
     operand,
     per_axis,
     to_channels_last,
-    transposed,
 )
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape
@@ -22,7 +21,7 @@ from ulna.ir.nodes import Value
 from ulna.ops import rearrange
 from ulna.ops.contraction import Conv, ConvTranspose, same_pads
 from ulna.ops.detection import DetectionPostProcess
-from ulna.ops.movement import Pads, as_dims
+from ulna.ops.movement import Pads, as_dims, transposed
 from ulna.ops.pooling import Pool
 from ulna.ops.resize import Convention, Method, Resize
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -17,6 +17,7 @@ from ulna.ir.types import FLOAT32, INT32, DType, Quantization, as_dtype, is_inte
 from ulna.ops import movement
 from ulna.ops.elementwise import as_value
 from ulna.ops.evaluation import evaluate
+from ulna.ops.movement import transposed
 from ulna.ops.quantized import quantize, reinterpreted
 from ulna.passes.quantization import lower_quantization
 
@@ -92,13 +93,6 @@ def scaled_bias(bias: Tensor, scale: ArrayLike) -> Value:
     if value.quantization or not is_integer(value.dtype):
         return value if isinstance(bias, Value) else make_constant(np.asarray(value.data), FLOAT32)
     return reinterpreted(value, Quantization(value.dtype, scale, 0, 0))
-
-
-def transposed(x: Value, order: Iterable[int]) -> Value:
-    """`transpose`, by which a constant stays a constant."""
-    axes = tuple(order)
-    result = movement.transpose(x, axes)
-    return result if x.data is None else Value(result.type, data=x.data.transpose(axes))
 
 
 def channels_first(layout: Layout) -> bool:

@@ -18,7 +18,7 @@ from ulna.errors import UndecidedError
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.graph import sort_nodes
-from ulna.ir.nodes import Node, Value
+from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import Array, is_integer
 from ulna.ops.control import While
 from ulna.ops.elementwise import Binary, Cast, Compare, Select, Size, Unary
@@ -37,6 +37,12 @@ def known(value: Value) -> Array | None:
     for node in sort_nodes([value], _known):
         _known.update(itertools.zip_longest(node.outputs, _results(node) or ()))
     return _lookup(value)
+
+
+def precomputed(value: Value) -> Value:
+    """`value` as a constant, if all its numbers are known."""
+    array = known(value)
+    return value if array is None or array.dtype == object else constant(array)
 
 
 def known_numbers(value: Value, role: str) -> Array:

@@ -232,6 +232,13 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
     return x if axes == tuple(range(x.rank)) else Transpose(axes)(x)
 
 
+def transposed(x: Value, order: Iterable[int]) -> Value:
+    """`transpose`, by which a constant stays a constant."""
+    axes = tuple(order)
+    result = transpose(x, axes)
+    return result if x.data is None else Value(result.type, data=x.data.transpose(axes))
+
+
 def move_axis(x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     order.insert(check_axis(destination, x.rank), order.pop(check_axis(source, x.rank)))

@@ -12,7 +12,7 @@ from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, Quantization, TensorType, is_integer
 from ulna.ops.elementwise import as_value, cast, maximum, minimum, unary, where
 from ulna.ops.indexing import take
-from ulna.ops.known import known
+from ulna.ops.known import precomputed
 from ulna.ops.movement import broadcast_to, expand_dims, iota, replaced, reshape
 from ulna.ops.reduction import reduce
 
@@ -156,7 +156,7 @@ class Resize(Op):
             weights = where((places >= 0) & (places < extent), weights, 0)
         if self.antialias or self.excludes_outside:
             weights /= maximum(reduce("add", weights, [1]), 1e-30)
-        return clipped_index(places, extent), _folded(weights)
+        return clipped_index(places, extent), precomputed(weights)
 
     def changes(self, n: int, extent: Dim) -> bool:
         """Whether `axes[n]` is resampled: under no convention is one that keeps its scale."""
@@ -219,7 +219,7 @@ class Resize(Op):
             terms = take(x, indices, axis) * _along(weights, axis, x.rank)
             return reduce("add", terms, [axis + 1], keep=False)
         first, *others = (
-            take(x, _folded(indices[:, tap]), axis) * _along(weights[:, tap], axis, x.rank)
+            take(x, precomputed(indices[:, tap]), axis) * _along(weights[:, tap], axis, x.rank)
             for tap in range(int(indices.shape[1]))
         )
         return sum(others, first)
@@ -232,16 +232,11 @@ def cubic_weight(distance: Value, a: float) -> Value:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-def _folded(value: Value) -> Value:
-    table = known(value)
-    return value if table is None or table.dtype == object else constant(table)
-
-
 def clipped_index(place: Value, extent: Dim) -> Value:
     """A whole position as an int32 index that is inside an axis of `extent`."""
-    return _folded(minimum(maximum(cast(place, INT32), 0), extent - 1))
+    return precomputed(minimum(maximum(cast(place, INT32), 0), extent - 1))
 
 
 def _along(table: Value, axis: int, rank: int) -> Value:
     """`table` shaped to broadcast from `axis` of a tensor of `rank`."""
-    return _folded(reshape(table, table.shape + (1,) * (rank - 1 - axis)))
+    return precomputed(reshape(table, table.shape + (1,) * (rank - 1 - axis)))

@@ -15,7 +15,7 @@ from ulna.ir.dims import Dim, Shape, ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, DType, Quantization, is_integer
 from ulna.ops.elementwise import Clamp, cast, equal, maximum, minimum, unary, where, widen
-from ulna.ops.known import known
+from ulna.ops.known import known, precomputed
 from ulna.ops.movement import broadcast_to, check_axis, expand_dims, narrow, replaced, reshape
 from ulna.ops.quantized import Reinterpret, dequantize, quantize
 from ulna.ops.reduction import reduce
@@ -111,8 +111,7 @@ class Encoding(NamedTuple):
 
 def folded(x: Value) -> Value:
     """`x` as a constant if it was just computed from constants, such as unpacked weights."""
-    array = known(x) if x.node and all(v.data is not None for v in x.node.inputs) else None
-    return x if array is None or array.dtype == object else constant(array)
+    return precomputed(x) if x.node and all(v.data is not None for v in x.node.inputs) else x
 
 
 def repeated(x: Value, axis: int, times: int, size: Dim) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ulna.builder import Builder
-from ulna.builder.operands import channels_first, transposed
+from ulna.builder.operands import channels_first
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.descriptors import Origins
 from ulna.formats.armnn.layers import images, recurrent
@@ -16,7 +16,7 @@ from ulna.formats.armnn.tensors import DTYPES, computed_quantization, present, s
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, TensorType
-from ulna.ops.movement import Slice, move_axis
+from ulna.ops.movement import Slice, move_axis, transposed
 from ulna.ops.normalization import L2Normalize
 from ulna.ops.quantized import reinterpreted
 

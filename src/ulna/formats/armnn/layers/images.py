@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ulna.builder.operands import channels_first, spatial_axes, transposed
+from ulna.builder.operands import channels_first, spatial_axes
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.layers.site import Meaning, Site
 from ulna.formats.armnn.tensors import array_of, present, quantization_of
 from ulna.ir.conditions import require
 from ulna.ir.dims import ceil_div
 from ulna.ir.nodes import Value, constant
-from ulna.ops.movement import narrow, pad, reshape
+from ulna.ops.movement import narrow, pad, reshape, transposed
 
 
 def pairs(numbers: Sequence[int]) -> list[tuple[int, int]]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ulna.builder.operands import transposed
 from ulna.builder.recurrent import ACTIVATIONS
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers.recurrent import CELL_ACTIVATIONS, GATES, gate_fields
@@ -21,7 +20,7 @@ from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, INT32, TensorType, is_float
 from ulna.ops import recurrent
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
-from ulna.ops.movement import concat, expand_dims, reshape, squeeze
+from ulna.ops.movement import concat, expand_dims, reshape, squeeze, transposed
 from ulna.ops.rearrange import split
 
 

@@ -48,14 +48,14 @@ _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
 }
 
 
-def _plus(x: Value, *terms: Value | None) -> Value:
+def plus(x: Value, *terms: Value | None) -> Value:
     return sum((cast(term, x.dtype) for term in terms if term is not None), x)
 
 
 @operator("FusedConv", domain=MICROSOFT)
 def _fused_conv(node: OnnxNode) -> Value:
     first, second, *_ = (*node.reals("activation_params", ()), 0, 0)
-    total = _plus(translations()["", "Conv"](node), node.optional(3))
+    total = plus(translations()["", "Conv"](node), node.optional(3))
     return node.mapped("activation", _ACTIVATIONS, "")(total, first, second)
 
 
@@ -79,12 +79,12 @@ def _fused_mat_mul(node: OnnxNode) -> Value:
 
 @activation("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
 def _gelu(node: OnnxNode, x: Value) -> Value:
-    return Gelu(approximate=node.operator == "FastGelu")(_plus(x, node.optional(1)))
+    return Gelu(approximate=node.operator == "FastGelu")(plus(x, node.optional(1)))
 
 
 @activation("GemmFastGelu", domain=MICROSOFT)
 def _gemm_fast_gelu(node: OnnxNode, x: Value) -> Value:
-    return Gelu(approximate=True)(_plus(x @ widen(node.input(1)), node.optional(2)))
+    return Gelu(approximate=True)(plus(x @ widen(node.input(1)), node.optional(2)))
 
 
 @activation("QuickGelu", domain=MICROSOFT)
@@ -94,13 +94,13 @@ def _quick_gelu(node: OnnxNode, x: Value) -> Value:
 
 @activation("BiasSplitGelu", domain=MICROSOFT)
 def _bias_split_gelu(node: OnnxNode, x: Value) -> Value:
-    linear, gate = split(_plus(x, node.input(1)), 2, -1)
+    linear, gate = split(plus(x, node.input(1)), 2, -1)
     return linear * Gelu()(gate)
 
 
 @activation("BiasAdd", domain=MICROSOFT)
 def _bias_add(node: OnnxNode, x: Value) -> Value:
-    return _plus(x, node.input(1), node.input(2))
+    return plus(x, node.input(1), node.input(2))
 
 
 @activation("GroupNorm", domain=MICROSOFT)
@@ -114,7 +114,7 @@ def _group_norm(node: OnnxNode, x: Value) -> Value:
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def _skip_layer_normalization(node: OnnxNode) -> Sequence[Value | None]:
     x, centres = node.input(0), node.operator == "SkipLayerNormalization"
-    total = _plus(widen(x), node.optional(4 if centres else 3), node.input(1))
+    total = plus(widen(x), node.optional(4 if centres else 3), node.input(1))
     op = (Standardize if centres else RmsNormalize)((x.rank - 1,), node.real("epsilon", 1e-12))
     result = scaled(op(total), node.input(2), node.optional(3) if centres else None)
     return cast(result, x.dtype), None, None, cast(total, x.dtype)
@@ -126,7 +126,7 @@ def _embed_layer_normalization(node: OnnxNode) -> Sequence[Value]:
     require(words.rank == 2, "the ids must be [batch, length]")
     node.ignore("mask_index_type")
     segments, positions = node.optional(1), node.optional(8)
-    total = _plus(
+    total = plus(
         widen(take(table, words, 0)),
         narrow(node.input(3), 0, 0, words.shape[1])
         if positions is None

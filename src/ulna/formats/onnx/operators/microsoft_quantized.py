@@ -15,6 +15,7 @@ from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.contraction import gemm_operands
 from ulna.formats.onnx.operators.microsoft_attention import self_attention
+from ulna.formats.onnx.operators.microsoft_fusions import plus
 from ulna.formats.onnx.operators.quantized import (
     bias_of,
     integer_product,
@@ -115,21 +116,17 @@ def _real_product(a: Value, b: Value, of_a: Encoding, of_b: Encoding) -> Value:
     return cast(total * cast(next(scales) * next(scales), FLOAT32), of_b.scale.dtype)
 
 
-def _plus(y: Value, bias: Value | None) -> Value:
-    return y + bias if bias else y
-
-
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def _matmul_to_float(node: OnnxNode) -> Value:
     of_a, of_b = (Encoding(node.input(n), node.optional(n + 2)) for n in (2, 3))
-    return _plus(_real_product(node.input(0), node.input(1), of_a, of_b), node.optional(6))
+    return plus(_real_product(node.input(0), node.input(1), of_a, of_b), node.optional(6))
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def _dynamic_matmul(node: OnnxNode) -> Value:
     a, scale, zero = quantize_dynamically(node.input(0))
     y = _real_product(a, node.input(1), Encoding(scale, zero), Encoding.at(node, 2))
-    return _plus(y, node.optional(4))
+    return plus(y, node.optional(4))
 
 
 @operator("QAttention", domain=MICROSOFT)

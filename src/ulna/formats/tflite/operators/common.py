@@ -15,7 +15,7 @@ from ulna.ir.types import INT8, INT32, INT64, UINT8, Quantization, is_float, is_
 from ulna.ops.elementwise import Bitcast, Clamp, Unary, cast
 from ulna.ops.host import define_sizes
 from ulna.ops.known import known, known_numbers
-from ulna.ops.movement import Concat, Transpose, check_axis, reshape
+from ulna.ops.movement import Concat, check_axis, reshape
 from ulna.ops.quantized import reinterpreted
 
 _MOST_UNKNOWN = 64
@@ -33,14 +33,6 @@ def activated(x: Value, activation: str) -> Value:
 def stored(x: Value) -> Value:
     """The integers of a quantized tensor; any other tensor as it is."""
     return reinterpreted(x, None)
-
-
-def transposed(weights: Value, order: tuple[int, ...]) -> Value:
-    """Weights in another layout; stored ones are still a constant."""
-    result = Transpose(order)(weights)
-    return (
-        result if weights.data is None else Value(result.type, data=weights.data.transpose(order))
-    )
 
 
 def weights_for(x: Value, weights: Value) -> Value:

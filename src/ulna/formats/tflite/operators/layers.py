@@ -13,7 +13,6 @@ from ulna.formats.tflite.operators.common import (
     bias_for,
     sizes,
     stored,
-    transposed,
     weights_for,
 )
 from ulna.ir.conditions import require
@@ -21,7 +20,7 @@ from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32, UINT8
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
-from ulna.ops.movement import Pads, check_axis, reshape
+from ulna.ops.movement import Pads, check_axis, reshape, transposed
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
 from ulna.ops.resize import Convention, Resize
