@@ -8,10 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ulna.errors import InputError, ModelError
-from ulna.ir.types import FLOAT32, Array, Quantization, TensorType, is_float, is_integer
+from ulna.ir.types import (
+    FLOAT32,
+    Array,
+    Quantization,
+    TensorType,
+    decode_array,
+    is_float,
+    is_integer,
+)
 from ulna.options import Rounding
-from ulna.passes.quantization.conversion import decode_array, encode
-from ulna.passes.quantization.tables import computed
 
 
 def quantize(reals: ArrayLike, quantization: Quantization, rounding: Rounding = "nearest") -> Array:
@@ -19,6 +25,9 @@ def quantize(reals: ArrayLike, quantization: Quantization, rounding: Rounding = 
 
     Ties go to even, or with `rounding="reference"` away from zero.
     """
+    from ulna.passes.quantization.conversion import encode
+    from ulna.passes.quantization.tables import computed
+
     if rounding not in get_args(Rounding):
         raise InputError(f"expected a rounding in {get_args(Rounding)}, but got {rounding!r}")
     array = _checked(reals, quantization)

@@ -161,3 +161,8 @@ class TensorType:
     def __str__(self) -> str:
         text = f"{self.dtype}{list(self.shape)}"
         return text if self.quantization is None else f"{text} ({self.quantization})"
+
+
+def decode_array(stored: Array, quantization: Quantization) -> Array:
+    scales, zeros = quantization.arrays(stored.ndim)
+    return np.asarray(np.multiply(stored - zeros if zeros.any() else stored, scales, dtype=FLOAT32))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-import ulna
+from ulna.arrays import quantize
 from ulna.errors import InputError
 from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.runtime.signature import TensorInfo
@@ -110,4 +110,4 @@ def _encode(
         return reals.astype(dtype), f"{dtype} {normalization}"
     if quantization is None or quantization.axis is not None:
         raise InputError(f"a mean and std need a float or quantized input; this one is {dtype}")
-    return ulna.quantize(reals, quantization), f"{normalization} quantized to {dtype}"
+    return quantize(reals, quantization), f"{normalization} quantized to {dtype}"

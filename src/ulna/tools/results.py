@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import ulna
+from ulna.arrays import dequantize
 from ulna.errors import InputError
 from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
@@ -40,7 +40,7 @@ class Summary:
 
 
 def reals_of(array: Array, info: TensorInfo) -> Array:
-    reals = ulna.dequantize(array, info.quantization) if info.quantization else array
+    reals = dequantize(array, info.quantization) if info.quantization else array
     return reals.astype(np.float64) if is_float(reals.dtype) else reals
 
 

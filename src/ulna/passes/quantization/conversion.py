@@ -7,18 +7,13 @@ import math
 import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, Quantization, limits
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, decode_array, limits
 from ulna.ops.elementwise import cast, equal, unary, where
 from ulna.ops.quantized import Convert, Recenter
 from ulna.options import Rounding
 from ulna.passes.quantization.scaling import rescale
 from ulna.passes.quantization.site import Site, Stored, is_narrow
 from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up
-
-
-def decode_array(stored: Array, quantization: Quantization) -> Array:
-    scales, zeros = quantization.arrays(stored.ndim)
-    return np.asarray(np.multiply(stored - zeros if zeros.any() else stored, scales, dtype=FLOAT32))
 
 
 def decode(x: Stored) -> Value:
