@@ -23,6 +23,7 @@ def packaged(name):
 
 def call(*command, check=True):
     environment = {**os.environ, "TOSA_MODEL_NO_BACKTRACE": "1", "OMP_NUM_THREADS": "1"}
+    environment["PATH"] = f"{python().parent}{os.pathsep}{environment['PATH']}"
     environment.pop("PYTHONPATH", None)  # tosa-tools has a package named `tests` too.
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if check and done.returncode:

@@ -11,7 +11,7 @@ import numpy as np
 from ulna.errors import ModelError, UlnaError, UnsupportedError
 from ulna.formats.flatbuffers import decode, span
 from ulna.ir.conditions import require
-from ulna.ir.dims import static
+from ulna.ir.dims import is_static, static, symbol
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import Array, TensorType
@@ -41,6 +41,11 @@ def read_graph(data: bytes) -> Graph:
         tuple(State(name, now, after, np.asarray(v.data)) for (name, v), now, after in states),
         layers=tuple(file.layers),
         tensors={name: _with_own_sign(value) for name, value in main.values.items()},
+        default_shapes={
+            name: tuple(size if isinstance(size, int) else 1 for size in value.shape)
+            for name, value in zip(main.table.inputs, arguments, strict=True)
+            if not is_static(value.shape)
+        },
         metadata={
             "profiles": profiles or [PROFILES[0]],
             "extensions": sorted(file.needs.difference(PROFILES)),
@@ -61,12 +66,25 @@ def _kind(operator: schema.Operator) -> str:
 
 
 def _type(tensor: schema.Tensor) -> TensorType:
-    if tensor.is_unranked or min(tensor.shape, default=1) < 1:
-        shape = "no rank" if tensor.is_unranked else list(tensor.shape)
-        raise ModelError(f"{tensor.name!r} needs a shape of known, positive sizes; it has {shape}")
+    """A size of -1 is left open. Arm's converter writes an open batch so."""
+    if tensor.is_unranked or any(size < 1 and size != -1 for size in tensor.shape):
+        given = "no rank" if tensor.is_unranked else list(tensor.shape)
+        raise ModelError(f"{tensor.name!r} needs a shape of positive sizes; it has {given}")
     if len(tensor.shape) > MOST_AXES:
         raise ModelError(f"{tensor.name!r} has {len(tensor.shape)} axes; the most is {MOST_AXES}")
-    return TensorType(tensor.shape, dtype_of(tensor.type))
+    shape = (
+        symbol(f"{tensor.name}[{axis}]" if axis else "batch", 1) if size == -1 else size
+        for axis, size in enumerate(tensor.shape)
+    )
+    return TensorType(tuple(shape), dtype_of(tensor.type))
+
+
+def _require_declared(value: Value, tensor: schema.Tensor) -> None:
+    declared = _type(tensor)
+    rule = f"it gives {value.type}, but declares {declared}"
+    require((value.dtype, value.rank) == (declared.dtype, declared.rank), rule)
+    for size, stated in zip(value.shape, tensor.shape, strict=True):
+        require(stated in (size, -1) or not isinstance(size, int), rule)
 
 
 class _File:
@@ -193,8 +211,8 @@ class _Block:
     def _define(self, names: Sequence[str], results: Sequence[Value]) -> None:
         require(len(names) == len(results), f"it has {len(results)} results, not {len(names)}")
         for name, value in zip(names, results, strict=True):
-            declared = value.type if name in self.shapes else _type(self.tensor(name))
-            require(value.type == declared, f"it gives {value.type}, but declares {declared}")
+            if name not in self.shapes:
+                _require_declared(value, self.tensor(name))
             require(name not in self.values, f"{name!r} is computed twice")
             if variable := self._variable(name):
                 self._value(name)

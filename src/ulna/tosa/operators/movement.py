@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ulna.ir.conditions import require
+from ulna.ir.dims import Expr
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT32
 from ulna.ops.indexing import Gather, Scatter
-from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose, iota, reshape
+from ulna.ops.movement import Concat, Pad, Slice, Transpose, iota, reshape
 from ulna.ops.rearrange import Reverse, Tile
 from ulna.tosa.operators.call import Call, defines, numbers, require_rank
 
@@ -32,7 +33,7 @@ def _pad(call: Call, x: Value, padding: Value, filling: Value) -> Value:
 
 @defines("RESHAPE")
 def _reshape(call: Call, x: Value, shape: Value) -> Value:
-    return Reshape(numbers(shape, "the shape"))(x)
+    return reshape(x, numbers(shape, "the shape"))
 
 
 @defines("REVERSE")
@@ -44,8 +45,13 @@ def _reverse(call: Call, x: Value) -> Value:
 def _slice(call: Call, x: Value, start: Value, size: Value) -> Value:
     require(x.rank, "a scalar cannot be sliced")
     starts, sizes = numbers(start, "the start", x.rank), numbers(size, "the size", x.rank)
-    require(min(sizes) > 0, f"the sizes {sizes} are not all positive")
-    return Slice(starts, sizes, (1,) * x.rank)(x)
+    # On an axis of open size, -1 is all the rest.
+    spans = tuple(
+        extent - first if size == -1 and isinstance(extent, Expr) else size
+        for first, size, extent in zip(starts, sizes, x.shape, strict=True)
+    )
+    require(all(isinstance(n, Expr) or n > 0 for n in spans), f"a size of {sizes} is not positive")
+    return Slice(starts, spans, (1,) * x.rank)(x)
 
 
 @defines("TILE")
