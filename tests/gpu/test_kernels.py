@@ -14,7 +14,8 @@ from ulna.backends.gpu.kernels import contraction, tiles
 from ulna.ir.nodes import constant
 from ulna.ir.types import TensorType, as_dtype
 from ulna.ops.contraction import Conv
-from ulna.ops.elementwise import unary
+from ulna.ops.elementwise import cast, unary
+from ulna.ops.movement import broadcast_to, iota
 from ulna.ops.normalization import Softmax, Standardize
 from ulna.ops.reduction import Reduce
 
@@ -85,6 +86,15 @@ def test_memory_and_grids_beyond_one_binding_and_one_dimension(check_as_hardware
         return (x @ first) @ second + x
 
     check_as_hardware(on_arrays("net", network, noise((70, 96)), **sums("float32")), 1, limits)
+
+
+def test_many_long_sums_are_not_cut_short():
+    def total(x):
+        return Reduce("add", (1,))(
+            cast(broadcast_to(x, (260, 70_000)), "int32") ^ iota(260, "int32", 1)
+        )
+
+    check(on_arrays("long sums", total, noise((70_000,), "int8")), "gpu")
 
 
 def test_quotients_and_roots_are_correctly_rounded():

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# The most turns of one invocation's loop. More would be slower than a CPU, and Mesa's software
+# driver cuts a shader short after four times as many.
+LONGEST_LOOP = 16384
+LARGEST_TEAM = 256
+
 
 @dataclass(frozen=True)
 class Limits:

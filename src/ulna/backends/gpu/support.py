@@ -5,13 +5,13 @@ from __future__ import annotations
 from ulna.backends.codegen.mathematics import FUNCTIONS
 from ulna.backends.gpu.heaps import too_large
 from ulna.backends.gpu.kernels.arithmetic import EXACT_FUNCTIONS
-from ulna.backends.gpu.limits import Limits
-from ulna.ir.dims import bounds
+from ulna.backends.gpu.limits import LARGEST_TEAM, LONGEST_LOOP, Limits
+from ulna.ir.dims import bounds, product
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, is_float
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.control import If, Scan, While
-from ulna.ops.elementwise import Binary, Bitcast, Select, Unary
+from ulna.ops.elementwise import Binary, Bitcast, Select, Unary, broadcast_shapes
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import Iota
 from ulna.ops.normalization import Softmax, Standardize
@@ -21,8 +21,6 @@ _FLOAT_FUNCTIONS = {
     *(*FUNCTIONS, *EXACT_FUNCTIONS, "abs", "neg", "sign"),
     *("add", "sub", "mul", "div", "floor_div", "min", "max"),
 }
-# Beyond this, one invocation's loop is slower than a CPU, and Mesa's software driver cuts it short.
-_LONGEST_LOOP = 16384
 
 
 def declines(node: Node, limits: Limits) -> str | None:
@@ -48,8 +46,8 @@ def declines(node: Node, limits: Limits) -> str | None:
     is_real = isinstance(op, Unary | Binary) and is_float(node.output.dtype)
     if is_real and getattr(op, "function") not in _FLOAT_FUNCTIONS:  # noqa: B009
         return f"WGSL's {op.name.lower()} is not accurate enough"
-    if _serial_steps(node) > _LONGEST_LOOP:
-        return f"it takes more than {_LONGEST_LOOP} steps in order"
+    if _serial_steps(node) > LONGEST_LOOP:
+        return f"it takes more than {LONGEST_LOOP} steps in order"
     return None
 
 
@@ -70,9 +68,16 @@ def _computes(node: Node) -> bool:
 
 
 def _serial_steps(node: Node) -> float:
-    op = node.op
+    """About how many turns one invocation's loop would take."""
+    op, x = node.op, node.inputs[0].shape if node.inputs else ()
     if isinstance(op, Scatter):
-        return max(bounds(indices.type.size)[0] for indices in node.inputs[2:])
+        return bounds(product(broadcast_shapes(*(each.shape for each in node.inputs[2:]))))[0]
     if isinstance(op, Cumulative | ArgSort):
-        return bounds(node.inputs[0].shape[op.axis if isinstance(op, Cumulative) else -1])[0]
+        return bounds(x[op.axis if isinstance(op, Cumulative) else -1])[0]
+    if isinstance(op, Reduce | Softmax | Standardize):
+        axes = op.axes if isinstance(op, Reduce) else (-1,)
+        return bounds(product(x[axis] for axis in axes))[0] / LARGEST_TEAM
+    if isinstance(op, Conv | MatMul):
+        *window, depth = node.inputs[1].shape[1:] if isinstance(op, Conv) else x[-1:]
+        return bounds(product(window))[0] * max(bounds(depth)[0] / 64, 1)
     return 0

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
-from ulna.backends.gpu.limits import Limits
+from ulna.backends.gpu.limits import LARGEST_TEAM, LONGEST_LOOP, Limits
 from ulna.backends.gpu.wgsl.function import Main, Shader
 from ulna.backends.gpu.wgsl.scalar import Scalar, type_of
 from ulna.ir.dims import Dim, ceil_div
 
 WORKGROUP = 128
-_LARGEST_TEAM = 256
 # A team's results meet in rounds of this many.
 _FAN_IN = 16
 
@@ -35,8 +34,10 @@ def one_each(shader: Shader, count: int) -> tuple[Main, Dim]:
 
 def team_size(limits: Limits, items: int, terms: int) -> int:
     """How many invocations should share each item's terms: a power of two that fills the GPU."""
-    size, most = 1, min(_LARGEST_TEAM, limits.invocations)
-    while 2 * size <= most and 4 * size <= terms and items * size < 4 * limits.lanes:
+    size, most = 1, min(LARGEST_TEAM, limits.invocations)
+    while 2 * size <= most and 4 * size <= terms:
+        if items * size >= 4 * limits.lanes and terms <= size * LONGEST_LOOP:
+            break
         size *= 2
     return size
 

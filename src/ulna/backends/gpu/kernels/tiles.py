@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ulna.backends.gpu.kernels.kernel import WORKGROUP
-from ulna.backends.gpu.limits import Limits
+from ulna.backends.gpu.limits import LONGEST_LOOP, Limits
 
 _SHAPES = ((1, 1), (2, 1), (4, 1), (4, 2), (8, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -57,7 +57,7 @@ def choose_tile(p: Problem, limits: Limits) -> Tile:
         if rows <= p.rows and quads <= p.quads and splits <= min(p.turns, limits.invocations)
     )
     fitting = (tile for tile in options if _workgroup_bytes(tile) <= limits.workgroup_bytes)
-    return min(fitting, key=lambda tile: _cycles(p, tile, limits))
+    return min(fitting, key=lambda tile: (_overrun(p, tile), _cycles(p, tile, limits)))
 
 
 def _tile(p: Problem, limits: Limits, rows: int, quads: int, splits: int) -> Tile:
@@ -69,6 +69,10 @@ def _tile(p: Problem, limits: Limits, rows: int, quads: int, splits: int) -> Til
 
 def _workgroup_bytes(tile: Tile) -> int:
     return 16 * tile.rows * tile.quads * tile.splits * tile.count if tile.splits > 1 else 0
+
+
+def _overrun(p: Problem, tile: Tile) -> int:
+    return max(p.taps * math.ceil(p.turns / tile.splits) - LONGEST_LOOP, 0)
 
 
 def _cycles(p: Problem, tile: Tile, limits: Limits) -> float:
