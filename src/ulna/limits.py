@@ -5,10 +5,10 @@ Each limit is read from the environment on import, and its `value` may be set at
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -31,6 +31,13 @@ class Limit:
                 f"{what} {amount:,} {self.unit}, and the limit is {self.value:,} ({self.variable})"
             )
 
+    def spend(self, amount: int, what: str) -> None:
+        """As `check`, of the total since reading or compiling began."""
+        if (spent := _spent.get()) is not None:
+            spent[self] = amount = spent[self] + amount
+        if amount > self.value:
+            self.check(amount, f"{what} at least")
+
 
 def _machine_memory() -> int:
     """The physical memory, or the less that a container is given."""
@@ -50,11 +57,14 @@ TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", "bytes", 1 << 48)
 LAYERS = Limit("ULNA_MAX_LAYERS", "layers", 200_000)
 NESTING = Limit("ULNA_MAX_NESTING", "levels", 32)
 OPERANDS = Limit("ULNA_MAX_OPERANDS", "tensors", 16_384)
+UNROLLED = Limit("ULNA_MAX_UNROLLED", "copies of a layer", 4096)
 NODES = Limit("ULNA_MAX_NODES", "nodes", 2_000_000)
+# Any number of a file's tables can point to one long name or list.
+DESCRIPTION_BYTES = Limit("ULNA_MAX_DESCRIPTION_BYTES", "bytes", 1 << 29)
 TABLE_ELEMENTS = Limit("ULNA_MAX_TABLE_ELEMENTS", "elements", 1 << 24)
 MEMORY_BYTES = Limit("ULNA_MEMORY_BYTES", "bytes", _machine_memory())
 
-_nodes_made: ContextVar[Iterator[int] | None] = ContextVar("nodes made", default=None)
+_spent: ContextVar[Counter[Limit] | None] = ContextVar("spent", default=None)
 
 
 def check_tensor(shape: Sequence[object], itemsize: int) -> None:
@@ -76,14 +86,14 @@ def check_array(shape: Sequence[int], itemsize: int) -> None:
     MEMORY_BYTES.check(math.prod(shape) * itemsize, f"a tensor of {list(shape)} needs")
 
 
+def spend_memory(size: int) -> None:
+    """For bytes that loading makes and keeps, beyond those that the file stores."""
+    MEMORY_BYTES.spend(size, "the model's constants grow to")
+
+
 def check_table(*shape: int) -> None:
     """For numbers that loading is about to work out from an operator's parameters."""
     TABLE_ELEMENTS.check(math.prod(shape), "its parameters call for a table of")
-
-
-def count_node() -> None:
-    if (made := _nodes_made.get()) and (count := next(made)) > NODES.value:
-        NODES.check(count, "the model takes at least")
 
 
 def out_of_memory(error: MemoryError) -> UnsupportedError:
@@ -92,8 +102,8 @@ def out_of_memory(error: MemoryError) -> UnsupportedError:
 
 @contextmanager
 def bounded(activity: str) -> Iterator[None]:
-    """Inside, the nodes that are made are counted, and whatever goes wrong is an `UlnaError`."""
-    token = _nodes_made.set(itertools.count(1))
+    """Inside, what is spent is added up, and whatever goes wrong is an `UlnaError`."""
+    token = _spent.set(Counter())
     try:
         yield
     except UlnaError:
@@ -104,4 +114,4 @@ def bounded(activity: str) -> Iterator[None]:
         problem = f"{type(error).__name__}: {error}"
         raise ModelError(f"{activity} met something unforeseen: {problem}") from error
     finally:
-        _nodes_made.reset(token)
+        _spent.reset(token)

@@ -1,6 +1,7 @@
 """Changing a model by structure: the file stays well formed, and what it says does not."""
 
 import copy
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ REALS += (np.inf, -np.inf, np.nan)
 # What may be changed, and how often.
 _COMMON_KINDS = {"size": 5, "values": 5, "options": 6, "type": 2, "code": 2}
 _TFLITE_KINDS = _COMMON_KINDS | {"shape": 4, "open": 2, "scale": 3, "links": 2}
-_ONNX_KINDS = _COMMON_KINDS | {"new": 2, "rank": 2, "opset": 1, "any": 3}
+_ONNX_KINDS = _COMMON_KINDS | {"new": 2, "rank": 2, "opset": 1, "store": 3, "any": 3}
 
 
 class Place(NamedTuple):
@@ -233,6 +234,15 @@ def _onnx(random, data, others):
         kept = [copy.copy(each) for each in node.attribute if each.name in operator.attributes]
         del node.attribute[:], node.input[operator.max_input :]
         node.attribute.extend(kept)
+    elif kind == "store":
+        # What has only constants for operands is computed while loading.
+        for end in model.graph.input:
+            shape = [size.dim_value or 2 for size in end.type.tensor_type.shape.dim]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(end.type.tensor_type.elem_type)
+            if math.prod(shape) < 1 << 16:
+                stored = numpy_helper.from_array(np.ones(shape, dtype), end.name)
+                model.graph.initializer.append(stored)
+        return _onnx(random, model.SerializeToString(), others)
     elif kind == "opset" and model.opset_import:
         model.opset_import[0].version = random.randrange(30)
     else:

@@ -1,5 +1,7 @@
 """Past a limit, refusal is quick; short of it, extreme models load. All run in a capped child."""
 
+import functools
+
 import numpy as np
 import pytest
 from flatbuffers.flexbuffers import Dumps
@@ -14,6 +16,8 @@ from tests.support.tflite_checks import fed, x, y
 from tests.support.tflite_files import Tensor, one_operator, options, write
 from tests.tflite.test_control_flow import subgraph
 from ulna import limits
+from ulna.formats.flatbuffers import encode
+from ulna.formats.tflite import schema
 
 
 def load(data, backend="cpu"):
@@ -50,6 +54,24 @@ def with_variable(size):
     return one_operator("ADD", [x(1), Tensor((size,), variable=True)], [y()])
 
 
+def doubling_constant(count):
+    layers = [node("Concat", [f"c{n}"] * 2, [f"c{n + 1}"], axis=0) for n in range(count)]
+    return model([*layers, node("Add", ["x", f"c{count}"], ["y"])], [1], c0=np.float32([1, 2]))
+
+
+def sharing_one_name(count):
+    """A file of `8 * count` bytes, in which each of `count` tensors has a name of `4 * count`."""
+    tensor, written = schema.Tensor(name="n" * 4 * count), functools.cache(schema.Tensor._write)
+    tensor._write = lambda builder: written(tensor, builder)
+    subgraphs = [schema.SubGraph(tensors=[tensor] * count, outputs=[0])]
+    return encode(schema.Model(version=3, subgraphs=subgraphs), b"TFL3")
+
+
+def padded_constant(size):
+    layer = node("Conv", ["c", "c"], ["small"], pads=[size] * 4, strides=[size] * 2)
+    return model([layer, node("Add", ["x", "small"], ["y"])], [1], c=extremes.noise(1, 1, 1, 1))
+
+
 def spectrogram(size):
     settings = Dumps({"window_size": size, "stride": 1})
     return one_operator("AudioSpectrogram", [x(size, 1)], [y(rank=3)], settings)
@@ -67,6 +89,15 @@ PAST_A_LIMIT = {
     "branches": (lambda: doubling_subgraphs(40), "ULNA_MAX_NESTING"),
     "subgraphs": (lambda: doubling_subgraphs(30), "ULNA_MAX_LAYERS"),
     "operands": (lambda: extremes.repeated_part(20_000), "ULNA_MAX_OPERANDS"),
+    "folding": (lambda: doubling_constant(36), "ULNA_MEMORY_BYTES"),
+    "padding": (lambda: padded_constant(2**15), "ULNA_MEMORY_BYTES"),
+    "shared name": (lambda: sharing_one_name(15_000), "ULNA_MAX_DESCRIPTION_BYTES"),
+    "sequence": (
+        lambda: model(
+            [node("SplitToSequence", ["x"], ["s"]), node("SequenceLength", ["s"], ["y"])], [2**30]
+        ),
+        "ULNA_MAX_UNROLLED",
+    ),
     "table": (lambda: spectrogram(2**30), "ULNA_MAX_TABLE_ELEMENTS"),
 }
 

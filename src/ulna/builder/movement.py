@@ -13,6 +13,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, is_static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32
+from ulna.limits import RANK
 from ulna.ops import movement, rearrange
 from ulna.ops.elementwise import Select, as_value, equal
 from ulna.ops.indexing import Gather, Scatter, take
@@ -31,6 +32,7 @@ def _coordinates(indices: Tensor) -> list[Value]:
     """One tensor of indices for each entry of the last axis."""
     value = operand(indices)
     require(value.rank, "the indices need an axis of coordinates")
+    RANK.check(int(value.shape[-1]), "the indices address")
     return [value[..., n] for n in range(int(value.shape[-1]))]
 
 

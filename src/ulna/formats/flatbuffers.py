@@ -22,6 +22,7 @@ import numpy as np
 
 from ulna.errors import ModelError
 from ulna.ir.types import Array
+from ulna.limits import DESCRIPTION_BYTES
 
 T = TypeVar("T")
 TableT = TypeVar("TableT", bound="Table")
@@ -31,6 +32,8 @@ _INTEGER_NAMES = ("Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64"
 _SCALAR_NAMES = dict(
     zip("bBhHiIqQfd?", (*_INTEGER_NAMES, "Float32", "Float64", "Bool"), strict=True)
 )
+_NUMBER_BYTES, _TABLE_BYTES = 40, 300
+_MOST_SLOTS = 128
 
 
 def damaged(why: str) -> ModelError:
@@ -57,6 +60,13 @@ def _vector(data: bytes, position: int, item_size: int) -> tuple[int, int]:
     head = _follow(data, position)
     count = _number(_OFFSET, data, head)
     return span(data, head + 4, count * item_size), count
+
+
+def _decoded_vector(data: bytes, position: int, item_size: int, cost: int) -> tuple[int, int]:
+    """As `_vector`, for one whose items each become about `cost` bytes of Python's objects."""
+    start, count = _vector(data, position, item_size)
+    DESCRIPTION_BYTES.spend(count * cost, "the file's names and tables take")
+    return start, count
 
 
 class Table:
@@ -86,6 +96,8 @@ class Table:
     def _at(cls, data: bytes, position: int) -> Self:
         directory = position - _number(_SIGNED_OFFSET, data, position)
         count = max(_number(_SHORT, data, directory) // 2 - 2, 0)
+        if count > _MOST_SLOTS:
+            raise damaged(f"a table has {count} fields")
         table = cls.__new__(cls)
         table._data, table._position = data, position
         table._offsets = struct.unpack_from(
@@ -227,7 +239,7 @@ class Struct(Field["tuple[Any, ...] | None"]):
 
 
 def _text(data: bytes, position: int) -> str:
-    start, size = _vector(data, position, 1)
+    start, size = _decoded_vector(data, position, 1, 1)
     return str(data[start : start + size], "utf-8", "replace")
 
 
@@ -271,7 +283,7 @@ class Numbers(Field["tuple[Any, ...]"]):
         self.code, self.size = code, struct.calcsize(f"<{code}")
 
     def load(self, table: Table, position: int) -> tuple[Any, ...]:
-        start, count = _vector(table._data, position, self.size)
+        start, count = _decoded_vector(table._data, position, self.size, _NUMBER_BYTES)
         return struct.unpack_from(f"<{count}{self.code}", table._data, start)
 
     def prepare(self, builder: Any, value: Any) -> Any:
@@ -279,7 +291,7 @@ class Numbers(Field["tuple[Any, ...]"]):
 
 
 def _elements(data: bytes, position: int) -> range:
-    start, count = _vector(data, position, 4)
+    start, count = _decoded_vector(data, position, 4, _TABLE_BYTES)
     return range(start, start + 4 * count, 4)
 
 

@@ -22,7 +22,7 @@ from ulna.ir import conditions
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, TensorType, as_dtype
-from ulna.limits import count_node
+from ulna.limits import NODES
 
 Operand: TypeAlias = "Value | Dim | float | Array | np.generic"
 OpT = TypeVar("OpT", bound="Op")
@@ -140,7 +140,7 @@ class Node:
         types: Sequence[TensorType],
         conditions: Sequence[Condition] = (),
     ) -> None:
-        count_node()
+        NODES.spend(1, "the model takes")
         self.op, self.inputs, self.conditions = op, tuple(inputs), tuple(conditions)
         self.outputs = tuple(Value(type, self) for type in types)
         self.origin = _origin.get()

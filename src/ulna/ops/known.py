@@ -20,6 +20,7 @@ from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.graph import sort_nodes
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import Array, is_integer
+from ulna.limits import spend_memory
 from ulna.ops.control import While
 from ulna.ops.elementwise import Binary, Cast, Compare, Select, Size, Unary
 from ulna.ops.evaluation import evaluate_node
@@ -74,7 +75,9 @@ def _results(node: Node) -> Sequence[Array] | None:
             result = np.asarray(_symbolic(node, operands), object)
             numeric = dims.is_static(result.flat)
             return [result.astype(node.output.dtype) if numeric else result]
-        return evaluate_node(node, operands)
+        results = evaluate_node(node, operands)
+        spend_memory(sum(array.nbytes for array in results if array.flags.owndata))
+        return results
     except UndecidedError:
         return None
 

@@ -13,6 +13,7 @@ from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape, ceil_div, product, static
 from ulna.ir.nodes import Op, Operand, Value
 from ulna.ir.types import INT64, Array, DType, Quantization, TensorType, as_dtype
+from ulna.limits import check_array
 from ulna.ops.elementwise import as_value
 
 Pads = tuple[tuple[Dim, Dim], ...]
@@ -152,7 +153,9 @@ class Pad(Op):
 
     def evaluate(self, x: Array) -> Array:
         spans = [(int(a), n, int(b)) for n, (a, b) in zip(x.shape, self.pads, strict=True)]
-        result = np.full([sum(span) for span in spans], self.value, x.dtype)
+        shape = [sum(span) for span in spans]
+        check_array(shape, x.itemsize)
+        result = np.full(shape, self.value, x.dtype)
         result[tuple(slice(before, before + size) for before, size, _ in spans)] = x
         return result
 

@@ -12,6 +12,7 @@ from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32
+from ulna.limits import OPERANDS
 from ulna.ops.elementwise import minimum, where
 from ulna.ops.indexing import Gather, along_axis, take
 from ulna.ops.movement import (
@@ -283,6 +284,7 @@ def split(x: Value, sizes: int | Iterable[Dim], axis: int) -> tuple[Value, ...]:
     """Parts of the given sizes, of which one may be -1; or that many equal parts."""
     axis = check_axis(axis, x.rank)
     if isinstance(sizes, int):
+        OPERANDS.check(sizes, "a split gives")
         sizes = [_share(x.shape[axis], sizes, f"axis {axis}")] * sizes
     parts = as_dims(sizes)
     if -1 in parts:

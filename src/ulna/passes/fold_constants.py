@@ -7,6 +7,7 @@ from ulna.ir.dims import Expr, is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters
+from ulna.limits import spend_memory
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
@@ -33,6 +34,9 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
     stored = sum(value.data.size for value in graph.readers if value.data is not None)
     if any(int(v.type.size) > 4 * stored + _GROWTH for n in graph.nodes for v in n.outputs):
         return None
+    # Each fold is modest, but a chain of them can double a constant again and again.
+    largest = max((int(value.type.nbytes) for value in node.inputs), default=0)
+    spend_memory(max(sum(int(value.type.nbytes) for value in node.outputs) - largest, 0))
     try:
         arrays = evaluate(graph, [])
     except InputError:

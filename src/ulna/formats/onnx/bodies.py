@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.errors import UndecidedError, UnsupportedError
+from ulna.errors import UndecidedError
 from ulna.formats.onnx.node import Item
 from ulna.ir.nodes import Value
-
-MOST_UNROLLED = 4096
+from ulna.limits import UNROLLED
 
 
 def tensors_only(items: Sequence[Item]) -> list[Value]:
@@ -20,7 +19,4 @@ def tensors_only(items: Sequence[Item]) -> list[Value]:
 
 
 def check_unrolled(iterations: int) -> None:
-    if iterations > MOST_UNROLLED:
-        raise UnsupportedError(
-            f"a loop whose structure changes as it goes may run {MOST_UNROLLED} times at most"
-        )
+    UNROLLED.check(iterations, "a sequence, or a loop whose structure changes as it goes, takes")

@@ -15,7 +15,7 @@ from ulna.formats.onnx.messages import SparseTensorProto, TensorProto
 from ulna.formats.onnx.protobuf import fixed, varints
 from ulna.ir.conditions import require
 from ulna.ir.types import BOOL, Array, DType, as_dtype
-from ulna.limits import check_array, check_tensor
+from ulna.limits import check_tensor, spend_memory
 
 DTYPE_NAMES = dict(
     enumerate(
@@ -77,7 +77,7 @@ class TensorStore:
         if tensor.values is None or tensor.indices is None:
             raise ModelError("a sparse tensor lacks its values or its indices")
         values, places = self.dense(tensor.values), self.dense(tensor.indices)
-        check_array(tensor.dims, values.itemsize)
+        spend_memory(_size(tensor.dims) * values.itemsize)
         result = np.zeros(_size(tensor.dims), values.dtype)
         try:
             target = result.reshape(tensor.dims) if places.ndim == 2 else result

@@ -14,7 +14,7 @@ from ulna.formats.tflite import schema, unpacking
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, as_dtype, is_integer
-from ulna.limits import check_tensor
+from ulna.limits import check_tensor, spend_memory
 
 NOT_NUMERIC = ("STRING", "VARIANT")
 # Types narrower than a byte are widened to one.
@@ -138,6 +138,7 @@ class Tensor:
         raw, count = self.file.buffer(self.table.buffer), math.prod(self.shape)
         if self.table.sparsity is not None:
             positions = unpacking.sparse_positions(self.table.sparsity, self.shape)
+            spend_memory(count * self.dtype.itemsize)
             dense = np.zeros(count, self.dtype)
             dense[positions] = unpacking.unpack(raw, self.dtype, self.bits, positions.size)
             return dense.reshape(self.shape)

@@ -10,12 +10,12 @@ from ulna.ir.dims import static
 from ulna.ir.graph import State
 from ulna.ir.nodes import Value
 from ulna.ir.types import Array, TensorType
-from ulna.limits import check_array
+from ulna.limits import spend_memory
 
 
 def zeros(type: TensorType) -> Array:
     """The stored form of a tensor of real zeros."""
-    check_array(static(type.shape), type.dtype.itemsize)
+    spend_memory(int(type.nbytes))
     zero = type.quantization.arrays(type.rank)[1] if type.quantization else np.zeros(())
     return np.broadcast_to(zero.astype(type.dtype), static(type.shape))
 

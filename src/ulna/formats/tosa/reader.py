@@ -15,7 +15,7 @@ from ulna.ir.dims import is_static, static, symbol
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import Array, TensorType
-from ulna.limits import LAYERS, NESTING, OPERANDS, check_array
+from ulna.limits import LAYERS, NESTING, OPERANDS, spend_memory
 from ulna.ops.control import If, While
 from ulna.ops.elementwise import Bitcast
 from ulna.tosa import schema
@@ -108,7 +108,7 @@ class _File:
             if self._bytes(tensor).size:
                 self.variables[name] = self.constant(tensor)
             elif name not in self.variables:
-                check_array(static(type.shape), type.dtype.itemsize)
+                spend_memory(int(type.nbytes))
                 zeros = np.broadcast_to(np.zeros((), type.dtype), static(type.shape))
                 self.variables[name] = constant(zeros)
 
