@@ -47,7 +47,7 @@ def float_tensors(graph):
     "function",
     [
         lambda x: quantize(transpose(Clamp(0.25, 6.25)(dense(x)), (1, 0)), TARGET),
-        lambda x: quantize(dequantize(x) + dequantize(quantize(x, OTHER)), GIVEN),
+        lambda x: quantize(dequantize(x) + dequantize(quantize(x, OTHER)), TARGET),
         lambda x: quantize(concat([dequantize(x), dequantize(quantize(x, OTHER))], 1), TARGET),
         lambda x: quantize(pad(dequantize(x)[::2], [(1, 0), (0, 2)]), GIVEN),
     ],

@@ -153,6 +153,9 @@ class Unary(_Applied):
 
 
 class Binary(_Applied):
+    """With `through_floats`, a quantized sum rounds as its real value does: ties go to even."""
+
+    through_floats: bool = False
     functions, arity = BINARY, 2
 
 

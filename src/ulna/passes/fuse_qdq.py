@@ -12,7 +12,7 @@ from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32, Quantization
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
-from ulna.ops.elementwise import Clamp
+from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import Pool
@@ -81,7 +81,8 @@ def _computed_as(real: Value, target: Quantization, uses: Uses) -> Value | None:
     reals = [v for v in operands if v.type.real.dtype == FLOAT32 and v.data is None]
     if not reals or not all(value.quantization for value in reals):
         return None
-    return node.op(*operands, quantization=target)
+    op = Binary(node.op.function, through_floats=True) if isinstance(node.op, Binary) else node.op
+    return op(*operands, quantization=target)
 
 
 def _on_grid(op: Op, target: Quantization) -> Op:

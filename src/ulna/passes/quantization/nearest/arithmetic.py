@@ -28,7 +28,8 @@ def _sum(site: Site[Binary], a: Stored, b: Stored) -> Value:
     target = site.target
     factors = in_float32([a.scale, b.scale], over=target.scale)
     shift = 21 - math.frexp(factors.max())[1]
-    if max(a.value.dtype.itemsize, b.value.dtype.itemsize) > 1 or not 12 <= shift <= 30:
+    are_bytes = a.value.dtype.itemsize == b.value.dtype.itemsize == 1
+    if site.op.through_floats or not are_bytes or not 12 <= shift <= 30:
         return rescale(site.op(*_in_steps_of_second(a, b)), b.scale / target.scale, target)
     multipliers = np.rint(factors * 2.0**shift).astype(INT32)
     terms = (x.centred(INT32) * m for x, m in zip((a, b), multipliers, strict=True))
