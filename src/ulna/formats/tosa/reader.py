@@ -102,6 +102,9 @@ class _File:
         self.needs: set[str] = set()
         self.variables: dict[str, Value] = {}
         self._bodies: dict[str, Graph] = {}
+        # The layers of each block, and of all calls so far, with every call expanded.
+        self._sizes: dict[str, int] = {}
+        self._expanded = 0
         self._open = ["main"]
         for tensor in (t for block in self.blocks.values() for t in block.tensors if t.variable):
             name, type = tensor.variable_name or tensor.name, _type(tensor)
@@ -126,11 +129,15 @@ class _File:
         NESTING.check(len(self._open), "blocks nest to")
         if name not in self._bodies:
             self._open.append(name)
-            block = _Block(self, name)
+            block, before = _Block(self, name), self._expanded
             types = [_type(block.tensor(given)) for given in block.table.inputs]
             types += [value.type for value in self.variables.values()]
             self._bodies[name] = Graph.trace(lambda *arguments: block.run(arguments), types)
             self._open.pop()
+            self._sizes[name] = len(block.table.operators) + self._expanded - before
+            self._expanded = before
+        self._expanded += self._sizes[name]
+        LAYERS.check(self._expanded, "with each call expanded, the model has at least")
         return self._bodies[name]
 
 
