@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
 from ulna.backends.codegen.steps import Task, any_index
-from ulna.backends.cpu.kernels.epilogue import finish_tile
+from ulna.backends.cpu.kernels.epilogue import finish_tile, has_long_epilogue
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
@@ -17,7 +17,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract, tile_rows, typical
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.lanes import lane
-from ulna.backends.cpu.vocabulary.memory import Pointer
+from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
@@ -189,10 +189,21 @@ class Contraction:
         if op.dot.rows == 2:
             totals = [[total.pick(own) for total in row] for row in totals for own in _BLOCK_ROWS]
         done, column = 0, group * self.columns + panel * op.panel
+        # Sums that wait in registers through a long epilogue get spilled in the products' loop.
+        waiting = None
+        if vectors not in (1, 2, 4) and has_long_epilogue(self.task):
+            waiting = stack_memory(k, op.dot.total, len(totals) * vectors * lanes)
+            for n, total in enumerate(total for row in totals for total in row):
+                waiting.put(n * lanes, total)
         # The epilogue takes runs of vectors that narrow into whole ones.
         while done < vectors:
             count = min(4, 1 << (vectors - done).bit_length() - 1)
-            run = [join(row[done : done + count]) for row in totals]
+            run = [
+                waiting.vector((m * vectors + done) * lanes, count * lanes)
+                if waiting and done
+                else join(row[done : done + count])
+                for m, row in enumerate(totals)
+            ]
             self._finish(k, pixel, column + done * lanes, width - done * lanes, run)
             done += count
 

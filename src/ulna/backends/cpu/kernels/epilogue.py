@@ -21,6 +21,10 @@ from ulna.ops.quantized import Table
 _LONG = 12
 
 
+def has_long_epilogue(task: Task) -> bool:
+    return operations(task) > _LONG
+
+
 def finish_tile(
     k: Kernel, task: Task, rows: int, sums: Iterator[Vector], spots: Callable[[Dim], Spot]
 ) -> None:
@@ -29,7 +33,7 @@ def finish_tile(
     def finish(first: Dim, count: int, totals: Vector) -> None:
         _Abreast([Expression(k, task, spots(first + n)) for n in range(count)], totals).store()
 
-    lanes, is_long = spots(0).lanes, operations(task) > _LONG
+    lanes, is_long = spots(0).lanes, has_long_epilogue(task)
     # A short epilogue takes as many rows as narrow into one vector.
     wanted = 4 * k.isa.lanes(FLOAT32) if is_long else k.isa.lanes(task.value.dtype)
     together = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
