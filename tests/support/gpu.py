@@ -1,5 +1,7 @@
 """The gpu backend in tests. In CI its adapter is Mesa's software Vulkan driver."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 
@@ -7,6 +9,9 @@ import ulna
 from tests.support.resources import missing
 from ulna.backends.gpu import GpuBackend
 from ulna.options import Options
+
+# The software driver spends longer optimizing these small shaders than running them.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
 def require_gpu():
