@@ -155,5 +155,5 @@ def _optional_inputs(model: ModelProto, graph: GraphProto) -> dict[str, DType]:
 
     Before version 4 of the format every constant had to be listed among the inputs.
     """
-    listed = {info.name for info in graph.input} if model.ir_version >= 4 else set()
-    return {x.name: dtype_of(x.data_type) for x in graph.initializer if x.name in listed}
+    codes = {x.name: x.data_type for x in graph.initializer} if model.ir_version >= 4 else {}
+    return {info.name: dtype_of(codes[info.name]) for info in graph.input if info.name in codes}
