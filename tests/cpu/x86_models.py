@@ -63,8 +63,10 @@ def _dot(name, result, types):
     count = _lanes(result) * depth
     f = "f" if "float" in result else ""
     wide, extend = f"<{count} x {'float' if f else 'i32'}>", "fpext" if f else "sext"
-    yield f"%x = {'zext' if depth == 4 else extend} {types[1]} %a1 to {wide}"
-    yield f"%w = {extend} {types[2]} %a2 to {wide}"
+    narrow = types[1] if f else f"<{count} x i{32 // depth}>"
+    yield from (f"%b{n} = bitcast {types[n]} %a{n} to {narrow}" for n in (1, 2))
+    yield f"%x = {'zext' if depth == 4 else extend} {narrow} %b1 to {wide}"
+    yield f"%w = {extend} {narrow} %b2 to {wide}"
     yield f"%products = {f}mul {wide} %x, %w"
     total = "%a0"
     for n in range(depth):

@@ -41,7 +41,9 @@ def _multiply_pairs(total: Vector, inputs: Vector, weights: Vector) -> Vector:
 def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
     def add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
         name = f"llvm.x86.avx512.{instruction}.{8 * _size(total)}"
-        return total.k.intrinsic(name, INT32, total.lanes, total, inputs, weights)
+        # LLVM 20 wants the factors as words, and later ones upgrade that form.
+        factors = inputs.bits_as(INT32), weights.bits_as(INT32)
+        return total.k.intrinsic(name, INT32, total.lanes, total, *factors)
 
     return add
 

@@ -11,7 +11,7 @@ from ulna.backends.cpu.vocabulary.function import Address, Function
 from ulna.backends.cpu.vocabulary.lanes import analyse, runs
 from ulna.backends.cpu.vocabulary.vector import Vector, join, vector_type
 from ulna.ir.dims import Dim, Expr, symbols_of
-from ulna.ir.types import BOOL, INT64, UINT8, DType
+from ulna.ir.types import BOOL, INT32, INT64, UINT8, DType
 
 # Elements this close together are loaded as one stretch and then picked out.
 BRIDGED_GAP = 3
@@ -100,7 +100,7 @@ class Pointer:
         if access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "load", "gather")
             zeros = self.k.constant(0, self._held, lanes)
-            operands = [target, mask or self.k.constant(True, BOOL, lanes), zeros]
+            operands = [target, *self._masking(mask, lanes), zeros]
             text = self.k.call_text(kind.format(zeros.suffix), zeros.type, operands)
             return self._read(text, self._held, lanes).to(self.dtype)
         stretches = runs(access.pattern, BRIDGED_GAP)
@@ -120,7 +120,7 @@ class Pointer:
         elif access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "store", "scatter")
             value = value.to(self._held).spread(lanes)
-            operands = [value, target, mask or self.k.constant(True, BOOL, lanes)]
+            operands = [value, target, *self._masking(mask, lanes)]
             self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
         else:
             value = value.spread(len(access.pattern))
@@ -133,6 +133,10 @@ class Pointer:
                 pieces = [value.pick(order) for order in orders]
             for run, piece in zip(stretches, pieces, strict=True):
                 self.put(access.start + run.start, piece)
+
+    def _masking(self, mask: Vector | None, lanes: int) -> tuple[Vector, Vector]:
+        """The alignment and the mask, as LLVM 20 wants them. Later ones upgrade that form."""
+        return self.k.constant(1, INT32), mask or self.k.constant(True, BOOL, lanes)
 
     def _target(self, offset: Dim, together: str, apart: str) -> tuple[object, str, int]:
         """The address operand of a masked access, the intrinsic's name, and the lane count."""
