@@ -113,5 +113,7 @@ def test_a_file_from_arms_converter_gives_the_reference_models_results(file, tmp
         if not EVERY:
             raise
         pytest.skip("Arm's converter cannot write it")
+    if b"TFL." in path.read_bytes():
+        pytest.skip("Arm's converter leaves an operator as CUSTOM, which nothing runs")
     arrays, outputs = run(path, arrays)
     assert_agree(outputs, arm.run_reference_model(fixed, arrays, outputs))

@@ -36,10 +36,12 @@ def in_ten_bits(op: Resize, shape: Shape) -> Resample | None:
     """At the places of LiteRT's integer kernels."""
     if len(shape) != 4 or op.axes != (1, 2):
         return None
-    rows, columns = (
-        _spanning(1024, *static(places(op, n, shape[n + 1])), int(op.sizes[n]), int(shape[n + 1]))
-        for n in range(2)
-    )
+
+    def along(n: int, extent: int) -> Sampling | None:
+        step, first = static(places(op, n, extent))
+        return _spanning(1024, step, first, int(op.sizes[n]), extent)
+
+    rows, columns = map(along, (0, 1), static(shape[1:3]))
     return Resample(rows, columns, bilinear=True) if rows and columns else None
 
 

@@ -71,7 +71,7 @@ def _convolution(call: Call, x: Value, w: Value, bias: Value, *zeros: Value) -> 
         groups = int(w.shape[2])
         w = transpose(reshape(w, (*w.shape[:2], -1, 1)), (2, 0, 1, 3))
     operands = (x, w, broadcast_to(bias, w.shape[:1]))
-    rest = (groups, *map(zero_point, zeros))
+    rest = (groups, zero_point(zeros[0]), zero_point(zeros[1]))
     if call.kind == "TRANSPOSE_CONV2D":
         cuts = _pairs([-pad for pad in given.out_pad], axes)
         inside = all(max(static(cut)) < n for cut, n in zip(cuts, w.shape[1:3], strict=True))
