@@ -109,8 +109,10 @@ def signature(task: Task) -> tuple[Hashable, list[Place]]:
 
 
 def _layout(place: Place) -> Hashable:
-    plain = place.order == Order.DENSE and not place.buffer.ring
-    return place.shape, None if plain else place.offset(any_index("any", place.shape))
+    ring = place.buffer.ring
+    plain = place.order == Order.DENSE and not ring
+    # A ring of one row has a whole buffer's offsets, but is passed in another way.
+    return place.shape, ring, None if plain else place.offset(any_index("any", place.shape))
 
 
 def _node_facts(node: Node) -> Hashable:
