@@ -21,6 +21,7 @@ from tests.cpu.remote import beside_guard_page
 from tests.safety.confinement import OverTime, confined
 from tests.safety.mutations import changed_array, mutated
 from tests.safety.seeds import FORMATS, seeds
+from ulna.backends.cpu.isa import host
 from ulna.backends.cpu.native.workload import CpuWorkload
 
 SECONDS = 3
@@ -103,9 +104,13 @@ def attempt(number, announce):
     try:
         announce(stage)
         seed, data, random = case(number)
-        rounding = random.choice(("nearest", "nearest", "reference"))
+        options = {
+            "rounding": random.choice(("nearest", "nearest", "reference")),
+            "isa": random.choice(host.instruction_sets()),
+            "threads": random.choice((1, 2)),
+        }
         with _guarded(at_start=random.random() < 0.25):
-            model = ulna.load(data, backends=["cpu"], cache_dir=False, rounding=rounding, threads=1)
+            model = ulna.load(data, backends=["cpu"], cache_dir=False, **options)
             # Other sizes bring the code that serves any size.
             for _ in range(2):
                 if (arrays := _inputs(model, seed, random)) is None:
