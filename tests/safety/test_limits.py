@@ -167,3 +167,22 @@ def test_a_formula_past_64_bits_is_not_left_to_generated_code():
     loaded = load(model([layer], [1, 2, "n", 3], scales=np.float32([1, 2, 1e-45, 1])))
     for size in (1, 7, 9):
         assert loaded.run(np.ones((1, 2, size, 3), np.float32))["y"].shape == (1, 4, 0, 3)
+
+
+def squaring_a_size(count):
+    layers = [node("Mul", [f"s{n}"] * 2, [f"s{n + 1}"]) for n in range(count)]
+    ends = node("Shape", ["x"], ["s0"]), node("Expand", ["x", f"s{count}"], ["y"])
+    return model([*layers, *ends], ["n"])
+
+
+def padding_every_axis(rank):
+    layers = [node("Pad", ["x", "pads"], ["padded"]), node("Flatten", ["padded"], ["y"])]
+    return model(layers, [f"n{axis}" for axis in range(rank)], pads=np.repeat([1, 0], rank))
+
+
+@pytest.mark.parametrize(("make", "size"), [(squaring_a_size, 1), (padding_every_axis, 2**20)])
+@in_a_child
+def test_a_formula_that_doubles_waits_for_its_sizes(make, size):
+    loaded = load(make(20))
+    result = loaded.run(np.ones([1] * len(loaded.inputs[0].shape), np.float32))["y"]
+    assert (result.size, result.sum()) == (size, 1)

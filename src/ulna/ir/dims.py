@@ -16,6 +16,9 @@ from typing import Any, TypeAlias
 
 from ulna.errors import UndecidedError
 
+# Each multiplication can double a formula.
+_MOST_TERMS, _HIGHEST_DEGREE = 512, 64
+
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -115,6 +118,9 @@ class Expr:
             if factor in (0, 1):
                 return self if factor else 0
             return Expr({m: c * factor for m, c in self.terms.items()}, self.constant * factor)
+        degree = sum(max(map(len, factor.terms), default=0) for factor in (self, other))
+        if len(self.terms) * len(other.terms) > _MOST_TERMS or degree > _HIGHEST_DEGREE:
+            raise UndecidedError("a product of sizes is too long to keep as a formula")
         total = self * other.constant + Expr(other.terms, 0) * self.constant
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             total += Expr({tuple(sorted(left + right, key=lambda atom: atom.key)): a * b}, 0)
@@ -229,10 +235,12 @@ def bounds(dim: Dim) -> tuple[float, float]:
     low: float = dim.constant
     high: float = dim.constant
     for monomial, coefficient in dim.terms.items():
-        ends: list[float] = [coefficient]
+        least: float = coefficient
+        most: float = coefficient
         for atom in monomial:
-            ends = [e * b if e and b else 0 for e in ends for b in (atom.low, atom.high)]
-        low, high = low + min(ends), high + max(ends)
+            ends = [e * b if e and b else 0 for e in (least, most) for b in (atom.low, atom.high)]
+            least, most = min(ends), max(ends)
+        low, high = low + least, high + most
     return low, high
 
 

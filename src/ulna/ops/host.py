@@ -15,6 +15,7 @@ from ulna.ir.dims import Expr, Shape, fresh_symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.types import Array, Quantization, TensorType, is_integer
+from ulna.limits import OPERANDS
 
 
 class Host(Protocol):
@@ -117,6 +118,7 @@ class Dispatch(HostOp):
 
 def define_sizes(sizes: Value, low: float = 0) -> Shape:
     """Fresh symbols, each at least `low`, for the elements of `sizes`."""
+    OPERANDS.check(int(sizes.type.size), "sizes that come from data describe")
     symbols = tuple(fresh_symbol(low) for _ in range(int(sizes.type.size)))
     DefineSizes(symbols)(sizes)
     return symbols
