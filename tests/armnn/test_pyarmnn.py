@@ -112,6 +112,17 @@ def test_a_large_output_is_written_where_it_lies(tmp_path, flat):
         np.testing.assert_array_equal(y.reshape(x.shape), x.clip(0))
 
 
+def test_tensors_that_come_again_and_take_turns(saved):
+    network, given, wanted = saved
+    (runtime, number), outputs = loaded(network), ann.make_output_tensors([wanted])
+    arrays = [np.zeros((2, 3), np.float32) for _ in range(2)]
+    inputs = [ann.make_input_tensors([given], [x]) for x in arrays]
+    for value, which in enumerate([0] * 6 + [1] * 6 + [0, 1]):
+        arrays[which][:] = value
+        runtime.EnqueueWorkload(number, inputs[which], outputs)
+        assert (ann.workload_tensors_to_ndarray(outputs)[0] == value).all()
+
+
 def test_profiling_and_debugging(saved, capsys, tmp_path):
     network, given, wanted = saved
     tensors = ann.make_input_tensors([given], [noise(2, 3)]), ann.make_output_tensors([wanted])

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import venv
 
 from tests.support.resources import ROOT
+from ulna.substitution import standing_in
 
 WHO = """
 import importlib.metadata, importlib.util
@@ -47,6 +49,14 @@ def test_exec_reaches_child_processes_and_keeps_the_rest(tmp_path):
     parent = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
     command = [sys.executable, "-c", parent, "-c", child]
     assert python("-m", "ulna", "exec", "--", *command, path=[tmp_path]) == (7, FRONTS, "")
+
+
+def test_a_python_without_ulna_is_lent_it(tmp_path):
+    venv.create(tmp_path)
+    code = "import importlib.util; print(importlib.util.find_spec('ulna').origin)"
+    command, environment = [tmp_path / "bin" / "python", "-c", code], standing_in({})
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{ROOT / 'src' / 'ulna' / '__init__.py'}\n", "")
 
 
 def test_exec_of_a_missing_program(tmp_path):

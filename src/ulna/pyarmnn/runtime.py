@@ -82,6 +82,23 @@ class _Loaded:
             x.dtype.itemsize * math.prod(n for n in x.shape if isinstance(n, int)) for x in ends
         )
         self.writes_in_place = not network.debug and sum(sizes) > _QUICKER_TO_COPY
+        # The latest call's tensors, whether they had come before, and a quicker way to run on them.
+        # Threads replace the three together.
+        self.latest: tuple[Sequence[object], bool, Callable[[], None] | None] = ([], False, None)
+
+    def bind(
+        self, inputs: Sequence[tuple[int, ConstTensor]], outputs: Sequence[tuple[int, Tensor]]
+    ) -> Callable[[], None] | None:
+        """Only for tensors that have the very shapes of the inputs, and of all the outputs."""
+        given = {n: x.array for n, x in inputs if x.form[0] == self.inputs[n][1]}
+        wanted = self.fitting(outputs)
+        is_whole = len(given) == len(self.inputs) and len(wanted) == len(self.outputs) == len(
+            outputs
+        )
+        if self.network.debug or not is_whole:
+            return None
+        out = [wanted[name] for name, _ in self.outputs.values()]
+        return self.model.bind(*(given[number] for number in self.inputs), out=out)
 
     def fitting(self, tensors: Sequence[tuple[int, Tensor]]) -> dict[str, Array]:
         """The memory of those tensors that have their outputs' very shapes."""
@@ -131,7 +148,13 @@ class IRuntime:
     ) -> None:
         """Run, and fill the output tensors. As in Arm NN, only a tensor's size must fit."""
         loaded = self._networks.get(networkId) or self._loaded(networkId)
+        tensors = [*inputTensors, *outputTensors]
+        latest, was_repeated, bound = loaded.latest
+        is_repeated = tensors == latest
         try:
+            if is_repeated and bound and not loaded.profiler.enabled:
+                bound()
+                return
             arrays: list[Array | None] = [None] * len(loaded.inputs)
             if len(inputTensors) != len(arrays):
                 raise ArmNNError(
@@ -152,6 +175,10 @@ class IRuntime:
                 name, form = loaded.outputs[number]
                 if (result := results[name]) is not tensor.array:
                     tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
+            if not is_repeated:
+                loaded.latest = tensors, False, None
+            elif not was_repeated:
+                loaded.latest = tensors, True, loaded.bind(inputTensors, outputTensors)
         except KeyError as unknown:
             ids = f"the inputs are {list(loaded.inputs)} and the outputs {list(loaded.outputs)}"
             raise ArmNNError(f"No layer is associated with id {unknown}: {ids}") from None

@@ -171,16 +171,16 @@ class Model:
         given, wanted = (tuple(x.view(np.ndarray) for x in arrays) for arrays in (inputs, out))
         kinds = _kind(given[0]) if len(given) == 1 else (*map(_kind, given),)
         ends = given + wanted
-        checked: _Shortcut | None = None
+        runner: Runner | None = None
 
         def call() -> None:
-            nonlocal checked
+            nonlocal runner
             context = (self._open or self._engine).context
-            shortcut = context.shortcuts.get(kinds)
-            runner = shortcut and shortcut.runner
-            if runner is None or shortcut is not checked:
+            if runner is None:
                 self.run(*given, out=wanted)
-                checked = shortcut if shortcut and shortcut.always_takes(given, wanted) else None
+                shortcut = context.shortcuts.get(kinds)
+                if shortcut and shortcut.always_takes(given, wanted):
+                    runner = shortcut.runner
             elif not self._state:
                 runner.call(ends, context)
             else:
