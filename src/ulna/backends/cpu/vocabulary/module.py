@@ -19,6 +19,9 @@ from ulna.backends.cpu.vocabulary.vector import Vector
 # Characters of IR. A smaller batch would not repay the handing over, and a larger one would only
 # raise LLVM's peak of memory.
 _LEAST_BATCH, _LARGEST_BATCH = 60_000, 600_000
+# The time of LLVM's best register allocator grows with the square of a function's length. Only
+# the one that launches thousands of kernels is this long, and it gains nothing from tuning.
+_LONGEST_TUNED = 1_000_000
 
 
 class _Definition(NamedTuple):
@@ -55,14 +58,17 @@ class Module:
             linkage = ("dso_local" if exported else "internal") if self.standalone else "hidden"
             head = f"{linkage} {function.return_type} @{name}({parameters})"
             text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
+            is_huge = len(text) > _LONGEST_TUNED and not self.standalone
+            if is_huge:
+                self._hand_over()
             self._definitions.append(
                 _Definition(name, text, f"declare {head}", function.declarations)
             )
             self._waiting += len(text)
             is_idle = not self._objects or self._objects[-1].done()
             is_due = self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH)
-            if is_due and not self.standalone:
-                self._objects.append(self._compiler.submit(_compile, self._next_batch(), self.isa))
+            if is_huge or (is_due and not self.standalone):
+                self._hand_over(tunes=not is_huge)
         return Address(f"@{self._names[key]}", 0)
 
     def add_constant(self, start: bytes, size: int) -> Address:
@@ -73,6 +79,9 @@ class Module:
         text = f"@{name} = internal constant {value}, align 64"
         self._definitions.append(_Definition(name, text, "", {}))
         return Address(f"@{name}", 0)
+
+    def _hand_over(self, tunes: bool = True) -> None:
+        self._objects.append(self._compiler.submit(_compile, self._next_batch(), self.isa, tunes))
 
     def _next_batch(self) -> str:
         first, self._handed_over, self._waiting = self._handed_over, len(self._definitions), 0
@@ -122,16 +131,20 @@ def _parsed(text: str) -> Any:
     return module
 
 
-def _compile(text: str, isa: Isa) -> bytes:
+def _compile(text: str, isa: Isa, tunes: bool = True) -> bytes:
     with _parsed(text) as module:
-        code: bytes = _machine(isa).emit_object(module)
+        code: bytes = _machine(isa, tunes).emit_object(module)
     return code
 
 
 @cache
-def _machine(isa: Isa) -> Any:
+def _machine(isa: Isa, tunes: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(isa.architecture.triple).create_target_machine(
-        cpu=isa.llvm_cpu, features=isa.llvm_features, opt=2, reloc="pic", codemodel="small"
+        cpu=isa.llvm_cpu,
+        features=isa.llvm_features,
+        opt=2 if tunes else 0,
+        reloc="pic",
+        codemodel="small",
     )
