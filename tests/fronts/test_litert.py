@@ -113,7 +113,10 @@ def test_resizing(signature):
         for rows in (3, 1, 5, 3):
             interpreter.resize_tensor_input(0, [rows, 4], strict=bool(signature))
             interpreter.allocate_tensors()
-            results += [interpreter.get_tensor_details(), invoke(interpreter, rows)]
+            results += [
+                interpreter.get_tensor_details(),
+                [invoke(interpreter, n) for n in range(4)],
+            ]
         return results
 
     assert_alike(program, doubled(signature))

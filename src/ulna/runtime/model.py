@@ -61,7 +61,8 @@ class _Shortcut:
 
     def always_takes(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         """Whether the runner can be called on these arrays as they lie, whatever their values."""
-        return not self.settings and bool(in_place(outputs, self.outputs, inputs))
+        is_settled = self.runner is not None and not self.settings
+        return is_settled and bool(in_place(outputs, self.outputs, inputs))
 
 
 class Model:
