@@ -149,3 +149,13 @@ def test_a_bound_call_runs_on_what_its_arrays_hold_now(layout):
     model.close()
     with pytest.raises(ulna.InputError, match="closed"):
         call()
+
+
+def test_a_bound_call_whose_code_is_chosen_as_it_runs():
+    type = ulna.TensorType((symbol("rows"), symbol("columns")), np.dtype("float32"))
+    x, y = np.zeros((2, 2, 3), np.float32)
+    call = ulna.compile(ulna.Graph.trace(lambda x: x + x, [type])).bind(x, out=[y])
+    for turn in range(6):
+        x[:] = turn
+        call()
+        assert (y == 2 * turn).all()
