@@ -186,3 +186,19 @@ def test_a_formula_that_doubles_waits_for_its_sizes(make, size):
     loaded = load(make(20))
     result = loaded.run(np.ones([1] * len(loaded.inputs[0].shape), np.float32))["y"]
     assert (result.size, result.sum()) == (size, 1)
+
+
+@in_a_child
+def test_sizes_that_no_type_holds_are_refused_by_name():
+    layer = node("AveragePool", ["x"], ["y"], kernel_shape=[2], pads=[2**32, 0], strides=[2**32])
+    with pytest.raises(ulna.ModelError, match="does not fit in int32"):
+        load(model([layer], [1, 1, 4]))
+    layers = [node("Cast", ["x"], ["to"], to=TensorProto.INT64), node("Expand", ["x", "to"], ["y"])]
+    with pytest.raises(ulna.UnsupportedError, match="ULNA_MAX_RANK"):
+        load(model(layers, [255]))
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 3), (3, 2, 0), (0, 2, 3)])
+def test_an_empty_tensor_is_reduced(shape):
+    loaded = load(model([node("ReduceSum", ["x"], ["y"], keepdims=0)], shape))
+    assert loaded.run(np.ones(shape, np.float32))["y"] == 0
