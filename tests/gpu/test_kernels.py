@@ -74,8 +74,10 @@ def test_every_tile_fits_a_raspberry_pi():
     limits = dataclasses.replace(open_device(None, RASPBERRY_PI_5).limits, is_software=False)
     for rows, quads, turns in np.random.default_rng(0).geometric(0.01, (200, 3)).tolist():
         tile = tiles.choose_tile(tiles.Problem(1, rows, quads, 9, turns, 4), limits)
-        assert tile.count * tile.splits <= 256
-        assert tile.splits == 1 or 16 * tile.rows * tile.quads * tile.count * tile.splits <= 16384
+        assert tile.per_group * tile.splits <= 256
+        assert (
+            tile.splits == 1 or 16 * tile.rows * tile.quads * tile.per_group * tile.splits <= 16384
+        )
 
 
 def test_memory_and_grids_beyond_one_binding_and_one_dimension(check_as_hardware):

@@ -18,6 +18,8 @@ from ulna.ops.normalization import Softmax, Standardize
 from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import reduce
 
+Sizes = tuple[int, ...]
+
 
 def prepare(graph: Graph, in_float16: bool) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
@@ -37,7 +39,7 @@ def prepare(graph: Graph, in_float16: bool) -> Graph:
     return rewrite(graph, lower)
 
 
-def _geometry(node: Node) -> tuple[tuple[int, ...], ...]:
+def _geometry(node: Node) -> tuple[Sizes, Sizes, Sizes, Sizes, Sizes]:
     op, shape = node.op, static(node.output.shape)
     if not isinstance(op, Conv):
         return shape, (), (), (), ()

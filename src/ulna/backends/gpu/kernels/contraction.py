@@ -56,17 +56,20 @@ class Contraction:
         self.copies, self.pixels = (*op.shape[:split], self.groups), op.shape[split:-1]
         is_ragged = op.in_bytes and self.depth % 4
         steps = words if is_ragged or words <= 7 else math.gcd(words, 4)
-        self.problem = Problem(
-            *static(map(product, (self.copies, self.pixels))),
-            *(padded // 4, taps, words // steps, steps),
-        )
+        copies, rows = int(product(self.copies)), int(product(self.pixels))
+        self.problem = Problem(copies, rows, padded // 4, taps, words // steps, steps)
         self.tile = choose_tile(self.problem, shader.limits)
 
     def kernel(self) -> Kernel:
         p, tile = self.problem, self.tile
         grid = tile.grid(p)
-        k = Main(self.shader, tile.count * tile.splits, math.ceil(math.prod(grid) / tile.count))
-        split, item = k.member // tile.count, k.group * tile.count + k.member % tile.count
+        k = Main(
+            self.shader, tile.per_group * tile.splits, math.ceil(math.prod(grid) / tile.per_group)
+        )
+        split, item = (
+            k.member // tile.per_group,
+            k.group * tile.per_group + k.member % tile.per_group,
+        )
         is_wanted = k.is_within(item, math.prod(grid))
         copy, panel, block, across = unflatten(k.within(item, math.prod(grid)), grid)
         row, quad = block * tile.rows, panel * tile.quads * tile.across + across
@@ -88,8 +91,8 @@ class Contraction:
             k.barrier()
             with k.when(is_wanted):
                 for own in k.loop(len(sums), split, tile.splits):
-                    first = own * k.size + k.member % tile.count
-                    parts = (k.integer(first + n * tile.count) for n in range(tile.splits))
+                    first = own * k.size + k.member % tile.per_group
+                    parts = (k.integer(first + n * tile.per_group) for n in range(tile.splits))
                     finish(own, " + ".join(f"{shared}[{part}]" for part in parts))
         name = (
             f"{'Conv' if self.op.window else 'MatMul'} {tile.rows}x{4 * tile.quads}/{tile.splits}"

@@ -32,13 +32,13 @@ class Problem(NamedTuple):
 class Tile(NamedTuple):
     """An invocation sums `rows` by `quads` fours of columns, over one of `splits` of the depth.
 
-    A workgroup has `count` tiles, which lie `across` to a row. A loop does `unroll` turns as one.
+    A workgroup has `per_group` tiles, `across` to a row. A loop does `unroll` turns as one.
     """
 
     rows: int
     quads: int
     splits: int
-    count: int
+    per_group: int
     across: int
     unroll: int
 
@@ -68,7 +68,7 @@ def _tile(p: Problem, limits: Limits, rows: int, quads: int, splits: int) -> Til
 
 
 def _workgroup_bytes(tile: Tile) -> int:
-    return 16 * tile.rows * tile.quads * tile.splits * tile.count if tile.splits > 1 else 0
+    return 16 * tile.rows * tile.quads * tile.splits * tile.per_group if tile.splits > 1 else 0
 
 
 def _overrun(p: Problem, tile: Tile) -> int:
