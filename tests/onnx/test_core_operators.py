@@ -302,7 +302,7 @@ def test_a_dynamically_quantized_lstm_is_near_onnx_runtime(depth, size, product)
         (Operator("Conv", 11, IMAGE, normal(6, 4, 3, 3), kernel_shape=[2, 2]), "kernel_shape"),
         (Operator("Conv", 11, IMAGE, normal(6, 4, 3, 3), strides=[0, 1]), "positive"),
         (Operator("Transpose", 13, IMAGE, order=[1, 0]), r"attributes \['order'\]"),
-        (Operator("Tile", 13, IMAGE, stored([2**20] * 4)), r"2\^40 elements"),
+        (Operator("Tile", 13, IMAGE, stored([2**20] * 4)), "ULNA_MAX_TENSOR_BYTES"),
         (Operator("Flatten", 13, IMAGE, axis=1.0), "wrong type"),
     ],
     ids=str,

@@ -16,7 +16,7 @@ def download(address: str) -> Path:
     try:
         import huggingface_hub as hub
     except ImportError:
-        raise InputError("hf:// paths need the extra `hub`: pip install 'ulna[hub]'") from None
+        raise InputError("hf:// paths need the extra `hub`: pip install huggingface_hub") from None
     repository, _, revision = "/".join(parts[:2]).partition("@")
 
     def fetch(file: str, folder: Path | None = None) -> Path:

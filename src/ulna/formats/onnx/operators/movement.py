@@ -11,8 +11,9 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Shape, ceil_div
 from ulna.ir.nodes import Value
-from ulna.ir.types import BOOL
-from ulna.ops.elementwise import where
+from ulna.ir.types import BOOL, is_integer
+from ulna.ops.elementwise import Clamp, where
+from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import (
     Pads,
     check_axis,
@@ -72,6 +73,14 @@ def _split(node: OnnxNode) -> tuple[Value, ...]:
     return split(x, [ends[n + 1] - ends[n] for n in range(count)], axis)
 
 
+def _slice_bounds(node: OnnxNode, position: int) -> Shape:
+    """Files write "to the end" as the largest integer, which is past the limit on sizes."""
+    require(is_integer(node.input(position).dtype), f"input {position} must hold integers")
+    within = Clamp(-(2**40), 2**40)
+    parts = (x if known(x) is not None else within(x) for x in node.parts(position))
+    return tuple(size for part in parts for size in sizes_in(part))
+
+
 @operator("Slice")
 def _slice(node: OnnxNode) -> Value:
     x = node.input(0)
@@ -80,7 +89,7 @@ def _slice(node: OnnxNode) -> Value:
     if node.opset < 10:
         starts, ends = node.integers("starts"), node.integers("ends")
     else:
-        starts, ends = node.sizes(1, -math.inf), node.sizes(2, -math.inf)
+        starts, ends = _slice_bounds(node, 1), _slice_bounds(node, 2)
     axes = _distinct_axes(node.moved_integers("axes", 3, since=10), len(starts), x.rank)
     steps = node.moved_integers("steps", 4, since=10) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(steps), "the starts, ends and steps differ in number")
