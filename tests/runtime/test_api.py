@@ -156,7 +156,7 @@ def test_a_hub_path_is_downloaded(monkeypatch):
         ("owner/repo", "model.tflite", "v2"),
     ]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ulna.InputError, match=r"ulna\[hub\]"):
+    with pytest.raises(ulna.InputError, match="pip install huggingface_hub"):
         ulna.read("hf://owner/repo/model.tflite")
 
 

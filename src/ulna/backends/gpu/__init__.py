@@ -38,7 +38,7 @@ class GpuBackend(Backend):
 
             return open_device(self.option("adapter"), self.option("limits") or {})
         except ModuleNotFoundError as error:
-            return f"{error.name} is not installed: pip install 'ulna[gpu]'"
+            return f"{error.name} is not installed; it comes with the extra `gpu`: pip install wgpu"
         except UnsupportedError as error:
             return str(error)
 
