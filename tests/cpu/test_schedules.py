@@ -177,6 +177,14 @@ def test_softmax_of_a_large_matrix_goes_row_by_row(threads):
     check(case, AnyCpu, threads=threads)
 
 
+@pytest.mark.parametrize("function", ["add", "max"])
+@pytest.mark.parametrize(("shape", "axes"), [((512, 520), [0]), ((2, 19, 17, 515), [1, 2])])
+def test_columns_of_a_wide_matrix(shape, axes, function):
+    case = Net(0, FLOAT32).case(shape, lambda x: reduce(function, x, axes) + 1)
+    assert sum(name.count("Reduce") for name in kernels(case)) > 1
+    check(case, AnyCpu, threads=2)
+
+
 def test_a_sum_of_one_constant_counts_every_term():
     def function(x):
         return x + reduce("add", full((x.shape[0], 3), 2, FLOAT32), [1], keep=False)

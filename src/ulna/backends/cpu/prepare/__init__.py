@@ -5,6 +5,7 @@ from __future__ import annotations
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.bodies import absorb_constants
+from ulna.backends.cpu.prepare.columns import lower_column_reduction
 from ulna.backends.cpu.prepare.products import lower_products
 from ulna.backends.cpu.prepare.storage import choose_storage
 from ulna.ir.graph import Graph
@@ -15,7 +16,7 @@ from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_ope
 def prepare(graph: Graph, machine: Machine) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
         if map_parameters(node.op, Graph, lambda _: None) is node.op:
-            result = lower_products(node, machine)
+            result = lower_products(node, machine) or lower_column_reduction(node)
             return result and with_weights_packed(node, result)
         node = absorb_constants(node)
         op = map_parameters(node.op, Graph, lambda body: prepare(body, machine))
