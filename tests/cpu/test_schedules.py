@@ -1,5 +1,7 @@
 """The paths that only larger layers take: chains, Winograd, panels of weights and threads."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -183,6 +185,12 @@ def test_columns_of_a_wide_matrix(shape, axes, function):
     case = Net(0, FLOAT32).case(shape, lambda x: reduce(function, x, axes) + 1)
     assert sum(name.count("Reduce") for name in kernels(case)) > 1
     check(case, AnyCpu, threads=2)
+
+
+def test_compiling_leaves_the_switch_interval_as_it_was():
+    before = sys.getswitchinterval()
+    kernels(Net(0, FLOAT32).case((4,), lambda x: x + 1))
+    assert sys.getswitchinterval() == before
 
 
 def test_a_sum_of_one_constant_counts_every_term():
