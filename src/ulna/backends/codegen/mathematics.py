@@ -15,8 +15,8 @@ from ulna.ir.types import FLOAT32, INT32
 # Adding this to a float32 rounds it to an integer, which then is in the low bits.
 ROUNDER = 1.5 * 2**23
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
-_LN2_HIGH = 355 / 512
-_LN2_LOW = math.log(2) - _LN2_HIGH
+LN2_HIGH = 355 / 512
+LN2_LOW = math.log(2) - LN2_HIGH
 SMALLEST = float(np.finfo(np.float32).tiny)
 
 
@@ -37,7 +37,7 @@ def approximate(
     return total
 
 
-def _exp_tail(r: float) -> float:
+def exp_tail(r: float) -> float:
     return sum(r**n / math.factorial(n + 2) for n in range(16))
 
 
@@ -45,8 +45,8 @@ def _reduced_exp(x: N) -> tuple[N, N]:
     """`q` and `n << 23` such that `exp(x) = (1 + q) * 2^n`."""
     rounded = x.fma(1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    tail = approximate(_exp_tail, r, -0.35, 0.35, 4)
+    r = n.fma(-LN2_LOW, n.fma(-LN2_HIGH, x))
+    tail = approximate(exp_tail, r, -0.35, 0.35, 4)
     return (r * r).fma(tail, r), rounded.bits_as(INT32) << 23
 
 
@@ -59,7 +59,7 @@ def _exp_in_range(x: N) -> N:
     # Rounding the exponent down puts zero and infinity at the two ends of its range.
     rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)
     n = rounded - (ROUNDER + 127)
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    r = n.fma(-LN2_LOW, n.fma(-LN2_HIGH, x))
     mantissa = approximate(_exp_slope, r, 0, math.log(2), 5).fma(r, 1)
     return mantissa * (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
 
@@ -87,7 +87,7 @@ def sigmoid(x: N) -> N:
     x = x.at_least(-88.7).at_most(20)
     rounded = x.fma(-1 / math.log(2), ROUNDER + 127)
     n = rounded - (ROUNDER + 127)
-    r = n.fma(_LN2_LOW, n.fma(_LN2_HIGH, x))
+    r = n.fma(LN2_LOW, n.fma(LN2_HIGH, x))
     scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
     return 1 / approximate(_exp_of_negative, r, -0.347, 0.347, 5).fma(scale, 1)
 
@@ -112,6 +112,10 @@ def erf(x: N) -> N:
     return far.where(size > 1, near).apply("copysign", x)
 
 
+def sine_tail(square: float) -> float:
+    return sum((-square) ** n / -math.factorial(2 * n + 3) for n in range(12))
+
+
 def _log_tail(f: float) -> float:
     return sum((-f) ** n / -(n + 2) for n in range(60))
 
@@ -128,8 +132,8 @@ def log(x: N) -> N:
     n, mantissa = split_exponent((x * 2.0**23).where(tiny, x))
     f = mantissa - 1
     exponent = n.to(FLOAT32) - x.like(23).where(tiny, 0)
-    small = (f * f).fma(approximate(_log_tail, f, -0.3, 0.42, 8), exponent * _LN2_LOW)
-    result = exponent.fma(_LN2_HIGH, f + small).where(x < math.inf, x)
+    small = (f * f).fma(approximate(_log_tail, f, -0.3, 0.42, 8), exponent * LN2_LOW)
+    result = exponent.fma(LN2_HIGH, f + small).where(x < math.inf, x)
     return result.where(x > 0, x.like(-math.inf).where(x.equals(0), math.nan))
 
 

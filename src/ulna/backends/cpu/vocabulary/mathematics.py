@@ -10,7 +10,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ulna.backends.codegen.mathematics import FUNCTIONS, SMALLEST, approximate, exp, split_exponent
+from ulna.backends.codegen.mathematics import (
+    FUNCTIONS,
+    SMALLEST,
+    approximate,
+    exp,
+    sine_tail,
+    split_exponent,
+)
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
@@ -25,10 +32,6 @@ def library(name: str, *operands: Vector) -> Vector:
     return join([k.result(k.call_text(name, xs[0].type, xs), first.dtype) for xs in by_lane])
 
 
-def _sine_tail(square: float) -> float:
-    return sum((-square) ** n / -math.factorial(2 * n + 3) for n in range(12))
-
-
 def _sinusoid(name: str, x: Vector) -> Vector:
     """The argument is reduced in float64, which is exact enough up to a million."""
     shift = 0.5 if name == "cos" else 0.0
@@ -38,7 +41,7 @@ def _sinusoid(name: str, x: Vector) -> Vector:
     pi_high = float(np.float32(math.pi))
     r = turns.fma(pi_high - math.pi, turns.fma(-pi_high, wide)).to(FLOAT32)
     square = r * r
-    sine = (r * square).fma(approximate(_sine_tail, square, 0, 2.5, 4), r).at_most(1).at_least(-1)
+    sine = (r * square).fma(approximate(sine_tail, square, 0, 2.5, 4), r).at_most(1).at_least(-1)
     odd = rounded.bits_as(INT64).to(INT32) << 31
     result = Variable((sine.bits_as(INT32) ^ odd).bits_as(FLOAT32))
     huge = x.apply("fabs") > 1e6
