@@ -14,7 +14,7 @@ from ulna.backends.gpu.kernels import contraction, tiles
 from ulna.ir.nodes import constant
 from ulna.ir.types import TensorType, as_dtype
 from ulna.ops.contraction import Conv
-from ulna.ops.elementwise import cast, unary
+from ulna.ops.elementwise import binary, cast, unary
 from ulna.ops.movement import broadcast_to, iota
 from ulna.ops.normalization import Softmax, Standardize
 from ulna.ops.reduction import Reduce
@@ -103,6 +103,23 @@ def test_quotients_and_roots_are_correctly_rounded():
     rng = np.random.default_rng(0)
     a, b = rng.integers(2**23, 0x7F800000, (2, 200_000), np.int32).view(np.float32)
     check(on_arrays("exact", lambda a, b: {"q": a / b, "root": unary("sqrt", a)}, a, b), "gpu")
+
+
+def test_angles_and_remainders_of_every_size():
+    a, b = np.random.default_rng(0).integers(2**23, 0x7F800000, (2, 50_000), np.int32).view("f4")
+    # Of all floats, this is the nearest to a multiple of a right angle.
+    a[0] = 16367173 * 2.0**72
+    check(on_arrays("angles", lambda a: unary("tan", a), a, ulps=4), "gpu")
+    check(on_arrays("remainders", lambda a, b: binary("rem", a, b), a, b), "gpu")
+
+
+def test_powers_are_close_up_to_overflow_and_exact_where_they_can_be():
+    rng = np.random.default_rng(0)
+    base = rng.uniform(0.5, 2, 20_000).astype(np.float32)
+    exponent = (rng.uniform(-87, 88, 20_000) / np.log(base)).astype(np.float32)
+    check(on_arrays("far", lambda a, b: binary("pow", a, b), base, exponent, ulps=3), "gpu")
+    base, exponent = np.mgrid[-10:11, 0:8].astype(np.float32)
+    check(on_arrays("whole", lambda a, b: binary("pow", a, b), base, exponent), "gpu")
 
 
 def test_a_product_and_a_sum_are_not_fused():

@@ -18,16 +18,12 @@ from ulna.backends.gpu.device.adapters import Device, open_device
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import FLOAT32, FLOAT64, INT64, TensorType, is_half
-from ulna.ops.elementwise import unary
+from ulna.ops.elementwise import cast, unary
 from ulna.ops.indexing import Gather
 
 DEMO = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
 X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 WEIGHTS = np.random.default_rng(1).normal(size=(64, 64)).astype(np.float32) / 8
-ROUGH_FUNCTIONS = {
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
-    *("Pow", "Atan2", "Rem", "Mod"),
-}
 
 
 def network(**layers):
@@ -61,7 +57,6 @@ def test_it_declines_no_more_of_the_operator_suite_than_the_docs_say():
             assert (
                 FLOAT64 in [value.dtype for value in node.inputs + node.outputs]
                 or name in ("If", "While", "Scan")
-                or (name in ROUGH_FUNCTIONS and result.dtype.kind not in "iu")
                 or (is_product and (result.dtype == INT64 or is_half(result.dtype)))
                 or (name == "Conv" and result.rank != 4)
             ), node
@@ -70,7 +65,7 @@ def test_it_declines_no_more_of_the_operator_suite_than_the_docs_say():
 def test_a_declined_layer_goes_to_the_cpu_with_copies_only_at_the_edges():
     graph = network(
         before=lambda x: x @ constant(WEIGHTS),
-        sine=lambda x, a: unary("sin", a),
+        sine=lambda x, a: cast(unary("sin", cast(a, FLOAT64)), FLOAT32),
         after=lambda x, a, b: b @ constant(WEIGHTS) + a,
     )
     model, a = on("gpu", "cpu", graph=graph), X @ WEIGHTS
@@ -78,7 +73,7 @@ def test_a_declined_layer_goes_to_the_cpu_with_copies_only_at_the_edges():
         np.testing.assert_allclose(model.run(X)["y"], np.sin(a) @ WEIGHTS + a, atol=1e-4)
     assert [(p.backend, p.reason) for p in model.placement] == [
         ("gpu", None),
-        ("cpu", "gpu: WGSL's sin is not accurate enough"),
+        ("cpu", "gpu: WGSL has no float64"),
         ("gpu", None),
     ]
     assert [edge.strategy for edge in model.edges if edge[1:3] == ("gpu", "gpu")] == ["direct"]

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from ulna.backends.codegen.mathematics import FUNCTIONS
 from ulna.backends.gpu.heaps import too_large
-from ulna.backends.gpu.kernels.arithmetic import EXACT_FUNCTIONS
 from ulna.backends.gpu.limits import LARGEST_TEAM, LONGEST_LOOP, Limits
 from ulna.ir.dims import bounds, product
 from ulna.ir.nodes import Node
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, is_float
+from ulna.ir.types import FLOAT32, FLOAT64, INT32
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.control import If, Scan, While
-from ulna.ops.elementwise import Binary, Bitcast, Select, Unary, broadcast_shapes
+from ulna.ops.elementwise import Bitcast, Select, broadcast_shapes
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import Iota
 from ulna.ops.normalization import Softmax, Standardize
 from ulna.ops.reduction import Cumulative, Reduce
-
-_FLOAT_FUNCTIONS = {
-    *(*FUNCTIONS, *EXACT_FUNCTIONS, "abs", "neg", "sign"),
-    *("add", "sub", "mul", "div", "floor_div", "min", "max"),
-}
 
 
 def declines(node: Node, limits: Limits) -> str | None:
@@ -43,9 +36,6 @@ def declines(node: Node, limits: Limits) -> str | None:
         return "products are summed in float32 or int32"
     if isinstance(op, Conv) and node.output.rank != 4:
         return "convolutions are computed in two dimensions"
-    is_real = isinstance(op, Unary | Binary) and is_float(node.output.dtype)
-    if is_real and getattr(op, "function") not in _FLOAT_FUNCTIONS:  # noqa: B009
-        return f"WGSL's {op.name.lower()} is not accurate enough"
     if _serial_steps(node) > LONGEST_LOOP:
         return f"it takes more than {LONGEST_LOOP} steps in order"
     return None

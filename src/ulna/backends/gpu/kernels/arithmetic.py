@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.backends.codegen import mathematics
 from ulna.backends.codegen.arithmetic import Arithmetic, clamp, fixed_point
 from ulna.backends.codegen.facts import rescale_facts
 from ulna.backends.codegen.halves import round_to_half
-from ulna.backends.gpu.wgsl.function import Function
+from ulna.backends.gpu.kernels.mathematics import FUNCTIONS
+from ulna.backends.gpu.wgsl.function import Function, call
 from ulna.backends.gpu.wgsl.scalar import Scalar, Variable
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT32, DType, is_half
 from ulna.ops.quantized import Rescale
 
-EXACT_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sqrt")
+_EXACT_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sqrt")
 # Floats hold every integer up to this size.
 _WHOLE = 2**24
 
@@ -22,7 +22,7 @@ _WHOLE = 2**24
 class ScalarArithmetic(Arithmetic[Scalar]):
     def widen(self, x: Scalar) -> Scalar:
         if x.dtype == FLOAT16:
-            return x.made(f"unpack2x16float({x}).x", FLOAT32)
+            return x.made(x.library("widen_half"), FLOAT32)
         return x.made(f"bitcast<f32>({x} << 16u)", FLOAT32) if is_half(x.dtype) else x
 
     def narrow(self, x: Scalar, dtype: DType) -> Scalar:
@@ -30,15 +30,18 @@ class ScalarArithmetic(Arithmetic[Scalar]):
 
     def function(self, name: str, x: Scalar, *others: Scalar) -> Scalar:
         """WGSL's own functions are too rough, and need not respect NaN or infinity."""
-        if name in EXACT_FUNCTIONS:
+        if name in _EXACT_FUNCTIONS:
             return x.apply(name)
 
         def define() -> str:
             k = Function(x.k.shader)
-            k.add(f"return {mathematics.FUNCTIONS[name](Scalar(k, 'x', FLOAT32))};")
-            return k.finish(f"fn precise_{name}(x: f32) -> f32")
+            parameters = [Scalar(k, letter, FLOAT32) for letter in "xy"[: 1 + len(others)]]
+            k.add(f"return {FUNCTIONS[name](*parameters)};")
+            listed = [f"{parameter}: f32" for parameter in parameters]
+            return k.finish(f"fn {call(f'precise_{name}', listed)} -> f32")
 
-        return x.made(f"{x.k.shader.declare(f'precise_{name}', define)}({x})")
+        declared = x.k.shader.declare(f"precise_{name}", define)
+        return x.made(call(declared, [operand.name for operand in (x, *others)]))
 
     def float_extreme(self, a: Scalar, b: Scalar, greater: bool) -> Scalar:
         return b.where(b.is_nan(), a.at_least(b) if greater else a.at_most(b))

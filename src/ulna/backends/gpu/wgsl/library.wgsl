@@ -50,6 +50,29 @@ fn square_root(a: f32) -> f32 {
     return select(sqrt(a), bitcast<f32>(exact), exponent - 1u < 254u);
 }
 
+// C's fmod, which is exact: long division of the mantissas, eight bits at a time.
+fn remainder(a: f32, b: f32) -> f32 {
+    let x = bitcast<u32>(a) & 0x7fffffffu;
+    let y = bitcast<u32>(b) & 0x7fffffffu;
+    let divisor = (y & 0x7fffffu) | 0x800000u;
+    var rest = ((x & 0x7fffffu) | 0x800000u) % divisor;
+    for (var bits = i32(x >> 23u) - i32(y >> 23u); bits > 0; bits -= 8) {
+        rest = (rest << u32(min(bits, 8))) % divisor;
+    }
+    let size = fence(f32(rest) * 0x1p-23f) * bitcast<f32>(y & 0x7f800000u);
+    let is_defined = x < 0x7f800000u && y >= 0x800000u && y <= 0x7f800000u;
+    let nan = bitcast<f32>(0x7fc00000u | parameters[0].x);
+    return select(nan, select(copysign(size, a), a, x < y), is_defined);
+}
+
+// WGSL's own unpacking may take a subnormal for zero, and need not respect NaN or infinity.
+fn widen_half(bits: u32) -> f32 {
+    let size = bits & 0x7fffu;
+    let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
+    let subnormal = bitcast<u32>(f32(size) * 0x1p-24f);
+    return bitcast<f32>(select(normal, subnormal, size < 0x400u) | ((bits & 0x8000u) << 16u));
+}
+
 // WGSL has no 64-bit integers. Here one is a low word and a high word.
 fn add64(a: vec2u, b: vec2u) -> vec2u {
     let low = a.x + b.x;
@@ -117,4 +140,21 @@ fn truncate64(a: f32) -> vec2u {
     let exponent = extractBits(x, 23u, 8u);
     let top = vec2u(0u, (x << 8u) | 0x80000000u);
     return select(shift_right64(top, 190u - exponent, 0u), vec2u(), exponent < 127u);
+}
+
+// An angle's size, from a half on, as a fraction of a whole turn. The exponent chooses the 96 bits
+// of 1 / (2 pi) that matter, so a large angle loses nothing.
+fn turns64(angle: f32) -> vec2u {
+    var digits = array(
+        0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau
+    );
+    let x = bitcast<u32>(angle);
+    let start = max(extractBits(x, 23u, 8u), 118u) - 118u;
+    let word = start / 32u;
+    let high = shift_left64(vec2u(digits[word + 1u], digits[word]), start % 32u).y;
+    let middle = shift_left64(vec2u(digits[word + 2u], digits[word + 1u]), start % 32u).y;
+    let low = shift_left64(vec2u(digits[word + 3u], digits[word + 2u]), start % 32u).y;
+    let mantissa = vec2u((x & 0x7fffffu) | 0x800000u, 0u);
+    let carried = multiply64(mantissa, vec2u(low, 0u)).y;
+    return add64(multiply64(mantissa, vec2u(middle, high)), vec2u(carried, 0u));
 }

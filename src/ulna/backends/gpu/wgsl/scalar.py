@@ -160,20 +160,26 @@ class Scalar:
     def __invert__(self) -> Scalar:
         return self._result(f"!{self}" if self.dtype == BOOL else f"~{self}")
 
+    def _compared(self, operator: str, other: Scalar) -> Scalar:
+        """A driver may assume that there is no NaN, as Metal's does, so the bits are asked."""
+        holds = self.made(f"{self} {operator} {other}", BOOL)
+        for x in (self, other) if self.is_float else ():
+            if x.known is None or x.known != x.known:
+                holds &= ~x.is_nan()
+        return holds
+
     def __lt__(self, other: Operand) -> Scalar:
         a, b = self, self.like(other)
         if self.dtype == BOOL:
             return ~a & b
         if not self.is_wide:
-            return self.made(f"{a} < {b}", BOOL)
+            return a._compared("<", b)
         if self.is_signed:
             a, b = a ^ -(2**63), b ^ -(2**63)
         return self.made(a.library("below64", b), BOOL)
 
     def __le__(self, other: Operand) -> Scalar:
-        if self.is_float:
-            return self.made(f"{self} <= {self.like(other)}", BOOL)
-        return ~(self > other)
+        return self._compared("<=", self.like(other)) if self.is_float else ~(self > other)
 
     def __gt__(self, other: Operand) -> Scalar:
         return self.like(other) < self
@@ -182,10 +188,9 @@ class Scalar:
         return self.like(other) <= self
 
     def equals(self, other: Operand) -> Scalar:
-        if self.is_float and self.like(other).name == self.name:
-            return ~self.is_nan()
-        test = f"{self} == {self.like(other)}"
-        return self.made(f"all({test})" if self.is_wide else test, BOOL)
+        if self.is_wide:
+            return self.made(f"all({self} == {self.like(other)})", BOOL)
+        return self._compared("==", self.like(other))
 
     def differs(self, other: Operand) -> Scalar:
         return ~self.equals(other)
