@@ -1,7 +1,7 @@
 """Run Arm's conformance cases: `python -m tests.tosa.conformance [OPERATOR ...]`.
 
-Cases are generated once, into the folder. Valid ones must pass Arm's own verifier, against the
-reference model in double precision, on each backend. Invalid ones must be refused.
+Cases and the reference model's results, in double precision, are made once and kept in the folder.
+Valid cases must pass Arm's own verifier on each backend. Invalid ones must be refused.
 """
 
 import argparse
@@ -66,8 +66,10 @@ def outcome(description):
         return "refused" if case["expected_failure"] else f"refused a valid case: {error}"
     if case["expected_failure"]:
         return f"accepted an invalid case: {case.get('expected_failure_desc')}"
-    options = ("--test_desc", description, "--precise_mode=1")
-    arm.call(arm.packaged("tosa_reference_model"), *options)
+    if not all(description.with_name(file).exists() for file in case["ofm_file"]):
+        arm.call(
+            arm.packaged("tosa_reference_model"), "--test_desc", description, "--precise_mode=1"
+        )
     inputs = {
         name: _retyped(np.load(description.with_name(file)), graph.inputs[name].dtype)
         for name, file in zip(case["ifm_name"], case["ifm_file"], strict=True)
