@@ -3,10 +3,9 @@
 import time
 from typing import Annotated
 
-import typer
-
 import ulna
 from ulna.cli.console import show, show_feed, show_json, show_sections, styled, table
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import local_path
@@ -21,11 +20,11 @@ def bench(
     inputs: Inputs,
     loading: Loading,
     seconds: Annotated[
-        float, typer.Option(min=0, max=3600, metavar="S", help="How long to time each engine.")
+        float, Option(min=0, max=3600, metavar="S", help="How long to time each engine.")
     ] = 1.0,
     against: Annotated[
         str | None,
-        typer.Option(metavar="ENGINE", help="Also time litert or onnxruntime, by turns."),
+        Option(metavar="ENGINE", help="Also time litert or onnxruntime, by turns."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

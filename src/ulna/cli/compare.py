@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
-import typer
 from rich.console import RenderableType
 from rich.text import Text
 
 import ulna
 from ulna.cli.console import FAILED, bar, show_feed, show_json, show_sections, styled, table
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, assignment
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
@@ -33,18 +33,16 @@ def compare(
     model: ModelPath,
     inputs: Inputs,
     loading: Loading,
-    against: Annotated[
-        str, typer.Option("--against", "-a", metavar="WHAT", help=_AGAINST)
-    ] = "reference",
+    against: Annotated[str, Option("--against", "-a", metavar="WHAT", help=_AGAINST)] = "reference",
     tolerance: Annotated[
         float | None,
-        typer.Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
+        Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
     ] = None,
     bisect: Annotated[
-        bool, typer.Option("--bisect", help="Find the rewrite that brings a difference.")
+        bool, Option("--bisect", help="Find the rewrite that brings a difference.")
     ] = False,
     reduce: Annotated[
-        bool, typer.Option("--reduce", help="Find the fewest layers that still differ.")
+        bool, Option("--reduce", help="Find the fewest layers that still differ.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -78,7 +76,7 @@ def compare(
         parts += _reduced(reduction) if reduce and not found.agrees else []
         show_sections(parts)
     if not found.agrees:
-        raise typer.Exit(FAILED)
+        raise SystemExit(FAILED)
 
 
 def _baseline(against: str, subject: OnUlna, model: str) -> OnUlna | OnPeer:

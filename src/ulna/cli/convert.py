@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import ulna
 from ulna.cli.console import show, show_json
+from ulna.cli.declarations import Argument, Option
 from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
 from ulna.errors import InputError
 from ulna.formats import WRITABLE
@@ -18,10 +17,10 @@ _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
 
 def convert(
     model: ModelPath,
-    output: Annotated[Path, typer.Argument(help=f"The suffix tells the format: {_SUFFIXES}.")],
+    output: Annotated[Path, Argument(help=f"The suffix tells the format: {_SUFFIXES}.")],
     selection: Selection,
     option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the format. Repeatable.")
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the format. Repeatable.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -4,15 +4,14 @@ import os
 import signal
 from typing import Annotated
 
-import typer
-
+from ulna.cli.declarations import Argument
 from ulna.errors import InputError
 from ulna.substitution import standing_in
 
 
 def exec(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND", help="A program and its arguments.")
+        list[str], Argument(metavar="-- COMMAND", help="A program and its arguments.")
     ],
 ) -> None:
     """Run a program with Ulna in place of LiteRT, ONNX Runtime and PyArmNN."""

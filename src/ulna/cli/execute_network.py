@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from ulna.cli.console import FAILED, show
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import option
 from ulna.errors import InputError
 
@@ -58,7 +57,7 @@ _Ignored: Any = dataclasses.make_dataclass(
 
 
 def _option(flags: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*flags.split(), help=help, metavar=metavar, show_default=False)
+    return Option(*flags.split(), help=help, metavar=metavar)
 
 
 def _items(given: Iterable[str] | None) -> list[str]:
@@ -159,4 +158,4 @@ def execute_network(
     for line in execution:
         print(line)
     if execution.too_slow:
-        raise typer.Exit(FAILED)
+        raise SystemExit(FAILED)

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from ulna.cli.console import show, show_json
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, ModelPath, Selection
 from ulna.tools.text import show_bytes
 
@@ -13,29 +12,27 @@ from ulna.tools.text import show_bytes
 def export(
     model: ModelPath,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="Gets NAME.o and NAME.h.")
+        Path, Option("--output", "-o", metavar="FOLDER", help="Gets NAME.o and NAME.h.")
     ],
     selection: Selection,
     target: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="NAME",
             help="x86_64-linux, aarch64-linux or armv7-linux. Default: this machine's.",
         ),
     ] = None,
     isa: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Default: the one that all the target's CPUs have."),
+        Option(metavar="NAME", help="Default: the one that all the target's CPUs have."),
     ] = None,
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NAME", help="Begins each name in C. Default: the file's."),
+        Option("--name", metavar="NAME", help="Begins each name in C. Default: the file's."),
     ] = None,
-    rounding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="nearest or reference.")
-    ] = None,
+    rounding: Annotated[str | None, Option(metavar="NAME", help="nearest or reference.")] = None,
     signature: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One of a TFLite file's signatures.")
+        str | None, Option(metavar="NAME", help="One of a TFLite file's signatures.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.console import RenderableType
 
 import ulna
 from ulna.cli.console import bar, show, show_json, show_sections, styled, table
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Loading, ModelPath
 from ulna.errors import InputError
 from ulna.runtime.engine import ONLY_EXPECTED
@@ -22,15 +22,13 @@ from ulna.tools.text import counted, shortened, show_bytes, show_count, show_typ
 def inspect(
     model: ModelPath,
     loading: Loading,
-    layers: Annotated[bool, typer.Option("--layers", help="List every layer.")] = False,
+    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
     dot: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="Draw the graph: .dot, or with Graphviz .svg, .png, .pdf."
-        ),
+        Option(metavar="FILE", help="Draw the graph: .dot, or with Graphviz .svg, .png, .pdf."),
     ] = None,
     optimized: Annotated[
-        bool, typer.Option("--optimized", help="Draw it as the backends get it.")
+        bool, Option("--optimized", help="Draw it as the backends get it.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -1,19 +1,16 @@
-"""The arguments and options that commands share, and how a group of them is declared once."""
+"""The arguments and options that commands share."""
 
 import dataclasses
 import functools
-import inspect
 import json
 import logging
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import ulna
+from ulna.cli.declarations import Argument, Option
 from ulna.errors import InputError
 from ulna.options import INSTRUCTION_SETS
 
@@ -22,38 +19,13 @@ if TYPE_CHECKING:
 
 ModelPath = Annotated[
     str,
-    typer.Argument(
-        metavar="MODEL", help="A model's file, or hf://owner/repo/file.", show_default=False
-    ),
+    Argument(metavar="MODEL", help="A model's file, or hf://owner/repo/file."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
-
-
-def flattened(command: Callable[..., None]) -> Callable[..., None]:
-    """`command`, with each parameter that is a dataclass replaced by that class's fields."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
-            groups[name] = kind
-            flat += inspect.signature(kind).parameters.values()
-        else:
-            flat.append(parameter)
-
-    @functools.wraps(command, assigned=("__name__", "__doc__"))
-    def call(**given: Any) -> None:
-        for name, kind in groups.items():
-            given[name] = kind(**{f.name: given.pop(f.name) for f in dataclasses.fields(kind)})
-        command(**given)
-
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
-    vars(call)["__signature__"] = inspect.Signature(keywords)
-    return call
+AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 
 def option(panel: str, *names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+    return Option(*names, help=help, metavar=metavar, panel=panel)
 
 
 _loading, _photos = functools.partial(option, "Loading"), functools.partial(option, "Inputs")
@@ -140,11 +112,10 @@ class Loading(Selection):
 class Inputs:
     files: Annotated[
         list[str] | None,
-        typer.Argument(
+        Argument(
             metavar="INPUT",
             help="Images, .wav, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills "
             "an input. With no file, the inputs are seeded noise.",
-            show_default=False,
         ),
     ] = None
     mean: Annotated[
@@ -153,9 +124,7 @@ class Inputs:
     std: Annotated[
         str | None, _photos(metavar="R,G,B", help="If below 1, both are for pixels from 0 to 1.")
     ] = None
-    seed: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Of the noise.", rich_help_panel="Inputs")
-    ] = 0
+    seed: Annotated[int, Option(min=0, metavar="N", help="Of the noise.", panel="Inputs")] = 0
     rate: Annotated[
         int | None,
         option("Inputs", metavar="HZ", help="The model's sample rate. Default: 16000."),

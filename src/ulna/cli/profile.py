@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import ulna
 from ulna.cli.console import bar, show, show_feed, show_json, show_sections, styled, table
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
 from ulna.files import replacing
 from ulna.ir.nodes import Layer
@@ -24,13 +23,13 @@ def profile(
     inputs: Inputs,
     loading: Loading,
     top: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Show only the slowest, in that order.")
+        int | None, Option(min=1, metavar="N", help="Show only the slowest, in that order.")
     ] = None,
     repeats: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Each time is the median of so many runs.")
+        int, Option(min=1, metavar="N", help="Each time is the median of so many runs.")
     ] = 15,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
+        Path | None, Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import typer
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -23,6 +22,7 @@ from ulna.cli.console import (
     styled,
     table,
 )
+from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, option
 from ulna.errors import InputError, UlnaError
 from ulna.runtime.model import LayerOutput
@@ -45,9 +45,7 @@ class Outputs:
         Path | None,
         option("Outputs", "--labels", "-l", metavar="FILE", help="Class names: show the best."),
     ] = None
-    top: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many classes.", rich_help_panel="Outputs")
-    ] = 5
+    top: Annotated[int, Option(min=1, metavar="N", help="How many classes.", panel="Outputs")] = 5
     output: Annotated[
         Path | None,
         option(
@@ -221,7 +219,7 @@ def _run_many(
     done = f"Ran {len(files) - failures} of {counted(len(files), 'file')}"
     show(f"{done}; the outputs are in {outputs.output}" if targets else done, stderr=True)
     if failures:
-        raise typer.Exit(FAILED)
+        raise SystemExit(FAILED)
 
 
 def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:
