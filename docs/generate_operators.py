@@ -56,7 +56,7 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 | `BatchNormalization` | Training needs opset 14. |
 | `DequantizePacked` | The formats are {gguf}. |
 | Random operators | The numbers are Ulna's own. A `seed` fixes the sequence of runs, and \
-`reset()` starts it again. They are refused inside a `Scan`. |
+`reset()` starts it again. |
 | `GroupQueryAttention` | No quantized or sliding cache, head sinks or smooth softmax. |
 
 ## TOSA

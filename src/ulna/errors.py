@@ -1,8 +1,5 @@
 """The errors that a user can cause."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
 
 class UlnaError(Exception):
     """Base of every error that a user can cause."""
@@ -22,9 +19,3 @@ class InputError(UlnaError):
 
 class UndecidedError(UnsupportedError):
     """The graph's structure depends on a size or a value that only a run will tell."""
-
-
-class ShapesNeededError(UnsupportedError):
-    """A file can be read only with its inputs' shapes, which `reread` takes by name."""
-
-    reread: Callable[[Mapping[str, Sequence[int]]], Any]

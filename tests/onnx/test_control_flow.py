@@ -189,6 +189,23 @@ def test_scan_follows_its_axes_and_directions():
     assert "Scan" in operators_of(text)
 
 
+def test_the_first_scan_stops_each_example_at_its_length():
+    text = """
+    main (int64[b] lengths, float[b, 2] start, float[b, n, 2] x, float[b, n, 2] z)
+    => (float[b, 2] last, float[b, n, 2] y) {
+        last, y = Scan (lengths, start, x, z) <
+            num_scan_inputs = 2, directions = [0, 1],
+            body = f (float[2] total, float[2] p, float[2] q) => (float[2] next, float[2] shown) {
+                weighted = Mul(total, q)
+                next = Add(weighted, p)
+                shown = Neg(next)
+            }
+        >
+    }"""
+    runs = ([np.int64(n), normal(len(n), 2), *normal(2, len(n), 4, 2)] for n in ([4, 1, 3], [2]))
+    check(text, *runs, opset=8)
+
+
 def test_functions_pass_on_attributes_and_absent_inputs():
     text = """
     main (float[n, 3] x) => (float[n, 3] y, float[n, 3] z) <float top = {0.5}> {

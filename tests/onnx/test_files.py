@@ -225,9 +225,38 @@ def test_an_operator_with_no_translation_runs_through_its_function(name, monkeyp
             assert_matches(actual, expected, case.rtol, 1e-6)
 
 
-def test_an_input_of_no_declared_rank_takes_its_shape_from_the_caller():
-    model = parsed("main (float[] x, float[n] b) => (float[] y) { y = Add(x, b) }")
-    with pytest.raises(ulna.UnsupportedError, match=r"'x'.*input_shapes"):
-        load(model)
-    x = np.ones((2, 3), np.float32)
-    assert load(model, input_shapes={"x": x.shape}).run(x, x[0])["y"].tolist() == [[2] * 3] * 2
+UNRANKED = "main (float[] x, float[n] b) => (float[] y) { sum = Add(x, b)  y = Softmax(sum) }"
+
+
+def test_an_input_of_no_declared_rank_takes_any_on_each_run():
+    shapes = (2, 3), (3,), (), (4, 1, 3), (5, 3), (2, 3)
+    model = check(UNRANKED, *[[normal(*shape), normal(3)] for shape in shapes])
+    with pytest.raises(ulna.UlnaError, match="broadcast"):
+        model.run(normal(2, 4), normal(3))
+
+
+def test_each_rank_of_an_input_has_its_own_place_in_the_cache(tmp_path):
+    source = parsed("main (float[] x) => (float[] y) { y = Transpose(x) }")
+    for x in (normal(2, 3), normal(2, 3, 4), normal(2, 3)):
+        assert np.array_equal(load(source, cache_dir=tmp_path).run(x)["y"], x.T)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_input_shapes_gives_an_input_its_rank(shape):
+    model = load(parsed(UNRANKED), input_shapes={"x": shape})
+    assert model.inputs[0].shape == model.outputs[0].shape == shape
+
+
+def test_outputs_may_name_a_tensor_that_is_translated_during_a_run():
+    x, b = normal(2, 3), normal(3)
+    outputs = load(parsed(UNRANKED), outputs=["sum", "b"]).run(x, b)
+    assert np.array_equal(outputs["sum"], x + b) and np.array_equal(outputs["b"], b)
+
+
+def test_axes_that_the_file_names_alike_may_differ():
+    text = "main (float[n, 3] a, float[n, 3] b) => (float[?, 3] y) { y = Concat <axis = 0> (a, b) }"
+    model = check(
+        text, *[[normal(a, 3), normal(b, 3)] for a, b in ((2, 2), (2, 5), (4, 1), (3, 3))]
+    )
+    with pytest.raises(ulna.InputError, match=r"'b' must be float32\[n, 3\]"):
+        model.run(normal(2, 3), normal(5, 4))

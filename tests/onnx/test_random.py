@@ -64,13 +64,16 @@ def test_layers_iterations_and_runs_all_draw_their_own_numbers():
                 on = Identity(going)
                 row = RandomUniform<shape = [4]>()
             }>
+            scanned = Scan(rows)<num_scan_inputs = 1, body = each (float[4] old) => (float[4] new) {
+                new = RandomUniformLike(old)
+            }>
             one = RandomUniform<shape = [4]>()
             other = RandomUniform<shape = [1, 4]>()
             raised = Unsqueeze(one, axes)
-            all = Concat<axis = 0>(rows, raised, other)
+            all = Concat<axis = 0>(rows, scanned, raised, other)
         }
     """)
     loaded = ulna.load(model.SerializeToString(), backends=BACKENDS[-1:])
     drawn = [loaded.run(np.int64([0]))["all"] for _ in range(2)]
     # Any two of 23-bit numbers may meet by chance, but no two rows of four.
-    assert len(np.unique(np.concatenate(drawn), axis=0)) == 10
+    assert len(np.unique(np.concatenate(drawn), axis=0)) == 16

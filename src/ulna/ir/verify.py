@@ -22,7 +22,13 @@ def verify(graph: Graph) -> Graph:
     for value in graph.results:
         _check_defined(value, defined, "an output")
     for state in graph.states:
-        if state.current.type != state.next.type:
+        # A size that is a symbol may change from one run to the next.
+        pairs = zip(state.current.shape, state.next.shape, strict=False)
+        shape = tuple(old if isinstance(old, int) else new for old, new in pairs)
+        if (
+            state.current.rank != len(shape)
+            or state.current.type.with_shape(shape) != state.next.type
+        ):
             raise ModelError(
                 f"the state {state.name!r} is {state.current.type}, but is set to {state.next.type}"
             )

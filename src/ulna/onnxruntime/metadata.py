@@ -23,6 +23,7 @@ class NodeArg:
     name: str
     type: str
     _shape: Sequence[int | str | None]
+    takes_any_rank: bool = False
 
     @property
     def shape(self) -> list[int | str | None]:
@@ -31,6 +32,8 @@ class NodeArg:
     @staticmethod
     def of(info: TensorInfo, metadata: Mapping[str, Any], fixed: Mapping[str, int]) -> NodeArg:
         """What the file declares, and what Ulna has worked out beyond that."""
+        if info.name in metadata["unranked_inputs"]:
+            return NodeArg(info.name, type_name(info.dtype), (), takes_any_rank=True)
         declared = metadata["declared_shapes"]
         names = {size for shape in declared.values() for size in shape or ()}
         stated = declared.get(info.name)
@@ -45,7 +48,7 @@ class NodeArg:
     def allows(self, shape: Sequence[int]) -> bool:
         pairs = zip(self._shape, shape, strict=False)
         fits = all(size == given for size, given in pairs if isinstance(size, int))
-        return fits and len(shape) == len(self._shape)
+        return fits and (self.takes_any_rank or len(shape) == len(self._shape))
 
     def __repr__(self) -> str:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"

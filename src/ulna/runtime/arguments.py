@@ -15,6 +15,10 @@ from ulna.runtime.context import Counts
 from ulna.runtime.sizes import bind_symbols
 
 
+class SizesClashError(InputError):
+    """An input would fit by itself, but another has given one of its symbols a different size."""
+
+
 def in_order(given: Sequence[Any], names: Collection[str]) -> Sequence[Any]:
     """The inputs, which were given in order or as one dict by name."""
     if len(given) == 1 and isinstance(by_name := given[0], Mapping):
@@ -52,7 +56,11 @@ def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[S
         if shape != array.shape:
             # What other inputs have made of the symbols is part of what was expected.
             shared = len(types) > 1 and len(shape) == array.ndim and shape != type.shape
-            raise _mismatch(name, type, array, f", here {list(shape)}" if shared else "")
+            error = _mismatch(name, type, array, f", here {list(shape)}" if shared else "")
+            pairs = zip(type.shape, array.shape, strict=False)
+            if shared and all(dim == size for dim, size in pairs if isinstance(dim, int)):
+                raise SizesClashError(error)
+            raise error
     for symbol, size in sizes.items():
         if size < symbol.low:
             raise InputError(f"the size {symbol} must be {symbol.low} or more, but got {size}")

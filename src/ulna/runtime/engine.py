@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from ulna.backends.interface import Sizes
-from ulna.ir.dims import Symbol
+from ulna.ir.dims import Symbol, is_static
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import Array, TensorType
 from ulna.runtime.arguments import sizes_of
@@ -21,7 +21,7 @@ from ulna.runtime.runner import Runner
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import Signature
 from ulna.runtime.sizes import bind_symbols
-from ulna.runtime.sources import Source
+from ulna.runtime.sources import ApartSource, Source
 from ulna.runtime.variants import Outline, Variants
 
 if TYPE_CHECKING:
@@ -101,13 +101,33 @@ class Engine:
         """The values that the inputs' shapes give the symbols; an error if they do not fit."""
         shapes = tuple([array.shape for array in inputs])
         if (sizes := self._sizes.get(shapes)) is None:
-            sizes = sizes_of(self.signature.inputs, inputs)
-            for state in self.signature.states:
-                bind_symbols(state.type.shape, state.initial.shape, sizes)
+            # A vector stands for an input that may have any rank.
+            unranked = self.signature.metadata.get("unranked_inputs", ())
+            named = zip(self.signature.inputs, inputs, strict=True)
+            arrays = [array.reshape(-1) if name in unranked else array for name, array in named]
+            sizes = sizes_of(self.signature.inputs, arrays)
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             self._sizes[shapes] = sizes
         return sizes
+
+    def with_state(self, sizes: Sizes, state: Sequence[Array]) -> Sizes:
+        """`sizes`, and those of any state that changes its shape."""
+        if not self.state_varies:
+            return sizes
+        more = {**sizes}
+        for info, array in zip(self.signature.states, state, strict=True):
+            bind_symbols(info.type.shape, array.shape, more)
+        return more
+
+    @cached_property
+    def state_varies(self) -> bool:
+        return not all(is_static(state.type.shape) for state in self.signature.states)
+
+    @cached_property
+    def apart(self) -> Engine:
+        """The same model, for inputs whose axes differ in size though the file names them alike."""
+        return Engine(ApartSource(self.source), self.context.settings)
 
     def runners(self) -> list[Runner]:
         runners = list(self.code.runners())

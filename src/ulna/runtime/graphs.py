@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from ulna.errors import InputError, ShapesNeededError
+from ulna.errors import InputError
 from ulna.limits import bounded
 from ulna.runtime.context import Context
 from ulna.runtime.identity import file_digest
@@ -42,15 +42,7 @@ class Graphs:
             if not self.have_external(self.external):
                 raise InputError(f"{list(self.external)} changed since the model was loaded")
             with bounded("reading the model"):
-                graph = self._whole = select(self._read(), self._context.settings)
-        return graph
-
-    def _read(self) -> Graph:
-        try:
-            return self._source.read()
-        except ShapesNeededError as error:
-            reread = error.reread
-        graph: Graph = reread(self._context.settings.input_shapes or {})
+                graph = self._whole = select(self._source.read(), self._context.settings)
         return graph
 
     def part(self, stage: int) -> Graph:

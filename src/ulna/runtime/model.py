@@ -17,7 +17,7 @@ from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.limits import out_of_memory
 from ulna.memory.handles import Edge
-from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
+from ulna.runtime.arguments import Destinations, SizesClashError, as_input, in_order, in_place
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
@@ -75,6 +75,7 @@ class Model:
         # A run reads one set of state and writes the other, and then they change places.
         self._state: tuple[Array, ...] = ()
         self._spare: tuple[Array, ...] = ()
+        self._apart: Model | None = None
         self.reset()
 
     @property
@@ -207,7 +208,13 @@ class Model:
         ]
 
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
-        arrays, sizes = self._arguments(inputs)
+        try:
+            arrays, sizes = self._arguments(inputs)
+        except SizesClashError:
+            if self._engine.signature.metadata.get("format") != "onnx":
+                raise
+            self._apart = self._apart or Model(self._engine.apart)
+            return self._apart.run(*inputs, out=out)
         # Inputs that had to be converted stand for no others.
         as_given = all(map(is_, arrays, in_order(inputs, self._names)))
         return self._run_on(arrays, sizes, out, kinds if as_given else None)
@@ -225,7 +232,7 @@ class Model:
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
         engine.graphs.forget()
-        if kinds is not None:
+        if kinds is not None and not engine.state_varies:
             settled, shortcuts = engine.code.settled(arrays, sizes), engine.context.shortcuts
             if settled or kinds not in shortcuts:
                 if len(shortcuts) >= _MOST_SHORTCUTS:
@@ -250,6 +257,7 @@ class Model:
             if not self._state:
                 return code.run(inputs, sizes, allocate)
             with self._turn:
+                sizes = self._engine.with_state(sizes, self._state)
                 results = code.run([*inputs, *self._state], sizes, allocate)
                 count = len(results) - len(self._state)
                 self._state, self._spare = tuple(results[count:]), self._state
@@ -287,6 +295,7 @@ class Model:
     def reset(self) -> None:
         """Put the state back as it was when the model was loaded."""
         self._set_state([state.initial for state in self._engine.signature.states])
+        self._apart = None
 
     def _set_state(self, arrays: Sequence[Array]) -> None:
         states = zip(self._engine.signature.states, arrays, strict=True)
@@ -315,6 +324,7 @@ class Model:
         arrays, sizes = self._arguments(inputs)
         runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
         with self._turn:
+            sizes = self._engine.with_state(sizes, self._state)
             for kernels in runs:
                 self._engine.code.run([*arrays, *self._state], sizes, profile=kernels)
         self._engine.graphs.forget()
@@ -367,7 +377,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of the code, threads and memory, which are freed once no clone or run has them."""
-        self._open = None
+        self._open = self._apart = None
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,8 @@ def select(graph: Graph, settings: Settings) -> Graph:
     """The file's tensors stay within reach, even those that no output needs."""
     if settings.signature is not None:
         graph = _with_signature(graph, settings.signature)
+    if settings.outputs:
+        graph = _within_reach(graph, settings.outputs)
     if settings.input_shapes:
         graph = _with_shapes(graph, settings.input_shapes)
     if settings.outputs:
@@ -34,6 +36,16 @@ def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
     return dataclasses.replace(graph, outputs={name: tensors[name] for name in names})
 
 
+def _within_reach(graph: Graph, names: Sequence[str]) -> Graph:
+    """An ONNX layer that is translated during a run has no tensors until they are asked for."""
+    later = {name for layer in graph.layers for name in layer.outputs} - graph.tensors.keys()
+    if graph.metadata.get("format") != "onnx" or later.isdisjoint(names):
+        return graph
+    exposed = [name for name in names if name in later or name in graph.tensors]
+    again: Graph = graph.metadata["reread"]({}, exposed=exposed)
+    return again
+
+
 def _with_signature(graph: Graph, name: str) -> Graph:
     if name not in (names := list(graph.metadata.get("signatures", ()))):
         raise InputError(f"signature: expected one of {names}, but got {name!r}")
@@ -43,8 +55,9 @@ def _with_signature(graph: Graph, name: str) -> Graph:
 
 def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     optional = shapes.keys() & graph.metadata.get("optional_inputs", {}).keys()
-    if optional - graph.inputs.keys():
-        graph = graph.metadata["reread"]({name: shapes[name] for name in optional})
+    unranked = shapes.keys() & graph.metadata.get("unranked_inputs", ())
+    if unranked or optional - graph.inputs.keys():
+        graph = graph.metadata["reread"]({name: shapes[name] for name in optional | unranked})
     if unknown := [name for name in shapes if name not in graph.inputs]:
         raise InputError(f"input_shapes: expected names from {list(graph.inputs)}, got {unknown}")
     sizes: dict[Symbol, int] = {}

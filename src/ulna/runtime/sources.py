@@ -89,6 +89,22 @@ class FileSource(Source):
         return BytesSource, (self._bytes(), self.path)
 
 
+class ApartSource(Source):
+    """An ONNX model, read so that no two of its inputs' axes need be of one size."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.path = source, source.path
+        self.can_be_read_again = source.can_be_read_again
+
+    def read(self) -> Graph:
+        graph: Graph = self._source.read().metadata["reread"]({}, shares_names=False)
+        return graph
+
+    def digest(self, cache: Cache) -> str | None:
+        digest = self._source.digest(cache)
+        return digest and f"{digest} apart"
+
+
 def open_source(location: Location) -> Source:
     if isinstance(location, bytes | bytearray | memoryview):
         return BytesSource(bytes(location))

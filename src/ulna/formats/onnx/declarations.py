@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.errors import ModelError, ShapesNeededError, UnsupportedError
+from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
 from ulna.formats.onnx.tensors import dtype_of
 from ulna.ir.dims import Dim, fresh_symbol, symbol
@@ -12,6 +12,7 @@ from ulna.ir.types import FLOAT32, DType, TensorType
 
 # Exporters write these for "any size", without meaning that two such axes are equal.
 _PLACEHOLDERS = {"", "?", "*", "-1", "None", "none", "null", "unk", "unknown", "dynamic"}
+_ANY_AXES = "[...]"
 
 
 def _declared(info: ValueInfoProto) -> TensorTypeProto | None:
@@ -42,25 +43,32 @@ def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
     ]
 
 
-def input_type(info: ValueInfoProto, given: Sequence[int] | None = None) -> TensorType:
-    """Axes of one name in different inputs share a symbol. Those within one input do not."""
+def input_type(
+    info: ValueInfoProto, given: Sequence[int] | None = None, shares_names: bool = True
+) -> TensorType:
+    """Axes of one name in different inputs may share a symbol. Those within one input do not.
+
+    A vector stands for an input that does not declare its rank.
+    """
     dtype, declared = _dtype(info), declared_shape(info)
     if given is not None:
         return TensorType(tuple(given), dtype)
     if declared is None:
-        raise ShapesNeededError(
-            f"the input {info.name!r} does not declare how many axes it has; give its shape in "
-            "input_shapes, or with --input-shape"
-        )
+        return TensorType((symbol(f"{info.name}{_ANY_AXES}"),), dtype)
     shape: list[Dim] = []
     for axis, size in enumerate(declared):
         if isinstance(size, int):
             shape.append(size)
-        elif size is None or size in _PLACEHOLDERS or size in declared[:axis]:
-            shape.append(symbol(f"{info.name}[{axis}]"))
-        else:
+        elif size and shares_names and size not in _PLACEHOLDERS and size not in declared[:axis]:
             shape.append(symbol(size))
+        else:
+            shape.append(symbol(f"{info.name}[{axis}]"))
     return TensorType(tuple(shape), dtype)
+
+
+def is_unranked(type: TensorType) -> bool:
+    """Whether this is the vector that stands for an input of any rank."""
+    return type.rank == 1 and str(type.shape[0]).endswith(_ANY_AXES)
 
 
 def open_type(info: ValueInfoProto) -> TensorType:

@@ -70,6 +70,13 @@ class ValueInfoProto(Message):
     name: str = single(1, TEXT)
     type: TypeProto | None = single(2, "TypeProto")
 
+    @classmethod
+    def named(cls, name: str) -> ValueInfoProto:
+        """A tensor of which nothing is declared."""
+        info = cls()
+        info.name = name
+        return info
+
 
 class AttributeProto(Message):
     name: str = single(1, TEXT)
@@ -119,6 +126,7 @@ class GraphProto(Message):
     doc_string: str = single(10, TEXT)
     input: Sequence[ValueInfoProto] = repeated(11, "ValueInfoProto")
     output: Sequence[ValueInfoProto] = repeated(12, "ValueInfoProto")
+    value_info: Sequence[memoryview] = repeated(13, BYTES)  # Many, and seldom needed.
     sparse_initializer: Sequence[SparseTensorProto] = repeated(15, "SparseTensorProto")
 
 

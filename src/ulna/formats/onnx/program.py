@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ulna.errors import UndecidedError, UnsupportedError
-from ulna.formats.onnx.declarations import open_type
+from ulna.formats.onnx.declarations import is_unranked, open_type
 from ulna.formats.onnx.guards import Guard, Probe
 from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
 from ulna.formats.onnx.node import Item, NeedsValueError, TensorList
@@ -30,7 +30,7 @@ from ulna.ops.host import Choice, Dispatch, Host, collect_definitions
 MOST_VARIANTS = 32
 MOST_REMEMBERED_RUNS = 4096
 
-_Shapes = tuple[tuple[int, ...], ...]
+_Shapes = Sequence[Sequence[int | None]]
 
 
 class Step(NamedTuple):
@@ -65,20 +65,28 @@ class Program(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """One translation. `shapes` are its arguments', if it is good for no others."""
+    """One translation. `shapes` are its arguments', with None where it takes any size."""
 
     choice: Choice
     guards: Sequence[Guard]
-    shapes: _Shapes | None
+    shapes: _Shapes
 
     @staticmethod
-    def of(graph: Graph, guards: Sequence[Guard], shapes: _Shapes | None) -> _Variant:
+    def of(graph: Graph, guards: Sequence[Guard]) -> _Variant:
+        shapes = [[n if isinstance(n, int) else None for n in x.shape] for x in graph.arguments]
         # The same answers lead to the same translation, so they can name it.
         answers = [(guard.expected.shape, guard.expected.tobytes()) for guard in guards]
         key = hashlib.sha256(repr((shapes, answers)).encode()).hexdigest()
         settings = tuple(sorted({position for guard in guards for position in guard.probe.read}))
         light = all(guard.probe.is_light for guard in guards)
         return _Variant(Choice(graph, key, settings if light else None), guards, shapes)
+
+    def fits(self, host: Host, arrays: Sequence[Array]) -> bool:
+        for shape, array in zip(self.shapes, arrays, strict=True):
+            sizes = zip(shape, array.shape, strict=False)
+            if len(shape) != array.ndim or any(a not in (None, b) for a, b in sizes):
+                return False
+        return all(guard.holds(host, arrays) for guard in self.guards)
 
 
 class Remainder:
@@ -93,6 +101,7 @@ class Remainder:
         tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
         self.operands = list(dict.fromkeys([*inputs, *(t for t in tensors if t.data is None)]))
         self.operands += _tensors_in(scope.generator)
+        self._unranked = {value for value in inputs if is_unranked(value.type)}
         self._variants: list[_Variant] = []
         # The operands that light guards read, and the choice for each run that has been seen.
         self._seen: tuple[tuple[int, ...], dict[object, Choice]] = ((), {})
@@ -103,13 +112,7 @@ class Remainder:
         return choices.get(_key(arrays, settings)) or self._choose(host, arrays)
 
     def _choose(self, host: Host, arrays: Sequence[Array]) -> Choice:
-        shapes = tuple(array.shape for array in arrays)
-        fitting = (
-            variant
-            for variant in self._variants
-            if variant.shapes in (None, shapes)
-            and all(guard.holds(host, arrays) for guard in variant.guards)
-        )
+        fitting = (variant for variant in self._variants if variant.fits(host, arrays))
         variant = next(fitting, None) or self._translate(host, arrays)
         with self._lock:
             others = [other for other in self._variants if other is not variant]
@@ -126,19 +129,24 @@ class Remainder:
 
     def _translate(self, host: Host, arrays: Sequence[Array]) -> _Variant:
         """With symbols for the sizes if it can be done, so that other sizes can use it too."""
-        symbols: dict[Dim, Dim] = {}
-        for size in (size for value in self.operands for size in value.shape):
-            name = f"size {len(symbols)} at {self.program.steps[0].layer.index}"
-            symbols.setdefault(size, size if isinstance(size, int) else symbol(name))
-        types = [v.type.with_shape(tuple(symbols[n] for n in v.shape)) for v in self.operands]
+        symbols: dict[object, Dim] = {}
+
+        def opened(size: object) -> Dim:
+            name = f"size {len(symbols)} with {len(self.program.steps)} layers to go"
+            return symbols.setdefault(size, size if isinstance(size, int) else symbol(name))
+
+        types = []
+        for value, array in zip(self.operands, arrays, strict=True):
+            axes = [(value, axis) for axis in range(array.ndim)]
+            sizes = axes if value in self._unranked else value.shape
+            types.append(value.type.with_shape(tuple(map(opened, sizes))))
         try:
-            return _Variant.of(*_Trial(self, host, arrays, types).run(), None)
+            return _Variant.of(*_Trial(self, host, arrays, types).run())
         except UndecidedError:
-            if is_static(symbols):
+            if is_static(symbols.values()):
                 raise
-        shapes = tuple(array.shape for array in arrays)
-        types = [type.with_shape(shape) for type, shape in zip(types, shapes, strict=True)]
-        return _Variant.of(*_Trial(self, host, arrays, types).run(), shapes)
+        types = [type.with_shape(array.shape) for type, array in zip(types, arrays, strict=True)]
+        return _Variant.of(*_Trial(self, host, arrays, types).run())
 
 
 def _key(arrays: Sequence[Array], settings: Sequence[int]) -> object:

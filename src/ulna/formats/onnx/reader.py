@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulna.errors import ModelError, ShapesNeededError, UndecidedError, UnsupportedError
-from ulna.formats.onnx.declarations import declared_shape, input_type
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.formats.onnx.declarations import declared_shape, input_type, is_unranked
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
-from ulna.formats.onnx.messages import GraphProto, ModelProto, opsets_of
+from ulna.formats.onnx.messages import GraphProto, ModelProto, ValueInfoProto, opsets_of
 from ulna.formats.onnx.node import NeedsValueError
 from ulna.formats.onnx.program import Program, Step
 from ulna.formats.onnx.quantization import with_encoding
@@ -46,37 +46,36 @@ def read_model(data: bytes, path: Path | None) -> Graph:
     file.functions.check_size(model.graph.node)
     # The cache must know of every file, even one that only a run will read.
     file.store.open_files(stored_tensors(model))
-    read = partial(_graph, model, model.graph, file)
-    try:
-        return read({})
-    except ShapesNeededError as error:
-        error.reread = read
-        raise
+    return _graph(model, model.graph, file, {})
 
 
 def _graph(
-    model: ModelProto, proto: GraphProto, file: File, shapes: Mapping[str, Sequence[int]]
+    model: ModelProto,
+    proto: GraphProto,
+    file: File,
+    shapes: Mapping[str, Sequence[int]],
+    exposed: Sequence[str] = (),
+    shares_names: bool = True,
 ) -> Graph:
+    """The graph with inputs of `shapes`, and the tensors `exposed` in place of its outputs."""
     scope = Scope(file, opsets_of(model), generator=generator_for(model))
     scope.add_initializers(proto)
     inputs = {
-        info.name: Value(input_type(info, shapes.get(info.name)))
+        info.name: Value(input_type(info, shapes.get(info.name), shares_names))
         for info in proto.input
         if info.name not in scope.names or info.name in shapes
     }
     scope.names.update(inputs)
+    unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
+    ends = _described(proto, exposed) if exposed else proto.output
     layers = tuple(
         Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
         for index, node in enumerate(proto.node)
     )
-    program = Program(
-        [Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], proto.output
-    )
+    program = Program([Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], ends)
     with collect_definitions() as definitions:
         results = _translate(program, scope, list(inputs.values()), definitions)
-    outputs = {
-        info.name: with_encoding(value) for info, value in zip(proto.output, results, strict=True)
-    }
+    outputs = {info.name: with_encoding(value) for info, value in zip(ends, results, strict=True)}
     tensors = {
         name: with_encoding(item) for name, item in scope.names.items() if isinstance(item, Value)
     }
@@ -88,11 +87,20 @@ def _graph(
         tensors=tensors | outputs,
         metadata=_metadata(model, proto)
         | {
-            "reread": partial(_graph, model, proto, file),
+            "reread": partial(
+                _graph, model, proto, file, exposed=exposed, shares_names=shares_names
+            ),
+            "unranked_inputs": unranked,
             "external_files": tuple(file.store.files),
         },
     )
     return with_generator(graph, scope.generator)
+
+
+def _described(proto: GraphProto, names: Sequence[str]) -> list[ValueInfoProto]:
+    inner = map(ValueInfoProto.parse, proto.value_info)
+    declared = {info.name: info for info in (*inner, *proto.input, *proto.output)}
+    return [declared.get(name) or ValueInfoProto.named(name) for name in names]
 
 
 def _translate(
@@ -101,7 +109,7 @@ def _translate(
     """The outputs; or one error that lists every layer that Ulna cannot run."""
     refusals: list[str] = []
     lost: set[str] = set()
-    cut: int | None = None
+    cut = 0 if any(is_unranked(value.type) for value in inputs) else None
     for position, (_, node) in enumerate(program.steps):
         unknown = scope.file.functions.unknown_within(node, scope.opsets)
         refusals += [f"{describe(inner)}: Ulna has no such operator" for inner in unknown]

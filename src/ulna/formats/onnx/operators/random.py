@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.randomness import DISTRIBUTIONS, for_layer
 from ulna.formats.onnx.registry import operator
@@ -14,8 +13,7 @@ from ulna.ops.random import Random
 
 
 def _random(node: OnnxNode) -> Random:
-    if node.scope.generator is None:
-        raise UnsupportedError("it cannot draw random numbers inside a Scan")
+    assert node.scope.generator
     seed = node.integer("seed", None) if node.operator == "Dropout" else node.real("seed", None)
     key = None if seed is None else hash(seed) % 2**64
     return Random(for_layer(node.scope.generator, Node.next_serial(), key))
