@@ -127,3 +127,21 @@ def test_every_backend_gives_the_same_bits(name, rounding, backend):
     wanted = results(data, runs, rounding=rounding)
     for pair in zip(results(data, runs, backend, rounding), wanted, strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "reference"])
+def test_an_lstm_with_8_bit_products_is_near_litert(rounding):
+    """LiteRT's kernel loses the output gate's recurrence, so here that is zero."""
+    draw = Draw("int8", 0)
+    layer = lstm(draw, coupled=True, norms=True, projects=True)
+    operands = layer.inputs
+    operands[8].data[...] = 0
+    operands[17] = draw.bias(Tensor(scale=2.0**-15), operands[16], 7)
+    operands[19].scale = 2.0**-15
+    scales = [5e-4, 0.05, 0.02] * 4
+    layer.intermediates = [Tensor([0], "int16", scale=scale) for scale in scales]
+    data, runs = write(Subgraph([layer])), [[draw.array(operands[0])] for _ in range(RUNS)]
+    litert = LiteRT(data)
+    wanted = np.array([litert.run(*arrays)[0] for arrays in runs], int)
+    assert wanted.std() > 10
+    assert np.abs(results(data, runs, BACKENDS[-1], rounding) - wanted).max() <= 3

@@ -7,6 +7,8 @@ from tests.support.tflite_checks import Case, each, fed, load, on_each_backend, 
 from tests.support.tflite_files import Operator, Subgraph, Tensor, options, write
 from ulna.ops.host import HostOp
 
+JOINED = options("Concatenation")
+
 
 class Layers:
     """Collects a subgraph's operators. Calling it adds one, and gives its result."""
@@ -93,6 +95,24 @@ def accumulate(add, value):
     return [total]
 
 
+def remember(add, value):
+    """A result with no declared axes is how a file says that a variable's shape is open."""
+    longer = add("CONCATENATION", add("READ_VARIABLE", add.handle()), value, table=JOINED)
+    add("ASSIGN_VARIABLE", add.handle(), longer, results=0)
+    return [longer]
+
+
+def replace(add, value):
+    add("ASSIGN_VARIABLE", add.handle(), value, results=0)
+    return [add("READ_VARIABLE", add.handle())]
+
+
+def remembering_loop():
+    case = looping("variable that grows in a loop", lambda add, n, a: remember(add, a), x(1))
+    case.runs = 2
+    return initialized(case)
+
+
 def initialized(case):
     def initialize(add):
         add("ASSIGN_VARIABLE", add.handle(), weights(4), results=0)
@@ -134,6 +154,8 @@ COMPILED_WHOLE = [
     looping("list", recurrence, x(2), x(3, 2), x(3, 2)),
     composite(),
     initialized(Case("variable", [subgraph(accumulate, x(4))], runs=3)),
+    initialized(Case("variable that grows", [subgraph(remember, x(2))], runs=5)),
+    initialized(Case("variable that is replaced", [subgraph(replace, x(2))], runs=2)),
     initialized(branching("variable in a branch", negated, accumulate)),
     initialized(looping("variable in a loop", lambda add, n, a: accumulate(add, a), x(4))),
 ]
@@ -141,6 +163,7 @@ RUN_BY_THE_HOST = [
     branching("two sizes", negated, doubled_in_length),
     looping("growing", doubled_in_length, x(3)),
     looping("shrinking", positive_places, x(40)),
+    remembering_loop(),
 ]
 
 

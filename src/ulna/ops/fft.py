@@ -67,7 +67,9 @@ def _roots(rows: Dim, columns: Dim, length: Dim, sign: int, dtype: DType) -> Pai
     if isinstance(rows, int) and isinstance(columns, int) and isinstance(length, int):
         check_table(rows, columns)
         turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
-        return _split(np.exp(sign * 2j * np.pi * turns), dtype)
+        roots = np.exp(sign * 2j * np.pi * turns)
+        # Exact at quarter turns, so that a real signal's last bin has no phase made of noise.
+        return _split(np.where(turns * 4 % 1 == 0, roots.round(), roots), dtype)
     steps = iota(rows, INT64, 1) * iota(columns, INT64) % length
     angles = cast(steps, FLOAT64) * (sign * 2 * math.pi / as_value(length, FLOAT64))
     return cast(unary("cos", angles), dtype), cast(unary("sin", angles), dtype)

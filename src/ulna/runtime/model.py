@@ -283,13 +283,16 @@ class Model:
 
     def set_state(self, state: Mapping[str, Array]) -> None:
         """Replace those parts of the state that are named."""
-        now = self.state
-        for name, array in state.items():
+        now, types = self.state, {info.name: info.type for info in self._engine.signature.states}
+        for name, given in state.items():
             if name not in now:
                 raise InputError(f"expected states from {list(now)}, but got {name!r}")
-            expected, got = (f"{x.dtype}{list(x.shape)}" for x in (now[name], np.asarray(array)))
-            if got != expected:
-                raise InputError(f"the state {name!r} must be {expected}, but got {got}")
+            type, array = types[name].stored, np.asarray(given)
+            sizes = zip(type.shape, array.shape, strict=False)
+            fits = all(dim == size for dim, size in sizes if isinstance(dim, int))
+            if not fits or (array.dtype, array.ndim) != (type.dtype, type.rank):
+                got = f"{array.dtype}{list(array.shape)}"
+                raise InputError(f"the state {name!r} must be {type}, but got {got}")
         self._set_state(list({**now, **state}.values()))
 
     def reset(self) -> None:

@@ -30,6 +30,9 @@ def gathers():
     for kind, width in itertools.product(("DENSE", "SPARSE"), (1, 3, 4, 7)):
         inputs = [weights(3, 4), x(5, width, dtype="int32"), x(5)][: 2 + width % 2]
         yield case("LSH_PROJECTION", inputs, y("int32"), options("LSHProjection", type=kind))
+    for width in (8, 15, 16, 31, 38):
+        inputs = [weights(3, 8), x(1, width, dtype="int32")]
+        yield case("LSH_PROJECTION", inputs, y("int32"), options("LSHProjection", type="DENSE"))
     for time, batch in ((1, 0), (0, 2)):
         table = options("ReverseSequence", seq_dim=time, batch_dim=batch)
         yield case("REVERSE_SEQUENCE", [x(3, 4, 3, 2), fed([3, 0, 2])], None, table)

@@ -43,4 +43,14 @@ def draws():
         yield case(name, [fed([3, 7])], y(), options("Random", seed=5, seed2=-8), runs=3)
 
 
-CASES = [*spectra(), *detections(), *draws()]
+def quantizer_operators():
+    for size in (8, 256):
+        table = Dumps({"hadamard_size": size, "random_binary_vector": [1] * size})
+        yield case(
+            "aeq.hadamard_rotation", [x(2, 3, 512)], Tensor((2, 3, 512)), table, reference=False
+        )
+    table = Dumps({"tolerance": 5.0, "log_if_failed": False})
+    yield case("NumericVerify", [x(2, 5, dtype="qint8"), x(2, 5)], y(), table)
+
+
+CASES = [*spectra(), *quantizer_operators(), *detections(), *draws()]

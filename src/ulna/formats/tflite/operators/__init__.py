@@ -13,6 +13,7 @@ from ulna.formats.tflite.operators import (  # noqa: F401
     layers,
     mediapipe,
     movement,
+    quantizer,
     random,
     recurrent,
     reduction,

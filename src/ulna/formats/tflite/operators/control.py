@@ -43,8 +43,11 @@ class _Traced(NamedTuple):
         return [self.variables.now[name] for name in kept]
 
 
-def _trace(call: Call, subgraph: int, arguments: Sequence[Any]) -> _Traced:
-    variables = Variables(call.scope.variables)
+def _trace(
+    call: Call, subgraph: int, arguments: Sequence[Any], held: dict[str, TensorType] | None = None
+) -> _Traced:
+    """`held` are the types of variables whose sizes change from one iteration to the next."""
+    variables = Variables(call.scope.variables, held)
     with collect_definitions() as definitions:
         results = call.scope.inner(subgraph, variables).run(arguments)
     return _Traced(results, variables, definitions)
@@ -120,16 +123,19 @@ def while_(call: Call, *operands: Any) -> Sequence[Value]:
     passed = [n for n, x in enumerate(operands) if n not in carried and not _is_fixed(x)]
     types = [x.type for x in _tensors([operands[n] for n in carried + passed])]
     loose: set[Dim] = set()
+    held: dict[str, TensorType] = {}
     while True:
         arguments = dict(zip(carried + passed, map(Value, types), strict=True))
         inside = [arguments.get(n, x) for n, x in enumerate(operands)]
-        step = _trace(call, options.body_subgraph_index, inside)
+        step = _trace(call, options.body_subgraph_index, inside, held)
         following = _tensors([step.results[n] for n in carried])
         wider = [covering(a, b.type, loose) for a, b in zip(types, following, strict=False)]
-        if wider == types[: len(carried)]:
+        entered = {name: value.type for name, value in step.variables.on_entry.items()}
+        held = {n: covering(type, step.variables.now[n].type, loose) for n, type in entered.items()}
+        if wider == types[: len(carried)] and held == entered:
             break
         types[: len(carried)] = wider
-    test = _trace(call, options.cond_subgraph_index, inside)
+    test = _trace(call, options.cond_subgraph_index, inside, held)
     kept = _shared_variables(call, step, test)
     if test.variables.now != test.variables.on_entry:
         raise UnsupportedError("its condition cannot change a variable")

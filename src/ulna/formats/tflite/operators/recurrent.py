@@ -14,7 +14,7 @@ from ulna.formats.tflite.operators.common import CLAMPS, activated, weights_for
 from ulna.formats.tflite.subgraphs import conformed
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import is_integer
+from ulna.ir.types import INT16, Quantization, is_integer
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import concat, move_axis, reshape
@@ -107,12 +107,16 @@ def _lstm_operator(options: tables.Clipped, operands: _Operands, reverse: bool) 
         return op(candidate_activation=activation, cell_activation=activation)
     call = operands.call
     between = [call.scope.tensor(n).table.quantization for n in call.table.intermediates]
-    if len(between) != 5:
-        raise UnsupportedError(f"an integer LSTM needs 5 intermediates, not {len(between)}")
-    scales = tuple(float(q.scale[0]) if q and q.scale.size else 0.0 for q in between[:4])
+    require(len(between) in (5, 12), f"expected 5 or 12 intermediates, got {len(between)}")
+    if len(between) == 5:
+        sums = between[:4]
+        unprojected = call.scope.tensor(call.table.intermediates[4]).stated_quantization
+    else:
+        # Each gate's sum comes with its two products, which Ulna has no need to narrow.
+        sums, unprojected = between[::3], Quantization(INT16, 2**-15)
+    scales = tuple(float(q.scale[0]) if q and q.scale.size else 0.0 for q in sums)
     return op(
-        gate_scales=scales if operands.get(_FIRST_NORM + 1) else None,
-        unprojected=call.scope.tensor(call.table.intermediates[4]).stated_quantization,
+        gate_scales=scales if operands.get(_FIRST_NORM + 1) else None, unprojected=unprojected
     )
 
 

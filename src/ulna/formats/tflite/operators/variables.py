@@ -10,6 +10,7 @@ from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.call import Call, builtin
 from ulna.formats.tflite.operators.common import stored
 from ulna.formats.tflite.variables import Variables, zeros
+from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 from ulna.ir.types import TensorType
@@ -18,11 +19,11 @@ from ulna.ops.movement import reshape
 from ulna.options import Options
 
 
-def _variable(call: Call, handle: Any, type: TensorType) -> Value:
+def _variable(call: Call, handle: Any, type: TensorType, resizable: bool) -> Value:
     """A variable's stored numbers. One that nothing has set yet is zeros of `type`."""
     if not isinstance(handle, str):
         raise ModelError("its first operand must be a resource")
-    return call.scope.variables.get(handle, lambda: (type.stored, zeros(type)))
+    return call.scope.variables.get(handle, lambda: (type.stored, zeros(type)), resizable)
 
 
 @builtin("VAR_HANDLE")
@@ -33,19 +34,25 @@ def var_handle(call: Call) -> Any:
 
 @builtin("READ_VARIABLE", takes_resources=True)
 def read_variable(call: Call, handle: Any) -> Value:
-    return _variable(call, handle, TensorType(call.output().shape, call.dtype, call.quantization))
+    """A result that is declared with no axes takes whatever shape the variable has."""
+    type = TensorType(call.output().shape, call.dtype, call.quantization)
+    return _variable(call, handle, type, resizable=not type.shape)
 
 
 @builtin("ASSIGN_VARIABLE", takes_resources=True)
 def assign_variable(call: Call, handle: Any, value: Any) -> Sequence[Value]:
     if not isinstance(value, Value):
         raise ModelError("a variable cannot hold a resource")
-    before = _variable(call, handle, value.type)
+    variables = call.scope.variables
+    first = variables.outermost.initial.get(handle)
+    before = _variable(call, handle, value.type, first is not None and first.shape != value.shape)
     sizes = zip(before.shape, value.shape, strict=False)
-    same = (before.dtype, before.rank) == (value.dtype, value.rank)
-    if not same or any(isinstance(new, int) and new != old for old, new in sizes):
+    resized = any(is_static(pair) and pair[0] != pair[1] for pair in sizes)
+    is_fixed = is_static(variables.outermost.on_entry[handle].shape)
+    if (before.dtype, before.rank) != (value.dtype, value.rank) or (resized and is_fixed):
         raise UnsupportedError(f"a variable of {before.type} cannot become {value.type.stored}")
-    call.scope.variables.now[handle] = reshape(stored(value), before.shape)
+    after = stored(value)
+    variables.now[handle] = reshape(after, before.shape) if is_fixed else after
     return ()
 
 

@@ -163,7 +163,7 @@ def _is_litert_lstm(site: Site[Lstm]) -> bool:
     functions = (op.gate_activation, op.candidate_activation, op.cell_activation)
     if not is_integer_lstm(site) or functions != (SIGMOID, TANH, TANH) or op.gate_clip < math.inf:
         return False
-    if op.unprojected and not is_narrow(op.unprojected):
+    if op.unprojected and not (is_narrow(op.unprojected) and op.unprojected.dtype.itemsize == 1):
         return False
     if not op.gate_scales and any(gate.norm for gate in gates.values()):
         return False
