@@ -38,6 +38,9 @@ class Workload(ABC):
     Only `run` is required. A workload that can be pickled is kept in the compile cache.
     """
 
+    # The memory that keeping it takes, if that is not just its graph's constants.
+    held_bytes: int | None = None
+
     @abstractmethod
     def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
         """Fill `results`, which overlap nothing else.

@@ -53,3 +53,9 @@ class Program(NamedTuple):
     constant_bytes: int
     seconds: float
     had_failure: bool
+
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory keeping it takes."""
+        known = [size for step in self.steps if (size := step.workload.held_bytes) is not None]
+        return sum(known) + (self.constant_bytes if len(known) < len(self.steps) else 0)

@@ -234,7 +234,7 @@ class Variants(Executable):
                 sizes = dict(zip(self._symbols, values, strict=True))
                 raise InputError(f"the model cannot run with {sizes}: {error}") from None
             code = Runner(compiled, {}) if isinstance(compiled, Program) else compiled
-            weight = compiled.constant_bytes if isinstance(compiled, Program) else 0
+            weight = compiled.held_bytes if isinstance(compiled, Program) else 0
             room = min(max(SPECIAL_BYTES // (weight + 1), FEWEST_SPECIAL), MOST_SPECIAL)
             with self._tables:
                 self._watched.pop(values, None)
