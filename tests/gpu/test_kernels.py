@@ -60,6 +60,13 @@ def test_tiles_that_do_not_divide_the_layer(check_as_hardware, monkeypatch, dtyp
     check_as_hardware(on_arrays("conv", lambda x: op(x, weights), x, **sums("float32")))
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_bytes_of_a_depth_that_fills_no_whole_words(check_as_hardware, groups):
+    op, weights = Conv(*SAME, groups, 3, 140), constant(noise((6, 3, 3, 1001), "uint8"))
+    x = noise((1, 3, 4, 1001 * groups), "uint8")
+    check_as_hardware(on_arrays("ragged", lambda x: op(x, weights), x))
+
+
 @pytest.mark.parametrize("lanes", [1, 16384])
 def test_a_small_network_within_a_raspberry_pis_limits(check_as_hardware, lanes):
     def network(x):

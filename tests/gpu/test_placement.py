@@ -1,7 +1,9 @@
 """What the gpu backend declines, what crosses its edges, and how it fails."""
 
+import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import wgpu
+from wgpu.backends.wgpu_native._api import libf
 
 import ulna
 from tests.operators.cases import all_cases
@@ -20,6 +23,7 @@ from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import FLOAT32, FLOAT64, INT64, TensorType, is_half
 from ulna.ops.elementwise import cast, unary
 from ulna.ops.indexing import Gather
+from ulna.runtime import variants
 
 DEMO = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
 X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
@@ -83,21 +87,73 @@ def test_a_declined_layer_goes_to_the_cpu_with_copies_only_at_the_edges():
 def test_an_inference_is_one_submission_and_allocates_nothing(monkeypatch):
     model, calls = on("gpu"), []
     model.run(X)
-    device = open_device(None, {}).wgpu
-    for owner, name in ((device.queue, "submit"), (device, "create_buffer")):
-        real = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *a, f=real, **k: calls.append(f.__name__) or f(*a, **k)
-        )
+    for name in ("wgpuQueueSubmit", "wgpuDeviceCreateBuffer"):
+        real = getattr(libf, name)
+        monkeypatch.setattr(libf, name, lambda *a, f=real: calls.append(f.__name__) or f(*a))
     for scale in (1, 2, 3):
         assert_dense(model, X * scale)
-    assert calls == ["submit"] * 3
+    assert calls == ["wgpuQueueSubmit"] * 3
 
 
-def test_threads_share_a_model():
-    model = on("gpu")
+def of_any_batch(weights):
+    b = ulna.Builder()
+    return b.build(y=b.matmul(b.input("x", ["batch", len(weights)]), weights))
+
+
+def test_weights_are_uploaded_once_for_all_shapes_and_freed_with_the_model(monkeypatch):
+    monkeypatch.setattr(variants, "SPECIAL_BYTES", 200_000)
+    weights, device = np.tile(WEIGHTS, (1, 8)), open_device(None, {})
+    model, sizes, real = on("gpu", graph=of_any_batch(weights)), [], Device.buffer
+    monkeypatch.setattr(Device, "buffer", lambda *a, **k: sizes.append(a[1]) or real(*a, **k))
+    for batch in (1, 2, 3, 4):
+        np.testing.assert_allclose(model.run(X[:batch])["y"], X[:batch] @ weights, atol=1e-4)
+    assert sum(size >= weights.nbytes for size in sizes) == 1
+    compilations = model.compilations
+    model.run(X[:1])
+    assert model.compilations == compilations
+    other = on("gpu", graph=of_any_batch(-weights))
+    np.testing.assert_allclose(other.run(X)["y"], X @ -weights, atol=1e-4)
+    del model, other
+    gc.collect()
+    assert not any(heap.size == weights.nbytes for heap in device.uploaded.values())
+
+
+def test_threads_share_a_model_at_several_sizes():
+    model = on("gpu", graph=of_any_batch(WEIGHTS))
+
+    def run(n):
+        x = X[: n % 3 + 1] + n / 40
+        np.testing.assert_allclose(model.run(x)["y"], x @ WEIGHTS, atol=1e-4)
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: assert_dense(model, X + n / 40), range(40)))
+        list(pool.map(run, range(40)))
+
+
+def test_state_is_kept_reset_and_cloned():
+    b = ulna.Builder()
+    total = b.state("total", np.zeros_like(X))
+    b.update(total, y := b.matmul(b.input("x", X.shape), WEIGHTS) + total)
+    model = on("gpu", graph=b.build(y=y))
+    runs = [model.run(X), model.run(X), model.clone().run(X), model.run(X)]
+    model.reset()
+    for outputs, count in zip([*runs, model.run(X)], (1, 2, 1, 3, 1), strict=True):
+        np.testing.assert_allclose(outputs["y"], count * X @ WEIGHTS, atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no timer signals")
+def test_an_interrupt_ends_a_run_and_spoils_no_other():
+    model, x = on("gpu", graph=of_any_batch(WEIGHTS)), np.tile(X, (256, 1))
+    wanted = model.run(x)["y"]
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in (0.001, 0.003, 0.01):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(1000):
+                    model.run(x)
+            np.testing.assert_array_equal(model.run(x)["y"], wanted)
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def test_a_bad_index_spoils_only_its_own_run():
@@ -167,7 +223,7 @@ def test_a_tensor_too_large_to_bind():
 
 
 def test_memory_that_runs_out(monkeypatch):
-    def refuse(*arguments):
+    def refuse(*arguments, **options):
         raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
 
     monkeypatch.setattr(Device, "buffer", refuse)

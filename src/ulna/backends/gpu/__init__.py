@@ -71,7 +71,7 @@ class GpuBackend(Backend):
         from ulna.backends.gpu.program import build_program
 
         in_float16 = self.options.precision == "float16" and device.limits.has_float16
-        program = build_program(graph, device.limits, in_float16)
+        program = build_program(graph, device.limits, in_float16, device.uploaded)
         if folder := self.options.dump_dir:
             folder.mkdir(parents=True, exist_ok=True)
             for code in dict.fromkeys(dispatch.code for dispatch in program.dispatches):

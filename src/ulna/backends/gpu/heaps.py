@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from ulna.backends.codegen.lifetimes import lifetimes
 from ulna.backends.codegen.places import Buffer
@@ -11,21 +15,36 @@ from ulna.errors import UnsupportedError
 from ulna.ir.types import Array
 from ulna.memory.plan import Block, aligned, plan
 
+# Smaller constants are not looked for on the device: each heap that a shader reads takes a binding.
+_SHARED_BYTES = 16384
 
-@dataclass
+
+@dataclass(eq=False)
 class Heap:
-    """Working memory; or, with `constants` by their offsets, weights."""
+    """Working memory, or weights. Until it has its device `buffer`, they are `pending`, by offset.
 
+    `offsets` has those that other programs may share, by their digests.
+    """
+
+    is_constant: bool
     size: int = 0
-    constants: dict[int, Array] = field(default_factory=dict)
+    pending: list[tuple[int, Array]] = field(default_factory=list)
+    offsets: dict[bytes, int] = field(default_factory=dict)
+    buffer: Any = None
 
 
 class Heaps:
-    """`uses[n]` holds the buffers that step `n` touches. `spots` has each one's heap and offset."""
+    """`uses[n]` holds the buffers that step `n` touches. `spots` has each one's heap and offset.
 
-    def __init__(self, uses: Sequence[Sequence[Buffer]], largest: int) -> None:
+    Constants stay where they are if they are `uploaded` already, as for another input shape.
+    """
+
+    def __init__(
+        self, uses: Sequence[Sequence[Buffer]], largest: int, uploaded: Mapping[bytes, Heap]
+    ) -> None:
         self.heaps: list[Heap] = []
         self.spots: dict[Buffer, tuple[int, int]] = {}
+        self._uploaded, self._filling = uploaded, Heap(is_constant=True)
         self._largest = largest
         buffers = dict.fromkeys(buffer for step in uses for buffer in step)
         for buffer in buffers:
@@ -36,7 +55,7 @@ class Heaps:
         placed: dict[int, tuple[int, int]] = {}
         for buffer in buffers:
             if (data := buffer.data) is not None:
-                self.spots[buffer] = placed[id(data)] = placed.get(id(data)) or self._append(data)
+                self.spots[buffer] = placed[id(data)] = placed.get(id(data)) or self._place(data)
 
     def _plan(self, blocks: Mapping[Buffer, Block]) -> None:
         planned = plan(list(blocks.values()))
@@ -46,15 +65,27 @@ class Heaps:
             return
         for buffer, offset in zip(blocks, planned.offsets, strict=True):
             self.spots[buffer] = len(self.heaps), int(offset)
-        self.heaps.append(Heap(int(planned.size)))
+        self.heaps.append(Heap(is_constant=False, size=int(planned.size)))
 
-    def _append(self, data: Array) -> tuple[int, int]:
-        size = int(aligned(max(data.nbytes, 1)))
-        if not self.heaps[-1].constants or self.heaps[-1].size + size > self._largest:
-            self.heaps.append(Heap())
-        heap, offset = self.heaps[-1], self.heaps[-1].size
-        heap.constants[offset], heap.size = data, offset + size
-        return len(self.heaps) - 1, offset
+    def _place(self, data: Array) -> tuple[int, int]:
+        contents = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        digest = hashlib.sha256(contents.data).digest() if contents.size >= _SHARED_BYTES else None
+        if digest and (heap := self._uploaded.get(digest)):
+            return self._number(heap), heap.offsets[digest]
+        size = int(aligned(max(contents.size, 1)))
+        if self._filling.size + size > self._largest:
+            self._filling = Heap(is_constant=True)
+        heap, offset = self._filling, self._filling.size
+        heap.pending.append((offset, contents))
+        heap.size += size
+        if digest:
+            heap.offsets[digest] = offset
+        return self._number(heap), offset
+
+    def _number(self, heap: Heap) -> int:
+        if heap not in self.heaps:
+            self.heaps.append(heap)
+        return self.heaps.index(heap)
 
 
 def too_large(size: int, largest: int) -> str | None:

@@ -19,6 +19,8 @@ from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import reduce
 
 Sizes = tuple[int, ...]
+# Up to this depth, bytes that do not fill whole words are loaded one by one, in straight code.
+_BYTEWISE_DEPTH = 16
 
 
 def prepare(graph: Graph, in_float16: bool) -> Graph:
@@ -47,8 +49,8 @@ def _geometry(node: Node) -> tuple[Sizes, Sizes, Sizes, Sizes, Sizes]:
     return shape, window, op.strides, op.dilations, pads
 
 
-def _in_fours(x: Value, axis: int) -> Value:
-    return pad(x, [(0, -n % 4 if a == axis % x.rank else 0) for a, n in enumerate(x.shape)])
+def _in_fours(x: Value, axis: int, fill: int = 0) -> Value:
+    return pad(x, [(0, -n % 4 if a == axis % x.rank else 0) for a, n in enumerate(x.shape)], fill)
 
 
 def _centred(x: Value, zero: int) -> Value:
@@ -64,16 +66,30 @@ def _depthwise(node: Node) -> tuple[Value, list[Value]]:
     return sums, [reduce("add", taps, [0], keep=False) * -op.input_zero] if op.input_zero else []
 
 
+def _in_whole_words(op: Conv | MatMul, x: Value, w: Value) -> tuple[Value, Value]:
+    """The operands with a depth that is a multiple of four, unless it is short."""
+    groups, axis = (op.groups, -1) if isinstance(op, Conv) else (1, -2)
+    depth = int(w.shape[axis])
+    if depth % 4 == 0 or depth <= _BYTEWISE_DEPTH:
+        return x, w
+    if groups == 1:
+        return _in_fours(x, -1), _in_fours(w, axis, op.weight_zero)
+    padded = _in_fours(reshape(x, (*x.shape[:-1], groups, depth)), -1)
+    return reshape(padded, (*x.shape[:-1], -1)), _in_fours(w, axis, op.weight_zero)
+
+
 def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
     op, (x, w, *_) = node.op, node.inputs
     assert isinstance(op, Conv | MatMul)
-    is_stored = w.data is not None
+    is_stored, in_bytes = w.data is not None, x.dtype.itemsize == w.dtype.itemsize == 1
+    if in_bytes:
+        x, w = _in_whole_words(op, x, w)
     if isinstance(op, Conv):
         taps = math.prod(static(w.shape[1:-1]))
         w = move_axis(reshape(w, (op.groups, w.shape[0] // op.groups, taps, w.shape[-1])), 1, -1)
     else:
         w = reshape(w, (*w.shape[:-2], 1, 1, *w.shape[-2:]))
-    if x.dtype.itemsize > 1 or w.dtype.itemsize > 1:
+    if not in_bytes:
         x, w = _centred(x, op.input_zero), _centred(w, op.weight_zero)
         w = cast(w, FLOAT16) if in_float16 and is_stored and w.dtype == FLOAT32 else w
         return Contract(*_geometry(node), 0, 0, False)(x, _in_fours(w, -1)), []

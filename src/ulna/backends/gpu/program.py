@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,7 +58,9 @@ class Program:
     status: tuple[int, int] | None
 
 
-def build_program(graph: Graph, limits: Limits, in_float16: bool) -> Program:
+def build_program(
+    graph: Graph, limits: Limits, in_float16: bool, uploaded: Mapping[bytes, Heap]
+) -> Program:
     graph = prepare(graph, in_float16)
     arguments, results = (
         [Buffer(v.type).place for v in vs] for vs in (graph.arguments, graph.results)
@@ -67,7 +69,8 @@ def build_program(graph: Graph, limits: Limits, in_float16: bool) -> Program:
     steps = schedule(graph, arguments, results)
     described = [_describe(step) for step in steps]
     touched = [[status, *arguments], *(places for _, places in described), [status, *results]]
-    heaps = Heaps([[place.buffer for place in each] for each in touched], limits.binding_bytes)
+    uses = [[place.buffer for place in each] for each in touched]
+    heaps = Heaps(uses, limits.binding_bytes, uploaded)
     made: dict[Hashable, Code] = {}
     dispatches = []
     for step, (key, places) in zip(steps, described, strict=True):

@@ -8,10 +8,12 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from threading import RLock
 from typing import Any
+from weakref import WeakValueDictionary
 
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from ulna.backends.gpu.heaps import Heap
 from ulna.backends.gpu.limits import Limits
 from ulna.errors import InputError, UnsupportedError
 
@@ -23,10 +25,14 @@ _opening = RLock()
 
 
 class Device:
-    """`lock` must be held to use the queue, or to map a buffer."""
+    """`lock` must be held to use the queue, or to map a buffer.
+
+    `uploaded` tells, by its digest, which heap has a constant, for as long as a program uses that.
+    """
 
     def __init__(self, adapter: Any, lowered: Mapping[str, int]) -> None:
         self.name, self.lock, self.loss = describe(adapter), RLock(), ""
+        self.uploaded: WeakValueDictionary[bytes, Heap] = WeakValueDictionary()
         self._process = os.getpid()
         try:
             self.wgpu = adapter.request_device_sync(

@@ -1,27 +1,34 @@
-"""The calls that every inference makes, straight to wgpu's C library.
+"""Calls straight to wgpu's C library. This is the only file that reaches behind wgpu's wrappers.
 
-wgpu's own wrappers take longer over a dispatch than a small kernel runs, and wait for a mapping on
-another thread. This is the only file that reaches behind them.
+Those take longer over a dispatch than a small kernel runs, and wait for a mapping on another
+thread. Calls through `libf` raise wgpu's errors; the others' come when commands are finished.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from wgpu.backends.wgpu_native._api import libf
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ulna.backends.gpu.device.adapters import Device
 from ulna.ir.types import Array
 
-_PENDING = 0
+
+class Copy(NamedTuple):
+    source: Any
+    source_offset: int
+    target: Any
+    target_offset: int
+    size: int
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
-def _on_mapped(status: int, message: Any, state: Any, unused: Any) -> None:
-    ffi.cast("int *", state)[0] = status
+class Launch(NamedTuple):
+    pipeline: Any
+    group: Any
+    grid: tuple[int, int]
 
 
 class Staging:
@@ -33,18 +40,25 @@ class Staging:
             size, "MAP_WRITE|COPY_SRC" if is_upload else "MAP_READ|COPY_DST"
         )
         self._mode = lib.WGPUMapMode_Write if is_upload else lib.WGPUMapMode_Read
-        self._state = ffi.new("int *")
+        self._statuses: list[int] = []
+        # Ctrl-C would be raised in a callback that ran Python code, and be lost with the status.
+        self._on_mapped = ffi.callback("void(WGPUMapAsyncStatus)", self._statuses.append)
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
         self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
-        self._callback.callback, self._callback.userdata1 = _on_mapped, self._state
+        self._callback.callback = ffi.cast("WGPUBufferMapCallback", self._on_mapped)
 
     def map(self) -> Array:
         """The bytes, once all that was submitted is done with them."""
-        handle, self._state[0] = self.buffer._internal, _PENDING
-        libf.wgpuBufferMapAsync(handle, self._mode, 0, self._size, self._callback[0])
-        while self._state[0] == _PENDING:
-            lib.wgpuDevicePoll(self._device.wgpu._internal, True, ffi.NULL)
-        if self._state[0] != lib.WGPUMapAsyncStatus_Success:
+        handle, gpu = self.buffer._internal, self._device.wgpu._internal
+        self._statuses.clear()
+        try:
+            libf.wgpuBufferMapAsync(handle, self._mode, 0, self._size, self._callback[0])
+        finally:
+            # The callback must not be left to come after it has been freed.
+            lib.wgpuDevicePoll(gpu, True, ffi.NULL)
+        while not self._statuses:
+            lib.wgpuDevicePoll(gpu, True, ffi.NULL)
+        if self._statuses[0] != lib.WGPUMapAsyncStatus_Success:
             raise self._device.lose("its memory cannot be mapped")
         memory = ffi.buffer(lib.wgpuBufferGetMappedRange(handle, 0, self._size), self._size)
         return np.frombuffer(memory, np.uint8)
@@ -53,21 +67,60 @@ class Staging:
         lib.wgpuBufferUnmap(self.buffer._internal)
 
 
-class Launches:
-    """Dispatches, each a pipeline, a bind group and a grid, ready to be recorded many times."""
+class Submission:
+    """Copies, dispatches and more copies, to be submitted many times.
 
-    def __init__(self, launches: Sequence[tuple[Any, Any, tuple[int, int]]]) -> None:
-        self.launches = launches
-        self._handles = [(p._internal, group._internal, *grid) for p, group, grid in launches]
+    Commands can be submitted only once, so the next run's are recorded while this one runs.
+    """
 
-    def record(self, encoder: Any) -> None:
-        compute = encoder.begin_compute_pass()
-        handle = compute._internal
-        for pipeline, group, across, down in self._handles:
-            lib.wgpuComputePassEncoderSetPipeline(handle, pipeline)
-            lib.wgpuComputePassEncoderSetBindGroup(handle, 0, group, 0, ffi.NULL)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, across, down, 1)
-        compute.end()
+    def __init__(
+        self,
+        device: Device,
+        before: Sequence[Copy],
+        launches: Sequence[Launch],
+        after: Sequence[Copy],
+    ) -> None:
+        self._gpu, self._owners = device.wgpu, (before, launches, after)
+        self._before, self._after = (
+            [(a._internal, start, b._internal, at, size) for a, start, b, at, size in copies]
+            for copies in (before, after)
+        )
+        self._launches = [(p._internal, group._internal, *grid) for p, group, grid in launches]
+        self._recorded: Any = None
+
+    def submit(self) -> None:
+        commands, self._recorded = self._recorded or self._record(), None
+        libf.wgpuQueueSubmit(self._gpu.queue._internal, 1, [commands])
+        self._recorded = self._record()
+
+    def _record(self) -> Any:
+        encoder = libf.wgpuDeviceCreateCommandEncoder(self._gpu._internal, ffi.NULL)
+        encoder = ffi.gc(encoder, lib.wgpuCommandEncoderRelease)
+        for copy in self._before:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+        for pipeline, group, across, down in self._launches:
+            lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
+            lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(compute, across, down, 1)
+        lib.wgpuComputePassEncoderEnd(compute)
+        lib.wgpuComputePassEncoderRelease(compute)
+        for copy in self._after:
+            lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, *copy)
+        commands = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+
+
+def shader_module(device: Device, source: str) -> Any:
+    """Our loops all end, so wgpu is told not to add the 64-bit counter that would make sure."""
+    text = ffi.new("char[]", source.encode())
+    chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
+    wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": (text, len(text) - 1)})
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(wgsl.chain)])
+    handle = libf.wgpuDeviceCreateShaderModuleTrusted(
+        device.wgpu._internal, descriptor, lib.WGPUShaderRuntimeChecks_BoundsChecks
+    )
+    return GPUShaderModule("", handle, device.wgpu)
 
 
 def tick_seconds(device: Device) -> float:

@@ -6,136 +6,103 @@ submissions in order, so all of a workload's runs can share its working memory.
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ulna.backends.gpu.device.adapters import Device
-from ulna.backends.gpu.device.native import Launches, tick_seconds
+from ulna.backends.gpu.device.launches import launches_of
+from ulna.backends.gpu.device.native import Copy, Submission, tick_seconds
 from ulna.backends.gpu.device.tensors import DeviceTensor
 from ulna.backends.gpu.heaps import Heap
-from ulna.backends.gpu.program import Code, Program
+from ulna.backends.gpu.program import Program
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
 from ulna.errors import InputError
 from ulna.ir.types import INT64, Array
 
-_UNIFORM_ALIGNMENT = 256
 _QUERIES = 4096
 
 
 class GpuWorkload(Workload):
     def __init__(self, device: Device, program: Program) -> None:
-        self.device, self._dispatches = device, program.dispatches
-        self._arguments, self._results = program.arguments, program.results
-        self._status = program.status
+        self._device, self._program = device, program
+        new = [heap for heap in program.heaps if heap.buffer is None]
+        self.held_bytes = sum(heap.size for heap in new)
         with device.using():
-            self._heaps = [self._allocate(heap) for heap in program.heaps]
-            self._launches = Launches(self._bind_all(program))
+            for heap in new:
+                _allocate(device, heap)
+            self._launches = launches_of(device, program)
+            self._clear_status = device.buffer(16, "COPY_SRC")
 
-    def _allocate(self, heap: Heap) -> Any:
-        buffer = self.device.buffer(heap.size, "STORAGE|COPY_SRC|COPY_DST", bool(heap.constants))
-        for offset, data in heap.constants.items():
-            contents = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-            if contents.size:
-                spare = -contents.size % 8
-                buffer.write_mapped(np.pad(contents, (0, spare)) if spare else contents, offset)
-        if heap.constants:
-            buffer.unmap()
-        return buffer
+    def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
+        self._new_call()((*arguments, *results))
 
-    def _bind_all(self, program: Program) -> list[tuple[Any, Any, tuple[int, int]]]:
-        gpu = self.device.wgpu
-        codes = list(dict.fromkeys(dispatch.code for dispatch in program.dispatches))
-        constant = {
-            dispatch.code: [bool(program.heaps[heap].constants) for heap in dispatch.heaps]
-            for dispatch in program.dispatches
-        }
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            compiled = pool.map(self._pipeline, codes, map(constant.get, codes))
-            pipelines = dict(zip(codes, compiled, strict=True))
-        longest = max((len(dispatch.parameters) for dispatch in program.dispatches), default=1)
-        stride = longest + -longest % (_UNIFORM_ALIGNMENT // 4)
-        table = np.zeros((len(program.dispatches) + 1, stride), np.uint32)
-        for row, dispatch in zip(table, program.dispatches, strict=False):
-            row[: len(dispatch.parameters)] = dispatch.parameters
-        parameters = gpu.create_buffer_with_data(data=table, usage="UNIFORM")
-        launches = []
-        for number, dispatch in enumerate(program.dispatches):
-            pipeline, layout = pipelines[dispatch.code]
-            resources = [{"buffer": parameters, "offset": 4 * stride * number, "size": 4 * stride}]
-            resources += [{"buffer": self._heaps[heap]} for heap in dispatch.heaps]
-            entries = [{"binding": n, "resource": each} for n, each in enumerate(resources)]
-            group = gpu.create_bind_group(layout=layout, entries=entries)
-            launches.append((pipeline, group, dispatch.code.grid))
-        return launches
+    def bind(self, arena: Array, sizes: Sizes) -> Call:
+        return self._new_call()
 
-    def _pipeline(self, code: Code, are_constant: Sequence[bool]) -> tuple[Any, Any]:
-        gpu = self.device.wgpu
-        kinds = ["uniform", *("read-only-storage" if each else "storage" for each in are_constant)]
-        layout = gpu.create_bind_group_layout(
-            entries=[
-                {"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}}
-                for n, kind in enumerate(kinds)
-            ]
-        )
-        pipeline = gpu.create_compute_pipeline(
-            layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]),
-            compute={"module": gpu.create_shader_module(code=code.source), "entry_point": "main"},
-        )
-        return pipeline, layout
+    def _new_call(self) -> Call:
+        status = DeviceTensor(self._device, (2,), INT64)
+        latest: tuple[list[tuple[DeviceTensor, bool]], Submission] | None = None
 
-    def record(
-        self, tensors: Sequence[Any], status: DeviceTensor, compute: Callable[[Any], None] | None
-    ) -> Any:
-        """The commands of one run on the arguments and then the results."""
-        encoder = self.device.wgpu.create_command_encoder()
-        for tensor, (heap, offset) in zip(tensors, self._arguments, strict=False):
-            encoder.copy_buffer_to_buffer(tensor.source, 0, self._heaps[heap], offset, tensor.size)
-        written = list(zip(tensors[len(self._arguments) :], self._results, strict=True))
-        if self._status:
-            encoder.clear_buffer(self._heaps[self._status[0]], self._status[1], status.size)
-            written.append((status, self._status))
-        (compute or self._launches.record)(encoder)
-        for tensor, (heap, offset) in written:
-            for target in tensor.targets:
-                encoder.copy_buffer_to_buffer(self._heaps[heap], offset, target, 0, tensor.size)
-        return encoder.finish()
+        def call(tensors: tuple[Any, ...]) -> int:
+            nonlocal latest
+            ends = [(tensor, tensor.is_from_host) for tensor in tensors]
+            with self._device.using():
+                if latest is None or latest[0] != ends:
+                    before, after = self._copies(tensors, status)
+                    latest = ends, Submission(self._device, before, self._launches, after)
+                latest[1].submit()
+            self._conclude(tensors, status)
+            return 0
 
-    def conclude(self, tensors: Sequence[Any], status: DeviceTensor) -> None:
+        return call
+
+    def _copies(
+        self, tensors: Sequence[Any], status: DeviceTensor
+    ) -> tuple[list[Copy], list[Copy]]:
+        """What comes before and after the dispatches, for the arguments and then the results."""
+        program, count = self._program, len(self._program.arguments)
+        given = zip(tensors[:count], program.arguments, strict=True)
+        read = [(tensor.source, tensor.size, spot) for tensor, spot in given]
+        written = list(zip(tensors[count:], program.results, strict=True))
+        if program.status:
+            read.append((self._clear_status, status.size, program.status))
+            written.append((status, program.status))
+        buffers = [heap.buffer for heap in program.heaps]
+        before = [Copy(source, 0, buffers[heap], at, size) for source, size, (heap, at) in read]
+        after = [
+            Copy(buffers[heap], at, target, 0, tensor.size)
+            for tensor, (heap, at) in written
+            for target in tensor.targets
+        ]
+        return before, after
+
+    def _conclude(self, tensors: Sequence[Any], status: DeviceTensor) -> None:
         """Note that a run was submitted. If it checks indices, wait for it and see."""
-        for tensor in tensors[len(self._arguments) :]:
+        for tensor in tensors[len(self._program.arguments) :]:
             tensor.is_from_host = False
-        if self._status:
+        if self._program.status:
             with status.mapped() as words:
                 index, size = words.tolist()
             if size:
                 raise InputError(f"index {index} is out of range for an axis of {size - 1}")
 
-    def _run_once(self, tensors: Sequence[Any], compute: Callable[[Any], None] | None) -> None:
-        status = DeviceTensor(self.device, (2,), INT64)
-        with self.device.using():
-            self.device.wgpu.queue.submit([self.record(tensors, status, compute)])
-        self.conclude(tensors, status)
-
-    def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
-        self._run_once([*arguments, *results], None)
-
-    def bind(self, arena: Array, sizes: Sizes) -> Call:
-        return _BoundCall(self)
-
     def profile(
         self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes
     ) -> Sequence[KernelTime] | None:
         """Each dispatch has a pass of its own, between two of the GPU's timestamps."""
-        gpu, count = self.device.wgpu, 2 * len(self._dispatches)
+        gpu, count = self._device.wgpu, 2 * len(self._launches)
         if "timestamp-query" not in gpu.features or not 0 < count <= _QUERIES:
             return None
-
-        def timed(encoder: Any) -> None:
-            for number, (pipeline, group, grid) in enumerate(self._launches.launches):
+        tensors, status = [*arguments, *results], DeviceTensor(self._device, (2,), INT64)
+        with self._device.using():
+            queries = gpu.create_query_set(type="timestamp", count=count)
+            stamps = self._device.buffer(8 * count, "QUERY_RESOLVE|COPY_SRC")
+            encoder, (before, after) = gpu.create_command_encoder(), self._copies(tensors, status)
+            for copy in before:
+                encoder.copy_buffer_to_buffer(*copy)
+            for number, (pipeline, group, grid) in enumerate(self._launches):
                 ends = {"beginning_of_pass_write_index": 2 * number}
                 ends |= {"end_of_pass_write_index": 2 * number + 1, "query_set": queries}
                 compute = encoder.begin_compute_pass(timestamp_writes=ends)
@@ -144,35 +111,26 @@ class GpuWorkload(Workload):
                 compute.dispatch_workgroups(*grid)
                 compute.end()
             encoder.resolve_query_set(queries, 0, count, stamps, 0)
-
-        with self.device.using():
-            queries = gpu.create_query_set(type="timestamp", count=count)
-            stamps = self.device.buffer(8 * count, "QUERY_RESOLVE|COPY_SRC")
-            self._run_once([*arguments, *results], timed)
+            for copy in after:
+                encoder.copy_buffer_to_buffer(*copy)
+            gpu.queue.submit([encoder.finish()])
             ticks = np.frombuffer(gpu.queue.read_buffer(stamps), np.int64).reshape(-1, 2)
-        seconds = (ticks[:, 1] - ticks[:, 0]) * tick_seconds(self.device)
+        self._conclude(tensors, status)
+        seconds = (ticks[:, 1] - ticks[:, 0]) * tick_seconds(self._device)
         return [
             KernelTime(code.name, layers, float(time), code.multiply_adds, code.numbers)
-            for (code, _, _, layers), time in zip(self._dispatches, seconds, strict=True)
+            for (code, _, _, layers), time in zip(self._program.dispatches, seconds, strict=True)
         ]
 
 
-class _BoundCall:
-    """Commands can be submitted only once, so the next run's are recorded while this one runs."""
-
-    def __init__(self, workload: GpuWorkload) -> None:
-        self._workload = workload
-        self._status = DeviceTensor(workload.device, (2,), INT64)
-        self._next: tuple[list[tuple[Any, bool]], Any] | None = None
-
-    def __call__(self, tensors: tuple[Any, ...]) -> int:
-        workload, device = self._workload, self._workload.device
-        ends = [(tensor, tensor.is_from_host) for tensor in tensors]
-        with device.using():
-            recorded, self._next = self._next, None
-            if recorded is None or recorded[0] != ends:
-                recorded = ends, workload.record(tensors, self._status, None)
-            device.wgpu.queue.submit([recorded[1]])
-            self._next = ends, workload.record(tensors, self._status, None)
-        workload.conclude(tensors, self._status)
-        return 0
+def _allocate(device: Device, heap: Heap) -> None:
+    buffer = device.buffer(heap.size, "STORAGE|COPY_SRC|COPY_DST", mapped=heap.is_constant)
+    while heap.pending:
+        offset, contents = heap.pending.pop()
+        if contents.size:
+            spare = -contents.size % 8
+            buffer.write_mapped(np.pad(contents, (0, spare)) if spare else contents, offset)
+    if heap.is_constant:
+        buffer.unmap()
+    heap.buffer = buffer
+    device.uploaded.update(dict.fromkeys(heap.offsets, heap))

@@ -132,7 +132,7 @@ class Function:
     def loop(self, extent: int, start: Dim = 0, step: int = 1, unroll: int = 1) -> Iterator[Dim]:
         """`range(start, extent, step)`, for a start below the step.
 
-        Drivers cannot unroll the loops that wgpu gives them, so up to `unroll` turns are made one.
+        Up to `unroll` turns are made one, so that their loads can be in flight together.
         """
         turns, rest = divmod(extent, step)
         if rest:
