@@ -16,6 +16,8 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LATENCY, _LOAD, _EPILOGUE = 350, 12, 60
 # The loads that one turn of a loop may have in flight.
 _IN_FLIGHT = 24
+# About how much workgroup memory a GPU has for each lane. It limits how many can wait at once.
+_BYTES_PER_LANE = 512
 
 
 class Problem(NamedTuple):
@@ -86,4 +88,6 @@ def _cycles(p: Problem, tile: Tile, limits: Limits) -> float:
     together = 1 if p.turns % tile.splits else math.gcd(turns, math.factorial(tile.unroll))
     waits = p.taps * turns / min(together, tile.unroll) * _LATENCY + 150 * (tile.splits > 1)
     invocations = math.prod(tile.grid(p)) * tile.splits
-    return waits + work * (1 + invocations / limits.lanes)
+    needed = invocations / (tile.splits * tile.per_group) * _workgroup_bytes(tile)
+    waves = max(needed / (_BYTES_PER_LANE * limits.lanes), 1)
+    return waits * waves + work * (1 + invocations / limits.lanes)
