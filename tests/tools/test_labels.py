@@ -3,7 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ulna.tools.labels import fit_labels, read_labels, top_classes
+from ulna import InputError
+from ulna.tools.labels import fit_labels, read_labels
+from ulna.tools.results import top_classes
 
 NAMES = ["cat", "tabby, tiger cat", "café"]
 
@@ -34,6 +36,8 @@ def test_files_as_people_save_them_read_the_same(text):
     [
         '["cat", "tabby, tiger cat", "café"]',
         '{"id2label": {"0": "cat", "2": "café", "1": "tabby, tiger cat"}}',
+        '{"café": 2, "cat": 0, "tabby, tiger cat": 1}',
+        '{"0": ["n01", "cat"], "1": ["n02", "tabby, tiger\xa0cat"], "2": ["n03", "café"]}',
     ],
 )
 def test_json_has_a_list_or_a_mapping(text):
@@ -47,10 +51,30 @@ def test_json_has_a_list_or_a_mapping(text):
         '"0","cat",\n,,\n"1","tabby, tiger\xa0cat",\n"2","café",\n',
         'cat\n"tabby, tiger cat"\ncafé\n',
         "0;cat\n1;tabby, tiger cat\n2;café\n",
+        "id;mid;name\n0;/m/a;cat\n1;/m/b;tabby, tiger cat\n2;/m/c;café\n",
+        "Pets\n\nid\tLabel\tnote\n0\tcat\tok\n1\ttabby, tiger cat\t\n2\tcafé\tok\n",
+        'animal,number\ncafé,2.0\ncat,0.0\n"tabby,\ntiger cat",1.0\n',
     ],
 )
 def test_csv_may_have_headings_and_more_columns(text):
     assert read(text, "labels.csv") == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("a.txt", "\n\n", "no names"),
+        ("a.csv", "", "no names"),
+        ("a.csv", "id,english,french\n0,cat,chat\n", "the heading 'name'"),
+        ("a.json", '{"99999999999": "cat"}', "class numbers below"),
+        ("a.json", '{"cat": "dog"}', "a mapping between numbers and names"),
+        ("a.json", "[" * 100_000, "cannot read"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_file_that_is_unclear_gets_a_message(name, text, words):
+    with pytest.raises(InputError, match=words):
+        read(text, name)
 
 
 def test_a_gap_keeps_its_place():
@@ -76,3 +100,8 @@ def test_logits_become_probabilities():
     assert (best.number, second.number) == (1, 2)
     assert best.probability == pytest.approx(0.6)
     assert top_classes(np.array([0.1, 0.2, 0.1]), NAMES, 1)[0].probability == 0.2
+
+
+def test_integers_without_a_scale_have_no_probability():
+    best, second = top_classes(np.uint8([34, 200, 0]), NAMES, 2)
+    assert [best[::2], second[::2], best.probability] == [(1, 200), (0, 34), None]

@@ -29,9 +29,9 @@ from ulna.runtime.model import LayerOutput
 from ulna.tools.array_files import write_npz
 from ulna.tools.dumps import debug_line, write_layer_output
 from ulna.tools.feed import Fed, Feeder, arrays_of
-from ulna.tools.labels import Ranked, read_labels
+from ulna.tools.labels import read_labels
 from ulna.tools.latency import warm_latency
-from ulna.tools.results import Summary, summarize
+from ulna.tools.results import Ranked, Summary, summarize
 from ulna.tools.sources import Runs, plan_runs
 from ulna.tools.text import counted, shortened, show_seconds, show_type
 
@@ -173,18 +173,22 @@ def _peak(summary: Summary) -> str:
 
 
 def _classes(title: str, ranking: Sequence[Ranked]) -> RenderableType:
-    is_softmax = any(one.score != one.probability for one in ranking)
+    is_softmax = any(one.probability not in (None, one.score) for one in ranking)
     rows = (
         [
             one.number,
             styled(one.label, "bold" if one is ranking[0] else ""),
             *[_number(one.score)] * is_softmax,
-            f"{one.probability:.1%}",
-            bar(one.probability),
+            _chance(one),
+            bar(one.probability or 0),
         ]
         for one in ranking
     )
     return table([">class", f"~{title}", ">score", *[">softmax"] * is_softmax, "<"], rows)
+
+
+def _chance(one: Ranked) -> str:
+    return _number(one.score) if one.probability is None else f"{one.probability:.1%}"
 
 
 def _run_many(
@@ -238,5 +242,5 @@ def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:
 def _in_brief(summaries: Sequence[Summary]) -> str:
     best = [ranking[0] for summary in summaries for ranking in summary.top or ()]
     if best:
-        return "; ".join(f"{one.probability:6.1%}  {one.label}" for one in best)
+        return "; ".join(f"{_chance(one):>6}  {one.label}" for one in best)
     return "; ".join(f"{shortened(one.name, 24)}: {_peak(one)}" for one in summaries)

@@ -1,76 +1,107 @@
-"""Class names, and the best classes of a classifier's scores."""
+"""Class names, from the files that people keep them in."""
 
 from __future__ import annotations
 
 import csv
+import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from ulna.errors import InputError
-from ulna.ir.types import Array
 
+MOST_CLASSES = 1_000_000
+_WHOLE = re.compile(r"(\d{1,6})(\.0+)?")
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 
-class Ranked(NamedTuple):
-    """`probability` is `score` if all scores lie between 0 and 1, and else their softmax."""
-
-    number: int
-    label: str
-    score: float
-    probability: float
-
-
 def read_labels(path: Path) -> list[str]:
-    """A name on each line, with or without its number before it; or a CSV or JSON file.
+    """A name on each line, with or without its number before it; or a CSV, TSV or JSON file.
 
     Blank lines stay, as empty names: only the number of classes tells whether they count.
     """
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig").rstrip()
     except UnicodeDecodeError:
         raise InputError(f"the label file {path} is not UTF-8 text; save it as UTF-8") from None
-    if path.suffix.lower() == ".json":
-        return _from_json(text, path)
-    lines = [" ".join(line.split()) for line in text.rstrip().split("\n")]
-    if path.suffix.lower() == ".csv":
-        lines = _from_csv(lines, path)
+    try:
+        names = _READERS.get(path.suffix.lower(), _from_lines)(text)
+    except (ValueError, RecursionError, csv.Error) as error:
+        raise InputError(f"cannot read the label file {path}: {error}") from None
+    if not any(names):
+        raise InputError(f"the label file {path} has no names in it")
+    return [" ".join(name.split()) for name in names]
+
+
+def _by_number(names: Mapping[int, str]) -> list[str]:
+    if wrong := [number for number in names if not 0 <= number < MOST_CLASSES]:
+        raise ValueError(f"expected class numbers below {MOST_CLASSES}, but got {wrong[0]}")
+    return [names.get(number, "") for number in range(max(names, default=-1) + 1)]
+
+
+def _from_lines(text: str) -> list[str]:
+    lines = [line.strip() for line in text.split("\n")]
     matches = [_NUMBERED.fullmatch(line) for line in lines if line]
     numbered = {int(match[1]): match[2] for match in matches if match}
     counts_from_start = min(numbered, default=2) <= 1
     return _by_number(numbered) if counts_from_start and len(numbered) == len(matches) else lines
 
 
-def _by_number(names: dict[int, str]) -> list[str]:
-    return [names.get(number, "") for number in range(max(names) + 1)]
+def _from_table(text: str) -> list[str]:
+    """Where a column has the classes' numbers, rows without one are headings."""
+    tables = [
+        [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=mark)]
+        for mark in ",;\t"
+    ]
+    rows, column = max(
+        ((rows, column) for rows in tables for column in range(max(map(len, rows), default=0))),
+        key=lambda place: len(_numbered_rows(*place)),
+        default=([], 0),
+    )
+    numbered = _numbered_rows(rows, column)
+    if min(numbered, default=2) > 1:
+        return [", ".join(filter(None, row)) for row in tables[0]]
+    above = filter(any, rows[: rows.index(next(iter(numbered.values())))])
+    names = _name_column(numbered.values(), column, [[], *above][-1])
+    return _by_number({n: "".join(row[names : names + 1]) for n, row in numbered.items()})
 
 
-def _from_csv(lines: Sequence[str], path: Path) -> list[str]:
-    """Where rows are numbered, the name is in the last column, and other rows are headings."""
-    try:
-        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines)]
-    except csv.Error as error:
-        raise InputError(f"the label file {path} is not CSV: {error}") from None
-    numbered = [f"{row[0]} {row[-1]}" for row in rows if len(row) > 1 and row[0].isdecimal()]
-    return numbered or [", ".join(row) for row in rows]
+def _numbered_rows(rows: Sequence[list[str]], column: int) -> dict[int, list[str]]:
+    cells = ((_WHOLE.fullmatch(row[column]), row) for row in rows if len(row) > max(column, 1))
+    return {int(match[1]): row for match, row in cells if match}
 
 
-def _from_json(text: str, path: Path) -> list[str]:
-    try:
-        found: Any = json.loads(text)
-        if isinstance(found, list):
-            return [str(name) for name in found]
-        names = found.get("id2label", found)
-        return _by_number({int(number): str(name) for number, name in names.items()})
-    except (ValueError, AttributeError) as error:
-        raise InputError(
-            f"expected {path} to hold a list of names, or a mapping from numbers to names: {error}"
-        ) from None
+def _name_column(rows: Iterable[Sequence[str]], numbers: int, headings: Sequence[str]) -> int:
+    """The only other column, or the one whose heading says so, or with no headings the last."""
+    filled = sorted({n for row in rows for n, cell in enumerate(row) if cell} - {numbers})
+    if filled and (len(filled) == 1 or not headings):
+        return filled[-1]
+    for word in ("display", "name", "label"):
+        if found := [n for n, x in enumerate(headings) if word in x.lower() and n in filled]:
+            return found[-1]
+    raise ValueError(f"expected a column with the heading 'name', among {list(headings)}")
+
+
+def _from_json(text: str) -> list[str]:
+    found = json.loads(text)
+    match found.get("id2label", found) if isinstance(found, dict) else found:
+        case list(names):
+            return list(map(_json_name, names))
+        case dict(numbers) if all(isinstance(number, int) for number in numbers.values()):
+            return _by_number({number: name for name, number in numbers.items()})
+        case dict(names) if all(map(str.isdecimal, names)):
+            return _by_number({int(number): _json_name(name) for number, name in names.items()})
+    raise ValueError("expected a list of names, or a mapping between numbers and names")
+
+
+def _json_name(item: object) -> str:
+    """Keras's ImageNet index has a WordNet identifier before each name."""
+    name = item[-1] if isinstance(item, list) and item else item
+    return "" if name is None else str(name)
+
+
+_READERS = {".csv": _from_table, ".tsv": _from_table, ".json": _from_json}
 
 
 def fit_labels(labels: Sequence[str], classes: int) -> Sequence[str] | None:
@@ -85,20 +116,3 @@ def fit_labels(labels: Sequence[str], classes: int) -> Sequence[str] | None:
     if len(named) == classes + 1 and "background" in named[0].lower():
         return named[1:]
     return ["background", *named] if (len(named), classes) == (1000, 1001) else None
-
-
-def as_scores(output: Array) -> Array | None:
-    """`output` as `[items, classes]`, if it can be that."""
-    classes = max(output.shape[1:] or output.shape, default=0)
-    items = len(output) if output.ndim > 1 else 1
-    return output.reshape(items, classes) if output.size == items * classes > 0 else None
-
-
-def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[Ranked]:
-    probabilities = scores = scores.astype(np.float64)
-    if scores.min() < 0 or scores.max() > 1:
-        with np.errstate(invalid="ignore"):
-            powers = np.exp(scores - scores.max())
-        probabilities = powers / powers.sum()
-    best = np.argsort(-scores, kind="stable")[:count].tolist()
-    return [Ranked(n, labels[n], scores[n].item(), probabilities[n].item()) for n in best]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,22 @@ from ulna.errors import InputError
 from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.labels import Ranked, as_scores, fit_labels, top_classes
+from ulna.tools.labels import fit_labels
 
 # A small output is given whole, and a larger one by its first values.
 SMALL, FIRST = 16, 8
+
+
+class Ranked(NamedTuple):
+    """`probability` is `score` if all scores lie between 0 and 1, and else their softmax.
+
+    Integers that have no scale give none.
+    """
+
+    number: int
+    label: str
+    score: float
+    probability: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +63,11 @@ def summarize(
     names = model.metadata.get("labels", ()) if labels is None else labels
     summaries = [_summary(info, outputs[info.name], names, top) for info in model.outputs]
     if labels is not None and not any(summary.top for summary in summaries):
-        shapes = {summary.name: list(summary.shape) for summary in summaries}
-        count = sum(map(bool, labels))
-        raise InputError(f"expected an output with a score for each of {count} labels, in {shapes}")
+        shapes = ", ".join(f"{one.name!r} is {list(one.shape)}" for one in summaries)
+        raise InputError(
+            f"--labels is for a classifier: expected an output with a score for each of "
+            f"{sum(map(bool, labels))} labels, but {shapes}"
+        )
     return summaries
 
 
@@ -75,7 +89,28 @@ def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) ->
 
 
 def _rankings(reals: Array, labels: Sequence[str], top: int) -> list[list[Ranked]] | None:
-    scores = as_scores(reals)
+    scores = _as_scores(reals)
     if scores is None or not (names := fit_labels(labels, scores.shape[1])):
         return None
     return [top_classes(row, names, top) for row in scores]
+
+
+def _as_scores(output: Array) -> Array | None:
+    """`output` as `[items, classes]`, if it can be that."""
+    classes = max(output.shape[1:] or output.shape, default=0)
+    items = len(output) if output.ndim > 1 else 1
+    return output.reshape(items, classes) if output.size == items * classes > 0 else None
+
+
+def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[Ranked]:
+    best = np.argsort(-scores.astype(np.float64), kind="stable")[:count].tolist()
+    chances = _probabilities(scores)[best].tolist() if is_float(scores.dtype) else [None] * count
+    return [Ranked(n, labels[n], scores[n].item(), p) for n, p in zip(best, chances, strict=False)]
+
+
+def _probabilities(scores: Array) -> Array:
+    if not (scores.min() < 0 or scores.max() > 1):
+        return scores
+    with np.errstate(invalid="ignore"):
+        powers: Array = np.exp(scores - scores.max())
+    return powers / float(powers.sum())
