@@ -8,7 +8,7 @@ demo: .venv/.base
 		--labels examples/shapes/labels.txt
 
 test: .venv/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --durations 30
 
 lint: .venv/.lint
 	$(BIN)/ruff check

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -63,6 +64,16 @@ def test_the_verdict_is_in_words_too(ulna_command, plant):
     done = ulna_command("compare", SHAPES, STAR, *plant(miss_zero_point(2)), "--reduce", status=1)
     assert "The first layer that diverges is 2, 'conv2' (CONV_2D)." in done.out
     assert "still differs has 1 layer:\n  2, 'conv2'" in done.out
+
+
+def test_a_long_model_is_shown_round_its_fault(ulna_command, plant):
+    def halve_exp(node, uses):
+        return node.inputs[0] / 2 if getattr(node.op, "function", "") == "exp" else None
+
+    command = ("compare", chain(*["Sin"] * 20, "Exp", *["Sin"] * 20), *plant(halve_exp))
+    for flags, expected in (([], range(15, 25)), (["--layers"], range(41))):
+        shown = ulna_command(*command, *flags, status=1).out
+        assert re.findall(r"^ *(\d+) ", shown, re.M) == list(map(str, expected))
 
 
 def test_a_fault_that_exposure_hides_is_cut_out(ulna_command, plant):

@@ -48,10 +48,11 @@ def test_mobilenet_has_its_published_size(ulna_command):
     assert found["memory"]["constants"] > 3.4e6
 
 
-def test_figures_wait_for_dynamic_sizes(ulna_command, dense):
-    shown = ulna_command("inspect", dense).out
+def test_figures_are_for_a_batch_of_one_and_wait_for_other_sizes(ulna_command, dense):
+    shown = " ".join(ulna_command("inspect", dense).out.split())
     assert "float32[batch, 8]" in shown
-    assert "give --input-shape" in shown
+    assert "figures are for x [1, 8] multiply-adds 24 weights" in shown
+    assert "give --input-shape" in ulna_command("inspect", save_identity("m.onnx", [1, "n"])).out
     found = ulna_command("inspect", dense, "--input-shape", "5,8", "--json").json
     assert found["multiply_adds"] == 5 * 8 * 3
 
@@ -123,6 +124,16 @@ def test_convert_fixes_shapes_and_keeps_the_results(ulna_command, dense):
 )
 def test_convert_says_what_it_cannot_do(ulna_command, arguments, words):
     assert words in ulna_command("convert", SHAPES, *arguments.split(), status=2).err
+
+
+def test_a_missing_shape_is_asked_for_by_its_flag(ulna_command, dense):
+    assert "--input-shape" in ulna_command("convert", dense, "dense.tosa", status=2).err
+
+
+def test_export_writes_here_and_offers_faster_code(ulna_command):
+    done = ulna_command("export", SHAPES, "--target", "aarch64-linux")
+    assert "--isa neon-dot|neon-i8mm" in done.out
+    assert sorted(map(str, Path().iterdir())) == ["shapes_int8.h", "shapes_int8.o"]
 
 
 def test_a_placement_that_a_run_must_decide_is_no_fallback(ulna_command):

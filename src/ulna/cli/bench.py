@@ -29,6 +29,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a model, with its inputs and outputs included."""
+    if against:
+        loading.require_whole(against)
     options = loading.keywords(model)
     threads = Settings.parse(options).options.threads
     peers = [find_peer(against)(local_path(model), threads)] if against else []

@@ -1,7 +1,7 @@
 """`ulna compare`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 from rich.console import RenderableType
@@ -23,6 +23,7 @@ from ulna.tools.peers import PEERS, LiteRT, find_peer
 from ulna.tools.reduction import Bisection, Reduction, bisect_rewrites, failing_case, reduce_graph
 from ulna.tools.text import counted, shortened
 
+_MOST_ROWS = 10
 _AGAINST = (
     "A backend; litert or onnxruntime; or other options, such as isa=generic or "
     "rounding=reference,threads=1."
@@ -38,6 +39,7 @@ def compare(
         float | None,
         Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
     ] = None,
+    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
     bisect: Annotated[
         bool, Option("--bisect", help="Find the rewrite that brings a difference.")
     ] = False,
@@ -48,10 +50,10 @@ def compare(
 ) -> None:
     """Run a model in two ways, and name the first layer that diverges. Exit with 1 if one does."""
     options = loading.keywords(model)
-    subject = OnUlna(options | {"input_shapes": None, "outputs": None})
+    subject = OnUlna(options | {"input_shapes": None, "outputs": None, "signature": None})
     baseline = _baseline(against, subject, model)
-    if isinstance(baseline, OnPeer) and options["outputs"]:
-        raise InputError(f"--tensor is for comparing Ulna with itself, not with {against}")
+    if isinstance(baseline, OnPeer):
+        loading.require_whole(against)
     feed = inputs.one_feed(ulna.load(model, **options))
     shapes = {name: fed.array.shape for name, fed in feed.items()}
     graph, arrays = read_selected(model, options | {"input_shapes": shapes}), arrays_of(feed)
@@ -71,7 +73,7 @@ def compare(
     if as_json:
         show_json(_as_json(found, tolerance, bisection, reduction))
     else:
-        parts = [*_tables(found), _verdict(found, against, bisect or reduce)]
+        parts = [*_tables(found, layers), _verdict(found, against, bisect or reduce)]
         parts += [_bisected(bisection)] if bisection else []
         parts += _reduced(reduction) if reduce and not found.agrees else []
         show_sections(parts)
@@ -105,26 +107,43 @@ def _as_json(
     return verdict | found._asdict() | {"bisection": bisection, "reduction": part}
 
 
+def _share_used(one: Difference) -> float:
+    return one.error / one.allowed if one.allowed else math.inf if one.diverges else 0
+
+
 def _figures(one: Difference) -> list[RenderableType]:
     style = "red" if one.diverges else "green"
-    used = one.error / one.allowed if one.allowed else math.inf * one.diverges
     figures = (f"{number:.2g}" for number in (one.error, one.allowed))
     return [
         f"{one.largest:.3g}",
         *(styled(x, "red" * one.diverges) for x in figures),
-        bar(used, 10, style),
+        bar(_share_used(one), 10, style),
     ]
 
 
-def _tables(found: Comparison) -> Iterator[RenderableType]:
+def _telling(found: Comparison) -> tuple[Sequence[Difference], str]:
+    """A few of the layers' tensors, in order, and which they are."""
+    if first := found.first_diverging:
+        start = max(found.layers.index(first) - _MOST_ROWS // 2, 0)
+        return found.layers[start : start + _MOST_ROWS], "round the first that diverges"
+    worst = set(sorted(found.layers, key=_share_used, reverse=True)[:_MOST_ROWS])
+    return [one for one in found.layers if one in worst and one.largest], "that differ most"
+
+
+def _tables(found: Comparison, lists_all: bool) -> Iterator[RenderableType]:
     figures = [">largest", ">error", ">allowed", "<"]
-    if found.layers:
+    is_whole = lists_all or len(found.layers) <= _MOST_ROWS
+    shown, which = (found.layers, "") if is_whole else _telling(found)
+    if shown:
         rows = (
             [str(layer.index), one.tensor, layer.operator, *_figures(one)]
-            for one in found.layers
+            for one in shown
             if (layer := one.layer)
         )
         yield table([">#", "~tensor", "<operator", *figures], rows)
+    if shown and not is_whole:
+        note = f"These are the tensors {which}. --layers lists all {len(found.layers)}."
+        yield styled(note, "dim")
     yield table(["~output", *figures], ([one.tensor, *_figures(one)] for one in found.outputs))
 
 

@@ -60,6 +60,8 @@ def show_error(error: BaseException) -> None:
         message = f"{error.filename}: {error.strerror}"
     else:
         message = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
+    if "input_shapes" in message:
+        message += "\nOn the command line, input_shapes is --input-shape, as in NAME=1,3,224,224."
     lines = Text("\n").join(map(styled, message.split("\n")))
     show(styled("error:", "bold red"), lines, stderr=True)
 

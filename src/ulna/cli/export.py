@@ -11,10 +11,10 @@ from ulna.tools.text import show_bytes
 
 def export(
     model: ModelPath,
+    selection: Selection,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Gets NAME.o and NAME.h.")
-    ],
-    selection: Selection,
+    ] = Path(),
     target: Annotated[
         str | None,
         Option(
@@ -31,18 +31,18 @@ def export(
         Option("--name", metavar="NAME", help="Begins each name in C. Default: the file's."),
     ] = None,
     rounding: Annotated[str | None, Option(metavar="NAME", help="nearest or reference.")] = None,
-    signature: Annotated[
-        str | None, Option(metavar="NAME", help="One of a TFLite file's signatures.")
-    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to an object file and a C header."""
+    from ulna.backends.cpu.export import TARGETS
     from ulna.tools.export import export
 
-    options = selection.keywords(model) | {"rounding": rounding, "signature": signature}
+    options = selection.keywords(model) | {"rounding": rounding}
     done = export(model, output, name, target, isa, **options)
     if as_json:
         show_json(done._asdict())
     else:
         show(f"Wrote {done.object} and {done.header} for {done.target} with {done.isa}")
         show(f"Weights: {show_bytes(done.weight_bytes)}. Arena: {show_bytes(done.arena_bytes)}.")
+        if isa is None and (faster := [x for x in TARGETS[done.target][1:] if x != "generic"]):
+            show(f"For faster code, name your CPUs' instruction set: --isa {'|'.join(faster)}")

@@ -1,9 +1,11 @@
 """`ulna inspect`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.console import RenderableType
 
@@ -14,7 +16,7 @@ from ulna.cli.parameters import AsJson, Loading, ModelPath
 from ulna.errors import InputError
 from ulna.runtime.engine import ONLY_EXPECTED
 from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
-from ulna.tools.graphs import read_selected
+from ulna.tools.graphs import batch_of_one, read_selected
 from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
 from ulna.tools.text import counted, shortened, show_bytes, show_count, show_type
 
@@ -40,6 +42,10 @@ def inspect(
     options = loading.keywords(model)
     loaded, graph = ulna.load(model, **options), read_selected(model, options)
     found = inspect_model(loaded, graph)
+    if shapes := batch_of_one(graph):
+        # Sizes that the model cannot take leave the figures open.
+        with suppress(InputError):
+            found = _counted_at(shapes, found, model, options)
     if dot:
         save_drawing(draw_optimized(loaded) if optimized else draw_layers(graph, loaded), dot)
     if as_json:
@@ -50,6 +56,16 @@ def inspect(
     show_sections([listing, *_fallbacks(found.layers), _totals(found)])
     if dot:
         show(f"Wrote {dot}")
+
+
+def _counted_at(
+    shapes: Mapping[str, tuple[int, ...]], found: Inspection, model: str, options: dict[str, Any]
+) -> Inspection:
+    """The figures at `shapes`, under the types of `found`, which show what is dynamic."""
+    options = options | {"input_shapes": options["input_shapes"] | shapes}
+    fixed = inspect_model(ulna.load(model, **options), read_selected(model, options))
+    assumed = {**found.default_shapes, **shapes}
+    return replace(fixed, inputs=found.inputs, outputs=found.outputs, default_shapes=assumed)
 
 
 def _ends(found: Inspection) -> RenderableType:
@@ -120,7 +136,7 @@ def _totals(found: Inspection) -> RenderableType:
     rows += [[backend, device] for backend, device in found.devices.items()]
     if found.default_shapes:
         shapes = (f"{name} {list(shape)}" for name, shape in found.default_shapes.items())
-        rows.append(["default shapes", ", ".join(shapes)])
+        rows.append(["figures are for", ", ".join(shapes)])
     work = show_count(found.multiply_adds)
     if uncounted := sum(layer.multiply_adds is None for layer in found.layers):
         work += f", without {counted(uncounted, 'layer')} whose work the sizes or the data decide"

@@ -43,17 +43,28 @@ class Selection:
         list[str] | None,
         _loading(metavar="NAME", help="Give this tensor in place of the outputs. Repeatable."),
     ] = None
+    signature: Annotated[
+        str | None, _loading(metavar="NAME", help="One of a TFLite file's signatures.")
+    ] = None
 
     def keywords(self, model: str) -> dict[str, Any]:
         """As `ulna.load` takes them."""
         shapes = [text.rpartition("=")[::2] for text in self.input_shape or ()]
         named = {name: _shape(sizes) for name, sizes in shapes if name}
         if unnamed := [_shape(sizes) for name, sizes in shapes if not name]:
-            free = [name for name in ulna.read(model).inputs if name not in named]
+            from ulna.tools.graphs import read_selected
+
+            inputs = read_selected(model, {"signature": self.signature}).inputs
+            free = [name for name in inputs if name not in named]
             if len(unnamed) > len(free):
                 raise InputError(f"expected at most {len(free)} shapes, but got {len(unnamed)}")
             named.update(zip(free, unnamed, strict=False))
-        return {"input_shapes": named, "outputs": self.tensor or None}
+        return {"input_shapes": named, "outputs": self.tensor or None, "signature": self.signature}
+
+    def require_whole(self, engine: str) -> None:
+        """Another engine runs the file as it is."""
+        if self.tensor or self.signature:
+            raise InputError(f"--tensor and --signature are for Ulna alone, not beside {engine}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +158,10 @@ class Inputs:
 
         common, each = plan_runs(self.files or (), [info.name for info in model.inputs])
         if len(each) > 1:
-            raise InputError(f"expected the inputs of one run, but got those of {len(each)}")
+            raise InputError(
+                f"expected the inputs of one run, but got those of {len(each)}, beginning with "
+                f"{each[0].content} and {each[1].content}"
+            )
         return self.feeder(model).feed(common + each)
 
 

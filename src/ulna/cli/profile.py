@@ -73,9 +73,9 @@ def profile(
 def _covered(layers: Sequence[Layer]) -> str:
     """Their numbers, as `ulna inspect --layers` has them, and their operators."""
     ordered = sorted(layers, key=lambda layer: layer.index)
-    numbers = [layer.index for layer in ordered]
-    is_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-    listed = f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
+    numbers = {layer.index for layer in ordered}
+    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
+    listed = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
     counts = Counter(layer.operator for layer in ordered)
     operators = " + ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
     return f"{shortened(listed, 16)} {operators}"

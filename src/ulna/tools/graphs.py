@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ulna.api import read
+from ulna.ir.dims import is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.runtime.selection import select
@@ -21,6 +22,15 @@ def read_selected(model: Location, options: Mapping[str, Any]) -> Graph:
     """With the `input_shapes` and `outputs` of `options`, and else the file's default shapes."""
     graph = select(read(model), Settings.parse(options))
     return with_shapes(graph, graph.default_shapes)
+
+
+def batch_of_one(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """Shapes for the inputs of which only the first size is open."""
+    return {
+        name: (1, *static(value.shape[1:]))
+        for name, value in graph.inputs.items()
+        if not is_static(value.shape) and is_static(value.shape[1:])
+    }
 
 
 def varying_nodes(graph: Graph) -> list[Node]:

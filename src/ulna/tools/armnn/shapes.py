@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from ulna.errors import InputError
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
-from ulna.tools.graphs import with_shapes
+from ulna.tools.graphs import batch_of_one, with_shapes
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def with_fixed_shapes(graph: Graph, given: Shapes) -> tuple[Graph, Shapes]:
     """`graph` at the shapes given, or else at its file's, or else with a batch of 1."""
-    shapes = {**graph.default_shapes, **given}
+    shapes = {**batch_of_one(graph), **graph.default_shapes, **given}
     for name, value in graph.inputs.items():
         if name not in shapes and not is_static(value.shape):
-            if not is_static(value.shape[1:]):
-                raise InputError(f"the input {name!r} is {list(value.shape)}: give its shape")
-            shapes[name] = (1, *map(int, value.shape[1:]))
+            raise InputError(f"the input {name!r} is {list(value.shape)}: give its shape")
     return with_shapes(graph, shapes), shapes

@@ -66,16 +66,11 @@ def _number(token: str, dtype: DType) -> float:
     value = float(token)
     if is_integer(dtype) or dtype == BOOL:
         low, high = map(int, limits(dtype))
-        whole = (
-            int(token)
-            if token.lstrip("+-").isdigit()
-            else int(value)
-            if value.is_integer()
-            else None
-        )
-        if whole is None or not low <= whole <= high:
+        # A float would lose the last digits of a 64-bit integer.
+        exact = int(token) if token.lstrip("+-").isdigit() and value.is_integer() else value
+        if not value.is_integer() or not low <= exact <= high:
             raise ValueError(f"a whole number from {low} to {high}")
-        return whole
+        return int(exact)
     with np.errstate(over="ignore"):
         if math.isfinite(value) and np.isinf(dtype.type(value)):
             raise ValueError(f"a number that fits {dtype}")
