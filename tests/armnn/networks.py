@@ -3,9 +3,9 @@
 import numpy as np
 
 import ulna
+from ulna.flatbuffers import encode
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.tensors import const_tensor, info_of
-from ulna.formats.flatbuffers import encode
 
 
 def info(array, quantization=None):

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as tflite
 from onnx import numpy_helper
 
 from tests.support.tflite_files import pack
-from ulna.formats import flatbuffers
+from ulna import flatbuffers
 from ulna.formats.armnn.schema import Network
 from ulna.tosa import schema as tosa
 

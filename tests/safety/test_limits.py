@@ -16,7 +16,7 @@ from tests.support.tflite_checks import fed, x, y
 from tests.support.tflite_files import Tensor, one_operator, options, write
 from tests.tflite.test_control_flow import subgraph
 from ulna import limits
-from ulna.formats.flatbuffers import encode
+from ulna.flatbuffers import encode
 from ulna.formats.tflite import schema
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ulna import flatbuffers as fb
 from ulna.errors import ModelError
-from ulna.formats import flatbuffers as fb
 
 
 class Leaf(fb.Table):

@@ -6,10 +6,12 @@ import re
 import pytest
 from ai_edge_litert import schema_py_generated as litert
 
-from ulna.formats import flatbuffers as fb
+from ulna import flatbuffers as fb
 from ulna.formats.tflite import options, schema
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 
+_SCALARS = "Int8 Uint8 Int16 Uint16 Int32 Uint32 Int64 Uint64 Float32 Float64 Bool"
+SCALARS = dict(zip("bBhHiIqQfd?", _SCALARS.split(), strict=True))
 TABLES = [
     table
     for module in (schema, options)
@@ -51,14 +53,14 @@ def test_fields_have_their_slots_types_and_defaults(table):
         kind, slot, default = re.search(r"Prepend(\w+)Slot\((\d+), .*, (\S+)\)", source).groups()
         assert field.slot == int(slot), name
         if isinstance(field, fb.Int | fb.Float | fb.Bool | fb.Choice):
-            ours = fb._SCALAR_NAMES[field.code], field.prepare(None, field.default)
+            ours = SCALARS[field.code], field.number(field.default)
             assert ours == (kind, float(default)), name
         if isinstance(field, fb.Numbers | fb.Vector):
             reader = inspect.getsource(getattr(getattr(litert, table.__name__), camel))
             code = (
                 field.code if isinstance(field, fb.Numbers) else field.dtype.char.replace("l", "q")
             )
-            assert f"{fb._SCALAR_NAMES[code]}Flags" in reader, name
+            assert f"{SCALARS[code]}Flags" in reader, name
         if isinstance(field, fb.Choice):
             enum = ENUMS.get(f"{table.__name__}.{name}") or ENUMS[name]
             assert dict(enumerate(field.names)) == numbering(enum)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.tosa import arm
-from ulna.formats import flatbuffers as fb
+from ulna import flatbuffers as fb
 from ulna.tosa import schema
 
 CODES = {"int32": "i", "uint32": "I", "ulong": "Q", "bool": "?"}

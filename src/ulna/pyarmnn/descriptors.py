@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ulna.flatbuffers import Child, Choice, Field, Numbers, Table
 from ulna.formats.armnn import descriptors as tables
 from ulna.formats.armnn import schema
-from ulna.formats.flatbuffers import Child, Choice, Field, Numbers, Table
 from ulna.pyarmnn.enums import ENUMS
 from ulna.pyarmnn.errors import ArmNNError
 from ulna.pyarmnn.tensors import TensorShape

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulna.flatbuffers import encode
 from ulna.formats.armnn import IDENTIFIER, schema
 from ulna.formats.armnn.tensors import array_of, const_tensor
-from ulna.formats.flatbuffers import encode
 from ulna.pyarmnn.descriptors import ConcatDescriptor, Descriptor
 from ulna.pyarmnn.errors import ArmNNError
 from ulna.pyarmnn.tensors import ConstTensor, TensorInfo

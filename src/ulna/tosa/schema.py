@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ulna.formats import flatbuffers as fb
+from ulna import flatbuffers as fb
 
 IDENTIFIER = b"TOSA"
 # An operator's number is its position here, counted from 1, and is also that of its attributes.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulna.errors import InputError, ModelError
-from ulna.formats.flatbuffers import decode, encode, has_identifier
+from ulna.flatbuffers import decode, encode, has_identifier
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.formats.flatbuffers import Bool, Child, Children, Choice, Float, Int, Numbers, Table
+from ulna.flatbuffers import Bool, Child, Children, Choice, Float, Int, Numbers, Table
 
 
 def _layout(default: str = "NHWC") -> Choice:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from ulna import limits
 from ulna.builder import Builder
 from ulna.errors import ModelError, UnsupportedError
+from ulna.flatbuffers import damaged, element
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers import COPYING, LAYERS
 from ulna.formats.armnn.layers.site import Site
 from ulna.formats.armnn.schema import TensorInfo
 from ulna.formats.armnn.tensors import DTYPES, computed_quantization, present, shape_of, value_of
-from ulna.formats.flatbuffers import damaged, element
 from ulna.ir.conditions import require
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph

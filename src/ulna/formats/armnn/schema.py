@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from ulna.formats.armnn import descriptors as d
-from ulna.formats.flatbuffers import (
+from ulna.flatbuffers import (
     Bool,
     Child,
     Children,
@@ -19,6 +18,7 @@ from ulna.formats.flatbuffers import (
     Union,
     Vector,
 )
+from ulna.formats.armnn import descriptors as d
 
 UNSPECIFIED, SPECIFIED, SCALAR = range(3)
 

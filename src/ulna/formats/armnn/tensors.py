@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ulna.errors import UnsupportedError
+from ulna.flatbuffers import damaged
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.schema import ConstTensor, TensorInfo
-from ulna.formats.flatbuffers import damaged
 from ulna.ir.dims import static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import (

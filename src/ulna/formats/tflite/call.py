@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ulna.errors import ModelError, UnsupportedError
-from ulna.formats.flatbuffers import Table, TableT, element
+from ulna.flatbuffers import Table, TableT, element
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import Tensor
 from ulna.formats.tflite.flexbuffers import NamedOptions

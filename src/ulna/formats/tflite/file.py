@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
-from ulna.formats.flatbuffers import damaged, decode, element, span
+from ulna.flatbuffers import damaged, decode, element, span
 from ulna.formats.tflite import schema, unpacking
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.ir.nodes import Value, constant

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.errors import ModelError
-from ulna.formats.flatbuffers import Children, Int, Numbers, Table, Text, Union, Unused, decode
+from ulna.flatbuffers import Children, Int, Numbers, Table, Text, Union, Unused, decode
 from ulna.formats.tflite.file import File
 
 _LABEL_FILES = (2, 3)  # Labels of an axis, and labels of a tensor's values.

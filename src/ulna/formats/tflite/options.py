@@ -1,6 +1,6 @@
 """The operators' option tables. Those that have no fields need no declaration."""
 
-from ulna.formats.flatbuffers import Bool, Choice, Float, Int, Numbers, Table, Text, Unused, Vector
+from ulna.flatbuffers import Bool, Choice, Float, Int, Numbers, Table, Text, Unused, Vector
 
 TENSOR_TYPES = (
     "FLOAT32 FLOAT16 INT32 UINT8 INT64 STRING BOOL INT16 COMPLEX64 INT8 FLOAT64 COMPLEX128 UINT64 "

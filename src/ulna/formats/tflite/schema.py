@@ -1,6 +1,6 @@
 """The tables of a `.tflite` file."""
 
-from ulna.formats.flatbuffers import (
+from ulna.flatbuffers import (
     Bool,
     Child,
     Children,

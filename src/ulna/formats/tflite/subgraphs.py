@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ulna.errors import InputError, ModelError, UlnaError, UndecidedError, UnsupportedError
-from ulna.formats.flatbuffers import damaged
+from ulna.flatbuffers import damaged
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.call import Call, converter_for
 from ulna.formats.tflite.deferred import deferred

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ulna.formats.flatbuffers import Table, damaged
+from ulna.flatbuffers import Table, damaged
 from ulna.formats.tflite import schema
 from ulna.ir.types import INT64, Array, DType
 from ulna.limits import check_array

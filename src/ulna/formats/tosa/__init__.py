@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulna.formats.flatbuffers import has_identifier
+from ulna.flatbuffers import has_identifier
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph

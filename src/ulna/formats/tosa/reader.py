@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import ModelError, UlnaError, UnsupportedError
-from ulna.formats.flatbuffers import decode, span
+from ulna.flatbuffers import decode, span
 from ulna.ir.conditions import require
 from ulna.ir.dims import is_static, static, symbol
 from ulna.ir.graph import Graph, State

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.flatbuffers import element
+from ulna.flatbuffers import element
 from ulna.formats.tflite.call import Call, custom
 from ulna.formats.tflite.operators.common import activated
 from ulna.formats.tflite.operators.layers import contracted, pads_for, require_rank

@@ -1,4 +1,4 @@
-"""FlatBuffers tables, declared in Python, read with bounds checks and written with `flatbuffers`.
+"""FlatBuffers tables, declared in Python, read with bounds checks, and written.
 
     class Tensor(Table):
         name = Text()
@@ -21,6 +21,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 import numpy as np
 
 from ulna.errors import ModelError
+from ulna.flatbuffers.builder import Builder, Item
 from ulna.ir.types import Array
 from ulna.limits import DESCRIPTION_BYTES
 
@@ -28,10 +29,6 @@ T = TypeVar("T")
 TableT = TypeVar("TableT", bound="Table")
 
 _OFFSET, _SIGNED_OFFSET, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
-_INTEGER_NAMES = ("Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64")
-_SCALAR_NAMES = dict(
-    zip("bBhHiIqQfd?", (*_INTEGER_NAMES, "Float32", "Float64", "Bool"), strict=True)
-)
 _NUMBER_BYTES, _TABLE_BYTES = 40, 300
 _MOST_SLOTS = 128
 
@@ -123,19 +120,17 @@ class Table:
         later = range(self.slot_count, len(self._offsets))
         return names + [f"field {slot}" for slot in later if self._offsets[slot]]
 
-    def _write(self, builder: Any) -> int:
-        given = [
-            (f, vars(self)[n]) for n, f in self.fields.items() if vars(self).get(n) is not None
-        ]
-        prepared = [(field, field.prepare(builder, value)) for field, value in given]
-        builder.StartObject(self.slot_count)
-        for field, item in prepared:
-            field.store(builder, item)
-        return int(builder.EndObject())
+    def _write(self, builder: Builder) -> int:
+        given = vars(self)
+        items: dict[int, Item] = {}
+        for name, field in self.fields.items():
+            if (value := given.get(name)) is not None:
+                field.store(builder, items, value)
+        return builder.table(items)
 
 
 class Field(Generic[T]):
-    """A field of a table. Unless a subclass says otherwise, the table holds an offset to it."""
+    """A field of a table."""
 
     name: str
     slot: int
@@ -161,12 +156,9 @@ class Field(Generic[T]):
         """Whether a stored `value` says more than its absence would."""
         return bool(value != self.default)
 
-    def prepare(self, builder: Any, value: Any) -> Any:
-        """Write what must come before the table, and give what `store` needs."""
-        return value
-
-    def store(self, builder: Any, prepared: Any) -> None:
-        builder.PrependUOffsetTRelativeSlot(self.slot, prepared, 0)
+    def store(self, builder: Builder, items: dict[int, Item], value: Any) -> None:
+        """Write what the table will refer to, and note in `items` what it will hold."""
+        raise NotImplementedError
 
 
 class Unused(Field[None]):
@@ -186,9 +178,12 @@ class _Scalar(Field[T]):
     def load(self, table: Table, position: int) -> Any:
         return _number(self.layout, table._data, position)
 
-    def store(self, builder: Any, prepared: Any) -> None:
-        prepend = getattr(builder, f"Prepend{_SCALAR_NAMES[self.code]}Slot")
-        prepend(self.slot, prepared, self.prepare(builder, self.default))
+    def number(self, value: Any) -> Any:
+        return value
+
+    def store(self, builder: Builder, items: dict[int, Item], value: T) -> None:
+        if value != self.default:
+            items[self.slot] = self.layout.pack(self.number(value)), self.layout.size
 
 
 class Int(_Scalar[int]):
@@ -219,7 +214,7 @@ class Choice(_Scalar[str]):
             raise ModelError(f"{type(table).__name__}.{self.name} has the unknown value {number}")
         return self.names[number]
 
-    def prepare(self, builder: Any, value: str) -> int:
+    def number(self, value: str) -> int:
         return self.names.index(value)
 
 
@@ -232,10 +227,8 @@ class Struct(Field["tuple[Any, ...] | None"]):
     def load(self, table: Table, position: int) -> tuple[Any, ...]:
         return self.layout.unpack_from(table._data, span(table._data, position, self.layout.size))
 
-    def store(self, builder: Any, prepared: Sequence[Any]) -> None:
-        for number in reversed(prepared):
-            getattr(builder, f"Prepend{_SCALAR_NAMES[self.code]}")(number)
-        builder.PrependStructSlot(self.slot, builder.Offset(), 0)
+    def store(self, builder: Builder, items: dict[int, Item], value: Sequence[Any]) -> None:
+        items[self.slot] = self.layout.pack(*value), struct.calcsize(self.code)
 
 
 def _text(data: bytes, position: int) -> str:
@@ -249,8 +242,8 @@ class Text(Field[str]):
     def load(self, table: Table, position: int) -> str:
         return _text(table._data, position)
 
-    def prepare(self, builder: Any, value: str) -> Any:
-        return builder.CreateString(value)
+    def store(self, builder: Builder, items: dict[int, Item], value: str) -> None:
+        items[self.slot] = builder.text(value)
 
 
 class Vector(Field[Array]):
@@ -267,11 +260,11 @@ class Vector(Field[Array]):
     def matters(self, value: Array) -> bool:
         return value.size > 0
 
-    def prepare(self, builder: Any, value: Any) -> Any:
-        items = np.frombuffer(value, self.dtype) if isinstance(value, bytes) else value
-        array = np.asarray(items, self.dtype).ravel()
-        builder.Prep(self.align, array.nbytes)
-        return builder.CreateNumpyVector(array)
+    def store(self, builder: Builder, items: dict[int, Item], value: Any) -> None:
+        given = np.frombuffer(value, self.dtype) if isinstance(value, bytes) else value
+        array = np.asarray(given, self.dtype).ravel()
+        alignment = max(self.align, array.itemsize)
+        items[self.slot] = builder.vector(array.view(np.uint8).data, array.size, alignment)
 
 
 class Numbers(Field["tuple[Any, ...]"]):
@@ -286,20 +279,14 @@ class Numbers(Field["tuple[Any, ...]"]):
         start, count = _decoded_vector(table._data, position, self.size, _NUMBER_BYTES)
         return struct.unpack_from(f"<{count}{self.code}", table._data, start)
 
-    def prepare(self, builder: Any, value: Any) -> Any:
-        return Vector(self.code).prepare(builder, value)
+    def store(self, builder: Builder, items: dict[int, Item], value: Sequence[Any]) -> None:
+        data = struct.pack(f"<{len(value)}{self.code}", *value)
+        items[self.slot] = builder.vector(data, len(value), self.size)
 
 
 def _elements(data: bytes, position: int) -> range:
     start, count = _decoded_vector(data, position, 4, _TABLE_BYTES)
     return range(start, start + 4 * count, 4)
-
-
-def _write_offsets(builder: Any, offsets: Sequence[int]) -> Any:
-    builder.StartVector(4, len(offsets), 4)
-    for offset in reversed(offsets):
-        builder.PrependUOffsetTRelative(offset)
-    return builder.EndVector()
 
 
 class Texts(Field["tuple[str, ...]"]):
@@ -308,8 +295,8 @@ class Texts(Field["tuple[str, ...]"]):
     def load(self, table: Table, position: int) -> tuple[str, ...]:
         return tuple(_text(table._data, place) for place in _elements(table._data, position))
 
-    def prepare(self, builder: Any, value: Sequence[str]) -> Any:
-        return _write_offsets(builder, [builder.CreateString(text) for text in value])
+    def store(self, builder: Builder, items: dict[int, Item], value: Sequence[str]) -> None:
+        items[self.slot] = builder.references(list(map(builder.text, value)))
 
 
 class Child(Field["TableT | None"]):
@@ -321,8 +308,8 @@ class Child(Field["TableT | None"]):
     def load(self, table: Table, position: int) -> TableT:
         return self.kind._at(table._data, _follow(table._data, position))
 
-    def prepare(self, builder: Any, value: Table) -> int:
-        return value._write(builder)
+    def store(self, builder: Builder, items: dict[int, Item], value: Table) -> None:
+        items[self.slot] = value._write(builder)
 
 
 class Children(Field["tuple[TableT, ...]"]):
@@ -335,8 +322,8 @@ class Children(Field["tuple[TableT, ...]"]):
         data = table._data
         return tuple(self.kind._at(data, _follow(data, at)) for at in _elements(data, position))
 
-    def prepare(self, builder: Any, value: Sequence[Table]) -> Any:
-        return _write_offsets(builder, [child._write(builder) for child in value])
+    def store(self, builder: Builder, items: dict[int, Item], value: Sequence[Table]) -> None:
+        items[self.slot] = builder.references([child._write(builder) for child in value])
 
 
 class Union(Field["Table | None"]):
@@ -349,6 +336,7 @@ class Union(Field["Table | None"]):
 
     def __init__(self, members: Mapping[int, type[Table]] | Sequence[type[Table]]) -> None:
         self.members = members if isinstance(members, Mapping) else dict(enumerate(members, 1))
+        self._tags = {kind: tag for tag, kind in self.members.items()}
 
     def tag(self, table: Table) -> int:
         """The number of the member that `table` holds in a file; 0 for none."""
@@ -360,13 +348,9 @@ class Union(Field["Table | None"]):
             return None
         return self.members.get(tag, Table)._at(table._data, _follow(table._data, position))
 
-    def prepare(self, builder: Any, value: Table) -> tuple[int, int]:
-        tags = {kind: tag for tag, kind in self.members.items()}
-        return tags[type(value)], value._write(builder)
-
-    def store(self, builder: Any, prepared: tuple[int, int]) -> None:
-        builder.PrependUint8Slot(self.slot - 1, prepared[0], 0)
-        super().store(builder, prepared[1])
+    def store(self, builder: Builder, items: dict[int, Item], value: Table) -> None:
+        items[self.slot] = value._write(builder)
+        items[self.slot - 1] = bytes([self._tags[type(value)]]), 1
 
 
 def element(items: Sequence[T], index: int, what: str) -> T:
@@ -384,10 +368,7 @@ def decode(root: type[TableT], data: bytes) -> TableT:
     return root._at(data, _follow(data, 0))
 
 
-def encode(root: Table, identifier: bytes | None = None) -> bytes:
+def encode(root: Table, identifier: bytes = b"") -> bytes:
     """The file for a table that was made from keyword arguments. None leaves a field out."""
-    import flatbuffers
-
-    builder = flatbuffers.Builder()
-    builder.Finish(root._write(builder), identifier)
-    return bytes(builder.Output())
+    builder = Builder()
+    return builder.finish(root._write(builder), identifier)
