@@ -57,7 +57,9 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 | `DequantizePacked` | The formats are {gguf}. |
 | Random operators | The numbers are Ulna's own. A `seed` fixes the sequence of runs, and \
 `reset()` starts it again. |
-| `GroupQueryAttention` | No quantized or sliding cache, head sinks or smooth softmax. |
+| `MultiHeadAttention`, `Attention` of `com.microsoft` | The past and the present cannot share a \
+buffer. |
+| `MoE`, `QMoE` | Two projections, of floats or integers. No sparse mixer. |
 
 ## TOSA
 

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.onnx_operator import Operator, integers, normal, stored
+from tests.support.onnx_cases import assert_matches
+from tests.support.onnx_operator import Operator, integers, normal, session, stored
 
 TOKENS = normal(2, 5, 16)
 COS, SIN = (stored(function(normal(12, 8))) for function in (np.cos, np.sin))
@@ -67,6 +68,113 @@ def attention():
     yield microsoft("RotaryEmbedding", normal(2, 5, 48), np.int64([0]), COS, SIN, **partial)
 
 
+def recurrences():
+    positions = integers(0, 12, 3, 2, 5)
+    for layout, scale in ((0, 1.0), (1, 0.5)):
+        how = {"mrope_section": [4, 2, 2], "mrope_layout": layout, "scale": scale}
+        yield microsoft("MRotaryEmbedding", normal(2, 3, 5, 16), positions, COS, SIN, **how)
+    yield microsoft("GatedAdd", TOKENS, normal(2, 5, 16), normal(2, 5, 1))
+    yield microsoft("ScaledSiLU", TOKENS, alpha=0.5)
+    for name in ("silu", "sigmoid"):
+        yield microsoft("GatedRMSNorm", TOKENS, weights(8), normal(2, 5, 16), activation=name)
+    gates = normal(2, 5, 4), weights(4), weights(4), normal(2, 5, 4)
+    yield microsoft("LinearAttentionGate", *gates, outputs=2)
+    tokens = TOKENS / 4, normal(2, 5, 16) / 4, normal(2, 5, 24), normal(2, 4, 8, 6)
+    rates = -np.abs(normal(2, 5, 4)), np.abs(normal(2, 5, 4))
+    yield microsoft("LinearAttention", *tokens, *rates, outputs=2, q_num_heads=2, kv_num_heads=4)
+    taps = weights(6, 1, 3), weights(6)
+    yield microsoft("CausalConvWithState", normal(2, 6, 5), *taps, outputs=2, activation="silu")
+    operands = normal(2, 5, 2, 3), *taps, normal(2, 4, 2, 3)
+    yield microsoft("CausalConvWithState", *operands, outputs=2, channels_last=1, dilation=2)
+
+
+def experts():
+    scores, gated = normal(10, 4), {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2}
+    gated |= {"activation_alpha": 1.7, "activation_beta": 1.0, "swiglu_limit": 1.5}
+    first, second = (weights(4, 24, 16), weights(4, 24)), (weights(4, 16, 12), weights(4, 16))
+    yield microsoft("MoE", TOKENS, scores, *first, *second, normalize_routing_weights=1, **gated)
+    for name in ("relu", "gelu", "silu"):
+        yield microsoft(
+            "MoE", TOKENS, scores, *first, weights(4, 16, 24), activation_type=name, k=2
+        )
+
+    def codes(*shape):
+        return stored(integers(0, 256, 4, *shape, dtype=np.uint8))
+
+    def projection(outputs, bits, *blocks):
+        scales = stored(normal(4, outputs, *blocks) / 2 ** (bits + 2))
+        return codes(outputs, 8 * bits), scales, weights(4, outputs)
+
+    x = normal(2, 5, 64)
+    for bits, blocks in ((4, []), (8, []), (4, [2])):
+        both = *projection(128, bits, *blocks), *projection(64, bits, *blocks)
+        how = {"expert_weight_bits": bits, "block_size": 32 * len(blocks)} | gated
+        yield microsoft("QMoE", x, scores, *both, **how)
+    rest = *[None] * 3, codes(128, 1), codes(64, 1), None, np.abs(normal(10, 4))
+    both = *projection(128, 4, 2), *projection(64, 4, 2)
+    yield microsoft(
+        "QMoE", x, scores, *both, *rest, block_size=32, normalize_routing_weights=1, **gated
+    )
+
+
+def forerunners():
+    image = normal(2, 3, 6, 7)
+    for name in ("Affine", "ScaledTanh", "ParametricSoftplus"):
+        yield Operator(name, 9, image, alpha=0.5, beta=1.5)
+    yield Operator("Scale", 9, image, scale=3.0)
+    yield Operator("ImageScaler", 9, image, scale=3.0, bias=[1.0, 2.0, 4.0])
+    yield Operator("Crop", 9, image, border=[1, 2, 0, 1])
+    yield Operator("Crop", 9, image, border=[1, 2, 0, 0], scale=[3, 2])
+    yield Operator("DynamicSlice", 9, image, stored([1]), stored([-1]), stored([3]))
+    yield microsoft("GatherND", image, integers(0, 2, 4, 2))
+    yield microsoft("Trilu", image, stored(1), upper=0)
+    yield microsoft("Pad", normal(3, 4), stored([[1, 0, 2, 1]]), mode="edge")
+    yield microsoft("Range", np.array(2), np.array(7))
+    yield microsoft("ExpandDims", image, stored(np.int32(-2)))
+    yield microsoft("Unique", np.float32([2, 1, 1, 3, 2]), outputs=3)
+    yield microsoft("NhwcMaxPool", integers(0, 99, 1, 5, 6, 3, dtype=np.uint8), kernel_shape=[2, 3])
+    yield microsoft("UnfoldTensor", image, dim=2, size=3, step=2)
+    yield microsoft("CDist", normal(4, 3), normal(5, 3), metric="euclidean")
+    yield microsoft("Inverse", normal(2, 5, 5))
+    boxes = np.float32([[0.1, 0.2, 0.8, 0.9], [0.9, -0.3, 0.2, 1.2]]), np.int32([1, 0])
+    for mode, size in (("bilinear", [4, 5]), ("nearest", [1, 6])):
+        how = {"mode": mode, "extrapolation_value": 9.0}
+        yield microsoft("CropAndResize", image, *boxes, stored(size, np.int32), **how)
+
+
+def grouped_query(batch, past, new, *rest, held=None, cache=None, outputs=3, **how):
+    """`rest` are the inputs from the cosines on. The cache is `held` long, or as the past."""
+    tensors = [normal(batch, new, 16 * heads) for heads in (4, 2, 2)]
+    caches = normal(2, batch, 2, held or past, 16) if cache is None else cache
+    lengths = np.full(batch, past + new - 1, np.int32), np.array(past + new, np.int32)
+    operands = *tensors, *caches, *lengths, *rest
+    return microsoft(
+        "GroupQueryAttention", *operands, outputs=outputs, num_heads=4, kv_num_heads=2, **how
+    )
+
+
+def cache_options():
+    yield grouped_query(1, 4, 3, *[None] * 4, weights(4), local_window_size=3)
+    yield grouped_query(2, 0, 5, smooth_softmax=1)
+    for stage in (1, 2):
+        yield grouped_query(1, 4, 3, *[None] * 3, normal(1, 4, 3, 7), outputs=4, qk_output=stage)
+    sliding = {"sliding_window_cache": 1, "local_window_size": 3, "do_rotary": 1}
+    # Each leaves the cache full, since rows that hold no token are unspecified.
+    for past, new, held in ((0, 7, 3), (8, 1, 3), (4, 1, 5), (7, 1, 5), (4, 4, 5)):
+        bias = normal(1, 4, new, past + new)
+        yield grouped_query(1, past, new, COS, SIN, None, bias, held=held, **sliding)
+    for bits, form in ((8, "PER_TENSOR"), (8, "PER_CHANNEL"), (4, "PER_CHANNEL")):
+        cache = integers(0, 256, 2, 1, 2, 4, 2 * bits).astype(np.int8 if bits == 8 else np.uint8)
+        shape = (1,) if form == "PER_TENSOR" else (1, 2, 1, 16)
+        scales = (1 + np.abs(normal(2, *shape))) / 2 ** (bits - 1)
+        how = {"k_quant_type": form, "v_quant_type": form, "kv_cache_bit_width": bits}
+        yield grouped_query(1, 4, 3, *[None] * 5, *map(stored, scales), cache=cache, **how)
+    shared = grouped_query(1, 6, 1, COS, SIN, held=7, do_rotary=1)
+    empty = np.zeros((1, 0, 32), np.float32)
+    operands = shared.inputs[0], empty, empty, *shared.inputs[3:]
+    yield microsoft(shared.name, *operands, outputs=3, **shared.attributes)
+
+
 def grouped_queries():
     """A prompt, a later prompt and a single token, each with its cache."""
     variants = ({}, {"do_rotary": 1, "softcap": 2.0}, {"local_window_size": 3})
@@ -90,3 +198,29 @@ def grouped_queries():
 @pytest.mark.parametrize("operator", [*fusions(), *attention(), *grouped_queries()], ids=str)
 def test_agrees_with_onnx_runtime(operator, symbolic):
     operator.check(symbolic)
+
+
+@pytest.mark.parametrize(
+    "operator", [*cache_options(), *recurrences(), *experts(), *forerunners()], ids=str
+)
+def test_a_rarer_operator_agrees_with_onnx_runtime(operator):
+    operator.check(symbolic=False)
+
+
+def test_a_chunk_of_queries_may_be_padded():
+    operator = grouped_query(2, 4, 3, COS, SIN, *[None] * 7, np.int32([3, 1]), held=8, do_rotary=1)
+    operator.feed["x5"][:] = 6, 2
+    (ours, *caches), (theirs, *expected) = operator.run(), operator.expected()
+    for example, (count, end) in enumerate([(3, 7), (1, 3)]):
+        assert_matches(ours[example, :count], theirs[example, :count], 1e-4, 1e-5)
+        for cache, wanted in zip(caches, expected, strict=True):
+            assert_matches(cache[example, :, :end], wanted[example, :, :end], 1e-4, 1e-5)
+
+
+def test_multi_head_attention_gives_its_scores():
+    operands = TOKENS, *normal(2, 2, 7, 16), None, None, normal(1, 4, 5, 7)
+    operator = microsoft("MultiHeadAttention", *operands, outputs=4, num_heads=4)
+    actual = operator.run()
+    # ONNX Runtime cannot work out the type of this output.
+    expected = session(operator.model(results=actual)).run(None, operator.feed)
+    assert_matches(actual[3], expected[3], 1e-4, 1e-5)

@@ -10,7 +10,7 @@ from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import FUNCTIONS, Dim
 from ulna.ir.nodes import Op, Operand, Value
 from ulna.ir.types import BOOL, INT32
-from ulna.ops.elementwise import as_value, cast, equal, unary, where, widen
+from ulna.ops.elementwise import as_value, cast, equal, maximum, unary, where, widen
 from ulna.ops.movement import broadcast_to, concat, iota, move_axis, narrow, reshape, transpose
 from ulna.ops.normalization import Softmax
 from ulna.ops.rearrange import stack
@@ -35,7 +35,7 @@ class Attention(Op):
         query = widen(query)
         size = as_value(query.shape[-1], query.dtype)
         scale = 1 / unary("sqrt", size) if self.scale is None else self.scale
-        return _by_groups(query, transpose(widen(key), (0, 1, 3, 2))) * scale
+        return by_groups(query, transpose(widen(key), (0, 1, 3, 2))) * scale
 
     def scores(self, query: Value, key: Value, *masks: Value) -> Value:
         scores = self.products(query, key)
@@ -52,11 +52,19 @@ class Attention(Op):
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
         weights = Softmax(3)(self.scores(query, key, *masks))
-        mixed = _by_groups(weights, cast(value, weights.dtype))
+        mixed = by_groups(weights, cast(value, weights.dtype))
         return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
+    def weights_beside(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:
+        """`weights`, where each head also has a score of `sinks` that stands for no key."""
+        scores = self.scores(query, key, *masks)
+        sinks = reshape(cast(sinks, scores.dtype), (sinks.type.size, 1, 1))
+        peak = maximum(reduce("max", scores, [3]), sinks)
+        powers = unary("exp", scores - peak)
+        return powers * (1 / (reduce("add", powers, [3]) + unary("exp", sinks - peak)))
 
-def _by_groups(rows: Value, shared: Value) -> Value:
+
+def by_groups(rows: Value, shared: Value) -> Value:
     """`rows @ shared`. The heads that share a matrix become more rows, so none is copied."""
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]

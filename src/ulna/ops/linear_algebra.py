@@ -8,37 +8,67 @@ from ulna.ir.nodes import Op, Value
 from ulna.ir.types import BOOL, INT32, is_float
 from ulna.ops.elementwise import cast, equal, unary, where, widen
 from ulna.ops.indexing import Gather, take
-from ulna.ops.movement import full, iota, reshape
+from ulna.ops.movement import broadcast_to, concat, full, iota, move_axis, narrow, reshape
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import ArgExtreme, reduce
 
 
 class Determinant(Op):
-    """By elimination, on the greatest pivot of each column."""
-
     def decompose(self, x: Value) -> Value:
-        require(x.rank >= 2 and is_float(x.dtype), "it needs matrices of floats")
-        count, size = product(x.shape[:-2]), x.shape[-1]
-        require_equal(x.shape[-2], size, "the matrices must be square")
-        matrices = reshape(widen(x), (count, size, size))
+        matrices = _square_matrices(x)
+        count, size, _ = matrices.shape
+
+        def step(total: Value, matrices: Value, unused: Value, column: Value) -> list[Value]:
+            cleared, chosen, pivot = _eliminated(matrices, unused, column)
+            rows = iota(size, INT32)
+            swaps = reduce("add", cast(unused & (rows < chosen), INT32), [1])
+            signed = where(equal(swaps & 1, 0), pivot, -pivot)
+            return [total * signed, cleared, unused & ~equal(rows, chosen)]
+
         carried = [full((count, 1), 1, matrices.dtype), matrices, full((count, size), True, BOOL)]
-        total, *_ = scan(_eliminate, carried, [iota(size, INT32)])
+        total, *_ = scan(step, carried, [iota(size, INT32)])
         return cast(reshape(total, x.shape[:-2]), x.dtype)
 
 
-def _eliminate(total: Value, matrices: Value, unused: Value, step: Value) -> list[Value]:
-    """Clear one column. Rows stay where they are, and `unused` marks those with no pivot yet."""
-    count, size = unused.shape
-    column, rows, batch = take(matrices, step, 2), iota(size, INT32), iota(count, INT32, 1)
+class Inverse(Op):
+    """Gauss and Jordan: what turns a matrix into the identity turns the identity into this."""
+
+    def decompose(self, x: Value) -> Value:
+        matrices = _square_matrices(x)
+        count, size, _ = matrices.shape
+        rows = iota(size, INT32)
+        identity = broadcast_to(cast(equal(rows[:, None], rows), matrices.dtype), matrices.shape)
+
+        def step(both: Value, unused: Value, column: Value) -> list[Value]:
+            cleared, chosen, pivot = _eliminated(both, unused, column)
+            is_chosen = equal(rows, chosen)
+            both = where(is_chosen[..., None], both / pivot[..., None], cleared)
+            return [both, unused & ~is_chosen, chosen[:, 0]]
+
+        carried = [concat([matrices, identity], 2), full((count, size), True, BOOL)]
+        both, _, order = scan(step, carried, [rows])
+        inverses = Gather()(
+            narrow(both, 2, size, size), iota(count, INT32, 1), move_axis(order, 0, 1)
+        )
+        return cast(reshape(inverses, x.shape), x.dtype)
+
+
+def _square_matrices(x: Value) -> Value:
+    require(x.rank >= 2 and is_float(x.dtype), "it needs matrices of floats")
+    require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
+    return reshape(widen(x), (product(x.shape[:-2]), x.shape[-1], x.shape[-1]))
+
+
+def _eliminated(matrices: Value, unused: Value, step: Value) -> tuple[Value, Value, Value]:
+    """Clear a column by its greatest pivot among the `unused` rows, which stay where they are.
+
+    Gives the matrices, the pivots' rows and the pivots.
+    """
+    column, batch = take(matrices, step, 2), iota(matrices.shape[0], INT32, 1)
     chosen = ArgExtreme("max", 1, INT32)(where(unused, unary("abs", column), -1))
     pivot = Gather()(column, batch, chosen)
-    swaps = reduce("add", cast(unused & (rows < chosen), INT32), [1])
     factors = where(equal(pivot, 0), 0, column / pivot)
-    return [
-        total * where(equal(swaps & 1, 0), pivot, -pivot),
-        matrices - factors[..., None] * Gather()(matrices, batch, chosen),
-        unused & ~equal(rows, chosen),
-    ]
+    return matrices - factors[..., None] * Gather()(matrices, batch, chosen), chosen, pivot
 
 
 class GroupedMatMul(Op):

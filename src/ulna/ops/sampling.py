@@ -66,6 +66,11 @@ def _terms(x: Value, leading: Sequence[Value], axes: Sequence[Sequence[Tap]]) ->
         yield Gather()(x, *leading, *(tap.place for tap in corner)) * weight[..., None]
 
 
+def sampled(x: Value, images: Value, positions: Sequence[Value]) -> Value:
+    """`x[images, *positions]`, linear between the pixels, and as the edge's beyond them."""
+    return fold(Value.__add__, _terms(x, [images], [_taps(p, "linear") for p in positions]))
+
+
 class GridSample(Op):
     """`x` read at each point of `grid`, which is `[batch, *size, coordinate]`.
 

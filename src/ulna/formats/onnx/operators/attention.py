@@ -1,17 +1,15 @@
-"""Attention, its linear relatives, and what keeps their caches."""
+"""Attention, and what keeps its cache."""
 
 from __future__ import annotations
 
 import math
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
-from ulna.ir.conditions import require, require_equal
+from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Operand, Value
 from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from ulna.ops.activations import Swish
 from ulna.ops.attention import (
     Attention,
     Rotate,
@@ -20,16 +18,12 @@ from ulna.ops.attention import (
     split_heads,
     window_mask,
 )
-from ulna.ops.contraction import Conv
-from ulna.ops.elementwise import cast, unary, widen
+from ulna.ops.elementwise import cast, widen
 from ulna.ops.indexing import Scatter, take
-from ulna.ops.linear_attention import LinearAttention
 from ulna.ops.movement import (
-    broadcast_to,
     check_axis,
     concat,
     expand_dims,
-    full,
     iota,
     narrow,
     pad,
@@ -119,52 +113,3 @@ def _tensor_scatter(node: OnnxNode) -> Value:
     if node.choice("mode", ("linear", "circular"), "linear") == "circular":
         places %= cache.shape[axis]
     return Scatter()(cache, update, *leading, places)
-
-
-@operator("LinearAttention")
-def _linear_attention(node: OnnxNode) -> list[Value]:
-    rule = node.choice("update_rule", ("linear", "gated", "delta", "gated_delta"), "gated_delta")
-    node.ignore("chunk_size")
-    key_heads, past, dtype = node.integer("kv_num_heads"), node.optional(3), node.input(0).dtype
-    heads = node.integer("v_num_heads", 0) or key_heads
-    query, key, value = (
-        _repeated(split_heads(cast(node.input(n), FLOAT32), count), heads)
-        for n, count in enumerate((node.integer("q_num_heads"), key_heads, heads))
-    )
-    batch, length, query_heads, size = query.shape
-    require_equal(key.shape[3], size, "the query's and the key's heads must have one size")
-    query = reshape(query, (batch, length, heads, query_heads // heads, size))
-    scale = node.real("scale", 0) or 1 / unary("sqrt", full((), size, FLOAT32))
-    gates = []
-    if "gated" in rule:
-        gates.append(split_heads(cast(node.input(4), FLOAT32), heads))
-    if "delta" in rule:
-        gates.append(cast(node.input(5), FLOAT32)[..., None])
-    state = full((batch, heads, size, value.shape[3]), 0, dtype) if past is None else past
-    op = LinearAttention("gated" in rule, "delta" in rule, node.wants(2))
-    output, *states = op.apply([cast(state, FLOAT32), query, key, value, *gates]).outputs
-    output = reshape(output * scale, (batch, length, query_heads * value.shape[3]))
-    return [cast(output, dtype), *(cast(x, state.dtype) for x in states)]
-
-
-def _repeated(x: Value, heads: int) -> Value:
-    """`[batch, length, heads, size]` with each head repeated, if there are fewer than `heads`."""
-    batch, length, own, size = x.shape
-    if own >= heads:
-        return x
-    copies = broadcast_to(expand_dims(x, 3), (batch, length, own, heads // own, size))
-    return reshape(copies, (batch, length, heads, size))
-
-
-@operator("CausalConvWithState")
-def _causal_conv(node: OnnxNode) -> list[Value]:
-    x, weights, dilation = node.input(0), node.input(1), node.integer("dilation", 1)
-    require(x.rank == weights.rank == 3, "the input and the weights need three axes")
-    history, past, bias = (weights.shape[2] - 1) * dilation, node.optional(3), node.optional(2)
-    samples = pad(x, [(0, 0), (0, 0), (history, 0)]) if past is None else after_past(past, x)
-    require_equal(samples.shape[2], history + x.shape[2], "the state has another length")
-    operands = [channels_last(samples), channels_last(weights), *([] if bias is None else [bias])]
-    y = Conv((1,), ((0, 0),), (dilation,), int(weights.shape[0]))(*map(widen, operands))
-    if node.choice("activation", ("none", "silu", "swish"), "none") != "none":
-        y = Swish()(y)
-    return [channels_first(cast(y, x.dtype)), narrow(samples, 2, x.shape[2], history)]

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.registry import operator
+from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64
+from ulna.ops.activations import SquaredDifference
 from ulna.ops.einsum import Einsum
-from ulna.ops.elementwise import cast, equal, where
+from ulna.ops.elementwise import cast, equal, unary, where
 from ulna.ops.indexing import take
 from ulna.ops.known import sizes_in
-from ulna.ops.linear_algebra import Determinant, GroupedMatMul
+from ulna.ops.linear_algebra import Determinant, GroupedMatMul, Inverse
 from ulna.ops.movement import iota, move_axis, reshape
+from ulna.ops.reduction import reduce
 
 
 @operator("Einsum")
 def _einsum(node: OnnxNode) -> Value:
     return Einsum(node.text("equation"))(*node.inputs)
+
+
+@operator("CDist", domain=MICROSOFT)
+def _distances(node: OnnxNode) -> Value:
+    a, b = node.input(0), node.input(1)
+    require(a.rank == b.rank == 2, "it needs two matrices")
+    squares = reduce("add", SquaredDifference()(a[:, None], b), [2], keep=False)
+    is_root = node.mapped("metric", {"euclidean": True, "sqeuclidean": False}, "sqeuclidean")
+    return unary("sqrt", squares) if is_root else squares
+
+
+@operator("Inverse", domain=MICROSOFT)
+def _inverse(node: OnnxNode) -> Value:
+    return Inverse()(node.input(0))
 
 
 @operator("Det")

@@ -8,16 +8,14 @@ from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.attention import after_past, per_example, rotated
 from ulna.formats.onnx.registry import MICROSOFT, operator
-from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
-from ulna.ir.nodes import Value
+from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, INT64
-from ulna.ops.attention import Attention, Rotate, heads_first, join_heads, window_mask
-from ulna.ops.elementwise import cast, maximum, where
-from ulna.ops.indexing import Scatter, take
-from ulna.ops.movement import expand_dims, full, iota, move_axis, narrow, pad, reshape
-from ulna.ops.normalization import RmsNormalize
+from ulna.ops.attention import Attention, heads_first, join_heads, window_mask
+from ulna.ops.elementwise import cast, where, widen
+from ulna.ops.indexing import Gather, take
+from ulna.ops.movement import expand_dims, iota, move_axis, narrow, reshape
 from ulna.ops.rearrange import split, stack
 
 
@@ -30,15 +28,17 @@ def _refuse(node: OnnxNode, inputs: Mapping[int, str], flags: Sequence[str] = ()
 
 def _attended(
     node: OnnxNode, query: Value, key: Value, value: Value, padding: Value | None, past: Dim
-) -> Value:
-    """Both `Attention` and `MultiHeadAttention` have their bias as input 5."""
+) -> tuple[Value, Value | None]:
+    """The output and, if the node has a fourth, the scores. Input 5 is a bias on those."""
     masks = [] if node.optional(5) is None else [node.input(5)]
     penalty = node.real("mask_filter_value", -10000)
     if padding is not None:
         masks.append(where(_unpadded(padding, query.shape[0], key.shape[2]), 0, penalty))
     if node.flag("unidirectional"):
         masks.append(window_mask(query.shape[2], key.shape[2], past, None, 0))
-    return join_heads(Attention(node.real("scale", 0) or None)(query, key, value, *masks))
+    op = Attention(node.real("scale", 0) or None)
+    scores = cast(op.scores(query, key, *masks), query.dtype) if node.wants(3) else None
+    return join_heads(op(query, key, value, *masks)), scores
 
 
 def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
@@ -70,18 +70,18 @@ def self_attention(node: OnnxNode, projected: Value) -> list[Value | None]:
     query, key, value = (heads_first(part, node.integer("num_heads")) for part in parts)
     if past is not None:
         key, value = after_past(past[0], key), after_past(past[1], value)
-    output = _attended(node, query, key, value, node.optional(3), key.shape[2] - query.shape[2])
+    output, _ = _attended(node, query, key, value, node.optional(3), key.shape[2] - query.shape[2])
     return [output, stack([key, value], 0) if node.wants(1) else None]
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
-def _multi_head_attention(node: OnnxNode) -> list[Value]:
+def _multi_head_attention(node: OnnxNode) -> list[Value | None]:
     _refuse(node, {8: "past_sequence_length", 9: "cache_indirection"})
     query, key, value = _projections(node)
     new_keys = key.shape[2]
     key, value = after_past(node.optional(6), key), after_past(node.optional(7), value)
-    output = _attended(node, query, key, value, node.optional(4), key.shape[2] - new_keys)
-    return [output, key, value]
+    output, scores = _attended(node, query, key, value, node.optional(4), key.shape[2] - new_keys)
+    return [output, key, value, scores]
 
 
 def _projections(node: OnnxNode) -> list[Value]:
@@ -104,72 +104,33 @@ def _projections(node: OnnxNode) -> list[Value]:
     return [*sums][:biased] + parts[biased:]
 
 
-@operator("GroupQueryAttention", domain=MICROSOFT)
-def _group_query_attention(node: OnnxNode) -> list[Value]:
-    unsupported = {11: "head_sink", 12: "k_scale", 13: "v_scale", 16: "query_seqlens"}
-    _refuse(node, unsupported, ("smooth_softmax", "qk_output", "sliding_window_cache"))
-    for name in ("k_quant_type", "v_quant_type"):
-        node.choice(name, ["NONE"], "NONE")
-    query, key, value = _grouped_projections(node)
-    length, total = query.shape[2], node.size(6)
-    ends = per_example(node.input(5)) + 1
-    # A prompt that is padded on the right ends before its length, and has no past.
-    past = maximum(ends - length, 0)
-    places = past[..., 0] + iota(length, INT32)
-    query, key = _positioned(node, [query, key], places)
-    key, value = (_cached(node.optional(n), x, places, total) for n, x in ((3, key), (4, value)))
-    window, causal = node.integer("local_window_size", -1), node.flag("causal", True)
-    masks = [
-        window_mask(length, total, past, window - 1 if window >= 0 else None, 0 if causal else None)
-        & (iota(total, INT32) < ends),
-        *([] if node.optional(10) is None else [narrow(node.input(10), -1, 0, total)]),
-    ]
-    op = Attention(node.real("scale", 0) or None, node.real("softcap", 0))
-    output = op(query, narrow(key, 2, 0, total), narrow(value, 2, 0, total), *masks)
-    return [join_heads(output), key, value]
-
-
-def _grouped_projections(node: OnnxNode) -> list[Value]:
-    counts = (node.integer("num_heads"), *[node.integer("kv_num_heads")] * 2)
-    if node.optional(1) is None:
-        parts = list(split(heads_first(node.input(0), sum(counts)), counts, 1))
-    else:
-        parts = [heads_first(node.input(n), count) for n, count in enumerate(counts)]
-    for n, letter in enumerate("qk"):
-        epsilon = node.real(f"{letter}_norm_epsilon", node.real("qk_norm_epsilon", 1e-6))
-        if (weight := node.optional(14 + n)) is not None:
-            parts[n] = RmsNormalize((3,), epsilon)(parts[n]) * weight
-    return parts
-
-
-def _positioned(node: OnnxNode, tensors: list[Value], places: Value) -> list[Value]:
-    op = Rotate(node.flag("rotary_interleaved"))
-    if not node.flag("do_rotary"):
-        return tensors
-    positions = places if node.optional(9) is None else node.input(9)[:, None]
-    cos, sin = (take(node.input(n), positions, 0) for n in (7, 8))
-    return [op(x, cos, sin) for x in tensors]
-
-
-def _cached(past: Value | None, new: Value, places: Value, total: Dim) -> Value:
-    """The cache, at least `total` long, with `new` at each example's own `places`."""
-    batch, heads, _, size = new.shape
-    past = full((batch, heads, 0, size), 0, new.dtype) if past is None else past
-    require(past.rank == 4, "the past needs four axes")
-    cache = pad(past, [(0, 0), (0, 0), (0, dims.maximum(total - past.shape[2], 0)), (0, 0)])
-    return Scatter()(cache, new, iota(batch, INT32, 2), iota(heads, INT32, 1), places)
-
-
 @operator("RotaryEmbedding", domain=MICROSOFT)
 def _rotary_embedding(node: OnnxNode) -> Value:
-    _refuse(node, {}, ["is_packed_batching"])
     node.ignore("scale")
     x, positions = node.input(0), cast(node.input(1), INT64)
     require(x.rank in (3, 4), "the input needs three axes, or four")
     if positions.rank < 2:
         positions = reshape(positions, (1, 1)) + iota(x.shape[-2])
-    cos, sin = (take(node.input(n), positions, 0) for n in (2, 3))
-    heads = node.integer("num_heads", 0)
+    return _rotated(node, *(take(node.input(n), positions, 0) for n in (2, 3)))
+
+
+@operator("MRotaryEmbedding", domain=MICROSOFT)
+def _multimodal_rotary_embedding(node: OnnxNode) -> Value:
+    """A token has a time, a row and a column, and each angle follows one of the three."""
+    sections, positions = node.integers("mrope_section"), node.input(1)
+    require(len(sections) == positions.rank == 3, "it needs three sections and three positions")
+    pairs = iota(sum(sections), INT32)
+    if node.flag("mrope_layout"):
+        followed = where(pairs < 3 * take(constant(sections, INT32), pairs % 3, 0), pairs % 3, 0)
+    else:
+        followed = cast(pairs >= sections[0], INT32) + cast(pairs >= sum(sections[:2]), INT32)
+    rows, scale = take(move_axis(positions, 0, 2), followed, 2), node.real("scale", 1)
+    return _rotated(node, *(widen(Gather()(node.input(n), rows, pairs)) * scale for n in (2, 3)))
+
+
+def _rotated(node: OnnxNode, cos: Value, sin: Value) -> Value:
+    node.ignore("is_packed_batching")  # It only lifts a check on the length.
+    x, heads = node.input(0), node.integer("num_heads", 0)
     if x.rank == 3 and not heads:
         heads = int(x.shape[2]) // (2 * int(cos.shape[2]))
     return rotated(node, x, cos, sin, heads)

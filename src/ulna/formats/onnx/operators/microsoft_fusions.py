@@ -103,6 +103,18 @@ def _bias_add(node: OnnxNode, x: Value) -> Value:
     return plus(x, node.input(1), node.input(2))
 
 
+@operator("GatedAdd", domain=MICROSOFT)
+def _gated_add(node: OnnxNode) -> Value:
+    gate, weights = node.input(2), node.optional(3)
+    return node.input(0) + node.input(1) * (unary("sigmoid", gate @ weights) if weights else gate)
+
+
+@activation("ScaledSiLU", domain=MICROSOFT)
+def _scaled_silu(node: OnnxNode, x: Value) -> Value:
+    alpha, scale = node.real("alpha", 1), node.optional(1)
+    return Swish()(x * (alpha if scale is None else cast(scale, x.dtype)))
+
+
 @activation("GroupNorm", domain=MICROSOFT)
 def _group_norm(node: OnnxNode, x: Value) -> Value:
     is_last = node.flag("channels_last", True)

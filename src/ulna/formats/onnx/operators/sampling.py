@@ -11,9 +11,9 @@ from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Shape, product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32
-from ulna.ops.elementwise import cast, maximum, unary, widen
+from ulna.ops.elementwise import as_value, cast, maximum, unary, where, widen
 from ulna.ops.known import sizes_in
-from ulna.ops.movement import full, reshape
+from ulna.ops.movement import full, iota, reshape
 from ulna.ops.reduction import reduce
 from ulna.ops.resize import Method
 from ulna.ops.sampling import (
@@ -24,6 +24,7 @@ from ulna.ops.sampling import (
     OverlapAdd,
     RoiAlign,
     RoiMaxPool,
+    sampled,
 )
 
 _METHODS: dict[str, Method] = {"bilinear": "linear", "bicubic": "cubic"}
@@ -92,6 +93,25 @@ def _roi_align(node: OnnxNode) -> Value:
         samples = sizes_in(maximum(reduce("max", counts, [0]), 1), low=1)
     op = RoiAlign(size, samples, node.mapped("mode", {"avg": False, "max": True}, "avg"))
     return channels_first(op(channels_last(node.input(0)), node.input(2), first, extents, counts))
+
+
+@operator("CropAndResize", domain=MICROSOFT)
+def _crop_and_resize(node: OnnxNode) -> Value:
+    """Boxes are top, left, bottom and right, from 0 to 1 between the corner pixels' centres."""
+    x, boxes, size = channels_last(node.input(0)), node.input(1), node.sizes(3, low=1)
+    require(x.rank == 4 and boxes.rank == len(size) == 2, "it needs images, boxes and two sizes")
+    places = []
+    for n, count in enumerate(size):
+        first, last = (boxes[:, n + end, None, None] for end in (0, 2))
+        reach, gaps = x.shape[n + 1] - 1, as_value(count - 1, boxes.dtype)
+        spread = first * reach + iota(count, boxes.dtype, 1 - n) * ((last - first) * reach / gaps)
+        places.append(where(gaps > 0, spread, (first + last) * 0.5 * reach))
+    nearest = node.mapped("mode", {"bilinear": False, "nearest": True}, "bilinear")
+    (rows, columns), (height, width) = places, x.shape[1:3]
+    inside = (rows >= 0) & (rows <= height - 1) & (columns >= 0) & (columns <= width - 1)
+    places = [unary("floor", place + 0.5) for place in places] if nearest else places
+    crops = sampled(x, node.input(2)[:, None, None], places)
+    return channels_first(where(inside[..., None], crops, node.real("extrapolation_value", 0)))
 
 
 @operator("MaxRoiPool")

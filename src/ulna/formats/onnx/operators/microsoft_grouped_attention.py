@@ -1,0 +1,160 @@
+"""GroupQueryAttention, which language models use, and the forms of its cache."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.operators.attention import per_example
+from ulna.formats.onnx.registry import MICROSOFT, operator
+from ulna.ir import dims
+from ulna.ir.conditions import require, require_at_most
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Value
+from ulna.ir.types import FLOAT32, INT8, INT32, UINT8
+from ulna.ops.attention import Attention, Rotate, by_groups, heads_first, join_heads
+from ulna.ops.elementwise import Clamp, cast, maximum, minimum, unary, where
+from ulna.ops.indexing import Gather, Scatter, take
+from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, reshape
+from ulna.ops.normalization import RmsNormalize
+from ulna.ops.packing import Pack, Unpack
+from ulna.ops.rearrange import split
+
+
+class _Progress(NamedTuple):
+    """How many tokens each example had before this step and has after it, and the most of any."""
+
+    before: Value
+    after: Value
+    longest: Dim
+
+
+class _Cache(NamedTuple):
+    """What the next step is given, and the rows that this one reads, with their positions.
+
+    A row that holds no token has a position that is not below `_Progress.after`.
+    """
+
+    kept: Value
+    rows: Value
+    positions: Value
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT)
+def _group_query_attention(node: OnnxNode) -> list[Value | None]:
+    query, key, value = _projections(node)
+    length, ends = query.shape[2], per_example(node.input(5)) + 1
+    # A prompt that is padded on the right ends before its length, and has no past.
+    counts = minimum(ends, length) if node.optional(16) is None else per_example(node.input(16))
+    progress = _Progress(ends - counts, ends, node.size(6))
+    places = progress.before + iota(length, INT32, 1)
+    if node.optional(16) is not None:
+        places = minimum(places, ends - 1)
+    query, key = (_positioned(node, x, places[..., 0]) for x in (query, key))
+    keys, values = _cache(node, 0, key, progress), _cache(node, 1, value, progress)
+    masks = _masks(node, places, keys.positions, progress)
+    op = Attention(node.real("scale", 0) or None, node.real("softcap", 0))
+    sinks, stage = node.optional(11), node.integer("qk_output", 0)
+    if node.integer("smooth_softmax", 0) > 0:
+        sinks = sinks or full((), 0, FLOAT32)
+    if sinks is None:
+        weights = op.weights(query, keys.rows, *masks) if stage == 2 else None
+        output = op(query, keys.rows, values.rows, *masks)
+    else:
+        weights = op.weights_beside(sinks, query, keys.rows, *masks)
+        output = cast(by_groups(weights, cast(values.rows, weights.dtype)), query.dtype)
+    if stage == 1:
+        weights = where(masks[0], op.scores(query, keys.rows, *masks[1:]), 0)
+    return [join_heads(output), keys.kept, values.kept, weights and cast(weights, query.dtype)]
+
+
+def _projections(node: OnnxNode) -> list[Value]:
+    counts = (node.integer("num_heads"), *[node.integer("kv_num_heads")] * 2)
+    if node.optional(1) is None:
+        parts = list(split(heads_first(node.input(0), sum(counts)), counts, 1))
+    else:
+        parts = [heads_first(node.input(n), count) for n, count in enumerate(counts)]
+    for n, letter in enumerate("qk"):
+        epsilon = node.real(f"{letter}_norm_epsilon", node.real("qk_norm_epsilon", 1e-6))
+        if (weight := node.optional(14 + n)) is not None:
+            parts[n] = RmsNormalize((3,), epsilon)(parts[n]) * weight
+    return parts
+
+
+def _positioned(node: OnnxNode, x: Value, places: Value) -> Value:
+    op = Rotate(node.flag("rotary_interleaved"))
+    if not node.flag("do_rotary") or x.shape[2] == 0:
+        return x
+    positions = places if node.optional(9) is None else node.input(9)[:, None]
+    return op(x, *(take(node.input(n), positions, 0) for n in (7, 8)))
+
+
+def _masks(node: OnnxNode, queries: Value, keys: Value, progress: _Progress) -> list[Value]:
+    """Which keys are seen, and then any bias, from the positions of the queries and the keys."""
+    seen = keys < progress.after
+    if node.flag("causal", True):
+        seen &= keys <= queries
+    if (window := node.integer("local_window_size", -1)) >= 0:
+        seen &= keys > queries - window
+    if (bias := node.optional(10)) is None:
+        return [seen]
+    if keys.rank == 1:
+        return [seen, narrow(bias, -1, 0, progress.longest)]
+    leading = (iota(size, INT32, 3 - n) for n, size in enumerate(bias.shape[:3]))
+    return [seen, Gather()(bias, *leading, minimum(keys, progress.after - 1))]
+
+
+def _cache(node: OnnxNode, side: int, new: Value, progress: _Progress) -> _Cache:
+    """That of the keys, or for `side` 1 the values. Its `rows` are decoded."""
+    form = node.choice(f"{'kv'[side]}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"), "NONE")
+    past, bits = node.optional(3 + side), node.integer("kv_cache_bit_width", 0)
+    if form == "NONE":
+        return _extended(node, past, new, progress)
+    require(bits in (4, 8), f"a quantized cache has 4 or 8 bits, not {bits}")
+    _, heads, _, size = new.shape
+    scale = reshape(node.input(12 + side), () if form == "PER_TENSOR" else (heads, 1, size))
+    middle = 2 ** (bits - 1)
+    steps = Clamp(-middle, middle - 1)(unary("round", cast(new, FLOAT32) * (1 / scale)))
+    codes = cast(steps, INT8) if bits == 8 else Pack(16, 1)(cast(steps + middle, UINT8))
+    cache = _extended(node, past, codes, progress)
+    steps = cast(cache.rows if bits == 8 else Unpack(16, 1, size)(cache.rows), FLOAT32)
+    return cache._replace(rows=(steps if bits == 8 else steps - middle) * scale)
+
+
+def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progress) -> _Cache:
+    batch, heads, length, size = new.shape
+    past = full((batch, heads, 0, size), 0, new.dtype) if past is None else past
+    require(past.rank == 4, "the past needs four axes")
+    # Files give the last axis a name, though it can have only one size.
+    past = reshape(past, (batch, heads, past.shape[2], size))
+    if node.flag("sliding_window_cache"):
+        window = node.integer("local_window_size")
+        require(window > 0, "a sliding cache needs a window")
+        require_at_most(window, past.shape[2], "the cache must hold the window")
+        return _staged(past, new, progress, window)
+    longest = progress.longest
+    kept = pad(past, [(0, 0), (0, 0), (0, dims.maximum(longest - past.shape[2], 0)), (0, 0)])
+    if node.optional(16) is not None:
+        kept = _staged(kept, new, progress, kept.shape[2]).kept
+    elif length != 0:
+        places = progress.before[..., 0] + iota(length, INT32)
+        kept = Scatter()(kept, new, iota(batch, INT32, 2), iota(heads, INT32, 1), places)
+    return _Cache(kept, narrow(kept, 2, 0, longest), iota(longest, INT32))
+
+
+def _staged(past: Value, new: Value, progress: _Progress, window: Dim) -> _Cache:
+    """A cache of one length. When it is full, it drops all but a window of tokens at once."""
+    batch, heads, capacity, _ = past.shape
+    before, after, period = progress.before, progress.after, capacity - window + 1
+    dropped, dropping = (
+        (maximum(tokens - capacity, 0) + (period - 1)) // period * period
+        for tokens in (before, after)
+    )
+    old, wanted = iota(capacity, INT32) + dropped, iota(capacity, INT32) + dropping
+    positions = concat([where(old < before, old, after), before + iota(new.shape[2], INT32)], 3)
+    # What a caller's buffer has past its tokens may be NaN, which no mask would hide.
+    rows = concat([where(move_axis(old < before, 3, 2), past, 0), new], 2)
+    sources = where(wanted < before, wanted - dropped, wanted - before + capacity)
+    sources = where(wanted < after, sources, iota(capacity, INT32))[:, :, 0]
+    kept = Gather()(rows, iota(batch, INT32, 2), iota(heads, INT32, 1), sources)
+    return _Cache(kept, rows, positions)
