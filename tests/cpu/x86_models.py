@@ -15,6 +15,7 @@ _HALVES = {
     "pmaddubs.w.512": "avx2.pmadd.ub.sw",
     "mask.cvtps2dq.512": "avx.cvt.ps2dq.256",
     "packssdw.512": "avx2.packssdw",
+    "packusdw.512": "avx2.packusdw",
     "packsswb.512": "avx2.packsswb",
     "packuswb.512": "avx2.packuswb",
     "pshuf.b.512": "avx2.pshuf.b",

@@ -77,6 +77,8 @@ class Isa:
     matrix_dot: ClassVar[Dot | None] = None
     # A faster one that saturates if two neighbouring weights of one sign sum to more than 128.
     saturating_dot: ClassVar[Dot | None] = None
+    # The same for inputs that `shuffle_bytes` has arranged, and ones that saturate sooner.
+    routed_dots: ClassVar[tuple[Dot, ...]] = ()
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)
@@ -125,6 +127,10 @@ class Isa:
         `table(start, count)` loads a piece of it, and `index` is uint8.
         """
         return None
+
+    def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
+        """The bytes at `places`, which fill a register. Only for `routed_dots`."""
+        raise NotImplementedError
 
     def pause(self, k: Function) -> None:
         """Tell the core that this thread is waiting for another."""

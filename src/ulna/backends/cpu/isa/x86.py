@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from ulna.backends.cpu.isa.base import Architecture, Dot, Isa
 from ulna.backends.cpu.vocabulary.function import Function
 from ulna.backends.cpu.vocabulary.halves import as_float_type
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, as_dtype
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType, as_dtype
 
 
 def _relative(word: int, target: int, place: int) -> int:
@@ -26,6 +27,7 @@ X86_64 = Architecture(
 )
 
 _FAMILIES = {16: ("sse2", ""), 32: ("avx2", ""), 64: ("avx512", ".512")}
+_PACKS = {INT16: "packssdw", UINT16: "packusdw", INT8: "packsswb", UINT8: "packuswb"}
 
 
 def _size(x: Vector) -> int:
@@ -51,7 +53,10 @@ def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
 def _multiply_bytes(total: Vector, inputs: Vector, weights: Vector) -> Vector:
     family, width = _FAMILIES[_size(total)]
     name = f"llvm.x86.{family}." + (f"pmaddubs.w{width}" if width else "pmadd.ub.sw")
-    pairs = total.k.intrinsic(name, INT16, 2 * total.lanes, inputs, weights)
+    factors = zip(inputs.split(_size(total)), weights.split(_size(total)), strict=True)
+    pairs = reduce(
+        Vector.__add__, (x.k.intrinsic(name, INT16, x.lanes // 2, x, w) for x, w in factors)
+    )
     return _multiply_pairs(total, pairs, pairs.like(1))
 
 
@@ -62,6 +67,10 @@ def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector
 
 PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, cycles=0.625, latency=1, temporaries=1)
 BYTES = Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1, latency=1, temporaries=2)
+ROUTED = (
+    Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1.05, latency=1, temporaries=3),
+    Dot(UINT8, INT8, INT32, 8, _multiply_bytes, cycles=1.75, latency=1, temporaries=5),
+)
 VNNI = (
     Dot(UINT8, INT8, INT32, 4, _vnni("vpdpbusd")),
     Dot(INT16, INT16, INT32, 2, _vnni("vpdpwssd")),
@@ -115,8 +124,8 @@ class X86(Isa):
             source, order = x, range(x.lanes)
         width = self._width(-(-_size(source) // 2))
         family, suffix = _FAMILIES[width]
-        instruction = {INT16: "packssdw", INT8: "packsswb", UINT8: "packuswb"}[dtype]
-        name = f"llvm.x86.{family}.{instruction}{'.128' if width == 16 else suffix}"
+        name = f"llvm.x86.{family}.{_PACKS[dtype]}{'.128' if width == 16 else suffix}"
+        name = name.replace("sse2.packusdw.128", "sse41.packusdw")
         lanes = width // x.dtype.itemsize
         parts = source.split(lanes)
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
@@ -126,20 +135,22 @@ class X86(Isa):
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         width = self._width(index.lanes)
-        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[width]
 
         def look_up(part: Vector) -> Vector:
             # A shuffle gives zero where the top bit is set, which the sum does outside the row.
             found = part.like(0)
             for start in range(0, 256, 16):
-                row = table(start, 16).pick(list(range(16)) * (width // 16))
-                within = (part ^ start).add_saturating(0x70)
-                found |= part.k.intrinsic(f"llvm.x86.{name}", UINT8, width, row, within)
+                found |= self.shuffle_bytes(table(start, 16), (part ^ start).add_saturating(0x70))
             return found
 
         if index.lanes < 16:
             return None
         return join([look_up(part) for part in index.split(width)]).first(index.lanes)
+
+    def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[places.lanes]
+        repeated = sixteen.pick(list(range(16)) * (places.lanes // 16))
+        return places.k.intrinsic(f"llvm.x86.{name}", UINT8, places.lanes, repeated, places)
 
     def pause(self, k: Function) -> None:
         k.call("llvm.x86.sse2.pause")
@@ -156,6 +167,11 @@ class Sse2(X86):
         fused = super().float_dot(dtype)
         return Dot(dtype, dtype, dtype, 1, fused.add, temporaries=1)
 
+    def narrow(self, x: Vector, dtype: DType) -> Vector:
+        if dtype == UINT16:
+            return super().narrow(x - 2**15, INT16).each(lambda x: x ^ -(2**15)).bits_as(dtype)
+        return super().narrow(x, dtype)
+
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         return None
 
@@ -165,6 +181,7 @@ class Avx2(X86):
     llvm_cpu = "x86-64-v3"
     vector_bytes = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
+    routed_dots: ClassVar[tuple[Dot, ...]] = ROUTED
 
 
 class Avx2Vnni(Avx2):
@@ -172,6 +189,7 @@ class Avx2Vnni(Avx2):
     llvm_features = "+avxvnni"
     integer_dots = VNNI
     saturating_dot = None
+    routed_dots = ()
 
 
 class Avx512(X86):
@@ -181,6 +199,7 @@ class Avx512(X86):
     vector_bytes = 64
     registers = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
+    routed_dots: ClassVar[tuple[Dot, ...]] = ROUTED
 
 
 class Avx512Vnni(Avx512):
@@ -188,6 +207,7 @@ class Avx512Vnni(Avx512):
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
     saturating_dot = None
+    routed_dots = ()
 
 
 class Avx512Bfloat16(Avx512Vnni):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +30,25 @@ _BLOCK_COLUMNS, _BLOCK_ROWS = (0, 1, 0, 1, 2, 3, 2, 3), ((0, 1, 4, 5), (2, 3, 6,
 Sums = list[list[Variable]]
 
 
+class Tap(NamedTuple):
+    """What a tile reads for one tap. `ahead` is its share of the next panel's weights."""
+
+    panel: Dim
+    number: Dim
+    inputs: Sequence[Pointer]
+    weights: Pointer
+    ahead: Pointer | None
+
+
 class Contraction:
     """The result's axes are `[*outer, *pixel, column]`. Tiles run along the pixel axes, as one."""
 
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
         assert task.anchor and isinstance(task.anchor.op, Contract)
         self.task, self.op, self.isa, self.machine = task, task.anchor.op, machine.isa, machine
-        self.x, self.weights, self.bias = (task.places[value] for value in task.anchor.inputs)
+        places = (task.places[value] for value in task.anchor.inputs)
+        self.x, self.weights, self.bias, *self.others = places
+        self.step_size = int(product(self.weights.shape[-2:]))
         op = self.op
         self.lanes = self.isa.lanes(op.dot.total)
         self.columns = op.shape[-1] // op.groups
@@ -179,12 +192,13 @@ class Contraction:
         tap_size = product(self.weights.shape[-3:])
         for tap in nested(k, self.taps):
             inputs = [k.reading(self.x) + self._input_offset(p, tap, group) for p in pixels]
-            first, ahead = flatten(tap, self.taps) * tap_size, None
-            if turn is not None:
-                ahead = weights + (
-                    math.prod(self.taps) * tap_size + first + turn * tap_size // self.turns
-                )
-            self._accumulate(k, sums, inputs, weights + first, ahead)
+            number, ahead = flatten(tap, self.taps), None
+            own = weights + number * tap_size
+            if turn is not None and self.turns > 1:
+                share = math.prod(self.taps) * tap_size + turn * tap_size // self.turns
+                ahead = (own + share).for_stepping()
+            inputs = [x.for_stepping() for x in inputs]
+            self.accumulate(k, sums, Tap(numbered, number, inputs, own.for_stepping(), ahead))
         totals = [[total.get() for total in row] for row in sums]
         if op.dot.rows == 2:
             totals = [[total.pick(own) for total in row] for row in totals for own in _BLOCK_ROWS]
@@ -207,45 +221,32 @@ class Contraction:
             self._finish(k, pixel, column + done * lanes, width - done * lanes, run)
             done += count
 
-    def _accumulate(
-        self,
-        k: Kernel,
-        sums: Sums,
-        inputs: Sequence[Pointer],
-        weights: Pointer,
-        ahead: Pointer | None,
-    ) -> None:
+    def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         """Add one tap's products to the sums, which stay in registers."""
         depth, run = self.op.dot.depth, self.op.run
         steps = run // depth
-        inputs, weights = [pixel.for_stepping() for pixel in inputs], weights.for_stepping()
-        ahead = ahead and ahead.for_stepping()
         together = 4 // self.op.dot.rows if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
-            if ahead and self.turns > 1:
-                share = math.ceil(unroll * self.op.panel * depth / self.turns)
-                for offset in range(0, share, _LINE // ahead.dtype.itemsize):
-                    ahead.prefetch(step * share + offset)
+            self.fetch_ahead(tap, step, unroll)
             for first in range(0, unroll, together):
                 at = step * unroll + first
-                self._steps(k, sums, inputs, at * depth, weights, at, together)
+                self._steps(sums, tap, at * depth, at, together)
         for step in k.loop(steps % unroll, unroll=3):
             at = steps // unroll * unroll + step
-            self._steps(k, sums, inputs, at * depth, weights, at, 1)
+            self._steps(sums, tap, at * depth, at, 1)
         if run % depth != 0:
-            self._steps(k, sums, inputs, run - depth, weights, steps, 1)
+            self._steps(sums, tap, run - depth, steps, 1)
 
-    def _steps(
-        self,
-        k: Kernel,
-        sums: Sums,
-        inputs: Sequence[Pointer],
-        at: Dim,
-        weights: Pointer,
-        step: Dim,
-        count: int,
-    ) -> None:
+    def fetch_ahead(self, tap: Tap, turn: Dim, steps: int) -> None:
+        """For one turn of a loop that takes so many `steps` at a time."""
+        if tap.ahead:
+            share = math.ceil(steps * self.step_size / self.turns)
+            for offset in range(0, share, _LINE // tap.ahead.dtype.itemsize):
+                tap.ahead.prefetch(turn * share + offset)
+
+    def _steps(self, sums: Sums, tap: Tap, at: Dim, step: Dim, count: int) -> None:
+        inputs, weights = tap.inputs, tap.weights
         dot, lanes = self.op.dot, self.lanes
         word = dot.inputs if dot.depth == 1 else np.dtype(f"i{dot.depth * dot.inputs.itemsize}")
         for n in range(count):

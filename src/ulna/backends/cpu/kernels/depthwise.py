@@ -134,6 +134,8 @@ class DepthwiseKernel:
         # Unless registers are plenty, these are loaded again for each output.
         are_held = len(self.groups) * dot.depth <= self.isa.registers - 20
         weights, bias = (k.reading if are_held else k.writing)(self.weights), k.writing(self.bias)
+        if self.together == 1 and not are_held:
+            weights, bias = weights.for_rereading(), bias.for_rereading()
         weights, bias = (
             weights + self.weights.offset((block, 0, 0, 0)),
             bias + self.bias.offset((block, 0)),

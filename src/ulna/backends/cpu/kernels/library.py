@@ -15,14 +15,18 @@ from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.kernel import Job, Launch
 from ulna.backends.cpu.kernels.loops import loop_job
 from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
+from ulna.backends.cpu.kernels.routed import RoutedContraction
 from ulna.backends.cpu.kernels.winograd import input_job, output_job
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.routed import RoutedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
 from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
 from ulna.backends.cpu.schedule.chains import Chain
 from ulna.backends.cpu.vocabulary.module import Module
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
+
+_CONTRACTIONS = {Contract: Contraction, RoutedContract: RoutedContraction}
 
 
 def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
@@ -32,7 +36,7 @@ def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
         return loop_job(task, machine, by_rows)
     op = node.op
     if isinstance(op, Contract):
-        return Contraction(task, machine, by_rows).job()
+        return _CONTRACTIONS[type(op)](task, machine, by_rows).job()
     if isinstance(op, Depthwise):
         return DepthwiseKernel(task, machine).job()
     if isinstance(op, WinogradInput):

@@ -8,7 +8,7 @@ from ulna.backends.codegen.arithmetic import clamp, fixed_point
 from ulna.backends.codegen.facts import rescale_facts
 from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.nodes import Node
-from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16
 from ulna.ops.quantized import Rescale
 
 # Every instruction set rounds floats up to this size exactly.
@@ -25,6 +25,8 @@ def rescale(node: Node, operands: Sequence[Vector]) -> Vector:
         return (rescale_centred(node, operands) + zero).to(op.dtype)
     # Saturating packs do the clamping, on half and then a quarter as many registers.
     isa = operands[0].k.isa
+    if (op.dtype, zero, low) == (INT16, 0, 0):
+        return isa.narrow(rounded, UINT16).each(lambda x: x.at_most(high)).bits_as(INT16)
     x = isa.narrow(rounded, INT16)
     if zero:
         x = x.each(lambda x: x.add_saturating(zero))

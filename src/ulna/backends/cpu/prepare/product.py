@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ulna.backends.cpu.isa.base import Dot
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import Array, DType, limits
@@ -12,6 +13,7 @@ from ulna.ops.movement import Pads, Transpose, pad
 
 # A depthwise kernel is straight code over its window.
 _MOST_DEPTHWISE_TAPS = 256
+_Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Product:
         return self.weights.shape[-1] * math.prod(self.window)
 
     @property
+    def joins_row(self) -> bool:
+        """Whether the inputs of a whole row of the window are one stretch of memory."""
+        return self.window[1:] > (1,) and self.dilations[1] == 1 and self.groups == 1
+
+    @property
+    def run(self) -> Dim:
+        """How many consecutive inputs each tap reads."""
+        return self.weights.shape[-1] * (self.window[1] if self.joins_row else 1)
+
+    @property
     def pixels(self) -> Dim:
         """How many rows of the result use the same weights."""
         batched = not self.window and product(self.weights.shape[:-2]) != 1
@@ -49,6 +61,11 @@ class Product:
     @property
     def padded(self) -> Value:
         return pad(self.x, ((0, 0), *self.pads, (0, 0)), self.input_zero) if self.pads else self.x
+
+    def tiling(self, dot: Dot) -> tuple[Shape, Dot, _Sizes, _Sizes, _Sizes, Dim]:
+        """The parameters that every `Tiled` operator has."""
+        multiply_adds = product(self.shape) * self.depth
+        return self.shape, dot, self.window, self.strides, self.dilations, multiply_adds
 
 
 def stored(value: Value) -> Array | None:

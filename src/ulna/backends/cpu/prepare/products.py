@@ -15,18 +15,21 @@ import numpy as np
 from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.product import Product, span, stored
+from ulna.backends.cpu.prepare.routed import Layout, choose_routed_dot, routed_product
 from ulna.backends.cpu.prepare.tiled import (
     Contract,
     Depthwise,
+    in_panels,
     interleaved_order,
+    padded_to,
     panel_vectors,
     tap_groups,
     typical,
 )
 from ulna.backends.cpu.prepare.winograd import lower_winograd
-from ulna.ir.dims import Dim, Expr, ceil_div, is_static, product, static
+from ulna.ir.dims import Expr, ceil_div, is_static, static
 from ulna.ir.nodes import Node, Value, constant
-from ulna.ir.types import FLOAT32, INT8, INT32, DType, is_float, limits
+from ulna.ir.types import FLOAT32, INT8, INT16, INT32, DType, is_float, limits
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
@@ -72,6 +75,8 @@ def _lower(p: Product, isa: Isa) -> Value:
     if is_float(p.total):
         return _tiled(p, isa.float_dot(p.total), isa)
     inputs, weights = span(p.x, p.input_zero), span(p.weights, p.weight_zero)
+    if routed := choose_routed_dot(p, isa):
+        return _routed(p, *routed)
     faster = [_if_suited(isa.matrix_dot, p)]
     if isa.saturating_dot and _cannot_saturate(p):
         faster.append(isa.saturating_dot)
@@ -149,8 +154,7 @@ def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
     w = _recentred(p.weights, INT8 if small else dot.weights, excess - p.weight_zero)
     bias, extra = p.bias, []
     if shift:
-        summed = range(1, w.rank) if p.window else [-1]
-        sums = reduce("add", cast(w, INT32), summed, keep=False) * -shift
+        sums = _column_sums(replace(p, weights=w)) * -shift
         if sums.rank == 1:
             bias = sums if bias is None else bias + sums
         else:
@@ -160,6 +164,19 @@ def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
         shifted = replace(shifted, x=shifted.padded, pads=())
         extra.append(_row_sums(shifted, dot, isa) * -excess)
     return sum(extra, _tiled(shifted, dot, isa))
+
+
+def _routed(p: Product, dot: Dot, layout: Layout) -> Value:
+    shift = -span(p.x, p.input_zero)[0]
+    sums = _column_sums(replace(p, weights=cast(p.weights, INT16) - p.weight_zero))
+    bias = reshape(sums, [-1]) * -shift + (p.bias or 0)
+    x = _recentred(p.x, dot.inputs, shift - p.input_zero)
+    return routed_product(replace(p, x=x, input_zero=shift), dot, layout, bias)
+
+
+def _column_sums(p: Product) -> Value:
+    summed = range(1, p.weights.rank) if p.window else [-1]
+    return reduce("add", cast(p.weights, INT32), summed, keep=False)
 
 
 def _row_sums(p: Product, dot: Dot, isa: Isa) -> Value:
@@ -174,36 +191,29 @@ def _row_sums(p: Product, dot: Dot, isa: Isa) -> Value:
 
 def _tiled(p: Product, dot: Dot, isa: Isa) -> Value:
     bias = p.bias or full(p.shape[-1:], 0, p.total)
-    common = (p.shape, dot, p.window, p.strides, p.dilations, product(p.shape) * p.depth)
     if p.is_depthwise and is_static(p.shape[-1:]):
         block, pixels = _depthwise_vector(p, isa.lanes(dot.total) * dot.depth)
-        op = Depthwise(*common, block, pixels)
+        op = Depthwise(*p.tiling(dot), block, pixels)
         return op(_repeat_channels(p), *_pack_depthwise(op, p.weights, bias, isa))
     x, w = p.padded, p.weights
-    joins_row = bool(p.window) and p.window[1] > 1 and p.dilations[1] == 1 and p.groups == 1
-    run = w.shape[-1] * (p.window[1] if joins_row else 1)
-    if dot.depth > 1 and (isinstance(run, Expr) or run < dot.depth):
+    if dot.depth > 1 and (isinstance(p.run, Expr) or p.run < dot.depth):
         x, w = _whole_steps(x, p.groups, dot.depth), _whole_steps(w, 1, dot.depth)
-        run = w.shape[-1] * (p.window[1] if joins_row else 1)
+    run, joins_row = replace(p, weights=w).run, p.joins_row
     batch, columns = (() if p.window else w.shape[:-2]), p.shape[-1] // p.groups
     taps = math.prod(p.window) // (p.window[1] if joins_row else 1)
     vectors = panel_vectors(isa, dot, typical(columns), p.pixels, typical(p.depth))
     panel = vectors * isa.lanes(dot.total)
     w = _in_steps(reshape(w, (*batch, p.groups, columns, taps, run)), dot.depth)
-    w = move_axis(_in_panels(w, len(batch), panel), -4, -2)
-    bias = _in_panels(reshape(bias, (p.groups, columns)), 0, panel)
-    return Contract(*common, p.groups, run, joins_row, panel)(x, w, bias)
-
-
-def _padded_to(x: Value, axis: int, size: Dim) -> Value:
-    return pad(x, [(0, size - n if a == axis % x.rank else 0) for a, n in enumerate(x.shape)])
+    w = move_axis(in_panels(w, len(batch), panel), -4, -2)
+    bias = in_panels(reshape(bias, (p.groups, columns)), 0, panel)
+    return Contract(*p.tiling(dot), p.groups, run, joins_row, panel)(x, w, bias)
 
 
 def _whole_steps(x: Value, groups: int, depth: int) -> Value:
     """`x` with zeros after each group's channels, up to a multiple of `depth`."""
     channels = x.shape[-1] // groups
     size = ceil_div(channels, depth) * depth
-    grouped = _padded_to(reshape(x, (*x.shape[:-1], groups, channels)), -1, size)
+    grouped = padded_to(reshape(x, (*x.shape[:-1], groups, channels)), -1, size)
     return reshape(grouped, (*x.shape[:-1], groups * size))
 
 
@@ -213,14 +223,6 @@ def _in_steps(w: Value, depth: int) -> Value:
         last = pad(narrow(w, -1, run - rest, rest), [(0, 0)] * (w.rank - 1) + [(depth - rest, 0)])
         w = concat([narrow(w, -1, 0, run - rest), last], -1)
     return reshape(w, (*w.shape[:-1], w.shape[-1] // depth, depth))
-
-
-def _in_panels(x: Value, axis: int, panel: int) -> Value:
-    """`[group, column]` at `axis` as `[panel, column]`. No panel spans two groups."""
-    groups, columns = x.shape[axis : axis + 2]
-    panels = ceil_div(columns, panel)
-    x = _padded_to(x, axis + 1, panels * panel)
-    return reshape(x, (*x.shape[:axis], groups * panels, panel, *x.shape[axis + 2 :]))
 
 
 def _depthwise_vector(p: Product, lanes: int) -> tuple[int, int]:
@@ -258,6 +260,6 @@ def _pack_depthwise(op: Depthwise, weights: Value, bias: Value, isa: Isa) -> tup
         + [no_tap] * (depth - len(group))
         for group in tap_groups(op.window, depth)
     ]
-    taps = _padded_to(reshape(weights, (channels, no_tap)), 1, no_tap + 1)
+    taps = padded_to(reshape(weights, (channels, no_tap)), 1, no_tap + 1)
     packed = take(take(taps, constant(slots), 1), by_lane, 0)
     return transpose(packed, (0, 2, 1, 3)), take(bias, by_lane, 0)

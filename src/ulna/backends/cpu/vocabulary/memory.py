@@ -28,7 +28,7 @@ class Pointer:
     def __init__(self, k: Function, base: Address, dtype: DType, unchanging: bool = False) -> None:
         self.k, self.base, self.dtype, self.unchanging = k, base, dtype, unchanging
         self.offset: Dim = 0
-        self.stepped = False
+        self.stepped = self.rereads = False
 
     def _changed(self, **changes: object) -> Pointer:
         other = object.__new__(Pointer)
@@ -47,6 +47,10 @@ class Pointer:
     def for_stepping(self) -> Pointer:
         shift = self.offset.constant if isinstance(self.offset, Expr) else self.offset
         return self._changed(base=self.at(-shift), offset=shift, stepped=True)
+
+    def for_rereading(self) -> Pointer:
+        """Each load is made again, as an instruction's operand, and so holds no register."""
+        return self._changed(unchanging=False, rereads=True)
 
     def __add__(self, offset: Dim) -> Pointer:
         return self._changed(offset=self.offset + offset)
@@ -83,7 +87,8 @@ class Pointer:
     def vector(self, offset: Dim, lanes: int = 1, dtype: DType | None = None) -> Vector:
         """Consecutive elements; or the bytes there, taken as another `dtype`."""
         held = self._held if dtype is None else dtype
-        text = f"load {vector_type(held, lanes)}, {self.at(offset)}, align 1"
+        opcode = "load volatile" if self.rereads else "load"
+        text = f"{opcode} {vector_type(held, lanes)}, {self.at(offset)}, align 1"
         return self._read(text, held, lanes).to(self.dtype if dtype is None else dtype)
 
     def put(self, offset: Dim, value: Vector) -> None:

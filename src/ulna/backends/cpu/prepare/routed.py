@@ -1,0 +1,119 @@
+"""Products of bytes, on CPUs whose byte instruction saturates unless `routes` arranges them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.backends.cpu.isa.base import Dot, Isa
+from ulna.backends.cpu.prepare.product import Product, span, stored
+from ulna.backends.cpu.prepare.routes import COLUMNS, WINDOW, Steps, arrange, further_steps
+from ulna.backends.cpu.prepare.tiled import Contract, in_panels, panel_vectors, tile_rows, typical
+from ulna.ir.dims import is_static, product
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import INT32, Array
+from ulna.ops.movement import reshape
+
+# Fewer pixels wait for memory, where routes are only more to read.
+_LEAST_PIXELS = 4
+_SAMPLED_WINDOWS = 64
+
+
+class RoutedContract(Contract):
+    """Each step's weights follow its routes, which are as many bytes as a vector of them.
+
+    A fourth operand, `[panel, tap, 1 + step]`, has how many steps are used, and then where in the
+    run each one's window begins.
+    """
+
+
+class Layout(NamedTuple):
+    """`windows` is `[panel * tap, window, lane, input, column]`. The last has `rest` new inputs."""
+
+    windows: Array
+    starts: Array
+    rest: int
+
+
+def choose_routed_dot(p: Product, isa: Isa) -> tuple[Dot, Layout] | None:
+    """The product by routes that is fastest for these weights, if any beats the usual one."""
+    weights = stored(p.weights)
+    if not isa.routed_dots or weights is None or weights.itemsize > 1 or p.is_depthwise:
+        return None
+    is_shared = p.window or product(weights.shape[:-2]) == 1
+    if not is_shared or p.total != INT32 or np.ptp(span(p.x, p.input_zero)) > 255:
+        return None
+    if int(p.run) < WINDOW or (is_static([p.pixels]) and p.pixels < _LEAST_PIXELS):
+        return None
+    layout = _lay_out(p, weights.astype(np.int16) - p.weight_zero, isa.lanes(INT32))
+    columns, taps = int(p.shape[-1]) // p.groups, int(p.depth // p.run)
+
+    def cycles(dot: Dot, vectors: int, depth: float) -> float:
+        panels = columns / isa.lanes(INT32) / vectors
+        panels += 0.4 * (math.ceil(panels) - panels)
+        return panels * tile_rows(isa, dot, vectors, p.pixels, round(depth))[0]
+
+    usual, depth = isa.integer_dots[0], typical(p.depth)
+    best, least = None, cycles(usual, panel_vectors(isa, usual, columns, p.pixels, depth), depth)
+    windows = layout.windows.reshape(-1, *layout.windows.shape[2:])
+    sample = windows[:: len(windows) // _SAMPLED_WINDOWS | 1]
+    for dot in isa.routed_dots:
+        steps = math.ceil(int(p.run) / dot.depth) + further_steps(sample, dot.depth) * len(
+            layout.starts
+        )
+        if (cost := cycles(dot, COLUMNS, taps * steps * dot.depth)) < least:
+            best, least = dot, cost
+    return None if best is None else (best, layout)
+
+
+def _lay_out(p: Product, weights: Array, lanes: int) -> Layout:
+    run, panel = int(p.run), COLUMNS * lanes
+    count, columns = math.ceil(run / WINDOW), int(p.shape[-1]) // p.groups
+    rest = run - (count - 1) * WINDOW
+    weights = weights.reshape(p.groups, columns, -1, run)
+    shape = (p.groups, math.ceil(columns / panel) * panel, weights.shape[2], count * WINDOW)
+    full = np.zeros(shape, np.int16)
+    # The last window overlaps the one before.
+    full[:, :columns, :, : run - rest] = weights[..., : run - rest]
+    full[:, :columns, :, -rest:] = weights[..., -rest:]
+    full = full.reshape(-1, COLUMNS, lanes, weights.shape[2], count, WINDOW)
+    windows = np.stack([full[:, n].transpose(0, 2, 3, 1, 4) for n in range(COLUMNS)], -1)
+    starts = np.minimum(np.arange(count) * WINDOW, run - WINDOW)
+    return Layout(windows.reshape(-1, *windows.shape[2:]), starts, rest)
+
+
+def routed_product(p: Product, dot: Dot, layout: Layout, bias: Value) -> Value:
+    """`p` has unsigned inputs, and `layout` its weights."""
+    lists, count, lanes = layout.windows.shape[:3]
+    parts = []
+    cut = count - (layout.rest <= WINDOW - dot.depth)
+    numbers = np.arange(lists * count).reshape(lists, count)
+    for chosen, inputs in ((slice(cut), WINDOW), (slice(cut, None), layout.rest)):
+        if (windows := layout.windows[:, chosen]).size:
+            steps = arrange(windows.reshape(-1, *windows.shape[2:]), dot.depth, inputs)
+            parts.append(steps._replace(windows=numbers[:, chosen].ravel()[steps.windows]))
+    steps = Steps(*map(np.concatenate, zip(*parts, strict=True)))
+    order = np.argsort(steps.windows, kind="stable")
+    owner, window = np.divmod(steps.windows[order], count)
+    used = np.bincount(owner)
+    place = np.arange(len(order)) - (used.cumsum() - used)[owner]
+    # Room for further steps comes in few sizes, so that more layers share their code.
+    least = math.ceil(int(p.run) / dot.depth)
+    room = least + (1 << int(used.max() - least).bit_length()) - 1
+    plan = np.zeros((lists, 1 + room), np.int32)
+    plan[:, 0], plan[owner, 1 + place] = used, layout.starts[window]
+    packed = np.zeros((lists, room, 1 + COLUMNS, dot.depth // 4, lanes, 2), np.int16)
+    for n, part in enumerate((steps.routes, *np.moveaxis(steps.weights, -1, 0))):
+        # An instruction takes two neighbouring slots of each half.
+        pairs = np.ascontiguousarray(part).view(np.int16).reshape(len(order), lanes, 2, -1)
+        packed[owner, place, n] = pairs.transpose(0, 3, 1, 2)[order]
+    taps, panel = int(p.depth // p.run), COLUMNS * lanes
+    op = RoutedContract(*p.tiling(dot), p.groups, p.run, p.joins_row, panel)
+    return op(
+        p.padded,
+        constant(packed.view(np.int8).reshape(-1, taps, room, panel + lanes, dot.depth)),
+        in_panels(reshape(bias, (p.groups, -1)), 0, panel),
+        constant(plan.reshape(-1, taps, 1 + room)),
+    )
