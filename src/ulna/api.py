@@ -28,17 +28,19 @@ def write(
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     **options: Any,
-) -> None:
+) -> dict[str, list[str]]:
     """Save `graph` in the format that the suffix of `path` names, with that format's `options`.
 
     Dynamic inputs get `input_shapes`, or else the shapes that the graph's own file suggests.
+    Returns what the file needs of its reader: for TOSA, the `profiles` and `extensions`.
     """
     from ulna import formats
     from ulna.ir.graph import checked_graph
     from ulna.runtime.selection import select
 
     shapes = {**checked_graph(graph).default_shapes, **(input_shapes or {})}
-    formats.write(select(graph, Settings.parse({"input_shapes": shapes})), Path(path), **options)
+    fixed = select(graph, Settings.parse({"input_shapes": shapes}))
+    return formats.write(fixed, Path(path), **options)
 
 
 def compile(graph: Graph, **options: Any) -> Model:

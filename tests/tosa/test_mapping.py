@@ -188,9 +188,10 @@ def check(function, types, folder, steps=0):
         else (rng.integers(-9, 9, v.shape) + (v.dtype.kind == "f") * 0.5).astype(v.dtype)
         for v in inputs.values()
     ]
-    ulna.write(graph, path)
+    needs = ulna.write(graph, path)
     written = ulna.read(path)
-    arm.validate(path, written.metadata)
+    assert needs == written.metadata
+    arm.validate(path, needs)
     expected, actual = (
         list(ulna.compile(each, backends=["reference"], rounding="reference").run(*arrays).values())
         for each in (graph, written)
@@ -202,7 +203,7 @@ def check(function, types, folder, steps=0):
                 np.testing.assert_allclose(ours, wanted, rtol=1e-4, atol=1e-4)
             else:
                 assert np.abs(ours.astype(int) - wanted).max() <= steps
-    return written.metadata["profiles"]
+    return needs["profiles"]
 
 
 def uses(layers, *dtypes):

@@ -28,10 +28,8 @@ def convert(
     options = dict(assignment(text, "--option") for text in option or ())
     if own := options.keys() & {"graph", "path", "input_shapes"}:
         raise InputError(f"--option: expected the format's own options, but got {sorted(own)}")
-    ulna.write(read_selected(model, selection.keywords(model)), output, **options)
+    needs = ulna.write(read_selected(model, selection.keywords(model)), output, **options)
     size = output.stat().st_size
-    facts = ulna.read(output).metadata if output.suffix.lower() == ".tosa" else {}
-    needs = {name: facts[name] for name in ("profiles", "extensions") if name in facts}
     if as_json:
         show_json({"file": output, "bytes": size, **needs})
     else:

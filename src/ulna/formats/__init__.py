@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # In the order in which they are tried: those with an identifier come first.
 FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
-# Those that also have `write(graph, **options)`. A format's name is its suffix.
+# Those that also have `write(graph, **options)`, which gives a file and what that needs of its
+# reader. A format's name is its suffix.
 WRITABLE: tuple[str, ...] = ("armnn", "tosa")
 
 
@@ -32,7 +33,7 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     raise ModelError(describe_stranger(data))
 
 
-def write(graph: Graph, path: Path, **options: Any) -> None:
+def write(graph: Graph, path: Path, **options: Any) -> dict[str, list[str]]:
     """Save `graph` in the format that the suffix names. The file is replaced whole, or left."""
     name = path.suffix.lower().removeprefix(".")
     if name not in WRITABLE:
@@ -42,6 +43,7 @@ def write(graph: Graph, path: Path, **options: Any) -> None:
     known = list(inspect.signature(writer).parameters)[1:]
     if unknown := [option for option in options if option not in known]:
         raise InputError(f"a .{name} file has the options {known}, not {unknown}")
-    data = writer(graph, **options)
+    data, needs = writer(graph, **options)
     with replacing(path) as file:
         file.write(data)
+    return dict(needs)

@@ -11,18 +11,21 @@ from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Node, Value
 from ulna.tosa import schema
 from ulna.tosa.mapping.mapper import Operator
+from ulna.tosa.signatures import needs_of, sorted_needs
 from ulna.tosa.tensors import ShapeOperand, pack, type_name
 
 
-def serialize(graph: Graph) -> bytes:
+def serialize(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
+    """The file, and the profiles and extensions that it needs."""
     file = _File([*graph.inputs, *graph.outputs])
     _Block(file, "main").fill(graph, list(graph.inputs), list(graph.outputs))
-    return schema.file_of(file.blocks)
+    return schema.file_of(file.blocks), sorted_needs(file.needs)
 
 
 class _File:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.blocks: list[schema.Block] = []
+        self.needs: set[str] = set()
         self._reserved, self._numbers = set(reserved), itertools.count()
 
     def new_name(self, stem: str) -> str:
@@ -34,6 +37,7 @@ class _Block:
     def __init__(self, file: _File, name: str) -> None:
         self.file, self.name = file, name
         self.names: dict[Value, str] = {}
+        self._types: dict[str, str] = {}
         self._wanted: dict[Value, str] = {}
         self.tensors: list[schema.Tensor] = []
         self.shapes: list[schema.Shape] = []
@@ -66,8 +70,9 @@ class _Block:
         self.file.blocks.insert(position, block)
 
     def _declare(self, name: str, value: Value, **fields: Any) -> str:
-        shape = static(value.shape)
-        self.tensors.append(schema.Tensor(name=name, shape=shape, type=type_name(value), **fields))
+        shape, type = static(value.shape), type_name(value)
+        self.tensors.append(schema.Tensor(name=name, shape=shape, type=type, **fields))
+        self._types[name] = type
         return name
 
     def _variable(self, state: State) -> str:
@@ -113,6 +118,9 @@ class _Block:
     def _add(
         self, kind: str, inputs: list[str], outputs: list[str], attributes: Any = None
     ) -> None:
+        if kind not in ("CONST", "CONST_SHAPE"):
+            types = [[self._types.get(n, "SHAPE") for n in names] for names in (inputs, outputs)]
+            self.file.needs |= needs_of(kind, types[0], types[1], attributes)
         # Arm's tools know a variable's read or write as an IDENTITY with that one's attributes.
         written = "IDENTITY" if kind.startswith("VARIABLE") else kind
         self.operators.append(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from ulna.errors import ModelError
@@ -81,13 +81,13 @@ _EXTENSIONS = {
     "VARIABLE_READ": "variable",
     "VARIABLE_WRITE": "variable",
 }
-PROFILES = ("pro_int", "pro_fp")
+_PROFILES = ("pro_int", "pro_fp")
 
 
 def _needs(kind: str, types: Sequence[str], choice: str) -> frozenset[str]:
     needs = {_EXTENSIONS[name] for name in (kind, *types) if name in _EXTENSIONS}
     if not choice.endswith("*"):
-        needs.add(PROFILES[any(name in _FLOATS.split() for name in types)])
+        needs.add(_PROFILES[any(name in _FLOATS.split() for name in types)])
     return frozenset(needs | {"int16"} if choice.endswith("+") else needs)
 
 
@@ -113,3 +113,9 @@ def needs_of(
     if kind == "RESCALE" and attributes.rounding_mode == "DOUBLE_ROUND":
         return needs | {"doubleround"}
     return needs
+
+
+def sorted_needs(needs: Set[str]) -> dict[str, list[str]]:
+    """What a file needs, as its metadata tells it."""
+    profiles = [name for name in _PROFILES if name in needs] or [_PROFILES[0]]
+    return {"profiles": profiles, "extensions": sorted(needs - set(_PROFILES))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -39,6 +40,7 @@ def type_name(value: Value) -> str:
     return "SHAPE" if isinstance(value, ShapeOperand) else name_of(value.dtype)
 
 
+@functools.cache
 def name_of(dtype: DType) -> str:
     return _NAMES.get(dtype.name, dtype.name)
 
@@ -68,4 +70,4 @@ def unpack(data: Array, name: str, shape: tuple[int, ...]) -> Array:
 def pack(elements: Array, name: str) -> Array:
     data = np.ascontiguousarray(elements).reshape(-1).view(np.uint8)
     data = data.reshape(-1, 8)[:, :6].ravel() if name == "INT48" else data
-    return np.pad(data, (0, 8 - data.size)) if data.size < 8 else data
+    return np.frombuffer(data.tobytes().ljust(8, b"\0"), np.uint8) if data.size < 8 else data

@@ -31,7 +31,7 @@ class TosaWorkload(Workload):
         mapped = mapped_exactly(
             Graph(inputs, {f"output_{n}": v for n, v in enumerate(graph.results)})
         )
-        self._file, self._worker = serialize(mapped), worker
+        self._file, self._worker = serialize(mapped)[0], worker
         self._dtypes = [value.dtype for value in mapped.results]
 
     def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:

@@ -38,10 +38,12 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     return to_graph(decode(Network, data))
 
 
-def write(graph: Graph, release: str | float = "latest", **unknown: object) -> bytes:
+def write(
+    graph: Graph, release: str | float = "latest", **unknown: object
+) -> tuple[bytes, dict[str, list[str]]]:
     """The file for `graph`. With `release="20.08"` it has only what that release can read."""
     from ulna.formats.armnn.writer import to_network
 
     if unknown:
         raise InputError(f"a .armnn file has the option 'release', not {list(unknown)}")
-    return encode(to_network(graph, str(release)), IDENTIFIER)
+    return encode(to_network(graph, str(release)), IDENTIFIER), {}

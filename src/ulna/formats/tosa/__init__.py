@@ -21,7 +21,7 @@ def read(data: bytes, path: Path | None = None) -> Graph:
     return read_graph(data)
 
 
-def write(graph: Graph) -> bytes:
+def write(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     from ulna.formats.tosa.writer import write_graph
 
     return write_graph(graph)

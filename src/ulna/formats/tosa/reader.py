@@ -21,7 +21,7 @@ from ulna.ops.elementwise import Bitcast
 from ulna.tosa import schema
 from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.elementwise import unsigned
-from ulna.tosa.signatures import PROFILES, needs_of
+from ulna.tosa.signatures import needs_of, sorted_needs
 from ulna.tosa.tensors import MOST_AXES, dtype_of, unpack
 
 
@@ -34,7 +34,6 @@ def read_graph(data: bytes) -> Graph:
     results = main.run([*(main.as_declared(name, value) for name, value in given), *current])
     count = len(main.table.outputs)
     states = zip(file.variables.items(), current, results[count:], strict=True)
-    profiles = [name for name in PROFILES if name in file.needs]
     return Graph(
         dict(zip(main.table.inputs, arguments, strict=True)),
         dict(zip(main.table.outputs, map(_with_own_sign, results), strict=False)),
@@ -46,10 +45,7 @@ def read_graph(data: bytes) -> Graph:
             for name, value in zip(main.table.inputs, arguments, strict=True)
             if not is_static(value.shape)
         },
-        metadata={
-            "profiles": profiles or [PROFILES[0]],
-            "extensions": sorted(file.needs.difference(PROFILES)),
-        },
+        metadata=sorted_needs(file.needs),
     )
 
 

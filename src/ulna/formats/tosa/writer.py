@@ -12,7 +12,7 @@ from ulna.tosa.mapping.forms import FORMS
 from ulna.tosa.serialize import serialize
 
 
-def write_graph(graph: Graph) -> bytes:
+def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     graph, options = without_complex_numbers(graph), Options(rounding="reference")
     mapped = map_graph(optimize(graph, options, lambda node: type(node.op) in RULES, FORMS))
     reasons: dict[str, str] = {}

@@ -14,7 +14,20 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.ir.dims import Dim, is_static, static
 from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Op, Operand, Value, as_tuple, constant, origin
-from ulna.ir.types import INT8, INT16, INT32, INT64, DType, TensorType, as_dtype, is_integer
+from ulna.ir.types import (
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+    TensorType,
+    as_dtype,
+    is_integer,
+)
 from ulna.ops.contraction import Conv, ConvTranspose, MatMul
 from ulna.ops.elementwise import as_value
 from ulna.ops.evaluation import evaluate_node
@@ -35,6 +48,7 @@ RULES: dict[type[Op], Callable[..., Value | Sequence[Value] | None]] = {}
 _ACCUMULATING = (Conv, ConvTranspose, MatMul, Resample, Reshape)
 # What an int64 input is taken to hold: indices and sizes, which leave room for arithmetic.
 _INDICES = (-(2**24), 2**24)
+_OFFSETS = {UINT8: -128, UINT16: -32768}
 
 
 class Operator(Op):
@@ -65,7 +79,7 @@ def held_dtype(dtype: DType) -> DType:
 
 def held_offset(dtype: DType) -> int:
     """What is added to a number of `dtype` to hold it."""
-    return {"uint8": -128, "uint16": -32768}.get(dtype.name, 0)
+    return _OFFSETS.get(dtype, 0)
 
 
 def made_by(value: Value, kind: str) -> Node | None:
@@ -74,7 +88,7 @@ def made_by(value: Value, kind: str) -> Node | None:
 
 
 def _is_wide(dtype: DType) -> bool:
-    return dtype.name in ("uint32", "int64", "uint64")
+    return dtype in (UINT32, INT64, UINT64)
 
 
 class Mapper:

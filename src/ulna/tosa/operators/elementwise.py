@@ -164,7 +164,8 @@ def _rescale(call: Call, x: Value, multiplier: Value, shift: Value, *zeros: Valu
     multipliers = np.array(numbers(multiplier, "the multiplier", count))
     shifts = np.array(numbers(shift, "the shift", count))
     require(multipliers.min() >= 0, f"the multiplier {multipliers.min()} is negative")
-    require(np.all((shifts >= 2) & (shifts <= 62)), f"shifts must be from 2 to 62; got {shifts}")
+    least, greatest = shifts.min(), shifts.max()
+    require(2 <= least <= greatest <= 62, f"shifts must be 2 to 62, not {least} to {greatest}")
     if count == 1:
         multipliers, shifts = multipliers.reshape(()), shifts.reshape(())
     before, after = map(_rescale_zero, zeros, signs)
