@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import FrozenInstanceError, dataclass, field, fields
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
@@ -188,19 +188,29 @@ class Op:
     # The type rule is given quantized types as they are.
     sees_storage: ClassVar[bool] = False
     _parameters: ClassVar[tuple[str, ...]]
+    _defaults: ClassVar[dict[str, Any]]
     _key: ClassVar[attrgetter[Any]]
 
     def __init_subclass__(cls) -> None:
         # Making these methods for each class anew would be a third of the time that imports take.
         cls.__doc__ = cls.__doc__ or cls.__name__
-        dataclass(eq=False, repr=False)(cls)
-        cls._parameters = tuple(each.name for each in fields(cls))  # type: ignore[arg-type]
+        dataclass(init=False, eq=False, repr=False)(cls)
+        declared = fields(cls)  # type: ignore[arg-type]
+        cls._parameters = tuple(each.name for each in declared)
+        cls._defaults = {f.name: f.default for f in declared if f.default is not MISSING}
         cls._key = attrgetter("__class__", *cls._parameters)
 
+    def __init__(self, *ordered: Any, **named: Any) -> None:
+        given, names = self.__dict__, self._parameters
+        given.update(self._defaults)
+        given.update(zip(names, ordered))  # noqa: B905
+        given.update(named)
+        unknown = named and named.keys() - names[len(ordered) :]
+        if unknown or not len(ordered) <= len(given) == len(names):
+            raise TypeError(f"{self.name} takes {names}, but got {ordered} and {named}")
+
     def __setattr__(self, name: str, value: object) -> None:
-        if name in self.__dict__:
-            raise FrozenInstanceError(f"cannot assign to the parameter {name!r}")
-        self.__dict__[name] = value
+        raise FrozenInstanceError(f"cannot assign to the parameter {name!r}")
 
     def __eq__(self, other: object) -> bool:
         return other.__class__ is self.__class__ and self._key(self) == self._key(other)
