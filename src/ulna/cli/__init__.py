@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -40,8 +43,19 @@ def make_group(commands: Sequence[str] = COMMANDS) -> click.Group:
     return group
 
 
+def _set_up_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Modules are never garbage, and collecting at exit frees nothing that exiting would not.
+    gc.freeze()
+    gc.set_threshold(5000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _set_up_process()
     logging.basicConfig(format="%(name)s: %(message)s")
     # Only the command that is asked for is imported.
     group = make_group([command for command in COMMANDS if command in arguments[:1]] or COMMANDS)

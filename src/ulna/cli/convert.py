@@ -1,16 +1,16 @@
-"""`ulna convert`."""
+"""`ulna convert`. It does without the console, whose import would be a tenth of its time."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import ulna
-from ulna.cli.console import show, show_json
 from ulna.cli.declarations import Argument, Option
 from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
 from ulna.errors import InputError
 from ulna.formats import WRITABLE
 from ulna.tools.graphs import read_selected
-from ulna.tools.text import show_bytes
+from ulna.tools.text import printable, show_bytes
 
 _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
 
@@ -31,8 +31,8 @@ def convert(
     needs = ulna.write(read_selected(model, selection.keywords(model)), output, **options)
     size = output.stat().st_size
     if as_json:
-        show_json({"file": output, "bytes": size, **needs})
+        print(json.dumps({"file": str(output), "bytes": size, **needs}))
     else:
-        show(f"Wrote {output} ({show_bytes(size)})")
+        print(f"Wrote {printable(output)} ({show_bytes(size)})")
         for name, parts in needs.items():
-            show(f"{name.title()}: {', '.join(parts) or 'none'}")
+            print(f"{name.title()}: {', '.join(parts) or 'none'}")
