@@ -1,9 +1,15 @@
-"""Exported models on the cpu backend, beside the original file and Arm's own tools."""
+"""Exported models on the cpu backend, and the time to export them, beside Arm's own tools.
+
+Arm's route has two programs: its converter, and `tosa-translate` to write the file. "command" is
+all from start to exit. "call" is in a process that has converted before; `tosa-translate` has no
+such call, so there it counts as the bare program, without its Python wrapper.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,10 +24,22 @@ from benchmarks.common import print_row, processor_name
 from ulna.backends.tosa.worker import Worker
 from ulna.tools.text import show_seconds
 
-COLUMNS = ("original", "exported", "Arm's model", "convert", "Arm's convert")
+Times = dict[str, float | None]
+# Each table's columns, and which of them are divided by which.
+TABLES = {
+    "Running": (("exported", "original"), ("Arm's model", "exported")),
+    "Converting": (("command", "Arm's"), ("call", "Arm's call")),
+}
+_REPEATS = 5
+_ARMS_CALL = f"""
+import sys, timeit, tosa_converter_for_tflite as arm
+form = arm.TosaConverterOutputFormat.Bytecode
+convert = lambda: arm.tflite_flatbuffer_to_tosa_mlir(*sys.argv[1:], form)
+print(min(timeit.repeat(convert, number=1, repeat={_REPEATS})))
+"""
 
 
-def best_time(action: Callable[[], object], repeats: int) -> float:
+def best_time(action: Callable[[], object], repeats: int = _REPEATS) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -30,32 +48,63 @@ def best_time(action: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def commands(*lines: list[Path | str]) -> Callable[[], object]:
-    return lambda: [subprocess.run(line, check=True, capture_output=True) for line in lines]
+def output_of(*command: Path | str) -> bytes:
+    # An installed package has its bytecode.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.run(command, check=True, capture_output=True, env=environment).stdout
 
 
-def measure(source: Path, tools: Path, folder: Path) -> dict[str, float | None]:
-    """Seconds on one thread. A conversion is a whole command, start-up included."""
-    ours, theirs, between = folder / "ulna.tosa", folder / "arm.tosa", folder / "arm.mlirbc"
-    convert = best_time(commands([sys.executable, "-m", "ulna", "convert", source, ours]), 3)
-    converter = tools / "tosa-converter-for-tflite" / "bin" / "tosa-converter-for-tflite"
-    translate = tools / "tosa-tools" / "bin" / "tosa-translate"
-    arms = commands(
-        [converter, source, "--bytecode", "-o", between],
-        [translate, "--serialize", between, "-o", theirs],
-    )
+def command_time(*command: Path | str) -> float:
+    return best_time(lambda: output_of(*command))
+
+
+def our_conversion(source: Path, target: Path) -> Times:
+    return {
+        "command": command_time(sys.executable, "-m", "ulna", "convert", source, target),
+        "call": best_time(lambda: ulna.write(ulna.read(source), target)),
+    }
+
+
+def arms_conversion(source: Path, tools: Path, folder: Path) -> Times:
+    programs, between = tools / "tosa-converter-for-tflite" / "bin", folder / "arm.mlirbc"
+    (bare,) = tools.glob("tosa-tools/lib/*/site-packages/tosa_tools/bin/tosa-translate")
+    wrapped = tools / "tosa-tools" / "bin" / "tosa-translate"
+    serialize: list[Path | str] = ["--serialize", between, "-o", folder / "arm.tosa"]
     try:
-        arms_convert = best_time(arms, 3)
+        command = command_time(programs / "tosa-converter-for-tflite", source, "-o", between)
+        call = float(output_of(programs / "python", "-c", _ARMS_CALL, source, between))
+        return {
+            "Arm's": command + command_time(wrapped, *serialize),
+            "Arm's call": call + command_time(bare, *serialize),
+        }
     except subprocess.CalledProcessError:
-        arms_convert = None
+        return {"Arm's": None, "Arm's call": None}
+
+
+def running(source: Path, exported: Path, tools: Path) -> Times:
+    """On one thread."""
+    models = [ulna.load(path, backends=["cpu"], threads=1) for path in (source, exported)]
     rng = np.random.default_rng(0)
-    inputs = [rng.uniform(0, 127, x.shape).astype(x.dtype) for x in ulna.load(ours).inputs]
-    models = [ulna.load(path, backends=["cpu"], threads=1) for path in (source, ours)]
-    runs = [best_time(lambda model=model: model.run(*inputs), 200) for model in models]
-    worker, file = Worker(str(tools / "tosa-tools" / "bin" / "python")), ours.read_bytes()
+    inputs = [rng.uniform(0, 127, x.shape).astype(x.dtype) for x in models[1].inputs]
+    worker, file = Worker(str(tools / "tosa-tools" / "bin" / "python")), exported.read_bytes()
     worker.start()
-    arms_run = best_time(lambda: worker.run(file, [x.tobytes() for x in inputs]), 3)
-    return dict(zip(COLUMNS, (*runs, arms_run, convert, arms_convert), strict=True))
+    return {
+        "original": best_time(lambda: models[0].run(*inputs), 200),
+        "exported": best_time(lambda: models[1].run(*inputs), 200),
+        "Arm's model": best_time(lambda: worker.run(file, [x.tobytes() for x in inputs]), 3),
+    }
+
+
+def measure(source: Path, tools: Path) -> Times:
+    with tempfile.TemporaryDirectory() as folder:
+        exported = Path(folder, "ulna.tosa")
+        converting = our_conversion(source, exported) | arms_conversion(source, tools, Path(folder))
+        return converting | running(source, exported, tools)
+
+
+def compared(first: float | None, second: float | None) -> list[str]:
+    shown = [show_seconds(seconds) if seconds else "fails" for seconds in (first, second)]
+    return [*shown, f"{first / second:.2f}x" if first and second else ""]
 
 
 def main() -> None:
@@ -65,16 +114,17 @@ def main() -> None:
         "--tools", type=Path, default=Path("build/tosa"), help="the folder of .ci/tosa-tools"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments, results = parser.parse_args(), {}
-    print_row(["model", *COLUMNS, "over original", "Arm's over"])
-    for source in arguments.models:
-        with tempfile.TemporaryDirectory() as folder:
-            times = results[source.name] = measure(source, arguments.tools, Path(folder))
-        original, exported, arms = (times[name] for name in COLUMNS[:3])
-        shown = [show_seconds(seconds) if seconds else "fails" for seconds in times.values()]
-        print_row([source.name, *shown, f"{exported / original:.2f}x", f"{arms / exported:.0f}x"])
+    arguments = parser.parse_args()
+    results = {source.name: measure(source, arguments.tools) for source in arguments.models}
+    for title, pairs in TABLES.items():
+        print_row([title, *(heading for pair in pairs for heading in (*pair, "ratio"))])
+        for name, times in results.items():
+            print_row([name, *(cell for a, b in pairs for cell in compared(times[a], times[b]))])
+        print()
+    floor = command_time(sys.executable, "-c", "import numpy")
+    print(f"Starting Python and importing NumPy takes {show_seconds(floor)} of each command.")
     if arguments.json:
-        report = {"processor": processor_name(), "seconds": results}
+        report = {"processor": processor_name(), "seconds": results, "numpy": floor}
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
