@@ -7,7 +7,7 @@ import ulna
 from tests.tosa import arm
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value, as_tuple, constant
-from ulna.ir.types import INT8, INT16, INT32, UINT8, Quantization, TensorType, limits
+from ulna.ir.types import INT8, INT16, INT32, UINT8, UINT16, Quantization, TensorType, limits
 from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
@@ -227,9 +227,15 @@ def test_a_quantized_layer_keeps_its_bits_in_integers_only(layer, dtype, tmp_pat
 
 @pytest.mark.parametrize(("layer", "dtype"), uses(NEAR_LAYERS, "int8", "uint8", "int16"))
 def test_a_layer_that_computes_in_floats_is_within_a_step(layer, dtype, tmp_path):
-    # This one takes LiteRT's 16-bit softmax, whose tables are good to 13 bits.
-    coarse = layer is NEAR_LAYERS["rescaled softmax"] and dtype == INT16
-    check_quantized(layer, dtype, tmp_path, steps=4 if coarse else 1)
+    check_quantized(layer, dtype, tmp_path, steps=1)
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16])
+def test_a_long_softmax_with_a_fine_result_is_within_a_step(dtype, tmp_path):
+    given = TensorType((2, 9000), dtype, encoding(dtype, 0.06))
+    fine = Quantization(UINT16, 2e-7)
+    profiles = check(lambda x: Softmax(1)(x, quantization=fine), [given], tmp_path, steps=1)
+    assert profiles == ["pro_int"]
 
 
 @pytest.mark.parametrize(("layer", "dtype"), uses(LAYERS | BYTE_LAYERS | NEAR_LAYERS, "float32"))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
+import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import INT8, INT16, INT32, Quantization, TensorType
+from ulna.ir.types import INT8, INT16, INT32
 from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.elementwise import Clamp
+from ulna.ops.indexing import Gather
 from ulna.ops.normalization import Softmax
 from ulna.ops.quantized import Recenter, Rescale
+from ulna.ops.reduction import Reduce
 from ulna.ops.resize import Resize
 from ulna.passes.quantization import reference
-from ulna.passes.quantization.conversion import convert, in_floats
-from ulna.passes.quantization.scaling import fixed_point, rescale_wide
+from ulna.passes.quantization.conversion import in_floats
+from ulna.passes.quantization.reference.fixed_point import Q31, leading_zeros, reciprocal, scale_by
+from ulna.passes.quantization.scaling import WIDE, fixed_point, rescale, rescale_wide, sum_dtype
 from ulna.passes.quantization.site import Forms, Lowered, Site, Stored
 from ulna.tosa.mapping.mapper import held_offset
 from ulna.tosa.mapping.sampling import as_resample, in_ten_bits
@@ -49,18 +53,35 @@ def _bilinear(site: Site[Resize]) -> Lowered:
 
 
 def _softmax(site: Site[Softmax]) -> Lowered:
-    """For a result with any quantization: LiteRT's form with 16 bits, and then a conversion."""
+    """LiteRT's form has one quantization of the result. For any other, this one has 30 bits."""
     if (exact := reference.normalization.softmax(site)) or not site.is_narrow:
         return exact
-    bytewise = site.operands[0].value.dtype.itemsize == 1
-    fine = Quantization(INT16, 2**-16, -32768) if bytewise else Quantization(INT16, 2**-15)
-    results = [TensorType(site.results[0].shape, INT16, fine)]
-    powers = reference.normalization.softmax(dataclasses.replace(site, results=results))
-    return (
-        convert(Stored(powers, fine), site.target, "reference")
-        if isinstance(powers, Value)
-        else None
-    )
+    (x,), axis = site.operands, site.op.axis
+    if site.op.beta < 0 or sum_dtype(2**15, x.value.shape[axis]) != INT32:
+        return None
+    powers = _powers(x, site.op)
+    # The sum may pass 32 bits, so it is made in halves, of which the leading bits are kept.
+    total = Reduce("add", (axis,))
+    low = total(powers & 2**15 - 1)
+    high = total(powers >> 15) + (low >> 15)
+    spare = Clamp(0, 15)(leading_zeros(high) - 1)
+    inverse, _ = reciprocal((high << spare) + ((low & 2**15 - 1) >> 15 - spare))
+    shares = scale_by(powers, inverse, spare - 15, WIDE)
+    return rescale(shares, 2**-30 / site.target.scale, site.target, "single")
+
+
+def _powers(x: Stored, op: Softmax) -> Value:
+    """`exp(beta * (x - peak))` with 30 bits of fraction, from a table for each byte."""
+
+    def factor(byte: Value, step: float, one: int) -> Value:
+        return Gather()(constant(np.rint(one * np.exp(-step * np.arange(256))), INT32), byte)
+
+    steps, step = Recenter(INT32)(x.value), op.beta * x.scale
+    distance = Reduce("max", (op.axis,))(steps) - steps
+    if x.value.dtype.itemsize == 1:
+        return factor(distance, step, 2**30)
+    coarse = factor(distance >> 8, step * 256, 2**30)
+    return Q31.multiply(coarse, factor(distance & 255, step, 2**31 - 1))
 
 
 FORMS: Forms = {
