@@ -1,6 +1,6 @@
 """A complete backend: it adds, subtracts and multiplies float32 tensors, and nothing else.
 
-    pip install ./examples/plugin
+    pip install . ./examples/plugin
     model = ulna.load("model.tflite", backends=["adder", "cpu"])
 
 Ulna finds it through the entry point in pyproject.toml, and gives the other layers to `cpu`.

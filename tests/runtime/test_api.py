@@ -5,12 +5,15 @@ import types
 import numpy as np
 import onnx
 import pytest
-from ai_edge_litert.schema_py_generated import SignatureDefT
 
 import ulna
 from tests.runtime.helpers import RESNET, TINY, chain, floats, graph_of, noise, only, python
 from tests.support.resources import model_path
-from tests.support.tflite_files import Operator, Subgraph, Tensor, model_table, pack
+from tests.support.tflite_files import (
+    Operator,
+    Tensor,
+    with_signatures,
+)
 from ulna.ir.dims import symbol
 from ulna.ops.host import define_sizes
 from ulna.ops.movement import full
@@ -220,14 +223,11 @@ def test_a_file_is_read_again_for_shapes_that_it_does_not_declare():
 
 def test_any_signature_of_a_file_can_be_loaded():
     names = ["NEG", "SQUARE"]
-    layers = [Operator(name, [Tensor((2,), name="x")], [Tensor((2,))]) for name in names]
-    table = model_table(*(Subgraph([layer]) for layer in layers))
-    table.signatureDefs = [
-        SignatureDefT(signatureKey=name, subgraphIndex=n) for n, name in enumerate(names)
-    ]
-    models = [ulna.load(pack(table), signature=name) for name in (None, *names)]
+    layers = {name: Operator(name, [Tensor((2,), name="x")], [Tensor((2,))]) for name in names}
+    file = with_signatures(**layers)
+    models = [ulna.load(file, signature=name) for name in (None, *names)]
     assert [only(model.run([2, 3])).tolist() for model in models] == [[-2, -3], [-2, -3], [4, 9]]
-    resized = ulna.load(pack(table), signature="SQUARE", input_shapes={"x": [1]})
+    resized = ulna.load(file, signature="SQUARE", input_shapes={"x": [1]})
     assert only(resized.run([5])) == 25
 
 

@@ -181,6 +181,15 @@ def one_operator(name, inputs, outputs, options=None, intermediates=()):
     return write(Subgraph([Operator(name, inputs, outputs, options, list(intermediates))]))
 
 
+def with_signatures(**operators):
+    """A subgraph of each operator, under a signature of that name."""
+    table = model_table(*(Subgraph([operator]) for operator in operators.values()))
+    table.signatureDefs = [
+        schema.SignatureDefT(signatureKey=name, subgraphIndex=n) for n, name in enumerate(operators)
+    ]
+    return pack(table)
+
+
 class LiteRT:
     """A model in LiteRT: on its default kernels, or on its reference ones. It keeps its state."""
 

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ai_edge_litert.schema_py_generated import SignatureDefT
 
 import ulna
 from tests.support.command import AWKWARD, LABELS, SHAPES, STAR, save_identity, save_onnx
 from tests.support.resources import model_path, sample_path
-from tests.support.tflite_files import Operator, Subgraph, Tensor, model_table, pack
+from tests.support.tflite_files import Operator, Tensor, with_signatures
 from ulna.tools import array_files
 
 
@@ -214,13 +213,9 @@ def test_the_open_size_of_a_recurrent_state_is_a_batch(ulna_command):
 
 
 def test_a_signature_is_run_and_compared_under_its_own_names(ulna_command):
-    layers = [
-        Operator(kind, [Tensor((2,), name=name)], [Tensor((2,))])
-        for kind, name in (("NEG", "a"), ("SQUARE", "b"))
-    ]
-    table = model_table(*(Subgraph([layer]) for layer in layers))
-    table.signatureDefs = [SignatureDefT(signatureKey="square", subgraphIndex=1)]
-    Path("m.tflite").write_bytes(pack(table))
+    negate = Operator("NEG", [Tensor((2,), name="a")], [Tensor((2,))])
+    square = Operator("SQUARE", [Tensor((2,), name="b")], [Tensor((2,))])
+    Path("m.tflite").write_bytes(with_signatures(negate=negate, square=square))
     chosen = ("m.tflite", "b=3", "--signature", "square", "--input-shape", "3", "--json")
     assert ulna_command("run", *chosen).json["outputs"][0]["first"] == [9, 9, 9]
     assert ulna_command("compare", *chosen).json["agrees"]
