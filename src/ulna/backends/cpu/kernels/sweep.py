@@ -87,7 +87,7 @@ class Sweep:
             unit = k.isa.lanes(FLOAT32)
             while unit > 4 and (unit >= 2 * rest or unit > start + rest):
                 unit //= 2
-            odd = rest % unit if self.may_repeat and start + rest >= unit else 0
+            odd = rest % unit if self.may_repeat and unit <= min(start + rest, self.width) else 0
             if rest > odd:
                 yield self.spot(outer, start, rest - odd)
             if odd:
