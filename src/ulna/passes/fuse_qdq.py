@@ -11,14 +11,16 @@ import numpy as np
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32, Quantization
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert, dequantize
 from ulna.ops.rearrange import Rearrangement
-from ulna.passes.rules import on
+from ulna.passes.rules import CONTRACTIONS, on
+
+# How many clamps and movements quantizing looks past.
+_MOST_PASSED = 32
 
 
 def _encoded(value: Value) -> Value | None:
@@ -50,7 +52,7 @@ def sink_dequantize(op: Op, node: Node, uses: Uses) -> Replacement:
     return [dequantize(value) for value in results] if results[0].quantization else None
 
 
-@on(Conv, ConvTranspose, FullyConnected, MatMul)
+@on(*CONTRACTIONS)
 def multiply_integers(op: Op, node: Node, uses: Uses) -> Replacement:
     """A product of two quantized tensors is worth doing on integers even for a float result."""
     if node.is_quantized or not all(map(_encoded, node.inputs[:2])):
@@ -63,10 +65,10 @@ def fuse_quantize(op: Convert, node: Node, uses: Uses) -> Replacement:
     (real,), target = node.inputs, node.output.quantization
     if target is None or target.axis is not None or not target.scale or real.quantization:
         return None
-    return _computed_as(real, target, uses)
+    return _computed_as(real, target, uses, _MOST_PASSED)
 
 
-def _computed_as(real: Value, target: Quantization, uses: Uses) -> Value | None:
+def _computed_as(real: Value, target: Quantization, uses: Uses, depth: int) -> Value | None:
     """`real` quantized to `target` with no float tensor on the way, if that can be done."""
     if encoded := _encoded(real):
         is_same = encoded.quantization == target
@@ -75,7 +77,7 @@ def _computed_as(real: Value, target: Quantization, uses: Uses) -> Value | None:
     if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.sees_storage:
         return None
     if isinstance(node.op, Clamp | Reshape | Transpose) and not node.is_quantized:
-        inner = _computed_as(node.inputs[0], target, uses)
+        inner = _computed_as(node.inputs[0], target, uses, depth - 1) if depth else None
         return inner and _on_grid(node.op, target)(inner)
     operands = [_encoded(value) or value for value in node.inputs]
     reals = [v for v in operands if v.type.real.dtype == FLOAT32 and v.data is None]
