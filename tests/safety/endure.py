@@ -28,11 +28,8 @@ def growth(work, count):
     return resident() - before
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1_000_000)
-    parser.add_argument("--loads", type=int, default=1000)
-    arguments = parser.parse_args()
+def endure(run_count, load_count):
+    """The resident bytes that the runs add, and that the loads do. Every result is checked."""
     data, arrays = extremes.dense_chain(6), extremes.noise(THREADS, 1, 16) + 1
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(THREADS) as pool:
         model = ulna.load(data, cache_dir=cache)
@@ -50,10 +47,18 @@ def main():
                 with ulna.load(data, cache_dir=cache) as again:
                     assert again.run(arrays[0])["y"].tobytes() == wanted[0]
 
-        for work, count in ((runs, arguments.runs), (loads, arguments.loads)):
-            added = growth(work, count)
-            print(f"{count:,} {work.__name__}, all right, added {added >> 10} kB", flush=True)
-            assert added < MOST_GROWTH
+        return growth(runs, run_count), growth(loads, load_count)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=1_000_000)
+    parser.add_argument("--loads", type=int, default=1000)
+    counts = vars(parser.parse_args())
+    added = endure(*counts.values())
+    for (name, count), size in zip(counts.items(), added, strict=True):
+        print(f"{count:,} {name}, all right, added {size >> 10} kB")
+    raise SystemExit(max(added) > MOST_GROWTH)
 
 
 if __name__ == "__main__":

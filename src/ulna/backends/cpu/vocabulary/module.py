@@ -5,8 +5,11 @@ LLVM works on what is ready, in another thread, while Python goes on making more
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -22,6 +25,12 @@ _LEAST_BATCH, _LARGEST_BATCH = 60_000, 600_000
 # The time of LLVM's best register allocator grows with the square of a function's length. Only
 # the one that launches thousands of kernels is this long, and it gains nothing from tuning.
 _LONGEST_TUNED = 1_000_000
+
+# A child that was forked from the middle of LLVM's work would find its locks held for ever.
+_in_llvm = threading.RLock()
+os.register_at_fork(
+    before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
+)
 
 
 class _Definition(NamedTuple):
@@ -39,8 +48,8 @@ class Module:
         self.helpers: dict[object, Address] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[_Definition] = []
-        self._compiler = ThreadPoolExecutor(1, "ulna-compiler")
-        self._objects: list[Future[bytes]] = []
+        self._compiler: futures.Executor | None = None
+        self._objects: list[futures.Future[bytes]] = []
         self._handed_over = self._waiting = 0
 
     def add(
@@ -81,7 +90,15 @@ class Module:
         return Address(f"@{name}", 0)
 
     def _hand_over(self, tunes: bool = True) -> None:
-        self._objects.append(self._compiler.submit(_compile, self._next_batch(), self.isa, tunes))
+        batch = self._next_batch()
+        try:
+            self._compiler = self._compiler or futures.ThreadPoolExecutor(1, "ulna-compiler")
+            piece = self._compiler.submit(_compile, batch, self.isa, tunes)
+        except RuntimeError:
+            # Python has no pool for a thread that outlives the main one.
+            piece = futures.Future()
+            piece.set_result(_compile(batch, self.isa, tunes))
+        self._objects.append(piece)
 
     def _next_batch(self) -> str:
         first, self._handed_over, self._waiting = self._handed_over, len(self._definitions), 0
@@ -106,11 +123,13 @@ class Module:
     def object_files(self) -> list[bytes]:
         """The compiled module, in pieces to be linked. Nothing can be added after this."""
         last = _compile(self._next_batch(), self.isa)
-        self._compiler.shutdown()
+        if self._compiler:
+            self._compiler.shutdown()
         return [*(piece.result() for piece in self._objects), last]
 
     def assembly(self) -> str:
-        text: str = _machine(self.isa).emit_assembly(_parsed(str(self)))
+        with _parsed(str(self)) as module:
+            text: str = _machine(self.isa).emit_assembly(module)
         return text
 
 
@@ -124,11 +143,12 @@ def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Add
     return helper
 
 
-def _parsed(text: str) -> Any:
-    module = llvm.parse_assembly(text, llvm.create_context())
-    # Code generation aborts the process on what the verifier would have raised.
-    module.verify()
-    return module
+@contextmanager
+def _parsed(text: str) -> Iterator[Any]:
+    with _in_llvm, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        # Code generation aborts the process on what the verifier would have raised.
+        module.verify()
+        yield module
 
 
 def _compile(text: str, isa: Isa, tunes: bool = True) -> bytes:
