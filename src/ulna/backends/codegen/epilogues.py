@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from ulna.backends.codegen.anchor import Anchor
@@ -29,6 +30,7 @@ def lineages(graph: Graph) -> dict[Value, Lineage]:
         by_element = reader.op.elementwise or isinstance(reader.op, Table)
         return by_element and reader.output.shape == value.shape
 
+    @cache
     def may_stay_in_registers(value: Value) -> bool:
         return value not in results and all(in_step(r, value) for r in graph.readers[value])
 

@@ -83,7 +83,8 @@ class _Scheduler:
             self.demands[value].targets.append(Target(place, len(nodes)))
         for time, node in reversed(list(enumerate(nodes))):
             self._visit(node, time)
-        for value in [v for v in self.demands if v.data is not None or v in self.graph.arguments]:
+        arguments = set(self.graph.arguments)
+        for value in [v for v in self.demands if v.data is not None or v in arguments]:
             self.places.setdefault(value, Buffer(value.type, data=value.data).place)
             self._copy(value, self.demands[value].targets)
         for node in reversed(self.aliases):

@@ -19,7 +19,14 @@ def lifetimes(
         for owner in (buffer.owner for buffer in buffers):
             if owner.is_temporary and not owner.ring:
                 lives[owner] = (lives.get(owner, (step,))[0], step)
-    return {buffer: _through_loops(*life, loops) for buffer, life in lives.items()}
+    around: list[list[range]] = [[] for _ in uses]
+    for loop in loops:
+        for step in loop:
+            around[step].append(loop)
+    return {
+        buffer: _through_loops(first, last, around[first] + around[last])
+        for buffer, (first, last) in lives.items()
+    }
 
 
 def _through_loops(first: int, last: int, loops: Sequence[range]) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 from ulna.backends.codegen.facts import signature
 from ulna.backends.codegen.places import Buffer, Place
 from ulna.backends.codegen.steps import Border, Task
-from ulna.backends.cpu.kernels.border import border_job
+from ulna.backends.cpu.kernels.border import border_job, pattern
 from ulna.backends.cpu.kernels.chain import chain_job
 from ulna.backends.cpu.kernels.contraction import Contraction
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
@@ -23,6 +24,7 @@ from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
 from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
 from ulna.backends.cpu.schedule.chains import Chain
 from ulna.backends.cpu.vocabulary.module import Module
+from ulna.ir.nodes import Layer
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
 
@@ -58,22 +60,32 @@ class Library:
 
     def launch(self, step: Task | Border | Chain) -> Launch:
         if isinstance(step, Border):
-            return border_job(step).build(self._module)
+            return self._for_border(step)
         if isinstance(step, Chain):
             members = [self._for_task(stage.task, by_rows=True) for stage in step.stages]
             return chain_job(step, members).build(self._module)
         return self._for_task(step, by_rows=False)
 
+    def _for_border(self, border: Border) -> Launch:
+        key = (border.node.op, border.node.output.type, pattern(border))
+        return self._shared(key, [border.place], border.node.origin, lambda: border_job(border))
+
     def _for_task(self, task: Task, by_rows: bool) -> Launch:
         key, places = signature(task)
-        if (key, by_rows) not in self._made:
-            launch = job_for(task, self._machine, by_rows).build(self._module)
-            self._made[key, by_rows] = launch, places
+        make = partial(job_for, task, self._machine, by_rows)
+        return self._shared((key, by_rows), places, task.layers, make)
+
+    def _shared(
+        self, key: Hashable, places: list[Place], layers: tuple[Layer, ...], make: Callable[[], Job]
+    ) -> Launch:
+        if not (made := self._made.get(key)):
+            launch = make().build(self._module)
+            self._made[key] = launch, places
             return launch
-        (job, kernel, needs), earlier = self._made[key, by_rows]
+        (job, kernel, needs), earlier = made
         now = dict(zip(earlier, places, strict=True))
-        # A place that is not the task's is the kernel's own working memory.
+        # A place that is not the step's is the kernel's own working memory.
         needs = [
             now.get(n) or Buffer(n.buffer.type).place if isinstance(n, Place) else n for n in needs
         ]
-        return Launch(replace(job, layers=task.layers), kernel, needs)
+        return Launch(replace(job, layers=layers), kernel, needs)
