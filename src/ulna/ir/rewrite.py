@@ -6,6 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
+from operator import is_
 from typing import Any, TypeAlias, TypeVar
 
 from ulna.ir.dims import Dim, Expr, substitute
@@ -217,28 +218,30 @@ def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[
     """An operator, or a parameter of one, with `function` applied to each `kind` within it."""
     if isinstance(item, kind):
         return function(item)
-    if isinstance(item, tuple):
-        parts = [map_parameters(part, kind, function) for part in item]
-        if all(a is b for a, b in zip(parts, item, strict=True)):
-            return item
-        return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
-    if isinstance(item, Op | TensorType):
-        before = vars(item)
-        after = {name: map_parameters(part, kind, function) for name, part in before.items()}
-        if any(after[name] is not part for name, part in before.items()):
-            return type(item)(**after)
-    return item
-
-
-def parameters(op: Op, kind: type[T]) -> list[T]:
-    """Each `kind` within an operator."""
-    found: list[T] = []
-
-    def note(item: T) -> T:
-        found.append(item)
+    if not parameters(item, kind):
         return item
+    before = item if isinstance(item, tuple) else vars(item).values()
+    parts = [map_parameters(part, kind, function) for part in before]
+    if all(map(is_, parts, before)):
+        return item
+    if not isinstance(item, tuple):
+        return type(item)(**dict(zip(vars(item), parts, strict=True)))
+    return type(item)(*parts) if hasattr(item, "_fields") else tuple(parts)
 
-    map_parameters(op, kind, note)
+
+def parameters(item: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
+    """Each `kind` within an operator, or a parameter of one."""
+    found, pending = [], [item]
+    for part in pending:
+        # Every pass asks this of every node, and nearly all parameters are plain numbers.
+        if type(part) is int:
+            continue
+        if isinstance(part, kind):
+            found.append(part)
+        elif isinstance(part, tuple):
+            pending += part
+        elif isinstance(part, (Op, TensorType)):
+            pending += vars(part).values()
     return found
 
 

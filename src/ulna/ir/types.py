@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,6 +56,7 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+@cache
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value of `dtype`; infinite for floats."""
     if dtype == BOOL:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
-from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, with_operands
+from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, parameters, with_operands
 from ulna.ops.control import If, Scan, While
 from ulna.passes.rules import on
 
@@ -15,8 +15,7 @@ def operators_in(graph: Graph) -> set[type[Op]]:
     """The kinds of operator in `graph` and its bodies."""
     kinds = {type(node.op) for node in graph.nodes}
     for node in graph.nodes if kinds.intersection(_CONTROL) else ():
-        bodies = [part for part in vars(node.op).values() if isinstance(part, Graph)]
-        kinds.update(*map(operators_in, bodies))
+        kinds.update(*map(operators_in, parameters(node.op, Graph)))
     return kinds
 
 

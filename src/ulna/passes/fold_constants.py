@@ -6,7 +6,7 @@ from ulna.errors import InputError
 from ulna.ir.dims import Expr, is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
-from ulna.ir.rewrite import Replacement, Uses, map_parameters
+from ulna.ir.rewrite import Replacement, Uses, parameters
 from ulna.limits import spend_memory
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
@@ -29,7 +29,7 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
     if not op.is_primitive:
         return op.decompose(*node.inputs)
     graph = Graph.between([], node.outputs)
-    if any(map_parameters(n.op, (Expr, Graph), lambda _: None) is not n.op for n in graph.nodes):
+    if any(parameters(n.op, (Expr, Graph)) for n in graph.nodes):
         return None
     stored = sum(value.data.size for value in graph.readers if value.data is not None)
     if any(int(v.type.size) > 4 * stored + _GROWTH for n in graph.nodes for v in n.outputs):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ulna.errors import InputError
 from ulna.limits import bounded
+from ulna.runtime.collector import collecting_seldom
 from ulna.runtime.context import Context
 from ulna.runtime.identity import file_digest
 from ulna.runtime.signature import Signature, StateInfo
@@ -41,7 +42,7 @@ class Graphs:
         if (graph := self._whole) is None:
             if not self.have_external(self.external):
                 raise InputError(f"{list(self.external)} changed since the model was loaded")
-            with bounded("reading the model"):
+            with collecting_seldom(), bounded("reading the model"):
                 graph = self._whole = select(self._source.read(), self._context.settings)
         return graph
 

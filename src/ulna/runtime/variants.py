@@ -15,6 +15,7 @@ from ulna.ir.dims import Symbol
 from ulna.ir.types import Array
 from ulna.limits import bounded
 from ulna.logs import log
+from ulna.runtime.collector import collecting_seldom
 from ulna.runtime.context import Context
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
@@ -258,7 +259,7 @@ class Variants(Executable):
         cache, entry = self._context.cache, self._entry(values)
         program: Program | None = cache.load(entry)
         if program is None:
-            with show_progress(), bounded("compiling the model"):
+            with show_progress(), collecting_seldom(), bounded("compiling the model"):
                 compiled = self._compile_anew(values)
             if isinstance(compiled, Executable):
                 return compiled

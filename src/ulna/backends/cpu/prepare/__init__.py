@@ -10,12 +10,12 @@ from ulna.backends.cpu.prepare.products import lower_products
 from ulna.backends.cpu.prepare.storage import choose_storage
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
-from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
+from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewrite, with_operands
 
 
 def prepare(graph: Graph, machine: Machine) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
-        if map_parameters(node.op, Graph, lambda _: None) is node.op:
+        if not parameters(node.op, Graph):
             result = lower_products(node, machine) or lower_column_reduction(node)
             return result and with_weights_packed(node, result)
         node = absorb_constants(node)
