@@ -22,10 +22,19 @@ def noise(*shape):
     return np.asarray(np.random.default_rng(shape).random(shape, np.float32) - np.float32(0.5))
 
 
-def chain(count, layer, shape, **weights):
-    """`layer(n, operand, result)` gives the nodes of each link."""
+def branch(layer):
+    return helper.make_graph([layer], "branch", [], [ValueInfoProto(name=layer.output[0])])
+
+
+def block_chain(count, block, shape, **weights):
+    """`block(n, operand, result)` gives the nodes of each link."""
     names = ["x", *(f"t{n}" for n in range(1, count)), "y"]
-    return model([layer(n, names[n], names[n + 1]) for n in range(count)], shape, **weights)
+    nodes = [layer for n in range(count) for layer in block(n, names[n], names[n + 1])]
+    return model(nodes, shape, **weights)
+
+
+def chain(count, layer, shape, **weights):
+    return block_chain(count, lambda *link: [layer(*link)], shape, **weights)
 
 
 def elementwise_chain(count):
@@ -49,6 +58,53 @@ def convolution_chain(count):
 
     weights = {f"w{n}": noise(8, 8, 3, 3) + n for n in range(0, count, 2)}
     return chain(count, layer, [1, 8, 16, 16], **weights)
+
+
+def quantized_chain(count):
+    """Convolutions between Dequantize and Quantize, in blocks of four layers."""
+
+    def block(n, x, y):
+        return [
+            node("QuantizeLinear", [x, f"s{n}"], [f"q{n}"]),
+            node("DequantizeLinear", [f"q{n}", f"s{n}"], [f"x{n}"]),
+            node("DequantizeLinear", [f"w{n}", "step"], [f"real{n}"]),
+            node("Conv", [f"x{n}", f"real{n}"], [y]),
+        ]
+
+    weights = {f"w{n}": np.roll(np.int8(200 * noise(16, 16, 1, 1)), n) for n in range(count // 4)}
+    weights |= {f"s{n}": np.float32(0.05 + n / 1e6) for n in range(count // 4)}
+    return block_chain(count // 4, block, [1, 16, 16, 16], step=np.float32(0.01), **weights)
+
+
+def forked_chain(count):
+    """Blocks of five layers, as in Inception: two ways that join, and one round both."""
+
+    def block(n, x, y):
+        return [
+            node("Conv", [x, f"w{n}"], [f"left{n}"]),
+            node("MaxPool", [x], [f"right{n}"], kernel_shape=[3, 3], pads=[1] * 4),
+            node("Concat", [f"left{n}", f"right{n}"], [f"both{n}"], axis=1),
+            node("Conv", [f"both{n}", f"v{n}"], [f"mixed{n}"]),
+            node("Add", [f"mixed{n}", x], [y]),
+        ]
+
+    weights = {f"w{n}": noise(8, 8, 1, 1) + n for n in range(count // 5)}
+    weights |= {f"v{n}": noise(8, 16, 1, 1) + n for n in range(count // 5)}
+    return block_chain(count // 5, block, [1, 8, 16, 16], **weights)
+
+
+def conditional_chain(count):
+    """Blocks of five layers, of which two are in the branches of an `If`."""
+
+    def block(n, x, y):
+        then, otherwise = (branch(node(name, [x], [f"{name}{n}"])) for name in ("Neg", "Tanh"))
+        return [
+            node("ReduceSum", [x], [f"sum{n}"], keepdims=0),
+            node("Less", [f"sum{n}", "zero"], [f"flag{n}"]),
+            node("If", [f"flag{n}"], [y], then_branch=then, else_branch=otherwise),
+        ]
+
+    return block_chain(count // 5, block, [4, 33], zero=np.float32(0))
 
 
 def movement_chain(count):
@@ -133,13 +189,10 @@ def deep_volume(size):
 
 
 def deep_branches(depth):
-    def branch(nodes):
-        return helper.make_graph(nodes, "branch", [], [ValueInfoProto(name=nodes[-1].output[0])])
-
     inner = node("Neg", ["x"], ["innermost"])
     for n in range(depth):
-        other = branch([node("Abs", ["x"], [f"other{n}"])])
-        inner = node("If", ["flag"], [f"y{n}"], then_branch=branch([inner]), else_branch=other)
+        other = branch(node("Abs", ["x"], [f"other{n}"]))
+        inner = node("If", ["flag"], [f"y{n}"], then_branch=branch(inner), else_branch=other)
     return model([node("IsNaN", ["x"], ["flag"]), inner], [], inner.output)
 
 

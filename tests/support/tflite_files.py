@@ -145,12 +145,13 @@ def _operator_table(operator, model, position):
 
 
 def _subgraph_table(subgraph, model):
-    tensors = []
+    tensors, positions = [], {None: -1}
 
     def position(tensor):
-        if tensor is not None and tensor not in tensors:
+        if tensor not in positions:
+            positions[tensor] = len(tensors)
             tensors.append(tensor)
-        return -1 if tensor is None else tensors.index(tensor)
+        return positions[tensor]
 
     table = schema.SubGraphT(inputs=[position(x) for x in subgraph.inputs])
     table.operators = [_operator_table(op, model, position) for op in subgraph.operators]
