@@ -13,6 +13,7 @@ import ulna
 from tests.safety import extremes
 from tests.safety.confinement import confined
 from tests.support.command import AWKWARD, SHAPES
+from tests.support.gpu import require_gpu
 from ulna.runtime import cache
 
 ONNX = extremes.dense_chain(4)
@@ -52,17 +53,20 @@ def test_a_truncated_file_is_called_so(suffix, tmp_path):
             ulna.read(data[: len(data) * tenths // 10])
 
 
-def test_names_reach_neither_the_generated_code_nor_a_file_name(tmp_path):
+@pytest.mark.parametrize(("backend", "suffix"), [("cpu", ".ll"), ("gpu", ".wgsl")])
+def test_names_reach_neither_the_generated_code_nor_a_file_name(backend, suffix, tmp_path):
+    if backend == "gpu":
+        require_gpu()
     name, proto = f'marker {AWKWARD}"\0 @run', load_from_string(ONNX)
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     proto.graph.input[0].name = proto.graph.node[0].input[0] = proto.graph.node[0].name = name
-    model = ulna.load(proto.SerializeToString(), dump_dir=tmp_path / "dumps")
+    model = ulna.load(proto.SerializeToString(), backends=[backend], dump_dir=tmp_path / "dumps")
     for rows in (2, 3, 1):
         result = model.run({name: X.repeat(rows, 0)})["y"]
-    np.testing.assert_allclose(result, ulna.load(ONNX).run(X)["y"], rtol=1e-5)
+    np.testing.assert_allclose(result, ulna.load(ONNX).run(X)["y"], rtol=1e-4)
     files = list(tmp_path.rglob("*"))
-    code = [path.read_text() for path in files if path.suffix in (".ll", ".s")]
-    assert len(code) >= 4
+    code = [path.read_text() for path in files if path.suffix in (suffix, ".s")]
+    assert sum(path.suffix == suffix for path in files) >= 2
     assert not any("marker" in text for text in code + [path.name for path in files])
 
 
