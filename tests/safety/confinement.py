@@ -6,6 +6,7 @@ import multiprocessing
 import resource
 import signal
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 from ulna import limits
@@ -14,14 +15,12 @@ from ulna import limits
 SPARE_BYTES, MEMORY_BYTES = 2 << 30, 256 << 20
 # A child that uses no CPU time is killed after this many times its allowance.
 _PATIENCE = 60
+# Seconds past its allowance, in which native code may still come back.
+_GRACE = 1
 
 
 class OverTime(BaseException):
     pass
-
-
-def _over_time(number, frame):
-    raise OverTime
 
 
 def cap_memory():
@@ -32,18 +31,35 @@ def cap_memory():
     limits.MEMORY_BYTES.value = MEMORY_BYTES
 
 
+@contextmanager
+def allowing(seconds):
+    """CPU time for what is inside, in place of whatever was left."""
+    # Python code is stopped by an exception, which says where it was; native code, by a signal.
+    timers = {signal.ITIMER_VIRTUAL: seconds, signal.ITIMER_PROF: seconds + _GRACE}
+    left = {timer: signal.setitimer(timer, time)[0] for timer, time in timers.items()}
+    try:
+        yield
+    finally:
+        for timer, time in left.items():
+            signal.setitimer(timer, time)
+
+
 def _serve(work, items, seconds, pipe):
     cap_memory()
     faulthandler.disable()
-    # Python code is stopped by an exception, which says where it was; native code, by a signal.
-    signal.signal(signal.SIGVTALRM, _over_time)
+    was_cut_off = False
+
+    def over_time(number, frame):
+        nonlocal was_cut_off
+        was_cut_off = True
+        raise OverTime
+
+    signal.signal(signal.SIGVTALRM, over_time)
     for item in items:
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-        signal.setitimer(signal.ITIMER_PROF, 1.5 * seconds)
-        answer = work(item, lambda stage: pipe.send(("stage", stage)))
-        left, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        with allowing(seconds):
+            answer = work(item, lambda stage: pipe.send(("stage", stage)))
         # Work that was cut off may have left a lock held, or a thread running.
-        pipe.send(("answer" if left else "last answer", answer))
+        pipe.send(("last answer" if was_cut_off else "answer", answer))
 
 
 def confined(work, items, seconds, died):

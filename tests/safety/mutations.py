@@ -1,7 +1,6 @@
 """Changing a model by structure: the file stays well formed, and what it says does not."""
 
 import copy
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import onnx
 from ai_edge_litert import schema_py_generated as tflite
 from onnx import numpy_helper
 
+from tests.safety.seeds import random_seed
 from tests.support.tflite_files import pack
 from ulna import flatbuffers
 from ulna.formats.armnn.schema import Network
@@ -22,9 +22,13 @@ REALS = (0.0, -0.0, -1.0, 0.5, 3.0, 1e-3, 1e3, 1e6, 1e-30, 1e-45, 1e30, 3e38)
 REALS += (np.inf, -np.inf, np.nan)
 
 # What may be changed, and how often.
-_COMMON_KINDS = {"size": 5, "values": 5, "options": 6, "type": 2, "code": 2}
-_TFLITE_KINDS = _COMMON_KINDS | {"shape": 4, "open": 2, "scale": 3, "links": 2}
-_ONNX_KINDS = _COMMON_KINDS | {"new": 2, "rank": 2, "opset": 1, "store": 3, "any": 3}
+_COMMON_KINDS = {"size": 5, "values": 5, "options": 6, "type": 2, "code": 2, "open": 3, "feed": 2}
+_TFLITE_KINDS = _COMMON_KINDS | {"shape": 4, "scale": 3, "links": 2}
+_ONNX_KINDS = _COMMON_KINDS | {"new": 2, "rank": 2, "opset": 1, "store": 8, "follow": 4, "any": 3}
+# What can follow most layers, with the number of times that it reads their result.
+_FOLLOWERS = dict.fromkeys(("Transpose", "Flatten", "Squeeze", "ReduceSum", "ArgMax", "Softmax"), 1)
+_FOLLOWERS |= dict.fromkeys(("Relu", "Shape", "NonZero", "Unique", "GlobalMaxPool"), 1)
+_FOLLOWERS |= dict.fromkeys(("Add", "Div", "MatMul", "Gather", "Expand", "Tile"), 2)
 
 
 class Place(NamedTuple):
@@ -105,7 +109,7 @@ def _fields(table):
             yield _attribute(table, name)
 
 
-def _tflite(random, data, others):
+def _tflite(random, data, arrays):
     model = tflite.ModelT.InitFromPackedBuf(bytearray(data))
     graph = random.choice(model.subgraphs)
     layer, tensor = random.choice(graph.operators or [None]), random.choice(graph.tensors or [None])
@@ -131,6 +135,13 @@ def _tflite(random, data, others):
                 dtype = dtypes.get(each.type, np.int32) if buffer.data.size % 8 == 0 else np.int32
                 buffer.data, places = changed_array(random, buffer.data.view(dtype)).view("B"), []
                 break
+    elif kind == "feed":
+        main, places = model.subgraphs[0], []
+        stored = [n for n, x in enumerate(main.tensors) if model.buffers[x.buffer].data is not None]
+        fed = main.tensors[number := random.choice(stored)]
+        dtype = next(name for name, code in vars(tflite.TensorType).items() if code == fed.type)
+        arrays.append(model.buffers[fed.buffer].data.view(dtype.lower()))
+        main.inputs, fed.buffer = [*main.inputs, number], 0
     elif kind == "options":
         places = [*_fields(layer.builtinOptions), *_fields(layer.builtinOptions2)] or [
             *_fields(layer)
@@ -142,7 +153,7 @@ def _tflite(random, data, others):
         for each in random.choice(([tensor], graph.tensors)):
             each.type = new if each.type == old else each.type
     elif kind == "code":
-        other = tflite.ModelT.InitFromPackedBuf(random.choice(others).data)
+        other = tflite.ModelT.InitFromPackedBuf(random_seed(random, "tflite").data)
         model.operatorCodes[layer.opcodeIndex % len(model.operatorCodes)] = other.operatorCodes[0]
         donor, places = other.subgraphs[0].operators[0], []
         layer.builtinOptions, layer.builtinOptionsType = (
@@ -185,7 +196,7 @@ def _change_field(random, message, names):
         message.ClearField(field.name)
 
 
-def _onnx(random, data, others):
+def _onnx(random, data, arrays):
     model = onnx.load_from_string(data)
     parts = list(_messages(model))
 
@@ -236,13 +247,23 @@ def _onnx(random, data, others):
         node.attribute.extend(kept)
     elif kind == "store":
         # What has only constants for operands is computed while loading.
-        for end in model.graph.input:
-            shape = [size.dim_value or 2 for size in end.type.tensor_type.shape.dim]
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(end.type.tensor_type.elem_type)
-            if math.prod(shape) < 1 << 16:
-                stored = numpy_helper.from_array(np.ones(shape, dtype), end.name)
-                model.graph.initializer.append(stored)
-        return _onnx(random, model.SerializeToString(), others)
+        for _ in range(max(len(arrays) - random.choice((0, 1, 1, 1, 2)), 0)):
+            name = model.graph.input.pop().name
+            model.graph.initializer.append(numpy_helper.from_array(arrays.pop(), name))
+        return _onnx(random, model.SerializeToString(), arrays)
+    elif kind == "feed" and model.graph.initializer:
+        tensor = model.graph.initializer.pop(random.randrange(len(model.graph.initializer)))
+        end = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        model.graph.input.append(end)
+        arrays.append(numpy_helper.to_array(tensor))
+    elif kind == "open":
+        for size in random.sample(sizes, random.randint(1, len(sizes))):
+            size.dim_param = f"n{size.dim_value}"
+    elif kind == "follow":
+        end, operator = random.choice(model.graph.output), random.choice(list(_FOLLOWERS))
+        operands, name = [end.name] * _FOLLOWERS[operator], f"{end.name}+"
+        model.graph.node.append(onnx.helper.make_node(operator, operands, [name]))
+        end.CopyFrom(onnx.ValueInfoProto(name=name))
     elif kind == "opset" and model.opset_import:
         model.opset_import[0].version = random.randrange(30)
     else:
@@ -266,7 +287,7 @@ def _is_options(table):
     return type(table).__name__.endswith(("Descriptor", "Attribute"))
 
 
-def _tables(root, random, data, others):
+def _tables(root, random, data, arrays):
     model = flatbuffers.decode(root, data)
     fields = [(t, f) for t, f in _table_fields(model) if not isinstance(f, flatbuffers.Text)]
     weights = [
@@ -304,12 +325,13 @@ _MUTATORS = {
 }
 
 
-def mutated(random, format, data, others):
-    """`data` after one to three changes. `others` are seeds to borrow from."""
+def mutated(random, format, seed):
+    """`seed` after one to three changes. One that moves an input keeps `arrays` in step."""
+    data, arrays = seed.data, list(seed.arrays)
     for _ in range(random.choice((1, 1, 1, 2, 2, 3))):
         try:
-            data = _MUTATORS[format](random, data, others)
+            data = _MUTATORS[format](random, data, arrays)
         except Exception:
             # The format cannot hold that change, or an earlier one has broken what it needs.
             continue
-    return data
+    return seed._replace(data=data, arrays=arrays)

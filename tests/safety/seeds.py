@@ -1,7 +1,7 @@
 """The small valid models of the other tests, as files, each with inputs that suit it."""
 
+import re
 import tempfile
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 import ulna
+
+_LARGEST_NODE_CASE = 4096
+_RANDOM_GRAPHS = 300
 
 
 class Seed(NamedTuple):
@@ -18,18 +21,27 @@ class Seed(NamedTuple):
 
 
 def _tflite():
-    from tests.quantization.files import MAKERS, drawn
+    from tests.quantization import files, test_integer_recurrent
     from tests.support.tflite_files import write
     from tests.tflite import test_control_flow as flow
     from tests.tflite.test_files import ENCODINGS
     from tests.tflite.test_operators import CASES
 
-    # Encodings and control flow have the most ways to go wrong, and the fewest cases.
-    for case in CASES + 4 * (ENCODINGS + flow.COMPILED_WHOLE + flow.RUN_BY_THE_HOST):
+    def of_case(case):
         arrays = [x.array(n) for n, x in enumerate(case.subgraphs[0].inputs)]
-        yield Seed(case.name, write(*case.subgraphs), arrays)
-    for name in MAKERS:
-        yield Seed(name, *drawn(name, 0))
+        return Seed(case.name, write(*case.subgraphs), arrays)
+
+    def recurrent(name):
+        data, runs = test_integer_recurrent.drawn(name, 0)
+        return Seed(name, data, runs[0])
+
+    # Encodings, control flow and state have the most ways to go wrong, and the fewest cases.
+    for case in CASES + 4 * ENCODINGS + 10 * (flow.COMPILED_WHOLE + flow.RUN_BY_THE_HOST):
+        yield partial(of_case, case)
+    for name in files.MAKERS:
+        yield lambda name=name: Seed(name, *files.drawn(name, 0))
+    for name in 2 * [*test_integer_recurrent.LAYERS]:
+        yield partial(recurrent, name)
 
 
 def _onnx():
@@ -37,14 +49,23 @@ def _onnx():
     from tests.onnx import test_core_operators as core
     from tests.onnx import test_families as families
     from tests.onnx import test_microsoft_floats as microsoft
+    from tests.support.onnx_cases import node_cases
     from tests.support.onnx_text import parsed
+
+    def of_operator(one, symbolic):
+        return Seed(str(one), one.model(symbolic), list(one.feed.values()))
+
+    def of_text(text):
+        arrays = [np.ones((2, 3), np.float32), np.array(3)]
+        return Seed("text", parsed(text).SerializeToString(), arrays)
 
     others = core.quantizer_operators, microsoft.fusions, microsoft.attention
     for family in (*core.FAMILIES, *families.FAMILIES, *others, microsoft.grouped_queries):
         for one in family():
-            for symbolic in (False, True):
-                yield Seed(str(one), one.model(symbolic), list(one.feed.values()))
-    x = np.ones((2, 3), np.float32)
+            yield from (partial(of_operator, one, symbolic) for symbolic in (False, True))
+    for case in node_cases():
+        if len(case.model) + sum(array.nbytes for array in case.inputs) <= _LARGEST_NODE_CASE:
+            yield partial(Seed, case.name, case.model, case.inputs)
     texts = [
         flow.branching("Neg(doubled)", "Mul(x, doubled)"),
         flow.branching("Transpose(doubled)", "Concat <axis = 0> (x, doubled)"),
@@ -54,21 +75,33 @@ def _onnx():
             for end in (flow.ENDLESS, flow.STOPS)
             for stacks in (False, True)
         ),
+        # Scans, sequences, functions, and sizes that come from data.
+        *re.findall(r'= """(\s*main .*?)"""', Path(flow.__file__).read_text(), re.DOTALL),
     ]
-    for text in 4 * texts:
-        yield Seed("flow", parsed(text).SerializeToString(), [x, np.array(3)])
+    yield from (partial(of_text, text) for text in 12 * texts)
 
 
 def _written(suffix):
-    """The builder's layers, in a format that Ulna writes."""
+    """The builder's layers, and graphs of several, in a format that Ulna writes."""
     from tests.builder.cases import CASES
+    from tests.support.graphs import random_case
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"seed.{suffix}")
-        for case in CASES:
-            with suppress(ulna.UnsupportedError):
-                ulna.write(case.graph(), path)
-                yield Seed(case.name, path.read_bytes(), case.arrays)
+    def saved(name, graph, arrays):
+        shapes = {name: x.shape for name, x in zip(graph.inputs, arrays, strict=True)}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                ulna.write(graph, path := Path(folder, f"seed.{suffix}"), input_shapes=shapes)
+            except ulna.UnsupportedError:
+                return None
+            return Seed(name, path.read_bytes(), arrays)
+
+    def of_number(number):
+        case = random_case(number)
+        return saved(case.name, case.graph, case.runs[0])
+
+    for case in CASES:
+        yield lambda case=case: saved(case.name, case.graph(), case.arrays)
+    yield from (partial(of_number, number) for number in range(_RANDOM_GRAPHS))
 
 
 FORMATS = {"tflite": _tflite, "onnx": _onnx}
@@ -76,5 +109,14 @@ FORMATS |= {suffix: partial(_written, suffix) for suffix in ("armnn", "tosa")}
 
 
 @cache
-def seeds(format):
-    return list(FORMATS[format]())
+def _makers(format):
+    """Each gives a seed, or None if the format cannot hold it. A short run needs few of them."""
+    return [cache(make) for make in FORMATS[format]()]
+
+
+def all_seeds(format):
+    return [seed for make in _makers(format) if (seed := make())]
+
+
+def random_seed(random, format):
+    return random.choice(_makers(format))() or random_seed(random, format)

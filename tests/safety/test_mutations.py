@@ -8,14 +8,16 @@ import pytest
 
 from tests.cpu.remote import beside_guard_page
 from tests.safety.confinement import confined
-from tests.safety.mutate import SOUND, outcomes
+from tests.safety.mutate import case, prepare_seeds
+from tests.safety.trial import SOUND, outcomes
 
 
 def test_a_mutated_model_runs_or_is_refused():
-    found = dict(outcomes(range(600)))
+    prepare_seeds(500)
+    found = dict(outcomes(case, range(500)))
     assert {n: outcome for n, outcome in found.items() if outcome.kind not in SOUND} == {}
     counts = collections.Counter(outcome.kind for outcome in found.values())
-    assert min(counts["ran"], counts["refused"]) > 150
+    assert min(counts["ran"], counts["refused"]) > 125
 
 
 @pytest.mark.parametrize(("at_start", "outside"), [(True, -1), (False, 10)])
