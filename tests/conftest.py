@@ -1,4 +1,15 @@
+import gc
+import os
+
 import pytest
+
+# With a worker on each core, NumPy's own threads would only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The cases live to the end, so no collection of garbage need look through them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

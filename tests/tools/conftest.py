@@ -8,7 +8,6 @@ from tests.support.resources import ROOT
 def scratch(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "command-cache"))
 
 
