@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ulna.errors import InputError
 from ulna.limits import out_of_memory
 from ulna.runtime.engine import Engine
 from ulna.runtime.model import Model
@@ -38,7 +39,10 @@ def write(
     from ulna.ir.graph import checked_graph
     from ulna.runtime.selection import select
 
-    shapes = {**checked_graph(graph).default_shapes, **(input_shapes or {})}
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected a path to write to, but got a {type(path).__name__}")
+    given = Settings.parse({"input_shapes": input_shapes}).input_shapes
+    shapes = {**checked_graph(graph).default_shapes, **given}
     fixed = select(graph, Settings.parse({"input_shapes": shapes}))
     return formats.write(fixed, Path(path), **options)
 
@@ -73,6 +77,7 @@ def load(source: Location, **options: Any) -> Model:
         cache_dir: where compiled code is kept, or False for nowhere.
         dump_dir: where to write the graph after each pass, and the generated code.
         allocator: an object with `allocate` and `free`, which gives the working memory.
+        rewrite_limit, verify_passes: stop the optional rewrites early; check each pass's result.
     """
     settings = Settings.parse(options)
     return _model(open_source(source), settings)

@@ -52,7 +52,8 @@ def test_figures_are_for_a_batch_of_one_and_wait_for_other_sizes(ulna_command, d
     shown = " ".join(ulna_command("inspect", dense).out.split())
     assert "float32[batch, 8]" in shown
     assert "figures are for x [1, 8] multiply-adds 24 weights" in shown
-    assert "give --input-shape" in ulna_command("inspect", save_identity("m.onnx", [1, "n"])).out
+    for shape in (["n"], [1, "n"]):
+        assert "give --input-shape" in ulna_command("inspect", save_identity("m.onnx", shape)).out
     found = ulna_command("inspect", dense, "--input-shape", "5,8", "--json").json
     assert found["multiply_adds"] == 5 * 8 * 3
 
@@ -124,6 +125,12 @@ def test_convert_fixes_shapes_and_keeps_the_results(ulna_command, dense):
 )
 def test_convert_says_what_it_cannot_do(ulna_command, arguments, words):
     assert words in ulna_command("convert", SHAPES, *arguments.split(), status=2).err
+
+
+@pytest.mark.parametrize(("path", "shapes"), [(None, None), ("m.armnn", (1, 32, 32, 3))])
+def test_write_checks_its_arguments(path, shapes):
+    with pytest.raises(ulna.InputError, match="expected a"):
+        ulna.write(ulna.read(SHAPES), path, input_shapes=shapes)
 
 
 def test_a_missing_shape_is_asked_for_by_its_flag(ulna_command, dense):

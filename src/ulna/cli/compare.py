@@ -10,7 +10,7 @@ from rich.text import Text
 import ulna
 from ulna.cli.console import FAILED, bar, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, assignment
+from ulna.cli.parameters import AllLayers, AsJson, Inputs, Loading, ModelPath, assignment
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
 from ulna.runtime.settings import Settings
@@ -39,7 +39,7 @@ def compare(
         float | None,
         Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
     ] = None,
-    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
+    layers: AllLayers = False,
     bisect: Annotated[
         bool, Option("--bisect", help="Find the rewrite that brings a difference.")
     ] = False,

@@ -12,7 +12,7 @@ from rich.console import RenderableType
 import ulna
 from ulna.cli.console import bar, show, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, Loading, ModelPath
+from ulna.cli.parameters import AllLayers, AsJson, Loading, ModelPath
 from ulna.errors import InputError
 from ulna.runtime.engine import ONLY_EXPECTED
 from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
@@ -24,7 +24,7 @@ from ulna.tools.text import counted, shortened, show_bytes, show_count, show_typ
 def inspect(
     model: ModelPath,
     loading: Loading,
-    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
+    layers: AllLayers = False,
     dot: Annotated[
         Path | None,
         Option(metavar="FILE", help="Draw the graph: .dot, or with Graphviz .svg, .png, .pdf."),
@@ -42,7 +42,9 @@ def inspect(
     options = loading.keywords(model)
     loaded, graph = ulna.load(model, **options), read_selected(model, options)
     found = inspect_model(loaded, graph)
-    if shapes := batch_of_one(graph):
+    shapes = batch_of_one(graph)
+    # The only axis of a vector is more likely a length.
+    if any(len(shape) > 1 for shape in shapes.values()):
         # Sizes that the model cannot take leave the figures open.
         with suppress(InputError):
             found = _counted_at(shapes, found, model, options)

@@ -21,6 +21,7 @@ ModelPath = Annotated[
     str,
     Argument(metavar="MODEL", help="A model's file, or hf://owner/repo/file."),
 ]
+AllLayers = Annotated[bool, Option("--layers", help="List every layer.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 
 

@@ -3,27 +3,23 @@
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
-
-from rich.console import RenderableType
-from rich.text import Text
 
 import ulna
 from ulna.cli.console import (
     FAILED,
-    bar,
     show,
     show_error,
     show_feed,
     show_json,
     show_sections,
     styled,
-    table,
 )
 from ulna.cli.declarations import Option
 from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, option
+from ulna.cli.summaries import in_brief, sections
 from ulna.errors import InputError, UlnaError
 from ulna.runtime.model import LayerOutput
 from ulna.tools.array_files import write_npz
@@ -31,9 +27,9 @@ from ulna.tools.dumps import debug_line, write_layer_output
 from ulna.tools.feed import Fed, Feeder, arrays_of
 from ulna.tools.labels import read_labels
 from ulna.tools.latency import warm_latency
-from ulna.tools.results import Ranked, Summary, summarize
+from ulna.tools.results import Summary, summarize
 from ulna.tools.sources import Runs, plan_runs
-from ulna.tools.text import counted, shortened, show_seconds, show_type
+from ulna.tools.text import counted, show_seconds
 
 # A run of more seconds than this is not repeated only to time it.
 LONG_RUN = 1.0
@@ -110,7 +106,7 @@ def run(
     if as_json:
         show_json(result.as_json() | {"warm_seconds": warm})
         return
-    show_sections(_sections(result.summaries), aside)
+    show_sections(sections(result.summaries), aside)
     show("", stderr=aside)
     if outputs.output:
         show(f"Wrote {outputs.output}", stderr=aside)
@@ -146,51 +142,6 @@ def _show_latency(model: ulna.Model, first: float, warm: float | None) -> None:
         show(styled(f"{counted(declined, 'layer')} fell back; `ulna inspect` says why.", "yellow"))
 
 
-def _number(number: complex | None) -> str:
-    return f"{number:.4g}" if isinstance(number, float | complex) else str(number)
-
-
-def _sections(summaries: Sequence[Summary]) -> Iterator[RenderableType]:
-    for summary in summaries:
-        if summary.top is None:
-            yield _values(summary)
-        for item, ranking in enumerate(summary.top or ()):
-            is_only = len(summary.top or ()) == 1
-            yield _classes(summary.name if is_only else f"{summary.name}[{item}]", ranking)
-
-
-def _values(summary: Summary) -> Text:
-    lines = [styled(summary.name, "bold") + styled(f" {show_type(summary.dtype, summary.shape)}")]
-    lines.append(styled("  " + " ".join(map(_number, summary.first)) + " …" * summary.has_more))
-    if summary.argmax is not None and len(summary.first) > 1:
-        figures = f"min {_number(summary.min)}, mean {_number(summary.mean)}, {_peak(summary)}"
-        lines.append(styled(f"  {figures}", "dim"))
-    return Text("\n").join(lines)
-
-
-def _peak(summary: Summary) -> str:
-    return f"max {_number(summary.max)} at {summary.argmax}"
-
-
-def _classes(title: str, ranking: Sequence[Ranked]) -> RenderableType:
-    is_softmax = any(one.probability not in (None, one.score) for one in ranking)
-    rows = (
-        [
-            one.number,
-            styled(one.label, "bold" if one is ranking[0] else ""),
-            *[_number(one.score)] * is_softmax,
-            _chance(one),
-            bar(one.probability or 0),
-        ]
-        for one in ranking
-    )
-    return table([">class", f"~{title}", ">score", *[">softmax"] * is_softmax, "<"], rows)
-
-
-def _chance(one: Ranked) -> str:
-    return _number(one.score) if one.probability is None else f"{one.probability:.1%}"
-
-
 def _run_many(
     feeder: Feeder, runs: Runs, outputs: Outputs, labels: Sequence[str] | None, as_json: bool
 ) -> None:
@@ -219,7 +170,7 @@ def _run_many(
                 if as_json:
                     show_json({"file": file} | result.as_json())
                 else:
-                    show(f"{file!s:<{width}} ", _in_brief(result.summaries))
+                    show(f"{file!s:<{width}} ", in_brief(result.summaries))
     done = f"Ran {len(files) - failures} of {counted(len(files), 'file')}"
     show(f"{done}; the outputs are in {outputs.output}" if targets else done, stderr=True)
     if failures:
@@ -237,10 +188,3 @@ def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:
     for parent in {target.parent for target in targets.values()}:
         parent.mkdir(parents=True, exist_ok=True)
     return targets
-
-
-def _in_brief(summaries: Sequence[Summary]) -> str:
-    best = [ranking[0] for summary in summaries for ranking in summary.top or ()]
-    if best:
-        return "; ".join(f"{_chance(one):>6}  {one.label}" for one in best)
-    return "; ".join(f"{shortened(one.name, 24)}: {_peak(one)}" for one in summaries)
