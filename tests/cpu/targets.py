@@ -7,6 +7,7 @@ Every run has an unmapped page right after each array and the arena.
 import os
 import pickle
 import subprocess
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -78,7 +79,7 @@ class AnyCpu(CpuBackend):
     def compile(self, graph):
         bfloat16 = self.options.precision == "bfloat16"
         isa = instruction_set(self.isa, host.architecture(), bfloat16)
-        machine = Machine(isa, self.options.threads)
+        machine = Machine(isa, self.options.threads, has_spare_adders=self.isa.startswith("avx"))
         workload = compile_graph(graph, machine)
         if self.isa in host.instruction_sets() and bfloat16 == self.in_bfloat16:
             return Elsewhere(workload)
@@ -87,7 +88,7 @@ class AnyCpu(CpuBackend):
         if "avx2" not in host.instruction_sets():
             missing("AVX2, which the models of other x86 instructions run on")
         # The compilation above has shown that LLVM takes the real instructions.
-        on_avx2 = Machine(_modelled(type(machine.isa))(), machine.threads)
+        on_avx2 = replace(machine, isa=_modelled(type(machine.isa))())
         text = Module.text
         with mock.patch.object(Module, "text", lambda *parts: with_models(text(*parts))):
             return Elsewhere(compile_graph(graph, on_avx2))

@@ -8,6 +8,7 @@ import pytest
 from tests.support.backends import run
 from ulna.ir.graph import Graph
 from ulna.ir.types import FLOAT32, TensorType
+from ulna.ops.activations import Gelu
 from ulna.ops.elementwise import binary, unary
 
 EXACT = {
@@ -48,3 +49,15 @@ def test_accuracy_of_powers():
     )
     graph = Graph.trace(lambda x, y: binary("pow", x, y), [TensorType(x.shape, FLOAT32)] * 2)
     assert ulps_from(run(graph, [x, y], "cpu")[0], x.astype(np.float64) ** y).max() <= 4
+
+
+def test_accuracy_of_gelu():
+    rng = np.random.default_rng(0)
+    finite = np.concatenate([rng.uniform(-16, 16, 60_000), 10 ** rng.uniform(-30, 38, 2000)])
+    x = np.concatenate([finite, -finite, [np.inf, -np.inf, np.nan]]).astype(np.float32)
+    (y,) = run(Graph.trace(Gelu(), [TensorType(x.shape, FLOAT32)]), [x], "cpu")
+    np.testing.assert_array_equal(y[-3:], [np.inf, np.nan, np.nan])
+    x, y = x[:-3].astype(np.float64), y[:-3]
+    share = np.vectorize(math.erfc)(x * -math.sqrt(0.5)) / 2
+    assert np.abs(y / x - share).max() <= 4 * np.spacing(np.float32(0.5))
+    assert (y[x < -14] == 0).all() and (y[x > 6] == x[x > 6]).all()

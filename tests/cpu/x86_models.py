@@ -23,6 +23,10 @@ _HALVES = {
 
 
 def with_models(module):
+    # What only steers the use of registers would name ones that AVX2 lacks.
+    module = re.sub(
+        r"call void asm .*", "", re.sub(r'call <.*?> asm .*"\((.*)\)', r"freeze \1", module)
+    )
     declared = _DECLARATION.sub(lambda m: _model(m[2], m[1], m[3].split(", ")), module)
     return re.sub(r"@llvm\.x86\.avx512(bf16)?\.", "@model.", declared)
 

@@ -51,8 +51,11 @@ class Attention(Op):
 
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
-        weights = Softmax(3)(self.scores(query, key, *masks))
-        mixed = by_groups(weights, cast(value, weights.dtype))
+        scores = self.scores(query, key, *masks)
+        powers = unary("exp", scores - reduce("max", scores, [3]))
+        # There are fewer results to divide than weights.
+        share = 1 / reduce("add", powers, [3])
+        mixed = by_groups(powers, cast(value, powers.dtype)) * share
         return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
     def weights_beside(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:

@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
+from ulna.backends.codegen.mathematics import gelu
 from ulna.backends.codegen.number import N
 from ulna.ir.nodes import Op
 from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, DType, limits
+from ulna.ops.activations import Gelu
 from ulna.ops.elementwise import Bitcast, Cast, Clamp, Compare, Select, Unary
 
 _PLAIN: dict[str, Callable[[Any, Any], Any]] = {
@@ -55,6 +57,8 @@ class Arithmetic(ABC, Generic[N]):
             x = clamp(x, *op.within(dtype))
         elif isinstance(op, Unary):
             x = self._unary(op.function, x)
+        elif isinstance(op, Gelu):
+            x = gelu(x)
         elif isinstance(op, Compare):
             x = _compare(op.function, x, others[0])
         elif not isinstance(op, Cast):
@@ -146,6 +150,11 @@ def _integer(function: str, a: N, b: N) -> N:
         count = b.where(within, width - 1)
         shifted = a << count if function == "shift_left" else a >> count
         return shifted if function == "shift_right" and a.is_signed else shifted.where(within, 0)
+    if b.known not in (None, 0, -1):
+        # LLVM turns a division by what it can see into a product, which has a vector form.
+        floors = a.is_signed and function in ("floor_div", "mod")
+        quotient, rest = _floored(a / b, a % b, b) if floors else (a / b, a % b)
+        return rest if function in ("rem", "mod") else quotient
     by_zero = b.equals(0)
     divisor = b.like(1).where(by_zero, b)
     if not a.is_signed:
@@ -164,9 +173,12 @@ def divide_flooring(a: N, b: N) -> tuple[N, N]:
     """Python's `divmod` on signed integers, for a divisor that is not zero."""
     negates = b.equals(-1)
     divisor = b.like(1).where(negates, b)
-    quotient, rest = (-a).where(negates, a / divisor), a % divisor
+    return _floored((-a).where(negates, a / divisor), a % divisor, b)
+
+
+def _floored(quotient: N, rest: N, b: N) -> tuple[N, N]:
     behind = rest.differs(0) & ((rest ^ b) < 0)
-    return quotient - behind.to(a.dtype), (rest + b).where(behind, rest)
+    return quotient - behind.to(rest.dtype), (rest + b).where(behind, rest)
 
 
 def fixed_point(scheme: str, operands: Sequence[N], shifts_left: bool) -> N:

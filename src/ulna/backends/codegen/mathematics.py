@@ -30,7 +30,11 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 def approximate(
     function: Callable[[float], float], x: N, low: float, high: float, degree: int
 ) -> N:
-    highest, *others = _fit(function, low, high, degree)
+    return _polynomial(_fit(function, low, high, degree), x)
+
+
+def _polynomial(coefficients: list[float], x: N) -> N:
+    highest, *others = coefficients
     total = x.like(highest)
     for coefficient in others:
         total = total.fma(x, coefficient)
@@ -114,6 +118,34 @@ def erf(x: N) -> N:
 
 def sine_tail(square: float) -> float:
     return sum((-square) ** n / -math.factorial(2 * n + 3) for n in range(12))
+
+
+@cache
+def _normal_tail_exponent() -> list[float]:
+    """Fits log2 of the chance that a normal variable is above `t`, best where that is large."""
+    t = (np.polynomial.chebyshev.chebpts1(100) + 1) * 2.9
+    tails = np.vectorize(math.erfc)(t * math.sqrt(0.5)) / 2
+    weights = tails
+    # Lawson's method: weigh the worst points more, until the error is level.
+    for _ in range(8):
+        coefficients = np.polyfit(t, np.log2(tails), 6, w=weights)
+        weights = weights * np.abs(np.exp2(np.polyval(coefficients, t)) - tails) ** 0.25
+    return list(coefficients)
+
+
+def _exp2_slope(r: float) -> float:
+    return _exp_slope(r * math.log(2)) * math.log(2) if r else math.log(2)
+
+
+def gelu(x: N) -> N:
+    """Half the work of going through `erf`, which must also be accurate near zero."""
+    # At the lower bound the scale has zero's exponent.
+    power = _polynomial(_normal_tail_exponent(), x.apply("fabs").at_most(14)).at_least(-127)
+    rounded = power + (ROUNDER + 127)
+    r = power - (rounded - (ROUNDER + 127))
+    scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+    tail = approximate(_exp2_slope, r, -0.5, 0.5, 4).fma(r, 1) * scale
+    return x * tail.where(x.bits_as(INT32) < 0, 1 - tail)
 
 
 def _log_tail(f: float) -> float:

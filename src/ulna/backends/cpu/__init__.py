@@ -40,14 +40,15 @@ class CpuBackend(Backend):
 
     @property
     def fingerprint(self) -> str:
-        return f"{host.architecture()} {self.isa} {self.in_bfloat16} {host.caches()}"
+        core = host.caches(), host.has_spare_adders(self.isa)
+        return f"{host.architecture()} {self.isa} {self.in_bfloat16} {core}"
 
     @property
     def machine(self) -> Machine:
         from ulna.backends.cpu.machine import Machine
 
         isa = instruction_set(self.isa, host.architecture(), self.in_bfloat16)
-        return Machine(isa, self.options.threads, host.caches())
+        return Machine(isa, self.options.threads, host.caches(), host.has_spare_adders(self.isa))
 
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines

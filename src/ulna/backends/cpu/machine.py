@@ -13,3 +13,4 @@ class Machine:
     isa: Isa
     threads: int = 1
     caches: Caches = field(default_factory=Caches)
+    has_spare_adders: bool = False

@@ -1,15 +1,18 @@
-"""Which nodes the cpu backend takes: every primitive, in the forms that do not decompose."""
+"""Which nodes the cpu backend takes: GELU, and primitives in the forms that do not decompose."""
 
 from __future__ import annotations
 
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
-from ulna.ir.types import is_half
+from ulna.ir.types import FLOAT32, is_half
+from ulna.ops.activations import Gelu
 from ulna.ops.contraction import Conv, MatMul
 
 
 def declines(node: Node) -> str | None:
     op = node.op
+    if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
+        return None
     if not op.is_primitive:
         return "it is not a primitive"
     if any(value.dtype.itemsize not in (1, 2, 4, 8) for value in node.inputs + node.outputs):

@@ -132,5 +132,12 @@ class Isa:
         """The bytes at `places`, which fill a register. Only for `routed_dots`."""
         raise NotImplementedError
 
+    def pinned(self, x: Vector) -> Vector:
+        """One register's `x`. LLVM keeps what is pinned in the order in which it is written."""
+        return x
+
+    def free_registers(self, k: Function) -> None:
+        """Keep no vector in a register past here, so that the loop which follows has them all."""
+
     def pause(self, k: Function) -> None:
         """Tell the core that this thread is waiting for another."""

@@ -66,6 +66,11 @@ def has_bfloat16(isa: str) -> bool:
     return BFLOAT16.get(isa) in _features()
 
 
+def has_spare_adders(isa: str) -> bool:
+    """Whether float additions have pipes of their own: AMD's do from Zen 3, which brought VAES."""
+    return isa != "generic" and {"sse4a", "vaes"} <= _features()
+
+
 @cache
 def caches() -> Caches:
     sizes = {}

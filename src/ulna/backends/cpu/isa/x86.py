@@ -152,6 +152,13 @@ class X86(Isa):
         repeated = sixteen.pick(list(range(16)) * (places.lanes // 16))
         return places.k.intrinsic(f"llvm.x86.{name}", UINT8, places.lanes, repeated, places)
 
+    def pinned(self, x: Vector) -> Vector:
+        return x.k.result(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes)
+
+    def free_registers(self, k: Function) -> None:
+        clobbered = ",".join(f"~{{xmm{n}}}" for n in range(self.registers))
+        k.effect(f'call void asm sideeffect "", "{clobbered}"()')
+
     def pause(self, k: Function) -> None:
         k.call("llvm.x86.sse2.pause")
 

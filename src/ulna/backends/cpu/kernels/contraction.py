@@ -21,7 +21,7 @@ from ulna.backends.cpu.vocabulary.lanes import lane
 from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
-from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
+from ulna.ir.dims import Dim, Expr, ceil_div, product
 from ulna.ir.types import is_float
 
 _LINE = 64
@@ -43,6 +43,8 @@ class Tap(NamedTuple):
 class Contraction:
     """The result's axes are `[*outer, *pixel, column]`. Tiles run along the pixel axes, as one."""
 
+    needs_all_registers = False
+
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
         assert task.anchor and isinstance(task.anchor.op, Contract)
         self.task, self.op, self.isa, self.machine = task, task.anchor.op, machine.isa, machine
@@ -63,11 +65,16 @@ class Contraction:
         self.weight_bytes = typical(task.anchor.inputs[1].type.nbytes)
         # As many tiles as stay in the cache pass by each panel, which is read once for them.
         tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
-        most = max(machine.caches.level2 // 2 // tile_bytes, 16)
+        most = max(machine.caches.level2 // 2 // tile_bytes, self.least_block())
         self.blocks = ceil_div(self.tiles, most)
+        self.block_tiles = most if isinstance(self.tiles, Expr) else min(most, self.tiles)
         self.turns = math.ceil(typical(self.tiles) / typical(self.blocks))
         # Weights that few tiles use are met only once, on their way from memory.
         self.streams = self.weight_bytes > machine.caches.level2 // 8 and self.turns <= 48
+
+    def least_block(self) -> int:
+        """So many tiles repay reading the weights again, even if they do not stay in the cache."""
+        return 16
 
     def _splits(self) -> range:
         """Where the pixel axes may begin: after any on which the weights differ."""
@@ -83,7 +90,7 @@ class Contraction:
         spots = [(*any_index("outer", outer), *unflatten(first + n, pixel_shape)) for n in (0, 1)]
         scattered = [
             isinstance(offset(spots[1]) - offset(spots[0]), Expr) and pixels != 1
-            for offset in (self._input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
+            for offset in (self.input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
         is_uneven = scattered[0] or isinstance(pixels, Expr)
@@ -97,25 +104,31 @@ class Contraction:
             rows,
         )
 
-    def _choose_order(self) -> tuple[Shape, Callable[[Kernel, Position], None]]:
-        """The loops round the tiles, and their body."""
-        op, level2 = self.op, self.machine.caches.level2
+    def by_panels(self) -> bool:
+        """Whether a block of tiles passes by each panel, or every panel by each tile."""
+        level2 = self.machine.caches.level2
         matrix_bytes = self.weight_bytes // typical(product(self.weights.shape[:-5]))
         few_tiles = typical(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
         is_cached = matrix_bytes <= level2 // 4 and not (self.streams and typical(self.tiles) <= 32)
-        if is_cached and (self.by_rows or not few_tiles):
-            return (*self.outer, self.tiles), self._one_tile
-        return (*self.outer, self.blocks, op.groups * self.panels), self._one_panel
+        return not is_cached or (few_tiles and not self.by_rows)
 
     def job(self) -> Job:
-        op, (space, body) = self.op, self._choose_order()
+        op, by_panels = self.op, self.by_panels()
+        space = (
+            *self.outer,
+            *((self.blocks, op.groups * self.panels) if by_panels else [self.tiles]),
+        )
         shared = 2 if self.by_rows else len(space)
         count = product(space[:shared])
 
         def generate(k: Kernel, begin: Dim, end: Dim) -> None:
             for unit in units(k, begin, end, count):
                 for rest in nested(k, space[shared:]):
-                    body(k, (*unflatten(unit, space[:shared]), *rest))
+                    position = (*unflatten(unit, space[:shared]), *rest)
+                    if by_panels:
+                        self._one_panel(k, position, unit - begin)
+                    else:
+                        self._one_tile(k, position)
 
         panels = typical(op.groups * self.columns) / op.panel
         each = self.cycles * panels / typical(product(op.shape))
@@ -127,7 +140,7 @@ class Contraction:
 
     def _one_tile(self, k: Kernel, position: Position) -> None:
         """Every panel in turn, for a tile whose inputs stay in the nearest cache."""
-        pixel = self._tile_pixels(k, position[:-1], position[-1])
+        pixel = self.tile_pixels(k, position[:-1], position[-1])
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
         for group in k.loop(self.op.groups):
             for panel in k.loop(whole):
@@ -135,18 +148,27 @@ class Contraction:
             for _ in k.loop(dims.minimum(rest, 1)):
                 self._tile(k, pixel, group, whole, rest)
 
-    def _one_panel(self, k: Kernel, position: Position) -> None:
-        """A block of tiles in turn, for one panel."""
+    def _one_panel(self, k: Kernel, position: Position, earlier: Dim) -> None:
+        """A block of tiles in turn, for one panel. This call has done so many `earlier` units."""
         tiles, blocks, (block, numbered) = self.tiles, self.blocks, position[-2:]
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
         group, panel = unflatten(numbered, (self.op.groups, self.panels))
+        first, last = tiles * block // blocks, tiles * (block + 1) // blocks
+        self.begin_panel(k, position[:-2], (first, last), dims.minimum(numbered, earlier))
         for width in _widths(k, panel, whole, self.op.panel, rest):
-            first, last = tiles * block // blocks, tiles * (block + 1) // blocks
             for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
-                pixel = self._tile_pixels(k, position[:-2], tile)
-                self._tile(k, pixel, group, panel, width, tile - first if self.streams else None)
+                pixel = self.tile_pixels(k, position[:-2], tile)
+                self._tile(k, pixel, group, panel, width, tile - first)
 
-    def _tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Callable[[Dim], Position]:
+    def begin_panel(self, k: Kernel, outer: Position, tiles: tuple[Dim, Dim], earlier: Dim) -> None:
+        """Get a block ready. This call has taken it past so many `earlier` panels."""
+
+    def tile_inputs(
+        self, k: Kernel, pixels: Sequence[Position], tap: Position, group: Dim, turn: Dim | None
+    ) -> list[Pointer]:
+        return [k.reading(self.x) + self.input_offset(pixel, tap, group) for pixel in pixels]
+
+    def tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Callable[[Dim], Position]:
         """The last tile overlaps the one before, or repeats a pixel, so all are of one height."""
         first, pixels = tile * self.rows, self.pixels
         if not isinstance(pixels, Expr) and pixels % self.rows:
@@ -160,7 +182,7 @@ class Contraction:
 
         return pixel
 
-    def _input_offset(self, pixel: Position, tap: Position = (0, 0), group: Dim = 0) -> Dim:
+    def input_offset(self, pixel: Position, tap: Position = (0, 0), group: Dim = 0) -> Dim:
         op = self.op
         if not op.window:
             return self.x.offset((*unbroadcast(pixel, self.x.shape[:-1]), 0))
@@ -177,11 +199,13 @@ class Contraction:
         width: Dim,
         turn: Dim | None = None,
     ) -> None:
-        """With a `turn`, each tile fetches its share of the next panel while it works."""
+        """`turn` is the tile's number in a block. Each fetches its share of the next panel."""
         op, lanes = self.op, self.lanes
         pixels = [pixel(row) for row in range(self.rows)]
         vectors = op.panel // lanes if isinstance(width, Expr) else math.ceil(width / lanes)
         numbered = group * self.panels + panel
+        if self.needs_all_registers:
+            self.isa.free_registers(k)
         bias = k.writing(self.bias) + self.bias.offset((numbered, 0))
         start = [bias.vector(n * lanes, lanes) for n in range(vectors)]
         if op.dot.rows == 2:
@@ -191,13 +215,12 @@ class Contraction:
         weights = k.reading(self.weights) + self.weights.offset((*batch, numbered, 0, 0, 0, 0))
         tap_size = product(self.weights.shape[-3:])
         for tap in nested(k, self.taps):
-            inputs = [k.reading(self.x) + self._input_offset(p, tap, group) for p in pixels]
             number, ahead = flatten(tap, self.taps), None
             own = weights + number * tap_size
-            if turn is not None and self.turns > 1:
+            if turn is not None and self.streams and self.turns > 1:
                 share = math.prod(self.taps) * tap_size + turn * tap_size // self.turns
                 ahead = (own + share).for_stepping()
-            inputs = [x.for_stepping() for x in inputs]
+            inputs = [x.for_stepping() for x in self.tile_inputs(k, pixels, tap, group, turn)]
             self.accumulate(k, sums, Tap(numbered, number, inputs, own.for_stepping(), ahead))
         totals = [[total.get() for total in row] for row in sums]
         if op.dot.rows == 2:

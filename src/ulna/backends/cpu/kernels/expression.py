@@ -28,6 +28,7 @@ from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim, Expr, Shape, is_static, product
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, limits
+from ulna.ops.activations import Gelu
 from ulna.ops.elementwise import Unary
 from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import Reduce, identity_of
@@ -39,7 +40,7 @@ def operations(task: Task) -> int:
     """Roughly, the vector instructions that one vector of the task's result takes."""
 
     def count(node: Node) -> int:
-        if isinstance(node.op, Table) or (
+        if isinstance(node.op, Table | Gelu) or (
             isinstance(node.op, Unary) and node.op.function not in _CHEAP
         ):
             return 20

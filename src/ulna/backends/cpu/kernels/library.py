@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ulna.backends.codegen.facts import signature
-from ulna.backends.codegen.places import Buffer, Place
+from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.steps import Border, Task
 from ulna.backends.cpu.kernels.border import border_job, pattern
 from ulna.backends.cpu.kernels.chain import chain_job
@@ -16,9 +16,11 @@ from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.kernel import Job, Launch
 from ulna.backends.cpu.kernels.loops import loop_job
 from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
+from ulna.backends.cpu.kernels.paired import PairedContraction
 from ulna.backends.cpu.kernels.routed import RoutedContraction
 from ulna.backends.cpu.kernels.winograd import input_job, output_job
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.paired import PairedContract
 from ulna.backends.cpu.prepare.routed import RoutedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
 from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
@@ -28,7 +30,11 @@ from ulna.ir.nodes import Layer
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
 
-_CONTRACTIONS = {Contract: Contraction, RoutedContract: RoutedContraction}
+_CONTRACTIONS = {
+    Contract: Contraction,
+    PairedContract: PairedContraction,
+    RoutedContract: RoutedContraction,
+}
 
 
 def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
@@ -86,6 +92,6 @@ class Library:
         now = dict(zip(earlier, places, strict=True))
         # A place that is not the step's is the kernel's own working memory.
         needs = [
-            now.get(n) or Buffer(n.buffer.type).place if isinstance(n, Place) else n for n in needs
+            now.get(n) or replace(n.buffer).place if isinstance(n, Place) else n for n in needs
         ]
         return Launch(replace(job, layers=layers), kernel, needs)

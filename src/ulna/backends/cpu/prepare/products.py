@@ -14,6 +14,7 @@ import numpy as np
 
 from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.paired import paired_product
 from ulna.backends.cpu.prepare.product import Product, span, stored
 from ulna.backends.cpu.prepare.routed import Layout, choose_routed_dot, routed_product
 from ulna.backends.cpu.prepare.tiled import (
@@ -58,12 +59,16 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
     zeros = (op.input_zero, op.weight_zero)
     p = Product(x, weights, bias[0] if bias else None, result.shape, result.dtype, *zeros)
     if isinstance(op, MatMul):
-        return _lower(replace(p, weights=move_axis(weights, -1, -2)), machine.isa)
+        p = replace(p, weights=move_axis(weights, -1, -2))
+        return paired_product(p, machine) or _lower(p, machine.isa)
     geometry = {name: getattr(op, name) for name in ("strides", "dilations", "pads", "groups")}
     p = replace(p, window=static(weights.shape[1:-1]), **geometry)
     if op.direct and is_float(p.total):
         return _lower(p, machine.isa)
-    return lower_winograd(p, machine, partial(_tiled, isa=machine.isa)) or _lower(p, machine.isa)
+    fewer = paired_product(p, machine) or lower_winograd(
+        p, machine, partial(_tiled, isa=machine.isa)
+    )
+    return fewer or _lower(p, machine.isa)
 
 
 def _lower(p: Product, isa: Isa) -> Value:

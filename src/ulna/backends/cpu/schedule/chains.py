@@ -16,6 +16,7 @@ from ulna.backends.codegen.places import Buffer, Place, as_images
 from ulna.backends.codegen.steps import Border, Step, Task, any_index
 from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.paired import PairedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Tiled, typical
 from ulna.backends.cpu.prepare.winograd import Transform, WinogradInput, WinogradOutput
 from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, substitute, symbols_of
@@ -206,7 +207,9 @@ class _Finder:
         rings = sum(size * int(buffer.row_bytes) for buffer, (_, size) in chain.rings.items())
         read = {buffer for stage in chain.stages for buffer, _ in self.uses(stage.task).read}
         weights = sum(buffer.data.nbytes for buffer in read if buffer.data is not None)
-        return rings + weights <= self.machine.caches.level2 * 0.6
+        level2, whole = self.machine.caches.level2, sum(typical(b.type.nbytes) for b in chain.rings)
+        # The shared cache is still much nearer than memory.
+        return rings + weights <= max(level2 * 0.6, min(4 * level2, whole / 16))
 
     def _gain(self, chain: Chain) -> float:
         threads, level2 = self.machine.threads, self.machine.caches.level2
@@ -220,14 +223,21 @@ class _Finder:
             for buffer in {b for b, rows in self.uses(task).read if rows}
         )
         again = (readers - Counter(readers.keys())).elements()
-        sizes = [typical(buffer.type.nbytes) for buffer in (*chain.rings, *again)]
+        sizes = [(buffer, typical(buffer.type.nbytes)) for buffer in (*chain.rings, *again)]
         # Arithmetic hides much of a tiled kernel's traffic, and none of a plain loop's.
-        passes = [size * min(size / threads / level2, 1) ** 2 for size in sizes]
-        exposed = 1 if any(stage.task.anchor for stage in chain.stages) else 3
-        gain = sum(passes) * exposed / _BANDWIDTH
+        exposed = {
+            b for task, _ in chain.stages if not task.anchor for b, _ in self.uses(task).read
+        }
+        gain = sum(
+            size
+            * min(size / threads / level2, 1) ** 2
+            * (3 if buffer in exposed else 1)
+            / _BANDWIDTH
+            for buffer, size in sizes
+        )
         if threads > 1:
             # Arena memory has often just been another core's, and a ring never is.
-            gain += _BARRIER * (len(chain.stages) - 1) + sum(sizes) / _BETWEEN_CORES
+            gain += _BARRIER * (len(chain.stages) - 1) + sum(n for _, n in sizes) / _BETWEEN_CORES
         idle = -(images * rows) % threads / (images * rows)
         for task, (rate, low, high) in chain.stages:
             repeated = (
@@ -246,7 +256,8 @@ class _Finder:
 def _has_rows(task: Task) -> bool:
     op, shape = task.anchor and task.anchor.op, task.value.shape
     has_rank = len(shape) >= (4 if op else 2)
-    return (op is None or isinstance(op, Tiled)) and has_rank and is_static(as_images(shape)[1:])
+    by_rows = op is None or (isinstance(op, Tiled) and not isinstance(op, PairedContract))
+    return by_rows and has_rank and is_static(as_images(shape)[1:])
 
 
 def _uses(task: Task) -> _Uses:

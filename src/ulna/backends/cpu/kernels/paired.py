@@ -1,0 +1,158 @@
+"""A product in Winograd's paired form. A block's rows are first scaled into scratch memory.
+
+There they lie as `[tile, step, row, input]`. After a row's last step is one with its term for each
+pair, and the scale that its results need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from ulna.backends.codegen.indices import Position
+from ulna.backends.codegen.places import Buffer
+from ulna.backends.codegen.steps import Task
+from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap
+from ulna.backends.cpu.kernels.kernel import Job, Kernel
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
+from ulna.backends.cpu.vocabulary.function import Variable
+from ulna.backends.cpu.vocabulary.memory import Pointer
+from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.ir.dims import Dim
+from ulna.ir.types import FLOAT32, INT32, TensorType
+
+# A float's exponent, and the lowest bit of it.
+_EXPONENT, _DOUBLING = 0xFF << 23, 1 << 23
+
+
+class PairedContraction(Contraction):
+    needs_all_registers = True
+
+    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
+        super().__init__(task, machine, by_rows)
+        self.steps, self.stride = int(self.op.run) // DEPTH, self.rows * DEPTH
+        self.end = self.steps * self.stride
+        shape = (self.block_tiles, self.end + self.stride)
+        self.scaled = Buffer(TensorType(shape, FLOAT32), ring=self.block_tiles).place
+
+    def job(self) -> Job:
+        return replace(super().job(), overlap=0.5)
+
+    def least_block(self) -> int:
+        # Each thread scales every block that it works on.
+        return max(40 // self.machine.threads, 10)
+
+    def by_panels(self) -> bool:
+        return True
+
+    def begin_panel(self, k: Kernel, outer: Position, tiles: tuple[Dim, Dim], earlier: Dim) -> None:
+        with k.when(k.integer(earlier).equals(0)):
+            for tile in k.between(*tiles, self.tiles, some=True):
+                pixel = self.tile_pixels(k, outer, tile)
+                for row in k.loop(self.rows):
+                    x = k.reading(self.x) + self.input_offset(pixel(row))
+                    self._scale(k, x, self._row(k, tile - tiles[0], row))
+
+    def tile_inputs(
+        self, k: Kernel, pixels: Sequence[Position], tap: Position, group: Dim, turn: Dim | None
+    ) -> list[Pointer]:
+        assert turn is not None
+        return [self._row(k, turn, row) for row in range(self.rows)]
+
+    def _row(self, k: Kernel, turn: Dim, row: Dim) -> Pointer:
+        return k.writing(self.scaled) + (turn * (self.end + self.stride) + row * DEPTH)
+
+    def _scale(self, k: Kernel, x: Pointer, row: Pointer) -> None:
+        """Bring a row's largest input to between four and eight, and sum its terms."""
+        scales, width = k.reading(self.others[0]), 4 * self.lanes
+
+        def pieces() -> Iterator[tuple[Dim, int, Vector]]:
+            """The first step of each, how many it has, and their inputs followed by zeros."""
+            whole, rest = divmod(self.steps, width // DEPTH)
+            for n in k.loop(whole):
+                at = n * width
+                yield at // DEPTH, width // DEPTH, x.vector(at, width) * scales.vector(at, width)
+            if rest:
+                last = x.vector(whole * width, rest * DEPTH) * scales.vector(
+                    whole * width, rest * DEPTH
+                )
+                yield (
+                    self.steps - rest,
+                    rest,
+                    join([last, k.constant(0, FLOAT32, width - last.lanes)]),
+                )
+
+        largest = Variable(k.constant(0, INT32, width))
+        for _, _, inputs in pieces():
+            largest.set(largest.get().at_least(inputs.bits_as(INT32) & _EXPONENT))
+        exponent = _folded(largest.get(), 1, Vector.at_least)
+        bounded = exponent.at_least(3 * _DOUBLING)
+        factor = (_EXPONENT - (bounded - _DOUBLING)).bits_as(FLOAT32)
+        terms = Variable(k.constant(0, FLOAT32, width))
+        for first, count, inputs in pieces():
+            scaled = inputs * factor
+            for n, step in enumerate(scaled.split(DEPTH)[:count]):
+                row.put((first + n) * self.stride, step)
+            terms.set(scaled.fma(scaled.pick(n ^ 1 for n in range(width)), terms.get()))
+        row.put(self.end, _folded(terms.get(), DEPTH, Vector.__add__).pick((0, 2)))
+        undoing = (bounded - 2 * _DOUBLING).where(exponent > 0, 0)
+        row.put(self.end + VECTORS, undoing.bits_as(FLOAT32))
+
+    def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        unroll = 1 if self.steps % 2 else 2
+        for turn in k.loop(self.steps // unroll):
+            self.fetch_ahead(tap, turn, unroll * DEPTH)
+            for n in range(unroll):
+                self._step(sums, tap, turn * unroll + n)
+        for row, x in zip(sums, tap.inputs, strict=True):
+            for pair, total in enumerate(row):
+                total.set(total.get() - x.vector(self.end + pair))
+        self._mend(k, sums, tap)
+        scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:])
+        for row, x in zip(sums, tap.inputs, strict=True):
+            for v, total in enumerate(row):
+                scale, start = (p.vector(v * self.lanes, self.lanes) for p in (scales, bias))
+                total.set((total.get() * x.vector(self.end + VECTORS)).fma(scale, start))
+
+    def _step(self, sums: Sums, tap: Tap, step: Dim) -> None:
+        """Only in this order do sixteen registers hold it all."""
+        pinned, vectors = self.isa.pinned, range(len(sums[0]))
+        for pair in range(VECTORS):
+            w0, w1 = ([self._weights(tap, step, 2 * pair + n, v) for v in vectors] for n in (0, 1))
+            for row, x in zip(sums, tap.inputs, strict=True):
+                inputs = x.for_rereading() + (step * self.stride + 2 * pair)
+                x0, x1 = (inputs.vector(n).spread(self.lanes) for n in (0, 1))
+                for v in (v for v in vectors if v != pair):
+                    row[v].set(pinned(x1.fma(w1[v], x0.fma(w0[v], row[v].get()))))
+                if pair in vectors:
+                    a, b = pinned(pinned(x0) + w1[pair]), pinned(pinned(x1) + w0[pair])
+                    row[pair].set(pinned(a.fma(b, pinned(row[pair].get()))))
+
+    def _weights(self, tap: Tap, step: Dim, number: Dim, vector: int) -> Vector:
+        first = (step * DEPTH + number) * self.op.panel + vector * self.lanes
+        return tap.weights.vector(first, self.lanes)
+
+    def _mend(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        """A row with an infinity has no finite result. The plain product says which it has."""
+        terms = [x.vector(self.end) + x.vector(self.end + 1) for x in tap.inputs]
+        with k.when(_is_not_finite(reduce(Vector.__add__, terms))):
+            for row, x, term in zip(sums, tap.inputs, terms, strict=True):
+                with k.when(_is_not_finite(term)):
+                    for total in row:
+                        total.set(total.get().like(0))
+                    for n in k.loop(self.op.run):
+                        factor = x.vector(n // DEPTH * self.stride + n % DEPTH)
+                        for v, total in enumerate(row):
+                            total.set(self._weights(tap, 0, n, v).fma(factor, total.get()))
+
+
+def _is_not_finite(x: Vector) -> Vector:
+    return (x - x).differs(0)
+
+
+def _folded(x: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    while x.lanes > lanes:
+        x = combine(*x.split(x.lanes // 2))
+    return x

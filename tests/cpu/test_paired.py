@@ -1,0 +1,95 @@
+"""Winograd's paired form of a float product is as good as the plain one."""
+
+import numpy as np
+import pytest
+
+from tests.cpu.targets import AnyCpu
+from tests.support.backends import Compiled
+from ulna.backends.cpu.isa import instruction_set
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare import prepare
+from ulna.backends.cpu.prepare.paired import PairedContract
+from ulna.ir.dims import symbol
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import constant
+from ulna.ir.types import FLOAT32, TensorType
+from ulna.ops.contraction import Conv, MatMul
+
+ROWS, DEPTH, COLUMNS = 23, 172, 147
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def product(w, shape=(ROWS, DEPTH), bias=None):
+    operands = [constant(x, FLOAT32) for x in (w, bias) if x is not None]
+    return Graph.trace(lambda x: MatMul()(x, *operands), [TensorType(shape, FLOAT32)])
+
+
+def is_paired(graph):
+    machine = Machine(instruction_set("avx2", "x86_64"), has_spare_adders=True)
+    return any(isinstance(node.op, PairedContract) for node in prepare(graph, machine).nodes)
+
+
+def assert_accurate(y, x, w, bias=0):
+    """Each error is a few roundings of the sum of its own terms' sizes, as a plain product's is."""
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    assert (np.abs(y - (x @ w + bias)) <= 1e-6 * (np.abs(x) @ np.abs(w) + np.abs(bias))).all()
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_rows_inputs_and_columns_may_each_have_any_scale(isa):
+    rows, inputs, columns = (10 ** (2.5 * normal(n, seed=n)) for n in (ROWS, DEPTH, COLUMNS))
+    x = normal(ROWS, DEPTH) * rows[:, None] * inputs
+    w = normal(DEPTH, COLUMNS, seed=1) / inputs[:, None] * columns
+    x[1], x[2], x[3, ::2] = 0, np.abs(x[2]), 0
+    w[:, 5], w[7], x[:, 7] = 0, 0, 1e30
+    bias = normal(COLUMNS) * (np.arange(COLUMNS) % 2)
+    graph = product(w, bias=bias)
+    assert is_paired(graph)
+    assert_accurate(Compiled(graph, AnyCpu, isa=isa)(x)[0], x, w, bias)
+
+
+def test_a_row_that_is_not_finite_has_the_plain_result_and_harms_no_other():
+    x, w = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS, seed=1)
+    w[9, 3] = 0
+    compiled = Compiled(product(w), AnyCpu, isa="avx2")
+    (clean,), odd = compiled(x), [0, 6, 7, 12, 22]
+    x[0, 9], x[6, 170], x[7, :2], x[12, 4], x[22] = np.inf, -np.inf, np.inf, np.nan, np.inf
+    (y,) = compiled(x)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y[odd], (x[odd, :, None] * w).sum(axis=1))
+    np.testing.assert_array_equal(np.delete(y, odd, 0), np.delete(clean, odd, 0))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_row_s_bits_do_not_depend_on_how_many_others_there_are(threads):
+    x, w = normal(2300, DEPTH), normal(DEPTH, COLUMNS, seed=1)
+    compiled = Compiled(product(w, (symbol("n"), DEPTH)), AnyCpu, isa="avx2", threads=threads)
+    (whole,) = compiled(x)
+    assert_accurate(whole, x, w)
+    for count in (1, 7, 64):
+        np.testing.assert_array_equal(compiled(x[:count])[0], whole[:count])
+
+
+def test_a_strided_convolution_is_paired():
+    x, w = normal(2, 7, 9, DEPTH), normal(COLUMNS, 1, 1, DEPTH, seed=1)
+    op = Conv((2, 2), ((0, 0), (0, 0)), (1, 1))
+    graph = Graph.trace(lambda x: op(x, constant(w)), [TensorType(x.shape, FLOAT32)])
+    assert is_paired(graph)
+    assert_accurate(Compiled(graph, AnyCpu, isa="avx2")(x)[0], x[:, ::2, ::2], w[:, 0, 0].T)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: np.triu(w),
+        lambda w: np.rint(100 * w),
+        lambda w: np.where(w > 3, np.inf, w),
+        lambda w: np.where(w > 3, np.nan, w),
+    ],
+    ids=["banded", "whole", "infinite", "nan"],
+)
+def test_weights_that_it_might_harm_get_the_plain_product(change):
+    assert not is_paired(product(change(normal(DEPTH, COLUMNS))))
