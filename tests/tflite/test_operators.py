@@ -4,10 +4,18 @@ import numpy as np
 
 from tests.support.tflite_checks import each, load, numbers, on_each_backend, x, y
 from tests.support.tflite_files import one_operator, options
-from tests.tflite.cases import elementwise, indexing, layers, movement, recurrent, signals
+from tests.tflite.cases import (
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    signals,
+    stablehlo,
+)
 from ulna.formats.tflite.operators import BUILTINS
 
-FAMILIES = (elementwise, layers, movement, indexing, recurrent, signals)
+FAMILIES = (elementwise, layers, movement, indexing, recurrent, signals, stablehlo)
 CASES = [case for family in FAMILIES for case in family.CASES]
 # Each of these needs more than one operator, or has no one right answer; other files test them.
 NOT_ALONE = {

@@ -328,6 +328,40 @@ class StableHLOCompositeOptions(Table):
     version = Unused()
 
 
+class StablehloScatterOptions(Table):
+    indices_are_sorted = Unused()
+    update_window_dims = Numbers("q")
+    inserted_window_dims = Numbers("q")
+    scatter_dims_to_operand_dims = Numbers("q")
+    index_vector_dim = Int("q")
+    unique_indices = Unused()
+    update_computation_subgraph_index = Int()
+
+
+class StablehloPadOptions(Table):
+    edge_padding_low = Numbers("q")
+    edge_padding_high = Numbers("q")
+    interior_padding = Numbers("q")
+
+
+class StablehloReduceWindowOptions(Table):
+    window_dimensions = Numbers("q")
+    window_strides = Numbers("q")
+    base_dilations = Numbers("q")
+    window_dilations = Numbers("q")
+    padding = Numbers("q")
+    body_subgraph_index = Int()
+
+
+class StablehloGatherOptions(Table):
+    offset_dims = Numbers("q")
+    collapsed_slice_dims = Numbers("q")
+    start_index_map = Numbers("q")
+    index_vector_dim = Int("q")
+    slice_sizes = Numbers("q")
+    indices_are_sorted = Unused()
+
+
 BUILTIN_OPTIONS: dict[int, type[Table]] = {
     1: Conv2DOptions,
     2: DepthwiseConv2DOptions,
@@ -386,4 +420,11 @@ BUILTIN_OPTIONS: dict[int, type[Table]] = {
     115: BucketizeOptions,
     116: GeluOptions,
 }
-BUILTIN_OPTIONS_2: dict[int, type[Table]] = {20: ReduceWindowOptions, 21: StableHLOCompositeOptions}
+BUILTIN_OPTIONS_2: dict[int, type[Table]] = {
+    7: StablehloScatterOptions,
+    10: StablehloPadOptions,
+    13: StablehloReduceWindowOptions,
+    16: StablehloGatherOptions,
+    20: ReduceWindowOptions,
+    21: StableHLOCompositeOptions,
+}

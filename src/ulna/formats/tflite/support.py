@@ -8,6 +8,7 @@ from ulna.errors import UnsupportedError
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.file import NOT_NUMERIC, File
 from ulna.formats.tflite.operators import converter_for
+from ulna.formats.tflite.options import StablehloReduceWindowOptions, StablehloScatterOptions
 from ulna.formats.tflite.subgraphs import layer_of
 from ulna.limits import LAYERS, NESTING, OPERANDS
 
@@ -42,6 +43,9 @@ def check_support(file: File, first: int) -> None:
 
 def _called_subgraphs(operator: schema.Operator) -> Iterator[int]:
     options = operator.builtin_options or operator.builtin_options_2
+    # The body of one of these only names a function, and is never converted.
+    if isinstance(options, StablehloReduceWindowOptions | StablehloScatterOptions):
+        return
     for name in options.fields if options else ():
         if name.endswith("subgraph_index"):
             yield getattr(options, name)

@@ -18,6 +18,7 @@ from ulna.formats.tflite.operators import (  # noqa: F401
     recurrent,
     reduction,
     spectral,
+    stablehlo,
     variables,
 )
 

@@ -195,8 +195,10 @@ def _axis_of(key: Sequence[Any], n: int, rank: int) -> int:
 @builtin("PADV2")
 def pad(call: Call, x: Value, paddings: Value, value: Value | None = None) -> Value:
     pads = pairs(paddings, x.rank)
-    if value is None:
-        return movement.pad(x, pads)
+    return movement.pad(x, pads) if value is None else padded(x, pads, value)
+
+
+def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], value: Value) -> Value:
     require(value.type.size == 1 and value.dtype == x.dtype, f"the value must be one {x.dtype}")
     if (number := known(stored(value))) is None or number.dtype == object:
         inside = movement.pad(full(x.shape, True, BOOL), pads, False)
@@ -216,9 +218,15 @@ def mirror_pad(call: Call, x: Value, paddings: Value) -> Value:
 
 @builtin("DILATE")
 def dilate(call: Call, x: Value, dilations: Value, value: Value) -> Value:
+    return dilated(x, sizes(dilations, x.rank), value)
+
+
+def dilated(x: Value, dilations: Sequence[Dim], value: Value) -> Value:
     """Put `value` between each two elements."""
     x, filler = stored(x), movement.reshape(stored(value), ())
-    for axis, dilation in enumerate(sizes(dilations, x.rank)):
+    for axis, dilation in enumerate(dilations):
+        if dilation == 1:
+            continue
         size = x.shape[axis]
         first = equal(iota(dilation, INT32, x.rank - 1 - axis), 0)
         spread = where(first, movement.expand_dims(x, axis + 1), filler)

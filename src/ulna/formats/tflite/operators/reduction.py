@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from ulna.errors import UnsupportedError
@@ -79,8 +80,13 @@ def reduce_window(
     if name not in _WINDOW_REDUCTIONS:
         raise UnsupportedError("the function to reduce with is not named")
     geometry = [integers(tensor, "the window") for tensor in (window, strides, dilations)]
+    return reduced_windows(_WINDOW_REDUCTIONS[name], x, initial, *geometry)
+
+
+def reduced_windows(function: str, x: Value, initial: Value, *geometry: Sequence[int]) -> Value:
+    """`geometry` is the sizes, the strides and the dilations."""
     require({len(entries) for entries in geometry} == {x.rank}, "each axis needs a window")
-    windows, function = stored(x), _WINDOW_REDUCTIONS[name]
+    windows = stored(x)
     for axis, parameters in enumerate(zip(*geometry, strict=True)):
         windows = Windows(2 * axis, *parameters)(windows)
     result = reduce(function, windows, range(1, windows.rank, 2), keep=False)
