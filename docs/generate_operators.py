@@ -13,7 +13,7 @@ import onnx
 import ulna.ops
 from ulna.formats.armnn.layers import LAYERS
 from ulna.formats.onnx.reader import NEWEST_OPSET
-from ulna.formats.onnx.registry import MICROSOFT, translations
+from ulna.formats.onnx.registry import CLASSICAL, MICROSOFT, translations
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.formats.tflite.operators import BUILTINS, CUSTOM
 from ulna.ir.nodes import Op
@@ -35,7 +35,7 @@ that is not listed for its format is refused when it is read, with the names of 
 
 Custom operators: {custom}. `ulna.register_custom_operator` adds others.
 
-Refused: {tflite_refused}, and Flex and raw StableHLO operators.
+Refused: {tflite_refused}, and Flex and the other StableHLO operators.
 
 ## ONNX
 
@@ -49,6 +49,10 @@ The `com.microsoft` domain:
 
 {microsoft}
 
+The `ai.onnx.ml` domain, on numbers:
+
+{classical}
+
 | Operator | Limit |
 |---|---|
 | `AveragePool` | A dilated window that `ceil_mode` hangs over the padding is refused if it counts \
@@ -59,6 +63,7 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 `reset()` starts it again. |
 | `MultiHeadAttention`, `Attention` of `com.microsoft` | The past and the present cannot share a \
 buffer. |
+| `ai.onnx.ml` | Labels are integers. Convert a classifier with `zipmap=False`. |
 | `MoE`, `QMoE` | Two projections, of floats or integers. No sparse mixer. |
 
 ## TOSA
@@ -143,9 +148,9 @@ def own_table(role: str) -> str:
 
 
 def page() -> str:
-    standard, microsoft = (
+    standard, microsoft, classical = (
         {name: function for (domain, name), function in translations().items() if domain == wanted}
-        for wanted in ("", MICROSOFT)
+        for wanted in ("", MICROSOFT, CLASSICAL)
     )
     schemas = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     unread = set(BUILTIN_NAMES) - {*BUILTINS, "CUSTOM"}
@@ -157,6 +162,7 @@ def page() -> str:
         onnx=by_family(standard),
         onnx_refused=listed(sorted(schemas - set(standard))),
         microsoft=listed(sorted(microsoft)),
+        classical=listed(sorted(classical.keys() - {"ZipMap"})),
         gguf=listed(FORMATS),
         armnn=listed(sorted(LAYERS)),
         unary=listed(sorted(UNARY)),

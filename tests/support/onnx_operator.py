@@ -83,7 +83,8 @@ class Operator:
                 if isinstance(x, Stored)
             ],
         )
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        versions = {"": self.opset, "com.microsoft": 1, "ai.onnx.ml": 3}
+        opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
     def load(self, symbolic=False, results=(), **options):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ulna.formats.onnx.node import OnnxNode
 
 MICROSOFT = "com.microsoft"
+CLASSICAL = "ai.onnx.ml"
 
 # Gives the node's output, or a tuple or list of them. One that the file does not use may be None.
 Translation: TypeAlias = "Callable[[OnnxNode], Any]"

@@ -1,0 +1,185 @@
+"""Features, linear models and support vectors, as converters of scikit-learn write them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.registry import CLASSICAL, operator
+from ulna.ir import dims
+from ulna.ir.conditions import require
+from ulna.ir.dims import product
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, INT64, Array, is_float
+from ulna.ops.accumulation import norm
+from ulna.ops.activations import SquaredDifference
+from ulna.ops.contraction import FullyConnected
+from ulna.ops.elementwise import binary, cast, equal, unary, where
+from ulna.ops.indexing import take
+from ulna.ops.movement import concat, iota, narrow, pad, reshape
+from ulna.ops.normalization import Softmax
+from ulna.ops.reduction import ArgExtreme, reduce
+
+TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC")
+
+
+def numbers(node: OnnxNode, name: str) -> Array:
+    """A list of reals, which newer files may give as a tensor. It is empty if it is absent."""
+    if node.has(f"{name}_as_tensor"):
+        return node.tensor(f"{name}_as_tensor").ravel()
+    return np.array(node.reals(name, ()), FLOAT32)
+
+
+def examples(node: OnnxNode) -> Value:
+    """The input as `[examples, features]`."""
+    x = node.input(0)
+    require(x.rank in (1, 2), "the input needs one axis, or two")
+    return x[None] if x.rank == 1 else x
+
+
+def transformed(scores: Value, transform: str) -> Value:
+    if transform == "SOFTMAX":
+        return Softmax(1)(scores)
+    return unary("sigmoid", scores) if transform == "LOGISTIC" else scores
+
+
+def labels_of(node: OnnxNode, name: str) -> Value:
+    _refuse_strings(node)
+    return constant(node.integers(name), INT64)
+
+
+def best_label(labels: Value, scores: Value) -> Value:
+    return take(labels, ArgExtreme("max", 1)(scores)[:, 0], 0)
+
+
+def _refuse_strings(node: OnnxNode) -> None:
+    if any(name.endswith("_strings") for name in node.attributes):
+        raise UnsupportedError("strings are not supported; encode them as integers")
+
+
+@operator("ZipMap", domain=CLASSICAL)
+def _zip_map(node: OnnxNode) -> Value:
+    raise UnsupportedError(
+        "its result is no tensor; convert the model with the option zipmap=False"
+    )
+
+
+@operator("Scaler", domain=CLASSICAL)
+def _scaler(node: OnnxNode) -> Value:
+    return (cast(node.input(0), FLOAT32) - numbers(node, "offset")) * numbers(node, "scale")
+
+
+@operator("Normalizer", domain=CLASSICAL)
+def _normalizer(node: OnnxNode) -> Value:
+    x, order = cast(node.input(0), FLOAT32), node.mapped("norm", {"MAX": 0, "L1": 1, "L2": 2})
+    size = norm(x, order, (x.rank - 1,)) if order else reduce("max", x, [-1])
+    return x / where(equal(size, 0), 1, size)
+
+
+@operator("Binarizer", domain=CLASSICAL)
+def _binarizer(node: OnnxNode) -> Value:
+    return cast(node.input(0) > node.real("threshold", 0), node.input(0).dtype)
+
+
+@operator("Imputer", domain=CLASSICAL)
+def _imputer(node: OnnxNode) -> Value:
+    x = node.input(0)
+    real, whole = node.real("replaced_value_float", 0), node.integer("replaced_value_int64", 0)
+    if not is_float(x.dtype):
+        return where(equal(x, whole), np.array(node.integers("imputed_value_int64s")), x)
+    missing = ~equal(x, x) if np.isnan(real) else equal(x, real)
+    return where(missing, numbers(node, "imputed_value_floats"), x)
+
+
+@operator("ArrayFeatureExtractor", domain=CLASSICAL)
+def _extractor(node: OnnxNode) -> Value:
+    x, columns = node.input(0), node.input(1)
+    return take(x[None] if x.rank == 1 else x, reshape(columns, [columns.type.size]), -1)
+
+
+@operator("FeatureVectorizer", domain=CLASSICAL)
+def _vectorizer(node: OnnxNode) -> Value:
+    parts = []
+    for x, width in zip(node.inputs, node.integers("inputdimensions"), strict=True):
+        rows = x[None] if x.rank == 1 else reshape(x, (x.shape[0], product(x.shape[1:])))
+        filled = pad(cast(rows, FLOAT32), [(0, 0), (0, dims.maximum(width - rows.shape[1], 0))])
+        parts.append(narrow(filled, 1, 0, width))
+    return concat(parts, 1)
+
+
+@operator("OneHotEncoder", domain=CLASSICAL)
+def _one_hot_encoder(node: OnnxNode) -> Value:
+    categories = labels_of(node, "cats_int64s")
+    hot = equal(cast(node.input(0), INT64)[..., None], categories)
+    if node.flag("zeros", True):
+        return cast(hot, FLOAT32)
+    # An unknown category has no row, and so is an error.
+    count = categories.shape[0]
+    found = reduce("min", where(hot, iota(count), count), [-1], keep=False)
+    return take(cast(equal(iota(count, INT64, 1), iota(count)), FLOAT32), found, 0)
+
+
+@operator("LabelEncoder", domain=CLASSICAL)
+def _label_encoder(node: OnnxNode) -> Value:
+    _refuse_strings(node)
+
+    def listed(side: str) -> Array:
+        if node.has(f"{side}_tensor"):
+            return node.tensor(f"{side}_tensor").ravel()
+        whole = node.integers(f"{side}_int64s", None)
+        return numbers(node, f"{side}_floats") if whole is None else np.array(whole, INT64)
+
+    x, keys, values = node.input(0)[..., None], listed("keys"), listed("values")
+    require(len(keys) == len(values), "each key needs a value")
+    node.ignore("default_string")
+    real, whole = node.real("default_float", -0.0), node.integer("default_int64", -1)
+    default = real if is_float(values.dtype) else whole
+    default = node.tensor("default_tensor").item() if node.has("default_tensor") else default
+    matches = equal(x, keys)
+    if node.opset >= 4:
+        matches |= ~equal(x, x) & np.isnan(keys)
+    found = reduce("min", where(matches, iota(len(keys)), len(keys)), [-1], keep=False)
+    return take(constant([*values, default], values.dtype), found, 0)
+
+
+def _linear(node: OnnxNode, count: int) -> Value:
+    weights, bias = numbers(node, "coefficients").reshape(count, -1), numbers(node, "intercepts")
+    parameters = (constant(array) for array in (weights, bias) if array.size)
+    return FullyConnected()(cast(examples(node), FLOAT32), *parameters)
+
+
+@operator("LinearRegressor", domain=CLASSICAL)
+def _linear_regressor(node: OnnxNode) -> Value:
+    node.choice("post_transform", ["NONE"], "NONE")
+    return _linear(node, node.integer("targets", 1))
+
+
+@operator("LinearClassifier", domain=CLASSICAL)
+def _linear_classifier(node: OnnxNode) -> list[Value]:
+    node.ignore("multi_class")
+    labels = labels_of(node, "classlabels_ints")
+    if len(numbers(node, "intercepts")) != labels.shape[0]:
+        raise UnsupportedError("it needs a score for each class")
+    scores = _linear(node, int(labels.shape[0]))
+    transform = node.choice("post_transform", TRANSFORMS, "NONE")
+    return [best_label(labels, scores), transformed(scores, transform)]
+
+
+@operator("SVMRegressor", domain=CLASSICAL)
+def _svm_regressor(node: OnnxNode) -> Value:
+    node.choice("post_transform", ["NONE"], "NONE")
+    terms, count = cast(examples(node), FLOAT32), node.integer("n_supports", 0)
+    kind = node.choice("kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"), "LINEAR")
+    gamma, offset, degree = node.reals("kernel_params", ()) or (0, 0, 0)
+    vectors = numbers(node, "support_vectors")
+    if count and kind == "RBF":
+        squares = SquaredDifference()(terms[:, None], constant(vectors.reshape(count, -1)))
+        terms = unary("exp", reduce("add", squares, [2], keep=False) * -gamma)
+    elif count:
+        terms = FullyConnected()(terms, constant(vectors.reshape(count, -1)))
+        if kind != "LINEAR":
+            terms = terms * gamma + offset
+            terms = binary("pow", terms, degree) if kind == "POLY" else unary("tanh", terms)
+    y = terms @ constant(numbers(node, "coefficients")[:, None]) + numbers(node, "rho")
+    return where(y > 0, 1, -1) if node.flag("one_class") else y
