@@ -221,6 +221,14 @@ def test_a_mistake_is_a_model_error(mistake, message):
         mistake(b, b.input("x", [1, 4, 4, 3]))
 
 
+def test_any_operand_may_be_an_array_and_any_count_a_numpy_integer():
+    b, given, x = ulna.Builder(), noise(2, 3), noise(2, 3)
+    chosen = b.where(given > 0, b.input("x", x.shape), b.unary("abs", given))
+    graph = b.build(y=b.mean(chosen + b.relu(x=given), np.int64(1)))
+    wanted = (np.where(given > 0, x, -given) + np.maximum(given, 0)).mean(1)
+    np.testing.assert_allclose(ulna.compile(graph).run(x)["y"], wanted, atol=1e-6)
+
+
 def test_an_unknown_parameter_is_refused():
     b = ulna.Builder()
     with pytest.raises(TypeError, match="stride"):

@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ulna.builder.core import Core, LayerOptions, layer
+from ulna.builder.core import Core, LayerOptions, layer, operator_name
 from ulna.builder.operands import Tensor, bias_operand, operand, operands
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value, constant
@@ -28,15 +28,11 @@ _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
 Axes = int | Iterable[int] | None
 
 
-def _operator_name(function: str) -> str:
-    return function.title().replace("_", "")
-
-
 class Arithmetic(Core):
     def unary(self, function: str, x: Value, **options: Unpack[LayerOptions]) -> Value:
         """One of "abs", "neg", "exp", "log", "sqrt", "rsqrt", "sin", "floor", "not" and more."""
         op = _COMPOSITE.get(function, elementwise.Unary(function))
-        return self.layer(_operator_name(function), lambda: op(x), **options)
+        return self.layer(operator_name(function), lambda: op(operand(x)), **options)
 
     def binary(self, function: str, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
         """One of "add", "sub", "mul", "div", "floor_div", "pow", "min", "max", "and", "or",
@@ -51,7 +47,7 @@ class Arithmetic(Core):
                 return _COMPOSITE[function](left, right)
             return binary(function, left, right)
 
-        return self.layer(_operator_name(function), compute, **options)
+        return self.layer(operator_name(function), compute, **options)
 
     def add(self, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
         return self.binary("add", a, b, **options)
@@ -126,7 +122,7 @@ class Arithmetic(Core):
         """The same numbers, real or already quantized, held as `quantization` says."""
 
         def compute() -> Value:
-            return quantized.quantize(elementwise.cast(x, FLOAT32), quantization)
+            return quantized.quantize(elementwise.cast(operand(x), FLOAT32), quantization)
 
         return self.layer("Quantize", compute, name=name)
 

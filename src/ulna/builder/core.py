@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ulna.builder.operands import checked_dtype, make_constant
+from ulna.builder.operands import Tensor, checked_dtype, make_constant, operand
 from ulna.errors import ModelError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, symbol
@@ -32,16 +32,34 @@ class LayerOptions(TypedDict, total=False):
     quantization: Quantization | Sequence[Quantization | None] | None
 
 
+def operator_name(function: str) -> str:
+    return function.title().replace("_", "")
+
+
 def layer(method: MethodT) -> MethodT:
-    """Make a method a layer named after it. Its `LayerOptions` are applied here."""
-    operator = method.__name__.title().replace("_", "")
+    """Make a method a layer named after it. Its `LayerOptions` are applied here.
+
+    An array or a number that is given for a `Value` becomes a constant.
+    """
+    operator, annotations = operator_name(method.__name__), method.__annotations__
+
+    def converted(name: str, item: Any) -> Any:
+        if annotations[name] == "Value":
+            return operand(item)
+        is_count = isinstance(item, np.integer) and "Tensor" not in annotations[name]
+        return int(item) if is_count else item
 
     @functools.wraps(method)
     def recorded(self: Core, *operands: Any, **parameters: Any) -> Any:
         options = {key: parameters.pop(key, None) for key in LayerOptions.__annotations__}
-        if unknown := parameters.keys() - method.__annotations__.keys():
+        if unknown := parameters.keys() - annotations.keys():
             raise TypeError(f"{method.__name__}() has no parameter {min(unknown)!r}")
-        return self.layer(operator, lambda: method(self, *operands, **parameters), **options)
+
+        def compute() -> Any:
+            given = map(converted, annotations, operands)
+            return method(self, *given, **{n: converted(n, x) for n, x in parameters.items()})
+
+        return self.layer(operator, compute, **options)
 
     return cast(MethodT, recorded)
 
@@ -111,10 +129,10 @@ class Core:
         self._names[current] = name
         return current
 
-    def update(self, state: Value, value: Value) -> None:
+    def update(self, state: Value, value: Tensor) -> None:
         """Make `value` the `state` of the next run."""
         require(state in self._states, f"{state} is not a state of this builder")
-        self._states[state] = self._states[state]._replace(next=value)
+        self._states[state] = self._states[state]._replace(next=operand(value, state))
 
     def output(self, value: Value, name: str | None = None) -> None:
         """Add an output. It takes the name of its layer, unless given one."""
