@@ -15,7 +15,14 @@ from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers import COPYING, LAYERS
 from ulna.formats.armnn.layers.site import Site
 from ulna.formats.armnn.schema import TensorInfo
-from ulna.formats.armnn.tensors import DTYPES, computed_quantization, present, shape_of, value_of
+from ulna.formats.armnn.tensors import (
+    DTYPES,
+    computed_quantization,
+    fixed_shape_of,
+    present,
+    shape_of,
+    value_of,
+)
 from ulna.ir.conditions import require
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
@@ -194,11 +201,9 @@ def _as_declared(
     """
     if info is None:
         return value, None
-    shape = shape_of(info)
-    if shape is not None and None not in shape and is_static(value.shape):
-        sizes = [size for size in shape if size is not None]
+    if (sizes := fixed_shape_of(info)) is not None and is_static(value.shape):
         fits = [size for size in sizes if size != 1] == [n for n in value.shape if n != 1]
-        require(fits, f"its output is declared as {sizes}, but is {list(value.shape)}")
+        require(fits, f"its output is declared as {list(sizes)}, but is {list(value.shape)}")
         value = reshape(value, sizes)
     value = _relabelled(value, info) if copies else value
     quantization = computed_quantization(info)

@@ -63,6 +63,12 @@ def shape_of(info: TensorInfo) -> tuple[int | None, ...] | None:
     return tuple(None if axis in vague else size for axis, size in enumerate(info.dimensions))
 
 
+def fixed_shape_of(info: TensorInfo | None) -> tuple[int, ...] | None:
+    """The shape, if all of it is specified."""
+    shape = shape_of(info) if info else None
+    return None if shape is None or None in shape else tuple(size or 0 for size in shape)
+
+
 def quantization_of(info: TensorInfo, axis: int | None = None) -> Quantization | None:
     """A scale of 0 was never set. Wide integers are plain, unless constant and really scaled."""
     dtype = DTYPES[info.data_type]
@@ -116,10 +122,8 @@ def info_of(type: TensorType, is_constant: bool = False) -> TensorInfo:
         is_constant=is_constant,
     )
     if quantization:
-        scales, zeros = (
-            np.ravel(quantization.scale),
-            set(np.ravel(quantization.zero_point).tolist()),
-        )
+        scales = np.ravel(quantization.scale)
+        zeros = set(np.ravel(quantization.zero_point).tolist())
         if len(zeros) > 1:
             raise UnsupportedError(f"Arm NN has one zero point for a tensor: {type}")
         info.quantization_scale, info.quantization_offset = float(scales[0]), zeros.pop()

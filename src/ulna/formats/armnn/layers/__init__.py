@@ -12,11 +12,12 @@ from ulna.errors import UnsupportedError
 from ulna.formats.armnn.descriptors import Origins
 from ulna.formats.armnn.layers import images, recurrent
 from ulna.formats.armnn.layers.site import Meaning, Site
-from ulna.formats.armnn.tensors import DTYPES, computed_quantization, present, shape_of
+from ulna.formats.armnn.tensors import DTYPES, computed_quantization, fixed_shape_of, present
 from ulna.ir.conditions import require
+from ulna.ir.dims import Shape
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, TensorType
-from ulna.ops.movement import Slice, move_axis, transposed
+from ulna.ops.movement import Slice, move_axis, replaced, transposed
 from ulna.ops.normalization import L2Normalize
 from ulna.ops.quantized import reinterpreted
 
@@ -111,18 +112,20 @@ def _origins(table: Origins | None) -> list[tuple[int, ...]]:
     return [origin.data for origin in present(table, "a list of origins").view_origins]
 
 
+def in_a_row(parts: Sequence[Value], axis: int) -> list[Shape]:
+    """The origins of parts that follow each other along `axis`."""
+    starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [replaced((0,) * x.rank, axis, start) for x, start in zip(parts, starts, strict=False)]
+
+
 def _concat(site: Site) -> Value:
     origins, axis = _origins(site.d), site.d.concat_axis
     parts = site.operands(len(origins))
-    if parts and all(part.rank > axis for part in parts):
-        starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-        in_a_row = [
-            tuple(start if n == axis else 0 for n in range(part.rank))
-            for part, start in zip(parts, starts, strict=False)
-        ]
-        # A file whose sizes are not specified cannot know the origins.
-        if origins == in_a_row or (site.shape is None and not any(map(any, origins))):
-            return site.builder.concat(parts, axis)
+    has_axis = parts and all(part.rank > axis for part in parts)
+    # A file whose sizes are not specified cannot know the origins.
+    are_unknown = site.shape is None and not any(map(any, origins))
+    if has_axis and (are_unknown or origins == in_a_row(parts, axis)):
+        return site.builder.concat(parts, axis)
     return site.builder.join_views(parts, origins)
 
 
@@ -195,11 +198,9 @@ def _cast(site: Site) -> Value:
 def _stand_in(site: Site) -> Sequence[Value]:
     types = []
     for info in site.declared:
-        shape = shape_of(info) if info else None
-        if info is None or shape is None or None in shape:
+        if info is None or (shape := fixed_shape_of(info)) is None:
             raise UnsupportedError("its outputs' shapes are not specified")
-        sizes = tuple(size or 0 for size in shape)
-        types.append(TensorType(sizes, DTYPES[info.data_type], computed_quantization(info)))
+        types.append(TensorType(shape, DTYPES[info.data_type], computed_quantization(info)))
     return site.builder.stand_in(site.inputs, types, site.table.base.name)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ulna.builder import Builder
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.descriptors import AXES
-from ulna.formats.armnn.tensors import DTYPES, present, shape_of, value_of
+from ulna.formats.armnn.tensors import DTYPES, fixed_shape_of, present, value_of
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, as_tuple
 from ulna.ir.types import DType
@@ -70,8 +70,6 @@ class Site:
         return DTYPES[info.data_type] if info else None
 
     @property
-    def shape(self) -> list[int] | None:
+    def shape(self) -> tuple[int, ...] | None:
         """The declared shape of the first result, if all of it is specified."""
-        info = next(iter(self.declared), None)
-        shape = shape_of(info) if info else None
-        return None if shape is None or None in shape else [size or 0 for size in shape]
+        return fixed_shape_of(next(iter(self.declared), None))

@@ -51,7 +51,7 @@ def legalize(graph: Graph, old: bool) -> Graph:
             info_of(value.type)
         except UnsupportedError as error:
             problems[f"the tensor {name!r}"] = str(error)
-    graph = rewrite(_tidied(graph), legalizer)
+    graph = rewrite(tidied(graph), legalizer)
     if problems:
         listed = "".join(f"\n  {what}: {why}" for what, why in problems.items())
         raise UnsupportedError(f"Arm NN's format cannot express:{listed}")
@@ -59,7 +59,7 @@ def legalize(graph: Graph, old: bool) -> Graph:
     return dataclasses.replace(graph, outputs=outputs, definitions=())
 
 
-def _tidied(graph: Graph) -> Graph:
+def tidied(graph: Graph) -> Graph:
     """Without the conversions and transposes that ONNX has round each layer."""
     optimizer = Optimizer(Options())
     graph = optimizer.sweep(optimizer.simplify(graph, CLEANING), QDQ_FUSIONS)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.formats.armnn.descriptors import Coordinates, Origins, Views
+from ulna.formats.armnn.layers import in_a_row
 from ulna.formats.armnn.writer.source import Source, Translation, Written
 from ulna.ir.dims import Shape, product, static
 from ulna.ir.nodes import Op, Value, constant
@@ -25,7 +26,6 @@ from ulna.ops.movement import (
     broadcast_to,
     iota,
     move_axis,
-    replaced,
     reshape,
 )
 from ulna.ops.placeholders import StandIn
@@ -52,20 +52,15 @@ def _origins(origins: Sequence[Shape], axis: int = 0) -> dict[str, Any]:
     }
 
 
-def _in_a_row(parts: Sequence[Value], axis: int) -> list[Shape]:
-    starts = itertools.accumulate((part.shape[axis] for part in parts[:-1]), initial=0)
-    return [replaced((0,) * parts[0].rank, axis, start) for start in starts]
-
-
 def _concat(source: Source) -> Value:
     parts, axis = [part for part in source.inputs if part.type.size != 0], source.op.axis
-    return source.layer("Concat", parts, **_origins(_in_a_row(parts, axis), axis))
+    return source.layer("Concat", parts, **_origins(in_a_row(parts, axis), axis))
 
 
 def _split(source: Source) -> Sequence[Value]:
     types = [value.type for value in source.node.outputs]
     sizes = [Coordinates(data=static(type.shape)) for type in types]
-    table = Origins(**_origins(_in_a_row(source.node.outputs, source.op.axis)))
+    table = Origins(**_origins(in_a_row(source.node.outputs, source.op.axis)))
     return source.layer_results("Splitter", source.inputs, types, origins=table, view_sizes=sizes)
 
 
