@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ulna.backends.registry import DEFAULT_BACKENDS
-from ulna.litert.errors import DelegateError, raising
+from ulna.litert.errors import DelegateError
 from ulna.tools.armnn.backends import choose_backends
+from ulna.tools.raising import raising
 
 _PRECISIONS = {"reduce-fp32-to-fp16": "float16", "reduce-fp32-to-bf16": "bfloat16"}
 _log = logging.getLogger(__name__)

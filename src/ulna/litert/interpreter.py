@@ -16,9 +16,10 @@ from ulna.formats.tflite.file import File
 from ulna.formats.tflite.listing import operator_details, signature_ends
 from ulna.ir.types import Array
 from ulna.litert.delegates import Delegate, load_delegate
-from ulna.litert.errors import ArgumentError, raising
+from ulna.litert.errors import ArgumentError
 from ulna.litert.subgraph import Resources, Subgraph
 from ulna.runtime.model import Model
+from ulna.tools.raising import raising
 
 __all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
 

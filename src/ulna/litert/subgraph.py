@@ -15,8 +15,9 @@ from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.listing import tensor_details
 from ulna.ir.dims import is_static, static
 from ulna.ir.types import Array
-from ulna.litert.errors import ArgumentError, RunError, raising
+from ulna.litert.errors import ArgumentError, RunError
 from ulna.runtime.model import Model
+from ulna.tools.raising import raising
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 KEPT_SHAPES = 64

@@ -55,7 +55,7 @@ class InferenceSession:
             warnings.warn("no profile is written; use session.ulna_model.profile", stacklevel=2)
         if options.optimized_model_filepath:
             # Programs load this file next time. Ulna's own work is in its cache.
-            content = source if isinstance(source, bytes) else Path(source).read_bytes()
+            content = _content(source)
             with replacing(Path(options.optimized_model_filepath)) as file:
                 file.write(content)
 
@@ -211,20 +211,22 @@ def _load(
     except InputError as error:
         raise errors.InvalidArgument.because(error) from None
     except ModelError as error:
-        raise (errors.InvalidGraph if _parses(source) else errors.InvalidProtobuf).because(
-            error
-        ) from None
+        kind = errors.InvalidGraph if _parses(source) else errors.InvalidProtobuf
+        raise kind.because(error) from None
     if model.metadata.get("format") != "onnx":
         raise errors.InvalidProtobuf.because("the file is a model, but not in ONNX's format")
     return model
 
 
+def _content(source: str | bytes | os.PathLike[str]) -> bytes:
+    return source if isinstance(source, bytes) else Path(source).read_bytes()
+
+
 def _parses(source: str | bytes | os.PathLike[str]) -> bool:
     from ulna.formats.onnx.messages import ModelProto
 
-    data = source if isinstance(source, bytes) else Path(source).read_bytes()
     try:
-        return ModelProto.parse(data).graph is not None
+        return ModelProto.parse(_content(source)).graph is not None
     except ModelError:
         return False
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from ulna.api import read
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
-from ulna.pyarmnn.errors import ArmNNError, as_runtime_error
+from ulna.pyarmnn.errors import ArmNNError
 from ulna.pyarmnn.network import INetwork, Source
 from ulna.pyarmnn.tensors import Binding, TensorInfo
 from ulna.tools.armnn.shapes import with_fixed_shapes
+from ulna.tools.raising import raising
 
 
 def source_of(data: bytes, shapes: Mapping[str, Iterable[int]]) -> tuple[Source, Graph]:
@@ -40,7 +41,7 @@ class _Parser:
             data = Path(path).read_bytes()
         except OSError as error:
             raise ArmNNError(f"Cannot read the file {path}: {error.strerror}") from None
-        with as_runtime_error():
+        with raising(ArmNNError):
             source, graph = source_of(data, shapes)
             self._bindings["input"] = _bindings(source.inputs, graph.inputs)
             self._bindings["output"] = _bindings(source.outputs, graph.outputs)

@@ -12,7 +12,7 @@ from pathlib import Path
 from ulna.api import load
 from ulna.errors import UlnaError
 from ulna.ir.types import Array, TensorType
-from ulna.pyarmnn.errors import ArmNNError, as_runtime_error
+from ulna.pyarmnn.errors import ArmNNError
 from ulna.pyarmnn.network import INetwork, Source
 from ulna.pyarmnn.options import CreationOptions, IDeviceSpec, INetworkProperties, OptimizerOptions
 from ulna.pyarmnn.parsers import source_of
@@ -21,6 +21,7 @@ from ulna.pyarmnn.tensors import ConstTensor, Tensor, TensorInfo
 from ulna.runtime import signature
 from ulna.runtime.model import LayerOutput, Model
 from ulna.tools.armnn.backends import choose_backends
+from ulna.tools.raising import raising
 
 # Bytes of outputs that take less time to copy than the caller's memory takes to check.
 _QUICKER_TO_COPY = 64 << 10
@@ -49,7 +50,7 @@ def Optimize(
 ) -> tuple[IOptimizedNetwork, tuple[str, ...]]:
     """The compiled network, and a warning for each backend that is not here."""
     options = options or OptimizerOptions()
-    with as_runtime_error():
+    with raising(ArmNNError):
         backends, warnings = choose_backends(map(str, backendPreferences))
         source = network.parsed or source_of(network.as_file(), {})[0]
         model = load(
@@ -62,11 +63,8 @@ class _Loaded:
     """One use of an optimized network, with a state and a profiler of its own."""
 
     def __init__(self, network: IOptimizedNetwork, profiles: bool) -> None:
-        self.network, self.model, self.profiler = (
-            network,
-            network.model.clone(),
-            IProfiler(profiles),
-        )
+        self.network, self.model = network, network.model.clone()
+        self.profiler = IProfiler(profiles)
         self.inputs = {
             number: (position, tuple(map(int, info.shape)))
             for position, (number, info) in enumerate(network.inputs.items())
@@ -86,16 +84,35 @@ class _Loaded:
         # Threads replace the three together.
         self.latest: tuple[Sequence[object], bool, Callable[[], None] | None] = ([], False, None)
 
+    def fill(
+        self, inputs: Sequence[tuple[int, ConstTensor]], outputs: Sequence[tuple[int, Tensor]]
+    ) -> None:
+        """Run on tensors of any shapes whose sizes fit."""
+        if len(inputs) != len(self.inputs):
+            raise ArmNNError(f"expected the inputs {list(self.inputs)}, got {len(inputs)}")
+        arrays: list[Array | None] = [None] * len(inputs)
+        for number, given in inputs:
+            position, shape = self.inputs[number]
+            arrays[position] = given.array if given.form[0] == shape else given.array.reshape(shape)
+        if self.profiler.enabled:
+            results = self.profiler.profile.timed(self.run, self.model, *arrays)
+        elif self.writes_in_place:
+            results = self.model.run(*arrays, out=self.fitting(outputs))
+        else:
+            results = self.run(*arrays)
+        for number, tensor in outputs:
+            name, form = self.outputs[number]
+            if (result := results[name]) is not tensor.array:
+                tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
+
     def bind(
         self, inputs: Sequence[tuple[int, ConstTensor]], outputs: Sequence[tuple[int, Tensor]]
     ) -> Callable[[], None] | None:
         """Only for tensors that have the very shapes of the inputs, and of all the outputs."""
         given = {n: x.array for n, x in inputs if x.form[0] == self.inputs[n][1]}
         wanted = self.fitting(outputs)
-        is_whole = len(given) == len(self.inputs) and len(wanted) == len(self.outputs) == len(
-            outputs
-        )
-        if self.network.debug or not is_whole:
+        has_all_outputs = len(wanted) == len(self.outputs) == len(outputs)
+        if self.network.debug or len(given) != len(self.inputs) or not has_all_outputs:
             return None
         out = [wanted[name] for name, _ in self.outputs.values()]
         return self.model.bind(*(given[number] for number in self.inputs), out=out)
@@ -155,26 +172,7 @@ class IRuntime:
             if is_repeated and bound and not loaded.profiler.enabled:
                 bound()
                 return
-            arrays: list[Array | None] = [None] * len(loaded.inputs)
-            if len(inputTensors) != len(arrays):
-                raise ArmNNError(
-                    f"expected the inputs {list(loaded.inputs)}, got {len(inputTensors)}"
-                )
-            for number, given in inputTensors:
-                position, shape = loaded.inputs[number]
-                arrays[position] = (
-                    given.array if given.form[0] == shape else given.array.reshape(shape)
-                )
-            if loaded.profiler.enabled:
-                results = loaded.profiler.profile.timed(loaded.run, loaded.model, *arrays)
-            elif loaded.writes_in_place:
-                results = loaded.model.run(*arrays, out=loaded.fitting(outputTensors))
-            else:
-                results = loaded.run(*arrays)
-            for number, tensor in outputTensors:
-                name, form = loaded.outputs[number]
-                if (result := results[name]) is not tensor.array:
-                    tensor.array[...] = result if tensor.form == form else _fitted(result, tensor)
+            loaded.fill(inputTensors, outputTensors)
             if not is_repeated:
                 loaded.latest = tensors, False, None
             elif not was_repeated:

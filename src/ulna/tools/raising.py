@@ -1,0 +1,14 @@
+"""Ulna's errors as those that another engine's callers catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ulna.errors import UlnaError
+
+
+@contextmanager
+def raising(kind: type[UlnaError]) -> Iterator[None]:
+    try:
+        yield
+    except UlnaError as error:
+        raise kind(str(error)) from None
