@@ -1,13 +1,15 @@
 """Time the gpu backend beside LiteRT's and ONNX Runtime's WebGPU paths, transfers included.
 
 Each engine runs each model in a process of its own, one at a time, since each brings its own
-WebGPU. An engine is timed only if it agrees with the model's own engine on the CPU.
+WebGPU. An engine is timed only if it agrees with the model's own engine on the CPU. Where no
+WebGPU path does, the baseline is PyTorch in eager mode.
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -23,7 +25,7 @@ import numpy as np
 
 import ulna
 from benchmarks import common
-from benchmarks.catalog import Entry, read_catalog
+from benchmarks.catalog import Entry, is_float_model, read_catalog
 from benchmarks.engines import as_list
 from ulna.backends.gpu import GpuBackend
 from ulna.ir.dims import Expr
@@ -101,14 +103,25 @@ def bind_onnxruntime(path: Path, arrays: Sequence[Array]) -> Bound:
     return partial(session.run, None, feed)
 
 
-RIVALS: dict[str, dict[str, Callable[[Path, Sequence[Array]], Bound]]] = {
+def bind_pytorch(path: Path, arrays: Sequence[Array], in_float32: bool) -> Bound:
+    from benchmarks.gpu_torch import bind_torch
+
+    return bind_torch(path, arrays, in_float32)
+
+
+Engines = dict[str, Callable[[Path, Sequence[Array]], Bound]]
+WEBGPU: dict[str, Engines] = {
     ".tflite": {
         "LiteRT": partial(bind_litert, in_float32=False),
         "LiteRT f32": partial(bind_litert, in_float32=True),
     },
     ".onnx": {"ONNX Runtime": bind_onnxruntime},
 }
-COLUMNS = ("Ulna", *(name for rivals in RIVALS.values() for name in rivals))
+EAGER: Engines = {
+    "PyTorch": partial(bind_pytorch, in_float32=False),
+    "PyTorch f32": partial(bind_pytorch, in_float32=True),
+}
+COLUMNS = ("Ulna", *(name for engines in (*WEBGPU.values(), EAGER) for name in engines))
 
 
 def run_engine(bind: Callable[..., Bound], entry: Entry, seconds: float) -> Result:
@@ -121,28 +134,38 @@ def run_engine(bind: Callable[..., Bound], entry: Entry, seconds: float) -> Resu
     return {"load": load, "seconds": median, "outputs": outputs}
 
 
-def measure(entry: Entry, batch: int, arguments: argparse.Namespace) -> Result:
+def time_engines(engines: Engines, entry: Entry, seconds: float, result: Result) -> float | None:
+    """Add each engine to the result's figures or to its faults. Gives the best time, if any."""
+    times = []
+    for name, bind in engines.items():
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                figures = process.submit(run_engine, bind, entry, seconds).result()
+        except Exception as error:
+            result["faults"][name] = common.first_line(error)
+            continue
+        if (found := entry.check(figures.pop("outputs"))).holds:
+            result["engines"][name] = figures
+            times.append(figures["seconds"])
+        else:
+            wrong = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
+            result["faults"][name] = f"{wrong}, in {show_seconds(figures['seconds'])}"
+    return min(times, default=None)
+
+
+def measure(entry: Entry, batch: int, adapter: str | None, seconds: float) -> Result:
     inputs = [{**each, "shape": [batch, *each["shape"][1:]]} for each in entry.inputs]
     entry = dataclasses.replace(entry, inputs=inputs)
     if batch > 1:
         entry.inputs = [{**x, "fill": "noise"} if x["fill"] == "photo" else x for x in inputs]
-    engines = {"Ulna": partial(bind_ulna, adapter=arguments.adapter), **RIVALS[entry.path.suffix]}
-    timed, faults = {}, {}
-    for name, bind in engines.items():
-        try:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                figures = process.submit(run_engine, bind, entry, arguments.seconds).result()
-        except Exception as error:
-            faults[name] = common.first_line(error)
-            continue
-        if (found := entry.check(figures.pop("outputs"))).holds:
-            timed[name] = figures
-        else:
-            faults[name] = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
-            faults[name] += f", in {show_seconds(figures['seconds'])}"
-    result = {"file": entry.path.name, "batch": batch, "engines": timed, "faults": faults}
-    if "Ulna" in timed and (rivals := [timed[name]["seconds"] for name in timed if name != "Ulna"]):
-        result["ratio"] = min(rivals) / timed["Ulna"]["seconds"]
+    result: Result = {"file": entry.path.name, "batch": batch, "engines": {}, "faults": {}}
+    if ours := time_engines({"Ulna": partial(bind_ulna, adapter=adapter)}, entry, seconds, result):
+        if not is_float_model(entry.numbers):
+            # The others compute it in floats, so they have a dynamic-range model's allowance.
+            entry = dataclasses.replace(entry, numbers="dynamic-range")
+        for baseline, engines in (("WebGPU", WEBGPU[entry.path.suffix]), ("PyTorch", EAGER)):
+            if theirs := time_engines(engines, entry, seconds, result):
+                return result | {"baseline": baseline, "ratio": theirs / ours}
     return result
 
 
@@ -164,11 +187,19 @@ def cells(result: Result) -> list[str]:
 
 
 def conclude(results: Sequence[Result]) -> None:
-    for batch in BATCHES:
+    for batch, baseline in itertools.product(BATCHES, ("WebGPU", "PyTorch")):
         members = [result for result in results if result["batch"] == batch]
-        if ratios := [result["ratio"] for result in members if "ratio" in result]:
-            mean = statistics.geometric_mean(ratios)
-            print(f"Batch {batch}: geometric mean {mean:.2f}x on {len(ratios)} of {len(members)}")
+        if ratios := [each["ratio"] for each in members if each.get("baseline") == baseline]:
+            mean = f"geometric mean {statistics.geometric_mean(ratios):.2f}x"
+            print(f"Batch {batch}, beside {baseline}: {mean} on {len(ratios)} of {len(members)}")
+    loads = [
+        result["engines"]["Ulna"]["load"]
+        for result in results
+        if "Ulna" in result["engines"] and result["batch"] == 1
+        if "mobilenetv2" in result["file"].replace("_", "")
+    ]
+    if loads:
+        print(f"The slowest MobileNetV2 gave its first result in {show_seconds(max(loads))}")
     for result in results:
         for engine, fault in result["faults"].items():
             print(f"{engine} on {result['file']} at batch {result['batch']}: {fault}")
@@ -182,6 +213,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args(argv)
+    entries = read_catalog(arguments.folders, arguments.only or MODELS)
+    if not entries:
+        raise SystemExit("no catalog.json in these folders lists such a model")
     adapter = GpuBackend(
         Options(backend_options={"gpu": {"adapter": arguments.adapter}})
     ).device_name
@@ -190,9 +224,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(adapter)
     common.print_row(["model", "batch", *COLUMNS, "ratio", "Ulna's load"])
     results = []
-    for entry in read_catalog(arguments.folders, arguments.only or MODELS):
+    for entry in entries:
         for batch in BATCHES if allows_batches(entry) else BATCHES[:1]:
-            results.append(measure(entry, batch, arguments))
+            results.append(measure(entry, batch, arguments.adapter, arguments.seconds))
             common.print_row(cells(results[-1]))
     conclude(results)
     if arguments.json:
