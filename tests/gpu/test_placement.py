@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,20 +103,24 @@ def of_any_batch(weights):
 
 def test_weights_are_uploaded_once_for_all_shapes_and_freed_with_the_model(monkeypatch):
     monkeypatch.setattr(variants, "SPECIAL_BYTES", 200_000)
-    weights, device = np.tile(WEIGHTS, (1, 8)), open_device(None, {})
-    model, sizes, real = on("gpu", graph=of_any_batch(weights)), [], Device.buffer
-    monkeypatch.setattr(Device, "buffer", lambda *a, **k: sizes.append(a[1]) or real(*a, **k))
+    weights, copies, real = np.tile(WEIGHTS, (1, 8)), [], Device.buffer
+
+    def noting(device, size, *arguments, **options):
+        buffer = real(device, size, *arguments, **options)
+        if size >= weights.nbytes:
+            copies.append(weakref.ref(buffer))
+        return buffer
+
+    monkeypatch.setattr(Device, "buffer", noting)
+    model = on("gpu", graph=of_any_batch(weights))
     for batch in (1, 2, 3, 4):
         np.testing.assert_allclose(model.run(X[:batch])["y"], X[:batch] @ weights, atol=1e-4)
-    assert sum(size >= weights.nbytes for size in sizes) == 1
     compilations = model.compilations
     model.run(X[:1])
-    assert model.compilations == compilations
-    other = on("gpu", graph=of_any_batch(-weights))
-    np.testing.assert_allclose(other.run(X)["y"], X @ -weights, atol=1e-4)
-    del model, other
+    assert (len(copies), model.compilations) == (1, compilations)
+    model.close()
     gc.collect()
-    assert not any(heap.size == weights.nbytes for heap in device.uploaded.values())
+    assert copies[0]() is None
 
 
 def test_threads_share_a_model_at_several_sizes():
@@ -224,7 +229,7 @@ def test_a_tensor_too_large_to_bind():
 
 def test_memory_that_runs_out(monkeypatch):
     def refuse(*arguments, **options):
-        raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+        raise wgpu.GPUValidationError("In wgpuDeviceCreateBuffer\n  Not enough memory left.")
 
     monkeypatch.setattr(Device, "buffer", refuse)
     assert_falls_back("too little memory")

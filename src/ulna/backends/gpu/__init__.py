@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakValueDictionary
 
 from ulna.backends.interface import Backend, Capabilities, Workload
 from ulna.errors import UnsupportedError
@@ -18,6 +19,7 @@ from ulna.memory.handles import HOST, TensorHandleFactory
 
 if TYPE_CHECKING:
     from ulna.backends.gpu.device.adapters import Device
+    from ulna.backends.gpu.heaps import Heap
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
 
@@ -41,6 +43,11 @@ class GpuBackend(Backend):
             return f"{error.name} is not installed; it comes with the extra `gpu`: pip install wgpu"
         except UnsupportedError as error:
             return str(error)
+
+    @cached_property
+    def _uploaded(self) -> WeakValueDictionary[bytes, Heap]:
+        """Which heap has each of the model's constants, by digest, while a workload uses it."""
+        return WeakValueDictionary()
 
     @property
     def device_name(self) -> str | None:
@@ -71,11 +78,13 @@ class GpuBackend(Backend):
         from ulna.backends.gpu.program import build_program
 
         in_float16 = self.options.precision == "float16" and device.limits.has_float16
-        program = build_program(graph, device.limits, in_float16, device.uploaded)
+        program = build_program(graph, device.limits, in_float16, self._uploaded)
         if folder := self.options.dump_dir:
             folder.mkdir(parents=True, exist_ok=True)
             for code in dict.fromkeys(dispatch.code for dispatch in program.dispatches):
                 (folder / f"gpu-{next(_dumps):03}.wgsl").write_text(
                     f"// {code.name}\n{code.source}"
                 )
-        return GpuWorkload(device, program)
+        workload = GpuWorkload(device, program)
+        self._uploaded.update({digest: heap for heap in program.heaps for digest in heap.offsets})
+        return workload

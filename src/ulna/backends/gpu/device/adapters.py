@@ -8,12 +8,10 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from threading import RLock
 from typing import Any
-from weakref import WeakValueDictionary
 
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from ulna.backends.gpu.heaps import Heap
 from ulna.backends.gpu.limits import Limits
 from ulna.errors import InputError, UnsupportedError
 
@@ -25,14 +23,10 @@ _opening = RLock()
 
 
 class Device:
-    """`lock` must be held to use the queue, or to map a buffer.
-
-    `uploaded` tells, by its digest, which heap has a constant, for as long as a program uses that.
-    """
+    """`lock` must be held to use the queue, or to map a buffer."""
 
     def __init__(self, adapter: Any, lowered: Mapping[str, int]) -> None:
         self.name, self.lock, self.loss = describe(adapter), RLock(), ""
-        self.uploaded: WeakValueDictionary[bytes, Heap] = WeakValueDictionary()
         self._process = os.getpid()
         try:
             self.wgpu = adapter.request_device_sync(
@@ -71,10 +65,10 @@ class Device:
                 yield
         except wgpu.GPUError as error:
             cause = str(error).strip().splitlines()[-1].strip()
-            # wgpu has no class of error for it.
+            # wgpu has no class of error for the first, and seldom uses its class for the second.
             if "device is lost" in cause:
                 raise self.lose(cause) from error
-            if isinstance(error, wgpu.GPUOutOfMemoryError):
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "Not enough memory" in cause:
                 raise UnsupportedError(f"the GPU {self.name} has too little memory") from error
             raise UnsupportedError(f"the GPU {self.name} failed: {cause}") from error
 

@@ -133,4 +133,3 @@ def _allocate(device: Device, heap: Heap) -> None:
     if heap.is_constant:
         buffer.unmap()
     heap.buffer = buffer
-    device.uploaded.update(dict.fromkeys(heap.offsets, heap))
