@@ -20,13 +20,13 @@ def test_the_command_prints_what_the_file_needs(capsys, tmp_path):
 
 
 def test_one_error_lists_each_layer_that_tosa_cannot_express(tmp_path):
-    nodes = [("Atan", ["x"], "first"), ("Exp", ["first"], "fine"), ("Asin", ["fine"], "last")]
+    nodes = [("Bernoulli", ["x"], "a"), ("Exp", ["a"], "fine"), ("NonZero", ["fine"], "last")]
     source = save_onnx(tmp_path / "model.onnx", nodes, {"x": ("float32", [4])}, ["last"])
     with pytest.raises(ulna.UnsupportedError) as error:
         ulna.write(ulna.read(source), tmp_path / "model.tosa")
     assert str(error.value).splitlines()[1:] == [
-        "  'first' (Atan): TOSA has no operator for Atan on float32",
-        "  'last' (Asin): TOSA has no operator for Asin on float32",
+        "  'a' (Bernoulli): TOSA has no random numbers",
+        "  'last' (NonZero): its sizes or its work are known only at run time",
     ]
 
 

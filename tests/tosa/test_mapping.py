@@ -14,14 +14,14 @@ from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.control import If, While
 from ulna.ops.elementwise import Binary, Clamp, Compare, Unary, binary, cast, unary, where
 from ulna.ops.fft import dft
-from ulna.ops.indexing import Gather, Scatter
-from ulna.ops.movement import Concat, Pad, Windows, broadcast_to, transpose
+from ulna.ops.indexing import ArgSort, Gather, Scatter
+from ulna.ops.movement import Concat, Pad, Windows, broadcast_to, reshape, transpose
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax, Standardize
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert
 from ulna.ops.rearrange import BatchToSpace, DepthToSpace, SpaceToBatch, Split, Stack, Tile
 from ulna.ops.recurrent import scan
-from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce
+from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce, TopK
 from ulna.ops.resize import Resize
 
 IMAGE, ONES, SAME = (2, 6, 8, 4), (1, 1), ((1, 1), (1, 1))
@@ -45,6 +45,12 @@ def softmax(x, y, q):
     steps = 2.0**-15 if x.dtype == INT16 else 2.0**-8
     held = q and Quantization(x.dtype, steps, 0 if x.dtype == INT16 else limits(x.dtype)[0])
     return Softmax(3)(x, quantization=held)
+
+
+def zero_points_by_channel(x, y, q):
+    held = Quantization(UINT8, [0.004, 0.002, 0.003], [0, 130, 255], 0)
+    stored = np.random.default_rng(1).integers(0, 256, (3, 3, 3, 4))
+    return Conv(ONES, SAME, ONES)(x, constant(stored, quantization=held), quantization=q)
 
 
 def unary_layer(op, keeps=False):
@@ -110,6 +116,7 @@ LAYERS = {
 }
 BYTE_LAYERS = {
     "div": lambda x, y, q: Binary("div")(x, Clamp(0.5)(y), quantization=q),
+    "zero points by channel": zero_points_by_channel,
     "squared difference": binary_layer(SquaredDifference()),
     "rsqrt": lambda x, y, q: Rsqrt()(Clamp(0.5)(x), quantization=q),
     "log softmax": lambda x, y, q: LogSoftmax(3)(
@@ -155,6 +162,10 @@ ON_NUMBERS = {
     "windows": lambda x, y: Windows(2, 3, 2)(x),
     "broadcast": lambda x, y: broadcast_to(x[:, :1], (3, *IMAGE)),
     "scatter": lambda x, y: Scatter(1, "add")(x, y[:, :2], constant([4, 1], INT32)),
+    "repeated rows": lambda x, y: Scatter(1, "max")(x, y[:, :4], constant([4, 1, 4, 4], INT32)),
+    "rows from data": lambda x, y: Scatter(1, "add")(x, y[:, :4], cast(y[0, 0, 0] < 2, INT32)),
+    "top": lambda x, y: [TopK(3, 2).apply([x]).outputs[0], cast(ArgSort(2)(x), INT32)],
+    "sort": lambda x, y: cast(ArgSort(24, True)(reshape(x, (-1, 24))), INT32),
     "pass through": lambda x, y: [x, x, constant([1, 2], x.dtype), constant([True]), y],
     "while": loop,
     "if": branch,
@@ -164,10 +175,22 @@ ON_INTEGERS = {
     **{name: Binary(name) for name in ("and", "xor", "shift_left", "shift_right")},
     "bits": lambda x, y: [~x, unary("leading_zeros", y)],
 }
-_FUNCTIONS = "round trunc floor ceil expm1 sin cos tan sinh cosh asinh erf"
+_FUNCTIONS = "round trunc floor ceil expm1 sin cos tan sinh cosh asinh atan erf"
 ON_FLOATS = {
     "functions": lambda x, y: [unary(name, x + y * 0.5) for name in _FUNCTIONS.split()],
     "roots": lambda x, y: [unary(n, x * x + y * y + 1) for n in ("sqrt", "log", "log1p", "acosh")],
+    "angles": lambda x, y: [
+        *(unary(name, (x + y) / 17) for name in ("asin", "acos")),
+        binary("atan2", x + 0.5, y - 0.5),
+    ],
+    "whole quotients": lambda x, y: [
+        unary("floor", (x + 0.5) * 41 / 41),
+        binary("rem", (x + 0.5) * 47, y - y + 47),
+    ],
+    "sorted gaps": lambda x, y: [
+        cast(ArgSort(4, descending)(unary("log", x + 0.5)), INT32) for descending in (False, True)
+    ],
+    "index": lambda x, y: Gather(1)(y, cast(unary("abs", x[0, 0]) / 2, "int64")),
     "halves": lambda x, y: cast(cast(x, "float16") * cast(y, "float16"), "float32"),
     "norm": lambda x, y: Standardize((3,), 1e-5)(x + y),
     "spectrum": lambda x, y: complexes.magnitude(complexes.from_parts(*dft(x, y, 2))[:1]),
@@ -228,6 +251,16 @@ def test_a_quantized_layer_keeps_its_bits_in_integers_only(layer, dtype, tmp_pat
 @pytest.mark.parametrize(("layer", "dtype"), uses(NEAR_LAYERS, "int8", "uint8", "int16"))
 def test_a_layer_that_computes_in_floats_is_within_a_step(layer, dtype, tmp_path):
     check_quantized(layer, dtype, tmp_path, steps=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["conv", "depthwise", "fully connected", "transposed", "batch matmul"]
+)
+def test_16_bits_may_have_a_zero_point(name, tmp_path):
+    given, target = Quantization(UINT16, 1e-4, 20000), Quantization(UINT16, 3e-4, 30000)
+    types = [TensorType(IMAGE, UINT16, given)] * 2
+    profiles = check(lambda x, y: LAYERS[name](x, y, target), types, tmp_path, steps=1)
+    assert ("pro_fp" in profiles) == (name in ("transposed", "batch matmul"))
 
 
 @pytest.mark.parametrize("dtype", [INT8, INT16])

@@ -15,8 +15,10 @@ from ulna.tosa.serialize import serialize
 def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     graph, options = without_complex_numbers(graph), Options(rounding="reference")
     mapped = map_graph(optimize(graph, options, lambda node: type(node.op) in RULES, FORMS))
+    found = list(refusals(mapped))
     reasons: dict[str, str] = {}
-    for node, reason in refusals(mapped):
+    # What belongs to no layer, such as a random generator's state, is there for one that does.
+    for node, reason in [pair for pair in found if pair[0].origin] or found:
         names = [f"{layer.name!r} ({layer.operator})" for layer in node.origin]
         for name in names or [f"a tensor of {node.outputs[0].type}"]:
             reasons.setdefault(name, reason)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.tosa.mapping import control, elementwise, movement, scaling, tensor
+from ulna.tosa.mapping import control, elementwise, indexing, movement, scaling, tensor, unsupported
 from ulna.tosa.mapping.ends import map_graph, refusals
 from ulna.tosa.mapping.mapper import RULES
 
@@ -10,9 +10,11 @@ __all__ = [
     "RULES",
     "control",
     "elementwise",
+    "indexing",
     "map_graph",
     "movement",
     "refusals",
     "scaling",
     "tensor",
+    "unsupported",
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -28,12 +27,14 @@ from ulna.ops.elementwise import (
     where,
 )
 from ulna.ops.quantized import Recenter
+from ulna.tosa.mapping.functions import FORMULAS, atan2, whole_if_exact
 from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
 from ulna.tosa.mapping.tables import as_table
 from ulna.tosa.operators.elementwise import UNARY
 from ulna.tosa.tensors import name_of, pack
 
 _UNARY = {function: kind for kind, function in UNARY.items()}
+_ROUNDING = ("floor", "ceil")
 _LOGICAL = {"and": "AND", "or": "OR", "xor": "XOR", "min": "AND", "max": "OR"}
 _BINARY = {
     "add": "ADD",
@@ -43,34 +44,6 @@ _BINARY = {
     "and": "BITWISE_AND",
     "or": "BITWISE_OR",
     "xor": "BITWISE_XOR",
-}
-
-
-def _round(x: Value) -> Value:
-    below = unary("floor", x)
-    past, is_odd = x - below, unary("floor", below * 0.5) * 2 < below
-    return where((past > 0.5) | (equal(past, 0.5) & is_odd), below + 1, below)
-
-
-def _sign(x: Value) -> Value:
-    return where(x > 0, constant(1, x.dtype), where(x < 0, constant(-1, x.dtype), x))
-
-
-_FORMULAS: dict[str, Callable[[Value], Value]] = {
-    "round": _round,
-    "sign": _sign,
-    "trunc": lambda x: where(x < 0, unary("ceil", x), unary("floor", x)),
-    "sqrt": lambda x: 1 / Rsqrt()(x),
-    "expm1": lambda x: unary("tanh", x * 0.5) * (unary("exp", x) + 1),
-    "log1p": lambda x: where(
-        unary("abs", x) < 2**-8, x - x * x * (0.5 - x / 3), unary("log", x + 1)
-    ),
-    "tan": lambda x: unary("sin", x) / unary("cos", x),
-    "sinh": lambda x: unary("tanh", x) * unary("cosh", x),
-    "cosh": lambda x: (unary("exp", x) + unary("exp", -x)) * 0.5,
-    "asinh": lambda x: _sign(x) * unary("log", unary("abs", x) + unary("sqrt", x * x + 1)),
-    "acosh": lambda x: unary("log", x + unary("sqrt", x * x - 1)),
-    "atanh": lambda x: (unary("log1p", x) - unary("log1p", -x)) * 0.5,
 }
 
 
@@ -85,9 +58,9 @@ def _unary(m: Mapper, op: Unary, x: Value) -> Value | None:
         return m.narrow(op(m.wide(x) & 2**bits - 1) - (32 - bits), x.dtype) if bits < 32 else None
     if op.function == "neg":
         return m.emit("NEGATE", m[x], m.number(0, x.dtype), m.number(0, x.dtype))
-    if op.function in _FORMULAS:
-        return _FORMULAS[op.function](x)
-    return m.emit(_UNARY[op.function], m[x]) if op.function in _UNARY else None
+    if op.function in FORMULAS:
+        return FORMULAS[op.function](x)
+    return m.emit(_UNARY[op.function], m[whole_if_exact(x) if op.function in _ROUNDING else x])
 
 
 @maps(Rsqrt)
@@ -114,6 +87,8 @@ def _binary(m: Mapper, op: Binary, a: Value, b: Value) -> Value | None:
             return _real_quotient(m, a, b) if is_float(a.dtype) else _whole_quotient(m, a, b)
         case "pow":
             return _power(m, a, b)
+        case "atan2":
+            return atan2(a, b)
         case "shift_left" | "shift_right":
             return _shift(m, op, a, b)
         case "floor_div" if is_float(a.dtype):
@@ -121,7 +96,7 @@ def _binary(m: Mapper, op: Binary, a: Value, b: Value) -> Value | None:
         case "floor_div":
             return (a - a % b) / b
         case "rem" if is_float(a.dtype):
-            return a - unary("trunc", a / b) * b
+            return where(unary("abs", a) < unary("abs", b), a, a - unary("trunc", a / b) * b)
         case "rem":
             return where(equal(b, 0), 0, a - a / b * b)
         case "mod":

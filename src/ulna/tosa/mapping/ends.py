@@ -9,7 +9,7 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph, State
-from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.nodes import Node, Value, constant, origin
 from ulna.ir.types import BOOL, INT8, INT32, INT64, TensorType, is_float
 from ulna.ops.elementwise import cast
 from ulna.tosa.mapping.mapper import Mapper, Operator, Refused, held_dtype, held_offset
@@ -64,17 +64,24 @@ def _input(mapper: Mapper, name: str, value: Value) -> Value:
     return given
 
 
-def _output(mapper: Mapper, value: Value) -> Value:
-    held = mapper.accumulator(value)
-    is_sum = held.dtype == INT64 and held.node and held.node.inputs[0].dtype != INT64
+def _result(mapper: Mapper, value: Value) -> Value:
+    """`value` as TOSA holds it, or else a refusal in the name of the layer that gives it."""
     try:
-        held = held if is_sum else mapper[value]
+        held = mapper[value]
         if 0 in held.shape or name_of(held.dtype).islower():
             raise UnsupportedError(f"TOSA has no tensor of {value.type}")
     except UnsupportedError as error:
-        (held,) = mapper.apply(Refused(str(error)), [held], [held.type])
-        assert held.node
-        held.node.origin = value.node.origin if value.node else ()
+        type = TensorType(value.shape, held_dtype(value.dtype))
+        with origin(*value.node.origin if value.node else ()):
+            (held,) = mapper.apply(Refused(str(error)), [mapper.accumulator(value)], [type])
+    return held
+
+
+def _output(mapper: Mapper, value: Value) -> Value:
+    held = mapper.accumulator(value)
+    if held.dtype == INT64 and held.node and held.node.inputs[0].dtype != INT64:
+        return held
+    held = _result(mapper, value)
     if offset := held_offset(value.dtype):
         return mapper.rescale(held, held.dtype, zeros=(0, offset), output_unsigned=True)
     return held
@@ -99,7 +106,7 @@ def _variables(mapper: Mapper, state: State) -> list[Value]:
 
 
 def _parts(mapper: Mapper, value: Value) -> list[Value]:
-    held, count = mapper[value], _byte_count(value)
+    held, count = _result(mapper, value), _byte_count(value)
     if value.dtype == BOOL:
         return [mapper[cast(held, INT8)]]
     return [mapper[cast(cast(held, INT32) >> 8 * n, INT8)] for n in range(count)] or [held]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, INT16, INT32
-from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
 from ulna.ops.elementwise import Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.normalization import Softmax
@@ -22,9 +22,23 @@ from ulna.tosa.mapping.mapper import held_offset
 from ulna.tosa.mapping.sampling import as_resample, in_ten_bits
 
 
-def _float_activations(site: Site[Op]) -> Lowered:
-    """Weights are decoded, where Ulna itself would quantize the activations at run time."""
-    return None if site.operands[0].quantization else in_floats(site)
+def _contraction(site: Site[Op]) -> Lowered:
+    """In floats where Ulna itself would quantize at run time, or TOSA lacks the integers."""
+    return None if site.operands[0].quantization and _has_integers(site) else in_floats(site)
+
+
+def _has_integers(site: Site[Op]) -> bool:
+    """Sums of 16-bit products have 48 bits, to which nothing can be added but a constant bias."""
+    x, weights, *bias = site.operands
+    wide = [each for each in (x, weights) if each.quantization and each.value.dtype.itemsize == 2]
+    if not wide or not weights.quantization:
+        return True
+    are_centred = not any(np.any(np.add(each.zero, held_offset(each.value.dtype))) for each in wide)
+    if weights.value.data is None or weights.value.dtype.itemsize == 2:
+        if isinstance(site.op, Conv | ConvTranspose):
+            return x.value.dtype.itemsize == 1 and weights.value.data is not None
+        return are_centred and not bias
+    return np.ptp(weights.zero) == 0 and (are_centred or not isinstance(site.op, ConvTranspose))
 
 
 def _bilinear(site: Site[Resize]) -> Lowered:
@@ -85,7 +99,7 @@ def _powers(x: Stored, op: Softmax) -> Value:
 
 
 FORMS: Forms = {
-    **dict.fromkeys((Conv, FullyConnected, MatMul), _float_activations),
+    **dict.fromkeys((Conv, ConvTranspose, FullyConnected, MatMul), _contraction),
     Resize: _bilinear,
     Softmax: _softmax,
 }

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from ulna.errors import ModelError, UnsupportedError
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.ir.dims import Dim, is_static, static
 from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Op, Operand, Value, as_tuple, constant, origin
@@ -34,7 +34,7 @@ from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Broadcast, Reshape
 from ulna.tosa import schema
-from ulna.tosa.mapping.ranges import Ranges
+from ulna.tosa.mapping.ranges import INDICES, Ranges
 from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.resize import Resample
 from ulna.tosa.signatures import needs_of
@@ -46,8 +46,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[type[Op], Callable[..., Value | Sequence[Value] | None]] = {}
 # These may give sums of 48 bits, which are narrowed only when something reads them.
 _ACCUMULATING = (Conv, ConvTranspose, MatMul, Resample, Reshape)
-# What an int64 input is taken to hold: indices and sizes, which leave room for arithmetic.
-_INDICES = (-(2**24), 2**24)
+_AT_RUN_TIME = "its sizes or its work are known only at run time"
 _OFFSETS = {UINT8: -128, UINT16: -32768}
 
 
@@ -96,14 +95,14 @@ class Mapper:
 
     def __init__(self, exact: bool) -> None:
         self.exact = exact
-        self.ranges = Ranges()
+        self.ranges = Ranges(trusting=not exact)
         self._held: dict[Value, Value] = {}
         self._folded: dict[Value, Value] = {}
 
     def bind(self, argument: Value, held: Value | None = None) -> Value:
         """Give an argument of the graph its counterpart, by default a new one, and return that."""
         if _is_wide(argument.dtype) and not self.exact:
-            self.ranges.known[argument] = _INDICES
+            self.ranges.known[argument] = INDICES
         held = held or Value(TensorType(argument.shape, held_dtype(argument.dtype)))
         self._held[argument] = self._held[held] = held
         return held
@@ -130,15 +129,16 @@ class Mapper:
         with origin(*node.origin) if node.origin else contextlib.nullcontext():
             try:
                 results = [self.accumulator(value) for value in self._replacement(node)]
-            except (ModelError, UnsupportedError) as error:
+            except (ModelError, UndecidedError, UnsupportedError) as error:
+                reason = _AT_RUN_TIME if isinstance(error, UndecidedError) else str(error)
                 types = [TensorType(v.shape, held_dtype(v.dtype)) for v in node.outputs]
-                results = self.apply(Refused(str(error)), map(self.accumulator, node.inputs), types)
+                results = self.apply(Refused(reason), map(self.accumulator, node.inputs), types)
         self._held.update(zip(node.outputs, results, strict=True))
 
     def _replacement(self, node: Node) -> Sequence[Value]:
         op, ends = node.op, node.inputs + node.outputs
         if isinstance(op, HostOp) or not all(is_static(value.shape) for value in ends):
-            raise UnsupportedError("its sizes or its work are known only at run time")
+            raise UnsupportedError(_AT_RUN_TIME)
         if self._fold(node):
             return [self._folded[value] for value in node.outputs]
         for value in () if isinstance(op, _ACCUMULATING) else node.outputs:

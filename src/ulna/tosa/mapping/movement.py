@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.errors import UnsupportedError
 from ulna.ir.dims import static
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import BOOL, INT8, INT16, INT32
-from ulna.ops.elementwise import binary, cast, where
-from ulna.ops.indexing import Gather, Scatter
+from ulna.ir.types import INT16, INT32
+from ulna.ops.indexing import Gather
 from ulna.ops.movement import (
     Broadcast,
     Concat,
@@ -26,7 +23,6 @@ from ulna.ops.movement import (
     pad,
     replaced,
     reshape,
-    transpose,
 )
 from ulna.ops.rearrange import Tile
 from ulna.tosa.mapping.mapper import Mapper, held_dtype, maps
@@ -115,51 +111,3 @@ def _pad(m: Mapper, op: Pad, x: Value) -> Value:
 def _windows(m: Mapper, op: Windows, x: Value) -> Value:
     places = Windows(0, op.size, op.stride, op.dilation).evaluate(np.arange(int(x.shape[op.axis])))
     return Gather(op.axis)(x, constant(places, INT32))
-
-
-def _rows(
-    m: Mapper, op: Gather | Scatter, x: Value, indices: Sequence[Value]
-) -> tuple[Value, Value]:
-    """`x` as `[outer, row, inner]`, and the rows that `indices` name, as `[1, count]`."""
-    extents = static(x.shape[op.axis : op.axis + len(indices)])
-    row = None
-    for given, extent in zip(indices, extents, strict=True):
-        index = m.wide(given)
-        if op.wraps and m.ranges[index][0] < 0:
-            index = where(index < 0, index + extent, index)
-        row = index if row is None else row * extent + index
-    assert row is not None
-    shape = (math.prod(static(x.shape[: op.axis])), math.prod(extents), -1)
-    return reshape(x, shape), m[reshape(row, (1, -1))]
-
-
-def _rows_first(x: Value) -> Value:
-    return reshape(transpose(x, (1, 0, 2)), (1, x.shape[1], -1))
-
-
-def _rows_second(x: Value, outer: Value) -> Value:
-    return transpose(reshape(x, (x.shape[1], outer.shape[0], -1)), (1, 0, 2))
-
-
-@maps(Gather)
-def _gather(m: Mapper, op: Gather, x: Value, *indices: Value) -> Value:
-    if x.dtype == BOOL:
-        return cast(op(cast(x, INT8), *indices), BOOL)
-    table, rows = _rows(m, op, x, indices)
-    taken = m.emit("GATHER", m[_rows_first(table)], rows)
-    return reshape(_rows_second(taken, table), op(x, *indices).shape)
-
-
-@maps(Scatter)
-def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) -> Value:
-    if x.dtype == BOOL:
-        return cast(op(cast(x, INT8), cast(updates, INT8), *indices), BOOL)
-    table, rows = _rows(m, op, x, indices)
-    repeats = rows.data is not None and np.unique(rows.data).size < rows.data.size
-    if repeats or (op.combine != "set" and rows.data is None and rows.shape[1] != 1):
-        raise UnsupportedError("TOSA's SCATTER cannot update an element more than once")
-    if op.combine != "set":
-        updates = binary(op.combine, Gather(op.axis, op.wraps)(x, *indices), updates)
-    given = _rows_first(reshape(updates, replaced(table.shape, 1, rows.shape[1])))
-    result = m.emit("SCATTER", m[_rows_first(table)], rows, m[given])
-    return reshape(_rows_second(result, table), x.shape)

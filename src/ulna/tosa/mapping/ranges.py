@@ -17,16 +17,19 @@ import numpy as np
 from ulna.ir.dims import static
 from ulna.ir.graph import sort_nodes
 from ulna.ir.nodes import Node, Value
-from ulna.ir.types import INT32, is_integer, limits
+from ulna.ir.types import INT32, INT64, is_float, is_integer, limits
 from ulna.ops.contraction import Conv, ConvTranspose, MatMul
 from ulna.ops.elementwise import Binary, Cast, Clamp, Select, Unary
-from ulna.ops.indexing import Scatter
+from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import Concat, Iota, Pad
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import ArgExtreme, Cumulative, Reduce
 
 Range: TypeAlias = tuple[float, float]
+# What int64 inputs and casts of floats are trusted to hold: indices and sizes, which leave room
+# for arithmetic.
+INDICES: Range = (-(2**24), 2**24)
 _ANY: Range = (-math.inf, math.inf)
 _INT32: Range = limits(INT32)
 _MONOTONE: dict[str, Callable[[float, float], float]] = {
@@ -39,7 +42,8 @@ _MONOTONE: dict[str, Callable[[float, float], float]] = {
 
 
 class Ranges:
-    def __init__(self) -> None:
+    def __init__(self, trusting: bool) -> None:
+        self._trusting = trusting
         self.known: dict[Value, Range] = {}
 
     def __getitem__(self, value: Value) -> Range:
@@ -90,9 +94,13 @@ class Ranges:
                 return 0, int(size)
             case ArgExtreme(_, axis):
                 return 0, int(node.inputs[0].shape[axis])
+            case ArgSort():
+                return 0, int(node.inputs[0].shape[-1])
             case Reduce("add") | Cumulative("add") | Pool("add"):
                 count = _terms(op, node.inputs[0])
                 return _union((0, 0), (given[0][0] * count, given[0][1] * count))
+            case Cast(dtype) if dtype == INT64 and is_float(node.inputs[0].dtype):
+                return INDICES if self._trusting else _ANY
             case Cast() | Reduce("min" | "max") | Cumulative("min" | "max"):
                 return given[0]
         return given[0] if op.selects and len(node.outputs) == 1 else _ANY

@@ -81,7 +81,32 @@ def _convolve(
     return m.emit(kind, m[x], m[w], offsets, *zeros, dtype=dtype, acc_type=accumulator, **given)
 
 
-def _by_groups(op: Conv | ConvTranspose, x: Value, *others: Value) -> Value:
+def _with_byte_weights(op: Conv | ConvTranspose, x: Value, w: Value, *bias: Value) -> Value | None:
+    """TOSA's integer weights are bytes, so wider ones are taken seven bits at a time."""
+    if w.data is None or not is_integer(w.dtype) or w.dtype.itemsize == 1:
+        return None
+    plain, centred = dataclasses.replace(op, weight_zero=0), w.data.astype(INT32) - op.weight_zero
+    if -128 <= centred.min() <= centred.max() < 128:
+        return plain(x, constant(centred, INT8), *bias)
+    low = plain(x, constant(centred & 127, INT8), *bias)
+    return cast(plain(x, constant(centred >> 7, INT16)), low.dtype) * 128 + low
+
+
+def _without_wide_zero(op: Conv, x: Value, w: Value, *bias: Value) -> Value | None:
+    """TOSA has no zero point on 16 bits, so it goes into the padding and the bias."""
+    change = op.input_zero + held_offset(x.dtype)
+    offsets = bias[0].data if bias else np.zeros((), INT64)
+    if held_dtype(x.dtype) != INT16 or not change or w.data is None or offsets is None:
+        return None
+    sums = (w.data.astype(INT64) - op.weight_zero).sum(tuple(range(1, w.rank)))
+    plain = dataclasses.replace(
+        op, input_zero=op.input_zero - change, pads=((0, 0),) * len(op.pads)
+    )
+    padded = pad(x, ((0, 0), *op.pads, (0, 0)), op.input_zero)
+    return plain(padded, w, constant(offsets - change * sums))
+
+
+def _by_groups(op: Conv, x: Value, *others: Value) -> Value:
     def part(value: Value, axis: int, n: int) -> Value:
         size = value.shape[axis] // op.groups
         return narrow(value, axis, n * size, size)
@@ -93,6 +118,8 @@ def _by_groups(op: Conv | ConvTranspose, x: Value, *others: Value) -> Value:
 
 @maps(Conv)
 def _conv(m: Mapper, op: Conv, x: Value, w: Value, *bias: Value) -> Value | None:
+    if simpler := _with_byte_weights(op, x, w, *bias) or _without_wide_zero(op, x, w, *bias):
+        return simpler
     kind = {4: "CONV2D", 5: "CONV3D"}.get(x.rank)
     if kind is None or (op.groups > 1 and x.rank == 5):
         return None
@@ -107,6 +134,8 @@ def _conv(m: Mapper, op: Conv, x: Value, w: Value, *bias: Value) -> Value | None
 
 @maps(ConvTranspose)
 def _conv_transpose(m: Mapper, op: ConvTranspose, x: Value, w: Value, *bias: Value) -> Value | None:
+    if split := _with_byte_weights(op, x, w, *bias):
+        return split
     if (x.rank, op.groups, op.dilations) != (4, 1, (1, 1)):
         return None
     if any(max(static(cut)) >= n for cut, n in zip(op.pads, static(w.shape[1:3]), strict=True)):
