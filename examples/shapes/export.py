@@ -3,7 +3,7 @@
 import numpy as np
 from network import STRIDES, Layer, forward
 
-from ulna.formats import flatbuffers
+from ulna import flatbuffers
 from ulna.formats.tflite import options, schema
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 
