@@ -43,13 +43,18 @@ class Case(NamedTuple):
     variant: str = ""
     outputs: int = 1
     opset: int = 23
+    domain: str = ""
 
     def model(self) -> onnx.ModelProto:
         names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]
         named = list(zip(names, self.operands, strict=True))
         results = [f"y{n}" for n in range(self.outputs)]
         graph = helper.make_graph(
-            [helper.make_node(self.operator, names, results, **self.attributes)],
+            [
+                helper.make_node(
+                    self.operator, names, results, domain=self.domain, **self.attributes
+                )
+            ],
             self.operator,
             [
                 helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x)
@@ -59,7 +64,7 @@ class Case(NamedTuple):
             [onnx.ValueInfoProto(name=name) for name in results],
             [numpy_helper.from_array(x, name) for name, x in named if isinstance(x, np.ndarray)],
         )
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         return onnx.shape_inference.infer_shapes(model)
 
@@ -96,6 +101,11 @@ def on_matrices(rows: int, width: int) -> Iterator[Case]:
     yield Case("RMSNormalization", [matrix, vector])
     yield Case("LpNormalization", [matrix])
     yield Case("MatMul", [matrix, weights(width, width)])
+    codes = indices(256, width, width // 32, 16).astype(np.uint8)
+    blocks = {"K": width, "N": width, "bits": 4, "block_size": 32}
+    for variant, shape in (("one row", (1, width)), ("", matrix)):
+        operands = [shape, codes, weights(width, width // 32)]
+        yield Case("MatMulNBits", operands, blocks, variant, domain="com.microsoft")
     yield Case("Einsum", [matrix, matrix], {"equation": "ik,jk->ij"})
     yield Case("Det", [(rows, 4, 4)])
     yield Case("Transpose", [matrix])

@@ -9,6 +9,7 @@ from functools import partial
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import rewrite
+from ulna.ops.blocks import DecodeBlocks
 from ulna.ops.movement import Transpose
 from ulna.ops.quantized import Convert
 from ulna.options import Options
@@ -33,6 +34,7 @@ from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
 from ulna.passes.fuse_qdq import QDQ_FUSIONS
 from ulna.passes.hoist_elementwise import hoist_elementwise
+from ulna.passes.keep_blocks import keep_blocks
 from ulna.passes.merge_casts import merge_casts
 from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
 from ulna.passes.merge_movement import (
@@ -134,6 +136,8 @@ def _run_passes(
     graph = run("read", graph, _detached)
     graph = run("widen", graph, widen_halves)
     kinds = operators_in(graph)
+    if DecodeBlocks in kinds:
+        graph = run("blocks", graph, partial(sweep, rewrites=(keep_blocks,)))
     if Convert in kinds or Transpose in kinds:
         graph = run("clean", graph, partial(simplify, rewrites=CLEANING, sweeps=1))
     if Convert in kinds:

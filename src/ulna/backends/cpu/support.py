@@ -1,17 +1,21 @@
-"""Which nodes the cpu backend takes: GELU, and primitives in the forms that do not decompose."""
+"""Which nodes the cpu backend takes: primitives that do not decompose, and two others."""
 
 from __future__ import annotations
 
+from ulna.backends.cpu.prepare.coded import can_stay_coded
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half
 from ulna.ops.activations import Gelu
+from ulna.ops.blocks import BlockProduct
 from ulna.ops.contraction import Conv, MatMul
 
 
 def declines(node: Node) -> str | None:
     op = node.op
     if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
+        return None
+    if isinstance(op, BlockProduct) and can_stay_coded(node):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

@@ -11,12 +11,13 @@ import numpy as np
 
 from ulna.formats.onnx.node import OnnxNode
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, Shape, ceil_div
+from ulna.ir.dims import Shape
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, DType, Quantization, is_integer
+from ulna.ops.blocks import DecodeBlocks, repeated
 from ulna.ops.elementwise import Clamp, cast, equal, maximum, minimum, unary, where, widen
 from ulna.ops.known import known, precomputed
-from ulna.ops.movement import broadcast_to, check_axis, expand_dims, narrow, replaced, reshape
+from ulna.ops.movement import check_axis, reshape
 from ulna.ops.quantized import Reinterpret, dequantize, quantize
 from ulna.ops.reduction import reduce
 from ulna.ops.small_types import convert, decode, is_small, small_limits
@@ -85,6 +86,15 @@ class Encoding(NamedTuple):
         x = folded(decode(x))
         if quantization := self.quantization(x.dtype, x.shape):
             return cast(dequantize(encoded_as(x, quantization)), dtype)
+        if (
+            self.block
+            and self.scale.type.size != 1
+            and is_integer(x.dtype)
+            and x.dtype.itemsize == 1
+        ):
+            zero = folded(decode(self.zero)) if self.zero else constant(0, x.dtype)
+            blocks = DecodeBlocks(check_axis(self.axis, x.rank), self.block)
+            return cast(blocks(x, convert(self.scale, FLOAT32), zero), dtype)
         steps = x
         if self.zero:
             exact = (INT32 if x.dtype.itemsize < 4 else INT64) if is_integer(x.dtype) else FLOAT32
@@ -112,15 +122,6 @@ class Encoding(NamedTuple):
 def folded(x: Value) -> Value:
     """`x` as a constant if it was just computed from constants, such as unpacked weights."""
     return precomputed(x) if x.node and all(v.data is not None for v in x.node.inputs) else x
-
-
-def repeated(x: Value, axis: int, times: int, size: Dim) -> Value:
-    """Each element along `axis` `times` over, up to `size` in all."""
-    blocks = ceil_div(size, times)
-    require(x.shape[axis] == blocks, f"it needs {blocks} blocks, but has {x.shape[axis]}")
-    times = min(times, size) if isinstance(size, int) else times
-    copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, blocks, times))
-    return narrow(reshape(copies, replaced(x.shape, axis, blocks * times)), axis, 0, size)
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:

@@ -13,7 +13,7 @@ from ulna.flatbuffers import damaged, decode, element, span
 from ulna.formats.tflite import schema, unpacking
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, Array, DType, Quantization, as_dtype, is_integer
+from ulna.ir.types import Array, DType, Quantization, as_dtype, is_integer
 from ulna.limits import check_tensor, spend_memory
 
 NOT_NUMERIC = ("STRING", "VARIANT")
@@ -129,8 +129,7 @@ class Tensor:
             raise damaged(f"the scales of {self.name!r} are not constant")
         zeros = details.zero_points
         zero_points = None if zeros < 0 else self.file.tensor(self.subgraph, zeros)._stored()
-        real = unpacking.from_blocks(stored, scales, zero_points, details.block_size)
-        return constant(real, FLOAT32)
+        return unpacking.from_blocks(stored, scales, zero_points, details.block_size)
 
     def _stored(self) -> Array | None:
         if self.table.external_buffer:

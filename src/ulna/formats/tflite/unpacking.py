@@ -8,8 +8,10 @@ import numpy as np
 
 from ulna.flatbuffers import Table, damaged
 from ulna.formats.tflite import schema
+from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT64, Array, DType
 from ulna.limits import check_array
+from ulna.ops.blocks import DecodeBlocks
 
 
 def unpack(raw: Array, dtype: DType, bits: int, count: int) -> Array:
@@ -64,14 +66,13 @@ def _integers(vector: Table | None) -> Array:
     return vector.values.astype(np.int64)
 
 
-def from_blocks(stored: Array, scales: Array, zero_points: Array | None, block: int) -> Array:
+def from_blocks(stored: Array, scales: Array, zero_points: Array | None, block: int) -> Value:
     """The float32 numbers of a tensor that has a scale for each `block` elements of its rows."""
     if block < 1 or not stored.ndim or stored.shape[-1] % block:
         raise damaged(f"blocks of {block} do not divide a tensor of {list(stored.shape)}")
-    blocks = stored.reshape(-1, block).astype(np.float32)
-    if any(x is not None and x.size != len(blocks) for x in (scales, zero_points)):
-        raise damaged(f"{len(blocks)} blocks need as many scales and zero points")
-    if zero_points is not None:
-        blocks -= zero_points.reshape(-1, 1)
-    blocks *= scales.astype(np.float32).reshape(-1, 1)
-    return blocks.reshape(stored.shape)
+    count, shape = stored.size // block, (*stored.shape[:-1], stored.shape[-1] // block)
+    zero_points = np.zeros(count, np.int8) if zero_points is None else zero_points
+    if scales.size != count or zero_points.size != count:
+        raise damaged(f"{count} blocks need as many scales and zero points")
+    parameters = (constant(x.reshape(shape)) for x in (scales, zero_points))
+    return DecodeBlocks(stored.ndim - 1, block)(constant(stored), *parameters)

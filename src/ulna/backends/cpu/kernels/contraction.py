@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -125,10 +126,11 @@ class Contraction:
             for unit in units(k, begin, end, count):
                 for rest in nested(k, space[shared:]):
                     position = (*unflatten(unit, space[:shared]), *rest)
-                    if by_panels:
-                        self._one_panel(k, position, unit - begin)
-                    else:
-                        self._one_tile(k, position)
+                    for kernel in self._by_height(k):
+                        if by_panels:
+                            kernel._one_panel(k, position, unit - begin)
+                        else:
+                            kernel._one_tile(k, position)
 
         panels = typical(op.groups * self.columns) / op.panel
         each = self.cycles * panels / typical(product(op.shape))
@@ -137,6 +139,18 @@ class Contraction:
         name = f"Conv {op.window[0]}x{op.window[1]}" if op.window else "MatMul"
         numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
         return Job(name, self.task.layers, count, cycles, generate, op.multiply_adds, numbers)
+
+    def _by_height(self, k: Kernel) -> Iterator[Contraction]:
+        """One row, such as a language model's new token, is not worth a whole tile."""
+        if self.op.window or not isinstance(self.pixels, Expr) or self.rows == self.op.dot.rows:
+            yield self
+            return
+        low = copy(self)
+        low.rows, low.streams = self.op.dot.rows, False
+        is_low = k.integer(self.pixels) <= low.rows
+        for kernel, condition in ((low, is_low), (self, ~is_low)):
+            with k.when(condition):
+                yield kernel
 
     def _one_tile(self, k: Kernel, position: Position) -> None:
         """Every panel in turn, for a tile whose inputs stay in the nearest cache."""
@@ -299,6 +313,26 @@ class Contraction:
         finish_tile(
             k, self.task, len(sums), totals, lambda row: Spot((*pixel(row), columns), lanes, mask)
         )
+
+
+def mend(
+    k: Kernel,
+    row: Sequence[Variable],
+    witness: Vector,
+    count: Dim,
+    inputs: Callable[[Dim], Vector],
+    weights: Callable[[Dim, int], Vector],
+) -> None:
+    """Sum a row again from its plain products, if `witness` shows that an input is not finite.
+
+    None of its results is finite then, but a rearranged sum would give NaN for an infinity.
+    """
+    with k.when((witness - witness).differs(0).any()):
+        for total in row:
+            total.set(total.get().like(0))
+        for n in k.loop(count):
+            for vector, total in enumerate(row):
+                total.set(weights(n, vector).fma(inputs(n), total.get()))
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

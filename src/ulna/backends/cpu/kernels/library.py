@@ -11,6 +11,7 @@ from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.steps import Border, Task
 from ulna.backends.cpu.kernels.border import border_job, pattern
 from ulna.backends.cpu.kernels.chain import chain_job
+from ulna.backends.cpu.kernels.coded import CodedContraction
 from ulna.backends.cpu.kernels.contraction import Contraction
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.kernel import Job, Launch
@@ -20,6 +21,7 @@ from ulna.backends.cpu.kernels.paired import PairedContraction
 from ulna.backends.cpu.kernels.routed import RoutedContraction
 from ulna.backends.cpu.kernels.winograd import input_job, output_job
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.coded import CodedContract
 from ulna.backends.cpu.prepare.paired import PairedContract
 from ulna.backends.cpu.prepare.routed import RoutedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
@@ -32,6 +34,7 @@ from ulna.ops.reduction import Cumulative
 
 _CONTRACTIONS = {
     Contract: Contraction,
+    CodedContract: CodedContraction,
     PairedContract: PairedContraction,
     RoutedContract: RoutedContraction,
 }

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial
 
 from ulna.backends.codegen.indices import Position
 from ulna.backends.codegen.places import Buffer
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap
+from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap, mend
 from ulna.backends.cpu.kernels.kernel import Job, Kernel
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
@@ -109,7 +109,11 @@ class PairedContraction(Contraction):
         for row, x in zip(sums, tap.inputs, strict=True):
             for pair, total in enumerate(row):
                 total.set(total.get() - x.vector(self.end + pair))
-        self._mend(k, sums, tap)
+        for row, x in zip(sums, tap.inputs, strict=True):
+            terms = x.vector(self.end) + x.vector(self.end + 1)
+            mend(
+                k, row, terms, self.op.run, partial(self._input, x), partial(self._weights, tap, 0)
+            )
         scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:])
         for row, x in zip(sums, tap.inputs, strict=True):
             for v, total in enumerate(row):
@@ -134,22 +138,8 @@ class PairedContraction(Contraction):
         first = (step * DEPTH + number) * self.op.panel + vector * self.lanes
         return tap.weights.vector(first, self.lanes)
 
-    def _mend(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        """A row with an infinity has no finite result. The plain product says which it has."""
-        terms = [x.vector(self.end) + x.vector(self.end + 1) for x in tap.inputs]
-        with k.when(_is_not_finite(reduce(Vector.__add__, terms))):
-            for row, x, term in zip(sums, tap.inputs, terms, strict=True):
-                with k.when(_is_not_finite(term)):
-                    for total in row:
-                        total.set(total.get().like(0))
-                    for n in k.loop(self.op.run):
-                        factor = x.vector(n // DEPTH * self.stride + n % DEPTH)
-                        for v, total in enumerate(row):
-                            total.set(self._weights(tap, 0, n, v).fma(factor, total.get()))
-
-
-def _is_not_finite(x: Vector) -> Vector:
-    return (x - x).differs(0)
+    def _input(self, row: Pointer, number: Dim) -> Vector:
+        return row.vector(number // DEPTH * self.stride + number % DEPTH)
 
 
 def _folded(x: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.bodies import absorb_constants
+from ulna.backends.cpu.prepare.coded import lower_coded
 from ulna.backends.cpu.prepare.columns import lower_column_reduction
 from ulna.backends.cpu.prepare.products import lower_products
 from ulna.backends.cpu.prepare.storage import choose_storage
@@ -16,7 +17,11 @@ from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewri
 def prepare(graph: Graph, machine: Machine) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
         if not parameters(node.op, Graph):
-            result = lower_products(node, machine) or lower_column_reduction(node)
+            result = (
+                lower_products(node, machine)
+                or lower_coded(node, machine.isa)
+                or lower_column_reduction(node)
+            )
             return result and with_weights_packed(node, result)
         node = absorb_constants(node)
         op = map_parameters(node.op, Graph, lambda body: prepare(body, machine))

@@ -27,7 +27,6 @@ from ulna.formats.onnx.quantization import (
     encoded_as,
     folded,
     quantize_dynamically,
-    repeated,
     stored,
 )
 from ulna.formats.onnx.registry import MICROSOFT, operator
@@ -35,10 +34,11 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, UINT8, Quantization
+from ulna.ops.blocks import DecodeBlocks, repeated
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
-from ulna.ops.movement import broadcast_to, check_axis, concat, full, narrow, reshape
+from ulna.ops.movement import broadcast_to, check_axis, concat, narrow, reshape
 from ulna.ops.packing import Unpack
 
 # What the sixteen codes of bitsandbytes' two formats stand for, as shares of a block's largest.
@@ -155,9 +155,9 @@ def _codes(packed: Value, bits: int, count: Dim) -> Value:
 
 
 def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
-    """A zero point for each scale: the middle of the range, or packed, or as they are."""
+    """The middle of the range, or a zero point for each scale, which may be packed."""
     if zeros is None:
-        return full(scales.shape, 2 ** (bits - 1), UINT8)
+        return constant(2 ** (bits - 1), UINT8)
     zeros = reshape(zeros, (*scales.shape[:-1], -1))
     return _codes(zeros, bits, scales.shape[-1]) if zeros.dtype == UINT8 else zeros
 
@@ -170,12 +170,13 @@ def _matmul_n_bits(node: OnnxNode) -> Value:
     require(block > 0, "the block size must be positive")
     codes = _codes(reshape(node.input(1), (columns, -1)), bits, depth)
     scales = reshape(node.input(2), (columns, ceil_div(depth, block)))
-    parameters = [cast(p, FLOAT32) for p in (scales, _block_zeros(node.optional(3), scales, bits))]
+    parameters = [scales, _block_zeros(node.optional(3), scales, bits)]
     if groups := node.optional(4):
-        scales, zeros = (take(p, narrow(groups, 0, 0, depth), 1) for p in parameters)
-    else:
-        scales, zeros = (repeated(p, 1, block, depth) for p in parameters)
-    weights = cast((cast(codes, FLOAT32) - zeros) * scales, x.dtype)
+        block, parameters = (
+            1,
+            [take(p, narrow(groups, 0, 0, depth), 1) if p.rank else p for p in parameters],
+        )
+    weights = cast(DecodeBlocks(1, block)(codes, *parameters), x.dtype)
     return FullyConnected()(*filter(None, (x, weights, node.optional(5))))
 
 
