@@ -260,3 +260,11 @@ def test_axes_that_the_file_names_alike_may_differ():
     )
     with pytest.raises(ulna.InputError, match=r"'b' must be float32\[n, 3\]"):
         model.run(normal(2, 3), normal(5, 4))
+    assert model.outputs_for({"a": (2, 3), "b": (5, 3)})[0].shape == (7, 3)
+    assert model.profile(normal(2, 3), normal(5, 3))
+
+
+def test_like_named_axes_that_must_be_equal_are_held_to_it():
+    model = load(parsed("main (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"))
+    with pytest.raises(ulna.InputError, match="broadcast"):
+        model.run(normal(2), normal(5))

@@ -110,7 +110,7 @@ class InferenceSession:
             try:
                 model.outputs_for(shapes)
             except InputError:
-                # A default is overridden, or axes that the file names alike differ in size.
+                # A default is overridden.
                 model = self.__at_shapes(tuple(sorted(shapes.items())))
             return model.run(arrays)
         except InputError as error:

@@ -11,7 +11,7 @@ from ulna.backends.interface import Sizes
 from ulna.ir.dims import Symbol, is_static
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import Array, TensorType
-from ulna.runtime.arguments import sizes_of
+from ulna.runtime.arguments import SizesClashError, sizes_of
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.graphs import Graphs
@@ -55,9 +55,13 @@ class Exposed(NamedTuple):
     tensors: list[tuple[Layer, int, TensorType]]
 
 
+class _ApartSizes(dict[Symbol, int]):
+    """Sizes in the symbols of `Engine.apart`."""
+
+
 class Engine:
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self.source, self.context = source, Context(settings)
+    def __init__(self, source: Source, settings: Settings, context: Context | None = None) -> None:
+        self.source, self.context = source, context or Context(settings)
         self.graphs = graphs = Graphs(source, self.context)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         cache = self.context.cache
@@ -105,7 +109,12 @@ class Engine:
             unranked = self.signature.metadata.get("unranked_inputs", ())
             named = zip(self.signature.inputs, inputs, strict=True)
             arrays = [array.reshape(-1) if name in unranked else array for name, array in named]
-            sizes = sizes_of(self.signature.inputs, arrays)
+            try:
+                sizes = sizes_of(self.signature.inputs, arrays)
+            except SizesClashError:
+                if self.signature.metadata.get("format") != "onnx":
+                    raise
+                sizes = _ApartSizes(self.apart.sizes(inputs))
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             self._sizes[shapes] = sizes
@@ -127,7 +136,11 @@ class Engine:
     @cached_property
     def apart(self) -> Engine:
         """The same model, for inputs whose axes differ in size though the file names them alike."""
-        return Engine(ApartSource(self.source), self.context.settings)
+        return Engine(ApartSource(self.source), self.context.settings, self.context)
+
+    def serving(self, sizes: Sizes) -> Engine:
+        """The engine whose code runs at what `sizes` gave."""
+        return self.apart if isinstance(sizes, _ApartSizes) else self
 
     def runners(self) -> list[Runner]:
         runners = list(self.code.runners())

@@ -17,7 +17,7 @@ from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.limits import out_of_memory
 from ulna.memory.handles import Edge
-from ulna.runtime.arguments import Destinations, SizesClashError, as_input, in_order, in_place
+from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
@@ -75,7 +75,6 @@ class Model:
         # A run reads one set of state and writes the other, and then they change places.
         self._state: tuple[Array, ...] = ()
         self._spare: tuple[Array, ...] = ()
-        self._apart: Model | None = None
         self.reset()
 
     @property
@@ -202,19 +201,14 @@ class Model:
             for type, shape in zip(signature.inputs.values(), shapes, strict=True)
         ]
         sizes = self._engine.sizes(arrays)
+        outputs = self._engine.serving(sizes).signature.outputs
         return [
             TensorInfo.of(name, type.with_shape(tuple(substitute(n, sizes) for n in type.shape)))
-            for name, type in signature.outputs.items()
+            for name, type in outputs.items()
         ]
 
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
-        try:
-            arrays, sizes = self._arguments(inputs)
-        except SizesClashError:
-            if self._engine.signature.metadata.get("format") != "onnx":
-                raise
-            self._apart = self._apart or Model(self._engine.apart)
-            return self._apart.run(*inputs, out=out)
+        arrays, sizes = self._arguments(inputs)
         # Inputs that had to be converted stand for no others.
         as_given = all(map(is_, arrays, in_order(inputs, self._names)))
         return self._run_on(arrays, sizes, out, kinds if as_given else None)
@@ -223,7 +217,7 @@ class Model:
         self, arrays: Sequence[Array], sizes: Sizes, out: Any, kinds: object
     ) -> dict[str, Array]:
         """Run on checked inputs, and leave a shortcut for others of their `kinds`."""
-        engine = self._engine
+        engine = self._engine.serving(sizes)
         names = engine.signature.outputs
         if out is None:
             results = self._advance(engine.code, arrays, sizes, allocate_fresh)
@@ -298,7 +292,6 @@ class Model:
     def reset(self) -> None:
         """Put the state back as it was when the model was loaded."""
         self._set_state([state.initial for state in self._engine.signature.states])
-        self._apart = None
 
     def _set_state(self, arrays: Sequence[Array]) -> None:
         states = zip(self._engine.signature.states, arrays, strict=True)
@@ -314,8 +307,9 @@ class Model:
         """As `run`, but call `callback` with each output of each layer of the file, in order."""
         if not callable(callback):
             raise InputError(f"expected a callback first, but got a {callback.__class__.__name__}")
-        code, tensors = self._engine.exposed
-        results = self._advance(code, *self._arguments(inputs), allocate_fresh)
+        arrays, sizes = self._arguments(inputs)
+        code, tensors = self._engine.serving(sizes).exposed
+        results = self._advance(code, arrays, sizes, allocate_fresh)
         for (layer, slot, type), data in zip(tensors, results, strict=False):
             callback(LayerOutput(layer, slot, layer.outputs[slot], data, type.quantization))
         return dict(zip(self._engine.signature.outputs, results[len(tensors) :], strict=True))
@@ -325,12 +319,13 @@ class Model:
         if repeats < 1:
             raise InputError(f"repeats: expected a whole number from 1 up, but got {repeats}")
         arrays, sizes = self._arguments(inputs)
+        engine = self._engine.serving(sizes)
         runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
         with self._turn:
             sizes = self._engine.with_state(sizes, self._state)
             for kernels in runs:
-                self._engine.code.run([*arrays, *self._state], sizes, profile=kernels)
-        self._engine.graphs.forget()
+                engine.code.run([*arrays, *self._state], sizes, profile=kernels)
+        engine.graphs.forget()
         # The first run only warms up.
         return [
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
@@ -380,7 +375,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of the code, threads and memory, which are freed once no clone or run has them."""
-        self._open = self._apart = None
+        self._open = None
 
     def __enter__(self) -> Self:
         return self
