@@ -112,6 +112,23 @@ def test_a_loop_takes_its_quickest_form(text, form):
     assert form in operators_of(text)
 
 
+def test_a_loop_that_may_stop_short_of_a_length_stays_in_generated_code():
+    text = """
+    main (float[n] x) => (float last, float[?] y) <bool start = {1}, float zero = {0}> {
+        count = Size(x)
+        last, y = Loop (count, start, zero) <
+            body = b (int64 i, bool going, float total) => (bool more, float next, float shown) {
+                item = Gather(x, i)
+                next = Add(total, item)
+                shown = Neg(next)
+                more = Greater(next, zero)
+            }
+        >
+    }"""
+    check(text, *[[np.float32(x)] for x in ([1, 2, 3], [1, -2, 3, 4], [-1, 5], [2] * 9)])
+    assert "HostLoop" not in operators_of(text)
+
+
 def test_a_loop_may_never_run():
     x = normal(2, 3)
     for body in (ADDS + ENDLESS, ADDS + STOPS, GROWS + ENDLESS):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.onnx_operator import normal
-from tests.support.onnx_text import check
+from tests.support.onnx_text import check, operators_of
 from ulna.ops.movement import Transpose
 
 GROUP_NORM = """
@@ -38,3 +38,25 @@ def test_one_sliced_place_broadcasts_in_generic_code(start, end):
     model = check(text, *([normal(n, 3)] for n in (2, 3, 5, 9)))
     assert model.compilations == 2
     assert model.run(normal(0, 3))["y"].shape == (0, 3)
+
+
+def test_padding_to_a_multiple_is_a_formula():
+    """As tf2onnx writes it: remainders by division, and vectors that are split and joined."""
+    text = """
+    main (float[n] x) => (float[?] y, float[?] z) <int64[1] k = {4}, int64[1] six = {6}> {
+        size = Shape(x)
+        whole = Div(size, k)
+        covered = Mul(whole, k)
+        over = Sub(size, covered)
+        gap = Sub(k, over)
+        lacking = Mod <fmod = 1> (gap, k)
+        short = Sub(size, six)
+        signed = Div(short, k)
+        both = Concat <axis = 0> (lacking, signed)
+        first, second = Split <num_outputs = 2> (both)
+        pads = Concat <axis = 0> (second, first)
+        y = Pad(x, both)
+        z = Pad(x, pads)
+    }"""
+    check(text, *[[normal(n)] for n in (2, 3, 8, 11)])
+    assert "DefineSizes" not in operators_of(text)

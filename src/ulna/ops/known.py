@@ -16,7 +16,7 @@ import numpy as np
 
 from ulna.errors import UndecidedError
 from ulna.ir import dims
-from ulna.ir.dims import Dim, Expr, Shape
+from ulna.ir.dims import Call, Dim, Expr, Shape
 from ulna.ir.graph import sort_nodes
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import Array, is_integer
@@ -27,6 +27,7 @@ from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp, define_sizes
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.rearrange import Split
 from ulna.ops.reduction import Reduce
 
 _LARGEST = 1 << 24
@@ -64,7 +65,7 @@ def _lookup(value: Value) -> Array | None:
     return value.data if value.node is None else _known[value]
 
 
-def _results(node: Node) -> Sequence[Array] | None:
+def _results(node: Node) -> Sequence[Array | None] | None:
     operands = [array for array in map(_lookup, node.inputs) if array is not None]
     if len(operands) < len(node.inputs) or node.is_quantized or isinstance(node.op, HostOp | While):
         return None
@@ -72,6 +73,8 @@ def _results(node: Node) -> Sequence[Array] | None:
         if sum(int(value.type.size) for value in node.outputs) > _LARGEST:
             return None
         if isinstance(node.op, Size) or any(array.dtype == object for array in operands):
+            if isinstance(node.op, Split):
+                return [known(part) for part in node.op.decompose(*node.inputs)]
             result = np.asarray(_symbolic(node, operands), object)
             numeric = dims.is_static(result.flat)
             return [result.astype(node.output.dtype) if numeric else result]
@@ -87,13 +90,30 @@ def _equal(a: Dim, b: Dim) -> bool:
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
-    return a // b if (a >= 0) == (b >= 0) else -(-a // b)
+    """Toward zero, whatever the sign of `a`."""
+    if b < 0:
+        return _divide(-a, -b)
+    if _least(a) >= 0:
+        return a // b
+    return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
+
+
+def _least(dim: Dim) -> float:
+    """A lower bound that knows `n - n // k * k` for a remainder, which is how files write one."""
+    plain = dim
+    for (atom, *others), factor in dim.terms.items() if isinstance(dim, Expr) else ():
+        if not others and isinstance(atom, Call) and atom.function == "floordiv":
+            n, k = atom.arguments
+            if isinstance(k, int) and factor % k == 0:
+                plain += (n - n % k) * (factor // k) - atom.expr * factor
+    return max(dims.bounds(dim)[0], dims.bounds(plain)[0])
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     "abs": lambda a: dims.maximum(a, -a),
     "div": _divide,
+    "rem": lambda a, b: a - _divide(a, b) * b,
     "floor_div": dims.FUNCTIONS["floordiv"],
     "mod": dims.FUNCTIONS["mod"],
     "min": dims.minimum,

@@ -1,11 +1,12 @@
 """Loop, in the quickest form that its body allows.
 
-| The body                                          | Becomes                      |
-|---------------------------------------------------|------------------------------|
-| keeps its types, and runs a counted number of times | `Scan`                     |
-| keeps its types, and stacks nothing               | `While`                      |
-| changes sizes, or stacks until a condition fails  | a host operator that runs it |
-| carries sequences, or changes its structure       | a copy for each iteration    |
+| The body                                            | Becomes                      |
+|-----------------------------------------------------|------------------------------|
+| keeps its types, and runs a counted number of times | `Scan`                       |
+| keeps its types, and stacks nothing                 | `While`                      |
+| keeps its types, and may stop short of a known count | `Scan` of an `If`           |
+| changes sizes, or stacks with no such count         | a host operator that runs it |
+| carries sequences, or changes its structure         | a copy for each iteration    |
 """
 
 from __future__ import annotations
@@ -24,17 +25,19 @@ from ulna.formats.onnx.randomness import for_iteration
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, fresh_symbol
+from ulna.ir.dims import Dim, Expr, fresh_symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import BOOL, INT64, Array, TensorType, limits
 from ulna.ops.closures import captured_by, closed
-from ulna.ops.control import Scan, While
-from ulna.ops.host import Host, HostOp, collect_definitions
+from ulna.ops.control import If, Scan, While
+from ulna.ops.host import Host, HostOp, collect_definitions, define_sizes
 from ulna.ops.host_flow import covering
 from ulna.ops.known import known, sizes_in
-from ulna.ops.movement import Reshape, reshape
+from ulna.ops.movement import Reshape, full, narrow, reshape
 from ulna.ops.rearrange import stack
+
+_MOST_SPARE_BYTES = 1 << 20
 
 
 class _Body(NamedTuple):
@@ -66,6 +69,8 @@ def _loop(node: OnnxNode) -> Sequence[Item]:
         return Scan(body.graph, length, len(carried), 0).apply(operands).outputs[2:]
     if body.keeps_types and not stacks:
         return _while(body.graph, operands, limit)[2:]
+    if body.keeps_types and (most := _modest_count(limit, body.graph.results[len(carried) :])):
+        return _idling_scan(body.graph, operands, most, len(carried))[2:]
     return HostLoop.around(body.graph, len(carried)).apply([limit, *operands]).outputs
 
 
@@ -118,6 +123,31 @@ def _while(body: Graph, operands: Sequence[Value], limit: Value) -> Sequence[Val
     condition = Graph.trace(lambda count, flag, *rest: flag & (count < rest[-1]), types)
     body = Graph.between([*body.arguments, Value(limit.type)], body.results)
     return While(condition, body).apply([*operands, limit]).outputs
+
+
+def _modest_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
+    """The most iterations, if that is an input's size, or room for so many rows costs little."""
+    array = known(limit)
+    if array is None:
+        return None
+    most: Dim = dims.maximum(array.item(), 0)
+    room = most * sum(row.type.nbytes + 1 for row in rows)
+    return most if isinstance(most, Expr) or dims.bounds(room)[1] <= _MOST_SPARE_BYTES else None
+
+
+def _idling_scan(body: Graph, operands: Sequence[Value], most: Dim, carries: int) -> list[Value]:
+    """All `most` iterations, of which those after the flag has fallen do nothing."""
+
+    def idle(*arguments: Value) -> list[Value]:
+        blanks = (full(row.shape, 0, row.dtype) for row in body.results[carries:])
+        return [*arguments[:carries], *blanks]
+
+    types = [value.type for value in operands]
+    either = If(body, Graph.trace(idle, types))
+    step = Graph.trace(lambda *arguments: either.apply([arguments[1], *arguments]).outputs, types)
+    results = Scan(step, most, carries, 0).apply(operands).outputs
+    (count,) = define_sizes(results[0])
+    return [*results[:carries], *(narrow(rows, 0, 0, count) for rows in results[carries:])]
 
 
 class HostLoop(HostOp):
