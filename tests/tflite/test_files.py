@@ -278,3 +278,17 @@ def test_a_placeholder_shape_is_not_compiled_for(padding):
     assert bool(model.default_shapes) == (padding == "SAME")
     assert_alike(model.run(image), run_litert(data, [image], reference=True))
     assert model.compilations == 1
+
+
+@on_each_backend
+@pytest.mark.parametrize("name", ["SOFTMAX", "NEG"])
+def test_an_input_with_no_rank_takes_any(name, backend):
+    """SOFTMAX cannot take the scalar that the file seems to declare."""
+    settings = options("Softmax", beta=1.0) if name == "SOFTMAX" else None
+    table = model_table(Subgraph([Operator(name, [Tensor()], [Tensor()], settings)]))
+    table.subgraphs[0].tensors[0].hasRank = False
+    data = pack(table)
+    model, litert = load(data, backend), LiteRT(data)
+    for shape in ([3], [2, 5], [2, 3, 4], [4, 1]):
+        assert_alike(model.run(numbers(shape)), litert.run(numbers(shape)))
+    assert load(data, backend, input_shapes={"t0": (2, 5)}).outputs[0].shape == (2, 5)

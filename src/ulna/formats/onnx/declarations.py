@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx.messages import TensorTypeProto, ValueInfoProto
 from ulna.formats.onnx.tensors import dtype_of
+from ulna.formats.unranked import any_shape
 from ulna.ir.dims import Dim, fresh_symbol, symbol
 from ulna.ir.types import FLOAT32, DType, TensorType
 
 # Exporters write these for "any size", without meaning that two such axes are equal.
 _PLACEHOLDERS = {"", "?", "*", "-1", "None", "none", "null", "unk", "unknown", "dynamic"}
-_ANY_AXES = "[...]"
 
 
 def _declared(info: ValueInfoProto) -> TensorTypeProto | None:
@@ -46,15 +46,12 @@ def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
 def input_type(
     info: ValueInfoProto, given: Sequence[int] | None = None, shares_names: bool = True
 ) -> TensorType:
-    """Axes of one name in different inputs may share a symbol. Those within one input do not.
-
-    A vector stands for an input that does not declare its rank.
-    """
+    """Axes of one name in different inputs may share a symbol. Those within one input do not."""
     dtype, declared = _dtype(info), declared_shape(info)
     if given is not None:
         return TensorType(tuple(given), dtype)
     if declared is None:
-        return TensorType((symbol(f"{info.name}{_ANY_AXES}"),), dtype)
+        return TensorType(any_shape(info.name), dtype)
     shape: list[Dim] = []
     for axis, size in enumerate(declared):
         if isinstance(size, int):
@@ -64,11 +61,6 @@ def input_type(
         else:
             shape.append(symbol(f"{info.name}[{axis}]"))
     return TensorType(tuple(shape), dtype)
-
-
-def is_unranked(type: TensorType) -> bool:
-    """Whether this is the vector that stands for an input of any rank."""
-    return type.rank == 1 and str(type.shape[0]).endswith(_ANY_AXES)
 
 
 def open_type(info: ValueInfoProto) -> TensorType:

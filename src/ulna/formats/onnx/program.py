@@ -15,12 +15,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ulna.errors import UndecidedError, UnsupportedError
-from ulna.formats.onnx.declarations import is_unranked, open_type
+from ulna.formats.onnx.declarations import open_type
 from ulna.formats.onnx.guards import Guard, Probe
 from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
 from ulna.formats.onnx.node import Item, NeedsValueError, TensorList
 from ulna.formats.onnx.scope import Scope, undecided
 from ulna.formats.onnx.structure import names_read
+from ulna.formats.unranked import is_unranked
 from ulna.ir.dims import Dim, is_static, symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Value, origin

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
-from ulna.formats.onnx.declarations import declared_shape, input_type, is_unranked
+from ulna.formats.onnx.declarations import declared_shape, input_type
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
 from ulna.formats.onnx.messages import GraphProto, ModelProto, ValueInfoProto, opsets_of
@@ -25,6 +25,7 @@ from ulna.formats.onnx.structure import (
     stored_tensors,
 )
 from ulna.formats.onnx.tensors import TensorStore, dtype_of
+from ulna.formats.unranked import is_unranked
 from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Value

@@ -98,6 +98,13 @@ class Tensor:
         check_tensor(self.table.shape, 1)
         return self.table.shape
 
+    @property
+    def is_unranked(self) -> bool:
+        """Early converters never say whether a tensor has a rank, and mean a scalar by no axes."""
+        if self.table.shape or self.table.has_rank:
+            return False
+        return any(other.table.has_rank for other in self.file.tensors(self.subgraph))
+
     @cached_property
     def stated_quantization(self) -> Quantization | None:
         found = self.table.quantization

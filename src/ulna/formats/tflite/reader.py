@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ulna.errors import ModelError, UndecidedError
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.formats.tflite import schema
+from ulna.formats.tflite.deferred import open_type
 from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.metadata import read_metadata
-from ulna.formats.tflite.subgraphs import Scope
+from ulna.formats.tflite.subgraphs import Scope, layer_of
 from ulna.formats.tflite.support import check_support
 from ulna.formats.tflite.variables import Variables
-from ulna.ir.dims import Dim, Shape, as_atom, is_static, symbol, symbols_of
+from ulna.formats.unranked import any_shape, is_unranked
+from ulna.ir.dims import Dim, Shape, as_atom, is_static, static, symbol, symbols_of
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Value
+from ulna.ir.nodes import Value, origin
 from ulna.ir.types import TensorType
-from ulna.ops.host import collect_definitions
+from ulna.ops.host import Choice, Dispatch, collect_definitions
+
+_RANKS_KEPT = 32
 
 
 class _Entry(NamedTuple):
@@ -44,6 +48,14 @@ def read_graph(
     fixed = {n: tuple(shapes.get(n, _stored_shape(x))) for n, x in entry.inputs.items()}
     flexible = _open_shapes(entry.inputs) | {n: fixed[n] for n in fixed if n in shapes}
     build = partial(_build, file, entry)
+    if unranked := [n for n, x in entry.inputs.items() if x.is_unranked and n not in shapes]:
+        opened = _by_rank(file, entry, flexible | {name: any_shape(name) for name in unranked})
+        try:
+            scalar = build(fixed)
+        except ModelError:
+            return opened
+        defaults = {name: static(fixed[name]) for name in entry.inputs if name not in shapes}
+        return scalar if scalar.states else replace(opened, default_shapes=defaults)
     if flexible == fixed:
         return build(fixed)
     try:
@@ -120,11 +132,15 @@ def _fits_defaults(graph: Graph) -> bool:
     return all(condition.holds(sizes) for condition in decided)
 
 
-def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool = True) -> Graph:
-    inputs = {
+def _inputs(entry: _Entry, shapes: Mapping[str, Shape]) -> dict[str, Value]:
+    return {
         name: Value(TensorType(shapes[name], tensor.dtype, tensor.quantization))
         for name, tensor in entry.inputs.items()
     }
+
+
+def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool = True) -> Graph:
+    inputs = _inputs(entry, shapes)
     given = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
     scope = Scope(file, entry.subgraph, Variables(), defers)
     with collect_definitions() as definitions:
@@ -142,6 +158,36 @@ def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool 
         {name: _stored_shape(x) for name, x in entry.inputs.items() if not is_static(shapes[name])},
         _metadata(file, entry),
     )
+
+
+def _by_rank(file: File, entry: _Entry, shapes: Mapping[str, Shape]) -> Graph:
+    """A graph that converts the file for the ranks that each run brings."""
+    inputs = _inputs(entry, shapes)
+    unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
+
+    @lru_cache(_RANKS_KEPT)
+    def converted(ranks: tuple[int, ...]) -> Choice:
+        opened = {
+            name: tuple(symbol(f"{name}[{axis}]") for axis in range(rank))
+            for name, rank in zip(inputs, ranks, strict=True)
+            if name in unranked
+        }
+        graph = _build(file, entry, {**shapes, **opened})
+        if graph.states:
+            raise UnsupportedError(f"a model with state needs input_shapes for {list(unranked)}")
+        return Choice(graph, str(ranks), ())
+
+    op = Dispatch(
+        lambda host, arrays: converted(tuple(array.ndim for array in arrays)),
+        tuple(map(open_type, entry.outputs.values())),
+    )
+    operators = enumerate(file.subgraph(entry.subgraph).operators)
+    layers = tuple(layer_of(file, entry.subgraph, *numbered) for numbered in operators)
+    with origin(*layers):
+        outputs = dict(zip(entry.outputs, op.apply([*inputs.values()]).outputs, strict=True))
+    # What would forbid caching, such as an operator of the user's, is not found before a run.
+    metadata = _metadata(file, entry) | {"unranked_inputs": unranked, "cacheable": False}
+    return Graph(inputs, outputs, layers=layers, metadata=metadata)
 
 
 def _metadata(file: File, entry: _Entry) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Tensor(Table):
     is_variable = Bool()
     sparsity = Child(SparsityParameters)
     shape_signature = Numbers()
-    has_rank = Unused()
+    has_rank = Bool()
     variant_tensors = Unused()
     external_buffer = Int("I")
 
