@@ -26,6 +26,8 @@ from ulna.ir.dims import Dim, Expr, ceil_div, product
 from ulna.ir.types import is_float
 
 _LINE = 64
+# With rows unknown, so many tiles fetch the next panel. Short texts are the ones that wait for it.
+_FEW_TILES = 8
 # In two 2x2 blocks of sums: each lane's column, and each pixel's lanes.
 _BLOCK_COLUMNS, _BLOCK_ROWS = (0, 1, 0, 1, 2, 3, 2, 3), ((0, 1, 4, 5), (2, 3, 6, 7))
 Sums = list[list[Variable]]
@@ -70,6 +72,8 @@ class Contraction:
         self.blocks = ceil_div(self.tiles, most)
         self.block_tiles = most if isinstance(self.tiles, Expr) else min(most, self.tiles)
         self.turns = math.ceil(typical(self.tiles) / typical(self.blocks))
+        if isinstance(self.tiles, Expr) and not op.window:
+            self.turns = min(self.turns, _FEW_TILES)
         # Weights that few tiles use are met only once, on their way from memory.
         self.streams = self.weight_bytes > machine.caches.level2 // 8 and self.turns <= 48
 
