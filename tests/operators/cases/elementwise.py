@@ -181,7 +181,12 @@ def rescales(seed):
         def rescale(a, scheme=scheme, scale=scale):
             ops = [Rescale(scheme, as_dtype(dtype), *rest) for dtype, *rest in targets]
             whole = ops[0](a, *(constant(each.data[1]) for each in scale))
-            return {"per tensor": whole} | {f"to {op.dtype}": op(a, *scale) for op in ops}
+            small = ops[1](
+                a, scale[0], *(constant(np.minimum(each.data, -2)) for each in scale[1:])
+            )
+            return {"per tensor": whole, "small": small} | {
+                f"to {op.dtype}": op(a, *scale) for op in ops
+            }
 
         for source in ("int32", "int64", "float32")[: 4 - len(scale)]:
             ends = edge_values(FLOAT32 if source == "float32" else INT32).astype(source)

@@ -45,6 +45,8 @@ class RescaleFacts(NamedTuple):
     only_shifts: bool = False
     # Whether no step of an integer scheme needs more than the high half of a 32-bit product.
     is_narrow: bool = False
+    # Whether every scale is under a quarter.
+    is_small: bool = False
 
 
 def rescale_facts(node: Node) -> RescaleFacts:
@@ -57,7 +59,9 @@ def rescale_facts(node: Node) -> RescaleFacts:
         left = int(e.max(initial=-31)) + 2 * (node.op.scheme == "single")
         fits = left <= 0 or _magnitude(a) * 2**left < 2**31
         valid = a.dtype == INT32 and scale.data.min(initial=0) >= 0 and e.min(initial=0) >= -31
-        return RescaleFacts(False, False, left > 0, bool(halves and valid), bool(fits and valid))
+        small = np.all((e <= -2) | (scale.data == 0))
+        integer = map(bool, (left > 0, halves and valid, fits and valid, small))
+        return RescaleFacts(False, False, *integer)
     size = _magnitude(a) * _magnitude(scale)
     return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
 

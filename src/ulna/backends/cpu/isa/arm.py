@@ -92,11 +92,11 @@ class Neon(Armv8):
         name = "llvm.aarch64.neon.fcvtns.v4i32.v4f32"
         return join([x.k.intrinsic(name, INT32, 4, part) for part in x.split(4)]).first(x.lanes)
 
-    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
         name = f"llvm.aarch64.neon.sq{'r' if rounding else ''}dmulh.v4i32"
         pairs = zip(a.split(4), b.spread(a.lanes).split(4), strict=True)
         doubled = join([a.k.intrinsic(name, INT32, 4, x, y) for x, y in pairs]).first(a.lanes)
-        return doubled if rounding else doubled >> 1
+        return doubled if shift == 31 else doubled >> 1
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         def look_up(part: Vector) -> Vector:

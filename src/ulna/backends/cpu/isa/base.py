@@ -111,10 +111,10 @@ class Isa:
         """float32 to the nearest integer, ties to even. The caller keeps it below 2^31 in size."""
         return (x.at_least(-(2.0**22)).at_most(2.0**22) + ROUNDER).bits_as(INT32) - 0x4B400000
 
-    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
-        """`a * b >> 32` on int32, or with `rounding`, `a * b + 2^30 >> 31`. `b` is not negative."""
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
+        """`a * b`, plus 2^30 for `rounding`, shifted by 31 or 32, on int32. `b` is not negative."""
         wide = a.to(INT64) * b.to(INT64)
-        return ((wide + 2**30) >> 31 if rounding else wide >> 32).to(INT32)
+        return ((wide + 2**30 if rounding else wide) >> shift).to(INT32)
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
         """Signed integers as a type of half their width, saturating."""

@@ -104,16 +104,16 @@ class X86(Isa):
         )
         return join([x.k.intrinsic(name, FLOAT32, 8, zero, part) for part in x.split(8)])
 
-    def multiply_high(self, a: Vector, b: Vector, rounding: bool) -> Vector:
+    def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
         if a.lanes % 2:
-            return super().multiply_high(a, b, rounding)
+            return super().multiply_high(a, b, rounding, shift)
         # The widening product takes every other lane, so odd ones are moved down for a second.
         odd = [n | 1 for n in range(a.lanes)]
         halves = []
         for x, y in ((a, b), (a.pick(odd), b if b.lanes == 1 else b.pick(odd))):
             x, y = (v.spread(a.lanes).bits_as(INT64) << 32 >> 32 for v in (x, y))
-            wide = x * y
-            halves.append(((wide + 2**30) << 1 if rounding else wide).bits_as(INT32))
+            wide = x * y + 2**30 if rounding else x * y
+            halves.append((wide << 1 if shift == 31 else wide).bits_as(INT32))
         return halves[0].pick([(n | 1) + a.lanes * (n & 1) for n in range(a.lanes)], halves[1])
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:

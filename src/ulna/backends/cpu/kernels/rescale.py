@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ulna.backends.codegen.arithmetic import clamp, fixed_point
 from ulna.backends.codegen.facts import rescale_facts
@@ -70,9 +71,15 @@ def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
     a = (a << exponent.at_least(0) if facts.shifts_left else a).spread(
         max(x.lanes for x in operands)
     )
-    high, shift = a.k.isa.multiply_high(a, multiplier, is_double), (-exponent).at_least(0)
+    multiply = partial(a.k.isa.multiply_high, a, multiplier, is_double)
+    if is_double and facts.is_small and node.op.range[0] >= node.op.zero_point:
+        # Negative results are clamped away, so ties may as well go up.
+        shift = (-1 - exponent).at_least(1)
+        return multiply(32) + (shift.like(1) << shift - 1) >> shift
+    shift = (-exponent).at_least(0)
     if not is_double:
-        return _halved(high >> shift)
+        return _halved(multiply(32) >> shift)
+    high = multiply(31)
     mask = (shift.like(1) << shift) - 1
     # Adding the sign bit turns rounding up into rounding away from zero.
     return (high >> shift) + ((high & mask) + (high >> 31) > mask >> 1).to(INT32)
