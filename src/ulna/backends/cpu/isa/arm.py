@@ -72,6 +72,7 @@ class Armv8(Isa):
     # Atomics would otherwise call helpers in the compiler's own library.
     llvm_features = "+neon,-outline-atomics"
     registers = 32
+    register_class = "w"
 
     def pause(self, k: Function) -> None:
         k.call("llvm.aarch64.isb", k.constant(15, INT32))
@@ -119,7 +120,7 @@ class NeonDot(Neon):
 class NeonI8mm(NeonDot):
     name = "neon-i8mm"
     llvm_features = NeonDot.llvm_features + ",+i8mm"
-    matrix_dot = Dot(INT8, INT8, INT32, 8, _by_blocks(_multiply_bytes), temporaries=3, rows=2)
+    matrix_dot = Dot(INT8, INT8, INT32, 8, _by_blocks(_multiply_bytes), temporaries=1, rows=2)
 
 
 class NeonBfloat16(NeonI8mm):
@@ -127,4 +128,4 @@ class NeonBfloat16(NeonI8mm):
 
     def bfloat16_dot(self) -> Dot:
         half = as_dtype("bfloat16")
-        return Dot(half, half, FLOAT32, 4, _by_blocks(_multiply_bfloat16), temporaries=3, rows=2)
+        return Dot(half, half, FLOAT32, 4, _by_blocks(_multiply_bfloat16), temporaries=1, rows=2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from ulna.backends.codegen.mathematics import ROUNDER
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.types import INT16, INT32, INT64, DType, limits
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class Isa:
     llvm_features: ClassVar[str] = ""
     vector_bytes: ClassVar[int] = 16
     registers: ClassVar[int] = 16
+    # Inline assembly's letter for a vector register.
+    register_class: ClassVar[str] = ""
     converts_float16: ClassVar[bool] = True
     # Whether a multiply-add can take one lane of a register in place of a broadcast.
     multiplies_by_lane: ClassVar[bool] = False
@@ -133,8 +135,12 @@ class Isa:
         raise NotImplementedError
 
     def pinned(self, x: Vector) -> Vector:
-        """One register's `x`. LLVM keeps what is pinned in the order in which it is written."""
-        return x
+        """Whole registers of `x`. LLVM keeps what is pinned in the order in which it is written."""
+        if not self.register_class:
+            return x
+        asm = f'asm sideeffect "", "={self.register_class},0"'
+        parts = x.split(self.lanes(x.dtype))
+        return join([x.k.result(f"call {p.type} {asm}({p})", p.dtype, p.lanes) for p in parts])
 
     def free_registers(self, k: Function) -> None:
         """Keep no vector in a register past here, so that the loop which follows has them all."""

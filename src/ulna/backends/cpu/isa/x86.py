@@ -79,6 +79,7 @@ VNNI = (
 
 class X86(Isa):
     architecture = X86_64
+    register_class = "v"
     integer_dots: ClassVar[tuple[Dot, ...]] = (PAIRS,)
 
     def _width(self, size: int) -> int:
@@ -151,9 +152,6 @@ class X86(Isa):
         name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[places.lanes]
         repeated = sixteen.pick(list(range(16)) * (places.lanes // 16))
         return places.k.intrinsic(f"llvm.x86.{name}", UINT8, places.lanes, repeated, places)
-
-    def pinned(self, x: Vector) -> Vector:
-        return x.k.result(f'call {x.type} asm sideeffect "", "=v,0"({x})', x.dtype, x.lanes)
 
     def free_registers(self, k: Function) -> None:
         clobbered = ",".join(f"~{{xmm{n}}}" for n in range(self.registers))

@@ -28,8 +28,6 @@ from ulna.ir.types import is_float
 _LINE = 64
 # With rows unknown, so many tiles fetch the next panel. Short texts are the ones that wait for it.
 _FEW_TILES = 8
-# In two 2x2 blocks of sums: each lane's column, and each pixel's lanes.
-_BLOCK_COLUMNS, _BLOCK_ROWS = (0, 1, 0, 1, 2, 3, 2, 3), ((0, 1, 4, 5), (2, 3, 6, 7))
 Sums = list[list[Variable]]
 
 
@@ -59,6 +57,7 @@ class Contraction:
         self.columns = op.shape[-1] // op.groups
         self.panels = ceil_div(self.columns, op.panel)
         self.taps = (op.window[0], 1 if op.joins_row else op.window[1]) if op.window else ()
+        self.looped_taps = self.taps
         self.depth = typical(op.run) * math.prod(self.taps)
         self.by_rows = by_rows
         self.cycles, split, self.rows = min(map(self._tiling, self._splits()))
@@ -98,7 +97,7 @@ class Contraction:
             for offset in (self.input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
-        is_uneven = scattered[0] or isinstance(pixels, Expr)
+        is_uneven = (scattered[0] or isinstance(pixels, Expr)) and self.op.dot.rows == 1
         most = 8 if is_uneven else 14
         cycles, rows = tile_rows(
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
@@ -158,6 +157,7 @@ class Contraction:
 
     def _one_tile(self, k: Kernel, position: Position) -> None:
         """Every panel in turn, for a tile whose inputs stay in the nearest cache."""
+        self.begin_tiles(k, position[:-1], position[-1], position[-1] + 1, 0)
         pixel = self.tile_pixels(k, position[:-1], position[-1])
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
         for group in k.loop(self.op.groups):
@@ -172,17 +172,18 @@ class Contraction:
         whole, rest = self.columns // self.op.panel, self.columns % self.op.panel
         group, panel = unflatten(numbered, (self.op.groups, self.panels))
         first, last = tiles * block // blocks, tiles * (block + 1) // blocks
-        self.begin_panel(k, position[:-2], (first, last), dims.minimum(numbered, earlier))
+        earlier = numbered if self.by_rows else dims.minimum(numbered, earlier)
+        self.begin_tiles(k, position[:-2], first, last, earlier)
         for width in _widths(k, panel, whole, self.op.panel, rest):
             for tile in k.loop(tiles) if blocks == 1 else k.between(first, last, tiles):
                 pixel = self.tile_pixels(k, position[:-2], tile)
                 self._tile(k, pixel, group, panel, width, tile - first)
 
-    def begin_panel(self, k: Kernel, outer: Position, tiles: tuple[Dim, Dim], earlier: Dim) -> None:
-        """Get a block ready. This call has taken it past so many `earlier` panels."""
+    def begin_tiles(self, k: Kernel, outer: Position, first: Dim, last: Dim, earlier: Dim) -> None:
+        """Get some tiles ready. This call has taken them past so many `earlier` panels."""
 
     def tile_inputs(
-        self, k: Kernel, pixels: Sequence[Position], tap: Position, group: Dim, turn: Dim | None
+        self, k: Kernel, pixels: Sequence[Position], tap: Position, group: Dim, turn: Dim
     ) -> list[Pointer]:
         return [k.reading(self.x) + self.input_offset(pixel, tap, group) for pixel in pixels]
 
@@ -226,23 +227,20 @@ class Contraction:
             self.isa.free_registers(k)
         bias = k.writing(self.bias) + self.bias.offset((numbered, 0))
         start = [bias.vector(n * lanes, lanes) for n in range(vectors)]
-        if op.dot.rows == 2:
-            start = [total.pick(_BLOCK_COLUMNS) for total in start]
-        sums = [[Variable(total) for total in start] for _ in pixels[:: op.dot.rows]]
+        sums = [[Variable(total) for total in start] for _ in pixels]
         batch = unbroadcast(pixels[0][:-1], self.weights.shape[:-5])
         weights = k.reading(self.weights) + self.weights.offset((*batch, numbered, 0, 0, 0, 0))
-        tap_size = product(self.weights.shape[-3:])
-        for tap in nested(k, self.taps):
-            number, ahead = flatten(tap, self.taps), None
+        panel_size = product(self.weights.shape[-4:])
+        tap_size = panel_size // math.prod(self.looped_taps)
+        for tap in nested(k, self.looped_taps):
+            number, ahead = flatten(tap, self.looped_taps), None
             own = weights + number * tap_size
             if turn is not None and self.streams and self.turns > 1:
-                share = math.prod(self.taps) * tap_size + turn * tap_size // self.turns
+                share = panel_size + turn * tap_size // self.turns
                 ahead = (own + share).for_stepping()
-            inputs = [x.for_stepping() for x in self.tile_inputs(k, pixels, tap, group, turn)]
+            inputs = [x.for_stepping() for x in self.tile_inputs(k, pixels, tap, group, turn or 0)]
             self.accumulate(k, sums, Tap(numbered, number, inputs, own.for_stepping(), ahead))
         totals = [[total.get() for total in row] for row in sums]
-        if op.dot.rows == 2:
-            totals = [[total.pick(own) for total in row] for row in totals for own in _BLOCK_ROWS]
         done, column = 0, group * self.columns + panel * op.panel
         # Sums that wait in registers through a long epilogue get spilled in the products' loop.
         waiting = None
@@ -266,7 +264,7 @@ class Contraction:
         """Add one tap's products to the sums, which stay in registers."""
         depth, run = self.op.dot.depth, self.op.run
         steps = run // depth
-        together = 4 // self.op.dot.rows if self.isa.multiplies_by_lane else 1
+        together = 4 if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
         for step in k.loop(steps // unroll):
             self.fetch_ahead(tap, step, unroll)
@@ -287,19 +285,15 @@ class Contraction:
                 tap.ahead.prefetch(turn * share + offset)
 
     def _steps(self, sums: Sums, tap: Tap, at: Dim, step: Dim, count: int) -> None:
-        inputs, weights = tap.inputs, tap.weights
-        dot, lanes = self.op.dot, self.lanes
+        dot, lanes, size = self.op.dot, self.lanes, self.lanes * self.op.dot.depth
         word = dot.inputs if dot.depth == 1 else np.dtype(f"i{dot.depth * dot.inputs.itemsize}")
         for n in range(count):
-            first = (step + n) * self.op.panel
             columns = [
-                weights.vector((first + v * lanes) * dot.depth, lanes * dot.depth).to(dot.weights)
+                tap.weights.vector((step + n) * self.step_size + v * size, size).to(dot.weights)
                 for v in range(len(sums[0]))
             ]
-            for m, row in enumerate(sums):
-                words = [x.vector(at, count, word) for x in inputs[m * dot.rows :][: dot.rows]]
-                spread = words[0].pick([n] * lanes if dot.rows == 1 else (n, count + n), *words[1:])
-                spread = spread.bits_as(dot.inputs)
+            for row, x in zip(sums, tap.inputs, strict=True):
+                spread = x.vector(at, count, word).pick([n] * lanes).bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
 

@@ -9,6 +9,7 @@ from functools import partial
 from ulna.backends.codegen.facts import signature
 from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.steps import Border, Task
+from ulna.backends.cpu.kernels.blocks import BlockContraction
 from ulna.backends.cpu.kernels.border import border_job, pattern
 from ulna.backends.cpu.kernels.chain import chain_job
 from ulna.backends.cpu.kernels.coded import CodedContraction
@@ -47,7 +48,8 @@ def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
         return loop_job(task, machine, by_rows)
     op = node.op
     if isinstance(op, Contract):
-        return _CONTRACTIONS[type(op)](task, machine, by_rows).job()
+        kind = BlockContraction if op.dot.rows > 1 else _CONTRACTIONS[type(op)]
+        return kind(task, machine, by_rows).job()
     if isinstance(op, Depthwise):
         return DepthwiseKernel(task, machine).job()
     if isinstance(op, WinogradInput):

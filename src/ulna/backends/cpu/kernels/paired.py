@@ -1,68 +1,46 @@
-"""A product in Winograd's paired form. A block's rows are first scaled into scratch memory.
+"""A product in Winograd's paired form. Rows are scaled as they are packed.
 
-There they lie as `[tile, step, row, input]`. After a row's last step is one with its term for each
-pair, and the scale that its results need.
+After a row's last step is one with its term for each pair, and the scale that its results need.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ulna.backends.codegen.indices import Position
-from ulna.backends.codegen.places import Buffer
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap, mend
-from ulna.backends.cpu.kernels.kernel import Job, Kernel
+from ulna.backends.cpu.kernels.contraction import Sums, Tap, mend
+from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.packed import PackedContraction
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir.dims import Dim
-from ulna.ir.types import FLOAT32, INT32, TensorType
+from ulna.ir.types import FLOAT32, INT32
 
 # A float's exponent, and the lowest bit of it.
 _EXPONENT, _DOUBLING = 0xFF << 23, 1 << 23
 
 
-class PairedContraction(Contraction):
+class PairedContraction(PackedContraction):
     needs_all_registers = True
 
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        super().__init__(task, machine, by_rows)
-        self.steps, self.stride = int(self.op.run) // DEPTH, self.rows * DEPTH
+        assert task.anchor
+        self.steps = int(task.anchor.inputs[1].shape[-3]) // DEPTH
+        super().__init__(task, machine, by_rows, self.steps + 1, DEPTH)
         self.end = self.steps * self.stride
-        shape = (self.block_tiles, self.end + self.stride)
-        self.scaled = Buffer(TensorType(shape, FLOAT32), ring=self.block_tiles).place
-
-    def job(self) -> Job:
-        return replace(super().job(), overlap=0.5)
 
     def least_block(self) -> int:
         # Each thread scales every block that it works on.
         return max(40 // self.machine.threads, 10)
 
-    def by_panels(self) -> bool:
-        return True
-
-    def begin_panel(self, k: Kernel, outer: Position, tiles: tuple[Dim, Dim], earlier: Dim) -> None:
-        with k.when(k.integer(earlier).equals(0)):
-            for tile in k.between(*tiles, self.tiles, some=True):
-                pixel = self.tile_pixels(k, outer, tile)
-                for row in k.loop(self.rows):
-                    x = k.reading(self.x) + self.input_offset(pixel(row))
-                    self._scale(k, x, self._row(k, tile - tiles[0], row))
-
-    def tile_inputs(
-        self, k: Kernel, pixels: Sequence[Position], tap: Position, group: Dim, turn: Dim | None
-    ) -> list[Pointer]:
-        assert turn is not None
-        return [self._row(k, turn, row) for row in range(self.rows)]
-
-    def _row(self, k: Kernel, turn: Dim, row: Dim) -> Pointer:
-        return k.writing(self.scaled) + (turn * (self.end + self.stride) + row * DEPTH)
+    def pack(self, k: Kernel, pixel: Callable[[Dim], Position], tile: Pointer) -> None:
+        for row in k.loop(self.rows):
+            self._scale(k, k.reading(self.x) + self.input_offset(pixel(row)), tile + row * DEPTH)
 
     def _scale(self, k: Kernel, x: Pointer, row: Pointer) -> None:
         """Bring a row's largest input to between four and eight, and sum its terms."""

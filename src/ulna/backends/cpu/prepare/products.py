@@ -119,6 +119,8 @@ def _if_suited(dot: Dot | None, p: Product) -> Dot | None:
     """A product that is deeper or taller than the usual one, if `p` can fill it."""
     if dot is None or p.is_depthwise or typical(p.weights.shape[-1]) < 2 * dot.depth:
         return None
+    if dot.rows > 1 and (p.groups > 1 or isinstance(p.run, Expr)):
+        return None
     return dot if isinstance(p.pixels, Expr) or p.pixels >= dot.rows else None
 
 

@@ -83,16 +83,16 @@ def tile_rows(
 def _tile_rows(
     isa: Isa, dot: Dot, vectors: int, pixels: int, depth: int, most: int, varies: bool
 ) -> tuple[float, int]:
+    by_lane = isa.multiplies_by_lane and dot.rows == 1
+
     def fits(rows: int) -> bool:
-        inputs = rows if isa.multiplies_by_lane else 1
+        inputs = rows if by_lane else 1
         weights = vectors * dot.rows if rows > 1 else 1
         return rows * vectors + weights + inputs + dot.temporaries <= isa.registers
 
     def cycles(rows: int) -> float:
-        loads = (vectors + rows / (4 if isa.multiplies_by_lane else 1)) * dot.rows
-        # Blocks of two rows need their inputs paired, and are limited by the core's front end.
-        extra = (dot.rows - 1) * (rows + 3 * vectors) / 2
-        step = max((rows * vectors + extra) * dot.cycles, loads / 2, dot.latency) + loads / 8
+        loads = vectors * dot.rows + rows / (4 if by_lane else dot.rows)
+        step = max(rows * vectors * dot.cycles, loads / 2, dot.latency) + loads / 8
         tiles = pixels / rows + 0.5 if varies else math.ceil(pixels / rows)
         return tiles * (step * math.ceil(depth / dot.depth) + rows * vectors * 1.5 + 10)
 

@@ -16,7 +16,6 @@ from ulna.backends.codegen.places import Buffer, Place, as_images
 from ulna.backends.codegen.steps import Border, Step, Task, any_index
 from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.paired import PairedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Tiled, typical
 from ulna.backends.cpu.prepare.winograd import Transform, WinogradInput, WinogradOutput
 from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, substitute, symbols_of
@@ -256,8 +255,7 @@ class _Finder:
 def _has_rows(task: Task) -> bool:
     op, shape = task.anchor and task.anchor.op, task.value.shape
     has_rank = len(shape) >= (4 if op else 2)
-    by_rows = op is None or (isinstance(op, Tiled) and not isinstance(op, PairedContract))
-    return by_rows and has_rank and is_static(as_images(shape)[1:])
+    return (op is None or isinstance(op, Tiled)) and has_rank and is_static(as_images(shape)[1:])
 
 
 def _uses(task: Task) -> _Uses:
