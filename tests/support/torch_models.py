@@ -1,4 +1,4 @@
-"""Export a small network with PyTorch: `python torch_models.py NAME FOLDER`.
+"""Export small networks with PyTorch: `python torch_models.py FOLDER/NAME...`.
 
 It runs under a Python that has PyTorch, and writes a file for each exporter, with fixed and with
 dynamic axes. Beside them, `runs.pickle` has inputs of several sizes and PyTorch's own results.
@@ -111,6 +111,8 @@ def export(network, folder):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
     torch.set_num_threads(1)
-    export(globals()[sys.argv[1]]().eval(), Path(sys.argv[2]))
+    for folder in map(Path, sys.argv[1:]):
+        torch.manual_seed(0)
+        folder.mkdir()
+        export(globals()[folder.name]().eval(), folder)
