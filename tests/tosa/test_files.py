@@ -7,6 +7,7 @@ import pytest
 
 import ulna
 from tests.support.command import SHAPES, run_command, save_identity, save_onnx
+from tests.support.onnx_text import parsed
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, TensorType
@@ -36,6 +37,22 @@ def test_a_dynamic_input_takes_the_shape_of_an_option(tmp_path):
         ulna.write(graph, tmp_path / "model.tosa")
     ulna.write(graph, tmp_path / "model.tosa", input_shapes={"x": (5, 2)})
     assert ulna.read(tmp_path / "model.tosa").inputs["x"].shape == (5, 2)
+
+
+def test_a_branch_on_a_dynamic_size_is_settled_by_the_option(tmp_path):
+    """PyTorch exports `squeeze` so."""
+    text = """
+        model (float[batch, 2] x) => (float[] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+            size = Shape<end = 1>(x)
+            single = Equal(size, one)
+            y = If(single) <
+                then_branch = squeezed () => (a) { a = Squeeze(x, zero) },
+                else_branch = kept () => (b) { b = Identity(x) }
+            >
+        }"""
+    graph = ulna.read(parsed(text).SerializeToString())
+    ulna.write(graph, tmp_path / "model.tosa", input_shapes={"x": (1, 2)})
+    assert ulna.load(tmp_path / "model.tosa").run(np.float32([[3, 4]]))["y"].tolist() == [3, 4]
 
 
 def test_int64_is_narrowed_only_where_it_fits(tmp_path):

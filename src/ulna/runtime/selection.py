@@ -10,6 +10,7 @@ from ulna.errors import InputError, ModelError
 from ulna.ir.dims import Symbol, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
+from ulna.ops.host import Dispatch
 from ulna.runtime.settings import Settings
 from ulna.runtime.sizes import bind_symbols
 
@@ -64,6 +65,8 @@ def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
     for name, shape in shapes.items():
         bind_symbols(graph.inputs[name].shape, shape, sizes)
     try:
+        if _is_translated_late(graph):
+            return _specialised(graph.metadata["reread"](shapes), {}, shapes)
         for name, shape in shapes.items():
             declared = graph.inputs[name].shape
             if tuple(substitute(dim, sizes) for dim in declared) == shape:
@@ -74,6 +77,12 @@ def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         return _specialised(graph, sizes, shapes)
     except ModelError as error:
         raise InputError(f"input_shapes: the model cannot run with {shapes}: {error}") from None
+
+
+def _is_translated_late(graph: Graph) -> bool:
+    """Whether ONNX layers wait for a run. With the inputs' sizes they may not have to."""
+    is_onnx = graph.metadata.get("format") == "onnx"
+    return is_onnx and any(isinstance(node.op, Dispatch) for node in graph.nodes)
 
 
 def _specialised(
