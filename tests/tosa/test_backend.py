@@ -13,7 +13,7 @@ from tests.tosa import arm
 from ulna.backends.tosa.worker import Worker
 from ulna.ir.graph import Graph
 from ulna.ir.types import FLOAT32, INT32, TensorType
-from ulna.ops.elementwise import unary
+from ulna.ops.elementwise import cast, unary
 from ulna.ops.indexing import Gather
 
 pytestmark = pytest.mark.usefixtures("worker_python")
@@ -41,12 +41,15 @@ def test_a_whole_integer_model_gives_the_bits_of_reference_rounding(file):
 
 
 def test_it_mixes_with_other_backends(caplog):
-    graph = Graph.trace(lambda x: unary("exp", unary("atan", x * 2)), [VECTOR])
+    def through_doubles(x):
+        return cast(cast(x, "float64") / 3, FLOAT32)
+
+    graph = Graph.trace(lambda x: unary("exp", through_doubles(x * 2)), [VECTOR])
     x = np.arange(4, dtype=FLOAT32)
     result = ulna.compile(graph, backends=["tosa", "cpu"]).run(x)["0"]
-    np.testing.assert_allclose(result, np.exp(np.arctan(x * 2)), rtol=1e-6)
+    np.testing.assert_allclose(result, np.exp(x * 2 / 3), rtol=1e-6)
     assert "passes on" not in caplog.text
-    with pytest.raises(ulna.UnsupportedError, match="TOSA has no operator for Atan"):
+    with pytest.raises(ulna.UnsupportedError, match="float64"):
         ulna.compile(graph, backends=["tosa"]).run(x)
 
 

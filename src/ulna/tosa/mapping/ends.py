@@ -38,8 +38,8 @@ def map_graph(graph: Graph, exact: bool = False) -> Graph:
 
 
 def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:
-    """What has no mapping in a mapped graph and its bodies, and why."""
-    for node in graph.nodes:
+    """What has no mapping in a mapped graph and its bodies, and why; the best reasons first."""
+    for node in sorted(graph.nodes, key=lambda node: getattr(node.op, "is_for_width", False)):
         if isinstance(node.op, Refused):
             yield node, node.op.reason
         elif (rank := max(value.rank for value in node.inputs + node.outputs)) > MOST_AXES:
@@ -71,9 +71,8 @@ def _result(mapper: Mapper, value: Value) -> Value:
         if 0 in held.shape or name_of(held.dtype).islower():
             raise UnsupportedError(f"TOSA has no tensor of {value.type}")
     except UnsupportedError as error:
-        type = TensorType(value.shape, held_dtype(value.dtype))
         with origin(*value.node.origin if value.node else ()):
-            (held,) = mapper.apply(Refused(str(error)), [mapper.accumulator(value)], [type])
+            (held,) = mapper.refuse(error, [value], [value])
     return held
 
 

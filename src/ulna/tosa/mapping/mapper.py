@@ -62,6 +62,13 @@ class Refused(Op):
     """It stands for an operator that has no mapping, which matters only if it is still read."""
 
     reason: str
+    # Wide integers are often only a part of what has a better reason.
+    is_for_width: bool = False
+
+
+class _TooWideError(UnsupportedError):
+    def __init__(self, value: Value) -> None:
+        super().__init__(f"its {value.dtype} values may not fit TOSA's 32 bits")
 
 
 def maps(*kinds: type[Op]) -> Callable[[F], F]:
@@ -111,7 +118,7 @@ class Mapper:
         """`value` as TOSA holds it."""
         held = self.accumulator(value)
         if _is_wide(value.dtype) and not self.ranges.within(value):
-            raise UnsupportedError(f"its {value.dtype} values may not fit TOSA's 32 bits")
+            raise _TooWideError(value)
         return self.rescale(held, INT32, 2**14, 14) if held.dtype == INT64 else held
 
     def accumulator(self, value: Value) -> Value:
@@ -130,10 +137,16 @@ class Mapper:
             try:
                 results = [self.accumulator(value) for value in self._replacement(node)]
             except (ModelError, UndecidedError, UnsupportedError) as error:
-                reason = _AT_RUN_TIME if isinstance(error, UndecidedError) else str(error)
-                types = [TensorType(v.shape, held_dtype(v.dtype)) for v in node.outputs]
-                results = self.apply(Refused(reason), map(self.accumulator, node.inputs), types)
+                results = self.refuse(error, node.inputs, node.outputs)
         self._held.update(zip(node.outputs, results, strict=True))
+
+    def refuse(
+        self, error: Exception, operands: Sequence[Value], results: Sequence[Value]
+    ) -> list[Value]:
+        reason = _AT_RUN_TIME if isinstance(error, UndecidedError) else str(error)
+        op = Refused(reason, isinstance(error, _TooWideError))
+        types = [TensorType(value.shape, held_dtype(value.dtype)) for value in results]
+        return self.apply(op, map(self.accumulator, operands), types)
 
     def _replacement(self, node: Node) -> Sequence[Value]:
         op, ends = node.op, node.inputs + node.outputs
@@ -143,7 +156,7 @@ class Mapper:
             return [self._folded[value] for value in node.outputs]
         for value in () if isinstance(op, _ACCUMULATING) else node.outputs:
             if op.is_primitive and _is_wide(value.dtype) and not self.ranges.within(value):
-                raise UnsupportedError(f"its {value.dtype} results may not fit TOSA's 32 bits")
+                raise _TooWideError(value)
         operands = [self._folded.get(value, value) for value in node.inputs]
         results = RULES[type(op)](self, op, *operands) if type(op) in RULES else None
         if results is None and (results := op.decompose(*operands)) is None:
