@@ -101,36 +101,35 @@ def tanh(x: N) -> N:
     return (less_one / (less_one + 2)).apply("copysign", x)
 
 
-def _erf_over_x(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
+@cache
+def _weighted_fit(
+    function: Callable[[float], tuple[float, float]], high: float, degree: int
+) -> list[float]:
+    """Like `_fit` from zero, for a function that also says how much its error counts."""
+    points = (np.polynomial.chebyshev.chebpts1(100) + 1) * high / 2
+    values, weights = np.vectorize(function)(points)
+    emphasis = weights
+    # Lawson's method: weigh the worst points more, until the error is level.
+    for _ in range(12):
+        coefficients = np.polyfit(points, values, degree, w=emphasis)
+        emphasis = emphasis * np.sqrt(weights * np.abs(np.polyval(coefficients, points) - values))
+        emphasis /= emphasis.max()
+    return list(coefficients)
 
 
-def _log_erfc(x: float) -> float:
-    return math.log(math.erfc(x + 2.5))
+def _log_erfc_slope(x: float) -> tuple[float, float]:
+    return math.log(math.erfc(x)) / x + 1, x * math.erfc(x) / math.erf(x)
 
 
 def erf(x: N) -> N:
     size = x.apply("fabs").at_most(4)
-    near = size * approximate(_erf_over_x, size * size, 0, 1, 6)
-    far = 1 - _exp_in_range(approximate(_log_erfc, size - 2.5, -1.5, 1.5, 8))
-    return far.where(size > 1, near).apply("copysign", x)
+    logarithm = _polynomial(_weighted_fit(_log_erfc_slope, 4, 7), size).fma(size, -size)
+    return _expm1_in_range(logarithm).apply("copysign", x)
 
 
-def sine_tail(square: float) -> float:
-    return sum((-square) ** n / -math.factorial(2 * n + 3) for n in range(12))
-
-
-@cache
-def _normal_tail_exponent() -> list[float]:
-    """Fits log2 of the chance that a normal variable is above `t`, best where that is large."""
-    t = (np.polynomial.chebyshev.chebpts1(100) + 1) * 2.9
-    tails = np.vectorize(math.erfc)(t * math.sqrt(0.5)) / 2
-    weights = tails
-    # Lawson's method: weigh the worst points more, until the error is level.
-    for _ in range(8):
-        coefficients = np.polyfit(t, np.log2(tails), 6, w=weights)
-        weights = weights * np.abs(np.exp2(np.polyval(coefficients, t)) - tails) ** 0.25
-    return list(coefficients)
+def _log2_normal_tail(t: float) -> tuple[float, float]:
+    tail = math.erfc(t * math.sqrt(0.5)) / 2
+    return math.log2(tail), tail
 
 
 def _exp2_slope(r: float) -> float:
@@ -138,14 +137,20 @@ def _exp2_slope(r: float) -> float:
 
 
 def gelu(x: N) -> N:
-    """Half the work of going through `erf`, which must also be accurate near zero."""
+    """Less work than going through `erf`, which must also be accurate near zero."""
     # At the lower bound the scale has zero's exponent.
-    power = _polynomial(_normal_tail_exponent(), x.apply("fabs").at_most(14)).at_least(-127)
+    power = _polynomial(
+        _weighted_fit(_log2_normal_tail, 5.8, 6), x.apply("fabs").at_most(14)
+    ).at_least(-127)
     rounded = power + (ROUNDER + 127)
     r = power - (rounded - (ROUNDER + 127))
     scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
     tail = approximate(_exp2_slope, r, -0.5, 0.5, 4).fma(r, 1) * scale
     return x * tail.where(x.bits_as(INT32) < 0, 1 - tail)
+
+
+def sine_tail(square: float) -> float:
+    return sum((-square) ** n / -math.factorial(2 * n + 3) for n in range(12))
 
 
 def _log_tail(f: float) -> float:
