@@ -77,6 +77,10 @@ def test_a_file_that_is_unclear_gets_a_message(name, text, words):
         read(text, name)
 
 
+def test_a_column_of_counts_does_not_order_the_classes():
+    assert read("cat,50\ndog,1\nowl,7\n", "labels.csv") == ["cat, 50", "dog, 1", "owl, 7"]
+
+
 def test_a_gap_keeps_its_place():
     assert fit_labels(read("0 cat\n2 dog\n"), 3) == ["cat", "", "dog"]
     assert fit_labels(read("cat\n\ndog\n"), 3) == ["cat", "", "dog"]

@@ -68,8 +68,10 @@ def _from_table(text: str) -> list[str]:
 
 
 def _numbered_rows(rows: Sequence[list[str]], column: int) -> dict[int, list[str]]:
+    """Gaps may be only in the first column: any other is as likely to count each class's photos."""
     cells = ((_WHOLE.fullmatch(row[column]), row) for row in rows if len(row) > max(column, 1))
-    return {int(match[1]): row for match, row in cells if match}
+    numbered = {int(match[1]): row for match, row in cells if match}
+    return numbered if column == 0 or max(numbered, default=0) <= len(numbered) else {}
 
 
 def _name_column(rows: Iterable[Sequence[str]], numbers: int, headings: Sequence[str]) -> int:
