@@ -268,3 +268,17 @@ def test_like_named_axes_that_must_be_equal_are_held_to_it():
     model = load(parsed("main (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"))
     with pytest.raises(ulna.InputError, match="broadcast"):
         model.run(normal(2), normal(5))
+
+
+def test_the_standards_cases_need_no_declared_ranks():
+    """One in thirty, and those whose rules compare sizes that are then different symbols."""
+    cases = [case for case in node_cases() if "expanded" not in case.name]
+    chosen = {"test_convtranspose_group_2", "test_dequantizelinear_int4"}
+    chosen |= {"test_quantizelinear_blocked_asymmetric"}
+    for case in cases[::30] + [case for case in cases if case.name in chosen]:
+        model = onnx.load_from_string(case.model)
+        for info in model.graph.input:
+            info.type.tensor_type.ClearField("shape")
+        outputs = load(model, backends=["reference"]).run(*case.inputs)
+        for actual, expected in zip(outputs.values(), case.outputs, strict=True):
+            assert_matches(actual, expected, case.rtol, 1e-6)

@@ -94,6 +94,7 @@ def conversions():
         yield case("QUANTIZE", [x(40, dtype="qint8")], y(dtype, 0.8))
         yield case("DEQUANTIZE", [x(40, dtype=dtype)], y())
     yield case("QUANTIZE", [x(40, dtype="qint16")], Tensor((), "int32", scale=1e-5))
+    yield case("QUANTIZE", [x(9, dtype="float16")], y("qint8"))
     yield case("DEQUANTIZE", [x(9, dtype="float16")], y())
     per_row = {"scale": [0.1, 0.02], "zero_point": [1, -4]}
     yield case("QUANTIZE", [x(2, 9)], Tensor((2, 9), "int8", **per_row))

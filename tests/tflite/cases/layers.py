@@ -82,6 +82,11 @@ def pools_and_resizes():
         for kind in KINDS[: 1 if name == "L2" else None]:
             table = window("Pool2D", padding, **shape)
             yield case(f"{name}_POOL_2D", [x(2, 6, 5, 3, dtype=kind)], None, table)
+    unscaled = [x(1, 6, 5, 3, dtype="uint8")]
+    yield case(
+        "AVERAGE_POOL_2D", unscaled, None, window("Pool2D", "SAME", filter_height=3, filter_width=2)
+    )
+    yield case("RESIZE_BILINEAR", [*unscaled, [12, 4]], None, options("ResizeBilinear"))
     conventions = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
     for kind, convention in itertools.product(KINDS[:3], conventions):
         inputs = [x(1, 3, 7, 2, dtype=kind), [7, 4]]

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ulna.errors import UndecidedError, UnsupportedError
+from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.formats.onnx.declarations import open_type
 from ulna.formats.onnx.guards import Guard, Probe
 from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
@@ -143,7 +143,8 @@ class Remainder:
             types.append(value.type.with_shape(tuple(map(opened, sizes))))
         try:
             return _Variant.of(*_Trial(self, host, arrays, types).run())
-        except UndecidedError:
+        except (ModelError, UndecidedError):
+            # Some rules want sizes that are plainly equal, which two symbols never are.
             if is_static(symbols.values()):
                 raise
         types = [type.with_shape(array.shape) for type, array in zip(types, arrays, strict=True)]

@@ -72,7 +72,7 @@ class Encoding(NamedTuple):
 
     def spread(self, parameter: Value, x: Value) -> Value:
         """The scale or the zero point, shaped to broadcast over `x`."""
-        if parameter.type.size == 1:
+        if 1 in (parameter.type.size, self.scale.type.size):
             return reshape(parameter, ())
         axis = check_axis(self.axis, x.rank)
         if not self.block:

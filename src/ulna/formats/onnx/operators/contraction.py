@@ -13,7 +13,7 @@ from ulna.formats.onnx.layout import (
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
-from ulna.ir.conditions import require
+from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT64, Quantization, is_integer
@@ -60,7 +60,8 @@ def _conv_transpose(node: OnnxNode) -> Value:
     x, w, groups = node.input(0), node.input(1), node.integer("group", 1)
     kernel = _kernel(node, x, w)
     strides, dilations = steps(node, len(kernel))
-    require(groups > 0 and w.shape[0] % groups == 0, f"{groups} groups do not fit")
+    require(groups > 0, f"there cannot be {groups} groups")
+    require_equal(w.shape[0] % groups, 0, f"{groups} groups do not fit")
     reach = [
         (size - 1) * stride + (taps - 1) * dilation + 1
         for size, stride, taps, dilation in zip(

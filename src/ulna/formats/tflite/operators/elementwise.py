@@ -15,7 +15,7 @@ from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import COMPLEX64, FLOAT32, is_integer
 from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
-from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where
+from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where, widen
 from ulna.ops.movement import iota, reshape, squeeze
 from ulna.ops.quantized import Convert, dequantize, reinterpreted
 from ulna.ops.reduction import reduce
@@ -140,7 +140,7 @@ def quantize(call: Call, x: Value) -> Value:
     quantization, bits = call.output().stated_quantization, call.output().bits
     require(quantization, "the output has no scale")
     assert quantization is not None
-    result = Convert()(_real(call, x), quantization=quantization)
+    result = Convert()(widen(_real(call, x)), quantization=quantization)
     if bits >= 8:
         return result
     least = -(1 << bits - 1) if quantization.dtype.kind == "i" else 0

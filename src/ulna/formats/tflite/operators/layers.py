@@ -18,11 +18,12 @@ from ulna.formats.tflite.operators.common import (
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import INT32, UINT8
+from ulna.ir.types import INT32, UINT8, Quantization, is_integer
 from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
 from ulna.ops.movement import Pads, check_axis, reshape, transposed
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
+from ulna.ops.quantized import reinterpreted
 from ulna.ops.resize import Convention, Resize
 
 Steps = tuple[int, ...]
@@ -160,13 +161,20 @@ def batch_matmul(call: Call, a: Value, b: Value) -> Value:
     return contracted(call, MatMul(), a, b, None)
 
 
+def _as_pixels(x: Value) -> Value:
+    """Narrow integers that have no scale are averaged and rounded as those that have one."""
+    is_plain = x.quantization is None and is_integer(x.dtype) and x.dtype.itemsize <= 2
+    return reinterpreted(x, Quantization(x.dtype, 1)) if is_plain else x
+
+
 def _pool(function: str, call: Call, x: Value) -> Value:
     options = call.options(tables.Pool2DOptions)
     require_rank(4, x)
     window = options.filter_height, options.filter_width
     strides = options.stride_h, options.stride_w
     pads = pads_for(options.padding, x.shape[1:3], window, strides, (1, 1))
-    result = Pool(function, window, strides, pads, (1, 1))(x, quantization=call.quantization)
+    x, op = _as_pixels(x), Pool(function, window, strides, pads, (1, 1))
+    result = op(x, quantization=call.quantization or x.quantization)
     return activated(result, options.fused_activation_function)
 
 
@@ -188,6 +196,7 @@ def _convention(
 @builtin("RESIZE_BILINEAR")
 def resize_bilinear(call: Call, x: Value, size: Value) -> Value:
     convention = _convention(call.options(tables.ResizeBilinearOptions), "half_pixel")
+    x = _as_pixels(x)
     return Resize((1, 2), sizes(size, 2), "linear", convention)(x, quantization=x.quantization)
 
 
