@@ -9,7 +9,7 @@ import ulna
 from tests.support.onnx_operator import Operator, integers, normal, stored
 from ulna.ops.contraction import MatMul
 from ulna.ops.reduction import Reduce
-from ulna.runtime.conditions import all_nodes
+from ulna.runtime.contents import all_nodes
 
 IMAGE = normal(2, 4, 7, 9)
 LAST = 2**63 - 1

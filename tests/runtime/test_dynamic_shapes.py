@@ -13,7 +13,8 @@ from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
 from ulna.ops.movement import reshape
 from ulna.runtime import variants
-from ulna.runtime.conditions import solve, symbols_in
+from ulna.runtime.conditions import solve
+from ulna.runtime.contents import symbols_in
 
 N, M = symbol("n"), symbol("m")
 TABLE = floats(8)

@@ -15,12 +15,12 @@ from ulna.errors import InputError
 from ulna.ir.types import Array, as_dtype
 
 # NumPy's flags for C-contiguous and for aligned.
-PLAIN = 0x001 | 0x100
+_PLAIN = 0x001 | 0x100
 
 
 def is_plain(array: Array) -> bool:
     """Whether a workload can use `array` as it lies."""
-    return array.flags.num & PLAIN == PLAIN and array.dtype.isnative
+    return array.flags.num & _PLAIN == _PLAIN and array.dtype.isnative
 
 
 def as_plain(elements: ArrayLike) -> Array:

@@ -10,13 +10,20 @@ from ulna.ops.rearrange import BatchToSpace, SpaceToBatch
 from ulna.passes.rules import keeps_numbers, moved_by, on
 
 
+def _convolution_for(movement: Node, uses: Uses) -> tuple[Conv, Node] | None:
+    """The convolution whose result `movement` alone reads, and does not convert."""
+    (y,) = movement.inputs
+    if y.node and isinstance(y.node.op, Conv) and uses.once(y) and keeps_numbers(movement):
+        return y.node.op, y.node
+    return None
+
+
 @on(BatchToSpace)
 def dilate_convolution(op: BatchToSpace, node: Node, uses: Uses) -> Replacement:
-    (y,) = node.inputs
-    inner = y.node
-    if not inner or not isinstance(inner.op, Conv) or not uses.once(y) or not keeps_numbers(node):
+    if not (found := _convolution_for(node, uses)):
         return None
-    conv, made = inner.op, moved_by(inner.inputs[0], SpaceToBatch)
+    conv, inner = found
+    made = moved_by(inner.inputs[0], SpaceToBatch)
     if not made or made[0].blocks != op.blocks or conv.strides != (1,) * len(op.blocks):
         return None
     dilated = dataclasses.replace(
@@ -30,20 +37,15 @@ def dilate_convolution(op: BatchToSpace, node: Node, uses: Uses) -> Replacement:
 @on(Slice)
 def crop_padding(op: Slice, node: Node, uses: Uses) -> Replacement:
     """Rows that a convolution's padding adds, only for a slice to cut them, are not computed."""
-    (y,) = node.inputs
-    inner = y.node
-    if not inner or not isinstance(inner.op, Conv) or not uses.once(y) or not keeps_numbers(node):
+    if not (found := _convolution_for(node, uses)):
         return None
+    (conv, inner), (y,) = found, node.inputs
     if set(op.steps) != {1} or (op.sizes[0], op.sizes[-1]) != (y.shape[0], y.shape[-1]):
         return None
     pads = []
-    for axis, (stride, (before, after)) in enumerate(
-        zip(inner.op.strides, inner.op.pads, strict=True), 1
-    ):
+    for axis, (stride, (before, after)) in enumerate(zip(conv.strides, conv.pads, strict=True), 1):
         start, end = op.starts[axis], op.starts[axis] + op.sizes[axis]
         pads.append((before - start * stride, after - (y.shape[axis] - end) * stride))
     if not all(isinstance(pad, int) and pad >= 0 for pair in pads for pad in pair):
         return None
-    return with_operands(
-        inner, inner.inputs, dataclasses.replace(inner.op, pads=tuple(pads))
-    ).output
+    return with_operands(inner, inner.inputs, dataclasses.replace(conv, pads=tuple(pads))).output

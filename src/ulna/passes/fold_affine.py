@@ -79,9 +79,8 @@ def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
 def _is_float_contraction(node: Node) -> bool:
     if not isinstance(node.op, CONTRACTIONS) or node.is_quantized:
         return False
-    return node.output.dtype in (FLOAT32, FLOAT64) and not (
-        node.op.input_zero or node.op.weight_zero
-    )
+    has_zeros = node.op.input_zero or node.op.weight_zero
+    return node.output.dtype in (FLOAT32, FLOAT64) and not has_zeros
 
 
 def _per_channel(value: Value, result: Value) -> Array | None:

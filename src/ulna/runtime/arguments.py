@@ -12,7 +12,7 @@ from ulna.ir.dims import Shape, Symbol, is_static, product, static, substitute
 from ulna.ir.types import Array, DType, TensorType, is_integer
 from ulna.memory.external import as_plain, is_plain, map_memory, raw_size, view_of
 from ulna.runtime.context import Counts
-from ulna.runtime.sizes import bind_symbols
+from ulna.runtime.sizes import sizes_from
 
 
 class SizesClashError(InputError):
@@ -46,11 +46,9 @@ def as_input(name: str, given: Any, type: TensorType, counts: Counts) -> Array:
     return as_plain(array)
 
 
-def sizes_of(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[Symbol, int]:
+def checked_sizes(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[Symbol, int]:
     """The value of each symbol, or an error if the shapes do not fit `types`."""
-    sizes: dict[Symbol, int] = {}
-    for type, array in zip(types.values(), arrays, strict=True):
-        bind_symbols(type.shape, array.shape, sizes)
+    sizes = sizes_from(types.values(), arrays)
     for (name, type), array in zip(types.items(), arrays, strict=True):
         shape = tuple([substitute(dim, sizes) for dim in type.shape])
         if shape != array.shape:

@@ -15,7 +15,8 @@ from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.rewrite import specialize
 from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
-from ulna.runtime.conditions import all_nodes, conditions_of, solve, symbols_in
+from ulna.runtime.conditions import conditions_of, solve
+from ulna.runtime.contents import all_nodes, symbols_in
 from ulna.runtime.context import Context
 from ulna.runtime.partition import Partitioner, join_reasons, keeps_whole
 from ulna.runtime.program import Assignment, Program, Step

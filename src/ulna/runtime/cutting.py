@@ -9,7 +9,7 @@ from ulna.ir.dims import Symbol, symbols_of
 from ulna.ir.graph import Graph, sort_nodes
 from ulna.ir.nodes import Node, Value
 from ulna.ops.host import DefineSizes, Dispatch, HostOp
-from ulna.runtime.conditions import all_nodes, bodies, mentioned, symbols_in
+from ulna.runtime.contents import all_nodes, bodies, mentioned, symbols_in
 from ulna.runtime.partition import subgraph
 from ulna.runtime.stages import Cut, HostStep, Operand, SizesStep, Stage
 from ulna.runtime.variants import Outline

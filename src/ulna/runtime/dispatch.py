@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,14 +10,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ulna.backends.interface import Sizes
-from ulna.ir.dims import Symbol
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import Array
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable, Settled
 from ulna.runtime.program import Program
 from ulna.runtime.runner import Allocate, KernelProfile, Runner, allocate_fresh
-from ulna.runtime.sizes import bind_symbols
+from ulna.runtime.sizes import sizes_from
 from ulna.runtime.variants import Variants
 
 if TYPE_CHECKING:
@@ -52,21 +50,14 @@ class Dispatcher(Executable):
     def _chosen(self, arguments: Sequence[Array]) -> tuple[Choice, Executable, Sizes]:
         from ulna.ops.host import Dispatch
         from ulna.runtime.hosting import RunHost
-        from ulna.runtime.stages import executable
 
         op = self._step().op
         assert isinstance(op, Dispatch)
-        choice = op.choose(RunHost(self._context, self._compiled, {}, None), arguments)
-        if (code := self._compiled.get(choice.graph)) is None:
-            # A copy, since a compilation that held the graph itself would keep it alive for ever.
-            graph = dataclasses.replace(choice.graph)
-            key = self._key and f"{self._key} {choice.key}"
-            code = self._compiled[choice.graph] = executable(graph, self._context, key)
-        sizes: dict[Symbol, int] = {}
-        for value, array in zip(choice.graph.arguments, arguments, strict=True):
-            bind_symbols(value.shape, array.shape, sizes)
+        host = RunHost(self._context, self._compiled, {}, None)
+        choice = op.choose(host, arguments)
+        code = host.code_for(choice.graph, self._key and f"{self._key} {choice.key}")
         self._latest, self._has_settings = code, choice.settings is not None
-        return choice, code, sizes
+        return choice, code, sizes_from(choice.graph.arguments, arguments)
 
     def run(
         self,

@@ -11,7 +11,7 @@ from ulna.backends.interface import Sizes
 from ulna.ir.dims import Symbol, is_static
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import Array, TensorType
-from ulna.runtime.arguments import SizesClashError, sizes_of
+from ulna.runtime.arguments import SizesClashError, checked_sizes
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.graphs import Graphs
@@ -110,7 +110,7 @@ class Engine:
             named = zip(self.signature.inputs, inputs, strict=True)
             arrays = [array.reshape(-1) if name in unranked else array for name, array in named]
             try:
-                sizes = sizes_of(self.signature.inputs, arrays)
+                sizes = checked_sizes(self.signature.inputs, arrays)
             except SizesClashError:
                 if self.signature.metadata.get("format") != "onnx":
                     raise

@@ -1,4 +1,4 @@
-"""What the runtime makes of a graph: `Variants` if it has no host operator, and else `Stages`."""
+"""What runs a graph: `Variants`, or with host operators `Stages` or a `Dispatcher`."""
 
 from __future__ import annotations
 

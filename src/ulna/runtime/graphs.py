@@ -61,7 +61,7 @@ class Graphs:
         return step
 
     def describe(self) -> Signature:
-        from ulna.runtime.conditions import has_host_nodes
+        from ulna.runtime.contents import has_host_nodes
         from ulna.runtime.cutting import cut, only_dispatch, outline
 
         graph = self.whole()

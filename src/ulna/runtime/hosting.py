@@ -18,7 +18,7 @@ from ulna.ops.host import Dispatch
 from ulna.runtime.context import Context
 from ulna.runtime.executable import HOST, Executable
 from ulna.runtime.runner import KernelProfile
-from ulna.runtime.sizes import bind_symbols, define, evaluator
+from ulna.runtime.sizes import bind_symbols, define, evaluator, sizes_from
 from ulna.runtime.stages import HostStep, executable
 
 
@@ -32,14 +32,15 @@ class RunHost:
     profile: list[KernelProfile] | None
 
     def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        arrays = list(map(as_plain, arguments))
+        sizes = self.sizes | sizes_from(graph.arguments, arrays)
+        return self.code_for(graph).run(arrays, sizes, profile=self.profile)
+
+    def code_for(self, graph: Graph, key: str | None = None) -> Executable:
         if (code := self.compiled.get(graph)) is None:
             # A copy, since a compilation that held `graph` itself would keep it alive for ever.
-            code = self.compiled[graph] = executable(dataclasses.replace(graph), self.context, None)
-        arrays = list(map(as_plain, arguments))
-        sizes: dict[Symbol, int] = {}
-        for value, array in zip(graph.arguments, arrays, strict=True):
-            bind_symbols(value.shape, array.shape, sizes)
-        return code.run(arrays, self.sizes | sizes, profile=self.profile)
+            code = self.compiled[graph] = executable(dataclasses.replace(graph), self.context, key)
+        return code
 
     def define(self, symbol: Expr, size: int) -> None:
         atom = as_atom(symbol)

@@ -15,7 +15,7 @@ from ulna.ir.rewrite import rewrite
 from ulna.ir.types import TensorType
 from ulna.ops.host import HostOp
 from ulna.passes.decompose import decompose
-from ulna.runtime.conditions import bodies, symbols_in
+from ulna.runtime.contents import bodies, symbols_in
 
 _log = logging.getLogger(__name__)
 

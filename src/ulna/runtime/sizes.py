@@ -8,6 +8,8 @@ from typing import Any
 from ulna.errors import InputError
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_atom
+from ulna.ir.nodes import Value
+from ulna.ir.types import Array, TensorType
 from ulna.limits import TENSOR_BYTES
 
 _ON_INTEGERS: Mapping[str, Callable[..., Any]] = {**FUNCTIONS, "min": min, "max": max}
@@ -58,3 +60,12 @@ def bind_symbols(declared: Shape, actual: tuple[int, ...], sizes: dict[Symbol, i
     for dim, size in zip(declared, actual, strict=False):
         if isinstance(symbol := as_atom(dim), Symbol):
             sizes.setdefault(symbol, size)
+
+
+def sizes_from(
+    declared: Iterable[Value | TensorType], arrays: Iterable[Array]
+) -> dict[Symbol, int]:
+    sizes: dict[Symbol, int] = {}
+    for tensor, array in zip(declared, arrays, strict=True):
+        bind_symbols(tensor.shape, array.shape, sizes)
+    return sizes

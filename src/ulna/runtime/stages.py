@@ -76,7 +76,7 @@ class Cut(NamedTuple):
 
 def executable(graph: Graph, context: Context, key: str | None) -> Executable:
     """What runs a graph that stays in memory."""
-    from ulna.runtime.conditions import has_host_nodes
+    from ulna.runtime.contents import has_host_nodes
     from ulna.runtime.cutting import cut, outline
 
     if has_host_nodes(graph):

@@ -270,7 +270,7 @@ class Variants(Executable):
 
     def _compile_anew(self, values: Values | None) -> Program | Executable:
         from ulna.runtime.compiler import compile_program, lower
-        from ulna.runtime.conditions import has_host_nodes
+        from ulna.runtime.contents import has_host_nodes
         from ulna.runtime.stages import executable
 
         self._context.counts.add("compilations")

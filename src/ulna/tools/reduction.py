@@ -14,7 +14,7 @@ from ulna.ir.nodes import Node, Value
 from ulna.ir.types import Array
 from ulna.passes.optimizer import Applied
 from ulna.passes.pipeline import list_rewrites
-from ulna.runtime.conditions import has_host_nodes
+from ulna.runtime.contents import has_host_nodes
 from ulna.runtime.partition import keeps_whole, subgraph
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings

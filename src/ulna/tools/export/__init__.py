@@ -15,7 +15,7 @@ from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
 from ulna.ops.host import HostOp
 from ulna.passes.pipeline import optimize
-from ulna.runtime.conditions import all_nodes
+from ulna.runtime.contents import all_nodes
 from ulna.runtime.partition import keeps_whole
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
