@@ -188,6 +188,50 @@ def test_a_formula_that_doubles_waits_for_its_sizes(make, size):
     assert (result.size, result.sum()) == (size, 1)
 
 
+def repeating(count, *layers):
+    """Each layer's inputs and output are formatted with its turn `n`, and with the next, `m`."""
+    nodes = [node("Identity", ["x"], ["t0"])] + [
+        node(operator, inputs.format(n=n).split(), [output.format(n=n, m=n + 1)], **attributes)
+        for n in range(count)
+        for operator, inputs, output, attributes in layers
+    ]
+    numbers = {name: np.int64([int(name)]) for name in ("-1", "0", "1", "2", "3", "9999")}
+    return model(nodes, ["n"], [f"t{count}"], **numbers)
+
+
+GROWING_FORMULAS = {
+    "crops": (lambda: repeating(120, ("Slice", "t{n} 1 -1", "t{m}", {})), 60),
+    "halves": (
+        lambda: repeating(
+            30,
+            ("Slice", "t{n} 0 9999 0 2", "even{n}", {}),
+            ("Slice", "t{n} 1 9999 0 2", "odd{n}", {}),
+            ("Concat", "even{n} odd{n}", "t{m}", {"axis": 0}),
+        ),
+        300,
+    ),
+    "shapes": (
+        lambda: repeating(
+            40,
+            ("Shape", "t{n}", "size{n}", {}),
+            ("Div", "size{n} 2", "half{n}", {}),
+            ("Mod", "size{n} 3", "rest{n}", {}),
+            ("Add", "half{n} rest{n}", "sum{n}", {}),
+            ("ConstantOfShape", "sum{n}", "t{m}", {}),
+        ),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROWING_FORMULAS)
+@in_a_child
+def test_a_formula_that_grows_with_each_layer_is_given_up(name):
+    make, size = GROWING_FORMULAS[name]
+    (result,) = load(make()).run(np.ones(300, np.float32)).values()
+    assert result.shape == (size,)
+
+
 @in_a_child
 def test_sizes_that_no_type_holds_are_refused_by_name():
     layer = node("AveragePool", ["x"], ["y"], kernel_shape=[2], pads=[2**32, 0], strides=[2**32])

@@ -36,14 +36,16 @@ def require(truth: object, rule: str) -> None:
 def require_equal(a: Dim, b: Dim, rule: str) -> None:
     if a != b:
         low, high = bounds(gap := a - b)
-        require(low <= 0 <= high, f"{rule}: {a} and {b} differ")
+        if not low <= 0 <= high:
+            raise ModelError(f"{rule}: {a} and {b} differ")
         _record(gap, exact=True)
 
 
 def require_at_most(a: Dim, b: Dim, rule: str) -> None:
     low, high = bounds(gap := b - a)
+    if high < 0:
+        raise ModelError(f"{rule}: {a} is more than {b}")
     if low < 0:
-        require(high >= 0, f"{rule}: {a} is more than {b}")
         _record(gap, exact=False)
 
 

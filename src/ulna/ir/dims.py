@@ -18,6 +18,8 @@ from ulna.errors import UndecidedError
 
 # Each multiplication can double a formula.
 _MOST_TERMS, _HIGHEST_DEGREE = 512, 64
+# So can each layer whose size names its operand's twice.
+_MOST_CALLS, _DEEPEST_CALL = 256, 32
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -206,6 +208,21 @@ def as_atom(dim: Dim) -> Atom | None:
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
     exprs = (dim for dim in dims if isinstance(dim, Expr))
     return frozenset().union(*(a.symbols for e in exprs for m in e.terms for a in m))
+
+
+def check_formula(dim: Expr) -> None:
+    """A size that one layer hands to the next must not grow without end."""
+    for monomial in dim.terms:
+        for atom in monomial:
+            calls = atom.key.count("(") if isinstance(atom, Call) else 0
+            if calls > _MOST_CALLS or (calls > _DEEPEST_CALL and _depth(atom.expr) > _DEEPEST_CALL):
+                raise UndecidedError("a size is too long to keep as a formula")
+
+
+def _depth(dim: Dim) -> int:
+    monomials = dim.terms if isinstance(dim, Expr) else ()
+    calls = (atom for monomial in monomials for atom in monomial if isinstance(atom, Call))
+    return max((1 + max(map(_depth, call.arguments)) for call in calls), default=0)
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ulna.errors import ModelError
-from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.dims import Dim, Expr, Shape, check_formula, product
 from ulna.limits import check_tensor
 
 Array: TypeAlias = NDArray[Any]
@@ -126,6 +126,9 @@ class TensorType:
 
     def __post_init__(self) -> None:
         check_tensor(self.shape, self.dtype.itemsize)
+        for dim in self.shape:
+            if type(dim) is Expr:
+                check_formula(dim)
         quantization = self.quantization
         if quantization is None:
             return

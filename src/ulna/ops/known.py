@@ -76,8 +76,10 @@ def _results(node: Node) -> Sequence[Array | None] | None:
             if isinstance(node.op, Split):
                 return [known(part) for part in node.op.decompose(*node.inputs)]
             result = np.asarray(_symbolic(node, operands), object)
-            numeric = dims.is_static(result.flat)
-            return [result.astype(node.output.dtype) if numeric else result]
+            formulas = [item for item in result.flat if isinstance(item, Expr)]
+            for formula in formulas:
+                dims.check_formula(formula)
+            return [result if formulas else result.astype(node.output.dtype)]
         results = evaluate_node(node, operands)
         spend_memory(sum(array.nbytes for array in results if array.flags.owndata))
         return results

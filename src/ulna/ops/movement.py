@@ -301,9 +301,13 @@ def slice_range(key: slice, extent: Dim) -> tuple[Dim, Dim, int]:
     start = first if key.start is None else _position(key.start, extent, low, high)
     stop = last if key.stop is None else _position(key.stop, extent, low, high)
     distance = stop - start if step > 0 else start - stop
+    is_one_place = _is_one_place(key)
+    if step > 0 and isinstance(key.start, int) and 0 < key.start < 2**31 - 1 and not is_one_place:
+        # A start past the end gives nothing either way, and so a crop names the extent only once.
+        distance = stop - key.start
     size = dims.maximum(ceil_div(distance, abs(step)), 0)
     # The formula hides that `x[-1:]` is at most one element, which may go on to be broadcast.
-    return start, dims.minimum(size, 1) if _is_one_place(key) else size, step
+    return start, dims.minimum(size, 1) if is_one_place else size, step
 
 
 def _is_one_place(key: slice) -> bool:
