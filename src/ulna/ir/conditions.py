@@ -28,9 +28,10 @@ class Condition(NamedTuple):
 recorded: ContextVar[list[Condition]] = ContextVar("recorded")
 
 
-def require(truth: object, rule: str) -> None:
+def require(truth: object, rule: str, *details: object) -> None:
+    """`details` fill the braces in `rule`, for what takes longer to spell than to check."""
     if not truth:
-        raise ModelError(rule)
+        raise ModelError(rule.format(*details) if details else rule)
 
 
 def require_equal(a: Dim, b: Dim, rule: str) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -19,7 +19,7 @@ from ulna.errors import UndecidedError
 # Each multiplication can double a formula.
 _MOST_TERMS, _HIGHEST_DEGREE = 512, 64
 # So can each layer whose size names its operand's twice.
-_MOST_CALLS, _DEEPEST_CALL = 256, 32
+_MOST_CALLS, _DEEPEST_CALL = 512, 32
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -214,7 +214,8 @@ def check_formula(dim: Expr) -> None:
     """A size that one layer hands to the next must not grow without end."""
     for monomial in dim.terms:
         for atom in monomial:
-            calls = atom.key.count("(") if isinstance(atom, Call) else 0
+            # Each function has a comma.
+            calls = atom.key.count(",") if isinstance(atom, Call) else 0
             if calls > _MOST_CALLS or (calls > _DEEPEST_CALL and _depth(atom.expr) > _DEEPEST_CALL):
                 raise UndecidedError("a size is too long to keep as a formula")
 
@@ -299,20 +300,26 @@ def maximum(*dims: Dim) -> Dim:
 
 def broadcast(*dims: Dim) -> Dim:
     """The size that `dims` broadcast to, if they do: the one that is not 1."""
-    kept = _undominated("broadcast", dims, lambda a, b: b in (1, a))
+    kept = tuple(sorted({*_opened("broadcast", dims)} - {1}, key=_key)) or (1,)
     if fixed := [dim for dim in kept if not isinstance(dim, Expr)]:
         return fixed[0]
     return kept[0] if len(kept) == 1 else Call("broadcast", kept, 0, math.inf).expr
 
 
+def _opened(function: str, dims: Shape) -> Iterator[Dim]:
+    """`dims`, with each call of `function` replaced by its arguments."""
+    for dim in dims:
+        if isinstance(atom := as_atom(dim), Call) and atom.function == function:
+            yield from atom.arguments
+        else:
+            yield dim
+
+
 def _undominated(function: str, dims: Shape, beats: Callable[[Dim, Dim], bool]) -> Shape:
     kept: list[Dim] = []
-    for dim in dims:
-        atom = as_atom(dim)
-        nested = isinstance(atom, Call) and atom.function == function
-        for item in atom.arguments if isinstance(atom, Call) and nested else (dim,):
-            if not any(beats(other, item) for other in kept):
-                kept = [other for other in kept if not beats(item, other)] + [item]
+    for item in _opened(function, dims):
+        if not any(beats(other, item) for other in kept):
+            kept = [other for other in kept if not beats(item, other)] + [item]
     return tuple(sorted(kept, key=_key))
 
 

@@ -40,10 +40,10 @@ def _accumulator(x: TensorType, w: TensorType, bias: TensorType | None, columns:
         dtype = INT64 if bias and bias.dtype == INT64 else INT32
     else:
         require(x.dtype == w.dtype, "the operands must have one dtype")
-        require(is_float(x.dtype) or is_integer(x.dtype), f"it is not defined on {x.dtype}")
+        require(is_float(x.dtype) or is_integer(x.dtype), "it is not defined on {}", x.dtype)
         dtype = x.dtype
     if bias:
-        require((bias.dtype, bias.rank) == (dtype, 1), f"the bias must be a vector of {dtype}")
+        require((bias.dtype, bias.rank) == (dtype, 1), "the bias must be a vector of {}", dtype)
         require_equal(bias.shape[0], columns, "the bias needs an entry for each output channel")
     return dtype
 

@@ -137,11 +137,11 @@ class _Applied(Op):
         return self.function.title().replace("_", "")
 
     def infer(self, *operands: TensorType) -> TensorType:
-        require(self.function in self.functions, f"the function must be in {list(self.functions)}")
+        require(self.function in self.functions, "the function must be in {}", [*self.functions])
         require(len(operands) == self.arity, f"it takes {self.arity} operands")
         dtype = operands[0].dtype
         require(operands[-1].dtype == dtype, "the operands must have one dtype")
-        require(self.functions[self.function][1](dtype), f"it is not defined on {dtype}")
+        require(self.functions[self.function][1](dtype), "it is not defined on {}", dtype)
         return TensorType(broadcast_shapes(*(x.shape for x in operands)), dtype)
 
     def evaluate(self, *operands: Array) -> Any:
@@ -188,7 +188,7 @@ class Clamp(Op):
     elementwise = selects = True
 
     def infer(self, x: TensorType) -> TensorType:
-        require(_number(x.dtype), f"it is not defined on {x.dtype}")
+        require(_number(x.dtype), "it is not defined on {}", x.dtype)
         require(not (math.isnan(self.low) or math.isnan(self.high)), "a bound is NaN")
         return x
 
@@ -211,7 +211,7 @@ class Cast(Op):
     elementwise = True
 
     def infer(self, x: TensorType) -> TensorType:
-        require(_ordered(x.dtype) and _ordered(self.dtype), f"it cannot give {self.dtype}")
+        require(_ordered(x.dtype) and _ordered(self.dtype), "it cannot give {}", self.dtype)
         return TensorType(x.shape, self.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -231,7 +231,7 @@ class Bitcast(Op):
     elementwise = True
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype.itemsize == self.dtype.itemsize, f"{self.dtype} has another width")
+        require(x.dtype.itemsize == self.dtype.itemsize, "{} has another width", self.dtype)
         require(BOOL not in (x.dtype, self.dtype), "bool has no defined bits")
         return TensorType(x.shape, self.dtype)
 

@@ -46,7 +46,7 @@ class HostWhile(_Flow):
 
 def covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
     """A type that fits both. Where they differ it has a symbol of `loose`, which it adds to."""
-    require(before.dtype == after.dtype, f"a carried {before} comes back as {after}")
+    require(before.dtype == after.dtype, "a carried {} comes back as {}", before, after)
     if before.rank != after.rank:
         raise UndecidedError("a carried value changes its rank")
     shape = []

@@ -60,7 +60,7 @@ class Recenter(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(is_integer(x.dtype) and x.dtype.itemsize <= 4, "it needs integers up to 32 bits")
-        require(is_integer(self.dtype) or self.dtype == FLOAT32, f"it cannot give {self.dtype}")
+        require(is_integer(self.dtype) or self.dtype == FLOAT32, "it cannot give {}", self.dtype)
         return TensorType(x.shape, self.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -98,9 +98,9 @@ class Rescale(Op):
 
     def infer(self, a: TensorType, *scale: TensorType) -> TensorType:
         expected = {"float": [FLOAT32], "float64": [FLOAT64]}.get(self.scheme, [INT32, INT32])
-        require([s.dtype for s in scale] == expected, f"the scale must be {expected}")
+        require([s.dtype for s in scale] == expected, "the scale must be {}", expected)
         sources = (INT32, INT64, FLOAT32) if len(scale) == 1 else (INT32, INT64)
-        require(a.dtype in sources, f"the {self.scheme} scheme does not take {a.dtype}")
+        require(a.dtype in sources, "the {} scheme does not take {}", self.scheme, a.dtype)
         require(is_integer(self.dtype), "the result must be an integer")
         (least, greatest), (low, high) = limits(self.dtype), self.range
         require(least <= low <= high <= greatest < 2**31, "the bounds must fit it and int32")

@@ -24,7 +24,7 @@ def identity_of(function: str, dtype: DType) -> Any:
 
 def _check(function: str, x: TensorType, axes: tuple[int, ...]) -> None:
     require(function in ("add", "mul", "max", "min"), f"{function!r} is no reduction")
-    require(BINARY[function][1](x.dtype), f"it is not defined on {x.dtype}")
+    require(BINARY[function][1](x.dtype), "it is not defined on {}", x.dtype)
     require(list(axes) == sorted(set(axes) & set(range(x.rank))), f"the axes {axes} are wrong")
 
 
