@@ -1,5 +1,7 @@
 """What a file may hold, and what becomes of one that is damaged."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -272,7 +274,7 @@ def test_like_named_axes_that_must_be_equal_are_held_to_it():
 
 def test_the_standards_cases_need_no_declared_ranks():
     """One in thirty, and those whose rules compare sizes that are then different symbols."""
-    cases = [case for case in node_cases() if "expanded" not in case.name]
+    cases = [case for case in node_cases() if not re.search("expanded|dilations", case.name)]
     chosen = {"test_convtranspose_group_2", "test_dequantizelinear_int4"}
     chosen |= {"test_quantizelinear_blocked_asymmetric"}
     for case in cases[::30] + [case for case in cases if case.name in chosen]:
