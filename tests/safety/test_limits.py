@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from flatbuffers.flexbuffers import Dumps
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, load_from_string
 
 import ulna
 from tests.runtime.helpers import python
@@ -230,6 +230,19 @@ def test_a_formula_that_grows_with_each_layer_is_given_up(name):
     make, size = GROWING_FORMULAS[name]
     (result,) = load(make()).run(np.ones(300, np.float32)).values()
     assert result.shape == (size,)
+
+
+@in_a_child
+def test_many_inputs_whose_sizes_all_have_names_of_their_own():
+    names = [f"i{n}" for n in range(250)]
+    proto = load_from_string(model([node("Sum", ["x", *names], ["y"])], ["n"]))
+    proto.graph.input.extend(
+        helper.make_tensor_value_info(n, TensorProto.FLOAT, [n]) for n in names
+    )
+    loaded = load(proto.SerializeToString())
+    for size in (2, 3, 4):
+        assert loaded.run(*np.ones((251, size), np.float32))["y"].tolist() == [251] * size
+    assert loaded.compilations == 2
 
 
 @in_a_child

@@ -31,7 +31,7 @@ def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
     for _ in range(_ROUNDS):
         new = conditions_of(graph) - assumed
         assumed |= new
-        solutions = _solutions(sorted((expr for expr, exact in new if exact), key=repr))
+        solutions = _solutions(expr for expr, exact in new if exact)
         if not solutions:
             break
         graph = specialize(graph, solutions)
@@ -46,7 +46,8 @@ def _single_places(graph: Graph) -> set[Atom]:
 
 def _solutions(zeros: Iterable[Expr]) -> dict[Atom, Dim]:
     solved: dict[Atom, Dim] = {}
-    for zero in zeros:
+    # A short equation often settles the long ones that were built on it.
+    for zero in sorted(zeros, key=lambda zero: (len(text := repr(zero)), text)):
         if solution := _isolate(substitute(zero, solved)):
             solved = {atom: substitute(dim, solution) for atom, dim in solved.items()} | solution
     return solved
