@@ -4,6 +4,7 @@ import pytest
 
 import ulna
 from tests.passes.helpers import N, Q, channels_first, conv, floats, noise, of, optimized, rewritten
+from tests.support.onnx_text import parsed
 from tests.support.resources import catalog, model_path
 from ulna.ir.nodes import constant
 from ulna.ir.verify import verify
@@ -160,3 +161,19 @@ def test_shufflenet_only_shuffles_channels_and_moves_them_as_bytes():
     orders = [node.op.order for node in moves if isinstance(node.op, Transpose)]
     assert orders == [(0, 2, 3, 1), *[(0, 1, 2, 4, 3)] * shuffles]
     assert {node.output.dtype.name for node in moves} == {"uint8"}
+
+
+def test_a_sum_of_sizes_that_only_a_run_shows_equal_stays_channels_last():
+    """As in a feature pyramid, where a halved image is doubled and added to the whole."""
+    text = """
+    main (float[1, 4, h, w] x, float[4, 4, 1, 1] k) => (float[1, 4, ?, ?] y)
+    <float[4] scales = {1, 1, 2, 2}> {
+        fine = Conv(x, k)
+        coarse = Conv <strides = [2, 2]> (fine, k)
+        doubled = Resize(coarse, , scales)
+        merged = Add(fine, doubled)
+        y = Conv(merged, k)
+    }"""
+    graph = optimized(ulna.read(parsed(text).SerializeToString()), verify_passes=False)
+    (merged,) = (node for node in graph.nodes if node.op.name == "Add")
+    assert merged.output.shape[-1] == 4

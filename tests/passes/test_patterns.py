@@ -103,6 +103,14 @@ def test_a_query_that_sees_no_key_still_gives_nan():
     assert "Attention" in rewritten(blinded, floats(4, 6, 8), floats(6, 1))
 
 
+def test_attention_is_recognised_through_the_guard_that_pytorch_exports():
+    def guarded(x, flags):
+        weights = Softmax(3)(x @ transpose(x, (0, 1, 3, 2)) + where(flags > 0, 0, -math.inf))
+        return where(binary("not_equal", weights, weights), 0, weights) @ x
+
+    assert "Attention" in rewritten(guarded, floats(2, 2, 6, 8), floats(6, 1))
+
+
 def test_a_transformer_has_its_layers_back():
     left = names(optimized(ulna.read(model_path("minilm_l6_fp32.onnx")))).split()
     counts = [left.count(name) for name in ("Attention", "Gelu", "Standardize", "Div")]

@@ -23,12 +23,13 @@ class Attention(Op):
     Each head of the keys and values serves a run of the query's heads. `scale` is by default
     `1 / sqrt(size)`. A `softcap` bounds the scores with tanh before they are masked. A mask is
     added, or if bool says which keys are seen. A query that sees no key gives zeros, or NaN if
-    not `zeroes_blind`.
+    not `zeroes_blind`. With `zeroes_nan`, weights that would be NaN are zero.
     """
 
     scale: float | None = None
     softcap: float = 0.0
     zeroes_blind: bool = True
+    zeroes_nan: bool = False
 
     def products(self, query: Value, key: Value) -> Value:
         require(query.rank == key.rank == 4, "the query and the key need four axes")
@@ -52,9 +53,14 @@ class Attention(Op):
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
         scores = self.scores(query, key, *masks)
-        powers = unary("exp", scores - reduce("max", scores, [3]))
+        peak = reduce("max", scores, [3])
+        falls, unit = scores - peak, as_value(1, scores.dtype)
+        if self.zeroes_nan:
+            is_sound = unary("abs", peak) < math.inf
+            falls, unit = where(is_sound, falls, 0), cast(is_sound, scores.dtype)
+        powers = unary("exp", falls)
         # There are fewer results to divide than weights.
-        share = 1 / reduce("add", powers, [3])
+        share = unit / reduce("add", powers, [3])
         mixed = by_groups(powers, cast(value, powers.dtype)) * share
         return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 

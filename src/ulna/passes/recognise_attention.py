@@ -5,28 +5,43 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32
 from ulna.ops.attention import Attention
 from ulna.ops.contraction import MatMul
+from ulna.ops.elementwise import Compare, Select
 from ulna.ops.movement import transpose
 from ulna.ops.normalization import Softmax
-from ulna.passes.rules import applied, either_way, moved_by, on, scaled
+from ulna.passes.rules import applied, either_way, moved_by, on, scaled, uniform
 
 
 @on(MatMul)
 def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
     operands = _factors(node.output)
-    softmax = operands and moved_by(operands[0], Softmax)
-    if not operands or not softmax or softmax[0] != Softmax(3):
+    if not operands:
         return None
-    (weights, value), scores = operands, softmax[1]
+    guarded, value = operands
+    weights = _without_nan_guard(guarded)
+    softmax = moved_by(weights, Softmax)
+    if not softmax or softmax[0] != Softmax(3):
+        return None
+    scores = softmax[1]
     readings = [(scores, []), *((a, [b]) for a, b in either_way(applied(scores, "add")))]
     for unmasked, masks in readings:
         products, scale = scaled(unmasked) or (unmasked, 1.0)
         pair = _factors(products)
-        alone = all(map(uses.once, (weights, scores, unmasked, products)))
+        alone = all(map(uses.once, (guarded, scores, unmasked, products)))
         if pair and alone and products.shape == scores.shape:
             # Spelled out, a query that sees no key gives NaN.
-            attention = Attention(scale, zeroes_blind=False)
+            attention = Attention(scale, zeroes_blind=False, zeroes_nan=weights is not guarded)
             return attention(pair[0], transpose(pair[1], (0, 1, 3, 2)), value, *masks)
     return None
+
+
+def _without_nan_guard(weights: Value) -> Value:
+    """The `x` of `where(x != x, 0, x)`, as PyTorch exports it, or else `weights`."""
+    if choice := weights.made_by(Select):
+        condition, chosen, x = choice[1]
+        is_nan = condition.made_by(Compare) == (Compare("not_equal"), (x, x))
+        if is_nan and uniform(chosen) == 0 and x.type == weights.type:
+            return x
+    return weights
 
 
 def _factors(value: Value) -> tuple[Value, Value] | None:

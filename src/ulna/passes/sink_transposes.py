@@ -89,7 +89,9 @@ def _leading_transpose(node: Node, operands: Sequence[Value]) -> Node | None:
         made = moved_by(value, Transpose)
         if not made or value.rank != node.outputs[0].rank:
             continue
-        if not node.op.elementwise or value.shape == node.output.shape:
+        # Two formulas may stand for one size, so only an axis of 1 is known to be broadcast.
+        sizes = zip(value.shape, node.outputs[0].shape, strict=True)
+        if not node.op.elementwise or all(own != 1 or size == 1 for own, size in sizes):
             if moves_elements(made[0].order, made[1].shape):
                 return value.node
             found = found or value.node
