@@ -73,12 +73,14 @@ def test_a_row_s_bits_do_not_depend_on_how_many_others_there_are(threads):
         np.testing.assert_array_equal(compiled(x[:count])[0], whole[:count])
 
 
-def test_a_strided_convolution_is_paired():
-    x, w = normal(2, 7, 9, DEPTH), normal(COLUMNS, 1, 1, DEPTH, seed=1)
-    op = Conv((2, 2), ((0, 0), (0, 0)), (1, 1))
+@pytest.mark.parametrize(("window", "dilation"), [((1, 1), 1), ((3, 3), 1), ((2, 3), 2)])
+def test_a_convolution_is_paired(window, dilation):
+    x, w = normal(2, 7, 9, DEPTH), normal(COLUMNS, *window, DEPTH, seed=1)
+    op = Conv((2, 2), ((0, 1), (1, 0)), (1, dilation))
     graph = Graph.trace(lambda x: op(x, constant(w)), [TensorType(x.shape, FLOAT32)])
     assert is_paired(graph)
-    assert_accurate(Compiled(graph, AnyCpu, isa="avx2")(x)[0], x[:, ::2, ::2], w[:, 0, 0].T)
+    error = np.abs(Compiled(graph, AnyCpu, isa="avx2")(x)[0] - op.evaluate(x, w))
+    assert (error <= 1e-6 * op.evaluate(np.abs(x), np.abs(w))).all()
 
 
 @pytest.mark.parametrize(

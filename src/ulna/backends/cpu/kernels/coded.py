@@ -31,9 +31,9 @@ class CodedContraction(Contraction):
                 for v, (total, product) in enumerate(zip(row, own, strict=True)):
                     scale, offset = self._scale_and_offset(factors, v)
                     total.set(product.fma(scale, offset.fma(inputs, total.get())))
-        for row, x in zip(sums, tap.inputs, strict=True):
-            witness = x.vector(self.op.run + blocks)
-            mend(k, row, witness, self.op.run, x.vector, partial(self._weight, k, tap))
+        witnesses = [x.vector(self.op.run + blocks) for x in tap.inputs]
+        weight = partial(self._weight, k, tap)
+        mend(k, sums, witnesses, self.op.run, lambda m, n: tap.inputs[m].vector(n), weight)
 
     def _block(self, k: Kernel, tap: Tap, block: Dim, vectors: int) -> list[list[Vector]]:
         """The products of one block's codes, for each row and vector."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -315,22 +316,26 @@ class Contraction:
 
 def mend(
     k: Kernel,
-    row: Sequence[Variable],
-    witness: Vector,
+    sums: Sums,
+    witnesses: Sequence[Vector],
     count: Dim,
-    inputs: Callable[[Dim], Vector],
+    inputs: Callable[[int, Dim], Vector],
     weights: Callable[[Dim, int], Vector],
 ) -> None:
-    """Sum a row again from its plain products, if `witness` shows that an input is not finite.
+    """Sum again, from plain products, each row whose witness shows an input that is not finite.
 
     None of its results is finite then, but a rearranged sum would give NaN for an infinity.
     """
-    with k.when((witness - witness).differs(0).any()):
-        for total in row:
-            total.set(total.get().like(0))
+    suspect = reduce(Vector.__add__, witnesses)
+    with k.when((suspect - suspect).differs(0)):
+        failed = [(witness - witness).differs(0) for witness in witnesses]
+        for row, has_failed in zip(sums, failed, strict=True):
+            for total in row:
+                total.set(total.get().where(~has_failed, 0))
         for n in k.loop(count):
-            for vector, total in enumerate(row):
-                total.set(weights(n, vector).fma(inputs(n), total.get()))
+            for m, row in enumerate(sums):
+                for v, total in enumerate(row):
+                    total.set(weights(n, v).fma(inputs(m, n).where(failed[m], 0), total.get()))
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
-from ulna.backends.codegen.indices import Position
+from ulna.backends.codegen.indices import Position, flatten
 from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.contraction import Sums, Tap, mend
+from ulna.backends.cpu.kernels.expression import nested
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.packed import PackedContraction
 from ulna.backends.cpu.machine import Machine
@@ -18,7 +20,7 @@ from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.dims import Dim
+from ulna.ir.dims import Dim, product
 from ulna.ir.types import FLOAT32, INT32
 
 # A float's exponent, and the lowest bit of it.
@@ -30,7 +32,7 @@ class PairedContraction(PackedContraction):
 
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
         assert task.anchor
-        self.steps = int(task.anchor.inputs[1].shape[-3]) // DEPTH
+        self.steps = int(product(task.anchor.inputs[1].shape[-4:-2])) // DEPTH
         super().__init__(task, machine, by_rows, self.steps + 1, DEPTH)
         self.end = self.steps * self.stride
 
@@ -40,36 +42,35 @@ class PairedContraction(PackedContraction):
 
     def pack(self, k: Kernel, pixel: Callable[[Dim], Position], tile: Pointer) -> None:
         for row in k.loop(self.rows):
-            self._scale(k, k.reading(self.x) + self.input_offset(pixel(row)), tile + row * DEPTH)
+            self._scale(k, pixel(row), tile + row * DEPTH)
 
-    def _scale(self, k: Kernel, x: Pointer, row: Pointer) -> None:
+    def _pieces(self, k: Kernel, pixel: Position) -> Iterator[tuple[Dim, int, Vector]]:
+        """A pixel's inputs times their own scales: the first step, how many, and a full vector."""
+        run, width = int(self.op.run), 4 * self.lanes
+        for tap in nested(k, self.taps):
+            x, start = (
+                k.reading(self.x) + self.input_offset(pixel, tap),
+                flatten(tap, self.taps) * run,
+            )
+            whole = ((n * width, width) for n in k.loop(run // width))
+            for at, lanes in chain(
+                whole, [(run - run % width, run % width)] if run % width else []
+            ):
+                inputs = x.vector(at, lanes) * k.reading(self.others[0]).vector(start + at, lanes)
+                zeros = [k.constant(0, FLOAT32, width - lanes)] if lanes < width else []
+                yield (start + at) // DEPTH, lanes // DEPTH, join([inputs, *zeros])
+
+    def _scale(self, k: Kernel, pixel: Position, row: Pointer) -> None:
         """Bring a row's largest input to between four and eight, and sum its terms."""
-        scales, width = k.reading(self.others[0]), 4 * self.lanes
-
-        def pieces() -> Iterator[tuple[Dim, int, Vector]]:
-            """The first step of each, how many it has, and their inputs followed by zeros."""
-            whole, rest = divmod(self.steps, width // DEPTH)
-            for n in k.loop(whole):
-                at = n * width
-                yield at // DEPTH, width // DEPTH, x.vector(at, width) * scales.vector(at, width)
-            if rest:
-                last = x.vector(whole * width, rest * DEPTH) * scales.vector(
-                    whole * width, rest * DEPTH
-                )
-                yield (
-                    self.steps - rest,
-                    rest,
-                    join([last, k.constant(0, FLOAT32, width - last.lanes)]),
-                )
-
+        width = 4 * self.lanes
         largest = Variable(k.constant(0, INT32, width))
-        for _, _, inputs in pieces():
+        for _, _, inputs in self._pieces(k, pixel):
             largest.set(largest.get().at_least(inputs.bits_as(INT32) & _EXPONENT))
         exponent = _folded(largest.get(), 1, Vector.at_least)
         bounded = exponent.at_least(3 * _DOUBLING)
         factor = (_EXPONENT - (bounded - _DOUBLING)).bits_as(FLOAT32)
         terms = Variable(k.constant(0, FLOAT32, width))
-        for first, count, inputs in pieces():
+        for first, count, inputs in self._pieces(k, pixel):
             scaled = inputs * factor
             for n, step in enumerate(scaled.split(DEPTH)[:count]):
                 row.put((first + n) * self.stride, step)
@@ -87,11 +88,9 @@ class PairedContraction(PackedContraction):
         for row, x in zip(sums, tap.inputs, strict=True):
             for pair, total in enumerate(row):
                 total.set(total.get() - x.vector(self.end + pair))
-        for row, x in zip(sums, tap.inputs, strict=True):
-            terms = x.vector(self.end) + x.vector(self.end + 1)
-            mend(
-                k, row, terms, self.op.run, partial(self._input, x), partial(self._weights, tap, 0)
-            )
+        terms = [x.vector(self.end) + x.vector(self.end + 1) for x in tap.inputs]
+        inputs, weights = partial(self._input, tap), partial(self._weights, tap, 0)
+        mend(k, sums, terms, self.steps * DEPTH, inputs, weights)
         scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:])
         for row, x in zip(sums, tap.inputs, strict=True):
             for v, total in enumerate(row):
@@ -116,8 +115,8 @@ class PairedContraction(PackedContraction):
         first = (step * DEPTH + number) * self.op.panel + vector * self.lanes
         return tap.weights.vector(first, self.lanes)
 
-    def _input(self, row: Pointer, number: Dim) -> Vector:
-        return row.vector(number // DEPTH * self.stride + number % DEPTH)
+    def _input(self, tap: Tap, row: int, number: Dim) -> Vector:
+        return tap.inputs[row].vector(number // DEPTH * self.stride + number % DEPTH)
 
 
 def _folded(x: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:

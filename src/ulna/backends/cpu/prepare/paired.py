@@ -25,8 +25,8 @@ from ulna.ops.movement import full, move_axis, reshape
 
 # A step has two pairs of inputs. Pair `n` is in Winograd's form for vector `n` of the columns.
 DEPTH, VECTORS = 4, 2
-# Smaller products do not repay scaling their rows.
-_LEAST_PIXELS, _LEAST_RUN, _LEAST_COLUMNS = 16, 96, 128
+# Fewer wait for their weights, whichever the form.
+_LEAST_PIXELS = 16
 
 
 class PairedContract(Contract):
@@ -37,10 +37,11 @@ def paired_product(p: Product, machine: Machine) -> Value | None:
     weights, columns = stored(p.weights), p.shape[-1]
     if not machine.has_spare_adders or weights is None or p.total != FLOAT32 or p.groups > 1:
         return None
-    if machine.isa.bfloat16_dot() or weights.size != columns * p.run or p.run % DEPTH:
+    if machine.isa.bfloat16_dot() or weights.size != columns * p.depth or p.run % DEPTH:
         return None
     is_tall = isinstance(p.pixels, Expr) or p.pixels >= _LEAST_PIXELS
-    if not is_tall or p.run < _LEAST_RUN or columns < _LEAST_COLUMNS:
+    # Its time over the plain product's: the loop, packing the rows, and finishing the sums.
+    if not is_tall or 0.83 + 12 / int(columns) + 7 / int(p.depth) > 0.96:
         return None
     if not (scaled := _equilibrated(weights.reshape(int(columns), -1))):
         return None
@@ -49,7 +50,7 @@ def paired_product(p: Product, machine: Machine) -> Value | None:
     panel = VECTORS * lanes
     pair = np.arange(len(w)) // lanes % VECTORS
     terms = np.stack([np.einsum("nk,nk->n", w[:, n::DEPTH], w[:, n + 1 :: DEPTH]) for n in (0, 2)])
-    steps = in_panels(constant(w.reshape(1, len(w), 1, -1, 1)), 0, panel)
+    steps = in_panels(constant(w.reshape(1, len(w), -1, int(p.run), 1)), 0, panel)
     by_column = (
         constant(-terms[pair, np.arange(len(w))]),
         constant(column_scales),

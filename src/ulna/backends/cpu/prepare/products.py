@@ -65,10 +65,8 @@ def lower_products(node: Node, machine: Machine) -> Value | None:
     p = replace(p, window=static(weights.shape[1:-1]), **geometry)
     if op.direct and is_float(p.total):
         return _lower(p, machine.isa)
-    fewer = paired_product(p, machine) or lower_winograd(
-        p, machine, partial(_tiled, isa=machine.isa)
-    )
-    return fewer or _lower(p, machine.isa)
+    by_tiles = lower_winograd(p, machine, partial(_tiled, isa=machine.isa))
+    return by_tiles or paired_product(p, machine) or _lower(p, machine.isa)
 
 
 def _lower(p: Product, isa: Isa) -> Value:
