@@ -36,6 +36,9 @@ class PairedContraction(PackedContraction):
         super().__init__(task, machine, by_rows, self.steps + 1, DEPTH)
         self.end = self.steps * self.stride
 
+    def by_panels(self) -> bool:
+        return True
+
     def least_block(self) -> int:
         # Each thread scales every block that it works on.
         return max(40 // self.machine.threads, 10)

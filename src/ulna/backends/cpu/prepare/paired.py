@@ -27,6 +27,7 @@ from ulna.ops.movement import full, move_axis, reshape
 DEPTH, VECTORS = 4, 2
 # Fewer wait for their weights, whichever the form.
 _LEAST_PIXELS = 16
+_SAMPLED_INPUTS = 128
 
 
 class PairedContract(Contract):
@@ -41,7 +42,7 @@ def paired_product(p: Product, machine: Machine) -> Value | None:
         return None
     is_tall = isinstance(p.pixels, Expr) or p.pixels >= _LEAST_PIXELS
     # Its time over the plain product's: the loop, packing the rows, and finishing the sums.
-    if not is_tall or 0.83 + 12 / int(columns) + 7 / int(p.depth) > 0.96:
+    if not is_tall or 0.83 + 12 / int(columns) + 7 / int(p.depth) > 0.93:
         return None
     if not (scaled := _equilibrated(weights.reshape(int(columns), -1))):
         return None
@@ -76,7 +77,8 @@ def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
     for _ in range(2):
         inputs = _power_of_two(_inverse(columns) @ sizes / len(columns))
         columns = _power_of_two(sizes @ _inverse(inputs) / len(inputs))
-    zeros = (sizes < np.outer(columns / 1024, inputs)).sum(axis=1, dtype=np.int32)
+    sampled = slice(None, None, len(inputs) // _SAMPLED_INPUTS | 1)
+    zeros = (sizes[:, sampled] < np.outer(columns / 1024, inputs[sampled])).sum(axis=1)
     # Inputs that are all positive would make the rows' terms pile up. Every other one is negative.
     inputs[DEPTH :: 2 * DEPTH] *= -1
     inputs[DEPTH + 2 :: 2 * DEPTH] *= -1
@@ -88,7 +90,7 @@ def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
     is_even = np.einsum("nk,nk->n", scaled, scaled).max() <= 64 * len(inputs)
     return (
         (scaled, inputs, columns)
-        if is_even and 8 * zeros.max() <= np.count_nonzero(inputs)
+        if is_even and 8 * zeros.max() <= np.count_nonzero(inputs[sampled])
         else None
     )
 
