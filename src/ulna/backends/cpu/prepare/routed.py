@@ -24,8 +24,8 @@ _SAMPLED_WINDOWS = 64
 class RoutedContract(Contract):
     """Each step's weights follow its routes, which are as many bytes as a vector of them.
 
-    A fourth operand, `[panel, tap, 1 + step]`, has how many steps are used, and then where in the
-    run each one's window begins.
+    Steps take the run's whole windows in turn. A fourth operand, `[panel, tap, 1 + step]`, has how
+    many further steps follow, and then where in the run each one's window begins.
     """
 
 
@@ -95,15 +95,21 @@ def routed_product(p: Product, dot: Dot, layout: Layout, bias: Value) -> Value:
             steps = arrange(windows.reshape(-1, *windows.shape[2:]), dot.depth, inputs)
             parts.append(steps._replace(windows=numbers[:, chosen].ravel()[steps.windows]))
     steps = Steps(*map(np.concatenate, zip(*parts, strict=True)))
-    order = np.argsort(steps.windows, kind="stable")
+    # A whole window's first steps are regular. They come before all others, which need a plan.
+    each, whole = WINDOW // dot.depth, int(p.run) // WINDOW
+    by_window = np.argsort(steps.windows, kind="stable")
+    is_further = np.empty(len(by_window), bool)
+    is_further[by_window] = _ranks(steps.windows[by_window]) >= each
+    is_further |= steps.windows % count >= whole
+    order = np.lexsort((steps.windows, is_further, steps.windows // count))
     owner, window = np.divmod(steps.windows[order], count)
-    used = np.bincount(owner)
-    place = np.arange(len(order)) - (used.cumsum() - used)[owner]
-    # Room for further steps comes in few sizes, so that more layers share their code.
-    least = math.ceil(int(p.run) / dot.depth)
-    room = least + (1 << int(used.max() - least).bit_length()) - 1
-    plan = np.zeros((lists, 1 + room), np.int32)
-    plan[:, 0], plan[owner, 1 + place] = used, layout.starts[window]
+    place, further = _ranks(owner), np.bincount(owner) - whole * each
+    # Room for them comes in few sizes, so that more layers share their code.
+    spare = (1 << int(further.max()).bit_length()) - 1
+    room = whole * each + spare
+    starts = np.zeros((lists, room), np.int32)
+    starts[owner, place] = layout.starts[window]
+    plan = np.column_stack([further.astype(np.int32), starts[:, whole * each :]])
     packed = np.zeros((lists, room, 1 + COLUMNS, dot.depth // 4, lanes, 2), np.int16)
     for n, part in enumerate((steps.routes, *np.moveaxis(steps.weights, -1, 0))):
         # An instruction takes two neighbouring slots of each half.
@@ -115,5 +121,10 @@ def routed_product(p: Product, dot: Dot, layout: Layout, bias: Value) -> Value:
         p.padded,
         constant(packed.view(np.int8).reshape(-1, taps, room, panel + lanes, dot.depth)),
         in_panels(reshape(bias, (p.groups, -1)), 0, panel),
-        constant(plan.reshape(-1, taps, 1 + room)),
+        constant(plan.reshape(-1, taps, 1 + spare)),
     )
+
+
+def _ranks(ordered: Array) -> Array:
+    """For each element, how many equal ones come before it."""
+    return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
