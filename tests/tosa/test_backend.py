@@ -14,7 +14,7 @@ from ulna.backends.tosa.worker import Worker
 from ulna.ir.graph import Graph
 from ulna.ir.types import FLOAT32, INT32, TensorType
 from ulna.ops.elementwise import cast, unary
-from ulna.ops.indexing import Gather
+from ulna.ops.indexing import Gather, Scatter
 
 pytestmark = pytest.mark.usefixtures("worker_python")
 VECTOR = TensorType((4,), FLOAT32)
@@ -77,6 +77,13 @@ def test_an_unpredictable_result_is_an_error_and_the_next_run_works():
     with pytest.raises(ulna.InputError, match="unpredictable"):
         model.run(x, np.array([9], INT32))
     assert model.run(x, np.array([2], INT32))["0"] == 2
+
+
+def test_the_last_update_of_a_repeated_index_wins():
+    graph = Graph.trace(Scatter(), [VECTOR, VECTOR, TensorType((4,), INT32)])
+    x = np.arange(4, dtype=FLOAT32)
+    result = ulna.compile(graph, backends=["tosa"]).run(x, x + 10, np.int32([3, 0, 3, 0]))["0"]
+    assert result.tolist() == [13, 1, 2, 12]
 
 
 def test_a_crashed_worker_is_an_error_and_is_replaced(tmp_path):

@@ -10,7 +10,7 @@ from tests.support.command import SHAPES, run_command, save_identity, save_onnx
 from tests.support.onnx_text import parsed
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Value
-from ulna.ir.types import INT64, TensorType
+from ulna.ir.types import INT64, UINT8, TensorType
 from ulna.tosa import schema
 
 
@@ -53,6 +53,12 @@ def test_a_branch_on_a_dynamic_size_is_settled_by_the_option(tmp_path):
     graph = ulna.read(parsed(text).SerializeToString())
     ulna.write(graph, tmp_path / "model.tosa", input_shapes={"x": (1, 2)})
     assert ulna.load(tmp_path / "model.tosa").run(np.float32([[3, 4]]))["y"].tolist() == [3, 4]
+
+
+def test_an_unsigned_input_stays_so_even_if_nothing_reads_it(tmp_path):
+    graph = Graph.trace(lambda x, unread: x + 1, [TensorType((2,), UINT8)] * 2)
+    ulna.write(graph, tmp_path / "model.tosa")
+    assert [x.dtype for x in ulna.read(tmp_path / "model.tosa").inputs.values()] == [UINT8] * 2
 
 
 def test_int64_is_narrowed_only_where_it_fits(tmp_path):

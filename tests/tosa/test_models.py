@@ -15,6 +15,8 @@ from benchmarks.catalog import fill_inputs, tolerance_for
 from tests.support import tflite_files
 from tests.support.resources import catalog, model_path, sample_path
 from tests.tosa import arm
+from ulna.flatbuffers import decode
+from ulna.tosa.schema import OPERATORS, File
 
 CATALOG = catalog()
 TINY = [f"mlperf_{name}_int8.tflite" for name in ("ad01", "kws", "resnet8", "vww")]
@@ -26,10 +28,13 @@ QUICK = [
     *("microwakeword_okay_nabu_int8.tflite", "tflm_mnist_lstm_int8.tflite"),
     *("mediapipe_face_detection_short_range.tflite", "timm_mobilenetv2_qdq.onnx"),
 ]
-# Its last layer sorts and suppresses boxes.
-DETECTOR = "ssd_mobilenet_v1_coco_uint8.tflite"
+REFUSED = {
+    "ssd_mobilenet_v1_coco_uint8.tflite": r"layers:\n  'TFLite_Detection_Post.* suppression.*$",
+    # Its sample rate is an input, and chooses between branches that need different lengths.
+    "silero_vad.onnx": r"'If_0' \(If\): .* only at run time",
+}
 EVERY = bool(os.environ.get("ULNA_TOSA_ALL_MODELS"))
-FILES = [file for file in CATALOG if file != DETECTOR] if EVERY else QUICK
+FILES = [file for file in CATALOG if file not in REFUSED] if EVERY else QUICK
 # LiteRT refuses it.
 NO_INTEGER_ORACLE = ("tflm_person_detect_int8.tflite",)
 
@@ -69,8 +74,11 @@ def test_an_exported_model_is_valid_and_runs_alike_everywhere(file, tmp_path):
     )
     arm.validate(path, exported.metadata)
     arrays, outputs = run(path, inputs_for(file))
-    assert_agree(outputs, arm.run_reference_model(path, arrays, outputs))
     numbers = CATALOG[file]["numbers"]
+    # Where the file quantizes at run time, the last bit of a float can move a whole step.
+    is_dynamic = "dynamic" in numbers and "pro_int" in exported.metadata["profiles"]
+    tolerance = tolerance_for(numbers if is_dynamic else "fp32")
+    assert_agree(outputs, arm.run_reference_model(path, arrays, outputs), tolerance)
     if all(x.dtype.kind in "iu" for x in arrays + outputs) and file not in NO_INTEGER_ORACLE:
         assert exported.metadata["profiles"] == ["pro_int"]
         oracle = tflite_files.LiteRT(model_path(file).read_bytes(), reference=True)
@@ -80,9 +88,10 @@ def test_an_exported_model_is_valid_and_runs_alike_everywhere(file, tmp_path):
         assert_agree(outputs, own, tolerance_for(numbers))
 
 
-def test_a_detector_is_refused_by_its_last_layer(tmp_path):
-    with pytest.raises(ulna.UnsupportedError, match=r"layers:\n  'TFLite_Detection_Post[^\n]*$"):
-        export(DETECTOR, tmp_path)
+@pytest.mark.parametrize("file", REFUSED)
+def test_a_model_is_refused_by_the_layer_that_tosa_cannot_express(file, tmp_path):
+    with pytest.raises(ulna.UnsupportedError, match=REFUSED[file]):
+        export(file, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -113,7 +122,8 @@ def test_a_file_from_arms_converter_gives_the_reference_models_results(file, tmp
         if not EVERY:
             raise
         pytest.skip("Arm's converter cannot write it")
-    if b"TFL." in path.read_bytes():
+    (main,) = decode(File, path.read_bytes()).regions[0].blocks
+    if "CUSTOM" in (OPERATORS[layer.op - 1] for layer in main.operators):
         pytest.skip("Arm's converter leaves an operator as CUSTOM, which nothing runs")
     arrays, outputs = run(path, arrays)
     assert_agree(outputs, arm.run_reference_model(fixed, arrays, outputs))

@@ -113,4 +113,6 @@ class Worker:
 
     def _last_words(self) -> str:
         self._log.seek(0)
-        return self._log.read(1000).decode(errors="replace").strip()
+        lines = self._log.read(1000).decode(errors="replace").splitlines()
+        # It warns of the version of every file of TOSA 1.0.
+        return "\n".join(line for line in lines if not line.startswith("WARNING: ")).strip()

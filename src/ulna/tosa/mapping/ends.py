@@ -34,7 +34,9 @@ def map_graph(graph: Graph, exact: bool = False) -> Graph:
         )
     ]
     outputs = {name: _output(mapper, value) for name, value in graph.outputs.items()}
-    return Graph(inputs, outputs, tuple(states))
+    # An input is known to be unsigned by its RESCALE, which stays even if nothing reads it.
+    kept = tuple(mapper[value] for value in graph.inputs.values() if held_offset(value.dtype))
+    return Graph(inputs, outputs, tuple(states), definitions=kept)
 
 
 def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:

@@ -64,16 +64,19 @@ def _gather(m: Mapper, op: Gather, x: Value, *indices: Value) -> Value:
 
 @maps(Scatter)
 def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) -> Value:
-    """SCATTER may not name a row twice, so updates that may are made in turns."""
+    """SCATTER may not name a row twice, so updates that may are made in turns.
+
+    In an export, run-time indices that only set elements are trusted not to repeat.
+    """
     if x.dtype == BOOL:
         return cast(op(cast(x, INT8), cast(updates, INT8), *indices), BOOL)
     table, rows = _rows(m, op, x, indices)
     start = _rows_first(table)
     given = _rows_first(reshape(updates, replaced(table.shape, 1, rows.shape[1])))
     once = Scatter(1, op.combine)
-    turns = None if rows.data is None else _turns(rows.data.ravel())
-    are_distinct = len(turns) == 1 if turns else op.combine == "set" or rows.shape[1] == 1
-    if are_distinct:
+    turns = [] if rows.data is None else _turns(rows.data.ravel())
+    is_trusted = op.combine == "set" and not m.exact
+    if len(turns) == 1 or rows.shape[1] == 1 or (not turns and is_trusted):
         if op.combine != "set":
             given = binary(op.combine, Gather(1)(start, rows[0]), given)
         result = m.emit("SCATTER", m[start], rows, m[given])
