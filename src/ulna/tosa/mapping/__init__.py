@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from ulna.tosa.mapping import control, elementwise, indexing, movement, scaling, tensor, unsupported
+from ulna.tosa.mapping import (  # noqa: F401
+    contraction,
+    control,
+    elementwise,
+    indexing,
+    movement,
+    pooling,
+    reduction,
+    sampling,
+    scaling,
+    unsupported,
+)
 from ulna.tosa.mapping.ends import map_graph, refusals
 from ulna.tosa.mapping.mapper import RULES
 
-__all__ = [
-    "RULES",
-    "control",
-    "elementwise",
-    "indexing",
-    "map_graph",
-    "movement",
-    "refusals",
-    "scaling",
-    "tensor",
-    "unsupported",
-]
+__all__ = ["RULES", "map_graph", "refusals"]

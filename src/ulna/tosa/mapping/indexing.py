@@ -12,15 +12,7 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, INT8, INT32, INT64, Array, is_float, limits
 from ulna.ops.elementwise import binary, cast, equal, where
 from ulna.ops.indexing import ArgSort, Gather, Scatter
-from ulna.ops.movement import (
-    concat,
-    full,
-    iota,
-    move_axis,
-    replaced,
-    reshape,
-    transpose,
-)
+from ulna.ops.movement import concat, full, iota, move_axis, replaced, reshape, transpose
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Reduce
 from ulna.tosa.mapping.mapper import Mapper, maps

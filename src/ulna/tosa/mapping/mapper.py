@@ -88,6 +88,10 @@ def held_offset(dtype: DType) -> int:
     return _OFFSETS.get(dtype, 0)
 
 
+def held_sum_dtype(x: Value) -> DType:
+    return {INT8: INT32, INT16: INT64}.get(held_dtype(x.dtype), x.dtype)
+
+
 def made_by(value: Value, kind: str) -> Node | None:
     node = value.node
     return node if node and isinstance(node.op, Operator) and node.op.kind == kind else None

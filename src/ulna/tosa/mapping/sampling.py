@@ -1,16 +1,21 @@
-"""The fractions under which TOSA's RESIZE reads where a `Resize` does."""
+"""Rules for resizing, and the fractions under which TOSA's RESIZE reads where a `Resize` does."""
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
 from ulna.ir.dims import Shape, static
+from ulna.ir.nodes import Value
+from ulna.ir.types import BOOL, is_float
 from ulna.ops.known import known_numbers
 from ulna.ops.resize import Resize
 from ulna.passes.quantization.reference.resize import places
+from ulna.tosa.mapping.mapper import Mapper, held_sum_dtype, maps
 from ulna.tosa.operators.resize import Resample, Sampling
+from ulna.tosa.tensors import ShapeOperand
 
 # The greatest enlargement of TOSA's level 8K.
 _MOST_SCALE = 256
@@ -71,3 +76,19 @@ def _sampling(op: Resize, n: int, extent: int) -> Sampling | None:
             if np.allclose((np.arange(size) * step + offset) / unit, places, 1e-6, 1e-6):
                 return sampling
     return None
+
+
+@maps(Resize)
+def _resize(m: Mapper, op: Resize, x: Value) -> Value | None:
+    copies = op.method == "nearest" and x.dtype != BOOL and x.dtype.itemsize <= 2
+    resample = as_resample(op, x.shape) if copies or is_float(x.dtype) else None
+    return resample(x) if resample else None
+
+
+@maps(Resample)
+def _resample(m: Mapper, op: Resample, x: Value) -> Value:
+    (units, steps, offsets, borders) = zip(op.rows, op.columns, strict=True)
+    shapes = map(ShapeOperand, (itertools.chain(*zip(units, steps, strict=True)), offsets, borders))
+    if op.bilinear:
+        return m.emit("RESIZE", m[x], *shapes, dtype=held_sum_dtype(x), mode="BILINEAR")
+    return m.emit("RESIZE", m[x], *shapes, mode="NEAREST")

@@ -17,8 +17,8 @@ from ulna.passes.quantization.conversion import round_away
 from ulna.passes.quantization.scaling import cut_to_16_bits, fixed_point
 from ulna.tosa.mapping.elementwise import centred_bytes, clamp, multiply, nearest_integers
 from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
+from ulna.tosa.mapping.pooling import average_pool
 from ulna.tosa.mapping.tables import as_table
-from ulna.tosa.mapping.tensor import average_pool
 
 # The most steps of the result, in all channels, at which two schemes are compared.
 _MOST_STEPS = 1 << 21

@@ -1,0 +1,57 @@
+"""Rules for reductions."""
+
+from __future__ import annotations
+
+import math
+
+from ulna.ir.dims import static
+from ulna.ir.nodes import Value
+from ulna.ir.types import BOOL, INT32, is_float, is_integer
+from ulna.ops.elementwise import binary, cast
+from ulna.ops.movement import expand_dims, narrow, pad, replaced, reshape
+from ulna.ops.reduction import ArgExtreme, Cumulative, Reduce, identity_of
+from ulna.tosa.mapping.mapper import Mapper, held_dtype, maps
+from ulna.tosa.tensors import MOST_AXES
+
+_REDUCTIONS = {"add": "SUM", "mul": "PRODUCT", "max": "MAX", "min": "MIN"}
+
+
+@maps(Reduce)
+def _reduce(m: Mapper, op: Reduce, x: Value) -> Value:
+    kind = _REDUCTIONS[op.function]
+    if x.dtype == BOOL:
+        kind = "ANY" if op.function == "max" else "ALL"
+    elif is_integer(x.dtype) and op.function == "add" and x.dtype != INT32:
+        return m.narrow(op(m.wide(x)), x.dtype)
+    elif is_integer(x.dtype) and op.function == "mul":
+        for axis in op.axes:
+            x = narrow(Cumulative("mul", axis)(x), axis, x.shape[axis] - 1, 1)
+        return x
+    result = m[x]
+    for axis in (axis for axis in op.axes if x.shape[axis] != 1):
+        shape = static(result.shape)
+        if x.rank <= MOST_AXES:
+            result = m.emit(f"REDUCE_{kind}", result, axis=axis)
+            continue
+        rows = m[reshape(result, (math.prod(shape[:axis]), shape[axis], -1))]
+        result = m.reshape(m.emit(f"REDUCE_{kind}", rows, axis=1), replaced(shape, axis, 1))
+    return result
+
+
+@maps(Cumulative)
+def _cumulative(m: Mapper, op: Cumulative, x: Value) -> Value:
+    """Each step doubles how far back an element has seen."""
+    size, outside = int(x.shape[op.axis]), identity_of(op.function, x.dtype)
+    for step in range((size - 1).bit_length()):
+        pads = replaced([(0, 0)] * x.rank, op.axis, (1 << step, 0))
+        x = binary(op.function, x, pad(narrow(x, op.axis, 0, size - (1 << step)), pads, outside))
+    return x
+
+
+@maps(ArgExtreme)
+def _position(m: Mapper, op: ArgExtreme, x: Value) -> Value | None:
+    if op.last or x.dtype == BOOL or held_dtype(x.dtype) == INT32:
+        return None
+    ordered = x if op.function == "max" else -x if is_float(x.dtype) else ~x
+    found = m.emit("ARGMAX", m[ordered], dtype=INT32, axis=op.axis)
+    return cast(expand_dims(found, op.axis), op.dtype)
