@@ -77,6 +77,11 @@ def spectrogram(size):
     return one_operator("AudioSpectrogram", [x(size, 1)], [y(rank=3)], settings)
 
 
+def depthwise_of_its_input(channels):
+    layer = node("Conv", ["image", "x"], ["y"], group=channels)
+    return model([node("Transpose", ["x"], ["image"], perm=[1, 0, 2]), layer], [channels, 1, 2])
+
+
 PAST_A_LIMIT = {
     "onnx rank": (lambda: negating([1] * 33), "ULNA_MAX_RANK"),
     "tflite rank": (lambda: one_operator("NEG", [x(*[1] * 70)], [y()]), "ULNA_MAX_RANK"),
@@ -98,6 +103,7 @@ PAST_A_LIMIT = {
         ),
         "ULNA_MAX_UNROLLED",
     ),
+    "channels": (lambda: depthwise_of_its_input(2**31), "ULNA_MAX_TABLE_ELEMENTS"),
     "table": (lambda: spectrogram(2**30), "ULNA_MAX_TABLE_ELEMENTS"),
 }
 

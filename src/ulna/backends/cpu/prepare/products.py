@@ -31,6 +31,7 @@ from ulna.backends.cpu.prepare.winograd import lower_winograd
 from ulna.ir.dims import Expr, ceil_div, is_static, static
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, DType, is_float, limits
+from ulna.limits import check_table
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
@@ -257,8 +258,9 @@ def _repeat_channels(p: Product) -> Value:
 
 def _pack_depthwise(op: Depthwise, weights: Value, bias: Value, isa: Isa) -> tuple[Value, Value]:
     channels, (height, width), depth = int(op.shape[-1]), op.window, op.dot.depth
+    check_table(channels // op.block, len(order := interleaved_order(isa, op.dot)))
     starts = np.minimum(np.arange(0, channels, op.block), channels - op.block)
-    by_lane = constant(starts[:, None] + np.array(interleaved_order(isa, op.dot)) % op.block)
+    by_lane = constant(starts[:, None] + np.array(order) % op.block)
     no_tap = height * width
     slots = [
         [row * width + column if column < width else no_tap for row, column in group]
