@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulna.ir.dims import static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, as_tuple
 from ulna.ir.types import Array
@@ -17,6 +18,9 @@ def evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
         # Constants stay constants, since a decomposition may look at them.
         given = [Value(value.type, data=value.data) for value in node.inputs]
         return evaluate(Graph.between(given, as_tuple(node.op.decompose(*given))), operands)
+    if all(0 in value.shape for value in node.outputs):
+        # The other axes may be vast, and a definition may count along them.
+        return [np.empty(static(value.shape), value.dtype) for value in node.outputs]
     with np.errstate(all="ignore"):
         results = as_tuple(node.op.evaluate(*operands))
         return [
