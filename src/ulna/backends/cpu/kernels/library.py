@@ -9,22 +9,15 @@ from functools import partial
 from ulna.backends.codegen.facts import signature
 from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.steps import Border, Task
-from ulna.backends.cpu.kernels.blocks import BlockContraction
 from ulna.backends.cpu.kernels.border import border_job, pattern
 from ulna.backends.cpu.kernels.chain import chain_job
-from ulna.backends.cpu.kernels.coded import CodedContraction
-from ulna.backends.cpu.kernels.contraction import Contraction
+from ulna.backends.cpu.kernels.contraction import contraction_job
 from ulna.backends.cpu.kernels.depthwise import DepthwiseKernel
 from ulna.backends.cpu.kernels.kernel import Job, Launch
 from ulna.backends.cpu.kernels.loops import loop_job
 from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
-from ulna.backends.cpu.kernels.paired import PairedContraction
-from ulna.backends.cpu.kernels.routed import RoutedContraction
 from ulna.backends.cpu.kernels.winograd import input_job, output_job
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.coded import CodedContract
-from ulna.backends.cpu.prepare.paired import PairedContract
-from ulna.backends.cpu.prepare.routed import RoutedContract
 from ulna.backends.cpu.prepare.tiled import Contract, Depthwise
 from ulna.backends.cpu.prepare.winograd import WinogradInput, WinogradOutput
 from ulna.backends.cpu.schedule.chains import Chain
@@ -32,13 +25,6 @@ from ulna.backends.cpu.vocabulary.module import Module
 from ulna.ir.nodes import Layer
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
-
-_CONTRACTIONS = {
-    Contract: Contraction,
-    CodedContract: CodedContraction,
-    PairedContract: PairedContraction,
-    RoutedContract: RoutedContraction,
-}
 
 
 def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
@@ -48,8 +34,7 @@ def job_for(task: Task, machine: Machine, by_rows: bool = False) -> Job:
         return loop_job(task, machine, by_rows)
     op = node.op
     if isinstance(op, Contract):
-        kind = BlockContraction if op.dot.rows > 1 else _CONTRACTIONS[type(op)]
-        return kind(task, machine, by_rows).job()
+        return contraction_job(task, op, machine, by_rows)
     if isinstance(op, Depthwise):
         return DepthwiseKernel(task, machine).job()
     if isinstance(op, WinogradInput):

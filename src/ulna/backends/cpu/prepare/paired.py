@@ -88,11 +88,8 @@ def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
     scaled = np.multiply(weights, _inverse(columns)[:, None], out=sizes)
     scaled *= _inverse(inputs)
     is_even = np.einsum("nk,nk->n", scaled, scaled).max() <= 64 * len(inputs)
-    return (
-        (scaled, inputs, columns)
-        if is_even and 8 * zeros.max() <= np.count_nonzero(inputs[sampled])
-        else None
-    )
+    is_dense = 8 * zeros.max() <= np.count_nonzero(inputs[sampled])
+    return (scaled, inputs, columns) if is_even and is_dense else None
 
 
 def _power_of_two(sizes: Array) -> Array:

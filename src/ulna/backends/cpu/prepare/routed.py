@@ -60,9 +60,8 @@ def choose_routed_dot(p: Product, isa: Isa) -> tuple[Dot, Layout] | None:
     windows = layout.windows.reshape(-1, *layout.windows.shape[2:])
     sample = windows[:: len(windows) // _SAMPLED_WINDOWS | 1]
     for dot in isa.routed_dots:
-        steps = math.ceil(int(p.run) / dot.depth) + further_steps(sample, dot.depth) * len(
-            layout.starts
-        )
+        further = further_steps(sample, dot.depth) * len(layout.starts)
+        steps = math.ceil(int(p.run) / dot.depth) + further
         if (cost := cycles(dot, COLUMNS, taps * steps * dot.depth)) < least:
             best, least = dot, cost
     return None if best is None else (best, layout)
@@ -87,26 +86,13 @@ def _lay_out(p: Product, weights: Array, lanes: int) -> Layout:
 def routed_product(p: Product, dot: Dot, layout: Layout, bias: Value) -> Value:
     """`p` has unsigned inputs, and `layout` its weights."""
     lists, count, lanes = layout.windows.shape[:3]
-    parts = []
-    cut = count - (layout.rest <= WINDOW - dot.depth)
-    numbers = np.arange(lists * count).reshape(lists, count)
-    for chosen, inputs in ((slice(cut), WINDOW), (slice(cut, None), layout.rest)):
-        if (windows := layout.windows[:, chosen]).size:
-            steps = arrange(windows.reshape(-1, *windows.shape[2:]), dot.depth, inputs)
-            parts.append(steps._replace(windows=numbers[:, chosen].ravel()[steps.windows]))
-    steps = Steps(*map(np.concatenate, zip(*parts, strict=True)))
-    # A whole window's first steps are regular. They come before all others, which need a plan.
     each, whole = WINDOW // dot.depth, int(p.run) // WINDOW
-    by_window = np.argsort(steps.windows, kind="stable")
-    is_further = np.empty(len(by_window), bool)
-    is_further[by_window] = _ranks(steps.windows[by_window]) >= each
-    is_further |= steps.windows % count >= whole
-    order = np.lexsort((steps.windows, is_further, steps.windows // count))
+    steps = _arranged(layout, dot.depth)
+    order = _regular_first(steps.windows, count, whole, each)
     owner, window = np.divmod(steps.windows[order], count)
     place, further = _ranks(owner), np.bincount(owner) - whole * each
-    # Room for them comes in few sizes, so that more layers share their code.
-    spare = (1 << int(further.max()).bit_length()) - 1
-    room = whole * each + spare
+    # Room for further steps comes in few sizes, so that more layers share their code.
+    room = whole * each + (1 << int(further.max()).bit_length()) - 1
     starts = np.zeros((lists, room), np.int32)
     starts[owner, place] = layout.starts[window]
     plan = np.column_stack([further.astype(np.int32), starts[:, whole * each :]])
@@ -121,8 +107,28 @@ def routed_product(p: Product, dot: Dot, layout: Layout, bias: Value) -> Value:
         p.padded,
         constant(packed.view(np.int8).reshape(-1, taps, room, panel + lanes, dot.depth)),
         in_panels(reshape(bias, (p.groups, -1)), 0, panel),
-        constant(plan.reshape(-1, taps, 1 + spare)),
+        constant(plan.reshape(-1, taps, plan.shape[1])),
     )
+
+
+def _arranged(layout: Layout, depth: int) -> Steps:
+    """The steps of all windows. A last one with few new inputs takes fewer than the others."""
+    lists, count = layout.windows.shape[:2]
+    numbers, parts = np.arange(lists * count).reshape(lists, count), []
+    cut = count - (layout.rest <= WINDOW - depth)
+    for chosen, inputs in ((slice(cut), WINDOW), (slice(cut, None), layout.rest)):
+        if (windows := layout.windows[:, chosen]).size:
+            steps = arrange(windows.reshape(-1, *windows.shape[2:]), depth, inputs)
+            parts.append(steps._replace(windows=numbers[:, chosen].ravel()[steps.windows]))
+    return Steps(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _regular_first(windows: Array, count: int, whole: int, each: int) -> Array:
+    """The steps in order. Of every `count` windows, the `whole` ones' first `each` come first."""
+    by_window = np.argsort(windows, kind="stable")
+    is_further = windows % count >= whole
+    is_further[by_window] |= _ranks(windows[by_window]) >= each
+    return np.lexsort((windows, is_further, windows // count))
 
 
 def _ranks(ordered: Array) -> Array:

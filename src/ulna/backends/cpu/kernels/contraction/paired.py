@@ -11,10 +11,12 @@ from itertools import chain
 
 from ulna.backends.codegen.indices import Position, flatten
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction import Sums, Tap, mend
+from ulna.backends.cpu.kernels.contraction.mending import mend
+from ulna.backends.cpu.kernels.contraction.packed import PackedContraction
+from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap
+from ulna.backends.cpu.kernels.contraction.tiling import Pixels
 from ulna.backends.cpu.kernels.expression import nested
 from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.kernels.packed import PackedContraction
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
 from ulna.backends.cpu.vocabulary.function import Variable
@@ -43,7 +45,7 @@ class PairedContraction(PackedContraction):
         # Each thread scales every block that it works on.
         return max(40 // self.machine.threads, 10)
 
-    def pack(self, k: Kernel, pixel: Callable[[Dim], Position], tile: Pointer) -> None:
+    def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:
         for row in k.loop(self.rows):
             self._scale(k, pixel(row), tile + row * DEPTH)
 

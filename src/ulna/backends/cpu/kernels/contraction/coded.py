@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap, mend
+from ulna.backends.cpu.kernels.contraction.mending import mend
+from ulna.backends.cpu.kernels.contraction.plain import Contraction, Sums, Tap
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.prepare.coded import CodedContract
 from ulna.backends.cpu.vocabulary.function import Variable

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ulna.backends.codegen.indices import Position
 from ulna.backends.codegen.places import Buffer
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction import Contraction
+from ulna.backends.cpu.kernels.contraction.plain import Contraction
+from ulna.backends.cpu.kernels.contraction.tiling import Pixels
 from ulna.backends.cpu.kernels.kernel import Job, Kernel
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.vocabulary.memory import Pointer
@@ -29,7 +30,7 @@ class PackedContraction(Contraction, ABC):
         self._copy = Buffer(layout, ring=tiles).place
 
     @abstractmethod
-    def pack(self, k: Kernel, pixel: Callable[[Dim], Position], tile: Pointer) -> None:
+    def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:
         """Copy the inputs of one tile, whose rows are at `pixel(row)`."""
 
     def job(self) -> Job:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.backends.cpu.kernels.contraction import Contraction, Sums, Tap
+from ulna.backends.cpu.kernels.contraction.plain import Contraction, Sums, Tap
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.prepare.routes import WINDOW
 from ulna.backends.cpu.vocabulary.vector import join

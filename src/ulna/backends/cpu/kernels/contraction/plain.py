@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
-from ulna.backends.codegen.steps import Task, any_index
+from ulna.backends.codegen.steps import Task
+from ulna.backends.cpu.kernels.contraction.tiling import Pixels, Tiling
 from ulna.backends.cpu.kernels.epilogue import finish_tile, has_long_epilogue
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.tiled import Contract, tile_rows, typical
+from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.lanes import lane
 from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
-from ulna.ir.dims import Dim, Expr, ceil_div, product
+from ulna.ir.dims import Dim, Expr, product
 from ulna.ir.types import is_float
 
 _LINE = 64
-# With rows unknown, so many tiles fetch the next panel. Short texts are the ones that wait for it.
-_FEW_TILES = 8
 Sums = list[list[Variable]]
 
 
@@ -42,87 +40,20 @@ class Tap(NamedTuple):
     ahead: Pointer | None
 
 
-class Contraction:
-    """The result's axes are `[*outer, *pixel, column]`. Tiles run along the pixel axes, as one."""
+class Contraction(Tiling):
+    """The loops, the epilogue, and the usual `accumulate`, which other kinds of product replace."""
 
     needs_all_registers = False
 
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        assert task.anchor and isinstance(task.anchor.op, Contract)
-        self.task, self.op, self.isa, self.machine = task, task.anchor.op, machine.isa, machine
-        places = (task.places[value] for value in task.anchor.inputs)
-        self.x, self.weights, self.bias, *self.others = places
+        super().__init__(task, machine, by_rows)
         self.step_size = int(product(self.weights.shape[-2:]))
-        op = self.op
-        self.lanes = self.isa.lanes(op.dot.total)
-        self.columns = op.shape[-1] // op.groups
-        self.panels = ceil_div(self.columns, op.panel)
-        self.taps = (op.window[0], 1 if op.joins_row else op.window[1]) if op.window else ()
         self.looped_taps = self.taps
-        self.depth = typical(op.run) * math.prod(self.taps)
-        self.by_rows = by_rows
-        self.cycles, split, self.rows = min(map(self._tiling, self._splits()))
-        self.outer, self.pixel_shape = op.shape[:split], op.shape[split:-1]
-        self.pixels = product(self.pixel_shape)
-        self.tiles = ceil_div(self.pixels, self.rows)
-        self.weight_bytes = typical(task.anchor.inputs[1].type.nbytes)
-        # As many tiles as stay in the cache pass by each panel, which is read once for them.
-        tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
-        most = max(machine.caches.level2 // 2 // tile_bytes, self.least_block())
-        self.blocks = ceil_div(self.tiles, most)
-        self.block_tiles = most if isinstance(self.tiles, Expr) else min(most, self.tiles)
-        self.turns = math.ceil(typical(self.tiles) / typical(self.blocks))
-        if isinstance(self.tiles, Expr) and not op.window:
-            self.turns = min(self.turns, _FEW_TILES)
-        # Weights that few tiles use are met only once, on their way from memory.
-        self.streams = self.weight_bytes > machine.caches.level2 // 8 and self.turns <= 48
-
-    def least_block(self) -> int:
-        """So many tiles repay reading the weights again, even if they do not stay in the cache."""
-        return 16
-
-    def _splits(self) -> range:
-        """Where the pixel axes may begin: after any on which the weights differ."""
-        rank, batch = len(self.op.shape), self.weights.shape[:-5]
-        varying = [rank - 2 - len(batch) + axis for axis, size in enumerate(batch) if size != 1]
-        return range(max([2 if self.by_rows else 0, *(axis + 1 for axis in varying)]), rank - 1)
-
-    def _tiling(self, split: int) -> tuple[float, int, int]:
-        """The cost of tiles that run along the axes from `split`, and their height."""
-        outer, pixel_shape = self.op.shape[:split], self.op.shape[split:-1]
-        pixels = product(pixel_shape)
-        (first,) = any_index("pixel", (pixels,))
-        spots = [(*any_index("outer", outer), *unflatten(first + n, pixel_shape)) for n in (0, 1)]
-        scattered = [
-            isinstance(offset(spots[1]) - offset(spots[0]), Expr) and pixels != 1
-            for offset in (self.input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
-        ]
-        # Rows that are not evenly spaced need an address register each.
-        is_uneven = (scattered[0] or isinstance(pixels, Expr)) and self.op.dot.rows == 1
-        most = 8 if is_uneven else 14
-        cycles, rows = tile_rows(
-            self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
-        )
-        return (
-            typical(product(outer)) * (cycles + typical(pixels) * 1.5 * sum(scattered)),
-            split,
-            rows,
-        )
-
-    def by_panels(self) -> bool:
-        """Whether a block of tiles passes by each panel, or every panel by each tile."""
-        level2 = self.machine.caches.level2
-        matrix_bytes = self.weight_bytes // typical(product(self.weights.shape[:-5]))
-        few_tiles = typical(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
-        is_cached = matrix_bytes <= level2 // 4 and not (self.streams and typical(self.tiles) <= 32)
-        return not is_cached or (few_tiles and not self.by_rows)
 
     def job(self) -> Job:
         op, by_panels = self.op, self.by_panels()
-        space = (
-            *self.outer,
-            *((self.blocks, op.groups * self.panels) if by_panels else [self.tiles]),
-        )
+        inner = (self.blocks, op.groups * self.panels) if by_panels else (self.tiles,)
+        space = (*self.outer, *inner)
         shared = 2 if self.by_rows else len(space)
         count = product(space[:shared])
 
@@ -188,32 +119,10 @@ class Contraction:
     ) -> list[Pointer]:
         return [k.reading(self.x) + self.input_offset(pixel, tap, group) for pixel in pixels]
 
-    def tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Callable[[Dim], Position]:
-        """The last tile overlaps the one before, or repeats a pixel, so all are of one height."""
-        first, pixels = tile * self.rows, self.pixels
-        if not isinstance(pixels, Expr) and pixels % self.rows:
-            first = k.index(k.integer(first).at_most(pixels - self.rows), pixels - self.rows + 1)
-
-        def pixel(row: Dim) -> Position:
-            place = (
-                dims.minimum(first + row, pixels - 1) if isinstance(pixels, Expr) else first + row
-            )
-            return (*outer, *unflatten(place, self.pixel_shape))
-
-        return pixel
-
-    def input_offset(self, pixel: Position, tap: Position = (0, 0), group: Dim = 0) -> Dim:
-        op = self.op
-        if not op.window:
-            return self.x.offset((*unbroadcast(pixel, self.x.shape[:-1]), 0))
-        places = zip(pixel[1:], op.strides, tap, op.dilations, strict=True)
-        at = (position * stride + n * dilation for position, stride, n, dilation in places)
-        return self.x.offset((pixel[0], *at, group * (self.x.shape[-1] // op.groups)))
-
     def _tile(
         self,
         k: Kernel,
-        pixel: Callable[[Dim], Position],
+        pixel: Pixels,
         group: Dim,
         panel: Dim,
         width: Dim,
@@ -242,7 +151,12 @@ class Contraction:
             inputs = [x.for_stepping() for x in self.tile_inputs(k, pixels, tap, group, turn or 0)]
             self.accumulate(k, sums, Tap(numbered, number, inputs, own.for_stepping(), ahead))
         totals = [[total.get() for total in row] for row in sums]
-        done, column = 0, group * self.columns + panel * op.panel
+        self._finish(k, pixel, group * self.columns + panel * op.panel, width, totals)
+
+    def _finish(
+        self, k: Kernel, pixel: Pixels, column: Dim, width: Dim, totals: list[list[Vector]]
+    ) -> None:
+        op, lanes, vectors, done = self.op, self.lanes, len(totals[0]), 0
         # Sums that wait in registers through a long epilogue get spilled in the products' loop.
         waiting = None
         if vectors not in (1, 2, 4) and has_long_epilogue(self.task):
@@ -258,8 +172,23 @@ class Contraction:
                 else join(row[done : done + count])
                 for m, row in enumerate(totals)
             ]
-            self._finish(k, pixel, column + done * lanes, width - done * lanes, run)
+            self._finish_run(k, pixel, column + done * lanes, width - done * lanes, run)
             done += count
+
+    def _finish_run(
+        self,
+        k: Kernel,
+        pixel: Pixels,
+        column: Dim,
+        width: Dim,
+        sums: list[Vector],
+    ) -> None:
+        lanes = sums[0].lanes if isinstance(width, Expr) else min(sums[0].lanes, width)
+        mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
+        totals, columns = (total.first(lanes) for total in sums), column + lane(range(lanes))
+        finish_tile(
+            k, self.task, len(sums), totals, lambda row: Spot((*pixel(row), columns), lanes, mask)
+        )
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         """Add one tap's products to the sums, which stay in registers."""
@@ -297,45 +226,6 @@ class Contraction:
                 spread = x.vector(at, count, word).pick([n] * lanes).bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
-
-    def _finish(
-        self,
-        k: Kernel,
-        pixel: Callable[[Dim], Position],
-        column: Dim,
-        width: Dim,
-        sums: list[Vector],
-    ) -> None:
-        lanes = sums[0].lanes if isinstance(width, Expr) else min(sums[0].lanes, width)
-        mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
-        totals, columns = (total.first(lanes) for total in sums), column + lane(range(lanes))
-        finish_tile(
-            k, self.task, len(sums), totals, lambda row: Spot((*pixel(row), columns), lanes, mask)
-        )
-
-
-def mend(
-    k: Kernel,
-    sums: Sums,
-    witnesses: Sequence[Vector],
-    count: Dim,
-    inputs: Callable[[int, Dim], Vector],
-    weights: Callable[[Dim, int], Vector],
-) -> None:
-    """Sum again, from plain products, each row whose witness shows an input that is not finite.
-
-    None of its results is finite then, but a rearranged sum would give NaN for an infinity.
-    """
-    suspect = reduce(Vector.__add__, witnesses)
-    with k.when((suspect - suspect).differs(0)):
-        failed = [(witness - witness).differs(0) for witness in witnesses]
-        for row, has_failed in zip(sums, failed, strict=True):
-            for total in row:
-                total.set(total.get().where(~has_failed, 0))
-        for n in k.loop(count):
-            for m, row in enumerate(sums):
-                for v, total in enumerate(row):
-                    total.set(weights(n, v).fma(inputs(m, n).where(failed[m], 0), total.get()))
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

@@ -1,18 +1,18 @@
-"""A product by an instruction that sums 2x2 blocks of pixels and columns, as Arm's `smmla` does."""
+"""A product by an instruction that sums two pixels by two columns, as Arm's `smmla` does."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from ulna.backends.codegen.indices import Position, flatten
+from ulna.backends.codegen.indices import flatten
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction import Sums, Tap
+from ulna.backends.cpu.kernels.contraction.packed import PackedContraction
+from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap
+from ulna.backends.cpu.kernels.contraction.tiling import Pixels
 from ulna.backends.cpu.kernels.expression import nested
 from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.kernels.packed import PackedContraction
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import Contract
 from ulna.backends.cpu.vocabulary.function import Variable
@@ -20,17 +20,17 @@ from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.backends.cpu.vocabulary.vector import join
 from ulna.ir.dims import Dim, product
 
-# In two blocks of sums: each lane's column, and each pixel's lanes.
+# In two squares of sums: each lane's column, and each pixel's lanes.
 _COLUMNS, _ROWS = (0, 1, 0, 1, 2, 3, 2, 3), ((0, 1, 4, 5), (2, 3, 6, 7))
 
 
-class BlockContraction(PackedContraction):
+class SquareContraction(PackedContraction):
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
         assert task.anchor and isinstance(task.anchor.op, Contract)
         self.steps = int(product(task.anchor.inputs[1].shape[-4:-2]))
         super().__init__(task, machine, by_rows, self.steps, task.anchor.op.dot.depth)
 
-    def pack(self, k: Kernel, pixel: Callable[[Dim], Position], tile: Pointer) -> None:
+    def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:
         dot, run = self.op.dot, int(self.op.run)
         word = np.dtype(f"i{dot.depth * dot.inputs.itemsize}")
         steps = math.ceil(run / dot.depth)
@@ -52,20 +52,22 @@ class BlockContraction(PackedContraction):
                     copy(pair, min(step * dot.depth, run - dot.depth), 1, to + step * self.stride)
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        blocks = [[Variable(total.get().pick(_COLUMNS)) for total in row] for row in sums[::2]]
+        squares = [[Variable(total.get().pick(_COLUMNS)) for total in row] for row in sums[::2]]
         for step in k.loop(self.steps):
             self.fetch_ahead(tap, step, 1)
-            self._step(blocks, tap, step)
+            self._step(squares, tap, step)
         for m, row in enumerate(sums):
-            for total, block in zip(row, blocks[m // 2], strict=True):
-                total.set(block.get().pick(_ROWS[m % 2]))
+            for total, square in zip(row, squares[m // 2], strict=True):
+                total.set(square.get().pick(_ROWS[m % 2]))
 
-    def _step(self, blocks: Sums, tap: Tap, step: Dim) -> None:
+    def _step(self, squares: Sums, tap: Tap, step: Dim) -> None:
         # LLVM would make loads of two registers, which take more of the front end than two loads.
         dot, weights = self.op.dot, tap.weights.for_rereading() + step * self.step_size
         size = 2 * dot.depth
-        halves = [weights.vector(n * size, size).to(dot.weights) for n in range(2 * len(blocks[0]))]
-        for row, x in zip(blocks, tap.inputs[::2], strict=True):
+        halves = [
+            weights.vector(n * size, size).to(dot.weights) for n in range(2 * len(squares[0]))
+        ]
+        for row, x in zip(squares, tap.inputs[::2], strict=True):
             inputs = x.for_rereading().vector(step * self.stride, size)
             for v, total in enumerate(row):
                 column = join(halves[2 * v : 2 * v + 2])
