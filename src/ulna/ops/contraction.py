@@ -99,7 +99,7 @@ class Conv(Op):
 
     `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
     Padding counts as `input_zero`. A depthwise convolution has a group for each channel. With
-    `direct`, a float result's error may depend on its own terms alone, which rules out Winograd.
+    `direct`, a float result's error may depend on its own terms alone, so it is summed plainly.
     """
 
     strides: tuple[int, ...]
