@@ -24,15 +24,19 @@ from ulna.ops.movement import (
     Pads,
     Windows,
     broadcast_to,
+    concat,
     expand_dims,
     move_axis,
     narrow,
     pad,
+    replaced,
     reshape,
     squeeze,
     transpose,
     window_count,
 )
+
+_LEAST_OUTPUTS = 16
 
 
 def _accumulator(x: TensorType, w: TensorType, bias: TensorType | None, columns: Dim) -> DType:
@@ -177,10 +181,10 @@ class ConvTranspose(Op):
     direct: bool = False
 
     def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
-        """One convolution that gives each phase of the stride its own output channels."""
+        """Convolutions that give each phase of the stride its own output channels."""
         _check_geometry(self, x.type, w.type)
         rank, outputs = x.rank - 2, w.shape[0]
-        pads, crops = [], []
+        pads, crops, spans = [], [], []
         for axis, stride, dilation, (before, after) in zip(
             range(1, rank + 1), self.strides, self.dilations, self.pads, strict=True
         ):
@@ -190,6 +194,7 @@ class ConvTranspose(Op):
                 (x.shape[axis] - 1) * stride + span - before - after,
             )
             w = self._dilated(w, axis, dilation, taps * stride)
+            spans.append(span)
             first, end = before // stride, ceil_div(before + size, stride)
             left, right = taps - 1 - first, end - x.shape[axis]
             pads.append((dims.maximum(left, 0), dims.maximum(right, 0)))
@@ -198,23 +203,49 @@ class ConvTranspose(Op):
         per_group = outputs // self.groups
         w = reshape(w, (self.groups, per_group, *itertools.chain(*split), w.shape[-1]))
         tap_axes, phase_axes = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
-        w = transpose(w, (0, *phase_axes, 1, *tap_axes, -1))
-        phases = math.prod(self.strides)
-        w = reshape(w, (outputs * phases, *w.shape[rank + 2 :]))[:, *[slice(None, None, -1)] * rank]
-        for vector in bias:
-            grouped = reshape(vector, (self.groups, 1, per_group))
-            bias = (reshape(broadcast_to(grouped, (self.groups, phases, per_group)), [-1]),)
-        ones = (1,) * rank
-        rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
-        y = Conv(ones, tuple(pads), ones, *rest)(x, w, *bias)
-        coarse = y.shape[1:-1]
-        y = reshape(y, (*y.shape[:-1], self.groups, *self.strides, per_group))
+        w = transpose(w, (0, *phase_axes, 1, *tap_axes, -1))[
+            ..., *[slice(None, None, -1)] * rank, :
+        ]
+        y = self._phases(x, w, bias, tuple(pads), spans)
+        coarse = y.shape[1 : rank + 1]
         woven = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))
         fine = [size * stride for size, stride in zip(coarse, self.strides, strict=True)]
         y = reshape(transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *fine, outputs))
         for axis, (start, size) in enumerate(crops, 1):
             y = narrow(y, axis, start, size)
         return y
+
+    def _phases(
+        self, x: Value, w: Value, bias: Sequence[Value], pads: Pads, spans: Sequence[Dim]
+    ) -> Value:
+        """`[batch, *size, *column]` from `w` of `[*column, *tap, input]`: group, phases and output.
+
+        Where a span is no multiple of the stride, the later phases have no first tap. They then get
+        a convolution of their own, if they have outputs enough to fill one.
+        """
+        rank, columns = len(pads), w.shape[: len(pads) + 2]
+        if not spans:
+            for vector in bias:
+                grouped = reshape(vector, (self.groups, *(1,) * rank, columns[-1]))
+                bias = (reshape(broadcast_to(grouped, columns), [-1]),)
+            rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
+            op = Conv((1,) * rank, pads, (1,) * rank, *rest)
+            y = op(x, reshape(w, (product(columns), *w.shape[rank + 2 :])), *bias)
+            return reshape(y, (*y.shape[:-1], *columns))
+        axis, (span, *others) = rank - len(spans), spans
+        stride, (left, right) = self.strides[axis], pads[axis]
+        is_known = dims.is_static((span, left, columns[-1]))
+        if not (
+            is_known and left and span > stride and span % stride and columns[-1] >= _LEAST_OUTPUTS
+        ):
+            return self._phases(x, w, bias, pads, others)
+        whole, taps = span % stride, rank + 2 + axis
+        later = narrow(narrow(w, axis + 1, whole, stride - whole), taps, 1, w.shape[taps] - 1)
+        parts = (
+            self._phases(x, narrow(w, axis + 1, 0, whole), bias, pads, others),
+            self._phases(x, later, bias, replaced(pads, axis, (left - 1, right)), others),
+        )
+        return concat(parts, rank + 2 + axis)
 
     def _dilated(self, w: Value, axis: int, dilation: int, length: Dim) -> Value:
         """`w` with zeros between and after the taps on `axis`, which becomes `length` long."""
