@@ -6,13 +6,15 @@ import math
 from dataclasses import dataclass
 
 from ulna.backends.cpu.isa.base import Dot
-from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.dims import Dim, Expr, Shape, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import Array, DType, limits
 from ulna.ops.movement import Pads, Transpose, pad
 
 # A depthwise kernel is straight code over its window.
 _MOST_DEPTHWISE_TAPS = 256
+# A layer of more weights, with rows unknown, is taken for a language model's, which mostly has one.
+_HUGE = 1 << 22
 _Sizes = tuple[int, ...]
 
 
@@ -52,6 +54,12 @@ class Product:
         """How many rows of the result use the same weights."""
         batched = not self.window and product(self.weights.shape[:-2]) != 1
         return self.shape[-2] if batched else product(self.shape[:-1])
+
+    @property
+    def waits_for_weights(self) -> bool:
+        """Whether reading the weights may take longer than using them, so they must stay small."""
+        is_huge = isinstance(size := self.weights.type.size, int) and size > _HUGE
+        return is_huge if isinstance(self.pixels, Expr) else self.pixels <= (8 if is_huge else 3)
 
     @property
     def is_depthwise(self) -> bool:

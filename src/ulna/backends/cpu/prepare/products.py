@@ -155,8 +155,8 @@ def _integer(p: Product, dot: Dot, shift: int, excess: int, isa: Isa) -> Value:
         shift = _shift_into(span(p.x, p.input_zero), held) or 0
     x = _recentred(p.x, held, shift - p.input_zero)
     low, high = span(p.weights, p.weight_zero)
-    # Weights that are read only once or twice are widened as they are loaded.
-    small = typical(p.pixels) <= 2 and low + excess >= -128 and high + excess <= 127
+    # These are widened as they are loaded.
+    small = p.waits_for_weights and low + excess >= -128 and high + excess <= 127
     w = _recentred(p.weights, INT8 if small else dot.weights, excess - p.weight_zero)
     bias, extra = p.bias, []
     if shift:

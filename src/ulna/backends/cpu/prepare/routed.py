@@ -11,13 +11,11 @@ from ulna.backends.cpu.isa.base import Dot, Isa
 from ulna.backends.cpu.prepare.product import Product, span, stored
 from ulna.backends.cpu.prepare.routes import COLUMNS, WINDOW, Steps, arrange, further_steps
 from ulna.backends.cpu.prepare.tiled import Contract, in_panels, panel_vectors, tile_rows, typical
-from ulna.ir.dims import is_static, product
+from ulna.ir.dims import product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, Array
 from ulna.ops.movement import reshape
 
-# Fewer pixels wait for memory, where routes are only more to read.
-_LEAST_PIXELS = 4
 _SAMPLED_WINDOWS = 64
 
 
@@ -45,7 +43,7 @@ def choose_routed_dot(p: Product, isa: Isa) -> tuple[Dot, Layout] | None:
     is_shared = p.window or product(weights.shape[:-2]) == 1
     if not is_shared or p.total != INT32 or np.ptp(span(p.x, p.input_zero)) > 255:
         return None
-    if int(p.run) < WINDOW or (is_static([p.pixels]) and p.pixels < _LEAST_PIXELS):
+    if int(p.run) < WINDOW or p.waits_for_weights:
         return None
     layout = _lay_out(p, weights.astype(np.int16) - p.weight_zero, isa.lanes(INT32))
     columns, taps = int(p.shape[-1]) // p.groups, int(p.depth // p.run)
