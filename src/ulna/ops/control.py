@@ -1,6 +1,6 @@
 """Control flow over fixed types, which a backend can run inside one workload.
 
-A body reads nothing but its arguments and constants. Flow that changes shapes is in `host`.
+A body reads nothing but its arguments and constants. Flow that changes shapes is in `host_flow`.
 """
 
 from __future__ import annotations

@@ -10,10 +10,10 @@ from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, is_float, is_half
+from ulna.ir.types import FLOAT64, INT64, Array, DType, is_float
 from ulna.limits import check_table
 from ulna.ops.complex import multiply
-from ulna.ops.elementwise import as_value, cast, unary
+from ulna.ops.elementwise import as_value, cast, unary, widen
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, replaced, reshape
 
 Pair = tuple[Value, Value]
@@ -42,7 +42,7 @@ class Dft(Op):
         require_at_most(1, length, "the length must be positive")
         require(dims.bounds(length)[0] <= _LONGEST, f"the length may be {_LONGEST} at most")
         require_at_most(self.bins, length, "there are more bins than elements")
-        wide = tuple(cast(x, FLOAT32) if is_half(x.dtype) else x for x in operands)
+        wide = tuple(map(widen, operands))
         results = _transform(wide, self.bins, 1 if self.inverse else -1)
         first, second = (cast(x / length if self.inverse else x, real.dtype) for x in results)
         return first, second

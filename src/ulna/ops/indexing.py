@@ -112,3 +112,11 @@ def along_axis(indices: Value, axis: int) -> tuple[Value, ...]:
 
 def take_along_axis(x: Value, indices: Value, axis: int, wraps: bool = False) -> Value:
     return Gather(0, wraps)(x, *along_axis(indices, axis))
+
+
+def coordinates(indices: Value, rank: int) -> list[Value]:
+    """One tensor of indices for each entry of the tuples on the last axis, which index `rank`."""
+    require(indices.rank, "the indices need an axis")
+    count = int(indices.shape[-1])
+    require(count <= rank, f"{count} coordinates cannot index {rank} axes")
+    return [indices[..., n] for n in range(count)]

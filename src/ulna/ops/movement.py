@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike
 from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape, ceil_div, product, static
-from ulna.ir.nodes import Op, Operand, Value
-from ulna.ir.types import INT64, Array, DType, Quantization, TensorType, as_dtype
+from ulna.ir.nodes import Op, Operand, Value, constant
+from ulna.ir.types import BOOL, INT64, Array, DType, Quantization, TensorType, as_dtype
 from ulna.limits import check_array
-from ulna.ops.elementwise import as_value
+from ulna.ops.elementwise import as_value, where
 
 Pads = tuple[tuple[Dim, Dim], ...]
 
@@ -257,6 +257,13 @@ def full(shape: Iterable[Dim], value: Operand, dtype: DTypeLike) -> Value:
     return broadcast_to(as_value(value, dtype), shape)
 
 
+def vector_of(sizes: Sequence[Dim], dtype: DTypeLike = INT64) -> Value:
+    """Dimensions as a tensor."""
+    if dims.is_static(sizes):
+        return constant(static(sizes), dtype)
+    return concat([reshape(as_value(size, dtype), [1]) for size in sizes], 0)
+
+
 def iota(size: Dim, dtype: DTypeLike = INT64, trailing: int = 0) -> Value:
     """Positions along an axis that has `trailing` axes after it."""
     return reshape(Iota(size, as_dtype(dtype))(), (size,) + (1,) * trailing)
@@ -269,6 +276,15 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, pads: Iterable[Iterable[Dim]], value: float = 0) -> Value:
     pairs = tuple((before, after) for before, after in map(as_dims, pads))
     return x if pairs == ((0, 0),) * x.rank else Pad(pairs, value)(x)
+
+
+def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
+    """`pad` with a value that only a run will tell."""
+    padded = pad(x, pads)
+    if padded is x:
+        return x
+    shape = [1 if pair == (0, 0) else size for size, pair in zip(x.shape, pads, strict=True)]
+    return where(pad(full(shape, True, BOOL), pads), padded, reshape(filling, ()))
 
 
 def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:

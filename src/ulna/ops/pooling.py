@@ -6,8 +6,8 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, ceil_div, is_static, product
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import INT32, Quantization, TensorType, is_half
-from ulna.ops.elementwise import as_value, cast, unary
+from ulna.ir.types import INT32, Quantization, TensorType
+from ulna.ops.elementwise import as_value, cast, unary, widen
 from ulna.ops.movement import Pads, Windows, iota, pad, reshape, window_count
 from ulna.ops.reduction import identity_of, reduce
 
@@ -86,7 +86,7 @@ class Pool(Op):
         require(self.function in ("max", "add", "average", "l2"), "the function is unknown")
         require(min(self.strides + self.dilations, default=1) > 0, "a step is not positive")
         combine = "max" if self.function == "max" else "add"
-        terms = cast(x, "float32") if is_half(x.dtype) else x
+        terms = widen(x)
         terms = terms * terms if self.function == "l2" else terms
         result = self.combined(combine, terms, identity_of(combine, terms.dtype))
         if self.function in ("average", "l2"):

@@ -10,8 +10,8 @@ import numpy as np
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, is_half, limits
-from ulna.ops.elementwise import BINARY, cast, equal, where, widened
+from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, limits
+from ulna.ops.elementwise import BINARY, cast, equal, where, widen, widened
 from ulna.ops.indexing import ArgSort, take_along_axis
 from ulna.ops.movement import check_axis, iota, move_axis, squeeze
 
@@ -64,8 +64,7 @@ class Mean(Op):
     axes: tuple[int, ...]
 
     def decompose(self, x: Value) -> Value:
-        wide = cast(x, "float32") if is_half(x.dtype) else x
-        total = Reduce("add", self.axes)(wide)
+        total = Reduce("add", self.axes)(widen(x))
         return cast(total / product(x.shape[axis] for axis in self.axes), x.dtype)
 
 

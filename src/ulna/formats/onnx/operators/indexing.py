@@ -10,7 +10,7 @@ from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, INT32, INT64, is_integer
 from ulna.ops.elementwise import cast, widen
-from ulna.ops.indexing import Gather, Scatter, along_axis, take, take_along_axis
+from ulna.ops.indexing import Gather, Scatter, along_axis, coordinates, take, take_along_axis
 from ulna.ops.movement import check_axis, full, iota, replaced, reshape
 from ulna.ops.rearrange import reverse_sequences
 
@@ -34,20 +34,12 @@ def _gather_elements(node: OnnxNode) -> Value:
     return take_along_axis(x, indices, node.integer("axis", 0), wraps=True)
 
 
-def _coordinates(indices: Value, rank: int) -> list[Value]:
-    """One tensor for each entry of the tuples on the last axis."""
-    require(indices.rank, "the indices need an axis")
-    count = int(indices.shape[-1])
-    require(count <= rank, f"{count} coordinates cannot index {rank} axes")
-    return [indices[..., n] for n in range(count)]
-
-
 @operator("GatherND")
 def _gather_nd(node: OnnxNode) -> Value:
     x, indices, batched = node.input(0), node.input(1), node.integer("batch_dims", 0)
     require(0 <= batched < min(x.rank, indices.rank), f"{batched} batch axes do not fit")
     batches = [iota(indices.shape[n], INT64, indices.rank - 2 - n) for n in range(batched)]
-    return Gather(0, wraps=True)(x, *batches, *_coordinates(indices, x.rank))
+    return Gather(0, wraps=True)(x, *batches, *coordinates(indices, x.rank))
 
 
 def _scattered(node: OnnxNode, x: Value, updates: Value, places: Sequence[Value]) -> Value:
@@ -74,7 +66,7 @@ def _scatter_elements(node: OnnxNode) -> Value:
 @operator("ScatterND")
 def _scatter_nd(node: OnnxNode) -> Value:
     x, indices, updates = (node.input(n) for n in range(3))
-    if places := _coordinates(indices, x.rank):
+    if places := coordinates(indices, x.rank):
         return _scattered(node, x, updates, places)
     # An empty tuple addresses the whole tensor.
     return _scattered(node, x[None], updates, [full(indices.shape[:-1], 0, INT64)])[0]

@@ -11,17 +11,16 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Shape, ceil_div
 from ulna.ir.nodes import Value
-from ulna.ir.types import BOOL, is_integer
-from ulna.ops.elementwise import Clamp, where
+from ulna.ir.types import is_integer
+from ulna.ops.elementwise import Clamp
 from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import (
     Pads,
     check_axis,
     concat,
-    full,
     narrow,
     pad,
-    reshape,
+    pad_with,
     transpose,
 )
 from ulna.ops.rearrange import DepthToSpace, Extend, PadMode, SpaceToDepth, Tile, split
@@ -132,15 +131,6 @@ def _pad(node: OnnxNode) -> Value:
             return _cropped(pad_with(x, pads, given), signed)
         value = node.number(2)
     return _cropped(pad(x, pads, value), signed)
-
-
-def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
-    """`pad` with a value that only a run will tell."""
-    padded = pad(x, pads)
-    if padded is x:
-        return x
-    shape = [1 if pair == (0, 0) else size for size, pair in zip(x.shape, pads, strict=True)]
-    return where(pad(full(shape, True, BOOL), pads), padded, reshape(filling, ()))
 
 
 @operator("DepthToSpace", "SpaceToDepth")

@@ -25,14 +25,8 @@ from ulna.ops.elementwise import (
 )
 from ulna.ops.host import define_sizes
 from ulna.ops.known import known
-from ulna.ops.movement import broadcast_to, concat, expand_dims, iota, reshape, squeeze
+from ulna.ops.movement import broadcast_to, concat, expand_dims, iota, reshape, squeeze, vector_of
 from ulna.ops.reduction import reduce
-
-
-def _vector(sizes: Shape) -> Value:
-    if dims.is_static(sizes):
-        return constant(np.array(sizes, INT64))
-    return concat([reshape(as_value(size, INT64), [1]) for size in sizes], 0)
 
 
 @operator("Constant")
@@ -61,7 +55,7 @@ def _identity(node: OnnxNode) -> Item:
 
 @operator("Shape")
 def _shape(node: OnnxNode) -> Value:
-    return _vector(node.input(0).shape[node.integer("start", 0) : node.integer("end", None)])
+    return vector_of(node.input(0).shape[node.integer("start", 0) : node.integer("end", None)])
 
 
 @operator("Size")
@@ -87,7 +81,7 @@ def _shape_from_data(x: Value, parts: list[Value], copies: bool) -> Shape:
     target = cast(concat(parts, 0), INT64)
     rank = int(target.shape[0])
     if copies:
-        target = where(equal(target, 0), _vector((x.shape + (0,) * rank)[:rank]), target)
+        target = where(equal(target, 0), vector_of((x.shape + (0,) * rank)[:rank]), target)
     is_open = equal(target, -1)
     inferred = as_value(x.type.size, INT64) // reduce("mul", where(is_open, 1, target))
     symbols = define_sizes(where(is_open, inferred, target))

@@ -16,7 +16,7 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, FLOAT32, INT32, UINT8, is_float
 from ulna.ops import selection
 from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
-from ulna.ops.indexing import Gather, Scatter, take
+from ulna.ops.indexing import Gather, Scatter, coordinates, take
 from ulna.ops.movement import (
     broadcast_to,
     check_axis,
@@ -37,14 +37,6 @@ def _per_row(vector: Value, rank: int) -> Value:
     return reshape(vector, vector.shape + (1,) * (rank - vector.rank))
 
 
-def _columns(indices: Value, rank: int) -> list[Value]:
-    """The index for each axis, from a tensor whose last axis holds coordinates."""
-    require(indices.rank, "the indices need an axis")
-    count = int(indices.shape[-1])
-    require(count <= rank, f"{count} coordinates cannot index {rank} axes")
-    return [stored(indices)[..., n] for n in range(count)]
-
-
 @builtin("GATHER")
 def gather(call: Call, x: Value, indices: Value) -> Value:
     options = call.options(tables.GatherOptions)
@@ -60,7 +52,7 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
 
 @builtin("GATHER_ND")
 def gather_nd(call: Call, x: Value, indices: Value) -> Value:
-    columns = _columns(indices, x.rank)
+    columns = coordinates(stored(indices), x.rank)
     return Gather()(x, *columns) if columns else broadcast_to(x, indices.shape[:-1] + x.shape)
 
 
@@ -83,7 +75,7 @@ def embedding_lookup_sparse(
 ) -> Value:
     combiner = call.options(tables.EmbeddingLookupSparseOptions).combiner
     buckets = (1, *sizes(shape)[:-1])
-    places = [full(ids.shape, 0, INT32), *_columns(indices, len(buckets))[:-1]]
+    places = [full(ids.shape, 0, INT32), *coordinates(stored(indices), len(buckets))[:-1]]
 
     def totals(terms: Value) -> Value:
         return Scatter(0, "add")(full(buckets + terms.shape[1:], 0, FLOAT32), terms, *places)[0]
@@ -108,14 +100,14 @@ def hashtable_lookup(call: Call, wanted: Value, keys: Value, values: Value) -> t
 def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
     op = Scatter(0, "max" if updates.dtype == BOOL else "add")
     zeros = full(sizes(shape), 0, updates.dtype)
-    return op(zeros, stored(updates), *_columns(indices, zeros.rank))
+    return op(zeros, stored(updates), *coordinates(stored(indices), zeros.rank))
 
 
 @builtin("SPARSE_TO_DENSE")
 def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, rest: Value) -> Value:
     dense = broadcast_to(reshape(stored(rest), ()), sizes(shape))
     rows = indices if indices.rank == 2 else reshape(indices, (indices.type.size, 1))
-    columns = _columns(rows, dense.rank)
+    columns = coordinates(stored(rows), dense.rank)
     require(columns, "the indices have no coordinates")
     return Scatter()(dense, broadcast_to(stored(values), columns[0].shape), *columns)
 

@@ -22,9 +22,9 @@ from ulna.formats.tflite.operators.common import (
 from ulna.formats.tflite.operators.lists import with_element_set
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, is_static, static
+from ulna.ir.dims import Dim, static
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import BOOL, INT32, INT64, is_integer
+from ulna.ir.types import INT32, INT64, is_integer
 from ulna.ops import movement, rearrange
 from ulna.ops.elementwise import as_value, cast, equal, maximum, unary, where
 from ulna.ops.indexing import take
@@ -201,8 +201,7 @@ def pad(call: Call, x: Value, paddings: Value, value: Value | None = None) -> Va
 def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], value: Value) -> Value:
     require(value.type.size == 1 and value.dtype == x.dtype, f"the value must be one {x.dtype}")
     if (number := known(stored(value))) is None or number.dtype == object:
-        inside = movement.pad(full(x.shape, True, BOOL), pads, False)
-        return where(inside, movement.pad(stored(x), pads), movement.reshape(stored(value), ()))
+        return movement.pad_with(stored(x), tuple(pads), stored(value))
     if (quantization := x.quantization) and quantization.axis is None:
         return movement.pad(x, pads, quantization.scale * (number.item() - quantization.zero_point))
     return movement.pad(stored(x), pads, number.item())
@@ -257,15 +256,9 @@ def batch_to_space_nd(call: Call, x: Value, block: Value, crops: Value) -> Value
     return rearrange.batch_to_space(x, blocks, pairs(crops, len(blocks)))
 
 
-def _vector(call: Call, shape: Sequence[Dim]) -> Value:
-    if is_static(shape):
-        return constant(static(shape), call.dtype)
-    return movement.concat([as_value(size, call.dtype)[None] for size in shape], 0)
-
-
 @builtin("SHAPE")
 def shape_(call: Call, x: Value) -> Value:
-    return _vector(call, x.shape)
+    return movement.vector_of(x.shape, call.dtype)
 
 
 @builtin("RANK")
