@@ -76,3 +76,14 @@ def test_four_bit_weights_take_under_a_byte_each():
     backend = CpuBackend(Options())
     lowered = optimize(graph, backend.options, lambda node: not backend.declines(node))
     assert backend.compile(lowered).weights.nbytes < weights.size
+
+
+def test_codes_that_are_inputs_may_have_any_size():
+    types = [
+        TensorType((symbol(f"rows{n}"), symbol(f"length{n}")), np.dtype(dtype))
+        for n, dtype in enumerate(("int8", "float32", "int8"))
+    ]
+    compiled = Compiled(Graph.trace(DecodeBlocks(1, 2), types), AnyCpu)
+    arrays = [[[1, 2, 3]], [[0.5, 2]], [[1, -1]]]
+    (y,) = compiled(*(np.array(x, type.dtype) for x, type in zip(arrays, types, strict=True)))
+    assert y.tolist() == [[0, 0.5, 8]]

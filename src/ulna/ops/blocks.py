@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.ir.conditions import require
+from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import FLOAT32
@@ -20,12 +20,12 @@ class DecodeBlocks(Op):
     def decompose(self, codes: Value, scales: Value, zeros: Value) -> Value:
         require(self.block > 0 and 0 <= self.axis < codes.rank, "it needs blocks along an axis")
         require(scales.rank == codes.rank, "it needs a scale for each block")
+        require(zeros.rank in (0, codes.rank), "it needs one zero, or one for each block")
 
         def spread(x: Value) -> Value:
             x = cast(x, FLOAT32)
             return repeated(x, self.axis, self.block, codes.shape[self.axis]) if x.rank else x
 
-        require(zeros.shape in ((), scales.shape), "it needs one zero, or one for each block")
         return (cast(codes, FLOAT32) - spread(zeros)) * spread(scales)
 
 
@@ -40,8 +40,8 @@ class BlockProduct(Op):
 
 def repeated(x: Value, axis: int, times: int, size: Dim) -> Value:
     """Each element along `axis` `times` over, up to `size` in all."""
-    blocks = ceil_div(size, times)
-    require(x.shape[axis] == blocks, f"it needs {blocks} blocks, but has {x.shape[axis]}")
+    require_equal(x.shape[axis], ceil_div(size, times), "each block needs one parameter")
     times = min(times, size) if isinstance(size, int) else times
+    blocks = x.shape[axis]
     copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, blocks, times))
     return narrow(reshape(copies, replaced(x.shape, axis, blocks * times)), axis, 0, size)

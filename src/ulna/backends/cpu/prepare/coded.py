@@ -39,7 +39,10 @@ def can_stay_coded(node: Node) -> bool:
         return False
     columns, depth = static(codes.shape)
     is_regular = node.op.block % 8 == 0 and depth % node.op.block == 0
-    has_scales = scales.shape == (columns, depth // node.op.block)
+    has_scales = scales.shape == (columns, depth // node.op.block) and zeros.shape in (
+        (),
+        scales.shape,
+    )
     return is_regular and has_scales and columns > 0 and x.rank > 1 and codes.dtype in (INT8, UINT8)
 
 
