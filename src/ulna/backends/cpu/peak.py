@@ -23,7 +23,8 @@ _ROWS, _COLUMNS, _STEPS = 6, 2, 50_000
 def multiply_adds_per_second(numbers: str, isa: str | None = None) -> float:
     """`numbers` is "int8" or the name of a float type."""
     target = instruction_set(CpuBackend.choose_isa(isa), host.architecture())
-    dot = target.integer_dots[0] if numbers == "int8" else target.float_dot(as_dtype(numbers))
+    of_bytes = target.saturating_dot or target.integer_dots[0]
+    dot = of_bytes if numbers == "int8" else target.float_dot(as_dtype(numbers))
     lanes, rows = target.lanes(dot.total), _ROWS * target.registers // 16
     k = Function(target, "p")
     memory = Pointer(k, k.parameters[0], dot.total)
