@@ -22,12 +22,6 @@ ids = mask = types = np.ones((1, 4), np.int64)
 operator = registry.operator
 del registry.translations()["", "Flatten"]
 """,
-    "optimizer.md": """
-from ulna.ir.nodes import Node
-from ulna.ir.rewrite import Replacement, Uses
-from ulna.ops.elementwise import Unary
-from ulna.passes.rules import applied, on
-""",
     "tflite.md": """
 image = np.zeros((1, 224, 224, 3), np.uint8)
 tokens = np.int32([1, 2])

@@ -25,9 +25,9 @@ def photos(folder):
     Image.open(STAR).save(folder / "star.jpg")
 
 
-def image_model(path, name="image"):
-    inputs, weights = {name: ("float32", ["n", 3, 224, 224])}, {"w": np.ones((2, 3, 1, 1))}
-    save_onnx(path, [("Conv", [name, "w"], "scores")], inputs, ["scores"], weights)
+def image_model(path):
+    inputs, weights = {"image": ("float32", ["n", 3, 224, 224])}, {"w": np.ones((2, 3, 1, 1))}
+    save_onnx(path, [("Conv", ["image", "w"], "scores")], inputs, ["scores"], weights)
 
 
 def text_model(path):
@@ -79,7 +79,6 @@ def test_a_page_can_be_followed(page, tmp_path):
         tool_path(program)
     programs, environment = [Path(sys.executable).parent], dict(os.environ)
     if page == "tosa.md":
-        image_model(tmp_path / "model.onnx", "input")
         programs.append(tosa_environment("ethos-u-vela") / "bin")
         environment["ULNA_TOSA_PYTHON"] = str(tosa_environment("tosa-tools") / "bin" / "python")
     environment["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
