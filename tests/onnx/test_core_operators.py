@@ -7,6 +7,7 @@ import pytest
 
 import ulna
 from tests.support.onnx_operator import Operator, integers, normal, stored
+from tests.support.onnx_text import load, parsed
 from ulna.ops.contraction import MatMul
 from ulna.ops.reduction import Reduce
 from ulna.runtime.contents import all_nodes
@@ -310,3 +311,11 @@ def test_a_dynamically_quantized_lstm_is_near_onnx_runtime(depth, size, product)
 def test_a_broken_rule_is_named(operator, complaint):
     with pytest.raises(ulna.UlnaError, match=complaint):
         operator.run()
+
+
+def test_attention_to_no_keys_gives_zeros():
+    text = """attend (float[1, 2, 3, 4] query, float[1, 1, n, 4] keys) => (float[1, 2, 3, 4] y) {
+        y = Attention(query, keys, keys)
+    }"""
+    (y,) = load(parsed(text, 23)).run(normal(1, 2, 3, 4), normal(1, 1, 0, 4)).values()
+    np.testing.assert_array_equal(y, np.zeros((1, 2, 3, 4)))

@@ -59,8 +59,8 @@ class Attention(Op):
             is_sound = unary("abs", peak) < math.inf
             falls, unit = where(is_sound, falls, 0), cast(is_sound, scores.dtype)
         powers = unary("exp", falls)
-        # There are fewer results to divide than weights.
-        share = unit / reduce("add", powers, [3])
+        # There are fewer results to divide than weights. Only a sum of no keys is under one.
+        share = unit / maximum(reduce("add", powers, [3]), 1)
         mixed = by_groups(powers, cast(value, powers.dtype)) * share
         return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
