@@ -15,7 +15,7 @@ from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType
 from ulna.ops.contraction import Conv, MatMul
 
-ROWS, DEPTH, COLUMNS = 23, 172, 147
+ROWS, DEPTH, COLUMNS = 23, 172, 211
 
 
 def normal(*shape, seed=0):
@@ -49,6 +49,19 @@ def test_rows_inputs_and_columns_may_each_have_any_scale(isa):
     graph = product(w, bias=bias)
     assert is_paired(graph)
     assert_accurate(Compiled(graph, AnyCpu, isa=isa)(x)[0], x, w, bias)
+
+
+def test_huge_inputs_do_not_overflow_on_the_way_to_a_finite_result():
+    x, w = normal(ROWS, DEPTH) * 3e37, normal(DEPTH, COLUMNS, seed=1) / 1000
+    x[0, :40] = np.finfo(np.float32).min
+    assert is_paired(product(w))
+    assert_accurate(Compiled(product(w), AnyCpu, isa="avx2")(x)[0], x, w)
+
+
+def test_a_large_input_stays_out_of_the_results_that_it_has_no_weight_in():
+    x, w = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS, seed=1)
+    x[:, 3], w[3, 100:] = 1.7e9, 0
+    assert_accurate(Compiled(product(w), AnyCpu, isa="avx2")(x)[0], x, w)
 
 
 def test_a_row_that_is_not_finite_has_the_plain_result_and_harms_no_other():

@@ -27,7 +27,7 @@ from ulna.ops.movement import full, move_axis, reshape
 DEPTH, VECTORS = 4, 2
 # Fewer wait for their weights, whichever the form.
 _LEAST_PIXELS = 16
-_SAMPLED_INPUTS = 128
+_SAMPLED = 128
 
 
 class PairedContract(Contract):
@@ -77,8 +77,8 @@ def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
     for _ in range(2):
         inputs = _power_of_two(_inverse(columns) @ sizes / len(columns))
         columns = _power_of_two(sizes @ _inverse(inputs) / len(inputs))
-    sampled = slice(None, None, len(inputs) // _SAMPLED_INPUTS | 1)
-    zeros = (sizes[:, sampled] < np.outer(columns / 1024, inputs[sampled])).sum(axis=1)
+    if not _is_dense(sizes, inputs, columns):
+        return None
     # Inputs that are all positive would make the rows' terms pile up. Every other one is negative.
     inputs[DEPTH :: 2 * DEPTH] *= -1
     inputs[DEPTH + 2 :: 2 * DEPTH] *= -1
@@ -88,8 +88,18 @@ def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
     scaled = np.multiply(weights, _inverse(columns)[:, None], out=sizes)
     scaled *= _inverse(inputs)
     is_even = np.einsum("nk,nk->n", scaled, scaled).max() <= 64 * len(inputs)
-    is_dense = 8 * zeros.max() <= np.count_nonzero(inputs[sampled])
-    return (scaled, inputs, columns) if is_even and is_dense else None
+    return (scaled, inputs, columns) if is_even else None
+
+
+def _is_dense(sizes: Array, inputs: Array, columns: Array) -> bool:
+    """Whether each column takes most inputs, and each input reaches most columns, or else none."""
+    some_inputs, some_columns = (slice(0, None, len(x) // _SAMPLED | 1) for x in (inputs, columns))
+    ignored = sizes[:, some_inputs] < np.outer(columns / 1024, inputs[some_inputs])
+    unreached = (sizes[some_columns] == 0) & np.outer(columns[some_columns] > 0, inputs > 0)
+    return bool(
+        8 * ignored.sum(axis=1).max() <= np.count_nonzero(inputs[some_inputs])
+        and 8 * unreached.sum(axis=0).max() <= np.count_nonzero(columns[some_columns])
+    )
 
 
 def _power_of_two(sizes: Array) -> Array:

@@ -100,7 +100,7 @@ class PairedContraction(PackedContraction):
         for row, x in zip(sums, tap.inputs, strict=True):
             for v, total in enumerate(row):
                 scale, start = (p.vector(v * self.lanes, self.lanes) for p in (scales, bias))
-                total.set((total.get() * x.vector(self.end + VECTORS)).fma(scale, start))
+                total.set(total.get().fma(scale * x.vector(self.end + VECTORS), start))
 
     def _step(self, sums: Sums, tap: Tap, step: Dim) -> None:
         """Only in this order do sixteen registers hold it all."""
