@@ -27,7 +27,11 @@ from ulna.tools.text import show_seconds
 Times = dict[str, float | None]
 # Each table's columns, and which of them are divided by which.
 TABLES = {
-    "Running": (("exported", "original"), ("Arm's model", "exported")),
+    "Running": (
+        ("exported", "original"),
+        ("Arm's model", "exported"),
+        ("Arm's model", "all cores"),
+    ),
     "Converting": (("command", "Arm's"), ("call", "Arm's call")),
 }
 _REPEATS = 5
@@ -82,8 +86,9 @@ def arms_conversion(source: Path, tools: Path, folder: Path) -> Times:
 
 
 def running(source: Path, exported: Path, tools: Path) -> Times:
-    """On one thread."""
+    """On one thread, which is all that Arm's model uses, and with Ulna's default of all cores."""
     models = [ulna.load(path, backends=["cpu"], threads=1) for path in (source, exported)]
+    models.append(ulna.load(exported, backends=["cpu"]))
     rng = np.random.default_rng(0)
     inputs = [rng.uniform(0, 127, x.shape).astype(x.dtype) for x in models[1].inputs]
     worker, file = Worker(str(tools / "tosa-tools" / "bin" / "python")), exported.read_bytes()
@@ -91,6 +96,7 @@ def running(source: Path, exported: Path, tools: Path) -> Times:
     return {
         "original": best_time(lambda: models[0].run(*inputs), 200),
         "exported": best_time(lambda: models[1].run(*inputs), 200),
+        "all cores": best_time(lambda: models[2].run(*inputs), 200),
         "Arm's model": best_time(lambda: worker.run(file, [x.tobytes() for x in inputs]), 3),
     }
 
