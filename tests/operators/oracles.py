@@ -13,7 +13,8 @@ from fractions import Fraction
 import numpy as np
 
 from ulna.ir.types import BOOL, is_float, is_half, limits
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Cast, Clamp, Compare, Select, Unary
 from ulna.ops.indexing import ArgSort, Gather, Scatter
 from ulna.ops.movement import Pad, Slice, Windows

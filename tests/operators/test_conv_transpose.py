@@ -7,7 +7,7 @@ from tests.support.backends import run
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType
-from ulna.ops.contraction import ConvTranspose
+from ulna.ops.conv_transpose import ConvTranspose
 
 MARGIN = 8
 

@@ -10,8 +10,9 @@ from tests.support.backends import run
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import BOOL, FLOAT16, FLOAT32, INT32, Quantization
-from ulna.ops.contraction import ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import FullyConnected, MatMul
 from ulna.ops.control import If, Scan, While
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Cast, Clamp, Size, binary, cast, maximum, minimum, unary, where
 from ulna.ops.indexing import take
 from ulna.ops.movement import (

@@ -16,8 +16,9 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.rewrite import inline, specialize
 from ulna.ir.types import BOOL, FLOAT32, INT32, Quantization, TensorType, limits
 from ulna.ops import activations
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
+from ulna.ops.contraction import Conv, FullyConnected, MatMul, same_pads
 from ulna.ops.control import If, Scan
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Clamp, Compare, Select, Unary, cast
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import (

@@ -10,8 +10,9 @@ from ulna.ir.nodes import Value, as_tuple, constant
 from ulna.ir.types import INT8, INT16, INT32, UINT8, UINT16, Quantization, TensorType, limits
 from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
 from ulna.ops.control import If, While
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Clamp, Compare, Unary, binary, cast, unary, where
 from ulna.ops.fft import dft
 from ulna.ops.indexing import ArgSort, Gather, Scatter

@@ -19,7 +19,8 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
 from ulna.ops import rearrange
-from ulna.ops.contraction import Conv, ConvTranspose, same_pads
+from ulna.ops.contraction import Conv, same_pads
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.detection import DetectionPostProcess
 from ulna.ops.movement import Pads, as_dims, transposed
 from ulna.ops.pooling import Pool

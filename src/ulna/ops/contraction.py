@@ -6,7 +6,6 @@ in int32 if there is no bias. Other dtypes give their own.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,20 +22,14 @@ from ulna.ops.movement import (
     Pad,
     Pads,
     Windows,
-    broadcast_to,
-    concat,
     expand_dims,
     move_axis,
-    narrow,
     pad,
-    replaced,
     reshape,
     squeeze,
     transpose,
     window_count,
 )
-
-_LEAST_OUTPUTS = 16
 
 
 def _accumulator(x: TensorType, w: TensorType, bias: TensorType | None, columns: Dim) -> DType:
@@ -115,7 +108,7 @@ class Conv(Op):
     direct: bool = False
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
-        _check_geometry(self, x, w)
+        check_geometry(self, x, w)
         padded = Pad(((0, 0), *self.pads, (0, 0))).infer(x).shape[1:-1]
         size = map(window_count, padded, w.shape[1:-1], self.strides, self.dilations)
         return TensorType((x.shape[0], *size, w.shape[0]), _accumulator(x, w, bias, w.shape[0]))
@@ -158,108 +151,12 @@ class Conv(Op):
         return reshape(result, (*x.shape[:2], *result.shape[1:]))
 
 
-def _check_geometry(op: Conv | ConvTranspose, x: TensorType, w: TensorType) -> None:
+def check_geometry(op: Conv, x: TensorType, w: TensorType) -> None:
     ranks = {x.rank - 2, w.rank - 2, len(op.strides), len(op.pads), len(op.dilations)}
     require(len(ranks) == 1 and x.rank > 2, "the operands and parameters differ in rank")
     require(op.groups > 0 and w.shape[0] % op.groups == 0, f"{op.groups} groups do not fit")
     require(min(op.strides + op.dilations) > 0, "strides and dilations must be positive")
     require_equal(x.shape[-1], w.shape[-1] * op.groups, "the channels must match the weights'")
-
-
-class ConvTranspose(Op):
-    """Input `i` adds its product with tap `k` to output `i * stride + k * dilation - pad before`.
-
-    Operands are laid out as `Conv`'s. `pads` are cut from the result; a negative one extends it.
-    """
-
-    strides: tuple[int, ...]
-    pads: Pads
-    dilations: tuple[int, ...]
-    groups: int = 1
-    input_zero: int = 0
-    weight_zero: int = 0
-    direct: bool = False
-
-    def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
-        """Convolutions that give each phase of the stride its own output channels."""
-        _check_geometry(self, x.type, w.type)
-        rank, outputs = x.rank - 2, w.shape[0]
-        pads, crops, spans = [], [], []
-        for axis, stride, dilation, (before, after) in zip(
-            range(1, rank + 1), self.strides, self.dilations, self.pads, strict=True
-        ):
-            span = (w.shape[axis] - 1) * dilation + 1
-            taps, size = (
-                ceil_div(span, stride),
-                (x.shape[axis] - 1) * stride + span - before - after,
-            )
-            w = self._dilated(w, axis, dilation, taps * stride)
-            spans.append(span)
-            first, end = before // stride, ceil_div(before + size, stride)
-            left, right = taps - 1 - first, end - x.shape[axis]
-            pads.append((dims.maximum(left, 0), dims.maximum(right, 0)))
-            crops.append((before % stride + dims.maximum(-left, 0) * stride, size))
-        split = [(n // s, s) for n, s in zip(w.shape[1:-1], self.strides, strict=True)]
-        per_group = outputs // self.groups
-        w = reshape(w, (self.groups, per_group, *itertools.chain(*split), w.shape[-1]))
-        tap_axes, phase_axes = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
-        w = transpose(w, (0, *phase_axes, 1, *tap_axes, -1))[
-            ..., *[slice(None, None, -1)] * rank, :
-        ]
-        y = self._phases(x, w, bias, tuple(pads), spans)
-        coarse = y.shape[1 : rank + 1]
-        woven = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))
-        fine = [size * stride for size, stride in zip(coarse, self.strides, strict=True)]
-        y = reshape(transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *fine, outputs))
-        for axis, (start, size) in enumerate(crops, 1):
-            y = narrow(y, axis, start, size)
-        return y
-
-    def _phases(
-        self, x: Value, w: Value, bias: Sequence[Value], pads: Pads, spans: Sequence[Dim]
-    ) -> Value:
-        """`[batch, *size, *column]` from `w` of `[*column, *tap, input]`: group, phases and output.
-
-        Where a span is no multiple of the stride, the later phases have no first tap. They then get
-        a convolution of their own, if they have outputs enough to fill one.
-        """
-        rank, columns = len(pads), w.shape[: len(pads) + 2]
-        if not spans:
-            for vector in bias:
-                grouped = reshape(vector, (self.groups, *(1,) * rank, columns[-1]))
-                bias = (reshape(broadcast_to(grouped, columns), [-1]),)
-            rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
-            op = Conv((1,) * rank, pads, (1,) * rank, *rest)
-            y = op(x, reshape(w, (product(columns), *w.shape[rank + 2 :])), *bias)
-            return reshape(y, (*y.shape[:-1], *columns))
-        axis, (span, *others) = rank - len(spans), spans
-        stride, (left, right) = self.strides[axis], pads[axis]
-        is_known = dims.is_static((span, left, columns[-1]))
-        if not (
-            is_known and left and span > stride and span % stride and columns[-1] >= _LEAST_OUTPUTS
-        ):
-            return self._phases(x, w, bias, pads, others)
-        whole, taps = span % stride, rank + 2 + axis
-        later = narrow(narrow(w, axis + 1, whole, stride - whole), taps, 1, w.shape[taps] - 1)
-        parts = (
-            self._phases(x, narrow(w, axis + 1, 0, whole), bias, pads, others),
-            self._phases(x, later, bias, replaced(pads, axis, (left - 1, right)), others),
-        )
-        return concat(parts, rank + 2 + axis)
-
-    def _dilated(self, w: Value, axis: int, dilation: int, length: Dim) -> Value:
-        """`w` with zeros between and after the taps on `axis`, which becomes `length` long."""
-
-        def extended(value: Value, axis: int, size: Dim) -> Value:
-            pads = [(0, size - n if a == axis else 0) for a, n in enumerate(value.shape)]
-            return pad(value, pads, self.weight_zero)
-
-        if dilation > 1:
-            size = w.shape[axis] * dilation
-            spread = extended(expand_dims(w, axis + 1), axis + 1, dilation)
-            w = reshape(spread, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
-            w = narrow(w, axis, 0, size - dilation + 1)
-        return extended(w, axis, length)
 
 
 def same_pads(

@@ -15,7 +15,8 @@ import numpy as np
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import Array
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Unary
 
 OpT = TypeVar("OpT", bound=Op)

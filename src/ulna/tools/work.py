@@ -5,8 +5,9 @@ from __future__ import annotations
 from ulna.ir.dims import Dim, maximum, product
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.control import If, Scan, While
+from ulna.ops.conv_transpose import ConvTranspose
 
 
 def multiply_adds(graph: Graph) -> Dim:

@@ -9,7 +9,8 @@ from tests.operators.cases.common import UNOPTIMIZED, M, N, between, on_arrays, 
 from tests.support.graphs import random_array
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType, as_dtype, is_float, limits
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul, same_pads
+from ulna.ops.contraction import Conv, MatMul, same_pads
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Clamp
 from ulna.ops.quantized import Rescale
 

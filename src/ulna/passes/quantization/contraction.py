@@ -21,7 +21,8 @@ from ulna.ir.types import (
     Quantization,
     limits,
 )
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast
 from ulna.ops.known import known
 from ulna.ops.movement import full

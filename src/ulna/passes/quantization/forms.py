@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ulna.ir.nodes import Op
 from ulna.ops.activations import LeakyRelu, Prelu, SquaredDifference
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Clamp, Compare, Select, Unary
 from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import Concat, Pad

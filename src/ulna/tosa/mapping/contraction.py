@@ -13,7 +13,8 @@ from ulna.errors import UnsupportedError
 from ulna.ir.dims import Shape, static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, is_float, is_integer
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import (
     Pads,

@@ -6,7 +6,8 @@ import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, INT16, INT32
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.normalization import Softmax

@@ -28,7 +28,8 @@ from ulna.ir.types import (
     as_dtype,
     is_integer,
 )
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import as_value
 from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp

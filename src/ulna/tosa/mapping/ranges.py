@@ -18,7 +18,8 @@ from ulna.ir.dims import static
 from ulna.ir.graph import sort_nodes
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import INT32, INT64, is_float, is_integer, limits
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Binary, Cast, Clamp, Select, Unary
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import Concat, Iota, Pad

@@ -11,7 +11,8 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Shape, static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, INT64, Array, is_float, limits
-from ulna.ops.contraction import Conv, ConvTranspose, MatMul
+from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast, equal, where
 from ulna.ops.fft import dft
 from ulna.ops.known import known_numbers

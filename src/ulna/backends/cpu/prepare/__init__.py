@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.bodies import absorb_constants
 from ulna.backends.cpu.prepare.coded import lower_coded
 from ulna.backends.cpu.prepare.columns import lower_column_reduction
 from ulna.backends.cpu.prepare.products import lower_products
@@ -23,7 +22,6 @@ def prepare(graph: Graph, machine: Machine) -> Graph:
                 or lower_column_reduction(node)
             )
             return result and with_weights_packed(node, result)
-        node = absorb_constants(node)
         op = map_parameters(node.op, Graph, lambda body: prepare(body, machine))
         return with_operands(node, node.inputs, op).outputs
 

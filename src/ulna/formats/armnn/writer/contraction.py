@@ -19,7 +19,8 @@ from ulna.ir.dims import static
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, INT32, TensorType, is_float
 from ulna.ops import recurrent
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.movement import concat, expand_dims, reshape, squeeze, transposed
 from ulna.ops.rearrange import split
 

@@ -17,7 +17,8 @@ from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT64, Quantization, is_integer
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, matmul
+from ulna.ops.contraction import Conv, FullyConnected, matmul
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast, widen
 from ulna.ops.movement import (
     Pads,

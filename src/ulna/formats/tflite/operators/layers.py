@@ -19,7 +19,8 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32, UINT8, Quantization, is_integer
-from ulna.ops.contraction import Conv, ConvTranspose, FullyConnected, MatMul, same_pads
+from ulna.ops.contraction import Conv, FullyConnected, MatMul, same_pads
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.movement import Pads, check_axis, reshape, transposed
 from ulna.ops.normalization import L2Normalize, LocalResponseNormalize, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool

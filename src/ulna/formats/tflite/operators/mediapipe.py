@@ -19,7 +19,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32
-from ulna.ops.contraction import ConvTranspose
+from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import binary, cast, equal, unary, where
 from ulna.ops.indexing import take
 from ulna.ops.movement import concat, expand_dims, iota, pad, reshape, squeeze, transpose
