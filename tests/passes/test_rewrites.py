@@ -14,10 +14,12 @@ from ulna.ops.contraction import FullyConnected, MatMul
 from ulna.ops.control import If, Scan, While
 from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import Cast, Clamp, Size, binary, cast, maximum, minimum, unary, where
+from ulna.ops.evaluation import evaluate
 from ulna.ops.indexing import take
 from ulna.ops.movement import (
     Pad,
     Reshape,
+    Transpose,
     broadcast_to,
     concat,
     full,
@@ -28,6 +30,8 @@ from ulna.ops.movement import (
 from ulna.ops.normalization import BatchNormalize
 from ulna.ops.pooling import Pool
 from ulna.ops.rearrange import batch_to_space, space_to_batch
+from ulna.options import Options
+from ulna.passes.pipeline import optimize
 
 X, IMAGE = floats(4, 6), floats(1, 7, 7, 3)
 BORDER = ((0, 0), (1, 1), (0, 1), (0, 0))
@@ -206,3 +210,15 @@ def test_bodies_are_rewritten_with_the_constants_that_they_are_given(kind):
     _, product = (op.then if kind is If else op.body).nodes
     assert product.op == MatMul()
     assert product.inputs[1].data is not None
+
+
+@pytest.mark.parametrize("function", ["max", "average"])
+def test_a_lone_pool_stays_channels_first(function):
+    def lone(x):
+        return transpose(pool(function, transpose(x, (0, 2, 3, 1)), 1), (0, 3, 1, 2))
+
+    graph = Graph.trace(lone, [floats(2, 5, 9, 8)])
+    lowered = optimize(graph, Options(), lambda node: node.op.is_primitive)
+    assert not any(isinstance(node.op, Transpose) for node in lowered.nodes)
+    x = np.random.default_rng(0).standard_normal((2, 5, 9, 8), np.float32)
+    np.testing.assert_allclose(evaluate(lowered, [x])[0], evaluate(graph, [x])[0], atol=1e-6)

@@ -11,6 +11,7 @@ from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import rewrite
 from ulna.ops.blocks import DecodeBlocks
 from ulna.ops.movement import Transpose
+from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert
 from ulna.options import Options
 from ulna.passes.bodies import bind_constants, operators_in, take_constant_branch
@@ -49,6 +50,7 @@ from ulna.passes.merge_movement import (
 )
 from ulna.passes.optimizer import Applied, Optimizer
 from ulna.passes.permute_weights import permute_weights
+from ulna.passes.pool_in_place import pooling_in_place
 from ulna.passes.quantization import AFTER_LOWERING, Forms, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
@@ -147,6 +149,8 @@ def _run_passes(
     graph = run("fuse", graph, partial(simplify, rewrites=EXACT + INEXACT))
     lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=forms)
     graph = run("lower", graph, lower)
+    if Pool in kinds and Transpose in kinds:
+        graph = run("pools", graph, partial(sweep, rewrites=(pooling_in_place(keeps),)))
     graph = run("decompose", graph, partial(decompose, keeps=keeps))
     graph = run("tidy", graph, partial(simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)
