@@ -7,6 +7,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.coded import lower_coded
 from ulna.backends.cpu.prepare.columns import lower_column_reduction
 from ulna.backends.cpu.prepare.products import lower_products
+from ulna.backends.cpu.prepare.rescales import lower_rescale
 from ulna.backends.cpu.prepare.storage import choose_storage
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
@@ -20,6 +21,7 @@ def prepare(graph: Graph, machine: Machine) -> Graph:
                 lower_products(node, machine)
                 or lower_coded(node, machine.isa)
                 or lower_column_reduction(node)
+                or lower_rescale(node)
             )
             return result and with_weights_packed(node, result)
         op = map_parameters(node.op, Graph, lambda body: prepare(body, machine))
