@@ -91,13 +91,8 @@ class FullyConnected(Op):
         return reshape(result, (*x.shape[:-1], weights.shape[0]))
 
 
-class Conv(Op):
-    """Convolution over any number of axes, channels last.
-
-    `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
-    Padding counts as `input_zero`. A depthwise convolution has a group for each channel. With
-    `direct`, a float result's error may depend on its own terms alone, so it is summed plainly.
-    """
+class Convolving(Op):
+    """The parameters of a convolution, plain or transposed."""
 
     strides: tuple[int, ...]
     pads: Pads
@@ -107,8 +102,25 @@ class Conv(Op):
     weight_zero: int = 0
     direct: bool = False
 
+    def check_geometry(self, x: TensorType, w: TensorType) -> None:
+        ranks = {x.rank - 2, w.rank - 2, len(self.strides), len(self.pads), len(self.dilations)}
+        groups = self.groups
+        require(len(ranks) == 1 and x.rank > 2, "the operands and parameters differ in rank")
+        require(groups > 0 and w.shape[0] % groups == 0, f"{groups} groups do not fit")
+        require(min(self.strides + self.dilations) > 0, "strides and dilations must be positive")
+        require_equal(x.shape[-1], w.shape[-1] * groups, "the channels must match the weights'")
+
+
+class Conv(Convolving):
+    """Convolution over any number of axes, channels last.
+
+    `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
+    Padding counts as `input_zero`. A depthwise convolution has a group for each channel. With
+    `direct`, a float result's error may depend on its own terms alone, so it is summed plainly.
+    """
+
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
-        check_geometry(self, x, w)
+        self.check_geometry(x, w)
         padded = Pad(((0, 0), *self.pads, (0, 0))).infer(x).shape[1:-1]
         size = map(window_count, padded, w.shape[1:-1], self.strides, self.dilations)
         return TensorType((x.shape[0], *size, w.shape[0]), _accumulator(x, w, bias, w.shape[0]))
@@ -149,14 +161,6 @@ class Conv(Op):
         op = Conv(self.strides[1:], self.pads[1:], self.dilations[1:], *rest)
         result = op(flat, reshape(w, (*w.shape[:-2], product(w.shape[-2:]))), *bias)
         return reshape(result, (*x.shape[:2], *result.shape[1:]))
-
-
-def check_geometry(op: Conv, x: TensorType, w: TensorType) -> None:
-    ranks = {x.rank - 2, w.rank - 2, len(op.strides), len(op.pads), len(op.dilations)}
-    require(len(ranks) == 1 and x.rank > 2, "the operands and parameters differ in rank")
-    require(op.groups > 0 and w.shape[0] % op.groups == 0, f"{op.groups} groups do not fit")
-    require(min(op.strides + op.dilations) > 0, "strides and dilations must be positive")
-    require_equal(x.shape[-1], w.shape[-1] * op.groups, "the channels must match the weights'")
 
 
 def same_pads(

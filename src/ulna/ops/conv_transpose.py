@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from ulna.ir import dims
 from ulna.ir.dims import Dim, ceil_div, product
-from ulna.ir.nodes import Op, Value
-from ulna.ops.contraction import Conv, check_geometry
+from ulna.ir.nodes import Value
+from ulna.ops.contraction import Conv, Convolving
 from ulna.ops.movement import (
     Pads,
     broadcast_to,
     concat,
     expand_dims,
     narrow,
-    pad,
+    padded_to,
     replaced,
     reshape,
     transpose,
@@ -24,23 +24,15 @@ from ulna.ops.movement import (
 _LEAST_OUTPUTS = 16
 
 
-class ConvTranspose(Op):
+class ConvTranspose(Convolving):
     """Input `i` adds its product with tap `k` to output `i * stride + k * dilation - pad before`.
 
     Operands are laid out as `Conv`'s. `pads` are cut from the result; a negative one extends it.
     """
 
-    strides: tuple[int, ...]
-    pads: Pads
-    dilations: tuple[int, ...]
-    groups: int = 1
-    input_zero: int = 0
-    weight_zero: int = 0
-    direct: bool = False
-
     def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
         """Convolutions that give each phase of the stride its own output channels."""
-        check_geometry(Conv(self.strides, self.pads, self.dilations, self.groups), x.type, w.type)
+        self.check_geometry(x.type, w.type)
         rank, outputs = x.rank - 2, w.shape[0]
         pads, crops, spans = [], [], []
         for axis, stride, dilation, (before, after) in zip(
@@ -107,14 +99,9 @@ class ConvTranspose(Op):
 
     def _dilated(self, w: Value, axis: int, dilation: int, length: Dim) -> Value:
         """`w` with zeros between and after the taps on `axis`, which becomes `length` long."""
-
-        def extended(value: Value, axis: int, size: Dim) -> Value:
-            pads = [(0, size - n if a == axis else 0) for a, n in enumerate(value.shape)]
-            return pad(value, pads, self.weight_zero)
-
         if dilation > 1:
             size = w.shape[axis] * dilation
-            spread = extended(expand_dims(w, axis + 1), axis + 1, dilation)
+            spread = padded_to(expand_dims(w, axis + 1), axis + 1, dilation, self.weight_zero)
             w = reshape(spread, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
             w = narrow(w, axis, 0, size - dilation + 1)
-        return extended(w, axis, length)
+        return padded_to(w, axis, length, self.weight_zero)

@@ -278,6 +278,12 @@ def pad(x: Value, pads: Iterable[Iterable[Dim]], value: float = 0) -> Value:
     return x if pairs == ((0, 0),) * x.rank else Pad(pairs, value)(x)
 
 
+def padded_to(x: Value, axis: int, size: Dim, value: float = 0) -> Value:
+    """`x` with one axis extended at its end to `size`."""
+    pads = [(0, size - n if a == axis % x.rank else 0) for a, n in enumerate(x.shape)]
+    return pad(x, pads, value)
+
+
 def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
     """`pad` with a value that only a run will tell."""
     padded = pad(x, pads)

@@ -22,7 +22,6 @@ from ulna.backends.cpu.prepare.tiled import (
     Depthwise,
     in_panels,
     interleaved_order,
-    padded_to,
     panel_vectors,
     tap_groups,
     typical,
@@ -43,6 +42,7 @@ from ulna.ops.movement import (
     move_axis,
     narrow,
     pad,
+    padded_to,
     reshape,
     transpose,
 )

@@ -13,7 +13,7 @@ from ulna.backends.cpu.isa.base import Dot, Isa
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, substitute, symbols_of
 from ulna.ir.nodes import Value
 from ulna.ir.types import TensorType
-from ulna.ops.movement import pad, reshape
+from ulna.ops.movement import padded_to, reshape
 
 # What a size that is only known at run time is taken to be, where costs are compared.
 _TYPICAL = 48
@@ -113,10 +113,6 @@ def panel_vectors(isa: Isa, dot: Dot, columns: int, pixels: Dim, depth: int) -> 
         return cost * (panels + (rest / vectors + 0.15 if rest else 0))
 
     return min(range(1, min(needed, 8) + 1), key=cycles)
-
-
-def padded_to(x: Value, axis: int, size: Dim) -> Value:
-    return pad(x, [(0, size - n if a == axis % x.rank else 0) for a, n in enumerate(x.shape)])
 
 
 def in_panels(x: Value, axis: int, panel: int) -> Value:
