@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["pytester", "tests.support.outside"]
+
 # With a worker on each core, NumPy's own threads would only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 

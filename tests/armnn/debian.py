@@ -1,24 +1,23 @@
 """Running scripts under the Python that has Debian's Arm NN."""
 
 import json
+import os
 import platform
 import subprocess
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.resources import missing
+from tests.support.resources import require
 
 HERE = Path(__file__).parent
+PREFIX = Path(os.environ.get("ULNA_ARMNN_PREFIX", "/usr"))
 
 
 def run_script(name, *arguments):
-    if (
-        not Path("/usr/lib/python3/dist-packages/pyarmnn").exists()
-        or platform.machine() != "x86_64"
-    ):
-        missing("Debian's Arm NN for x86-64")
-    command = ["/usr/bin/python3", "-B", HERE / name, *arguments]
+    is_installed = (PREFIX / "lib/python3/dist-packages/pyarmnn").exists()
+    require(is_installed and platform.machine() == "x86_64", "Debian's Arm NN for x86-64")
+    command = [PREFIX / "bin/python3", "-B", HERE / name, *arguments]
     finished = subprocess.run(command, capture_output=True, text=True, env={})
     assert finished.returncode == 0, finished.stderr
 

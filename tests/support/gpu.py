@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import ulna
-from tests.support.resources import missing
+from tests.support.resources import require
 from ulna.backends.gpu import GpuBackend
 from ulna.options import Options
 
@@ -15,8 +15,7 @@ os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
 def require_gpu():
-    if GpuBackend(Options()).device_name is None:
-        missing("a WebGPU adapter")
+    require(GpuBackend(Options()).device_name is not None, "a WebGPU adapter")
 
 
 def as_a_gpu_sees(arrays):

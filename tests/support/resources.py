@@ -1,4 +1,8 @@
-"""What some tests need from outside the repository: the model catalog, samples and tools."""
+"""What some tests need from outside the repository: catalog models, samples and programs.
+
+Get each through this module. A test then skips on a machine that lacks it, but fails in CI, which
+installs everything. `python -m benchmarks.fetch FOLDER` makes a folder for `ULNA_SHARED`.
+"""
 
 import json
 import os
@@ -7,51 +11,65 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.outside import log_outside_use
+
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = Path(os.environ.get("ULNA_SHARED", ROOT.parent / "shared"))
 LARGE_MODELS = Path(os.environ.get("ULNA_LARGE_MODELS", ROOT / "build" / "large-models"))
 
 
 def missing(what):
-    """Skip on a machine without `what`; in CI, which installs everything, fail."""
+    """Skip on a machine without `what`; in CI, fail."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not on this machine")
 
 
+def require(is_present, what):
+    """Declare that the running test needs `what`, and end the test unless it `is_present`."""
+    log_outside_use()
+    if not is_present:
+        missing(what)
+
+
+def _existing(path, what):
+    require(path.exists(), what)
+    return path
+
+
 def catalog():
-    """The catalog's entries by file name; none on a machine without it."""
-    path = SHARED / "models" / "catalog.json"
-    return {entry["file"]: entry for entry in json.loads(path.read_text())} if path.exists() else {}
+    """The catalog's entries by file name. They are in the repository; the files are not."""
+    entries = json.loads((ROOT / "benchmarks" / "manifest" / "models.json").read_text())
+    return {entry["file"]: entry for entry in entries}
 
 
 def model_path(file):
-    for folder in (SHARED / "models", LARGE_MODELS):
-        if (folder / file).exists():
-            return folder / file
-    return missing(f"the catalog model {file}")
+    folder = LARGE_MODELS if (LARGE_MODELS / file).exists() else SHARED / "models"
+    return _existing(folder / file, f"the catalog model {file}")
 
 
 def sample_path(file):
-    path = SHARED / "samples" / file
-    return path if path.exists() else missing(f"the sample {file}")
+    return _existing(SHARED / "samples" / file, f"the sample {file}")
 
 
 def tool_path(name):
-    return shutil.which(name) or missing(f"the program {name}")
+    path = shutil.which(name)
+    require(path is not None, f"the program {name}")
+    return path
 
 
 def torch_python():
     """A Python that has PyTorch and onnxscript. They have an environment of their own."""
     path = Path(os.environ.get("ULNA_TORCH_ENV", ROOT / "build" / "torch")) / "bin" / "python"
-    return path if path.exists() else missing("an environment with PyTorch")
+    return _existing(path, "an environment with PyTorch")
 
 
 def tosa_environment(package):
     """The environment of one of Arm's TOSA packages, which `.ci/tosa-tools` makes."""
     path = Path(os.environ.get("ULNA_TOSA_TOOLS", ROOT / "build" / "tosa")) / package
-    return path if (path / "bin" / "python").exists() else missing(f"the package {package}")
+    _existing(path / "bin" / "python", f"the package {package}")
+    return path
 
 
 def clients_python():
     """A Python that has libraries built on the other engines, numba and Ray."""
     path = Path(os.environ.get("ULNA_CLIENTS_ENV", ROOT / "build" / "clients")) / "bin" / "python"
-    return path if path.exists() else missing("an environment from .ci/clients-python")
+    return _existing(path, "an environment from .ci/clients-python")
