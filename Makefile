@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Named, so that whatever else lies in a checkout is not linted.
+SOURCES := pyproject.toml benchmarks devtools docs examples src tests
 
 # Tests start many Pythons, and without bytecode each would compile Ulna's source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,8 +16,8 @@ test: .venv/.test
 	$(BIN)/pytest -n 2 --durations 30
 
 lint: .venv/.lint
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
+	$(BIN)/ruff check $(SOURCES)
+	$(BIN)/ruff format --check $(SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
