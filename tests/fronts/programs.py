@@ -72,5 +72,46 @@ def on_ray(path, folder):
         ray.shutdown()
 
 
+def with_optimum(folder):
+    """A small Llama, exported and then run by optimum, and the same model run by PyTorch."""
+    import torch
+    import transformers
+    from optimum.onnxruntime import ORTModelForCausalLM
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.3,
+        eos_token_id=None,
+        pad_token_id=0,
+    )
+    original = transformers.LlamaForCausalLM(config).eval()
+    original.save_pretrained(folder)
+    exported = ORTModelForCausalLM.from_pretrained(folder, export=True)
+    prompts = torch.tensor([[5, 17, 42, 8], [0, 0, 63, 9]])
+
+    def generate(model):
+        done = model.generate(
+            prompts,
+            attention_mask=(prompts > 0).long(),
+            max_new_tokens=6,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return {"tokens": done.sequences.tolist(), "logits": torch.stack(done.logits).tolist()}
+
+    runs = []
+    for use_io_binding in (False, True):
+        exported.use_io_binding = use_io_binding
+        runs.append(generate(exported))
+    backends = sorted({layer.backend for layer in exported.session.ulna_model.placement})
+    return {"expected": generate(original), "runs": runs, "backends": backends}
+
+
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

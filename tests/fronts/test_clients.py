@@ -36,6 +36,16 @@ def test_a_library_gives_its_usual_results(client):
     np.testing.assert_allclose(numbers, usual_numbers, rtol=1e-3, atol=1e-3)
 
 
+def test_optimum_generates_text_with_a_kv_cache(tmp_path):
+    program = ["-m", "tests.fronts.programs", "with_optimum", tmp_path]
+    found = printed_by("-m", "ulna", "exec", "--", clients_python(), *program)
+    assert "cpu" in found["backends"]
+    without_binding, with_binding = found["runs"]
+    for run in (without_binding, with_binding):
+        assert run["tokens"] == found["expected"]["tokens"]
+        np.testing.assert_allclose(run["logits"], found["expected"]["logits"], atol=1e-4)
+
+
 def mnist_scores(brightness):
     image = np.full((1, 1, 28, 28), brightness, np.float32)
     return ulna.load(model_path("mnist.onnx"), backends=["reference"]).run(image)

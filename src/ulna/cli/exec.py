@@ -15,7 +15,7 @@ def exec(
     ],
 ) -> None:
     """Run a program with Ulna in place of LiteRT, ONNX Runtime and PyArmNN."""
-    # Python ignores these, and the program would inherit that.
+    # Python ignores these signals, and the program would inherit that setting.
     for name in ("SIGPIPE", "SIGXFSZ"):
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:

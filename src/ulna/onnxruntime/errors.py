@@ -1,4 +1,4 @@
-"""ONNX Runtime's exceptions. Each is an `UlnaError` too, and its text begins as the original's."""
+"""ONNX Runtime's exceptions. Each is also an `UlnaError`, and has the same message prefix."""
 
 from __future__ import annotations
 
@@ -72,4 +72,4 @@ class NotFound(_StatusError):
 
 
 class UsageError(UlnaError, ValueError, RuntimeError):
-    """A mistake for which ONNX Runtime raises one of these two built-in exceptions."""
+    """Misuse of the API, for which ONNX Runtime raises `ValueError` or `RuntimeError`."""

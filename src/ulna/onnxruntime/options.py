@@ -1,4 +1,4 @@
-"""Options of sessions, runs and providers. Those that only tune ONNX Runtime are just kept."""
+"""Options of sessions, runs and providers. Those that only tune ONNX Runtime have no effect."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
+from ulna.ir.types import Array
 from ulna.onnxruntime import errors
+from ulna.onnxruntime.devices import OrtEpDevice
 from ulna.onnxruntime.environment import CPU_PROVIDER
+from ulna.onnxruntime.values import OrtValue
 
 Providers: TypeAlias = "Sequence[str | tuple[str, Mapping[str, Any]]] | None"
 ProviderOptions: TypeAlias = "Sequence[Mapping[str, Any]] | None"
@@ -74,7 +77,12 @@ class SessionOptions(_Options):
     optimized_model_filepath: str = ""
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
+    # ONNX Runtime has no attributes for the rest, which the methods below record.
     free_dimensions: dict[str, int] = field(default_factory=dict)
+    shared_initializers: dict[str, Array] = field(default_factory=dict)
+    external_initializers: dict[str, Array] = field(default_factory=dict)
+    external_files: dict[str, memoryview] = field(default_factory=dict)
+    providers: list[tuple[str, Mapping[str, Any]]] = field(default_factory=list)
 
     add_session_config_entry = _Options._add_entry
     get_session_config_entry = _Options._get_entry
@@ -83,16 +91,44 @@ class SessionOptions(_Options):
         self.free_dimensions[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """The axes stay dynamic, and code is specialised to the size that they are given."""
+        """Has no effect: the axes stay dynamic, and Ulna specializes code to sizes that recur."""
 
-    def _refuse(self, *arguments: object) -> NoReturn:
-        raise errors.NotImplemented.because("Ulna takes no operators or weights from the options")
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        self.shared_initializers[name] = value.numpy()
 
-    register_custom_ops_library = add_initializer = add_external_initializers = _refuse
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.external_initializers[name] = value.numpy()
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self.external_files[name] = memoryview(buffer).cast("B")[:length]
+
+    def has_initializers(self) -> bool:
+        return bool(self.shared_initializers or self.external_initializers or self.external_files)
+
+    def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
+        self.providers.append((name, options))
+
+    def add_provider_for_devices(
+        self, devices: Sequence[OrtEpDevice], options: Mapping[str, Any]
+    ) -> None:
+        self.providers += [(device.ep_name, options) for device in devices]
+
+    def has_providers(self) -> bool:
+        return bool(self.providers)
+
+    def set_provider_selection_policy(self, policy: int) -> None:
+        """Has no effect: every policy selects the CPU."""
+
+    def register_custom_ops_library(self, path: str) -> NoReturn:
+        raise errors.NotImplemented.because("Ulna cannot run ONNX Runtime's custom operators")
 
 
 def cpu_provider_options(providers: Providers, options: ProviderOptions) -> dict[str, str]:
-    """The options of the one provider that there is. Others are passed over with a warning."""
+    """The CPU provider's options. Any other provider is skipped with a warning."""
     providers = [providers] if isinstance(providers, str) else providers or ()
     if options and len(options) != len(providers):
         raise errors.UsageError("'providers' and 'provider_options' should be the same length")
@@ -109,7 +145,7 @@ def cpu_provider_options(providers: Providers, options: ProviderOptions) -> dict
 
 
 def load_options(session: SessionOptions, provider: Mapping[str, str]) -> dict[str, Any]:
-    """The options of `ulna.load`. A provider's options may name some of them."""
+    """The arguments for `ulna.load` that the session's and the provider's options imply."""
     return {
         "threads": session.intra_op_num_threads if session.intra_op_num_threads > 0 else None,
         "backends": provider.get("backends", "").replace(",", " ").split() or None,

@@ -1,4 +1,4 @@
-"""What `importlib.metadata` says of an engine that a front stands in for."""
+"""Package metadata that makes `importlib.metadata` report a replaced engine as installed."""
 
 from __future__ import annotations
 

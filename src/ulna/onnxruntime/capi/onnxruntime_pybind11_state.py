@@ -1,5 +1,6 @@
-"""The exceptions, and all else that is native code in ONNX Runtime."""
+"""The exceptions, classes and functions that ONNX Runtime defines in its native extension."""
 
+from ulna.onnxruntime.devices import *
 from ulna.onnxruntime.environment import *
 from ulna.onnxruntime.errors import *
 from ulna.onnxruntime.metadata import *

@@ -1,0 +1,120 @@
+"""The ONNX Runtime front's values, devices and allocators, against ONNX Runtime itself."""
+
+import gc
+
+import numpy as np
+import onnx
+import onnxruntime as theirs
+import pytest
+
+import ulna
+from tests.support.onnx_text import parsed
+from ulna import onnxruntime as ours
+
+DTYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "bool"]
+X = np.float32([[1, 2], [3, 4]])
+ADD = parsed("add (float[n, 2] x) => (float[n, 2] y) { y = Add(x, bias) }")
+ADD.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([10, 20]), "bias"))
+engines = pytest.mark.parametrize("engine", [ours, theirs], ids=["ulna", "onnxruntime"])
+
+
+def describe(value):
+    methods = ["shape", "data_type", "element_type", "tensor_size_in_bytes", "device_name"]
+    methods += ["has_value", "is_tensor", "is_sparse_tensor", "is_tensor_sequence"]
+    return {name: getattr(value, name)() for name in [*methods, "__dlpack_device__"]}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_value_describes_itself(dtype):
+    found, expected = (e.OrtValue.ortvalue_from_numpy(X.astype(dtype)) for e in (ours, theirs))
+    assert describe(found) == describe(expected)
+
+
+def test_a_value_of_a_type_that_numpy_lacks():
+    bits = np.uint16([0x3F80, 0x4000])
+    found, expected = (
+        e.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+        for e in (ours, theirs)
+    )
+    assert describe(found) == describe(expected)
+    assert found.numpy().astype(float).tolist() == [1, 2]
+
+
+@engines
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("as_capsule", [False, True])
+def test_dlpack_shares_memory_both_ways(engine, dtype, as_capsule):
+    array = X.astype(dtype)
+    value = engine.OrtValue.from_dlpack(array.__dlpack__() if as_capsule else array)
+    value.update_inplace(np.eye(2, dtype=dtype))
+    np.testing.assert_array_equal(array, np.eye(2))
+    assert np.from_dlpack(value).ctypes.data == array.ctypes.data == value.data_ptr()
+
+
+def test_an_array_keeps_a_capsule_s_memory_alive():
+    array = ours.OrtValue.from_dlpack(np.full(1 << 20, 7.0).__dlpack__()).numpy()
+    gc.collect()
+    assert (array == 7).all()
+
+
+@engines
+def test_outputs_pass_through_dlpack(engine):
+    session = engine.InferenceSession(ADD.SerializeToString())
+    (y,) = session.run_with_ort_values(None, {"x": engine.OrtValue.from_dlpack(X)})
+    np.testing.assert_equal(np.from_dlpack(y), [[11, 22], [13, 24]])
+
+
+@engines
+def test_an_update_needs_the_same_size_but_not_the_same_shape(engine):
+    value = engine.OrtValue.ortvalue_from_numpy(X.copy())
+    value.update_inplace(np.float32([5, 6, 7, 8]))
+    with pytest.raises(RuntimeError):
+        value.update_inplace(X[0])
+    np.testing.assert_equal(value.numpy(), [[5, 6], [7, 8]])
+
+
+@engines
+def test_devices_and_allocators(engine):
+    device = engine.OrtDevice.make("cpu", 0)
+    facts = device.device_id, device.device_type, device.device_vendor_id, device.device_mem_type
+    assert [fact() for fact in facts] == [0, 0, 0, 0]
+    allocator, memory_type = engine.OrtAllocatorType.ORT_ARENA_ALLOCATOR, engine.OrtMemType.DEFAULT
+    memory = engine.OrtMemoryInfo("Cpu", allocator, 0, memory_type)
+    engine.create_and_register_allocator(memory, engine.OrtArenaCfg(0, -1, -1, -1))
+    value = engine.OrtValue.ortvalue_from_shape_and_type([3], np.int32, memory_info=memory)
+    assert (value.shape(), value.device_name()) == ([3], "cpu")
+    (provider,) = engine.get_ep_devices()
+    assert provider.ep_name == "CPUExecutionProvider"
+    assert provider.device.type == engine.OrtHardwareDeviceType.CPU
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "OrtAllocatorType",
+        "OrtDeviceMemoryType",
+        "OrtExecutionProviderDevicePolicy",
+        "OrtHardwareDeviceType",
+        "OrtMemType",
+    ],
+)
+def test_enums(name):
+    found, expected = (getattr(engine, name).__members__ for engine in (ours, theirs))
+    assert dict(found) == {key: int(value) for key, value in expected.items()}
+
+
+MISTAKES = {
+    "another device": lambda: ours.OrtValue.ortvalue_from_numpy(X, "cuda"),
+    "strided": lambda: ours.OrtValue.from_dlpack(X.T),
+    "another width": lambda: ours.OrtValue.ortvalue_from_numpy_with_onnx_type(X, 16),
+    "another type": lambda: ours.OrtValue.ortvalue_from_numpy(X).update_inplace(X.astype(int)),
+    "null": lambda: ours.IOBinding().bind_input("x", "cpu", 0, np.float32, [2], 0),
+    "packed": lambda: ours.IOBinding().bind_input("x", "cpu", 0, 22, [32], X.ctypes.data),
+    "no shape": lambda: ours.IOBinding().bind_output("y", buffer_ptr=X.ctypes.data),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
+def test_mistakes(mistake):
+    with pytest.raises(ulna.UlnaError):
+        mistake()
