@@ -75,7 +75,7 @@ def test_four_bit_weights_take_under_a_byte_each():
     graph, weights, _ = case("uint4", rows=1, has_zeros=False, columns=30_000)
     backend = CpuBackend(Options())
     lowered = optimize(graph, backend.options, lambda node: not backend.declines(node))
-    assert backend.compile(lowered).weights.nbytes < weights.size
+    assert sum(block.nbytes for block in backend.compile(lowered).weights) < weights.size
 
 
 def test_codes_that_are_inputs_may_have_any_size():

@@ -44,7 +44,8 @@ def _guarded(at_start):
     bind = CpuWorkload.bind
 
     def bind_guarded(workload, arena, sizes, times=None):
-        workload.weights = beside_guard_page(workload.weights, at_start)
+        workload.weights = tuple(beside_guard_page(x, at_start) for x in workload.weights)
+        vars(workload).pop("_weight_table", None)
         call = bind(
             workload, beside_guard_page(arena[: workload.arena_bytes(sizes)], at_start), sizes
         )

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ulna.backends.cpu.machine import Machine
@@ -17,27 +14,10 @@ from ulna.ir.graph import Graph
 
 _log = logging.getLogger(__name__)
 _dumps = itertools.count()
-_TURN_SECONDS = 1e-4
-
-
-@contextmanager
-def _taking_short_turns() -> Iterator[None]:
-    """LLVM's thread needs the GIL between its many calls, and would wait 5 ms for it each time."""
-    usual = sys.getswitchinterval()
-    # Of compilations that overlap, only the first changes the interval, and it puts it back.
-    if usual <= 2 * _TURN_SECONDS:
-        yield
-        return
-    sys.setswitchinterval(_TURN_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 def compile_graph(graph: Graph, machine: Machine, dump_dir: Path | None = None) -> CpuWorkload:
-    with _taking_short_turns():
-        program = build_program(graph, machine)
+    program = build_program(graph, machine)
     module, storage = program.module, program.storage
     if dump_dir:
         dump_dir.mkdir(parents=True, exist_ok=True)

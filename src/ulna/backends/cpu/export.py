@@ -65,7 +65,7 @@ def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
     """
     ends = Graph.between(graph.arguments, graph.results)
     program = build_program(ends, Machine(target.isa), standalone=True)
-    module, weights = program.module, program.storage.weights()
+    module, (weights,) = program.module, program.storage.weights()
     if weights.nbytes > MOST_WEIGHT_BYTES:
         raise UnsupportedError(f"an object holds at most {MOST_WEIGHT_BYTES} bytes of weights")
     sizes = (int(aligned(int(state.current.type.nbytes))) for state in graph.states)

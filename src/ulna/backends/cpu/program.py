@@ -77,7 +77,7 @@ def build_program(graph: Graph, machine: Machine, standalone: bool = False) -> P
     shared = sum(typical(job.cycles) for job in jobs if _may_share(job))
     varies = bool(loops) or any(isinstance(job.cycles, Expr) for job in jobs)
     is_threaded = machine.threads > 1 and shared >= (1 if varies else _WORTH_WAKING)
-    storage = Storage(uses, loops, machine.threads if is_threaded else 1)
+    storage = Storage(uses, loops, machine.threads if is_threaded else 1, one_block=standalone)
     main = _Main(module, storage, launches, machine.threads if is_threaded else 1)
     main.emit(steps)
     run = module.add("run", main, main.status(), exported=not standalone, runs_once=not loops)
@@ -171,6 +171,9 @@ class _Main(Function):
         if buffer.slot is not None:
             return self.slots.address_at(buffer.slot)
         space = self._arena if buffer.data is None else self._weights
+        if buffer.data is not None and not self.module.standalone:
+            block = self._weights.as_type(INT64).address_at(self.storage.blocks[buffer])
+            space = Pointer(self, block, UINT8)
         return space.at(self.storage.offsets[buffer])
 
     def _launch(self, launch: Launch, number: int) -> None:

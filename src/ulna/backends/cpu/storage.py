@@ -13,17 +13,31 @@ from ulna.ir.types import Array
 from ulna.limits import MEMORY_BYTES
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
 
+# A constant of this many bytes is worth sharing with the model's other compilations.
+_OWN_BLOCK_BYTES = 4096
+
 
 class Storage:
-    """`uses[n]` holds the buffers that step `n` touches, and `loops` the steps that repeat."""
+    """`uses[n]` holds the buffers that step `n` touches, and `loops` the steps that repeat.
+
+    A constant lies at its offset in the block of weights that `blocks` numbers. Block 0 pools the
+    small constants, or with `one_block` all of them. Each other block is one constant.
+    """
 
     def __init__(
-        self, uses: Sequence[Sequence[Buffer]], loops: Sequence[range], threads: int
+        self,
+        uses: Sequence[Sequence[Buffer]],
+        loops: Sequence[range],
+        threads: int,
+        one_block: bool,
     ) -> None:
         self.offsets: dict[Buffer, Dim] = {}
         self.scratch_bytes: Dim = 0
-        self._constants: dict[int, tuple[int, Array]] = {}
-        self._weight_bytes = 0
+        self.blocks: dict[Buffer, int] = {}
+        self._one_block = one_block
+        self._places: dict[int, tuple[int, int]] = {}
+        self._contents: list[list[Array]] = [[]]
+        self._pooled_bytes = 0
         for buffers in uses:
             owners = list(dict.fromkeys(buffer.owner for buffer in buffers))
             self._place_rings([buffer for buffer in owners if buffer.ring])
@@ -46,15 +60,28 @@ class Storage:
 
     def _place_constant(self, buffer: Buffer, data: Array) -> None:
         """Weights lie in the order in which they are used, which the hardware prefetches."""
-        if id(data) not in self._constants:
-            self._constants[id(data)] = (self._weight_bytes, data)
-            self._weight_bytes += int(aligned(data.nbytes))
-        self.offsets[buffer], _ = self._constants[id(data)]
+        if id(data) not in self._places:
+            if self._one_block or data.nbytes < _OWN_BLOCK_BYTES:
+                self._places[id(data)] = 0, self._pooled_bytes
+                self._contents[0].append(data)
+                self._pooled_bytes += int(aligned(data.nbytes))
+            else:
+                self._places[id(data)] = len(self._contents), 0
+                self._contents.append([data])
+        self.blocks[buffer], self.offsets[buffer] = self._places[id(data)]
 
-    def weights(self) -> Array:
-        MEMORY_BYTES.check(self._weight_bytes, "the constants need")
-        memory = np.zeros(self._weight_bytes + ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._weight_bytes]
-        for offset, data in self._constants.values():
-            memory[offset : offset + data.nbytes].view(data.dtype).reshape(data.shape)[...] = data
-        return memory
+    def weights(self) -> tuple[Array, ...]:
+        """The bytes of each block."""
+        total = sum(data.nbytes for block in self._contents for data in block)
+        MEMORY_BYTES.check(total, "the constants need")
+        return tuple(map(_joined, self._contents))
+
+
+def _joined(constants: Sequence[Array]) -> Array:
+    """The bytes of `constants`, each padded to the alignment. A lone one may be a view."""
+    parts = [np.ascontiguousarray(data).reshape(-1).view(np.uint8) for data in constants]
+    if len(parts) == 1 and parts[0].size % ALIGNMENT == 0:
+        return parts[0]
+    zeros = np.zeros(ALIGNMENT, np.uint8)
+    padded = [piece for part in parts for piece in (part, zeros[: -part.size % ALIGNMENT])]
+    return np.concatenate([zeros[:0], *padded])

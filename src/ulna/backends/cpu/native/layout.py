@@ -11,7 +11,7 @@ class Context(IntEnum):
     ATTENDED_AT = 2  # When this call last looked for signals, or 0.
     ATTEND = 3  # The function that looks for them, or 0.
     ARENA = 4
-    WEIGHTS = 5
+    WEIGHTS = 5  # A table of the weight blocks' addresses; in exported code, the one block.
     POOL = 6  # The workers, or 0.
     HELD_POOL = 7  # The same while this call has them, else 0.
     TIMES = 8  # Nanoseconds to add to, one word for each kernel, or 0.

@@ -28,6 +28,19 @@ _new_function = ctypes.PYFUNCTYPE(
 _NAME = ctypes.create_string_buffer(b"call")
 
 
+def _empty_aligned(size: int) -> Array:
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
+def _aligned(block: Array) -> Array:
+    if block.ctypes.data % 64 == 0:
+        return block
+    copy = _empty_aligned(block.size)
+    copy[:] = block
+    return copy
+
+
 class KernelFacts(NamedTuple):
     name: str
     layers: tuple[Layer, ...]
@@ -38,7 +51,7 @@ class KernelFacts(NamedTuple):
 @dataclass(eq=False)
 class CpuWorkload(Workload):
     image: Image
-    weights: Array
+    weights: tuple[Array, ...]
     symbols: tuple[Symbol, ...]
     arena_size: Dim
     live_size: Dim
@@ -56,6 +69,12 @@ class CpuWorkload(Workload):
     def _workers(self) -> Workers | None:
         return workers(self.threads, self._code) if self.threads > 1 else None
 
+    @cached_property
+    def _weight_table(self) -> tuple[Array, tuple[Array, ...]]:
+        """The address of each block of weights, and the blocks."""
+        self.weights = blocks = tuple(map(_aligned, self.weights))
+        return np.array([block.ctypes.data for block in blocks], np.uint64), blocks
+
     def arena_bytes(self, sizes: Sizes) -> int:
         return int(substitute(self.arena_size, sizes))
 
@@ -63,17 +82,17 @@ class CpuWorkload(Workload):
         return int(substitute(self.live_size, sizes))
 
     def bind(self, arena: Array, sizes: Sizes, times: Array | None = None) -> Call:
-        code, pool = self._code, self._workers
+        code, pool, (addresses, blocks) = self._code, self._workers, self._weight_table
         context = np.zeros(Context.SIZES + len(self.symbols), np.int64)
         context[Context.ARENA] = arena.ctypes.data
-        context[Context.WEIGHTS] = self.weights.ctypes.data
+        context[Context.WEIGHTS] = addresses.ctypes.data
         context[Context.POOL] = pool.address if pool else 0
         context[Context.TIMES] = 0 if times is None else times.ctypes.data
         context[Context.SIZES :] = [sizes[symbol] for symbol in self.symbols]
         # A `PyMethodDef`.
         method = np.array([ctypes.addressof(_NAME), code.address("call"), _METH_O, 0], np.uint64)
         # The call keeps alive all that its context points to, even past `close`.
-        held = (context, method, arena, times, code, pool, self.weights)
+        held = (context, method, arena, times, code, pool, addresses, blocks)
         call: Call = _new_function(method.ctypes.data, held, None)
         return call
 
@@ -88,8 +107,7 @@ class CpuWorkload(Workload):
             raise self.error(status)
 
     def _bind_afresh(self, sizes: Sizes, times: Array | None = None) -> Call:
-        memory = np.empty(self.arena_bytes(sizes) + 64, np.uint8)
-        return self.bind(memory[-memory.ctypes.data % 64 :], sizes, times)
+        return self.bind(_empty_aligned(self.arena_bytes(sizes)), sizes, times)
 
     def profile(
         self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes
