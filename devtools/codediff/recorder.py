@@ -16,6 +16,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,9 @@ def _compile(case: Case, dump_dir: str) -> None:
     if not case.is_generic:
         feed = dict(zip(graph.inputs, case.model.arrays(), strict=True))
         shapes = {name: array.shape for name, array in feed.items()}
-        with ulna.load(source, input_shapes=shapes, **options) as model:
+        model = ulna.load(source, input_shapes=shapes, **options)
+        # The zeros that stand in for results can lead to an index that is out of range.
+        with model, suppress(ulna.InputError):
             model.run(feed)
     elif not all(map(_is_static, graph.inputs.values())):
         with ulna.compile(dataclasses.replace(graph, default_shapes={}), **options) as model:
