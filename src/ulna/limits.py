@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 
 from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+from ulna.system import usable_memory
 
 
 class Limit:
@@ -39,17 +38,6 @@ class Limit:
             self.check(amount, f"{what} at least")
 
 
-def _machine_memory() -> int:
-    """The physical memory, or the less that a container is given."""
-    if not hasattr(os, "sysconf"):
-        return sys.maxsize
-    found = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            found.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(found)
-
-
 RANK = Limit("ULNA_MAX_RANK", "axes", 32)
 # A tensor that is fused away takes no memory, but its indices must still fit in 64 bits.
 TENSOR_BYTES = Limit("ULNA_MAX_TENSOR_BYTES", "bytes", 1 << 48)
@@ -62,7 +50,7 @@ NODES = Limit("ULNA_MAX_NODES", "nodes", 2_000_000)
 # Any number of a file's tables can point to one long name or list.
 DESCRIPTION_BYTES = Limit("ULNA_MAX_DESCRIPTION_BYTES", "bytes", 1 << 29)
 TABLE_ELEMENTS = Limit("ULNA_MAX_TABLE_ELEMENTS", "elements", 1 << 24)
-MEMORY_BYTES = Limit("ULNA_MEMORY_BYTES", "bytes", _machine_memory())
+MEMORY_BYTES = Limit("ULNA_MEMORY_BYTES", "bytes", usable_memory())
 
 _spent: ContextVar[Counter[Limit] | None] = ContextVar("spent", default=None)
 

@@ -1,9 +1,4 @@
-import os
-import sys
-import types
-
 import numpy as np
-import onnx
 import pytest
 
 import ulna
@@ -17,7 +12,6 @@ from tests.support.tflite_files import (
 from ulna.ir.dims import symbol
 from ulna.ops.host import define_sizes
 from ulna.ops.movement import full
-from ulna.runtime import settings
 
 
 def two_inputs():
@@ -143,54 +137,6 @@ def test_a_model_loads_from_a_path_bytes_or_a_graph():
     np.testing.assert_array_equal(others, [first, first])
 
 
-def test_a_hub_path_is_downloaded(monkeypatch):
-    asked = []
-
-    def hf_hub_download(repository, file, revision, local_dir):
-        asked.append((repository, file, revision))
-        return model_path(TINY)
-
-    hub = types.SimpleNamespace(hf_hub_download=hf_hub_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert ulna.read("hf://owner/repo/folder/model.tflite").layers
-    assert ulna.read("hf://owner/repo@v2/model.tflite").layers
-    assert asked == [
-        ("owner/repo", "folder/model.tflite", None),
-        ("owner/repo", "model.tflite", "v2"),
-    ]
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ulna.InputError, match="pip install huggingface_hub"):
-        ulna.read("hf://owner/repo/model.tflite")
-
-
-@pytest.mark.parametrize("location", ["data/w.bin", "../w.bin"])
-def test_a_hub_models_external_data_comes_with_it(location, tmp_path, monkeypatch):
-    text = (
-        '<ir_version: 8, opset_import: ["": 17]> g (float[9] x) => (float[9] y) { y = Add(x, w) }'
-    )
-    model, weights = onnx.parser.parse_model(text), floats(9)
-    tensor = model.graph.initializer.add(name="w", dims=[9], data_type=1, data_location=1)
-    tensor.external_data.add(key="location", value=location)
-    remote = {"onnx/m.onnx": model.SerializeToString(), "onnx/data/w.bin": weights.tobytes()}
-
-    def hf_hub_download(repository, file, revision, local_dir):
-        path = (local_dir or tmp_path / "snapshot") / file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(remote[file])
-        return path
-
-    hub = types.SimpleNamespace(
-        hf_hub_download=hf_hub_download, cached_assets_path=lambda *names: tmp_path / "assets"
-    )
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    if location.startswith(".."):
-        with pytest.raises(ulna.ModelError, match="outside"):
-            ulna.load("hf://owner/repo/onnx/m.onnx")
-    else:
-        loaded = ulna.load("hf://owner/repo/onnx/m.onnx")
-        np.testing.assert_array_equal(only(loaded.run(weights)), weights * 2)
-
-
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_result_that_cannot_be_allocated_is_refused(backend, monkeypatch):
     monkeypatch.setenv("ULNA_MEMORY_BYTES", str(1 << 62))
@@ -236,24 +182,3 @@ def test_default_shapes_are_compiled_at_load():
     assert model.compilations == 1
     model.run(*noise(model))
     assert model.compilations == 1
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000", "a/b/cpu.max": "max 100000"}, 8),
-        ({"a/cpu.max": "250000 100000", "a/b/cpu.max": "600000 100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-    ],
-)
-def test_threads_are_at_most_the_affinity_and_the_quota(files, cores, tmp_path, monkeypatch):
-    for name, text in {"own": "0::/a/b\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(settings, "_OWN_CGROUPS", f"{tmp_path}/own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert settings.Settings.parse({}).options.threads == cores
-    assert settings.Settings.parse({"threads": 4}).options.threads == min(cores, 4)

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub, with the data that they keep beside them."""
+"""Downloading a model from the Hugging Face Hub, with its ONNX external data."""
 
 from __future__ import annotations
 
@@ -9,41 +9,49 @@ from ulna.errors import InputError, ModelError
 
 
 def download(address: str) -> Path:
-    """The local copy of `hf://owner/repo/file`, in which `repo` may end in `@revision`."""
-    parts = address.removeprefix("hf:").lstrip("/").split("/", 2)
-    if len(parts) != 3 or not all(parts):
-        raise InputError(f"expected hf://owner/repo/file, but got {address!r}")
+    """The local copy of `hf://[datasets/|spaces/]owner/repo[@revision]/file`."""
     try:
-        import huggingface_hub as hub
+        from huggingface_hub import cached_assets_path, hf_hub_download, parse_hf_uri
     except ImportError:
-        raise InputError("hf:// paths need the extra `hub`: pip install huggingface_hub") from None
-    repository, _, revision = "/".join(parts[:2]).partition("@")
+        raise InputError(
+            "hf:// paths need the extra `hub`: pip install 'huggingface_hub>=1.13'"
+        ) from None
+    expected = f"expected hf://owner/repo/file, but got {address!r}"
+    try:
+        # `pathlib` turns the two slashes into one.
+        uri = parse_hf_uri("hf://" + address.removeprefix("hf:").lstrip("/"))
+    except ValueError as error:
+        raise InputError(f"{expected}: {error}") from None
+    if not uri.path_in_repo or not uri.is_repo:
+        raise InputError(expected)
 
     def fetch(file: str, folder: Path | None = None) -> Path:
         try:
             return Path(
-                hub.hf_hub_download(repository, file, revision=revision or None, local_dir=folder)
+                hf_hub_download(
+                    uri.id, file, repo_type=uri.type, revision=uri.revision, local_dir=folder
+                )
             )
         except Exception as error:
             raise InputError(f"cannot download {file!r} for {address!r}: {error}") from None
 
-    path = fetch(parts[2])
-    if not (beside := _external_files(path)):
+    path = fetch(uri.path_in_repo)
+    if not (external := _external_files(path)):
         return path
-    # The hub's own cache is made of links that lead out of the folder, which external data may not.
-    folder = hub.cached_assets_path("ulna", repository, revision or "main")
-    for name in map(PurePosixPath, beside):
+    # The hub's cache holds links into another folder, and external data may not leave the model's.
+    folder = cached_assets_path("ulna", f"{uri.type}s/{uri.id}", uri.revision or "main")
+    for name in map(PurePosixPath, external):
         if name.is_absolute() or ".." in name.parts:
             raise ModelError(f"the external data {str(name)!r} is outside the model's folder")
-        fetch(str(PurePosixPath(parts[2]).parent / name), folder)
-    return fetch(parts[2], folder)
+        fetch(str(PurePosixPath(uri.path_in_repo).parent / name), folder)
+    return fetch(uri.path_in_repo, folder)
 
 
 def _external_files(path: Path) -> list[str]:
     if not path.stat().st_size:
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        # A file that lacks this key has none, and need not be parsed.
+        # Every reference to external data has this key, so a file without it need not be parsed.
         if data.find(b"location") < 0:
             return []
     from ulna.formats import onnx

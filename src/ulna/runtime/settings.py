@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -15,12 +13,9 @@ from typing import Any, get_args
 
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
-from ulna.files import system_text
 from ulna.memory.manager import Allocator
 from ulna.options import INSTRUCTION_SETS, Options, Precision, Rounding
-
-_CGROUPS = "/sys/fs/cgroup"
-_OWN_CGROUPS = "/proc/self/cgroup"
+from ulna.system import usable_cores
 
 
 @dataclass(frozen=True)
@@ -58,27 +53,6 @@ class Settings:
             given.get("signature"),
             given.get("allocator"),
         )
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, and has the quota to keep busy."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    return min([len(os.sched_getaffinity(0)), *_quotas()])
-
-
-def _quotas() -> Iterator[int]:
-    """The quota, in cores, of this process's control group and of each that it lies in."""
-    own = system_text(_OWN_CGROUPS).partition("0::/")[2].partition("\n")[0].split("/")
-    groups = dict.fromkeys("/".join(own[:depth]) for depth in range(len(own) + 1))
-    limits = [system_text(f"{_CGROUPS}/{group}/cpu.max") for group in groups]
-    older = (system_text(f"{_CGROUPS}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
-    for limit in (*limits, " ".join(older)):
-        # With no limit, a file is missing, or says "max" or -1.
-        with suppress(ValueError):
-            quota, period = map(int, limit.split())
-            if quota > 0:
-                yield math.ceil(quota / period)
 
 
 def _cache_folder(given: Any) -> Path | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ulna.backends.cpu.isa import host, instruction_set
 from ulna.backends.interface import Backend, Workload
-from ulna.errors import InputError
+from ulna.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.machine import Machine
@@ -25,7 +25,8 @@ class CpuBackend(Backend):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.isa = self.choose_isa(options.isa)
+        self._why_unusable = host.why_unusable()
+        self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
         self.in_bfloat16 = options.precision == "bfloat16" and host.has_bfloat16(self.isa)
 
     @staticmethod
@@ -40,6 +41,9 @@ class CpuBackend(Backend):
 
     @property
     def fingerprint(self) -> str:
+        if self._why_unusable:
+            # A key of its own keeps cached machine code from being loaded.
+            return self._why_unusable
         core = host.caches(), host.has_spare_adders(self.isa)
         return f"{host.architecture()} {self.isa} {self.in_bfloat16} {core}"
 
@@ -53,9 +57,12 @@ class CpuBackend(Backend):
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines
 
-        return declines(node)
+        return self._why_unusable or declines(node)
 
     def compile(self, graph: Graph) -> Workload:
+        # A graph that only passes its inputs through has no node to decline.
+        if self._why_unusable:
+            raise UnsupportedError(self._why_unusable)
         from ulna.backends.cpu.compiler import compile_graph
 
         return compile_graph(graph, self.machine, self.options.dump_dir)

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ulna.backends.cpu import CpuBackend
+from ulna.backends.cpu import CpuBackend, support
 from ulna.backends.cpu.export import Target, export_graph
 from ulna.errors import InputError, UnsupportedError
 from ulna.files import replacing
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node
 from ulna.ops.host import HostOp
 from ulna.passes.pipeline import optimize
 from ulna.runtime.contents import all_nodes
@@ -32,6 +33,13 @@ class Export(NamedTuple):
     arena_bytes: int
     state_bytes: int
     weight_bytes: int
+
+
+class _CrossCompiler(CpuBackend):
+    """The cpu backend, for code that this process need not be able to run."""
+
+    def declines(self, node: Node) -> str | None:
+        return support.declines(node)
 
 
 def export(
@@ -69,7 +77,7 @@ def _lowered(graph: Graph, options: Mapping[str, Any]) -> Graph:
     if open := [f"{n!r} is {x.type}" for n, x in graph.inputs.items() if not is_static(x.shape)]:
         raise InputError(f"an export needs static shapes, but {', '.join(open)}: use --input-shape")
     settings = Settings.parse(options).options
-    backend = CpuBackend(settings)
+    backend = _CrossCompiler(settings)
     graph = optimize(graph, settings, keeps_whole([backend]))
     refusals: dict[str, None] = {}
     for node in all_nodes(graph):

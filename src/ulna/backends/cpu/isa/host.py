@@ -6,9 +6,10 @@ import ctypes
 import platform
 import sys
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
+from ulna.backends.cpu.isa import cpuid
+from ulna.backends.cpu.native.image import Code, Image
 from ulna.files import system_text
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
@@ -26,7 +27,7 @@ REQUIREMENTS: dict[str, set[str]] = {
 }
 
 
-# The instruction sets that may come with products of bfloat16, and the feature that says so.
+# The instruction sets that may have bfloat16 dot products, and the feature that indicates them.
 BFLOAT16 = {"avx512-vnni": "avx512_bf16", "neon-i8mm": "bf16"}
 
 
@@ -38,26 +39,48 @@ class Caches(NamedTuple):
 
 
 def architecture() -> str:
-    return "aarch64" if platform.machine().lower() in ("aarch64", "arm64") else "x86_64"
+    """The architecture of this process. A 32-bit Python may be running on a 64-bit kernel."""
+    machine = platform.machine().lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    if sys.maxsize > 2**32:
+        return machine
+    names = {"x86_64": "i686", "aarch64": "armv7", "armv8l": "armv7", "armv7l": "armv7"}
+    return names.get(machine, machine)
+
+
+def why_unusable() -> str | None:
+    """Why this process cannot run generated code, or None if it can.
+
+    The answer is not cached, since a process may give up executable memory at any time.
+    """
+    if (name := architecture()) not in ("x86_64", "aarch64"):
+        return f"it needs a 64-bit Python on x86-64 or AArch64, and this one is for {name}"
+    try:
+        Code(Image(bytes(4), {}, {}))
+    except PermissionError:
+        return (
+            "the system denies this process executable memory, as PR_SET_MDWE, SELinux and "
+            "systemd's MemoryDenyWriteExecute do"
+        )
+    return None
 
 
 @cache
 def _features() -> set[str]:
-    if sys.platform != "linux":
-        return {"asimd"} if architecture() == "aarch64" else set()
     if architecture() == "aarch64":
+        if sys.platform != "linux":
+            return {"asimd"}
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.restype = ctypes.c_ulong
-        # Places in AT_HWCAP and AT_HWCAP2.
+        # Each feature's entry in the auxiliary vector (AT_HWCAP or AT_HWCAP2), and its bit there.
         bits = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
         return {name for name, (word, bit) in bits.items() if getauxval(word) >> bit & 1}
-    with Path("/proc/cpuinfo").open() as lines:
-        return set(next((line for line in lines if line.startswith("flags")), "").split())
+    return set() if why_unusable() else cpuid.features()
 
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU runs, best first."""
+    """The instruction sets that this CPU can run, best first."""
     features = _features()
     return tuple(name for name, needed in REQUIREMENTS.items() if needed <= features)
 
