@@ -147,7 +147,7 @@ def test_model_options_become_ulnas():
     cpu = ann.BackendOptions(ann.BackendId("CpuAcc"))
     cpu.AddOption(ann.BackendOption("NumberOfThreads", 3))
     options = ann.OptimizerOptions(True, False, False, 0, False, [ann.BackendOptions(cpu)])
-    assert options.for_ulna() == {"threads": 3, "precision": "float16"}
+    assert options.load_options() == {"threads": 3, "precision": "float16"}
 
 
 def test_the_onnx_parser():
@@ -158,6 +158,19 @@ def test_the_onnx_parser():
     runtime.EnqueueWorkload(number, inputs, outputs)
     (wanted,) = ulna.load(path).run(noise(28, 28)[None, None]).values()
     np.testing.assert_array_equal(ann.workload_tensors_to_ndarray(outputs)[0], wanted)
+
+
+def test_each_run_reads_a_strided_array_again():
+    path, parser = model_path("mnist.onnx"), ann.IOnnxParser()
+    runtime, number = loaded(parser.CreateNetworkFromBinaryFile(str(path)))
+    pixels, model = np.zeros((4, 7, 28), np.float32).swapaxes(0, 1), ulna.load(path)
+    outputs = ann.make_output_tensors([parser.GetNetworkOutputBindingInfo("Plus214_Output_0")])
+    inputs = ann.make_input_tensors([parser.GetNetworkInputBindingInfo("Input3")], [pixels])
+    for frame in noise(4, *pixels.shape):
+        pixels[...] = frame
+        runtime.EnqueueWorkload(number, inputs, outputs)
+        (wanted,) = model.run(frame.reshape(1, 1, 28, 28)).values()
+        np.testing.assert_array_equal(ann.workload_tensors_to_ndarray(outputs)[0], wanted)
 
 
 def test_depthwise_weights_as_later_releases_take_them(tmp_path):

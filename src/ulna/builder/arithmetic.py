@@ -1,4 +1,4 @@
-"""Layers of arithmetic: elementwise functions, conversions, reductions and matrix products."""
+"""Arithmetic layers: elementwise functions, conversions, reductions and matrix products."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ulna.builder.core import Core, LayerOptions, layer, operator_name
-from ulna.builder.operands import Tensor, bias_operand, operand, operands
+from ulna.builder.core import BuilderBase, LayerOptions, layer, operator_name
+from ulna.builder.operands import TensorLike, bias_operand, operand, operands
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, Quantization, as_dtype
@@ -23,46 +23,53 @@ _COMPOSITE: dict[str, Op] = {
     "rsqrt": activations.Rsqrt(),
     "squared_difference": activations.SquaredDifference(),
 }
-_MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
+_SWAPPED_COMPARISONS = {"greater": "less", "greater_equal": "less_equal"}
 
 Axes = int | Iterable[int] | None
 
 
-class Arithmetic(Core):
+class Arithmetic(BuilderBase):
     def unary(self, function: str, x: Value, **options: Unpack[LayerOptions]) -> Value:
-        """One of "abs", "neg", "exp", "log", "sqrt", "rsqrt", "sin", "floor", "not" and more."""
+        """An elementwise function, such as "abs", "neg", "exp", "log", "sqrt", "rsqrt", "sin",
+        "floor" or "not".
+        """
         op = _COMPOSITE.get(function, elementwise.Unary(function))
         return self.layer(operator_name(function), lambda: op(operand(x)), **options)
 
-    def binary(self, function: str, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
-        """One of "add", "sub", "mul", "div", "floor_div", "pow", "min", "max", "and", "or",
-        "squared_difference", "equal", "not_equal", "less", "greater_equal" and their kin.
+    def binary(
+        self, function: str, a: TensorLike, b: TensorLike, **options: Unpack[LayerOptions]
+    ) -> Value:
+        """An elementwise function with broadcasting, such as "add", "sub", "mul", "div",
+        "floor_div", "pow", "min", "max", "and", "or", "squared_difference", "equal", "not_equal",
+        "less", "less_equal", "greater" or "greater_equal".
         """
 
         def compute() -> Value:
             left, right = operands(a, b)
-            if function in _MIRRORED:
-                return binary(_MIRRORED[function], right, left)
+            if function in _SWAPPED_COMPARISONS:
+                return binary(_SWAPPED_COMPARISONS[function], right, left)
             if function in _COMPOSITE:
                 return _COMPOSITE[function](left, right)
             return binary(function, left, right)
 
         return self.layer(operator_name(function), compute, **options)
 
-    def add(self, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
+    def add(self, a: TensorLike, b: TensorLike, **options: Unpack[LayerOptions]) -> Value:
         return self.binary("add", a, b, **options)
 
-    def subtract(self, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
+    def subtract(self, a: TensorLike, b: TensorLike, **options: Unpack[LayerOptions]) -> Value:
         return self.binary("sub", a, b, **options)
 
-    def multiply(self, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
+    def multiply(self, a: TensorLike, b: TensorLike, **options: Unpack[LayerOptions]) -> Value:
         return self.binary("mul", a, b, **options)
 
-    def divide(self, a: Tensor, b: Tensor, **options: Unpack[LayerOptions]) -> Value:
+    def divide(self, a: TensorLike, b: TensorLike, **options: Unpack[LayerOptions]) -> Value:
         return self.binary("div", a, b, **options)
 
     @layer
-    def where(self, condition: Value, a: Tensor, b: Tensor, **_: Unpack[LayerOptions]) -> Value:
+    def where(
+        self, condition: Value, a: TensorLike, b: TensorLike, **_: Unpack[LayerOptions]
+    ) -> Value:
         return elementwise.where(condition, *operands(a, b))
 
     @layer
@@ -78,7 +85,7 @@ class Arithmetic(Core):
         return activations.LeakyRelu(alpha)(x)
 
     @layer
-    def prelu(self, x: Value, alpha: Tensor, **_: Unpack[LayerOptions]) -> Value:
+    def prelu(self, x: Value, alpha: TensorLike, **_: Unpack[LayerOptions]) -> Value:
         return activations.Prelu()(x, operand(alpha, x))
 
     @layer
@@ -110,16 +117,18 @@ class Arithmetic(Core):
         return result if scale == 1 else result * scale
 
     @layer
-    def affine(self, x: Value, scale: Tensor, offset: Tensor, **_: Unpack[LayerOptions]) -> Value:
+    def affine(
+        self, x: Value, scale: TensorLike, offset: TensorLike, **_: Unpack[LayerOptions]
+    ) -> Value:
         return x * operand(scale, x) + operand(offset, x)
 
     @layer
     def cast(self, x: Value, dtype: DTypeLike, **_: Unpack[LayerOptions]) -> Value:
-        """Floats become integers toward zero, and saturate."""
+        """A cast from floats to integers rounds toward zero and saturates."""
         return elementwise.cast(quantized.dequantize(x), dtype)
 
     def quantize(self, x: Value, quantization: Quantization, *, name: str | None = None) -> Value:
-        """The same numbers, real or already quantized, held as `quantization` says."""
+        """Quantize `x`, or requantize it if it is already quantized."""
 
         def compute() -> Value:
             return quantized.quantize(elementwise.cast(operand(x), FLOAT32), quantization)
@@ -134,7 +143,10 @@ class Arithmetic(Core):
     def fake_quantize(
         self, x: Value, low: float, high: float, levels: bool = False, **_: Unpack[LayerOptions]
     ) -> Value:
-        """`x` rounded to 256 levels from `low` to `high`; or with `levels`, their numbers."""
+        """Round `x` to 256 evenly spaced values from `low` to `high`.
+
+        With `levels`, the result is each value's index, from 0 to 255, in place of the value.
+        """
         require(low <= 0 <= high and low < high, f"the range {low} to {high} must include zero")
         grid = Quantization("uint8", (high - low) / 255, int(-low * 255 / (high - low)))
         stored = self.quantize(x, grid)
@@ -151,7 +163,10 @@ class Arithmetic(Core):
         keep: bool = False,
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """Combine `axes`, by default all, with "add", "mul", "max", "min" or "mean"."""
+        """Reduce `axes`, by default all, with "add", "mul", "max", "min" or "mean".
+
+        With `keep`, the reduced axes remain, with a size of 1.
+        """
         return reduce(function, x, [axes] if isinstance(axes, int) else axes, keep)
 
     @layer
@@ -164,17 +179,21 @@ class Arithmetic(Core):
     def arg_max(
         self, x: Value, axis: int = -1, dtype: DTypeLike = INT32, **_: Unpack[LayerOptions]
     ) -> Value:
-        return _position("max", x, axis, dtype)
+        return _arg_extreme("max", x, axis, dtype)
 
     @layer
     def arg_min(
         self, x: Value, axis: int = -1, dtype: DTypeLike = INT32, **_: Unpack[LayerOptions]
     ) -> Value:
-        return _position("min", x, axis, dtype)
+        return _arg_extreme("min", x, axis, dtype)
 
     @layer
     def fully_connected(
-        self, x: Value, weights: Tensor, bias: Tensor | None = None, **_: Unpack[LayerOptions]
+        self,
+        x: Value,
+        weights: TensorLike,
+        bias: TensorLike | None = None,
+        **_: Unpack[LayerOptions],
     ) -> Value:
         """`x @ weights.T + bias`, with weights of `[outputs, inputs]`."""
         matrix = operand(weights, x)
@@ -183,8 +202,8 @@ class Arithmetic(Core):
     @layer
     def matmul(
         self,
-        a: Tensor,
-        b: Tensor,
+        a: TensorLike,
+        b: TensorLike,
         *,
         transpose_a: bool = False,
         transpose_b: bool = False,
@@ -199,8 +218,8 @@ class Arithmetic(Core):
 
     @layer
     def adjugate(self, x: Value, **_: Unpack[LayerOptions]) -> Value:
-        """The transposed cofactors of small square matrices, by Faddeev and LeVerrier's method."""
-        require(x.rank >= 2, "it needs matrices")
+        """The adjugate (transposed cofactors) of small square matrices, by Faddeev-LeVerrier."""
+        require(x.rank >= 2, "the input needs at least two axes")
         require_equal(x.shape[-2], x.shape[-1], "the matrices must be square")
         size, wide = int(x.shape[-1]), elementwise.cast(x, FLOAT64)
         identity = constant(np.eye(size))
@@ -211,6 +230,6 @@ class Arithmetic(Core):
         return elementwise.cast(result, x.type.real.dtype)
 
 
-def _position(function: str, x: Value, axis: int, dtype: DTypeLike) -> Value:
+def _arg_extreme(function: str, x: Value, axis: int, dtype: DTypeLike) -> Value:
     axis = check_axis(axis, x.rank)
     return squeeze(ArgExtreme(function, axis, as_dtype(dtype))(x), axis)

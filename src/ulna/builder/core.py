@@ -1,4 +1,4 @@
-"""A builder's ends, and its record of which nodes make up which layer."""
+"""The builder's inputs, outputs and state, and its record of which IR nodes form each layer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ulna.builder.operands import Tensor, checked_dtype, make_constant, operand
+from ulna.builder.operands import TensorLike, checked_dtype, make_constant, operand
 from ulna.errors import ModelError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, symbol
@@ -26,7 +26,7 @@ MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
 
 class LayerOptions(TypedDict, total=False):
-    """What every layer takes. A layer with several results takes a quantization for each."""
+    """Keywords that every layer takes. With several results, `quantization` may be a sequence."""
 
     name: str | None
     quantization: Quantization | Sequence[Quantization | None] | None
@@ -37,20 +37,21 @@ def operator_name(function: str) -> str:
 
 
 def layer(method: MethodT) -> MethodT:
-    """Make a method a layer named after it. Its `LayerOptions` are applied here.
+    """Record the nodes that a method creates as one layer, whose operator is the method's name.
 
-    An array or a number that is given for a `Value` becomes a constant.
+    The wrapper applies the `LayerOptions`, so the method ignores them. It also converts an array
+    or a number to a constant where the parameter is annotated as `Value`.
     """
     operator, annotations = operator_name(method.__name__), method.__annotations__
 
     def converted(name: str, item: Any) -> Any:
         if annotations[name] == "Value":
             return operand(item)
-        is_count = isinstance(item, np.integer) and "Tensor" not in annotations[name]
+        is_count = isinstance(item, np.integer) and "TensorLike" not in annotations[name]
         return int(item) if is_count else item
 
     @functools.wraps(method)
-    def recorded(self: Core, *operands: Any, **parameters: Any) -> Any:
+    def recorded(self: BuilderBase, *operands: Any, **parameters: Any) -> Any:
         options = {key: parameters.pop(key, None) for key in LayerOptions.__annotations__}
         if unknown := parameters.keys() - annotations.keys():
             raise TypeError(f"{method.__name__}() has no parameter {min(unknown)!r}")
@@ -64,21 +65,21 @@ def layer(method: MethodT) -> MethodT:
     return cast(MethodT, recorded)
 
 
-class _Record(NamedTuple):
+class _LayerRecord(NamedTuple):
     name: str
     operator: str
     nodes: Sequence[Node]
     results: Sequence[Value]
 
 
-class Core:
+class BuilderBase:
     def __init__(self) -> None:
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
         self._constants: list[tuple[str, Value]] = []
         self._states: dict[Value, State] = {}
         self._definitions: list[Value] = []
-        self._records: list[_Record] = []
+        self._records: list[_LayerRecord] = []
         self._recorded: set[Value] = set()
         self._names: dict[Value, str] = {}
         self._depth = 0
@@ -91,7 +92,7 @@ class Core:
         *,
         quantization: Quantization | None = None,
     ) -> Value:
-        """A string in `shape` names a size that each run decides. A quantization sets the dtype."""
+        """A string in `shape` names a dynamic dimension. A `quantization` overrides `dtype`."""
         require(name not in self._inputs, f"there is already an input named {name!r}")
         sizes = list(shape)
         if not all(isinstance(size, str | int | np.integer | Expr) for size in sizes):
@@ -110,7 +111,7 @@ class Core:
         quantization: Quantization | None = None,
         name: str | None = None,
     ) -> Value:
-        """A copy of `data`. With a quantization, integers are as stored, and floats are real."""
+        """A copy of `data`. With a `quantization`, floats are quantized; integers are kept."""
         value = make_constant(data, dtype, quantization)
         if name:
             self._constants.append((name, value))
@@ -120,7 +121,7 @@ class Core:
     def state(
         self, name: str, initial: ArrayLike, *, quantization: Quantization | None = None
     ) -> Value:
-        """A tensor that is kept between runs. `update` says what it becomes."""
+        """A tensor that persists between runs. `update` sets its value for the next run."""
         taken = any(state.name == name for state in self._states.values())
         require(not taken, f"there is already a state named {name!r}")
         start = make_constant(initial, None, quantization)
@@ -129,21 +130,21 @@ class Core:
         self._names[current] = name
         return current
 
-    def update(self, state: Value, value: Tensor) -> None:
-        """Make `value` the `state` of the next run."""
+    def update(self, state: Value, value: TensorLike) -> None:
+        """Make `state` hold `value` at the start of the next run."""
         require(state in self._states, f"{state} is not a state of this builder")
         self._states[state] = self._states[state]._replace(next=operand(value, state))
 
     def output(self, value: Value, name: str | None = None) -> None:
-        """Add an output. It takes the name of its layer, unless given one."""
+        """Add an output. Its default name is that of the layer that computes it."""
         require(isinstance(value, Value), f"an output must be a value, not {type(value).__name__}")
-        self._record_unnamed(sort_nodes([value], self._recorded))
+        self._record_loose_nodes(sort_nodes([value], self._recorded))
         name = name or self._names.get(value, f"output_{len(self._outputs)}")
         require(self._outputs.get(name, value) is value, f"two outputs are named {name!r}")
         self._outputs[name] = value
 
     def apply(self, op: Op, *operands: Value, **options: Unpack[LayerOptions]) -> Any:
-        """A layer of any operator in `ulna.ops`: its result, or a tuple of them."""
+        """Add any operator of `ulna.ops` as a layer. Returns its result, or a tuple of results."""
 
         def results() -> Value | Sequence[Value]:
             outputs = op.apply(operands).outputs
@@ -154,14 +155,14 @@ class Core:
     def layer(
         self, operator: str, compute: Callable[[], ResultT], **options: Unpack[LayerOptions]
     ) -> ResultT:
-        """One layer of all that `compute` makes, other layers included."""
+        """Call `compute`, and record all that it builds, nested layers included, as one layer."""
         name = options.get("name") or f"{operator}_{len(self._records)}"
-        start = Node.next_serial()
+        first_serial = Node.next_serial()
         self._depth += 1
         try:
             with collect_definitions() as definitions:
                 made = compute()
-            results = _quantized(as_tuple(made), options.get("quantization"), start)
+            results = _quantized(as_tuple(made), options.get("quantization"), first_serial)
         except ModelError as error:
             if self._depth > 1:
                 raise
@@ -171,18 +172,20 @@ class Core:
         self._definitions += definitions
         if not self._depth:
             nodes = sort_nodes([*results, *self._definitions], self._recorded)
-            self._record_unnamed(node for node in nodes if node.serial < start)
-            self._record(name, operator, [node for node in nodes if node.serial > start], results)
+            self._record_loose_nodes(node for node in nodes if node.serial < first_serial)
+            self._record(
+                name, operator, [node for node in nodes if node.serial > first_serial], results
+            )
         return cast(ResultT, results[0] if isinstance(made, Value) else results)
 
     def build(self, *outputs: Value, **named: Value) -> Graph:
-        """The verified graph. Any values given here are added as outputs first."""
+        """Add the given values as outputs, then verify and return the graph."""
         for name, value in (*((None, value) for value in outputs), *named.items()):
             self.output(value, name)
         require(self._outputs, "a graph needs an output")
         states = tuple(self._states.values())
-        self._record_unnamed(sort_nodes([state.next for state in states], self._recorded))
-        tensors = _Tensors({**self._inputs, **self._outputs})
+        self._record_loose_nodes(sort_nodes([state.next for state in states], self._recorded))
+        tensors = _TensorTable({**self._inputs, **self._outputs})
         for name, value in self._constants:
             tensors.add(name, value)
         layers = []
@@ -191,24 +194,24 @@ class Core:
             layers.append(Layer(index, name, operator, tuple(names)))
             for node in nodes:
                 node.origin = (layers[-1],)
-        ends = dict(self._inputs), dict(self._outputs), states, tuple(self._definitions)
-        return verify(Graph(*ends, tuple(layers), tensors.values))
+        interface = dict(self._inputs), dict(self._outputs), states, tuple(self._definitions)
+        return verify(Graph(*interface, tuple(layers), tensors.values))
 
     def _record(
         self, name: str, operator: str, nodes: Sequence[Node], results: Sequence[Value]
     ) -> None:
-        self._records.append(_Record(name, operator, nodes, results))
+        self._records.append(_LayerRecord(name, operator, nodes, results))
         self._recorded.update(value for node in nodes for value in node.outputs)
         self._names.update(zip(results, _result_names(name, results), strict=True))
 
-    def _record_unnamed(self, nodes: Iterable[Node]) -> None:
-        """Give a layer to each node that was made without the builder, as by `x + y`."""
+    def _record_loose_nodes(self, nodes: Iterable[Node]) -> None:
+        """Record one layer for each node that was created outside the builder, as by `x + y`."""
         for node in nodes:
             self._record(f"{node.op.name}_{len(self._records)}", node.op.name, [node], node.outputs)
 
 
-class _Tensors:
-    """Values by name. A name that is taken by another value gets a number."""
+class _TensorTable:
+    """Values by name. A name that another value already has gets a numeric suffix."""
 
     def __init__(self, values: dict[str, Value]) -> None:
         self.values = values
@@ -226,26 +229,30 @@ def _result_names(name: str, results: Sequence[Value]) -> list[str]:
 def _quantized(
     results: Sequence[Value],
     wanted: Quantization | Sequence[Quantization | None] | None,
-    start: int,
+    first_serial: int,
 ) -> tuple[Value, ...]:
     each = wanted if isinstance(wanted, Sequence) else [wanted] * len(results)
-    require(len(each) == len(results), f"it has {len(results)} results to quantize")
+    require(
+        len(each) == len(results), f"expected {len(results)} quantizations, one for each result"
+    )
     return tuple(
-        value if quantization is None else with_quantization(value, quantization, start)
+        value if quantization is None else with_quantization(value, quantization, first_serial)
         for value, quantization in zip(results, each, strict=True)
     )
 
 
-def with_quantization(value: Value, quantization: Quantization, start: int) -> Value:
-    """`value`, quantized by the very operator that computes it, if that was made after `start`.
+def with_quantization(value: Value, quantization: Quantization, first_serial: int) -> Value:
+    """Quantize `value`, if possible by setting the output quantization of the node that makes it.
 
-    That operator can then be lowered to integers, where a later conversion would round twice.
+    That node can then be lowered to integer arithmetic, whereas a separate quantize node would
+    round a second time. Only the current layer's nodes, with serials from `first_serial`, are
+    rebuilt in this way.
     """
     node = value.node
     if value.quantization == quantization:
         return value
-    if not node or node.serial < start or len(node.outputs) > 1 or node.op.sees_storage:
+    if not node or node.serial < first_serial or len(node.outputs) > 1 or node.op.sees_storage:
         return quantize(value, quantization)
     if isinstance(node.op, Reshape | Transpose) and quantization.axis is None:
-        return node.op(with_quantization(node.inputs[0], quantization, start))
+        return node.op(with_quantization(node.inputs[0], quantization, first_serial))
     return node.op(*node.inputs, quantization=quantization)

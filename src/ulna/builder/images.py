@@ -1,14 +1,14 @@
-"""Layers over images, or over any number of spatial axes, with channels first or last."""
+"""Convolutions, pools and other layers with spatial axes, with channels first or last."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, Unpack
 
-from ulna.builder.core import Core, LayerOptions, layer
+from ulna.builder.core import BuilderBase, LayerOptions, layer
 from ulna.builder.operands import (
     Layout,
-    Tensor,
+    TensorLike,
     bias_operand,
     in_layout,
     operand,
@@ -26,12 +26,12 @@ from ulna.ops.movement import Pads, as_dims, transposed
 from ulna.ops.pooling import Pool
 from ulna.ops.resize import Convention, Method, Resize
 
-Steps: TypeAlias = int | Sequence[int]
+PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["valid", "same"] | int | Sequence[int | Sequence[int]]
 
 
-def _pairs(padding: Padding, count: int) -> Pads:
-    """`padding` as a number before and after each axis."""
+def _pad_pairs(padding: Padding, count: int) -> Pads:
+    """`padding` as a (before, after) pair for each of `count` axes."""
     require(not isinstance(padding, str) or padding == "valid", f"{padding!r} is no padding")
     sides = 0 if isinstance(padding, str) else padding
     each = [sides] * count if isinstance(sides, int) else sides
@@ -39,15 +39,16 @@ def _pairs(padding: Padding, count: int) -> Pads:
     return tuple((a, b) for a, b in (per_axis(pair, 2, "padding of an axis") for pair in each))
 
 
-def _geometry(
-    x: Value, kernel: Shape, strides: Steps, padding: Padding, dilations: Steps
+def _window_geometry(
+    x: Value, kernel: Shape, strides: PerAxis, padding: Padding, dilations: PerAxis
 ) -> tuple[tuple[int, ...], Pads, tuple[int, ...]]:
+    """The strides, pads and dilations of a window that slides over the channels-last `x`."""
     count = x.rank - 2
     require(0 < count == len(kernel), f"a window of {list(kernel)} does not fit {x.type}")
-    steps, gaps = per_axis(strides, count, "strides"), per_axis(dilations, count, "dilations")
+    steps, rates = per_axis(strides, count, "strides"), per_axis(dilations, count, "dilations")
     if isinstance(padding, str) and padding == "same":
-        return steps, same_pads(x.shape[1:-1], kernel, steps, gaps), gaps
-    return steps, _pairs(padding, count), gaps
+        return steps, same_pads(x.shape[1:-1], kernel, steps, rates), rates
+    return steps, _pad_pairs(padding, count), rates
 
 
 def tensorflow_resize(
@@ -60,28 +61,28 @@ def tensorflow_resize(
     return Resize(axes, sizes, method, centred if half_pixel else "asymmetric")
 
 
-class Images(Core):
+class Images(BuilderBase):
     @layer
     def conv(
         self,
         x: Value,
-        weights: Tensor,
-        bias: Tensor | None = None,
+        weights: TensorLike,
+        bias: TensorLike | None = None,
         *,
-        strides: Steps = 1,
+        strides: PerAxis = 1,
         padding: Padding = "valid",
-        dilations: Steps = 1,
+        dilations: PerAxis = 1,
         groups: int = 1,
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """Weights are laid out as the image is: `[outputs, *kernel, inputs / groups]` in NHWC,
-        and `[outputs, inputs / groups, *kernel]` in NCHW.
+        """The weights' layout follows `layout`: `[outputs, *kernel, inputs / groups]` for NHWC,
+        and `[outputs, inputs / groups, *kernel]` for NCHW.
         """
         w = to_channels_last(operand(weights, x), layout)
 
         def compute(image: Value) -> Value:
-            geometry = _geometry(image, w.shape[1:-1], strides, padding, dilations)
+            geometry = _window_geometry(image, w.shape[1:-1], strides, padding, dilations)
             return Conv(*geometry, groups)(image, w, *bias_operand(bias, x, w))
 
         return in_layout(layout, x, compute)
@@ -90,12 +91,12 @@ class Images(Core):
     def depthwise_conv(
         self,
         x: Value,
-        weights: Tensor,
-        bias: Tensor | None = None,
+        weights: TensorLike,
+        bias: TensorLike | None = None,
         *,
-        strides: Steps = 1,
+        strides: PerAxis = 1,
         padding: Padding = "valid",
-        dilations: Steps = 1,
+        dilations: PerAxis = 1,
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
@@ -116,39 +117,42 @@ class Images(Core):
     def conv_transpose(
         self,
         x: Value,
-        weights: Tensor,
-        bias: Tensor | None = None,
+        weights: TensorLike,
+        bias: TensorLike | None = None,
         *,
-        strides: Steps = 1,
+        strides: PerAxis = 1,
         padding: Padding = "valid",
-        dilations: Steps = 1,
+        dilations: PerAxis = 1,
         groups: int = 1,
         size: Sequence[Dim] | None = None,
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """Weights are as `conv`'s. Padding is cut from the result, which `size` cuts or extends
-        at the end of each axis.
+        """The weights have the same layout as in `conv`. `padding` is cropped from the result.
+
+        `size` sets the result's spatial size, by cropping or extending the end of each axis.
         """
         w = to_channels_last(operand(weights, x), layout)
 
         def compute(image: Value) -> Value:
             same = isinstance(padding, str) and padding == "same"
             kernel, given = w.shape[1:-1], image.shape[1:-1]
-            steps, pads, gaps = _geometry(image, kernel, strides, 0 if same else padding, dilations)
+            steps, pads, rates = _window_geometry(
+                image, kernel, strides, 0 if same else padding, dilations
+            )
             wanted = None if size is None else as_dims(size)
             require(len(wanted or given) == len(given), f"the size {size} has another rank")
             if same:
                 wanted = wanted or tuple(n * step for n, step in zip(given, steps, strict=True))
-                pads = same_pads(wanted, kernel, steps, gaps)
+                pads = same_pads(wanted, kernel, steps, rates)
             if wanted:
                 pads = tuple(
-                    (before, (n - 1) * step + (taps - 1) * gap + 1 - before - length)
-                    for (before, _), n, taps, step, gap, length in zip(
-                        pads, given, kernel, steps, gaps, wanted, strict=True
+                    (before, (n - 1) * step + (extent - 1) * rate + 1 - before - length)
+                    for (before, _), n, extent, step, rate, length in zip(
+                        pads, given, kernel, steps, rates, wanted, strict=True
                     )
                 )
-            return ConvTranspose(steps, pads, gaps, groups)(image, w, *bias_operand(bias, x, w))
+            return ConvTranspose(steps, pads, rates, groups)(image, w, *bias_operand(bias, x, w))
 
         return in_layout(layout, x, compute)
 
@@ -157,22 +161,26 @@ class Images(Core):
         self,
         function: Literal["max", "average", "l2"],
         x: Value,
-        window: Steps | None = None,
+        window: PerAxis | None = None,
         *,
-        strides: Steps | None = None,
+        strides: PerAxis | None = None,
         padding: Padding = "valid",
-        dilations: Steps = 1,
+        dilations: PerAxis = 1,
         counts_padding: bool = False,
         rounds_up: bool = False,
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """By default the window is the whole image, and the strides are the window's size."""
+        """By default the window is the whole image, and the strides are the window's size.
+
+        `counts_padding` is ONNX's `count_include_pad`, and `rounds_up` is its `ceil_mode`.
+        """
 
         def compute(image: Value) -> Value:
-            taps = None if window is None else per_axis(window, image.rank - 2, "window")
-            kernel, steps = taps or image.shape[1:-1], (taps or 1) if strides is None else strides
-            geometry = _geometry(image, kernel, steps, padding, dilations)
+            extent = None if window is None else per_axis(window, image.rank - 2, "window")
+            kernel = extent or image.shape[1:-1]
+            steps = (extent or 1) if strides is None else strides
+            geometry = _window_geometry(image, kernel, steps, padding, dilations)
             return Pool(function, kernel, *geometry, counts_padding, rounds_up)(image)
 
         return in_layout(layout, x, compute)
@@ -189,7 +197,7 @@ class Images(Core):
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """By "nearest", "linear" or "cubic". The two flags mean what they do in TensorFlow."""
+        """`method` is "nearest", "linear" or "cubic". The two flags are as in TensorFlow."""
         axes = tuple(range(1, x.rank - 1))
         op = tensorflow_resize(axes, as_dims(size), method, align_corners, half_pixel)
         return in_layout(layout, x, op)
@@ -204,6 +212,7 @@ class Images(Core):
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
+        """The default is ONNX's DCR mode; `channel_major` selects its CRD mode."""
         return in_layout(layout, x, rearrange.DepthToSpace(block, channel_major))
 
     @layer
@@ -222,7 +231,7 @@ class Images(Core):
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        pairs = _pairs(crops, len(blocks))
+        pairs = _pad_pairs(crops, len(blocks))
         return in_layout(layout, x, lambda image: rearrange.batch_to_space(image, blocks, pairs))
 
     @layer
@@ -235,7 +244,7 @@ class Images(Core):
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        pairs = _pairs(padding, len(blocks))
+        pairs = _pad_pairs(padding, len(blocks))
         return in_layout(layout, x, lambda image: rearrange.space_to_batch(image, blocks, pairs))
 
     @layer
@@ -243,7 +252,7 @@ class Images(Core):
         self,
         encodings: Value,
         scores: Value,
-        anchors: Tensor,
+        anchors: TensorLike,
         *,
         classes: int,
         max_detections: int,
@@ -255,7 +264,10 @@ class Images(Core):
         regular: bool = False,
         **_: Unpack[LayerOptions],
     ) -> tuple[Value, ...]:
-        """An SSD's boxes, classes, scores and count. See `ulna.ops.detection`."""
+        """Decode an SSD's boxes and apply non-maximum suppression; per class, if `regular`.
+
+        Returns boxes, classes, scores and their count. `ulna.ops.detection` has the shapes.
+        """
         thresholds = score_threshold, iou_threshold
         limits = classes_per_detection, detections_per_class
         op = DetectionPostProcess(max_detections, classes, *thresholds, scales, *limits, regular)

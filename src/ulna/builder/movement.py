@@ -1,4 +1,4 @@
-"""Layers that move, cut, join and index tensors."""
+"""Layers that reshape, slice, concatenate and index tensors."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, Literal, Unpack
 
 from numpy.typing import DTypeLike
 
-from ulna.builder.core import Core, LayerOptions, layer
-from ulna.builder.operands import Tensor, make_constant, operand, operands
+from ulna.builder.core import BuilderBase, LayerOptions, layer
+from ulna.builder.operands import TensorLike, make_constant, operand, operands
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, is_static
 from ulna.ir.nodes import Value, constant
@@ -28,15 +28,15 @@ def _sizes(shape: Sizes) -> Shape:
     return sizes_in(shape) if isinstance(shape, Value) else as_dims(shape)
 
 
-def _coordinates(indices: Tensor) -> list[Value]:
-    """One tensor of indices for each entry of the last axis."""
+def _coordinates(indices: TensorLike) -> list[Value]:
+    """Split GatherND-style indices along their last axis, into one tensor for each coordinate."""
     value = operand(indices)
     require(value.rank, "the indices need an axis of coordinates")
     RANK.check(int(value.shape[-1]), "the indices address")
     return [value[..., n] for n in range(int(value.shape[-1]))]
 
 
-class Movement(Core):
+class Movement(BuilderBase):
     @layer
     def reshape(self, x: Value, shape: Sizes, **_: Unpack[LayerOptions]) -> Value:
         """One size may be -1. Sizes may be taken from any value's `shape`."""
@@ -48,7 +48,7 @@ class Movement(Core):
         return movement.transpose(x, order)
 
     @layer
-    def broadcast_to(self, x: Tensor, shape: Sizes, **_: Unpack[LayerOptions]) -> Value:
+    def broadcast_to(self, x: TensorLike, shape: Sizes, **_: Unpack[LayerOptions]) -> Value:
         return movement.broadcast_to(operand(x), _sizes(shape))
 
     @layer
@@ -74,19 +74,19 @@ class Movement(Core):
         return x[key]
 
     @layer
-    def concat(self, parts: Sequence[Tensor], axis: int, **_: Unpack[LayerOptions]) -> Value:
+    def concat(self, parts: Sequence[TensorLike], axis: int, **_: Unpack[LayerOptions]) -> Value:
         require(parts, "there is nothing to join")
         return movement.concat(operands(*parts), axis)
 
     @layer
-    def stack(self, parts: Sequence[Tensor], axis: int = 0, **_: Unpack[LayerOptions]) -> Value:
+    def stack(self, parts: Sequence[TensorLike], axis: int = 0, **_: Unpack[LayerOptions]) -> Value:
         return rearrange.stack(operands(*parts), axis)
 
     @layer
     def split(
         self, x: Value, sizes: int | Iterable[Dim], axis: int, **_: Unpack[LayerOptions]
     ) -> tuple[Value, ...]:
-        """Parts of the given sizes, of which one may be -1; or that many equal parts."""
+        """Split into parts of `sizes`, of which one may be -1. An integer means equal parts."""
         return rearrange.split(x, sizes, axis)
 
     @layer
@@ -97,15 +97,18 @@ class Movement(Core):
         sizes: Iterable[Iterable[Dim]],
         **_: Unpack[LayerOptions],
     ) -> tuple[Value, ...]:
-        """Boxes of `x`, each with an origin and a size on every axis. They may overlap."""
+        """Slices of `x`, each given by an origin and a size on every axis. They may overlap."""
         op = rearrange.SplitViews(tuple(map(as_dims, origins)), tuple(map(as_dims, sizes)))
         return op.apply([x]).outputs
 
     @layer
     def join_views(
-        self, parts: Sequence[Tensor], origins: Iterable[Iterable[Dim]], **_: Unpack[LayerOptions]
+        self,
+        parts: Sequence[TensorLike],
+        origins: Iterable[Iterable[Dim]],
+        **_: Unpack[LayerOptions],
     ) -> Value:
-        """Each part at its origin. They must leave no gap; where they overlap, the last wins."""
+        """Copy each part to its origin in the result. No gap may remain; later parts overwrite."""
         return rearrange.JoinViews(tuple(map(as_dims, origins)))(*operands(*parts))
 
     @layer
@@ -117,9 +120,12 @@ class Movement(Core):
         value: float = 0,
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """As `numpy.pad`, with a pair for each axis. `value` is real, also if `x` is quantized."""
+        """As `numpy.pad`, with a (before, after) pair for each axis.
+
+        `value` is a real number, not a stored integer, even if `x` is quantized.
+        """
         pairs = tuple(map(as_dims, pads))
-        require(all(len(pair) == 2 for pair in pairs), "it needs a pair of pads for each axis")
+        require(all(len(pair) == 2 for pair in pairs), "expected a pair of pads for each axis")
         if mode == "constant":
             return movement.pad(x, pairs, value)
         return rearrange.Extend(tuple((a, b) for a, b in pairs), mode)(x)
@@ -129,7 +135,7 @@ class Movement(Core):
         return rearrange.Tile(_sizes(multiples))(x)
 
     @layer
-    def reverse(self, x: Value, axes: Tensor, **_: Unpack[LayerOptions]) -> Value:
+    def reverse(self, x: Value, axes: TensorLike, **_: Unpack[LayerOptions]) -> Value:
         chosen = operand(axes)
         numbers = known(chosen)
         if numbers is not None:
@@ -146,23 +152,25 @@ class Movement(Core):
         return rearrange.ChannelShuffle(groups, check_axis(axis, x.rank))(x)
 
     @layer
-    def gather(self, x: Tensor, indices: Tensor, axis: int = 0, **_: Unpack[LayerOptions]) -> Value:
+    def gather(
+        self, x: TensorLike, indices: TensorLike, axis: int = 0, **_: Unpack[LayerOptions]
+    ) -> Value:
         """As `numpy.take`. A negative index counts from the end."""
         return take(operand(x), operand(indices), axis, wraps=True)
 
     @layer
-    def gather_nd(self, x: Tensor, indices: Tensor, **_: Unpack[LayerOptions]) -> Value:
+    def gather_nd(self, x: TensorLike, indices: TensorLike, **_: Unpack[LayerOptions]) -> Value:
         """The last axis of `indices` holds coordinates on the first axes of `x`."""
         return Gather(wraps=True)(operand(x), *_coordinates(indices))
 
     @layer
     def scatter_nd(
         self,
-        x: Tensor,
-        indices: Tensor,
-        updates: Tensor,
+        x: TensorLike,
+        indices: TensorLike,
+        updates: TensorLike,
         combine: Literal["set", "add", "sub", "mul", "min", "max"] = "set",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """A copy of `x` with `updates` put, in order, where `gather_nd` would read."""
+        """A copy of `x` with `updates` applied in order. `indices` are as in `gather_nd`."""
         return Scatter(0, combine, wraps=True)(*operands(x, updates), *_coordinates(indices))

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from ulna.builder.core import Core, LayerOptions, layer
-from ulna.builder.operands import Layout, Tensor, channel_axis, in_layout, operand, spatial_axes
+from ulna.builder.core import BuilderBase, LayerOptions, layer
+from ulna.builder.operands import Layout, TensorLike, channel_axis, in_layout, operand, spatial_axes
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ops import normalization
 from ulna.ops.movement import check_axis, reshape
 
 
-def _scaled(x: Value, scale: Tensor | None, offset: Tensor | None, axis: int) -> Value:
-    """`x * scale + offset`, where each is absent, a number, or a vector along `axis`."""
+def _scale_and_shift(
+    x: Value, scale: TensorLike | None, offset: TensorLike | None, axis: int
+) -> Value:
+    """`x * scale + offset`. Each of the two may be None, a number, or a vector along `axis`."""
     column = (-1,) + (1,) * (x.rank - 1 - axis)
     if scale is not None:
         x *= reshape(operand(scale, x), column)
     return x if offset is None else x + reshape(operand(offset, x), column)
 
 
-class Normalization(Core):
+class Normalization(BuilderBase):
     @layer
     def softmax(
         self, x: Value, axis: int = -1, beta: float = 1.0, **_: Unpack[LayerOptions]
@@ -37,10 +39,10 @@ class Normalization(Core):
     def batch_norm(
         self,
         x: Value,
-        scale: Tensor,
-        offset: Tensor,
-        mean: Tensor,
-        variance: Tensor,
+        scale: TensorLike,
+        offset: TensorLike,
+        mean: TensorLike,
+        variance: TensorLike,
         *,
         epsilon: float = 1e-5,
         layout: Layout = "NHWC",
@@ -53,30 +55,30 @@ class Normalization(Core):
     def instance_norm(
         self,
         x: Value,
-        scale: Tensor | None = None,
-        offset: Tensor | None = None,
+        scale: TensorLike | None = None,
+        offset: TensorLike | None = None,
         *,
         epsilon: float = 1e-5,
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """Standardize each channel of each image."""
+        """Normalize each channel of each image to zero mean and unit variance."""
         standard = normalization.Standardize(spatial_axes(x, layout), epsilon)(x)
-        return _scaled(standard, scale, offset, channel_axis(x, layout))
+        return _scale_and_shift(standard, scale, offset, channel_axis(x, layout))
 
     @layer
     def layer_norm(
         self,
         x: Value,
-        scale: Tensor | None = None,
-        offset: Tensor | None = None,
+        scale: TensorLike | None = None,
+        offset: TensorLike | None = None,
         *,
         epsilon: float = 1e-5,
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """Standardize along the last axis."""
+        """Normalize the last axis to zero mean and unit variance."""
         axis = check_axis(-1, x.rank)
-        return _scaled(normalization.Standardize((axis,), epsilon)(x), scale, offset, axis)
+        return _scale_and_shift(normalization.Standardize((axis,), epsilon)(x), scale, offset, axis)
 
     @layer
     def l2_norm(
@@ -98,8 +100,12 @@ class Normalization(Core):
         layout: Layout = "NHWC",
         **_: Unpack[LayerOptions],
     ) -> Value:
-        """`x / (bias + alpha * sum(x^2)) ^ beta`, over nearby channels or else nearby pixels."""
-        require(x.rank > 2 or not within_channels, "it needs a spatial axis")
+        """`x / (bias + alpha * sum(x^2)) ^ beta`.
+
+        The sum is over the channels within `radius`, or with `within_channels`, over the pixels
+        within `radius` in the same channel.
+        """
+        require(x.rank > 2 or not within_channels, "the input needs a spatial axis")
         axes = tuple(range(1, x.rank - 1)) if within_channels else (x.rank - 1,)
         op = normalization.LocalResponseNormalize(axes, radius, radius, bias, alpha, beta)
         return in_layout(layout, x, op)

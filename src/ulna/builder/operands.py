@@ -1,4 +1,4 @@
-"""From what a caller passes (arrays, numbers, layouts) to what operators take."""
+"""Conversion of a caller's arrays, numbers and layouts to the values that operators take."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ulna.ops.movement import transposed
 from ulna.ops.quantized import quantize, reinterpreted
 from ulna.passes.quantization import lower_quantization
 
-Tensor: TypeAlias = "Value | Expr | ArrayLike"
+TensorLike: TypeAlias = "Value | Expr | ArrayLike"
 Layout = Literal["NWC", "NCW", "NHWC", "NCHW", "NDHWC", "NCDHW"]
 
 
@@ -53,7 +53,7 @@ def make_constant(
 
 
 def folded(value: Value) -> Value:
-    """A value that depends on no input, as a constant."""
+    """Constant-fold `value`, which must depend on no graph input."""
     (array,) = evaluate(lower_quantization(Graph.between([], [value]), "nearest"), [])
     return Value(value.type, data=array)
 
@@ -64,21 +64,24 @@ def _fits(array: np.ndarray, dtype: DTypeLike) -> bool:
     return bool(whole and np.all((array >= low) & (array <= high)))
 
 
-def operand(x: Tensor, like: Value | None = None) -> Value:
-    """`x` as a value. An array or a number takes the real dtype of `like`."""
+def operand(x: TensorLike, like: Value | None = None) -> Value:
+    """`x` as a `Value`. An array or a number gets `like`'s dtype, or float32 if it is quantized."""
     if isinstance(x, Value | Expr):
         return as_value(x, like.type.real.dtype if like else INT32)
     return make_constant(x, like.type.real.dtype if like else None)
 
 
-def operands(*items: Tensor) -> list[Value]:
-    """Values of one dtype: that of the first item that is already a value."""
+def operands(*items: TensorLike) -> list[Value]:
+    """The items as `Value`s. Arrays and numbers get the dtype of the first `Value` among them."""
     like = next((item for item in items if isinstance(item, Value)), None)
     return [operand(item, like) for item in items]
 
 
-def bias_operand(bias: Tensor | None, x: Value, weights: Value) -> list[Value]:
-    """No value, or one. Plain integers count in units of the input's scale times the weights'."""
+def bias_operand(bias: TensorLike | None, x: Value, weights: Value) -> list[Value]:
+    """The optional bias as a list of zero or one operands.
+
+    If `x` and `weights` are quantized, an integer bias has the product of their scales as its own.
+    """
     if bias is None:
         return []
     if not (x.quantization and weights.quantization):
@@ -87,8 +90,8 @@ def bias_operand(bias: Tensor | None, x: Value, weights: Value) -> list[Value]:
     return [scaled_bias(bias, np.multiply(weights.quantization.scale, x.quantization.scale))]
 
 
-def scaled_bias(bias: Tensor, scale: ArrayLike) -> Value:
-    """`bias`, counted in units of `scale` if it holds plain integers."""
+def scaled_bias(bias: TensorLike, scale: ArrayLike) -> Value:
+    """`bias` as a `Value`. Integers with no quantization of their own are given `scale`."""
     value = operand(bias)
     if value.quantization or not is_integer(value.dtype):
         return value if isinstance(bias, Value) else make_constant(np.asarray(value.data), FLOAT32)
@@ -101,7 +104,7 @@ def channels_first(layout: Layout) -> bool:
 
 
 def channel_axis(x: Value, layout: Layout) -> int:
-    require(x.rank > 1, "it needs a batch and channels")
+    require(x.rank > 1, "the input needs a batch axis and a channel axis")
     return 1 if channels_first(layout) else x.rank - 1
 
 
@@ -114,13 +117,13 @@ def to_channels_last(x: Value, layout: Layout) -> Value:
 
 
 def in_layout(layout: Layout, x: Value, compute: Callable[[Value], Value]) -> Value:
-    """Run a function of tensors whose channels are last on one that is in `layout`."""
+    """Apply `compute`, which expects channels last, to `x`. `x` and the result are in `layout`."""
     result = compute(to_channels_last(x, layout))
     return movement.move_axis(result, -1, channel_axis(result, layout))
 
 
 def per_axis(setting: int | Sequence[int], count: int, what: str) -> tuple[int, ...]:
-    """One number for each of `count` axes, from that many or from one for all."""
+    """Expand `setting`, a single integer or one for each axis, to `count` integers."""
     numbers = np.asarray(setting)
     fits = numbers.shape in ((), (count,)) and is_integer(numbers.dtype)
     require(fits, f"the {what} must be one integer or {count}; got {setting}")

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from ulna.builder.core import Core, LayerOptions, layer
-from ulna.builder.operands import Tensor, bias_operand, operand, scaled_bias
+from ulna.builder.core import BuilderBase, LayerOptions, layer
+from ulna.builder.operands import TensorLike, bias_operand, operand, scaled_bias
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import Quantization, TensorType
@@ -23,31 +23,31 @@ ACTIVATIONS: dict[CellActivation, Op] = {
     "tanh": TANH,
     "sigmoid": SIGMOID,
 }
-# A standardized gate has this many integer steps in one.
-_STANDARD_STEPS = 1024
+# In an integer LSTM, a layer-normalized gate is a fixed-point number with a scale of 1/1024.
+_LAYER_NORM_ONE = 1024
 
 
-def _gate(gate: Gate[Tensor], x: Value) -> Gate[Value]:
+def _gate(gate: Gate[TensorLike], x: Value) -> Gate[Value]:
     weights, recurrence = operand(gate.weights, x), operand(gate.recurrence, x)
     peephole, norm = (None if t is None else operand(t, x) for t in (gate.peephole, gate.norm))
     if norm and norm.quantization and gate.bias is not None:
-        bias = [scaled_bias(gate.bias, norm.quantization.scale / _STANDARD_STEPS)]
+        bias = [scaled_bias(gate.bias, norm.quantization.scale / _LAYER_NORM_ONE)]
     else:
         bias = bias_operand(gate.bias, x, weights)
     return Gate(weights, recurrence, next(iter(bias), None), peephole, norm)
 
 
-class Recurrent(Core):
+class Recurrent(BuilderBase):
     @layer
     def lstm(
         self,
         x: Value,
-        hidden: Tensor,
-        cell: Tensor,
-        gates: Sequence[Gate[Tensor] | None],
+        hidden: TensorLike,
+        cell: TensorLike,
+        gates: Sequence[Gate[TensorLike] | None],
         *,
-        projection: Tensor | None = None,
-        projection_bias: Tensor | None = None,
+        projection: TensorLike | None = None,
+        projection_bias: TensorLike | None = None,
         activation: CellActivation = "tanh",
         cell_clip: float = math.inf,
         projection_clip: float = math.inf,
@@ -56,11 +56,15 @@ class Recurrent(Core):
         unprojected: Quantization | None = None,
         **_: Unpack[LayerOptions],
     ) -> tuple[Value, ...]:
-        """Every step's hidden state, the last one, and the last cell state.
+        """Returns the hidden state of every step, the last hidden state and the last cell state.
 
         `x` is `[batch, time, features]`, or `[batch, features]` for one step. `gates` are the
-        input, forget, candidate and output gates; without the first, it is one less the second.
-        `gate_scales` and `unprojected` are for integers: see `ulna.ops.recurrent.Lstm`.
+        input, forget, candidate and output gates. If the input gate is None, it is computed as
+        `1 - forget` (CIFG).
+
+        Two parameters apply only to quantized LSTMs. `gate_scales` are the scales of the four
+        gates' sums before layer normalization, and `unprojected` is the quantization of the
+        hidden state before the projection.
         """
         require(len(gates) == len(GATES), f"the gates must be {GATES}")
         require(activation in ACTIVATIONS, f"the activation must be in {list(ACTIVATIONS)}")

@@ -1,4 +1,4 @@
-"""A graph as its layers, in order."""
+"""Iteration over a graph's layers."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from ulna.ir.graph import Graph, checked_graph
 from ulna.ir.nodes import Layer, Node, Op, Value
 
 
-class Step(NamedTuple):
-    """A layer, and what it is made of. Each operator is a dataclass of its parameters.
+class LayerView(NamedTuple):
+    """A layer with its IR operators and tensors. Each operator is a dataclass of its parameters.
 
-    `inputs` and `constants` are what it reads; a constant has `data` and `quantization`.
+    The tensors that the layer reads are split into `inputs`, which are computed or fed at run
+    time, and `constants`, which have `data` and `quantization`.
     """
 
     layer: Layer
@@ -22,8 +23,8 @@ class Step(NamedTuple):
     outputs: tuple[Value, ...]
 
 
-def walk(graph: Graph) -> Iterator[Step]:
-    """Each layer of a built or read graph, after those that it reads."""
+def walk(graph: Graph) -> Iterator[LayerView]:
+    """The layers of a graph from `Builder` or `ulna.read`, in topological order."""
     members: dict[Layer, list[Node]] = {layer: [] for layer in checked_graph(graph).layers}
     for node in graph.nodes:
         for layer in node.origin:
@@ -31,7 +32,7 @@ def walk(graph: Graph) -> Iterator[Step]:
     for layer, nodes in members.items():
         inside = set(nodes)
         read = dict.fromkeys(v for node in nodes for v in node.inputs if v.node not in inside)
-        yield Step(
+        yield LayerView(
             layer,
             tuple(node.op for node in nodes),
             tuple(value for value in read if value.data is None),

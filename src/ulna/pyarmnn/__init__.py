@@ -33,7 +33,7 @@ from ulna.pyarmnn.tensors import (
     workload_tensors_to_ndarray,
 )
 
-# That of Arm NN 23.08, whose interface this is.
+# The version number of Arm NN release 23.08, whose API this package implements.
 ARMNN_VERSION = __version__ = "33.0.0"
 
 

@@ -1,4 +1,7 @@
-"""PyArmNN's descriptors: the tables of a `.armnn` file, with members such as `m_StrideX`."""
+"""PyArmNN's layer descriptors, generated from the descriptor tables of the `.armnn` schema.
+
+A table's field `stride_x` becomes the descriptor's member `m_StrideX`.
+"""
 
 from __future__ import annotations
 
@@ -25,20 +28,21 @@ class PermutationVector(tuple[int, ...]):
         return len(self) == len(other) and all(other[to] == n for n, to in enumerate(self))
 
 
-def _member(field: str) -> str:
+def _member_name(field: str) -> str:
     return "m_vAxis" if field == "v_axis" else f"m_{field.title().replace('_', '')}"
 
 
-def _enum(field: Choice) -> tuple[str, ...]:
-    """The members in the order of their numbers, which is not the order in a file."""
+def _enum_members(field: Choice) -> tuple[str, ...]:
+    """The enum's members in PyArmNN's numbering, which differs from the file format's."""
     return next(names for names in ENUMS.values() if set(names) - {"-"} == set(field.names))
 
 
-def _stored(field: Field[Any], value: Any) -> Any:
+def _field_value(field: Field[Any], value: Any) -> Any:
+    """Convert a descriptor member's value to what the table's `field` holds."""
     if isinstance(field, Choice):
-        names = _enum(field)
+        names = _enum_members(field)
         if value not in range(len(names)) or names[value] == "-":
-            raise ArmNNError(f"{_member(field.name)} has the unknown value {value!r}")
+            raise ArmNNError(f"{_member_name(field.name)} has the unknown value {value!r}")
         return names[value]
     if isinstance(field, Numbers):
         return np.array(list(value), np.int64).ravel()
@@ -46,7 +50,7 @@ def _stored(field: Field[Any], value: Any) -> Any:
 
 
 class Descriptor:
-    """Arguments set members in the order of the table's fields."""
+    """The base of generated descriptors. Positional arguments set members in the table's order."""
 
     defaults: ClassVar[Mapping[str, Any]]
 
@@ -63,13 +67,15 @@ class Descriptor:
         return type(self) is type(other) and vars(self) == vars(other)
 
     def as_table(self, table: type[Table]) -> Table:
-        """The members that `table` has: one descriptor may serve several kinds of layer."""
-        if absent := [name for name in table.fields if _member(name) not in self.defaults]:
-            raise TypeError(f"{type(self).__name__} lacks {', '.join(map(_member, absent))}")
-        return table(**{n: _stored(f, getattr(self, _member(n))) for n, f in table.fields.items()})
+        """Fill `table`. Other members are ignored: a descriptor may serve several layer types."""
+        if absent := [name for name in table.fields if _member_name(name) not in self.defaults]:
+            raise TypeError(f"{type(self).__name__} lacks {', '.join(map(_member_name, absent))}")
+        return table(
+            **{n: _field_value(f, getattr(self, _member_name(n))) for n, f in table.fields.items()}
+        )
 
 
-# Where a new descriptor differs from a table that leaves a field out.
+# PyArmNN's defaults, by member, where they differ from the schema's defaults.
 _DEFAULTS: dict[str, Any] = {
     "m_BlockShape": [1, 1],
     "m_BlockSize": 1,
@@ -80,13 +86,14 @@ _DEFAULTS: dict[str, Any] = {
     "m_DimMappings": PermutationVector(),
 }
 _UNIT_STRIDES = {"m_StrideX": 1, "m_StrideY": 1}
-_NO_MARGINS = [(0, 0), (0, 0)]
+_NO_PADDING = [(0, 0), (0, 0)]
 _LSTM = {"m_ActivationFunc": 1}
-# The same for one descriptor, and the members that repeat what its layer's output says.
-_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+# Defaults that apply to one descriptor only. These also declare the members that the schema lacks
+# because they repeat the output's TensorInfo, such as `m_OutputShape`.
+_DEFAULTS_BY_LAYER: dict[str, dict[str, Any]] = {
     "ArgMinMax": {"m_Axis": -1, "m_Output_Type": ENUMS["DataType"].index("Signed32")},
     "BatchNormalization": {"m_Eps": 1e-4},
-    "BatchToSpaceNd": {"m_Crops": _NO_MARGINS},
+    "BatchToSpaceNd": {"m_Crops": _NO_PADDING},
     "Convolution2d": _UNIT_STRIDES,
     "Convolution3d": {**_UNIT_STRIDES, "m_StrideZ": 1, "m_DataLayout": "NDHWC"},
     "DepthToSpace": {"m_DataLayout": "NHWC"},
@@ -96,23 +103,29 @@ _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "Lstm": _LSTM,
     "Pooling3d": {"m_DataLayout": "NCDHW"},
     "Softmax": {"m_Beta": 1.0},
-    "SpaceToBatchNd": {"m_PadList": _NO_MARGINS},
+    "SpaceToBatchNd": {"m_PadList": _NO_PADDING},
     "SpaceToDepth": {"m_DataLayout": "NHWC"},
     "TransposeConvolution2d": {"m_OutputShapeEnabled": False, "m_OutputShape": []},
     "UnidirectionalSequenceLstm": _LSTM,
 }
 
 
-def _describe(name: str, table: type[Table], own: Mapping[str, Any]) -> type[Descriptor]:
+def _descriptor_class(
+    name: str, table: type[Table], overrides: Mapping[str, Any]
+) -> type[Descriptor]:
     defaults = {}
     for field in table.fields.values():
-        member = _member(field.name)
-        default = {**_DEFAULTS, **own}.get(member, [] if field.default == () else field.default)
-        defaults[member] = _enum(field).index(default) if isinstance(field, Choice) else default
+        member = _member_name(field.name)
+        default = {**_DEFAULTS, **overrides}.get(
+            member, [] if field.default == () else field.default
+        )
+        defaults[member] = (
+            _enum_members(field).index(default) if isinstance(field, Choice) else default
+        )
     if table is tables.ChannelShuffle:
-        # Its constructor takes the groups first.
+        # PyArmNN's constructor takes the number of groups first, unlike the table.
         defaults = dict(reversed(defaults.items()))
-    defaults |= {member: value for member, value in own.items() if member not in defaults}
+    defaults |= {member: value for member, value in overrides.items() if member not in defaults}
     return type(name, (Descriptor,), {"defaults": defaults})
 
 
@@ -181,15 +194,17 @@ def CreateDescriptorForConcatenation(
 
 
 DESCRIPTORS: dict[str, type] = {
-    f"{kind}Descriptor": _describe(f"{kind}Descriptor", table, _OWN_DEFAULTS.get(kind, {}))
+    f"{kind}Descriptor": _descriptor_class(
+        f"{kind}Descriptor", table, _DEFAULTS_BY_LAYER.get(kind, {})
+    )
     for kind in schema.KINDS
     if (table := schema.descriptor_of(kind)) not in (None, tables.Origins, tables.Views)
 }
-DESCRIPTORS["FakeQuantizationDescriptor"] = _describe(
+DESCRIPTORS["FakeQuantizationDescriptor"] = _descriptor_class(
     "FakeQuantizationDescriptor", Table, {"m_Min": -6.0, "m_Max": 6.0}
 )
 DESCRIPTORS |= {
-    name: _describe(name, table, {})
+    name: _descriptor_class(name, table, {})
     for name, table in (
         ("LstmInputParams", schema.LstmParameters),
         ("QuantizedLstmInputParams", schema.QuantizedLstmParameters),

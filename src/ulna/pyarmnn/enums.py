@@ -1,4 +1,4 @@
-"""Arm NN's enums. PyArmNN has each member as a flat integer, such as `DataType_Float32`."""
+"""Arm NN's enums. PyArmNN exposes each member as a module-level integer: `DataType_Float32`."""
 
 ENUMS: dict[str, tuple[str, ...]] = {
     name: tuple(members.split())
@@ -27,7 +27,7 @@ ENUMS: dict[str, tuple[str, ...]] = {
         "UnaryOperation": "Abs Exp Sqrt Rsqrt Neg LogicalNot Log Sin Ceil",
     }.items()
 }
-# A dash holds the place of a number that no member has.
+# A member's value is its position. A dash marks a value that no member has.
 CONSTANTS = {
     f"{name}_{member}": number
     for name, members in ENUMS.items()

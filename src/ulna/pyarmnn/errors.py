@@ -1,7 +1,7 @@
-"""PyArmNN raises `RuntimeError` for all that Arm NN refuses."""
+"""The exception that this front raises wherever PyArmNN raises `RuntimeError`."""
 
 from ulna.errors import UlnaError
 
 
 class ArmNNError(UlnaError, RuntimeError):
-    """Programs written for either library can catch it."""
+    """Both an `UlnaError` and a `RuntimeError`, so programs for either library can catch it."""

@@ -1,6 +1,6 @@
-"""Networks: those that a parser gives, and those built layer by layer.
+"""`INetwork`, which a parser returns or a program builds layer by layer, and its layers and slots.
 
-A built network becomes a `.armnn` file in memory, which is then read like any other.
+A built network is serialized to the `.armnn` format in memory, and then loaded as a file would be.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _BINARY = """
     Addition Subtraction Multiplication Division Maximum Minimum Equal Greater Comparison
     ElementwiseBinary LogicalBinary BatchMatMul Gather GatherNd Merge Prelu ReverseV2
 """
-# The numbers of input and output slots, where they are fixed and not one of each.
+# The numbers of input and output slots by layer type. The default is one of each, and
+# `_slot_counts` handles the layers whose counts depend on their descriptor.
 _SLOTS = {
     **dict.fromkeys(_BINARY.split(), (2, 1)),
     "Input": (0, 1),
@@ -41,7 +42,7 @@ _SLOTS = {
 _guids = itertools.count(1)
 
 
-class Source(NamedTuple):
+class SerializedNetwork(NamedTuple):
     """A model's bytes and fixed shapes, and the binding id of each input and output by name."""
 
     data: bytes
@@ -147,7 +148,10 @@ class IConnectableLayer:
         return schema.make_layer(self.kind, base, **fields)
 
     def _depthwise_weights(self, label: str) -> schema.ConstTensor:
-        """As `[1, height, width, outputs]`. Early releases took `[multiplier, inputs, h, w]`."""
+        """The weights as `[1, height, width, outputs]`.
+
+        Early Arm NN releases took `[multiplier, inputs, height, width]`, which is converted.
+        """
         tensor: schema.ConstTensor = self.fields["weights"]
         array, shape = array_of(tensor), self._outputs[0].GetTensorInfo().GetShape()
         if array.ndim != 4 or len(shape) != 4:
@@ -179,13 +183,13 @@ def _slot_counts(kind: str, fields: Mapping[str, Any]) -> tuple[int, int]:
 
 
 class INetwork:
-    """For each kind of layer there is `Add<Kind>Layer`.
+    """Has a method `Add<Kind>Layer` for each layer type, such as `AddConvolution2dLayer`.
 
-    It takes a binding id or a descriptor if the kind has one, then any tensors that the layer
-    holds, and then perhaps a name.
+    The arguments are a binding id or a descriptor, if the layer type has one, then any constant
+    tensors that the layer holds, and then an optional name.
     """
 
-    def __init__(self, parsed: Source | None = None) -> None:
+    def __init__(self, parsed: SerializedNetwork | None = None) -> None:
         self.parsed = parsed
         self._layers: list[IConnectableLayer] = []
 
@@ -206,7 +210,7 @@ class INetwork:
             for key in wanted
             if isinstance(named.get(key), ConstTensor)
         }
-        # PyArmNN's keywords for descriptors differ from layer to layer, so types tell them apart.
+        # PyArmNN's keyword for the descriptor differs by layer, so arguments are matched by type.
         for item in (*arguments, *named.values()):
             field: Any = next((wanted[key] for key in wanted if key not in fields), None)
             if isinstance(item, str):
@@ -224,7 +228,7 @@ class INetwork:
         self._layers.append(IConnectableLayer(kind, name or "", fields))
         return self._layers[-1]
 
-    def as_file(self) -> bytes:
+    def serialize(self) -> bytes:
         indices = {layer: n for n, layer in enumerate(self._layers)}
         ids = {}
         for kind in ("Input", "Output"):

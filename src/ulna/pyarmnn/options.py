@@ -1,4 +1,4 @@
-"""Backend ids and the option classes. What has no meaning in Ulna is accepted and kept."""
+"""Backend ids and the option classes. Options that Ulna lacks are stored but have no effect."""
 
 from __future__ import annotations
 
@@ -71,8 +71,8 @@ class OptimizerOptions:
     m_ModelOptions: Sequence[BackendOptions] = ()
     m_ExportEnabled: bool = False
 
-    def for_ulna(self) -> dict[str, Any]:
-        """The options of `ulna.load` that these stand for."""
+    def load_options(self) -> dict[str, Any]:
+        """The equivalent keyword arguments of `ulna.load`."""
         cpu = (
             o for group in self.m_ModelOptions if group.GetBackendId() == "CpuAcc" for o in group
         )

@@ -1,4 +1,4 @@
-"""The three parsers. Each tells the format from the file's content, as `ulna.read` does."""
+"""The TFLite, ONNX and `.armnn` parsers. Each detects the format from the file's content."""
 
 from __future__ import annotations
 
@@ -11,25 +11,33 @@ from ulna.api import read
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 from ulna.pyarmnn.errors import ArmNNError
-from ulna.pyarmnn.network import INetwork, Source
+from ulna.pyarmnn.network import INetwork, SerializedNetwork
 from ulna.pyarmnn.tensors import Binding, TensorInfo
 from ulna.tools.armnn.shapes import with_fixed_shapes
 from ulna.tools.raising import raising
 
 
-def source_of(data: bytes, shapes: Mapping[str, Iterable[int]]) -> tuple[Source, Graph]:
+def parse_network(
+    data: bytes, shapes: Mapping[str, Iterable[int]]
+) -> tuple[SerializedNetwork, Graph]:
     graph, fixed = with_fixed_shapes(read(data), {name: tuple(s) for name, s in shapes.items()})
-    return Source(data, fixed, _ids(graph, "inputs"), _ids(graph, "outputs")), graph
+    return SerializedNetwork(
+        data, fixed, _binding_ids(graph, "inputs"), _binding_ids(graph, "outputs")
+    ), graph
 
 
-def _ids(graph: Graph, side: str) -> dict[str, int]:
-    """A `.armnn` file has its own. In TFLite, Arm NN makes them from the tensors' indices."""
+def _binding_ids(graph: Graph, side: str) -> dict[str, int]:
+    """The binding ids of the graph's "inputs" or "outputs", by name.
+
+    A `.armnn` file stores them. For TFLite, Arm NN derives them from the tensors' indices.
+    For ONNX they are positions.
+    """
     if "bindings" in graph.metadata:
         return dict(graph.metadata["bindings"][side])
-    names, ends = graph.metadata.get("tensor_names", ()), getattr(graph, side)
-    if all(name in names for name in ends):
-        return {name: 256 * names.index(name) for name in ends}
-    return {name: position for position, name in enumerate(ends)}
+    names, tensors = graph.metadata.get("tensor_names", ()), getattr(graph, side)
+    if all(name in names for name in tensors):
+        return {name: 256 * names.index(name) for name in tensors}
+    return {name: position for position, name in enumerate(tensors)}
 
 
 class _Parser:
@@ -42,7 +50,7 @@ class _Parser:
         except OSError as error:
             raise ArmNNError(f"Cannot read the file {path}: {error.strerror}") from None
         with raising(ArmNNError):
-            source, graph = source_of(data, shapes)
+            source, graph = parse_network(data, shapes)
             self._bindings["input"] = _bindings(source.inputs, graph.inputs)
             self._bindings["output"] = _bindings(source.outputs, graph.outputs)
         return INetwork(source)
@@ -59,7 +67,7 @@ def _bindings(ids: Mapping[str, int], values: Mapping[str, Value]) -> dict[str, 
 
 @dataclass
 class TfLiteParserOptions:
-    """Shapes are always inferred, and an unsupported operator is always an error."""
+    """These have no effect: shapes are always inferred, and an unsupported operator is an error."""
 
     m_StandInLayerForUnsupported: bool = False
     m_InferAndValidate: bool = False
@@ -67,7 +75,7 @@ class TfLiteParserOptions:
 
 
 class ITfLiteParser(_Parser):
-    """A file is one subgraph, number 0, which holds any others that it calls."""
+    """Presents a file as one subgraph, number 0, which includes any subgraphs that it calls."""
 
     def __init__(self, options: TfLiteParserOptions | None = None) -> None:
         super().__init__()

@@ -31,7 +31,7 @@ class ProfilerData(NamedTuple):
 
 
 def get_profiling_data(profiler: IProfiler) -> ProfilerData:
-    """The times of each inference and of each kernel, under the names that the JSON has."""
+    """The times of each inference and each kernel, keyed by the JSON report's event names."""
     report = json.loads(profiler.as_json())["ArmNN"]
     events = report.get("inference_measurements_#1", {}).get("Execute_#2", {})
     kernels = (name for name in events if "_Execute_#" in name)

@@ -1,4 +1,4 @@
-"""Shapes, tensor descriptions, tensors, and the helpers that make them for a run."""
+"""`TensorShape`, `TensorInfo`, the tensor classes, and PyArmNN's helper functions for them."""
 
 from __future__ import annotations
 
@@ -78,10 +78,14 @@ class TensorInfo:
 
     @staticmethod
     def of(type: TensorType) -> TensorInfo:
-        """As in Arm NN, a scalar has one axis."""
+        """Describe an IR type. As in Arm NN, a scalar is given the shape `[1]`."""
         data_type = _DATA_TYPES.index(data_type_of(type.dtype))
-        held = type.quantization
-        scale, zero = (held.scale, held.zero_point) if held and held.axis is None else (0.0, 0)
+        quantization = type.quantization
+        scale, zero = (
+            (quantization.scale, quantization.zero_point)
+            if quantization and quantization.axis is None
+            else (0.0, 0)
+        )
         return TensorInfo(static(type.shape) or (1,), data_type, scale, zero)
 
     @property
@@ -145,8 +149,8 @@ class TensorInfo:
         self._constant = IsConstant
 
     def IsTypeSpaceMatch(self, other: TensorInfo) -> bool:
-        same_steps = (self._scale, self._offset) == (other._scale, other._offset)
-        return self._data_type == other._data_type and (same_steps or not self.IsQuantized())
+        same_quantization = (self._scale, self._offset) == (other._scale, other._offset)
+        return self._data_type == other._data_type and (same_quantization or not self.IsQuantized())
 
     def __repr__(self) -> str:
         return (
@@ -158,17 +162,23 @@ class TensorInfo:
 
 
 class _BaseTensor:
-    """`array` is the memory, in the described shape. `form` is its shape and its dtype."""
+    """`array` is the tensor's memory, reshaped to the shape in its `TensorInfo`.
+
+    A strided array keeps its own shape, and is reshaped for each run. Reshaping may copy it, and a
+    copy would miss what the program writes to the array between runs.
+    """
 
     _info: TensorInfo
     _memory: Array
     array: Array
-    form: tuple[tuple[int, ...], DType]
+    shape_and_dtype: tuple[tuple[int, ...], DType]
 
-    def _hold(self, info: TensorInfo, memory: Array) -> None:
+    def _wrap(self, info: TensorInfo, memory: Array) -> None:
         self._info, self._memory = info, memory
-        self.form = shape, _ = info._shape or (0,), memory.dtype
-        self.array = memory if memory.shape == shape else memory.reshape(shape)
+        shape = info._shape or (0,)
+        keeps_shape = memory.shape == shape or not memory.flags.c_contiguous
+        self.array = memory if keeps_shape else memory.reshape(shape)
+        self.shape_and_dtype = self.array.shape, memory.dtype
 
     def get_memory_area(self) -> Array:
         return self._memory
@@ -200,33 +210,33 @@ class _BaseTensor:
 
 
 class Tensor(_BaseTensor):
-    """New memory for a description, or the same memory as another tensor."""
+    """Allocates memory for a `TensorInfo`, or shares the memory of another `Tensor`."""
 
     def __init__(self, source: TensorInfo | Tensor | None = None) -> None:
         if isinstance(source, Tensor):
-            self._hold(source._info, source._memory)
+            self._wrap(source._info, source._memory)
         else:
             info = TensorInfo(source or ())
-            self._hold(info, np.zeros(info.GetNumElements(), info.dtype))
+            self._wrap(info, np.zeros(info.GetNumElements(), info.dtype))
 
 
 class ConstTensor(_BaseTensor):
-    """An array under a description. The array is not copied, and stays writable by its owner."""
+    """Pairs an array with a `TensorInfo`. The array is not copied, and stays writable."""
 
     def __init__(self, source: TensorInfo | _BaseTensor | None = None, data: Any = None) -> None:
         if not isinstance(source, TensorInfo):
             other = source or Tensor()
-            self._hold(other._info, other._memory)
+            self._wrap(other._info, other._memory)
             return
         if not isinstance(data, np.ndarray) or data.dtype != source.dtype:
             got = getattr(data, "dtype", type(data).__name__)
             raise TypeError(f"expected a NumPy array of {source.dtype}, but got {got}")
         if data.size != (count := math.prod(source._shape)):
             raise ValueError(f"ConstTensor requires {count} elements, {data.size} provided.")
-        self._hold(TensorInfo(source), data)
+        self._wrap(TensorInfo(source), data)
 
     def as_table(self) -> schema.ConstTensor:
-        return const_tensor(self.array.copy(), self._info.as_table())
+        return const_tensor(self.array.reshape(self._info._shape).copy(), self._info.as_table())
 
 
 Binding: TypeAlias = tuple[int, TensorInfo]
@@ -247,7 +257,7 @@ def make_output_tensors(outputs_binding_info: Sequence[Binding]) -> list[tuple[i
 
 def workload_tensors_to_ndarray(workload_tensors: Sequence[tuple[int, _BaseTensor]]) -> list[Array]:
     """Views of the tensors, which the next run overwrites."""
-    return [tensor.array.view() for _, tensor in workload_tensors]
+    return [tensor.array.reshape(tensor._info._shape or 0) for _, tensor in workload_tensors]
 
 
 def _range(dtype: str) -> tuple[int, int]:
@@ -257,7 +267,7 @@ def _range(dtype: str) -> tuple[int, int]:
 
 
 def quantize(value: float, scale: float, offset: int, target_dtype: str) -> int:
-    """Ties go away from zero, as in Arm NN."""
+    """Rounds ties away from zero, as in Arm NN."""
     (low, high), steps = _range(target_dtype), float(np.float32(value) / np.float32(scale))
     return int(min(max(np.trunc(steps + math.copysign(0.5, steps)) + offset, low), high))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ulna.builder.operands import Tensor
+from ulna.builder.operands import TensorLike
 from ulna.builder.recurrent import CellActivation
 from ulna.formats.armnn.layers.site import Meaning, Site
 from ulna.formats.armnn.tensors import present, value_of
@@ -44,8 +44,8 @@ def _parameter(site: Site, name: str) -> Value:
     return constant(value.data) if plain else value  # type: ignore[arg-type]
 
 
-def _gates(site: Site, coupled: bool, peephole: bool, norm: bool) -> list[Gate[Tensor] | None]:
-    def gate(name: str) -> Gate[Tensor]:
+def _gates(site: Site, coupled: bool, peephole: bool, norm: bool) -> list[Gate[TensorLike] | None]:
+    def gate(name: str) -> Gate[TensorLike]:
         wanted = zip(gate_fields(name), (True, True, True, peephole, norm), strict=True)
         parts: list[Any] = [_parameter(site, f) if f and used else None for f, used in wanted]
         return Gate(*parts)
