@@ -49,7 +49,7 @@ The `com.microsoft` domain:
 
 {microsoft}
 
-The `ai.onnx.ml` domain, on numbers:
+The `ai.onnx.ml` domain:
 
 {classical}
 
@@ -63,7 +63,10 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 `reset()` starts it again. |
 | `MultiHeadAttention`, `Attention` of `com.microsoft` | The past and the present cannot share a \
 buffer. |
-| `ai.onnx.ml` | Labels are integers. Convert a classifier with `zipmap=False`. |
+| `ai.onnx.ml` | [Strings](onnx.md) work in the main graph only. `ZipMap` must give an output, \
+and `DictVectorizer` must read an input. |
+| `TreeEnsemble` | `post_transform` 1 and 2 are refused: ONNX and ONNX Runtime disagree on which \
+is the softmax. |
 | `MoE`, `QMoE` | Two projections, of floats or integers. No sparse mixer. |
 
 ## TOSA
@@ -162,7 +165,7 @@ def page() -> str:
         onnx=by_family(standard),
         onnx_refused=listed(sorted(schemas - set(standard))),
         microsoft=listed(sorted(microsoft)),
-        classical=listed(sorted(classical.keys() - {"ZipMap"})),
+        classical=listed(sorted(classical)),
         gguf=listed(FORMATS),
         armnn=listed(sorted(LAYERS)),
         unary=listed(sorted(UNARY)),

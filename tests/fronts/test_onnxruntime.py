@@ -1,6 +1,7 @@
 """The ONNX Runtime front, against ONNX Runtime itself."""
 
 import queue
+import shutil
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import onnxruntime as theirs
 import pytest
 
 import ulna
+from tests.support.onnx_cases import assert_matches
 from tests.support.onnx_text import parsed
 from tests.support.resources import model_path
 from ulna import onnxruntime as ours
@@ -172,3 +174,82 @@ def test_a_mistake_raises_what_onnx_runtime_raises(mistake):
     assert kind is TypeError or isinstance(found.value, ulna.UlnaError)
     if kind is not expected.type:
         assert str(found.value).split(" : ")[:3] == str(expected.value).split(" : ")[:3]
+
+
+SCALED = model("scaled (float[n] x, int64 k) => (float[n] y) { f = Cast<to=1>(k)  y = Mul(x, f) }")
+
+
+@pytest.mark.parametrize("k", [np.array(3), np.array([3]), [3], np.array([3, 4]), [[3]]], ids=str)
+def test_a_scalar_input_takes_any_shape(k):
+    assert_alike(lambda engine, session: session.run(None, {"x": X[0], "k": k}), SCALED)
+
+
+def test_silero_takes_its_sample_rate_as_a_vector():
+    feed = {"state": np.zeros((2, 1, 128), np.float32), "sr": np.array([16000])}
+    feed["input"] = np.sin(np.arange(576, dtype=np.float32))[None]
+    found, expected = (
+        engine.InferenceSession(model_path("silero_vad.onnx")).run(None, feed)
+        for engine in (ours, theirs)
+    )
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_matches(actual, wanted, rtol=1e-3, atol=1e-5)
+
+
+def test_a_variant_of_the_session_outlives_the_file(tmp_path):
+    (path := tmp_path / "scaled.onnx").write_bytes(SCALED)
+    session = ours.InferenceSession(path)
+    path.unlink()
+    np.testing.assert_equal(session.run(None, {"x": X[0], "k": [3]}), [X[0] * 3])
+
+
+WEIGHTS = np.arange(600, dtype=np.float32)
+
+
+@pytest.fixture
+def with_external_data(tmp_path):
+    proto = parsed("g (float[1] x) => (float[600] y) { y = Mul(x, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
+    (path := tmp_path / "original" / "model.onnx").parent.mkdir()
+    onnx.save(proto, path, save_as_external_data=True, location="weights.bin")
+    return path
+
+
+def session_with(engine, source, optimized="", **entries):
+    options = engine.SessionOptions()
+    options.optimized_model_filepath = str(optimized)
+    for key, value in entries.items():
+        options.add_session_config_entry(f"session.{key}", str(value))
+    return engine.InferenceSession(source, options)
+
+
+def assert_scales_the_weights(session):
+    np.testing.assert_equal(session.run(None, {"x": np.float32([2])}), [2 * WEIGHTS])
+
+
+@pytest.mark.parametrize("engine", [ours, theirs], ids=["ours", "theirs"])
+def test_bytes_find_their_external_data_in_the_folder_that_is_set(engine, with_external_data):
+    folder = {"model_external_initializers_file_folder_path": with_external_data.parent}
+    assert_scales_the_weights(session_with(engine, with_external_data.read_bytes(), **folder))
+
+
+@pytest.mark.parametrize("data_name", ["", "moved.bin"])
+def test_an_optimized_model_needs_no_file_of_the_original(with_external_data, tmp_path, data_name):
+    entries = {"optimized_model_external_initializers_file_name": data_name}
+    session_with(ours, with_external_data, tmp_path / "copy.onnx", **entries)
+    shutil.rmtree(with_external_data.parent)
+    assert {path.name for path in tmp_path.iterdir()} == {"copy.onnx", data_name} - {""}
+    for engine in (ours, theirs):
+        assert_scales_the_weights(engine.InferenceSession(str(tmp_path / "copy.onnx")))
+
+
+def test_an_optimized_model_does_not_overwrite_the_data_of_the_original(with_external_data):
+    entries = {"optimized_model_external_initializers_file_name": "weights.bin"}
+    with pytest.raises(ulna.InputError, match="would overwrite"):
+        session_with(ours, with_external_data, with_external_data.with_name("copy.onnx"), **entries)
+    assert_scales_the_weights(ours.InferenceSession(with_external_data))
+
+
+def test_an_optimized_model_in_the_ort_format_is_refused(tmp_path):
+    with pytest.raises(ours.capi.onnxruntime_pybind11_state.NotImplemented):
+        session_with(ours, PAIR, tmp_path / "model.ort")
+    assert not list(tmp_path.iterdir())

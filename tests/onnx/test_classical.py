@@ -1,10 +1,14 @@
 """The ai.onnx.ml domain, beside ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import ulna
-from tests.support.onnx_operator import Operator, integers, normal, stored
+from tests.support.onnx_cases import assert_matches
+from tests.support.onnx_operator import Operator, integers, normal, session, stored
+from tests.support.onnx_text import load
 
 ROWS, CODES = normal(40, 3).round(), integers(0, 5, 6, 2)
 GAPS = np.where(normal(40, 3) > 1, np.float32(np.nan), ROWS)
@@ -36,13 +40,19 @@ def features():
 def linear_models():
     line = {"coefficients": reals(9), "intercepts": reals(3)}
     yield classical("LinearRegressor", ROWS, targets=3, **line)
-    for transform in ("LOGISTIC", "SOFTMAX"):
+    for transform in ("LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"):
         how = {"classlabels_ints": [4, 2, 9], "post_transform": transform}
         yield classical("LinearClassifier", ROWS, outputs=2, **line, **how)
+    chances = {"coefficients": (normal(6) / 40).tolist(), "intercepts": [0.2, 0.7]}
+    how = {"classlabels_ints": [4, 2], "post_transform": "PROBIT"}
+    yield classical("LinearClassifier", ROWS, outputs=2, **chances, **how)
+    one_for_each = {"coefficients": reals(9), "rho": [0.5], "classlabels_ints": [4, 2, 9]}
+    yield classical("SVMClassifier", ROWS, outputs=2, kernel_params=[0.0] * 3, **one_for_each)
     machine = {"support_vectors": reals(12), "coefficients": reals(4), "n_supports": 4}
     machine |= {"rho": [0.1], "kernel_params": [0.3, 0.5, 2.0]}
     for kernel in ("POLY", "RBF", "SIGMOID"):
         yield classical("SVMRegressor", ROWS, kernel_type=kernel, **machine)
+    yield classical("SVMRegressor", ROWS, kernel_type="RBF", one_class=1, **machine)
 
 
 def forest(kind, weights, targets, modes=("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")):
@@ -93,6 +103,83 @@ def test_a_tree_with_a_cycle_is_refused():
         classical("TreeEnsembleRegressor", ROWS, n_targets=1, **trees).load()
 
 
-def test_a_map_of_probabilities_is_refused_with_the_remedy():
-    with pytest.raises(ulna.UnsupportedError, match="zipmap=False"):
-        classical("ZipMap", ROWS, classlabels_int64s=[0, 1, 2]).load()
+def ensemble(dtype=np.float32, **changes):
+    """Two trees of four tests each, and one that is only a leaf."""
+    tensor = numpy_helper.from_array
+    return {
+        "n_targets": 2,
+        "tree_roots": [0, 4, 8],
+        "nodes_modes": tensor(np.uint8([0, 6, 1, 2, 6, 3, 4, 5, 0])),
+        "nodes_featureids": [0, 1, 2, 0, 2, 1, 0, 1, 0],
+        "nodes_splits": tensor(np.array([0, 0, 1, 1, 0, -1, 0, 1, 0], dtype)),
+        "membership_values": tensor(np.array([2, -1, 0, 40, -2, np.nan, 1, np.nan], dtype)),
+        "nodes_truenodeids": [1, 0, 1, 3, 5, 5, 7, 8, 10],
+        "nodes_trueleafs": [0, 1, 1, 1, 0, 1, 1, 1, 1],
+        "nodes_falsenodeids": [3, 2, 2, 4, 6, 6, 7, 9, 10],
+        "nodes_falseleafs": [0, 0, 1, 1, 0, 1, 0, 1, 1],
+        "nodes_missing_value_tracks_true": [1, 1, 0, 1, 0, 0, 1, 1, 0],
+        "leaf_targetids": [0, 1] * 5 + [0],
+        "leaf_weights": tensor(np.linspace(0.05, 0.3, 11).astype(dtype)[::-1].copy()),
+    } | changes
+
+
+ENSEMBLES = [
+    *({"aggregate_function": number} for number in range(4)),
+    {"post_transform": 3},
+    {"dtype": np.float64},
+]
+
+
+@pytest.mark.parametrize("settings", ENSEMBLES, ids=str)
+def test_a_tree_ensemble_of_version_5_agrees_with_onnx_runtime(settings):
+    rows = GAPS.astype(settings.get("dtype", np.float32))
+    model = onnx.load_from_string(classical("TreeEnsemble", rows, **ensemble(**settings)).model())
+    model.opset_import[-1].version = 5
+    (expected,) = session(model.SerializeToString()).run(None, {"x0": rows})
+    assert len(np.unique(expected, axis=0)) > 3
+    assert_matches(load(model).run(rows)["y0"], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_tree_ensemble_that_names_no_leaf_is_refused():
+    with pytest.raises(ulna.ModelError, match="no tree has"):
+        wrong = ensemble(nodes_truenodeids=[1, 11, 1, 3, 5, 5, 7, 8, 10])
+        classical("TreeEnsemble", ROWS, **wrong).load()
+
+
+def test_a_transform_that_the_engines_number_differently_is_refused():
+    with pytest.raises(ulna.UnsupportedError, match="ambiguous"):
+        classical("TreeEnsemble", ROWS, **ensemble(post_transform=1)).load()
+
+
+def support_vector_classifier(classes, kernel, has_probabilities, **settings):
+    counts, pairs = [2, 1, 3, 2][:classes], classes * (classes - 1) // 2
+    if has_probabilities:
+        settings |= {"prob_a": (-2 - np.abs(normal(pairs))).tolist(), "prob_b": reals(pairs)}
+    return classical(
+        "SVMClassifier",
+        ROWS + np.float32(0.01),
+        outputs=2,
+        classlabels_ints=[7, 2, 9, 4][:classes],
+        kernel_type=kernel,
+        kernel_params=[0.3, 0.5, 3.0],
+        vectors_per_class=counts,
+        support_vectors=reals(3 * sum(counts)),
+        coefficients=reals((classes - 1) * sum(counts)),
+        rho=(normal(pairs) / 8).tolist(),
+        **settings,
+    )
+
+
+MACHINES = [
+    (2, "RBF", False, {}),
+    (2, "LINEAR", False, {"post_transform": "LOGISTIC"}),
+    (2, "SIGMOID", True, {}),
+    (3, "LINEAR", False, {"post_transform": "SOFTMAX"}),
+    (4, "POLY", False, {}),
+    (4, "RBF", True, {}),
+]
+
+
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_a_support_vector_classifier_agrees_with_onnx_runtime(machine):
+    support_vector_classifier(*machine[:3], **machine[3]).check(symbolic=machine[2])

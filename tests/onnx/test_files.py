@@ -32,6 +32,7 @@ def test_field_numbers_and_element_types_are_the_standards():
         "ShapeProto": onnx.TensorShapeProto,
         "TensorTypeProto": onnx.TypeProto.Tensor,
         "ContainerTypeProto": onnx.TypeProto.Optional,
+        "MapTypeProto": onnx.TypeProto.Map,
     }
     for name, message in protobuf.Message._classes.items():
         standard = (described.get(name) or getattr(onnx, name)).DESCRIPTOR.fields_by_number

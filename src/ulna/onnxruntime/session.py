@@ -1,4 +1,4 @@
-"""`InferenceSession`."""
+"""`InferenceSession`, which loads an ONNX model and runs it as ONNX Runtime's class does."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ulna.api import load
 from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
-from ulna.files import replacing
-from ulna.ir.types import Array, DType
+from ulna.ir.types import Array
 from ulna.onnxruntime import errors
+from ulna.onnxruntime.conversions import Converter
 from ulna.onnxruntime.environment import CPU_PROVIDER
-from ulna.onnxruntime.metadata import ModelMetadata, NodeArg, type_name
+from ulna.onnxruntime.metadata import ModelMetadata, NodeArg, node_args, type_name
 from ulna.onnxruntime.options import (
     ProviderOptions,
     Providers,
@@ -29,12 +27,21 @@ from ulna.onnxruntime.options import (
 )
 from ulna.onnxruntime.values import IOBinding, OrtValue
 from ulna.runtime.model import Model
+from ulna.runtime.sources import BytesSource, Source, open_source
 
-_KEPT_SHAPES = 16
+# How many variants of the model a session keeps. See `_load_variant`.
+_KEPT_VARIANTS = 16
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_SAVED_FORMAT = "session.save_model_format"
+_SAVED_DATA_NAME = "session.optimized_model_external_initializers_file_name"
+_SAVED_DATA_THRESHOLD = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 
 class InferenceSession:
-    """Its own attributes have mangled names, so that those of a subclass cannot clash."""
+    """ONNX Runtime's session, on an `ulna.Model`, which is its attribute `ulna_model`.
+
+    Libraries subclass it, so its private attributes have mangled names that cannot clash.
+    """
 
     def __init__(
         self,
@@ -46,77 +53,94 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
-        self.__source = source = path_or_bytes
+        source = path_or_bytes
         self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
+        self.__source = _open(source, options._entries.get(_DATA_FOLDER))
         self.__load(providers, provider_options)
         if options.enable_profiling:
             warnings.warn("no profile is written; use session.ulna_model.profile", stacklevel=2)
         if options.optimized_model_filepath:
-            # Programs load this file next time. Ulna's own work is in its cache.
-            content = _content(source)
-            with replacing(Path(options.optimized_model_filepath)) as file:
-                file.write(content)
+            _save(self.__source, Path(options.optimized_model_filepath), options._entries)
 
     def __load(self, providers: Providers, provider_options: ProviderOptions) -> None:
         self.__provider = cpu_provider_options(providers, provider_options)
         options = load_options(self._sess_options, self.__provider)
         self.ulna_model = model = _load(self.__source, options)
         self.__run = model.run
-        self.__at_shapes = lru_cache(_KEPT_SHAPES)(partial(_load, self.__source, options))
+        self.__variant = lru_cache(_KEPT_VARIANTS)(partial(_load_variant, self.__source, options))
+        self.__converter = Converter(model)
         metadata, fixed = model.metadata, self._sess_options.free_dimensions
-        self.__inputs = [NodeArg.of(info, metadata, fixed) for info in model.inputs]
-        self.__outputs = [NodeArg.of(info, metadata, fixed) for info in model.outputs]
+        self.__inputs = node_args(metadata["input_types"], model.inputs, metadata, fixed)
+        self.__outputs = node_args(metadata["output_types"], model.outputs, metadata, fixed)
         self.__optional = [
             NodeArg(name, type_name(dtype), metadata["declared_shapes"][name] or ())
             for name, dtype in metadata["optional_inputs"].items()
         ]
-        self.__dtypes = {x.name: x.dtype for x in model.inputs} | metadata["optional_inputs"]
+        self.__scalars = {
+            name for name, shape in metadata["declared_shapes"].items() if shape == []
+        }
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
-    ) -> list[Array]:
+    ) -> list[Any]:
         if run_options is not None and run_options.terminate:
             raise errors.Fail.because("Exiting due to terminate flag being set to true.")
+        converter = self.__converter
+        unseen: dict[str, int] = {}
         try:
-            outputs = self.__run(input_feed)
+            outputs = self.__run(input_feed) if converter.has_plain_inputs else None
         except UlnaError:
-            outputs = self.__run_converted(input_feed)
-        if not output_names:
-            return [*outputs.values()]
-        try:
-            return [outputs[name] for name in output_names]
-        except KeyError as unknown:
-            raise errors.InvalidArgument.because(f"Invalid output name:{unknown.args[0]}") from None
+            outputs = None
+        if outputs is None:
+            outputs = self.__run_converted(input_feed, unseen)
+        elif converter.has_plain_outputs:
+            try:
+                return [outputs[n] for n in output_names] if output_names else [*outputs.values()]
+            except KeyError:
+                pass  # The name is reported below.
+        declared = self.ulna_model.metadata["output_types"]
+        if unknown := [name for name in output_names or () if name not in declared]:
+            raise errors.InvalidArgument.because(f"Invalid output name:{unknown[0]}")
+        return [converter.output(name, outputs, unseen) for name in output_names or declared]
 
-    def __run_converted(self, feed: Mapping[str, Any]) -> dict[str, Array]:
-        """For what only ONNX Runtime takes, and to raise its exception for what neither does."""
+    def __run_converted(self, feed: Mapping[str, Any], unseen: dict[str, int]) -> dict[str, Array]:
+        """The slow path: convert what `Model.run` does not take, or raise ONNX Runtime's error."""
         given = {name: value for name, value in feed.items() if value is not None}
-        if missing := [arg.name for arg in self.__inputs if arg.name not in given]:
+        absent = [arg for arg in self.__inputs if arg.name not in given]
+        if missing := [arg.name for arg in absent if not arg.is_optional]:
             raise errors.UsageError(
                 f"Required inputs ({missing}) are missing from input feed ({list(feed)})."
             )
         args = {arg.name: arg for arg in self.__inputs + self.__optional}
         if unknown := [name for name in given if name not in args]:
             raise errors.InvalidArgument.because(f"Invalid input name: {unknown[0]}")
-        arrays = {name: _as_array(args[name], x, self.__dtypes[name]) for name, x in given.items()}
-        shapes = {name: array.shape for name, array in arrays.items()}
+        # The packed form of a sequence can say that it is absent. A tensor cannot.
+        given |= {arg.name: None for arg in absent if arg.is_sequence}
+        omitted = tuple(arg.name for arg in absent if not arg.is_sequence)
+        arrays: dict[str, Array] = {}
+        for name, value in given.items():
+            arrays |= self.__converter.tensors_for(args[name], value, unseen)
         try:
-            model = self.ulna_model
-            try:
-                model.outputs_for(shapes)
-            except InputError:
-                # A default is overridden.
-                model = self.__at_shapes(tuple(sorted(shapes.items())))
-            return model.run(arrays)
+            return self.__model_for(arrays, omitted).run(arrays)
         except InputError as error:
             raise errors.InvalidArgument.because(error) from None
         except (ModelError, UnsupportedError) as error:
             raise errors.Fail.because(error) from None
+
+    def __model_for(self, arrays: Mapping[str, Array], omitted: tuple[str, ...]) -> Model:
+        """The model, or a variant if initializers are overridden or scalars are given with axes."""
+        overridable = self.ulna_model.metadata["optional_inputs"]
+        shapes = sorted(
+            (name, array.shape)
+            for name, array in arrays.items()
+            if name in overridable or (array.ndim and name in self.__scalars)
+        )
+        return self.__variant(tuple(shapes), omitted) if shapes or omitted else self.ulna_model
 
     def run_with_ort_values(
         self,
@@ -131,7 +155,7 @@ class InferenceSession:
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        callback: Callable[[list[Array], Any, str], object],
+        callback: Callable[[list[Any], Any, str], object],
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
@@ -192,20 +216,28 @@ class InferenceSession:
         return ""
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back on."""
+        """Does nothing: the CPU provider is the only one, so a session never falls back."""
 
     enable_fallback = disable_fallback
 
 
-def _load(
-    source: str | bytes | os.PathLike[str],
-    options: Mapping[str, Any],
-    shapes: Sequence[tuple[str, tuple[int, ...]]] = (),
-) -> Model:
-    if not isinstance(source, bytes) and not Path(source).exists():
-        raise errors.NoSuchFile.because(f"Load model from {source} failed: File doesn't exist")
+def _open(location: str | bytes | os.PathLike[str], data_folder: str | None) -> Source:
+    """The model's source, which variants are loaded from even if the file changes or goes."""
+    if isinstance(location, bytes):
+        # External data is found beside a model's path, and that file need not exist.
+        path = Path(data_folder, "model in memory").absolute() if data_folder else None
+        return BytesSource(location, path)
+    if not Path(location).exists():
+        raise errors.NoSuchFile.because(f"Load model from {location} failed: File doesn't exist")
     try:
-        model = load(source, input_shapes=dict(shapes), **options)
+        return open_source(location)
+    except InputError as error:
+        raise errors.InvalidArgument.because(error) from None
+
+
+def _load(source: Source, options: Mapping[str, Any]) -> Model:
+    try:
+        model = load(source, **options)
     except UnsupportedError as error:
         raise errors.NotImplemented.because(error) from None
     except InputError as error:
@@ -218,33 +250,39 @@ def _load(
     return model
 
 
-def _content(source: str | bytes | os.PathLike[str]) -> bytes:
-    return source if isinstance(source, bytes) else Path(source).read_bytes()
+def _load_variant(
+    source: Source,
+    options: Mapping[str, Any],
+    shapes: Sequence[tuple[str, tuple[int, ...]]],
+    omitted: Sequence[str],
+) -> Model:
+    """The model with inputs of these `shapes`, and without the optional inputs `omitted`."""
+    if omitted:
+        from ulna.onnxruntime.model_files import without_inputs
+
+        source = BytesSource(without_inputs(source.content(), omitted), source.path)
+    try:
+        return load(source, input_shapes=dict(shapes), **options)
+    except ModelError as error:
+        # The model itself has loaded, so the feed is at fault.
+        raise errors.InvalidArgument.because(error) from None
 
 
-def _parses(source: str | bytes | os.PathLike[str]) -> bool:
+def _save(source: Source, target: Path, entries: Mapping[str, str]) -> None:
+    """Write `optimized_model_filepath`. It gets the model unoptimized: compiled code is cached."""
+    from ulna.onnxruntime.model_files import save_copy
+
+    implied = "ORT" if target.suffix.lower() == ".ort" else "ONNX"
+    if (entries.get(_SAVED_FORMAT) or implied) == "ORT":
+        raise errors.NotImplemented.because("Ulna cannot save a model in the ORT format")
+    smallest = int(entries.get(_SAVED_DATA_THRESHOLD, 1024))
+    save_copy(source.content(), source.path, target, entries.get(_SAVED_DATA_NAME), smallest)
+
+
+def _parses(source: Source) -> bool:
     from ulna.formats.onnx.messages import ModelProto
 
     try:
-        return ModelProto.parse(_content(source)).graph is not None
+        return ModelProto.parse(source.content()).graph is not None
     except ModelError:
         return False
-
-
-def _as_array(arg: NodeArg, value: Any, dtype: DType) -> Array:
-    """A list is converted to the input's type, even at a loss. Nothing else is."""
-    try:
-        array = np.asarray(value, dtype if isinstance(value, list) else None)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise errors.UsageError(f"Could not create a tensor for {arg.name!r}: {error}") from None
-    if array.dtype.name != dtype.name:
-        raise errors.InvalidArgument.because(
-            f"Unexpected input data type. Actual: ({type_name(array.dtype)}) , "
-            f"expected: ({arg.type}) for input: {arg.name}"
-        )
-    if not arg.allows(array.shape):
-        problem = "Got invalid dimensions" if array.ndim == len(arg.shape) else "Invalid rank"
-        raise errors.InvalidArgument.because(
-            f"{problem} for input: {arg.name} Got: {list(array.shape)} Expected: {arg.shape}"
-        )
-    return array

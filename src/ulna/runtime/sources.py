@@ -32,6 +32,10 @@ class Source(ABC):
     @abstractmethod
     def read(self) -> Graph: ...
 
+    def content(self) -> bytes:
+        """The bytes of the model's file."""
+        raise InputError("the model was not loaded from a file")
+
     def digest(self, cache: Cache) -> str | None:
         """What identifies the content, if anything does."""
         return None
@@ -50,6 +54,9 @@ class GraphSource(Source):
 class BytesSource(Source):
     def __init__(self, data: bytes, path: Path | None = None) -> None:
         self._data, self.path = data, path
+
+    def content(self) -> bytes:
+        return self._data
 
     def read(self) -> Graph:
         from ulna import formats
@@ -70,12 +77,14 @@ class FileSource(Source):
         self._status = os.fstat(self._file.fileno())
 
     def read(self) -> Graph:
-        return BytesSource(self._bytes(), self.path).read()
+        return BytesSource(self.content(), self.path).read()
 
     def digest(self, cache: Cache) -> str:
-        return content_digest(self._status, lambda: BytesSource(self._bytes()).digest(cache), cache)
+        return content_digest(
+            self._status, lambda: BytesSource(self.content()).digest(cache), cache
+        )
 
-    def _bytes(self) -> bytes:
+    def content(self) -> bytes:
         # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
         descriptor, size = self._file.fileno(), self._status.st_size
         data = b"".join(
@@ -86,7 +95,7 @@ class FileSource(Source):
         return data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BytesSource, (self._bytes(), self.path)
+        return BytesSource, (self.content(), self.path)
 
 
 class ApartSource(Source):
@@ -105,7 +114,9 @@ class ApartSource(Source):
         return digest and f"{digest} apart"
 
 
-def open_source(location: Location) -> Source:
+def open_source(location: Location | Source) -> Source:
+    if isinstance(location, Source):
+        return location
     if isinstance(location, bytes | bytearray | memoryview):
         return BytesSource(bytes(location))
     if not isinstance(location, str | os.PathLike):

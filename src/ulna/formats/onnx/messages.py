@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from ulna.formats.onnx.protobuf import (
     BYTES,
@@ -16,6 +17,15 @@ from ulna.formats.onnx.protobuf import (
     single,
 )
 
+MessageT = TypeVar("MessageT", bound=Message)
+
+
+def message(kind: type[MessageT], **fields: Any) -> MessageT:
+    """A message that is made here instead of being read from a file."""
+    made = kind()
+    vars(made).update(fields)
+    return made
+
 
 class Entry(Message):
     key: str = single(1, TEXT)
@@ -27,6 +37,7 @@ class TensorProto(Message):
     data_type: int = single(2, INTEGER)
     float_data: Sequence[memoryview] = bulk(4, FLOAT)
     int32_data: Sequence[memoryview] = bulk(5, INTEGER)
+    string_data: Sequence[str] = repeated(6, TEXT)
     int64_data: Sequence[memoryview] = bulk(7, INTEGER)
     name: str = single(8, TEXT)
     raw_data: memoryview | None = single(9, BYTES)
@@ -60,22 +71,21 @@ class ContainerTypeProto(Message):
     elem_type: TypeProto | None = single(1, "TypeProto")
 
 
+class MapTypeProto(Message):
+    key_type: int = single(1, INTEGER)
+    value_type: TypeProto | None = single(2, "TypeProto")
+
+
 class TypeProto(Message):
     tensor_type: TensorTypeProto | None = single(1, "TensorTypeProto")
     sequence_type: ContainerTypeProto | None = single(4, "ContainerTypeProto")
+    map_type: MapTypeProto | None = single(5, "MapTypeProto")
     optional_type: ContainerTypeProto | None = single(9, "ContainerTypeProto")
 
 
 class ValueInfoProto(Message):
     name: str = single(1, TEXT)
     type: TypeProto | None = single(2, "TypeProto")
-
-    @classmethod
-    def named(cls, name: str) -> ValueInfoProto:
-        """A tensor of which nothing is declared."""
-        info = cls()
-        info.name = name
-        return info
 
 
 class AttributeProto(Message):

@@ -5,18 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
-from ulna.formats.onnx.declarations import declared_shape, input_type
+from ulna.formats.onnx.containers import (
+    pack_node,
+    packed_infos,
+    replace_maps,
+    unpack_sequence_inputs,
+)
+from ulna.formats.onnx.declarations import declared_shape, input_type, type_notation
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
-from ulna.formats.onnx.messages import GraphProto, ModelProto, ValueInfoProto, opsets_of
-from ulna.formats.onnx.node import NeedsValueError
+from ulna.formats.onnx.messages import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+    message,
+    opsets_of,
+)
+from ulna.formats.onnx.naming import member_name
+from ulna.formats.onnx.node import NeedsValueError, TensorList
 from ulna.formats.onnx.program import Program, Step
 from ulna.formats.onnx.quantization import with_encoding
 from ulna.formats.onnx.randomness import generator_for, with_generator
 from ulna.formats.onnx.scope import File, Scope
+from ulna.formats.onnx.strings import StringEncoder
 from ulna.formats.onnx.structure import (
     describe,
     execution_order,
@@ -35,6 +50,13 @@ from ulna.ops.host import collect_definitions
 NEWEST_OPSET = 29
 
 
+class _Lowering(NamedTuple):
+    """The result of making a file numeric: what the metadata says of it, and the layers refused."""
+
+    metadata: Mapping[str, Any]
+    refused: set[NodeProto]
+
+
 def read_model(data: bytes, path: Path | None) -> Graph:
     model = ModelProto.parse(data)
     if model.graph is None or not model.graph.output:
@@ -45,15 +67,33 @@ def read_model(data: bytes, path: Path | None) -> Graph:
         raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
     file = File(TensorStore(path and path.parent), Functions(model.functions))
     file.functions.check_size(model.graph.node)
-    # The cache must know of every file, even one that only a run will read.
+    # The cache key covers every external data file, even one that only a deferred layer reads.
     file.store.open_files(stored_tensors(model))
-    return _graph(model, model.graph, file, {})
+    return _graph(model, model.graph, file, _lower_to_tensors(model.graph), {})
+
+
+def _lower_to_tensors(graph: GraphProto) -> _Lowering:
+    """Rewrite `graph` in place, so that numeric tensors stand for its strings and its maps."""
+    input_types = {info.name: type_notation(info.type) for info in graph.input}
+    output_types = {info.name: type_notation(info.type) for info in graph.output}
+    strings = StringEncoder(graph)
+    keys = replace_maps(graph)
+    unpack_sequence_inputs(graph)
+    metadata = {
+        "input_types": input_types,
+        "output_types": output_types,
+        "map_keys": keys,
+        "strings": tuple(strings.ids),
+        "string_tensors": tuple(n for n in (*input_types, *output_types) if n in strings.tensors),
+    }
+    return _Lowering(metadata, strings.refused)
 
 
 def _graph(
     model: ModelProto,
     proto: GraphProto,
     file: File,
+    lowering: _Lowering,
     shapes: Mapping[str, Sequence[int]],
     exposed: Sequence[str] = (),
     shares_names: bool = True,
@@ -69,14 +109,21 @@ def _graph(
     scope.names.update(inputs)
     unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
     ends = _described(proto, exposed) if exposed else proto.output
-    layers = tuple(
-        Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
-        for index, node in enumerate(proto.node)
-    )
-    program = Program([Step(layers[n], proto.node[n]) for n in execution_order(proto.node)], ends)
+    steps = [_step(index, node) for index, node in enumerate(proto.node)]
+    program = Program([steps[n] for n in execution_order(proto.node)], ends)
+    arguments = list(inputs.values())
     with collect_definitions() as definitions:
-        results = _translate(program, scope, list(inputs.values()), definitions)
-    outputs = {info.name: with_encoding(value) for info, value in zip(ends, results, strict=True)}
+        cut = _translate(program, scope, arguments, definitions, lowering.refused)
+        program = _with_tensor_outputs(program, scope, is_deferred=cut is not None)
+        if cut is None:
+            for position in range(len(steps), len(program.steps)):
+                program.translate(scope, position)
+            results = program.results(scope)
+        else:
+            results = program.defer(scope, cut, () if cut else arguments)
+    layers = tuple(step.layer for step in (*steps, *program.steps[len(steps) :]))
+    named = zip(program.outputs, results, strict=True)
+    outputs = {info.name: with_encoding(value) for info, value in named}
     tensors = {
         name: with_encoding(item) for name, item in scope.names.items() if isinstance(item, Value)
     }
@@ -87,9 +134,10 @@ def _graph(
         layers=layers,
         tensors=tensors | outputs,
         metadata=_metadata(model, proto)
+        | dict(lowering.metadata)
         | {
             "reread": partial(
-                _graph, model, proto, file, exposed=exposed, shares_names=shares_names
+                _graph, model, proto, file, lowering, exposed=exposed, shares_names=shares_names
             ),
             "unranked_inputs": unranked,
             "external_files": tuple(file.store.files),
@@ -98,30 +146,74 @@ def _graph(
     return with_generator(graph, scope.generator)
 
 
+def _step(index: int, node: NodeProto) -> Step:
+    layer = Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
+    return Step(layer, node)
+
+
+def _with_tensor_outputs(program: Program, scope: Scope, is_deferred: bool) -> Program:
+    """`program`, with tensors in place of the outputs that are sequences or empty optionals.
+
+    If part of it `is_deferred` to a run, the length of a sequence is not known yet.
+    """
+    steps, outputs = list(program.steps), []
+    declared = {info.name for info in program.outputs}
+    for info in program.outputs:
+        item = None if is_deferred else scope[info.name]
+        if isinstance(item, Value) or (is_deferred and (not info.type or info.type.tensor_type)):
+            outputs.append(info)
+            continue
+        if isinstance(item, TensorList) and item.tensors:
+            members = {member_name(info.name, n): x for n, x in enumerate(item.tensors)}
+            scope.names.update(members)
+            parts = [message(ValueInfoProto, name=name) for name in members]
+        else:
+            parts = packed_infos(info)
+            # An output that is also an input is packed already.
+            if parts[0].name not in scope.names:
+                steps.append(_step(len(steps), pack_node(info)))
+        if clashes := declared & {part.name for part in parts}:
+            raise UnsupportedError(f"the outputs {info.name!r} and {min(clashes)!r} clash in name")
+        outputs += parts
+    return Program(steps, outputs)
+
+
 def _described(proto: GraphProto, names: Sequence[str]) -> list[ValueInfoProto]:
     inner = map(ValueInfoProto.parse, proto.value_info)
     declared = {info.name: info for info in (*inner, *proto.input, *proto.output)}
-    return [declared.get(name) or ValueInfoProto.named(name) for name in names]
+    return [declared.get(name) or message(ValueInfoProto, name=name) for name in names]
 
 
 def _translate(
-    program: Program, scope: Scope, inputs: Sequence[Value], definitions: list[Value]
-) -> list[Value]:
-    """The outputs; or one error that lists every layer that Ulna cannot run."""
+    program: Program,
+    scope: Scope,
+    inputs: Sequence[Value],
+    definitions: list[Value],
+    needing_strings: set[NodeProto],
+) -> int | None:
+    """Translate the steps, up to the first whose structure only a run can decide.
+
+    Returns the position from which steps must wait for a run, or None if none must. One error
+    lists every layer that Ulna cannot run.
+    """
     refusals: list[str] = []
     lost: set[str] = set()
     cut = 0 if any(is_unranked(value.type) for value in inputs) else None
     for position, (_, node) in enumerate(program.steps):
         unknown = scope.file.functions.unknown_within(node, scope.opsets)
         refusals += [f"{describe(inner)}: Ulna has no such operator" for inner in unknown]
-        if unknown or cut is not None or (lost and not lost.isdisjoint(names_read(node))):
+        if node in needing_strings and not unknown:
+            refusals.append(f"{describe(node)}: strings can only be moved, compared and looked up")
+        is_refused = bool(unknown) or node in needing_strings
+        if is_refused or cut is not None or (lost and not lost.isdisjoint(names_read(node))):
             lost.update(node.output)
             continue
         defined = len(definitions)
         try:
             program.translate(scope, position)
         except UndecidedError as error:
-            # If sizes and settings decide it, the whole model can run as one graph.
+            # If only input sizes and small integer inputs decide, defer the whole model, so
+            # that each run is one native call.
             cut = 0 if _is_light(error, inputs, definitions) else position
             del definitions[defined if cut else 0 :]
         except UnsupportedError as error:
@@ -130,12 +222,11 @@ def _translate(
     if refusals:
         listed = "".join(f"\n  {refusal}" for refusal in dict.fromkeys(refusals))
         raise UnsupportedError(f"the model has layers that Ulna cannot run:{listed}")
-    if cut is None:
-        return program.results(scope)
-    return program.defer(scope, cut, () if cut else inputs)
+    return cut
 
 
 def _is_light(error: UndecidedError, inputs: Sequence[Value], definitions: Sequence[Value]) -> bool:
+    """Whether the open question can be answered from the inputs, without running any layer."""
     if not isinstance(error, NeedsValueError):
         return not definitions
     probe = Probe.of(error.value, inputs, definitions)
@@ -160,9 +251,9 @@ def _metadata(model: ModelProto, graph: GraphProto) -> dict[str, Any]:
 
 
 def _optional_inputs(model: ModelProto, graph: GraphProto) -> dict[str, DType]:
-    """Inputs with a default, which is a constant unless `input_shapes` names them.
+    """The overridable initializers: each is a constant unless `input_shapes` names it.
 
-    Before version 4 of the format every constant had to be listed among the inputs.
+    Before IR version 4 every initializer had to be listed as an input, and none is overridable.
     """
     codes = {x.name: x.data_type for x in graph.initializer} if model.ir_version >= 4 else {}
     return {info.name: dtype_of(codes[info.name]) for info in graph.input if info.name in codes}

@@ -1,4 +1,8 @@
-"""Features, linear models and support vectors, as converters of scikit-learn write them."""
+"""Preprocessing and linear models from `ai.onnx.ml`, and what that domain's operators share.
+
+Strings have become integer ids by now, and maps have become matrices: see `strings` and
+`containers`.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +12,23 @@ from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import CLASSICAL, operator
 from ulna.ir import dims
-from ulna.ir.conditions import require
+from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT64, Array, is_float
 from ulna.ops.accumulation import norm
-from ulna.ops.activations import SquaredDifference
 from ulna.ops.contraction import FullyConnected
-from ulna.ops.elementwise import binary, cast, equal, unary, where
+from ulna.ops.elementwise import cast, equal, unary, where
 from ulna.ops.indexing import take
 from ulna.ops.movement import concat, iota, narrow, pad, reshape
 from ulna.ops.normalization import Softmax
 from ulna.ops.reduction import ArgExtreme, reduce
 
-TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC")
+TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 def numbers(node: OnnxNode, name: str) -> Array:
-    """A list of reals, which newer files may give as a tensor. It is empty if it is absent."""
+    """The float list attribute `name`, or its tensor form `name_as_tensor`; empty if absent."""
     if node.has(f"{name}_as_tensor"):
         return node.tensor(f"{name}_as_tensor").ravel()
     return np.array(node.reals(name, ()), FLOAT32)
@@ -39,9 +42,26 @@ def examples(node: OnnxNode) -> Value:
 
 
 def transformed(scores: Value, transform: str) -> Value:
+    """`scores` after a model's `post_transform`."""
     if transform == "SOFTMAX":
         return Softmax(1)(scores)
+    if transform == "SOFTMAX_ZERO":
+        # A score of zero stays zero, and takes no share from the others.
+        return Softmax(1)(where(unary("abs", scores) <= 1e-7, -np.inf, scores))
+    if transform == "PROBIT":
+        return _probit(scores)
     return unary("sigmoid", scores) if transform == "LOGISTIC" else scores
+
+
+def _probit(p: Value) -> Value:
+    """The normal quantile, by Winitzki's approximation of the inverse error function.
+
+    ONNX Runtime and ONNX's reference use it too. It is off by up to 0.2%.
+    """
+    x, a = 2 * p - 1, 0.147
+    log = unary("log", (1 - x) * (1 + x))
+    half = 2 / (np.pi * a) + log / 2
+    return unary("sign", x) * unary("sqrt", 2 * (unary("sqrt", half * half - log / a) - half))
 
 
 def labels_of(node: OnnxNode, name: str) -> Value:
@@ -54,15 +74,24 @@ def best_label(labels: Value, scores: Value) -> Value:
 
 
 def _refuse_strings(node: OnnxNode) -> None:
+    """Only the strings of the main graph are replaced with ids."""
     if any(name.endswith("_strings") for name in node.attributes):
-        raise UnsupportedError("strings are not supported; encode them as integers")
+        raise UnsupportedError("strings are not supported inside a subgraph or a function")
 
 
 @operator("ZipMap", domain=CLASSICAL)
 def _zip_map(node: OnnxNode) -> Value:
-    raise UnsupportedError(
-        "its result is no tensor; convert the model with the option zipmap=False"
-    )
+    keys = node.integers("classlabels_int64s", ()) + node.texts("classlabels_strings", ())
+    x = examples(node)
+    require_equal(x.shape[1], len(keys), "it needs a key for each column")
+    return x
+
+
+@operator("DictVectorizer", domain=CLASSICAL)
+def _dict_vectorizer(node: OnnxNode) -> Value:
+    """The map that it reads is given as the row that it would make."""
+    node.ignore("int64_vocabulary", "string_vocabulary")
+    return node.input(0)
 
 
 @operator("Scaler", domain=CLASSICAL)
@@ -114,13 +143,13 @@ def _one_hot_encoder(node: OnnxNode) -> Value:
     hot = equal(cast(node.input(0), INT64)[..., None], categories)
     if node.flag("zeros", True):
         return cast(hot, FLOAT32)
-    # An unknown category has no row, and so is an error.
+    # An unknown category must be an error. It gets an index past the identity matrix's last row.
     count = categories.shape[0]
     found = reduce("min", where(hot, iota(count), count), [-1], keep=False)
     return take(cast(equal(iota(count, INT64, 1), iota(count)), FLOAT32), found, 0)
 
 
-@operator("LabelEncoder", domain=CLASSICAL)
+@operator("LabelEncoder", "CategoryMapper", domain=CLASSICAL)
 def _label_encoder(node: OnnxNode) -> Value:
     _refuse_strings(node)
 
@@ -159,27 +188,8 @@ def _linear_regressor(node: OnnxNode) -> Value:
 def _linear_classifier(node: OnnxNode) -> list[Value]:
     node.ignore("multi_class")
     labels = labels_of(node, "classlabels_ints")
+    transform = node.choice("post_transform", TRANSFORMS, "NONE")
     if len(numbers(node, "intercepts")) != labels.shape[0]:
         raise UnsupportedError("it needs a score for each class")
     scores = _linear(node, int(labels.shape[0]))
-    transform = node.choice("post_transform", TRANSFORMS, "NONE")
     return [best_label(labels, scores), transformed(scores, transform)]
-
-
-@operator("SVMRegressor", domain=CLASSICAL)
-def _svm_regressor(node: OnnxNode) -> Value:
-    node.choice("post_transform", ["NONE"], "NONE")
-    terms, count = cast(examples(node), FLOAT32), node.integer("n_supports", 0)
-    kind = node.choice("kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"), "LINEAR")
-    gamma, offset, degree = node.reals("kernel_params", ()) or (0, 0, 0)
-    vectors = numbers(node, "support_vectors")
-    if count and kind == "RBF":
-        squares = SquaredDifference()(terms[:, None], constant(vectors.reshape(count, -1)))
-        terms = unary("exp", reduce("add", squares, [2], keep=False) * -gamma)
-    elif count:
-        terms = FullyConnected()(terms, constant(vectors.reshape(count, -1)))
-        if kind != "LINEAR":
-            terms = terms * gamma + offset
-            terms = binary("pow", terms, degree) if kind == "POLY" else unary("tanh", terms)
-    y = terms @ constant(numbers(node, "coefficients")[:, None]) + numbers(node, "rho")
-    return where(y > 0, 1, -1) if node.flag("one_class") else y

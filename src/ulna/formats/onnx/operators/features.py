@@ -27,7 +27,7 @@ _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 @operator("TfIdfVectorizer")
 def _tf_idf_vectorizer(node: OnnxNode) -> Value:
     if node.has("pool_strings"):
-        raise UnsupportedError("strings are not supported")
+        raise UnsupportedError("strings are not supported inside a subgraph or a function")
     x, pool = cast(node.input(0), INT64), np.array(node.integers("pool_int64s"), INT64)
     require(x.rank in (1, 2), "it needs one row of tokens, or several")
     rows, slots = x[None] if x.rank == 1 else x, np.array(node.integers("ngram_indexes"), INT64)
@@ -47,7 +47,10 @@ def _tf_idf_vectorizer(node: OnnxNode) -> Value:
 
 
 def _occurrences(rows: Value, grams: Array, most_skipped: int) -> Value:
-    """How often each row holds each of `grams`, with its tokens evenly spaced."""
+    """`[rows, grams]`: how often each n-gram occurs in each row.
+
+    The tokens of an occurrence are evenly spaced, with at most `most_skipped` others between two.
+    """
     width = rows.shape[1]
     spacings = iota(dims.minimum(most_skipped + 1, width), INT64, 2) + 1
     places = iota(width, INT64, 1) + iota(grams.shape[1]) * spacings

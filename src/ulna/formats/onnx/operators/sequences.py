@@ -1,9 +1,19 @@
-"""Sequences and optionals. Their lengths are settled while the file is translated."""
+"""Sequences and optionals.
+
+They exist only during translation: a sequence is a Python tuple of tensors, and an empty optional
+is None. Where the length depends on a run, translation waits for that run.
+"""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from ulna.errors import ModelError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
+from ulna.formats.onnx.containers import INTERNAL
+from ulna.formats.onnx.naming import packed_shapes, unpacked_shapes
 from ulna.formats.onnx.node import Item, OnnxNode, TensorList
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
@@ -12,7 +22,7 @@ from ulna.ir.dims import ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT64
 from ulna.ops.indexing import take
-from ulna.ops.movement import check_axis, concat, narrow, replaced, reshape, squeeze
+from ulna.ops.movement import check_axis, concat, narrow, replaced, reshape, squeeze, vector_of
 from ulna.ops.rearrange import split, stack
 
 
@@ -24,7 +34,7 @@ def _sequence(node: OnnxNode) -> tuple[Value, ...]:
 
 
 def _position(node: OnnxNode, operand: int, length: int, last: int) -> int:
-    """A position in `0..last`, which is also the default."""
+    """The position that input `operand` gives, from 0 to `last`. Without that input, `last`."""
     position: int = node.number(operand) if node.optional(operand) else last
     require(-length <= position <= last >= 0, f"a sequence of {length} has no position {position}")
     return position + length if position < 0 else position
@@ -115,3 +125,26 @@ def _has_element(node: OnnxNode) -> Value:
 def _get_element(node: OnnxNode) -> Item:
     require(any(node.items), "the optional is empty")
     return node.items[0]
+
+
+@operator("PackSequence", domain=INTERNAL)
+def _pack(node: OnnxNode) -> list[Value]:
+    """A sequence or an optional as two vectors. `containers` describes them."""
+    item, nothing = node.items[0], constant(np.empty(0, node.dtype("dtype")))
+    if item is None:
+        return [nothing, constant(packed_shapes(None), INT64)]
+    tensors = item.tensors if isinstance(item, TensorList) else (item,)
+    if not tensors:
+        return [nothing, constant([], INT64)]
+    elements = concat([reshape(x, [x.type.size]) for x in tensors], 0)
+    return [elements, vector_of(packed_shapes([x.shape for x in tensors]))]
+
+
+@operator("UnpackSequence", domain=INTERNAL)
+def _unpack(node: OnnxNode) -> Item:
+    shapes = unpacked_shapes(node.constant(1).tolist())
+    if not shapes:
+        return None if shapes is None else TensorList(())
+    sizes = [math.prod(shape) for shape in shapes]
+    parts = split(reshape(node.input(0), [sum(sizes)]), sizes, 0)
+    return TensorList(tuple(map(reshape, parts, shapes)))

@@ -1,8 +1,12 @@
-"""Ensembles of decision trees. All the trees take each step down together, through tables."""
+"""Ensembles of decision trees.
+
+The nodes of all the trees are stored in flat tables. One loop moves every example one level down
+every tree, as many times as the deepest tree has levels.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +32,8 @@ from ulna.ops.movement import broadcast_to, concat, iota
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import identity_of, reduce
 
-# Whether a test holds of a feature that is below its threshold, at it, above it, or NaN.
+# A feature is below a node's threshold, equal to it, above it, or NaN. For each of these four
+# outcomes, whether the node's test is true. `TreeEnsemble` numbers its modes in this order.
 _TESTS = {
     "BRANCH_LEQ": (1, 1, 0, 0),
     "BRANCH_LT": (1, 0, 0, 0),
@@ -38,11 +43,23 @@ _TESTS = {
     "BRANCH_NEQ": (1, 0, 1, 1),
     "LEAF": (0, 0, 0, 0),
 }
+_MEMBER_MODE = 6
 _AGGREGATES = {"AVERAGE": "mean", "SUM": "add", "MIN": "min", "MAX": "max"}
 
 
+class _Weights(NamedTuple):
+    """Reaching the leaf `nodes[n]` contributes `values[n]` to the target `targets[n]`."""
+
+    nodes: Array
+    targets: Array
+    values: Array
+
+
 class _Forest(NamedTuple):
-    """By node: the feature, the threshold, and a child for each outcome. A leaf is its own."""
+    """The root of each tree; and for each node its feature, its threshold and four children.
+
+    There is a child for each outcome in `_TESTS`. All the children of a leaf are the leaf itself.
+    """
 
     roots: Array
     features: Array
@@ -50,7 +67,7 @@ class _Forest(NamedTuple):
     children: Array
 
     def depth(self) -> int:
-        """A cycle is refused, as a tree that is too deep or too large."""
+        """The levels of the deepest tree. A cycle never ends, so it is refused as too deep."""
         level, steps, visited = self.roots, 0, 0
         while (level := level[(self.children[level] != level[:, None]).any(1)]).size:
             level, steps = np.unique(self.children[level]), steps + 1
@@ -59,7 +76,7 @@ class _Forest(NamedTuple):
         return steps
 
     def leaves(self, x: Value) -> Value:
-        """`[examples, trees]`: where each example ends."""
+        """`[examples, trees]`: the leaf that each example reaches in each tree."""
         x, rows = cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32), iota(x.shape[0], INT32, 1)
         features, children = constant(self.features, INT32), constant(self.children, INT32)
         thresholds = constant(self.thresholds, x.dtype)
@@ -78,7 +95,7 @@ def _listed(node: OnnxNode, name: str) -> Array:
 
 
 def _positions(node: OnnxNode, trees: Array, ids: Array) -> Array:
-    """Where the nodes that have these numbers within these trees are listed."""
+    """The positions in the node tables of the nodes that are given by tree id and node id."""
     keys, wanted = (
         _listed(node, "nodes_treeids") << 32 | _listed(node, "nodes_nodeids"),
         trees << 32 | ids,
@@ -95,8 +112,6 @@ def _forest(node: OnnxNode) -> _Forest:
     if unknown := set(modes) - _TESTS.keys():
         raise UnsupportedError(f"a node's mode must be in {list(_TESTS)}, not {min(unknown)!r}")
     holds, is_leaf = np.array([_TESTS[mode] for mode in modes], bool), np.array(modes) == "LEAF"
-    if (missing_holds := _listed(node, "nodes_missing_value_tracks_true")).size:
-        holds[:, 3] |= missing_holds != 0
     own = _listed(node, "nodes_nodeids")
     yes, no = (
         _positions(node, trees, np.where(is_leaf, own, _listed(node, f"nodes_{way}nodeids")))
@@ -106,23 +121,36 @@ def _forest(node: OnnxNode) -> _Forest:
         np.unique(trees, return_index=True)[1],
         np.where(is_leaf, 0, _listed(node, "nodes_featureids")),
         numbers(node, "nodes_values"),
-        np.where(holds, yes[:, None], no[:, None]),
+        _children(node, holds, yes, no),
     )
 
 
-def _scores(node: OnnxNode, kind: str, targets: Array, count: int, function: str) -> Value:
-    """`[examples, count]`, from the leaves' weights, whose attributes start with `kind`."""
-    forest, x = _forest(node), examples(node)
+def _children(node: OnnxNode, holds: Array, yes: Array, no: Array) -> Array:
+    """`[nodes, 4]`: the child `yes` for the outcomes in which the test `holds`, and else `no`."""
+    if (missing_holds := _listed(node, "nodes_missing_value_tracks_true")).size:
+        holds[:, 3] |= missing_holds != 0
+    return np.where(holds, yes[:, None], no[:, None])
+
+
+def _aggregated(forest: _Forest, x: Value, weights: _Weights, count: int, function: str) -> Value:
+    """`[examples, count]`: the weights of the leaves that are reached, combined over the trees."""
     dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-    places = _positions(node, *(_listed(node, f"{kind}_{part}ids") for part in ("tree", "node")))
+    targets = weights.targets
     require(np.all((targets >= 0) & (targets < count)), f"there are only {count} targets")
     check_array(shape := (len(forest.children), count), dtype.itemsize)
     combine = "add" if function == "mean" else function
     table = np.full(shape, nothing := identity_of(combine, dtype), dtype)
     ufunc = {"add": np.add, "min": np.minimum, "max": np.maximum}[combine]
-    ufunc.at(table, (places, targets), numbers(node, f"{kind}_weights"))
+    ufunc.at(table, (weights.nodes, targets), weights.values)
     scores = reduce(function, take(constant(table), forest.leaves(x), 0), [1], keep=False)
-    scores = where(equal(scores, nothing), 0, scores)
+    return where(equal(scores, nothing), 0, scores)
+
+
+def _scores(node: OnnxNode, prefix: str, targets: Array, count: int, function: str) -> Value:
+    """`[examples, count]`. The names of the attributes that describe leaves start with `prefix`."""
+    leaves = _positions(node, *(_listed(node, f"{prefix}_{part}ids") for part in ("tree", "node")))
+    weights = _Weights(leaves, targets, numbers(node, f"{prefix}_weights"))
+    scores = _aggregated(_forest(node), examples(node), weights, count, function)
     base = numbers(node, "base_values")
     return scores + base if base.size else scores
 
@@ -144,8 +172,87 @@ def _classifier(node: OnnxNode) -> Sequence[Value]:
     if labels.shape[0] != 2 or len(np.unique(classes)) > 1:
         scores = _scores(node, "class", classes, int(labels.shape[0]), "add")
         return best_label(labels, scores), cast(transformed(scores, transform), FLOAT32)
-    # One score tells two classes apart: the second's chance, or if it can be negative a margin.
+    # A binary classifier has one score. It is the second class's probability if no weight is
+    # negative and nothing transforms it, and otherwise a margin in favour of that class.
     second = _scores(node, "class", classes * 0, 1, "add")[:, :1]
-    is_chance = transform == "NONE" and np.all(numbers(node, "class_weights") >= 0)
-    scores = concat([1 - second if is_chance else -second, second], 1)
+    is_probability = transform == "NONE" and np.all(numbers(node, "class_weights") >= 0)
+    scores = concat([1 - second if is_probability else -second, second], 1)
     return best_label(labels, scores), cast(transformed(scores, transform), FLOAT32)
+
+
+@operator("TreeEnsemble", domain=CLASSICAL)
+def _ensemble(node: OnnxNode) -> Value:
+    """Version 5 of the domain lists branches and leaves apart, and has tests of membership."""
+    node.ignore("nodes_hitrates")
+    function = _numbered(node, "aggregate_function", list(_AGGREGATES.values()), 1)
+    transform = _numbered(node, "post_transform", TRANSFORMS, 0)
+    if transform in ("SOFTMAX", "LOGISTIC"):
+        raise UnsupportedError(
+            "post_transform 1 and 2 are ambiguous: ONNX calls 1 the softmax, and ONNX Runtime 2; "
+            "use a Softmax or Sigmoid layer instead"
+        )
+    x, values = examples(node), node.tensor("leaf_weights").ravel()
+    forest = _with_leaves_first(node, len(values))
+    weights = _Weights(np.arange(len(values)), _listed(node, "leaf_targetids"), values)
+    scores = _aggregated(forest, x, weights, node.integer("n_targets"), function)
+    return cast(transformed(scores, transform), x.dtype)
+
+
+def _numbered(node: OnnxNode, name: str, meanings: Sequence[str], default: int) -> str:
+    number = node.integer(name, default)
+    require(0 <= number < len(meanings), f"{name} cannot be {number}")
+    return meanings[number]
+
+
+def _with_leaves_first(node: OnnxNode, leaves: int) -> _Forest:
+    """The forest of a `TreeEnsemble`, whose tables list the leaves and then the branches."""
+    modes = node.tensor("nodes_modes").ravel()
+    require(np.all((modes >= 0) & (modes <= _MEMBER_MODE)), "a node has an unknown mode")
+
+    def positions(ids: Array, is_leaf: Array | bool) -> Array:
+        fits = (ids >= 0) & (ids < np.where(is_leaf, leaves, len(modes)))
+        require(np.all(fits), "a node is named that no tree has")
+        return np.where(is_leaf, ids, ids + leaves)
+
+    yes, no = (
+        positions(_listed(node, f"nodes_{way}nodeids"), _listed(node, f"nodes_{way}leafs") != 0)
+        for way in ("true", "false")
+    )
+    # A membership test takes the place of "LEAF" in `_TESTS`, so it starts out as always false.
+    children = _children(node, np.array(list(_TESTS.values()), bool)[modes], yes, no)
+    forest = _Forest(
+        positions(_listed(node, "tree_roots"), False),
+        np.pad(_listed(node, "nodes_featureids"), (leaves, 0)),
+        np.pad(node.tensor("nodes_splits").ravel().astype(FLOAT64), (leaves, 0)),
+        np.concatenate([np.arange(leaves)[:, None].repeat(4, 1), children]),
+    )
+    testing = np.flatnonzero(modes == _MEMBER_MODE)
+    if not testing.size:
+        node.ignore("membership_values")
+        return forest
+    # Each set ends with a NaN.
+    members = node.tensor("membership_values").ravel().astype(FLOAT64)
+    sets = [part[~np.isnan(part)] for part in np.split(members, np.flatnonzero(np.isnan(members)))]
+    require(len(sets) >= len(testing), "each test of membership needs a set of values")
+    return _with_searches(forest, zip(testing + leaves, sets, yes[testing], strict=False))
+
+
+def _with_searches(forest: _Forest, tests: Iterable[tuple[int, Array, int]]) -> _Forest:
+    """Add a binary search below each `(node, members, child if the feature is a member)`."""
+    features, thresholds, children = (table.tolist() for table in forest[1:])
+
+    def search(members: Array, feature: int, found: int, absent: int) -> int:
+        if not members.size:
+            return absent
+        middle = len(members) // 2
+        below = search(members[:middle], feature, found, absent)
+        above = search(members[middle + 1 :], feature, found, absent)
+        features.append(feature)
+        thresholds.append(members[middle])
+        children.append([below, found, above, absent])
+        return len(children) - 1
+
+    for position, members, found in tests:
+        top = search(np.unique(members), features[position], found, children[position][0])
+        children[position][:3] = [top] * 3
+    return _Forest(forest.roots, *map(np.array, (features, thresholds, children)))
