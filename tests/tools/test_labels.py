@@ -68,6 +68,9 @@ def test_csv_may_have_headings_and_more_columns(text):
         ("a.csv", "id,english,french\n0,cat,chat\n", "the heading 'name'"),
         ("a.json", '{"99999999999": "cat"}', "class numbers below"),
         ("a.json", '{"cat": "dog"}', "a mapping between numbers and names"),
+        ("a.json", '{"cat": 50, "dog": 7}', "its own index"),
+        ("a.json", '{"cat": 0, "dog": 0}', "its own index"),
+        ("a.json", '[{"id": 1}]', "expected a name"),
         ("a.json", "[" * 100_000, "cannot read"),
     ],
     ids=lambda text: text[:20],
@@ -86,9 +89,58 @@ def test_a_gap_keeps_its_place():
     assert fit_labels(read("cat\n\ndog\n"), 3) == ["cat", "", "dog"]
 
 
-@pytest.mark.parametrize("names", [["0", "1", "2"], ["1 euro", "2 euros", "coin"], ["20 km/h"]])
-def test_names_may_begin_with_numbers(names):
-    assert read("\n".join(names)) == names
+@pytest.mark.parametrize("file", ["labels.txt", "labels.csv"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["0", "1", "2"],
+        ["1", "10", "2"],
+        ["1 euro", "2 euros", "coin"],
+        ["1 euro", "10 cent", "2 euro", "20 cent"],
+        ["1 cent", "1 euro", "2 cent"],
+        ["1 star", "2 stars", "3 stars", "4 stars", "5 stars"],
+        ["0 fingers", "1 finger", "2 fingers"],
+        ["1 penny", "5 nickel", "10 dime", "25 quarter"],
+        ["1 ace", "3 trey", "2 deuce", "5 cinque"],
+        sorted(f"{n} {letter}" for n, letter in enumerate("abcdefghijkl", 1)),
+        ["20 km/h", "30 km/h", "100 km/h"],
+        ["1990 sedan", "2004 coupe"],
+        ["1:1", "4:3", "16:9"],
+        ["0.5 l", "1.5 l"],
+        ["1 euro"],
+    ],
+    ids=" | ".join,
+)
+def test_names_may_begin_with_numbers(names, file):
+    assert read("\n".join(names), file) == names
+
+
+@pytest.mark.parametrize("form", ["{}  {}", "{}: {}", "{}:{}", "{}\t{}", "{}. {}", "{},{}"])
+def test_indices_may_have_gaps_as_cocos_do(form):
+    names = {1: "person", 2: "bicycle", 3: "car", 5: "stop sign", 7: "2 seater"}
+    labels = read("\n".join(form.format(*item) for item in names.items()))
+    assert fit_labels(labels, 5) == list(names.values())
+    assert fit_labels(labels, 8) == [names.get(n, "") for n in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "names"),
+    [
+        ("a.txt", "0: 1 euro\n1: 10 cent", ["1 euro", "10 cent"]),
+        ("a.txt", "0 0\n1 1\n2 2", ["0", "1", "2"]),
+        ("a.txt", "2 cat\n0 dog\n1 owl", ["dog", "owl", "cat"]),
+        ("a.txt", "1,000 yen\n5,000 yen\n100,50 yen", ["1,000 yen", "5,000 yen", "100,50 yen"]),
+        ("a.csv", "1,euro\n10,cent\n2,euro", ["1, euro", "10, cent", "2, euro"]),
+        ("a.csv", "cat,1\ndog,1\nowl,2", ["cat, 1", "dog, 1", "owl, 2"]),
+        ("a.csv", "id,name\n0,20\n1,100\n2,30", ["20", "100", "30"]),
+        ("a.json", '{"1": 0, "10": 1, "2": 2}', ["1", "10", "2"]),
+        ("a.json", '{"2": 0, "1": 1}', ["2", "1"]),
+        ("a.json", '{"0": 100, "1": 20}', ["100", "20"]),
+        ("a.json", '{"id2label": {"0": 2, "1": 0, "2": 1}}', ["2", "0", "1"]),
+    ],
+)
+def test_indices_are_told_from_numbers_in_names(file, text, names):
+    assert read(text, file) == names
 
 
 def test_only_the_background_class_may_be_missing_or_extra():

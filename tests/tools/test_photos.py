@@ -1,11 +1,17 @@
+import re
+import struct
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from tests.support.command import save_identity
 from ulna import InputError, Quantization
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.images import Normalization, photo_as_input, read_photo
+from ulna.tools.image_files import read_image
+from ulna.tools.images import Normalization, photo_as_input
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], -1)
@@ -18,7 +24,7 @@ def encoded(photo, shape, dtype="uint8", quantization=None, normalization=None):
 
 def as_seen(image, path, **options):
     image.save(path, **options)
-    return encoded(read_photo(path), ("height", "width", 3))
+    return encoded(read_image(path)[0], ("height", "width", 3))
 
 
 @pytest.mark.parametrize(
@@ -28,10 +34,75 @@ def as_seen(image, path, **options):
         (GREY.astype(np.uint16) * 257, "deep.png"),
         ((GREY.astype(np.uint16) * 257).astype(">u2"), "deep.tiff"),
         (np.float32(GREY / 255), "float.tiff"),
+        (np.float32(GREY), "levels.tiff"),
+        (np.int32(GREY), "int32.tiff"),
+        (np.uint16(GREY), "shallow.png"),
+        (np.uint16(GREY), "shallow.tiff"),
+        (np.int32(GREY) * 257, "deep.pgm"),
     ],
 )
 def test_grey_of_any_depth_reads_the_same(array, path):
     assert np.array_equal(as_seen(Image.fromarray(array), path), np.stack([GREY] * 3, -1))
+
+
+def test_a_dark_image_that_was_widened_from_8_bits_stays_dark():
+    seen = as_seen(Image.fromarray(np.uint16(GREY // 20) * 257), "dark.png")
+    assert np.array_equal(seen[..., 0], GREY // 20)
+
+
+def test_a_file_may_say_which_level_is_white():
+    levels = np.rint(GREY / 255 * 1023).astype(">u2")
+    Path("a.pgm").write_bytes(b"P5 6 4 1023\n" + levels.tobytes())
+    assert np.array_equal(np.asarray(read_image("a.pgm")[0])[..., 0], GREY)
+    white_is_zero = Image.fromarray(np.uint16(255 - GREY) * 257)
+    assert np.array_equal(as_seen(white_is_zero, "a.tiff", tiffinfo={262: 0})[..., 0], GREY)
+
+
+@pytest.mark.parametrize(
+    ("levels", "white", "path"),
+    [
+        (np.uint16(GREY) * 16, 4080, "12-bit.png"),
+        (np.uint16(GREY) * 4, 1020, "10-bit.tiff"),
+        (np.int32(GREY) * 257, 65535, "int32.tiff"),
+        (np.float32(GREY) / 16, 255 / 16, "float.tiff"),
+        (np.where(GREY, np.int32(GREY), -9), 255, "signed.tiff"),
+        (np.where(GREY, np.float32(GREY), np.nan), 255, "no-data.tiff"),
+    ],
+)
+def test_unclear_levels_need_a_white_level(ulna_command, levels, white, path):
+    Image.fromarray(levels).save(path)
+    command = ("run", save_identity("m.onnx", [1, 4, 6, 1], "uint8"), path, "-o", "y.npz")
+    assert "give --white-level" in ulna_command(*command, status=2).err
+    ulna_command(*command, "--white-level", white)
+    assert np.array_equal(np.load("y.npz")["y"][0, ..., 0], GREY)
+
+
+def save_16_bit_colour(levels):
+    """Pillow cannot write these."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    header = struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    framed = (struct.pack(f">I{len(x)}sI", len(x) - 4, x, zlib.crc32(x)) for x in chunks)
+    Path("deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return "deep.png"
+
+
+def test_16_bit_colour_must_use_its_high_bits():
+    assert np.array_equal(read_image(save_16_bit_colour(np.uint16(COLOUR) * 257))[0], COLOUR)
+    with pytest.raises(InputError, match="nearly black"):
+        read_image(save_16_bit_colour(np.uint16(COLOUR) * 16))
+
+
+def test_a_colour_profile_is_applied():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    renamed = srgb.replace("sRGB".encode("utf-16-be"), "GRB ".encode("utf-16-be"))
+    profile_of_grb = re.sub(b"[rg]XYZ", lambda x: b"rXYZ" if x[0] < b"r" else b"gXYZ", renamed)
+    swapped = Image.fromarray(COLOUR[..., [1, 0, 2]])
+    seen = as_seen(swapped, "a.png", icc_profile=profile_of_grb)
+    assert np.abs(seen - np.int16(COLOUR)).max() <= 1
+    photo = Image.fromarray(COLOUR)
+    for profile in (srgb, b"damaged"):
+        assert np.array_equal(as_seen(photo, "a.png", icc_profile=profile), COLOUR)
 
 
 @pytest.mark.parametrize(("mode", "path"), [("P", "a.gif"), ("RGBA", "a.png"), ("CMYK", "a.tiff")])
@@ -40,10 +111,10 @@ def test_colour_in_any_mode_reads_the_same(mode, path):
     assert np.array_equal(as_seen(image, path), COLOUR)
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "I;16"])
 def test_what_is_transparent_is_white(mode):
     image = Image.new(mode, (2, 2))
-    options = {"transparency": 0} if mode == "P" else {}
+    options = {"transparency": 0} if mode in ("P", "I;16") else {}
     assert (as_seen(image, "clear.png", **options) == 255).all()
 
 

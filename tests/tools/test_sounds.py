@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from tests.support.command import SHAPES, save_identity
 from tests.support.resources import model_path, sample_path
@@ -23,9 +24,9 @@ def save_wav(*channels, rate=16000, width=2):
 def heard(ulna_command):
     """The array that an input of this shape gets from sound.wav, and the note about it."""
 
-    def run(shape, *flags, dtype="float32"):
+    def run(shape, *flags, dtype="float32", file="sound.wav"):
         model = save_identity("m.onnx", shape, dtype)
-        done = ulna_command("run", model, "sound.wav", "-o", "out.npz", "--json", *flags)
+        done = ulna_command("run", model, file, "-o", "out.npz", "--json", *flags)
         return np.load("out.npz")["y"], done.json["inputs"]["x"]
 
     return run
@@ -36,6 +37,29 @@ def test_samples_of_any_width_read_the_same(heard, width):
     save_wav(tone(440, 16000), width=width)
     samples, _ = heard(["batch", "length"])
     np.testing.assert_allclose(samples, [tone(440, 16000)], atol=max(256.0**-width, 1e-7))
+
+
+@pytest.mark.parametrize(
+    ("file", "container", "samples"),
+    [
+        ("a.wav", "WAV", "FLOAT"),
+        ("a.wav", "WAV", "DOUBLE"),
+        ("a.WAV", "WAVEX", "PCM_24"),
+        ("a.wav", "WAVEX", "FLOAT"),
+        ("a.wav", "RF64", "PCM_24"),
+        ("a.flac", "FLAC", "PCM_24"),
+    ],
+)
+def test_float_and_extensible_wav_and_flac_read_the_same(heard, file, container, samples):
+    soundfile.write(file, tone(440, 16000), 16000, samples, format=container)
+    np.testing.assert_allclose(heard(["length"], file=file)[0], tone(440, 16000), atol=2e-7)
+
+
+@pytest.mark.parametrize("scale", [2**15, np.nan])
+def test_floats_on_another_scale_get_a_message(ulna_command, scale):
+    soundfile.write("a.wav", tone(440, 16000) * scale, 16000, "FLOAT")
+    done = ulna_command("run", save_identity("m.onnx", ["length"]), "a.wav", status=2)
+    assert "from -1 to 1" in done.err
 
 
 def test_it_is_mixed_and_resampled_without_aliasing(heard):

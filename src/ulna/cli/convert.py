@@ -10,6 +10,7 @@ from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
 from ulna.errors import InputError
 from ulna.formats import WRITABLE
 from ulna.tools.graphs import read_selected
+from ulna.tools.overwriting import refuse_overwriting
 from ulna.tools.text import printable, show_bytes
 
 _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
@@ -28,6 +29,7 @@ def convert(
     options = dict(assignment(text, "--option") for text in option or ())
     if own := options.keys() & {"graph", "path", "input_shapes"}:
         raise InputError(f"--option: expected the format's own options, but got {sorted(own)}")
+    refuse_overwriting([output], [model])
     needs = ulna.write(read_selected(model, selection.keywords(model)), output, **options)
     size = output.stat().st_size
     if as_json:

@@ -18,6 +18,7 @@ from ulna.runtime.engine import ONLY_EXPECTED
 from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
 from ulna.tools.graphs import batch_of_one, read_selected
 from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
+from ulna.tools.overwriting import refuse_overwriting
 from ulna.tools.text import counted, shortened, show_bytes, show_count, show_type
 
 
@@ -37,8 +38,7 @@ def inspect(
     """Show a model's inputs, outputs, operators, memory and placement, or draw it."""
     if optimized and dot is None:
         raise InputError("--optimized is for a drawing: give --dot FILE as well")
-    if dot and dot.exists() and Path(model).exists() and dot.samefile(model):
-        raise InputError(f"--dot would write over the model {model}")
+    refuse_overwriting([dot], [model])
     options = loading.keywords(model)
     loaded, graph = ulna.load(model, **options), read_selected(model, options)
     found = inspect_model(loaded, graph)

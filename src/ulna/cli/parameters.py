@@ -16,6 +16,7 @@ from ulna.options import INSTRUCTION_SETS
 
 if TYPE_CHECKING:
     from ulna.tools.feed import Fed, Feeder
+    from ulna.tools.sources import Runs
 
 ModelPath = Annotated[
     str,
@@ -126,7 +127,7 @@ class Inputs:
         list[str] | None,
         Argument(
             metavar="INPUT",
-            help="Images, .wav, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills "
+            help="Image, audio, .npy or .npz files, in order or as NAME=FILE; NAME=NUMBER fills "
             "an input. With no file, the inputs are seeded noise.",
         ),
     ] = None
@@ -135,6 +136,9 @@ class Inputs:
     ] = None
     std: Annotated[
         str | None, _photos(metavar="R,G,B", help="If below 1, both are for pixels from 0 to 1.")
+    ] = None
+    white_level: Annotated[
+        float | None, _photos(metavar="LEVEL", help="White, in an image of more than 8 bits.")
     ] = None
     seed: Annotated[int, Option(min=0, metavar="N", help="Of the noise.", panel="Inputs")] = 0
     rate: Annotated[
@@ -152,12 +156,17 @@ class Inputs:
         rate = USUAL_RATE if self.rate is None else self.rate
         if not LEAST_RATE <= rate <= MOST_RATE:
             raise InputError(f"--rate: expected {LEAST_RATE} to {MOST_RATE} Hz, but got {rate}")
-        return Feeder(model, mean, std, self.seed, rate)
+        if self.white_level is not None and not 0 < self.white_level < math.inf:
+            raise InputError(f"--white-level: expected a number above 0, not {self.white_level}")
+        return Feeder(model, mean, std, self.seed, rate, self.white_level)
 
-    def one_feed(self, model: "ulna.Model") -> "dict[str, Fed]":
+    def runs(self, model: "ulna.Model") -> "Runs":
         from ulna.tools.sources import plan_runs
 
-        common, each = plan_runs(self.files or (), [info.name for info in model.inputs])
+        return plan_runs(self.files or (), [info.name for info in model.inputs])
+
+    def one_feed(self, model: "ulna.Model") -> "dict[str, Fed]":
+        common, each = self.runs(model)
         if len(each) > 1:
             raise InputError(
                 f"expected the inputs of one run, but got those of {len(each)}, beginning with "

@@ -14,6 +14,7 @@ from ulna.files import replacing
 from ulna.ir.nodes import Layer
 from ulna.runtime.settings import Settings
 from ulna.tools.feed import arrays_of
+from ulna.tools.overwriting import refuse_overwriting
 from ulna.tools.profiling import chrome_trace, describe_kernel, kernel_share
 from ulna.tools.text import counted, shortened, show_count, show_seconds
 
@@ -37,6 +38,7 @@ def profile(
     keywords = loading.keywords(model)
     options = Settings.parse(keywords).options
     loaded = ulna.load(model, **keywords)
+    refuse_overwriting([trace], [model, *inputs.runs(loaded).contents])
     feed = inputs.one_feed(loaded)
     kernels = loaded.profile(*arrays_of(feed), repeats=repeats)
     total = sum(kernel.seconds for kernel in kernels)

@@ -27,8 +27,9 @@ from ulna.tools.dumps import debug_line, write_layer_output
 from ulna.tools.feed import Fed, Feeder, arrays_of
 from ulna.tools.labels import read_labels
 from ulna.tools.latency import warm_latency
+from ulna.tools.overwriting import refuse_overwriting
 from ulna.tools.results import Summary, summarize
-from ulna.tools.sources import Runs, plan_runs
+from ulna.tools.sources import Runs
 from ulna.tools.text import counted, show_seconds
 
 # A run of more seconds than this is not repeated only to time it.
@@ -87,7 +88,8 @@ def run(
     """Run a model and show its outputs. A folder or a glob makes a run of each file."""
     labels = None if outputs.labels is None else read_labels(outputs.labels)
     loaded = ulna.load(model, **loading.keywords(model))
-    runs = plan_runs(inputs.files or (), [info.name for info in loaded.inputs])
+    runs = inputs.runs(loaded)
+    refuse_overwriting([outputs.output], [model, outputs.labels, *runs.contents])
     feeder = inputs.feeder(loaded)
     if runs.each:
         _run_many(feeder, runs, outputs, labels, as_json)
@@ -152,6 +154,7 @@ def _run_many(
         raise InputError("--debug and --debug-dir are for one run, not for a folder or a glob")
     files = [Path(str(source.content)) for source in runs.each]
     targets = _targets(files, outputs.output)
+    refuse_overwriting(targets.values(), runs.contents)
     width, failures = max(len(str(file)) for file in files), 0
     with Progress(len(files)) as progress:
         for source, file in zip(runs.each, files, strict=True):

@@ -15,9 +15,10 @@ from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
 from ulna.tools.array_files import ARRAY_SUFFIXES, read_arrays
-from ulna.tools.images import Normalization, photo_as_input, read_photo
+from ulna.tools.image_files import read_image
+from ulna.tools.images import Normalization, photo_as_input
 from ulna.tools.noise import noise
-from ulna.tools.sounds import SOUND_SUFFIX, USUAL_RATE, read_sound, sound_as_input
+from ulna.tools.sounds import SOUND_SUFFIXES, USUAL_RATE, read_sound, sound_as_input
 from ulna.tools.sources import Source, is_archive
 
 # What a dynamic size is when nothing says: an image's side, and any other but a batch.
@@ -43,6 +44,7 @@ class Feeder:
     std: Sequence[float] | None = None
     seed: int = 0
     rate: int = USUAL_RATE
+    white_level: float | None = None
 
     def feed(self, sources: Sequence[Source]) -> dict[str, Fed]:
         """Every input, in order. If no source is a file, those without one are noise."""
@@ -73,7 +75,7 @@ class Feeder:
         info = free[0] if name is None else infos[name]
         if not isinstance(content, Path):
             yield info.name, self._filled(info, content)
-        elif content.suffix.lower() == SOUND_SUFFIX:
+        elif content.suffix.lower() in SOUND_SUFFIXES:
             yield info.name, self._sound(info, content)
         elif content.suffix.lower() not in ARRAY_SUFFIXES:
             yield info.name, self._photo(info, content)
@@ -98,7 +100,7 @@ class Feeder:
         return Fed(array, f"{path}, {', '.join(steps)}")
 
     def _photo(self, info: TensorInfo, path: Path) -> Fed:
-        photo = read_photo(path)
+        photo, conversions = read_image(path, self.white_level)
         # A file that takes any size often stores a size of 1.
         default = self.model.default_shapes.get(info.name, (1,) * len(info.shape))
         shape = tuple(n if n > 1 else dim for dim, n in zip(info.shape, default, strict=True))
@@ -110,11 +112,13 @@ class Feeder:
             normalization, origin = self._given(normalization), ""
         with _as_input(path, info):
             array, steps = photo_as_input(photo, info._replace(shape=shape), normalization)
-        return Fed(array, f"{path}, {', '.join(steps)}{origin}")
+        return Fed(array, f"{path}, {', '.join(conversions + steps)}{origin}")
 
     def _given(self, stored: Normalization | None) -> Normalization:
         mean, std = stored or Normalization((0,), (1,))
         if self.std and max(self.std) < 1:
+            if self.mean and max(self.mean) > 1:
+                raise InputError("a std below 1 is for pixels from 0 to 1, but the mean is above 1")
             # As torchvision has them: for pixels from 0 to 1.
             mean = [255 * number for number in self.mean] if self.mean else mean
             return Normalization(mean, [255 * number for number in self.std])

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from ulna.arrays import quantize
 from ulna.errors import InputError
 from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.runtime.signature import TensorInfo
+from ulna.tools.image_files import read_image
 
 LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "NHW", "HW")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -30,20 +31,8 @@ class Normalization(NamedTuple):
 
 
 def read_photo(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8 bits, with transparency where it has any."""
-    try:
-        with Image.open(path) as file:
-            photo = ImageOps.exif_transpose(file)
-    except UnidentifiedImageError:
-        raise InputError(f"{path} is not an image, or a .wav, .npy or .npz file") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from None
-    if photo.mode.startswith("I") or photo.mode == "F":
-        # Pillow's own conversion clips at 255, which turns such a picture white or black.
-        white = 1 if photo.mode == "F" else 65535
-        levels = np.nan_to_num(np.asarray(photo) / white).clip(0, 1)
-        photo = Image.fromarray(np.rint(levels * 255).astype(UINT8))
-    return photo.convert("RGBA" if photo.has_transparency_data else "RGB")
+    """The image as a viewer shows it: upright, in 8-bit RGB, or RGBA if it has transparency."""
+    return read_image(path)[0]
 
 
 def layout_of(shape: Sequence[int | str]) -> str:

@@ -1,4 +1,4 @@
-"""Class names, from the files that people keep them in."""
+"""Reading class names from text, CSV and JSON files."""
 
 from __future__ import annotations
 
@@ -11,15 +11,21 @@ from pathlib import Path
 
 from ulna.errors import InputError
 
-MOST_CLASSES = 1_000_000
+MAX_CLASSES = 1_000_000
 _WHOLE = re.compile(r"(\d{1,6})(\.0+)?")
-_NUMBERED = re.compile(r"(\d{1,6})(?:\s*[:,;]\s*|\s+)(\S.*)")
+# A number before a name, set off by punctuation or a tab ("3: cat"), or by spaces alone ("3 cat").
+_PUNCTUATED = re.compile(r"(\d{1,6})(?: *[:,;\t]|[.)]\s)\s*(\S.*)")
+_SPACED = re.compile(r"(\d{1,6})\s+(\S.*)")
+# "1,000 yen" and "16:9" start with a number that has punctuation inside it.
+_COMPOUND_NUMBER = re.compile(r"\d+[:,]\d")
+# Classes have names of their own. Where fewer than this share differ, the words are units.
+_MIN_DISTINCT_NAMES = 0.75
 
 
 def read_labels(path: Path) -> list[str]:
-    """A name on each line, with or without its number before it; or a CSV, TSV or JSON file.
+    """The names in a text file, one to a line and perhaps after an index, or in CSV, TSV or JSON.
 
-    Blank lines stay, as empty names: only the number of classes tells whether they count.
+    Blank lines and skipped indices give empty names. `fit_labels` decides if those are classes.
     """
     try:
         text = path.read_text(encoding="utf-8-sig").rstrip()
@@ -35,47 +41,80 @@ def read_labels(path: Path) -> list[str]:
 
 
 def _by_number(names: Mapping[int, str]) -> list[str]:
-    if wrong := [number for number in names if not 0 <= number < MOST_CLASSES]:
-        raise ValueError(f"expected class numbers below {MOST_CLASSES}, but got {wrong[0]}")
+    if wrong := [number for number in names if not 0 <= number < MAX_CLASSES]:
+        raise ValueError(f"expected class numbers below {MAX_CLASSES}, but got {wrong[0]}")
     return [names.get(number, "") for number in range(max(names, default=-1) + 1)]
+
+
+def _is_numbering(numbers: Sequence[int]) -> bool:
+    """Whether these are all the numbers from 0, or from 1, in any order."""
+    return min(numbers, default=2) <= 1 and sorted(numbers) == [
+        *range(min(numbers), min(numbers) + len(numbers))
+    ]
+
+
+def _are_indices(numbers: Sequence[int], names: Sequence[str], punctuated: bool) -> bool:
+    """Whether the numbers before these names can only be class indices, not part of the names."""
+    if min(numbers, default=2) > 1 or len(set(numbers)) < len(numbers):
+        return False
+    if punctuated and _is_numbering(numbers):
+        return True
+    # "1 star", "2 stars"; "1 euro", "10 cent", "2 euro".
+    if len({name.removesuffix("s") for name in names}) <= _MIN_DISTINCT_NAMES * len(names):
+        return False
+    if list(numbers) == sorted(numbers):
+        # COCO's list skips a few indices; "1 penny", "5 nickel", "25 quarter" would skip most.
+        return len(numbers) > 1 and (punctuated or 2 * len(numbers) > numbers[-1] + 1)
+    # Sorting names as text, as training tools do with folders, gives 1, 10, 2.
+    return punctuated or (_is_numbering(numbers) and list(numbers) != sorted(numbers, key=str))
 
 
 def _from_lines(text: str) -> list[str]:
     lines = [line.strip() for line in text.split("\n")]
-    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
-    numbered = {int(match[1]): match[2] for match in matches if match}
-    counts_from_start = min(numbered, default=2) <= 1
-    return _by_number(numbered) if counts_from_start and len(numbered) == len(matches) else lines
+    filled = [line for line in lines if line]
+    for pattern in (_PUNCTUATED, _SPACED):
+        matches = [match for line in filled if (match := pattern.fullmatch(line))]
+        if len(matches) == len(filled):
+            numbers, names = [int(match[1]) for match in matches], [match[2] for match in matches]
+            is_compound = all(map(_COMPOUND_NUMBER.match, filled)) and not _is_numbering(numbers)
+            if is_compound or not _are_indices(numbers, names, pattern is _PUNCTUATED):
+                break
+            return _by_number(dict(zip(numbers, names, strict=True)))
+    return lines
 
 
 def _from_table(text: str) -> list[str]:
-    """Where a column has the classes' numbers, rows without one are headings."""
+    """Where a column has the class indices, rows without an index are headings or titles."""
     tables = [
         [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=mark)]
         for mark in ",;\t"
     ]
     rows, column = max(
         ((rows, column) for rows in tables for column in range(max(map(len, rows), default=0))),
-        key=lambda place: len(_numbered_rows(*place)),
+        key=lambda place: len(_indexed_rows(*place)),
         default=([], 0),
     )
-    numbered = _numbered_rows(rows, column)
-    if min(numbered, default=2) > 1:
-        return [", ".join(filter(None, row)) for row in tables[0]]
-    above = filter(any, rows[: rows.index(next(iter(numbered.values())))])
-    names = _name_column(numbered.values(), column, [[], *above][-1])
-    return _by_number({n: "".join(row[names : names + 1]) for n, row in numbered.items()})
+    if not (indexed := _indexed_rows(rows, column)):
+        return _from_lines(
+            "\n".join(" ".join(", ".join(filter(None, r)).split()) for r in tables[0])
+        )
+    above = filter(any, rows[: rows.index(next(iter(indexed.values())))])
+    names = _name_column(indexed.values(), column, [[], *above][-1])
+    return _by_number({n: "".join(row[names : names + 1]) for n, row in indexed.items()})
 
 
-def _numbered_rows(rows: Sequence[list[str]], column: int) -> dict[int, list[str]]:
-    """Gaps may be only in the first column: any other is as likely to count each class's photos."""
+def _indexed_rows(rows: Sequence[list[str]], column: int) -> dict[int, list[str]]:
+    """The rows by their number in `column`, or nothing if that column is not the class indices."""
     cells = ((_WHOLE.fullmatch(row[column]), row) for row in rows if len(row) > max(column, 1))
-    numbered = {int(match[1]): row for match, row in cells if match}
-    return numbered if column == 0 or max(numbered, default=0) <= len(numbered) else {}
+    found = [(int(match[1]), row) for match, row in cells if match]
+    numbers, names = [number for number, _ in found], [str(row[1:]) for _, row in found]
+    # A later column with gaps is as likely to count each class's photos.
+    fits = _are_indices(numbers, names, True) if column == 0 else _is_numbering(numbers)
+    return dict(found) if fits else {}
 
 
 def _name_column(rows: Iterable[Sequence[str]], numbers: int, headings: Sequence[str]) -> int:
-    """The only other column, or the one whose heading says so, or with no headings the last."""
+    """The column of names: the only other one, the last if there are no headings, or by heading."""
     filled = sorted({n for row in rows for n, cell in enumerate(row) if cell} - {numbers})
     if filled and (len(filled) == 1 or not headings):
         return filled[-1]
@@ -87,19 +126,28 @@ def _name_column(rows: Iterable[Sequence[str]], numbers: int, headings: Sequence
 
 def _from_json(text: str) -> list[str]:
     found = json.loads(text)
-    match found.get("id2label", found) if isinstance(found, dict) else found:
-        case list(names):
-            return list(map(_json_name, names))
-        case dict(numbers) if all(isinstance(number, int) for number in numbers.values()):
-            return _by_number({number: name for name, number in numbers.items()})
-        case dict(names) if all(map(str.isdecimal, names)):
-            return _by_number({int(number): _json_name(name) for number, name in names.items()})
+    if isinstance(found, dict) and isinstance(names := found.get("id2label"), dict):
+        return _by_number({int(number): _json_name(name) for number, name in names.items()})
+    if isinstance(found, list):
+        return list(map(_json_name, found))
+    if isinstance(found, dict):
+        keys = [int(key) for key in found] if all(map(str.isdecimal, found)) else []
+        values = list(found.values()) if {*map(type, found.values())} == {int} else []
+        # Where both sides are numbers, the indices are the side that counts from 0, or from 1.
+        if values and not (_is_numbering(keys) and (0 in keys or not _is_numbering(values))):
+            if not _are_indices(values, list(found), True) and not _is_numbering(values):
+                raise ValueError("expected each name to have its own index, counted from 0 or 1")
+            return _by_number(dict(zip(values, found, strict=True)))
+        if keys:
+            return _by_number(dict(zip(keys, map(_json_name, found.values()), strict=True)))
     raise ValueError("expected a list of names, or a mapping between numbers and names")
 
 
 def _json_name(item: object) -> str:
     """Keras's ImageNet index has a WordNet identifier before each name."""
     name = item[-1] if isinstance(item, list) and item else item
+    if isinstance(name, dict):
+        raise ValueError(f"expected a name, but got {json.dumps(name):.60}")
     return "" if name is None else str(name)
 
 
@@ -107,7 +155,7 @@ _READERS = {".csv": _from_table, ".tsv": _from_table, ".json": _from_json}
 
 
 def fit_labels(labels: Sequence[str], classes: int) -> Sequence[str] | None:
-    """A name for each of `classes`, or None if these labels are not for so many.
+    """A name for each of `classes` classes, or None if the labels are for another number.
 
     ImageNet's lists and models come both with and without a first class for the background.
     """

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import wave
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ulna.errors import InputError
+from ulna.errors import InputError, UnsupportedError
 from ulna.ir.types import INT16, Array, DType, is_float, limits
 
-SOUND_SUFFIX = ".wav"
+SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 USUAL_RATE = 16000
 LEAST_RATE, MOST_RATE = 1000, 768_000
+# Float samples may overshoot 1 a little. Far beyond it, they were saved on an integer type's scale.
+_MAX_AMPLITUDE = 8
 
 
 class Sound(NamedTuple):
@@ -26,22 +27,23 @@ class Sound(NamedTuple):
 
 def read_sound(path: Path) -> Sound:
     try:
-        with path.open("rb") as file, wave.open(file) as reader:
-            channels, width, rate, count = reader.getparams()[:4]
-            data = reader.readframes(count)
-    except (wave.Error, EOFError, RuntimeError) as error:
-        reason = str(error) or "it is cut short"
-        raise InputError(f"{path} is not a WAV file of plain integer samples: {reason}") from None
-    count = len(data) // (channels * width)
-    if not count or width > 4 or not LEAST_RATE <= rate <= MOST_RATE:
+        import soundfile
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(f"reading {path} needs soundfile and libsndfile: {error}") from None
+    try:
+        with path.open("rb") as file:
+            samples, rate = soundfile.read(file, always_2d=True)
+    except (soundfile.SoundFileError, ValueError) as error:
+        reason = getattr(error, "error_string", error)
+        raise InputError(f"cannot read the audio file {path}: {reason}") from None
+    if not len(samples) or not LEAST_RATE <= rate <= MOST_RATE:
         raise InputError(
-            f"expected samples of up to 32 bits at {LEAST_RATE} to {MOST_RATE} Hz in {path}, "
-            f"but got {count} of {8 * width} bits at {rate} Hz"
+            f"expected samples at {LEAST_RATE} to {MOST_RATE} Hz in {path}, "
+            f"but got {len(samples)} at {rate} Hz"
         )
-    stored = np.frombuffer(data, np.uint8, count * channels * width).reshape(count, channels, width)
-    # Samples of every width become the top of an int32. Only single bytes are unsigned.
-    words = np.pad(stored ^ 0x80 if width == 1 else stored, ((0, 0), (0, 0), (4 - width, 0)))
-    return Sound(words.view("<i4")[..., 0] / 2**31, rate)
+    if not (peak := np.abs(samples).max()) <= _MAX_AMPLITUDE:
+        raise InputError(f"expected samples from -1 to 1 in {path}, but they reach {peak:g}")
+    return Sound(samples, rate)
 
 
 def sound_as_input(

@@ -24,6 +24,10 @@ class Runs(NamedTuple):
     common: list[Source]
     each: list[Source]
 
+    @property
+    def contents(self) -> list[Path | float]:
+        return [source.content for source in self.common + self.each]
+
 
 def plan_runs(arguments: Sequence[str], names: Sequence[str]) -> Runs:
     """There are many runs for a folder or a glob, and for one that the shell has expanded."""

@@ -32,6 +32,7 @@ from ulna.tools.armnn.tensor_files import read_tensor, show_numbers
 from ulna.tools.array_files import write_npy
 from ulna.tools.drawing import draw_optimized, save_drawing
 from ulna.tools.dumps import debug_line, write_layer_output
+from ulna.tools.overwriting import refuse_overwriting
 from ulna.tools.text import printable
 
 
@@ -69,6 +70,7 @@ class Execution:
 
     def __init__(self, request: Request) -> None:
         self.request, self.too_slow = request, False
+        refuse_overwriting(request.output_files, [request.model])
         graph = read(request.model)
         self.names = list(request.input_names or graph.inputs)
         if sorted(self.names) != sorted(graph.inputs):

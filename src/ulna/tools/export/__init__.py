@@ -20,7 +20,7 @@ from ulna.runtime.contents import all_nodes
 from ulna.runtime.partition import keeps_whole
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
-from ulna.tools.export.header import header
+from ulna.tools.export.header import FIRST_WORDS, header
 from ulna.tools.graphs import read_selected
 
 
@@ -55,10 +55,13 @@ def export(
     name = name or _name_of(model)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"expected a name of letters, digits and _, as in C, but got {name!r}")
+    object_path, header_path = folder / f"{name}.o", folder / f"{name}.h"
+    # The name comes from the model's by default, so it may well be that of the user's own header.
+    if header_path.is_file() and not header_path.read_bytes().startswith(FIRST_WORDS.encode()):
+        raise InputError(f"{header_path} is not an earlier export's; choose another --name or -o")
     graph = read_selected(model, options)
     exported = export_graph(_lowered(graph, options), chosen, name)
     text = header(graph, exported, chosen, name)
-    object_path, header_path = folder / f"{name}.o", folder / f"{name}.h"
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(object_path) as object_file, replacing(header_path) as header_file:
         object_file.write(exported.code)

@@ -15,8 +15,9 @@ from ulna.ir.types import DType, TensorType
 _FLOATS = {"float32": "float", "float64": "double"}
 _PLAIN = set((string.ascii_letters + string.digits + " _-.:;,/()[]").encode())
 
+FIRST_WORDS = "/* Made by Ulna"
 _HEADER = """\
-/* Made by Ulna for {target}, with the instruction set {isa}, which the CPU must have.
+{first_words} for {target}, with the instruction set {isa}, which the CPU must have.
  *
  * Link {name}.o, which holds the code and the weights. It needs only the C library, of which
  * libm is a part (-lm), and the helpers that the compiler always links.
@@ -64,6 +65,7 @@ def header(graph: Graph, exported: Exported, target: Target, name: str) -> str:
             blocks.append("".join(f"{start}_{fact}\n" for fact in _facts(tensor, value.type)))
     state = _STATE.format(name=name, macro=macro, state_bytes=exported.state_bytes)
     return _HEADER.format(
+        first_words=FIRST_WORDS,
         name=name,
         macro=macro,
         target=target.name,
