@@ -1,5 +1,8 @@
 """What a file may hold, and what becomes of one that is damaged."""
 
+import hashlib
+import itertools
+import os
 import re
 
 import numpy as np
@@ -110,6 +113,36 @@ def test_external_data_stays_in_the_models_folder(external, tmp_path):
     for location in ("../outside.bin", str(tmp_path / "outside.bin"), "link.bin"):
         with pytest.raises(ModelError, match="outside the model's folder"):
             ulna.read(external(location))
+
+
+def in_hub_cache(cache, file, name, shared):
+    """Store `file` as the Hugging Face cache does, and return the snapshot's link to it."""
+    repository, digest = cache / "models--o--r", hashlib.sha256(file.read_bytes()).hexdigest()
+    chain = [repository / "snapshots/0a1b" / name, repository / "blobs" / digest]
+    chain += [cache / "blobs" / digest[:2] / digest] * shared
+    for path in chain:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    chain[-1].write_bytes(file.read_bytes())
+    for link, target in itertools.pairwise(chain):
+        link.symlink_to(os.path.relpath(target, link.parent))
+    return chain[0]
+
+
+@pytest.mark.parametrize("subfolder", ["", "onnx/"])
+@pytest.mark.parametrize("shared", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
+def test_external_data_is_read_from_the_hugging_face_cache(external, tmp_path, shared, subfolder):
+    cache, plain, x = tmp_path / "hub", external(), normal(2, 300)
+    model = in_hub_cache(cache, plain, subfolder + "model.onnx", shared[0])
+    data = in_hub_cache(cache, plain.parent / "weights.bin", subfolder + "weights.bin", shared[1])
+    with load(model, cache_dir=tmp_path / "cache") as loaded:
+        np.testing.assert_allclose(loaded.run(x)["y"], x @ WEIGHTS, atol=1e-3)
+    # Neither a blob nor a snapshot's link may lead anywhere else, even within the cache.
+    (cache / "token").write_bytes(data.read_bytes())
+    for link, target in ((data.resolve(), tmp_path / "outside.bin"), (data, cache / "token")):
+        link.unlink()
+        link.symlink_to(target)
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            ulna.read(model)
 
 
 @pytest.mark.parametrize(

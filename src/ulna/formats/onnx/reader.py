@@ -65,7 +65,7 @@ def read_model(data: bytes, path: Path | None) -> Graph:
     require(opsets, "the ONNX file names no opset")
     if opsets.get("", 1) > NEWEST_OPSET:
         raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
-    file = File(TensorStore(path and path.parent), Functions(model.functions))
+    file = File(TensorStore(path), Functions(model.functions))
     file.functions.check_size(model.graph.node)
     # The cache key covers every external data file, even one that only a deferred layer reads.
     file.store.open_files(stored_tensors(model))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
+from ulna.formats.onnx.external_data import external_path
 from ulna.formats.onnx.messages import SparseTensorProto, TensorProto
 from ulna.formats.onnx.protobuf import fixed, varints
 from ulna.ir.conditions import require
@@ -49,10 +50,10 @@ def code_of(dtype: DType) -> int:
 
 
 class TensorStore:
-    """Decodes a model's tensors. Data in other files is mapped, and only from within `folder`."""
+    """Decodes a model's tensors, including those in external data files."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, model_path: Path | None) -> None:
+        self.model_path = model_path
         self.files: dict[str, memoryview] = {}
 
     def dense(self, tensor: TensorProto) -> Array:
@@ -104,15 +105,11 @@ class TensorStore:
         return data[offset:end]
 
     def _file(self, location: str) -> memoryview:
-        if self.folder is None:
+        if self.model_path is None:
             raise ModelError(f"the model keeps data in {location!r}, so load it from a path")
         try:
-            path = (self.folder / location).resolve()
-            inside = path.is_relative_to(self.folder.resolve())
-            require(inside, f"the external data {location!r} is outside the model's folder")
             if location not in self.files:
-                require(path.is_file(), f"the external data {location!r} is not beside the model")
-                self.files[location] = _mapped(path)
+                self.files[location] = _mapped(external_path(self.model_path, location))
         except (OSError, RuntimeError, ValueError) as error:
             raise ModelError(f"cannot read the external data {location!r}: {error}") from None
         return self.files[location]
