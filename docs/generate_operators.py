@@ -61,8 +61,7 @@ padding: ONNX and ONNX Runtime disagree on its divisor. |
 | `DequantizePacked` | The formats are {gguf}. |
 | Random operators | The numbers are Ulna's own. A `seed` fixes the sequence of runs, and \
 `reset()` starts it again. |
-| `MultiHeadAttention`, `Attention` of `com.microsoft` | The past and the present cannot share a \
-buffer. |
+| `Attention` of `com.microsoft` | No `do_rotary`, and no mask with four axes. |
 | `ai.onnx.ml` | [Strings](onnx.md) work in the main graph only. `ZipMap` must give an output, \
 and `DictVectorizer` must read an input. |
 | `TreeEnsemble` | `post_transform` 1 and 2 are refused: ONNX and ONNX Runtime disagree on which \

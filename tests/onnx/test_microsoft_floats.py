@@ -37,6 +37,12 @@ def fusions():
     skip = TOKENS, normal(5, 16), weights(16), weights(16)
     yield microsoft("SkipLayerNormalization", *skip, weights(16), outputs=[0, 3])
     yield microsoft("SkipSimplifiedLayerNormalization", *skip, epsilon=0.1)
+    for name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+        yield microsoft(name, *skip, outputs=4, epsilon=0.2)
+    yield Operator("SimplifiedLayerNormalization", 17, TOKENS, weights(16), outputs=2)
+    for name in ("ScaledTanh", "ParametricSoftplus", "Celu"):
+        how = {"activation": name, "activation_alpha": 0.5, "activation_beta": 2.0}
+        yield microsoft("FusedGemm", *gemm, transB=1, **how)
     ids = [integers(0, count, 2, 5, dtype=np.int32) for count in (20, 2, 9)]
     tables = weights(20, 16), weights(9, 16), weights(2, 16), weights(16), weights(16)
     mask = np.int32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
@@ -58,6 +64,16 @@ def attention():
     mask = integers(0, 2, 2, 8, dtype=np.int32)
     yield microsoft("MultiHeadAttention", *own, mask, bias, *past, outputs=3, num_heads=4)
     yield microsoft("MultiHeadAttention", *own, num_heads=4, unidirectional=1)
+    for queries in (1, 3):
+        longer = normal(2, queries, 16), *normal(2, 2, 6, 16)
+        yield microsoft("MultiHeadAttention", *longer, num_heads=4, unidirectional=1)
+    for new, beams in ((1, None), (2, None), (1, integers(0, 2, 1, 2, 7, dtype=np.int32))):
+        shared = *normal(3, 2, new, 16), None, None, None, *normal(2, 2, 4, 7, 4), np.int32([3])
+        yield microsoft("MultiHeadAttention", *shared, beams, outputs=3, num_heads=4)
+    yield microsoft("MultiHeadAttention", TOKENS, *past, *[None] * 5, np.int32([2]), num_heads=4)
+    yield microsoft(
+        "Attention", *projection, None, past, None, np.int32([1]), outputs=2, num_heads=4
+    )
     yield microsoft("MultiHeadAttention", TOKENS, *past, num_heads=4)
     crossed = TOKENS, normal(2, 7, 16), normal(2, 7, 8), weights(40), np.int32([7, 2])
     yield microsoft("MultiHeadAttention", *crossed, num_heads=2)
@@ -66,6 +82,8 @@ def attention():
         yield microsoft("RotaryEmbedding", x, positions, COS, SIN, interleaved=interleaved)
     partial = {"num_heads": 2, "rotary_embedding_dim": 16}
     yield microsoft("RotaryEmbedding", normal(2, 5, 48), np.int64([0]), COS, SIN, **partial)
+    narrow = {"num_heads": 2, "rotary_embedding_dim": 8, "scale": 0.5}
+    yield microsoft("RotaryEmbedding", normal(2, 5, 32), np.int64([3]), COS, SIN, **narrow)
 
 
 def recurrences():
@@ -121,6 +139,8 @@ def forerunners():
     image = normal(2, 3, 6, 7)
     for name in ("Affine", "ScaledTanh", "ParametricSoftplus"):
         yield Operator(name, 9, image, alpha=0.5, beta=1.5)
+    yield Operator("MeanVarianceNormalization", 8, image, across_channels=1)
+    yield Operator("MeanVarianceNormalization", 8, image, normalize_variance=0)
     yield Operator("Scale", 9, image, scale=3.0)
     yield Operator("ImageScaler", 9, image, scale=3.0, bias=[1.0, 2.0, 4.0])
     yield Operator("Crop", 9, image, border=[1, 2, 0, 1])
@@ -177,6 +197,9 @@ def cache_options():
 
 def grouped_queries():
     """A prompt, a later prompt and a single token, each with its cache."""
+    for past in (0, 2):
+        yield grouped_query(1, past, 5, COS, SIN, np.int64([[0, 1, 2, 0, 1]]), do_rotary=1)
+    yield grouped_query(2, 0, 3, COS, SIN, np.int64([[4, 1, 2], [0, 1, 2]]), do_rotary=1)
     variants = ({}, {"do_rotary": 1, "softcap": 2.0}, {"local_window_size": 3})
     for (batch, past, new), how in itertools.product([(2, 0, 5), (1, 4, 3), (2, 6, 1)], variants):
         tensors = [normal(batch, new, 16 * heads) for heads in (4, 2, 2)]
@@ -192,6 +215,9 @@ def grouped_queries():
             kv_num_heads=2,
             **how,
         )
+
+
+FAMILIES = fusions, attention, grouped_queries, cache_options, recurrences, experts, forerunners
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
@@ -215,6 +241,41 @@ def test_a_chunk_of_queries_may_be_padded():
         assert_matches(ours[example, :count], theirs[example, :count], 1e-4, 1e-5)
         for cache, wanted in zip(caches, expected, strict=True):
             assert_matches(cache[example, :, :end], wanted[example, :, :end], 1e-4, 1e-5)
+
+
+def test_what_a_cache_holds_beyond_its_tokens_is_not_read():
+    operator = grouped_query(2, 4, 1, held=8)
+    operator.feed["x5"][:] = 4, 1
+    for name in ("x3", "x4"):
+        operator.feed[name][0, :, 4:] = operator.feed[name][1, :, 1:] = np.nan
+    operator.check(symbolic=False)
+
+
+def test_attention_may_share_its_past_buffer():
+    """ONNX Runtime does this only on a GPU, so it is compared with a past of the exact length."""
+    operands, buffer = (TOKENS, weights(16, 48), weights(48), None), normal(2, 2, 4, 9, 4)
+    how = {"outputs": 2, "num_heads": 4, "unidirectional": 1}
+    expected, grown = microsoft("Attention", *operands, buffer[..., :3, :].copy(), **how).expected()
+    shared = *operands, buffer, None, np.int32([3])
+    actual, present = microsoft("Attention", *shared, past_present_share_buffer=1, **how).run()
+    assert_matches(actual, expected, 1e-4, 1e-5)
+    assert_matches(present, np.concatenate([grown, buffer[..., 8:, :]], 3), 1e-4, 1e-5)
+
+
+def test_a_swiglu_limit_may_come_after_the_activation():
+    first, second = np.float32([[[2], [1]]]), np.float32([[[1]]])
+    operands = np.float32([[1]]), np.float32([[0]]), stored(first), None, stored(second)
+    how = {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 1.5}
+    for after, expected in ((0, 1.5 / (1 + np.exp(-1.5))), (1, 1.5)):
+        (y,) = microsoft("MoE", *operands, swiglu_limit_after_activation=after, **how).run()
+        assert y.item() == pytest.approx(expected)
+
+
+def test_a_quantized_average_counts_the_overhang_of_ceil_mode():
+    codes, encoding = np.full((1, 1, 4, 4), 90, np.uint8), (stored(0.1, "f"), stored(0, np.uint8))
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+    operator = microsoft("QLinearAveragePool", codes, *encoding, *encoding, **window)
+    assert operator.run()[0].tolist() == operator.expected()[0].tolist() == [[[[90, 60], [60, 40]]]]
 
 
 def test_multi_head_attention_gives_its_scores():

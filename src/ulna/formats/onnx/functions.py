@@ -49,26 +49,47 @@ class Functions:
                 unknown += [
                     n for inner in function.node for n in self.unknown_within(inner, opsets)
                 ]
-            elif (domain, node.op_type) not in translations() and not _schema(node, opsets):
+            elif (domain, node.op_type) not in translations() and not _function_schema(
+                node, opsets
+            ):
                 unknown.append(node)
         return unknown
 
 
 def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
-    """The standard's description of an operator, if that has a function."""
+    """The `onnx` package's schema for an operator, or None if it has none."""
     import onnx
 
     domain = plain_domain(node.domain)
     version = opsets.get(domain, 1)
     if not (0 < version < 2**31 and onnx.defs.has(node.op_type, version, domain)):
         return None
-    schema: Any = onnx.defs.get_schema(node.op_type, version, domain)
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+    return onnx.defs.get_schema(node.op_type, version, domain)
+
+
+def _function_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    """The operator's schema if the standard defines the operator as a function, or else None."""
+    schema = _schema(node, opsets)
+    is_function = schema and (schema.has_function or schema.has_context_dependent_function)
+    return schema if is_function else None
+
+
+def is_default(node: OnnxNode, name: str) -> bool:
+    """Whether an attribute only states the standard's default, as saved optimized models do."""
+    import onnx
+
+    schema = _schema(node.proto, node.scope.opsets)
+    if schema is None or name not in schema.attributes:
+        return False
+    default = schema.attributes[name].default_value
+    given = onnx.AttributeProto.FromString(bytes(node.attributes[name].encoded))
+    value = onnx.helper.get_attribute_value
+    return bool(default.type and given.type == default.type and value(given) == value(default))
 
 
 def standard_function(node: OnnxNode) -> tuple[FunctionProto, list[AttributeProto]]:
     """The standard's body for `node`, and the defaults of its attributes."""
-    schema = _schema(node.proto, node.scope.opsets)
+    schema = _function_schema(node.proto, node.scope.opsets)
     if schema is None:
         raise UnsupportedError("Ulna has no such operator")
     node.ignore(*schema.attributes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ulna.formats.onnx.node import OnnxNode
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim
+from ulna.ir.dims import Dim, Shape, is_static
 from ulna.ir.nodes import Value
 from ulna.ops.contraction import same_pads
 from ulna.ops.movement import Pads, move_axis
@@ -33,6 +33,15 @@ def steps(node: OnnxNode, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     )
     require(len(strides) == len(dilations) == rank, f"it needs {rank} strides and dilations")
     return strides, dilations
+
+
+def kernel_shape(node: OnnxNode, x: Value, w: Value) -> Shape:
+    """The spatial sizes of the weights `w`, checked against the attribute if it is there."""
+    require(x.rank == w.rank > 2, "the input and the weights need one rank, of at least 3")
+    kernel, stated = w.shape[2:], node.integers("kernel_shape", ())
+    fits = not stated or not is_static(kernel) or stated == kernel
+    require(fits, f"kernel_shape is {list(stated)}, but the weights have {list(kernel)}")
+    return kernel
 
 
 def auto_pad(node: OnnxNode) -> str:

@@ -159,6 +159,12 @@ class OnnxNode:
         """Accept attributes that cannot change the result."""
         self.unread.difference_update(names)
 
+    def only_default(self, **defaults: int) -> None:
+        """Accept integer attributes at these default values, and refuse any other value."""
+        for name, default in defaults.items():
+            if (value := self.integer(name, default)) != default:
+                raise UnsupportedError(f"{name}={value} is not supported; only {default} is")
+
     def attribute(self, name: str, field: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(name)
         found: AttributeProto | None = self.attributes.get(name)

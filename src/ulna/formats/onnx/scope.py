@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ulna.errors import ModelError, UlnaError, UnsupportedError
-from ulna.formats.onnx.functions import Functions, standard_function
+from ulna.formats.onnx.functions import Functions, is_default, standard_function
 from ulna.formats.onnx.messages import (
     AttributeProto,
     FunctionProto,
@@ -97,8 +97,8 @@ class Scope:
         try:
             node = OnnxNode(proto, self)
             results = self._outputs_of(node)
-            if node.unread:
-                raise UnsupportedError(f"it cannot take the attributes {sorted(node.unread)}")
+            if unread := [name for name in sorted(node.unread) if not is_default(node, name)]:
+                raise UnsupportedError(f"it cannot take the attributes {unread}")
             if any(proto.output[len(results) :]):
                 raise ModelError(f"it gives {len(results)} outputs, not {len(proto.output)}")
         except UlnaError as error:

@@ -96,7 +96,10 @@ def _selu(node: OnnxNode, x: Value) -> Value:
 
 @activation("Celu")
 def _celu(node: OnnxNode, x: Value) -> Value:
-    alpha = node.real("alpha", 1)
+    return celu(x, node.real("alpha", 1))
+
+
+def celu(x: Value, alpha: float) -> Value:
     return where(x < 0, unary("expm1", x / alpha) * alpha, x)
 
 

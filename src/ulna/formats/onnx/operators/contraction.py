@@ -6,6 +6,7 @@ from ulna.formats.onnx.layout import (
     auto_pad,
     channels_first,
     channels_last,
+    kernel_shape,
     paired,
     steps,
     window_geometry,
@@ -29,17 +30,11 @@ from ulna.ops.movement import (
 )
 
 
-def _kernel(node: OnnxNode, x: Value, w: Value) -> Shape:
-    require(x.rank == w.rank > 2, "the input and the weights need one rank, of at least 3")
-    kernel, stated = w.shape[2:], node.integers("kernel_shape", ())
-    fits = not stated or not dims.is_static(kernel) or stated == kernel
-    require(fits, f"kernel_shape is {list(stated)}, but the weights have {list(kernel)}")
-    return kernel
-
-
 def conv_of(node: OnnxNode, x: Value, w: Value) -> Conv:
     """The operator for a node whose operands `x` and `w` have their channels first."""
-    return Conv(*window_geometry(node, x.shape[2:], _kernel(node, x, w)), node.integer("group", 1))
+    return Conv(
+        *window_geometry(node, x.shape[2:], kernel_shape(node, x, w)), node.integer("group", 1)
+    )
 
 
 def convolve(
@@ -59,7 +54,7 @@ def _conv(node: OnnxNode) -> Value:
 @operator("ConvTranspose")
 def _conv_transpose(node: OnnxNode) -> Value:
     x, w, groups = node.input(0), node.input(1), node.integer("group", 1)
-    kernel = _kernel(node, x, w)
+    kernel = kernel_shape(node, x, w)
     strides, dilations = steps(node, len(kernel))
     require(groups > 0, f"there cannot be {groups} groups")
     require_equal(w.shape[0] % groups, 0, f"{groups} groups do not fit")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ulna.errors import UnsupportedError
 from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.attention import after_past
@@ -29,11 +28,6 @@ from ulna.ops.movement import (
 from ulna.ops.normalization import RmsNormalize
 
 
-def _refuse_windows(node: OnnxNode) -> None:
-    if node.integer("state_window", 0):
-        raise UnsupportedError("it keeps only the last state, not a state_window")
-
-
 @operator("LinearAttention")
 @operator("LinearAttention", domain=MICROSOFT)
 def _linear_attention(node: OnnxNode) -> list[Value]:
@@ -41,7 +35,7 @@ def _linear_attention(node: OnnxNode) -> list[Value]:
     node.ignore("chunk_size")
     key_heads, past, dtype = node.integer("kv_num_heads"), node.optional(3), node.input(0).dtype
     heads = node.integer("v_num_heads", 0) or key_heads
-    _refuse_windows(node)
+    node.only_default(state_window=0)
     if node.domain:
         # Here kv_num_heads counts the values' heads, and the keys may have fewer.
         query_width, key_width = (node.input(n).shape[-1] for n in (0, 1))
@@ -77,9 +71,10 @@ def _repeated(x: Value, heads: int) -> Value:
 
 @operator("CausalConvWithState", domain=MICROSOFT)
 def _microsoft_causal_conv(node: OnnxNode) -> list[Value]:
-    _refuse_windows(node)
-    if node.integer("ndim", 1) != 1:
-        raise UnsupportedError("it convolves along one axis only")
+    node.only_default(ndim=1, state_window=0)
+    # ONNX Runtime implements these on CUDA only.
+    node.only_default(state_length=0, state_channels_last=-1, state_update_capacity=0)
+    node.only_default(input_channels=0, input_channel_offset=0)
     if not node.flag("channels_last"):
         return _causal_conv(node)
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from ml_dtypes import finfo
 
-from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.attention import after_past, per_example, rotated
 from ulna.formats.onnx.registry import MICROSOFT, operator
@@ -13,17 +12,10 @@ from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, INT64
 from ulna.ops.attention import Attention, heads_first, join_heads, window_mask
-from ulna.ops.elementwise import cast, where, widen
-from ulna.ops.indexing import Gather, take
+from ulna.ops.elementwise import Clamp, as_value, cast, equal, where, widen
+from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import expand_dims, iota, move_axis, narrow, reshape
 from ulna.ops.rearrange import split, stack
-
-
-def _refuse(node: OnnxNode, inputs: Mapping[int, str], flags: Sequence[str] = ()) -> None:
-    used = [name for position, name in inputs.items() if node.optional(position) is not None]
-    used += [name for name in flags if node.integer(name, 0) > 0]
-    if used:
-        raise UnsupportedError(f"{used[0]} is not supported")
 
 
 def _attended(
@@ -35,10 +27,48 @@ def _attended(
     if padding is not None:
         masks.append(where(_unpadded(padding, query.shape[0], key.shape[2]), 0, penalty))
     if node.flag("unidirectional"):
-        masks.append(window_mask(query.shape[2], key.shape[2], past, None, 0))
+        masks.append(_causal_mask(query.shape[2], key.shape[2], past))
     op = Attention(node.real("scale", 0) or None)
-    scores = cast(op.scores(query, key, *masks), query.dtype) if node.wants(3) else None
+    scores = None
+    if node.wants(3):
+        # ONNX Runtime writes the lowest finite number where the causal mask hides a key.
+        lowest = float(finfo(query.dtype).min)
+        scores = cast(Clamp(lowest)(op.scores(query, key, *masks)), query.dtype)
     return join_heads(op(query, key, value, *masks)), scores
+
+
+def _causal_mask(queries: Dim, keys: Dim, past: Dim) -> Value:
+    """As in ONNX Runtime, the last query sees every key, even if there are more new keys than
+    queries."""
+    seen = window_mask(queries, keys, past, None, 0)
+    return seen if keys == past + queries else seen | (iota(queries, INT32, 1) >= queries - 1)
+
+
+def _cached(past: Value, new: Value, length: Dim | None) -> tuple[Value, Value]:
+    """The updated KV cache, and the rows of it that hold tokens.
+
+    With a `length`, `past` is a buffer of fixed capacity that holds that many tokens so far.
+    """
+    if length is None:
+        return (present := after_past(past, new)), present
+    batch, heads, count, _ = new.shape
+    rows = iota(batch, INT32, 2), iota(heads, INT32, 1), iota(count, INT32) + length
+    present = Scatter()(past, new, *rows)
+    return present, narrow(present, 2, 0, length + count)
+
+
+def _from_beams(rows: Value, beams: Value, past: Dim) -> Value:
+    """Read each past token from the beam that `beams`, `[batch, beam, capacity]`, names for it.
+
+    ONNX Runtime does this only in a step that adds one token.
+    """
+    require(beams.rank == 3, "cache_indirection needs three axes")
+    batch, heads, total, _ = rows.shape
+    own, tokens = iota(batch, INT32, 2), iota(total, INT32)
+    named = reshape(narrow(cast(beams, INT32), 2, 0, total), (batch, 1, total))
+    is_followed = (tokens < past) & equal(as_value(total - past, INT32), 1)
+    sources = where(is_followed, own - own % beams.shape[1] + named, own)
+    return Gather()(rows, sources, iota(heads, INT32, 1), tokens)
 
 
 def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
@@ -61,27 +91,35 @@ def _attention(node: OnnxNode) -> list[Value | None]:
 
 def self_attention(node: OnnxNode, projected: Value) -> list[Value | None]:
     """`Attention`, from the product of its input and its weights on."""
-    _refuse(node, {6: "past_sequence_length"}, ("do_rotary", "past_present_share_buffer"))
-    node.ignore("rotary_embedding_dim")
+    node.only_default(do_rotary=0)
+    node.ignore("rotary_embedding_dim")  # It matters only with do_rotary.
+    shares_buffer = node.flag("past_present_share_buffer")
     bias, past = node.optional(2), node.optional(4)
     sizes = node.integers("qkv_hidden_sizes", ())
     require(len(sizes) in (0, 3), "qkv_hidden_sizes needs three sizes")
     parts = split(projected if bias is None else projected + bias, sizes or 3, -1)
     query, key, value = (heads_first(part, node.integer("num_heads")) for part in parts)
+    present = [key, value]
     if past is not None:
-        key, value = after_past(past[0], key), after_past(past[1], value)
+        length = node.size(6) if shares_buffer else None
+        present[0], key = _cached(past[0], key, length)
+        present[1], value = _cached(past[1], value, length)
     output, _ = _attended(node, query, key, value, node.optional(3), key.shape[2] - query.shape[2])
-    return [output, stack([key, value], 0) if node.wants(1) else None]
+    return [output, stack(present, 0) if node.wants(1) else None]
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
 def _multi_head_attention(node: OnnxNode) -> list[Value | None]:
-    _refuse(node, {8: "past_sequence_length", 9: "cache_indirection"})
     query, key, value = _projections(node)
-    new_keys = key.shape[2]
-    key, value = after_past(node.optional(6), key), after_past(node.optional(7), value)
+    new_keys, present = key.shape[2], [key, value]
+    if node.optional(6) is not None:
+        length = None if node.optional(8) is None else node.size(8)
+        present[0], key = _cached(node.input(6), key, length)
+        present[1], value = _cached(node.input(7), value, length)
+        if length is not None and (beams := node.optional(9)) is not None:
+            key, value = (_from_beams(rows, beams, length) for rows in (key, value))
     output, scores = _attended(node, query, key, value, node.optional(4), key.shape[2] - new_keys)
-    return [output, key, value, scores]
+    return [output, *present, scores]
 
 
 def _projections(node: OnnxNode) -> list[Value]:
@@ -106,12 +144,23 @@ def _projections(node: OnnxNode) -> list[Value]:
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
 def _rotary_embedding(node: OnnxNode) -> Value:
-    node.ignore("scale")
+    node.ignore("scale")  # ONNX Runtime's kernels ignore it too.
     x, positions = node.input(0), cast(node.input(1), INT64)
     require(x.rank in (3, 4), "the input needs three axes, or four")
     if positions.rank < 2:
         positions = reshape(positions, (1, 1)) + iota(x.shape[-2])
-    return _rotated(node, *(take(node.input(n), positions, 0) for n in (2, 3)))
+    tables = node.input(2), node.input(3)
+    return _rotated(node, *(take(_angles(node, table), positions, 0) for table in tables))
+
+
+def _angles(node: OnnxNode, table: Value) -> Value:
+    """ONNX Runtime reads a table as rows of rotary_embedding_dim / 2, even if its own are wider."""
+    require(table.rank == 2, "the cosines and the sines need two axes")
+    pairs = node.integer("rotary_embedding_dim", 0) // 2
+    if not pairs or pairs == table.shape[1]:
+        return table
+    rows = table.shape[0]
+    return reshape(narrow(reshape(table, [-1]), 0, 0, rows * pairs), (rows, pairs))
 
 
 @operator("MRotaryEmbedding", domain=MICROSOFT)

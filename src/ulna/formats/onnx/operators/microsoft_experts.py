@@ -53,6 +53,7 @@ def _mixture(node: OnnxNode) -> Value:
 @operator("QMoE", domain=MICROSOFT)
 def _quantized_mixture(node: OnnxNode) -> Value:
     node.ignore("accuracy_level", "block_size")  # The scales' shape tells the blocks.
+    node.ignore("fc3_expert_weight_bits")  # A third projection is refused below.
     node.choice("quant_type", ["int"], "int")
     if node.optional(8) is not None or node.integer("weights_prepacked", -1) == 1:
         raise UnsupportedError("it needs two projections, whose weights are not packed for a GPU")
@@ -94,8 +95,7 @@ def _quantized_projection(node: OnnxNode, number: int, rows: Value, experts: Val
 
 
 def _mixed(node: OnnxNode, project: _Project, experts: Value, shares: Value) -> Value:
-    if node.flag("use_sparse_mixer"):
-        raise UnsupportedError("the sparse mixer is not supported")
+    node.only_default(use_sparse_mixer=0)
     x = node.input(0)
     require(x.rank in (2, 3), "the input needs two axes, or three")
     rows = reshape(cast(x, FLOAT32), (product(x.shape[:-1]), 1, x.shape[-1]))
@@ -107,7 +107,10 @@ def _activated(node: OnnxNode, x: Value) -> Value:
     name = node.choice("activation_type", [*_ACTIVATIONS, "swiglu"], "relu")
     alpha, beta = node.real("activation_alpha", 1), node.real("activation_beta", 0)
     limit, fusion = node.real("swiglu_limit", math.inf), node.integer("swiglu_fusion", 0)
+    clamps_last = node.flag("swiglu_limit_after_activation")
     if name != "swiglu":
         return _ACTIVATIONS[name](x)
     gate, linear = split(x, 2, 2) if fusion == 2 else (x[..., ::2], x[..., 1::2])
-    return Swish(alpha)(Clamp(high=limit)(gate)) * (Clamp(-limit, limit)(linear) + beta)
+    cap, swish = Clamp(high=limit), Swish(alpha)
+    gate = cap(swish(gate)) if clamps_last else swish(cap(gate))
+    return gate * (Clamp(-limit, limit)(linear) + beta)

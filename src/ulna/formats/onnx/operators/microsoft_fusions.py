@@ -6,24 +6,30 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.operators.activations import activation
-from ulna.formats.onnx.operators.normalization import group_normalized, scaled
+from ulna.formats.onnx.operators.activations import activation, celu
+from ulna.formats.onnx.operators.normalization import (
+    group_normalized,
+    inverse_deviation,
+    moments,
+    scaled,
+)
 from ulna.formats.onnx.registry import MICROSOFT, operator, translations
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
-from ulna.ir.types import INT32
+from ulna.ir.types import FLOAT32, INT32
 from ulna.ops.activations import (
     Elu,
     Gelu,
     HardSigmoid,
     HardSwish,
     LeakyRelu,
+    ScaledTanh,
     Softplus,
     Softsign,
     Swish,
     ThresholdedRelu,
 )
-from ulna.ops.elementwise import Clamp, cast, unary, widen
+from ulna.ops.elementwise import Clamp, cast, equal, unary, widen
 from ulna.ops.indexing import take
 from ulna.ops.movement import full, move_axis, narrow
 from ulna.ops.normalization import RmsNormalize, Standardize
@@ -39,6 +45,9 @@ _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
     "ThresholdedRelu": lambda x, a, b: ThresholdedRelu(a)(x),
     "Elu": lambda x, a, b: Elu(a)(x),
     "Selu": lambda x, a, b: Elu(a)(x) * b,
+    "Celu": lambda x, a, b: celu(x, a),
+    "ScaledTanh": lambda x, a, b: ScaledTanh(a, b)(x),
+    "ParametricSoftplus": lambda x, a, b: Softplus()(x * b) * a,
     "Sigmoid": lambda x, a, b: unary("sigmoid", x),
     "Tanh": lambda x, a, b: unary("tanh", x),
     "HardSigmoid": lambda x, a, b: HardSigmoid(a, b)(x),
@@ -129,14 +138,22 @@ def _skip_layer_normalization(node: OnnxNode) -> Sequence[Value | None]:
     total = plus(widen(x), node.optional(4 if centres else 3), node.input(1))
     op = (Standardize if centres else RmsNormalize)((x.rank - 1,), node.real("epsilon", 1e-12))
     result = scaled(op(total), node.input(2), node.optional(3) if centres else None)
-    return cast(result, x.dtype), None, None, cast(total, x.dtype)
+    mean = inverse = None
+    if node.wants(1) or node.wants(2):
+        if centres:
+            mean, variance = moments(total, op.axes)
+        else:
+            variance = reduce("mean", total * total, op.axes)
+            mean = full(variance.shape, 0, total.dtype)
+        mean, inverse = cast(mean, FLOAT32), cast(inverse_deviation(variance, op.epsilon), FLOAT32)
+    return cast(result, x.dtype), mean, inverse, cast(total, x.dtype)
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
 def _embed_layer_normalization(node: OnnxNode) -> Sequence[Value]:
     words, table, mask = node.input(0), node.input(2), node.optional(7)
     require(words.rank == 2, "the ids must be [batch, length]")
-    node.ignore("mask_index_type")
+    node.ignore("mask_index_type")  # It only says whether the file names the second output.
     segments, positions = node.optional(1), node.optional(8)
     total = plus(
         widen(take(table, words, 0)),
@@ -148,6 +165,6 @@ def _embed_layer_normalization(node: OnnxNode) -> Sequence[Value]:
     normal = Standardize((2,), node.real("epsilon", 1e-12))(total)
     lengths = full(words.shape[:1], 0, INT32)
     if mask is not None:
-        lengths = reduce("add", cast(mask > 0, INT32), [1], keep=False)
+        lengths = reduce("add", cast(equal(mask, 1), INT32), [1], keep=False)
     result = scaled(normal, node.input(5), node.input(6))
     return cast(result, table.dtype), lengths, cast(total, table.dtype)

@@ -11,9 +11,9 @@ from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT32, INT8, INT32, UINT8
+from ulna.ir.types import FLOAT32, INT8, INT32, INT64, UINT8
 from ulna.ops.attention import Attention, Rotate, by_groups, heads_first, join_heads
-from ulna.ops.elementwise import Clamp, cast, maximum, minimum, unary, where
+from ulna.ops.elementwise import Clamp, as_value, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, reshape
 from ulna.ops.normalization import RmsNormalize
@@ -50,7 +50,8 @@ def _group_query_attention(node: OnnxNode) -> list[Value | None]:
     places = progress.before + iota(length, INT32, 1)
     if node.optional(16) is not None:
         places = minimum(places, ends - 1)
-    query, key = (_positioned(node, x, places[..., 0]) for x in (query, key))
+    positions = _rotary_positions(node, places[..., 0], progress)
+    query, key = (_positioned(node, x, positions) for x in (query, key))
     keys, values = _cache(node, 0, key, progress), _cache(node, 1, value, progress)
     masks = _masks(node, places, keys.positions, progress)
     op = Attention(node.real("scale", 0) or None, node.real("softcap", 0))
@@ -81,11 +82,23 @@ def _projections(node: OnnxNode) -> list[Value]:
     return parts
 
 
-def _positioned(node: OnnxNode, x: Value, places: Value) -> Value:
+def _rotary_positions(node: OnnxNode, places: Value, progress: _Progress) -> Value:
+    """`[batch, 1, length]`: the tokens' `places` in the cache, unless position_ids is given.
+
+    On a first prompt ONNX Runtime reads only the very first id, and counts up from it.
+    """
+    if (ids := node.optional(9)) is None:
+        return places
+    length = places.shape[2]
+    is_first_prompt = equal(as_value(progress.longest - length, INT64), 0)
+    counted = cast(ids[0, 0], INT64) + iota(length)
+    return where(is_first_prompt, counted, cast(narrow(ids, 1, 0, length), INT64))[:, None]
+
+
+def _positioned(node: OnnxNode, x: Value, positions: Value) -> Value:
     op = Rotate(node.flag("rotary_interleaved"))
     if not node.flag("do_rotary") or x.shape[2] == 0:
         return x
-    positions = places if node.optional(9) is None else node.input(9)[:, None]
     return op(x, *(take(node.input(n), positions, 0) for n in (7, 8)))
 
 
@@ -133,6 +146,9 @@ def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progres
         require_at_most(window, past.shape[2], "the cache must hold the window")
         return _staged(past, new, progress, window)
     longest = progress.longest
+    if length != 0:
+        # A caller's buffer may hold NaN beyond its tokens, which no mask would hide.
+        past = where(iota(past.shape[2], INT32, 1) < progress.before, past, 0)
     kept = pad(past, [(0, 0), (0, 0), (0, dims.maximum(longest - past.shape[2], 0)), (0, 0)])
     if node.optional(16) is not None:
         kept = _staged(kept, new, progress, kept.shape[2]).kept

@@ -16,6 +16,7 @@ from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.contraction import gemm_operands
 from ulna.formats.onnx.operators.microsoft_attention import self_attention
 from ulna.formats.onnx.operators.microsoft_fusions import plus
+from ulna.formats.onnx.operators.pooling import average_pool
 from ulna.formats.onnx.operators.quantized import (
     bias_of,
     integer_product,
@@ -75,7 +76,11 @@ def _of_one_tensor(node: OnnxNode) -> Value:
     name, opset = node.operator.removeprefix("QLinear"), node.integer("opset", 13)
     if name == "Softmax" and not node.has("axis"):
         opset = 13  # Its default axis is the last in every opset.
-    y = node.recast(name, [channels_first(x) if is_last else x], opset)
+    x = channels_first(x) if is_last else x
+    if name == "AveragePool":
+        y = average_pool(node, x, counts_overhang=True)
+    else:
+        y = node.recast(name, [x], opset)
     return _result(node, channels_last(y) if is_last else y, 3)
 
 
@@ -165,6 +170,7 @@ def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
 @operator("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: OnnxNode) -> Value:
     node.ignore("accuracy_level")  # It only allows less precision.
+    node.only_default(weight_prepacked=0)  # The other layouts are for CUDA kernels.
     x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
     bits, block = node.integer("bits", 4), node.integer("block_size")
     require(block > 0, "the block size must be positive")

@@ -9,7 +9,7 @@ from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Shape, ceil_div
+from ulna.ir.dims import Dim, Shape, Symbol, ceil_div
 from ulna.ir.nodes import Value
 from ulna.ir.types import is_integer
 from ulna.ops.elementwise import Clamp
@@ -25,6 +25,7 @@ from ulna.ops.movement import (
 )
 from ulna.ops.rearrange import DepthToSpace, Extend, PadMode, SpaceToDepth, Tile, split
 
+_LARGEST_INT32, _FAR = 2**31 - 1, 2**40
 _PAD_MODES: dict[str, PadMode | None] = {
     "constant": None,
     "reflect": "reflect",
@@ -73,11 +74,22 @@ def _split(node: OnnxNode) -> tuple[Value, ...]:
 
 
 def _slice_bounds(node: OnnxNode, position: int) -> Shape:
-    """Files write "to the end" as the largest integer, which is past the limit on sizes."""
+    """Starts or ends. Those that come from data are clamped to stay under the limit on sizes."""
     require(is_integer(node.input(position).dtype), f"input {position} must hold integers")
-    within = Clamp(-(2**40), 2**40)
+    within = Clamp(-_FAR, _FAR)
     parts = (x if known(x) is not None else within(x) for x in node.parts(position))
     return tuple(size for part in parts for size in sizes_in(part))
+
+
+def _backward_end(end: Dim) -> Dim:
+    """ONNX Runtime reads the largest integer as "to the end" even when the step is negative."""
+    if isinstance(end, int):
+        return -_FAR if end >= _LARGEST_INT32 else end
+    if not isinstance(dims.as_atom(end), Symbol) or dims.bounds(end)[0] >= 0:
+        return end
+    # A symbol that may be negative comes from data, and so may be that integer.
+    is_largest = dims.minimum(dims.maximum(end - _LARGEST_INT32 + 1, 0), 1)
+    return end - is_largest * 2 * _FAR
 
 
 @operator("Slice")
@@ -97,6 +109,8 @@ def _slice(node: OnnxNode) -> Value:
         # Going backward from before the first element takes that element, unlike in Python.
         if step < 0 and start != -1:
             start = dims.maximum(start, -x.shape[axis])
+        if step < 0:
+            end = _backward_end(end)
         key[axis] = slice(start, end, max(min(step, 2**31), -(2**31)))
     return x[tuple(key)]
 

@@ -44,6 +44,10 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     return mean, reduce("mean", centred * centred, axes)
 
 
+def inverse_deviation(variance: Value, epsilon: float) -> Value:
+    return 1 / unary("sqrt", variance + epsilon)
+
+
 def scaled(normal: Value, scale: Value, bias: Value | None) -> Value:
     """`normal * scale + bias`, in the dtype and shape of `normal`."""
     result = normal * cast(scale, normal.dtype)
@@ -59,7 +63,7 @@ def _batch_normalization(node: OnnxNode) -> list[Value]:
         raise UnsupportedError("training is supported from opset 14")
     require(x.rank, "it needs an axis")
     # Without `spatial`, each element of an example has statistics of its own.
-    flat = x.rank == 1 or not node.flag("spatial", True)
+    flat = not node.flag("spatial", True) or x.rank == 1
     rows = reshape(x, (x.shape[0], product(x.shape[1:]))) if flat else x
     running = []
     if training:
@@ -135,24 +139,33 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
     ]
     if node.output_count > 1:
         mean, variance = moments(wide, axes)
-        inverse = 1 / unary("sqrt", variance + epsilon)
+        inverse = inverse_deviation(variance, epsilon)
         results += [cast(v, node.dtype("stash_type", FLOAT32)) for v in (mean, inverse)]
     return results
 
 
 # ONNX Runtime's optimizer writes SimplifiedLayerNormalization into the default domain.
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def _rms_normalization(node: OnnxNode) -> Value:
+def _rms_normalization(node: OnnxNode) -> list[Value]:
     x, scale = node.input(0), node.input(1)
     op = RmsNormalize(_trailing_axes(node, x), node.real("epsilon", 1e-5))
-    return cast(scaled(op(_stashed(node, x)), scale, None), scale.dtype)
+    wide = _stashed(node, x)
+    results = [cast(scaled(op(wide), scale, None), scale.dtype)]
+    if node.wants(1):
+        inverse = inverse_deviation(reduce("mean", wide * wide, op.axes), op.epsilon)
+        results.append(cast(inverse, node.dtype("stash_type", FLOAT32)))
+    return results
 
 
 @operator("MeanVarianceNormalization")
 def _mean_variance_normalization(node: OnnxNode) -> Value:
     x = node.input(0)
-    wide, axes = widen(x), sorted_axes(node.integers("axes", (0, 2, 3)) or None, x.rank)
+    # Before opset 9 this was an experimental operator, with two flags in place of `axes`.
+    usual = (0, 1, 2, 3) if node.opset < 9 and node.flag("across_channels") else (0, 2, 3)
+    wide, axes = widen(x), sorted_axes(node.integers("axes", usual) or None, x.rank)
     mean, variance = moments(wide, axes)
+    if node.opset < 9 and not node.flag("normalize_variance", True):
+        return cast(wide - mean, x.dtype)
     deviation = unary("sqrt", variance) + node.real("epsilon", 1e-9)
     return cast((wide - mean) * (1 / deviation), x.dtype)
 

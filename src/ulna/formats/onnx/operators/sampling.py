@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from ulna.formats.onnx.layout import channels_first, channels_last, window_geometry
+from ulna.formats.onnx.layout import channels_first, channels_last, kernel_shape, window_geometry
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require, require_equal
@@ -49,10 +49,10 @@ def _deform_conv(node: OnnxNode) -> Value:
     x, w, offsets = (channels_last(node.input(n)) for n in range(3))
     bias, mask, sets = node.optional(3), node.optional(4), node.integer("offset_group", 1)
     require(sets > 0, f"there cannot be {sets} offset groups")
-    node.ignore("kernel_shape")
+    kernel = kernel_shape(node, node.input(0), node.input(1))
     taps = (*offsets.shape[:-1], sets, product(w.shape[1:-1]))
     mask = constant(1, x.dtype) if mask is None else reshape(channels_last(mask), taps)
-    op = DeformConv(*window_geometry(node, x.shape[1:-1], w.shape[1:-1]), node.integer("group", 1))
+    op = DeformConv(*window_geometry(node, x.shape[1:-1], kernel), node.integer("group", 1))
     offsets = reshape(offsets, (*taps, x.rank - 2))
     return channels_first(op(x, w, offsets, mask, *([] if bias is None else [bias])))
 

@@ -11,7 +11,7 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT64, is_integer
+from ulna.ir.types import FLOAT32, FLOAT64, INT64, is_integer
 from ulna.ops.elementwise import (
     Cast,
     as_value,
@@ -131,9 +131,11 @@ def _constant_of_shape(node: OnnxNode) -> Value:
 
 @operator("Range")
 def _range(node: OnnxNode) -> Value:
-    node.ignore("stash_type")
     dtype = node.input(0).dtype
     start, limit, delta = (widen(reshape(node.input(n), ())) for n in range(3))
+    # stash_type is the precision in which a range of 16-bit floats is computed.
+    if node.dtype("stash_type", FLOAT32) == FLOAT64 and start.dtype != dtype:
+        start, limit, delta = (cast(x, FLOAT64) for x in (start, limit, delta))
     positions = iota(_range_size(node, start, limit, delta), start.dtype)
     return cast(positions * delta + start, dtype)
 
