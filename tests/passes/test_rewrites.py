@@ -156,7 +156,7 @@ CASES = {
         IMAGE,
         "Clamp ConvTranspose Slice",
     ),
-    "an input scale": (lambda x: conv(x / 255), IMAGE, "Conv"),
+    "an input scale": (lambda x: conv(x / 255, size=3), IMAGE, "Conv"),
     "a factor for each row": (lambda x: conv(x) * noise(7, 1), IMAGE, "Conv Mul"),
     "an infinite factor": (lambda x: conv(x) * math.inf, IMAGE, "Conv Mul"),
     "subtracted from": (lambda x: 1 - conv(x), IMAGE, "Conv Sub"),
@@ -164,7 +164,7 @@ CASES = {
     "given weights": (lambda x: MatMul()(x[:, :4], x) * 3, X, "Slice MatMul Mul"),
     "a square": (lambda x: binary("pow", x, 2), X, "Mul"),
     "a power of two": (lambda x: x / 8, X, "Mul"),
-    "a quotient of sums": (lambda x: Clamp(0)(conv(x)) / 3, IMAGE, "Conv Clamp Mul"),
+    "a quotient of sums": (lambda x: Clamp(0)(conv(x)) / 3, IMAGE, "Conv Clamp Div"),
     "an integer quotient": (lambda x: x / 8, of("int32", 9), "Div"),
 }
 

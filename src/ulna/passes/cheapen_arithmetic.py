@@ -6,8 +6,7 @@ from ulna.ir.nodes import Node, constant
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32, FLOAT64
 from ulna.ops.elementwise import Binary
-from ulna.passes.hoist_elementwise import contraction_behind, moves_behind
-from ulna.passes.rules import on, uniform
+from ulna.passes.rules import are_powers_of_two, on, uniform
 
 
 def _is_float(node: Node) -> bool:
@@ -24,10 +23,7 @@ def power_as_product(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 @on(Binary)
 def divide_as_multiply(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """By a power of two it is exact. Otherwise only a contraction's inexact result may change.
-
-    Elsewhere the quotient may be an index, and `floor(41 * (1 / 41))` is 0.
-    """
+    """Only by a power of two. With any other divisor `41 * (1 / 41)` would fall short of 1."""
     if op.function != "div" or not _is_float(node):
         return None
     x, divisor = node.inputs
@@ -37,5 +33,4 @@ def divide_as_multiply(op: Binary, node: Node, uses: Uses) -> Replacement:
         factor = 1 / divisor.data
     if not np.all(np.isfinite(factor) & (np.abs(factor) >= np.finfo(x.dtype).smallest_normal)):
         return None
-    is_exact = np.all(np.abs(np.frexp(divisor.data)[0]) == 0.5)
-    return x * constant(factor) if is_exact or contraction_behind(moves_behind(x)[1]) else None
+    return x * constant(factor) if are_powers_of_two(divisor.data) else None

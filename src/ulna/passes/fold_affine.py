@@ -1,26 +1,43 @@
 """Constant factors and offsets move into the weights and bias of a float contraction.
 
-These change the order of roundings, so they run only before quantization is lowered.
+These change the order of roundings, so they run only before quantization is lowered. They leave
+whole-number weights alone unless they are exact, since such a layer promises exact sums.
 """
 
 import numpy as np
 
+from ulna.ir.dims import product
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ir.types import FLOAT32, FLOAT64, Array
-from ulna.ops.contraction import MatMul
-from ulna.ops.elementwise import Binary
+from ulna.ops.contraction import Convolving, MatMul
+from ulna.ops.elementwise import Binary, cast
+from ulna.ops.movement import check_axis, full, reshape
 from ulna.ops.normalization import BatchNormalize
 from ulna.passes.hoist_elementwise import moves_behind
-from ulna.passes.rules import CONTRACTIONS, either_way, numbers, on, scaled
+from ulna.passes.rules import CONTRACTIONS, are_powers_of_two, either_way, numbers, on, scaled
+
+# A mean within this many standard deviations of zero costs a batch norm at most four bits.
+_NEAR_DEVIATIONS = 16
 
 
 @on(BatchNormalize)
 def open_batch_norm(op: BatchNormalize, node: Node, uses: Uses) -> Replacement:
-    """With constant statistics it is a factor and an offset."""
-    if node.is_quantized or any(value.data is None for value in node.inputs[1:]):
+    """A factor and an offset, after subtracting the mean if that may be far from zero.
+
+    Were a timestamp scaled first, its rounding error would outweigh its distance from the mean.
+    """
+    x, scale, offset, mean, variance = node.inputs
+    if node.is_quantized:
         return None
-    return op.decompose(*node.inputs)
+    if mean.data is not None and variance.data is not None:
+        spread = variance.data.astype(FLOAT64) + op.epsilon
+        if np.all(mean.data.astype(FLOAT64) ** 2 <= _NEAR_DEVIATIONS**2 * spread):
+            is_stored = scale.data is not None and offset.data is not None
+            return op.decompose(*node.inputs) if is_stored else None
+    column = mean.shape + (1,) * (x.rank - 1 - check_axis(op.axis, x.rank))
+    centred = x - reshape(cast(mean, x.dtype), column)
+    return op.decompose(centred, scale, offset, full(mean.shape, 0, mean.dtype), variance)
 
 
 @on(Binary)
@@ -36,7 +53,11 @@ def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
         if vector is None or y.type != node.output.type:
             continue
         weights, *bias = inner.inputs[1:]
-        if op.function in ("mul", "div"):
+        is_scaling = op.function in ("mul", "div")
+        is_exact = are_powers_of_two(vector) if is_scaling else np.all(vector == np.rint(vector))
+        if not is_exact and _has_whole_weights(inner):
+            continue
+        if is_scaling:
             trailing = 0 if isinstance(inner.op, MatMul) else weights.rank - 1
             column = vector.reshape((-1,) + (1,) * trailing)
             new = [_combined(op, weights, column), *(_combined(op, b, vector) for b in bias)]
@@ -55,7 +76,12 @@ def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
     found = scaled(x)
     if not found or not uses.once(x) or not _is_float_contraction(node):
         return None
-    new = _combined(Binary("mul"), weights, np.array(found[1]).astype(x.dtype))
+    factor = np.array(found[1]).astype(x.dtype)
+    # Without a window, the scaled input may be one-hot, and must then pick the weights exactly.
+    has_window = isinstance(op, Convolving) and product(weights.shape[1:-1]) != 1
+    if not are_powers_of_two(factor) and (not has_window or _has_whole_weights(node)):
+        return None
+    new = _combined(Binary("mul"), weights, factor)
     return None if new is None else op(found[0], new, *bias)
 
 
@@ -73,7 +99,7 @@ def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
         return None
     alone = uses.once(source) and all(uses.once(move.output) for move in moves)
     stored = all(value.data is not None for value in feeder.inputs[1:])
-    return made[0](a * found[1], b) if alone and stored else None
+    return made[0](a * found[1], b) if alone and stored and not _has_whole_weights(feeder) else None
 
 
 def _is_float_contraction(node: Node) -> bool:
@@ -81,6 +107,19 @@ def _is_float_contraction(node: Node) -> bool:
         return False
     has_zeros = node.op.input_zero or node.op.weight_zero
     return node.output.dtype in (FLOAT32, FLOAT64) and not has_zeros
+
+
+def _has_whole_weights(node: Node) -> bool:
+    """Whether some output channel has stored weights that are all whole, and not all zero."""
+    data = node.inputs[1].data
+    if data is None or not data.size:
+        return False
+    channels = np.moveaxis(data, -1, 0) if isinstance(node.op, MatMul) else data
+    # Nearly every trained channel is ruled out by its first weight.
+    first = channels[..., 0].reshape(len(channels), -1)[:, 0]
+    candidates = channels[first == np.rint(first)]
+    axes = tuple(range(1, data.ndim))
+    return bool(np.any((candidates == np.rint(candidates)).all(axes) & candidates.any(axes)))
 
 
 def _per_channel(value: Value, result: Value) -> Array | None:

@@ -80,6 +80,11 @@ def _bits(data: Any) -> Any:
     return data.view(f"u{data.itemsize}")
 
 
+def are_powers_of_two(data: Array) -> bool:
+    """Whether multiplying by these floats, or dividing by them, rounds nothing."""
+    return bool(np.all(np.abs(np.frexp(data)[0]) == 0.5))
+
+
 def either_way(operands: Operands | None) -> list[tuple[Value, Value]]:
     """Two operands in both orders; nothing for None."""
     return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
