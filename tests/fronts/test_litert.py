@@ -67,7 +67,7 @@ def test_inner_tensors_weights_and_variables_can_be_read(file, preserve):
     real = exact(theirs, model_path(file), experimental_preserve_all_tensors=True)
     front = exact(ours, model_path(file), experimental_preserve_all_tensors=preserve)
     layers = real._get_ops_details()
-    assert [x["op_name"] for x in front._get_ops_details()] == [x["op_name"] for x in layers]
+    np.testing.assert_equal(front._get_ops_details(), layers)
     indices = {int(n) for layer in layers for n in (*layer["inputs"], *layer["outputs"]) if n >= 0}
     for seed in range(3):
         np.testing.assert_equal(invoke(front, seed), invoke(real, seed))
@@ -134,6 +134,73 @@ def test_a_shape_that_was_seen_is_not_loaded_again(signature, loads, monkeypatch
         interpreter.allocate_tensors()
         assert invoke(interpreter)[0].shape == (rows, 4)
     assert len(calls) == loads
+
+
+@pytest.mark.parametrize(("index", "shape"), [(2, [3, 4]), (2, [7]), (1, [3, 4])])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_an_output_or_an_inner_tensor_may_be_resized_too(index, shape, rows):
+    def program(interpreter):
+        interpreter.resize_tensor_input(0, [rows, 4])
+        interpreter.resize_tensor_input(index, shape)
+        before = interpreter.get_output_details()
+        interpreter.allocate_tensors()
+        return before, interpreter.get_output_details(), invoke(interpreter)
+
+    assert_alike(program, doubled())
+
+
+@pytest.mark.parametrize("signature", [None, [-1, 4]])
+def test_an_input_may_be_resized_to_nothing(signature):
+    interpreter = exact(ours, doubled(signature))
+    for rows in (2, 0, 3, 0):
+        interpreter.resize_tensor_input(0, [rows, 4])
+        interpreter.allocate_tensors()
+        assert invoke(interpreter)[0].shape == (rows, 4)
+
+
+def test_an_interpreter_with_custom_operators():
+    found, expected = (
+        engine.InterpreterWithCustomOps([lambda resolver: None], model_content=doubled())
+        for engine in (ours, theirs)
+    )
+    found.allocate_tensors()
+    expected.allocate_tensors()
+    np.testing.assert_equal(invoke(found), invoke(expected))
+    unknown = one_operator("Mystery", [Tensor([2])], [Tensor([2])])
+    with pytest.raises(RuntimeError, match=r"Mystery.*register_custom_operator"):
+        ours.InterpreterWithCustomOps(["Register"], model_content=unknown).allocate_tensors()
+
+
+@pytest.mark.parametrize("name", ["Interpreter", "InterpreterWithCustomOps", "SignatureRunner"])
+def test_the_front_has_every_public_member(name):
+    front = exact(ours, doubled()) if "Interpreter" in name else getattr(ours, name)
+    assert {member for member in dir(getattr(theirs, name)) if member[0] != "_"} <= set(dir(front))
+
+
+def test_details_of_sparse_and_per_channel_tensors():
+    def compressed(values):
+        return schema.SparseIndexVector.Int32Vector, schema.Int32VectorT(values)
+
+    levels = [
+        schema.DimensionMetadataT(schema.DimensionType.DENSE, 2),
+        schema.DimensionMetadataT(1, 0, *compressed([0, 1, 2]), *compressed([2, 0])),
+    ]
+    sparsity = schema.SparsityParametersT([0, 1], [], levels)
+    sparse = Tensor([2, 3], data=np.float32([5, 7]), sparsity=sparsity)
+    scaled = Tensor(data=np.ones((2, 3), np.int8), scale=[1, 2])
+    layers = [
+        Operator("DENSIFY", [sparse], [Tensor([2, 3])]),
+        Operator("DEQUANTIZE", [scaled], [Tensor([2, 3])]),
+    ]
+    found, expected = (
+        engine.Interpreter(
+            model_content=pack(model_table(Subgraph(layers))),
+            experimental_op_resolver_type=engine.OpResolverType.BUILTIN_REF,
+            experimental_compress_quantization_zero_points=True,
+        ).get_tensor_details()
+        for engine in (ours, theirs)
+    )
+    np.testing.assert_equal(found, expected)
 
 
 def test_an_output_whose_size_the_data_decides():
@@ -219,6 +286,10 @@ def test_another_delegate_is_missing(arguments):
         ours.load_delegate(*arguments)
 
 
+def plus_constant():
+    return one_operator("ADD", [Tensor([2]), np.float32([1, 2])], [Tensor([2])], options("Add"))
+
+
 MISTAKES = {
     "no model": lambda engine: engine.Interpreter(),
     "no file": lambda engine: engine.Interpreter("absent.tflite"),
@@ -229,6 +300,12 @@ MISTAKES = {
     "dtype": lambda engine: exact(engine, doubled()).set_tensor(0, np.ones((1, 4))),
     "shape": lambda engine: exact(engine, doubled()).set_tensor(0, np.ones(4, np.float32)),
     "index": lambda engine: exact(engine, doubled()).get_tensor(99),
+    "resize index": lambda engine: exact(engine, doubled()).resize_tensor_input(9, [2, 4]),
+    "negative size": lambda engine: exact(engine, doubled()).resize_tensor_input(0, [-1, 4]),
+    "strict output": lambda engine: exact(engine, doubled()).resize_tensor_input(2, [2, 4], True),
+    "constant": lambda engine: exact(engine, plus_constant()).resize_tensor_input(1, [3]),
+    "subgraph": lambda engine: exact(engine, doubled()).get_tensor_details(3),
+    "operator": lambda engine: exact(engine, doubled())._get_op_details(2),
     "strict": lambda engine: exact(engine, doubled()).resize_tensor_input(0, [2, 4], True),
 }
 

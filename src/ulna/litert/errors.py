@@ -11,5 +11,9 @@ class RunError(UlnaError, RuntimeError):
     pass
 
 
+class ResizeError(ArgumentError, RunError):
+    """A tensor cannot be resized as asked. It is caught as a ValueError or as a RuntimeError."""
+
+
 class DelegateError(ArgumentError, OSError):
     """LiteRT's releases differ in which of the two they raise for a library that is missing."""

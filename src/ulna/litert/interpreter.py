@@ -21,7 +21,14 @@ from ulna.litert.subgraph import Resources, Subgraph
 from ulna.runtime.model import Model
 from ulna.tools.raising import raising
 
-__all__ = ["Delegate", "Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+__all__ = [
+    "Delegate",
+    "Interpreter",
+    "InterpreterWithCustomOps",
+    "OpResolverType",
+    "SignatureRunner",
+    "load_delegate",
+]
 
 
 class OpResolverType(enum.Enum):
@@ -44,6 +51,9 @@ class Interpreter:
         num_threads: int | None = None,
         experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
         experimental_preserve_all_tensors: bool = False,
+        experimental_disable_delegate_clustering: bool = False,
+        experimental_default_delegate_latest_features: bool = False,
+        experimental_compress_quantization_zero_points: bool = False,
         *other_experimental: bool,
         **named_experimental: bool,
     ) -> None:
@@ -53,6 +63,9 @@ class Interpreter:
             num_threads, experimental_op_resolver_type, experimental_delegates or ()
         )
         self._keeps_all, self._resources = experimental_preserve_all_tensors, Resources()
+        self.experimental_compress_quantization_zero_points = (
+            experimental_compress_quantization_zero_points
+        )
         self._subgraphs: dict[int, Subgraph] = {}
         with raising(ArgumentError):
             self._file = File(_content(model_path, model_content))
@@ -61,9 +74,17 @@ class Interpreter:
 
     def _subgraph(self, index: int) -> Subgraph:
         if index not in self._subgraphs:
+            if index and not 0 < index < self.num_subgraphs():
+                count = self.num_subgraphs()
+                raise ArgumentError(f"subgraph_index {index} is out of range: there are {count}")
             with raising(ArgumentError):
                 self._subgraphs[index] = Subgraph(
-                    self._file, index, self._options, self._resources, self._keeps_all
+                    self._file,
+                    index,
+                    self._options,
+                    self._resources,
+                    self._keeps_all,
+                    self.experimental_compress_quantization_zero_points,
                 )
         return self._subgraphs[index]
 
@@ -128,12 +149,8 @@ class Interpreter:
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
         keys = list(self._signatures)
-        key = keys[0] if signature_key is None and len(keys) == 1 else signature_key
-        if key is None or key not in keys:
-            raise ArgumentError(f"Invalid signature_key: expected one of {keys}, but got {key!r}")
-        signature = self._signatures[key]
-        ends = signature_ends(signature)
-        return SignatureRunner(self._subgraph(signature.subgraph_index), **ends)
+        only = keys[0] if len(keys) == 1 else None
+        return SignatureRunner(self, only if signature_key is None else signature_key)
 
     # LiteRT marks these as private, but programs call them.
 
@@ -143,13 +160,37 @@ class Interpreter:
     def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> dict[str, Any]:
         return self._subgraph(subgraph_index).details(int(tensor_index))
 
+    def _get_op_details(self, op_index: int) -> dict[str, Any]:
+        if not 0 <= op_index < (count := len(self._file.subgraph(0).operators)):
+            raise ArgumentError(f"Invalid node index {op_index}: there are {count}")
+        return operator_details(self._file, int(op_index))
+
     def _get_ops_details(self) -> list[dict[str, Any]]:
-        return operator_details(self._file, 0)
+        return list(map(self._get_op_details, range(len(self._file.subgraph(0).operators))))
+
+
+class InterpreterWithCustomOps(Interpreter):
+    """An `Interpreter`. The registerers add native kernels to LiteRT, so Ulna does not call them.
+
+    Ulna's own custom operators, and those of `ulna.register_custom_operator`, are always there.
+    """
+
+    def __init__(
+        self, custom_op_registerers: Sequence[object] | None = None, **keywords: Any
+    ) -> None:
+        super().__init__(**keywords)
 
 
 class SignatureRunner:
-    def __init__(self, subgraph: Subgraph, inputs: dict[str, int], outputs: dict[str, int]) -> None:
-        self._subgraph, self._inputs, self._outputs = subgraph, inputs, outputs
+    def __init__(self, interpreter: Interpreter, signature_key: str | None) -> None:
+        signatures = interpreter._signatures
+        if signature_key is None or signature_key not in signatures:
+            expected = f"expected one of {list(signatures)}"
+            raise ArgumentError(f"Invalid signature_key: {expected}, but got {signature_key!r}")
+        signature = signatures[signature_key]
+        ends = signature_ends(signature)
+        self._subgraph = interpreter._subgraph(signature.subgraph_index)
+        self._inputs, self._outputs = ends["inputs"], ends["outputs"]
 
     def __call__(self, /, **arrays: Any) -> dict[str, Array]:
         subgraph, inputs = self._subgraph, self._inputs

@@ -15,7 +15,7 @@ from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.listing import tensor_details
 from ulna.ir.dims import is_static, static
 from ulna.ir.types import Array
-from ulna.litert.errors import ArgumentError, RunError
+from ulna.litert.errors import ArgumentError, ResizeError, RunError
 from ulna.runtime.model import Model
 from ulna.tools.raising import raising
 
@@ -92,7 +92,9 @@ class Subgraph:
         options: Mapping[str, Any],
         resources: Resources,
         keeps_all: bool,
+        compress_zero_points: bool,
     ) -> None:
+        self._compress_zero_points = compress_zero_points
         self._file, self._options = file, options
         self._resources, self._keeps_all = resources, keeps_all
         table, self.tensors = file.subgraph(index), file.tensors(index)
@@ -107,6 +109,8 @@ class Subgraph:
         self.inputs = list(self._names)
         self._shapes = {n: _stored_shape(file.tensor(index, n)) for n in self.inputs}
         self._stored = tuple(self._shapes.values())
+        # What other tensors than inputs were resized to since the last allocation.
+        self._requested_shapes: dict[int, tuple[int, ...]] = {}
         self._allocations: dict[Shapes, Allocation] = {}
         self.allocation: Allocation | None = None
         self.arrays: dict[int, Array] = {}
@@ -115,16 +119,25 @@ class Subgraph:
         return {self._names[index]: shape for index, shape in self._shapes.items()}
 
     def resize(self, index: int, shape: tuple[int, ...], strict: bool = False) -> None:
+        """Any tensor that a layer writes may be resized too. Allocating then decides its shape."""
         if self._shapes.get(index) == shape:
             return
-        if index not in self._shapes:
-            raise ArgumentError(f"expected an input's index, from {self.inputs}, but got {index}")
+        if not 0 <= index < len(self.tensors):
+            raise ResizeError(f"Invalid tensor index {index}: there are {len(self.tensors)}")
+        tensor = self.tensors[index]
         if min(shape, default=0) < 0:
-            raise ArgumentError(f"expected sizes from 0 up, but got {list(shape)}")
-        if strict and not _allows(table := self.tensors[index], shape):
-            declared = list(table.table.shape_signature or table.table.shape)
+            raise ResizeError(f"expected sizes from 0 up, but got {list(shape)}")
+        if strict and not _allows(tensor, shape):
+            declared = list(tensor.table.shape_signature or tensor.table.shape)
             raise RunError(f"a strict resize changes only the -1 of {declared}; got {list(shape)}")
-        self._shapes[index] = shape
+        if index in self._shapes:
+            self._shapes[index] = shape
+        elif shape == self._shape_of(index):
+            return
+        elif tensor.table.is_variable or tensor.value is not None:
+            raise ResizeError(f"{tensor.name!r} is a constant or a variable, and has a fixed size")
+        else:
+            self._requested_shapes[index] = shape
         self.allocation, self.arrays = None, {}
 
     def allocate(self) -> Allocation:
@@ -139,7 +152,7 @@ class Subgraph:
         self._allocations[shapes] = self.allocation = allocation
         if len(self._allocations) > KEPT_SHAPES:
             del self._allocations[next(iter(self._allocations))]
-        self.arrays = allocation.arrays
+        self.arrays, self._requested_shapes = allocation.arrays, {}
         return allocation
 
     def _new_allocation(self, shapes: Shapes) -> Allocation:
@@ -206,11 +219,15 @@ class Subgraph:
             raise ArgumentError(f"Invalid tensor index {index}: there are {len(self.tensors)}")
         return self.tensors[index]
 
+    def _shape_of(self, index: int) -> tuple[int, ...]:
+        if index in self.arrays:
+            return self.arrays[index].shape
+        return (self._requested_shapes | self._shapes).get(index, self.tensors[index].table.shape)
+
     def details(self, index: int) -> dict[str, Any]:
-        tensor = self._tensor(index)
-        stored = self._shapes.get(index, tensor.table.shape)
-        array = self.arrays.get(index)
-        return tensor_details(tensor, index, stored if array is None else array.shape)
+        return tensor_details(
+            self._tensor(index), self._shape_of(index), self._compress_zero_points
+        )
 
     def all_details(self) -> list[dict[str, Any]]:
         details = [self.details(index) for index in range(len(self.tensors))]
@@ -222,7 +239,9 @@ class Subgraph:
             for index, tensor in enumerate(self.tensors):
                 value = values.get(tensor.name)
                 if value and is_static(value.shape):
-                    details[index] = tensor_details(tensor, index, static(value.shape))
+                    details[index] = tensor_details(
+                        tensor, static(value.shape), self._compress_zero_points
+                    )
         return details
 
 

@@ -113,11 +113,10 @@ def _open_shapes(inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
     batched = [n for n, x in inputs.items() if 0 in _open_axes(x) and len(x.table.shape) > 1]
     shapes = {}
     for name, tensor in inputs.items():
-        stored = _stored_shape(tensor)
-        shape: list[Dim] = list(stored)
+        shape: list[Dim] = list(_stored_shape(tensor))
         for axis in _open_axes(tensor):
             label = "batch" if axis == 0 and batched == [name] else f"{name}[{axis}]"
-            shape[axis] = symbol(label, min(stored[axis], 1))
+            shape[axis] = symbol(label)
         shapes[name] = tuple(shape)
     return shapes
 

@@ -50,7 +50,10 @@ def sparse_positions(sparsity: schema.SparsityParameters, shape: tuple[int, ...]
         if level.format == "DENSE":
             positions = (positions[:, None] + np.arange(extents[axis]) * strides[axis]).ravel()
             continue
-        segments, indices = _integers(level.array_segments), _integers(level.array_indices)
+        segments, indices = (
+            sparse_indices(level.array_segments),
+            sparse_indices(level.array_indices),
+        )
         counts = np.diff(segments)
         fits = counts.size == positions.size and counts.sum() == indices.size
         fits = fits and np.all((counts >= 0) & (counts <= extents[axis]))
@@ -60,7 +63,7 @@ def sparse_positions(sparsity: schema.SparsityParameters, shape: tuple[int, ...]
     return positions
 
 
-def _integers(vector: Table | None) -> Array:
+def sparse_indices(vector: Table | None) -> Array:
     if not isinstance(vector, schema.Int32Vector | schema.Uint16Vector | schema.Uint8Vector):
         raise damaged("a sparse tensor lacks its indices")
     return vector.values.astype(np.int64)
