@@ -29,13 +29,30 @@ class Convert(Op):
     """The same real numbers, held another way: quantize, dequantize or requantize.
 
     With `through_floats`, it requantizes to the very bits of dequantizing and then quantizing.
+    With `literal`, it quantizes floats that the file's own engine really computes, as in TFLite. In
+    ONNX the floats between two conversions are only a notation for an integer operator.
     """
 
     through_floats: bool = False
+    literal: bool = False
     elementwise = True
 
     def decompose(self, x: Value) -> Value:
         return x
+
+
+class RawIntegers(Op):
+    """The elementwise `op`, where LiteRT's kernel for it does not rescale its operands.
+
+    It compares the stored integers whatever their scales, or adds int16 on power-of-two scales
+    after a rounding shift. Only reference rounding does the same.
+    """
+
+    op: Op
+    elementwise = True
+
+    def decompose(self, a: Value, b: Value) -> Value:
+        return self.op(a, b)
 
 
 class Reinterpret(Op):

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import numpy as np
 
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
-from ulna.ir.rewrite import Replacement, Uses
-from ulna.ir.types import FLOAT32, Quantization
+from ulna.ir.rewrite import Replacement, Uses, inline
+from ulna.ir.types import FLOAT32, Quantization, decode_array
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import Pool
-from ulna.ops.quantized import Convert, dequantize
+from ulna.ops.quantized import Convert, dequantize, reinterpreted
 from ulna.ops.rearrange import Rearrangement
+from ulna.passes.litert_floats import with_litert_floats
+from ulna.passes.quantization.conversion import encode
+from ulna.passes.quantization.site import is_narrow
+from ulna.passes.quantization.tables import computed, every_value, look_up
 from ulna.passes.rules import CONTRACTIONS, on
 
 # How many clamps and movements quantizing looks past.
@@ -96,4 +101,44 @@ def _on_grid(op: Op, target: Quantization) -> Op:
     return Clamp(*(step * target.scale for step in steps.tolist()))
 
 
+@on(Convert)
+def tabulate_floats(op: Convert, node: Node, uses: Uses) -> Replacement:
+    """A float function of one dequantized tensor, quantized again, becomes a table of its bits."""
+    (real,), target = node.inputs, node.output.quantization
+    source = None if real.quantization or not is_narrow(target) else _only_source(real)
+    encoded = source and _encoded(source)
+    if not source or not encoded or not is_narrow(encoded.quantization):
+        return None
+    if encoded.shape != real.shape:
+        return None
+    assert encoded.quantization
+    reals = decode_array(every_value(encoded.dtype), encoded.quantization)
+    function = Graph.between([source], [real])
+
+    def stored_results(x: Value) -> Value:
+        chain = Graph.between([x], inline(function, [x]))
+        return encode(with_litert_floats(chain).results[0], target, "reference")
+
+    table = computed(stored_results, reals).ravel()
+    return reinterpreted(look_up(reinterpreted(encoded, None), table), target)
+
+
+def _only_source(real: Value) -> Value | None:
+    """The dequantized tensor from which elementwise nodes and scalars alone compute `real`."""
+    sources, pending = set(), [real]
+    for _ in range(_MOST_PASSED):
+        value = pending.pop()
+        if _encoded(value):
+            sources.add(value)
+        elif value.node and value.node.op.elementwise and not value.node.is_quantized:
+            pending += value.node.inputs
+        elif value.data is None or value.data.size != 1:
+            return None
+        if not pending:
+            return sources.pop() if len(sources) == 1 else None
+    return None
+
+
 QDQ_FUSIONS = (sink_dequantize, multiply_integers, fuse_quantize)
+# These keep the bits that reference rounding gives the float operators as they are written.
+EXACT_QDQ_FUSIONS = (sink_dequantize, tabulate_floats)

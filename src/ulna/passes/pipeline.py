@@ -33,9 +33,10 @@ from ulna.passes.fold_affine import (
 )
 from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
-from ulna.passes.fuse_qdq import QDQ_FUSIONS
+from ulna.passes.fuse_qdq import EXACT_QDQ_FUSIONS, QDQ_FUSIONS
 from ulna.passes.hoist_elementwise import hoist_elementwise
 from ulna.passes.keep_blocks import keep_blocks
+from ulna.passes.litert_floats import quantizes_floats, with_litert_floats
 from ulna.passes.merge_casts import merge_casts
 from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
 from ulna.passes.merge_movement import (
@@ -115,13 +116,18 @@ INEXACT = (
 
 
 def optimize(
-    graph: Graph, options: Options, keeps: Callable[[Node], bool], forms: Forms | None = None
+    graph: Graph,
+    options: Options,
+    keeps: Callable[[Node], bool],
+    forms: Forms | None = None,
+    for_export: bool = False,
 ) -> Graph:
     """A graph with no quantized types, in which all that `keeps` rejects is a primitive.
 
-    `forms` are tried on quantized operators before those of the rounding.
+    `forms` are tried on quantized operators before those of the rounding. `for_export` keeps float
+    layers whole, where reference rounding would spell out the order of their sums.
     """
-    return _run_passes(graph, Optimizer(options), keeps, forms)
+    return _run_passes(graph, Optimizer(options), keeps, forms, for_export)
 
 
 def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
@@ -132,7 +138,11 @@ def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool])
 
 
 def _run_passes(
-    graph: Graph, optimizer: Optimizer, keeps: Callable[[Node], bool], forms: Forms | None = None
+    graph: Graph,
+    optimizer: Optimizer,
+    keeps: Callable[[Node], bool],
+    forms: Forms | None = None,
+    for_export: bool = False,
 ) -> Graph:
     run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
     graph = run("read", graph, _detached)
@@ -142,11 +152,17 @@ def _run_passes(
         graph = run("blocks", graph, partial(sweep, rewrites=(keep_blocks,)))
     if Convert in kinds or Transpose in kinds:
         graph = run("clean", graph, partial(simplify, rewrites=CLEANING, sweeps=1))
-    if Convert in kinds:
+    keeps_float_bits = optimizer.options.rounding == "reference" and quantizes_floats(graph)
+    if keeps_float_bits:
+        graph = run("qdq", graph, partial(sweep, rewrites=EXACT_QDQ_FUSIONS))
+        graph = graph if for_export else run("floats", graph, with_litert_floats)
+    elif Convert in kinds:
         graph = run("qdq", graph, partial(sweep, rewrites=QDQ_FUSIONS))
     if Transpose in kinds:
         graph = run("layout", graph, partial(sweep, rewrites=SINKING, revisit=False))
-    graph = run("fuse", graph, partial(simplify, rewrites=EXACT + INEXACT))
+    graph = run(
+        "fuse", graph, partial(simplify, rewrites=EXACT if keeps_float_bits else EXACT + INEXACT)
+    )
     lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=forms)
     graph = run("lower", graph, lower)
     if Pool in kinds and Transpose in kinds:

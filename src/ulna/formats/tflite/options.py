@@ -76,7 +76,7 @@ class BatchMatMulOptions(Table):
 
 
 class AddOptions(Activated):
-    pot_scale_int16 = Unused()  # It picks a kernel; the scales say what is computed.
+    pot_scale_int16 = Bool(True)
 
 
 class SubOptions(AddOptions):

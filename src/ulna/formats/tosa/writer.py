@@ -14,7 +14,9 @@ from ulna.tosa.serialize import serialize
 
 def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     graph, options = without_complex_numbers(graph), Options(rounding="reference")
-    mapped = map_graph(optimize(graph, options, lambda node: type(node.op) in RULES, FORMS))
+    mapped = map_graph(
+        optimize(graph, options, lambda node: type(node.op) in RULES, FORMS, for_export=True)
+    )
     found = list(refusals(mapped))
     reasons: dict[str, str] = {}
     # What belongs to no layer, such as a random generator's state, is there for one that does.

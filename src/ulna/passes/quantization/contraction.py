@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from ulna.ir.dims import product
+from ulna.ir import dims
+from ulna.ir.dims import ceil_div, product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import (
     FLOAT32,
@@ -15,22 +17,31 @@ from ulna.ir.types import (
     INT16,
     INT32,
     INT64,
-    UINT8,
     Array,
-    DType,
     Quantization,
-    limits,
 )
-from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.contraction import Conv, FullyConnected, MatMul, matmul
 from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast
 from ulna.ops.known import known
-from ulna.ops.movement import full
+from ulna.ops.movement import full, move_axis, padded_to, reshape
+from ulna.ops.reduction import reduce
 from ulna.passes.quantization.conversion import decode, encode
-from ulna.passes.quantization.scaling import in_float32, rescale, rescale_wide, span, sum_dtype
+from ulna.passes.quantization.scaling import (
+    in_float32,
+    in_floats_beyond,
+    largest_centred,
+    largest_elements,
+    rescale,
+    rescale_sum,
+    rescale_wide,
+)
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+from ulna.passes.quantization.tables import computed
 
 Contraction: TypeAlias = Conv | ConvTranspose | FullyConnected | MatMul
+# So many products of centred bytes always fit int32.
+_LONGEST_BYTE_SUM = 2**15
 
 
 def channel_axis(op: Contraction, weights: Stored) -> int:
@@ -79,41 +90,98 @@ def bias_in_steps(bias: Stored, steps: Array) -> Value | None:
     return constant(whole, INT32) if np.all(np.abs(whole) < 2**30) else None
 
 
-def _accumulator_dtype(op: Contraction, x: Stored, weights: Stored, bias: Value | None) -> DType:
-    """int32 where no input can overflow it."""
-    axes, largest = summed_axes(op, weights), max(abs(n - x.zero) for n in limits(x.value.dtype))
-    depth = product(weights.value.shape[axis] for axis in axes)
-    on_bytes = x.value.dtype.itemsize == weights.value.dtype.itemsize == 1
-    # Converters choose scales under which an int32 bias on bytes fits.
-    if on_bytes and not (bias and bias.dtype == INT64):
-        if not isinstance(depth, int) or sum_dtype(largest * span(UINT8), depth) == INT32:
-            return INT32
-        bias = None
-    data, offsets = known(weights.value), known(bias) if bias else np.zeros(())
-    if data is None or offsets is None:
-        return INT64 if bias else sum_dtype(largest * span(weights.value.dtype), depth)
-    sizes = np.abs(data.astype(INT32) - weight_zero(weights)).sum(axes, FLOAT64)
-    return INT32 if np.all(sizes * largest + np.abs(offsets.astype(FLOAT64)) < 2**31) else INT64
+def _largest_sums(op: Contraction, x: Stored, weights: Stored, room: float) -> Array:
+    """A bound on the magnitude of each output channel's sum of products, for any input.
+
+    The weights are read only if the bound that follows from their dtype is not below `room`.
+    """
+    axes = summed_axes(op, weights)
+    depth = dims.bounds(product(weights.value.shape[axis] for axis in axes))[1]
+    largest = largest_centred(x.value.dtype, x.zero)
+    by_dtype = largest * largest_centred(weights.value.dtype, weight_zero(weights)) * depth
+    if by_dtype < room or (data := known(weights.value)) is None or data.dtype == object:
+        return np.array(by_dtype, FLOAT64)
+    return np.asarray(
+        np.abs(data.astype(INT32) - weight_zero(weights)).sum(axes, FLOAT64) * largest
+    )
+
+
+def largest_total(op: Contraction, x: Stored, weights: Stored, bias: Value | None = None) -> float:
+    """A bound on the magnitude of what `accumulate` gives."""
+    offsets = largest_elements(bias) if bias else np.zeros(())
+    sums = _largest_sums(op, x, weights, 2**31 - offsets.max(initial=0))
+    return float((sums + offsets).max(initial=0))
 
 
 def accumulate(op: Contraction, x: Stored, weights: Stored, bias: Value | None = None) -> Value:
-    """The sums of the products of the centred integers, plus `bias`."""
-    dtype = _accumulator_dtype(op, x, weights, bias)
-    if dtype == INT64 and not bias:
-        bias = full([weights.value.shape[channel_axis(op, weights)]], 0, INT64)
+    """The sums of the products of the centred integers, plus `bias`.
+
+    They are int32 where no input can overflow that, and otherwise int64. Even then the products are
+    summed in int32 where possible, since only those kernels are fast.
+    """
     op = dataclasses.replace(op, input_zero=x.zero, weight_zero=weight_zero(weights))
-    return op(x.value, weights.value, *([cast(bias, dtype)] if bias else []))
+    if largest_total(op, x, weights, bias) < 2**31:
+        return op(x.value, weights.value, *([cast(bias, INT32)] if bias else []))
+    on_bytes = x.value.dtype.itemsize == weights.value.dtype.itemsize == 1
+    if on_bytes and largest_total(op, x, weights) < 2**31:
+        sums = cast(op(x.value, weights.value), INT64)
+    elif on_bytes and isinstance(op, FullyConnected | MatMul):
+        sums = _in_blocks(op, x.value, weights.value)
+    else:
+        bias = bias or full([weights.value.shape[channel_axis(op, weights)]], 0, INT64)
+        return op(x.value, weights.value, cast(bias, INT64))
+    return sums + cast(bias, INT64) if bias else sums
 
 
-def _rescaled_as_litert(site: Site[Contraction], total: Value) -> Value:
+def _in_blocks(op: FullyConnected | MatMul, a: Value, b: Value) -> Value:
+    """A product of bytes in int64, from int32 products over equal blocks of its depth.
+
+    A depth that is only known at run time, as in attention, nearly always makes a single block.
+    """
+    if isinstance(op, FullyConnected):
+        as_matmul = MatMul(op.input_zero, op.weight_zero)
+        return matmul(a, move_axis(b, 0, 1), partial(_in_blocks, as_matmul))
+    depth = a.shape[-1]
+    count = dims.maximum(ceil_div(depth, _LONGEST_BYTE_SUM), 1)
+    size = ceil_div(depth, count)
+    a = reshape(padded_to(a, -1, count * size, op.input_zero), (*a.shape[:-1], count, size))
+    b = padded_to(b, -2, count * size, op.weight_zero)
+    blocks = op(move_axis(a, -2, -3), reshape(b, (*b.shape[:-2], count, size, b.shape[-1])))
+    return reduce("add", cast(blocks, INT64), [-3], keep=False)
+
+
+def _requantized(site: Site[Contraction], total: Value, largest: float) -> Value:
+    """The result, from accumulators whose magnitude is at most `largest`."""
     op, (x, weights, *bias), target = site.op, site.operands, site.target
-    factor = x.scale * np.array(weights.scale) / target.scale
+    steps = x.scale * np.array(weights.scale)
+    if site.rounding == "nearest":
+        return rescale(total, in_float32(steps, over=target.scale), target)
+    factor = steps / target.scale
     if isinstance(op, FullyConnected) and weights.value.dtype.itemsize == 1:
         return rescale(total, factor, target, "float64")
     narrow_bias = isinstance(op, Conv | ConvTranspose) and bias and bias[0].value.dtype == INT32
     if x.value.dtype.itemsize == 1 or narrow_bias:
-        return rescale(total, factor, target, "double")
-    return rescale_wide(total, factor, target)
+        return rescale_sum(total, largest, factor, target)
+    fixed = rescale_wide(total, factor, target)
+    return fixed if largest < 2**47 else in_floats_beyond(2**47, fixed, total, factor, target)
+
+
+def _within_int32(site: Site[Contraction], weights: Stored, bias: Value) -> Value:
+    """`bias`, moved far enough toward zero that the sums fit int32, if that changes no result.
+
+    Quantizers give a channel whose weights are all but zero a bias at the very end of int32. Such
+    a channel's result is nearly always the same for every input.
+    """
+    op, x, data = site.op, site.operands[0], known(bias)
+    if data is None or bias.dtype != INT32 or largest_total(op, x, weights, bias) < 2**31:
+        return bias
+    sums = _largest_sums(op, x, weights, 0)
+    if sums.ndim > 1 or sums.max() >= 2**30:
+        return bias
+    moved = np.clip(data, sums - (2**31 - 1), 2**31 - 1 - sums)
+    ends = np.stack([np.minimum(data, moved) - sums, np.maximum(data, moved) + sums])
+    least, most = computed(lambda total: _requantized(site, total, 2**32), ends.astype(INT64))
+    return constant(np.where(least == most, moved, data), INT32)
 
 
 def contraction(site: Site[Contraction]) -> Lowered:
@@ -126,7 +194,6 @@ def contraction(site: Site[Contraction]) -> Lowered:
     if not is_narrow(target) or None in offsets:
         real = cast(accumulate(op, x, weights), FLOAT32) * constant(steps, FLOAT32)
         return encode(sum(map(decode, bias), real), target, site.rounding)
-    total = accumulate(op, x, weights, *offsets)
-    if site.rounding == "reference":
-        return _rescaled_as_litert(site, total)
-    return rescale(total, in_float32(steps, over=site.target.scale), site.target)
+    offset = _within_int32(site, weights, offsets[0]) if offsets and offsets[0] else None
+    total = accumulate(op, x, weights, offset)
+    return _requantized(site, total, largest_total(op, x, weights, offset))

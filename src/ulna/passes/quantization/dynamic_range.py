@@ -9,7 +9,7 @@ import numpy as np
 
 from ulna.ir.dims import static
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT32, UINT8, Quantization
+from ulna.ir.types import FLOAT32, INT64, UINT8, Quantization
 from ulna.ops.contraction import Conv, FullyConnected, MatMul
 from ulna.ops.elementwise import cast, maximum, minimum, unary
 from ulna.ops.known import known
@@ -53,7 +53,7 @@ def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: Store
     total = accumulate(op, Stored(rescale(x * (1 / scale) + zero, 1, _BYTES), _BYTES), weights)
     data = np.asarray(known(weights.value))
     summed = summed_axes(op, weights)
-    sums = data.sum(summed, INT32, keepdims=isinstance(op, MatMul))
+    sums = data.sum(summed, INT64, keepdims=isinstance(op, MatMul))
     sums -= weight_zero(weights) * math.prod(data.shape[axis] for axis in summed)
     centred = total - cast(zero, total.dtype) * constant(sums, total.dtype)
     return cast(centred, FLOAT32) * scale * constant(weights.scale, FLOAT32)

@@ -13,7 +13,7 @@ from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import Concat, Pad
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
-from ulna.ops.quantized import Convert
+from ulna.ops.quantized import Convert, RawIntegers
 from ulna.ops.recurrent import Lstm, Svdf
 from ulna.ops.reduction import ArgExtreme, Mean, Reduce
 from ulna.ops.resize import Resize
@@ -67,6 +67,7 @@ _REFERENCE: Mapping[type[Op], Sequence[Form]] = {
     Mean: [reference.reduction.mean],
     Pool: [reference.reduction.average_pool],
     Prelu: [reference.arithmetic.prelu],
+    RawIntegers: [reference.arithmetic.raw_integers],
     Reduce: [reference.reduction.total, reference.reduction.running_product],
     Resize: [reference.resize.bilinear],
     Softmax: [reference.normalization.softmax],

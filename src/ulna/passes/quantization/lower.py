@@ -9,7 +9,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value, as_tuple, origin
 from ulna.ir.rewrite import map_parameters, with_operands
 from ulna.ir.types import TensorType
-from ulna.ops.quantized import Convert, Reinterpret
+from ulna.ops.quantized import Convert, RawIntegers, Reinterpret
 from ulna.options import Rounding
 from ulna.passes.quantization.forms import forms_of
 from ulna.passes.quantization.site import Forms, Site, Stored
@@ -46,8 +46,11 @@ class _Lowering:
         held = [
             Stored(new, old.quantization) for new, old in zip(operands, node.inputs, strict=True)
         ]
-        site = Site(node.op, held, [value.type for value in node.outputs], self.rounding)
-        attempts = (form(site) for form in forms_of(node.op, self.rounding, self.preferred))
+        op = node.op
+        if isinstance(op, RawIntegers) and self.rounding == "nearest":
+            op = op.op
+        site = Site(op, held, [value.type for value in node.outputs], self.rounding)
+        attempts = (form(site) for form in forms_of(op, self.rounding, self.preferred))
         return as_tuple(next(results for results in attempts if results is not None))
 
     def _parameter(self, item: Graph | TensorType) -> Graph | TensorType:

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.ir.nodes import Value
-from ulna.ir.types import INT32, Quantization
+from ulna.ir.types import INT32, INT64, Quantization
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import reshape
-from ulna.ops.quantized import Scheme
 from ulna.ops.recurrent import Lstm, Svdf, joined
 from ulna.passes.quantization.contraction import (
     accumulate,
     are_integer_weights,
     bias_in_steps,
+    largest_total,
     weight_zero,
 )
 from ulna.passes.quantization.conversion import convert
-from ulna.passes.quantization.scaling import rescale
+from ulna.passes.quantization.scaling import rescale, rescale_sum
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 DENSE = FullyConnected()
@@ -53,16 +53,21 @@ def svdf(site: Site[Svdf]) -> Lowered:
     offsets = [bias_in_steps(vector, np.array(state.scale * times.scale)) for vector in bias]
     if None in offsets:
         return None
-    scheme: Scheme = "float" if site.rounding == "nearest" else "double"
 
-    def scaled(a: Value, first: float, second: float, target: Quantization) -> Value:
-        return rescale(a, first * second / target.scale, target, scheme)
+    def scaled(total: Value, largest: float, step: float, target: Quantization) -> Value:
+        if site.rounding == "nearest":
+            return rescale(total, step / target.scale, target)
+        return rescale_sum(total, largest, step / target.scale, target)
 
-    newest = scaled(accumulate(DENSE, x, features), x.scale, features.scale, held)
+    sums, largest = accumulate(DENSE, x, features), largest_total(DENSE, x, features)
+    newest = scaled(sums, largest, x.scale * features.scale, held)
     history = Stored(site.op.remembered(state.value, newest, times.value), held)
-    terms = history.centred(INT32) * times.centred(INT32)
-    total = site.op.summed(terms, *(cast(offset, INT32) for offset in offsets if offset))
+    # Each unit's sum is that of a dense layer whose weights are its filters' rows, end to end.
+    by_unit = times._replace(value=reshape(times.value, (site.results[0].shape[1], -1)))
+    largest = largest_total(DENSE, history, by_unit, *offsets)
+    dtype = INT32 if largest < 2**31 else INT64
+    terms = history.centred(dtype) * times.centred(dtype)
+    total = site.op.summed(terms, *(cast(offset, dtype) for offset in offsets if offset))
     remembered = convert(history, site.results[1].quantization, site.rounding)
-    return scaled(total, state.scale, times.scale, site.target), reshape(
-        remembered, state.value.shape
-    )
+    result = scaled(total, largest, state.scale * times.scale, site.target)
+    return result, reshape(remembered, state.value.shape)

@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from ulna.ir import dims
 from ulna.ir.dims import Dim
-from ulna.ir.nodes import Value, constant
+from ulna.ir.nodes import Operand, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Quantization, limits
-from ulna.ops.elementwise import Clamp, cast
+from ulna.ops.elementwise import Clamp, cast, unary, where
+from ulna.ops.known import known
 from ulna.ops.quantized import Rescale, Scheme
 
 # The target of a result that stays an accumulator.
@@ -38,6 +39,29 @@ def rescale(
         return op(a, *map(constant, fixed_point(factor)))
     with np.errstate(over="ignore"):
         return op(a, constant(factor, FLOAT32 if scheme == "float" else FLOAT64))
+
+
+def rescale_sum(total: Value, largest: float, factor: ArrayLike, target: Quantization) -> Value:
+    """`rescale` in the double scheme, for a `total` whose magnitude may reach `largest`."""
+    fixed, limit = rescale(total, factor, target, "double"), double_scheme_limit(factor)
+    fits = largest < limit.min(initial=2**32)
+    return fixed if fits else in_floats_beyond(limit, fixed, total, factor, target)
+
+
+def double_scheme_limit(factor: ArrayLike) -> Array:
+    """The magnitude from which the double scheme's 64-bit product may overflow."""
+    return np.asarray(2**32 >> np.maximum(fixed_point(factor)[1], 0).astype(INT64))
+
+
+def in_floats_beyond(
+    limit: Operand, fixed: Value, total: Value, factor: ArrayLike | Value, target: Quantization
+) -> Value:
+    """`fixed` where `total` is below `limit` in magnitude, and elsewhere the float scheme.
+
+    LiteRT's own arithmetic has overflowed by then, so there are no bits of its to match.
+    """
+    fits = unary("abs", cast(total, INT64)) < limit
+    return where(fits, fixed, rescale(total, factor, target))
 
 
 def cut_to_16_bits(multiplier: Array) -> Array:
@@ -71,3 +95,14 @@ def sum_dtype(largest_term: int, count: Dim) -> DType:
 def span(dtype: DType) -> int:
     """The greatest difference between two integers of `dtype`."""
     return int(256**dtype.itemsize - 1)
+
+
+def largest_centred(dtype: DType, zero_point: int) -> int:
+    """The greatest magnitude of `stored - zero_point`."""
+    return int(max(abs(end - zero_point) for end in limits(dtype)))
+
+
+def largest_elements(x: Value) -> Array:
+    """The magnitudes of a constant's elements, or else the greatest that its dtype holds."""
+    data = known(x)
+    return np.asarray(np.abs(np.asarray(limits(x.dtype)[0] if data is None else data, FLOAT64)))

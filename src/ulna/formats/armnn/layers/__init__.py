@@ -19,7 +19,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, TensorType
 from ulna.ops.movement import Slice, move_axis, replaced, transposed
 from ulna.ops.normalization import L2Normalize
-from ulna.ops.quantized import reinterpreted
+from ulna.ops.quantized import Convert, reinterpreted
 
 # These copy bytes, whatever quantization their result is said to have.
 COPYING = {"Cast", "DepthToSpace", "Permute", "Reshape", "Slice", "StridedSlice", "Transpose"}
@@ -144,6 +144,11 @@ def _pad(site: Site) -> Value:
     )
 
 
+def _quantize(s: Site) -> Value:
+    """The reader goes on to quantize the result as its slot declares."""
+    return Convert(literal=True)(s.x) if s.x.dtype == FLOAT32 else s.x
+
+
 def _permute(site: Site) -> Value:
     """Entry `n` is where axis `n` goes: the inverse of `Transpose`'s order."""
     places = site.d.dim_mappings
@@ -235,7 +240,7 @@ LAYERS: dict[str, Meaning] = {
     "Pad": _pad,
     "Permute": _permute,
     "Prelu": lambda s: s.builder.prelu(*s.operands(2)),
-    "Quantize": lambda s: s.x,
+    "Quantize": _quantize,
     "Rank": lambda s: s.builder.rank(s.x),
     "Reduce": lambda s: _reduce(s, REDUCTIONS[s.d.reduce_operation], s.d.v_axis),
     "Reshape": lambda s: s.builder.reshape(s.x, s.d.target_shape),

@@ -23,9 +23,10 @@ from ulna.ops.elementwise import Clamp
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Concat
 from ulna.ops.placeholders import StandIn
-from ulna.ops.quantized import Convert, Reinterpret, dequantize, quantize
+from ulna.ops.quantized import Convert, RawIntegers, Reinterpret, dequantize, quantize
 from ulna.options import Options
-from ulna.passes.fuse_qdq import QDQ_FUSIONS
+from ulna.passes.fuse_qdq import QDQ_FUSIONS, sink_dequantize
+from ulna.passes.litert_floats import quantizes_floats
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import CLEANING, SINKING
 
@@ -62,7 +63,8 @@ def legalize(graph: Graph, old: bool) -> Graph:
 def tidied(graph: Graph) -> Graph:
     """Without the conversions and transposes that ONNX has round each layer."""
     optimizer = Optimizer(Options())
-    graph = optimizer.sweep(optimizer.simplify(graph, CLEANING), QDQ_FUSIONS)
+    graph = optimizer.simplify(graph, CLEANING)
+    graph = optimizer.sweep(graph, [sink_dequantize] if quantizes_floats(graph) else QDQ_FUSIONS)
     return optimizer.simplify(optimizer.sweep(graph, SINKING, revisit=False), CLEANING)
 
 
@@ -95,6 +97,8 @@ class _Legalizer:
     def _parts(self, node: Node) -> Value | Sequence[Value]:
         if _is_constant(node):
             return [folded(value) for value in node.outputs]
+        if isinstance(node.op, RawIntegers):
+            return node.op.op(*node.inputs, quantization=node.output.quantization)
         reason = UnsupportedError(f"no layer computes this {node.op.name}")
         if (translate := _TRANSLATIONS.get(type(node.op))) and _is_held_alike(node):
             try:

@@ -12,12 +12,12 @@ from ulna.formats.tflite.call import Call, builtin
 from ulna.formats.tflite.operators.common import CLAMPS, activated, stored
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import COMPLEX64, FLOAT32, is_integer
+from ulna.ir.types import BOOL, COMPLEX64, FLOAT32, INT16, Quantization, is_float, is_integer
 from ulna.ops import complex as complexes
 from ulna.ops.activations import Elu, Gelu, HardSwish, LeakyRelu, Prelu, Rsqrt, SquaredDifference
 from ulna.ops.elementwise import Binary, Bitcast, Clamp, Compare, Unary, cast, unary, where, widen
 from ulna.ops.movement import iota, reshape, squeeze
-from ulna.ops.quantized import Convert, dequantize, reinterpreted
+from ulna.ops.quantized import Convert, RawIntegers, dequantize, reinterpreted
 from ulna.ops.reduction import reduce
 
 _UNARY: dict[str, Op] = {
@@ -34,15 +34,20 @@ _UNARY: dict[str, Op] = {
 
 _BINARY: dict[str, Op] = {
     **{name: Binary(name.lower()) for name in ("POW", "ATAN2", "FLOOR_DIV")},
-    **{name: Compare(name.lower()) for name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL")},
-    "MAXIMUM": Binary("max"),
-    "MINIMUM": Binary("min"),
+    **{name: Compare(name.lower()) for name in ("EQUAL", "NOT_EQUAL")},
     "FLOOR_MOD": Binary("mod"),
     "LOGICAL_AND": Binary("and"),
     "LOGICAL_OR": Binary("or"),
     "BITWISE_XOR": Binary("xor"),
     "SQUARED_DIFFERENCE": SquaredDifference(),
     "PRELU": Prelu(),
+}
+
+_ORDERINGS: dict[str, Op] = {
+    "LESS": Compare("less"),
+    "LESS_EQUAL": Compare("less_equal"),
+    "MAXIMUM": Binary("max"),
+    "MINIMUM": Binary("min"),
 }
 
 _ARITHMETIC: dict[str, type[tables.Activated]] = {
@@ -61,31 +66,61 @@ def _binary(op: Op, call: Call, a: Value, b: Value) -> Value:
     return op(a, b, quantization=call.quantization)
 
 
+def _ordering(op: Op, call: Call, a: Value, b: Value) -> Value:
+    """LiteRT ignores the scales in a maximum or a minimum, and when it compares int16."""
+    quantizations = {a.quantization, b.quantization}
+    if isinstance(op, Binary):
+        quantizations.add(call.quantization)
+    ignores_scales = a.dtype == b.dtype and (isinstance(op, Binary) or a.dtype == INT16)
+    if ignores_scales and len(quantizations) > 1 and None not in quantizations:
+        op = RawIntegers(op) if call.dtype in (a.dtype, BOOL) else op
+    return _binary(op, call, a, b)
+
+
+def _only_shifts(a: Value, b: Value, result: Quantization | None) -> bool:
+    """Whether LiteRT's power-of-two kernel for int16 sums applies, and has an operand to shift."""
+    exponents = []
+    for found in (a.quantization, b.quantization, result):
+        if not found or (found.dtype, found.axis, found.zero_point) != (INT16, None, 0):
+            return False
+        exponents.append(math.log2(found.scale))
+    shifts = sorted(round(exponents[2]) - round(exponent) for exponent in exponents[:2])
+    are_whole = all(abs(exponent - round(exponent)) < 1e-3 for exponent in exponents)
+    return are_whole and 0 == shifts[0] < shifts[1] < 31
+
+
 def _arithmetic(name: str, call: Call, a: Value, b: Value) -> Value:
+    options = call.options(_ARITHMETIC[name])
+    op: Op = Binary(name.lower())
+    # Without a table of options, LiteRT takes the flag to be off.
+    has_flag = isinstance(options, tables.AddOptions) and options.pot_scale_int16
+    if has_flag and call.stored_options and _only_shifts(a, b, call.quantization):
+        op = RawIntegers(op)
     if a.dtype == COMPLEX64 and name != "DIV":
         pairs = complexes.parts(a), complexes.parts(b)
         sums = map(Binary(name.lower()), *pairs)
         return complexes.from_parts(*(complexes.multiply(*pairs) if name == "MUL" else sums))
-    result = _binary(Binary(name.lower()), call, a, b)
-    return activated(result, call.options(_ARITHMETIC[name]).fused_activation_function)
+    return activated(_binary(op, call, a, b), options.fused_activation_function)
 
 
 for _name, _op in _UNARY.items():
     builtin(_name)(partial(_unary, _op))
 for _name, _op in _BINARY.items():
     builtin(_name)(partial(_binary, _op))
+for _name, _op in _ORDERINGS.items():
+    builtin(_name)(partial(_ordering, _op))
 for _name in _ARITHMETIC:
     builtin(_name)(partial(_arithmetic, _name))
 
 
 @builtin("GREATER")
 def greater(call: Call, a: Value, b: Value) -> Value:
-    return a > b
+    return _ordering(Compare("less"), call, b, a)
 
 
 @builtin("GREATER_EQUAL")
 def greater_equal(call: Call, a: Value, b: Value) -> Value:
-    return a >= b
+    return _ordering(Compare("less_equal"), call, b, a)
 
 
 @builtin("SQUARE")
@@ -140,7 +175,7 @@ def quantize(call: Call, x: Value) -> Value:
     quantization, bits = call.output().stated_quantization, call.output().bits
     require(quantization, "the output has no scale")
     assert quantization is not None
-    result = Convert()(widen(_real(call, x)), quantization=quantization)
+    result = Convert(literal=is_float(x.dtype))(widen(_real(call, x)), quantization=quantization)
     if bits >= 8:
         return result
     least = -(1 << bits - 1) if quantization.dtype.kind == "i" else 0

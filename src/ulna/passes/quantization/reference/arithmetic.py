@@ -11,15 +11,34 @@ from ulna.ir.types import FLOAT32, INT16, INT32, UINT8, Quantization
 from ulna.ops.activations import LeakyRelu, Prelu, SquaredDifference
 from ulna.ops.elementwise import Binary, Clamp, Compare, Unary, cast, where
 from ulna.ops.movement import Concat
-from ulna.ops.quantized import Rescale
+from ulna.ops.quantized import RawIntegers, Recenter, Rescale
 from ulna.passes.quantization.conversion import encode_number
-from ulna.passes.quantization.reference.fixed_point import Q31, leading_zeros, reciprocal, scale_by
-from ulna.passes.quantization.scaling import WIDE, fixed_point, rescale, saturate
+from ulna.passes.quantization.reference.fixed_point import (
+    Q31,
+    leading_zeros,
+    reciprocal,
+    scale_by,
+    shift_right,
+)
+from ulna.passes.quantization.scaling import (
+    WIDE,
+    double_scheme_limit,
+    fixed_point,
+    largest_centred,
+    rescale,
+    saturate,
+)
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 
 
 def _scaled(a: Value, *factors: float, target: Quantization) -> Value:
-    return rescale(a, math.prod(factors) / target.scale, target, "double")
+    """`a` times `factors`, in the double scheme. If it is a `Recenter`, it has at most 17 bits."""
+    factor = math.prod(factors) / target.scale
+    if factor >= 2**14 or (factor >= 1 and not a.made_by(Recenter)):
+        # The result has saturated well before the scheme's left shift would overflow.
+        limit = int(double_scheme_limit(factor)) // 2
+        a = Clamp(-limit, limit)(a)
+    return rescale(a, factor, target, "double")
 
 
 def _on_one_scale(a: Stored, b: Stored, headroom: int) -> tuple[Value, Value, float]:
@@ -57,7 +76,7 @@ def arithmetic(site: Site[Binary]) -> Lowered:
     if site.op.function in ("add", "sub"):
         wide = max(a.value.dtype.itemsize, b.value.dtype.itemsize) == 2
         first, second, step = _on_one_scale(a, b, 15 if wide else 20)
-        return rescale(site.op(first, second), step / target.scale, target, "double")
+        return _scaled(site.op(first, second), step, target=target)
     form = {"mul": _product, "div": _quotient}.get(site.op.function)
     centred = all(
         x.value.dtype.itemsize == 1 or (x.value.dtype, x.zero) == (INT16, 0) for x in (a, b)
@@ -70,7 +89,17 @@ def squared_difference(site: Site[SquaredDifference]) -> Lowered:
         return None
     a, b = site.operands
     first, second, step = _on_one_scale(a, b, 7)
-    return rescale(site.op(first, second), step * step / site.target.scale, site.target, "double")
+    return _scaled(site.op(first, second), step, step, target=site.target)
+
+
+def raw_integers(site: Site[RawIntegers]) -> Lowered:
+    """Each operand of a sum is shifted to the result's scale. Others are taken as they are."""
+    op = site.op.op
+    if not (isinstance(op, Binary) and op.function in ("add", "sub")):
+        return op(*(x.value for x in site.operands))
+    shifts = (round(math.log2(site.target.scale / x.scale)) for x in site.operands)
+    terms = map(shift_right, (x.centred(INT32) for x in site.operands), shifts)
+    return saturate(op(*terms), INT16)
 
 
 def comparison(site: Site[Compare]) -> Lowered:
@@ -88,6 +117,8 @@ def prelu(site: Site[Prelu]) -> Lowered:
     if not site.is_narrow:
         return None
     (x, alpha), target = site.operands, site.target
+    if math.prod(largest_centred(t.value.dtype, t.zero) for t in (x, alpha)) >= 2**31:
+        return None
     steps = x.centred(INT32)
     below = _scaled(steps * alpha.centred(INT32), x.scale, alpha.scale, target=target)
     return where(steps < 0, below, _scaled(steps, x.scale, target=target))

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from ulna.ir.nodes import Value
+from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT16, INT32, UINT8, Array, Quantization, limits
-from ulna.ops.elementwise import cast
+from ulna.ops.elementwise import cast, maximum, minimum
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.reduction import Reduce
@@ -39,10 +39,20 @@ def _is(target: Quantization, scale: float, zero_point: int) -> bool:
     return target.zero_point == zero_point and math.isclose(target.scale, scale, rel_tol=1e-3)
 
 
-def _total(terms: Value, axis: int, largest: int) -> Value:
-    """The sum along `axis` as int32, saturating."""
-    total = Reduce("add", (axis,))(cast(terms, sum_dtype(largest, terms.shape[axis])))
-    return total if total.dtype == INT32 else saturate(total, INT32)
+def _narrowed(total: Value, step: int = 1) -> tuple[Value, Value]:
+    """A sum that is not negative as int32, and how many bits it was shifted right to fit.
+
+    That count is a multiple of `step`. It is zero wherever LiteRT's own sum does not overflow.
+    """
+    if total.dtype == INT32:
+        return total, constant(0, INT32)
+    excess = (maximum(33 - leading_zeros(total), 0) + (step - 1)) & -step
+    return cast(total >> excess, INT32), cast(excess, INT32)
+
+
+def _total(terms: Value, axis: int, largest: int) -> tuple[Value, Value]:
+    """The sum along `axis`, `_narrowed`."""
+    return _narrowed(Reduce("add", (axis,))(cast(terms, sum_dtype(largest, terms.shape[axis]))))
 
 
 def _falls(step: float) -> tuple[Array, Array]:
@@ -54,7 +64,7 @@ def _falls(step: float) -> tuple[Array, Array]:
     return np.where(near, falls, -(2**31)), computed(lambda x: Q31.exp(x, 5), falls) * near
 
 
-def _sum_of_powers(powers: Value, axis: int) -> Value:
+def _sum_of_powers(powers: Value, axis: int) -> tuple[Value, Value]:
     """With 12 integer bits."""
     return _total(((powers >> 11) + 1) >> 1, axis, 2**19)
 
@@ -73,11 +83,11 @@ def _softmax_of_int16(site: Site[Softmax]) -> Value:
     peaked = Quantization(INT16, 1, 32767)
     falls = rescale(steps - Reduce("max", (axis,))(steps), factor, peaked, "double")
     powers = cast(look_up(falls, exponentials), INT32)
-    total = _total(powers, axis, 2**15)
+    total, excess = _total(powers, axis, 2**15)
     zeros = leading_zeros(total)
     mantissa = saturate(((((total << zeros - 1) >> 13) + 1) >> 1) - 3 * 2**15, INT16)
     inverse = cast(look_up(mantissa, inverses), INT32)
-    return Rescale("single", INT16, bounds=(0, 32767))(powers, inverse, zeros)
+    return Rescale("single", INT16, bounds=(0, 32767))(powers, inverse, zeros - excess)
 
 
 def softmax(site: Site[Softmax]) -> Lowered:
@@ -90,8 +100,9 @@ def softmax(site: Site[Softmax]) -> Lowered:
     if x.value.dtype.itemsize > 1 or not _is(target, 2.0**-bits, limits(target.dtype)[0]):
         return None
     powers = look_up(below_peak(x.value, axis), _falls(site.op.beta * x.scale)[1])
-    inverse, exponent = reciprocal(_sum_of_powers(powers, axis))
-    return scale_by(powers, inverse, exponent + (bits - 12), target)
+    total, excess = _sum_of_powers(powers, axis)
+    inverse, exponent = reciprocal(total)
+    return scale_by(powers, inverse, exponent - excess + (bits - 12), target)
 
 
 def log_softmax(site: Site[LogSoftmax]) -> Lowered:
@@ -102,9 +113,10 @@ def log_softmax(site: Site[LogSoftmax]) -> Lowered:
     if site.target.dtype.itemsize > 1 or not _is(site.target, 1 / 16, high):
         return None
     distance, (falls, powers) = below_peak(x.value, axis), _falls(site.op.beta * x.scale)
-    log_total = logarithm(_sum_of_powers(look_up(distance, powers), axis))
+    total, excess = _sum_of_powers(look_up(distance, powers), axis)
+    log_total = logarithm(total) + minimum(excess, 12) * Q31.number(math.log(2), 5)
     # Whatever falls by 16 saturates, so the clamp only keeps the difference from overflowing.
-    fall = look_up(distance, np.maximum(falls, -17 << 26)) - log_total
+    fall = maximum(look_up(distance, falls), log_total + (-17 << 26)) - log_total
     return saturate(shift_right(fall, 22) + high, site.target.dtype)
 
 
@@ -113,8 +125,9 @@ def l2_normalize(site: Site[L2Normalize]) -> Lowered:
     if not site.is_narrow or x.value.dtype.itemsize > 1 or site.target.scale != 1 / 128:
         return None
     steps = x.centred(INT32)
-    total = saturate(sum_of_squares(steps, site.op.axes, span(UINT8)), INT32)
+    total, excess = _narrowed(sum_of_squares(steps, site.op.axes, span(UINT8)), 2)
     multiplier, exponent = inverse_root(total)
+    exponent -= excess >> 1
     if x.value.dtype == UINT8:
         return scale_by(steps << 7, multiplier, exponent, site.target)
     return scale_by(steps, multiplier, exponent + 7, site.target)

@@ -15,10 +15,18 @@ from ulna.ops.movement import full
 from ulna.ops.rearrange import split
 from ulna.ops.recurrent import SIGMOID, TANH, Gate, Lstm, joined
 from ulna.ops.reduction import Reduce
-from ulna.passes.quantization.contraction import accumulate
+from ulna.passes.quantization.contraction import accumulate, largest_total
 from ulna.passes.quantization.recurrent import DENSE, is_integer_lstm, joined_weights
 from ulna.passes.quantization.reference.fixed_point import Q15, inverse_root, scale_by, shift_right
-from ulna.passes.quantization.scaling import WIDE, in_float32, rescale, saturate
+from ulna.passes.quantization.scaling import (
+    WIDE,
+    in_float32,
+    largest_elements,
+    rescale,
+    rescale_sum,
+    saturate,
+    span,
+)
 from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
 from ulna.passes.quantization.tables import computed, every_value, look_up
 
@@ -44,8 +52,13 @@ def _normalized(total: Value, norm: Stored, bias: Stored | None) -> Value:
     variance = (Reduce("add", (1,))(wide * wide) * (2**20 // count) - mean * mean) / 2**20
     guarded = where(variance < 1, max(1, int(in_float32(10000, norm.scale))), variance)
     standard = scale_by(total * 1024 - cast(mean, INT32), *inverse_root(cast(guarded, INT32)), WIDE)
-    weighed = standard * norm.centred(INT32)
-    weighed = weighed + bias.value if bias else weighed
+    # No element is more than sqrt(count) deviations from the mean; 2048 allows for rounding.
+    largest = 2048 * math.sqrt(count) * span(norm.value.dtype) / 2
+    dtype = (
+        INT32 if largest + (largest_elements(bias.value).max() if bias else 0) < 2**31 else INT64
+    )
+    weighed = cast(standard, dtype) * norm.centred(dtype)
+    weighed = weighed + cast(bias.value, dtype) if bias else weighed
     return _saturated(rescale(shift_right(weighed, 10), norm.scale * 2**12, WIDE, "double"))
 
 
@@ -57,12 +70,15 @@ class _Layer:
         self.gates, self.named = self.op.by_role(rest)
         self.weights, self.recurrence = weights, recurrence
         self.cell_bits = 15 + round(math.log2(self.cell.scale))
+        zeros = full([self.cell.value.shape[1]], 0, INT32)
+        biases = [g.bias.value if g.bias and not g.norm else zeros for g in self.gates.values()]
+        self.bias = joined(biases)
+        self.largest_given = largest_total(DENSE, self.x, weights, self.bias)
+        self.largest_fed_back = largest_total(DENSE, self.hidden, recurrence)
 
     def given(self) -> Value:
         """The input's products, and the biases that do not wait for normalization."""
-        zeros = full([self.cell.value.shape[1]], 0, INT32)
-        biases = [g.bias.value if g.bias and not g.norm else zeros for g in self.gates.values()]
-        return accumulate(DENSE, self.x, self.weights, joined(biases))
+        return accumulate(DENSE, self.x, self.weights, self.bias)
 
     def fed_back(self, hidden: Value) -> Value:
         return accumulate(DENSE, self.hidden._replace(value=hidden), self.recurrence)
@@ -86,7 +102,10 @@ class _Unsigned(_Layer):
     def step(self, given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
         bias = self.gates["output"].bias
         unit = bias.scale if bias else self.x.scale * np.array(self.weights.scale)
-        sums = self.by_gate(rescale(self.fed_back(hidden) + given, unit * 4096, _SUMS, "double"))
+        largest = self.largest_given + self.largest_fed_back
+        dtype = INT32 if largest < 2**31 else INT64
+        total = cast(self.fed_back(hidden), dtype) + cast(given, dtype)
+        sums = self.by_gate(rescale_sum(total, largest, unit * 4096, Quantization(INT16, 1)))
         opened = {name: _activated(total, name == "candidate") for name, total in sums.items()}
         admitted = shift_right(Q15.multiply(opened["input"], opened["candidate"]), 4)
         state = _saturated(admitted + Q15.multiply(opened["forget"], cast(cell, INT32)))
@@ -100,13 +119,15 @@ class _Signed(_Layer):
     def _unit(self, name: str) -> float:
         return float((self.op.gate_quantization(name) if self.gates[name].norm else _SUMS).scale)
 
-    def _in_units(self, total: Value, x: Stored, weights: Stored) -> Value:
+    def _in_units(self, total: Value, largest: float, x: Stored, weights: Stored) -> Value:
         units = np.repeat([self._unit(name) for name in self.gates], int(self.cell.value.shape[1]))
         factors = in_float32(weights.scale, x.scale) / units.astype(np.float32)
-        return rescale(total, factors, WIDE, "double")
+        scaled = rescale_sum(total, largest, factors, WIDE)
+        # An int16 is added next, and that sum must not overflow either.
+        return scaled if largest * factors.max() < 2**30 else Clamp(-(2**30), 2**30)(scaled)
 
     def given(self) -> Value:
-        return _saturated(self._in_units(super().given(), self.x, self.weights))
+        return _saturated(self._in_units(super().given(), self.largest_given, self.x, self.weights))
 
     def _opened(self, name: str, total: Value, cell: Value) -> Value:
         gate: Gate[Stored] = self.gates[name]
@@ -121,7 +142,9 @@ class _Signed(_Layer):
         return _activated(total, name == "candidate")
 
     def step(self, given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
-        fed_back = self._in_units(self.fed_back(hidden), self.hidden, self.recurrence)
+        fed_back = self._in_units(
+            self.fed_back(hidden), self.largest_fed_back, self.hidden, self.recurrence
+        )
         sums, state = self.by_gate(_saturated(fed_back + given)), cast(cell, INT32)
         opened = {n: self._opened(n, total, state) for n, total in sums.items() if n != "output"}
         admitted = (opened.get("input") or 32767 - opened["forget"]) * opened["candidate"]
@@ -144,9 +167,14 @@ class _Signed(_Layer):
         # LiteRT stores this tensor under the negative of its zero point.
         opposite = Quantization(INT16, held.scale, -held.zero_point)
         inner = Stored(Clamp(*limits(INT8))(rescale(shown, factor, opposite, "double")), opposite)
-        total = accumulate(DENSE, inner, projection, bias.value if bias else None)
+        product = DENSE, inner, projection, bias.value if bias else None
         factor = in_float32(projection.scale, held.scale, over=self.hidden.scale)
-        result = rescale(total, factor, Quantization(INT8, 1, self.hidden.zero), "double")
+        result = rescale_sum(
+            accumulate(*product),
+            largest_total(*product),
+            factor,
+            Quantization(INT8, 1, self.hidden.zero),
+        )
         return _clipped(result, self.op.projection_clip, self.hidden.scale)
 
 

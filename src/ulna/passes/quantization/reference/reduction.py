@@ -4,25 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 
+from ulna.ir import dims
+from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value
-from ulna.ir.types import INT32, INT64
-from ulna.ops.elementwise import as_value, cast, maximum, minimum
-from ulna.ops.movement import reshape
+from ulna.ir.types import FLOAT32, INT32, INT64
+from ulna.ops.elementwise import as_value, cast, maximum, minimum, unary
+from ulna.ops.movement import pad, reshape
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Mean, Reduce
 from ulna.passes.quantization.nearest.reduction import factors_first
 from ulna.passes.quantization.reference.fixed_point import leading_zeros
-from ulna.passes.quantization.scaling import fixed_point, rescale, rescale_wide
-from ulna.passes.quantization.site import Lowered, Site
+from ulna.passes.quantization.scaling import (
+    double_scheme_limit,
+    fixed_point,
+    in_floats_beyond,
+    largest_centred,
+    rescale_sum,
+    rescale_wide,
+    span,
+)
+from ulna.passes.quantization.site import Lowered, Site, Stored
+
+
+def _largest_sum(x: Stored, count: Dim) -> float:
+    return largest_centred(x.value.dtype, x.zero) * dims.bounds(count)[1]
 
 
 def total(site: Site[Reduce]) -> Lowered:
     if not site.is_narrow or site.op.function != "add":
         return None
     (x,), target = site.operands, site.target
-    return rescale(x.summed(site.op.axes)[0], x.scale / target.scale, target, "double")
+    sums, count = x.summed(site.op.axes)
+    return rescale_sum(sums, _largest_sum(x, count), x.scale / target.scale, target)
 
 
 def mean(site: Site[Mean]) -> Lowered:
@@ -35,9 +50,13 @@ def mean(site: Site[Mean]) -> Lowered:
     multiplier, exponent = map(int, fixed_point(x.scale / target.scale))
     shift = minimum(63 - leading_zeros(count), min(32, 31 + exponent))
     scale = ((as_value(multiplier, INT64) << shift) / count, exponent - shift)
-    return Rescale("double", target.dtype, target.zero_point)(
-        sums, *(cast(n, INT32) for n in scale)
-    )
+    op = Rescale("double", target.dtype, target.zero_point)
+    fixed = op(sums, *(cast(n, INT32) for n in scale))
+    if _largest_sum(x, terms) < double_scheme_limit(x.scale / target.scale):
+        return fixed
+    limit = as_value(2**32, INT64) >> maximum(scale[1], 0)
+    factor = x.scale / target.scale / cast(count, FLOAT32)
+    return in_floats_beyond(limit, fixed, sums, factor, target)
 
 
 def running_product(site: Site[Reduce]) -> Lowered:
@@ -51,25 +70,31 @@ def running_product(site: Site[Reduce]) -> Lowered:
         return None
     share = x.scale / target.scale ** (1 / count)
 
-    def step(product: Value, factor: Value) -> list[Value]:
-        return [rescale_wide(cast(product, INT64) * cast(factor, INT64), share)]
+    def step(running: Value, factor: Value) -> list[Value]:
+        return [rescale_wide(cast(running, INT64) * cast(factor, INT64), share)]
 
-    (product,) = scan(step, [factors[0]], [factors[1:]]) if count > 1 else [factors[0]]
-    return reshape(rescale_wide(product, share, target), site.results[0].shape)
+    (result,) = scan(step, [factors[0]], [factors[1:]]) if count > 1 else [factors[0]]
+    return reshape(rescale_wide(result, share, target), site.results[0].shape)
 
 
 def average_pool(site: Site[Pool]) -> Lowered:
-    """The mean of the stored integers, with ties away from zero.
-
-    The multiplier is a little more than the count's inverse, which tips the ties and nothing else.
-    """
+    """The mean of the stored integers, with ties away from zero."""
     (x,), op = site.operands, site.op
-    if not site.is_narrow or op.function != "average" or op.counts_padding:
+    if not site.is_narrow or op.function != "average" or x.quantization != site.target:
         return None
-    if x.quantization != site.target:
-        return None
-    sums = dataclasses.replace(op, function="add")(Recenter(INT32)(x.value))
-    counts = maximum(op.counts(x.value.shape), 1)
+    stored = x.value
+    if op.counts_padding and any(map(any, op.pads)):
+        if op.rounds_up:
+            return None
+        # This is a PAD layer that was folded into the pool, and must round as it did before.
+        stored = pad(stored, ((0, 0), *op.pads, (0, 0)), x.zero)
+        op = dataclasses.replace(op, pads=((0, 0),) * len(op.pads))
+    add, counts = dataclasses.replace(op, function="add"), maximum(op.counts(stored.shape), 1)
+    if span(stored.dtype) * dims.bounds(product(op.window))[1] >= 2**28:
+        sums, divisor = add(Recenter(INT64)(stored)), cast(counts, INT64)
+        return cast((sums + unary("sign", sums) * (divisor >> 1)) / divisor, stored.dtype)
+    # The multiplier is a little more than the count's inverse, which tips only the ties.
     bits = 32 - leading_zeros(counts - 1)
     multiplier = (as_value(2**30 + 1, INT64) << cast(bits, INT64)) / cast(counts, INT64)
-    return Rescale("single", x.value.dtype)(sums, cast(multiplier, INT32), 1 - bits)
+    sums = add(Recenter(INT32)(stored))
+    return Rescale("single", stored.dtype)(sums, cast(multiplier, INT32), 1 - bits)

@@ -22,7 +22,8 @@ def _along(weights: Value, axis: int, rank: int) -> Value:
     return reshape(weights, weights.shape + (1,) * (rank - 1 - axis))
 
 
-def _in_floats(op: Resize, x: Value) -> Value:
+def bilinear_in_floats(op: Resize, x: Value) -> Value:
+    """The four weighted neighbours, added in LiteRT's order."""
     taps = []
     for n, axis in enumerate(op.axes):
         place = op.coordinates(n, x.shape[axis])
@@ -34,7 +35,7 @@ def _in_floats(op: Resize, x: Value) -> Value:
         for column, across in taps[1]
         for row, down in taps[0]
     )
-    return cast(sum(others, first) + 0.5, x.dtype)
+    return sum(others, first)
 
 
 def places(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
@@ -55,14 +56,18 @@ def _mixed(op: Resize, x: Value, n: int) -> Value:
     return take(x, lower, axis) * (1024 - past) + take(x, upper, axis) * past
 
 
+def is_bilinear(op: Resize) -> bool:
+    """Whether `op` is one that LiteRT's RESIZE_BILINEAR can express."""
+    plain = op == Resize(op.axes, op.sizes, "linear", op.convention, op.rounding)
+    conventions = ("asymmetric", "half_pixel", "align_corners")
+    return plain and len(op.axes) == 2 and op.convention in conventions
+
+
 def bilinear(site: Site[Resize]) -> Lowered:
     (x,), op = site.operands, site.op
-    plain = op == Resize(op.axes, op.sizes, "linear", op.convention, op.rounding)
-    if not (site.is_narrow and plain and len(op.axes) == 2 and x.quantization == site.target):
-        return None
-    if op.convention not in ("asymmetric", "half_pixel", "align_corners"):
+    if not (site.is_narrow and is_bilinear(op) and x.quantization == site.target):
         return None
     if x.value.dtype == UINT8:
-        return _in_floats(op, x.value)
+        return cast(bilinear_in_floats(op, x.value) + 0.5, UINT8)
     wide = cast(x.value, INT32 if x.value.dtype.itemsize == 1 else INT64)
     return cast(shift_right(_mixed(op, _mixed(op, wide, 1), 0), 20), x.value.dtype)
