@@ -14,10 +14,11 @@ from ulna.ir.types import Array
 
 
 class Network:
-    """An ONNX graph under construction. A tensor is its name."""
+    """An ONNX graph under construction. Its methods take and return tensors by name."""
+
+    input = "image"
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.input = "image"
         declared = helper.make_tensor_value_info(self.input, onnx.TensorProto.FLOAT, shape)
         self.graph = helper.make_graph([], "network", [declared], [])
         self.random = np.random.default_rng(0)
