@@ -177,7 +177,7 @@ def test_a_packed_sequence_is_checked():
     loaded, elements = ulna.load(APPEND), X.ravel()
     with pytest.raises(ulna.InputError, match="rank and then its sizes"):
         loaded.run(elements, np.int64([2, 4]), X[0])
-    with pytest.raises(ulna.UlnaError):
+    with pytest.raises(ulna.InputError, match="need 9 elements, but there are 8"):
         loaded.run(elements, np.int64([1, 9]), X[0])
 
 

@@ -97,6 +97,29 @@ def test_agrees_with_onnx_runtime(operator):
     operator.check(symbolic=False)
 
 
+@pytest.mark.parametrize("count", [6, 20, 30, 60, 150, 600])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_tied_vote_goes_to_the_first_class_as_in_scikit_learn(count, classes):
+    votes = np.random.default_rng(count).permutation(np.arange(count) % classes)
+    trees, zeros = list(range(count)), [0] * count
+    leaves = {"nodes_treeids": trees, "class_treeids": trees, "nodes_modes": ["LEAF"] * count}
+    leaves |= {f"nodes_{part}ids": zeros for part in ("node", "feature", "truenode", "falsenode")}
+    # A binary forest lists only the second class's share.
+    ids, weights = (votes * 0, votes) if classes == 2 else (votes, np.ones(count))
+    labels, _ = classical(
+        "TreeEnsembleClassifier",
+        ROWS,
+        outputs=2,
+        **leaves,
+        nodes_values=[0.0] * count,
+        class_nodeids=zeros,
+        class_ids=ids.tolist(),
+        class_weights=(weights / count).tolist(),
+        classlabels_int64s=[5, 6, 7][:classes],
+    ).run()
+    assert set(labels) == {5}
+
+
 def test_a_tree_with_a_cycle_is_refused():
     trees = forest("target", reals(9), 1) | {"nodes_truenodeids": [1, 0, 0, 0, 0] * 3}
     with pytest.raises(ulna.UnsupportedError, match="a tree's depth"):

@@ -25,14 +25,14 @@ from ulna.formats.onnx.messages import (
 from ulna.formats.onnx.registry import CLASSICAL
 from ulna.formats.onnx.structure import describe, execution_order, names_read
 
-# These give strings if they read strings.
+# Operators that only move elements: their outputs are strings if any input is.
 _MOVING = {
     *("ArrayFeatureExtractor", "Compress", "Concat", "Expand", "Flatten", "Gather"),
     *("GatherElements", "GatherND", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("Transpose", "Unsqueeze", "Where", "Optional", "OptionalGetElement", "ConcatFromSequence"),
     *("SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"),
 }
-# These give numbers, and the same ones for ids as for strings.
+# Operators that give the same numbers for ids as they would for the strings.
 _INSPECTING = {"Equal", "OptionalHasElement", "SequenceLength", "Shape", "Size"}
 # By operator: the attribute that lists strings, and the one that lists integers in its place.
 _CLASS_LABELS = {
@@ -66,13 +66,20 @@ class StringEncoder:
             if (declared := innermost(info.type)) and declared.elem_type == STRING_CODE:
                 declared.elem_type = INT64_CODE
                 self.tensors.add(info.name)
+        # What follows a refused layer has unknown types, and is never translated.
+        lost: set[str] = set()
         for position in execution_order(graph.node):
-            self._rewrite(graph.node[position])
+            node = graph.node[position]
+            if is_reached := lost.isdisjoint(names_read(node)):
+                self._rewrite(node)
+            if not is_reached or node in self.refused:
+                lost.update(node.output)
         for info in graph.output:
             if info.type is None and info.name in self.tensors:
                 info.type = tensor_info(info.name, INT64_CODE).type
 
     def _rewrite(self, node: NodeProto) -> None:
+        """Encode the node's attributes, and record whether it gives strings or must be refused."""
         reads = not self.tensors.isdisjoint(names_read(node))
         operator = node.op_type if plain_domain(node.domain) in ("", CLASSICAL) else None
         attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -114,9 +121,11 @@ class StringEncoder:
         return True
 
     def _encode_list(self, attributes: dict[str, AttributeProto], old: str, new: str) -> bool:
+        """Turn the strings attribute `old` into the integers attribute `new`."""
         if old not in attributes:
             return False
         attribute = attributes[old]
+        # An attribute of type 0 is read as whatever type is asked for.
         attribute.name, attribute.type, attribute.ints = new, 0, self._encode(attribute.strings)
         return True
 

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from ulna.errors import ModelError
+from ulna.errors import InputError, ModelError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.containers import INTERNAL
 from ulna.formats.onnx.naming import packed_shapes, unpacked_shapes
@@ -143,8 +143,10 @@ def _pack(node: OnnxNode) -> list[Value]:
 @operator("UnpackSequence", domain=INTERNAL)
 def _unpack(node: OnnxNode) -> Item:
     shapes = unpacked_shapes(node.constant(1).tolist())
+    sizes = [math.prod(shape) for shape in shapes or ()]
+    if (given := node.decided(node.input(0).type.size)) != sum(sizes):
+        raise InputError(f"the shapes {shapes} need {sum(sizes)} elements, but there are {given}")
     if not shapes:
         return None if shapes is None else TensorList(())
-    sizes = [math.prod(shape) for shape in shapes]
     parts = split(reshape(node.input(0), [sum(sizes)]), sizes, 0)
     return TensorList(tuple(map(reshape, parts, shapes)))

@@ -53,6 +53,7 @@ class _Weights(NamedTuple):
     nodes: Array
     targets: Array
     values: Array
+    are_votes: bool = False
 
 
 class _Forest(NamedTuple):
@@ -142,14 +143,17 @@ def _aggregated(forest: _Forest, x: Value, weights: _Weights, count: int, functi
     table = np.full(shape, nothing := identity_of(combine, dtype), dtype)
     ufunc = {"add": np.add, "min": np.minimum, "max": np.maximum}[combine]
     ufunc.at(table, (weights.nodes, targets), weights.values)
-    scores = reduce(function, take(constant(table), forest.leaves(x), 0), [1], keep=False)
+    reached = take(constant(table), forest.leaves(x), 0)
+    # Trees that vote often tie. In float64, a tie does not depend on the order of the additions.
+    reached = cast(reached, FLOAT64) if weights.are_votes else reached
+    scores = cast(reduce(function, reached, [1], keep=False), dtype)
     return where(equal(scores, nothing), 0, scores)
 
 
 def _scores(node: OnnxNode, prefix: str, targets: Array, count: int, function: str) -> Value:
     """`[examples, count]`. The names of the attributes that describe leaves start with `prefix`."""
     leaves = _positions(node, *(_listed(node, f"{prefix}_{part}ids") for part in ("tree", "node")))
-    weights = _Weights(leaves, targets, numbers(node, f"{prefix}_weights"))
+    weights = _Weights(leaves, targets, numbers(node, f"{prefix}_weights"), prefix == "class")
     scores = _aggregated(_forest(node), examples(node), weights, count, function)
     base = numbers(node, "base_values")
     return scores + base if base.size else scores
