@@ -36,7 +36,7 @@ def save_copy(
     With a `data_name`, the tensors of `smallest` bytes or more go to that file beside `target`.
     Without one they go into `target` itself, or into `target.data` if they are too large for it.
     """
-    model, store = onnx.load_from_string(content), TensorStore(path and path.parent)
+    model, store = onnx.load_from_string(content), TensorStore(path)
     tensors, size, sources = list(_tensors_in(model)), len(content), set()
     for tensor in filter(onnx.external_data_helper.uses_external_data, tensors):
         sources.add(onnx.external_data_helper.ExternalDataInfo(tensor).location)
