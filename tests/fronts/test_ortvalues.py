@@ -1,4 +1,4 @@
-"""The ONNX Runtime front's values, devices and allocators, against ONNX Runtime itself."""
+"""The ONNX Runtime front's values, devices, supplied weights and seed."""
 
 import gc
 
@@ -101,6 +101,86 @@ def test_devices_and_allocators(engine):
 def test_enums(name):
     found, expected = (getattr(engine, name).__members__ for engine in (ours, theirs))
     assert dict(found) == {key: int(value) for key, value in expected.items()}
+
+
+@engines
+def test_a_session_describes_its_memory(engine):
+    options = engine.SessionOptions()
+    assert not options.has_providers()
+    options.add_provider_for_devices(engine.get_ep_devices(), {})
+    session = engine.InferenceSession(ADD.SerializeToString(), options)
+    infos = session.get_input_memory_infos() + session.get_output_memory_infos()
+    assert [info.name for info in infos] == ["Cpu", "Cpu"]
+    assert session.create_ortvalue_from_shape_and_type([2], np.int8, "cpu").element_type() == 3
+    assert session._providers == ["CPUExecutionProvider"]
+
+
+def test_options_given_to_add_provider_reach_ulna():
+    options = ours.SessionOptions()
+    options.add_provider("CPUExecutionProvider", {"backends": "reference"})
+    session = ours.InferenceSession(ADD.SerializeToString(), options)
+    assert {layer.backend for layer in session.ulna_model.placement} == {"reference"}
+
+
+@engines
+def test_a_sequence_passes_from_one_session_to_another(engine):
+    pack = parsed("pack (float[2, 2] x) => (seq(float[2, 2]) s) { s = SequenceConstruct(x, x) }")
+    join = parsed(
+        "join (seq(float[2, 2]) s) => (float[n, 2] y) { y = ConcatFromSequence<axis = 0>(s) }"
+    )
+    first, second = (engine.InferenceSession(m.SerializeToString()) for m in (pack, join))
+    (value,) = first.run_with_ort_values(None, {"x": engine.OrtValue.ortvalue_from_numpy(X)})
+    assert (value.is_tensor(), value.is_tensor_sequence()) == (False, True)
+    assert (value.data_type(), value.element_type()) == ("seq(tensor(float))", 1)
+    binding = second.io_binding()
+    binding.bind_ortvalue_input("s", value)
+    binding.bind_output("y")
+    second.run_with_iobinding(binding)
+    np.testing.assert_equal(binding.copy_outputs_to_cpu(), [np.vstack([X, X])])
+
+
+@pytest.fixture
+def with_external_data(tmp_path):
+    """`x * scale + bias`, with each of the two weights in a file of its name."""
+    model = parsed("f (float[n, 2] x) => (float[n, 2] y) { m = Mul(x, scale)  y = Add(m, bias) }")
+    for name, data in (("scale", [2, 2]), ("bias", [10, 20])):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(data), name))
+    separate = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, **separate)
+    return tmp_path / "model.onnx"
+
+
+SCALE = np.float32([2, 2]).tobytes()
+SUPPLY_BIAS = {
+    "shared": lambda options, value: options.add_initializer("bias", value),
+    "external": lambda options, value: options.add_external_initializers(["bias"], [value]),
+    "file": lambda options, value: options.add_external_initializers_from_files_in_memory(
+        ["scale", "bias"], [SCALE, value.numpy().view(np.uint8)], [8, 8]
+    ),
+}
+
+
+@engines
+@pytest.mark.parametrize("supply", SUPPLY_BIAS.values(), ids=SUPPLY_BIAS)
+def test_weights_from_the_options(engine, supply, with_external_data):
+    for bias in np.float32([[1, 2], [5, 7]]):
+        options, value = engine.SessionOptions(), engine.OrtValue.ortvalue_from_numpy(bias)
+        # Otherwise ONNX Runtime may fold the file's weights before it looks at the options.
+        options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
+        supply(options, value)
+        session = engine.InferenceSession(with_external_data, options)
+        np.testing.assert_equal(session.run(None, {"x": X}), [X * 2 + bias])
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "message"),
+    [("absent", X[0], "no initializers named"), ("bias", X, r"float\[2\], but .* float32\[2, 2\]")],
+)
+def test_weights_that_do_not_fit_are_refused(name, array, message, with_external_data):
+    options = ours.SessionOptions()
+    options.add_external_initializers([name], [ours.OrtValue.ortvalue_from_numpy(array)])
+    with pytest.raises(ours.capi._pybind_state.Fail, match=message):
+        ours.InferenceSession(with_external_data, options)
 
 
 MISTAKES = {

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError, EncodeError  # type: ignore[import-untyped]
 
 from ulna.errors import InputError
 from ulna.files import replacing
 from ulna.formats.onnx.messages import TensorProto
-from ulna.formats.onnx.tensors import TensorStore
+from ulna.formats.onnx.tensors import TensorStore, code_of
+from ulna.ir.types import Array
+from ulna.onnxruntime import errors
+from ulna.onnxruntime.options import SessionOptions
 
 # A protobuf message cannot reach 2 GiB.
 _LARGEST_FILE = 2**31 - 1
@@ -26,6 +30,46 @@ def without_inputs(content: bytes, names: Collection[str]) -> bytes:
         model.graph.node.insert(0, onnx.helper.make_node("Optional", [], [info.name], type=type))
         model.graph.input.remove(info)
     return bytes(model.SerializeToString())
+
+
+def with_initializers(content: bytes, options: SessionOptions) -> bytes:
+    """The model with the weights that `options` supply, in place of those in its files."""
+    try:
+        model = onnx.load_from_string(content)
+    except DecodeError as error:
+        raise errors.InvalidProtobuf.because(error) from None
+    tensors = list(_tensors_in(model))
+    if unknown := options.external_initializers.keys() - {tensor.name for tensor in tensors}:
+        raise errors.Fail.because(f"the model has no initializers named {sorted(unknown)}")
+    arrays = options.external_initializers | options.shared_initializers
+    try:
+        for tensor in tensors:
+            if tensor.name in arrays:
+                _replace_data(tensor, arrays[tensor.name])
+            elif onnx.external_data_helper.uses_external_data(tensor):
+                _embed_external_data(tensor, options.external_files)
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError) as error:
+        raise errors.Fail.because(f"cannot add the initializers to the model: {error}") from None
+
+
+def _replace_data(tensor: onnx.TensorProto, array: Array) -> None:
+    if (code_of(array.dtype), list(array.shape)) != (tensor.data_type, list(tensor.dims)):
+        declared = f"{onnx.TensorProto.DataType.Name(tensor.data_type).lower()}{list(tensor.dims)}"
+        raise errors.Fail.because(
+            f"the initializer {tensor.name!r} is {declared}, "
+            f"but the session's options give {array.dtype}{list(array.shape)}"
+        )
+    tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+
+
+def _embed_external_data(tensor: onnx.TensorProto, files: Mapping[str, memoryview]) -> None:
+    """Copy the tensor's data into it, if its external file is one of `files`."""
+    info = onnx.external_data_helper.ExternalDataInfo(tensor)
+    if info.location in files:
+        tensor.raw_data = bytes(files[info.location][info.offset :][: info.length or None])
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
 
 
 def save_copy(

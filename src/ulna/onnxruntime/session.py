@@ -15,7 +15,8 @@ from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
 from ulna.ir.types import Array
 from ulna.onnxruntime import errors
 from ulna.onnxruntime.conversions import Converter
-from ulna.onnxruntime.environment import CPU_PROVIDER
+from ulna.onnxruntime.devices import CPU_MEMORY, OrtMemoryInfo
+from ulna.onnxruntime.environment import CPU_PROVIDER, random_seed
 from ulna.onnxruntime.metadata import ModelMetadata, NodeArg, node_args, type_name
 from ulna.onnxruntime.options import (
     ProviderOptions,
@@ -58,7 +59,12 @@ class InferenceSession:
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options = options = sess_options or SessionOptions()
         self.__source = _open(source, options._entries.get(_DATA_FOLDER))
-        self.__load(providers, provider_options)
+        if options.has_initializers():
+            from ulna.onnxruntime.model_files import with_initializers
+
+            content = with_initializers(self.__source.content(), options)
+            self.__source = BytesSource(content, self.__source.path)
+        self.__load(providers or options.providers, provider_options)
         if options.enable_profiling:
             warnings.warn("no profile is written; use session.ulna_model.profile", stacklevel=2)
         if options.optimized_model_filepath:
@@ -66,8 +72,11 @@ class InferenceSession:
 
     def __load(self, providers: Providers, provider_options: ProviderOptions) -> None:
         self.__provider = cpu_provider_options(providers, provider_options)
+        # Libraries read these two private attributes of ONNX Runtime's session.
+        self._providers = [CPU_PROVIDER]
+        self._provider_options = {CPU_PROVIDER: dict(self.__provider)}
         options = load_options(self._sess_options, self.__provider)
-        self.ulna_model = model = _load(self.__source, options)
+        self.ulna_model = model = _seeded(_load(self.__source, options))
         self.__run = model.run
         self.__variant = lru_cache(_KEPT_VARIANTS)(partial(_load_variant, self.__source, options))
         self.__converter = Converter(model)
@@ -195,6 +204,14 @@ class InferenceSession:
     def get_overridable_initializers(self) -> list[NodeArg]:
         return list(self.__optional)
 
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self.__inputs)
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [CPU_MEMORY] * len(self.__outputs)
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
+
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(self.ulna_model.metadata)
 
@@ -214,6 +231,10 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         return ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """0, as in ONNX Runtime when it is not profiling."""
+        return 0
 
     def disable_fallback(self) -> None:
         """Does nothing: the CPU provider is the only one, so a session never falls back."""
@@ -262,10 +283,19 @@ def _load_variant(
 
         source = BytesSource(without_inputs(source.content(), omitted), source.path)
     try:
-        return load(source, input_shapes=dict(shapes), **options)
+        return _seeded(load(source, input_shapes=dict(shapes), **options))
     except ModelError as error:
         # The model itself has loaded, so the feed is at fault.
         raise errors.InvalidArgument.because(error) from None
+
+
+def _seeded(model: Model) -> Model:
+    """Start the model's random generator, if it has one, from the seed given to `set_seed`."""
+    if (seed := random_seed()) is not None and "random" in model.state:
+        from ulna.ops.random import seeded
+
+        model.set_state({"random": seeded(seed)})
+    return model
 
 
 def _save(source: Source, target: Path, entries: Mapping[str, str]) -> None:

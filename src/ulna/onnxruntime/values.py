@@ -17,6 +17,7 @@ from ulna.onnxruntime.errors import UsageError
 from ulna.onnxruntime.metadata import type_name
 
 _DLPACK_CPU = (1, 0)  # The device type and number.
+_ONNX_STRING = 8
 
 
 class OrtValue:
@@ -91,13 +92,22 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def data_type(self) -> str:
-        return type_name(self.numpy().dtype)
+        dtype = self._element_dtype()
+        name = "tensor(string)" if dtype.hasobject else type_name(dtype)
+        return name if self.is_tensor() else f"seq({name})"
 
     def element_type(self) -> int:
         """The type's number in ONNX's `TensorProto.DataType`."""
         from ulna.formats.onnx.tensors import code_of
 
-        return code_of(self.numpy().dtype)
+        dtype = self._element_dtype()
+        return _ONNX_STRING if dtype.hasobject else code_of(dtype)
+
+    def _element_dtype(self) -> DType:
+        tensor: Array = (
+            self._value[0] if self.is_tensor_sequence() and self._value else self.numpy()
+        )
+        return tensor.dtype
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data
@@ -140,13 +150,13 @@ class IOBinding:
     def __init__(self, session: object = None) -> None:
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Array | None] = {}
-        self.results: list[Array] = []
+        self.results: list[Any] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self.inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self.inputs[name] = ortvalue.numpy()
+        self.inputs[name] = ortvalue._value
 
     def bind_input(
         self,
@@ -183,7 +193,7 @@ class IOBinding:
     def get_outputs(self) -> list[OrtValue]:
         return list(map(OrtValue, self.results))
 
-    def copy_outputs_to_cpu(self) -> list[Array]:
+    def copy_outputs_to_cpu(self) -> list[Any]:
         return copy.deepcopy(self.results)
 
     def clear_binding_inputs(self) -> None:
@@ -191,6 +201,7 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self.outputs.clear()
+        self.results = []
 
     def synchronize_inputs(self) -> None:
         """There is no device to wait for."""
