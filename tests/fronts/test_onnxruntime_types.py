@@ -191,6 +191,15 @@ def test_an_optional_tensor_is_given_or_omitted():
     check(source, {"x": X[0], "bias": X[1]}, {"x": X[0]}, {"x": X[:, 0], "bias": None})
 
 
+def test_optional_strings_are_given_or_omitted():
+    source = model("""(string[1] x, optional(string[1]) more)
+        => (string[2] y, optional(string[1]) z) {
+        known = Constant<value_strings = ["a"]>()
+        y = Concat<axis = 0>(x, known)
+        z = Identity(more) }""")
+    check(source, {"x": texts("b")}, {"x": texts("a"), "more": texts("c")})
+
+
 def test_an_optional_sequence_is_given_or_omitted():
     source = model("""(optional(seq(float)) s) => (bool has, optional(seq(float)) y) {
         has = OptionalHasElement(s)  y = Identity(s) }""")

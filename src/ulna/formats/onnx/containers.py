@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.declarations import INT64_CODE, innermost, tensor_info, without_optional
+from ulna.formats.onnx.declarations import INT64_CODE, tensor_info, tensor_type_in, without_optional
 from ulna.formats.onnx.messages import (
     AttributeProto,
     GraphProto,
@@ -42,7 +42,7 @@ def replace_maps(graph: GraphProto) -> dict[str, Keys]:
     """
     keys: dict[str, Keys] = {}
     for info in graph.input:
-        if info.type and (map := info.type.map_type) and (values := innermost(map.value_type)):
+        if info.type and (map := info.type.map_type) and (values := tensor_type_in(map.value_type)):
             readers = [node for node in graph.node if info.name in node.input]
             if len(readers) != 1 or not (vocabulary := _keys_of(readers[0], "DictVectorizer")):
                 raise UnsupportedError(f"only one DictVectorizer may read the map {info.name!r}")
@@ -56,7 +56,7 @@ def replace_maps(graph: GraphProto) -> dict[str, Keys]:
         if node and (labels := _keys_of(node, "ZipMap")):
             keys[info.name] = labels
             info.type = tensor_info(info.name, _FLOAT32_CODE, [None, len(labels)]).type
-        elif info.type and not innermost(info.type):
+        elif info.type and not tensor_type_in(info.type):
             raise UnsupportedError(
                 f"the output {info.name!r} is no tensor, sequence of tensors or result of ZipMap"
             )
@@ -76,7 +76,7 @@ def unpack_sequence_inputs(graph: GraphProto) -> None:
     inputs: list[ValueInfoProto] = []
     for info in graph.input:
         type = without_optional(info.type)
-        if type and type.sequence_type and innermost(type):
+        if type and type.sequence_type and tensor_type_in(type):
             inputs += packed_infos(info)
             graph.node = [
                 *graph.node,
@@ -104,5 +104,5 @@ def packed_infos(info: ValueInfoProto) -> list[ValueInfoProto]:
 
 
 def _element_code(info: ValueInfoProto) -> int:
-    declared = innermost(info.type)
+    declared = tensor_type_in(info.type)
     return declared.elem_type if declared else _FLOAT32_CODE

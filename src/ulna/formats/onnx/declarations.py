@@ -45,7 +45,7 @@ def without_optional(type: TypeProto | None) -> TypeProto | None:
     return type.optional_type.elem_type if type and type.optional_type else type
 
 
-def innermost(type: TypeProto | None) -> TensorTypeProto | None:
+def tensor_type_in(type: TypeProto | None) -> TensorTypeProto | None:
     """The type of a tensor, or of the tensors in a sequence or an optional."""
     type = without_optional(type)
     if type and type.sequence_type:

@@ -8,12 +8,12 @@ needs the characters themselves is refused.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ulna.errors import ModelError
-from ulna.formats.onnx.declarations import INT64_CODE, STRING_CODE, innermost, tensor_info
+from ulna.formats.onnx.declarations import INT64_CODE, STRING_CODE, tensor_info, tensor_type_in
 from ulna.formats.onnx.messages import (
     AttributeProto,
     GraphProto,
@@ -58,12 +58,10 @@ class StringEncoder:
         self.ids: dict[str, int] = {}
         self.tensors: set[str] = set()
         self.refused: set[NodeProto] = set()
-        # The classes come first, so that a label's id is also its column in the scores.
-        for labels in _class_labels(graph):
-            self._encode(labels)
+        self._encode(_vocabulary(graph))
         self.tensors |= {tensor.name for tensor in graph.initializer if self._encode_tensor(tensor)}
         for info in (*graph.input, *graph.output):
-            if (declared := innermost(info.type)) and declared.elem_type == STRING_CODE:
+            if (declared := tensor_type_in(info.type)) and declared.elem_type == STRING_CODE:
                 declared.elem_type = INT64_CODE
                 self.tensors.add(info.name)
         # What follows a refused layer has unknown types, and is never translated.
@@ -98,7 +96,7 @@ class StringEncoder:
             if self._encode_list(attributes, *_CLASS_LABELS[operator]):
                 self.tensors.update(node.output[:1])
         elif operator == "Optional" and not reads and "type" in attributes:
-            declared = innermost(attributes["type"].tp)
+            declared = tensor_type_in(attributes["type"].tp)
             gives = declared is not None and declared.elem_type == STRING_CODE
         elif operator == "Constant":
             gives = any(map(self._encode_constant, node.attribute))
@@ -150,10 +148,20 @@ class StringEncoder:
         return True
 
 
-def _class_labels(graph: GraphProto) -> Iterator[Sequence[str]]:
-    """The string labels of each classifier, starting from the last."""
-    attributes = (attribute for node in reversed(graph.node) for attribute in node.attribute)
-    return (each.strings for each in attributes if each.name == "classlabels_strings")
+def _vocabulary(graph: GraphProto) -> Iterator[str]:
+    """The strings of a graph, in an order that depends only on the order of the file.
+
+    The last classifier's labels come first, so that a label's id is its column in the scores.
+    """
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for attribute in reversed(attributes):
+        if attribute.name == "classlabels_strings":
+            yield from attribute.strings
+    for tensor in (*graph.initializer, *filter(None, (each.t for each in attributes))):
+        yield from tensor.string_data
+    for attribute in attributes:
+        if attribute.name.endswith(("_string", "_strings")):
+            yield from attribute.strings if attribute.name.endswith("s") else [attribute.s]
 
 
 def _as_label_encoder(

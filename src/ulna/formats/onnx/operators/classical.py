@@ -27,7 +27,7 @@ from ulna.ops.reduction import ArgExtreme, reduce
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
-def numbers(node: OnnxNode, name: str) -> Array:
+def float_array(node: OnnxNode, name: str) -> Array:
     """The float list attribute `name`, or its tensor form `name_as_tensor`; empty if absent."""
     if node.has(f"{name}_as_tensor"):
         return node.tensor(f"{name}_as_tensor").ravel()
@@ -41,7 +41,7 @@ def examples(node: OnnxNode) -> Value:
     return x[None] if x.rank == 1 else x
 
 
-def transformed(scores: Value, transform: str) -> Value:
+def post_transformed(scores: Value, transform: str) -> Value:
     """`scores` after a model's `post_transform`."""
     if transform == "SOFTMAX":
         return Softmax(1)(scores)
@@ -70,6 +70,7 @@ def labels_of(node: OnnxNode, name: str) -> Value:
 
 
 def best_label(labels: Value, scores: Value) -> Value:
+    """The label of each row's highest score. A tie goes to the first."""
     return take(labels, ArgExtreme("max", 1)(scores)[:, 0], 0)
 
 
@@ -96,7 +97,7 @@ def _dict_vectorizer(node: OnnxNode) -> Value:
 
 @operator("Scaler", domain=CLASSICAL)
 def _scaler(node: OnnxNode) -> Value:
-    return (cast(node.input(0), FLOAT32) - numbers(node, "offset")) * numbers(node, "scale")
+    return (cast(node.input(0), FLOAT32) - float_array(node, "offset")) * float_array(node, "scale")
 
 
 @operator("Normalizer", domain=CLASSICAL)
@@ -118,7 +119,7 @@ def _imputer(node: OnnxNode) -> Value:
     if not is_float(x.dtype):
         return where(equal(x, whole), np.array(node.integers("imputed_value_int64s")), x)
     missing = ~equal(x, x) if np.isnan(real) else equal(x, real)
-    return where(missing, numbers(node, "imputed_value_floats"), x)
+    return where(missing, float_array(node, "imputed_value_floats"), x)
 
 
 @operator("ArrayFeatureExtractor", domain=CLASSICAL)
@@ -157,7 +158,7 @@ def _label_encoder(node: OnnxNode) -> Value:
         if node.has(f"{side}_tensor"):
             return node.tensor(f"{side}_tensor").ravel()
         whole = node.integers(f"{side}_int64s", None)
-        return numbers(node, f"{side}_floats") if whole is None else np.array(whole, INT64)
+        return float_array(node, f"{side}_floats") if whole is None else np.array(whole, INT64)
 
     x, keys, values = node.input(0)[..., None], listed("keys"), listed("values")
     require(len(keys) == len(values), "each key needs a value")
@@ -173,7 +174,10 @@ def _label_encoder(node: OnnxNode) -> Value:
 
 
 def _linear(node: OnnxNode, count: int) -> Value:
-    weights, bias = numbers(node, "coefficients").reshape(count, -1), numbers(node, "intercepts")
+    weights, bias = (
+        float_array(node, "coefficients").reshape(count, -1),
+        float_array(node, "intercepts"),
+    )
     parameters = (constant(array) for array in (weights, bias) if array.size)
     return FullyConnected()(cast(examples(node), FLOAT32), *parameters)
 
@@ -189,7 +193,7 @@ def _linear_classifier(node: OnnxNode) -> list[Value]:
     node.ignore("multi_class")
     labels = labels_of(node, "classlabels_ints")
     transform = node.choice("post_transform", TRANSFORMS, "NONE")
-    if len(numbers(node, "intercepts")) != labels.shape[0]:
+    if len(float_array(node, "intercepts")) != labels.shape[0]:
         raise UnsupportedError("it needs a score for each class")
     scores = _linear(node, int(labels.shape[0]))
-    return [best_label(labels, scores), transformed(scores, transform)]
+    return [best_label(labels, scores), post_transformed(scores, transform)]

@@ -9,9 +9,9 @@ from ulna.formats.onnx.operators.classical import (
     TRANSFORMS,
     best_label,
     examples,
+    float_array,
     labels_of,
-    numbers,
-    transformed,
+    post_transformed,
 )
 from ulna.formats.onnx.registry import CLASSICAL, operator
 from ulna.ir.conditions import require
@@ -40,7 +40,7 @@ def _kernel_values(node: OnnxNode, count: int) -> Value:
     x = cast(examples(node), FLOAT32)
     kind = node.choice("kernel_type", ("LINEAR", "POLY", "RBF", "SIGMOID"), "LINEAR")
     gamma, offset, degree = node.reals("kernel_params", ()) or (0, 0, 0)
-    listed = numbers(node, "support_vectors")
+    listed = float_array(node, "support_vectors")
     if not count:
         return x
     vectors = constant(listed.reshape(count, -1))
@@ -58,7 +58,7 @@ def _kernel_values(node: OnnxNode, count: int) -> Value:
 def _regressor(node: OnnxNode) -> Value:
     node.choice("post_transform", ["NONE"], "NONE")
     kernels = _kernel_values(node, node.integer("n_supports", 0))
-    y = kernels @ constant(numbers(node, "coefficients")[:, None]) + numbers(node, "rho")
+    y = kernels @ constant(float_array(node, "coefficients")[:, None]) + float_array(node, "rho")
     return cast(where(y > 0, 1, -1), FLOAT32) if node.flag("one_class") else y
 
 
@@ -68,12 +68,12 @@ def _classifier(node: OnnxNode) -> list[Value]:
     labels, counts = labels_of(node, "classlabels_ints"), node.integers("vectors_per_class", ())
     classes, transform = int(labels.shape[0]), node.choice("post_transform", TRANSFORMS, "NONE")
     kernels = _kernel_values(node, sum(counts))
-    coefficients, rho = numbers(node, "coefficients"), numbers(node, "rho")
-    slopes, intercepts = numbers(node, "prob_a"), numbers(node, "prob_b")
+    coefficients, rho = float_array(node, "coefficients"), float_array(node, "rho")
+    slopes, intercepts = float_array(node, "prob_a"), float_array(node, "prob_b")
     if not sum(counts):
         # A linear model has a score for each class instead.
         scores = FullyConnected()(kernels, constant(coefficients.reshape(classes, -1))) + rho[0]
-        return [best_label(labels, scores), transformed(scores, transform)]
+        return [best_label(labels, scores), post_transformed(scores, transform)]
     require(len(counts) == classes > 1, "vectors_per_class needs a count for each of the classes")
     weights = _pair_weights(coefficients.reshape(classes - 1, sum(counts)), counts)
     scores = FullyConnected()(kernels, constant(weights), constant(rho))
@@ -83,7 +83,7 @@ def _classifier(node: OnnxNode) -> list[Value]:
     elif classes == 2:
         node.choice("post_transform", ("NONE", "LOGISTIC"), "NONE")
         scores = concat([-scores, scores], 1)
-    return [label, transformed(scores, transform)]
+    return [label, post_transformed(scores, transform)]
 
 
 def _pair_weights(coefficients: Array, counts: tuple[int, ...]) -> Array:

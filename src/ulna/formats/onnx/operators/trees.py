@@ -17,9 +17,9 @@ from ulna.formats.onnx.operators.classical import (
     TRANSFORMS,
     best_label,
     examples,
+    float_array,
     labels_of,
-    numbers,
-    transformed,
+    post_transformed,
 )
 from ulna.formats.onnx.registry import CLASSICAL, operator
 from ulna.ir.conditions import require
@@ -48,7 +48,10 @@ _AGGREGATES = {"AVERAGE": "mean", "SUM": "add", "MIN": "min", "MAX": "max"}
 
 
 class _Weights(NamedTuple):
-    """Reaching the leaf `nodes[n]` contributes `values[n]` to the target `targets[n]`."""
+    """Reaching the leaf `nodes[n]` contributes `values[n]` to the target `targets[n]`.
+
+    They `are_votes` in a classifier, where the target with the largest sum wins.
+    """
 
     nodes: Array
     targets: Array
@@ -83,22 +86,23 @@ class _Forest(NamedTuple):
         thresholds = constant(self.thresholds, x.dtype)
 
         def step(nodes: Value, number: Value) -> list[Value]:
-            seen, limit = Gather()(x, rows, take(features, nodes, 0)), take(thresholds, nodes, 0)
-            order = cast(seen >= limit, INT32) + cast(seen > limit, INT32)
-            return [Gather()(children, nodes, where(equal(seen, seen), order, 3))]
+            feature = Gather()(x, rows, take(features, nodes, 0))
+            threshold = take(thresholds, nodes, 0)
+            outcome = cast(feature >= threshold, INT32) + cast(feature > threshold, INT32)
+            return [Gather()(children, nodes, where(equal(feature, feature), outcome, 3))]
 
         roots = broadcast_to(constant(self.roots, INT32), (x.shape[0], len(self.roots)))
         return scan(step, [roots], [iota(max(self.depth(), 1))])[0]
 
 
-def _listed(node: OnnxNode, name: str) -> Array:
+def _int_array(node: OnnxNode, name: str) -> Array:
     return np.array(node.integers(name, ()), INT64)
 
 
 def _positions(node: OnnxNode, trees: Array, ids: Array) -> Array:
     """The positions in the node tables of the nodes that are given by tree id and node id."""
     keys, wanted = (
-        _listed(node, "nodes_treeids") << 32 | _listed(node, "nodes_nodeids"),
+        _int_array(node, "nodes_treeids") << 32 | _int_array(node, "nodes_nodeids"),
         trees << 32 | ids,
     )
     order = np.argsort(keys)
@@ -109,26 +113,26 @@ def _positions(node: OnnxNode, trees: Array, ids: Array) -> Array:
 
 def _forest(node: OnnxNode) -> _Forest:
     node.ignore("nodes_hitrates", "nodes_hitrates_as_tensor")
-    modes, trees = node.texts("nodes_modes"), _listed(node, "nodes_treeids")
+    modes, trees = node.texts("nodes_modes"), _int_array(node, "nodes_treeids")
     if unknown := set(modes) - _TESTS.keys():
         raise UnsupportedError(f"a node's mode must be in {list(_TESTS)}, not {min(unknown)!r}")
     holds, is_leaf = np.array([_TESTS[mode] for mode in modes], bool), np.array(modes) == "LEAF"
-    own = _listed(node, "nodes_nodeids")
+    own = _int_array(node, "nodes_nodeids")
     yes, no = (
-        _positions(node, trees, np.where(is_leaf, own, _listed(node, f"nodes_{way}nodeids")))
+        _positions(node, trees, np.where(is_leaf, own, _int_array(node, f"nodes_{way}nodeids")))
         for way in ("true", "false")
     )
     return _Forest(
         np.unique(trees, return_index=True)[1],
-        np.where(is_leaf, 0, _listed(node, "nodes_featureids")),
-        numbers(node, "nodes_values"),
+        np.where(is_leaf, 0, _int_array(node, "nodes_featureids")),
+        float_array(node, "nodes_values"),
         _children(node, holds, yes, no),
     )
 
 
 def _children(node: OnnxNode, holds: Array, yes: Array, no: Array) -> Array:
     """`[nodes, 4]`: the child `yes` for the outcomes in which the test `holds`, and else `no`."""
-    if (missing_holds := _listed(node, "nodes_missing_value_tracks_true")).size:
+    if (missing_holds := _int_array(node, "nodes_missing_value_tracks_true")).size:
         holds[:, 3] |= missing_holds != 0
     return np.where(holds, yes[:, None], no[:, None])
 
@@ -140,22 +144,25 @@ def _aggregated(forest: _Forest, x: Value, weights: _Weights, count: int, functi
     require(np.all((targets >= 0) & (targets < count)), f"there are only {count} targets")
     check_array(shape := (len(forest.children), count), dtype.itemsize)
     combine = "add" if function == "mean" else function
-    table = np.full(shape, nothing := identity_of(combine, dtype), dtype)
+    table = np.full(shape, identity := identity_of(combine, dtype), dtype)
     ufunc = {"add": np.add, "min": np.minimum, "max": np.maximum}[combine]
     ufunc.at(table, (weights.nodes, targets), weights.values)
     reached = take(constant(table), forest.leaves(x), 0)
     # Trees that vote often tie. In float64, a tie does not depend on the order of the additions.
     reached = cast(reached, FLOAT64) if weights.are_votes else reached
     scores = cast(reduce(function, reached, [1], keep=False), dtype)
-    return where(equal(scores, nothing), 0, scores)
+    # A target that no leaf contributes to is 0, even under min and max.
+    return where(equal(scores, identity), 0, scores)
 
 
 def _scores(node: OnnxNode, prefix: str, targets: Array, count: int, function: str) -> Value:
     """`[examples, count]`. The names of the attributes that describe leaves start with `prefix`."""
-    leaves = _positions(node, *(_listed(node, f"{prefix}_{part}ids") for part in ("tree", "node")))
-    weights = _Weights(leaves, targets, numbers(node, f"{prefix}_weights"), prefix == "class")
+    leaves = _positions(
+        node, *(_int_array(node, f"{prefix}_{part}ids") for part in ("tree", "node"))
+    )
+    weights = _Weights(leaves, targets, float_array(node, f"{prefix}_weights"), prefix == "class")
     scores = _aggregated(_forest(node), examples(node), weights, count, function)
-    base = numbers(node, "base_values")
+    base = float_array(node, "base_values")
     return scores + base if base.size else scores
 
 
@@ -164,24 +171,24 @@ def _regressor(node: OnnxNode) -> Value:
     node.choice("post_transform", ["NONE"], "NONE")
     function = node.mapped("aggregate_function", _AGGREGATES, "SUM")
     scores = _scores(
-        node, "target", _listed(node, "target_ids"), node.integer("n_targets"), function
+        node, "target", _int_array(node, "target_ids"), node.integer("n_targets"), function
     )
     return cast(scores, FLOAT32)
 
 
 @operator("TreeEnsembleClassifier", domain=CLASSICAL)
 def _classifier(node: OnnxNode) -> Sequence[Value]:
-    labels, classes = labels_of(node, "classlabels_int64s"), _listed(node, "class_ids")
+    labels, classes = labels_of(node, "classlabels_int64s"), _int_array(node, "class_ids")
     transform = node.choice("post_transform", TRANSFORMS, "NONE")
     if labels.shape[0] != 2 or len(np.unique(classes)) > 1:
         scores = _scores(node, "class", classes, int(labels.shape[0]), "add")
-        return best_label(labels, scores), cast(transformed(scores, transform), FLOAT32)
+        return best_label(labels, scores), cast(post_transformed(scores, transform), FLOAT32)
     # A binary classifier has one score. It is the second class's probability if no weight is
     # negative and nothing transforms it, and otherwise a margin in favour of that class.
     second = _scores(node, "class", classes * 0, 1, "add")[:, :1]
-    is_probability = transform == "NONE" and np.all(numbers(node, "class_weights") >= 0)
+    is_probability = transform == "NONE" and np.all(float_array(node, "class_weights") >= 0)
     scores = concat([1 - second if is_probability else -second, second], 1)
-    return best_label(labels, scores), cast(transformed(scores, transform), FLOAT32)
+    return best_label(labels, scores), cast(post_transformed(scores, transform), FLOAT32)
 
 
 @operator("TreeEnsemble", domain=CLASSICAL)
@@ -197,9 +204,9 @@ def _ensemble(node: OnnxNode) -> Value:
         )
     x, values = examples(node), node.tensor("leaf_weights").ravel()
     forest = _with_leaves_first(node, len(values))
-    weights = _Weights(np.arange(len(values)), _listed(node, "leaf_targetids"), values)
+    weights = _Weights(np.arange(len(values)), _int_array(node, "leaf_targetids"), values)
     scores = _aggregated(forest, x, weights, node.integer("n_targets"), function)
-    return cast(transformed(scores, transform), x.dtype)
+    return cast(post_transformed(scores, transform), x.dtype)
 
 
 def _numbered(node: OnnxNode, name: str, meanings: Sequence[str], default: int) -> str:
@@ -219,14 +226,16 @@ def _with_leaves_first(node: OnnxNode, leaves: int) -> _Forest:
         return np.where(is_leaf, ids, ids + leaves)
 
     yes, no = (
-        positions(_listed(node, f"nodes_{way}nodeids"), _listed(node, f"nodes_{way}leafs") != 0)
+        positions(
+            _int_array(node, f"nodes_{way}nodeids"), _int_array(node, f"nodes_{way}leafs") != 0
+        )
         for way in ("true", "false")
     )
     # A membership test takes the place of "LEAF" in `_TESTS`, so it starts out as always false.
     children = _children(node, np.array(list(_TESTS.values()), bool)[modes], yes, no)
     forest = _Forest(
-        positions(_listed(node, "tree_roots"), False),
-        np.pad(_listed(node, "nodes_featureids"), (leaves, 0)),
+        positions(_int_array(node, "tree_roots"), False),
+        np.pad(_int_array(node, "nodes_featureids"), (leaves, 0)),
         np.pad(node.tensor("nodes_splits").ravel().astype(FLOAT64), (leaves, 0)),
         np.concatenate([np.arange(leaves)[:, None].repeat(4, 1), children]),
     )
