@@ -227,9 +227,12 @@ def assert_scales_the_weights(session):
 
 
 @pytest.mark.parametrize("engine", [ours, theirs], ids=["ours", "theirs"])
-def test_bytes_find_their_external_data_in_the_folder_that_is_set(engine, with_external_data):
+def test_external_data_is_read_from_the_folder_that_is_set(engine, with_external_data, tmp_path):
     folder = {"model_external_initializers_file_folder_path": with_external_data.parent}
-    assert_scales_the_weights(session_with(engine, with_external_data.read_bytes(), **folder))
+    path = with_external_data.rename(tmp_path / "model.onnx")
+    (tmp_path / "weights.bin").write_bytes(bytes(WEIGHTS.nbytes))
+    for source in (path.read_bytes(), str(path)):
+        assert_scales_the_weights(session_with(engine, source, **folder))
 
 
 @pytest.mark.parametrize("data_name", ["", "moved.bin"])

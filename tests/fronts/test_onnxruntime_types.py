@@ -152,6 +152,14 @@ def test_a_sequence_of_known_length_is_an_output_for_each_tensor():
     assert names == ["y[0]", "y[1]", "none.elements", "none.shapes"]
 
 
+@pytest.mark.parametrize("source", [ANIMALS, PAIR], ids=["classifier", "sequences"])
+def test_outputs_need_no_declared_type(source):
+    proto = onnx.load_from_string(source)
+    for output in proto.graph.output:
+        output.ClearField("type")
+    check(proto.SerializeToString(), {"x": X})
+
+
 def test_a_run_may_decide_the_length_of_a_sequence():
     source = model("(float[n, 2] x) => (seq(float) y) { y = SplitToSequence<keepdims = 0>(x) }")
     check(source, {"x": X}, {"x": X[:1]})

@@ -244,16 +244,16 @@ class InferenceSession:
 
 def _open(location: str | bytes | os.PathLike[str], data_folder: str | None) -> Source:
     """The model's source, which variants are loaded from even if the file changes or goes."""
-    if isinstance(location, bytes):
-        # External data is found beside a model's path, and that file need not exist.
-        path = Path(data_folder, "model in memory").absolute() if data_folder else None
-        return BytesSource(location, path)
-    if not Path(location).exists():
+    if not isinstance(location, bytes) and not Path(location).exists():
         raise errors.NoSuchFile.because(f"Load model from {location} failed: File doesn't exist")
     try:
-        return open_source(location)
+        source = open_source(location)
     except InputError as error:
         raise errors.InvalidArgument.because(error) from None
+    if not data_folder:
+        return source
+    # External data is found beside a source's path, and no file need exist at that path.
+    return BytesSource(source.content(), Path(data_folder, "model in memory").absolute())
 
 
 def _load(source: Source, options: Mapping[str, Any]) -> Model:
