@@ -17,7 +17,7 @@ from ulna.tools.peers import OWN_ENGINES
 from ulna.tools.profiling import share_of_peak
 from ulna.tools.text import show_seconds
 from ulna.tools.timing import time_interleaved
-from ulna.tools.work import multiply_adds
+from ulna.ops.multiply_adds import multiply_adds
 
 Result = dict[str, Any]
 

@@ -18,18 +18,24 @@ if TYPE_CHECKING:
 
 
 Sizes: TypeAlias = "Mapping[Symbol, int]"
-# Takes the arguments and then the results, and gives 0, or a status for `Workload.error`.
-Call: TypeAlias = "Callable[[tuple[Array, ...]], int]"
+# Takes the arguments and then the results, and gives 0, or a true value for `Workload.error`.
+Call: TypeAlias = "Callable[[tuple[Array, ...]], Any]"
 
 
 class KernelTime(NamedTuple):
-    """One kernel of a profiled run. `numbers` is the dtype that its multiply-adds are in."""
+    """One kernel of a profiled run.
+
+    `multiply_adds` counts those that it executed, `numbers` is their operands' dtype, and
+    `gemm_layers` are the layers that they belong to, where other layers are fused around them.
+    """
 
     name: str
     layers: tuple[Layer, ...]
     seconds: float
     multiply_adds: int = 0
     numbers: str = "float32"
+    threads: int = 1
+    gemm_layers: tuple[Layer, ...] = ()
 
 
 class Workload(ABC):
@@ -65,7 +71,7 @@ class Workload(ABC):
         """
         return None
 
-    def error(self, status: int) -> UlnaError:
+    def error(self, status: Any) -> UlnaError:
         """What a bound call meant by a status other than 0."""
         raise NotImplementedError
 

@@ -54,7 +54,7 @@ def profile(
         [
             kernel.name,
             _covered(kernel.layers),
-            kernel.backend,
+            kernel.backend + f" x{kernel.threads}" * (kernel.threads > 1),
             f"{share:.0%}" if (share := kernel_share(kernel, options)) else "",
             show_seconds(kernel.seconds),
             f"{kernel.seconds / (total or 1):.1%}",
@@ -64,7 +64,9 @@ def profile(
     )
     show_feed(feed)
     headings = ["~kernel", "~layers", "<backend", ">of peak", ">time", ">share", "<"]
-    summary = f"{counted(len(kernels), 'kernel')} on {counted(options.threads, 'thread')}"
+    most = max((kernel.threads for kernel in kernels), default=1)
+    threads = "1 thread" if most == 1 else f"up to {most} threads"
+    summary = f"{counted(len(kernels), 'kernel')} on {threads}"
     if work := sum(kernel.multiply_adds for kernel in kernels):
         summary += f", with {show_count(work)} multiply-adds"
     show_sections([table(headings, rows), styled(f"{show_seconds(total)} in {summary}", "bold")])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulna.errors import IndexRangeError
 from ulna.ir.dims import static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, as_tuple
@@ -14,6 +15,13 @@ from ulna.ir.types import Array
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
     """The results of a node that has static shapes and is not quantized."""
+    try:
+        return _evaluate_node(node, operands)
+    except IndexRangeError as error:
+        raise IndexRangeError(error.index, error.extent, error.layers or node.origin) from None
+
+
+def _evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
     if not node.op.is_primitive:
         # Constants stay constants, since a decomposition may look at them.
         given = [Value(value.type, data=value.data) for value in node.inputs]

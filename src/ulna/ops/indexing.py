@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ulna.errors import InputError
+from ulna.errors import IndexRangeError
 from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value
@@ -27,7 +27,7 @@ def _checked(x: Array, axis: int, indices: Sequence[Array], wraps: bool) -> tupl
     for index, extent in zip(np.broadcast_arrays(*indices), x.shape[axis:], strict=False):
         outside = (index >= extent) | (index < (-extent if wraps else 0))
         if outside.any():
-            raise InputError(f"index {index[outside][0]} is out of range for an axis of {extent}")
+            raise IndexRangeError(int(index[outside][0]), extent)
     return (slice(None),) * axis + tuple(index.astype(np.int64) for index in indices)
 
 

@@ -63,6 +63,7 @@ class Graphs:
     def describe(self) -> Signature:
         from ulna.runtime.contents import has_host_nodes
         from ulna.runtime.cutting import cut, only_dispatch, outline
+        from ulna.runtime.diagnostics import inputs_by_layer
 
         graph = self.whole()
         structure: Outline | Cut | None
@@ -81,6 +82,7 @@ class Graphs:
             {name: item for name, item in graph.metadata.items() if not callable(item)},
             structure,
             self._digests(graph.metadata.get("external_files", ())),
+            inputs_by_layer(graph),
         )
 
     def forget(self) -> None:

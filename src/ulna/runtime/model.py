@@ -11,7 +11,7 @@ import numpy as np
 from numpy import empty
 
 from ulna.backends.interface import Sizes
-from ulna.errors import InputError
+from ulna.errors import IndexRangeError, InputError
 from ulna.ir.dims import substitute
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
@@ -163,6 +163,8 @@ class Model:
             return outputs
         except MemoryError as error:
             raise out_of_memory(error) from None
+        except IndexRangeError as error:
+            raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
 
     def bind(self, *inputs: Array, out: Sequence[Array]) -> Callable[[], None]:
         """`run` on these very arrays, whatever they then hold, without checking them each time."""
@@ -258,6 +260,8 @@ class Model:
             return results[:count]
         except MemoryError as error:
             raise out_of_memory(error) from None
+        except IndexRangeError as error:
+            raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
 
     @property
     def state(self) -> dict[str, Array]:
@@ -316,6 +320,8 @@ class Model:
 
     def profile(self, *inputs: Any, repeats: int = 5) -> list[KernelProfile]:
         """Each kernel in order, with its median time over `repeats` runs. The state is kept."""
+        from ulna.runtime.diagnostics import with_layer_counts
+
         if repeats < 1:
             raise InputError(f"repeats: expected a whole number from 1 up, but got {repeats}")
         arrays, sizes = self._arguments(inputs)
@@ -325,12 +331,14 @@ class Model:
             sizes = self._engine.with_state(sizes, self._state)
             for kernels in runs:
                 engine.code.run([*arrays, *self._state], sizes, profile=kernels)
-        engine.graphs.forget()
         # The first run only warms up.
-        return [
+        medians = [
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
             for times in zip(*runs[1:], strict=False)
         ]
+        counted = with_layer_counts(medians, engine.graphs.whole(), sizes)
+        engine.graphs.forget()
+        return counted
 
     def optimized_graph(self) -> PlacedGraph:
         """The graph as the backends got it, and each node's backend."""

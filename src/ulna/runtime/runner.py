@@ -37,7 +37,11 @@ def allocate_fresh(position: int, shape: tuple[int, ...], dtype: DType) -> Array
 
 
 class KernelProfile(NamedTuple):
-    """One kernel as it was really fused. `numbers` is the dtype that its multiply-adds are in."""
+    """One kernel as it was really fused, and how many `threads` it ran on.
+
+    `multiply_adds` is what its layers define, as `ulna inspect` counts. Its algorithm did
+    `executed_multiply_adds`, for `gemm_layers`, on operands of the dtype `numbers`.
+    """
 
     backend: str
     name: str
@@ -45,6 +49,14 @@ class KernelProfile(NamedTuple):
     seconds: float
     multiply_adds: int = 0
     numbers: str = "float32"
+    threads: int = 1
+    gemm_layers: tuple[Layer, ...] = ()
+    executed_multiply_adds: int = 0
+
+    @staticmethod
+    def of(backend: str, kernel: KernelTime) -> KernelProfile:
+        kernel = kernel._replace(gemm_layers=kernel.gemm_layers or kernel.layers)
+        return KernelProfile(backend, *kernel, kernel.multiply_adds)
 
 
 class MemoryUse(NamedTuple):
@@ -220,4 +232,4 @@ class _Sequence:
                 raise workload.error(status)
             kernels = [KernelTime("workload", step.layers, time.perf_counter() - started)]
         if self._profile is not None:
-            self._profile += [KernelProfile(step.backend, *kernel) for kernel in kernels]
+            self._profile += [KernelProfile.of(step.backend, kernel) for kernel in kernels]

@@ -47,3 +47,4 @@ class Signature(NamedTuple):
     metadata: Mapping[str, Any]
     structure: Outline | Cut | None
     external: Mapping[str, str | None]
+    inputs_by_layer: Mapping[int, tuple[str, ...]]

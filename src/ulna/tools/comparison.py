@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Protocol
 from ulna.api import compile
 from ulna.errors import UnsupportedError
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Layer
+from ulna.ir.nodes import Layer, Node
 from ulna.ir.types import Array, is_float, is_integer
+from ulna.ops.host import HostOp
+from ulna.ops.multiply_adds import node_multiply_adds, varying_nodes
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.tools.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
-from ulna.tools.graphs import varying_nodes
 from ulna.tools.peers import Peer, failures_of
-from ulna.tools.work import node_multiply_adds
 
 
 class Results(NamedTuple):
@@ -155,6 +155,10 @@ def measure(actual: Results, expected: Results, tolerance: float) -> list[Differ
     return found
 
 
+def _has_gemm(node: Node) -> bool:
+    return not isinstance(node.op, HostOp) and node_multiply_adds(node) != 0
+
+
 def default_tolerance(graph: Graph, subject: Side, baseline: Side) -> float:
     """By how the model computes. Integers that are rounded the same way must be the same."""
     nodes = varying_nodes(graph)
@@ -165,7 +169,7 @@ def default_tolerance(graph: Graph, subject: Side, baseline: Side) -> float:
         return TOLERANCES["dynamic"]
     if any(value.quantization for value in values):
         return TOLERANCES["quantized"]
-    products = (node for node in nodes if node_multiply_adds(node) != 0)
+    products = (node for node in nodes if node.inputs[1:] and _has_gemm(node))
     if any(not is_float(node.inputs[1].dtype) or node.is_quantized for node in products):
         return TOLERANCES["dynamic"]
     return TOLERANCES["float"]

@@ -16,8 +16,8 @@ from ulna.files import replacing
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Node, Op, Value
 from ulna.ops.movement import Reshape, Transpose
+from ulna.ops.multiply_adds import varying_nodes
 from ulna.runtime.model import Model
-from ulna.tools.graphs import varying_nodes
 from ulna.tools.text import counted, printable, shortened, show_type
 
 COLOURS = {"cpu": "#cfe6f7", "reference": "#fde3b8", "host": "#e6e6e6"}

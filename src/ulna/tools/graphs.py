@@ -8,7 +8,6 @@ from typing import Any
 from ulna.api import read
 from ulna.ir.dims import is_static, static
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node
 from ulna.runtime.selection import select
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
@@ -31,14 +30,3 @@ def batch_of_one(graph: Graph) -> dict[str, tuple[int, ...]]:
         for name, value in graph.inputs.items()
         if not is_static(value.shape) and is_static(value.shape[1:])
     }
-
-
-def varying_nodes(graph: Graph) -> list[Node]:
-    """All but those that compute a constant from others, such as decoded weights."""
-    varying = set(graph.arguments)
-    nodes = []
-    for node in graph.nodes:
-        if not node.inputs or not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-            nodes.append(node)
-    return nodes

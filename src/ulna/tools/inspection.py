@@ -6,14 +6,13 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ulna.ir.dims import Dim, is_static, symbol
+from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
-from ulna.ops.host import DefineSizes, HostOp
+from ulna.ops.multiply_adds import layer_multiply_adds
 from ulna.runtime.model import Model
 from ulna.runtime.runner import MemoryUse
 from ulna.runtime.signature import TensorInfo
 from ulna.tools.text import show_type
-from ulna.tools.work import node_multiply_adds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +53,7 @@ class Inspection:
 
 def inspect_model(model: Model, graph: Graph) -> Inspection:
     """`graph` is the one that `model` was compiled from, at its default shapes."""
-    work: dict[int, Dim] = defaultdict(int)
-    for node in graph.nodes:
-        for layer in node.origin[-1:]:
-            is_hidden = isinstance(node.op, HostOp) and not isinstance(node.op, DefineSizes)
-            work[layer.index] += symbol("unknown") if is_hidden else node_multiply_adds(node)
+    counts = layer_multiply_adds(graph)
     types = {name: show_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
     layers = [
         LayerFacts(
@@ -66,7 +61,7 @@ def inspect_model(model: Model, graph: Graph) -> Inspection:
             layer.name,
             layer.operator,
             {name: types[name] for name in layer.outputs if name in types},
-            count if isinstance(count := work[layer.index], int) else None,
+            counts.get(layer.index, 0),
             place.backend,
             place.reason,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -21,21 +22,24 @@ def _peak(numbers: str, isa: str | None) -> float:
 
 
 def share_of_peak(multiply_adds: int, numbers: str, seconds: float, options: Options) -> float:
-    """Of the rate measured on this CPU, for as many cores as `options` has threads."""
+    """The rate of multiply-adds over this CPU's measured peak, on `options.threads` cores."""
     return multiply_adds / seconds / (_peak(numbers, options.isa) * options.threads)
 
 
 def kernel_share(kernel: KernelProfile, options: Options) -> float | None:
-    """None for a kernel that does no multiply-adds, or not in this CPU's own code."""
-    numbers = _PEAKS.get(kernel.numbers)
-    if kernel.backend != "cpu" or not (numbers and kernel.multiply_adds and kernel.seconds):
+    """The share of the peak of the cores that the kernel ran on, if it is a GEMM on `cpu`."""
+    numbers, executed = _PEAKS.get(kernel.numbers), kernel.executed_multiply_adds
+    if kernel.backend != "cpu" or not (numbers and executed and kernel.seconds):
         return None
-    return share_of_peak(kernel.multiply_adds, numbers, kernel.seconds, options)
+    as_run = dataclasses.replace(options, threads=kernel.threads)
+    return share_of_peak(executed, numbers, kernel.seconds, as_run)
 
 
 def describe_kernel(kernel: KernelProfile, options: Options) -> dict[str, Any]:
+    fields = kernel._asdict()
+    del fields["gemm_layers"]
     layers = [{"index": x.index, "name": x.name, "operator": x.operator} for x in kernel.layers]
-    return kernel._asdict() | {"layers": layers, "share_of_peak": kernel_share(kernel, options)}
+    return fields | {"layers": layers, "share_of_peak": kernel_share(kernel, options)}
 
 
 def chrome_trace(kernels: Sequence[KernelProfile], options: Options) -> dict[str, Any]:

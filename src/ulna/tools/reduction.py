@@ -12,6 +12,7 @@ from ulna.errors import UlnaError
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import Array
+from ulna.ops.multiply_adds import varying_nodes
 from ulna.passes.optimizer import Applied
 from ulna.passes.pipeline import list_rewrites
 from ulna.runtime.contents import has_host_nodes
@@ -19,7 +20,6 @@ from ulna.runtime.partition import keeps_whole, subgraph
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.tools.comparison import Comparison, OnUlna, Results, Side, measure
-from ulna.tools.graphs import varying_nodes
 
 T = TypeVar("T")
 

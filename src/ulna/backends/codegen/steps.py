@@ -11,7 +11,7 @@ from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.symbols import Index, Lane, varies
 from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.nodes import Layer, Node, Value
-from ulna.ops.indexing import Gather
+from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.quantized import Table
 from ulna.ops.reduction import Reduce
 
@@ -37,6 +37,18 @@ class Task:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.origin))
+
+    def indexing_node(self, indices: Value, shape: Shape) -> Node:
+        """The gather or scatter that applies `indices` to trailing axes of this `shape`."""
+        return next(
+            node
+            for node in self.indexing_nodes
+            if indices in node.inputs[1:] and node.inputs[0].shape[node.op.axis :] == shape  # type: ignore[attr-defined]
+        )
+
+    @property
+    def indexing_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if isinstance(node.op, Gather | Scatter)]
 
     def reads(self, value: Value, index: Position) -> Iterator[tuple[Place, Position]]:
         """What is loaded for one element of `value`, apart from the anchor's operands."""

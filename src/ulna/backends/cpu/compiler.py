@@ -6,10 +6,13 @@ import itertools
 import logging
 from pathlib import Path
 
+from ulna.backends.codegen.steps import Step, Task
+from ulna.backends.cpu.kernels.kernel import Job
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.image import link
 from ulna.backends.cpu.native.workload import CpuWorkload, KernelFacts
 from ulna.backends.cpu.program import build_program
+from ulna.backends.cpu.schedule.chains import Chain
 from ulna.ir.graph import Graph
 
 _log = logging.getLogger(__name__)
@@ -35,5 +38,19 @@ def compile_graph(graph: Graph, machine: Machine, dump_dir: Path | None = None) 
         storage.arena_bytes,
         storage.live_bytes,
         machine.threads if program.is_threaded else 1,
-        tuple(KernelFacts(j.name, j.layers, j.multiply_adds, j.numbers) for j in program.jobs),
+        tuple(_facts(step, job) for step, job in program.jobs.items()),
+    )
+
+
+def _facts(step: Step | Chain, job: Job) -> KernelFacts:
+    members = [stage.task for stage in step.stages] if isinstance(step, Chain) else [step]
+    tasks = [member for member in members if isinstance(member, Task)]
+    gemms = [t.anchor for t in tasks if t.anchor and getattr(t.anchor.op, "multiply_adds", 0) != 0]
+    return KernelFacts(
+        job.name,
+        job.layers,
+        job.multiply_adds,
+        job.numbers,
+        tuple(dict.fromkeys(layer for node in gemms for layer in node.origin)),
+        tuple((n, x.origin) for task in tasks for n, x in enumerate(task.indexing_nodes)),
     )

@@ -13,7 +13,7 @@ from ulna.backends.cpu import interrupts, threads
 from ulna.backends.cpu.kernels.kernel import Job, Launch, Special
 from ulna.backends.cpu.kernels.library import Library, job_for
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.native.layout import Context, Pool, Status
+from ulna.backends.cpu.native.layout import Context, Pool, Status, Tally
 from ulna.backends.cpu.prepare import prepare
 from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.schedule.chains import Chain, find_chains
@@ -41,7 +41,7 @@ class Program:
     run: Address
     storage: Storage
     symbols: list[Symbol]
-    jobs: list[Job]
+    jobs: dict[Step | Chain, Job]
     is_threaded: bool
 
 
@@ -85,7 +85,9 @@ def build_program(graph: Graph, machine: Machine, standalone: bool = False) -> P
         _add_call(module, run, len(ends), is_threaded, main.meter.is_used)
     if is_threaded:
         threads.add_worker(module)
-    return Program(module, run, storage, main.symbols, jobs, is_threaded)
+    return Program(
+        module, run, storage, main.symbols, {s: x.job for s, x in launches.items()}, is_threaded
+    )
 
 
 def _may_share(job: Job) -> bool:
@@ -205,11 +207,18 @@ class _Main(Function):
                 self.call(kernel, self._block.address, 0, job.units, self._scratch)
         if self._clock:
             with self.when(self._is_timed):
-                self.call(self._clock, self.context.address, number)
+                self.call(self._clock, self.context.address, number, self._threads_used(job))
         if Special.CONTEXT in needs:
             status = self.status()
+            self.context.put(Context.FAILED_KERNEL, self.constant(number))
             self.leave_if(status.differs(Status.DONE), status)
         self.meter.add(job.cycles)
+
+    def _threads_used(self, job: Job) -> Vector:
+        if not (self._share and _may_share(job)):
+            return self.constant(1)
+        has_workers = self.context.vector(Context.HELD_POOL).differs(0)
+        return threads.sharing(self, job, self._threads)[0].at_least(1).where(has_workers, 1)
 
     @contextmanager
     def _if_any(self, count: Dim) -> Iterator[None]:
@@ -222,11 +231,17 @@ class _Main(Function):
 
 @once_per_module
 def _clock_function(module: Module) -> Address:
-    """`clock(context, n)` adds the time since its last call, kept in word 0, to kernel `n`'s."""
-    k = Function(module.isa, "pi")
+    """`clock(context, n, threads)` adds a launch, and the time since its last call, to a tally.
+
+    The tallies are numbered from -1, which holds the latest reading of the clock.
+    """
+    k = Function(module.isa, "pii")
     times = Pointer(k, Pointer(k, k.parameters[0], INT64).address_at(Context.TIMES), INT64)
-    now, word = interrupts.nanoseconds(k), k.index(k.parameters[1], low=-1) + 2
-    times.put(word, times.vector(word) + now - times.vector(0))
+    now = interrupts.nanoseconds(k)
+    tally = times + (k.index(k.parameters[1], low=-1) + 1) * len(Tally)
+    tally.put(Tally.NANOSECONDS, tally.vector(Tally.NANOSECONDS) + now - times.vector(0))
+    tally.put(Tally.LAUNCHES, tally.vector(Tally.LAUNCHES) + 1)
+    tally.put(Tally.THREADS, k.integer(k.index(k.parameters[2])))
     times.put(0, now)
     return module.add("clock", k, runs_once=True)
 
@@ -262,7 +277,7 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool, is_lo
         is_held = pool.replace(Pool.TAKEN, k.constant(0), k.constant(1))
         context.put(Context.HELD_POOL, context.vector(Context.POOL).where(is_held, 0))
     with k.when(context.vector(Context.TIMES).differs(0)):
-        k.call(_clock_function(module), context.address, -1)
+        k.call(_clock_function(module), context.address, -1, 0)
     status = k.result(k.call_text(run, "i64", [context.address, addresses.address]), INT64)
     if is_threaded:
         with k.when(is_held):
@@ -270,4 +285,9 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool, is_lo
     k.call("PyEval_RestoreThread", thread)
     if is_long:
         k.leave_if(status.equals(Status.INTERRUPTED), k.constant(0))
+    with k.when(status.differs(Status.DONE)):
+        # The context's words say where the run failed, and the next run will overwrite them.
+        operands = [context.address, k.constant(8 * Context.SIZES)]
+        report = k.result(k.call_text("PyBytes_FromStringAndSize", "i64", operands), INT64)
+        k.leave_if(report.differs(0), report)
     module.add("call", k, python("PyLong_FromLongLong", status), exported=True, runs_once=True)

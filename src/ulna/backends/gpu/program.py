@@ -20,7 +20,7 @@ from ulna.backends.gpu.kernels.ordered import cumulative_kernel, scatter_kernel,
 from ulna.backends.gpu.kernels.rows import rows_kernel
 from ulna.backends.gpu.limits import Limits
 from ulna.backends.gpu.prepare import prepare
-from ulna.backends.gpu.wgsl.function import Home, Shader
+from ulna.backends.gpu.wgsl.function import Home, IndexCheck, Shader
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer
 from ulna.ir.types import INT64, TensorType
@@ -35,7 +35,6 @@ class Code(NamedTuple):
     source: str
     grid: tuple[int, int]
     bindings: tuple[int, ...]
-    checks_indices: bool
     multiply_adds: int
     numbers: str
 
@@ -49,13 +48,14 @@ class Dispatch(NamedTuple):
 
 @dataclass
 class Program:
-    """Ends are a heap and an offset. The `status` is a bad index and its axis's size plus one."""
+    """Ends are a heap and an offset. `status` has a bad index and its check's number from 1."""
 
     dispatches: list[Dispatch]
     heaps: list[Heap]
     arguments: list[tuple[int, int]]
     results: list[tuple[int, int]]
     status: tuple[int, int] | None
+    index_checks: list[IndexCheck]
 
 
 def build_program(
@@ -72,22 +72,26 @@ def build_program(
     uses = [[place.buffer for place in each] for each in touched]
     heaps = Heaps(uses, limits.binding_bytes, uploaded)
     made: dict[Hashable, Code] = {}
+    checks: list[IndexCheck] = []
     dispatches = []
     for step, (key, places) in zip(steps, described, strict=True):
         homes, numbers, parameters = _homes([*places, status], heaps)
         key = (key, *homes.values())
-        if key not in made:
-            made[key] = _generate(Shader(homes, status, limits), step)
+        if (code := made.get(key)) is None:
+            earlier_checks = len(checks)
+            code = _generate(Shader(homes, status, limits, checks), step)
+            # A shader that checks indices has its own layers' check numbers built in.
+            if len(checks) == earlier_checks:
+                made[key] = code
         layers = step.layers if isinstance(step, Task) else step.node.origin  # type: ignore[union-attr]
-        code = made[key]
         dispatches.append(Dispatch(code, [numbers[n] for n in code.bindings], parameters, layers))
-    is_checked = any(code.checks_indices for code in made.values())
     return Program(
         dispatches,
         heaps.heaps,
         [heaps.spots[place.buffer] for place in arguments],
         [heaps.spots[place.buffer] for place in results],
-        heaps.spots[status.buffer] if is_checked else None,
+        heaps.spots[status.buffer] if checks else None,
+        checks,
     )
 
 
@@ -118,7 +122,7 @@ def _generate(shader: Shader, step: Step) -> Code:
     name, main, multiply_adds, numbers = _kernel(shader, step)
     source = main.close()
     bindings = tuple(heap for heap, _ in shader.views)
-    return Code(name, source, main.grid, bindings, shader.checks_indices, multiply_adds, numbers)
+    return Code(name, source, main.grid, bindings, multiply_adds, numbers)
 
 
 def _kernel(shader: Shader, step: Step) -> Kernel:

@@ -8,9 +8,10 @@ import numpy as np
 
 from ulna.backends.interface import Sizes, Workload
 from ulna.backends.tosa.worker import Worker
-from ulna.errors import UnsupportedError
+from ulna.errors import InputError, UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.ir.types import Array
+from ulna.ops.evaluation import evaluate
 from ulna.tosa.mapping import map_graph, refusals
 from ulna.tosa.serialize import serialize
 
@@ -32,10 +33,16 @@ class TosaWorkload(Workload):
             Graph(inputs, {f"output_{n}": v for n, v in enumerate(graph.results)})
         )
         self._file, self._worker = serialize(mapped)[0], worker
+        self._graph = graph
         self._dtypes = [value.dtype for value in mapped.results]
 
     def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
-        outputs = self._worker.run(self._file, [arguments[n].tobytes() for n in self._read])
+        try:
+            outputs = self._worker.run(self._file, [arguments[n].tobytes() for n in self._read])
+        except InputError:
+            # TOSA's reference model does not say where a bad index is, but NumPy's evaluation does.
+            evaluate(self._graph, arguments)
+            raise
         for result, data, dtype in zip(results, outputs, self._dtypes, strict=True):
             # Unsigned results have their own bytes; those of 64 bits come as int32.
             stored = result.dtype if dtype.itemsize == result.itemsize else dtype

@@ -105,7 +105,8 @@ class Expression(Walk[Vector]):
                 outside = position.bits_as(UINT64) >= k.integer(extent).bits_as(UINT64)
                 if self.spot.mask and outside.lanes > 1:
                     outside &= self.spot.mask
-                k.fail_on_index(outside, given, extent)
+                node = self.task.indexing_node(tensor, shape)
+                k.fail_on_index(outside, given, extent, self.task.indexing_nodes.index(node))
             if position.lanes == 1:
                 found.append(k.index(position, extent))
             else:

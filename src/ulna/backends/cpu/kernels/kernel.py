@@ -66,8 +66,8 @@ class Kernel(Function):
     def writing(self, place: Place) -> Pointer:
         return Pointer(self, self._address(place), place.buffer.type.dtype)
 
-    def fail_on_index(self, outside: Vector, index: Vector, extent: Dim) -> None:
-        """End the run with an error if any lane is `outside`."""
+    def fail_on_index(self, outside: Vector, index: Vector, extent: Dim, node: int) -> None:
+        """End the run if any lane is `outside`. `node` counts the task's `indexing_nodes`."""
         failed = outside.any()
         with self.when(failed):
             culprit, *others = index.split(1)
@@ -76,7 +76,9 @@ class Kernel(Function):
             least, greatest = limits(INT32)
             high = culprit.at_least(least).at_most(greatest) << 32
             low = self.integer(extent + Status.BAD_INDEX).at_most(greatest)
-            Pointer(self, self._address(Special.CONTEXT), INT64).put(Context.STATUS, high | low)
+            context = Pointer(self, self._address(Special.CONTEXT), INT64)
+            context.put(Context.STATUS, high | low)
+            context.put(Context.FAILED_NODE, self.constant(node))
         self.leave_if(failed)
 
 

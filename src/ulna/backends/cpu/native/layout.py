@@ -14,11 +14,21 @@ class Context(IntEnum):
     WEIGHTS = 5  # A table of the weight blocks' addresses; in exported code, the one block.
     POOL = 6  # The workers, or 0.
     HELD_POOL = 7  # The same while this call has them, else 0.
-    TIMES = 8  # Nanoseconds to add to, one word for each kernel, or 0.
+    TIMES = 8  # A `Tally` whose first word is the clock, then one for each kernel; or 0.
     PYTHON_THREAD = 9
     SCRATCH = 11
     SCRATCH_STRIDE = 12
+    FAILED_KERNEL = 13  # After a bad index: the number of the kernel that met it,
+    FAILED_NODE = 14  # and which of that kernel's gathers and scatters did.
     SIZES = 16
+
+
+class Tally(IntEnum):
+    """What a profiled run records of one kernel."""
+
+    NANOSECONDS = 0
+    LAUNCHES = 1
+    THREADS = 2
 
 
 class Status(IntEnum):

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ulna.backends.cpu.native.image import Code, Image
-from ulna.backends.cpu.native.layout import Context, Status
+from ulna.backends.cpu.native.layout import Context, Status, Tally
 from ulna.backends.cpu.native.workers import Workers, workers
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
-from ulna.errors import InputError, UlnaError
+from ulna.errors import IndexRangeError, UlnaError
 from ulna.ir.dims import Dim, Symbol, substitute
 from ulna.ir.types import Array
 
@@ -46,6 +46,9 @@ class KernelFacts(NamedTuple):
     layers: tuple[Layer, ...]
     multiply_adds: Dim
     numbers: str
+    gemm_layers: tuple[Layer, ...]
+    # The layers of each gather and scatter, under the number that `Context.FAILED_NODE` gives it.
+    indexing: tuple[tuple[int, tuple[Layer, ...]], ...]
 
 
 @dataclass(eq=False)
@@ -96,11 +99,13 @@ class CpuWorkload(Workload):
         call: Call = _new_function(method.ctypes.data, held, None)
         return call
 
-    def error(self, status: int) -> UlnaError:
-        index, extent = np.array([status]).view(np.int32)[::-1]
-        return InputError(
-            f"index {index} is out of range for an axis of {extent - Status.BAD_INDEX}"
-        )
+    def error(self, status: bytes) -> UlnaError:
+        """`status` is a copy of the failed call's context."""
+        words = np.frombuffer(status, np.int64)
+        extent, index = words[[Context.STATUS]].view(np.int32).tolist()
+        indexing = self.kernels[words[Context.FAILED_KERNEL]].indexing
+        layers = [x for n, origin in indexing if n == words[Context.FAILED_NODE] for x in origin]
+        return IndexRangeError(index, extent - Status.BAD_INDEX, layers)
 
     def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
         if status := self._bind_afresh(sizes)((*arguments, *results)):
@@ -112,7 +117,7 @@ class CpuWorkload(Workload):
     def profile(
         self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes
     ) -> Sequence[KernelTime]:
-        times = np.zeros(2 + len(self.kernels), np.int64)
+        times = np.zeros((1 + len(self.kernels), len(Tally)), np.int64)
         call = self._bind_afresh(sizes, times)
         # The first run touches the arena's pages, which a model in use has done long ago.
         for _ in range(2):
@@ -120,10 +125,16 @@ class CpuWorkload(Workload):
             if status := call((*arguments, *results)):
                 raise self.error(status)
         return [
-            KernelTime(name, layers, nanoseconds / 1e9, int(substitute(work, sizes)), numbers)
-            for (name, layers, work, numbers), nanoseconds in zip(
-                self.kernels, times[2:].tolist(), strict=True
+            KernelTime(
+                facts.name,
+                facts.layers,
+                tally[Tally.NANOSECONDS] / 1e9,
+                int(substitute(facts.multiply_adds, sizes)) * tally[Tally.LAUNCHES],
+                facts.numbers,
+                max(tally[Tally.THREADS], 1),
+                facts.gemm_layers,
             )
+            for facts, tally in zip(self.kernels, times[1:].tolist(), strict=True)
         ]
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from ulna.backends.gpu.device.tensors import DeviceTensor
 from ulna.backends.gpu.heaps import Heap
 from ulna.backends.gpu.program import Program
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
-from ulna.errors import InputError
+from ulna.errors import IndexRangeError
 from ulna.ir.types import INT64, Array
 
 _QUERIES = 4096
@@ -84,9 +84,9 @@ class GpuWorkload(Workload):
             tensor.is_from_host = False
         if self._program.status:
             with status.mapped() as words:
-                index, size = words.tolist()
-            if size:
-                raise InputError(f"index {index} is out of range for an axis of {size - 1}")
+                index, check = words.tolist()
+            if check:
+                raise IndexRangeError(index, *self._program.index_checks[check - 1])
 
     def profile(
         self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes

@@ -12,7 +12,7 @@ from ulna.backends.codegen.walk import Walk
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC, rescale
 from ulna.backends.gpu.kernels.kernel import Teams
 from ulna.backends.gpu.wgsl import function
-from ulna.backends.gpu.wgsl.function import Function
+from ulna.backends.gpu.wgsl.function import Function, IndexCheck
 from ulna.backends.gpu.wgsl.memory import Memory
 from ulna.backends.gpu.wgsl.scalar import Scalar, Variable, number
 from ulna.ir.dims import Dim, Expr, Shape, product
@@ -60,22 +60,23 @@ class Expression(Walk[Scalar]):
             if (counted := self._counting(tensor, where, extent)) is None:
                 position = self.at(tensor, where)
                 if not stays_below(tensor, extent):
-                    position = self._checked(position, int(extent), wraps)
+                    layers = self.task.indexing_node(tensor, shape).origin
+                    position = self._checked(position, IndexCheck(int(extent), layers), wraps)
                 counted = function.index(position.to(UINT32).name, extent)
             found.append(counted)
         return tuple(found)
 
-    def _checked(self, position: Scalar, extent: int, wraps: bool) -> Scalar:
+    def _checked(self, position: Scalar, check: IndexCheck, wraps: bool) -> Scalar:
         """An index that is out of range is put in the status, and zero is used in its place."""
-        k, wraps = self.k, wraps and position.is_signed
+        k, extent, wraps = self.k, check.extent, wraps and position.is_signed
         given = position = position.to(INT64)
         if wraps:
             position = (given + extent).where(given < 0, given)
         inside = position.bits_as(UINT64) < extent
-        k.shader.checks_indices = True
+        k.shader.index_checks.append(check)
         with k.when(f"!{inside}"):
             status = Memory(k, k.shader.status)
-            status.store(status.run((0,), 2), [given, given.like(extent + 1)])
+            status.store(status.run((0,), 2), [given, given.like(len(k.shader.index_checks))])
         return position.where(inside, 0)
 
     def _reduce(self, node: Node, op: Reduce, index: Position) -> Scalar:

@@ -17,6 +17,7 @@ from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.symbols import Index
 from ulna.backends.gpu.limits import Limits
 from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, ceil_div
+from ulna.ir.nodes import Layer
 
 _ELEMENTS = {"words": "u32", "quads": "vec4u", "atoms": "atomic<u32>", "halves": "vec4<f16>"}
 
@@ -30,6 +31,13 @@ class Home(NamedTuple):
     skew: int
 
 
+class IndexCheck(NamedTuple):
+    """A test that an index is inside an axis of size `extent`, made for `layers`."""
+
+    extent: int
+    layers: tuple[Layer, ...]
+
+
 @cache
 def _library() -> dict[str, str]:
     source = (resources.files(__package__) / "library.wgsl").read_text(encoding="utf-8")
@@ -39,10 +47,17 @@ def _library() -> dict[str, str]:
 class Shader:
     """Binding 0 has the parameters, of which the first is zero. `views` are bound after it."""
 
-    def __init__(self, homes: Mapping[Place, Home], status: Place, limits: Limits) -> None:
+    def __init__(
+        self,
+        homes: Mapping[Place, Home],
+        status: Place,
+        limits: Limits,
+        index_checks: list[IndexCheck],
+    ) -> None:
         self.homes, self.status, self.limits = homes, status, limits
         self.views: dict[tuple[int, str], bool] = {}
-        self.checks_indices = False
+        # All of a program's shaders append to one list, so the status can name a check by number.
+        self.index_checks = index_checks
         self._declarations: dict[str, str] = {}
         self._serial = itertools.count()
 
