@@ -11,13 +11,13 @@ import ulna
 from benchmarks import common
 from benchmarks.catalog import Entry, is_float_model
 from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
+from ulna.ops.multiply_adds import multiply_adds
 from ulna.options import Options
 from ulna.tools.graphs import with_shapes
 from ulna.tools.peers import OWN_ENGINES
 from ulna.tools.profiling import share_of_peak
 from ulna.tools.text import show_seconds
 from ulna.tools.timing import time_interleaved
-from ulna.ops.multiply_adds import multiply_adds
 
 Result = dict[str, Any]
 
