@@ -71,6 +71,11 @@ def test_metadata(file):
     assert_alike(program, model_path(file) if file else PAIR)
 
 
+def test_an_output_has_its_real_shape_where_the_file_declares_another():
+    source = model("g (float[2, 4] x) => (float[2, 4] y) { y = ReduceMax(x) }")
+    assert ours.InferenceSession(source).get_outputs()[0].shape == [1, 1]
+
+
 def test_a_subclass_may_have_any_attributes():
     class Counting(ours.InferenceSession):
         def __init__(self, source):

@@ -76,7 +76,7 @@ def node_args(
 def _shape_of(
     info: TensorInfo, metadata: Mapping[str, Any], fixed: Mapping[str, int]
 ) -> list[int | str | None]:
-    """The declared shape, in which a size that Ulna has inferred replaces a dynamic one."""
+    """The sizes that Ulna has inferred, and the file's names for the dynamic ones."""
     if info.name in metadata["unranked_inputs"]:
         return []
     declared = metadata["declared_shapes"]
@@ -85,7 +85,7 @@ def _shape_of(
     if stated is None or len(stated) != len(info.shape):
         stated = [size if size in names else None for size in info.shape]
     return [
-        size if isinstance(size, int) and not isinstance(name, int) else fixed.get(name, name)
+        size if isinstance(size, int) else fixed.get(name, name)
         for size, name in zip(info.shape, stated, strict=True)
     ]
 
