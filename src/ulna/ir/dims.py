@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ulna.errors import UndecidedError
 
 # Each multiplication can double a formula.
@@ -306,6 +308,22 @@ def broadcast(*dims: Dim) -> Dim:
     return kept[0] if len(kept) == 1 else Call("broadcast", kept, 0, math.inf).expr
 
 
+def scale(dim: Dim, numerator: int, denominator: int) -> Dim:
+    """`dim` times a float32 factor, rounded to float32 and then truncated.
+
+    No ratio of integers gives the same: 10 times 0.7 is 7, but 90 times 1.3 is 116.
+    `numerator / denominator` must be the factor's exact value, and `dim` must not be negative.
+    """
+
+    def scaled(size: float) -> float:
+        return size if math.isinf(size) else int(np.float32(size) * (numerator / denominator))
+
+    if not isinstance(dim, Expr):
+        return int(scaled(dim))
+    low, high = bounds(dim)
+    return Call("scale", (dim, numerator, denominator), scaled(max(low, 0)), scaled(high)).expr
+
+
 def _opened(function: str, dims: Shape) -> Iterator[Dim]:
     """`dims`, with each call of `function` replaced by its arguments."""
     for dim in dims:
@@ -409,6 +427,7 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,
+    "scale": scale,
 }
 
 

@@ -10,7 +10,7 @@ from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, Quantization, TensorType, is_integer
-from ulna.ops.elementwise import as_value, cast, maximum, minimum, unary, where
+from ulna.ops.elementwise import as_value, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import take
 from ulna.ops.known import precomputed
 from ulna.ops.movement import broadcast_to, expand_dims, iota, replaced, reshape
@@ -27,6 +27,9 @@ Convention = Literal[
     "align_corners",
     "tf_crop_and_resize",
 ]
+
+# ONNX Runtime takes a position this close to a half for a tie.
+_TIE_MARGIN = 1e-6
 
 # Under these, enlarging by a whole factor repeats each element that many times.
 _REPEATING = {
@@ -59,6 +62,9 @@ class Resize(Op):
     otherwise multiplied by its inverse, as in LiteRT and Arm NN: the two can fall on opposite
     sides of a tie. `rounding` says which element is the nearest. With `antialias`, shrinking
     widens the filter; with `excludes_outside`, taps past an edge get no weight.
+
+    `size_changes` has an entry for each axis. Where the entry is 0, the axis is copied, whatever
+    its scale and the convention. An entry may be a formula, which only a run's sizes make 0.
     """
 
     axes: tuple[int, ...]
@@ -73,6 +79,7 @@ class Resize(Op):
     excludes_outside: bool = False
     regions: tuple[tuple[float, float], ...] | None = None
     fill: float = 0.0
+    size_changes: Shape | None = None
 
     def carried(self, operand: TensorType) -> Quantization | None:
         quantization = operand.quantization
@@ -88,7 +95,7 @@ class Resize(Op):
             require(choice in get_args(kind), f"{choice!r} is not one of {get_args(kind)}")
         count = len(self.axes)
         require(len(set(self.axes) & set(range(x.rank))) == count, f"{self.axes} are not its axes")
-        for entries in (self.sizes, self.scales, self.regions):
+        for entries in (self.sizes, self.scales, self.regions, self.size_changes):
             require(entries is None or len(entries) == count, "each axis needs one parameter")
         require(all(0 < s < math.inf for s in self.scales or ()), "a scale is not positive")
         require(self.method == "nearest" or x.dtype.kind not in "bc", f"it cannot mix {x.dtype}")
@@ -101,6 +108,13 @@ class Resize(Op):
 
     def coordinates(self, n: int, extent: Dim) -> Value:
         """Where each element of `axes[n]` is read, as float32, in an input of `extent`."""
+        positions = self._transformed(n, extent)
+        if self.size_changes is None or dims.bounds(self.size_changes[n])[0] > 0:
+            return positions
+        is_copied = equal(as_value(self.size_changes[n], INT32), 0)
+        return where(is_copied, iota(self.sizes[n], FLOAT32), positions)
+
+    def _transformed(self, n: int, extent: Dim) -> Value:
         position = iota(self.sizes[n], FLOAT32)
         old, new = as_value(extent, FLOAT32), as_value(self.sizes[n], FLOAT32)
         if self.convention == "align_corners":
@@ -113,14 +127,16 @@ class Resize(Op):
         if self.convention != "asymmetric":
             position += 0.5
         scale = self._scale(n, extent)
+        if self.convention == "half_pixel_symmetric":
+            # ONNX Runtime's order and precision of operations, which decide ties.
+            offset = cast(old / 2 * (1 - new / (scale * old)), FLOAT64)
+            return cast(offset + cast(position, FLOAT64) / cast(scale, FLOAT64) - 0.5, FLOAT32)
         if self.divides:
             position /= scale
         else:
             position *= 1 / scale if self.scales else old / new
         if self.convention in ("asymmetric", "tf_half_pixel_for_nn"):
             return position
-        if self.convention == "half_pixel_symmetric" and self.scales:
-            position += (old - new / scale) / 2
         position -= 0.5
         return where(new > 1, position, 0) if self.convention == "pytorch_half_pixel" else position
 
@@ -131,8 +147,9 @@ class Resize(Op):
             return clipped_index(unary("ceil", position), extent)
         below = unary("floor", position)
         if self.rounding != "floor":
-            past = position - below
-            rises = past >= 0.5 if self.rounding == "round_prefer_ceil" else past > 0.5
+            past, margin = position - below, _TIE_MARGIN if self.divides else 0
+            prefers_ceil = self.rounding == "round_prefer_ceil"
+            rises = past >= 0.5 - margin if prefers_ceil else past > 0.5 + margin
             below += cast(rises, FLOAT32)
         return clipped_index(below, extent)
 
@@ -159,7 +176,9 @@ class Resize(Op):
         return clipped_index(places, extent), precomputed(weights)
 
     def changes(self, n: int, extent: Dim) -> bool:
-        """Whether `axes[n]` is resampled: under no convention is one that keeps its scale."""
+        """Whether `axes[n]` may be resampled. Under every convention, a scale of 1 copies."""
+        if self.size_changes and self.size_changes[n] == 0:
+            return False
         crops = self.regions is not None and self.regions[n] != (0, 1)
         return crops or self.sizes[n] != extent or bool(self.scales and self.scales[n] != 1)
 

@@ -19,7 +19,7 @@ from ulna.backends.codegen.symbols import Index
 from ulna.backends.cpu.vocabulary.vector import Vector, vector_type
 from ulna.errors import UndecidedError
 from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
-from ulna.ir.types import INT64, UINT64, DType
+from ulna.ir.types import FLOAT32, INT64, UINT64, DType
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.isa.base import Isa
@@ -267,6 +267,9 @@ class Function:
             return reduce(Vector.at_most if call.function == "min" else Vector.at_least, operands)
         if call.function == "broadcast":
             return reduce(lambda a, b: b.where(a.equals(1), a), operands)
+        if call.function == "scale":
+            size, numerator, denominator = (operand.to(FLOAT32) for operand in operands)
+            return (size * (numerator / denominator)).to(INT64)
         a, b = operands
         (least_a, _), (least_b, _) = map(bounds, call.arguments)
         if least_b <= 0:

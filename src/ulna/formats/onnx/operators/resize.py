@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, get_args
 
 import numpy as np
@@ -19,6 +17,8 @@ from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
 from ulna.ops.movement import check_axis, narrow, pad
 from ulna.ops.resize import Convention, Method, Resize, Rounding
+
+_PER_AXIS = ("axes", "sizes", "scales", "regions", "size_changes")
 
 
 @operator("Upsample", "Resize")
@@ -42,7 +42,31 @@ def _resize(node: OnnxNode) -> Value:
         regions=_regions(node, len(axes)) if convention == "tf_crop_and_resize" else None,
         fill=node.real("extrapolation_value", 0),
     )
-    return _applied(op, x)
+    return _applied(replace(op, size_changes=_size_changes(op, x.shape)), x)
+
+
+def _size_changes(op: Resize, shape: Shape) -> Shape | None:
+    """Says when ONNX Runtime copies an axis, although the coordinate formula would resample it.
+
+    It copies a tensor whose shape stays the same, as 5 columns do at a scale of 1.1. With
+    `antialias`, or a scale of exactly 1, it decides this for each axis.
+    """
+    growths = tuple(size - shape[axis] for axis, size in zip(op.axes, op.sizes, strict=True))
+    if op.regions:
+        return None
+    if op.scales is None:
+        # Under the other conventions, the formula itself copies at a scale of 1.
+        return growths if op.convention == "tf_half_pixel_for_nn" else None
+    if not dims.is_static(growths) and not all(1 <= scale < 2 for scale in op.scales):
+        shared: Dim = 1
+    else:
+        shared = sum(dims.maximum(growth, -growth) for growth in growths)
+    if not op.antialias:
+        return (shared,) * len(growths)
+    return tuple(
+        growth if isinstance(growth, int) or 1 <= scale < 2 else 1
+        for growth, scale in zip(growths, op.scales, strict=True)
+    )
 
 
 def _early_resize(node: OnnxNode, x: Value, method: Method) -> Value:
@@ -52,9 +76,10 @@ def _early_resize(node: OnnxNode, x: Value, method: Method) -> Value:
     steps: dict[Rounding, list[int]] = {"ceil": [], "floor": []}
     for axis, scale in enumerate(listed):
         steps["ceil" if scale < 1 else "floor"].append(axis)
+    whole = Resize(tuple(range(x.rank)), sizes, method, "asymmetric", "floor", tuple(listed), True)
+    whole = replace(whole, size_changes=_size_changes(whole, x.shape))
     for rounding, axes in steps.items():
-        targets, scales = tuple(sizes[a] for a in axes), tuple(listed[a] for a in axes)
-        x = _applied(Resize(tuple(axes), targets, method, "asymmetric", rounding, scales, True), x)
+        x = _applied(replace(_restricted(whole, axes), rounding=rounding), x)
     return x
 
 
@@ -82,8 +107,8 @@ def _targets(node: OnnxNode, extents: Sequence[Dim]) -> tuple[Shape, tuple[float
         return sizes, None
     old = dims.static(extents)
     require(all(old), "an empty axis has no aspect ratio")
-    scale = policy(int(size) / extent for size, extent in zip(sizes, old, strict=True))
-    return tuple(int(extent * scale + 0.5) for extent in old), (scale,) * len(old)
+    scale = policy(np.float32(int(size)) / extent for size, extent in zip(sizes, old, strict=True))
+    return tuple(int(float(extent * scale) + 0.5) for extent in old), (float(scale),) * len(old)
 
 
 def _scaled(extents: Sequence[Dim], scales: Sequence[float]) -> Shape:
@@ -94,11 +119,11 @@ def _scaled(extents: Sequence[Dim], scales: Sequence[float]) -> Shape:
 
 def _scaled_size(extent: Dim, scale: float) -> Dim:
     """The product is rounded to float32 before its floor, so ten times 0.7 is seven."""
-    if isinstance(extent, int):
-        return extent if scale == 1 else math.floor(np.float32(extent) * np.float32(scale))
-    simple = Fraction(scale).limit_denominator(4096)
-    ratio = simple if np.float32(simple) == np.float32(scale) else Fraction(scale)
-    return extent * ratio.numerator // ratio.denominator
+    numerator, denominator = float(np.float32(scale)).as_integer_ratio()
+    # A factor such as 2, 1.5 or 0.25 needs no rounding, and a plain formula simplifies better.
+    if denominator == 1 or numerator < 16:
+        return extent * numerator // denominator
+    return dims.scale(extent, numerator, denominator)
 
 
 def _regions(node: OnnxNode, count: int) -> tuple[tuple[float, float], ...]:
@@ -112,15 +137,21 @@ def _applied(op: Resize, x: Value) -> Value:
     kept = [n for n, axis in enumerate(op.axes) if op.changes(n, x.shape[axis])]
     if not kept:
         return x
+    op = _restricted(op, kept)
+    if all(isinstance(change, int) for change in op.size_changes or ()):
+        op = replace(op, size_changes=None)
+    if min(op.axes) < 2:
+        return op(x)
+    return channels_first(replace(op, axes=tuple(axis - 1 for axis in op.axes))(channels_last(x)))
 
-    def chosen(entries: Sequence[Any] | None) -> Any:
-        return tuple(entries[n] for n in kept) if entries else None
 
-    axes = chosen(op.axes)
-    op = replace(op, sizes=chosen(op.sizes), scales=chosen(op.scales), regions=chosen(op.regions))
-    if min(axes) < 2:
-        return replace(op, axes=axes)(x)
-    return channels_first(replace(op, axes=tuple(axis - 1 for axis in axes))(channels_last(x)))
+def _restricted(op: Resize, kept: Sequence[int]) -> Resize:
+    """`op` with only the entries at the positions `kept` in its lists of per-axis parameters."""
+    lists = {name: getattr(op, name) for name in _PER_AXIS}
+    chosen: dict[str, Any] = {
+        name: tuple(entries[n] for n in kept) for name, entries in lists.items() if entries
+    }
+    return replace(op, **chosen)
 
 
 @operator("CenterCropPad")
