@@ -12,8 +12,9 @@ import onnx
 
 import ulna.ops
 from ulna.formats.armnn.layers import LAYERS
+from ulna.formats.onnx.operators import translations
 from ulna.formats.onnx.reader import NEWEST_OPSET
-from ulna.formats.onnx.registry import CLASSICAL, MICROSOFT, translations
+from ulna.formats.onnx.registry import CLASSICAL, MICROSOFT
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.formats.tflite.operators import BUILTINS, CUSTOM
 from ulna.ir.nodes import Op

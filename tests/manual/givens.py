@@ -13,14 +13,14 @@ os.ftruncate(fd, 32 * 32 * 3)
     "from-litert.md": _SHAPES_IMAGE,
     "from-onnxruntime.md": "image = np.zeros((1, 3, 224, 224), np.float32)",
     "onnx.md": """
-from ulna.formats.onnx import registry
+from ulna.formats.onnx import operators, registry
 from ulna.formats.onnx.node import OnnxNode
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value
 from ulna.ops.movement import reshape
 ids = mask = types = np.ones((1, 4), np.int64)
 operator = registry.operator
-del registry.translations()["", "Flatten"]
+del operators.translations()["", "Flatten"]
 """,
     "tflite.md": """
 image = np.zeros((1, 224, 224, 3), np.uint8)

@@ -14,7 +14,8 @@ from tests.onnx import test_core_operators, test_families, test_microsoft_floats
 from tests.support.onnx_cases import node_cases
 from tests.support.onnx_operator import Operator, integers, normal, stored
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.registry import CLASSICAL, translations
+from ulna.formats.onnx.operators import translations
+from ulna.formats.onnx.registry import CLASSICAL
 
 microsoft = test_microsoft_floats.microsoft
 

@@ -16,8 +16,8 @@ from tests.support.onnx_operator import normal
 from tests.support.onnx_text import check, load, parsed
 from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.onnx import messages, protobuf, tensors
+from ulna.formats.onnx.operators import translations
 from ulna.formats.onnx.reader import NEWEST_OPSET
-from ulna.formats.onnx.registry import translations
 
 WEIGHTS = normal(300, 4)
 

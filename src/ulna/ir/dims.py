@@ -1,8 +1,9 @@
 """Symbolic integers: tensor dimensions, and the index arithmetic of generated code.
 
 A `Dim` is a plain `int` or an `Expr`, a polynomial over symbols and a few functions. Every
-operation simplifies, and returns an `int` where it can. `==` compares structure; `<` and its
-kin answer only what the symbols' bounds prove, and raise `UndecidedError` otherwise.
+operation simplifies its result, and returns an `int` where it can. `==` compares structure. `<`,
+`<=`, `>` and `>=` answer only if the symbols' bounds prove the answer, and otherwise raise
+`UndecidedError`.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ import numpy as np
 
 from ulna.errors import UndecidedError
 
-# Each multiplication can double a formula.
+# Limits on a formula's size, which can double with each multiplication.
 _MOST_TERMS, _HIGHEST_DEGREE = 512, 64
-# So can each layer whose size names its operand's twice.
+# It can also double with each layer whose output size mentions its input size twice.
 _MOST_CALLS, _DEEPEST_CALL = 512, 32
 
 Dim: TypeAlias = "int | Expr"
@@ -29,7 +30,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 
 
 class Atom:
-    """A factor that a polynomial cannot look into. Atoms with equal keys are the same."""
+    """A variable of a polynomial: a symbol or a function call. Atoms with equal keys are equal."""
 
     __slots__ = ("high", "key", "low", "symbols")
     key: str
@@ -49,7 +50,7 @@ class Atom:
 
 
 class Symbol(Atom):
-    """An unknown. An index has an `extent`, which it stays below."""
+    """An unknown integer. A loop index also has an `extent`, its exclusive upper bound."""
 
     __slots__ = ("extent", "name")
 
@@ -190,7 +191,7 @@ _serial = itertools.count()
 
 
 def fresh_symbol(low: float = 0) -> Expr:
-    """A symbol that no other has been equal to: a size that comes from data."""
+    """A new, unique symbol, for a size that depends on data."""
     return symbol(f"?{next(_serial)}", low)
 
 
@@ -199,7 +200,7 @@ def polynomial(terms: dict[Monomial, int], constant: int = 0) -> Dim:
 
 
 def as_atom(dim: Dim) -> Atom | None:
-    """The atom that `dim` is, if it is no more than that."""
+    """The atom that `dim` consists of, or None if `dim` is anything but a single atom."""
     if isinstance(dim, Expr) and not dim.constant and len(dim.terms) == 1:
         ((monomial, coefficient),) = dim.terms.items()
         if coefficient == 1 and len(monomial) == 1:
@@ -213,10 +214,10 @@ def symbols_of(dims: Iterable[Dim]) -> frozenset[Symbol]:
 
 
 def check_formula(dim: Expr) -> None:
-    """A size that one layer hands to the next must not grow without end."""
+    """Raise `UndecidedError` if a formula is too large to pass on to the next layer."""
     for monomial in dim.terms:
         for atom in monomial:
-            # Each function has a comma.
+            # Every call has a comma between its arguments, so this is a cheap upper bound.
             calls = atom.key.count(",") if isinstance(atom, Call) else 0
             if calls > _MOST_CALLS or (calls > _DEEPEST_CALL and _depth(atom.expr) > _DEEPEST_CALL):
                 raise UndecidedError("a size is too long to keep as a formula")
@@ -265,7 +266,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 
 def provably_below(a: Dim, b: Dim) -> bool:
-    """Whether `a < b` always, given also that each index is below its extent."""
+    """Whether `a < b` always holds, given the bounds and that each index is below its extent."""
     gap = b - a - 1
     if bounds(gap)[0] >= 0:
         return True
@@ -325,7 +326,7 @@ def scale(dim: Dim, numerator: int, denominator: int) -> Dim:
 
 
 def _opened(function: str, dims: Shape) -> Iterator[Dim]:
-    """`dims`, with each call of `function` replaced by its arguments."""
+    """Flatten nested calls: `dims`, with each call of `function` replaced by its arguments."""
     for dim in dims:
         if isinstance(atom := as_atom(dim), Call) and atom.function == function:
             yield from atom.arguments
@@ -334,6 +335,7 @@ def _opened(function: str, dims: Shape) -> Iterator[Dim]:
 
 
 def _undominated(function: str, dims: Shape, beats: Callable[[Dim, Dim], bool]) -> Shape:
+    """The arguments of a min or max, without those that another one provably `beats`."""
     kept: list[Dim] = []
     for item in _opened(function, dims):
         if not any(beats(other, item) for other in kept):
@@ -349,7 +351,7 @@ def _key(dim: Dim) -> str:
 
 
 def _split(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """`q` and `r` with `a == q * b + r`, where `q` takes all that `b` plainly divides."""
+    """`q` and `r` with `a == q * b + r`, where `q` has the terms that `b` divides exactly."""
     if not isinstance(a, Expr):
         return (0, a) if isinstance(b, Expr) else divmod(a, b)
     if not isinstance(b, Expr):
@@ -417,7 +419,7 @@ def _modulo(a: Dim, b: Dim) -> Dim:
 
 
 def _or_zero(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
-    # An empty tensor makes a divisor zero, and then the result counts nothing.
+    # A divisor is zero only when a tensor is empty, and then the result does not matter.
     return lambda a, b: 0 if b == 0 else function(a, b)
 
 

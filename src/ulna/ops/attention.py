@@ -1,4 +1,4 @@
-"""Attention, and the rotation that tells it positions."""
+"""Scaled dot-product attention and rotary position embedding."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from ulna.ops.reduction import reduce
 class Attention(Op):
     """`softmax(scale * query @ key.T + masks) @ value` on `[batch, heads, length, size]`.
 
-    Each head of the keys and values serves a run of the query's heads. `scale` is by default
-    `1 / sqrt(size)`. A `softcap` bounds the scores with tanh before they are masked. A mask is
-    added, or if bool says which keys are seen. A query that sees no key gives zeros, or NaN if
-    not `zeroes_blind`. With `zeroes_nan`, weights that would be NaN are zero.
+    With fewer key and value heads than query heads, consecutive query heads share one
+    (grouped-query attention). `scale` defaults to `1 / sqrt(size)`. A `softcap` bounds the scores
+    with tanh before they are masked. A float mask is added to the scores; a bool mask is true for
+    the keys to attend to. A query whose keys are all masked gives zeros with `zeroes_blind`, and
+    otherwise NaN. With `zeroes_nan`, softmax weights that would be NaN are zero.
     """
 
     scale: float | None = None
@@ -59,13 +60,17 @@ class Attention(Op):
             is_sound = unary("abs", peak) < math.inf
             falls, unit = where(is_sound, falls, 0), cast(is_sound, scores.dtype)
         powers = unary("exp", falls)
-        # There are fewer results to divide than weights. Only a sum of no keys is under one.
+        # Normalize after the product with the values, which usually has fewer elements. The sum
+        # is at least 1 unless there are no keys, so the maximum only prevents a division by zero.
         share = unit / maximum(reduce("add", powers, [3]), 1)
         mixed = by_groups(powers, cast(value, powers.dtype)) * share
         return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
     def weights_beside(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:
-        """`weights`, where each head also has a score of `sinks` that stands for no key."""
+        """`weights` with attention sinks.
+
+        Each head's entry of `sinks` is an extra score in the softmax's denominator, with no value.
+        """
         scores = self.scores(query, key, *masks)
         sinks = reshape(cast(sinks, scores.dtype), (sinks.type.size, 1, 1))
         peak = maximum(reduce("max", scores, [3]), sinks)
@@ -74,7 +79,10 @@ class Attention(Op):
 
 
 def by_groups(rows: Value, shared: Value) -> Value:
-    """`rows @ shared`. The heads that share a matrix become more rows, so none is copied."""
+    """`rows @ shared`, where consecutive heads of `rows` share one head of `shared`.
+
+    The heads of a group are treated as more rows of one product, so `shared` is not copied.
+    """
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]
     require_equal(FUNCTIONS["mod"](heads, groups), 0, "the key's heads must divide the query's")
@@ -98,7 +106,11 @@ def _zero_if_blind(rows: Value, masks: Sequence[Value]) -> Value:
 def window_mask(
     queries: Dim, keys: Dim, offset: Operand, before: int | None, after: int | None
 ) -> Value:
-    """Whether each key is within reach of each query, of which the first is at `offset`."""
+    """A `[queries, keys]` mask for causal or sliding-window attention.
+
+    Query `i` is at position `offset + i`, and sees the keys from `before` positions earlier to
+    `after` positions later. None means no limit on that side.
+    """
     ahead = iota(keys, INT32) - (iota(queries, INT32, 1) + offset)
     if before is None:
         return ahead <= (keys + queries if after is None else after)
@@ -124,9 +136,10 @@ def join_heads(x: Value) -> Value:
 
 
 class Rotate(Op):
-    """Turn the first `2 * n` elements of the last axis in pairs, by `n` angles.
+    """Rotate `n` pairs among the first `2 * n` elements of the last axis, each by its own angle.
 
-    A pair is two neighbours if `interleaved`, and otherwise `n` apart.
+    The operands are `x`, and the `n` cosines and sines. The elements of a pair are adjacent if
+    `interleaved`, and otherwise `n` apart.
     """
 
     interleaved: bool = False

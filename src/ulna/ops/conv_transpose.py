@@ -1,4 +1,4 @@
-"""Transposed convolution, as plain ones whose outputs are woven together."""
+"""Transposed convolution, decomposed into stride-1 convolutions whose outputs are interleaved."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ _LEAST_OUTPUTS = 16
 
 
 class ConvTranspose(Convolving):
-    """Input `i` adds its product with tap `k` to output `i * stride + k * dilation - pad before`.
+    """Input `i` times kernel tap `k` is added to output `i * stride + k * dilation - pad`.
 
-    Operands are laid out as `Conv`'s. `pads` are cut from the result; a negative one extends it.
+    `pad` is the leading entry of `pads`. The operands are laid out like those of `Conv`. `pads` are
+    cropped from the result, and a negative entry extends it.
     """
 
     def decompose(self, x: Value, w: Value, *bias: Value) -> Value:
-        """Convolutions that give each phase of the stride its own output channels."""
+        """The sub-pixel decomposition.
+
+        An output's phase is its position modulo the stride. A convolution computes each phase as
+        separate output channels, which are then interleaved.
+        """
         self.check_geometry(x.type, w.type)
         rank, outputs = x.rank - 2, w.shape[0]
         pads, crops, spans = [], [], []
@@ -68,10 +73,14 @@ class ConvTranspose(Convolving):
     def _phases(
         self, x: Value, w: Value, bias: Sequence[Value], pads: Pads, spans: Sequence[Dim]
     ) -> Value:
-        """`[batch, *size, *column]` from `w` of `[*column, *tap, input]`: group, phases and output.
+        """Convolve `x` with the weights of all the phases.
 
-        Where a span is no multiple of the stride, the later phases have no first tap. They then get
-        a convolution of their own, if they have outputs enough to fill one.
+        `w` is `[*columns, *taps, inputs]`, where `columns` is `[group, *phases, outputs]`. The
+        result is `[batch, *sizes, *columns]`.
+
+        If a kernel's span is not a multiple of the stride, the first tap of the later phases is
+        zero. Those phases then get a separate, smaller convolution, provided that there are enough
+        output channels for it to be efficient.
         """
         rank, columns = len(pads), w.shape[: len(pads) + 2]
         if not spans:
@@ -98,7 +107,7 @@ class ConvTranspose(Convolving):
         return concat(parts, rank + 2 + axis)
 
     def _dilated(self, w: Value, axis: int, dilation: int, length: Dim) -> Value:
-        """`w` with zeros between and after the taps on `axis`, which becomes `length` long."""
+        """Insert zeros between the taps on `axis`, and pad it with zeros to `length`."""
         if dilation > 1:
             size = w.shape[axis] * dilation
             spread = padded_to(expand_dims(w, axis + 1), axis + 1, dilation, self.weight_zero)

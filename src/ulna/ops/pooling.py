@@ -15,9 +15,9 @@ from ulna.ops.reduction import identity_of, reduce
 class Pool(Op):
     """The "max", "add", "average" or "l2" (root mean square) of each window of `x`.
 
-    Padding never wins a max, and is in a mean's divisor only if `counts_padding`. With
-    `rounds_up` there is a last window that hangs over the padded input, if it starts before the
-    trailing padding.
+    A maximum ignores the padding. A mean's divisor includes it only if `counts_padding`.
+    `rounds_up` is ceil mode: it adds a last window that overhangs the padded input, unless that
+    window would start in the trailing padding or beyond.
     """
 
     function: str
@@ -46,14 +46,17 @@ class Pool(Op):
         return tuple(pads)
 
     def windows(self, x: Value, outside: float) -> Value:
-        """`[batch, position, tap, position, tap, ..., channel]`."""
+        """The windows of `x`, padded with `outside`.
+
+        The shape is `[batch, position, tap, position, tap, ..., channel]`.
+        """
         x = pad(x, ((0, 0), *self.full_pads(x.shape), (0, 0)), outside)
         for n, geometry in enumerate(zip(self.window, self.strides, self.dilations, strict=True)):
             x = Windows(1 + 2 * n, *geometry)(x)
         return x
 
     def combined(self, function: str, x: Value, outside: float) -> Value:
-        """Each window reduced. Large ones that overlap go an axis at a time, which is less work."""
+        """Reduce each window. Large overlapping windows are reduced separably, to save work."""
         is_large = is_static(self.window) and product(self.window) > 9 * product(self.strides)
         if not is_large or (self.window == x.shape[1:-1] and not any(map(any, self.pads))):
             windows = self.windows(x, outside)
@@ -66,7 +69,7 @@ class Pool(Op):
         return x
 
     def counts(self, shape: Shape) -> Value:
-        """Each window's divisor, in int32, to broadcast over the result for an input of `shape`."""
+        """The int32 divisor of each window for an input of `shape`, broadcastable to the result."""
         total = as_value(1, INT32)
         for n, (before, after) in enumerate(self.full_pads(shape)):
             size, taps, stride = shape[n + 1], self.window[n], self.strides[n]

@@ -31,7 +31,7 @@ Convention = Literal[
 # ONNX Runtime takes a position this close to a half for a tie.
 _TIE_MARGIN = 1e-6
 
-# Under these, enlarging by a whole factor repeats each element that many times.
+# With these conventions and roundings, upsampling by an integer factor repeats each element.
 _REPEATING = {
     ("asymmetric", "floor"),
     ("tf_half_pixel_for_nn", "floor"),
@@ -44,9 +44,9 @@ _REPEATING = {
 
 
 class Resize(Op):
-    """Give each of `axes` its entry of `sizes`. Reading past an edge gives the edge's element.
+    """Resize each of `axes` to its entry of `sizes`. Coordinates are clamped at the edges.
 
-    With `scale` from `scales`, or else the ratio of the sizes, element `i` is read at:
+    `scale` is the axis's entry of `scales`, or else `m / n`. Output element `i` is read at:
 
     | Convention           | Position in an input of `n` elements, for an output of `m`     |
     |----------------------|----------------------------------------------------------------|
@@ -60,8 +60,8 @@ class Resize(Op):
 
     Positions are float32. They are divided by the scale if `divides`, as in ONNX Runtime, and
     otherwise multiplied by its inverse, as in LiteRT and Arm NN: the two can fall on opposite
-    sides of a tie. `rounding` says which element is the nearest. With `antialias`, shrinking
-    widens the filter; with `excludes_outside`, taps past an edge get no weight.
+    sides of a tie. `rounding` applies to the nearest method. With `antialias`, downsampling
+    widens the filter; with `excludes_outside`, filter taps past an edge get no weight.
 
     `size_changes` has an entry for each axis. Where the entry is 0, the axis is copied, whatever
     its scale and the convention. An entry may be a formula, which only a run's sizes make 0.
@@ -107,7 +107,10 @@ class Resize(Op):
         return x.with_shape(shape)
 
     def coordinates(self, n: int, extent: Dim) -> Value:
-        """Where each element of `axes[n]` is read, as float32, in an input of `extent`."""
+        """The float32 input coordinate of each output element on `axes[n]`.
+
+        `extent` is the input's size on that axis.
+        """
         positions = self._transformed(n, extent)
         if self.size_changes is None or dims.bounds(self.size_changes[n])[0] > 0:
             return positions
@@ -154,7 +157,7 @@ class Resize(Op):
         return clipped_index(below, extent)
 
     def taps(self, n: int, extent: Dim) -> tuple[Value, Value]:
-        """The int32 indices and float32 weights, both `[size, taps]`, that mix `axes[n]`."""
+        """The int32 input indices and float32 weights for `axes[n]`, both `[size, taps]`."""
         radius = 1 if self.method == "linear" else 2
         reach: Dim = radius
         if self.antialias:
@@ -206,7 +209,11 @@ class Resize(Op):
         return as_value(self.sizes[n], FLOAT32) / extent
 
     def _order(self, shape: Shape) -> list[int]:
-        """Shrink first and grow last, so that the largest passes run along the longest rows."""
+        """The order of the axes: those that shrink first, and those that grow last.
+
+        This keeps the intermediate tensors small, and gives the largest passes the longest
+        contiguous rows.
+        """
 
         def key(n: int) -> tuple[bool, int]:
             grows = not dims.provably_below(self.sizes[n], shape[self.axes[n]])
@@ -215,6 +222,7 @@ class Resize(Op):
         return sorted((n for n, a in enumerate(self.axes) if self.changes(n, shape[a])), key=key)
 
     def _copied(self, x: Value, n: int) -> Value:
+        """Nearest-neighbour resizing of one axis: a broadcast if possible, or else a gather."""
         axis, size = self.axes[n], self.sizes[n]
         extent = x.shape[axis]
         indices, factor = self.nearest(n, extent), dims.FUNCTIONS["floordiv"](size, extent)
@@ -231,6 +239,7 @@ class Resize(Op):
         return reshape(copies, replaced(x.shape, axis, size))
 
     def _mixed(self, x: Value, n: int) -> Value:
+        """Linear or cubic interpolation along one axis."""
         axis = self.axes[n]
         indices, weights = self.taps(n, x.shape[axis])
         weights = cast(weights, x.dtype)
@@ -252,7 +261,7 @@ def cubic_weight(distance: Value, a: float) -> Value:
 
 
 def clipped_index(place: Value, extent: Dim) -> Value:
-    """A whole position as an int32 index that is inside an axis of `extent`."""
+    """Convert a whole-number coordinate to an int32 index, clamped to an axis of `extent`."""
     return precomputed(minimum(maximum(cast(place, INT32), 0), extent - 1))
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing images, channels last, at computed positions."""
+"""Reading and writing channels-last images at computed coordinates."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ Outside = Literal["zeros", "border", "reflection"]
 
 
 class Tap(NamedTuple):
-    """An index into one axis, and the weight of what is there."""
+    """One term of an interpolation along an axis: an index and its weight."""
 
     place: Value
     weight: Value
 
 
 def _taps(position: Value, method: Method) -> list[Tap]:
-    """The whole positions round `position`, which may be outside the image."""
+    """The indices around `position` that `method` interpolates. They may be outside the image."""
     if method == "nearest":
         return [Tap(unary("round", position), as_value(1, position.dtype))]
     below = unary("floor", position)
@@ -56,7 +56,7 @@ def _zero_outside(taps: Sequence[Tap], extent: Dim) -> list[Tap]:
 
 
 def _terms(x: Value, leading: Sequence[Value], axes: Sequence[Sequence[Tap]]) -> Iterator[Value]:
-    """Each weighted pixel of a neighbourhood. `leading` indexes the axes before the image's."""
+    """Each pixel of the interpolation times its weight. `leading` indexes the non-spatial axes."""
     clipped = [
         [Tap(clipped_index(place, extent), weight) for place, weight in taps]
         for taps, extent in zip(axes, x.shape[len(leading) : -1], strict=True)
@@ -67,15 +67,15 @@ def _terms(x: Value, leading: Sequence[Value], axes: Sequence[Sequence[Tap]]) ->
 
 
 def sampled(x: Value, images: Value, positions: Sequence[Value]) -> Value:
-    """`x[images, *positions]`, linear between the pixels, and as the edge's beyond them."""
+    """`x[images, *positions]` with linear interpolation, clamped at the edges."""
     return fold(Value.__add__, _terms(x, [images], [_taps(p, "linear") for p in positions]))
 
 
 class GridSample(Op):
-    """`x` read at each point of `grid`, which is `[batch, *size, coordinate]`.
+    """Sample `x` at each point of `grid`, which is `[batch, *size, coordinate]`.
 
-    Coordinates run from -1 to 1, and start with the last axis of the image. They reach the
-    centres of the corner pixels if `aligns_corners`, and otherwise their outer edges.
+    A point's coordinates are in reverse order of the image's axes: (x, y). -1 and 1 are the centres
+    of the corner pixels if `aligns_corners`, and otherwise their outer edges.
     """
 
     method: Method = "linear"
@@ -113,7 +113,7 @@ class GridSample(Op):
 
 
 class AffineGrid(Op):
-    """The grid for `GridSample` that matrices `[batch, axes, axes + 1]` make of an even one."""
+    """A grid for `GridSample`: a regular one, transformed by `[batch, axes, axes + 1]` matrices."""
 
     size: Shape
     aligns_corners: bool = False
@@ -137,10 +137,11 @@ class AffineGrid(Op):
 
 
 class DeformConv(Op):
-    """A `Conv` each of whose taps is moved by `offsets` and weighted by `mask`.
+    """Deformable convolution: each kernel tap is moved by `offsets` and weighted by `mask`.
 
-    `mask` is `[batch, *size, offset groups, taps]`, and `offsets` has a further axis with a
-    distance for each of the image's. Each offset group serves a run of the channels.
+    `mask` is `[batch, *size, offset groups, taps]`. `offsets` has one more axis, with a
+    displacement for each spatial axis. Each offset group applies to a contiguous range of the input
+    channels.
     """
 
     strides: tuple[int, ...]
@@ -165,7 +166,7 @@ class DeformConv(Op):
         image = move_axis(reshape(widen(x), (*x.shape[:-1], sets, channels // sets)), -2, 1)
         leading = [iota(x.shape[0], INT32, rank + 2), iota(sets, INT32, 1)]
         patches = fold(Value.__add__, _terms(image, leading, axes)) * widen(mask)[..., None]
-        # One pixel holds every tap of each group's channels, so the rest is a 1x1 convolution.
+        # As in im2col, make each pixel's taps its channels. What remains is a 1x1 convolution.
         pixels = (x.shape[0], 1, product(plain.shape[1:-1]))
         patches = reshape(move_axis(patches, -2, -3), (*pixels, taps, self.groups, w.shape[-1]))
         patches = reshape(move_axis(patches, -2, -3), (*pixels, taps * channels))
@@ -175,11 +176,12 @@ class DeformConv(Op):
 
 
 class RoiAlign(Op):
-    """Cut each box into `size` bins, and take the mean of a grid of bilinear samples in each.
+    """Divide each box into `size` bins, and average a grid of bilinear samples in each bin.
 
-    `corners` and `extents` are `[boxes, 2]`, rows first, and `images` says which image each box is
-    in. `counts`, also `[boxes, 2]`, is the size of a box's grids, and at most `samples`. With
-    `largest` it takes the greatest weighted pixel of any sample, as ONNX defines it.
+    `corners` and `extents` are `[boxes, 2]`, as (y, x). `images` is each box's batch index.
+    `counts`, also `[boxes, 2]`, is the number of samples in a bin along each axis, and is at most
+    `samples`. With `largest`, a bin's result is the maximum of the weighted pixels of all its
+    samples, which is how ONNX defines its max mode.
     """
 
     size: tuple[int, int]
@@ -219,9 +221,9 @@ class RoiAlign(Op):
 
 
 class RoiMaxPool(Op):
-    """Cut each box into `size` bins of whole pixels, and take the greatest in each, or zero.
+    """Divide each box into `size` bins of whole pixels, and take each bin's maximum.
 
-    The operands are as `RoiAlign`'s first four.
+    An empty bin gives zero. The operands are the same as the first four of `RoiAlign`.
     """
 
     size: tuple[int, int]
@@ -240,16 +242,17 @@ class RoiMaxPool(Op):
 
     @staticmethod
     def _members(corners: Value, extents: Value, bins: int, extent: Dim) -> Value:
-        """Whether each bin holds each position: `[boxes, bins, extent]`."""
+        """Whether each bin contains each position of an axis: `[boxes, bins, extent]`."""
         span, number = cast(extents, FLOAT32)[:, None, None] / bins, iota(bins, FLOAT32, 1)
         place = iota(extent, FLOAT32) - cast(corners, FLOAT32)[:, None, None]
         return (place >= unary("floor", number * span)) & (place < (number + 1) * span)
 
 
 class OverlapAdd(Op):
-    """Put `[batch, channels, taps, positions]` back where a sliding window read them, and sum.
+    """Col2Im: add `[batch, channels, taps, positions]` patches back into an image.
 
-    The result is channels first too, since a row of positions is what lies together in memory.
+    Unlike the other operators here it is channels-first, since the positions are contiguous in
+    memory.
     """
 
     size: Shape
@@ -265,7 +268,7 @@ class OverlapAdd(Op):
         counts = list(map(window_count, padded, self.window, self.strides, self.dilations))
         image = reshape(widen(patches), (product(patches.shape[:2]), *self.window, *counts))
         combine = "max" if patches.dtype == BOOL else "add"
-        # One axis at a time, so that whole rows are added and each step leaves less to do.
+        # Work one axis at a time: whole rows are then added, and each step shrinks the tensor.
         for n in range(rank):
             if n == rank - 1 and self.strides[n] == 1:
                 rows = move_axis(move_axis(image, 1, -1), 1, -1)
@@ -274,7 +277,7 @@ class OverlapAdd(Op):
                 break
             taps = iota(self.window[n], INT32, 1) * self.dilations[n]
             places = taps + iota(counts[n], INT32) * self.strides[n]
-            # The axes are the planes, the taps and positions still to do, and those that are done.
+            # `image` is [planes, *remaining taps, *remaining positions, *finished axes].
             updates = move_axis(image, 1, rank - n)
             shape = (*updates.shape[: rank - n], padded[n], *updates.shape[rank - n + 2 :])
             image = Scatter(rank - n, combine)(full(shape, 0, image.dtype), updates, places)
@@ -284,10 +287,10 @@ class OverlapAdd(Op):
 
 
 def _shifted_and_combined(rows: Value, step: int, combine: str) -> Value:
-    """Reduce `[..., taps, length]` over its taps, with each `step` further along than the last."""
+    """Reduce `[..., taps, length]` over its taps, with tap `k` shifted by `k * step`."""
     *outer, taps, length = rows.shape
     width = length + (taps - 1) * step
-    # Rows that are laid `width + step` apart and read `width` apart each start `step` later.
+    # Rows padded to `width + step` and reshaped to `width` each start `step` later than the last.
     spaced = pad(rows, [(0, 0)] * (rows.rank - 1) + [(0, taps * step)])
     flat = narrow(reshape(spaced, (*outer, taps * (width + step))), len(outer), 0, taps * width)
     return reduce(combine, reshape(flat, (*outer, taps, width)), [len(outer)], keep=False)

@@ -1,4 +1,4 @@
-"""What the operators that have subgraphs share."""
+"""Helpers for the operators that have subgraphs: If, Loop, Scan and SequenceMap."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from ulna.limits import UNROLLED
 
 
 def tensors_only(items: Sequence[Item]) -> list[Value]:
-    """A graph has no sequences, so a body that passes one on must be inlined."""
+    """`items`, which must be tensors.
+
+    The IR has no sequences or optionals. The `UndecidedError` tells the caller to inline or unroll
+    the subgraph instead of building a control-flow operator.
+    """
     tensors = [item for item in items if isinstance(item, Value)]
     if len(tensors) < len(items):
         raise UndecidedError("a body passes on a sequence or an optional")

@@ -1,4 +1,4 @@
-"""Operators that are defined by other operators: a model's own, and those of the standard."""
+"""ONNX functions: those that a model defines, and those that define standard operators."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from ulna.formats.onnx.messages import (
     plain_domain,
 )
 from ulna.formats.onnx.node import Item, OnnxNode, TensorList
-from ulna.formats.onnx.registry import translations
+from ulna.formats.onnx.operators import translations
 from ulna.formats.onnx.structure import nested
 from ulna.formats.onnx.tensors import code_of
 from ulna.limits import LAYERS, NESTING, OPERANDS
 
 
 class Functions:
+    """The functions that a model defines for itself."""
+
     def __init__(self, local: Sequence[FunctionProto]) -> None:
         self._local = {(plain_domain(f.domain), f.name, f.overload): f for f in local}
         self._sizes: dict[FunctionProto, int] = {}
@@ -28,7 +30,7 @@ class Functions:
         return self._local.get((plain_domain(node.domain), node.op_type, node.overload))
 
     def check_size(self, nodes: Iterable[NodeProto], depth: int = 0) -> int:
-        """How many nodes there are once every call is expanded."""
+        """Count the nodes that inlining every call would give, and enforce the limits."""
         NESTING.check(depth, "functions call each other to")
         total = 0
         for node in (inner for outer in nodes for inner in nested(outer)):
@@ -41,17 +43,15 @@ class Functions:
         return total
 
     def unknown_within(self, outer: NodeProto, opsets: Mapping[str, int]) -> list[NodeProto]:
-        """The nodes that have no translation and no function, in `outer` and all that it runs."""
+        """The nodes that Ulna cannot run, in `outer`, its subgraphs and its callees."""
         unknown = []
         for node in nested(outer):
-            domain = plain_domain(node.domain)
+            is_translated = (plain_domain(node.domain), node.op_type) in translations()
             if function := self.local(node):
                 unknown += [
                     n for inner in function.node for n in self.unknown_within(inner, opsets)
                 ]
-            elif (domain, node.op_type) not in translations() and not _function_schema(
-                node, opsets
-            ):
+            elif not (is_translated or _function_schema(node, opsets)):
                 unknown.append(node)
         return unknown
 
@@ -88,7 +88,7 @@ def is_default(node: OnnxNode, name: str) -> bool:
 
 
 def standard_function(node: OnnxNode) -> tuple[FunctionProto, list[AttributeProto]]:
-    """The standard's body for `node`, and the defaults of its attributes."""
+    """The standard's function body for `node`, and the defaults of its attributes."""
     schema = _function_schema(node.proto, node.scope.opsets)
     if schema is None:
         raise UnsupportedError("Ulna has no such operator")
@@ -111,7 +111,7 @@ def standard_function(node: OnnxNode) -> tuple[FunctionProto, list[AttributeProt
 
 
 def _encoded_call(node: OnnxNode) -> bytes:
-    """The node, with the attributes that it takes from an enclosing function filled in."""
+    """The node as a serialized NodeProto, with its attribute references resolved."""
     import onnx
 
     call = onnx.helper.make_node(node.operator, node.proto.input, node.proto.output)

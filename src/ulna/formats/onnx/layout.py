@@ -1,4 +1,7 @@
-"""ONNX puts channels before the spatial axes, and Ulna's operators want them last."""
+"""Layout and window attributes of convolutions and pools.
+
+ONNX tensors are channels-first (NCHW), and Ulna's operators take them channels-last (NHWC).
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def channels_first(x: Value) -> Value:
 
 
 def paired(pads: Sequence[Dim], rank: int) -> Pads:
-    """Pairs from ONNX's list, which has all the beginnings and then all the ends."""
+    """`(before, after)` for each axis. ONNX lists all the befores, and then all the afters."""
     require(len(pads) == 2 * rank, f"{rank} axes need {2 * rank} pads, not {len(pads)}")
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 

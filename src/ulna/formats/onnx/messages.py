@@ -1,4 +1,4 @@
-"""The parts of an ONNX file that Ulna reads, under the field numbers of the format."""
+"""The protobuf messages of ONNX, with their field numbers. Only fields that Ulna reads appear."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class AttributeProto(Message):
     sparse_tensor: SparseTensorProto | None = single(22, "SparseTensorProto")
 
 
-# The field that holds an attribute of each type.
+# For each AttributeProto.type, the field that holds the value.
 ATTRIBUTE_FIELDS = {
     1: "f",
     2: "i",
@@ -136,7 +136,7 @@ class GraphProto(Message):
     doc_string: str = single(10, TEXT)
     input: Sequence[ValueInfoProto] = repeated(11, "ValueInfoProto")
     output: Sequence[ValueInfoProto] = repeated(12, "ValueInfoProto")
-    value_info: Sequence[memoryview] = repeated(13, BYTES)  # Many, and seldom needed.
+    value_info: Sequence[memoryview] = repeated(13, BYTES)  # Numerous, so parsed on demand.
     sparse_initializer: Sequence[SparseTensorProto] = repeated(15, "SparseTensorProto")
 
 
@@ -170,7 +170,7 @@ class ModelProto(Message):
 
 
 def plain_domain(domain: str) -> str:
-    """The default domain has two names."""
+    """The default domain may be written "" or "ai.onnx". This returns "" for both."""
     return "" if domain == "ai.onnx" else domain
 
 

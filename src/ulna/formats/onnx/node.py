@@ -1,11 +1,11 @@
-"""One node of an ONNX file, as a translation sees it."""
+"""One node of an ONNX graph, with the accessors that operator translations use."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.formats.onnx.messages import (
@@ -15,8 +15,7 @@ from ulna.formats.onnx.messages import (
     NodeProto,
     plain_domain,
 )
-from ulna.formats.onnx.registry import translations
-from ulna.formats.onnx.tensors import dtype_of
+from ulna.formats.onnx.tensors import TensorStore, dtype_of
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, bounds
 from ulna.ir.nodes import Value
@@ -25,9 +24,6 @@ from ulna.ops.elementwise import as_value
 from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import Concat, reshape
 
-if TYPE_CHECKING:
-    from ulna.formats.onnx.scope import Scope
-
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _MOST_SIZES = 1 << 16
@@ -35,32 +31,51 @@ _MOST_SIZES = 1 << 16
 
 @dataclass(frozen=True)
 class TensorList:
-    """An ONNX sequence. It exists only while the file is read; the graph sees its tensors."""
+    """An ONNX sequence. It exists only in the reader; the IR holds its tensors separately."""
 
     tensors: tuple[Value, ...]
 
 
-# What a name stands for. None is an absent input, or an optional that holds nothing.
+# The value of a name in an ONNX graph. None is an omitted input, or an empty optional.
 Item: TypeAlias = "Value | TensorList | None"
 
 
 class NeedsValueError(UndecidedError):
-    """The graph's structure depends on the elements of `value`, which only a run will tell."""
+    """The graph's structure depends on the elements of `value`, known only at run time."""
 
     def __init__(self, value: Value) -> None:
         super().__init__("the structure depends on a value that is not a constant")
         self.value = value
 
 
-class OnnxNode:
-    """Inputs by position and attributes by name.
+class NodeScope(Protocol):
+    """What a translation may ask of the graph around its node. `scope.Scope` implements it."""
 
-    An attribute with no default is required. One that the translation never asks for is refused.
-    A translation may raise `UndecidedError`: it is then tried again during a run, with every size
-    known, and with the elements that `constant` asked for.
+    @property
+    def opsets(self) -> Mapping[str, int]: ...
+    @property
+    def store(self) -> TensorStore: ...
+    @property
+    def generator(self) -> Value | None: ...
+    def __getitem__(self, name: str) -> Item: ...
+    def attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]: ...
+    def elements(self, value: Value) -> Array: ...
+    def inline(self, graph: GraphProto, arguments: Sequence[Item]) -> list[Item]: ...
+    def in_iteration(self, count: Value) -> NodeScope: ...
+    def without_run_values(self) -> NodeScope: ...
+
+
+class OnnxNode:
+    """Gives a translation the node's inputs by position and its attributes by name.
+
+    An attribute that is read with no default is required. If the translation never reads an
+    attribute, the node is refused, unless the attribute has the standard's default value.
+
+    A translation may raise `UndecidedError` when it needs a dynamic size or a tensor's elements. It
+    is then called again at run time, when every size is known and `constant` works on any input.
     """
 
-    def __init__(self, proto: NodeProto, scope: Scope) -> None:
+    def __init__(self, proto: NodeProto, scope: NodeScope) -> None:
         self.proto, self.scope, self.operator = proto, scope, proto.op_type
         self.domain = plain_domain(proto.domain)
         self.opset = scope.opsets.get(self.domain, 1)
@@ -69,16 +84,10 @@ class OnnxNode:
         self.unread = set(self.attributes)
 
     def with_items(self, items: Sequence[Item]) -> OnnxNode:
-        """This node on other inputs. An attribute that either of them reads counts as read."""
+        """A copy with other inputs. An attribute read through either copy counts as read."""
         other = copy.copy(self)
         other.items = list(items)
         return other
-
-    def recast(self, operator: str, items: Sequence[Item], opset: int, domain: str = "") -> Any:
-        """What another operator gives for `items`, under this node's attributes."""
-        other = self.with_items(items)
-        other.operator, other.domain, other.opset = operator, domain, opset
-        return translations()[domain, operator](other)
 
     def input(self, position: int) -> Value:
         value = self.optional(position)
@@ -94,7 +103,7 @@ class OnnxNode:
 
     @property
     def inputs(self) -> list[Value]:
-        """All the inputs, none of which may be absent."""
+        """All the inputs. It is an error if one is omitted."""
         return [self.input(position) for position in range(len(self.items))]
 
     def constant(self, position: int) -> Array:
@@ -105,12 +114,16 @@ class OnnxNode:
         return None if self.optional(position) is None else self.constant(position)
 
     def sizes(self, position: int, low: float = 0) -> Shape:
-        """An integer input as dimensions. Those that come from data must be at least `low`."""
+        """An integer input as dimensions. A run fails if one from data is below `low`."""
         require(is_integer(self.input(position).dtype), f"input {position} must hold integers")
         return tuple(size for part in self.parts(position) for size in sizes_in(part, low))
 
     def parts(self, position: int) -> list[Value]:
-        """An input as vectors that lie end to end, so that its known stretches stay known."""
+        """An input, flattened. If a Concat made it, that Concat's operands are returned.
+
+        Shapes are often concatenated from constants and run-time values. Looking at the parts
+        separately keeps the constant ones constant.
+        """
         value = self.input(position)
         count = value.type.size
         require(bounds(count)[0] <= _MOST_SIZES, f"input {position} cannot list {count} sizes")
@@ -122,23 +135,23 @@ class OnnxNode:
         return sizes_in(reshape(self.input(position), ()), low)[0]
 
     def decided(self, size: Dim) -> int:
-        """A size that decides the graph's structure."""
+        """A size as a Python integer. If it is dynamic, the node is translated at run time."""
         return size if isinstance(size, int) else int(self.scope.elements(as_value(size, INT64)))
 
     def number(self, position: int) -> Any:
-        """A `constant` input of one element."""
+        """The value of a one-element input, read as `constant` reads it."""
         array = self.constant(position)
         if array.size != 1:
             raise ModelError(f"input {position} must be one number, but has {array.size}")
         return array.item()
 
     def known(self, position: int) -> Array | None:
-        """The elements of an input if they are plain numbers before a run, and otherwise None."""
+        """The elements of an input if they are constant at load time, and otherwise None."""
         array = known(self.input(position))
         return None if array is None or array.dtype == object else array
 
     def moved_integers(self, name: str, position: int, since: int) -> tuple[int, ...] | None:
-        """Optional integers that were the attribute `name`, and are an input from opset `since`."""
+        """Optional integers: the attribute `name`, or an input from opset `since` on."""
         if self.opset < since:
             return self.integers(name, None)
         array = self.optional_constant(position)
@@ -149,7 +162,7 @@ class OnnxNode:
         return len(self.proto.output)
 
     def wants(self, position: int) -> bool:
-        """Whether the file names this output."""
+        """Whether the node has an output at `position`, with a name that is not empty."""
         return position < self.output_count and bool(self.proto.output[position])
 
     def has(self, name: str) -> bool:
@@ -218,7 +231,7 @@ class OnnxNode:
         return chosen
 
     def mapped(self, name: str, meanings: Mapping[str, T], default: str = _REQUIRED) -> T:
-        """What a text attribute means."""
+        """The entry of `meanings` that a string attribute selects."""
         return meanings[self.choice(name, meanings, default)]
 
     def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
@@ -227,7 +240,7 @@ class OnnxNode:
         return dtype_of(code) if code or default is _REQUIRED else default
 
     def tensor(self, name: str) -> Array:
-        return self.scope.file.store.dense(self.attribute(name, "t"))
+        return self.scope.store.dense(self.attribute(name, "t"))
 
     def graph(self, name: str) -> GraphProto:
         graph: GraphProto = self.attribute(name, "g")

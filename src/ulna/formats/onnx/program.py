@@ -1,8 +1,9 @@
-"""Translating a model's main graph, whose structure may depend on what only a run will tell.
+"""Translates a model's main graph, and defers the layers whose structure depends on the inputs.
 
-Axes may be an input, or an `If` may choose between shapes. Then the layers that remain become one
-host operator, a `Remainder`. It translates them during a run, and keeps the result with *guards*:
-the answers that the translation relied on. A later run that passes the guards uses it again.
+For example, the axes of a reduction may be an input, or an `If` may choose between shapes. The
+layers from that one on become a single host operator, backed by a `Remainder`. It translates them
+at run time, and caches the graph with *guards*: checks of the values that the translation relied
+on. A later run that passes the guards reuses the graph.
 """
 
 from __future__ import annotations
@@ -35,12 +36,14 @@ _Shapes = Sequence[Sequence[int | None]]
 
 
 class Step(NamedTuple):
+    """An ONNX node, and the `Layer` that errors and profiles attribute its operators to."""
+
     layer: Layer
     proto: NodeProto
 
 
 class Program(NamedTuple):
-    """Layers in the order of execution, and the model's outputs."""
+    """The layers to translate, in topological order, and the model's outputs."""
 
     steps: Sequence[Step]
     outputs: Sequence[ValueInfoProto]
@@ -59,14 +62,14 @@ class Program(NamedTuple):
         return results
 
     def defer(self, scope: Scope, start: int, inputs: Sequence[Value] = ()) -> list[Value]:
-        """The outputs, from a host operator that stands for the steps from `start`."""
+        """Replace the layers from `start` on with a host operator, and return its outputs."""
         remainder = Remainder(Program(self.steps[start:], self.outputs), scope, inputs)
         with origin(*(step.layer for step in self.steps[start:])):
             return list(Dispatch(remainder, remainder.types).apply(remainder.operands).outputs)
 
 
 class _Variant(NamedTuple):
-    """One translation. `shapes` are its arguments', with None where it takes any size."""
+    """One cached translation. `shapes` are its arguments' shapes, with None for any size."""
 
     choice: Choice
     guards: Sequence[Guard]
@@ -75,7 +78,7 @@ class _Variant(NamedTuple):
     @staticmethod
     def of(graph: Graph, guards: Sequence[Guard]) -> _Variant:
         shapes = [[n if isinstance(n, int) else None for n in x.shape] for x in graph.arguments]
-        # The same answers lead to the same translation, so they can name it.
+        # The shapes and the guarded values determine the translation, so they are its cache key.
         answers = [(guard.expected.shape, guard.expected.tobytes()) for guard in guards]
         key = hashlib.sha256(repr((shapes, answers)).encode()).hexdigest()
         settings = tuple(sorted({position for guard in guards for position in guard.probe.read}))
@@ -91,8 +94,10 @@ class _Variant(NamedTuple):
 
 
 class Remainder:
+    """Deferred layers. Called with a run's operands, it returns the graph to run on them."""
+
     def __init__(self, program: Program, scope: Scope, inputs: Sequence[Value]) -> None:
-        """The operands are `inputs`, and then whatever else the program reads."""
+        """The operands are `inputs`, followed by the other tensors that the layers read."""
         self.program, self.types = program, tuple(map(open_type, program.outputs))
         made = {name for step in program.steps for name in step.proto.output}
         read = [name for step in program.steps for name in names_read(step.proto)]
@@ -104,7 +109,8 @@ class Remainder:
         self.operands += _tensors_in(scope.generator)
         self._unranked = {value for value in inputs if is_unranked(value.type)}
         self._variants: list[_Variant] = []
-        # The operands that light guards read, and the choice for each run that has been seen.
+        # A fast path: the positions of the operands that cheap guards read, and the graph that
+        # was chosen for each combination of their values and all the operands' shapes.
         self._seen: tuple[tuple[int, ...], dict[object, Choice]] = ((), {})
         self._lock = threading.Lock()
 
@@ -129,7 +135,7 @@ class Remainder:
         return choice
 
     def _translate(self, host: Host, arrays: Sequence[Array]) -> _Variant:
-        """With symbols for the sizes if it can be done, so that other sizes can use it too."""
+        """Translate with symbolic sizes if possible, so that other sizes can reuse it."""
         symbols: dict[object, Dim] = {}
 
         def opened(size: object) -> Dim:
@@ -144,7 +150,8 @@ class Remainder:
         try:
             return _Variant.of(*_Trial(self, host, arrays, types).run())
         except (ModelError, UndecidedError):
-            # Some rules want sizes that are plainly equal, which two symbols never are.
+            # Some shape rules need provably equal sizes, which two different symbols never are.
+            # Try again with static sizes.
             if is_static(symbols.values()):
                 raise
         types = [type.with_shape(array.shape) for type, array in zip(types, arrays, strict=True)]
@@ -167,7 +174,7 @@ def _replaced(item: Item, new: Mapping[Value, Value]) -> Item:
 
 @dataclass
 class _Trial:
-    """One attempt to translate a remainder, with a run's arrays at hand."""
+    """One attempt to translate deferred layers, with the arrays of the current run available."""
 
     remainder: Remainder
     host: Host
@@ -204,9 +211,11 @@ class _Trial:
         return program.results(scope)
 
     def _answer(self, value: Value) -> Array:
+        """Compute the elements of `value` for this run, and record a guard on them."""
         if value not in self.guards:
             probe = Probe.of(value, self.arguments, self.definitions)
-            # A heavy probe repeats work. After the first step, a cut here saves that.
+            # An expensive probe recomputes layers that the graph also runs. Deferring again at
+            # this layer avoids that, but makes no progress if it is the first layer.
             if probe is None or (self.position and not probe.is_light):
                 raise NeedsValueError(value)
             self.guards[value] = Guard(probe, probe(self.host, self.arrays))

@@ -1,4 +1,4 @@
-"""Protocol Buffers' wire format, read in place: `bytes` fields are views of the file."""
+"""A zero-copy reader of the Protocol Buffers wire format: `bytes` fields are views of the file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CUT_SHORT = "the file is damaged or cut short"
 
 
 class Kind(NamedTuple):
-    """A field's type: how it is framed, and how its payload becomes a Python object."""
+    """A field's type: its wire type, a converter from its payload, and its default value."""
 
     wire: int
     convert: Callable[[Any], Any]
@@ -34,7 +34,7 @@ BYTES = Kind(DELIMITED, lambda view: view, None)
 
 class _Field(NamedTuple):
     number: int
-    kind: Kind | str  # A string names a message, which may be declared later.
+    kind: Kind | str  # A string is the name of a message class, which may be declared later.
     form: str
 
 
@@ -47,12 +47,12 @@ def repeated(number: int, kind: Kind | str) -> Any:
 
 
 def bulk(number: int, kind: Kind) -> Any:
-    """A repeated number that may be long. It is left as runs of its encoding."""
+    """A repeated numeric field that may be long. It is kept as undecoded chunks, for NumPy."""
     return _Field(number, kind, "bulk")
 
 
 class Message:
-    """Subclasses declare their fields. Others are skipped, and an absent one has its default."""
+    """Subclasses declare their fields. Undeclared fields are skipped; absent ones get defaults."""
 
     _classes: ClassVar[dict[str, type[Message]]] = {}
     _fields: ClassVar[dict[int, tuple[str, Any, str]]]
@@ -75,7 +75,8 @@ class Message:
 
     @classmethod
     def _parse(cls, view: memoryview, depth: int) -> Self:
-        # A graph, a node and an attribute make one level, and the innermost has a few more in it.
+        # Each subgraph nests three messages: graph, node and attribute. The innermost graph
+        # needs a few more levels for its tensors and types.
         NESTING.check(depth // 3 - 2, "the file's graphs are nested to")
         message = cls()
         message.encoded = view
@@ -134,14 +135,14 @@ def _unpack(view: memoryview, kind: Kind) -> list[Any]:
 
 
 def fixed(data: Any, dtype: Any) -> Array:
-    """Numbers of one width that lie end to end."""
+    """Decode a packed array of fixed-width numbers."""
     if len(data) % np.dtype(dtype).itemsize:
         raise ModelError(f"{len(data)} bytes are not a whole number of {np.dtype(dtype)}")
     return np.frombuffer(data, dtype)
 
 
 def varints(data: Any) -> Array:
-    """Variable-length integers that lie end to end, as int64."""
+    """Decode a packed array of varints as int64."""
     codes = np.frombuffer(data, np.uint8)
     if codes.size and codes[-1] >= 0x80:
         raise ModelError("a list of integers ends in the middle of one")
@@ -149,7 +150,7 @@ def varints(data: Any) -> Array:
     lengths = np.diff(ends, prepend=-1)
     if (longest := lengths.max(initial=1)) > 10:
         raise ModelError("the file has a number of more than 64 bits")
-    # The last byte holds the highest digits, so each step back shifts them up.
+    # A varint's last byte holds its highest bits, so decode from the end and shift left.
     numbers = codes[ends].astype(np.int64)
     for step in range(1, longest):
         longer = np.flatnonzero(lengths > step)

@@ -1,6 +1,7 @@
-"""In ONNX a quantized tensor is plain integers, and each operator is told its scale again.
+"""Converts between ONNX's and Ulna's representations of quantized tensors.
 
-In a graph the scale is part of the tensor's type. These functions go from one view to the other.
+In ONNX a quantized tensor is plain integers, and each operator takes the scale and zero point as
+further inputs. In Ulna's IR they are part of the tensor's type.
 """
 
 from __future__ import annotations
@@ -29,13 +30,13 @@ def stored(x: Value) -> Value:
 
 
 def with_encoding(x: Value) -> Value:
-    """`x` with its quantization, if it was made from a tensor that had one."""
+    """The quantized tensor whose plain integers `x` is, or else `x` itself."""
     source = x.made_by(Reinterpret)
     return source[1][0] if source and x.quantization is None else x
 
 
 def encoded_as(x: Value, quantization: Quantization) -> Value:
-    """Plain integers as a quantized tensor."""
+    """Attach `quantization` to a tensor of plain integers."""
     if x.data is not None:
         require(x.dtype == quantization.dtype, f"{x.dtype} has a {quantization.dtype} zero point")
         return constant(x.data, quantization=quantization)
@@ -44,7 +45,7 @@ def encoded_as(x: Value, quantization: Quantization) -> Value:
 
 
 class Encoding(NamedTuple):
-    """A scale and a zero point: one for all, or for each position or `block` along `axis`."""
+    """A scale and a zero point: per tensor, per channel along `axis`, or per `block` of it."""
 
     scale: Value
     zero: Value | None
@@ -53,11 +54,14 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def at(node: OnnxNode, position: int, axis: int = 1, block: int = 0) -> Encoding:
-        """The scale at `position`, and the zero point that follows it."""
+        """Read the scale from input `position`, and the zero point from the next input."""
         return Encoding(node.input(position), node.optional(position + 1), axis, block)
 
     def quantization(self, dtype: DType, shape: Shape) -> Quantization | None:
-        """The same as part of a type, if it is constant and a type can say it."""
+        """These parameters as part of a tensor type, or None if a type cannot hold them.
+
+        A type holds constant, positive float32 scales, per tensor or per channel.
+        """
         if self.block or self.scale.dtype != FLOAT32 or self.scale.rank > 1:
             return None
         scale, zero = known(self.scale), known(decode(self.zero)) if self.zero else np.array(0)
@@ -81,7 +85,7 @@ class Encoding(NamedTuple):
         return repeated(parameter, axis, self.block, x.shape[axis])
 
     def decode(self, x: Value, dtype: DType | None = None) -> Value:
-        """The real numbers that `x` stands for."""
+        """Dequantize `x`."""
         dtype = dtype or self.scale.dtype
         x = folded(decode(x))
         if quantization := self.quantization(x.dtype, x.shape):
@@ -104,7 +108,7 @@ class Encoding(NamedTuple):
     def encode(
         self, x: Value, dtype: DType, precision: DType | None = None, saturates: bool = True
     ) -> Value:
-        """`x` as `dtype`. It is divided by the scale in `precision`."""
+        """Quantize `x` to `dtype`. The division by the scale is done in `precision`."""
         quantization = self.quantization(dtype, x.shape)
         if quantization and precision in (None, FLOAT32):
             return stored(quantize(cast(x, FLOAT32), quantization))
@@ -120,12 +124,15 @@ class Encoding(NamedTuple):
 
 
 def folded(x: Value) -> Value:
-    """`x` as a constant if it was just computed from constants, such as unpacked weights."""
+    """Constant-fold `x` if its direct operands are constants, as for unpacked weights."""
     return precomputed(x) if x.node and all(v.data is not None for v in x.node.inputs) else x
 
 
 def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
-    """`x` as uint8, and the scale and the zero point that cover its range and zero."""
+    """Quantize `x` to uint8 over its own range, extended to include zero.
+
+    Returns the integers, the scale and the zero point.
+    """
     x = cast(x, FLOAT32)
     low = minimum(reduce("min", x, keep=False), 0)
     span = maximum(reduce("max", x, keep=False), 0) - low

@@ -1,8 +1,8 @@
-"""The one generator of a model that draws random numbers.
+"""The random number generator of a model that has random operators.
 
-It is a state that moves to a new stream after each run. Within a run it is only read, so a
-subgraph can use it like any other outer value: each layer has a key of its own, and each
-iteration of a loop a stream of its own.
+The generator is counter-based. Its state is a model state that advances to a new stream after each
+run. Within a run the state is only read, so a subgraph can capture it like any other outer value.
+Each layer derives its own key from it, and each loop iteration its own stream.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ _SCRAMBLE = 0x9E3779B97F4A7C15
 
 
 def generator_for(model: ModelProto) -> Value | None:
-    """A generator, if any layer may draw from it. Dropout does only when told that it trains."""
+    """The generator's state, or None if no layer can draw random numbers.
+
+    Dropout draws only if it has the training_mode input.
+    """
     draws = any(
         node.op_type in _DRAWING or (node.op_type == "Dropout" and len(node.input) > 2)
         for node in all_nodes(model)
@@ -32,6 +35,7 @@ def generator_for(model: ModelProto) -> Value | None:
 
 
 def with_generator(graph: Graph, generator: Value | None) -> Graph:
+    """`graph` with the generator as a state, if any of its nodes reads the generator."""
     if generator is None or generator not in graph.readers:
         return graph
     following = generator + constant([0, 1, 0], UINT64)
@@ -47,7 +51,7 @@ def for_iteration(generator: Value | None, count: Value) -> Value | None:
 
 
 def for_layer(generator: Value, serial: int, seed: int | None) -> Value:
-    """With a seed the key is the seed. Without, it differs in each layer and each model."""
+    """The state for one layer. The key is `seed`, or else differs for each layer and model."""
     if seed is None:
         return generator + _only(2) * (serial * _SCRAMBLE % 2**64)
     return generator * (1 - _only(2)) + _only(2) * seed

@@ -1,42 +1,39 @@
-"""Which function translates each ONNX operator."""
+"""The table of translations: for each ONNX operator, the function that builds it in Ulna's IR."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    from ulna.formats.onnx.node import OnnxNode
+from ulna.formats.onnx.node import Item, OnnxNode
 
 MICROSOFT = "com.microsoft"
 CLASSICAL = "ai.onnx.ml"
 
-# Gives the node's output, or a tuple or list of them. One that the file does not use may be None.
-Translation: TypeAlias = "Callable[[OnnxNode], Any]"
+# Returns the node's output, or a tuple or list of outputs. An unused output may be None.
+Translation: TypeAlias = Callable[[OnnxNode], Any]
 TranslationT = TypeVar("TranslationT", bound=Translation)
 
-_translations: dict[tuple[str, str], Translation] = {}
+# By domain and operator name. It is complete once `operators.translations()` has been called.
+REGISTERED: dict[tuple[str, str], Translation] = {}
 
 
 def operator(*names: str, domain: str = "") -> Callable[[TranslationT], TranslationT]:
-    """Register a translation for `names`, in every opset: it reads `node.opset` where they vary."""
+    """Register a translation for all opsets. It reads `node.opset` where their meanings differ."""
 
     def register(translation: TranslationT) -> TranslationT:
         for name in names:
-            assert (domain, name) not in _translations, f"{name} is translated twice"
-            _translations[domain, name] = translation
+            assert (domain, name) not in REGISTERED, f"{name} is translated twice"
+            REGISTERED[domain, name] = translation
         return translation
 
     return register
 
 
-@cache
-def translations() -> Mapping[tuple[str, str], Translation]:
-    """Every translation in the `operators` package, by domain and name."""
-    package = importlib.import_module(f"{__package__}.operators")
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
-    return _translations
+def translate_as(
+    node: OnnxNode, name: str, items: Sequence[Item], opset: int, domain: str = ""
+) -> Any:
+    """Translate `node` as the operator `name`, with the same attributes and the inputs `items`."""
+    other = node.with_items(items)
+    other.operator, other.domain, other.opset = name, domain, opset
+    return REGISTERED[domain, name](other)

@@ -1,4 +1,4 @@
-"""Translating ONNX nodes, whose names stand for values of the graph that is being made."""
+"""Translates ONNX nodes in order, and maps each tensor name to its value in the IR."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from ulna.formats.onnx.messages import (
     opsets_of,
 )
 from ulna.formats.onnx.node import Item, NeedsValueError, OnnxNode
-from ulna.formats.onnx.registry import translations
+from ulna.formats.onnx.operators import translations
+from ulna.formats.onnx.randomness import for_iteration
 from ulna.formats.onnx.structure import describe, execution_order
 from ulna.formats.onnx.tensors import TensorStore
 from ulna.ir.conditions import require
@@ -25,27 +26,30 @@ from ulna.ir.nodes import Value, as_tuple, constant
 from ulna.ir.types import Array
 from ulna.ops.known import known
 
-# What parameters that break an operator's rules raise before any type rule has seen them.
+# Invalid attributes or inputs can raise these inside a translation, before shape inference
+# has a chance to report them properly.
 _MISFITS = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class File(NamedTuple):
-    """What all the scopes of one model share."""
+    """What all the scopes of one model share: its stored tensors and its functions."""
 
     store: TensorStore
     functions: Functions
 
 
 def undecided(value: Value) -> Array:
+    """The default `oracle`: at load time, only constants have known elements."""
     raise NeedsValueError(value)
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The names of one graph or function.
+    """The names that are visible in one graph, subgraph or function body.
 
-    `bound` holds the attributes that the enclosing function was called with. `oracle` gives the
-    elements of a value that is not a constant, which it can do only during a run.
+    `bound` holds the attributes of the call that is being inlined, for `ref_attr_name`. `oracle`
+    returns the elements of a value that is not a constant, which is possible only when translating
+    at run time. `generator` is the state of the model's random number generator.
     """
 
     file: File
@@ -55,6 +59,18 @@ class Scope:
     oracle: Callable[[Value], Array] = undecided
     generator: Value | None = None
 
+    @property
+    def store(self) -> TensorStore:
+        return self.file.store
+
+    def in_iteration(self, count: Value) -> Scope:
+        """The scope for iteration `count` of a loop, which has its own stream of random numbers."""
+        return replace(self, generator=for_iteration(self.generator, count))
+
+    def without_run_values(self) -> Scope:
+        """The scope for code that must hold for every run, and so may not look at this one."""
+        return replace(self, oracle=undecided)
+
     def __getitem__(self, name: str) -> Item:
         try:
             return self.names[name]
@@ -62,6 +78,7 @@ class Scope:
             raise ModelError(f"the tensor {name!r} is read, but nothing gives it") from None
 
     def attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        """A node's attributes, with references to the enclosing function's resolved."""
         return {
             attribute.name: self.bound[reference] if reference else attribute
             for attribute in proto.attribute
@@ -75,13 +92,13 @@ class Scope:
 
     def add_initializers(self, graph: GraphProto) -> None:
         for tensor in graph.initializer:
-            self.names[tensor.name] = constant(self.file.store.dense(tensor))
+            self.names[tensor.name] = constant(self.store.dense(tensor))
         for sparse in graph.sparse_initializer:
-            array = self.file.store.sparse(sparse)
+            array = self.store.sparse(sparse)
             self.names[sparse.values.name if sparse.values else ""] = constant(array)
 
     def inline(self, graph: GraphProto, arguments: Sequence[Item]) -> list[Item]:
-        """The outputs of a subgraph, which sees this scope's names."""
+        """Translate a subgraph in place, and return its outputs. It sees this scope's names."""
         inner = replace(self, names=self.names.new_child())
         inner.add_initializers(graph)
         names = [info.name for info in graph.input]
@@ -93,7 +110,7 @@ class Scope:
         return inner._results(graph.node, (info.name for info in graph.output))
 
     def translate(self, proto: NodeProto) -> None:
-        """Add a node to the graph, and its outputs to the names."""
+        """Build the IR for a node, and bind the node's output names to the results."""
         try:
             node = OnnxNode(proto, self)
             results = self._outputs_of(node)
@@ -120,6 +137,7 @@ class Scope:
     def _call(
         self, node: OnnxNode, function: FunctionProto, defaults: Sequence[AttributeProto]
     ) -> list[Item]:
+        """Inline a call of `function`."""
         absent = len(function.input) - len(node.items)
         require(absent >= 0, f"it takes {len(function.input)} inputs, not {len(node.items)}")
         inner = replace(

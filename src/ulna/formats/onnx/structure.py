@@ -1,4 +1,4 @@
-"""How a file's nodes hang together, before any is translated."""
+"""Walks and sorts the nodes of an ONNX file, without translating them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """The node's inputs, and what its subgraphs take from the scopes around them."""
+    """The node's inputs, and the names that its subgraphs capture from outer scopes."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
@@ -47,7 +47,7 @@ def names_read(node: NodeProto) -> list[str]:
 
 
 def execution_order(nodes: Sequence[NodeProto]) -> Sequence[int]:
-    """Positions in `nodes`, each after those that it reads. Not every writer sorts them."""
+    """The positions of `nodes` in topological order. Not every exporter sorts them."""
     makers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):

@@ -1,4 +1,4 @@
-"""Activation functions. Those of several steps compute 16-bit floats in float32."""
+"""Activation functions. Those made of several operations compute 16-bit floats in float32."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ Function: TypeAlias = Callable[[OnnxNode, Value], Value]
 
 
 def activation(*names: str, domain: str = "") -> Callable[[Function], Function]:
-    """Register a function of the node and of its first input, which it is given widened."""
+    """Register `function(node, x)`, where `x` is input 0 with 16-bit floats widened to float32.
+
+    The result is cast back to the input's type.
+    """
 
     def register(function: Function) -> Function:
         @operator(*names, domain=domain)
@@ -61,6 +64,7 @@ def _clip(node: OnnxNode) -> Value:
 
 
 def _bound(node: OnnxNode, position: int, default: float) -> Value | float:
+    """A bound of Clip: a number if it is a constant other than NaN, or else a scalar tensor."""
     bound = node.optional(position)
     if bound is None:
         return default

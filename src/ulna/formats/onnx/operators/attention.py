@@ -1,4 +1,4 @@
-"""Attention, and what keeps its cache."""
+"""The standard's Attention and RotaryEmbedding, and TensorScatter, which updates a KV cache."""
 
 from __future__ import annotations
 
@@ -32,11 +32,12 @@ from ulna.ops.movement import (
 
 
 def per_example(numbers: Value) -> Value:
-    """A vector of integers as int32, to broadcast over `[batch, heads, queries, keys]`."""
+    """One integer for each batch item, shaped to broadcast over `[batch, heads, queries, keys]`."""
     return reshape(cast(numbers, INT32), (numbers.type.size, 1, 1, 1))
 
 
 def after_past(past: Value | None, new: Value) -> Value:
+    """Append new keys or values to the past ones, along the sequence axis."""
     return new if past is None else concat([past, new], 2)
 
 
@@ -85,7 +86,10 @@ def _masks(node: OnnxNode, queries: Dim, keys: Dim, past: Dim) -> list[Value]:
 
 
 def rotated(node: OnnxNode, x: Value, cos: Value, sin: Value, heads: int) -> Value:
-    """`x`, with heads first or packed, turned by angles that are `[batch, length, pairs]`."""
+    """Apply a rotary embedding, whose `cos` and `sin` are `[batch, length, pairs]`.
+
+    `x` is `[batch, heads, length, size]` or `[batch, length, heads * size]`.
+    """
     require(cos.rank == sin.rank == 3, "the angles must be [batch, length, pairs]")
     apart = split_heads(x, heads) if x.rank == 3 else x
     require(apart.rank == 4, "the input needs three axes, or four")

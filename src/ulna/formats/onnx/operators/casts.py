@@ -1,4 +1,4 @@
-"""Changes of element type, and packed codes."""
+"""Casts, and the operators that pack and unpack sub-byte integers."""
 
 from __future__ import annotations
 

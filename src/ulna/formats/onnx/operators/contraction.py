@@ -31,7 +31,7 @@ from ulna.ops.movement import (
 
 
 def conv_of(node: OnnxNode, x: Value, w: Value) -> Conv:
-    """The operator for a node whose operands `x` and `w` have their channels first."""
+    """The `Conv` that a node's attributes describe. `x` and `w` are channels-first."""
     return Conv(
         *window_geometry(node, x.shape[2:], kernel_shape(node, x, w)), node.integer("group", 1)
     )
@@ -40,7 +40,7 @@ def conv_of(node: OnnxNode, x: Value, w: Value) -> Conv:
 def convolve(
     op: Conv, x: Value, w: Value, bias: Value | None, quantization: Quantization | None = None
 ) -> Value:
-    """`op` on operands that have their channels first."""
+    """Apply `op` to channels-first operands, and return a channels-first result."""
     operands = filter(None, (channels_last(x), channels_last(w), bias))
     return channels_first(op(*operands, quantization=quantization))
 
@@ -74,7 +74,7 @@ def _conv_transpose(node: OnnxNode) -> Value:
 
 
 def _crops(node: OnnxNode, sizes: Shape, reach: list[Dim], strides: tuple[int, ...]) -> Pads:
-    """What to cut from each end of a transposed convolution's full result, of size `reach`."""
+    """What to crop from both ends of each axis of the full result, whose sizes are `reach`."""
     rank, mode = len(sizes), auto_pad(node)
     extra = node.integers("output_padding", ()) or (0,) * rank
     listed = paired(node.integers("pads", ()) or (0,) * 2 * rank, rank)
@@ -101,7 +101,7 @@ def _matmul(node: OnnxNode) -> Value:
 
 
 def gemm_operands(node: OnnxNode, a: Value, b: Value) -> tuple[Value, Value]:
-    """`a` and `b` as `FullyConnected` takes them."""
+    """Apply transA and transB, giving `a` as `[rows, depth]` and `b` as `[columns, depth]`."""
     require(a.rank >= 1 and b.rank == 2, "it needs a vector or more, and a matrix")
     a = move_axis(a, -1, -2) if node.flag("transA") and a.rank > 1 else a
     return a, b if node.flag("transB") else transpose(b, (1, 0))

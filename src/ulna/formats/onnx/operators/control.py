@@ -1,16 +1,14 @@
-"""If. Its branches become graphs of their own where their types allow, or else one is inlined."""
+"""If: a control-flow operator if the branches have the same types, or else one inlined branch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ulna.errors import InputError, ModelError, UndecidedError
 from ulna.formats.onnx.bodies import tensors_only
 from ulna.formats.onnx.messages import GraphProto
 from ulna.formats.onnx.node import Item, OnnxNode
 from ulna.formats.onnx.registry import operator
-from ulna.formats.onnx.scope import undecided
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import BOOL
@@ -31,8 +29,11 @@ def _if(node: OnnxNode) -> Sequence[Item]:
 
 
 def _either(node: OnnxNode, flag: Value, *protos: GraphProto) -> Sequence[Value] | None:
-    """An `If`, provided that both branches give the same types, and are valid at every size."""
-    first, scope = Node.next_serial(), replace(node.scope, oracle=undecided)
+    """Build an `If` operator, or return None if that is not possible.
+
+    Both branches must give the same types, and must be valid for every input size.
+    """
+    first, scope = Node.next_serial(), node.scope.without_run_values()
     try:
         with collect_definitions() as definitions:
             branches = [tensors_only(scope.inline(proto, [])) for proto in protos]

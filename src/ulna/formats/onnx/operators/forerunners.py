@@ -1,4 +1,7 @@
-"""Operators that ONNX Runtime still runs, though the standard has dropped or replaced them."""
+"""Legacy operators that ONNX Runtime still runs, and small ones of its own domain.
+
+The standard has dropped the former, and has since gained equivalents of most of the latter.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.activations import activation
-from ulna.formats.onnx.registry import MICROSOFT, operator
+from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, constant
 from ulna.ops.activations import Affine, ScaledTanh, Softplus
@@ -53,18 +56,20 @@ def _crop(node: OnnxNode) -> Value:
 @operator("DynamicSlice")
 @operator("GatherND", "Trilu", domain=MICROSOFT)
 def _renamed(node: OnnxNode) -> Any:
-    return node.recast(node.operator.removeprefix("Dynamic"), node.items, 14)
+    return translate_as(node, node.operator.removeprefix("Dynamic"), node.items, 14)
 
 
 @operator("Pad", domain=MICROSOFT)
 def _pad(node: OnnxNode) -> Any:
-    return node.recast("Pad", [node.input(0), reshape(node.input(1), [-1]), node.optional(2)], 11)
+    return translate_as(
+        node, "Pad", [node.input(0), reshape(node.input(1), [-1]), node.optional(2)], 11
+    )
 
 
 @operator("Range", domain=MICROSOFT)
 def _range(node: OnnxNode) -> Any:
     step = node.optional(2) or constant(1, node.input(0).dtype)
-    return node.recast("Range", [node.input(0), node.input(1), step], 11)
+    return translate_as(node, "Range", [node.input(0), node.input(1), step], 11)
 
 
 @operator("ExpandDims", domain=MICROSOFT)
@@ -80,7 +85,7 @@ def _unique(node: OnnxNode) -> list[Value]:
 
 @operator("NhwcMaxPool", domain=MICROSOFT)
 def _max_pool(node: OnnxNode) -> Value:
-    return channels_last(node.recast("MaxPool", [channels_first(node.input(0))], 12)[0])
+    return channels_last(translate_as(node, "MaxPool", [channels_first(node.input(0))], 12)[0])
 
 
 @operator("UnfoldTensor", domain=MICROSOFT)

@@ -1,4 +1,4 @@
-"""Operators whose addresses come from a tensor."""
+"""Gathers and scatters: operators whose indices come from a tensor."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _scatter_nd(node: OnnxNode) -> Value:
     x, indices, updates = (node.input(n) for n in range(3))
     if places := coordinates(indices, x.rank):
         return _scattered(node, x, updates, places)
-    # An empty tuple addresses the whole tensor.
+    # An index tuple of length zero addresses the whole tensor.
     return _scattered(node, x[None], updates, [full(indices.shape[:-1], 0, INT64)])[0]
 
 

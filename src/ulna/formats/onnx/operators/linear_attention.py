@@ -1,4 +1,4 @@
-"""Attention as a recurrence, and the convolution and the gates that go with it."""
+"""Linear attention, and the causal convolution and the gates that such models use with it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _linear_attention(node: OnnxNode) -> list[Value]:
     heads = node.integer("v_num_heads", 0) or key_heads
     node.only_default(state_window=0)
     if node.domain:
-        # Here kv_num_heads counts the values' heads, and the keys may have fewer.
+        # In com.microsoft, kv_num_heads counts the value heads, and there may be fewer key heads.
         query_width, key_width = (node.input(n).shape[-1] for n in (0, 1))
         key_heads = int(key_width * node.integer("q_num_heads") // query_width)
     query, key, value = (
@@ -61,7 +61,7 @@ def _linear_attention(node: OnnxNode) -> list[Value]:
 
 
 def _repeated(x: Value, heads: int) -> Value:
-    """`[batch, length, heads, size]` with each head repeated, if there are fewer than `heads`."""
+    """Repeat the heads of `[batch, length, heads, size]` until there are `heads` of them."""
     batch, length, own, size = x.shape
     if own >= heads:
         return x

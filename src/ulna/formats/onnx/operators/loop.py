@@ -1,18 +1,19 @@
-"""Loop, in the quickest form that its body allows.
+"""Loop, translated to the fastest construct that its body allows.
 
-| The body                                            | Becomes                      |
-|-----------------------------------------------------|------------------------------|
-| keeps its types, and runs a counted number of times | `Scan`                       |
-| keeps its types, and stacks nothing                 | `While`                      |
-| keeps its types, and may stop short of a known count | `Scan` of an `If`           |
-| changes sizes, or stacks with no such count         | a host operator that runs it |
-| carries sequences, or changes its structure         | a copy for each iteration    |
+A body is type-stable if each loop-carried value keeps its shape and element type.
+
+| The loop                                            | Becomes                             |
+|-----------------------------------------------------|-------------------------------------|
+| is type-stable, with a trip count and no early exit | `Scan`                              |
+| is type-stable, with no scan outputs                | `While`                             |
+| is type-stable, with a modest count and early exit  | `Scan` whose body is an `If`        |
+| changes shapes, or has unbounded scan outputs       | `HostLoop`, iterated in Python      |
+| carries sequences, or changes its structure         | unrolled copies of the body         |
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from ulna.errors import InputError, UndecidedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.declarations import declared_shape, open_type
 from ulna.formats.onnx.node import Item, OnnxNode
-from ulna.formats.onnx.randomness import for_iteration
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
@@ -41,9 +41,10 @@ _MOST_SPARE_BYTES = 1 << 20
 
 
 class _Body(NamedTuple):
-    """Takes the iteration, the flag, the carried values and `captured`.
+    """A loop body as a graph.
 
-    Gives the first three for the next iteration, and then what is stacked.
+    Its arguments are the iteration number, the condition, the loop-carried values and `captured`.
+    Its results are the first three of those for the next iteration, and then the scan outputs.
     """
 
     graph: Graph
@@ -75,21 +76,21 @@ def _loop(node: OnnxNode) -> Sequence[Item]:
 
 
 def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item]) -> list[Item]:
-    """The next flag, the next carried values, and what is stacked."""
+    """Inline the body once. Returns the next condition, carried values and scan outputs."""
     body = node.graph("body")
-    # A body may declare the count and the flag as vectors of one element.
+    # A body may declare the iteration number and the condition as vectors of one element.
     shaped = [
         reshape(value, (1,) * len(declared_shape(info) or ()))
         for value, info in zip((count, flag), body.input, strict=False)
     ]
-    scope = replace(node.scope, generator=for_iteration(node.scope.generator, count))
+    scope = node.scope.in_iteration(count)
     going, *results = scope.inline(body, [*shaped, *carried])
     require(len(results) >= len(carried), "the body gives fewer values than it carries")
     return [reshape(tensors_only([going])[0], ()), *results]
 
 
 def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:
-    """The body, with a symbol for each size that changes from one iteration to the next."""
+    """Translate the body, with a symbol for each size that changes between iterations."""
     types = [value.type for value in initial]
     loose: set[Dim] = set()
     while True:
@@ -126,7 +127,10 @@ def _while(body: Graph, operands: Sequence[Value], limit: Value) -> Sequence[Val
 
 
 def _modest_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
-    """The most iterations, if that is an input's size, or room for so many rows costs little."""
+    """The trip count, if it is reasonable to allocate scan outputs for all the iterations.
+
+    That is so if the count is a formula of the inputs' sizes, or if the outputs would be small.
+    """
     array = known(limit)
     if array is None:
         return None
@@ -136,7 +140,7 @@ def _modest_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
 
 
 def _idling_scan(body: Graph, operands: Sequence[Value], most: Dim, carries: int) -> list[Value]:
-    """All `most` iterations, of which those after the flag has fallen do nothing."""
+    """Run all `most` iterations, skipping the body once the condition is false."""
 
     def idle(*arguments: Value) -> list[Value]:
         blanks = (full(row.shape, 0, row.dtype) for row in body.results[carries:])
@@ -151,7 +155,10 @@ def _idling_scan(body: Graph, operands: Sequence[Value], most: Dim, carries: int
 
 
 class HostLoop(HostOp):
-    """Operands: the most iterations, then the arguments of `body`, which is a `_Body`'s graph."""
+    """A loop that the runtime iterates, with one call of `body` for each iteration.
+
+    The operands are the trip count and then the arguments of `body`, which `_Body` describes.
+    """
 
     body: Graph
     carries: int

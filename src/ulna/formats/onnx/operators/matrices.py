@@ -42,7 +42,7 @@ def _det(node: OnnxNode) -> Value:
 
 
 def _diagonals(x: Value) -> Value:
-    """How far above the main diagonal each element of a matrix is."""
+    """For each element of a matrix, its column minus its row."""
     require(x.rank >= 2, "it needs two axes")
     return iota(x.shape[-1]) - iota(x.shape[-2], INT64, 1)
 

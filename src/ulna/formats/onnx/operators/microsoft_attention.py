@@ -21,7 +21,11 @@ from ulna.ops.rearrange import split, stack
 def _attended(
     node: OnnxNode, query: Value, key: Value, value: Value, padding: Value | None, past: Dim
 ) -> tuple[Value, Value | None]:
-    """The output and, if the node has a fourth, the scores. Input 5 is a bias on those."""
+    """Attention's output, and the scores before softmax if the node asks for output 3.
+
+    `padding` is the key padding mask, and `past` the number of cached keys. Input 5 is an additive
+    bias on the scores.
+    """
     masks = [] if node.optional(5) is None else [node.input(5)]
     penalty = node.real("mask_filter_value", -10000)
     if padding is not None:
@@ -38,8 +42,10 @@ def _attended(
 
 
 def _causal_mask(queries: Dim, keys: Dim, past: Dim) -> Value:
-    """As in ONNX Runtime, the last query sees every key, even if there are more new keys than
-    queries."""
+    """Which keys each query sees under `unidirectional`.
+
+    As in ONNX Runtime, the last query sees every key, even if new keys outnumber the queries.
+    """
     seen = window_mask(queries, keys, past, None, 0)
     return seen if keys == past + queries else seen | (iota(queries, INT32, 1) >= queries - 1)
 
@@ -72,13 +78,18 @@ def _from_beams(rows: Value, beams: Value, past: Dim) -> Value:
 
 
 def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
-    """Which keys count. `padding` is a mask, or each example's end, and then perhaps its start."""
+    """Which keys are not padding.
+
+    `padding` is a 0/1 mask, or a vector with each batch item's end position, optionally followed by
+    each one's start position.
+    """
     if padding.rank in (2, 3):
         return expand_dims(padding, *range(1, 5 - padding.rank)) > 0
     require(padding.rank == 1, "the mask must have one, two or three axes")
     places = iota(keys, INT32)
     seen = places < per_example(narrow(padding, 0, 0, batch))
-    # Two symbols may stand for one size, and then only a run can tell the forms apart.
+    # If the two sizes are different symbols, `int` defers this node to run time, where the length
+    # of the vector shows whether it has start positions.
     if padding.shape[0] == batch or int(padding.shape[0]) != 2 * int(batch):
         return seen
     return seen & (places >= per_example(narrow(padding, 0, batch, batch)))
@@ -90,7 +101,7 @@ def _attention(node: OnnxNode) -> list[Value | None]:
 
 
 def self_attention(node: OnnxNode, projected: Value) -> list[Value | None]:
-    """`Attention`, from the product of its input and its weights on."""
+    """The rest of `Attention`, given `projected`, the product of its input and weights."""
     node.only_default(do_rotary=0)
     node.ignore("rotary_embedding_dim")  # It matters only with do_rotary.
     shares_buffer = node.flag("past_present_share_buffer")
@@ -123,7 +134,10 @@ def _multi_head_attention(node: OnnxNode) -> list[Value | None]:
 
 
 def _projections(node: OnnxNode) -> list[Value]:
-    """The query, the key and the value with their bias, heads first, however they are packed."""
+    """The query, key and value, with their bias added, as `[batch, heads, length, size]`.
+
+    The node may have them separate, or packed as QKV or as KV.
+    """
     heads, bias = node.integer("num_heads"), node.optional(3)
     given = [x for x in map(node.optional, range(3)) if x is not None]
     parts: list[Value] = []
@@ -136,7 +150,7 @@ def _projections(node: OnnxNode) -> list[Value]:
     if bias is None:
         return parts
     biases = split(bias, [heads * part.shape[3] for part in parts], 0)
-    # A key and a value that come with their heads first are a cache, and have their bias already.
+    # A 4-D key and value come from a KV cache, so their bias has already been added.
     biased = 1 if given[-1].rank == 4 else 3
     sums = (x + reshape(b, (heads, 1, x.shape[3])) for x, b in zip(parts, biases, strict=True))
     return [*sums][:biased] + parts[biased:]
@@ -165,7 +179,7 @@ def _angles(node: OnnxNode, table: Value) -> Value:
 
 @operator("MRotaryEmbedding", domain=MICROSOFT)
 def _multimodal_rotary_embedding(node: OnnxNode) -> Value:
-    """A token has a time, a row and a column, and each angle follows one of the three."""
+    """A token has three positions: time, row and column. Each angle uses one."""
     sections, positions = node.integers("mrope_section"), node.input(1)
     require(len(sections) == positions.rank == 3, "it needs three sections and three positions")
     pairs = iota(sum(sections), INT32)
@@ -178,7 +192,7 @@ def _multimodal_rotary_embedding(node: OnnxNode) -> Value:
 
 
 def _rotated(node: OnnxNode, cos: Value, sin: Value) -> Value:
-    node.ignore("is_packed_batching")  # It only lifts a check on the length.
+    node.ignore("is_packed_batching")  # It only turns off a check of the sequence length.
     x, heads = node.input(0), node.integer("num_heads", 0)
     if x.rank == 3 and not heads:
         heads = int(x.shape[2]) // (2 * int(cos.shape[2]))

@@ -1,4 +1,4 @@
-"""Mixtures of experts. Each token reads only its own experts' weights, as they are stored."""
+"""Mixture-of-experts layers. Each token gathers only its own experts' weights, still packed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from ulna.ops.packing import Unpack
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import TopK, reduce
 
-# Given 0, 1 or 2 for the projection, rows `[tokens, 1 or k, inputs]`, and experts `[tokens, k]`.
+# Applies one projection. Its arguments are the projection's number (0 for fc1, 1 for fc2), the rows
+# `[tokens, 1 or k, inputs]`, and the chosen experts `[tokens, k]`.
 _Project = Callable[[int, Value, Value], Value]
 
 _ACTIVATIONS: dict[str, Op] = {
@@ -52,7 +53,7 @@ def _mixture(node: OnnxNode) -> Value:
 
 @operator("QMoE", domain=MICROSOFT)
 def _quantized_mixture(node: OnnxNode) -> Value:
-    node.ignore("accuracy_level", "block_size")  # The scales' shape tells the blocks.
+    node.ignore("accuracy_level", "block_size")  # The scales' shape gives the block size.
     node.ignore("fc3_expert_weight_bits")  # A third projection is refused below.
     node.choice("quant_type", ["int"], "int")
     if node.optional(8) is not None or node.integer("weights_prepacked", -1) == 1:
@@ -83,7 +84,8 @@ def _quantized_projection(node: OnnxNode, number: int, rows: Value, experts: Val
         codes = Unpack(2**bits, 1, given.shape[-1] * per_byte)(take(given, experts, 0))
         zeros = reshape(narrow(codes, -1, 0, scales.shape[-1]), (*experts.shape, -1, blocks, 1))
     packed = cast(take(reshape(packed, (*scales.shape[:2], blocks, -1)), experts, 0), INT32)
-    # Each place within a byte meets inputs of its own, so that no codes need be interleaved.
+    # Deinterleave the inputs by position within a byte, so that the unpacked weights need not be
+    # interleaved.
     planes = move_axis(reshape(rows, (*rows.shape[:2], 1, *packed.shape[3:], per_byte)), -1, 0)
     first, *others = (
         cast((packed >> n * bits & 2**bits - 1) - cast(zeros, INT32), FLOAT32) * planes[n]
@@ -95,6 +97,7 @@ def _quantized_projection(node: OnnxNode, number: int, rows: Value, experts: Val
 
 
 def _mixed(node: OnnxNode, project: _Project, experts: Value, shares: Value) -> Value:
+    """Run each token through its `experts`, and sum their results weighted by `shares`."""
     node.only_default(use_sparse_mixer=0)
     x = node.input(0)
     require(x.rank in (2, 3), "the input needs two axes, or three")

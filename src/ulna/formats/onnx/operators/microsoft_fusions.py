@@ -1,4 +1,4 @@
-"""The fused float operators that ONNX Runtime's optimizers write, taken apart again."""
+"""The fused float operators that ONNX Runtime's optimizers write, decomposed into their parts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ulna.formats.onnx.operators.normalization import (
     moments,
     scaled,
 )
-from ulna.formats.onnx.registry import MICROSOFT, operator, translations
+from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT32
@@ -36,7 +36,7 @@ from ulna.ops.normalization import RmsNormalize, Standardize
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce
 
-# Each takes the tensor and the two parameters, which are zero where the file has none.
+# Each takes the tensor and the activation's two parameters. An omitted parameter is zero.
 _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
     "": lambda x, a, b: x,
     "Relu": lambda x, a, b: Clamp(0)(x),
@@ -58,13 +58,14 @@ _ACTIVATIONS: Mapping[str, Callable[[Value, float, float], Value]] = {
 
 
 def plus(x: Value, *terms: Value | None) -> Value:
+    """`x` plus those of `terms` that are not None, in the dtype of `x`."""
     return sum((cast(term, x.dtype) for term in terms if term is not None), x)
 
 
 @operator("FusedConv", domain=MICROSOFT)
 def _fused_conv(node: OnnxNode) -> Value:
     first, second, *_ = (*node.reals("activation_params", ()), 0, 0)
-    total = plus(translations()["", "Conv"](node), node.optional(3))
+    total = plus(translate_as(node, "Conv", node.items, 11), node.optional(3))
     return node.mapped("activation", _ACTIVATIONS, "")(total, first, second)
 
 
@@ -72,7 +73,7 @@ def _fused_conv(node: OnnxNode) -> Value:
 def _fused_gemm(node: OnnxNode) -> Value:
     alpha, beta, gamma = (node.real(f"activation_{name}", 0) for name in ("alpha", "beta", "gamma"))
     function = node.mapped("activation", _ACTIVATIONS, "")
-    return function(translations()["", "Gemm"](node), alpha, beta or gamma)
+    return function(translate_as(node, "Gemm", node.items, 13), alpha, beta or gamma)
 
 
 @operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)

@@ -1,4 +1,4 @@
-"""GroupQueryAttention, which language models use, and the forms of its cache."""
+"""GroupQueryAttention, with plain, quantized and sliding-window KV caches."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ulna.ops.rearrange import split
 
 
 class _Progress(NamedTuple):
-    """How many tokens each example had before this step and has after it, and the most of any."""
+    """Each batch item's token count before and after this step, and the largest count after."""
 
     before: Value
     after: Value
@@ -30,9 +30,10 @@ class _Progress(NamedTuple):
 
 
 class _Cache(NamedTuple):
-    """What the next step is given, and the rows that this one reads, with their positions.
+    """The keys or the values of a KV cache.
 
-    A row that holds no token has a position that is not below `_Progress.after`.
+    `kept` is the node's `present` output. `rows` are what this step attends to, and `positions` are
+    their token positions. A row with no token has a position of `_Progress.after` or more.
     """
 
     kept: Value
@@ -44,7 +45,7 @@ class _Cache(NamedTuple):
 def _group_query_attention(node: OnnxNode) -> list[Value | None]:
     query, key, value = _projections(node)
     length, ends = query.shape[2], per_example(node.input(5)) + 1
-    # A prompt that is padded on the right ends before its length, and has no past.
+    # A right-padded prompt has fewer tokens than `length`, and no past.
     counts = minimum(ends, length) if node.optional(16) is None else per_example(node.input(16))
     progress = _Progress(ends - counts, ends, node.size(6))
     places = progress.before + iota(length, INT32, 1)
@@ -103,7 +104,7 @@ def _positioned(node: OnnxNode, x: Value, positions: Value) -> Value:
 
 
 def _masks(node: OnnxNode, queries: Value, keys: Value, progress: _Progress) -> list[Value]:
-    """Which keys are seen, and then any bias, from the positions of the queries and the keys."""
+    """The boolean mask and, if there is one, the bias. `queries` and `keys` are token positions."""
     seen = keys < progress.after
     if node.flag("causal", True):
         seen &= keys <= queries
@@ -118,7 +119,7 @@ def _masks(node: OnnxNode, queries: Value, keys: Value, progress: _Progress) -> 
 
 
 def _cache(node: OnnxNode, side: int, new: Value, progress: _Progress) -> _Cache:
-    """That of the keys, or for `side` 1 the values. Its `rows` are decoded."""
+    """Append `new` to the key cache (`side` 0) or the value cache (1). `rows` are dequantized."""
     form = node.choice(f"{'kv'[side]}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"), "NONE")
     past, bits = node.optional(3 + side), node.integer("kv_cache_bit_width", 0)
     if form == "NONE":
@@ -135,10 +136,11 @@ def _cache(node: OnnxNode, side: int, new: Value, progress: _Progress) -> _Cache
 
 
 def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progress) -> _Cache:
+    """Append `new`, already in the cache's storage type, to `past`."""
     batch, heads, length, size = new.shape
     past = full((batch, heads, 0, size), 0, new.dtype) if past is None else past
     require(past.rank == 4, "the past needs four axes")
-    # Files give the last axis a name, though it can have only one size.
+    # Exporters declare the head size as dynamic, though only one value is valid.
     past = reshape(past, (batch, heads, past.shape[2], size))
     if node.flag("sliding_window_cache"):
         window = node.integer("local_window_size")
@@ -159,7 +161,11 @@ def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progres
 
 
 def _staged(past: Value, new: Value, progress: _Progress, window: Dim) -> _Cache:
-    """A cache of one length. When it is full, it drops all but a window of tokens at once."""
+    """Append to a cache of fixed capacity.
+
+    When it overflows, it evicts the oldest tokens in one batch, so that a `window` of tokens
+    remains.
+    """
     batch, heads, capacity, _ = past.shape
     before, after, period = progress.before, progress.after, capacity - window + 1
     dropped, dropping = (
@@ -168,7 +174,7 @@ def _staged(past: Value, new: Value, progress: _Progress, window: Dim) -> _Cache
     )
     old, wanted = iota(capacity, INT32) + dropped, iota(capacity, INT32) + dropping
     positions = concat([where(old < before, old, after), before + iota(new.shape[2], INT32)], 3)
-    # What a caller's buffer has past its tokens may be NaN, which no mask would hide.
+    # A caller's buffer may hold NaN beyond its tokens, which no mask would hide.
     rows = concat([where(move_axis(old < before, 3, 2), past, 0), new], 2)
     sources = where(wanted < before, wanted - dropped, wanted - before + capacity)
     sources = where(wanted < after, sources, iota(capacity, INT32))[:, :, 0]

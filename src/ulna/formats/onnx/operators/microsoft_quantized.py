@@ -1,6 +1,6 @@
 """The operators that ONNX Runtime's quantizers write.
 
-Most are a float operator between Dequantize and Quantize, which `passes.fuse_qdq` makes one.
+Most become a float operator between Dequantize and Quantize, which `passes.fuse_qdq` then fuses.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from ulna.formats.onnx.quantization import (
     quantize_dynamically,
     stored,
 )
-from ulna.formats.onnx.registry import MICROSOFT, operator
+from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Value, constant
@@ -42,7 +42,7 @@ from ulna.ops.indexing import take
 from ulna.ops.movement import broadcast_to, check_axis, concat, narrow, reshape
 from ulna.ops.packing import Unpack
 
-# What the sixteen codes of bitsandbytes' two formats stand for, as shares of a block's largest.
+# The values of the 16 codes of bitsandbytes' FP4 and NF4 formats, relative to a block's absmax.
 _FP4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
 _NF4 = (
     *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
@@ -51,12 +51,12 @@ _NF4 = (
 
 
 def _real(node: OnnxNode, position: int) -> Value:
-    """An input, decoded by the scale and the zero point that follow it."""
+    """An input, dequantized with the scale and zero point in the two inputs that follow it."""
     return Encoding.at(node, position + 1).decode(node.input(position))
 
 
 def _result(node: OnnxNode, real: Value, position: int, like: int = 0) -> Value:
-    """`real`, encoded by the scale at `position`, in the dtype of the input at `like`."""
+    """Quantize `real` with the scale at input `position`, to the dtype of input `like`."""
     return Encoding.at(node, position).encode(real, node.input(like).dtype)
 
 
@@ -80,7 +80,7 @@ def _of_one_tensor(node: OnnxNode) -> Value:
     if name == "AveragePool":
         y = average_pool(node, x, counts_overhang=True)
     else:
-        y = node.recast(name, [x], opset)
+        y = translate_as(node, name, [x], opset)
     return _result(node, channels_last(y) if is_last else y, 3)
 
 
@@ -149,18 +149,18 @@ def _embed(node: OnnxNode) -> Any:
         for n in range(2, 7)
     ]
     items = [node.input(0), node.optional(1), *tables, node.optional(7)]
-    return node.recast("EmbedLayerNormalization", items, 1, MICROSOFT)
+    return translate_as(node, "EmbedLayerNormalization", items, 1, MICROSOFT)
 
 
 def _codes(packed: Value, bits: int, count: Dim) -> Value:
-    """The first `count` codes of each row of bytes."""
+    """Unpack the first `count` integers of `bits` bits from each row of bytes."""
     require(bits in (2, 4, 8), f"a code cannot have {bits} bits")
     whole = packed if bits == 8 else Unpack(2**bits, 1, packed.shape[-1] * 8 // bits)(packed)
     return narrow(folded(whole), -1, 0, count)
 
 
 def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
-    """The middle of the range, or a zero point for each scale, which may be packed."""
+    """A zero point for each scale, unpacked if need be. The default is the middle of the range."""
     if zeros is None:
         return constant(2 ** (bits - 1), UINT8)
     zeros = reshape(zeros, (*scales.shape[:-1], -1))
@@ -169,7 +169,7 @@ def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
 
 @operator("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: OnnxNode) -> Value:
-    node.ignore("accuracy_level")  # It only allows less precision.
+    node.ignore("accuracy_level")  # It permits lower precision, but does not require it.
     node.only_default(weight_prepacked=0)  # The other layouts are for CUDA kernels.
     x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
     bits, block = node.integer("bits", 4), node.integer("block_size")
@@ -188,7 +188,7 @@ def _matmul_n_bits(node: OnnxNode) -> Value:
 
 @operator("MatMulBnb4", domain=MICROSOFT)
 def _matmul_bitsandbytes(node: OnnxNode) -> Value:
-    """Blocks run on from one row into the next, and a byte's high half comes first."""
+    """Blocks may span rows, and the high nibble of each byte comes first."""
     node.ignore("training_mode")
     x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
     kind, block = node.integer("quant_type"), node.integer("block_size")
@@ -205,7 +205,7 @@ def _matmul_bitsandbytes(node: OnnxNode) -> Value:
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
 def _gather_blocks(node: OnnxNode) -> Value:
-    """Only the rows that are asked for are decoded."""
+    """Gather first and then dequantize, so that only the selected rows are decoded."""
     table, indices, bits = node.input(0), node.input(1), node.integer("bits", 4)
     axis = check_axis(node.integer("gather_axis", 0), table.rank)
     blocked = check_axis(node.integer("quantize_axis", 1), table.rank)

@@ -1,4 +1,4 @@
-"""Operators that move elements to places that no tensor's data decides."""
+"""Data movement whose pattern does not depend on the data: slices, pads, transposes, tiles."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _PAD_MODES: dict[str, PadMode | None] = {
 
 
 def _distinct_axes(axes: tuple[int, ...] | None, count: int, rank: int) -> list[int]:
-    """`axes` counted from the front; by default the first `count`."""
+    """`axes`, made non-negative and checked to be distinct. The default is the first `count`."""
     checked = [check_axis(axis, rank) for axis in (range(count) if axes is None else axes)]
     require(len(set(checked)) == len(checked) == count, f"it needs {count} different axes")
     return checked
@@ -50,7 +50,7 @@ def _transpose(node: OnnxNode) -> Value:
 
 @operator("Concat")
 def _concat(node: OnnxNode) -> Value:
-    # Exporters join an empty tensor of any shape to the others, to stand for nothing.
+    # Exporters concatenate empty placeholders whose other axes do not match, so drop empty parts.
     parts, axis = node.inputs, node.integer("axis")
     axis = check_axis(axis, node.input(0).rank)
     return concat([part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts, axis)
@@ -106,7 +106,7 @@ def _slice(node: OnnxNode) -> Value:
     require(len(starts) == len(ends) == len(steps), "the starts, ends and steps differ in number")
     key = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backward from before the first element takes that element, unlike in Python.
+        # With a negative step, ONNX clamps a start before the axis to element 0. Python does not.
         if step < 0 and start != -1:
             start = dims.maximum(start, -x.shape[axis])
         if step < 0:
@@ -121,7 +121,7 @@ def _tile(node: OnnxNode) -> Value:
 
 
 def _cropped(x: Value, pads: Pads) -> Value:
-    """`x` less what the negative pads cut off."""
+    """Apply the negative entries of `pads`, which crop."""
     for axis, pair in enumerate(pads):
         before, after = (dims.maximum(-size, 0) for size in pair)
         x = narrow(x, axis, before, x.shape[axis] - before - after)

@@ -1,4 +1,7 @@
-"""Softmax and the normalizations. They take any axes, so the layout pass can move them."""
+"""Softmax and the normalizations.
+
+The IR's operators accept any axes, so the layout pass can move transposes through them.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from ulna.ops.reduction import ArgExtreme, reduce, sorted_axes
 def _softmax(node: OnnxNode) -> Value:
     x = node.input(0)
     axis = check_axis(node.integer("axis", 1 if node.opset < 13 else -1), x.rank)
-    # Before opset 13 it is over all the axes from `axis` on.
+    # Before opset 13, all the axes from `axis` on are flattened and normalized together.
     rows = reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if node.opset < 13 else x
     if node.operator == "Hardmax":
         places = iota(rows.shape[axis], INT32, rows.rank - 1 - axis)
@@ -62,7 +65,7 @@ def _batch_normalization(node: OnnxNode) -> list[Value]:
     if node.opset < 14 and any(map(node.wants, range(1, 5))):
         raise UnsupportedError("training is supported from opset 14")
     require(x.rank, "it needs an axis")
-    # Without `spatial`, each element of an example has statistics of its own.
+    # With spatial=0 there are statistics for each element, instead of for each channel.
     flat = not node.flag("spatial", True) or x.rank == 1
     rows = reshape(x, (x.shape[0], product(x.shape[1:]))) if flat else x
     running = []
@@ -89,7 +92,11 @@ def _instance_normalization(node: OnnxNode) -> Value:
 
 
 def _before_grouping(x: Value) -> Value | None:
-    """PyTorch begins group norm with a reshape to `[batch, group, rest]`, hiding the channels."""
+    """The image that `x` was reshaped from, if this is PyTorch's export of group norm.
+
+    PyTorch reshapes to `[batch, groups, rest]` and applies InstanceNormalization. Normalizing the
+    original image instead keeps the channel axis visible to the layout pass.
+    """
     made = x.made_by(Reshape)
     if not made or x.rank != 3 or (image := made[1][0]).rank < 3 or image.shape[0] != x.shape[0]:
         return None
@@ -99,9 +106,9 @@ def _before_grouping(x: Value) -> Value | None:
 
 
 def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
-    """`x`, which has its channels first, with the scale and the bias that are the next inputs.
+    """Group normalization of a channels-first `x`. Inputs 1 and 2 are the scale and bias.
 
-    Those have an entry for each channel, or in opset 18 for each group.
+    They have an entry for each channel, or in opset 18 for each group.
     """
     require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
     require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
@@ -122,7 +129,7 @@ def _group_normalization(node: OnnxNode) -> Value:
 
 
 def _stashed(node: OnnxNode, x: Value) -> Value:
-    """`x` in at least the precision that the node asks for its statistics."""
+    """`x` in the precision that stash_type asks for the statistics, and at least in float32."""
     return cast(x, FLOAT64) if node.dtype("stash_type", FLOAT32) == FLOAT64 else widen(x)
 
 

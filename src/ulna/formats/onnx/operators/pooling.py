@@ -1,4 +1,4 @@
-"""Pooling, and its inverse."""
+"""Pooling, and MaxUnpool."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 
 
 def _first_peaks(pool: Pool, x: Value, peaks: Value) -> Value:
-    """Which pixel of the image, counted row by row, is the first to hold each window's peak."""
+    """For each window, the row-major pixel index of its first maximum."""
     pixels, beyond = product(x.shape[1:-1]), identity_of("min", INT32)
     numbers = pool.windows(reshape(iota(pixels, INT32), (1, *x.shape[1:-1], 1)), beyond)
     windows, taps = pool.windows(x, identity_of("max", x.dtype)), range(2, numbers.rank - 1, 2)
@@ -110,7 +110,7 @@ def _first_peaks(pool: Pool, x: Value, peaks: Value) -> Value:
 
 
 def _flat_indices(x: Value, pixel: Value, column_major: bool) -> Value:
-    """Positions in the whole of the input, which in the file has its channels first."""
+    """Convert pixel indices to MaxPool's indices, into the flattened channels-first input."""
     batch, *sizes, channels = x.shape
     if column_major:
         first, *others = (

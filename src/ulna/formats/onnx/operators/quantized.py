@@ -1,4 +1,4 @@
-"""Quantizing, and the standard's operators on integers."""
+"""QuantizeLinear, DequantizeLinear, and the standard's integer convolutions and matrix products."""
 
 from __future__ import annotations
 
@@ -50,21 +50,24 @@ def _dynamic_quantize(node: OnnxNode) -> tuple[Value, Value, Value]:
 def quantization_at(
     node: OnnxNode, position: int, dtype: DType, axis: int | None = None
 ) -> Quantization:
-    """The scale at `position` and the zero point after it, which an integer kernel must know."""
+    """The scale at input `position` and the zero point after it, both read as constants."""
     zero = node.optional_constant(position + 1)
     dtype = dtype if zero is None else zero.dtype
     return Quantization(dtype, node.constant(position), 0 if zero is None else zero, axis)
 
 
 def quantized_at(node: OnnxNode, position: int, axis: int | None = None) -> Value:
-    """An input, with the scale and the zero point that follow it. `axis` may be negative."""
+    """An input as a quantized tensor, with the scale and zero point in the next two inputs.
+
+    `axis` is the channel axis for per-channel scales, and may be negative.
+    """
     x = node.input(position)
     axis = axis if axis is None else axis % max(x.rank, 1)
     return encoded_as(x, quantization_at(node, position + 1, x.dtype, axis))
 
 
 def bias_of(bias: Value | None, x: Value, w: Value) -> Value | None:
-    """An int32 bias, whose steps are the products of those of `x` and `w`."""
+    """An int32 bias as a quantized tensor, whose scale is that of `x` times that of `w`."""
     assert x.quantization and w.quantization
     steps = np.multiply(x.quantization.scale, w.quantization.scale)
     return bias and encoded_as(bias, Quantization(INT32, steps, 0, bias.rank - 1))
@@ -87,7 +90,7 @@ def _quantized_matmul(node: OnnxNode) -> Value:
 
 
 def _one_zero(zero: Value | None) -> int | None:
-    """A zero point that is constant, and the same everywhere."""
+    """The zero point as an integer if it is constant and uniform, and otherwise None."""
     array: Any = np.array([0]) if zero is None else known(zero)
     return int(array.flat[0]) if array is not None and len(set(array.flat)) == 1 else None
 
@@ -98,9 +101,10 @@ def _require_narrow(*operands: Value) -> None:
 
 
 def integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
-    """`(a - a_zero) @ (b - b_zero)` in int32, with a zero point for all or by row and column.
+    """`(a - a_zero) @ (b - b_zero)` in int32.
 
-    One that the kernel cannot take is subtracted afterwards, times the other operand's sums.
+    A zero point may be per tensor, per row of `a` or per column of `b`. `MatMul` takes only a
+    constant per-tensor one. Any other is corrected for afterwards, using the other operand's sums.
     """
     _require_narrow(a, b)
     a_fixed, b_fixed = _one_zero(a_zero), _one_zero(b_zero)
@@ -135,7 +139,8 @@ def _conv_integer(node: OnnxNode) -> Value:
     op = dataclasses.replace(conv_of(node, x, w), input_zero=x_fixed or 0, weight_zero=w_fixed or 0)
     if not x_zero or x_fixed is not None:
         return convolve(op, x, w, None)
-    # A zero point from a run fills the padding, and its products with the weights become a bias.
+    # The input zero point is known only at run time. Pad with it explicitly, and subtract its
+    # product with the sums of the weights through the bias.
     padded = channels_first(pad_with(channels_last(x), ((0, 0), *op.pads, (0, 0)), x_zero))
     sums = reduce("add", cast(w, INT32) - op.weight_zero, range(1, w.rank), keep=False)
     bias = -reshape(cast(x_zero, INT32), ()) * sums

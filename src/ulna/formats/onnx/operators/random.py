@@ -1,4 +1,4 @@
-"""Random numbers, and Dropout. The numbers are Ulna's own: the standard fixes no generator."""
+"""Random operators and Dropout. ONNX specifies no generator, so the numbers are Ulna's own."""
 
 from __future__ import annotations
 

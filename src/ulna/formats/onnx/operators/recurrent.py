@@ -30,7 +30,7 @@ from ulna.ops.movement import full, move_axis
 from ulna.ops.rearrange import split, stack
 from ulna.ops.recurrent import SIGMOID, TANH, Gate, Gru, Lstm, Rnn
 
-# How each is made, and the defaults of the alpha and the beta that it takes.
+# Each activation's constructor, and the defaults of those of alpha and beta that it uses.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Op], tuple[float, ...]]] = {
     "relu": (lambda: Clamp(0), ()),
     "tanh": (lambda: TANH, ()),
@@ -48,7 +48,7 @@ _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False,
 
 
 def _activations(node: OnnxNode, usual: Sequence[str], directions: int) -> list[Op]:
-    """Each one that has parameters takes the next alpha and the next beta."""
+    """The activation operators. Each takes the next alpha and beta only if it uses them."""
     names = node.texts("activations", ()) or tuple(usual) * directions
     require(len(names) >= len(usual) * directions, f"each direction needs {len(usual)} activations")
     parameters = [iter(node.reals(f"activation_{name}", ())) for name in ("alpha", "beta")]
@@ -62,7 +62,7 @@ def _activations(node: OnnxNode, usual: Sequence[str], directions: int) -> list[
 
 
 class _Direction(NamedTuple):
-    """What one direction of any of the layers is given. `x` has time first."""
+    """The inputs of one direction of an RNN, GRU or LSTM. `x` is time-major."""
 
     node: OnnxNode
     number: int
@@ -80,7 +80,7 @@ class _Direction(NamedTuple):
         return widen(self.node.input(position)[self.number])
 
     def biases(self, gates: int) -> Sequence[Value]:
-        """Those of the input's product, and of the state's."""
+        """The input bias and the recurrent bias."""
         if self.node.optional(3):
             return split(self.parameter(3), 2, 0)
         return [full([gates * self.size], 0, self.x.dtype)] * 2
@@ -98,7 +98,7 @@ def _layer(
     run: Callable[[_Direction], Sequence[Value]],
     axis: int = 2,
 ) -> list[Value]:
-    """Run each direction, and join the results. The recurrence has the state's size on `axis`."""
+    """Run each direction and stack the results. `axis` of input 2 has the hidden size."""
     x, batch_first = node.input(0), node.flag("layout")
     reversals, clip = node.mapped("direction", _DIRECTIONS, "forward"), node.real("clip", math.inf)
     require(x.rank == node.input(1).rank == node.input(2).rank == 3, "its operands need three axes")
@@ -146,7 +146,7 @@ def _gru(node: OnnxNode) -> list[Value]:
 def _lstm_direction(
     d: _Direction, weights: Sequence[Value], recurrences: Sequence[Value]
 ) -> Sequence[Value]:
-    """The file's gates are input, output, forget and candidate; the last has no peephole."""
+    """ONNX orders the gates input, output, forget, cell. The cell gate has no peephole."""
     first, second = d.biases(4)
     peepholes = (*split(d.parameter(7), 3, 0), None) if d.node.optional(7) else (None,) * 4
     parts = zip(weights, recurrences, split(first + second, 4, 0), peepholes, strict=True)
@@ -175,7 +175,7 @@ def _lstm(node: OnnxNode) -> list[Value]:
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT)
 def _quantized_lstm(node: OnnxNode) -> list[Value]:
     def gates(direction: int, position: int, scales: int) -> list[Value]:
-        """These weights are stored transposed, with a scale for all or for each column."""
+        """These weights are stored transposed, with per-tensor or per-column scales."""
         weights = node.constant(position)[direction].T
         encoding = (
             np.broadcast_to(node.constant(scales + n)[direction], len(weights)) for n in (0, 1)

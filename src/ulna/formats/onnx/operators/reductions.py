@@ -1,4 +1,4 @@
-"""Reductions, running totals and ranking."""
+"""Reductions, cumulative sums and products, ArgMax, ArgMin and TopK."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _arg_extreme(node: OnnxNode) -> Value:
 @operator("TopK")
 def _top_k(node: OnnxNode) -> Sequence[Value]:
     x, count = node.input(0), node.integer("k") if node.opset < 10 else node.size(1)
-    node.ignore("sorted")
+    node.ignore("sorted")  # With sorted=0 any order is valid, including the sorted one.
     axis = check_axis(node.integer("axis", -1), x.rank)
     return TopK(count, axis, node.flag("largest", True)).apply([x]).outputs
 

@@ -1,4 +1,4 @@
-"""Resize, its forerunner Upsample, and CenterCropPad."""
+"""Resize, the legacy Upsample, and CenterCropPad."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def _size_changes(op: Resize, shape: Shape) -> Shape | None:
 
 
 def _early_resize(node: OnnxNode, x: Value, method: Method) -> Value:
-    """Before opset 11 the nearest element is the next one on an axis that shrinks."""
+    """Upsample, and Resize in opset 10. Nearest mode rounds up on an axis that shrinks."""
     listed = node.reals("scales") if node.opset < 9 else node.constant(1).ravel().tolist()
     sizes = _scaled(x.shape, listed)
     steps: dict[Rounding, list[int]] = {"ceil": [], "floor": []}
@@ -88,13 +88,13 @@ def _axes(node: OnnxNode, x: Value) -> tuple[int, ...]:
 
 
 def _is_given(node: OnnxNode, position: int) -> bool:
-    """Files write an absent input as an empty tensor too."""
+    """Whether an input is present. Exporters also write an omitted one as an empty tensor."""
     value = node.optional(position)
     return value is not None and value.type.size != 0
 
 
 def _targets(node: OnnxNode, extents: Sequence[Dim]) -> tuple[Shape, tuple[float, ...] | None]:
-    """The output's sizes, and the scales if they are not simply the ratios of the sizes."""
+    """The output sizes, and the scales unless they are just the ratios of the sizes."""
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
     policy = node.mapped("keep_aspect_ratio_policy", policies, "stretch")
     require(_is_given(node, 2) != _is_given(node, 3), "it needs either scales or sizes")
@@ -118,7 +118,7 @@ def _scaled(extents: Sequence[Dim], scales: Sequence[float]) -> Shape:
 
 
 def _scaled_size(extent: Dim, scale: float) -> Dim:
-    """The product is rounded to float32 before its floor, so ten times 0.7 is seven."""
+    """`floor(extent * scale)`, with the product rounded to float32 as in ONNX Runtime."""
     numerator, denominator = float(np.float32(scale)).as_integer_ratio()
     # A factor such as 2, 1.5 or 0.25 needs no rounding, and a plain formula simplifies better.
     if denominator == 1 or numerator < 16:
@@ -133,7 +133,7 @@ def _regions(node: OnnxNode, count: int) -> tuple[tuple[float, float], ...]:
 
 
 def _applied(op: Resize, x: Value) -> Value:
-    """`op` on just the axes that it changes, and with the channels last if they are not."""
+    """Apply `op` to the axes that it changes: channels-last, if those are all spatial."""
     kept = [n for n, axis in enumerate(op.axes) if op.changes(n, x.shape[axis])]
     if not kept:
         return x

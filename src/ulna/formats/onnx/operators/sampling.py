@@ -1,4 +1,4 @@
-"""Operators that read or write images at computed positions."""
+"""Operators that read or write images at computed coordinates: grids, regions and Col2Im."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _col2im(node: OnnxNode) -> Value:
 
 
 def _corners(boxes: Value) -> tuple[Value, Value]:
-    """The first and the last corner of each box, with the row first."""
+    """Split `[x1, y1, x2, y2]` boxes into the corners `[y1, x1]` and `[y2, x2]`."""
     require(boxes.rank == 2, "the boxes need two axes")
     require_equal(boxes.shape[1], 4, "a box needs four numbers")
     return boxes[:, 1::-1], boxes[:, :1:-1]
@@ -97,7 +97,7 @@ def _roi_align(node: OnnxNode) -> Value:
 
 @operator("CropAndResize", domain=MICROSOFT)
 def _crop_and_resize(node: OnnxNode) -> Value:
-    """Boxes are top, left, bottom and right, from 0 to 1 between the corner pixels' centres."""
+    """Boxes are `[y1, x1, y2, x2]`, where 0 and 1 are the centres of the corner pixels."""
     x, boxes, size = channels_last(node.input(0)), node.input(1), node.sizes(3, low=1)
     require(x.rank == 4 and boxes.rank == len(size) == 2, "it needs images, boxes and two sizes")
     places = []

@@ -1,14 +1,12 @@
-"""Scan. Its body becomes a graph of its own where its types allow, or else is inlined."""
+"""Scan: a control-flow operator when the body keeps its carried types, or else unrolled."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ulna.errors import UndecidedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.randomness import for_iteration
 from ulna.formats.onnx.registry import operator
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Operand, Value
@@ -19,7 +17,7 @@ from ulna.ops.movement import full, iota, move_axis
 from ulna.ops.rearrange import reverse_sequences, stack
 from ulna.ops.recurrent import scan
 
-# Takes the carried values, the scanned elements and last the iteration's number.
+# Its arguments are the carried values, one slice of each scan input, and the iteration number.
 _Step = Callable[..., Sequence[Value]]
 
 
@@ -41,7 +39,10 @@ def _scan(node: OnnxNode) -> Sequence[Value]:
 
 
 def _batched_scan(node: OnnxNode) -> Sequence[Value]:
-    """Opset 8 scans each example by itself. Steps past its length change nothing and give zeros."""
+    """Scan in opset 8, which has a batch axis and a length for each batch item.
+
+    Iterations past an item's length leave its state unchanged and output zeros.
+    """
     carried, sequences = _operands(node, [node.input(n) for n in range(1, len(node.items))])
     require(all(x.rank >= 2 for x in sequences), "a sequence needs a batch and a length")
     (batch, longest), count = sequences[0].shape[:2], len(carried)
@@ -65,7 +66,7 @@ def _batched_scan(node: OnnxNode) -> Sequence[Value]:
 
 
 def _operands(node: OnnxNode, given: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
-    """The carried values, and the sequences."""
+    """Split the inputs into the loop-carried values and the scan inputs."""
     count = node.integer("num_scan_inputs")
     require(0 < count <= len(given), f"it cannot scan {count} of {len(given)} inputs")
     return given[:-count], given[-count:]
@@ -78,18 +79,18 @@ def _entries(node: OnnxNode, name: str, values: Sequence[Value]) -> Sequence[int
 
 
 def _layouts(node: OnnxNode, values: Sequence[Value], side: str) -> list[tuple[Value, int, int]]:
-    """Each value with its axis, and whether it goes backward."""
+    """Each scan input or output, with its scan axis and whether its direction is reversed."""
     settings = (_entries(node, f"scan_{side}_{name}", values) for name in ("axes", "directions"))
     return list(zip(values, *settings, strict=True))
 
 
 def _body(node: OnnxNode, arguments: Sequence[Value], iteration: Value) -> list[Value]:
-    scope = replace(node.scope, generator=for_iteration(node.scope.generator, iteration))
+    scope = node.scope.in_iteration(iteration)
     return tensors_only(scope.inline(node.graph("body"), arguments))
 
 
 def _stepped(step: _Step, carried: Sequence[Value], sequences: Sequence[Value]) -> Sequence[Value]:
-    """`step` along the first axis of `sequences`."""
+    """Run `step` for each index of the first axis of `sequences`, and stack its scan outputs."""
     scanned = [*sequences, iota(sequences[0].shape[0])]
 
     def fixed_step(*arguments: Value) -> Sequence[Value]:

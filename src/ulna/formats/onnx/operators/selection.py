@@ -1,4 +1,4 @@
-"""Operators whose results' sizes come from data."""
+"""Operators whose output shapes depend on the data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators that make tensors from nothing but sizes, or change only a shape."""
+"""Constants, shape queries, reshapes, and operators that create a tensor from its shape."""
 
 from __future__ import annotations
 
@@ -32,9 +32,7 @@ from ulna.ops.reduction import reduce
 @operator("Constant")
 def _constant(node: OnnxNode) -> Value:
     if node.has("sparse_value"):
-        return constant(
-            node.scope.file.store.sparse(node.attribute("sparse_value", "sparse_tensor"))
-        )
+        return constant(node.scope.store.sparse(node.attribute("sparse_value", "sparse_tensor")))
     for name, field, dtype in (
         ("value_float", "f", FLOAT32),
         ("value_floats", "floats", FLOAT32),
@@ -77,7 +75,10 @@ def _reshape(node: OnnxNode) -> Value:
 
 
 def _shape_from_data(x: Value, parts: list[Value], copies: bool) -> Shape:
-    """Resolve 0 and -1 in the graph, since a symbol stands for a true size."""
+    """The target shape of a Reshape whose shape input is computed at run time.
+
+    The graph itself resolves the special values 0 and -1, because a symbol must hold the real size.
+    """
     target = cast(concat(parts, 0), INT64)
     rank = int(target.shape[0])
     if copies:
@@ -158,7 +159,7 @@ def _range_size(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Dim
 
 
 def _whole(scalar: Value) -> Dim | None:
-    """A scalar as a dimension, if it is known to be a whole number."""
+    """A scalar as a dimension, if it is a whole constant or a formula of sizes; otherwise None."""
     if not is_integer(scalar.dtype) and (source := scalar.made_by(Cast)):
         return _whole(source[1][0]) if is_integer(source[1][0].dtype) else None
     array = known(scalar)

@@ -1,4 +1,4 @@
-"""Fourier transforms, windows and mel filters. A last axis of 2 holds a complex number."""
+"""Fourier transforms, windows and mel filters. A last axis of size 2 is (real, imaginary)."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _parts(x: Value) -> tuple[Value, Value | None]:
 
 
 def _length(node: OnnxNode, position: int, default: Dim) -> Dim:
-    """A transform's length. It must be a number for the quick algorithms to be chosen."""
+    """A transform's length. It is read as a constant, so that an FFT can be chosen for it."""
     return default if node.optional(position) is None else int(node.number(position))
 
 
@@ -75,7 +75,7 @@ def _window(node: OnnxNode) -> Value:
 def _mel_weight_matrix(node: OnnxNode) -> Value:
     bands, length = node.size(0), node.size(1)
     rate, *edges = (reshape(cast(node.input(n), FLOAT64), ()) for n in (2, 3, 4))
-    # The mel scale's own factor cancels.
+    # The mel scale's constant factor cancels between the conversion and its inverse.
     low, high = (unary("log1p", edge / 700) for edge in edges)
     hertz = unary("expm1", iota(bands + 2, FLOAT64) * ((high - low) / (bands + 2)) + low) * 700
     corners, bins = unary("floor", hertz * (length + 1) / rate), iota(length // 2 + 1, FLOAT64, 1)
