@@ -313,6 +313,12 @@ def test_a_broken_rule_is_named(operator, complaint):
         operator.run()
 
 
+def test_a_deep_integer_product_with_a_float_result_does_not_wrap():
+    a, b = np.full((1, 70_000), 255, np.uint8), stored(np.full((70_000, 2), 127, np.int8))
+    (y,) = Operator("com.microsoft.MatMulIntegerToFloat", 17, a, b, *[stored(1, "f")] * 2).run()
+    np.testing.assert_allclose(y, 255 * 127 * 70_000, rtol=1e-6)
+
+
 def test_attention_to_no_keys_gives_zeros():
     text = """attend (float[1, 2, 3, 4] query, float[1, 1, n, 4] keys) => (float[1, 2, 3, 4] y) {
         y = Attention(query, keys, keys)

@@ -34,13 +34,17 @@ from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT32, UINT8, Quantization
+from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, Quantization
 from ulna.ops.blocks import DecodeBlocks, repeated
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
 from ulna.ops.movement import broadcast_to, check_axis, concat, narrow, reshape
 from ulna.ops.packing import Unpack
+from ulna.ops.rearrange import split
+
+# This many products of 255 by 255 fit in an int32.
+_DEEPEST_INT32_SUM = 2**15
 
 # The values of the 16 codes of bitsandbytes' FP4 and NF4 formats, relative to a block's absmax.
 _FP4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
@@ -115,8 +119,20 @@ def _gemm(node: OnnxNode) -> Value:
     return stored(y) if target else y
 
 
+def _exact_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    """`integer_product`, summed in int64 over blocks of the depth if int32 could wrap."""
+    axis = max(b.rank - 2, 0)
+    depth = next((size for size in (b.shape[axis], a.shape[-1]) if isinstance(size, int)), 0)
+    if depth <= _DEEPEST_INT32_SUM:
+        return integer_product(a, b, a_zero, b_zero)
+    sizes = [min(_DEEPEST_INT32_SUM, depth - n) for n in range(0, depth, _DEEPEST_INT32_SUM)]
+    blocks = zip(split(a, sizes, -1), split(b, sizes, axis), strict=True)
+    first, *others = (cast(integer_product(*pair, a_zero, b_zero), INT64) for pair in blocks)
+    return sum(others, first)
+
+
 def _real_product(a: Value, b: Value, of_a: Encoding, of_b: Encoding) -> Value:
-    total = cast(integer_product(a, b, of_a.zero, of_b.zero), FLOAT32)
+    total = cast(_exact_product(a, b, of_a.zero, of_b.zero), FLOAT32)
     scales = (reshape(s, ()) if s.type.size == 1 else s for s in (of_a.scale, of_b.scale))
     return cast(total * cast(next(scales) * next(scales), FLOAT32), of_b.scale.dtype)
 
