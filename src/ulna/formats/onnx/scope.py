@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -58,6 +59,8 @@ class Scope:
     bound: Mapping[str, AttributeProto] = field(default_factory=dict)
     oracle: Callable[[Value], Array] = undecided
     generator: Value | None = None
+    # Numbers the random layers in translation order. All scopes of a graph share it.
+    random_layers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def store(self) -> TensorStore:

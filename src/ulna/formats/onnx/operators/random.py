@@ -5,7 +5,7 @@ from __future__ import annotations
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.randomness import DISTRIBUTIONS, for_layer
 from ulna.formats.onnx.registry import operator
-from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, FLOAT32, INT32
 from ulna.ops.elementwise import cast, where, widen
 from ulna.ops.movement import full, reshape
@@ -16,7 +16,7 @@ def _random(node: OnnxNode) -> Random:
     assert node.scope.generator
     seed = node.integer("seed", None) if node.operator == "Dropout" else node.real("seed", None)
     key = None if seed is None else hash(seed) % 2**64
-    return Random(for_layer(node.scope.generator, Node.next_serial(), key))
+    return Random(for_layer(node.scope.generator, next(node.scope.random_layers), key))
 
 
 @operator(*DISTRIBUTIONS)
