@@ -14,7 +14,7 @@ import pytest
 from tests.support.outside import log_outside_use
 
 ROOT = Path(__file__).resolve().parents[2]
-SHARED = Path(os.environ.get("ULNA_SHARED", ROOT.parent / "shared"))
+SHARED = Path(os.environ.get("ULNA_SHARED", ROOT.parent / "shared")).absolute()
 LARGE_MODELS = Path(os.environ.get("ULNA_LARGE_MODELS", ROOT / "build" / "large-models"))
 
 
