@@ -109,7 +109,7 @@ def test_a_branch_may_write_a_variable():
         block("add", ["a"], ["b"], *add),
         block("keep", ["a"], ["b"], operator("VARIABLE_READ", ["count"], ["b"])),
     ]
-    model = ulna.load(schema.file_of(blocks), backends=["cpu"])
+    model = ulna.load(schema.encode_file(blocks), backends=["cpu"])
     runs = [
         model.run(np.array([flag]), np.float32([2]))["y"].item() for flag in (True, False, True)
     ]
@@ -130,7 +130,7 @@ def test_a_branch_may_write_a_variable():
 )
 def test_a_wrong_file_is_refused(wrong, message):
     with pytest.raises(ulna.UlnaError, match=message):
-        ulna.read(schema.file_of([block("main", ["flag"], ["y"], wrong)]))
+        ulna.read(schema.encode_file([block("main", ["flag"], ["y"], wrong)]))
 
 
 def test_damage_gives_ulnas_own_errors(tmp_path):

@@ -8,8 +8,9 @@
     data = encode(Tensor(name="x", shape=[1, 3]), b"DEMO")
     decode(Tensor, data).shape
 
-Fields take their slots in order. Number types are `struct` codes. A field is decoded when it is
-first read, and a vector is a view of the file. An offset that leaves the file is a `ModelError`.
+Fields get their vtable slots in the order of declaration. Number types are format characters of
+`struct`. A field is decoded when it is first read, and a `Vector` is a view of the file. An offset
+that points outside the file raises `ModelError`.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ TableT = TypeVar("TableT", bound="Table")
 
 _OFFSET, _SIGNED_OFFSET, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
 _NUMBER_BYTES, _TABLE_BYTES = 40, 300
-_MOST_SLOTS = 128
+_MAX_SLOTS = 128
 
 
 def damaged(why: str) -> ModelError:
@@ -38,7 +39,7 @@ def damaged(why: str) -> ModelError:
 
 
 def span(data: bytes, start: int, size: int) -> int:
-    """`start`, once it is known that `size` bytes from there are in the file."""
+    """Check that the file has `size` bytes at `start`, and return `start`."""
     if start < 0 or start + size > len(data):
         raise damaged(f"it has {len(data)} bytes, but refers to {size} at offset {start}")
     return start
@@ -60,14 +61,14 @@ def _vector(data: bytes, position: int, item_size: int) -> tuple[int, int]:
 
 
 def _decoded_vector(data: bytes, position: int, item_size: int, cost: int) -> tuple[int, int]:
-    """As `_vector`, for one whose items each become about `cost` bytes of Python's objects."""
+    """As `_vector`, and charge `cost` bytes an item, for its Python objects, to the limit."""
     start, count = _vector(data, position, item_size)
     DESCRIPTION_BYTES.spend(count * cost, "the file's names and tables take")
     return start, count
 
 
 class Table:
-    """A table in a file, or one made from keyword arguments in order to be written."""
+    """A table that is read from a file, or one made from keyword arguments for writing."""
 
     fields: ClassVar[dict[str, Field[Any]]] = {}
     slot_count: ClassVar[int] = 0
@@ -91,15 +92,13 @@ class Table:
 
     @classmethod
     def _at(cls, data: bytes, position: int) -> Self:
-        directory = position - _number(_SIGNED_OFFSET, data, position)
-        count = max(_number(_SHORT, data, directory) // 2 - 2, 0)
-        if count > _MOST_SLOTS:
+        vtable = position - _number(_SIGNED_OFFSET, data, position)
+        count = max(_number(_SHORT, data, vtable) // 2 - 2, 0)
+        if count > _MAX_SLOTS:
             raise damaged(f"a table has {count} fields")
         table = cls.__new__(cls)
         table._data, table._position = data, position
-        table._offsets = struct.unpack_from(
-            f"<{count}H", data, span(data, directory + 4, 2 * count)
-        )
+        table._offsets = struct.unpack_from(f"<{count}H", data, span(data, vtable + 4, 2 * count))
         return table
 
     def _locate(self, slot: int) -> int | None:
@@ -111,11 +110,16 @@ class Table:
         return self._locate(self.fields[name].slot) is not None
 
     def unread(self) -> list[str]:
-        """The fields that were never read and are not at their default, undeclared ones too."""
+        """The stored fields that no code has read and that differ from their defaults.
+
+        Fields beyond those that the class declares are included, by slot number.
+        """
         names = [
             name
             for name, field in self.fields.items()
-            if name not in vars(self) and self.has(name) and field.matters(getattr(self, name))
+            if name not in vars(self)
+            and self.has(name)
+            and field.is_significant(getattr(self, name))
         ]
         later = range(self.slot_count, len(self._offsets))
         return names + [f"field {slot}" for slot in later if self._offsets[slot]]
@@ -152,17 +156,17 @@ class Field(Generic[T]):
     def load(self, table: Table, position: int) -> T:
         raise NotImplementedError
 
-    def matters(self, value: Any) -> bool:
-        """Whether a stored `value` says more than its absence would."""
+    def is_significant(self, value: Any) -> bool:
+        """Whether a stored `value` means anything other than the field's absence would."""
         return bool(value != self.default)
 
     def store(self, builder: Builder, items: dict[int, Item], value: Any) -> None:
-        """Write what the table will refer to, and note in `items` what it will hold."""
+        """Write any out-of-line data, and put the table's own entry for the slot in `items`."""
         raise NotImplementedError
 
 
 class Unused(Field[None]):
-    """Slots that are deprecated, or that say nothing about what a model computes."""
+    """Slots to skip: deprecated fields, or ones that do not affect what a model computes."""
 
     def __init__(self, slots: int = 1) -> None:
         self.slots = slots
@@ -202,7 +206,7 @@ class Bool(_Scalar[bool]):
 
 
 class Choice(_Scalar[str]):
-    """An enum, by name. `names` count from 0, in a sequence or separated by spaces."""
+    """An enum, read as its name. `names`, a sequence or space-separated, are numbered from 0."""
 
     def __init__(self, code: str, names: str | Sequence[str], default: str | None = None) -> None:
         self.names = tuple(names.split() if isinstance(names, str) else names)
@@ -219,7 +223,7 @@ class Choice(_Scalar[str]):
 
 
 class Struct(Field["tuple[Any, ...] | None"]):
-    """Numbers of one type, held in the table itself."""
+    """A struct of `count` numbers of one type, stored inline in the table."""
 
     def __init__(self, code: str, count: int) -> None:
         self.code, self.layout = code, struct.Struct(f"<{count}{code}")
@@ -257,7 +261,7 @@ class Vector(Field[Array]):
         start, count = _vector(table._data, position, self.dtype.itemsize)
         return np.frombuffer(table._data, self.dtype, count, start)
 
-    def matters(self, value: Array) -> bool:
+    def is_significant(self, value: Array) -> bool:
         return value.size > 0
 
     def store(self, builder: Builder, items: dict[int, Item], value: Any) -> None:
@@ -327,9 +331,9 @@ class Children(Field["tuple[TableT, ...]"]):
 
 
 class Union(Field["Table | None"]):
-    """One of several tables, each a class of its own; a sequence of them counts from 1.
+    """A union of tables. `members` maps tags to classes, or lists the classes from tag 1 on.
 
-    A member that is not declared reads as a plain `Table`.
+    A member with an undeclared tag reads as a plain `Table`.
     """
 
     slots = 2
@@ -339,7 +343,7 @@ class Union(Field["Table | None"]):
         self._tags = {kind: tag for tag, kind in self.members.items()}
 
     def tag(self, table: Table) -> int:
-        """The number of the member that `table` holds in a file; 0 for none."""
+        """The union's tag in a table from a file; 0 if the union is empty."""
         position = table._locate(self.slot - 1)
         return 0 if position is None else table._data[span(table._data, position, 1)]
 
@@ -354,7 +358,7 @@ class Union(Field["Table | None"]):
 
 
 def element(items: Sequence[T], index: int, what: str) -> T:
-    """`items[index]`, for an index that comes from a file."""
+    """`items[index]`, with a `ModelError` if an index from a file is out of range."""
     if not 0 <= index < len(items):
         raise damaged(f"it refers to {what} {index}, and has {len(items)}")
     return items[index]

@@ -1,7 +1,7 @@
-"""Laying out a FlatBuffer, from its end to its start. A *place* is a distance from the end.
+"""Laying out a FlatBuffer back to front. A *position* here is a distance from the file's end.
 
-The `flatbuffers` package does the same, but takes five times as long, and copies weights again
-each time that its buffer grows.
+The `flatbuffers` package has such a builder too, but it takes five times as long, and it copies the
+weights each time that its buffer grows.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from typing import TypeAlias
 
 from ulna.errors import UnsupportedError
 
-# What a table holds in a slot: the place of something that it refers to, or bytes and their
-# alignment.
+# A table's entry in one slot: the position of out-of-line data that it refers to, or inline bytes
+# and their alignment.
 Item: TypeAlias = int | tuple[bytes, int]
 
-_MOST_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1
 _WORD = struct.Struct("<i").pack
 
 
@@ -26,7 +26,7 @@ class Builder:
         self._size = 0
         self._alignment = 4
         self._texts: dict[str, int] = {}
-        self._directories: dict[tuple[int, ...], int] = {}
+        self._vtables: dict[tuple[int, ...], int] = {}
 
     def _put(self, data: bytes | memoryview, alignment: int) -> int:
         end = self._size + len(data)
@@ -34,14 +34,14 @@ class Builder:
             self._chunks.append(bytes(padding))
         self._chunks.append(data)
         self._size = end + padding
-        if self._size > _MOST_BYTES:
+        if self._size > _MAX_BYTES:
             raise UnsupportedError("the model is too large: a FlatBuffers file holds at most 2 GB")
         if alignment > self._alignment:
             self._alignment = alignment
         return self._size
 
     def _next_word(self) -> int:
-        """The place that four bytes would get."""
+        """The position that an aligned 32-bit word would get if it were written next."""
         return (self._size + 7) & -4
 
     def vector(self, data: bytes | memoryview, count: int, alignment: int = 4) -> int:
@@ -54,22 +54,26 @@ class Builder:
             self._texts[text] = self.vector(data + b"\0", len(data))
         return self._texts[text]
 
-    def references(self, places: Sequence[int]) -> int:
-        count = len(places)
+    def references(self, positions: Sequence[int]) -> int:
+        count = len(positions)
         first = self._next_word() + 4 * (count - 1)
-        offsets = [first - 4 * n - place for n, place in enumerate(places)]
+        offsets = [first - 4 * n - position for n, position in enumerate(positions)]
         return self.vector(struct.pack(f"<{count}I", *offsets), count)
 
     def table(self, items: dict[int, Item]) -> int:
-        """`items` are by slot. Tables of one layout share a directory, which comes before them."""
-        end, places = self._size, [0] * (max(items, default=-1) + 1)
+        """Write a table of `items` by slot. Tables of one layout share a vtable."""
+        end, positions = self._size, [0] * (max(items, default=-1) + 1)
         for slot, item in items.items():
             stored = (_WORD(self._next_word() - item), 4) if isinstance(item, int) else item
-            places[slot] = self._put(*stored)
+            positions[slot] = self._put(*stored)
         start = self._next_word()
-        layout = (4 + 2 * len(places), start - end, *[place and start - place for place in places])
-        is_new = layout not in self._directories
-        self._put(_WORD(self._directories.setdefault(layout, start + layout[0]) - start), 4)
+        layout = (
+            4 + 2 * len(positions),
+            start - end,
+            *[position and start - position for position in positions],
+        )
+        is_new = layout not in self._vtables
+        self._put(_WORD(self._vtables.setdefault(layout, start + layout[0]) - start), 4)
         if is_new:
             self._put(struct.pack(f"<{len(layout)}H", *layout), 2)
         return start

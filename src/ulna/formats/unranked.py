@@ -1,4 +1,8 @@
-"""An input that may have any rank. A vector stands for it, and only a `Dispatch` may read that."""
+"""Inputs of unknown rank.
+
+The IR has no unranked type. Such an input is declared as a vector whose size is a specially named
+symbol. Only a `Dispatch` may read it, which builds the real graph once a run gives the shape.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
-"""TOSA 1.0, as the `.tosa` format and the `tosa` backend both need it.
+"""TOSA 1.0: the code that the `.tosa` format and the `tosa` backend share.
 
-`operators` says what each TOSA operator computes, in Ulna's operators; `mapping` goes the other
-way. The mapping checks all that it makes with `operators` and `signatures`, as the reader does.
+`operators` defines each TOSA operator in terms of Ulna's operators, for reading a file. `mapping`
+translates Ulna's operators to TOSA's, for writing one. Every operator that the mapping emits goes
+through the same checks as one that is read: those of `signatures` and `operators`.
 """

@@ -1,4 +1,4 @@
-"""The tables of a `.tosa` file."""
+"""The FlatBuffers schema of a `.tosa` file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 from ulna import flatbuffers as fb
 
 IDENTIFIER = b"TOSA"
-# An operator's number is its position here, counted from 1, and is also that of its attributes.
+# An operator's code is its position here, counted from 1. It is also its tag in the union of
+# attribute tables.
 OPERATORS = (
     *("ARGMAX", "AVG_POOL2D", "CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "FFT2D", "MATMUL"),
     *("MAX_POOL2D", "RFFT2D", "TRANSPOSE_CONV2D", "CLAMP", "ERF", "SIGMOID", "TANH", "ADD"),
@@ -21,7 +22,7 @@ OPERATORS = (
     *("IDENTITY", "CUSTOM", "COND_IF", "WHILE_LOOP", "VARIABLE", "VARIABLE_WRITE"),
     *("VARIABLE_READ", "CONST_SHAPE"),
 )
-# The last six came after 1.0, and are here so that an error can name them.
+# The last six were added after TOSA 1.0. They are listed so that an error can name them.
 TYPES = (
     "UNKNOWN BOOL INT4 INT8 INT16 INT32 INT48 FP32 FP16 BF16 SHAPE FP8E4M3 FP8E5M2 "
     "FP6E2M3 FP6E3M2 FP4E2M1 FP8UE8M0 INT64 MXINT8"
@@ -126,8 +127,8 @@ class File(fb.Table):
     regions = fb.Children(Region)
 
 
-def file_of(blocks: list[Block]) -> bytes:
-    """Each block has a region of its own, and the first is the main one."""
+def encode_file(blocks: list[Block]) -> bytes:
+    """The bytes of a file in which each block has its own region. The first block is `main`."""
     regions = [Region(name=block.name, blocks=[block]) for block in blocks]
     version = Version(major=1, minor=0, patch=0, draft=False)
     return fb.encode(File(version=version, regions=regions), IDENTIFIER)

@@ -1,4 +1,4 @@
-"""From a mapped graph to the bytes of a file."""
+"""Serializing a graph of TOSA operators, as `mapping` makes it, to the bytes of a file."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from ulna.tosa.tensors import ShapeOperand, pack, type_name
 
 
 def serialize(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
-    """The file, and the profiles and extensions that it needs."""
+    """The file's bytes, and the profiles and extensions that a consumer needs to run it."""
     file = _File([*graph.inputs, *graph.outputs])
     _Block(file, "main").fill(graph, list(graph.inputs), list(graph.outputs))
-    return schema.file_of(file.blocks), sorted_needs(file.needs)
+    return schema.encode_file(file.blocks), sorted_needs(file.needs)
 
 
 class _File:
@@ -38,7 +38,7 @@ class _Block:
         self.file, self.name = file, name
         self.names: dict[Value, str] = {}
         self._types: dict[str, str] = {}
-        self._wanted: dict[Value, str] = {}
+        self._output_names: dict[Value, str] = {}
         self.tensors: list[schema.Tensor] = []
         self.shapes: list[schema.Shape] = []
         self.operators: list[schema.Operator] = []
@@ -50,7 +50,7 @@ class _Block:
         # An output that is also an input, a constant or another output needs a tensor of its own.
         outputs = [self.file.new_name(name) if name in inputs else name for name in outputs]
         results = list(zip(outputs, graph.outputs.values(), strict=True))
-        self._wanted = {value: name for name, value in reversed(results)}
+        self._output_names = {value: name for name, value in reversed(results)}
         variables = [self._variable(state) for state in graph.states]
         for node in graph.nodes:
             self._node(node)
@@ -99,7 +99,7 @@ class _Block:
         assert isinstance(op, Operator)
         operands, attributes = list(map(self._operand, node.inputs)), op.attributes
         for value in node.outputs:
-            name = self._wanted.get(value) or self.file.new_name(op.kind.lower())
+            name = self._output_names.get(value) or self.file.new_name(op.kind.lower())
             self.names[value] = self._declare(name, value)
         if op.bodies:
             table = schema.ATTRIBUTES[op.kind]
@@ -121,7 +121,8 @@ class _Block:
         if kind not in ("CONST", "CONST_SHAPE"):
             types = [[self._types.get(n, "SHAPE") for n in names] for names in (inputs, outputs)]
             self.file.needs |= needs_of(kind, types[0], types[1], attributes)
-        # Arm's tools know a variable's read or write as an IDENTITY with that one's attributes.
+        # Arm's tools expect a variable's read or write as an IDENTITY operator that carries the
+        # attribute table of VARIABLE_READ or VARIABLE_WRITE.
         written = "IDENTITY" if kind.startswith("VARIABLE") else kind
         self.operators.append(
             schema.Operator(

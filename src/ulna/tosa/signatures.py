@@ -1,4 +1,4 @@
-"""The types that each operator takes, and the profile and extension that each use of it needs."""
+"""The type combinations that each TOSA operator allows, and the profile and extension of each."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ _FLOATS = "FP16 FP32 BF16"
 _INTEGERS = "INT8 INT16 INT32"
 _ELEMENTS = f"BOOL* {_INTEGERS} {_FLOATS}"
 _CONVOLUTIONS = "CONV2D CONV3D DEPTHWISE_CONV2D TRANSPOSE_CONV2D"
-# Operators, their operands' and then their results' types, and what T stands for there.
-# After a type, * says that either profile will do, and + that the int16 extension is needed.
+# Each row has operators, the types of their operands and then of their results, and the types that
+# T may stand for. A * after one of those means that both profiles allow it, and a + that it needs
+# the int16 extension.
 _ROWS = (
     ("ARGMAX", "T INT32", f"INT8 INT16+ {_FLOATS}"),
     ("AVG_POOL2D", "T T T T", f"INT8 INT16+ {_FLOATS}"),
@@ -103,7 +104,10 @@ _SIGNATURES = {
 def needs_of(
     kind: str, operands: Sequence[str], results: Sequence[str], attributes: Any
 ) -> frozenset[str]:
-    """The profile and extensions for an operator on these types; a `ModelError` if none has it."""
+    """The profile and extensions that an operator needs on these types.
+
+    Raises `ModelError` if TOSA does not allow the combination.
+    """
     if kind in ("COND_IF", "WHILE_LOOP"):
         return frozenset({"controlflow"})
     types = {*operands, *results} if kind == "CONCAT" else (*operands, *results)
@@ -116,6 +120,6 @@ def needs_of(
 
 
 def sorted_needs(needs: Set[str]) -> dict[str, list[str]]:
-    """What a file needs, as its metadata tells it."""
+    """Split a set of needs into the `profiles` and `extensions` of a graph's metadata."""
     profiles = [name for name in _PROFILES if name in needs] or [_PROFILES[0]]
     return {"profiles": profiles, "extensions": sorted(needs - set(_PROFILES))}

@@ -13,7 +13,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, Array, DType, TensorType, as_dtype
 
 # The limit of TOSA's level 8K, and of Arm's own tools.
-MOST_AXES = 6
+MAX_RANK = 6
 _NAMES = {
     "bool": "BOOL",
     "int8": "INT8",
@@ -28,7 +28,7 @@ _DTYPES = {"INT4": "int8", "SHAPE": "int64", **{name: dtype for dtype, name in _
 
 
 class ShapeOperand(Value):
-    """Sizes or positions that an operator takes as a `CONST_SHAPE`."""
+    """A constant list of sizes or offsets, which is written as a `CONST_SHAPE` operand."""
 
     def __init__(self, numbers: Iterable[int]) -> None:
         data = np.array(list(numbers), INT64)
@@ -52,7 +52,7 @@ def dtype_of(name: str) -> DType:
 
 
 def unpack(data: Array, name: str, shape: tuple[int, ...]) -> Array:
-    """The elements that `data` holds. Short constants are padded, so it may hold more."""
+    """Decode a constant of the TOSA type `name`. Short ones are padded, so `data` may be longer."""
     dtype, count = dtype_of(name), math.prod(shape)
     size = {"INT4": (count + 1) // 2, "INT48": 6 * count}.get(name, count * dtype.itemsize)
     if data.size < size:

@@ -32,7 +32,8 @@ class TosaBackend(Backend):
         return Worker(os.fspath(python), self.options.threads)
 
     def declines(self, node: Node) -> str | None:
-        # A missing package is an error here, where it cannot be taken for a failure to compile.
+        # Start now, so that a missing package is an error. In `compile` it would only make the next
+        # backend take over.
         self._worker.start()
         is_float_scheme = isinstance(node.op, Rescale) and node.op.scheme == "float"
         if is_float_scheme and self.options.rounding != "reference":

@@ -1,7 +1,8 @@
-"""The worker's program. It may run in another environment, so it imports nothing of Ulna's.
+"""The worker process. It may run in another Python environment, so it does not import Ulna.
 
-It first sends why it cannot work, or None. Then it answers each `(file, inputs)` with
-`(outputs, status)`, all as pickled bytes and text.
+Messages are pickled, on the standard streams. The first is None, or the reason why the reference
+model cannot be imported. Then each request `(file, inputs)` gets the reply `(outputs, status)`,
+where the file and the tensors are bytes and the status is text.
 """
 
 import os
@@ -10,7 +11,8 @@ import sys
 
 
 def main() -> None:
-    # The reference model prints, so replies get a stream of their own.
+    # The reference model prints to standard output, so send that to standard error, and reply on a
+    # copy of the original stream.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
 

@@ -1,4 +1,4 @@
-"""The process that holds Arm's reference model, which a damaged graph can kill."""
+"""Running Arm's reference model in a child process, because an invalid graph can crash it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _stop(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
 
 
 class Worker:
-    """It starts on first use, and again after a crash or a fork. Runs take turns."""
+    """The child process. It starts on first use and after a crash or fork, and runs are serial."""
 
     def __init__(self, python: str, threads: int = 1) -> None:
         self._python, self._threads = python, threads
@@ -48,11 +48,11 @@ class Worker:
             if status == "TOSA_UNPREDICTABLE":
                 raise InputError(
                     "TOSA's reference model finds the result unpredictable for these inputs, "
-                    f"as when an index or a shift is out of range. {self._last_words()}"
+                    f"as when an index or a shift is out of range. {self._log_text()}"
                 )
             if status != "TOSA_VALID":
                 raise UnsupportedError(
-                    f"TOSA's reference model refused the graph: {status}. {self._last_words()}"
+                    f"TOSA's reference model refused the graph: {status}. {self._log_text()}"
                 )
         return list(outputs)
 
@@ -65,7 +65,7 @@ class Worker:
         if self._owner == os.getpid():
             return
         command = [self._python, "-P", str(Path(__file__).with_name("serve.py"))]
-        # Without the first, an invalid graph starts a debugger.
+        # Without TOSA_MODEL_NO_BACKTRACE, an invalid graph starts a debugger.
         settings = {"TOSA_MODEL_NO_BACKTRACE": "1", "OMP_NUM_THREADS": str(self._threads)}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -100,19 +100,19 @@ class Worker:
                 self.process.stdin.flush()
             return pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            words = self._last_words()
+            words = self._log_text()
             self.close()
             raise UnsupportedError(
                 f"the process of TOSA's reference model crashed (status {self.process.returncode})"
                 f". {words}"
             ) from None
         except BaseException:
-            # After an interrupt, the reply that is still to come must not answer the next request.
+            # After an interrupt, stop the worker, or the next request would get this one's reply.
             self.close()
             raise
 
-    def _last_words(self) -> str:
+    def _log_text(self) -> str:
         self._log.seek(0)
         lines = self._log.read(1000).decode(errors="replace").splitlines()
-        # It warns of the version of every file of TOSA 1.0.
+        # The reference model warns about the version of every TOSA 1.0 file.
         return "\n".join(line for line in lines if not line.startswith("WARNING: ")).strip()

@@ -1,4 +1,4 @@
-"""One subgraph as a file for the reference model."""
+"""One subgraph, serialized as a TOSA file and run by the worker."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ulna.tosa.serialize import serialize
 
 
 def mapped_exactly(graph: Graph) -> Graph:
+    """`graph` in TOSA's operators, or an `UnsupportedError` if any integer result could differ."""
     mapped = map_graph(graph, exact=True)
     for _, reason in refusals(mapped):
         raise UnsupportedError(reason)
@@ -25,7 +26,7 @@ def mapped_exactly(graph: Graph) -> Graph:
 
 class TosaWorkload(Workload):
     def __init__(self, graph: Graph, worker: Worker) -> None:
-        # The reference model takes no input that nothing reads.
+        # The reference model rejects a graph with an unused input.
         read = {*graph.readers, *graph.results}
         self._read = [n for n, value in enumerate(graph.arguments) if value in read]
         inputs = {f"input_{n}": graph.arguments[n] for n in self._read}
@@ -44,6 +45,6 @@ class TosaWorkload(Workload):
             evaluate(self._graph, arguments)
             raise
         for result, data, dtype in zip(results, outputs, self._dtypes, strict=True):
-            # Unsigned results have their own bytes; those of 64 bits come as int32.
+            # An unsigned result comes back as its own bytes, and a 64-bit one as int32.
             stored = result.dtype if dtype.itemsize == result.itemsize else dtype
             result[...] = np.frombuffer(data, stored).reshape(result.shape)

@@ -1,4 +1,4 @@
-"""From a file's blocks to a graph."""
+"""Reading a `.tosa` file's blocks into a graph."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ulna.tosa import schema
 from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.elementwise import unsigned
 from ulna.tosa.signatures import needs_of, sorted_needs
-from ulna.tosa.tensors import MOST_AXES, dtype_of, unpack
+from ulna.tosa.tensors import MAX_RANK, dtype_of, unpack
 
 
 def read_graph(data: bytes) -> Graph:
@@ -36,10 +36,10 @@ def read_graph(data: bytes) -> Graph:
     states = zip(file.variables.items(), current, results[count:], strict=True)
     return Graph(
         dict(zip(main.table.inputs, arguments, strict=True)),
-        dict(zip(main.table.outputs, map(_with_own_sign, results), strict=False)),
+        dict(zip(main.table.outputs, map(_as_unsigned_if_flagged, results), strict=False)),
         tuple(State(name, now, after, np.asarray(v.data)) for (name, v), now, after in states),
         layers=tuple(file.layers),
-        tensors={name: _with_own_sign(value) for name, value in main.values.items()},
+        tensors={name: _as_unsigned_if_flagged(value) for name, value in main.values.items()},
         default_shapes={
             name: tuple(size if isinstance(size, int) else 1 for size in value.shape)
             for name, value in zip(main.table.inputs, arguments, strict=True)
@@ -49,8 +49,8 @@ def read_graph(data: bytes) -> Graph:
     )
 
 
-def _with_own_sign(value: Value) -> Value:
-    """What RESCALE made as unsigned is so, though TOSA has only a signed type for it."""
+def _as_unsigned_if_flagged(value: Value) -> Value:
+    """The unsigned result of a RESCALE with `output_unsigned`, which TOSA declares as signed."""
     made = value.made_by(Bitcast)
     return made[1][0] if made else value
 
@@ -62,12 +62,12 @@ def _kind(operator: schema.Operator) -> str:
 
 
 def _type(tensor: schema.Tensor) -> TensorType:
-    """A size of -1 is left open. Arm's converter writes an open batch so."""
+    """A size of -1 becomes a symbol. That is how Arm's converter writes a dynamic batch."""
     if tensor.is_unranked or any(size < 1 and size != -1 for size in tensor.shape):
         given = "no rank" if tensor.is_unranked else list(tensor.shape)
         raise ModelError(f"{tensor.name!r} needs a shape of positive sizes; it has {given}")
-    if len(tensor.shape) > MOST_AXES:
-        raise ModelError(f"{tensor.name!r} has {len(tensor.shape)} axes; the most is {MOST_AXES}")
+    if len(tensor.shape) > MAX_RANK:
+        raise ModelError(f"{tensor.name!r} has {len(tensor.shape)} axes; the most is {MAX_RANK}")
     shape = (
         symbol(f"{tensor.name}[{axis}]" if axis else "batch", 1) if size == -1 else size
         for axis, size in enumerate(tensor.shape)
@@ -84,7 +84,11 @@ def _require_declared(value: Value, tensor: schema.Tensor) -> None:
 
 
 class _File:
-    """What all blocks share. Each block takes and gives the variables after its own tensors."""
+    """The state that all blocks share.
+
+    Variables become plain data flow: each block's graph takes them as extra arguments after its
+    inputs, and returns them as extra results after its outputs.
+    """
 
     def __init__(self, data: bytes) -> None:
         root = decode(schema.File, data)
@@ -98,7 +102,8 @@ class _File:
         self.needs: set[str] = set()
         self.variables: dict[str, Value] = {}
         self._bodies: dict[str, Graph] = {}
-        # The layers of each block, and of all calls so far, with every call expanded.
+        # How many layers each block has, and how many all calls so far add, if every call is
+        # inlined.
         self._sizes: dict[str, int] = {}
         self._expanded = 0
         self._open = ["main"]
@@ -156,7 +161,7 @@ class _Block:
         return self.tensors[name]
 
     def argument(self, name: str) -> Value:
-        """An input is unsigned if all its readers take it so."""
+        """A value for an input. It is unsigned if every operator that reads it flags it so."""
         type, readers = _type(self.tensor(name)), self._readers[name]
         flags = [getattr(reader.attribute, "input_unsigned", False) for reader in readers]
         if flags and all(flags) and type.dtype.kind == "i":
@@ -181,7 +186,7 @@ class _Block:
         return [*map(self._value, self.table.outputs), *self.variables.values()]
 
     def _in_order(self) -> Iterator[schema.Operator]:
-        """The file's order, except that an operator waits for operands that come after it."""
+        """The operators in file order, except that each is delayed until its operands exist."""
         waiting: dict[str, list[schema.Operator]] = defaultdict(list)
         pending = list(reversed(self.table.operators))
         while pending:
@@ -244,7 +249,7 @@ class _Block:
         self.file.layers.append(Layer(len(self.file.layers), name, kind, operator.outputs))
         with origin(self.file.layers[-1]):
             if kind in ("COND_IF", "WHILE_LOOP"):
-                return self._flow(kind, attributes, [*operands, *self.variables.values()])
+                return self._control_flow(kind, attributes, [*operands, *self.variables.values()])
             return compute(Call(kind, attributes, dtype_of(types[1][0])), operands)
 
     def _constant(self, kind: str, name: str) -> Value:
@@ -253,7 +258,9 @@ class _Block:
         require(name in self.shapes, f"the shape {name!r} is not declared")
         return constant(unpack(self.shapes[name].data, "SHAPE", (self.shapes[name].rank,)))
 
-    def _flow(self, kind: str, attributes: Any, operands: Sequence[Value]) -> Sequence[Value]:
+    def _control_flow(
+        self, kind: str, attributes: Any, operands: Sequence[Value]
+    ) -> Sequence[Value]:
         body = self.file.body
         if kind == "COND_IF":
             require(len(operands) > len(self.variables), "it needs a condition")

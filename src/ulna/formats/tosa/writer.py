@@ -1,4 +1,4 @@
-"""From any graph to a file."""
+"""Writing any graph as a `.tosa` file: optimize, map to TOSA's operators, serialize."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from ulna.options import Options
 from ulna.passes.pipeline import optimize
 from ulna.tosa.mapping import RULES, map_graph, refusals
 from ulna.tosa.mapping.complex import without_complex_numbers
-from ulna.tosa.mapping.forms import FORMS
+from ulna.tosa.mapping.lowerings import LOWERINGS
 from ulna.tosa.serialize import serialize
 
 
 def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     graph, options = without_complex_numbers(graph), Options(rounding="reference")
     mapped = map_graph(
-        optimize(graph, options, lambda node: type(node.op) in RULES, FORMS, for_export=True)
+        optimize(graph, options, lambda node: type(node.op) in RULES, LOWERINGS, for_export=True)
     )
     found = list(refusals(mapped))
     reasons: dict[str, str] = {}
-    # What belongs to no layer, such as a random generator's state, is there for one that does.
+    # A node that belongs to no layer, such as a random generator's state, exists only for one that
+    # does. So it is reported only if no layer is.
     for node, reason in [pair for pair in found if pair[0].origin] or found:
         names = [f"{layer.name!r} ({layer.operator})" for layer in node.origin]
         for name in names or [f"a tensor of {node.outputs[0].type}"]:

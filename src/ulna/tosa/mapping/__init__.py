@@ -1,4 +1,8 @@
-"""From Ulna's operators to TOSA's. Each family of operators has a file of rules."""
+"""Translating a graph of Ulna's operators into TOSA's.
+
+`mapper` drives the translation, `graphs` handles a graph's inputs, outputs and state, and each
+family of operators has a file of rules.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from ulna.tosa.mapping import (  # noqa: F401
     scaling,
     unsupported,
 )
-from ulna.tosa.mapping.ends import map_graph, refusals
+from ulna.tosa.mapping.graphs import map_graph, refusals
 from ulna.tosa.mapping.mapper import RULES
 
 __all__ = ["RULES", "map_graph", "refusals"]

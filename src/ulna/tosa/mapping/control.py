@@ -15,7 +15,7 @@ from ulna.tosa.mapping.mapper import Mapper, Operator, maps
 
 
 def _body(m: Mapper, graph: Graph, passed: int | None = None) -> Graph:
-    """`graph` mapped. Its arguments from number `passed` on are also results."""
+    """Map a body. The arguments from index `passed` on are loop invariants, returned unchanged."""
     inner = Mapper(m.exact)
     arguments = [inner.bind(value) for value in graph.arguments]
     results = [inner[value] for value in graph.results]
@@ -31,9 +31,9 @@ def _if(m: Mapper, op: If, *operands: Value) -> Sequence[Value]:
 
 @maps(While)
 def _while(m: Mapper, op: While, *operands: Value) -> Sequence[Value]:
-    carried, held = len(op.body.results), [m[x] for x in operands]
+    carried, mapped = len(op.body.results), [m[x] for x in operands]
     loop = Operator("WHILE_LOOP", None, (_body(m, op.condition), _body(m, op.body, carried)))
-    return m.apply(loop, held, [value.type for value in held])[:carried]
+    return m.apply(loop, mapped, [value.type for value in mapped])[:carried]
 
 
 @maps(Scan)

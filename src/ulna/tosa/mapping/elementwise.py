@@ -1,4 +1,4 @@
-"""Rules for elementwise operators. Most of TOSA's take no integers but int32."""
+"""Rules for elementwise operators. In most of TOSA's, the only integer type is int32."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from ulna.ops.elementwise import (
     where,
 )
 from ulna.ops.quantized import Recenter
-from ulna.tosa.mapping.functions import FORMULAS, atan2, whole_if_exact
-from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
+from ulna.tosa.mapping.formulas import FORMULAS, atan2, snap_exact_quotient
+from ulna.tosa.mapping.mapper import Mapper, maps, signed_offset, tosa_dtype
 from ulna.tosa.mapping.tables import as_table
 from ulna.tosa.operators.elementwise import UNARY
 from ulna.tosa.tensors import name_of, pack
@@ -54,13 +54,17 @@ def _unary(m: Mapper, op: Unary, x: Value) -> Value | None:
     if is_integer(x.dtype) and x.dtype != INT32:
         bits = 8 * x.dtype.itemsize
         if op.function != "leading_zeros":
-            return m.narrow(op(m.wide(x)), x.dtype)
-        return m.narrow(op(m.wide(x) & 2**bits - 1) - (32 - bits), x.dtype) if bits < 32 else None
+            return m.from_int32(op(m.to_int32(x)), x.dtype)
+        return (
+            m.from_int32(op(m.to_int32(x) & 2**bits - 1) - (32 - bits), x.dtype)
+            if bits < 32
+            else None
+        )
     if op.function == "neg":
-        return m.emit("NEGATE", m[x], m.number(0, x.dtype), m.number(0, x.dtype))
+        return m.emit("NEGATE", m[x], m.scalar(0, x.dtype), m.scalar(0, x.dtype))
     if op.function in FORMULAS:
         return FORMULAS[op.function](x)
-    return m.emit(_UNARY[op.function], m[whole_if_exact(x) if op.function in _ROUNDING else x])
+    return m.emit(_UNARY[op.function], m[snap_exact_quotient(x) if op.function in _ROUNDING else x])
 
 
 @maps(Rsqrt)
@@ -69,7 +73,7 @@ def _inverse_root(m: Mapper, op: Rsqrt, x: Value) -> Value:
 
 
 def multiply(m: Mapper, a: Value, b: Value, shift: int = 0) -> Value:
-    return m.emit("MUL", *m.aligned(a, b), constant([shift], INT8))
+    return m.emit("MUL", *m.same_rank(a, b), constant([shift], INT8))
 
 
 @maps(Binary)
@@ -77,14 +81,14 @@ def _binary(m: Mapper, op: Binary, a: Value, b: Value) -> Value | None:
     if a.dtype == BOOL:
         return m.elementwise(f"LOGICAL_{_LOGICAL[op.function]}", a, b)
     if is_integer(a.dtype) and a.dtype != INT32:
-        return m.narrow(op(m.wide(a), m.wide(b)), a.dtype)
+        return m.from_int32(op(m.to_int32(a), m.to_int32(b)), a.dtype)
     if op.function in _BINARY:
         return m.elementwise(_BINARY[op.function], a, b)
     match op.function:
         case "mul":
             return multiply(m, a, b)
         case "div":
-            return _real_quotient(m, a, b) if is_float(a.dtype) else _whole_quotient(m, a, b)
+            return _float_division(m, a, b) if is_float(a.dtype) else _integer_division(m, a, b)
         case "pow":
             return _power(m, a, b)
         case "atan2":
@@ -105,7 +109,7 @@ def _binary(m: Mapper, op: Binary, a: Value, b: Value) -> Value | None:
     return None
 
 
-def _real_quotient(m: Mapper, a: Value, b: Value) -> Value:
+def _float_division(m: Mapper, a: Value, b: Value) -> Value:
     if b.data is not None:
         with np.errstate(all="ignore"):
             return a * constant(1 / b.data, b.dtype)
@@ -116,7 +120,7 @@ def _real_quotient(m: Mapper, a: Value, b: Value) -> Value:
     return inverse if is_one else a * inverse
 
 
-def _whole_quotient(m: Mapper, a: Value, b: Value) -> Value:
+def _integer_division(m: Mapper, a: Value, b: Value) -> Value:
     low, high = m.ranges[b]
     if low > 0 or high < 0:
         return m.elementwise("INTDIV", a, b)
@@ -151,17 +155,17 @@ def _shift(m: Mapper, op: Binary, a: Value, b: Value) -> Value:
 
 
 def centred_bytes(m: Mapper, x: Value) -> tuple[Value, int] | None:
-    """The held bytes and the zero point whose difference `x` is, if it is one."""
+    """If `x` is an 8-bit tensor minus its zero point, the mapped tensor and zero point."""
     if not (made := x.made_by(Recenter)) or made[1][0].dtype.itemsize > 1:
         return None
     (source,) = made[1]
-    zero = held_offset(source.dtype) - made[0].offset
+    zero = signed_offset(source.dtype) - made[0].offset
     return (m[source], zero) if -128 <= zero < 128 else None
 
 
 @maps(Compare)
 def _compare(m: Mapper, op: Compare, a: Value, b: Value) -> Value:
-    a, b = (a, b) if is_float(a.dtype) else (m.wide(a), m.wide(b))
+    a, b = (a, b) if is_float(a.dtype) else (m.to_int32(a), m.to_int32(b))
     if op.function == "not_equal":
         return ~equal(a, b)
     kind = {"equal": "EQUAL", "less": "GREATER", "less_equal": "GREATER_EQUAL"}[op.function]
@@ -170,25 +174,25 @@ def _compare(m: Mapper, op: Compare, a: Value, b: Value) -> Value:
 
 @maps(Select)
 def _select(m: Mapper, op: Select, *operands: Value) -> Value:
-    dtype = held_dtype(operands[1].dtype)
+    dtype = tosa_dtype(operands[1].dtype)
     return as_table(op(*operands), 1) or m.elementwise("SELECT", *operands, dtype=dtype)
 
 
 @maps(Clamp)
 def _clamp(m: Mapper, op: Clamp, x: Value) -> Value:
-    return clamp(m, m[x], *(end.item() + held_offset(x.dtype) for end in op.within(x.dtype)))
+    return clamp(m, m[x], *(bound.item() + signed_offset(x.dtype) for bound in op.within(x.dtype)))
 
 
-def clamp(m: Mapper, held: Value, low: float, high: float) -> Value:
-    least, greatest = limits(held.dtype)
+def clamp(m: Mapper, mapped: Value, low: float, high: float) -> Value:
+    least, greatest = limits(mapped.dtype)
     low, high = min(max(low, least), high, greatest), min(max(high, least), greatest)
     if (low, high) == (least, greatest):
-        return held
-    if held.dtype == INT32:
-        raised = maximum(held, low) if low > least else held
+        return mapped
+    if mapped.dtype == INT32:
+        raised = maximum(mapped, low) if low > least else mapped
         return m[minimum(raised, high) if high < greatest else raised]
-    ends = [pack(np.array(end, held.dtype), name_of(held.dtype)) for end in (low, high)]
-    return m.emit("CLAMP", held, min_val=ends[0], max_val=ends[1])
+    bounds = [pack(np.array(bound, mapped.dtype), name_of(mapped.dtype)) for bound in (low, high)]
+    return m.emit("CLAMP", mapped, min_val=bounds[0], max_val=bounds[1])
 
 
 @maps(Cast)
@@ -198,14 +202,16 @@ def _cast(m: Mapper, op: Cast, x: Value) -> Value:
     if op.dtype == BOOL:
         return binary("not_equal", x, 0)
     if not is_float(x.dtype):
-        wide = m.wide(x)
+        wide = m.to_int32(x)
         return (
-            m.emit("CAST", wide, dtype=op.dtype) if is_float(op.dtype) else m.narrow(wide, op.dtype)
+            m.emit("CAST", wide, dtype=op.dtype)
+            if is_float(op.dtype)
+            else m.from_int32(wide, op.dtype)
         )
     if is_float(op.dtype):
         halves = is_half(x.dtype) and is_half(op.dtype)
         return m.emit("CAST", m[cast(x, FLOAT32) if halves else x], dtype=op.dtype)
-    return m.narrow(Clamp(*limits(op.dtype))(nearest_integers(m, unary("trunc", x))), op.dtype)
+    return m.from_int32(Clamp(*limits(op.dtype))(nearest_integers(m, unary("trunc", x))), op.dtype)
 
 
 def nearest_integers(m: Mapper, x: Value) -> Value:
@@ -217,4 +223,4 @@ def nearest_integers(m: Mapper, x: Value) -> Value:
 def _bitcast(m: Mapper, op: Bitcast, x: Value) -> Value:
     if not (is_integer(x.dtype) and is_integer(op.dtype)):
         raise UnsupportedError("TOSA cannot read the bits of a float")
-    return m.narrow(m.wide(x), op.dtype)
+    return m.from_int32(m.to_int32(x), op.dtype)

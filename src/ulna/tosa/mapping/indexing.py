@@ -1,4 +1,4 @@
-"""Rules for operators whose addresses come from data."""
+"""Rules for gather, scatter and sorting."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from ulna.ops.reduction import Reduce
 from ulna.tosa.mapping.mapper import Mapper, maps
 
 # More steps than this make a loop, which needs the control-flow extension.
-_MOST_UNROLLED = 16
+_MAX_UNROLLED_STEPS = 16
 
 
 def _rows(
     m: Mapper, op: Gather | Scatter, x: Value, indices: Sequence[Value]
 ) -> tuple[Value, Value]:
-    """`x` as `[outer, row, inner]`, and the rows that `indices` name, as `[1, count]`."""
+    """`x` reshaped to `[outer, row, inner]`, and `indices` as row numbers of shape `[1, count]`."""
     extents = static(x.shape[op.axis : op.axis + len(indices)])
     row = None
     for given, extent in zip(indices, extents, strict=True):
-        index = m.wide(given)
+        index = m.to_int32(given)
         if op.wraps and m.ranges[index][0] < 0:
             index = where(index < 0, index + extent, index)
         row = index if row is None else row * extent + index
@@ -56,7 +56,7 @@ def _gather(m: Mapper, op: Gather, x: Value, *indices: Value) -> Value:
 
 @maps(Scatter)
 def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) -> Value:
-    """SCATTER may not name a row twice, so updates that may are made in turns.
+    """SCATTER may not name a row twice, so updates that may are made in rounds.
 
     In an export, run-time indices that only set elements are trusted not to repeat.
     """
@@ -66,24 +66,24 @@ def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) 
     start = _rows_first(table)
     given = _rows_first(reshape(updates, replaced(table.shape, 1, rows.shape[1])))
     once = Scatter(1, op.combine)
-    turns = [] if rows.data is None else _turns(rows.data.ravel())
+    rounds = [] if rows.data is None else _conflict_free_rounds(rows.data.ravel())
     is_trusted = op.combine == "set" and not m.exact
-    if len(turns) == 1 or rows.shape[1] == 1 or (not turns and is_trusted):
+    if len(rounds) == 1 or rows.shape[1] == 1 or (not rounds and is_trusted):
         if op.combine != "set":
             given = binary(op.combine, Gather(1)(start, rows[0]), given)
         result = m.emit("SCATTER", m[start], rows, m[given])
-    elif turns and len(turns) <= _MOST_UNROLLED:
+    elif rounds and len(rounds) <= _MAX_UNROLLED_STEPS:
         result = start
-        for turn in (constant(places, INT32) for places in turns):
-            result = once(result, Gather(1)(given, turn), Gather()(rows[0], turn))
+        for positions in (constant(places, INT32) for places in rounds):
+            result = once(result, Gather(1)(given, positions), Gather()(rows[0], positions))
     else:
         steps = [move_axis(given, 1, 0), rows[0]]
         (result,) = scan(lambda *operands: [once(*operands)], [start], steps)
     return reshape(_rows_second(result, table), x.shape)
 
 
-def _turns(rows: Array) -> list[Array]:
-    """The places of each row's first mention, of each one's second, and so on."""
+def _conflict_free_rounds(rows: Array) -> list[Array]:
+    """Split the positions in `rows` into rounds: round `n` has each row's `n`th occurrence."""
     order = np.argsort(rows, kind="stable")
     earlier = np.arange(rows.size) - np.searchsorted(rows[order], rows[order])
     return np.split(order[np.argsort(earlier, kind="stable")], np.cumsum(np.bincount(earlier))[:-1])
@@ -91,7 +91,7 @@ def _turns(rows: Array) -> list[Array]:
 
 @maps(ArgSort)
 def _sort(m: Mapper, op: ArgSort, x: Value) -> Value:
-    """Each step takes the best of the elements that are still free."""
+    """Selection sort: each step takes the best of the elements that are not yet taken."""
     x = cast(x, INT8) if x.dtype == BOOL else x
     size, count, last = int(x.shape[-1]), int(op.count), (x.rank - 1,)
     worst = limits(x.dtype)[not op.descending]
@@ -101,7 +101,7 @@ def _sort(m: Mapper, op: ArgSort, x: Value) -> Value:
         is_nan = ~equal(x, x) if is_float(x.dtype) else None
         numbers = where(free & ~is_nan if is_nan else free, x, worst)
         best = Reduce("max" if op.descending else "min", last)(numbers)
-        # The least rank is taken. NaN is greater than any number.
+        # The element with the least key in `ranks` is taken. NaN sorts above every number.
         ranks = where(equal(x, best), places + size, 3 * size)
         if is_nan:
             ranks = where(is_nan, places if op.descending else places + 2 * size, ranks)
@@ -109,7 +109,7 @@ def _sort(m: Mapper, op: ArgSort, x: Value) -> Value:
         return [free & ~equal(places, taken), taken]
 
     free, found = full(x.shape, True, BOOL), []
-    if count > _MOST_UNROLLED:
+    if count > _MAX_UNROLLED_STEPS:
         _, stacked = scan(step, [free], [iota(count, INT32)])
         return cast(move_axis(stacked[..., 0], 0, -1), INT64)
     for _ in range(count):

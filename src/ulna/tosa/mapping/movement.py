@@ -25,11 +25,11 @@ from ulna.ops.movement import (
     reshape,
 )
 from ulna.ops.rearrange import Tile
-from ulna.tosa.mapping.mapper import Mapper, held_dtype, maps
-from ulna.tosa.tensors import MOST_AXES, ShapeOperand
+from ulna.tosa.mapping.mapper import Mapper, maps, tosa_dtype
+from ulna.tosa.tensors import MAX_RANK, ShapeOperand
 
 # The limit of TOSA's level 8K.
-_MOST_OPERANDS = 64
+_MAX_OPERANDS = 64
 
 
 @maps(Reshape)
@@ -42,9 +42,9 @@ def _transpose(m: Mapper, op: Transpose, x: Value) -> Value:
     order, shape = [axis for axis in op.order if x.shape[axis] != 1], op(x).shape
     if order == sorted(order):
         return reshape(x, shape)
-    if x.rank <= MOST_AXES:
+    if x.rank <= MAX_RANK:
         return m.emit("TRANSPOSE", m[x], perms=op.order)
-    # Axes that stay neighbours move as one.
+    # To get within TOSA's rank limit, merge the axes that stay adjacent.
     places = {axis: place for place, axis in enumerate(sorted(order))}
     grouped = itertools.groupby(enumerate(order), lambda item: places[item[1]] - item[0])
     runs = [[axis for _, axis in run] for _, run in grouped]
@@ -64,11 +64,11 @@ def _slice(m: Mapper, op: Slice, x: Value) -> Value:
         if step < 0 and size > 1:
             result = m.emit("REVERSE", m[result], axis=axis)
         if abs(step) > 1 and size > 1:
-            result = _every(result, axis, size, abs(step))
+            result = _strided(result, axis, size, abs(step))
     return result
 
 
-def _every(x: Value, axis: int, size: int, step: int) -> Value:
+def _strided(x: Value, axis: int, size: int, step: int) -> Value:
     padded = pad(x, replaced([(0, 0)] * x.rank, axis, (0, step - 1)))
     rows = reshape(padded, (-1, step, math.prod(static(x.shape[axis + 1 :]))))
     return reshape(narrow(rows, 1, 0, 1), replaced(x.shape, axis, size))
@@ -91,20 +91,18 @@ def _tile(m: Mapper, op: Tile, x: Value) -> Value:
 @maps(Concat)
 def _concat(m: Mapper, op: Concat, *operands: Value) -> Value:
     parts = [part for part in operands if 0 not in part.shape]
-    if held_dtype(parts[0].dtype) == INT16:
+    if tosa_dtype(parts[0].dtype) == INT16:
         # The specification has CONCAT on int16, but Arm's validator does not accept it.
-        return m.narrow(op(*map(m.wide, parts)), parts[0].dtype)
-    if len(parts) > _MOST_OPERANDS:
-        return op(
-            *(op(*parts[n : n + _MOST_OPERANDS]) for n in range(0, len(parts), _MOST_OPERANDS))
-        )
+        return m.from_int32(op(*map(m.to_int32, parts)), parts[0].dtype)
+    if len(parts) > _MAX_OPERANDS:
+        return op(*(op(*parts[n : n + _MAX_OPERANDS]) for n in range(0, len(parts), _MAX_OPERANDS)))
     return parts[0] if len(parts) == 1 else m.emit("CONCAT", *(m[x] for x in parts), axis=op.axis)
 
 
 @maps(Pad)
 def _pad(m: Mapper, op: Pad, x: Value) -> Value:
     pads = ShapeOperand(static(itertools.chain(*op.pads)))
-    return m.emit("PAD", m[x], pads, m.number(op.value, x.dtype))
+    return m.emit("PAD", m[x], pads, m.scalar(op.value, x.dtype))
 
 
 @maps(Windows)

@@ -14,9 +14,9 @@ from ulna.ops.contraction import Conv
 from ulna.ops.movement import expand_dims, pad, squeeze
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Recenter, Rescale
-from ulna.tosa.mapping.contraction import trimmed
+from ulna.tosa.mapping.contraction import trim_to_windows
 from ulna.tosa.mapping.elementwise import centred_bytes
-from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
+from ulna.tosa.mapping.mapper import Mapper, maps, signed_offset, tosa_dtype
 from ulna.tosa.operators.tensor import mean_scale
 
 
@@ -26,10 +26,10 @@ def _pooled(m: Mapper, kind: str, op: Pool, x: Value, *zeros: Value, **given: An
         op = dataclasses.replace(op, dilations=(1, *op.dilations), **flat)  # type: ignore[arg-type]
         result = _pooled(m, kind, op, expand_dims(x, 1), *zeros, **given)
         return squeeze(result, 1) if result else None
-    if op.dilations != (1, 1) or held_dtype(x.dtype) == INT32 or x.dtype == BOOL:
+    if op.dilations != (1, 1) or tosa_dtype(x.dtype) == INT32 or x.dtype == BOOL:
         return None
     kernel = static(op.window)
-    x, pads = trimmed(op, x, kernel, op.full_pads(x.shape))
+    x, pads = trim_to_windows(op, x, kernel, op.full_pads(x.shape))
     if any(size >= kernel[n // 2] for n, size in enumerate(pads)):
         return None
     return m.emit(kind, m[x], *zeros, kernel=kernel, stride=op.strides, pad=pads, **given)
@@ -44,7 +44,7 @@ def _pool(m: Mapper, op: Pool, x: Value) -> Value | None:
             inner = dataclasses.replace(op, pads=((0, 0),) * len(op.pads), counts_padding=False)
             padded = pad(x, ((0, 0), *op.pads, (0, 0)))
             return inner(padded) if inner(padded).shape == op(x).shape else None
-        zero = m.number(0, x.dtype)
+        zero = m.scalar(0, x.dtype)
         return _pooled(m, "AVG_POOL2D", op, x, zero, zero, acc_type="FP32")
     if op.function == "add" and (source := centred_bytes(m, x)):
         channels = int(x.shape[-1])
@@ -56,7 +56,7 @@ def _pool(m: Mapper, op: Pool, x: Value) -> Value | None:
 def average_pool(
     m: Mapper, op: Rescale, sums: Value, multiplier: Array, exponent: Array
 ) -> Value | None:
-    """AVG_POOL2D, if `op` scales sums of windows exactly as that does."""
+    """AVG_POOL2D, if `sums` are window sums and `op` divides them with exactly its rounding."""
     made = sums.made_by(Pool)
     centred = made[1][0].made_by(Recenter) if made else None
     if not (made and centred and made[0].function == "add" and op.scheme == "single"):
@@ -64,9 +64,9 @@ def average_pool(
     pool, (x,) = made[0], centred[1]
     own = mean_scale(pool, x.shape)
     same = all(np.all(a == b) for a, b in zip(own, (multiplier, exponent), strict=True))
-    zeros = [held_offset(x.dtype) - centred[0].offset, held_offset(op.dtype) + op.zero_point]
+    zeros = [signed_offset(x.dtype) - centred[0].offset, signed_offset(op.dtype) + op.zero_point]
     fits = all(-128 <= zero < 128 for zero in zeros) if x.dtype.itemsize == 1 else not any(zeros)
-    if pool.counts_padding or held_dtype(x.dtype) != held_dtype(op.dtype) or not (same and fits):
+    if pool.counts_padding or tosa_dtype(x.dtype) != tosa_dtype(op.dtype) or not (same and fits):
         return None
-    held = (m.number(zero, held_dtype(x.dtype)) for zero in zeros)
-    return _pooled(m, "AVG_POOL2D", pool, x, *held, acc_type="INT32")
+    mapped = (m.scalar(zero, tosa_dtype(x.dtype)) for zero in zeros)
+    return _pooled(m, "AVG_POOL2D", pool, x, *mapped, acc_type="INT32")

@@ -10,8 +10,8 @@ from ulna.ir.types import BOOL, INT32, is_float, is_integer
 from ulna.ops.elementwise import binary, cast
 from ulna.ops.movement import expand_dims, narrow, pad, replaced, reshape
 from ulna.ops.reduction import ArgExtreme, Cumulative, Reduce, identity_of
-from ulna.tosa.mapping.mapper import Mapper, held_dtype, maps
-from ulna.tosa.tensors import MOST_AXES
+from ulna.tosa.mapping.mapper import Mapper, maps, tosa_dtype
+from ulna.tosa.tensors import MAX_RANK
 
 _REDUCTIONS = {"add": "SUM", "mul": "PRODUCT", "max": "MAX", "min": "MIN"}
 
@@ -22,7 +22,7 @@ def _reduce(m: Mapper, op: Reduce, x: Value) -> Value:
     if x.dtype == BOOL:
         kind = "ANY" if op.function == "max" else "ALL"
     elif is_integer(x.dtype) and op.function == "add" and x.dtype != INT32:
-        return m.narrow(op(m.wide(x)), x.dtype)
+        return m.from_int32(op(m.to_int32(x)), x.dtype)
     elif is_integer(x.dtype) and op.function == "mul":
         for axis in op.axes:
             x = narrow(Cumulative("mul", axis)(x), axis, x.shape[axis] - 1, 1)
@@ -30,7 +30,7 @@ def _reduce(m: Mapper, op: Reduce, x: Value) -> Value:
     result = m[x]
     for axis in (axis for axis in op.axes if x.shape[axis] != 1):
         shape = static(result.shape)
-        if x.rank <= MOST_AXES:
+        if x.rank <= MAX_RANK:
             result = m.emit(f"REDUCE_{kind}", result, axis=axis)
             continue
         rows = m[reshape(result, (math.prod(shape[:axis]), shape[axis], -1))]
@@ -40,7 +40,7 @@ def _reduce(m: Mapper, op: Reduce, x: Value) -> Value:
 
 @maps(Cumulative)
 def _cumulative(m: Mapper, op: Cumulative, x: Value) -> Value:
-    """Each step doubles how far back an element has seen."""
+    """A Hillis-Steele scan: step `n` combines each element with the one `2**n` before it."""
     size, outside = int(x.shape[op.axis]), identity_of(op.function, x.dtype)
     for step in range((size - 1).bit_length()):
         pads = replaced([(0, 0)] * x.rank, op.axis, (1 << step, 0))
@@ -49,8 +49,8 @@ def _cumulative(m: Mapper, op: Cumulative, x: Value) -> Value:
 
 
 @maps(ArgExtreme)
-def _position(m: Mapper, op: ArgExtreme, x: Value) -> Value | None:
-    if op.last or x.dtype == BOOL or held_dtype(x.dtype) == INT32:
+def _arg_extreme(m: Mapper, op: ArgExtreme, x: Value) -> Value | None:
+    if op.last or x.dtype == BOOL or tosa_dtype(x.dtype) == INT32:
         return None
     ordered = x if op.function == "max" else -x if is_float(x.dtype) else ~x
     found = m.emit("ARGMAX", m[ordered], dtype=INT32, axis=op.axis)

@@ -1,4 +1,4 @@
-"""Rules for resizing, and the fractions under which TOSA's RESIZE reads where a `Resize` does."""
+"""Rules for resizing: finding the fractions with which RESIZE samples where a `Resize` does."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from ulna.ir.types import BOOL, is_float
 from ulna.ops.known import known_numbers
 from ulna.ops.resize import Resize
 from ulna.passes.quantization.reference.resize import places
-from ulna.tosa.mapping.mapper import Mapper, held_sum_dtype, maps
+from ulna.tosa.mapping.mapper import Mapper, accumulator_dtype, maps
 from ulna.tosa.operators.resize import Resample, Sampling
 from ulna.tosa.tensors import ShapeOperand
 
 # The greatest enlargement of TOSA's level 8K.
-_MOST_SCALE = 256
+_MAX_SCALE = 256
 
 
 def as_resample(op: Resize, shape: Shape) -> Resample | None:
@@ -37,35 +37,35 @@ def as_resample(op: Resize, shape: Shape) -> Resample | None:
     )
 
 
-def in_ten_bits(op: Resize, shape: Shape) -> Resample | None:
-    """At the places of LiteRT's integer kernels."""
+def litert_fixed_point_resample(op: Resize, shape: Shape) -> Resample | None:
+    """A bilinear RESIZE at the positions of LiteRT's integer kernels, in 10-bit fixed point."""
     if len(shape) != 4 or op.axes != (1, 2):
         return None
 
     def along(n: int, extent: int) -> Sampling | None:
         step, first = static(places(op, n, extent))
-        return _spanning(1024, step, first, int(op.sizes[n]), extent)
+        return _valid_sampling(1024, step, first, int(op.sizes[n]), extent)
 
     rows, columns = map(along, (0, 1), static(shape[1:3]))
     return Resample(rows, columns, bilinear=True) if rows and columns else None
 
 
-def _spanning(unit: int, step: int, offset: int, size: int, extent: int) -> Sampling | None:
+def _valid_sampling(unit: int, step: int, offset: int, size: int, extent: int) -> Sampling | None:
     common, border = math.gcd(unit, step, offset), step * (size - 1) - unit * (extent - 1) + offset
     sampling = Sampling(*(number // common for number in (unit, step, offset, border)))
-    return None if sampling.fault(extent) or unit > _MOST_SCALE * step else sampling
+    return None if sampling.why_invalid(extent) or unit > _MAX_SCALE * step else sampling
 
 
 def _sampling(op: Resize, n: int, extent: int) -> Sampling | None:
-    """Each likely one is tried against the places that `op` itself works out."""
+    """Try the offset of each usual convention, and return one that matches `op` on axis `n`."""
     size = int(op.sizes[n])
     if extent == 1:
-        return _spanning(size, 1, 0, size, extent)
+        return _valid_sampling(size, 1, 0, size, extent)
     ends = int(op.convention == "align_corners" and size > 1)
     unit, step = 2 * (size - ends), 2 * (extent - ends)
     centred = (step - unit) // 2
     for offset in (0, centred, -unit // 2, centred - unit // 2):
-        if (sampling := _spanning(unit, step, offset, size, extent)) is None:
+        if (sampling := _valid_sampling(unit, step, offset, size, extent)) is None:
             continue
         if op.method == "nearest":
             indices = known_numbers(op.nearest(n, extent), "an index")
@@ -90,5 +90,5 @@ def _resample(m: Mapper, op: Resample, x: Value) -> Value:
     (units, steps, offsets, borders) = zip(op.rows, op.columns, strict=True)
     shapes = map(ShapeOperand, (itertools.chain(*zip(units, steps, strict=True)), offsets, borders))
     if op.bilinear:
-        return m.emit("RESIZE", m[x], *shapes, dtype=held_sum_dtype(x), mode="BILINEAR")
+        return m.emit("RESIZE", m[x], *shapes, dtype=accumulator_dtype(x), mode="BILINEAR")
     return m.emit("RESIZE", m[x], *shapes, mode="NEAREST")

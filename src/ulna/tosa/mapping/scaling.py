@@ -1,4 +1,4 @@
-"""Rules for `Recenter` and `Rescale`."""
+"""Rules for changing a zero point (`Recenter`) and for requantizing (`Rescale`)."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ from ulna.ops.quantized import Recenter, Rescale
 from ulna.passes.quantization.conversion import round_away
 from ulna.passes.quantization.scaling import cut_to_16_bits, fixed_point
 from ulna.tosa.mapping.elementwise import centred_bytes, clamp, multiply, nearest_integers
-from ulna.tosa.mapping.mapper import Mapper, held_dtype, held_offset, maps
+from ulna.tosa.mapping.mapper import Mapper, maps, signed_offset, tosa_dtype
 from ulna.tosa.mapping.pooling import average_pool
 from ulna.tosa.mapping.tables import as_table
 
-# The most steps of the result, in all channels, at which two schemes are compared.
-_MOST_STEPS = 1 << 21
+# The most output levels, over all channels, at which two rounding schemes are compared.
+_MAX_COMPARED_LEVELS = 1 << 21
 
 
 @maps(Recenter)
 def _recenter(m: Mapper, op: Recenter, x: Value) -> Value:
-    change = op.offset - held_offset(x.dtype) + held_offset(op.dtype)
-    if not change and held_dtype(op.dtype) == held_dtype(x.dtype):
+    change = op.offset - signed_offset(x.dtype) + signed_offset(op.dtype)
+    if not change and tosa_dtype(op.dtype) == tosa_dtype(x.dtype):
         return m[x]
     if op.dtype == FLOAT32:
         return cast(Recenter(INT32, op.offset)(x), FLOAT32)
     if x.dtype.itemsize == 1 and op.dtype.itemsize > 1 and -128 < change <= 128:
-        return m.rescale(m[x], held_dtype(op.dtype), zeros=(-change, 0))
-    return m.narrow(m.wide(x) + op.offset if op.offset else m.wide(x), op.dtype)
+        return m.rescale(m[x], tosa_dtype(op.dtype), zeros=(-change, 0))
+    return m.from_int32(m.to_int32(x) + op.offset if op.offset else m.to_int32(x), op.dtype)
 
 
 @maps(Rescale)
@@ -41,23 +41,23 @@ def _rescale(m: Mapper, op: Rescale, a: Value, *scale: Value) -> Value:
     result = op(a, *scale)
     a, given = broadcast_to(a, result.shape), [part.data for part in scale]
     if len(scale) == 1:
-        return as_table(result, 2) or _by_real(m, op, a, *scale)
+        return as_table(result, 2) or _with_float_scale(m, op, a, *scale)
     if given[0] is not None and given[1] is not None:
         multiplier, exponent = np.broadcast_arrays(given[0].astype(INT64), given[1].astype(INT64))
-        held = average_pool(m, op, a, multiplier, exponent)
-        if held := held or _by_constants(m, op, a, multiplier, exponent):
-            return clamp(m, held, *(end + held_offset(op.dtype) for end in op.range))
-    scaled = (_once if op.scheme == "single" else _twice)(m, m.wide(a), *scale)
-    return _stored(m, op, scaled)
+        mapped = average_pool(m, op, a, multiplier, exponent)
+        if mapped := mapped or _with_constant_scale(m, op, a, multiplier, exponent):
+            return clamp(m, mapped, *(end + signed_offset(op.dtype) for end in op.range))
+    requantize = _single_rounding if op.scheme == "single" else _double_rounding
+    return _clamp_and_narrow(m, op, requantize(m, m.to_int32(a), *scale))
 
 
-def _stored(m: Mapper, op: Rescale, scaled: Value) -> Value:
+def _clamp_and_narrow(m: Mapper, op: Rescale, scaled: Value) -> Value:
     inside = Clamp(*(end - op.zero_point for end in op.range))(scaled)
-    offset = op.zero_point + held_offset(op.dtype)
-    return m.narrow(inside + offset if offset else inside, held_dtype(op.dtype))
+    offset = op.zero_point + signed_offset(op.dtype)
+    return m.from_int32(inside + offset if offset else inside, tosa_dtype(op.dtype))
 
 
-def _by_real(m: Mapper, op: Rescale, a: Value, scale: Value) -> Value:
+def _with_float_scale(m: Mapper, op: Rescale, a: Value, scale: Value) -> Value:
     if scale.data is not None and not is_float(a.dtype):
         single = dataclasses.replace(op, scheme="single")
         multiplier, exponent, is_exact = _fixed_point_like(op, single, scale.data)
@@ -68,19 +68,20 @@ def _by_real(m: Mapper, op: Rescale, a: Value, scale: Value) -> Value:
     scaled = cast(a, FLOAT32)
     if scale.data is None or np.any(scale.data != 1):
         scaled *= cast(scale, FLOAT32)
-    return _stored(
+    return _clamp_and_narrow(
         m, op, nearest_integers(m, scaled if op.scheme == "float" else round_away(scaled))
     )
 
 
 def _fixed_point_like(op: Rescale, single: Rescale, scale: Array) -> tuple[Array, Array, bool]:
-    """The scale under which `single` is nearest to `op`, and whether the two agree on any int32.
+    """The multiplier and exponent that bring `single` nearest to `op`, and whether it is exact.
 
-    Both rise in steps, so they agree if they do on either side of each of `op`'s.
+    Both are monotonic step functions of the int32 input. So they agree everywhere if they agree on
+    both sides of each of `op`'s steps.
     """
     multiplier, exponent = fixed_point(scale)
     low, high = (end - op.zero_point for end in op.range)
-    if (high - low) * scale.size > _MOST_STEPS or scale.min() <= 0:
+    if (high - low) * scale.size > _MAX_COMPARED_LEVELS or scale.min() <= 0:
         return multiplier, exponent, False
     edges = np.floor(np.divide.outer(np.arange(low, high) + 0.5, scale))
     points = np.clip(np.concatenate([edges - 1, edges, edges + 1]), *limits(INT32)).astype(INT32)
@@ -90,22 +91,22 @@ def _fixed_point_like(op: Rescale, single: Rescale, scale: Array) -> tuple[Array
     return np.choose(misses.argmin(0), choices).astype(INT32), exponent, not misses.min(0).any()
 
 
-def _by_constants(
+def _with_constant_scale(
     m: Mapper, op: Rescale, a: Value, multiplier: Array, exponent: Array
 ) -> Value | None:
-    """One RESCALE, if that can do it. The result is not yet clamped to `op`'s bounds."""
-    dtype, zero = held_dtype(op.dtype), op.zero_point + held_offset(op.dtype)
+    """`op` as one RESCALE, or None if that is impossible. The caller clamps to `op`'s bounds."""
+    dtype, zero = tosa_dtype(op.dtype), op.zero_point + signed_offset(op.dtype)
     doubles = op.scheme == "double" and bool(exponent.min() < 0)
     if multiplier.min() < 0:
         return None
     if zero and (dtype != INT8 or not -128 <= zero < 128):
-        wide = _by_constants(m, Rescale(op.scheme, INT32), a, multiplier, exponent)
-        return _stored(m, op, wide) if wide else None
+        wide = _with_constant_scale(m, Rescale(op.scheme, INT32), a, multiplier, exponent)
+        return _clamp_and_narrow(m, op, wide) if wide else None
     if multiplier.size not in (1, *multiplier.shape[-1:]):
-        # A scale for each position: RESCALE has one for each element of the last axis.
+        # The scale varies along several axes, but RESCALE's only along the last, so merge them.
         tail = static(a.shape[a.rank - multiplier.ndim :])
         scale = (np.broadcast_to(part, tail).ravel() for part in (multiplier, exponent))
-        flat = _by_constants(m, op, reshape(a, (-1, int(np.prod(tail)))), *scale)
+        flat = _with_constant_scale(m, op, reshape(a, (-1, int(np.prod(tail)))), *scale)
         return m.reshape(flat, a.shape) if flat else None
     exponent, sums = np.where(multiplier, exponent, -31), m.accumulator(a)
     if sums.dtype == INT64 and not doubles and exponent.max() < 30:
@@ -116,21 +117,21 @@ def _by_constants(
     if not doubles:
         spare = np.minimum(31 - np.frexp(multiplier)[1], exponent + 31)
         multiplier, exponent = multiplier << spare, exponent - spare
-        a, exponent = _without_headroom(m, a, exponent)
-    # RESCALE is defined only for operands that it takes to less than 2^30.
+        a, exponent = _absorb_left_shift(m, a, exponent)
+    # RESCALE is defined only for inputs whose magnitude, once shifted, is below 2^30.
     limit = np.minimum(2 ** (30 - exponent), 2**31)
     source = centred_bytes(m, a)
     if exponent.max() > 29 or not m.ranges.within(a, (-limit.min(), limit.min() - 1)):
         if exponent.max() > 29 or max(map(abs, op.range)) >= 2**29:
             return None
         source = m[minimum(maximum(m[a], -limit), limit - 1)], 0
-    held, before = source or (m[a], 0)
+    mapped, before = source or (m[a], 0)
     mode = "DOUBLE_ROUND" if doubles else "SINGLE_ROUND"
-    return m.rescale(held, dtype, multiplier, 31 - exponent, (before, zero), rounding_mode=mode)
+    return m.rescale(mapped, dtype, multiplier, 31 - exponent, (before, zero), rounding_mode=mode)
 
 
-def _without_headroom(m: Mapper, a: Value, exponent: Array) -> tuple[Value, Array]:
-    """Bytes that were shifted left are rescaled as they are."""
+def _absorb_left_shift(m: Mapper, a: Value, exponent: Array) -> tuple[Value, Array]:
+    """If `a` is an 8-bit tensor shifted left, move the shift into the rescaling's exponent."""
     if (made := a.made_by(Binary)) and made[0].function == "shift_left":
         x, count = made[1]
         fits = count.data is not None and m.ranges.within(count, (0, 21 - exponent.max()))
@@ -143,8 +144,8 @@ def _rounding_shift(m: Mapper, x: Value, count: Value) -> Value:
     return m.elementwise("ARITHMETIC_RIGHT_SHIFT", x, count, round=True)
 
 
-def _once(m: Mapper, a: Value, multiplier: Value, exponent: Value) -> Value:
-    """The single scheme, from TOSA's multiplication and shifts."""
+def _single_rounding(m: Mapper, a: Value, multiplier: Value, exponent: Value) -> Value:
+    """Requantize with single rounding, from MUL and shifts, where RESCALE cannot do it."""
     least, greatest = m.ranges[exponent]
     if m.ranges[multiplier] == (2**30, 2**30) and least > -31:
         left = maximum(exponent - 1, 0)
@@ -158,8 +159,11 @@ def _once(m: Mapper, a: Value, multiplier: Value, exponent: Value) -> Value:
     raise UnsupportedError("TOSA cannot scale by a shift that is known only at run time")
 
 
-def _twice(m: Mapper, a: Value, multiplier: Value, exponent: Value) -> Value:
-    """The double scheme. Taking one off a negative number makes its ties round away from zero."""
+def _double_rounding(m: Mapper, a: Value, multiplier: Value, exponent: Value) -> Value:
+    """Requantize with double rounding, from MUL and shifts, where RESCALE cannot do it.
+
+    Subtracting 1 from a negative number before the last shift rounds its ties away from zero.
+    """
     raised = a << maximum(exponent, 0) if m.ranges[exponent][1] > 0 else a
     high, right = multiply(m, raised, multiplier, 31), minimum(exponent, 0)
     return _rounding_shift(m, high + maximum(high >> 31, right), 0 - right)

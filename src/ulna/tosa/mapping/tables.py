@@ -1,4 +1,4 @@
-"""Rules for tables, and functions of one narrow tensor that are better as a table."""
+"""Rules for lookup tables, and turning functions of one 8- or 16-bit tensor into tables."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ from ulna.ops.quantized import Table
 from ulna.passes.quantization.tables import every_value
 from ulna.tosa.mapping.mapper import Mapper, maps
 
-_LONGEST_FUNCTION = 64
+_MAX_TABULATED_VALUES = 64
 
 
 def as_table(result: Value, itemsize: int) -> Value | None:
-    """A lookup for an elementwise function of one tensor, if both are integers this narrow."""
+    """`result` as a table lookup, or None.
+
+    It must be an elementwise function of one tensor, and both must be integers of at most
+    `itemsize` bytes.
+    """
 
     def is_narrow(value: Value) -> bool:
         return is_integer(value.dtype) and value.dtype.itemsize <= itemsize
@@ -28,7 +32,7 @@ def as_table(result: Value, itemsize: int) -> Value | None:
     choice = result.made_by(Select)
     inner = {result, *(choice[1] if choice else ())}
     pending, seen, sources = [result], {result}, []
-    while pending and len(seen) <= _LONGEST_FUNCTION:
+    while pending and len(seen) <= _MAX_TABULATED_VALUES:
         value = pending.pop()
         if value.node and value.node.op.elementwise and (value in inner or not is_narrow(value)):
             pending += set(value.node.inputs) - seen
@@ -51,15 +55,19 @@ def _table(m: Mapper, op: Table, x: Value, table: Value) -> Value:
     entries = m[table].data
     if entries is not None and x.dtype.itemsize == 1 and entries.dtype == INT8:
         return m.emit("TABLE", m[x], m[table])
-    if entries is not None and (samples := _samples(entries)) is not None:
-        joined = m.emit("TABLE", m[x], constant(samples), dtype=INT32)
-        return joined if entries.dtype == INT32 else m.rescale(joined, INT16, shift=37)
-    index = m.wide(x)
+    if entries is not None and (samples := _interpolation_samples(entries)) is not None:
+        interpolated = m.emit("TABLE", m[x], constant(samples), dtype=INT32)
+        return interpolated if entries.dtype == INT32 else m.rescale(interpolated, INT16, shift=37)
+    index = m.to_int32(x)
     return Gather()(table, index - least if (least := limits(x.dtype)[0]) else index)
 
 
-def _samples(entries: Array) -> Array | None:
-    """The 513 samples that TOSA joins to give `entries`: as they are, or rounded if in 16 bits."""
+def _interpolation_samples(entries: Array) -> Array | None:
+    """The 513 samples that the int16 TABLE interpolates to give all 65,536 `entries`, or None.
+
+    int32 entries must equal the interpolated values, and int16 entries must equal them once their 7
+    bits of fraction are rounded off.
+    """
     if entries.size == 256 or entries.dtype not in (INT16, INT32):
         return None
     shift = 7 if entries.dtype == INT16 else 0
@@ -69,7 +77,10 @@ def _samples(entries: Array) -> Array | None:
     for last in (guess, guess + 1, guess - 1):
         samples = np.append(starts, starts[-1] + last).astype(INT16).astype(np.int64)
         rises = np.diff(samples)
-        joined = (samples[:-1, None] << 7) + rises[:, None] * np.arange(128)
-        if np.array_equal((joined + (1 << shift >> 1)) >> shift, rows) and abs(rises).max() < 2**15:
+        interpolated = (samples[:-1, None] << 7) + rises[:, None] * np.arange(128)
+        if (
+            np.array_equal((interpolated + (1 << shift >> 1)) >> shift, rows)
+            and abs(rises).max() < 2**15
+        ):
             return np.asarray(samples, INT16)
     return None

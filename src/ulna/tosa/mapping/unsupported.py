@@ -1,4 +1,4 @@
-"""Operators that are refused whole, since what they decompose into would hide the reason."""
+"""Operators that are refused by name, since an error about their parts would be unclear."""
 
 from __future__ import annotations
 

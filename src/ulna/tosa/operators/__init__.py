@@ -1,6 +1,7 @@
-"""What each TOSA operator computes, and the conditions under which a use of it is an error.
+"""What each TOSA operator computes, in Ulna's operators, and which uses of it are errors.
 
-Each is a function of a `Call` and the operands, whose types `signatures` has accepted.
+A definition is a function of a `Call` and the operands. `signatures` has already checked the
+operands' types.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""One use of a TOSA operator, and what several operators ask of their operands."""
+"""One use of a TOSA operator, and the checks of operands that several definitions share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ DEFINITIONS: dict[str, Callable[..., Value | Sequence[Value]]] = {}
 
 
 class Call(NamedTuple):
-    """`dtype` is that of the first result, which the operands do not always tell."""
+    """An operator's name and attributes, and its first result's dtype, which the file chooses."""
 
     kind: str
     attributes: Any
@@ -32,13 +32,18 @@ class Call(NamedTuple):
     def ignores_nan(self, x: Value) -> bool:
         return is_float(x.dtype) and getattr(self.attributes, "nan_mode", None) == "IGNORE"
 
-    def extreme(self, x: Value, find: Callable[[Value], Value], loser: float) -> Value:
-        """`find(x)`, a maximum or minimum that `loser` never wins, under the call's NaN mode."""
+    def with_nan_mode(self, x: Value, find: Callable[[Value], Value], identity: float) -> Value:
+        """`find(x)`, a maximum or minimum with this `identity`, under the call's `nan_mode`.
+
+        With IGNORE, the result is NaN only where every element that went into it is NaN.
+        """
         if not self.ignores_nan(x):
             return find(x)
         is_number = equal(x, x)
-        any_number = equal(find(where(is_number, constant(-loser, x.dtype), loser)), -loser)
-        return where(any_number, find(where(is_number, x, loser)), np.nan)
+        any_number = equal(
+            find(where(is_number, constant(-identity, x.dtype), identity)), -identity
+        )
+        return where(any_number, find(where(is_number, x, identity)), np.nan)
 
 
 def defines(*kinds: str) -> Callable[[F], F]:

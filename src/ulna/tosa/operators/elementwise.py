@@ -65,8 +65,8 @@ def _negate(call: Call, x: Value, input_zero: Value, output_zero: Value) -> Valu
 
 @defines("CLAMP")
 def _clamp(call: Call, x: Value) -> Value:
-    ends = (call.attributes.min_val, call.attributes.max_val)
-    low, high = (unpack(end, name_of(x.dtype), ()).item() for end in ends)
+    bounds = (call.attributes.min_val, call.attributes.max_val)
+    low, high = (unpack(bound, name_of(x.dtype), ()).item() for bound in bounds)
     require(low <= high, f"the bounds {low} and {high} are not in order")
     return Clamp(low, high)(where(equal(x, x), x, low) if call.ignores_nan(x) else x)
 
@@ -126,8 +126,8 @@ def _table(call: Call, x: Value, table: Value) -> Value:
     if x.dtype == INT8:
         return Table()(x, table)
     samples = known_numbers(table, "the table").astype(INT32)
-    joined = (samples[:-1, None] << 7) + np.diff(samples)[:, None] * np.arange(128)
-    return Table()(x, constant(joined.ravel(), INT32))
+    interpolated = (samples[:-1, None] << 7) + np.diff(samples)[:, None] * np.arange(128)
+    return Table()(x, constant(interpolated.ravel(), INT32))
 
 
 @defines("CAST")
@@ -183,9 +183,12 @@ def _rescale(call: Call, x: Value, multiplier: Value, shift: Value, *zeros: Valu
 
 
 def _without_rounding(x: Value, zero: int, factor: float, op: Rescale) -> Value | None:
-    """TOSA's way to change a type or to make headroom, where nothing rounds or saturates."""
+    """A RESCALE that can neither round nor saturate, as a cheaper operator; or None.
+
+    TOSA files use such a RESCALE to change a tensor's type, or to shift it left before an addition.
+    """
     low, high = op.range
-    fits = all(low <= (end - zero) * factor + op.zero_point <= high for end in limits(x.dtype))
+    fits = all(low <= (bound - zero) * factor + op.zero_point <= high for bound in limits(x.dtype))
     if not fits or x.dtype.itemsize > 2 or factor < 1 or not np.log2(factor).is_integer():
         return None
     if factor == 1:

@@ -45,7 +45,7 @@ def _reverse(call: Call, x: Value) -> Value:
 def _slice(call: Call, x: Value, start: Value, size: Value) -> Value:
     require(x.rank, "a scalar cannot be sliced")
     starts, sizes = numbers(start, "the start", x.rank), numbers(size, "the size", x.rank)
-    # On an axis of open size, -1 is all the rest.
+    # On a dynamic axis, a size of -1 runs to the end.
     spans = tuple(
         extent - first if size == -1 and isinstance(extent, Expr) else size
         for first, size, extent in zip(starts, sizes, x.shape, strict=True)

@@ -1,4 +1,4 @@
-"""Resizing by exact fractions."""
+"""TOSA's RESIZE, whose sampling positions are exact fractions."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from ulna.tosa.operators.call import Call, defines, numbers, require_rank
 
 
 class Sampling(NamedTuple):
-    """Element `i` of an axis is read at `(i * step + offset) / unit`.
+    """How RESIZE samples one axis: output `i` reads the input at `(i * step + offset) / unit`.
 
-    The last is read at `border / unit` past the input's last.
+    The last output reads `border / unit` past the input's last element. The specification calls
+    `unit` and `step` `scale_n` and `scale_d`.
     """
 
     unit: int
@@ -25,8 +26,8 @@ class Sampling(NamedTuple):
     offset: int
     border: int
 
-    def fault(self, extent: int) -> str | None:
-        """Why TOSA cannot sample an axis of `extent` in this way."""
+    def why_invalid(self, extent: int) -> str | None:
+        """The rule of TOSA's that this breaks on an input axis of size `extent`, or None."""
         unit, step, offset, border = self
         if not (0 < unit <= 2048 and 0 < step < 16 * unit):
             return f"the scale {unit}/{step} is out of range"
@@ -38,7 +39,10 @@ class Sampling(NamedTuple):
         return None
 
     def taps(self, extent: int) -> tuple[Array, Array, Array]:
-        """The elements before and after each place, and how many units it is past the first."""
+        """For each output, the two input indices round it, and its distance from the first.
+
+        The distance is in multiples of `1 / unit`.
+        """
         places = np.arange(self.offset, (extent - 1) * self.unit + self.border + 1, self.step)
         whole, past = np.divmod(places, self.unit)
         return np.maximum(whole, 0), np.minimum(whole + 1, extent - 1), past
@@ -49,7 +53,11 @@ class Sampling(NamedTuple):
 
 
 class Resample(Op):
-    """TOSA's RESIZE. Bilinear results on integers are wide, and too large by both units."""
+    """TOSA's RESIZE.
+
+    A bilinear result on integers is not divided down: it is int32 or int48, and is the interpolated
+    value times `rows.unit * columns.unit`.
+    """
 
     rows: Sampling
     columns: Sampling
@@ -61,8 +69,8 @@ class Resample(Op):
         if self.bilinear:
             result = widen(x) if is_float(x.dtype) else cast(x, INT32 if x.dtype == INT8 else INT64)
         for axis, sampling in ((2, self.columns), (1, self.rows)):
-            fault = sampling.fault(int(x.shape[axis]))
-            require(fault is None, str(fault))
+            problem = sampling.why_invalid(int(x.shape[axis]))
+            require(problem is None, str(problem))
             result = self._along(result, axis, sampling)
         return cast(result, x.dtype) if is_float(x.dtype) else result
 
@@ -80,6 +88,6 @@ class Resample(Op):
 def _resize(call: Call, x: Value, scale: Value, offset: Value, border: Value) -> Value:
     require(call.attributes.mode != "UNKNOWN", "it has no mode")
     fractions = numbers(scale, "the scale", 4)
-    ends = numbers(offset, "the offset", 2), numbers(border, "the border", 2)
-    rows, columns = map(Sampling, fractions[::2], fractions[1::2], *ends)
+    margins = numbers(offset, "the offset", 2), numbers(border, "the border", 2)
+    rows, columns = map(Sampling, fractions[::2], fractions[1::2], *margins)
     return Resample(rows, columns, call.attributes.mode == "BILINEAR")(x)

@@ -41,7 +41,7 @@ def _pairs(pads: Sequence[int], count: int) -> Pads:
 def overhangs(
     shape: Shape, kernel: Shape, strides: Sequence[int], dilations: Sequence[int], pads: Pads
 ) -> list[int]:
-    """How much of each padded axis lies after the last window."""
+    """For each spatial axis, how many elements of the padded input lie after the last window."""
     return [
         int(size + before + after - (taps - 1) * dilation - 1) % stride
         for size, taps, stride, dilation, (before, after) in zip(
@@ -50,7 +50,7 @@ def overhangs(
     ]
 
 
-def _require_exact(op: Conv | Pool, x: Value, kernel: Shape) -> None:
+def _require_whole_windows(op: Conv | Pool, x: Value, kernel: Shape) -> None:
     left = overhangs(x.shape, kernel, op.strides, op.dilations, op.pads)
     require(not any(left), "the last window must end where the padded input does")
 
@@ -82,7 +82,7 @@ def _convolution(call: Call, x: Value, w: Value, bias: Value, *zeros: Value) -> 
         tuple(given.stride), _pairs(given.pad, axes), tuple(given.dilation), *rest, direct=True
     )
     result = op(*operands)
-    _require_exact(op, x, w.shape[1:-1])
+    _require_whole_windows(op, x, w.shape[1:-1])
     return result
 
 
@@ -103,13 +103,13 @@ def _pool(call: Call, function: str, x: Value) -> Pool:
     op.infer(x.type)
     inside = all(max(static(pair)) < n for pair, n in zip(op.pads, op.window, strict=True))
     require(inside, f"the pads {given.pad} are not all smaller than the kernel")
-    _require_exact(op, x, op.window)
+    _require_whole_windows(op, x, op.window)
     return op
 
 
 @defines("MAX_POOL2D")
 def _max_pool(call: Call, x: Value) -> Value:
-    return call.extreme(x, _pool(call, "max", x), -math.inf)
+    return call.with_nan_mode(x, _pool(call, "max", x), -math.inf)
 
 
 def mean_scale(op: Pool, shape: Shape) -> tuple[Array, Array]:
@@ -142,7 +142,7 @@ def _argmax(call: Call, x: Value) -> Value:
 @defines(*_REDUCTIONS)
 def _reduce(call: Call, x: Value) -> Value:
     op = Reduce(_REDUCTIONS[call.kind], (call.axis(x),))
-    return call.extreme(x, op, -math.inf if op.function == "max" else math.inf)
+    return call.with_nan_mode(x, op, -math.inf if op.function == "max" else math.inf)
 
 
 @defines("FFT2D", "RFFT2D")

@@ -1,4 +1,4 @@
-"""Functions of floats that TOSA lacks, from those that it has."""
+"""Float functions that TOSA lacks, as formulas in the operators that it has."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ulna.ops.activations import Rsqrt
 from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
 from ulna.passes.rules import applied
 
-# Below this size a short series is exact, and the usual formula loses its digits.
+# Below this magnitude the usual formulas lose precision, and a short series is accurate.
 _SMALL = 2**-8
 
 
@@ -41,12 +41,12 @@ def _log1p(x: Value) -> Value:
     return where(_abs(x) < _SMALL, x - x * x * (0.5 - x / 3), unary("log", x + 1))
 
 
-def _has_minus(x: Value) -> Value:
+def _has_sign_bit(x: Value) -> Value:
     return (x < 0) | (1 / x < 0)
 
 
 def atan2(y: Value, x: Value) -> Value:
-    """The series for half of the angle to the nearer axis, whose tangent is at most 0.42."""
+    """A Taylor series on half the angle to the nearer axis, whose tangent is at most 0.42."""
     up, across = _abs(y), _abs(x)
     diagonal = cast(up > 0, x.dtype)
     slope = where(equal(up, across), diagonal, minimum(up, across) / maximum(up, across))
@@ -56,16 +56,19 @@ def atan2(y: Value, x: Value) -> Value:
         series = 1 / power - series * square
     angle = series * half * 2
     angle = where(up > across, math.pi / 2 - angle, angle)
-    angle = where(_has_minus(x), math.pi - angle, angle)
-    return where(_has_minus(y), -angle, angle)
+    angle = where(_has_sign_bit(x), math.pi - angle, angle)
+    return where(_has_sign_bit(y), -angle, angle)
 
 
-def _other_side(x: Value) -> Value:
+def _sqrt_one_minus_square(x: Value) -> Value:
     return _sqrt((1 - x) * (1 + x))
 
 
-def whole_if_exact(x: Value) -> Value:
-    """`x`, for what rounds it down or up. TOSA has no division, and `41 * (1 / 41)` is below 1."""
+def snap_exact_quotient(x: Value) -> Value:
+    """If `x` is a quotient, make it exact where it is whole, for a floor or ceiling to follow.
+
+    TOSA divides by multiplying with the reciprocal, and `41 * (1 / 41)` is just below 1.
+    """
     if not (divided := applied(x, "div")):
         return x
     nearest = unary("floor", x + 0.5)
@@ -73,7 +76,7 @@ def whole_if_exact(x: Value) -> Value:
 
 
 def _trunc(x: Value) -> Value:
-    x = whole_if_exact(x)
+    x = snap_exact_quotient(x)
     return where(x < 0, unary("ceil", x), unary("floor", x))
 
 
@@ -85,8 +88,8 @@ FORMULAS: dict[str, Callable[[Value], Value]] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "tan": lambda x: unary("sin", x) / unary("cos", x),
-    "asin": lambda x: atan2(x, _other_side(x)),
-    "acos": lambda x: atan2(_other_side(x), x),
+    "asin": lambda x: atan2(x, _sqrt_one_minus_square(x)),
+    "acos": lambda x: atan2(_sqrt_one_minus_square(x), x),
     "atan": lambda x: atan2(x, constant(1, x.dtype)),
     "sinh": lambda x: unary("tanh", x) * unary("cosh", x),
     "cosh": lambda x: (unary("exp", x) + unary("exp", -x)) * 0.5,

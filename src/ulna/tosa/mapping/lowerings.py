@@ -1,4 +1,8 @@
-"""Integer forms for the quantized operators whose reference forms compute in floats."""
+"""Lowerings of quantized operators that replace the usual ones when a TOSA file is written.
+
+They are for the cases where reference rounding computes in floats, which the integer profile lacks,
+and for those where TOSA lacks the integer types.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,28 @@ from ulna.passes.quantization.conversion import in_floats
 from ulna.passes.quantization.reference.fixed_point import Q31, leading_zeros, reciprocal, scale_by
 from ulna.passes.quantization.scaling import WIDE, fixed_point, rescale, rescale_wide, sum_dtype
 from ulna.passes.quantization.site import Forms, Lowered, Site, Stored
-from ulna.tosa.mapping.mapper import held_offset
-from ulna.tosa.mapping.sampling import as_resample, in_ten_bits
+from ulna.tosa.mapping.mapper import signed_offset
+from ulna.tosa.mapping.sampling import as_resample, litert_fixed_point_resample
 
 
 def _contraction(site: Site[Op]) -> Lowered:
-    """In floats where Ulna itself would quantize at run time, or TOSA lacks the integers."""
-    return None if site.operands[0].quantization and _has_integers(site) else in_floats(site)
+    """Compute in floats for dynamic-range weights, or if TOSA lacks the integer product."""
+    return None if site.operands[0].quantization and _fits_tosa_integers(site) else in_floats(site)
 
 
-def _has_integers(site: Site[Op]) -> bool:
-    """Sums of 16-bit products have 48 bits, to which nothing can be added but a constant bias."""
+def _fits_tosa_integers(site: Site[Op]) -> bool:
+    """Whether TOSA can compute this product in integers.
+
+    The limits are on 16-bit operands: they have no zero point, and nothing but a constant bias can
+    be added to their int48 sums.
+    """
     x, weights, *bias = site.operands
     wide = [each for each in (x, weights) if each.quantization and each.value.dtype.itemsize == 2]
     if not wide or not weights.quantization:
         return True
-    are_centred = not any(np.any(np.add(each.zero, held_offset(each.value.dtype))) for each in wide)
+    are_centred = not any(
+        np.any(np.add(each.zero, signed_offset(each.value.dtype))) for each in wide
+    )
     if weights.value.data is None or weights.value.dtype.itemsize == 2:
         if isinstance(site.op, Conv | ConvTranspose):
             return x.value.dtype.itemsize == 1 and weights.value.data is not None
@@ -50,7 +60,7 @@ def _bilinear(site: Site[Resize]) -> Lowered:
     if exact and x.value.dtype == INT8:
         return exact
     if exact and x.value.dtype == INT16:
-        resample = in_ten_bits(site.op, x.value.shape) or resample
+        resample = litert_fixed_point_resample(site.op, x.value.shape) or resample
     target = site.target
     if resample is None or (x.value.dtype.itemsize == 2 and (x.value.dtype, x.zero) != (INT16, 0)):
         return None
@@ -58,24 +68,29 @@ def _bilinear(site: Site[Resize]) -> Lowered:
     factor = x.scale / target.scale / units
     if x.value.dtype == INT16:
         return rescale_wide(resample(x.value), factor, target)
-    # Counted from the least byte, no sum is negative, and a multiplier one greater tips ties up.
-    held = held_offset(x.value.dtype)
-    start = -128 - held if x.quantization == target else x.zero
-    sums: Value = resample(Recenter(INT8, held)(x.value)) - (start + held) * units
+    # Measured from the least 8-bit value, no sum is negative. So adding 1 to the multiplier makes
+    # every tie round up.
+    offset = signed_offset(x.value.dtype)
+    start = -128 - offset if x.quantization == target else x.zero
+    sums: Value = resample(Recenter(INT8, offset)(x.value)) - (start + offset) * units
     multiplier, exponent = fixed_point(factor)
     op = Rescale("single", target.dtype, start if x.quantization == target else target.zero_point)
     return op(sums, constant(min(int(multiplier) + 1, 2**31 - 1), INT32), constant(exponent))
 
 
 def _softmax(site: Site[Softmax]) -> Lowered:
-    """LiteRT's form has one quantization of the result. For any other, this one has 30 bits."""
+    """LiteRT's integer softmax if it applies, and otherwise one with 30 bits of fraction.
+
+    LiteRT's supports only one scale and zero point for the output.
+    """
     if (exact := reference.normalization.softmax(site)) or not site.is_narrow:
         return exact
     (x,), axis = site.operands, site.op.axis
     if site.op.beta < 0 or sum_dtype(2**15, x.value.shape[axis]) != INT32:
         return None
-    powers = _powers(x, site.op)
-    # The sum may pass 32 bits, so it is made in halves, of which the leading bits are kept.
+    powers = _exponentials(x, site.op)
+    # The sum may overflow int32, so its low 15 bits and the rest are summed separately, and only
+    # the leading bits of the total are kept.
     total = Reduce("add", (axis,))
     low = total(powers & 2**15 - 1)
     high = total(powers >> 15) + (low >> 15)
@@ -85,7 +100,7 @@ def _softmax(site: Site[Softmax]) -> Lowered:
     return rescale(shares, 2**-30 / site.target.scale, site.target, "single")
 
 
-def _powers(x: Stored, op: Softmax) -> Value:
+def _exponentials(x: Stored, op: Softmax) -> Value:
     """`exp(beta * (x - peak))` with 30 bits of fraction, from a table for each byte."""
 
     def factor(byte: Value, step: float, one: int) -> Value:
@@ -99,7 +114,7 @@ def _powers(x: Stored, op: Softmax) -> Value:
     return Q31.multiply(coarse, factor(distance & 255, step, 2**31 - 1))
 
 
-FORMS: Forms = {
+LOWERINGS: Forms = {
     **dict.fromkeys((Conv, ConvTranspose, FullyConnected, MatMul), _contraction),
     Resize: _bilinear,
     Softmax: _softmax,
