@@ -96,7 +96,7 @@ def accumulate(add, value):
 
 
 def remember(add, value):
-    """A result with no declared axes is how a file says that a variable's shape is open."""
+    """A file marks a variable's shape as dynamic by declaring an empty shape for what is read."""
     longer = add("CONCATENATION", add("READ_VARIABLE", add.handle()), value, table=JOINED)
     add("ASSIGN_VARIABLE", add.handle(), longer, results=0)
     return [longer]

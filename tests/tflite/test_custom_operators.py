@@ -7,7 +7,7 @@ from flatbuffers.flexbuffers import Dumps
 import ulna
 from tests.support.tflite_checks import load, numbers, on_each_backend, weights, x, y
 from tests.support.tflite_files import Operator, Subgraph, Tensor, one_operator, write
-from ulna.formats.tflite.call import REGISTERED
+from ulna.formats.tflite.registry import REGISTERED
 
 SAME, VALID = 1, 2
 

@@ -1,4 +1,4 @@
-"""How a file stores its weights, shapes and entry points, and what is refused."""
+"""How a file stores its weights, shapes and entry points, and which files are refused."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""One-operator files, beside LiteRT's reference kernels."""
+"""One-operator files, compared with LiteRT's reference kernels."""
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def test_every_builtin_has_a_case():
 
 @on_each_backend
 def test_fake_quant_in_a_narrow_range_is_symmetric(backend):
-    """LiteRT refuses this option. Four bits without their least code are seven steps each way."""
+    """LiteRT refuses this option. Four bits in a narrow range give the codes -7 to 7."""
     table = options("FakeQuant", min=-1.4, max=1.4, num_bits=4, narrow_range=True)
     reals = numbers([200])
     (actual,) = (

@@ -1,4 +1,4 @@
-"""Our declarations, beside the schema that LiteRT's wheel carries."""
+"""Our table declarations, compared with the schema that LiteRT's wheel carries."""
 
 import inspect
 import re

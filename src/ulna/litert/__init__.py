@@ -16,5 +16,5 @@ __all__ = [
     "SignatureRunner",
     "load_delegate",
 ]
-# The release whose interface this is.
+# The LiteRT release whose API this package follows.
 __version__ = "2.4.1"

@@ -1,4 +1,4 @@
-"""Arm NN's delegate, whose options become Ulna's. No library is opened."""
+"""Accepts Arm NN's delegate, and translates its options to Ulna's. No library is loaded."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class Delegate:
-    """`options` are those of `ulna.load`."""
+    """`self.options` holds the delegate's options as keywords for `ulna.load`."""
 
     def __init__(
         self, library: str | os.PathLike[str], options: Mapping[str, Any] | None = None
@@ -33,7 +33,7 @@ class Delegate:
                 chosen, warnings = choose_backends(given["backends"].replace(",", " ").split())
             for warning in warnings:
                 _log.warning("%s", warning)
-            # What a delegate does not take is run by the interpreter's own kernels.
+            # As in LiteRT, layers that the delegate declines fall back to the default kernels.
             self.options["backends"] = [*chosen, *DEFAULT_BACKENDS]
         if not (threads := given.get("number-of-threads", "0")).isdecimal():
             raise DelegateError(f"{failed}number-of-threads: expected a count, got {threads!r}")

@@ -1,4 +1,4 @@
-"""Ulna's errors as the built-in ones that LiteRT's callers catch."""
+"""Errors that are both a `UlnaError` and the built-in exception that LiteRT would raise."""
 
 from ulna.errors import UlnaError
 
@@ -16,4 +16,4 @@ class ResizeError(ArgumentError, RunError):
 
 
 class DelegateError(ArgumentError, OSError):
-    """LiteRT's releases differ in which of the two they raise for a library that is missing."""
+    """For a missing library, some LiteRT releases raise ValueError and others OSError."""

@@ -13,11 +13,11 @@ from numpy import ndarray
 
 from ulna.formats import tflite
 from ulna.formats.tflite.file import File
-from ulna.formats.tflite.listing import operator_details, signature_ends
 from ulna.ir.types import Array
 from ulna.litert.delegates import Delegate, load_delegate
+from ulna.litert.details import operator_details, signature_tensors
 from ulna.litert.errors import ArgumentError
-from ulna.litert.subgraph import Resources, Subgraph
+from ulna.litert.subgraph import ResourceVariables, SubgraphRunner
 from ulna.runtime.model import Model
 from ulna.tools.raising import raising
 
@@ -32,7 +32,7 @@ __all__ = [
 
 
 class OpResolverType(enum.Enum):
-    """`BUILTIN_REF` gives the bits of LiteRT's reference kernels. The others are alike."""
+    """`BUILTIN_REF` gives the bits of LiteRT's reference kernels. The rest mean the default."""
 
     AUTO = 0
     BUILTIN = 1
@@ -62,35 +62,35 @@ class Interpreter:
         self._options = _options(
             num_threads, experimental_op_resolver_type, experimental_delegates or ()
         )
-        self._keeps_all, self._resources = experimental_preserve_all_tensors, Resources()
+        self._preserve_all, self._resources = experimental_preserve_all_tensors, ResourceVariables()
         self.experimental_compress_quantization_zero_points = (
             experimental_compress_quantization_zero_points
         )
-        self._subgraphs: dict[int, Subgraph] = {}
+        self._subgraphs: dict[int, SubgraphRunner] = {}
         with raising(ArgumentError):
             self._file = File(_content(model_path, model_content))
         self._signatures = {each.signature_key: each for each in self._file.model.signature_defs}
         self._main = self._subgraph(0)
 
-    def _subgraph(self, index: int) -> Subgraph:
+    def _subgraph(self, index: int) -> SubgraphRunner:
         if index not in self._subgraphs:
             if index and not 0 < index < self.num_subgraphs():
                 count = self.num_subgraphs()
                 raise ArgumentError(f"subgraph_index {index} is out of range: there are {count}")
             with raising(ArgumentError):
-                self._subgraphs[index] = Subgraph(
+                self._subgraphs[index] = SubgraphRunner(
                     self._file,
                     index,
                     self._options,
                     self._resources,
-                    self._keeps_all,
+                    self._preserve_all,
                     self.experimental_compress_quantization_zero_points,
                 )
         return self._subgraphs[index]
 
     @property
     def ulna_model(self) -> Model:
-        """What runs at the present shapes, for its `placement` or a `profile`."""
+        """The `Model` for the current input shapes, for example to read its `placement`."""
         return self._main.allocate().model
 
     def allocate_tensors(self) -> None:
@@ -117,7 +117,7 @@ class Interpreter:
         self._main.invoke()
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
-        """A copy."""
+        """A copy of the tensor's contents."""
         subgraph = self._subgraph(subgraph_index) if subgraph_index else self._main
         array = subgraph.arrays.get(tensor_index)
         return subgraph.read(tensor_index) if array is None else array.copy()
@@ -143,8 +143,8 @@ class Interpreter:
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {
-            key: {side: list(ends) for side, ends in sides.items()}
-            for key, sides in self._get_full_signature_list().items()
+            key: {side: list(indices) for side, indices in tensors.items()}
+            for key, tensors in self._get_full_signature_list().items()
         }
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
@@ -155,7 +155,7 @@ class Interpreter:
     # LiteRT marks these as private, but programs call them.
 
     def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
-        return {key: signature_ends(self._signatures[key]) for key in sorted(self._signatures)}
+        return {key: signature_tensors(self._signatures[key]) for key in sorted(self._signatures)}
 
     def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> dict[str, Any]:
         return self._subgraph(subgraph_index).details(int(tensor_index))
@@ -188,9 +188,9 @@ class SignatureRunner:
             expected = f"expected one of {list(signatures)}"
             raise ArgumentError(f"Invalid signature_key: {expected}, but got {signature_key!r}")
         signature = signatures[signature_key]
-        ends = signature_ends(signature)
+        indices = signature_tensors(signature)
         self._subgraph = interpreter._subgraph(signature.subgraph_index)
-        self._inputs, self._outputs = ends["inputs"], ends["outputs"]
+        self._inputs, self._outputs = indices["inputs"], indices["outputs"]
 
     def __call__(self, /, **arrays: Any) -> dict[str, Array]:
         subgraph, inputs = self._subgraph, self._inputs
@@ -232,7 +232,7 @@ def _options(
         raise ArgumentError(f"expected an OpResolverType, but got {resolver!r}")
     rounding = "reference" if resolver is OpResolverType.BUILTIN_REF else None
     options = {"threads": threads, "rounding": rounding}
-    # The first delegate has the first choice.
+    # Where delegates disagree, the first one's options win.
     for delegate in reversed(delegates):
         if not isinstance(delegate, Delegate):
             raise ArgumentError(f"expected a delegate from load_delegate, but got {delegate!r}")

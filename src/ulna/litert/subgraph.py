@@ -1,4 +1,4 @@
-"""One subgraph of a file, with memory for its inputs and outputs at the shapes last allocated."""
+"""Runs one subgraph for the interpreter, and owns its input and output buffers."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 from ulna.api import load
 from ulna.errors import InputError, UlnaError
 from ulna.formats.tflite.file import File, Tensor
-from ulna.formats.tflite.listing import tensor_details
 from ulna.ir.dims import is_static, static
 from ulna.ir.types import Array
+from ulna.litert.details import tensor_details
 from ulna.litert.errors import ArgumentError, ResizeError, RunError
 from ulna.runtime.model import Model
 from ulna.tools.raising import raising
@@ -24,9 +24,9 @@ KEPT_SHAPES = 64
 
 
 class Allocation:
-    """A model at one set of shapes. `arrays` has its inputs and outputs by their indices."""
+    """A model and its buffers for one set of input shapes. `arrays` has them by tensor index."""
 
-    def __init__(self, model: Model, subgraph: Subgraph, keeps_all: bool) -> None:
+    def __init__(self, model: Model, subgraph: SubgraphRunner, preserve_all: bool) -> None:
         self.model, self._indices = model, subgraph.outputs
         shapes = subgraph.named_shapes()
         outputs = model.outputs_for(shapes)
@@ -37,79 +37,87 @@ class Allocation:
         ]
         self._given = dict(zip(subgraph.inputs, self.inputs, strict=True))
         self.arrays = dict(zip(self._indices, results, strict=True)) | self._given
-        # The layers' results in the latest run, if they were kept or have been asked for.
-        self.inner: dict[str, Array] | None = None
+        # The latest run's intermediate tensors, once they have been preserved or requested.
+        self.intermediates: dict[str, Array] | None = None
         self.run: Callable[[], None]
-        if keeps_all:
-            self.run = lambda: self._deliver(self._trace(self.model))
+        if preserve_all:
+            self.run = lambda: self._store_outputs(self._trace(self.model))
         elif all(info.shape == x.shape for info, x in zip(outputs, results, strict=True)):
             self.run = model.bind(*self.inputs, out=results)
         else:
-            self.run = lambda: self._deliver(self.model.run(*self.inputs))
+            self.run = lambda: self._store_outputs(self.model.run(*self.inputs))
 
-    def _deliver(self, outputs: Mapping[str, Array]) -> None:
+    def _store_outputs(self, outputs: Mapping[str, Array]) -> None:
         self.arrays.update(dict(zip(self._indices, outputs.values(), strict=True)) | self._given)
 
     def _trace(self, model: Model) -> dict[str, Array]:
-        self.inner = inner = {}
-        return model.debug(lambda output: inner.update({output.name: output.data}), *self.inputs)
+        self.intermediates = intermediates = {}
+        return model.debug(
+            lambda output: intermediates.update({output.name: output.data}), *self.inputs
+        )
 
-    def inner_tensors(self) -> dict[str, Array]:
-        """Fused code keeps no layer's result, so the latest run is repeated on code that does."""
-        if self.inner is None:
+    def intermediate_tensors(self) -> dict[str, Array]:
+        """The intermediate tensors. Fusion removes them, so the latest run is repeated unfused."""
+        if self.intermediates is None:
             again = self.model.clone()
             again.set_state(self.model.previous_state)
             self._trace(again)
-        return self.inner or {}
+        return self.intermediates or {}
 
 
-class Resources:
-    """Resource variables belong to the whole file. They go to whichever allocation runs next."""
+class ResourceVariables:
+    """The file's resource variables, which all subgraphs and shapes share.
+
+    Each `Model` has its own copy, so the values are passed on whenever another allocation runs.
+    """
 
     def __init__(self) -> None:
-        self.holder: Allocation | None = None
+        self.owner: Allocation | None = None
         self._values: dict[str, Array] = {}
 
     @staticmethod
     def of(model: Model) -> dict[str, Array]:
         return {name: x for name, x in model.state.items() if name.startswith("resource ")}
 
-    def hand_to(self, allocation: Allocation) -> None:
-        if self.holder:
-            self._values |= self.of(self.holder.model)
+    def transfer_to(self, allocation: Allocation) -> None:
+        if self.owner:
+            self._values |= self.of(self.owner.model)
         shared = self._values.keys() & self.of(allocation.model).keys()
         allocation.model.set_state({name: self._values[name] for name in shared})
-        self.holder = allocation
+        self.owner = allocation
 
 
-class Subgraph:
-    """`options` are those of `ulna.load`. `arrays` is empty until the tensors are allocated."""
+class SubgraphRunner:
+    """One subgraph's current input shapes, and its allocations for recent shapes.
+
+    `options` are keywords for `ulna.load`. `arrays` is empty until the tensors are allocated.
+    """
 
     def __init__(
         self,
         file: File,
         index: int,
         options: Mapping[str, Any],
-        resources: Resources,
-        keeps_all: bool,
+        resources: ResourceVariables,
+        preserve_all: bool,
         compress_zero_points: bool,
     ) -> None:
         self._compress_zero_points = compress_zero_points
         self._file, self._options = file, options
-        self._resources, self._keeps_all = resources, keeps_all
+        self._resources, self._preserve_all = resources, preserve_all
         table, self.tensors = file.subgraph(index), file.tensors(index)
         self.outputs = list(table.outputs)
         self._names = {n: file.tensor(index, n).name for n in table.inputs}
-        # Any subgraph but the first is reached by a signature, which has its own names and order.
-        ways = (each for each in file.model.signature_defs if each.subgraph_index == index)
-        if index and (signature := next(ways, None)):
+        # Other subgraphs than the first are loaded by signature, under its names and in its order.
+        signatures = (each for each in file.model.signature_defs if each.subgraph_index == index)
+        if index and (signature := next(signatures, None)):
             self._options = {**options, "signature": signature.signature_key}
             self._names = {end.tensor_index: end.name for end in signature.inputs} or self._names
             self.outputs = [end.tensor_index for end in signature.outputs] or self.outputs
         self.inputs = list(self._names)
-        self._shapes = {n: _stored_shape(file.tensor(index, n)) for n in self.inputs}
-        self._stored = tuple(self._shapes.values())
-        # What other tensors than inputs were resized to since the last allocation.
+        self._shapes = {n: _default_shape(file.tensor(index, n)) for n in self.inputs}
+        self._default_shapes = tuple(self._shapes.values())
+        # Shapes requested for outputs and intermediates since the last allocation.
         self._requested_shapes: dict[int, tuple[int, ...]] = {}
         self._allocations: dict[Shapes, Allocation] = {}
         self.allocation: Allocation | None = None
@@ -119,7 +127,7 @@ class Subgraph:
         return {self._names[index]: shape for index, shape in self._shapes.items()}
 
     def resize(self, index: int, shape: tuple[int, ...], strict: bool = False) -> None:
-        """Any tensor that a layer writes may be resized too. Allocating then decides its shape."""
+        """As in LiteRT, a layer's output may be resized too, but `allocate` overrides that."""
         if self._shapes.get(index) == shape:
             return
         if not 0 <= index < len(self.tensors):
@@ -127,7 +135,7 @@ class Subgraph:
         tensor = self.tensors[index]
         if min(shape, default=0) < 0:
             raise ResizeError(f"expected sizes from 0 up, but got {list(shape)}")
-        if strict and not _allows(tensor, shape):
+        if strict and not _matches_signature(tensor, shape):
             declared = list(tensor.table.shape_signature or tensor.table.shape)
             raise RunError(f"a strict resize changes only the -1 of {declared}; got {list(shape)}")
         if index in self._shapes:
@@ -156,26 +164,32 @@ class Subgraph:
         return allocation
 
     def _new_allocation(self, shapes: Shapes) -> Allocation:
-        """The first shapes get code of their own. Later ones share the file's, if it takes them."""
-        if shapes == self._stored:
-            return Allocation(self._as_stored.clone(), self, self._keeps_all)
-        if self._allocations and all(_allows(self.tensors[n], s) for n, s in self._shapes.items()):
+        """Load a model for `shapes`.
+
+        Most programs resize once, so the first shapes get specialized code. Later shapes share the
+        model with the file's dynamic dimensions, if that accepts them.
+        """
+        if shapes == self._default_shapes:
+            return Allocation(self._unresized_model.clone(), self, self._preserve_all)
+        if self._allocations and all(
+            _matches_signature(self.tensors[n], s) for n, s in self._shapes.items()
+        ):
             with suppress(InputError):
-                return Allocation(self._as_stored.clone(), self, self._keeps_all)
+                return Allocation(self._unresized_model.clone(), self, self._preserve_all)
         model = load(self._file.data, input_shapes=self.named_shapes(), **self._options)
-        return Allocation(model, self, self._keeps_all)
+        return Allocation(model, self, self._preserve_all)
 
     @cached_property
-    def _as_stored(self) -> Model:
+    def _unresized_model(self) -> Model:
         return load(self._file.data, **self._options)
 
     def invoke(self) -> None:
         if (allocation := self.allocation) is None:
             raise RunError("Invoke called on model that is not ready: call allocate_tensors()")
         try:
-            if self._resources.holder is not allocation:
-                self._resources.hand_to(allocation)
-            allocation.inner = None
+            if self._resources.owner is not allocation:
+                self._resources.transfer_to(allocation)
+            allocation.intermediates = None
             allocation.run()
         except UlnaError as error:
             raise RunError(str(error)) from None
@@ -199,7 +213,7 @@ class Subgraph:
             self.allocate().model.set_state({name: array})
 
     def read(self, index: int) -> Array:
-        """The memory of an input or an output; a copy of any other tensor."""
+        """The buffer itself of an input or an output, or a copy of any other tensor."""
         if index in self.arrays:
             return self.arrays[index]
         tensor = self._tensor(index)
@@ -210,9 +224,9 @@ class Subgraph:
                 raise InputError("Tensor is unallocated. Try calling allocate_tensors() first")
             if tensor.name in (state := self.allocation.model.state):
                 return state[tensor.name]
-            if tensor.name not in (inner := self.allocation.inner_tensors()):
+            if tensor.name not in (intermediates := self.allocation.intermediate_tensors()):
                 raise InputError(f"no layer writes numbers to the tensor {tensor.name!r}")
-        return inner[tensor.name].copy()
+        return intermediates[tensor.name].copy()
 
     def _tensor(self, index: int) -> Tensor:
         if not 0 <= index < len(self.tensors):
@@ -231,7 +245,7 @@ class Subgraph:
 
     def all_details(self) -> list[dict[str, Any]]:
         details = [self.details(index) for index in range(len(self.tensors))]
-        if self.allocation and tuple(self._shapes.values()) != self._stored:
+        if self.allocation and tuple(self._shapes.values()) != self._default_shapes:
             from ulna.tools.graphs import read_selected
 
             options = {**self._options, "input_shapes": self.named_shapes()}
@@ -245,12 +259,12 @@ class Subgraph:
         return details
 
 
-def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
+def _default_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if size == -1 else size for size in tensor.table.shape)
 
 
-def _allows(tensor: Tensor, shape: Sequence[int]) -> bool:
-    """Whether the file itself declares that the tensor may have this shape."""
+def _matches_signature(tensor: Tensor, shape: Sequence[int]) -> bool:
+    """Whether `shape` matches the tensor's shape signature, in which -1 is any size."""
     declared = tensor.table.shape_signature or tensor.table.shape
     pairs = zip(declared, shape, strict=False)
     return len(declared) == len(shape) and all(size in (-1, given) for size, given in pairs)
@@ -258,6 +272,6 @@ def _allows(tensor: Tensor, shape: Sequence[int]) -> bool:
 
 def _reset_variables(model: Model) -> None:
     """As in LiteRT, variable tensors go back to zero and resource variables stay."""
-    kept = Resources.of(model)
+    kept = ResourceVariables.of(model)
     model.reset()
     model.set_state(kept)

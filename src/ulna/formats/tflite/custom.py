@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import InputError, ModelError
-from ulna.formats.tflite.call import REGISTERED, Call, Converter
-from ulna.formats.tflite.deferred import open_type
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.deferred import dynamic_type
 from ulna.formats.tflite.flexbuffers import NamedOptions
 from ulna.formats.tflite.operators import CUSTOM
+from ulna.formats.tflite.registry import REGISTERED, Converter
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, as_tuple
 from ulna.ir.types import Array, TensorType
@@ -23,7 +24,7 @@ from ulna.ops.movement import as_dims
 
 @dataclass(frozen=True)
 class CustomLayer:
-    """One use of a custom operator: its options' bytes, and its results as the file states them."""
+    """One instance of a custom operator: its raw options, and its declared output types."""
 
     raw_options: bytes
     outputs: tuple[TensorType, ...]
@@ -41,36 +42,38 @@ def register_custom_operator(
     compute: Callable[..., Any] | None = None,
     shapes: Callable[..., Sequence[Sequence[Dim]]] | None = None,
 ) -> None:
-    """Teach Ulna the TFLite custom operator `name`, by one of two functions.
+    """Implement the TFLite custom operator `name`. Pass either `decompose` or `compute`.
 
-    `decompose(layer, *values)` gives the results in Ulna's own operators, and is compiled with the
-    rest of the model. `compute(layer, *arrays)` gives them with NumPy, on every run; with it,
-    `shapes(layer, *input_shapes)` may list the results' shapes, which are otherwise left to each
-    run. `layer` is a `CustomLayer`, and an absent operand is None.
+    `decompose(layer, *values)` builds the outputs from Ulna's own operators, which are compiled
+    with the rest of the model. `compute(layer, *arrays)` computes the outputs with NumPy on every
+    run. With `compute`, `shapes(layer, *input_shapes)` may return the output shapes; otherwise they
+    are dynamic. `layer` is a `CustomLayer`, and an omitted operand is None.
     """
     if not isinstance(name, str) or name in CUSTOM:
         raise InputError(f"expected the name of an operator that Ulna lacks, got {name!r}")
     if callable(decompose) == callable(compute) or (decompose and shapes):
         raise InputError("expected either a function `decompose`, or `compute` and its `shapes`")
 
-    def convert(call: Call, *operands: Value | None) -> Sequence[Value]:
-        call.scope.file.cacheable = False
-        stated = tuple(TensorType(x.shape, x.dtype, x.quantization) for x in call.outputs)
-        layer = CustomLayer(call.custom_options, stated)
+    def convert(context: OperatorContext, *operands: Value | None) -> Sequence[Value]:
+        context.scope.file.cacheable = False
+        stated = tuple(TensorType(x.shape, x.dtype, x.quantization) for x in context.outputs)
+        layer = CustomLayer(context.custom_options, stated)
         if decompose:
             results = as_tuple(decompose(layer, *operands))
             if not all(isinstance(result, Value) for result in results):
                 raise ModelError(f"`decompose` must give values, and gave {results}")
             return results
-        types = tuple(map(open_type, call.outputs))
+        types = tuple(map(dynamic_type, context.outputs))
         if shapes:
-            told = shapes(layer, *(x and x.shape for x in operands))
-            types = tuple(t.with_shape(as_dims(s)) for t, s in zip(types, told, strict=True))
+            output_shapes = shapes(layer, *(x and x.shape for x in operands))
+            types = tuple(
+                t.with_shape(as_dims(s)) for t, s in zip(types, output_shapes, strict=True)
+            )
         assert compute is not None
         function = _on_arrays(compute, layer, [x is not None for x in operands])
         return Python(function, types).apply([x for x in operands if x]).outputs
 
-    REGISTERED[name] = Converter(convert, takes_gaps=True)
+    REGISTERED[name] = Converter(convert, allows_omitted=True)
 
 
 def _on_arrays(

@@ -1,4 +1,4 @@
-"""A layer whose structure only a run can tell, such as one whose axis is an input."""
+"""Converts a layer at run time, when a parameter such as its axis is not a constant."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import Array, TensorType, is_integer
 from ulna.ops.host import Host, Python, collect_definitions
 
-Convert = Callable[[Sequence[Value | None]], Sequence[Value]]
-# An operand's shape and, if it is short enough to be a parameter, its bytes.
+ConvertLayer = Callable[[Sequence[Value | None]], Sequence[Value]]
+# An operand's part of the cache key: its shape, and its bytes if it may be a parameter.
 _Key = tuple[tuple[int, ...], bytes | None]
 
 _LONGEST_PARAMETER = 16
@@ -25,10 +25,14 @@ _GRAPHS_KEPT = 32
 
 
 def deferred(
-    name: str, convert: Convert, operands: Sequence[Value | None], outputs: Sequence[Tensor]
+    name: str, convert: ConvertLayer, operands: Sequence[Value | None], outputs: Sequence[Tensor]
 ) -> Sequence[Value]:
-    """The results of a host operator that converts the layer for what each run brings."""
-    # The operator must not hold the operands themselves, and through them the whole graph.
+    """The outputs of a host operator that converts the layer for each run's actual operands.
+
+    Short integer operands become constants. The resulting graphs are cached by those constants
+    and by the operands' shapes.
+    """
+    # Keep only the types of computed operands: the values would keep the whole graph alive.
     fixed = [x if x is None or x.data is not None else x.type for x in operands]
 
     @lru_cache(_GRAPHS_KEPT)
@@ -38,7 +42,7 @@ def deferred(
             if isinstance(item, TensorType):
                 shape, raw = next(remaining)
                 arguments.append(Value(item.with_shape(shape)))
-                item = arguments[-1] if raw is None else _baked(raw, arguments[-1].type)
+                item = arguments[-1] if raw is None else _as_constant(raw, arguments[-1].type)
             given.append(item)
         try:
             with collect_definitions() as definitions:
@@ -51,11 +55,11 @@ def deferred(
         return host.run(build(*map(_key, arrays)), arrays)
 
     passed = [x for x in operands if x is not None and x.data is None]
-    return Python(run, tuple(map(open_type, outputs))).apply(passed).outputs
+    return Python(run, tuple(map(dynamic_type, outputs))).apply(passed).outputs
 
 
-def open_type(tensor: Tensor) -> TensorType:
-    """The rank that the file states, with sizes that a run will tell."""
+def dynamic_type(tensor: Tensor) -> TensorType:
+    """The tensor's declared type and rank, with a new symbol for each dimension."""
     shape = tuple(fresh_symbol() for _ in tensor.table.shape)
     return TensorType(shape, tensor.dtype, tensor.quantization)
 
@@ -65,5 +69,5 @@ def _key(array: Array) -> _Key:
     return array.shape, array.tobytes() if short else None
 
 
-def _baked(raw: bytes, type: TensorType) -> Value:
+def _as_constant(raw: bytes, type: TensorType) -> Value:
     return constant(np.frombuffer(raw, type.dtype).reshape([int(n) for n in type.shape]))

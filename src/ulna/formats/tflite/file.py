@@ -26,7 +26,7 @@ class File:
         self.data, self.model = data, decode(schema.Model, data)
         if self.model.version != 3:
             raise ModelError(f"expected version 3 of the TFLite format, not {self.model.version}")
-        # Whether another reading of the same bytes is sure to give the same graph.
+        # False once the graph depends on more than these bytes, such as a random seed.
         self.cacheable = True
         self._tensors: dict[int, tuple[Tensor, ...]] = {}
 
@@ -34,7 +34,7 @@ class File:
         return element(self.model.subgraphs, index, "subgraph")
 
     def tensors(self, subgraph: int) -> tuple[Tensor, ...]:
-        """A subgraph's tensors. One whose name is empty or taken has its index added to it."""
+        """A subgraph's tensors. An empty or duplicate name is made unique with the index."""
         if subgraph not in self._tensors:
             named: dict[str, Tensor] = {}
             for index, table in enumerate(self.subgraph(subgraph).tensors):
@@ -49,7 +49,7 @@ class File:
         return element(self.tensors(subgraph), index, "tensor")
 
     def operator_name(self, operator: schema.Operator) -> tuple[str, bool]:
-        """The name of the operator's kind, and whether that is a custom one."""
+        """The operator's name, such as "CONV_2D", and whether it is a custom operator."""
         code = element(self.model.operator_codes, operator.opcode_index, "operator code")
         number = max(code.builtin_code, code.deprecated_builtin_code)
         name = BUILTIN_NAMES[number] if 0 <= number < len(BUILTIN_NAMES) else f"builtin {number}"
@@ -70,7 +70,7 @@ class File:
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """What the file says of a tensor. Its shape is trusted only for an input or a constant."""
+    """A tensor's declaration. Its shape is trusted only if it is an input or a constant."""
 
     file: File
     subgraph: int
@@ -100,13 +100,16 @@ class Tensor:
 
     @property
     def is_unranked(self) -> bool:
-        """Early converters never say whether a tensor has a rank, and mean a scalar by no axes."""
+        """Whether the rank is unknown.
+
+        Early converters never set `has_rank`. If no tensor has it, an empty shape means a scalar.
+        """
         if self.table.shape or self.table.has_rank:
             return False
         return any(other.table.has_rank for other in self.file.tensors(self.subgraph))
 
     @cached_property
-    def stated_quantization(self) -> Quantization | None:
+    def declared_quantization(self) -> Quantization | None:
         found = self.table.quantization
         if found is None or not is_integer(self.dtype) or not np.count_nonzero(found.scale):
             return None
@@ -117,12 +120,16 @@ class Tensor:
 
     @property
     def quantization(self) -> Quantization | None:
-        """Wide integers are plain unless an operator says not, as indices carry stray scales."""
-        return self.stated_quantization if self.dtype.itemsize <= 2 else None
+        """`declared_quantization`, but None for integers of more than 16 bits.
+
+        Files often give such tensors, indices for example, a scale that means nothing. A converter
+        that expects a quantized int32 reads `declared_quantization` itself.
+        """
+        return self.declared_quantization if self.dtype.itemsize <= 2 else None
 
     @cached_property
     def value(self) -> Value | None:
-        """The constant that the tensor holds, if it is one."""
+        """The tensor's contents if it is a constant, or else None."""
         stored = self._stored()
         if stored is None:
             return None
@@ -136,7 +143,7 @@ class Tensor:
             raise damaged(f"the scales of {self.name!r} are not constant")
         zeros = details.zero_points
         zero_points = None if zeros < 0 else self.file.tensor(self.subgraph, zeros)._stored()
-        return unpacking.from_blocks(stored, scales, zero_points, details.block_size)
+        return unpacking.dequantize_blocks(stored, scales, zero_points, details.block_size)
 
     def _stored(self) -> Array | None:
         if self.table.external_buffer:

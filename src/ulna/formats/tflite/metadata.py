@@ -48,7 +48,7 @@ class ModelMetadata(Table):
 
 
 def read_metadata(file: File, inputs: Sequence[str]) -> dict[str, Any]:
-    """The entries "labels" and "normalization", each if the first subgraph has it."""
+    """The entries "labels" and "normalization", where the first subgraph has them."""
     entries = [entry for entry in file.model.metadata if entry.name == "TFLITE_METADATA"]
     if not entries:
         return {}
@@ -67,7 +67,7 @@ def read_metadata(file: File, inputs: Sequence[str]) -> dict[str, Any]:
 
 
 def _labels(data: bytes, names: Sequence[str]) -> list[str]:
-    """The lines of the first of `names`, in the ZIP archive that may end the file."""
+    """The lines of the file `names[0]`, from the ZIP archive that may be appended to the model."""
     if not names:
         return []
     import zipfile

@@ -10,13 +10,13 @@ _ACTIVATIONS = "NONE RELU RELU_N1_TO_1 RELU6 TANH SIGN_BIT"
 _PADDINGS = "SAME VALID"
 
 
-class Activated(Table):
+class ActivationOptions(Table):
     """Options that begin with a fused activation."""
 
     fused_activation_function = Choice("b", _ACTIVATIONS)
 
 
-class Strided(Table):
+class WindowOptions(Table):
     """Options that begin with a two-dimensional window's padding and strides."""
 
     padding = Choice("b", _PADDINGS)
@@ -24,26 +24,26 @@ class Strided(Table):
     stride_h = Int()
 
 
-class Conv2DOptions(Strided):
+class Conv2DOptions(WindowOptions):
     fused_activation_function = Choice("b", _ACTIVATIONS)
     dilation_w_factor = Int(default=1)
     dilation_h_factor = Int(default=1)
     quantized_bias_type = Unused()
 
 
-class DepthwiseConv2DOptions(Strided):
-    depth_multiplier = Unused()  # The shapes tell it, and some files have it wrong.
+class DepthwiseConv2DOptions(WindowOptions):
+    depth_multiplier = Unused()  # It follows from the shapes, and some files have it wrong.
     fused_activation_function = Choice("b", _ACTIVATIONS)
     dilation_w_factor = Int(default=1)
     dilation_h_factor = Int(default=1)
 
 
-class TransposeConvOptions(Strided):
+class TransposeConvOptions(WindowOptions):
     fused_activation_function = Choice("b", _ACTIVATIONS)
     quantized_bias_type = Unused()
 
 
-class Pool2DOptions(Strided):
+class Pool2DOptions(WindowOptions):
     filter_width = Int()
     filter_height = Int()
     fused_activation_function = Choice("b", _ACTIVATIONS)
@@ -60,8 +60,9 @@ class Conv3DOptions(Table):
     dilation_h_factor = Int(default=1)
 
 
-# Activations that meet quantized weights stay in float, so `asymmetric_quantize_inputs` is unused.
-class FullyConnectedOptions(Activated):
+# Ulna decides for itself how a dynamic-range layer quantizes its input, so it ignores
+# `asymmetric_quantize_inputs` here and below.
+class FullyConnectedOptions(ActivationOptions):
     weights_format = Choice("b", "DEFAULT SHUFFLED4x16INT8")
     keep_num_dims = Bool()
     asymmetric_quantize_inputs = Unused()
@@ -75,7 +76,7 @@ class BatchMatMulOptions(Table):
     asymmetric_quantize_inputs = Unused()
 
 
-class AddOptions(Activated):
+class AddOptions(ActivationOptions):
     pot_scale_int16 = Bool(True)
 
 
@@ -83,15 +84,15 @@ class SubOptions(AddOptions):
     pass
 
 
-class MulOptions(Activated):
+class MulOptions(ActivationOptions):
     pass
 
 
-class DivOptions(Activated):
+class DivOptions(ActivationOptions):
     pass
 
 
-class L2NormOptions(Activated):
+class L2NormOptions(ActivationOptions):
     pass
 
 
@@ -101,7 +102,7 @@ class SVDFOptions(Table):
     asymmetric_quantize_inputs = Unused()
 
 
-class RNNOptions(Activated):
+class RNNOptions(ActivationOptions):
     asymmetric_quantize_inputs = Unused()
 
 
@@ -118,25 +119,25 @@ class BidirectionalSequenceRNNOptions(Table):
     asymmetric_quantize_inputs = Unused()
 
 
-class Clipped(Activated):
-    """What the options of every LSTM begin with."""
+class ClipOptions(ActivationOptions):
+    """The leading fields of every LSTM's options."""
 
     cell_clip = Float()
     proj_clip = Float()
 
 
-class LSTMOptions(Clipped):
+class LSTMOptions(ClipOptions):
     kernel_type = Choice("b", "FULL BASIC")
     asymmetric_quantize_inputs = Unused()
 
 
-class UnidirectionalSequenceLSTMOptions(Clipped):
+class UnidirectionalSequenceLSTMOptions(ClipOptions):
     time_major = Bool()
     asymmetric_quantize_inputs = Unused()
     diagonal_recurrent_tensors = Bool()
 
 
-class BidirectionalSequenceLSTMOptions(Clipped):
+class BidirectionalSequenceLSTMOptions(ClipOptions):
     merge_outputs = Bool()
     time_major = Bool(True)
     asymmetric_quantize_inputs = Unused()
@@ -219,7 +220,8 @@ class StridedSliceOptions(Table):
     offset = Bool()
 
 
-# The tensors' own types say what these five would.
+# The next five tables are not needed: the tensors declare their own types, and indices are
+# always checked.
 class CastOptions(Table):
     in_data_type = Unused()
     out_data_type = Unused()

@@ -1,4 +1,4 @@
-"""From a file to a graph: its inputs' shapes, its signatures and its metadata."""
+"""Builds the graph of a TFLite file: picks the signature and the input shapes, then converts."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.formats.tflite import schema
-from ulna.formats.tflite.deferred import open_type
+from ulna.formats.tflite.deferred import dynamic_type
 from ulna.formats.tflite.file import File, Tensor
 from ulna.formats.tflite.metadata import read_metadata
-from ulna.formats.tflite.subgraphs import Scope, layer_of
+from ulna.formats.tflite.scope import SubgraphScope
+from ulna.formats.tflite.subgraphs import convert_subgraph, layer_of
 from ulna.formats.tflite.support import check_support
 from ulna.formats.tflite.variables import Variables
 from ulna.formats.unranked import any_shape, is_unranked
@@ -25,8 +26,8 @@ from ulna.ops.host import Choice, Dispatch, collect_definitions
 _RANKS_KEPT = 32
 
 
-class _Entry(NamedTuple):
-    """A way into the file: a subgraph, and its inputs and outputs by name."""
+class _EntryPoint(NamedTuple):
+    """A subgraph that can be run, with its inputs and outputs by name."""
 
     signature: str | None
     subgraph: int
@@ -37,29 +38,32 @@ class _Entry(NamedTuple):
 def read_graph(
     data: bytes, shapes: Mapping[str, Sequence[Dim]], signature: str | None = None
 ) -> Graph:
-    """The first subgraph, or a signature's under its own names, with inputs resized to `shapes`.
+    """The graph of `signature`, or else of the first subgraph, with inputs resized to `shapes`.
 
-    Sizes that the file leaves open are symbols. If its layers do not allow that, or not at the
-    stored shapes, the inputs are fixed at those.
+    Dimensions that the file marks as -1 become symbols. The inputs are fixed at their stored shapes
+    instead if a layer cannot be converted with symbols, or only in a way that rules out the stored
+    shapes.
     """
     file = File(data)
-    entry = _entry(file, signature)
+    entry = _entry_point(file, signature)
     check_support(file, entry.subgraph)
-    fixed = {n: tuple(shapes.get(n, _stored_shape(x))) for n, x in entry.inputs.items()}
-    flexible = _open_shapes(entry.inputs) | {n: fixed[n] for n in fixed if n in shapes}
+    fixed = {n: tuple(shapes.get(n, _default_shape(x))) for n, x in entry.inputs.items()}
+    dynamic = _dynamic_shapes(entry.inputs) | {n: fixed[n] for n in fixed if n in shapes}
     build = partial(_build, file, entry)
     if unranked := [n for n, x in entry.inputs.items() if x.is_unranked and n not in shapes]:
-        opened = _by_rank(file, entry, flexible | {name: any_shape(name) for name in unranked})
+        opened = _unranked_graph(
+            file, entry, dynamic | {name: any_shape(name) for name in unranked}
+        )
         try:
             scalar = build(fixed)
         except ModelError:
             return opened
         defaults = {name: static(fixed[name]) for name in entry.inputs if name not in shapes}
         return scalar if scalar.states else replace(opened, default_shapes=defaults)
-    if flexible == fixed:
+    if dynamic == fixed:
         return build(fixed)
     try:
-        graph = build(flexible, defers=False)
+        graph = build(dynamic, may_defer=False)
     except (ModelError, UndecidedError):
         return build(fixed)
     if _fits_defaults(graph):
@@ -71,9 +75,11 @@ def read_graph(
         return replace(graph, default_shapes={})
 
 
-def _entry(file: File, signature: str | None) -> _Entry:
+def _entry_point(file: File, signature: str | None) -> _EntryPoint:
     signatures = {found.signature_key: found for found in file.model.signature_defs}
-    entry = _described(file, schema.SignatureDef() if signature is None else signatures[signature])
+    entry = _entry_point_of(
+        file, schema.SignatureDef() if signature is None else signatures[signature]
+    )
     given = {*entry.inputs.values()}
     wanted = [file.tensor(entry.subgraph, n) for n in file.subgraph(entry.subgraph).inputs]
     if given != set(wanted) or not len(given) == len(wanted) == len(entry.inputs):
@@ -83,38 +89,42 @@ def _entry(file: File, signature: str | None) -> _Entry:
     return entry._replace(signature=signature)
 
 
-def _described(file: File, signature: schema.SignatureDef) -> _Entry:
-    """Ends that the signature does not list keep their tensors' names."""
+def _entry_point_of(file: File, signature: schema.SignatureDef) -> _EntryPoint:
+    """If the signature lists no inputs, or no outputs, those are named after their tensors."""
     index = signature.subgraph_index
 
-    def by_name(ends: Sequence[schema.TensorMap], own: Sequence[int]) -> dict[str, Tensor]:
-        named = {end.name: file.tensor(index, end.tensor_index) for end in ends}
-        for tensor in () if ends else (file.tensor(index, n) for n in own):
+    def by_name(listed: Sequence[schema.TensorMap], own: Sequence[int]) -> dict[str, Tensor]:
+        named = {end.name: file.tensor(index, end.tensor_index) for end in listed}
+        for tensor in () if listed else (file.tensor(index, n) for n in own):
             named[f"{tensor.name}_{len(named)}" if tensor.name in named else tensor.name] = tensor
         return named
 
     table = file.subgraph(index)
-    ends = by_name(signature.inputs, table.inputs), by_name(signature.outputs, table.outputs)
-    return _Entry(signature.signature_key, index, *ends)
+    listed = by_name(signature.inputs, table.inputs), by_name(signature.outputs, table.outputs)
+    return _EntryPoint(signature.signature_key, index, *listed)
 
 
-def _stored_shape(tensor: Tensor) -> tuple[int, ...]:
+def _default_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if size == -1 else size for size in tensor.table.shape)
 
 
-def _open_axes(tensor: Tensor) -> list[int]:
+def _dynamic_axes(tensor: Tensor) -> list[int]:
     shape, signature = tensor.table.shape, tensor.table.shape_signature
     sizes = signature if len(signature) == len(shape) else shape
     return [axis for axis, size in enumerate(sizes) if size == -1]
 
 
-def _open_shapes(inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
-    """The file never says that two sizes are equal, so only one can be called the batch."""
-    batched = [n for n, x in inputs.items() if 0 in _open_axes(x) and len(x.table.shape) > 1]
+def _dynamic_shapes(inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
+    """The inputs' shapes, with a different symbol for each dynamic dimension.
+
+    The file never says that two dimensions are equal, so a symbol is named "batch" only if just one
+    input has a dynamic first axis.
+    """
+    batched = [n for n, x in inputs.items() if 0 in _dynamic_axes(x) and len(x.table.shape) > 1]
     shapes = {}
     for name, tensor in inputs.items():
-        shape: list[Dim] = list(_stored_shape(tensor))
-        for axis in _open_axes(tensor):
+        shape: list[Dim] = list(_default_shape(tensor))
+        for axis in _dynamic_axes(tensor):
             label = "batch" if axis == 0 and batched == [name] else f"{name}[{axis}]"
             shape[axis] = symbol(label)
         shapes[name] = tuple(shape)
@@ -131,19 +141,21 @@ def _fits_defaults(graph: Graph) -> bool:
     return all(condition.holds(sizes) for condition in decided)
 
 
-def _inputs(entry: _Entry, shapes: Mapping[str, Shape]) -> dict[str, Value]:
+def _inputs(entry: _EntryPoint, shapes: Mapping[str, Shape]) -> dict[str, Value]:
     return {
         name: Value(TensorType(shapes[name], tensor.dtype, tensor.quantization))
         for name, tensor in entry.inputs.items()
     }
 
 
-def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool = True) -> Graph:
+def _build(
+    file: File, entry: _EntryPoint, shapes: Mapping[str, Shape], may_defer: bool = True
+) -> Graph:
     inputs = _inputs(entry, shapes)
     given = {tensor: inputs[name] for name, tensor in entry.inputs.items()}
-    scope = Scope(file, entry.subgraph, Variables(), defers)
+    scope = SubgraphScope(file, entry.subgraph, Variables(), may_defer)
     with collect_definitions() as definitions:
-        scope.run([given[scope.tensor(index)] for index in scope.table.inputs])
+        convert_subgraph(scope, [given[scope.tensor(index)] for index in scope.table.inputs])
     outputs = {name: scope.value(tensor.index) for name, tensor in entry.outputs.items()}
     if not all(isinstance(value, Value) for value in outputs.values()):
         raise ModelError("an output is a resource, which has no numbers")
@@ -154,13 +166,17 @@ def _build(file: File, entry: _Entry, shapes: Mapping[str, Shape], defers: bool 
         tuple(definitions),
         tuple(scope.layers),
         {scope.tensor(n).name: x for n, x in scope.values.items() if isinstance(x, Value)},
-        {name: _stored_shape(x) for name, x in entry.inputs.items() if not is_static(shapes[name])},
+        {
+            name: _default_shape(x)
+            for name, x in entry.inputs.items()
+            if not is_static(shapes[name])
+        },
         _metadata(file, entry),
     )
 
 
-def _by_rank(file: File, entry: _Entry, shapes: Mapping[str, Shape]) -> Graph:
-    """A graph that converts the file for the ranks that each run brings."""
+def _unranked_graph(file: File, entry: _EntryPoint, shapes: Mapping[str, Shape]) -> Graph:
+    """For unranked inputs: a graph that converts the file at run time, once for each rank."""
     inputs = _inputs(entry, shapes)
     unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
 
@@ -178,22 +194,22 @@ def _by_rank(file: File, entry: _Entry, shapes: Mapping[str, Shape]) -> Graph:
 
     op = Dispatch(
         lambda host, arrays: converted(tuple(array.ndim for array in arrays)),
-        tuple(map(open_type, entry.outputs.values())),
+        tuple(map(dynamic_type, entry.outputs.values())),
     )
     operators = enumerate(file.subgraph(entry.subgraph).operators)
     layers = tuple(layer_of(file, entry.subgraph, *numbered) for numbered in operators)
     with origin(*layers):
         outputs = dict(zip(entry.outputs, op.apply([*inputs.values()]).outputs, strict=True))
-    # What would forbid caching, such as an operator of the user's, is not found before a run.
+    # Only conversion would reveal what forbids caching, such as a registered custom operator.
     metadata = _metadata(file, entry) | {"unranked_inputs": unranked, "cacheable": False}
     return Graph(inputs, outputs, layers=layers, metadata=metadata)
 
 
-def _metadata(file: File, entry: _Entry) -> dict[str, Any]:
+def _metadata(file: File, entry: _EntryPoint) -> dict[str, Any]:
     def names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
         return {name: tensor.name for name, tensor in tensors.items()}
 
-    signed = (_described(file, signature) for signature in file.model.signature_defs)
+    signed = (_entry_point_of(file, signature) for signature in file.model.signature_defs)
     aliases = {tensor.index: name for name, tensor in entry.inputs.items()}
     in_order = [aliases[index] for index in file.subgraph(entry.subgraph).inputs]
     return {

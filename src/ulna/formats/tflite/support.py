@@ -1,4 +1,4 @@
-"""Finding all that a file needs and Ulna lacks, before any of it is converted."""
+"""Finds all of a file's unsupported operators before conversion starts."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _ACCELERATORS = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Arm Eth
 
 
 def check_support(file: File, first: int) -> None:
-    """Raise one error for every unsupported operator that subgraph `first` can reach."""
-    refused: dict[str, list[str]] = {}
+    """Raise one error that lists every unsupported operator that subgraph `first` can reach."""
+    unsupported: dict[str, list[str]] = {}
     sizes: dict[int, int] = {}
 
     def visit(subgraph: int, depth: int) -> int:
-        """How many layers the subgraph has once every call is expanded."""
+        """How many layers the subgraph has once every nested subgraph is inlined."""
         NESTING.check(depth, "subgraphs call each other to")
         if subgraph not in sizes:
             operators = file.subgraph(subgraph).operators
@@ -29,21 +29,21 @@ def check_support(file: File, first: int) -> None:
             for position, operator in enumerate(operators):
                 OPERANDS.check(max(len(operator.inputs), len(operator.outputs)), "a layer has")
                 total += sum(visit(called, depth + 1) for called in _called_subgraphs(operator))
-                if reason := _refusal(file, subgraph, operator):
+                if reason := _unsupported_reason(file, subgraph, operator):
                     layer = layer_of(file, subgraph, position, operator)
-                    refused.setdefault(reason, []).append(repr(layer.name))
+                    unsupported.setdefault(reason, []).append(repr(layer.name))
             sizes[subgraph] = total
         return sizes[subgraph]
 
     LAYERS.check(visit(first, 0), "the model has")
-    if refused:
-        lines = (f"  {reason}: {', '.join(layers)}" for reason, layers in refused.items())
+    if unsupported:
+        lines = (f"  {reason}: {', '.join(layers)}" for reason, layers in unsupported.items())
         raise UnsupportedError("\n".join(["the model has unsupported operators:", *lines]))
 
 
 def _called_subgraphs(operator: schema.Operator) -> Iterator[int]:
     options = operator.builtin_options or operator.builtin_options_2
-    # The body of one of these only names a function, and is never converted.
+    # These operators' bodies are only matched against known reductions, and never converted.
     if isinstance(options, StablehloReduceWindowOptions | StablehloScatterOptions):
         return
     for name in options.fields if options else ():
@@ -51,7 +51,7 @@ def _called_subgraphs(operator: schema.Operator) -> Iterator[int]:
             yield getattr(options, name)
 
 
-def _refusal(file: File, subgraph: int, operator: schema.Operator) -> str | None:
+def _unsupported_reason(file: File, subgraph: int, operator: schema.Operator) -> str | None:
     name, is_custom = file.operator_name(operator)
     if converter_for(name, is_custom):
         operands = (file.tensor(subgraph, n) for n in operator.inputs + operator.outputs if n != -1)

@@ -1,4 +1,4 @@
-"""The ways in which a file packs a constant's elements."""
+"""Decodes constants that are bit-packed, sparse or block-quantized."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ulna.ops.blocks import DecodeBlocks
 
 
 def unpack(raw: Array, dtype: DType, bits: int, count: int) -> Array:
-    """The first `count` elements in `raw`. Those narrower than a byte start at its low end."""
+    """The first `count` elements in `raw`. Sub-byte elements are packed from the low bits up."""
     needed = -(-count * bits // 8)
     if raw.size < needed:
         raise damaged(f"{count} elements need {needed} bytes, and their buffer has {raw.size}")
@@ -69,7 +69,7 @@ def sparse_indices(vector: Table | None) -> Array:
     return vector.values.astype(np.int64)
 
 
-def from_blocks(stored: Array, scales: Array, zero_points: Array | None, block: int) -> Value:
+def dequantize_blocks(stored: Array, scales: Array, zero_points: Array | None, block: int) -> Value:
     """The float32 numbers of a tensor that has a scale for each `block` elements of its rows."""
     if block < 1 or not stored.ndim or stored.shape[-1] % block:
         raise damaged(f"blocks of {block} do not divide a tensor of {list(stored.shape)}")

@@ -1,4 +1,4 @@
-"""Tensors that operators change in place, turned into values that flow."""
+"""Turns variables, which operators update in place, into SSA values."""
 
 from __future__ import annotations
 
@@ -16,33 +16,35 @@ _Create = Callable[[], tuple[TensorType, Array]]
 
 
 def zeros(type: TensorType) -> Array:
-    """The stored form of a tensor of real zeros."""
+    """A tensor of zeros; if `type` is quantized, of its zero point."""
     spend_memory(int(type.nbytes))
     zero = type.quantization.arrays(type.rank)[1] if type.quantization else np.zeros(())
     return np.broadcast_to(zero.astype(type.dtype), static(type.shape))
 
 
 class Variables:
-    """The variables that a graph has touched: each as it was on entry, and as it is now.
+    """The variables that a graph uses, by name.
 
-    Those of a control-flow body have an `outer` scope, and become its extra arguments and results.
+    `on_entry` has each one's value when the graph starts, `current` its value after the operators
+    converted so far, and `initial` its contents before the first run. In a control-flow body,
+    `outer` is the enclosing graph's, and the variables become extra arguments and results.
     """
 
     def __init__(
         self, outer: Variables | None = None, types: Mapping[str, TensorType] | None = None
     ) -> None:
-        """`types` are those on entry, where they are wider than the outer ones."""
+        """`types` overrides the entry type of variables whose shape changes inside a loop."""
         self.outer, self.types = outer, types or {}
         self.on_entry: dict[str, Value] = {}
-        self.now: dict[str, Value] = {}
+        self.current: dict[str, Value] = {}
         self.initial: dict[str, Array] = {}
 
     def get(self, name: str, create: _Create | None = None, resizable: bool = False) -> Value:
-        """A variable's value. `create` gives the type and first contents of one that is new.
+        """A variable's current value. For a new one, `create` gives its type and initial contents.
 
-        If it is `resizable` when first touched, each run may leave it with other sizes.
+        If `resizable` is set on first use, the variable gets dynamic dimensions.
         """
-        if name not in self.now:
+        if name not in self.current:
             if self.outer is not None:
                 type = self.outer.get(name, create, resizable).type
             elif name in self.initial:
@@ -52,8 +54,8 @@ class Variables:
             else:
                 assert create is not None
                 type, self.initial[name] = create()
-            self.on_entry[name] = self.now[name] = Value(self.types.get(name, type))
-        return self.now[name]
+            self.on_entry[name] = self.current[name] = Value(self.types.get(name, type))
+        return self.current[name]
 
     @property
     def outermost(self) -> Variables:
@@ -62,6 +64,6 @@ class Variables:
     @property
     def states(self) -> tuple[State, ...]:
         return tuple(
-            State(name, value, self.now[name], self.initial[name])
+            State(name, value, self.current[name], self.initial[name])
             for name, value in self.on_entry.items()
         )

@@ -3,7 +3,6 @@
 `BUILTINS` and `CUSTOM` hold them all, by the names that files use.
 """
 
-from ulna.formats.tflite.call import BUILTINS, CUSTOM, converter_for
 from ulna.formats.tflite.operators import (  # noqa: F401
     control,
     detection,
@@ -21,5 +20,6 @@ from ulna.formats.tflite.operators import (  # noqa: F401
     stablehlo,
     variables,
 )
+from ulna.formats.tflite.registry import BUILTINS, CUSTOM, converter_for
 
 __all__ = ["BUILTINS", "CUSTOM", "converter_for"]

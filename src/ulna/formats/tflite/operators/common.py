@@ -1,4 +1,4 @@
-"""What converters share: fused activations, stored integers, and tensors that are parameters."""
+"""Helpers for converters: fused activations, weights, and operands that hold shapes or axes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from ulna.ops.known import known, known_numbers
 from ulna.ops.movement import Concat, check_axis, reshape
 from ulna.ops.quantized import reinterpreted
 
-_MOST_UNKNOWN = 64
+_MAX_RUN_TIME_ENTRIES = 64
 CLAMPS = {"RELU": Clamp(0), "RELU6": Clamp(0, 6), "RELU_N1_TO_1": Clamp(-1, 1)}
 
 
-def activated(x: Value, activation: str) -> Value:
+def apply_activation(x: Value, activation: str) -> Value:
     if activation == "NONE":
         return x
     if activation == "SIGN_BIT":
@@ -31,12 +31,12 @@ def activated(x: Value, activation: str) -> Value:
 
 
 def stored(x: Value) -> Value:
-    """The integers of a quantized tensor; any other tensor as it is."""
+    """`x` without its quantization, if it has any: the raw integers."""
     return reinterpreted(x, None)
 
 
 def weights_for(x: Value, weights: Value) -> Value:
-    """`weights`, as a layer whose input is `x` understands them."""
+    """`weights` in the type that a layer with the input `x` needs."""
     if not is_float(x.dtype):
         return weights
     quantization = weights.quantization
@@ -48,7 +48,10 @@ def weights_for(x: Value, weights: Value) -> Value:
 
 
 def bias_for(x: Value, weights: Value, bias: Value | None) -> list[Value]:
-    """The bias, if any. An integer one is in the products' scale, whatever the file says."""
+    """The bias as a list of zero or one operands.
+
+    An integer bias has the input's scale times the weights', whatever scale the file declares.
+    """
     if bias is None:
         return []
     bias = reshape(bias, [bias.type.size])
@@ -59,54 +62,58 @@ def bias_for(x: Value, weights: Value, bias: Value | None) -> list[Value]:
     return [reinterpreted(bias, Quantization(bias.dtype, scale, 0, 0))]
 
 
-def rearranged(op: Op, *operands: Value) -> tuple[Value, ...]:
-    """The results of `op`; in primitives on plain integers, which may be a shape to follow."""
+def apply_movement(op: Op, *operands: Value) -> tuple[Value, ...]:
+    """Apply a data movement operator.
+
+    int32 and int64 operands may hold a shape. For those `op` is decomposed at once, since constant
+    propagation sees only through primitives.
+    """
     if operands[0].dtype in (INT32, INT64):
         return as_tuple(op.decompose(*operands))
     return op.apply(operands).outputs
 
 
-def integers(tensor: Value, role: str) -> list[int]:
-    """The elements of a tensor that the graph's structure depends on."""
+def constant_integers(tensor: Value, role: str) -> list[int]:
+    """The elements of an operand that must be constant. `role` names it in errors."""
     require(is_integer(tensor.dtype), f"{role} must be integers, not {tensor.dtype}")
     return list(known_numbers(stored(tensor), role).ravel().tolist())
 
 
 def axis_in(tensor: Value, rank: int) -> int:
     require(tensor.type.size == 1, f"expected one axis, got {tensor.type.size}")
-    return check_axis(integers(tensor, "the axis")[0], rank)
+    return check_axis(constant_integers(tensor, "the axis")[0], rank)
 
 
-def entries(tensor: Value) -> list[Any]:
+def integer_entries(tensor: Value) -> list[Any]:
     """Each element of a short integer tensor: a `Dim` if it is known, or else a scalar value."""
     require(is_integer(tensor.dtype), f"expected integers, got {tensor.dtype}")
     tensor = stored(tensor)
     if (array := known(tensor)) is not None:
         return list(array.ravel().tolist())
     if (joined := tensor.made_by(Concat)) and joined[0].axis == 0:
-        return [entry for part in joined[1] for entry in entries(part)]
-    require_at_most(tensor.type.size, _MOST_UNKNOWN, "too many sizes come from data")
+        return [entry for part in joined[1] for entry in integer_entries(part)]
+    require_at_most(tensor.type.size, _MAX_RUN_TIME_ENTRIES, "too many sizes come from data")
     flat = reshape(tensor, [tensor.type.size])
     return [flat[n] for n in range(int(tensor.type.size))]
 
 
 def as_size(entry: Value | Dim, low: float = 0) -> Dim:
-    """An entry as a dimension: a fresh one, if only a run can tell."""
+    """One of `integer_entries` as a dimension: a new symbol, if it is computed at run time."""
     return define_sizes(entry, low)[0] if isinstance(entry, Value) else entry
 
 
 def sizes(tensor: Value, count: int | None = None) -> Shape:
-    found = entries(tensor)
+    found = integer_entries(tensor)
     require(count in (None, len(found)), f"expected {count} sizes, got {len(found)}")
     return tuple(map(as_size, found))
 
 
 def pairs(tensor: Value, count: int) -> Sequence[tuple[Dim, Dim]]:
-    """`count` amounts before and after, such as pads."""
+    """`count` pairs of (before, after), such as paddings or crops."""
     flat = sizes(tensor, 2 * count)
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
-def position(entry: Value | Dim) -> Dim:
-    """An entry as a dimension that may be negative."""
+def as_index(entry: Value | Dim) -> Dim:
+    """Like `as_size`, for an index that may be negative."""
     return as_size(entry, -math.inf)

@@ -1,6 +1,7 @@
 """IF, WHILE and composites.
 
-Flow stays inside one workload if its bodies keep their sizes. Otherwise the host runs it.
+A branch or loop is compiled with the rest of the graph if its shapes are the same on every path and
+in every iteration. Otherwise it becomes a host operator, and Python runs its bodies.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.registry import builtin
+from ulna.formats.tflite.subgraphs import convert_subgraph
 from ulna.formats.tflite.variables import Variables
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, fresh_symbol
@@ -25,8 +28,8 @@ from ulna.ops.known import known
 from ulna.ops.movement import reshape
 
 
-class _Traced(NamedTuple):
-    """A subgraph's results, and what it did beside them."""
+class _Body(NamedTuple):
+    """A converted body: its results, the variables that it uses, and the sizes that it defines."""
 
     results: list[Any]
     variables: Variables
@@ -36,34 +39,40 @@ class _Traced(NamedTuple):
         definitions = still_needed(self.definitions, results)
         return replace(Graph.between(arguments, results), definitions=definitions)
 
-    def entering(self, kept: dict[str, Value]) -> list[Value]:
-        return [self.variables.on_entry[name] for name in kept]
+    def entering(self, shared: dict[str, Value]) -> list[Value]:
+        return [self.variables.on_entry[name] for name in shared]
 
-    def leaving(self, kept: dict[str, Value]) -> list[Value]:
-        return [self.variables.now[name] for name in kept]
+    def leaving(self, shared: dict[str, Value]) -> list[Value]:
+        return [self.variables.current[name] for name in shared]
 
 
-def _trace(
-    call: Call, subgraph: int, arguments: Sequence[Any], held: dict[str, TensorType] | None = None
-) -> _Traced:
-    """`held` are the types of variables whose sizes change from one iteration to the next."""
-    variables = Variables(call.scope.variables, held)
+def _convert_body(
+    context: OperatorContext,
+    subgraph: int,
+    arguments: Sequence[Any],
+    variable_types: dict[str, TensorType] | None = None,
+) -> _Body:
+    """Convert a body. `variable_types` has the types of variables whose shapes change in a loop."""
+    variables = Variables(context.scope.variables, variable_types)
     with collect_definitions() as definitions:
-        results = call.scope.inner(subgraph, variables).run(arguments)
-    return _Traced(results, variables, definitions)
+        results = convert_subgraph(context.scope.inner(subgraph, variables), arguments)
+    return _Body(results, variables, definitions)
 
 
-def _shared_variables(call: Call, *bodies: _Traced) -> dict[str, Value]:
-    """The variables that any of `bodies` touches, as they are outside. Each is given them all."""
-    names = [name for body in bodies for name in body.variables.now]
+def _shared_variables(context: OperatorContext, *bodies: _Body) -> dict[str, Value]:
+    """The outer values of the variables that any of `bodies` uses.
+
+    Each body is made to take all of them, so that the bodies have the same arguments.
+    """
+    names = [name for body in bodies for name in body.variables.current]
     for body in bodies:
         for name in names:
             body.variables.get(name)
-    return {name: call.scope.variables.now[name] for name in names}
+    return {name: context.scope.variables.current[name] for name in names}
 
 
-def _is_fixed(operand: Any) -> bool:
-    """Whether a body can hold the operand itself: a resource, or a constant."""
+def _is_inlined(operand: Any) -> bool:
+    """Whether the operand is a resource handle or a constant, and so needs no argument."""
     return isinstance(operand, str) or operand.data is not None
 
 
@@ -73,83 +82,102 @@ def _tensors(items: Sequence[Any]) -> list[Value]:
     return list(items)
 
 
-def _flag(items: Sequence[Any]) -> Value:
+def _condition(items: Sequence[Any]) -> Value:
     require(len(items) == 1 and _tensors(items)[0].dtype == BOOL, "the condition must be one bool")
     return reshape(items[0], ())
 
 
 @builtin("STABLEHLO_COMPOSITE", takes_resources=True)
-def composite(call: Call, *operands: Any) -> Sequence[Value]:
-    index = call.options(tables.StableHLOCompositeOptions).decomposition_subgraph_index
-    return call.scope.inner(index, call.scope.variables).run(operands)
+def composite(context: OperatorContext, *operands: Any) -> Sequence[Value]:
+    index = context.options(tables.StableHLOCompositeOptions).decomposition_subgraph_index
+    return convert_subgraph(context.scope.inner(index, context.scope.variables), operands)
 
 
 @builtin("IF", takes_resources=True)
-def if_(call: Call, condition: Any, *operands: Any) -> Sequence[Value]:
-    options, flag = call.options(tables.IfOptions), _flag([condition])
+def if_(context: OperatorContext, condition: Any, *operands: Any) -> Sequence[Value]:
+    options, flag = context.options(tables.IfOptions), _condition([condition])
     indices = options.then_subgraph_index, options.else_subgraph_index
     if (decided := known(flag)) is not None:
-        return call.scope.inner(indices[not decided], call.scope.variables).run(operands)
-    passed = {x: Value(x.type) for x in operands if not _is_fixed(x)}
-    branches = [_trace(call, index, [passed.get(x, x) for x in operands]) for index in indices]
-    kept = _shared_variables(call, *branches)
+        return convert_subgraph(
+            context.scope.inner(indices[not decided], context.scope.variables), operands
+        )
+    passed = {x: Value(x.type) for x in operands if not _is_inlined(x)}
+    branches = [
+        _convert_body(context, index, [passed.get(x, x) for x in operands]) for index in indices
+    ]
+    shared = _shared_variables(context, *branches)
     then, otherwise = (
-        b.graph([*b.entering(kept), *passed.values()], b.leaving(kept) + _tensors(b.results))
+        b.graph([*b.entering(shared), *passed.values()], b.leaving(shared) + _tensors(b.results))
         for b in branches
     )
     first, second = ([value.type for value in graph.results] for graph in (then, otherwise))
     require(len(first) == len(second), "the branches give different numbers of results")
     op: If | HostIf = If(then, otherwise)
-    # What one branch takes for granted about sizes need not hold when the other runs.
+    # One branch's constraints on shapes need not hold when the other branch runs.
     if first != second or any(b.definitions or b.conditions for b in (then, otherwise)):
         types = (covering(a, b, set()) for a, b in zip(first, second, strict=True))
         op = HostIf(tuple(types), then, otherwise)
-    return _without_variables(call, op.apply([flag, *kept.values(), *passed]).outputs, kept)
+    return _assign_variables(context, op.apply([flag, *shared.values(), *passed]).outputs, shared)
 
 
-def _without_variables(call: Call, results: Sequence[Value], kept: dict[str, Value]) -> list[Value]:
-    """Put the first of `results` in the variables, and give the others."""
-    call.scope.variables.now.update(zip(kept, results, strict=False))
-    return list(results[len(kept) :])
+def _assign_variables(
+    context: OperatorContext, results: Sequence[Value], shared: dict[str, Value]
+) -> list[Value]:
+    """Assign the leading results to the variables in `shared`, and return the rest."""
+    context.scope.variables.current.update(zip(shared, results, strict=False))
+    return list(results[len(shared) :])
 
 
 @builtin("WHILE", takes_resources=True)
-def while_(call: Call, *operands: Any) -> Sequence[Value]:
-    options = call.options(tables.WhileOptions)
-    table = call.scope.file.subgraph(options.body_subgraph_index)
-    require(len(table.inputs) == len(table.outputs) == len(operands), "the body has other ends")
+def while_(context: OperatorContext, *operands: Any) -> Sequence[Value]:
+    options = context.options(tables.WhileOptions)
+    table = context.scope.file.subgraph(options.body_subgraph_index)
+    require(
+        len(table.inputs) == len(table.outputs) == len(operands),
+        "the body must have an input and an output for each operand",
+    )
     ends = zip(table.inputs, table.outputs, strict=True)
     carried = [n for n, (before, after) in enumerate(ends) if before != after]
-    passed = [n for n, x in enumerate(operands) if n not in carried and not _is_fixed(x)]
+    passed = [n for n, x in enumerate(operands) if n not in carried and not _is_inlined(x)]
     types = [x.type for x in _tensors([operands[n] for n in carried + passed])]
-    loose: set[Dim] = set()
-    held: dict[str, TensorType] = {}
+    dynamic_dims: set[Dim] = set()
+    variable_types: dict[str, TensorType] = {}
+    # Convert the body again, with more dynamic dimensions, until its shapes reach a fixed point.
     while True:
         arguments = dict(zip(carried + passed, map(Value, types), strict=True))
         inside = [arguments.get(n, x) for n, x in enumerate(operands)]
-        step = _trace(call, options.body_subgraph_index, inside, held)
+        step = _convert_body(context, options.body_subgraph_index, inside, variable_types)
         following = _tensors([step.results[n] for n in carried])
-        wider = [covering(a, b.type, loose) for a, b in zip(types, following, strict=False)]
+        wider = [covering(a, b.type, dynamic_dims) for a, b in zip(types, following, strict=False)]
         entered = {name: value.type for name, value in step.variables.on_entry.items()}
-        held = {n: covering(type, step.variables.now[n].type, loose) for n, type in entered.items()}
-        if wider == types[: len(carried)] and held == entered:
+        variable_types = {
+            n: covering(type, step.variables.current[n].type, dynamic_dims)
+            for n, type in entered.items()
+        }
+        if wider == types[: len(carried)] and variable_types == entered:
             break
         types[: len(carried)] = wider
-    test = _trace(call, options.cond_subgraph_index, inside, held)
-    kept = _shared_variables(call, step, test)
-    if test.variables.now != test.variables.on_entry:
+    test = _convert_body(context, options.cond_subgraph_index, inside, variable_types)
+    shared = _shared_variables(context, step, test)
+    if test.variables.current != test.variables.on_entry:
         raise UnsupportedError("its condition cannot change a variable")
-    condition = test.graph([*test.entering(kept), *arguments.values()], [_flag(test.results)])
-    body = step.graph([*step.entering(kept), *arguments.values()], step.leaving(kept) + following)
+    condition = test.graph(
+        [*test.entering(shared), *arguments.values()], [_condition(test.results)]
+    )
+    body = step.graph(
+        [*step.entering(shared), *arguments.values()], step.leaving(shared) + following
+    )
     op: While | HostWhile = While(condition, body)
-    if loose or condition.definitions or body.definitions:
-        last = (_with_fresh_sizes(x.type, loose) for x in body.arguments[: len(body.results)])
+    if dynamic_dims or condition.definitions or body.definitions:
+        last = (
+            _with_fresh_sizes(x.type, dynamic_dims) for x in body.arguments[: len(body.results)]
+        )
         op = HostWhile(tuple(last), condition, body)
-    given = [*kept.values(), *(operands[n] for n in arguments)]
-    results = _without_variables(call, op.apply(given).outputs, kept)
+    given = [*shared.values(), *(operands[n] for n in arguments)]
+    results = _assign_variables(context, op.apply(given).outputs, shared)
     changed = dict(zip(carried, results, strict=False))
     return [changed.get(n, x) for n, x in enumerate(operands)]
 
 
-def _with_fresh_sizes(type: TensorType, loose: set[Dim]) -> TensorType:
-    return type.with_shape(tuple(fresh_symbol() if n in loose else n for n in type.shape))
+def _with_fresh_sizes(type: TensorType, dynamic_dims: set[Dim]) -> TensorType:
+    return type.with_shape(tuple(fresh_symbol() if n in dynamic_dims else n for n in type.shape))

@@ -1,11 +1,12 @@
-"""Non-maximum suppression, and the last stage of an SSD."""
+"""Non-maximum suppression, and SSD's detection post-processing."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.formats.tflite.call import Call, builtin, custom
+from ulna.formats.tflite.context import OperatorContext
 from ulna.formats.tflite.operators.common import sizes
+from ulna.formats.tflite.registry import builtin, custom
 from ulna.ir.nodes import Value
 from ulna.ops.detection import DetectionPostProcess, NonMaxSuppression
 
@@ -17,7 +18,7 @@ def _suppressed(boxes: Value, scores: Value, count: Value, *settings: Value) -> 
 
 @builtin("NON_MAX_SUPPRESSION_V4")
 def non_max_suppression_v4(
-    call: Call, boxes: Value, scores: Value, count: Value, iou: Value, least: Value
+    context: OperatorContext, boxes: Value, scores: Value, count: Value, iou: Value, least: Value
 ) -> Sequence[Value]:
     indices, _, number = _suppressed(boxes, scores, count, iou, least)
     return indices, number
@@ -25,16 +26,22 @@ def non_max_suppression_v4(
 
 @builtin("NON_MAX_SUPPRESSION_V5")
 def non_max_suppression_v5(
-    call: Call, boxes: Value, scores: Value, count: Value, iou: Value, least: Value, sigma: Value
+    context: OperatorContext,
+    boxes: Value,
+    scores: Value,
+    count: Value,
+    iou: Value,
+    least: Value,
+    sigma: Value,
 ) -> Sequence[Value]:
     return _suppressed(boxes, scores, count, iou, least, sigma)
 
 
 @custom("TFLite_Detection_PostProcess")
 def detection_post_process(
-    call: Call, encodings: Value, scores: Value, anchors: Value
+    context: OperatorContext, encodings: Value, scores: Value, anchors: Value
 ) -> Sequence[Value]:
-    options = call.named_options
+    options = context.named_options
     y, x, height, width = (options.number(f"{axis}_scale") for axis in "yxhw")
     op = DetectionPostProcess(
         options.integer("max_detections"),

@@ -7,7 +7,8 @@ from functools import partial
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.registry import builtin
 from ulna.ir.conditions import require
 from ulna.ir.dims import product
 from ulna.ir.nodes import Operand, Value, constant
@@ -61,7 +62,11 @@ def _weak_hash(words: Sequence[Value], a: Value, b: Value) -> tuple[Value, Value
 
 
 def _long_fingerprint(words: Sequence[Value]) -> Value:
-    """Blocks of 16 words, of which the last ends with the row and is weighed another way."""
+    """The hash of more than 16 words, in blocks of 16.
+
+    The last block is the final 16 words, which may overlap the block before, and has its own
+    multipliers.
+    """
     zero = constant(0, UINT64)
     x, y = _pair(words, 0) + _SEED * _K2 % 2**64, zero + (_SEED * _K1 + 113) % 2**64
     z = y * _K2 + 113
@@ -83,9 +88,11 @@ def _long_fingerprint(words: Sequence[Value]) -> Value:
 
 
 @builtin("LSH_PROJECTION")
-def lsh_projection(call: Call, seeds: Value, x: Value, weights: Value | None = None) -> Value:
+def lsh_projection(
+    context: OperatorContext, seeds: Value, x: Value, weights: Value | None = None
+) -> Value:
     """Each seed gives a bit: the sign of the weighted sum of its hashes with the rows of `x`."""
-    kind = call.options(tables.LSHProjectionOptions).type
+    kind = context.options(tables.LSHProjectionOptions).type
     require(kind != "UNKNOWN" and seeds.rank == 2 and x.rank, "it needs a type, seeds and rows")
     (functions, bits), width = seeds.shape, int(product(x.shape[1:]))
     require(int(bits) <= 32, "a hash may have 32 bits at most")

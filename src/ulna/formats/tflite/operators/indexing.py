@@ -1,4 +1,4 @@
-"""Operators whose addresses come from data."""
+"""Gathers, scatters and other operators that take indices as an operand."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.context import OperatorContext
 from ulna.formats.tflite.operators.common import sizes, stored, weights_for
+from ulna.formats.tflite.registry import builtin
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
@@ -38,8 +39,8 @@ def _per_row(vector: Value, rank: int) -> Value:
 
 
 @builtin("GATHER")
-def gather(call: Call, x: Value, indices: Value) -> Value:
-    options = call.options(tables.GatherOptions)
+def gather(context: OperatorContext, x: Value, indices: Value) -> Value:
+    options = context.options(tables.GatherOptions)
     axis, indices = check_axis(options.axis, x.rank), stored(indices)
     batches = options.batch_dims + (indices.rank if options.batch_dims < 0 else 0)
     require(0 <= batches <= min(axis, indices.rank), f"batch_dims cannot be {options.batch_dims}")
@@ -51,29 +52,29 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
 
 
 @builtin("GATHER_ND")
-def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+def gather_nd(context: OperatorContext, x: Value, indices: Value) -> Value:
     columns = coordinates(stored(indices), x.rank)
     return Gather()(x, *columns) if columns else broadcast_to(x, indices.shape[:-1] + x.shape)
 
 
 @builtin("EMBEDDING_LOOKUP")
-def embedding_lookup(call: Call, ids: Value, table: Value) -> Value:
-    """A quantized table stays so: only the rows that are looked up are decoded."""
-    if not is_float(call.dtype):
+def embedding_lookup(context: OperatorContext, ids: Value, table: Value) -> Value:
+    """Only the rows that are looked up are dequantized, not the whole table."""
+    if not is_float(context.dtype):
         return take(table, ids, 0)
     table = weights_for(constant(0, FLOAT32), table) if table.quantization else table
     rows = cast(take(stored(table), ids, 0), FLOAT32)
     if quantization := table.quantization:
         scales = constant(quantization.arrays(table.rank)[0])
         rows *= take(scales, ids, 0) if quantization.axis == 0 else scales
-    return cast(rows, call.dtype)
+    return cast(rows, context.dtype)
 
 
 @builtin("EMBEDDING_LOOKUP_SPARSE")
 def embedding_lookup_sparse(
-    call: Call, ids: Value, indices: Value, shape: Value, weights: Value, table: Value
+    context: OperatorContext, ids: Value, indices: Value, shape: Value, weights: Value, table: Value
 ) -> Value:
-    combiner = call.options(tables.EmbeddingLookupSparseOptions).combiner
+    combiner = context.options(tables.EmbeddingLookupSparseOptions).combiner
     buckets = (1, *sizes(shape)[:-1])
     places = [full(ids.shape, 0, INT32), *coordinates(stored(indices), len(buckets))[:-1]]
 
@@ -88,7 +89,9 @@ def embedding_lookup_sparse(
 
 
 @builtin("HASHTABLE_LOOKUP")
-def hashtable_lookup(call: Call, wanted: Value, keys: Value, values: Value) -> tuple[Value, Value]:
+def hashtable_lookup(
+    context: OperatorContext, wanted: Value, keys: Value, values: Value
+) -> tuple[Value, Value]:
     require(wanted.rank == keys.rank == 1, "the keys must be vectors")
     matches = equal(wanted[:, None], keys)
     hits = reduce("max", matches, [1], keep=False)
@@ -97,14 +100,16 @@ def hashtable_lookup(call: Call, wanted: Value, keys: Value, values: Value) -> t
 
 
 @builtin("SCATTER_ND")
-def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
+def scatter_nd(context: OperatorContext, indices: Value, updates: Value, shape: Value) -> Value:
     op = Scatter(0, "max" if updates.dtype == BOOL else "add")
     zeros = full(sizes(shape), 0, updates.dtype)
     return op(zeros, stored(updates), *coordinates(stored(indices), zeros.rank))
 
 
 @builtin("SPARSE_TO_DENSE")
-def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, rest: Value) -> Value:
+def sparse_to_dense(
+    context: OperatorContext, indices: Value, shape: Value, values: Value, rest: Value
+) -> Value:
     dense = broadcast_to(reshape(stored(rest), ()), sizes(shape))
     rows = indices if indices.rank == 2 else reshape(indices, (indices.type.size, 1))
     columns = coordinates(stored(rows), dense.rank)
@@ -113,8 +118,8 @@ def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, res
 
 
 @builtin("DYNAMIC_UPDATE_SLICE")
-def dynamic_update_slice(call: Call, x: Value, update: Value, starts: Value) -> Value:
-    """A start is moved as far as it must be for the update to fit."""
+def dynamic_update_slice(context: OperatorContext, x: Value, update: Value, starts: Value) -> Value:
+    """The start indices are clamped so that the update fits inside `x`."""
     require(update.rank == x.rank and starts.shape == (x.rank,), "the operands differ in rank")
     partly = [axis for axis in range(x.rank) if update.shape[axis] != x.shape[axis]]
     if not partly:
@@ -129,8 +134,8 @@ def dynamic_update_slice(call: Call, x: Value, update: Value, starts: Value) -> 
 
 
 @builtin("ONE_HOT")
-def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
-    axis = check_axis(call.options(tables.OneHotOptions).axis, indices.rank + 1)
+def one_hot(context: OperatorContext, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+    axis = check_axis(context.options(tables.OneHotOptions).axis, indices.rank + 1)
     classes = iota(sizes(depth, 1)[0], indices.dtype, indices.rank - axis)
     return where(
         equal(expand_dims(indices, axis), classes), *(reshape(stored(x), ()) for x in (on, off))
@@ -138,7 +143,7 @@ def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> 
 
 
 def _by_segment(function: str, x: Value, ids: Value, count: Dim) -> Value:
-    """Elements with a negative id are dropped, by way of a spare first segment."""
+    """A segment reduction. Negative ids go to an extra first segment, which is then dropped."""
     empty = identity_of(function, x.dtype)
     if is_float(x.dtype):
         empty = np.clip(empty, np.finfo(x.dtype).min, np.finfo(x.dtype).max)
@@ -147,11 +152,13 @@ def _by_segment(function: str, x: Value, ids: Value, count: Dim) -> Value:
 
 
 @builtin("SEGMENT_SUM")
-def segment_sum(call: Call, x: Value, ids: Value) -> Value:
+def segment_sum(context: OperatorContext, x: Value, ids: Value) -> Value:
     return _by_segment("add", x, ids, sizes(maximum(reduce("max", ids), -1) + 1, 1)[0])
 
 
-def _unsorted_segments(function: str, call: Call, x: Value, ids: Value, count: Value) -> Value:
+def _unsorted_segments(
+    function: str, context: OperatorContext, x: Value, ids: Value, count: Value
+) -> Value:
     return _by_segment(function, x, ids, sizes(count, 1)[0])
 
 
@@ -160,20 +167,20 @@ for _name, _function in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"
 
 
 @builtin("REVERSE_SEQUENCE")
-def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
-    options = call.options(tables.ReverseSequenceOptions)
+def reverse_sequence(context: OperatorContext, x: Value, lengths: Value) -> Value:
+    options = context.options(tables.ReverseSequenceOptions)
     return reverse_sequences(x, lengths, options.seq_dim, options.batch_dim)
 
 
 @builtin("MATRIX_DIAG")
-def matrix_diag(call: Call, diagonal: Value) -> Value:
+def matrix_diag(context: OperatorContext, diagonal: Value) -> Value:
     require(diagonal.rank, "the diagonal needs an axis")
     zeros = full((*diagonal.shape, diagonal.shape[-1]), 0, diagonal.dtype)
-    return matrix_set_diag(call, zeros, diagonal)
+    return matrix_set_diag(context, zeros, diagonal)
 
 
 @builtin("MATRIX_SET_DIAG")
-def matrix_set_diag(call: Call, x: Value, diagonal: Value) -> Value:
+def matrix_set_diag(context: OperatorContext, x: Value, diagonal: Value) -> Value:
     require(x.rank == diagonal.rank + 1 >= 2, "it needs matrices, and a vector for each")
     rows, columns = x.shape[-2:]
     spare = (0, columns - diagonal.shape[-1])
@@ -184,11 +191,11 @@ def matrix_set_diag(call: Call, x: Value, diagonal: Value) -> Value:
 
 
 @builtin("WHERE")
-def where_(call: Call, condition: Value) -> Value:
+def where_(context: OperatorContext, condition: Value) -> Value:
     return selection.nonzero(stored(condition), 1)
 
 
 @builtin("UNIQUE")
-def unique(call: Call, x: Value) -> Sequence[Value]:
+def unique(context: OperatorContext, x: Value) -> Sequence[Value]:
     found = selection.unique(stored(x))
-    return found.values, cast(found.inverse, call.output(1).dtype)
+    return found.values, cast(found.inverse, context.output(1).dtype)

@@ -7,14 +7,15 @@ from functools import partial
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.context import OperatorContext
 from ulna.formats.tflite.operators.common import (
-    activated,
+    apply_activation,
     bias_for,
     sizes,
     stored,
     weights_for,
 )
+from ulna.formats.tflite.registry import builtin
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value, constant
@@ -27,7 +28,7 @@ from ulna.ops.pooling import Pool
 from ulna.ops.quantized import reinterpreted
 from ulna.ops.resize import Convention, Resize
 
-Steps = tuple[int, ...]
+PerAxis = tuple[int, ...]
 
 
 def require_rank(rank: int, *operands: Value) -> None:
@@ -36,22 +37,26 @@ def require_rank(rank: int, *operands: Value) -> None:
 
 
 def pads_for(
-    padding: str, size: Sequence[Dim], kernel: Sequence[Dim], strides: Steps, dilations: Steps
+    padding: str, size: Sequence[Dim], kernel: Sequence[Dim], strides: PerAxis, dilations: PerAxis
 ) -> Pads:
     if padding == "VALID":
         return ((0, 0),) * len(size)
     return same_pads(size, kernel, strides, dilations)
 
 
-def contracted(call: Call, op: Op, x: Value, weights: Value, bias: Value | None) -> Value:
+def apply_weights(
+    context: OperatorContext, op: Op, x: Value, weights: Value, bias: Value | None
+) -> Value:
     weights = weights_for(x, weights)
-    quantization = call.output().stated_quantization if x.quantization else call.quantization
+    quantization = (
+        context.output().declared_quantization if x.quantization else context.quantization
+    )
     return op(x, weights, *bias_for(x, weights, bias), quantization=quantization)
 
 
 def _geometry(
     options: tables.Conv2DOptions | tables.DepthwiseConv2DOptions | tables.Conv3DOptions,
-) -> tuple[Steps, Steps]:
+) -> tuple[PerAxis, PerAxis]:
     strides = options.stride_h, options.stride_w
     dilations = options.dilation_h_factor, options.dilation_w_factor
     if isinstance(options, tables.Conv3DOptions):
@@ -59,8 +64,8 @@ def _geometry(
     return strides, dilations
 
 
-def _convolved(
-    call: Call,
+def _convolution(
+    context: OperatorContext,
     options: tables.Conv2DOptions | tables.DepthwiseConv2DOptions | tables.Conv3DOptions,
     x: Value,
     weights: Value,
@@ -73,31 +78,35 @@ def _convolved(
     channels, depth = x.shape[-1], weights.shape[-1]
     groups = int(channels // depth) if isinstance(channels, int) or depth == 1 else 1
     op = Conv(strides, pads, dilations, groups)
-    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+    return apply_activation(
+        apply_weights(context, op, x, weights, bias), options.fused_activation_function
+    )
 
 
 @builtin("CONV_2D")
-def conv_2d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return _convolved(call, call.options(tables.Conv2DOptions), x, weights, bias)
+def conv_2d(context: OperatorContext, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return _convolution(context, context.options(tables.Conv2DOptions), x, weights, bias)
 
 
 @builtin("DEPTHWISE_CONV_2D")
-def depthwise_conv_2d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+def depthwise_conv_2d(
+    context: OperatorContext, x: Value, weights: Value, bias: Value | None = None
+) -> Value:
     require(weights.shape[:1] == (1,), "the filter must be [1, height, width, channels]")
-    options = call.options(tables.DepthwiseConv2DOptions)
-    return _convolved(call, options, x, transposed(weights, (3, 1, 2, 0)), bias)
+    options = context.options(tables.DepthwiseConv2DOptions)
+    return _convolution(context, options, x, transposed(weights, (3, 1, 2, 0)), bias)
 
 
 @builtin("CONV_3D")
-def conv_3d(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    options = call.options(tables.Conv3DOptions)
-    return _convolved(call, options, x, transposed(weights, (4, 0, 1, 2, 3)), bias)
+def conv_3d(context: OperatorContext, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    options = context.options(tables.Conv3DOptions)
+    return _convolution(context, options, x, transposed(weights, (4, 0, 1, 2, 3)), bias)
 
 
 def _transposed_convolution(
-    padding: str, shape: Value, x: Value, weights: Value, strides: Steps, dilations: Steps
+    padding: str, shape: Value, x: Value, weights: Value, strides: PerAxis, dilations: PerAxis
 ) -> ConvTranspose:
-    """The operator that undoes the shape change of a convolution from `shape` to `x`."""
+    """The transposed convolution of `x`, with pads that give an output of `shape`."""
     require_rank(len(strides) + 2, x, weights)
     size, kernel = sizes(shape, x.rank)[1:-1], weights.shape[1:-1]
     pads = []
@@ -109,22 +118,26 @@ def _transposed_convolution(
 
 @builtin("TRANSPOSE_CONV")
 def transpose_conv(
-    call: Call, shape: Value, weights: Value, x: Value, bias: Value | None = None
+    context: OperatorContext, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
-    options = call.options(tables.TransposeConvOptions)
+    options = context.options(tables.TransposeConvOptions)
     strides = options.stride_h, options.stride_w
     op = _transposed_convolution(options.padding, shape, x, weights, strides, (1, 1))
-    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+    return apply_activation(
+        apply_weights(context, op, x, weights, bias), options.fused_activation_function
+    )
 
 
 @builtin("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(
-    call: Call, shape: Value, weights: Value, x: Value, bias: Value | None = None
+    context: OperatorContext, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
-    options = call.options(tables.Conv3DOptions)
+    options = context.options(tables.Conv3DOptions)
     weights = transposed(weights, (3, 0, 1, 2, 4))
     op = _transposed_convolution(options.padding, shape, x, weights, *_geometry(options))
-    return activated(contracted(call, op, x, weights, bias), options.fused_activation_function)
+    return apply_activation(
+        apply_weights(context, op, x, weights, bias), options.fused_activation_function
+    )
 
 
 def _unshuffled(weights: Value) -> Value:
@@ -138,45 +151,47 @@ def _unshuffled(weights: Value) -> Value:
 
 
 @builtin("FULLY_CONNECTED")
-def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = None) -> list[Value]:
-    options = call.options(tables.FullyConnectedOptions)
+def fully_connected(
+    context: OperatorContext, x: Value, weights: Value, bias: Value | None = None
+) -> list[Value]:
+    options = context.options(tables.FullyConnectedOptions)
     require_rank(2, weights)
     rows = x if options.keep_num_dims else reshape(x, (-1, weights.shape[1]))
     is_shuffled = options.weights_format != "DEFAULT"
     weights = _unshuffled(weights) if is_shuffled else weights
-    product = contracted(call, FullyConnected(), rows, weights, bias)
-    result = activated(product, options.fused_activation_function)
-    # The second result of a shuffled layer is only room for LiteRT's kernel to copy the input to.
+    product = apply_weights(context, FullyConnected(), rows, weights, bias)
+    result = apply_activation(product, options.fused_activation_function)
+    # A shuffled layer's second output is only scratch space for LiteRT's kernel.
     return [result, x] if is_shuffled else [result]
 
 
 @builtin("BATCH_MATMUL")
-def batch_matmul(call: Call, a: Value, b: Value) -> Value:
+def batch_matmul(context: OperatorContext, a: Value, b: Value) -> Value:
     def adjoint(x: Value, wanted: bool) -> Value:
         return transposed(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if wanted else x
 
-    options = call.options(tables.BatchMatMulOptions)
+    options = context.options(tables.BatchMatMulOptions)
     a, b = adjoint(a, options.adj_x), adjoint(b, options.adj_y)
-    if call.dtype == INT32:
+    if context.dtype == INT32:
         return MatMul()(stored(a), stored(b))
-    return contracted(call, MatMul(), a, b, None)
+    return apply_weights(context, MatMul(), a, b, None)
 
 
-def _as_pixels(x: Value) -> Value:
-    """Narrow integers that have no scale are averaged and rounded as those that have one."""
+def _with_unit_scale(x: Value) -> Value:
+    """Give unquantized 8 and 16-bit integers a scale of 1, so that they round as quantized ones."""
     is_plain = x.quantization is None and is_integer(x.dtype) and x.dtype.itemsize <= 2
     return reinterpreted(x, Quantization(x.dtype, 1)) if is_plain else x
 
 
-def _pool(function: str, call: Call, x: Value) -> Value:
-    options = call.options(tables.Pool2DOptions)
+def _pool(function: str, context: OperatorContext, x: Value) -> Value:
+    options = context.options(tables.Pool2DOptions)
     require_rank(4, x)
     window = options.filter_height, options.filter_width
     strides = options.stride_h, options.stride_w
     pads = pads_for(options.padding, x.shape[1:3], window, strides, (1, 1))
-    x, op = _as_pixels(x), Pool(function, window, strides, pads, (1, 1))
-    result = op(x, quantization=call.quantization or x.quantization)
-    return activated(result, options.fused_activation_function)
+    x, op = _with_unit_scale(x), Pool(function, window, strides, pads, (1, 1))
+    result = op(x, quantization=context.quantization or x.quantization)
+    return apply_activation(result, options.fused_activation_function)
 
 
 builtin("AVERAGE_POOL_2D")(partial(_pool, "average"))
@@ -195,40 +210,40 @@ def _convention(
 
 
 @builtin("RESIZE_BILINEAR")
-def resize_bilinear(call: Call, x: Value, size: Value) -> Value:
-    convention = _convention(call.options(tables.ResizeBilinearOptions), "half_pixel")
-    x = _as_pixels(x)
+def resize_bilinear(context: OperatorContext, x: Value, size: Value) -> Value:
+    convention = _convention(context.options(tables.ResizeBilinearOptions), "half_pixel")
+    x = _with_unit_scale(x)
     return Resize((1, 2), sizes(size, 2), "linear", convention)(x, quantization=x.quantization)
 
 
 @builtin("RESIZE_NEAREST_NEIGHBOR")
-def resize_nearest_neighbor(call: Call, x: Value, size: Value) -> Value:
-    options = call.options(tables.ResizeNearestNeighborOptions)
+def resize_nearest_neighbor(context: OperatorContext, x: Value, size: Value) -> Value:
+    options = context.options(tables.ResizeNearestNeighborOptions)
     op = partial(Resize, (1, 2), sizes(size, 2), "nearest")
     convention = _convention(options, "tf_half_pixel_for_nn")
     return op(convention, "round_prefer_ceil" if options.align_corners else "floor")(x)
 
 
 @builtin("SOFTMAX")
-def softmax(call: Call, x: Value) -> Value:
-    op = Softmax(check_axis(-1, x.rank), call.options(tables.SoftmaxOptions).beta)
-    return op(x, quantization=call.quantization)
+def softmax(context: OperatorContext, x: Value) -> Value:
+    op = Softmax(check_axis(-1, x.rank), context.options(tables.SoftmaxOptions).beta)
+    return op(x, quantization=context.quantization)
 
 
 @builtin("LOG_SOFTMAX")
-def log_softmax(call: Call, x: Value) -> Value:
-    return LogSoftmax(check_axis(-1, x.rank))(x, quantization=call.quantization)
+def log_softmax(context: OperatorContext, x: Value) -> Value:
+    return LogSoftmax(check_axis(-1, x.rank))(x, quantization=context.quantization)
 
 
 @builtin("L2_NORMALIZATION")
-def l2_normalization(call: Call, x: Value) -> Value:
-    result = L2Normalize((check_axis(-1, x.rank),))(x, quantization=call.quantization)
-    return activated(result, call.options(tables.L2NormOptions).fused_activation_function)
+def l2_normalization(context: OperatorContext, x: Value) -> Value:
+    result = L2Normalize((check_axis(-1, x.rank),))(x, quantization=context.quantization)
+    return apply_activation(result, context.options(tables.L2NormOptions).fused_activation_function)
 
 
 @builtin("LOCAL_RESPONSE_NORMALIZATION")
-def local_response_normalization(call: Call, x: Value) -> Value:
-    options = call.options(tables.LocalResponseNormalizationOptions)
+def local_response_normalization(context: OperatorContext, x: Value) -> Value:
+    options = context.options(tables.LocalResponseNormalizationOptions)
     window = (check_axis(-1, x.rank),), options.radius, options.radius
     op = LocalResponseNormalize(*window, options.bias, options.alpha, options.beta)
-    return op(x, quantization=call.quantization)
+    return op(x, quantization=context.quantization)

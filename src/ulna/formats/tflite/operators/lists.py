@@ -1,6 +1,7 @@
-"""The converter writes `list[i] = item` as `concat([list[:i], item, list[i + 1:]])`.
+"""Recognizes an update of a tensor list, and makes it a scatter.
 
-As written, that has two sizes that come from data, and a loop round it could not be compiled whole.
+TensorFlow's converter writes `list[i] = item` as `concat([list[:i], item, list[i + 1:]])`. Those
+slices have data-dependent shapes, which would force Python to run the loop around them.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ulna.formats.tflite.operators.common import stored
+from ulna.formats.tflite.scope import RowSlice
 from ulna.ir.nodes import Value
 from ulna.ops.elementwise import Binary
 from ulna.ops.indexing import Scatter
@@ -16,13 +18,11 @@ from ulna.ops.known import known
 from ulna.ops.movement import Reshape, reshape
 
 
-def with_element_set(
-    parts: Sequence[Value], spans: Mapping[Value, tuple[Value, Any, Any]]
-) -> Value | None:
-    """The concatenation of `parts` as a scatter, if it is that. `spans` are those of a `Scope`."""
-    if len(parts) != 3 or parts[0] not in spans or parts[2] not in spans:
+def as_list_update(parts: Sequence[Value], row_slices: Mapping[Value, RowSlice]) -> Value | None:
+    """The concatenation of `parts` as a scatter, or None if it is not a list update."""
+    if len(parts) != 3 or parts[0] not in row_slices or parts[2] not in row_slices:
         return None
-    (whole, first, index), (same, after, rest) = spans[parts[0]], spans[parts[2]]
+    (whole, first, index), (same, after, rest) = row_slices[parts[0]], row_slices[parts[2]]
     if whole is not same or (first, rest) != (0, -1):
         return None
     if not isinstance(index, Value) or not isinstance(after, Value):
@@ -35,7 +35,7 @@ def with_element_set(
 
 
 def _as_offset(index: Value) -> tuple[Value, Any]:
-    """One integer, as an earlier value and a number that is added to it."""
+    """Split an index into `(base, offset)`, where `offset` is a constant added to `base`."""
     if reshaped := index.made_by(Reshape):
         return _as_offset(reshaped[1][0])
     made = index.made_by(Binary)

@@ -1,4 +1,4 @@
-"""MediaPipe's custom operators. The first three have a C struct for their options."""
+"""MediaPipe's custom operators. The first three store their options as a raw C struct."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.flatbuffers import element
-from ulna.formats.tflite.call import Call, custom
-from ulna.formats.tflite.operators.common import activated
-from ulna.formats.tflite.operators.layers import contracted, pads_for, require_rank
-from ulna.formats.tflite.options import Activated
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.operators.common import apply_activation
+from ulna.formats.tflite.operators.layers import apply_weights, pads_for, require_rank
+from ulna.formats.tflite.options import ActivationOptions
+from ulna.formats.tflite.registry import custom
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
@@ -29,18 +30,20 @@ from ulna.ops.reduction import ArgExtreme, reduce
 from ulna.ops.sampling import GridSample
 
 _SAME = 1
-_ACTIVATIONS = Activated.fused_activation_function.names
+_ACTIVATIONS = ActivationOptions.fused_activation_function.names
 
 
-def _leading_integers(call: Call, count: int) -> tuple[int, ...]:
-    raw = call.custom_options
+def _leading_integers(context: OperatorContext, count: int) -> tuple[int, ...]:
+    raw = context.custom_options
     require(len(raw) >= 4 * count, f"expected {4 * count} bytes of options, got {len(raw)}")
     return struct.unpack_from(f"<{count}i", raw)
 
 
 @custom("Convolution2DTransposeBias")
-def convolution_2d_transpose_bias(call: Call, x: Value, weights: Value, bias: Value) -> Value:
-    padding, stride_w, stride_h = _leading_integers(call, 3)
+def convolution_2d_transpose_bias(
+    context: OperatorContext, x: Value, weights: Value, bias: Value
+) -> Value:
+    padding, stride_w, stride_h = _leading_integers(context, 3)
     require_rank(4, x, weights)
     require(min(stride_h, stride_w) > 0, "strides must be positive")
     strides = stride_h, stride_w
@@ -49,12 +52,12 @@ def convolution_2d_transpose_bias(call: Call, x: Value, weights: Value, bias: Va
         for size, taps, stride in zip(x.shape[1:3], weights.shape[1:3], strides, strict=True)
     ]
     pads = tuple((total // 2, total - total // 2) for total in totals)
-    return contracted(call, ConvTranspose(strides, pads, (1, 1)), x, weights, bias)
+    return apply_weights(context, ConvTranspose(strides, pads, (1, 1)), x, weights, bias)
 
 
-def _pool(call: Call, size: Sequence[Dim] | None = None) -> tuple[Pool, str]:
-    """The pooling of an image of `size`, and its activation. Without a size it has no padding."""
-    padding, stride_w, stride_h, width, height, activation = _leading_integers(call, 6)
+def _pool(context: OperatorContext, size: Sequence[Dim] | None = None) -> tuple[Pool, str]:
+    """The max pool and the activation that the options describe. Without `size` it is unpadded."""
+    padding, stride_w, stride_h, width, height, activation = _leading_integers(context, 6)
     window, strides = (height, width), (stride_h, stride_w)
     pads = pads_for(
         "SAME" if size and padding == _SAME else "VALID", size or window, window, strides, (1, 1)
@@ -65,20 +68,20 @@ def _pool(call: Call, size: Sequence[Dim] | None = None) -> tuple[Pool, str]:
 
 
 @custom("MaxPoolingWithArgmax2D")
-def max_pooling_with_argmax_2d(call: Call, x: Value) -> tuple[Value, Value]:
-    """The second result is each maximum's place within its window, plus a tenth."""
+def max_pooling_with_argmax_2d(context: OperatorContext, x: Value) -> tuple[Value, Value]:
+    """The second output is each maximum's index within its window, plus 0.1, as in MediaPipe."""
     require_rank(4, x)
-    pool, activation = _pool(call, x.shape[1:3])
+    pool, activation = _pool(context, x.shape[1:3])
     peaks, windows = pool(x), transpose(pool.windows(x, -math.inf), (0, 1, 3, 2, 4, 5))
     taps = reshape(windows, (*peaks.shape[:3], dims.product(pool.window), x.shape[3]))
     places = squeeze(ArgExtreme("max", 3, INT32)(taps), 3)
-    return activated(peaks, activation), cast(places, FLOAT32) + 0.1
+    return apply_activation(peaks, activation), cast(places, FLOAT32) + 0.1
 
 
 @custom("MaxUnpooling2D")
-def max_unpooling_2d(call: Call, x: Value, places: Value) -> Value:
+def max_unpooling_2d(context: OperatorContext, x: Value, places: Value) -> Value:
     require_rank(4, x, places)
-    pool, _ = _pool(call)
+    pool, _ = _pool(context)
     if pool.window != pool.strides:
         raise UnsupportedError("its windows must be as large as its strides")
     (batch, rows, columns, channels), (height, width) = x.shape, pool.window
@@ -88,7 +91,7 @@ def max_unpooling_2d(call: Call, x: Value, places: Value) -> Value:
     return reshape(spread, (batch, rows * height, columns * width, channels))
 
 
-def _sampled(image: Value, x: Value, y: Value) -> Value:
+def _sample_bilinear(image: Value, x: Value, y: Value) -> Value:
     """Bilinear samples at pixel coordinates. The image is zero outside."""
     height, width = image.shape[1:3]
     grid = stack([(x * 2 + 1) / width - 1, (y * 2 + 1) / height - 1], -1)
@@ -96,44 +99,49 @@ def _sampled(image: Value, x: Value, y: Value) -> Value:
 
 
 @custom("Resampler")
-def resampler(call: Call, image: Value, points: Value) -> Value:
+def resampler(context: OperatorContext, image: Value, points: Value) -> Value:
     require_rank(4, image, points)
-    return _sampled(image, points[..., 0], points[..., 1])
+    return _sample_bilinear(image, points[..., 0], points[..., 1])
 
 
-def _mapped(call: Call, matrix: Value, x: Value, y: Value) -> list[Value]:
-    """Points of the plane, through a 4x4 matrix."""
-    _require_second_version(call)
+def _transform_points(context: OperatorContext, matrix: Value, x: Value, y: Value) -> list[Value]:
+    """The 2D points `(x, y)`, transformed by a 4x4 affine matrix."""
+    _require_second_version(context)
     rows = reshape(matrix, (4, 4))
     return [x * rows[n, 0] + y * rows[n, 1] + rows[n, 3] for n in (0, 1)]
 
 
-def _require_second_version(call: Call) -> None:
-    version = call.scope.file.model.operator_codes[call.table.opcode_index].version
+def _require_second_version(context: OperatorContext) -> None:
+    version = context.scope.file.model.operator_codes[context.table.opcode_index].version
     if version != 2:
         raise UnsupportedError(f"only version 2 of it is supported, not {version}")
 
 
 @custom("TransformLandmarks")
-def transform_landmarks(call: Call, landmarks: Value, matrix: Value) -> Value:
-    mapped = _mapped(call, matrix, landmarks[..., :1], landmarks[..., 1:2])
+def transform_landmarks(context: OperatorContext, landmarks: Value, matrix: Value) -> Value:
+    mapped = _transform_points(context, matrix, landmarks[..., :1], landmarks[..., 1:2])
     return concat([*mapped, landmarks[..., 2:]], -1)
 
 
 @custom("TransformTensorBilinear")
-def transform_tensor_bilinear(call: Call, image: Value, matrix: Value) -> Value:
+def transform_tensor_bilinear(context: OperatorContext, image: Value, matrix: Value) -> Value:
     require_rank(4, image)
-    height, width = (call.named_options.integer(f"output_{side}") for side in ("height", "width"))
-    x, y = (v[None] for v in _mapped(call, matrix, iota(width, FLOAT32), iota(height, FLOAT32, 1)))
+    height, width = (
+        context.named_options.integer(f"output_{side}") for side in ("height", "width")
+    )
+    x, y = (
+        v[None]
+        for v in _transform_points(context, matrix, iota(width, FLOAT32), iota(height, FLOAT32, 1))
+    )
     inside = (x >= 0) & (x <= image.shape[2] - 1) & (y >= 0) & (y <= image.shape[1] - 1)
-    return where(inside[..., None], _sampled(image, x, y), 0)
+    return where(inside[..., None], _sample_bilinear(image, x, y), 0)
 
 
 @custom("Landmarks2TransformMatrix")
-def landmarks_to_transform_matrix(call: Call, landmarks: Value) -> Value:
-    """The matrix that maps an upright crop onto the turned box round some of the landmarks."""
-    _require_second_version(call)
-    options, points = call.named_options, reshape(landmarks, (-1, 3))[:, :2]
+def landmarks_to_transform_matrix(context: OperatorContext, landmarks: Value) -> Value:
+    """The matrix that maps an upright crop onto the rotated bounding box of some landmarks."""
+    _require_second_version(context)
+    options, points = context.named_options, reshape(landmarks, (-1, 3))[:, :2]
     left, right = (points[options.integer(f"{side}_rotation_idx")] for side in ("left", "right"))
     slope = right - left
     angle = options.number("target_rotation_radians") - binary("atan2", slope[1], slope[0])

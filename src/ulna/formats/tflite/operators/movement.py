@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
+from ulna.formats.tflite.context import OperatorContext
 from ulna.formats.tflite.operators.common import (
-    activated,
+    apply_activation,
+    apply_movement,
+    as_index,
     as_size,
     axis_in,
-    entries,
-    integers,
+    constant_integers,
+    integer_entries,
     pairs,
-    position,
-    rearranged,
     sizes,
     stored,
 )
-from ulna.formats.tflite.operators.lists import with_element_set
+from ulna.formats.tflite.operators.lists import as_list_update
+from ulna.formats.tflite.registry import builtin
+from ulna.formats.tflite.scope import RowSlice
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, static
@@ -33,134 +35,142 @@ from ulna.ops.movement import Concat, check_axis, full, iota, narrow, replaced
 from ulna.ops.reduction import reduce
 
 
-def _resolved(entry: Value | Dim, rest: Value | Dim) -> Dim:
-    """A size for which -1 stands for `rest`."""
+def _size_or_rest(entry: Value | Dim, rest: Value | Dim) -> Dim:
+    """`entry` as a dimension, or `rest` if `entry` is -1."""
     if isinstance(entry, Value):
         return as_size(where(equal(entry, -1), cast(as_value(rest, INT64), entry.dtype), entry))
     return as_size(rest) if entry == -1 else entry
 
 
 @builtin("RESHAPE")
-def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
-    in_options = call.options(tables.ReshapeOptions).new_shape
+def reshape(context: OperatorContext, x: Value, shape: Value | None = None) -> Value:
+    in_options = context.options(tables.ReshapeOptions).new_shape
     if shape is None or (shape.rank != 1 and in_options) or not is_integer(shape.dtype):
         # Early converters wrote a scalar's shape as [0].
         return movement.reshape(x, () if in_options == (0,) and x.type.size == 1 else in_options)
-    target = entries(shape)
+    target = integer_entries(shape)
     if any(isinstance(entry, Value) for entry in target):
         others = unary("abs", reduce("mul", cast(shape, INT64), keep=False))
         rest = as_value(x.type.size, INT64) // maximum(others, 1)
-        target = [_resolved(e, rest) if isinstance(e, Value) else e for e in target]
+        target = [_size_or_rest(e, rest) if isinstance(e, Value) else e for e in target]
     return movement.reshape(x, target)
 
 
 @builtin("SQUEEZE")
-def squeeze(call: Call, x: Value) -> Value:
-    axes = call.options(tables.SqueezeOptions).squeeze_dims
+def squeeze(context: OperatorContext, x: Value) -> Value:
+    axes = context.options(tables.SqueezeOptions).squeeze_dims
     return movement.squeeze(
         x, *(axes or [n for n, size in enumerate(static(x.shape)) if size == 1])
     )
 
 
 @builtin("EXPAND_DIMS")
-def expand_dims(call: Call, x: Value, axis: Value) -> Value:
+def expand_dims(context: OperatorContext, x: Value, axis: Value) -> Value:
     return movement.expand_dims(x, axis_in(axis, x.rank + 1))
 
 
 @builtin("TRANSPOSE")
-def transpose(call: Call, x: Value, order: Value) -> Value:
-    return movement.transpose(x, integers(order, "the permutation"))
+def transpose(context: OperatorContext, x: Value, order: Value) -> Value:
+    return movement.transpose(x, constant_integers(order, "the permutation"))
 
 
 @builtin("BROADCAST_TO")
-def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
+def broadcast_to(context: OperatorContext, x: Value, shape: Value) -> Value:
     return movement.broadcast_to(x, sizes(shape))
 
 
 @builtin("TILE")
-def tile(call: Call, x: Value, multiples: Value) -> Value:
-    return rearranged(rearrange.Tile(sizes(multiples)), x)[0]
+def tile(context: OperatorContext, x: Value, multiples: Value) -> Value:
+    return apply_movement(rearrange.Tile(sizes(multiples)), x)[0]
 
 
 @builtin("REVERSE_V2")
-def reverse_v2(call: Call, x: Value, axes: Value) -> Value:
-    chosen = tuple(check_axis(axis, x.rank) for axis in integers(axes, "the axes"))
-    return rearranged(rearrange.Reverse(chosen), x)[0]
+def reverse_v2(context: OperatorContext, x: Value, axes: Value) -> Value:
+    chosen = tuple(check_axis(axis, x.rank) for axis in constant_integers(axes, "the axes"))
+    return apply_movement(rearrange.Reverse(chosen), x)[0]
 
 
 @builtin("CONCATENATION")
-def concatenation(call: Call, first: Value, *others: Value) -> Value:
-    options = call.options(tables.ConcatenationOptions)
+def concatenation(context: OperatorContext, first: Value, *others: Value) -> Value:
+    options = context.options(tables.ConcatenationOptions)
     parts = [first, *others] if first.rank else [part[None] for part in (first, *others)]
-    if options.axis == 0 and (updated := with_element_set(parts, call.scope.spans)):
-        return activated(updated, options.fused_activation_function)
-    quantization = call.quantization if first.quantization else None
+    if options.axis == 0 and (updated := as_list_update(parts, context.scope.row_slices)):
+        return apply_activation(updated, options.fused_activation_function)
+    quantization = context.quantization if first.quantization else None
     result = Concat(check_axis(options.axis, parts[0].rank))(*parts, quantization=quantization)
-    return activated(result, options.fused_activation_function)
+    return apply_activation(result, options.fused_activation_function)
 
 
 @builtin("PACK")
-def pack(call: Call, first: Value, *others: Value) -> Value:
-    options = call.options(tables.PackOptions)
+def pack(context: OperatorContext, first: Value, *others: Value) -> Value:
+    options = context.options(tables.PackOptions)
     require(options.values_count == 1 + len(others), f"expected {options.values_count} operands")
-    return rearranged(rearrange.Stack(check_axis(options.axis, first.rank + 1)), first, *others)[0]
+    return apply_movement(
+        rearrange.Stack(check_axis(options.axis, first.rank + 1)), first, *others
+    )[0]
 
 
 @builtin("UNPACK")
-def unpack(call: Call, x: Value) -> list[Value]:
-    options = call.options(tables.UnpackOptions)
-    require(options.num == len(call.outputs), f"expected {options.num} outputs")
+def unpack(context: OperatorContext, x: Value) -> list[Value]:
+    options = context.options(tables.UnpackOptions)
+    require(options.num == len(context.outputs), f"expected {options.num} outputs")
     axis = check_axis(options.axis, x.rank)
-    parts = rearranged(rearrange.Split(axis, (1,) * options.num), x)
+    parts = apply_movement(rearrange.Split(axis, (1,) * options.num), x)
     return [movement.squeeze(part, axis) for part in parts]
 
 
 @builtin("SPLIT")
-def split(call: Call, axis: Value, x: Value) -> Sequence[Value]:
-    count, along = call.options(tables.SplitOptions).num_splits, axis_in(axis, x.rank)
-    require(0 < count == len(call.outputs), f"expected {count} outputs")
-    return rearranged(rearrange.Split(along, (x.shape[along] // count,) * count), x)
+def split(context: OperatorContext, axis: Value, x: Value) -> Sequence[Value]:
+    count, along = context.options(tables.SplitOptions).num_splits, axis_in(axis, x.rank)
+    require(0 < count == len(context.outputs), f"expected {count} outputs")
+    return apply_movement(rearrange.Split(along, (x.shape[along] // count,) * count), x)
 
 
 @builtin("SPLIT_V")
-def split_v(call: Call, x: Value, lengths: Value, axis: Value) -> Sequence[Value]:
-    count, along = call.options(tables.SplitVOptions).num_splits, axis_in(axis, x.rank)
-    given = entries(lengths)
+def split_v(context: OperatorContext, x: Value, lengths: Value, axis: Value) -> Sequence[Value]:
+    count, along = context.options(tables.SplitVOptions).num_splits, axis_in(axis, x.rank)
+    given = integer_entries(lengths)
     require(count == len(given), f"expected {count} sizes, got {len(given)}")
     rest = x.shape[along] - 1 - sum(given)
-    return rearranged(rearrange.Split(along, tuple(_resolved(n, rest) for n in given)), x)
+    return apply_movement(rearrange.Split(along, tuple(_size_or_rest(n, rest) for n in given)), x)
 
 
-def _run_of(x: Value, axis: int, start: Value | Dim, size: Dim) -> Value:
-    """A slice whose start may come from data. That makes it a gather, and decides no size."""
+def _slice_axis(x: Value, axis: int, start: Value | Dim, size: Dim) -> Value:
+    """Slice one axis. A start computed at run time makes it a gather, whose shape is known."""
     if isinstance(start, Value):
         return take(x, iota(size, start.dtype) + start, axis)
     return narrow(x, axis, start, size)
 
 
 @builtin("SLICE")
-def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
-    starts, lengths = entries(begin), entries(size)
+def slice_(context: OperatorContext, x: Value, begin: Value, size: Value) -> Value:
+    starts, lengths = integer_entries(begin), integer_entries(size)
     require(len(starts) == len(lengths) == x.rank, "it needs a start and a size for each axis")
-    spans = zip(starts, lengths, x.shape, strict=True)
-    shape = tuple(_resolved(length, extent - start) for start, length, extent in spans)
+    row_slices = zip(starts, lengths, x.shape, strict=True)
+    shape = tuple(_size_or_rest(length, extent - start) for start, length, extent in row_slices)
     result = x
     if any(isinstance(start, Value) for start in starts):
         for axis, start in enumerate(starts):
-            result = _run_of(result, axis, start, shape[axis])
+            result = _slice_axis(result, axis, start, shape[axis])
     else:
         result = movement.Slice(tuple(starts), shape, (1,) * x.rank)(x)
     if x.rank and shape[1:] == x.shape[1:]:
-        call.scope.spans[result] = x, starts[0], lengths[0]
+        context.scope.row_slices[result] = RowSlice(x, starts[0], lengths[0])
     return result
 
 
 @builtin("STRIDED_SLICE")
-def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
-    options = call.options(tables.StridedSliceOptions)
+def strided_slice(
+    context: OperatorContext, x: Value, begin: Value, end: Value, strides: Value
+) -> Value:
+    options = context.options(tables.StridedSliceOptions)
     masks = options.ellipsis_mask, options.new_axis_mask, options.shrink_axis_mask
     open_masks, relative = (options.begin_mask, options.end_mask), options.offset
-    starts, stops, steps = entries(begin), entries(end), integers(strides, "the strides")
+    starts, stops, steps = (
+        integer_entries(begin),
+        integer_entries(end),
+        constant_integers(strides, "the strides"),
+    )
     require(len(starts) == len(stops) == len(steps), "begin, end and strides differ in length")
     key: list[Any] = []
     picked: dict[int, Value] = {}
@@ -175,8 +185,8 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
         elif shrinks:
             key.append(0 if from_first else start)
         else:
-            first = None if from_first else position(start)
-            last = None if to_last else position(stop) + ((first or 0) if relative else 0)
+            first = None if from_first else as_index(start)
+            last = None if to_last else as_index(stop) + ((first or 0) if relative else 0)
             key.append(slice(first, last, step))
     require(key.count(...) <= 1, "there is more than one ellipsis")
     result = x[tuple(key)]
@@ -193,7 +203,7 @@ def _axis_of(key: Sequence[Any], n: int, rank: int) -> int:
 
 @builtin("PAD")
 @builtin("PADV2")
-def pad(call: Call, x: Value, paddings: Value, value: Value | None = None) -> Value:
+def pad(context: OperatorContext, x: Value, paddings: Value, value: Value | None = None) -> Value:
     pads = pairs(paddings, x.rank)
     return movement.pad(x, pads) if value is None else padded(x, pads, value)
 
@@ -208,20 +218,20 @@ def padded(x: Value, pads: Sequence[tuple[Dim, Dim]], value: Value) -> Value:
 
 
 @builtin("MIRROR_PAD")
-def mirror_pad(call: Call, x: Value, paddings: Value) -> Value:
-    reflects = call.options(tables.MirrorPadOptions).mode == "REFLECT"
+def mirror_pad(context: OperatorContext, x: Value, paddings: Value) -> Value:
+    reflects = context.options(tables.MirrorPadOptions).mode == "REFLECT"
     return rearrange.Extend(tuple(pairs(paddings, x.rank)), "reflect" if reflects else "symmetric")(
         x
     )
 
 
 @builtin("DILATE")
-def dilate(call: Call, x: Value, dilations: Value, value: Value) -> Value:
+def dilate(context: OperatorContext, x: Value, dilations: Value, value: Value) -> Value:
     return dilated(x, sizes(dilations, x.rank), value)
 
 
 def dilated(x: Value, dilations: Sequence[Dim], value: Value) -> Value:
-    """Put `value` between each two elements."""
+    """Insert `dilation - 1` copies of `value` between neighbouring elements, on each axis."""
     x, filler = stored(x), movement.reshape(stored(value), ())
     for axis, dilation in enumerate(dilations):
         if dilation == 1:
@@ -235,39 +245,39 @@ def dilated(x: Value, dilations: Sequence[Dim], value: Value) -> Value:
 
 
 @builtin("SPACE_TO_DEPTH")
-def space_to_depth(call: Call, x: Value) -> Value:
-    return rearrange.SpaceToDepth(call.options(tables.SpaceToDepthOptions).block_size)(x)
+def space_to_depth(context: OperatorContext, x: Value) -> Value:
+    return rearrange.SpaceToDepth(context.options(tables.SpaceToDepthOptions).block_size)(x)
 
 
 @builtin("DEPTH_TO_SPACE")
-def depth_to_space(call: Call, x: Value) -> Value:
-    return rearrange.DepthToSpace(call.options(tables.DepthToSpaceOptions).block_size)(x)
+def depth_to_space(context: OperatorContext, x: Value) -> Value:
+    return rearrange.DepthToSpace(context.options(tables.DepthToSpaceOptions).block_size)(x)
 
 
 @builtin("SPACE_TO_BATCH_ND")
-def space_to_batch_nd(call: Call, x: Value, block: Value, paddings: Value) -> Value:
-    blocks = integers(block, "the block's shape")
+def space_to_batch_nd(context: OperatorContext, x: Value, block: Value, paddings: Value) -> Value:
+    blocks = constant_integers(block, "the block's shape")
     return rearrange.space_to_batch(x, blocks, pairs(paddings, len(blocks)))
 
 
 @builtin("BATCH_TO_SPACE_ND")
-def batch_to_space_nd(call: Call, x: Value, block: Value, crops: Value) -> Value:
-    blocks = integers(block, "the block's shape")
+def batch_to_space_nd(context: OperatorContext, x: Value, block: Value, crops: Value) -> Value:
+    blocks = constant_integers(block, "the block's shape")
     return rearrange.batch_to_space(x, blocks, pairs(crops, len(blocks)))
 
 
 @builtin("SHAPE")
-def shape_(call: Call, x: Value) -> Value:
-    return movement.vector_of(x.shape, call.dtype)
+def shape_(context: OperatorContext, x: Value) -> Value:
+    return movement.vector_of(x.shape, context.dtype)
 
 
 @builtin("RANK")
-def rank(call: Call, x: Value) -> Value:
+def rank(context: OperatorContext, x: Value) -> Value:
     return constant(x.rank, INT32)
 
 
 @builtin("BROADCAST_ARGS")
-def broadcast_args(call: Call, a: Value, b: Value) -> Value:
+def broadcast_args(context: OperatorContext, a: Value, b: Value) -> Value:
     a, b = (
         movement.pad(x, [(max(int(y.type.size - x.type.size), 0), 0)], 1)
         for x, y in ((a, b), (b, a))
@@ -276,17 +286,17 @@ def broadcast_args(call: Call, a: Value, b: Value) -> Value:
 
 
 @builtin("FILL")
-def fill(call: Call, shape: Value, value: Value) -> Value:
+def fill(context: OperatorContext, shape: Value, value: Value) -> Value:
     return movement.broadcast_to(movement.reshape(value, ()), sizes(shape))
 
 
 @builtin("ZEROS_LIKE")
-def zeros_like(call: Call, x: Value) -> Value:
+def zeros_like(context: OperatorContext, x: Value) -> Value:
     return full(x.shape, 0, x.dtype)
 
 
 @builtin("RANGE")
-def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
+def range_(context: OperatorContext, start: Value, limit: Value, delta: Value) -> Value:
     start, limit, delta = (movement.reshape(stored(x), ()) for x in (start, limit, delta))
     if is_integer(start.dtype):
         count = -((start - limit) // delta)

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from ulna.formats.tflite.call import Call, custom
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.registry import custom
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32
@@ -18,19 +19,19 @@ _LARGEST_MATRIX = 64
 
 
 @custom("aeq.hadamard_rotation")
-def hadamard_rotation(call: Call, x: Value) -> Value:
-    """The orthonormal Walsh-Hadamard transform of each run of the last axis."""
-    size = call.named_options.integer("hadamard_size")
+def hadamard_rotation(context: OperatorContext, x: Value) -> Value:
+    """The orthonormal Walsh-Hadamard transform of each block of the last axis."""
+    size = context.named_options.integer("hadamard_size")
     require(x.rank and size > 0 and size.bit_count() == 1, "the size must be a power of two")
-    require_equal(x.shape[-1] % size, 0, f"runs of {size} must fill the last axis")
-    runs, left = reshape(x, (x.type.size // size, size)), size
-    # The matrix is a Kronecker product of smaller ones, and each of those takes its own digit.
+    require_equal(x.shape[-1] % size, 0, f"blocks of {size} must fill the last axis")
+    blocks, left = reshape(x, (x.type.size // size, size)), size
+    # A large Hadamard matrix is a Kronecker product of small ones, so apply those in turn.
     while left > 1:
         radix = min(left, _LARGEST_MATRIX)
-        turned = reshape(runs, (x.type.size // radix, radix)) @ _hadamard_matrix(radix)
-        runs = move_axis(reshape(turned, (x.type.size // size, size // radix, radix)), 2, 1)
+        transformed = reshape(blocks, (x.type.size // radix, radix)) @ _hadamard_matrix(radix)
+        blocks = move_axis(reshape(transformed, (x.type.size // size, size // radix, radix)), 2, 1)
         left //= radix
-    return reshape(runs, x.shape)
+    return reshape(blocks, x.shape)
 
 
 def _hadamard_matrix(size: int) -> Value:
@@ -39,6 +40,6 @@ def _hadamard_matrix(size: int) -> Value:
 
 
 @custom("NumericVerify")
-def numeric_verify(call: Call, x: Value, exact: Value) -> Value:
-    """The quantization debugger's measure of a tensor's error. It never stops a run here."""
+def numeric_verify(context: OperatorContext, x: Value, exact: Value) -> Value:
+    """The quantization error, for LiteRT's quantization debugger. A large one is not an error."""
     return cast(dequantize(x), FLOAT32) - exact

@@ -7,8 +7,9 @@ from functools import partial
 
 from ulna.errors import UnsupportedError
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.call import Call, builtin
-from ulna.formats.tflite.operators.common import axis_in, integers, sizes, stored
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.operators.common import axis_in, constant_integers, sizes, stored
+from ulna.formats.tflite.registry import builtin
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
@@ -36,24 +37,24 @@ _WINDOW_REDUCTIONS = {
 }
 
 
-def _reduce(function: str, call: Call, x: Value, axes: Value) -> Value:
-    chosen = sorted_axes(integers(axes, "the axes") if x.rank else (), x.rank)
+def _reduce(function: str, context: OperatorContext, x: Value, axes: Value) -> Value:
+    chosen = sorted_axes(constant_integers(axes, "the axes") if x.rank else (), x.rank)
     if function != "mean":
-        result = Reduce(function, chosen)(x, quantization=call.quantization)
+        result = Reduce(function, chosen)(x, quantization=context.quantization)
     elif x.type.real.dtype.kind in "iu":
         result = cast(Mean(chosen)(cast(x, INT64)), x.dtype)
     else:
-        result = Mean(chosen)(x, quantization=call.quantization)
-    return result if call.options(tables.ReducerOptions).keep_dims else squeeze(result, *chosen)
+        result = Mean(chosen)(x, quantization=context.quantization)
+    return result if context.options(tables.ReducerOptions).keep_dims else squeeze(result, *chosen)
 
 
 for _name, _function in _REDUCTIONS.items():
     builtin(_name)(partial(_reduce, _function))
 
 
-def _arg_extreme(function: str, call: Call, x: Value, axis: Value) -> Value:
+def _arg_extreme(function: str, context: OperatorContext, x: Value, axis: Value) -> Value:
     along = axis_in(axis, x.rank)
-    return squeeze(ArgExtreme(function, along, call.dtype)(x), along)
+    return squeeze(ArgExtreme(function, along, context.dtype)(x), along)
 
 
 builtin("ARG_MAX")(partial(_arg_extreme, "max"))
@@ -61,30 +62,35 @@ builtin("ARG_MIN")(partial(_arg_extreme, "min"))
 
 
 @builtin("TOPK_V2")
-def topk_v2(call: Call, x: Value, count: Value) -> tuple[Value, Value]:
+def topk_v2(context: OperatorContext, x: Value, count: Value) -> tuple[Value, Value]:
     values, positions = TopK(sizes(count, 1)[0], check_axis(-1, x.rank)).apply([x]).outputs
-    return values, cast(positions, call.output(1).dtype)
+    return values, cast(positions, context.output(1).dtype)
 
 
 @builtin("CUMSUM")
-def cumsum(call: Call, x: Value, axis: Value) -> Value:
-    options, along = call.options(tables.CumsumOptions), axis_in(axis, x.rank)
-    return accumulate("add", x, along, options.exclusive, options.reverse, call.quantization)
+def cumsum(context: OperatorContext, x: Value, axis: Value) -> Value:
+    options, along = context.options(tables.CumsumOptions), axis_in(axis, x.rank)
+    return accumulate("add", x, along, options.exclusive, options.reverse, context.quantization)
 
 
 @builtin("REDUCE_WINDOW")
 def reduce_window(
-    call: Call, x: Value, initial: Value, window: Value, strides: Value, dilations: Value
+    context: OperatorContext,
+    x: Value,
+    initial: Value,
+    window: Value,
+    strides: Value,
+    dilations: Value,
 ) -> Value:
-    name = call.options(tables.ReduceWindowOptions).reduce_function
+    name = context.options(tables.ReduceWindowOptions).reduce_function
     if name not in _WINDOW_REDUCTIONS:
         raise UnsupportedError("the function to reduce with is not named")
-    geometry = [integers(tensor, "the window") for tensor in (window, strides, dilations)]
-    return reduced_windows(_WINDOW_REDUCTIONS[name], x, initial, *geometry)
+    geometry = [constant_integers(tensor, "the window") for tensor in (window, strides, dilations)]
+    return reduce_windows(_WINDOW_REDUCTIONS[name], x, initial, *geometry)
 
 
-def reduced_windows(function: str, x: Value, initial: Value, *geometry: Sequence[int]) -> Value:
-    """`geometry` is the sizes, the strides and the dilations."""
+def reduce_windows(function: str, x: Value, initial: Value, *geometry: Sequence[int]) -> Value:
+    """Reduce each window of `x`. `geometry` is the window's sizes, strides and dilations."""
     require({len(entries) for entries in geometry} == {x.rank}, "each axis needs a window")
     windows = stored(x)
     for axis, parameters in enumerate(zip(*geometry, strict=True)):
@@ -94,8 +100,8 @@ def reduced_windows(function: str, x: Value, initial: Value, *geometry: Sequence
 
 
 @builtin("BUCKETIZE")
-def bucketize(call: Call, x: Value) -> Value:
-    boundaries = call.options(tables.BucketizeOptions).boundaries
+def bucketize(context: OperatorContext, x: Value) -> Value:
+    boundaries = context.options(tables.BucketizeOptions).boundaries
     require((boundaries[:-1] <= boundaries[1:]).all(), "the boundaries must be sorted")
     numbers = cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
     passed = ~(numbers < boundaries.reshape(-1, *[1] * x.rank))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulna.formats.tflite.call import Call, builtin, custom
-from ulna.formats.tflite.operators.common import integers, sizes
+from ulna.formats.tflite.context import OperatorContext
+from ulna.formats.tflite.operators.common import constant_integers, sizes
+from ulna.formats.tflite.registry import builtin, custom
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array
@@ -17,22 +18,22 @@ from ulna.ops.movement import Windows, narrow, transpose
 
 
 @builtin("REAL")
-def real(call: Call, z: Value) -> Value:
+def real(context: OperatorContext, z: Value) -> Value:
     return complexes.parts(z)[0]
 
 
 @builtin("IMAG")
-def imag(call: Call, z: Value) -> Value:
+def imag(context: OperatorContext, z: Value) -> Value:
     return complexes.parts(z)[1]
 
 
 @builtin("COMPLEX_ABS")
-def complex_abs(call: Call, z: Value) -> Value:
+def complex_abs(context: OperatorContext, z: Value) -> Value:
     return complexes.magnitude(z)
 
 
 @builtin("RFFT2D")
-def rfft2d(call: Call, x: Value, lengths: Value) -> Value:
+def rfft2d(context: OperatorContext, x: Value, lengths: Value) -> Value:
     require(x.rank >= 2, "it needs two axes")
     height, width = sizes(lengths, 2)
     if height == 1:
@@ -41,9 +42,9 @@ def rfft2d(call: Call, x: Value, lengths: Value) -> Value:
 
 
 @custom("AudioSpectrogram")
-def audio_spectrogram(call: Call, samples: Value) -> Value:
+def audio_spectrogram(context: OperatorContext, samples: Value) -> Value:
     """`[samples, channels]` to `[channels, frames, bins]`, through a periodic Hann window."""
-    options = call.named_options
+    options = context.named_options
     size, stride = options.integer("window_size"), options.integer("stride")
     require(samples.rank == 2 and size >= 2, "it needs two axes, and a window of two or more")
     check_table(size)
@@ -65,8 +66,8 @@ def _mel_filters(bins: int, rate: int, low: int, high: int, count: int) -> Array
 
 
 @custom("Mfcc")
-def mfcc(call: Call, power: Value, rate: Value) -> Value:
-    options, rates = call.named_options, integers(rate, "the sample rate")
+def mfcc(context: OperatorContext, power: Value, rate: Value) -> Value:
+    options, rates = context.named_options, constant_integers(rate, "the sample rate")
     low, high = (options.integer(f"{end}_frequency_limit") for end in ("lower", "upper"))
     channels = options.integer("filterbank_channel_count")
     count = options.integer("dct_coefficient_count")

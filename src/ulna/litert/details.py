@@ -1,4 +1,4 @@
-"""A file's tensors and signatures by their indices, in the words of LiteRT's Python API."""
+"""The dictionaries in which LiteRT's API describes tensors, operators and signatures."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ def operator_details(file: File, index: int) -> dict[str, Any]:
     }
 
 
-def signature_ends(signature: schema.SignatureDef) -> dict[str, dict[str, int]]:
-    """The indices of the "inputs" and of the "outputs", under the signature's names in order."""
+def signature_tensors(signature: schema.SignatureDef) -> dict[str, dict[str, int]]:
+    """Under "inputs" and "outputs": the tensor index for each name, sorted by name."""
     return {
-        side: dict(sorted((end.name, end.tensor_index) for end in ends))
-        for side, ends in (("inputs", signature.inputs), ("outputs", signature.outputs))
+        side: dict(sorted((entry.name, entry.tensor_index) for entry in entries))
+        for side, entries in (("inputs", signature.inputs), ("outputs", signature.outputs))
     }
