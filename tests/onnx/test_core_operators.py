@@ -319,6 +319,13 @@ def test_a_deep_integer_product_with_a_float_result_does_not_wrap():
     np.testing.assert_allclose(y, 255 * 127 * 70_000, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("name", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_ends_in_a_zero_state(name, gates):
+    weights = stored(normal(1, 3 * gates, 5)), stored(normal(1, 3 * gates, 3))
+    inputs = normal(4, 2, 5), *weights, None, np.int32([4, 0]), normal(1, 2, 3)
+    Operator(name, 14, *inputs, outputs=2, hidden_size=3).check(symbolic=False)
+
+
 def test_attention_to_no_keys_gives_zeros():
     text = """attend (float[1, 2, 3, 4] query, float[1, 1, n, 4] keys) => (float[1, 2, 3, 4] y) {
         y = Attention(query, keys, keys)

@@ -36,7 +36,7 @@ def _attended(
     scores = None
     if node.wants(3):
         # ONNX Runtime writes the lowest finite number where the causal mask hides a key.
-        lowest = float(finfo(query.dtype).min)
+        lowest = float(finfo(query.dtype).min)  # type: ignore[no-untyped-call]
         scores = cast(Clamp(lowest)(op.scores(query, key, *masks)), query.dtype)
     return join_heads(op(query, key, value, *masks)), scores
 

@@ -25,7 +25,7 @@ from ulna.ops.activations import (
     Softsign,
     ThresholdedRelu,
 )
-from ulna.ops.elementwise import Clamp, cast, widen
+from ulna.ops.elementwise import Clamp, cast, where, widen
 from ulna.ops.movement import full, move_axis
 from ulna.ops.rearrange import split, stack
 from ulna.ops.recurrent import SIGMOID, TANH, Gate, Gru, Lstm, Rnn
@@ -113,6 +113,9 @@ def _layer(
         results.append(run(_Direction(node, n, options, own, sequence, size)))
     every, *last = zip(*results, strict=True)
     joined = [stack(every, 1), *(stack(states, 0) for states in last)]
+    if (lengths := node.optional(4)) is not None:
+        # As in ONNX Runtime, an empty sequence ends in a zero state instead of its initial one.
+        joined[1:] = [where(lengths[:, None] > 0, state, 0) for state in joined[1:]]
     return [cast(move_axis(y, -2, 0) if batch_first else y, x.dtype) for y in joined]
 
 
