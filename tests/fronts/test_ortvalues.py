@@ -183,6 +183,20 @@ def test_weights_that_do_not_fit_are_refused(name, array, message, with_external
         ours.InferenceSession(with_external_data, options)
 
 
+def test_set_seed_makes_random_operators_repeatable(monkeypatch):
+    monkeypatch.setattr(ours.environment, "_seed", None)
+    noise = parsed("noise (float[2, 2] x) => (float[2, 2] y) { y = RandomNormalLike(x) }")
+
+    def two_runs(seed):
+        ours.set_seed(seed)
+        session = ours.InferenceSession(noise.SerializeToString())
+        return [session.run(None, {"x": X})[0].tolist() for _ in range(2)]
+
+    first, second = two_runs(3)
+    assert first != second
+    assert two_runs(3) == [first, second] != two_runs(4)
+
+
 MISTAKES = {
     "another device": lambda: ours.OrtValue.ortvalue_from_numpy(X, "cuda"),
     "strided": lambda: ours.OrtValue.from_dlpack(X.T),
