@@ -16,14 +16,17 @@ def remote(tmp_path, monkeypatch):
     """The Hub's files, by repository type, repository, revision and path."""
     files = {}
 
-    def hf_hub_download(repository, file, repo_type, revision, local_dir):
-        path = (local_dir or tmp_path / "snapshot") / file
+    def hf_hub_download(repository, file, repo_type, revision):
+        path = tmp_path / "snapshot" / file
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(files[repo_type, repository, revision, file])
+        # In the Hub's cache, each file is a link into one folder of blobs.
+        blob = tmp_path / "blobs" / file.replace("/", "-")
+        blob.parent.mkdir(exist_ok=True)
+        blob.write_bytes(files[repo_type, repository, revision, file])
+        path.symlink_to(blob)
         return path
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda *names: tmp_path / "assets")
     return files
 
 

@@ -12,6 +12,7 @@ from ulna.backends.reference import ReferenceBackend
 from ulna.ir.rewrite import rewrite
 from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import Clamp, Unary
+from ulna.tools.reduction import SHORT, _failing_window, _shrink
 
 
 @pytest.fixture
@@ -87,6 +88,49 @@ def test_a_fault_that_exposure_hides_is_cut_out(ulna_command, plant):
     assert "no layer does when every tensor is exposed" in ulna_command(*command, status=1).out
     found = ulna_command(*command, "--reduce", "--json", status=1).json
     assert [layer["name"] for layer in found["reduction"]["layers"]] == ["Neg2", "Exp3"]
+
+
+def amplifier(ending):
+    """Subtracting nearly all of `Sin`'s result magnifies its error, though `Sub` is right."""
+    nodes = [("Sin", ["x"], "sine"), ("Sub", ["sine", "most"], "rest"), (*ending, "y")]
+    np.save("x.npy", np.float32([1]))
+    return save_onnx("m.onnx", nodes, {"x": ("float32", [1])}, ["y"], {"most": 0.841}), "x.npy"
+
+
+def round_sines_up(node, uses):
+    return node.op(*node.inputs) + 1e-5 if getattr(node.op, "function", "") == "sin" else None
+
+
+def test_an_inherited_error_is_no_fault_while_the_outputs_agree(ulna_command, plant):
+    command = ("compare", *amplifier(("Exp", ["rest"])), *plant(round_sines_up), "--reduce")
+    found = ulna_command(*command, "--json").json
+    rest = found["layers"][1]
+    assert rest["error"] > rest["allowed"] and rest["own_error"] == 0
+    assert (found["agrees"], found["first"], found["reduction"]) == (True, None, None)
+    assert "Inherited rounding errors take 1 " in ulna_command(*command).out
+
+
+def test_errors_that_add_up_in_the_outputs_blame_no_layer(ulna_command, plant):
+    command = ("compare", *amplifier(("Abs", ["rest"])), *plant(round_sines_up), "--reduce")
+    shown = ulna_command(*command, status=1).out
+    assert "Small errors add up, and pass the allowance at layer 1, 'rest'" in shown
+    assert "still differs has 2 layers" in shown
+
+
+@pytest.mark.parametrize("needed", [{0}, {699}, {300, 303}, {5, 28}, {100, 600}])
+def test_windows_find_a_short_fault_in_two_passes_over_the_layers(needed):
+    trials = []
+
+    def fails(items):
+        trials.append(len(items))
+        return needed <= set(items)
+
+    window = _failing_window(range(700), fails)
+    assert sum(trials) <= 2 * 700
+    if max(needed) - min(needed) >= SHORT:
+        assert window is None
+    else:
+        assert set(_shrink(window, fails)) == needed
 
 
 def test_bisection_names_the_rewrite(ulna_command, plant):

@@ -13,6 +13,7 @@ from ulna.cli.declarations import Option
 from ulna.cli.parameters import AllLayers, AsJson, Inputs, Loading, ModelPath, assignment
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
+from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import local_path
 from ulna.tools import comparison
@@ -20,7 +21,14 @@ from ulna.tools.comparison import Comparison, Difference, OnPeer, OnUlna, defaul
 from ulna.tools.feed import arrays_of
 from ulna.tools.graphs import read_selected
 from ulna.tools.peers import PEERS, LiteRT, find_peer
-from ulna.tools.reduction import Bisection, Reduction, bisect_rewrites, failing_case, reduce_graph
+from ulna.tools.reduction import (
+    SHORT,
+    Bisection,
+    Reduction,
+    bisect_rewrites,
+    failing_case,
+    reduce_graph,
+)
 from ulna.tools.text import counted, shortened
 
 _MOST_ROWS = 10
@@ -64,18 +72,21 @@ def compare(
     found = comparison.compare(graph, arrays, subject, baseline, tolerance)
     bisection = reduction = None
     if not found.agrees and (bisect or reduce):
-        failing, expected = failing_case(graph, arrays, baseline, found)
         if bisect:
+            failing, expected = failing_case(graph, arrays, baseline, found)
             bisection = bisect_rewrites(failing, arrays, subject, expected, tolerance)
         if reduce:
             oracle = baseline if isinstance(baseline, OnUlna) else subject.on_reference()
-            reduction = reduce_graph(failing, arrays, subject, oracle, tolerance)
+            # A layer that diverges by itself needs no search through those after it.
+            first = found.first_diverging
+            part = with_outputs(graph, [first.tensor]) if first else graph
+            reduction = reduce_graph(part, arrays, subject, oracle, tolerance, found.drifts)
     if as_json:
         show_json(_as_json(found, tolerance, bisection, reduction))
     else:
         parts = [*_tables(found, layers), _verdict(found, against, bisect or reduce)]
         parts += [_bisected(bisection)] if bisection else []
-        parts += _reduced(reduction) if reduce and not found.agrees else []
+        parts += _reduced(reduction, found.drifts) if reduce and not found.agrees else []
         show_sections(parts)
     if not found.agrees:
         raise SystemExit(FAILED)
@@ -108,11 +119,11 @@ def _as_json(
 
 
 def _share_used(one: Difference) -> float:
-    return one.error / one.allowed if one.allowed else math.inf if one.diverges else 0
+    return one.error / one.allowed if one.allowed else math.inf if one.error else 0
 
 
 def _figures(one: Difference) -> list[RenderableType]:
-    style = "red" if one.diverges else "green"
+    style = "red" if one.diverges else "yellow" if one.is_past_allowance else "green"
     figures = (f"{number:.2g}" for number in (one.error, one.allowed))
     return [
         f"{one.largest:.3g}",
@@ -123,9 +134,11 @@ def _figures(one: Difference) -> list[RenderableType]:
 
 def _telling(found: Comparison) -> tuple[Sequence[Difference], str]:
     """A few of the layers' tensors, in order, and which they are."""
-    if first := found.first_diverging:
+    if not found.agrees and (first := found.first_diverging or found.first_past_allowance):
         start = max(found.layers.index(first) - _MOST_ROWS // 2, 0)
-        return found.layers[start : start + _MOST_ROWS], "round the first that diverges"
+        return found.layers[
+            start : start + _MOST_ROWS
+        ], "around the first that is past its allowance"
     worst = set(sorted(found.layers, key=_share_used, reverse=True)[:_MOST_ROWS])
     return [one for one in found.layers if one in worst and one.largest], "that differ most"
 
@@ -158,9 +171,18 @@ def _verdict(found: Comparison, against: str, narrows: bool) -> RenderableType:
         counts = (
             f"{counted(len(found.outputs), 'output')} and {counted(len(found.layers), 'tensor')}"
         )
+        if drifting := sum(one.is_past_allowance for one in found.layers):
+            counts += f". Inherited rounding errors take {drifting} of those past the allowance"
+            counts += ", but none is past it when its layer is given the baseline's inputs"
         return styled(f"It {how} {against} on {counts}.", "bold green")
     if (first := found.first_diverging) and first.layer:
         return styled(f"The first layer that diverges is {_title(first.layer)}.", "bold red")
+    if (first := found.first_past_allowance) and first.layer:
+        return styled(
+            "The outputs diverge, but no layer does when it is given the baseline's inputs. "
+            f"Small errors add up, and pass the allowance at layer {_title(first.layer)}.",
+            "bold red",
+        )
     words = "The outputs diverge, but no layer does when every tensor is exposed."
     hint = "" if narrows else " That points to a fusion: try --bisect and --reduce."
     return styled(words + hint, "bold red")
@@ -177,7 +199,9 @@ def _bisected(found: Bisection) -> str:
     return f"The difference comes with rewrite {found.number} of {found.total}{where}: {limit}."
 
 
-def _reduced(found: Reduction | None) -> list[RenderableType]:
+def _reduced(found: Reduction | None, drifts: bool) -> list[RenderableType]:
+    if found is None and drifts:
+        return [f"There is nothing to cut out: no {SHORT} consecutive layers differ by themselves."]
     if found is None:
         return ["There is nothing to cut out: the reference backend gives the same results."]
     layers = found.graph.layers

@@ -33,6 +33,8 @@ def _values(summary: Summary) -> Text:
 
 
 def _peak(summary: Summary) -> str:
+    if summary.argmax is None:
+        return " ".join(map(_number, summary.first))
     return f"max {_number(summary.max)} at {summary.argmax}"
 
 

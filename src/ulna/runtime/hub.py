@@ -11,7 +11,7 @@ from ulna.errors import InputError, ModelError
 def download(address: str) -> Path:
     """The local copy of `hf://[datasets/|spaces/]owner/repo[@revision]/file`."""
     try:
-        from huggingface_hub import cached_assets_path, hf_hub_download, parse_hf_uri
+        from huggingface_hub import hf_hub_download, parse_hf_uri
     except ImportError:
         raise InputError(
             "hf:// paths need the extra `hub`: pip install 'huggingface_hub>=1.13'"
@@ -25,26 +25,18 @@ def download(address: str) -> Path:
     if not uri.path_in_repo or not uri.is_repo:
         raise InputError(expected)
 
-    def fetch(file: str, folder: Path | None = None) -> Path:
+    def fetch(file: str) -> Path:
         try:
-            return Path(
-                hf_hub_download(
-                    uri.id, file, repo_type=uri.type, revision=uri.revision, local_dir=folder
-                )
-            )
+            return Path(hf_hub_download(uri.id, file, repo_type=uri.type, revision=uri.revision))
         except Exception as error:
             raise InputError(f"cannot download {file!r} for {address!r}: {error}") from None
 
     path = fetch(uri.path_in_repo)
-    if not (external := _external_files(path)):
-        return path
-    # The hub's cache holds links into another folder, and external data may not leave the model's.
-    folder = cached_assets_path("ulna", f"{uri.type}s/{uri.id}", uri.revision or "main")
-    for name in map(PurePosixPath, external):
+    for name in map(PurePosixPath, _external_files(path)):
         if name.is_absolute() or ".." in name.parts:
             raise ModelError(f"the external data {str(name)!r} is outside the model's folder")
-        fetch(str(PurePosixPath(uri.path_in_repo).parent / name), folder)
-    return fetch(uri.path_in_repo, folder)
+        fetch(str(PurePosixPath(uri.path_in_repo).parent / name))
+    return path
 
 
 def _external_files(path: Path) -> list[str]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ulna.api import compile
 from ulna.errors import UnsupportedError
-from ulna.ir.graph import Graph
-from ulna.ir.nodes import Layer, Node
+from ulna.ir.graph import Graph, State
+from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.types import Array, is_float, is_integer
 from ulna.ops.host import HostOp
 from ulna.ops.multiply_adds import node_multiply_adds, varying_nodes
@@ -90,21 +90,31 @@ class OnPeer:
 
 
 class Difference(NamedTuple):
-    """`error` is relative, as `agreement` has it; `largest` is in the stored numbers."""
+    """How far one tensor is from the baseline's.
+
+    `error` is relative, as `agreement` defines it, and `largest` is in the stored numbers.
+    `own_error` is the error when its layer is given the baseline's inputs, if that was measured.
+    """
 
     tensor: str
     layer: Layer | None
     error: float
     allowed: float
     largest: float
+    own_error: float | None = None
+
+    @property
+    def is_past_allowance(self) -> bool:
+        return self.error > self.allowed
 
     @property
     def diverges(self) -> bool:
-        return self.error > self.allowed
+        """Whether it is past its allowance, and not only through errors that it inherited."""
+        return self.is_past_allowance and (self.own_error is None or self.own_error > self.allowed)
 
 
 class Comparison(NamedTuple):
-    """The outputs are from ordinary runs, and the layers from runs that expose every tensor."""
+    """`outputs` are from ordinary runs, and `layers` from runs that return every tensor."""
 
     outputs: list[Difference]
     layers: list[Difference]
@@ -114,6 +124,15 @@ class Comparison(NamedTuple):
         return next((difference for difference in self.layers if difference.diverges), None)
 
     @property
+    def first_past_allowance(self) -> Difference | None:
+        return next((one for one in self.layers if one.is_past_allowance), None)
+
+    @property
+    def drifts(self) -> bool:
+        """Whether inner tensors pass their allowance, but only through errors that add up."""
+        return self.first_diverging is None and self.first_past_allowance is not None
+
+    @property
     def agrees(self) -> bool:
         return not any(difference.diverges for difference in self.outputs + self.layers)
 
@@ -121,7 +140,7 @@ class Comparison(NamedTuple):
 def compare(
     graph: Graph, arrays: Sequence[Array], subject: OnUlna, baseline: Side, tolerance: float
 ) -> Comparison:
-    """A tolerance of 0 asks for the same numbers, and forgives no step of an integer."""
+    """A tolerance of 0 demands identical numbers, with no integer steps forgiven."""
     varying = {value for node in varying_nodes(graph) for value in node.outputs}
     layers = {
         name: layer
@@ -135,10 +154,47 @@ def compare(
     actual, expected = (side.tensors(graph, arrays, list(layers)) for side in (subject, baseline))
     inner, allowed = [], tolerance
     for one in measure(actual, expected, tolerance):
-        # An engine's doubt about one tensor passes to those after it.
+        # Where another engine disagrees with itself on a tensor, later tensors inherit that slack.
         allowed = max(allowed, one.allowed)
         inner.append(one._replace(layer=layers[one.tensor], allowed=allowed))
+    if any(one.is_past_allowance for one in inner):
+        # Rounding differences grow through a deep quantized model without any layer being wrong.
+        isolated, given = _isolate_layers(graph, expected.arrays)
+        alone = measure(subject.outputs(isolated, [*arrays, *given]), expected, tolerance)
+        own_errors = {one.tensor: one.error for one in alone}
+        inner = [one._replace(own_error=own_errors[one.tensor]) for one in inner]
     return Comparison(outputs, inner)
+
+
+def _isolate_layers(graph: Graph, known: Mapping[str, Array]) -> tuple[Graph, list[Array]]:
+    """A graph whose outputs are the `known` tensors, each computed from the others' known values.
+
+    Those values are further inputs, and are returned with it. A quantized model is cut only at its
+    integer tensors, so that a QDQ layer still runs as an integer kernel.
+    """
+    is_quantized = any(graph.tensors[name].quantization for name in known)
+    given = {
+        value: array
+        for name, array in known.items()
+        if ((value := graph.tensors[name]).shape, value.dtype) == (array.shape, array.dtype)
+        and (is_integer(value.dtype) or not is_quantized)
+    }
+    arguments = {value: Value(value.type) for value in given}
+    copies: dict[Value, Value] = {}
+    for node in graph.nodes:
+        operands = [arguments.get(value) or copies.get(value, value) for value in node.inputs]
+        copy = Node(node.op, operands, [value.type for value in node.outputs])
+        copy.origin = node.origin
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    inputs = [*graph.inputs.values(), *arguments.values()]
+    isolated = Graph(
+        {str(n): value for n, value in enumerate(inputs)},
+        {name: copies[graph.tensors[name]] for name in known},
+        tuple(State(s.name, s.current, s.current, s.initial) for s in graph.states),
+        tuple(copies[value] for value in graph.definitions),
+        graph.layers,
+    )
+    return isolated, list(given.values())
 
 
 def measure(actual: Results, expected: Results, tolerance: float) -> list[Difference]:

@@ -133,6 +133,9 @@ class OnnxRuntime(Peer):
 
     @staticmethod
     def _call(session: Any, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
+        for info in session.get_inputs() + session.get_outputs():
+            if info.type.startswith(("seq", "map", "optional")) or info.type == "tensor(string)":
+                raise UnsupportedError(f"Ulna compares numbers, but {info.name!r} is {info.type}")
         feed = {info.name: array for info, array in zip(session.get_inputs(), arrays, strict=True)}
         names = [info.name for info in session.get_outputs()]
         return lambda: session.run(names, feed)

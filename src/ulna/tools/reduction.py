@@ -22,6 +22,8 @@ from ulna.runtime.settings import Settings
 from ulna.tools.comparison import Comparison, OnUlna, Results, Side, measure
 
 T = TypeVar("T")
+# Enough layers to hold a fusion, and few enough to compile quickly.
+SHORT = 24
 
 
 class Bisection(NamedTuple):
@@ -45,9 +47,9 @@ class Reduction(NamedTuple):
 def failing_case(
     graph: Graph, arrays: Sequence[Array], baseline: Side, found: Comparison
 ) -> tuple[Graph, Results]:
-    """A graph whose outputs show the fault in `found`, and what they should be."""
+    """A graph whose outputs show the fault in `found`, and their right values."""
     first = found.first_diverging
-    if first is None or any(difference.diverges for difference in found.outputs):
+    if first is None or any(one.diverges for one in found.outputs):
         return graph, baseline.outputs(graph, arrays)
     return with_outputs(graph, [first.tensor]), baseline.tensors(graph, arrays, [first.tensor])
 
@@ -69,12 +71,19 @@ def bisect_rewrites(
 
 
 def reduce_graph(
-    graph: Graph, arrays: Sequence[Array], subject: OnUlna, baseline: OnUlna, tolerance: float
+    graph: Graph,
+    arrays: Sequence[Array],
+    subject: OnUlna,
+    baseline: OnUlna,
+    tolerance: float,
+    short_only: bool = False,
 ) -> Reduction | None:
     """The fewest layers on which the two differ, given the baseline's tensors as their inputs.
 
-    None if they agree on the whole.
+    None if there are none. `short_only` is for a model in which rounding errors add up: any long
+    range of its layers differs, which shows nothing.
     """
+    subject, baseline = subject.but(cache_dir=False), baseline.but(cache_dir=False)
     nodes = varying_nodes(graph)
     made = [value for node in nodes for value in node.outputs]
     exposed = dataclasses.replace(graph, outputs={str(n): value for n, value in enumerate(made)})
@@ -91,7 +100,10 @@ def reduce_graph(
         return _fails(part, inputs, subject, expected, tolerance)
 
     layers = [list(run) for _, run in itertools.groupby(nodes, lambda node: node.origin or node)]
-    return _cut_out(graph, _shrink(layers, fails), known) if fails(layers) else None
+    failing = _failing_window(layers, fails)
+    if failing is None and not short_only and fails(layers):
+        failing = layers
+    return _cut_out(graph, _shrink(failing, fails), known) if failing else None
 
 
 def _fails(
@@ -101,21 +113,31 @@ def _fails(
     return any(difference.diverges for difference in measure(actual, expected, tolerance))
 
 
-def _first_failing(fails: Callable[[int], bool], failing: int) -> int:
-    """A number that fails while the one before does not, given that 0 passes."""
-    passing = 0
+def _first_failing(fails: Callable[[int], bool], failing: int, passing: int = 0) -> int:
+    """A number that fails while the one before does not, by bisection."""
     while failing - passing > 1:
         middle = (passing + failing) // 2
         passing, failing = (passing, middle) if fails(middle) else (middle, failing)
     return failing
 
 
+def _failing_window(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequence[T] | None:
+    """The last window that fails. The windows overlap, so any `SHORT` neighbours share one."""
+    ends = range(len(items), min(SHORT, len(items) - 1), -SHORT)
+    return next(filter(fails, (items[max(end - 2 * SHORT, 0) : end] for end in ends)), None)
+
+
 def _shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequence[T]:
-    """Some of `items` that still fail: the shortest run, and then no more of it than is needed."""
+    """Of `items`, which fail, the shortest range that does, less the items it does not need."""
     end = _first_failing(lambda n: fails(items[:n]), len(items))
-    length = _first_failing(lambda n: fails(items[end - n : end]), end)
+    # Each trial compiles its layers, so short ranges are tried first.
+    longest = 1
+    while longest < end and not fails(items[end - longest : end]):
+        longest *= 2
+    length = _first_failing(lambda n: fails(items[end - n : end]), min(longest, end), longest // 2)
     kept = list(items[end - length : end])
-    for position in reversed(range(1, length - 1)):
+    # Trying a long range without each of its layers would take minutes.
+    for position in reversed(range(1, length - 1)) if length <= SHORT else ():
         if fails(fewer := kept[:position] + kept[position + 1 :]):
             kept = fewer
     return kept

@@ -61,7 +61,12 @@ def summarize(
 ) -> list[Summary]:
     """`labels` must fit an output. Those in the model's metadata are used where they do."""
     names = model.metadata.get("labels", ()) if labels is None else labels
-    summaries = [_summary(info, outputs[info.name], names, top) for info in model.outputs]
+    summaries = [
+        _string_summary(info.name, outputs[info.name], model.metadata["strings"])
+        if info.name in model.metadata.get("string_tensors", ())
+        else _summary(info, outputs[info.name], names, top)
+        for info in model.outputs
+    ]
     if labels is not None and not any(summary.top for summary in summaries):
         shapes = ", ".join(f"{one.name!r} is {list(one.shape)}" for one in summaries)
         raise InputError(
@@ -71,10 +76,20 @@ def summarize(
     return summaries
 
 
+def _first_values(array: Array) -> list[Any]:
+    values: list[Any] = array.flat[: SMALL if array.size <= SMALL else FIRST].tolist()
+    return values
+
+
+def _string_summary(name: str, codes: Array, strings: Sequence[str]) -> Summary:
+    """A string tensor holds indices into the model's table of strings."""
+    first = [strings[n] if 0 <= n < len(strings) else "?" for n in _first_values(codes)]
+    return Summary(name, "string", codes.shape, first)
+
+
 def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) -> Summary:
     reals = reals_of(array, info)
-    first = reals.flat[: SMALL if reals.size <= SMALL else FIRST].tolist()
-    summary = Summary(info.name, str(array.dtype), array.shape, first)
+    summary = Summary(info.name, str(array.dtype), array.shape, _first_values(reals))
     if not reals.size or reals.dtype.kind == "c":
         return summary
     with np.errstate(all="ignore"):
