@@ -145,3 +145,19 @@ def test_an_lstm_with_8_bit_products_is_near_litert(rounding):
     wanted = np.array([litert.run(*arrays)[0] for arrays in runs], int)
     assert wanted.std() > 10
     assert np.abs(results(data, runs, BACKENDS[-1], rounding) - wanted).max() <= 3
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "reference"])
+@pytest.mark.parametrize(
+    ("name", "position"), [("sequence", 15), ("projected", 17), ("basic", 3), ("svdf", 3)]
+)
+def test_a_bias_at_the_end_of_int32_saturates_like_a_smaller_one(name, position, rounding):
+    def with_bias(size):
+        draw = Draw("uint8" if name == "basic" else "int8", 0)
+        subgraph = Subgraph([layer := LAYERS[name](draw)])
+        bias = layer.inputs[position].data
+        bias[...] = np.resize([size, -size], bias.shape)
+        runs = [[draw.array(x) for x in subgraph.inputs] for _ in range(RUNS)]
+        return results(write(subgraph), runs, BACKENDS[-1], rounding)
+
+    np.testing.assert_equal(with_bias(2**31 - 1), with_bias(2**30 + 2**29))
