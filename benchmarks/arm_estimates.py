@@ -1,4 +1,4 @@
-"""Estimate how busy the inner loops keep an Arm core's multipliers, with llvm-mca.
+"""Estimate how busy Ulna's inner loops keep an Arm core's vector pipes, with llvm-mca.
 
 These are static estimates from LLVM's scheduling models, not timings.
 """
@@ -19,12 +19,12 @@ from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, INT8, DType, TensorType
 from ulna.ops.contraction import Conv
 
-# Each core, its instruction set, and its vector pipes.
+# Each core's instruction set, and its number of vector pipes.
 CORES = {"neoverse-n1": ("neon-dot", 2), "neoverse-v2": ("neon-i8mm", 4)}
-# Height and width, channels in and out, window and stride.
+# Each layer's image side, input channels, output channels, kernel size and stride.
 LAYERS = ((56, 144, 24, 1, 1), (14, 96, 576, 1, 1), (7, 960, 320, 1, 1), (56, 64, 128, 3, 2))
 _MULTIPLY = re.compile(r"^\s*(fmla|sdot|smmla)\b", re.MULTILINE)
-_TURNS = 200
+_ITERATIONS = 200
 
 
 def inner_loop(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
@@ -46,10 +46,10 @@ def _loops(assembly: str) -> Iterator[str]:
 
 
 def share_of_pipes(loop: str, core: str, program: str) -> float:
-    command = [program, "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_TURNS}"]
+    command = [program, "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
     report = subprocess.run(command, input=loop, capture_output=True, text=True, check=True).stdout
     cycles = int(re.findall(r"Total Cycles:\s*(\d+)", report)[0])
-    return len(_MULTIPLY.findall(loop)) * _TURNS / CORES[core][1] / cycles
+    return len(_MULTIPLY.findall(loop)) * _ITERATIONS / CORES[core][1] / cycles
 
 
 def spills(loop: str) -> int:

@@ -25,7 +25,7 @@ TOKENS = (1000, 20000)
 
 
 def fill_inputs(inputs: Sequence[Mapping[str, Any]], samples: Path, seed: int = 0) -> list[Array]:
-    """Arrays for an entry's `inputs`. The seed also chooses among the photos in `samples`."""
+    """Arrays for a catalog entry's `inputs`. The seed also chooses the photo from `samples`."""
     random = np.random.default_rng(seed)
 
     def make(shape: Sequence[int], dtype: np.dtype, fill: str | ArrayLike) -> Array:
@@ -47,7 +47,7 @@ def is_float_model(numbers: str) -> bool:
 
 
 def tolerance_for(numbers: str) -> float:
-    """The error that is allowed on a model whose entry has these `numbers`."""
+    """The relative error allowed for a model whose entry has this number format, such as "int8"."""
     if "dynamic" in numbers or "QOperator" in numbers:
         return TOLERANCES["dynamic"]
     return TOLERANCES["float" if is_float_model(numbers) else "quantized"]
@@ -66,23 +66,24 @@ class Entry:
         return fill_inputs(self.inputs, self.samples)
 
     @cached_property
-    def _answers(self) -> tuple[list[Array], list[Array] | None]:
+    def _expected_outputs(self) -> tuple[list[Array], list[Array] | None]:
         engine, plain = OWN_ENGINES[self.path.suffix], None
-        # LiteRT has some operators only among its optimized kernels.
+        # LiteRT lacks reference kernels for some operators.
         with suppress(RuntimeError):
             plain = engine(self.path, plain=True).run(self.arrays)
         return engine(self.path, oracle=True).run(self.arrays), plain
 
     def check(self, outputs: Sequence[Array]) -> Agreement:
-        """How the outputs of a first run on `arrays` agree with the model's own engine."""
-        expected, plain = self._answers
+        """Compare the outputs of a model's first run on `arrays` with those of its own engine."""
+        expected, plain = self._expected_outputs
         return worst_agreement(outputs, expected, tolerance_for(self.numbers), plain)
 
 
 def read_catalog(folders: Sequence[Path], only: Sequence[str] = ()) -> list[Entry]:
-    """The timed entries whose file or group matches a glob in `only`, or all if there is none.
+    """The entries whose file or group matches a glob in `only`; with no globs, all of them.
 
-    A model may be in any of the folders. Photos are in `samples`, beside the catalog's folder.
+    The group "untimed" is left out. A model's file may be in any of the folders. Photos come from
+    the folder `samples` beside the one that has the `catalog.json`.
     """
     entries = []
     for listing in (folder / "catalog.json" for folder in folders):

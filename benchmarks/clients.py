@@ -1,4 +1,4 @@
-"""Whole programs on other people's libraries, which know nothing of Ulna.
+"""Programs that use third-party libraries built on LiteRT or ONNX Runtime, with or without Ulna.
 
     python -m benchmarks.clients rapidocr SAMPLES
     ulna exec -- python -m benchmarks.clients rapidocr SAMPLES
@@ -22,7 +22,7 @@ LINES = ("Ulna reads the same text", "Invoice 20481, total 73.95", "The quick br
 
 
 def rapidocr(samples: Path) -> Callable[[], Any]:
-    """Three ONNX models with dynamic sizes find, turn and read the lines of a page."""
+    """OCR: three ONNX models with dynamic shapes detect, orient and recognize lines of text."""
     from PIL import Image, ImageDraw, ImageFont
     from rapidocr_onnxruntime import RapidOCR
 
@@ -33,7 +33,7 @@ def rapidocr(samples: Path) -> Callable[[], Any]:
 
 
 def magika(samples: Path) -> Callable[[], Any]:
-    """An ONNX model tells the types of files from their bytes."""
+    """File type detection, with one ONNX model."""
     from magika import Magika
 
     detector, files = Magika(), [Path(json.__file__), *sorted(samples.iterdir())]
@@ -41,7 +41,7 @@ def magika(samples: Path) -> Callable[[], Any]:
 
 
 def openwakeword(samples: Path) -> Callable[[], Any]:
-    """Three TFLite models, two of them resized, listen for a word in steps of 80 ms."""
+    """Wake-word detection in steps of 80 ms: three TFLite models, two with resized inputs."""
     try:
         import tflite_runtime.interpreter  # noqa: F401
     except ImportError:
@@ -73,7 +73,7 @@ CLIENTS = {client.__name__: client for client in (rapidocr, magika, openwakeword
 
 
 def main(name: str, samples: str, repeats: str = "1") -> None:
-    """`later` is the least time for a result after the first."""
+    """Print the first result, and as `later` the shortest time that a further result took."""
     times = [time.perf_counter()]
     work, results = CLIENTS[name](Path(samples)), []
     for _ in range(int(repeats)):

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their arguments, their means and their JSON."""
+"""What the benchmarks share: command-line arguments, geometric means and JSON output."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ def limit_peers(arguments: argparse.Namespace) -> None:
         os.environ["ONEDNN_MAX_CPU_ISA"] = ONEDNN_LIMITS[arguments.isa]
 
 
-def begin(arguments: argparse.Namespace) -> list[Entry]:
-    """Hold the peers to the chosen instruction set, and find the chosen models."""
+def select_entries(arguments: argparse.Namespace) -> list[Entry]:
+    """Limit the peers to the chosen instruction set, and return the chosen catalog entries."""
     limit_peers(arguments)
     entries = read_catalog(arguments.folders, arguments.only)
     if not entries:
@@ -81,7 +81,7 @@ def processor_name() -> str:
 
 
 def save(arguments: argparse.Namespace, results: Mapping[str, Any]) -> None:
-    """Write `results` to `--json`, with what they were measured on."""
+    """Write `results` to the `--json` file, with the processor, options and engine versions."""
     if arguments.json is None:
         return
     packages = {name: engine.package for name, engine in ENGINES.items()}

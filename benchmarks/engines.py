@@ -1,4 +1,4 @@
-"""Every engine that is timed, each called in its fastest ordinary way."""
+"""The engines that are timed. Each is called in the fastest way that its usual API offers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class OpenVINO(Peer):
         model = core.read_model(self.path)
         if shapes and model.is_dynamic():
             model.reshape({n: openvino.PartialShape(list(s)) for n, s in enumerate(shapes)})
-        # Left alone, it computes float32 models in bfloat16 on CPUs that have it.
+        # By default, OpenVINO computes float32 models in bfloat16 on CPUs that have it.
         options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": self.threads}
         return core.compile_model(model, "CPU", options).create_infer_request()
 

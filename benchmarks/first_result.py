@@ -1,6 +1,6 @@
-"""A whole process that loads one model on one engine, runs it once, and reports its costs.
+"""A process that loads one model on one engine, runs it once, and prints the time and memory.
 
-It imports nothing but NumPy and that engine, so it cannot use the other modules here.
+It imports only NumPy and that engine, so that nothing else is measured. `loading` starts it:
 
     first_result.py JOB_AS_JSON
 """

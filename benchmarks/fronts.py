@@ -1,4 +1,7 @@
-"""Time each front's whole inference against `model.run`. It may add 5% or 2 microseconds."""
+"""Measure the overhead of the LiteRT, ONNX Runtime and PyArmNN compatibility APIs, or *fronts*.
+
+One inference through a front may take 5% or 2 microseconds longer than `model.run`.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,12 @@ from ulna.tools.text import show_seconds
 from ulna.tools.timing import time_interleaved
 
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.05, 2e-6
-# A front's call, and the model under it, so that both are timed on the same code and memory.
+# One inference through a front, and the model behind it, so that both run the same code.
 Front = tuple[Callable[[], Any], ulna.Model]
 
 
 def as_litert(entry: Entry, threads: int, copies: bool = True) -> Front:
-    """LiteRT's interface copies each input and output, unless the program works in its views."""
+    """With `copies`, use `set_tensor` and `get_tensor`; otherwise the zero-copy `tensor` views."""
     interpreter = litert.Interpreter(entry.path, num_threads=threads)
     indices = [details["index"] for details in interpreter.get_input_details()]
     inputs = list(zip(indices, entry.arrays, strict=True))
@@ -106,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--rounds", type=int, default=10)
     arguments, results = parser.parse_args(argv), []
     common.print_row(["model", "front", "model.run", "added", "share", ""])
-    for entry in common.begin(arguments):
+    for entry in common.select_entries(arguments):
         for name, make in FRONTS[entry.path.suffix].items():
             found = measure(entry, make(entry, arguments.threads), arguments)
             results.append({"file": entry.path.name, "front": name, **found})

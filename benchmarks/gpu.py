@@ -1,8 +1,8 @@
-"""Time the gpu backend beside LiteRT's and ONNX Runtime's WebGPU paths, transfers included.
+"""Time the gpu backend against LiteRT and ONNX Runtime on WebGPU, transfers included.
 
-Each engine runs each model in a process of its own, one at a time, since each brings its own
-WebGPU. An engine is timed only if it agrees with the model's own engine on the CPU. Where no
-WebGPU path does, the baseline is PyTorch in eager mode.
+Each engine runs each model in its own process, one at a time, because each bundles its own WebGPU
+implementation. An engine is timed only if its outputs agree with those of the model's own engine on
+the CPU. If no WebGPU peer agrees, the baseline is PyTorch in eager mode.
 """
 
 from __future__ import annotations
@@ -40,22 +40,22 @@ MODELS = (
 )
 BATCHES = (1, 32)
 Result = dict[str, Any]
-Bound = Callable[[], Any]
+BoundCall = Callable[[], Any]
 
 
-def bind_ulna(path: Path, arrays: Sequence[Array], adapter: str | None) -> Bound:
+def bind_ulna(path: Path, arrays: Sequence[Array], adapter: str | None) -> BoundCall:
     model = ulna.load(path, backends=["gpu"], backend_options={"gpu": {"adapter": adapter}})
     return partial(model.run, *arrays)
 
 
-def bind_litert(path: Path, arrays: Sequence[Array], in_float32: bool) -> Bound:
+def bind_litert(path: Path, arrays: Sequence[Array], in_float32: bool) -> BoundCall:
     from ai_edge_litert.compiled_model import CompiledModel, HardwareAccelerator, Options
     from ai_edge_litert.interpreter import Interpreter
 
     options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU)
     options.gpu_options.enforce_f32 = in_float32
     contents = _with_batch(path.read_bytes(), len(arrays[0]))
-    ends = Interpreter(model_content=contents).get_output_details()
+    output_details = Interpreter(model_content=contents).get_output_details()
     model = CompiledModel.from_buffer(contents, options=options)
     inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
 
@@ -66,14 +66,14 @@ def bind_litert(path: Path, arrays: Sequence[Array], in_float32: bool) -> Bound:
         return [buffer.read(size, dtype).reshape(shape) for buffer, size, dtype, shape in layouts]
 
     layouts = [
-        (buffer, int(np.prod(end["shape"])), end["dtype"], end["shape"])
-        for buffer, end in zip(outputs, ends, strict=True)
+        (buffer, int(np.prod(details["shape"])), details["dtype"], details["shape"])
+        for buffer, details in zip(outputs, output_details, strict=True)
     ]
     return call
 
 
 def _with_batch(contents: bytes, batch: int) -> bytes:
-    """LiteRT's GPU path compiles for the shapes that the file stores."""
+    """The file with its batch size set, since LiteRT's GPU path compiles for the stored shapes."""
     import flatbuffers
     from ai_edge_litert.schema_py_generated import ModelT
 
@@ -87,7 +87,7 @@ def _with_batch(contents: bytes, batch: int) -> bytes:
     return bytes(builder.Output())
 
 
-def bind_onnxruntime(path: Path, arrays: Sequence[Array]) -> Bound:
+def bind_onnxruntime(path: Path, arrays: Sequence[Array]) -> BoundCall:
     import onnxruntime
     import onnxruntime_ep_webgpu as webgpu
 
@@ -103,13 +103,13 @@ def bind_onnxruntime(path: Path, arrays: Sequence[Array]) -> Bound:
     return partial(session.run, None, feed)
 
 
-def bind_pytorch(path: Path, arrays: Sequence[Array], in_float32: bool) -> Bound:
+def bind_pytorch(path: Path, arrays: Sequence[Array], in_float32: bool) -> BoundCall:
     from benchmarks.gpu_torch import bind_torch
 
     return bind_torch(path, arrays, in_float32)
 
 
-Engines = dict[str, Callable[[Path, Sequence[Array]], Bound]]
+Engines = dict[str, Callable[[Path, Sequence[Array]], BoundCall]]
 WEBGPU: dict[str, Engines] = {
     ".tflite": {
         "LiteRT": partial(bind_litert, in_float32=False),
@@ -124,8 +124,8 @@ EAGER: Engines = {
 COLUMNS = ("Ulna", *(name for engines in (*WEBGPU.values(), EAGER) for name in engines))
 
 
-def run_engine(bind: Callable[..., Bound], entry: Entry, seconds: float) -> Result:
-    """`load` is the time to a first result, from opening the device."""
+def run_engine(bind: Callable[..., BoundCall], entry: Entry, seconds: float) -> Result:
+    """Time one engine. `load` is the time from opening the device to the first result."""
     arrays, started = entry.arrays, time.perf_counter()
     call = bind(entry.path, arrays)
     outputs = as_list(call())
@@ -135,7 +135,7 @@ def run_engine(bind: Callable[..., Bound], entry: Entry, seconds: float) -> Resu
 
 
 def time_engines(engines: Engines, entry: Entry, seconds: float, result: Result) -> float | None:
-    """Add each engine to the result's figures or to its faults. Gives the best time, if any."""
+    """Add each engine's times, or its failure, to `result`. Returns the best time, if any."""
     times = []
     for name, bind in engines.items():
         try:
@@ -161,7 +161,8 @@ def measure(entry: Entry, batch: int, adapter: str | None, seconds: float) -> Re
     result: Result = {"file": entry.path.name, "batch": batch, "engines": {}, "faults": {}}
     if ours := time_engines({"Ulna": partial(bind_ulna, adapter=adapter)}, entry, seconds, result):
         if not is_float_model(entry.numbers):
-            # The others compute it in floats, so they have a dynamic-range model's allowance.
+            # The peers compute a quantized model in floats, so allow them a dynamic-range model's
+            # error.
             entry = dataclasses.replace(entry, numbers="dynamic-range")
         for baseline, engines in (("WebGPU", WEBGPU[entry.path.suffix]), ("PyTorch", EAGER)):
             if theirs := time_engines(engines, entry, seconds, result):
@@ -186,7 +187,7 @@ def cells(result: Result) -> list[str]:
     return [result["file"], str(result["batch"]), *times, ratio, load]
 
 
-def conclude(results: Sequence[Result]) -> None:
+def summarize(results: Sequence[Result]) -> None:
     for batch, baseline in itertools.product(BATCHES, ("WebGPU", "PyTorch")):
         members = [result for result in results if result["batch"] == batch]
         if ratios := [each["ratio"] for each in members if each.get("baseline") == baseline]:
@@ -228,7 +229,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for batch in BATCHES if allows_batches(entry) else BATCHES[:1]:
             results.append(measure(entry, batch, arguments.adapter, arguments.seconds))
             common.print_row(cells(results[-1]))
-    conclude(results)
+    summarize(results)
     if arguments.json:
         arguments.json.write_text(json.dumps({"adapter": adapter, "models": results}, indent=1))
     return int(any("Ulna" in result["faults"] for result in results))

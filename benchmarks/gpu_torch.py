@@ -1,8 +1,8 @@
-"""A model as PyTorch calls in eager mode: the GPU baseline where no WebGPU engine runs.
+"""Translating a model to eager PyTorch calls: the GPU baseline where no WebGPU peer runs it.
 
-Each layer is the call that a PyTorch user would write, after batch norms and pads have been folded.
-Images are channels last in memory. PyTorch has no eager integer kernels for GPUs, so a quantized
-model computes in floats, and only its ends are integers.
+Each layer becomes the call that a PyTorch user would write, after batch norms and pads have been
+folded. Images are channels-last in memory. PyTorch has no eager integer kernels for GPUs, so a
+quantized model computes in floats, and only its inputs and outputs are integers.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from ulna.options import Options
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import EXACT, INEXACT
 
-# A tensor in the making, or a constant.
+# A torch.fx proxy, or a constant tensor.
 Traced = Any
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 ELEMENTWISE: dict[str, Callable[..., Traced]] = {
@@ -74,18 +74,21 @@ def _layers(path: Path, arrays: Sequence[Array]) -> Graph:
     return Optimizer(Options()).simplify(tidied(specialize(graph, sizes)), EXACT + INEXACT)
 
 
-def _flat(pads: Pads) -> tuple[int, ...]:
+def _torch_pads(pads: Pads) -> tuple[int, ...]:
     return static(side for pair in reversed(pads) for side in pair)
 
 
-def _range(value: Value) -> tuple[float, float]:
-    if (held := value.quantization) is None:
+def _real_range(value: Value) -> tuple[float, float]:
+    if (quantization := value.quantization) is None:
         return -math.inf, math.inf
-    low, high = ((bound - held.zero_point) * held.scale for bound in limits(held.dtype))
+    low, high = (
+        (bound - quantization.zero_point) * quantization.scale
+        for bound in limits(quantization.dtype)
+    )
     return low, high
 
 
-def _encoded(x: Traced, quantization: Quantization | None) -> Traced:
+def _quantized(x: Traced, quantization: Quantization | None) -> Traced:
     if quantization is None:
         return x
     steps = torch.round(x / quantization.scale) + quantization.zero_point
@@ -93,23 +96,28 @@ def _encoded(x: Traced, quantization: Quantization | None) -> Traced:
 
 
 class _Translation:
-    """An operator's method is `on_` and its name. `_images` are held as NCHW, as PyTorch wants."""
+    """Traces a graph with torch.fx. The method for an operator is `on_` and its lower-case name.
+
+    Ulna's images are NHWC. The values in `_images` are traced as NCHW, which PyTorch expects.
+    """
 
     def __init__(self, graph: Graph, device: Any) -> None:
         self._graph, self._device = graph, device
-        self._made: dict[Value, Traced] = {}
+        self._traced: dict[Value, Traced] = {}
         self._images: set[Value] = set()
 
     def module(self) -> torch.fx.GraphModule:
-        """Straight Python code, in which each tensor is freed after its last use."""
+        """A module of straight-line Python, in which each tensor is freed after its last use."""
         graph, tracer = self._graph, torch.fx.Tracer()
         tracer.root, tracer.graph, tracer.tensor_attrs = torch.nn.Module(), torch.fx.Graph(), {}
         for number, value in enumerate(graph.arguments):
-            x, held = tracer.proxy(tracer.graph.placeholder(f"x{number}")), value.quantization
-            self._made[value] = (x.float() - held.zero_point) * held.scale if held else x
+            x = tracer.proxy(tracer.graph.placeholder(f"x{number}"))
+            if quantization := value.quantization:
+                x = (x.float() - quantization.zero_point) * quantization.scale
+            self._traced[value] = x
         for node in graph.nodes:
-            self._made[node.output] = self._in_range(node, self._compute(node))
-        results = [_encoded(self._get(value), value.quantization) for value in graph.results]
+            self._traced[node.output] = self._with_fused_activation(node, self._compute(node))
+        results = [_quantized(self._get(value), value.quantization) for value in graph.results]
         tracer.graph.output(tracer.create_arg(results))
         tracer.graph.eliminate_dead_code()
         return torch.fx.GraphModule(tracer.root, tracer.graph)
@@ -120,7 +128,7 @@ class _Translation:
             if as_image and data.ndim:
                 data = data.reshape((1,) * (4 - data.ndim) + data.shape).transpose(TO_NCHW)
             return torch.from_numpy(np.array(data)).to(self._device)
-        x = self._made[value]
+        x = self._traced[value]
         if as_image == (value in self._images):
             return x
         return x.permute(TO_NCHW if as_image else TO_NHWC)
@@ -130,7 +138,7 @@ class _Translation:
         if name == "Add" and (norm := self._layer_norm(*node.inputs)) is not None:
             return norm
         if name in ELEMENTWISE:
-            return ELEMENTWISE[name](*self._alike(node))
+            return ELEMENTWISE[name](*self._in_one_layout(node))
         if (method := getattr(self, f"on_{name.lower()}", None)) is None:
             raise NotImplementedError(f"the PyTorch baseline has no {name}")
         return method(node, node.op, *node.inputs)
@@ -148,16 +156,16 @@ class _Translation:
         vectors = (self._get(vector).reshape(shape) for vector in (scale, offset))
         return functional.layer_norm(self._get(x), shape, *vectors, op.epsilon)
 
-    def _in_range(self, node: Node, x: Traced) -> Traced:
-        """A quantized layer's activation may show only in the range of its result."""
+    def _with_fused_activation(self, node: Node, x: Traced) -> Traced:
+        """Clamp to a quantized layer's output range, which may be all that is left of its ReLU."""
         readers = self._graph.readers.get(node.output, ())
         is_clamped = any(isinstance(reader.op, Clamp) for reader in readers)
-        low, high = _range(node.output)
+        low, high = _real_range(node.output)
         has_activation = node.op.name in ("Conv", "FullyConnected", "Add") and low == 0
         return torch.clamp(x, low, high) if has_activation and not is_clamped else x
 
-    def _alike(self, node: Node) -> list[Traced]:
-        """The operands in one layout, which the result then has."""
+    def _in_one_layout(self, node: Node) -> list[Traced]:
+        """The operands, all as NCHW if any of them is. The result then has that layout too."""
         as_images = any(value in self._images for value in node.inputs)
         return self._as_images(node, *node.inputs) if as_images else [*map(self._get, node.inputs)]
 
@@ -169,7 +177,7 @@ class _Translation:
         image, filters = self._as_images(node, x, weights)
         padding = static(before for before, _ in op.pads)
         if any(before != after for before, after in op.pads):
-            image, padding = functional.pad(image, _flat(op.pads)), (0, 0)
+            image, padding = functional.pad(image, _torch_pads(op.pads)), (0, 0)
         geometry = {"stride": op.strides, "padding": padding, "dilation": op.dilations}
         return torch.conv2d(image, filters, *map(self._get, bias), groups=op.groups, **geometry)
 
@@ -179,7 +187,8 @@ class _Translation:
         image, filters = self._as_images(node, x, weights)
         filters = filters.transpose(0, 1).contiguous(memory_format=torch.channels_last)
         whole = torch.conv_transpose2d(image, filters, *map(self._get, bias), stride=op.strides)
-        return functional.pad(whole, [-n for n in _flat(op.pads)]) if any(_flat(op.pads)) else whole
+        crops = [-n for n in _torch_pads(op.pads)]
+        return functional.pad(whole, crops) if any(crops) else whole
 
     def on_pool(self, node: Node, op: Any, x: Value) -> Traced:
         (image,), pads = self._as_images(node, x), op.full_pads(x.shape)
@@ -188,7 +197,7 @@ class _Translation:
             geometry = op.window, op.strides, padding
             return functional.avg_pool2d(image, *geometry, count_include_pad=op.counts_padding)
         if any(before != after for before, after in pads):
-            image, padding = functional.pad(image, _flat(pads), value=-math.inf), (0, 0)
+            image, padding = functional.pad(image, _torch_pads(pads), value=-math.inf), (0, 0)
         return functional.max_pool2d(image, op.window, op.strides, padding)
 
     def on_resize(self, node: Node, op: Any, x: Value) -> Traced:
@@ -199,22 +208,26 @@ class _Translation:
         return torch.prelu(*self._as_images(node, x), self._get(slopes).reshape(-1))
 
     def on_clamp(self, node: Node, op: Any, x: Value) -> Traced:
-        low, high = _range(node.output)
-        return torch.clamp(*self._alike(node), float(max(op.low, low)), float(min(op.high, high)))
+        low, high = _real_range(node.output)
+        return torch.clamp(
+            *self._in_one_layout(node), float(max(op.low, low)), float(min(op.high, high))
+        )
 
     def on_gelu(self, node: Node, op: Any, x: Value) -> Traced:
-        return functional.gelu(*self._alike(node), approximate="tanh" if op.approximate else "none")
+        return functional.gelu(
+            *self._in_one_layout(node), approximate="tanh" if op.approximate else "none"
+        )
 
     def on_cast(self, node: Node, op: Any, x: Value) -> Traced:
         return self._get(x).to(getattr(torch, op.dtype.name))
 
     def on_pad(self, node: Node, op: Any, x: Value) -> Traced:
         pads = tuple(op.pads[axis] for axis in TO_NCHW) if x in self._images else op.pads
-        return functional.pad(*self._alike(node), _flat(pads), value=op.value)
+        return functional.pad(*self._in_one_layout(node), _torch_pads(pads), value=op.value)
 
     def on_mean(self, node: Node, op: Any, x: Value) -> Traced:
         axes = [*map(TO_NCHW.index, op.axes)] if x in self._images else op.axes
-        return torch.mean(*self._alike(node), axes, keepdim=True)
+        return torch.mean(*self._in_one_layout(node), axes, keepdim=True)
 
     def on_fullyconnected(self, node: Node, op: Any, *operands: Value) -> Traced:
         return functional.linear(*map(self._get, operands))

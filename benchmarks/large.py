@@ -1,4 +1,4 @@
-"""Time large float work, as photo libraries, embedding services and speech synthesis run it."""
+"""Time large float models: batched text embedding, ViT-B/16, speech synthesis and detection."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from ulna.files import replacing
 from ulna.runtime.sources import local_path
 
 GROUP = "large"
-# Identifiers from the voice's own table, each followed by the pause that Piper puts between them.
+# Phoneme ids from the voice's table, each followed by the padding id that Piper inserts.
 PHONEMES = [code for n in range(50) for code in (14 + 7 * n % 25, 0)]
 
 
-class Work(NamedTuple):
-    """`source` is a file on the hub, or makes the model."""
+class LargeModel(NamedTuple):
+    """`source` is an `hf://` address, or a function that builds the model."""
 
     file: str
     source: str | Callable[[], onnx.ModelProto]
@@ -41,28 +41,28 @@ def tensor(shape: Sequence[int], dtype: str, fill: Any) -> dict[str, Any]:
     return {"shape": shape, "dtype": dtype, "fill": fill}
 
 
-WORK = (
-    Work(
+LARGE_MODELS = (
+    LargeModel(
         "minilm_l6_32x256.onnx",
         "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
         [tensor((32, 256), "int64", fill) for fill in ("tokens", 1, 0)],
     ),
-    Work(
+    LargeModel(
         "vit_b16_224.onnx",
         networks.vision_transformer,
         [tensor((1, 3, 224, 224), "float32", "noise")],
     ),
-    Work(
+    LargeModel(
         "piper_ljspeech_medium.onnx",
         "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
         [
             tensor((1, len(PHONEMES)), "int64", PHONEMES),
             tensor((1,), "int64", len(PHONEMES)),
-            # With both noise scales at zero, every engine must say the same thing.
+            # With both noise scales at zero, the output is deterministic.
             tensor((3,), "float32", (0, 1, 0)),
         ],
     ),
-    Work(
+    LargeModel(
         "detector_3x3_640.onnx", networks.detector, [tensor((1, 3, 640, 640), "float32", "noise")]
     ),
 )
@@ -71,11 +71,11 @@ WORK = (
 def entries(folder: Path, only: Sequence[str]) -> Iterator[Entry]:
     """Each chosen model, which is made or downloaded if `folder` lacks it."""
     folder.mkdir(parents=True, exist_ok=True)
-    for work in WORK:
-        if any(fnmatch(name, glob) for glob in only or "*" for name in (work.file, GROUP)):
-            if not (path := folder / work.file).exists():
-                work.provide(path)
-            yield Entry(path, GROUP, "fp32", work.inputs, folder)
+    for model in LARGE_MODELS:
+        if any(fnmatch(name, glob) for glob in only or "*" for name in (model.file, GROUP)):
+            if not (path := folder / model.file).exists():
+                model.provide(path)
+            yield Entry(path, GROUP, "fp32", model.inputs, folder)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     common.limit_peers(arguments)
     results = models.measure_all(entries(arguments.folder, arguments.only), arguments)
-    return models.conclude(results, arguments)
+    return models.summarize(results, arguments)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Embed sentences of random lengths with MiniLM: whatever a new length costs is counted."""
+"""Time MiniLM on sentences of random lengths, including any compiling that a new length causes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def sentences(entry: Entry, count: int) -> list[list[Array]]:
 def load(
     name: str, entry: Entry, arguments: argparse.Namespace, cache: str
 ) -> Callable[[list[Array]], Any]:
-    """The model with its lengths left open."""
+    """Load the model with a dynamic sequence length, and return a function that runs it."""
     if name == Ulna.name:
         options = common.ulna_options(arguments)
         model = ulna.load(entry.path, threads=arguments.threads, cache_dir=cache, **options)
@@ -58,7 +58,7 @@ def total_time(run: Callable[[list[Array]], Any], feeds: list[list[Array]]) -> t
 
 
 def measure(entry: Entry, arguments: argparse.Namespace) -> dict[str, float]:
-    """Each engine's median total. Every round loads afresh, and Ulna from an empty cache."""
+    """Each engine's median total time. Every round loads the model anew, with an empty cache."""
     feeds = sentences(entry, WARM_UP + arguments.sentences)
     names = [OnnxRuntime.name, Ulna.name]
     names += [OpenVINO.name] if OpenVINO.name in arguments.peer else []
@@ -84,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     arguments.only = arguments.only or ["minilm_l6_fp32.onnx"]
     results = []
-    for entry in common.begin(arguments):
+    for entry in common.select_entries(arguments):
         seconds = measure(entry, arguments)
         ratio = seconds[OnnxRuntime.name] / seconds[Ulna.name]
         results.append({"file": entry.path.name, "seconds": seconds, "ratio": ratio})

@@ -1,4 +1,4 @@
-"""Time and memory up to the first result, each in a new process, beside the peers. Linux only."""
+"""Time and memory up to the first result, for Ulna and its peers, in new processes. Linux only."""
 
 from __future__ import annotations
 
@@ -39,7 +39,11 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def run_process(job: Mapping[str, Any], cache: str, again: bool = False) -> Costs:
-    """`first` leaves out what the engine imports while it loads, which is `late imports`."""
+    """Run `first_result` in a new process, and return its costs.
+
+    The time of any imports that the engine makes while it loads is moved from `first` to `late
+    imports`.
+    """
     command = [sys.executable, "-P", "-X", "importtime", first_result.__file__]
     environment = os.environ | {"ULNA_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"}
     start = time.perf_counter()
@@ -57,7 +61,7 @@ def run_process(job: Mapping[str, Any], cache: str, again: bool = False) -> Cost
     return costs | {"first": costs["first"] - late, "late imports": late, "process": process}
 
 
-def last_words(log: str) -> str:
+def last_message(log: str) -> str:
     lines = [line for line in log.splitlines() if line and not line.startswith("import time:")]
     return lines[-1][:160]
 
@@ -70,7 +74,7 @@ def measure_once(job: Mapping[str, Any]) -> dict[str, Costs]:
 
 
 def measure(entry: Entry, arguments: argparse.Namespace) -> dict[str, Costs]:
-    """Each engine's median costs. One that fails is left out."""
+    """Each engine's median costs. An engine that fails is left out."""
     engines = [Ulna.name, *(peer.name for peer in peers_for(entry.path, arguments.peer))]
     runs: dict[str, list[Costs]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -85,7 +89,7 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> dict[str, Costs]:
                     for name, costs in measure_once(job | {"engine": engine}).items():
                         runs.setdefault(name, []).append(costs)
                 except subprocess.CalledProcessError as error:
-                    print(f"  {engine} fails: {last_words(error.stderr)}")
+                    print(f"  {engine} fails: {last_message(error.stderr)}")
                     engines.remove(engine)
     return {
         name: {key: statistics.median(run[key] for run in found) for key in found[0]}
@@ -94,7 +98,7 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> dict[str, Costs]:
 
 
 def ratios(entry: Entry, costs: Mapping[str, Costs]) -> dict[str, float]:
-    """Ulna's cost over a peer's: lower is better."""
+    """Ulna's costs divided by a peer's: lower is better."""
     own = OWN_ENGINES[entry.path.suffix].name
     peers = [name for name in costs if name not in (COLD, WARM)]
     leanest = min(peers, key=lambda name: costs[name]["private"], default="")
@@ -118,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     results, gathered = [], {}
     common.print_row(["", *(heading for heading, _ in COLUMNS.values())])
-    for entry in common.begin(arguments):
+    for entry in common.select_entries(arguments):
         print(entry.path.name)
         costs = measure(entry, arguments)
         results.append({"file": entry.path.name, "costs": costs})

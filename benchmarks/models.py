@@ -23,7 +23,7 @@ Result = dict[str, Any]
 
 
 def count_multiply_adds(entry: Entry) -> int | None:
-    """None if they depend on the data."""
+    """The multiply-adds in one run, or None if their number depends on the data."""
     graph = ulna.read(entry.path)
     shapes = {name: x.shape for name, x in zip(graph.inputs, entry.arrays, strict=True)}
     count = multiply_adds(with_shapes(graph, shapes))
@@ -46,7 +46,7 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
             continue
         errors[engine.name] = found.error
         is_reduced = engine.name == Ulna.name and arguments.precision != "float32"
-        # The model's own engine stays a rival where its default kernels saturate.
+        # The model's own engine is timed even if it is off, as when its int8 kernels saturate.
         if found.holds or is_reduced or type(engine) is OWN_ENGINES.get(entry.path.suffix):
             calls[engine.name] = call
         else:
@@ -66,7 +66,7 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
 
 
 def group_means(results: Sequence[Result]) -> dict[str, Result]:
-    """Each group's capped geometric mean, and how many of its models are in that."""
+    """Each group's capped geometric mean of the speed ratios, and how many models it covers."""
     groups: dict[str, Result] = {}
     for group in dict.fromkeys(result["group"] for result in results):
         members = [result for result in results if result["group"] == group]
@@ -101,8 +101,8 @@ def measure_all(entries: Iterable[Entry], arguments: argparse.Namespace) -> list
     return results
 
 
-def conclude(results: Sequence[Result], arguments: argparse.Namespace) -> int:
-    """Print the means and the faults, and save the results. The status is 1 if Ulna had a fault."""
+def summarize(results: Sequence[Result], arguments: argparse.Namespace) -> int:
+    """Print the means and failures, and save the results. Returns 1 if Ulna failed or was wrong."""
     groups = group_means(results)
     print(f"\nGeometric means, no model counting for more than {common.RATIO_CAP:g}x:")
     for group, mean in groups.items():
@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=0.5, help="for each engine and model")
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args(argv)
-    return conclude(measure_all(common.begin(arguments), arguments), arguments)
+    return summarize(measure_all(common.select_entries(arguments), arguments), arguments)
 
 
 if __name__ == "__main__":

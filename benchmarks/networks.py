@@ -1,4 +1,4 @@
-"""Well-known architectures with seeded weights, in the layers that PyTorch exports them as."""
+"""Well-known architectures with seeded random weights, in the operators that PyTorch exports."""
 
 from __future__ import annotations
 

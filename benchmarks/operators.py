@@ -17,7 +17,7 @@ from benchmarks import common, models
 from benchmarks.catalog import Entry
 from ulna.ir.types import Array
 
-# A family is behind if the fastest peer is more than this many times as quick.
+# An operator is reported if the fastest peer is more than this many times as fast as Ulna.
 ALLOWED_GAP = 1.5
 
 
@@ -32,7 +32,7 @@ class Scale(NamedTuple):
 
 SCALES = {"small": Scale(16, 14, 16, 64), "large": Scale(64, 112, 512, 1024)}
 
-# A tuple is the shape of a float input, an array is stored in the file, and None is absent.
+# A tuple is the shape of a float input, an array is an initializer, and None is an omitted input.
 Operand = tuple[int, ...] | Array | None
 
 
@@ -178,7 +178,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = models.measure_all(entries(Path(folder), arguments.only), arguments)
     behind = [r["file"] for r in results if r.get("ratio", 1) * ALLOWED_GAP < 1]
     print(f"\nMore than {ALLOWED_GAP} times slower than a peer: {', '.join(behind) or 'none'}")
-    return models.conclude(results, arguments)
+    return models.summarize(results, arguments)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ REPEATS = 6
 
 
 def measure(client: str, samples: str, environment: dict[str, str]) -> dict[str, float]:
-    """Seconds: of the whole process for one result, and of each further result."""
+    """The seconds that a whole process takes for one result, and that each further result takes."""
 
     def run(repeats: int) -> dict[str, float]:
         command = [sys.executable, "-m", "benchmarks.clients", client, samples, str(repeats)]

@@ -48,7 +48,7 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def chart(results: Mapping[str, Any]) -> str:
-    """A bar for each model's ratio, by group. A bar past the scale's end is cut short."""
+    """A bar for each model's speed ratio, by group. Bars are clipped at the end of the axis."""
     timed = [model for model in results["models"] if "ratio" in model]
     end = min(6, math.ceil(max((model["ratio"] for model in timed), default=1)))
     unit = (WIDTH - LEFT - RIGHT) / end

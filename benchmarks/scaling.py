@@ -32,7 +32,7 @@ def model(format: str, kind: str, size: int) -> bytes:
 
 
 def cold_load(format: str, kind: str, size: int) -> tuple[float, float]:
-    """The seconds of CPU time, imports apart, and the process's peak of memory in MB."""
+    """The CPU seconds of a load, without imports, and the process's peak memory in MB."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, f"model.{format}")).write_bytes(model(format, kind, size))
         command = [sys.executable, "-c", _LOAD.format(format=format), str(path)]

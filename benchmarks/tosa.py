@@ -1,8 +1,9 @@
-"""Exported models on the cpu backend, and the time to export them, beside Arm's own tools.
+"""Time converting TFLite models to TOSA and running the results, with Ulna and with Arm's tools.
 
-Arm's route has two programs: its converter, and `tosa-translate` to write the file. "command" is
-all from start to exit. "call" is in a process that has converted before; `tosa-translate` has no
-such call, so there it counts as the bare program, without its Python wrapper.
+Arm's conversion takes two programs: its converter, and `tosa-translate` to write the file.
+"command" is the time from starting the programs to their exit. "call" is the time of a conversion
+in a process that has already made one. `tosa-translate` has no Python API, so for "call" its
+executable is timed without its Python wrapper.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from ulna.backends.tosa.worker import Worker
 from ulna.tools.text import show_seconds
 
 Times = dict[str, float | None]
-# Each table's columns, and which of them are divided by which.
+# For each table, the pairs of times that it shows with their ratio.
 TABLES = {
     "Running": (
         ("exported", "original"),
@@ -53,7 +54,7 @@ def best_time(action: Callable[[], object], repeats: int = _REPEATS) -> float:
 
 
 def output_of(*command: Path | str) -> bytes:
-    # An installed package has its bytecode.
+    # Let Python cache bytecode, as an installed package would have.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     return subprocess.run(command, check=True, capture_output=True, env=environment).stdout
 
@@ -70,13 +71,13 @@ def our_conversion(source: Path, target: Path) -> Times:
 
 
 def arms_conversion(source: Path, tools: Path, folder: Path) -> Times:
-    programs, between = tools / "tosa-converter-for-tflite" / "bin", folder / "arm.mlirbc"
+    programs, bytecode = tools / "tosa-converter-for-tflite" / "bin", folder / "arm.mlirbc"
     (bare,) = tools.glob("tosa-tools/lib/*/site-packages/tosa_tools/bin/tosa-translate")
     wrapped = tools / "tosa-tools" / "bin" / "tosa-translate"
-    serialize: list[Path | str] = ["--serialize", between, "-o", folder / "arm.tosa"]
+    serialize: list[Path | str] = ["--serialize", bytecode, "-o", folder / "arm.tosa"]
     try:
-        command = command_time(programs / "tosa-converter-for-tflite", source, "-o", between)
-        call = float(output_of(programs / "python", "-c", _ARMS_CALL, source, between))
+        command = command_time(programs / "tosa-converter-for-tflite", source, "-o", bytecode)
+        call = float(output_of(programs / "python", "-c", _ARMS_CALL, source, bytecode))
         return {
             "Arm's": command + command_time(wrapped, *serialize),
             "Arm's call": call + command_time(bare, *serialize),
@@ -85,8 +86,8 @@ def arms_conversion(source: Path, tools: Path, folder: Path) -> Times:
         return {"Arm's": None, "Arm's call": None}
 
 
-def running(source: Path, exported: Path, tools: Path) -> Times:
-    """On one thread, which is all that Arm's model uses, and with Ulna's default of all cores."""
+def run_times(source: Path, exported: Path, tools: Path) -> Times:
+    """Times on one thread, as Arm's reference model runs, and also Ulna's on all cores."""
     models = [ulna.load(path, backends=["cpu"], threads=1) for path in (source, exported)]
     models.append(ulna.load(exported, backends=["cpu"]))
     rng = np.random.default_rng(0)
@@ -105,7 +106,7 @@ def measure(source: Path, tools: Path) -> Times:
     with tempfile.TemporaryDirectory() as folder:
         exported = Path(folder, "ulna.tosa")
         converting = our_conversion(source, exported) | arms_conversion(source, tools, Path(folder))
-        return converting | running(source, exported, tools)
+        return converting | run_times(source, exported, tools)
 
 
 def compared(first: float | None, second: float | None) -> list[str]:

@@ -92,11 +92,11 @@ def test_lengths_vary_from_call_to_call():
 def test_large_work_is_made_once_and_checked(monkeypatch):
     image = [large.tensor((1, 3, 32, 32), "float32", "noise")]
     small = (
-        large.Work("vit.onnx", lambda: networks.vision_transformer(32, 128, 1), image),
-        large.Work("detector.onnx", lambda: networks.detector(32, 2), image),
+        large.LargeModel("vit.onnx", lambda: networks.vision_transformer(32, 128, 1), image),
+        large.LargeModel("detector.onnx", lambda: networks.detector(32, 2), image),
     )
-    monkeypatch.setattr(large, "WORK", small)
+    monkeypatch.setattr(large, "LARGE_MODELS", small)
     assert large.main(["kept", *QUICK, "--peer", "ONNX Runtime"]) == 0
     assert results()["groups"]["large"]["timed"] == 2
-    monkeypatch.setattr(large, "WORK", [small[0]._replace(source=pytest.fail)])
+    monkeypatch.setattr(large, "LARGE_MODELS", [small[0]._replace(source=pytest.fail)])
     assert [entry.path for entry in large.entries(Path("kept"), [])] == [Path("kept/vit.onnx")]
