@@ -8,7 +8,7 @@ import pytest
 import ulna
 from tests.support.onnx_operator import normal
 from tests.support.onnx_text import check, load, operators_of, parsed
-from ulna.formats.onnx import program
+from ulna.formats.onnx import deferred
 
 
 def branching(then, otherwise, result="float[?, ?]"):
@@ -255,7 +255,7 @@ def test_axes_from_an_input_cost_no_compilation_for_each_size():
 
 
 def test_translations_are_bounded_and_safe_across_threads(monkeypatch):
-    monkeypatch.setattr(program, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(deferred, "MOST_VARIANTS", 2)
     model, x = load(parsed(REDUCES)), normal(2, 3, 4)
     axes = [0, 1, 2, -1] * 4
     with ThreadPoolExecutor(4) as pool:

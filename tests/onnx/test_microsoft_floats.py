@@ -135,7 +135,7 @@ def experts():
     )
 
 
-def forerunners():
+def legacy_operators():
     image = normal(2, 3, 6, 7)
     for name in ("Affine", "ScaledTanh", "ParametricSoftplus"):
         yield Operator(name, 9, image, alpha=0.5, beta=1.5)
@@ -217,7 +217,15 @@ def grouped_queries():
         )
 
 
-FAMILIES = fusions, attention, grouped_queries, cache_options, recurrences, experts, forerunners
+FAMILIES = (
+    fusions,
+    attention,
+    grouped_queries,
+    cache_options,
+    recurrences,
+    experts,
+    legacy_operators,
+)
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
@@ -227,7 +235,7 @@ def test_agrees_with_onnx_runtime(operator, symbolic):
 
 
 @pytest.mark.parametrize(
-    "operator", [*cache_options(), *recurrences(), *experts(), *forerunners()], ids=str
+    "operator", [*cache_options(), *recurrences(), *experts(), *legacy_operators()], ids=str
 )
 def test_a_rarer_operator_agrees_with_onnx_runtime(operator):
     operator.check(symbolic=False)

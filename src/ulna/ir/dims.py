@@ -303,7 +303,7 @@ def maximum(*dims: Dim) -> Dim:
 
 def broadcast(*dims: Dim) -> Dim:
     """The size that `dims` broadcast to, if they do: the one that is not 1."""
-    kept = tuple(sorted({*_opened("broadcast", dims)} - {1}, key=_key)) or (1,)
+    kept = tuple(sorted({*_flattened("broadcast", dims)} - {1}, key=_key)) or (1,)
     if fixed := [dim for dim in kept if not isinstance(dim, Expr)]:
         return fixed[0]
     return kept[0] if len(kept) == 1 else Call("broadcast", kept, 0, math.inf).expr
@@ -325,7 +325,7 @@ def scale(dim: Dim, numerator: int, denominator: int) -> Dim:
     return Call("scale", (dim, numerator, denominator), scaled(max(low, 0)), scaled(high)).expr
 
 
-def _opened(function: str, dims: Shape) -> Iterator[Dim]:
+def _flattened(function: str, dims: Shape) -> Iterator[Dim]:
     """Flatten nested calls: `dims`, with each call of `function` replaced by its arguments."""
     for dim in dims:
         if isinstance(atom := as_atom(dim), Call) and atom.function == function:
@@ -337,7 +337,7 @@ def _opened(function: str, dims: Shape) -> Iterator[Dim]:
 def _undominated(function: str, dims: Shape, beats: Callable[[Dim, Dim], bool]) -> Shape:
     """The arguments of a min or max, without those that another one provably `beats`."""
     kept: list[Dim] = []
-    for item in _opened(function, dims):
+    for item in _flattened(function, dims):
         if not any(beats(other, item) for other in kept):
             kept = [other for other in kept if not beats(item, other)] + [item]
     return tuple(sorted(kept, key=_key))

@@ -20,7 +20,7 @@ from ulna.ops.reduction import reduce
 class Attention(Op):
     """`softmax(scale * query @ key.T + masks) @ value` on `[batch, heads, length, size]`.
 
-    With fewer key and value heads than query heads, consecutive query heads share one
+    With fewer key and value heads than query heads, consecutive query heads normalizer one
     (grouped-query attention). `scale` defaults to `1 / sqrt(size)`. A `softcap` bounds the scores
     with tanh before they are masked. A float mask is added to the scores; a bool mask is true for
     the keys to attend to. A query whose keys are all masked gives zeros with `zeroes_blind`, and
@@ -37,7 +37,7 @@ class Attention(Op):
         query = widen(query)
         size = as_value(query.shape[-1], query.dtype)
         scale = 1 / unary("sqrt", size) if self.scale is None else self.scale
-        return by_groups(query, transpose(widen(key), (0, 1, 3, 2))) * scale
+        return grouped_matmul(query, transpose(widen(key), (0, 1, 3, 2))) * scale
 
     def scores(self, query: Value, key: Value, *masks: Value) -> Value:
         scores = self.products(query, key)
@@ -49,37 +49,39 @@ class Attention(Op):
 
     def weights(self, query: Value, key: Value, *masks: Value) -> Value:
         weights = Softmax(3)(self.scores(query, key, *masks))
-        return _zero_if_blind(weights, masks) if self.zeroes_blind else weights
+        return _zero_masked_rows(weights, masks) if self.zeroes_blind else weights
 
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
         scores = self.scores(query, key, *masks)
-        peak = reduce("max", scores, [3])
-        falls, unit = scores - peak, as_value(1, scores.dtype)
+        row_max = reduce("max", scores, [3])
+        shifted, unit = scores - row_max, as_value(1, scores.dtype)
         if self.zeroes_nan:
-            is_sound = unary("abs", peak) < math.inf
-            falls, unit = where(is_sound, falls, 0), cast(is_sound, scores.dtype)
-        powers = unary("exp", falls)
+            is_finite = unary("abs", row_max) < math.inf
+            shifted, unit = where(is_finite, shifted, 0), cast(is_finite, scores.dtype)
+        exponentials = unary("exp", shifted)
         # Normalize after the product with the values, which usually has fewer elements. The sum
         # is at least 1 unless there are no keys, so the maximum only prevents a division by zero.
-        share = unit / maximum(reduce("add", powers, [3]), 1)
-        mixed = by_groups(powers, cast(value, powers.dtype)) * share
-        return cast(_zero_if_blind(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
+        normalizer = unit / maximum(reduce("add", exponentials, [3]), 1)
+        mixed = grouped_matmul(exponentials, cast(value, exponentials.dtype)) * normalizer
+        return cast(_zero_masked_rows(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
 
-    def weights_beside(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:
+    def weights_with_sinks(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:
         """`weights` with attention sinks.
 
         Each head's entry of `sinks` is an extra score in the softmax's denominator, with no value.
         """
         scores = self.scores(query, key, *masks)
         sinks = reshape(cast(sinks, scores.dtype), (sinks.type.size, 1, 1))
-        peak = maximum(reduce("max", scores, [3]), sinks)
-        powers = unary("exp", scores - peak)
-        return powers * (1 / (reduce("add", powers, [3]) + unary("exp", sinks - peak)))
+        row_max = maximum(reduce("max", scores, [3]), sinks)
+        exponentials = unary("exp", scores - row_max)
+        return exponentials * (
+            1 / (reduce("add", exponentials, [3]) + unary("exp", sinks - row_max))
+        )
 
 
-def by_groups(rows: Value, shared: Value) -> Value:
-    """`rows @ shared`, where consecutive heads of `rows` share one head of `shared`.
+def grouped_matmul(rows: Value, shared: Value) -> Value:
+    """`rows @ shared`, where consecutive heads of `rows` normalizer one head of `shared`.
 
     The heads of a group are treated as more rows of one product, so `shared` is not copied.
     """
@@ -96,7 +98,7 @@ def _bias(masks: Sequence[Value], like: Value) -> Value:
     return fold(Value.__add__, terms)
 
 
-def _zero_if_blind(rows: Value, masks: Sequence[Value]) -> Value:
+def _zero_masked_rows(rows: Value, masks: Sequence[Value]) -> Value:
     if not masks:
         return rows
     bias = _bias(masks, rows)

@@ -63,9 +63,9 @@ class ConvTranspose(Convolving):
         ]
         y = self._phases(x, w, bias, tuple(pads), spans)
         coarse = y.shape[1 : rank + 1]
-        woven = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))
+        interleaved = itertools.chain(*((1 + n, rank + 2 + n) for n in range(rank)))
         fine = [size * stride for size, stride in zip(coarse, self.strides, strict=True)]
-        y = reshape(transpose(y, (0, *woven, rank + 1, -1)), (x.shape[0], *fine, outputs))
+        y = reshape(transpose(y, (0, *interleaved, rank + 1, -1)), (x.shape[0], *fine, outputs))
         for axis, (start, size) in enumerate(crops, 1):
             y = narrow(y, axis, start, size)
         return y
@@ -110,7 +110,7 @@ class ConvTranspose(Convolving):
         """Insert zeros between the taps on `axis`, and pad it with zeros to `length`."""
         if dilation > 1:
             size = w.shape[axis] * dilation
-            spread = padded_to(expand_dims(w, axis + 1), axis + 1, dilation, self.weight_zero)
-            w = reshape(spread, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
+            spaced = padded_to(expand_dims(w, axis + 1), axis + 1, dilation, self.weight_zero)
+            w = reshape(spaced, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
             w = narrow(w, axis, 0, size - dilation + 1)
         return padded_to(w, axis, length, self.weight_zero)

@@ -125,8 +125,8 @@ class Resize(Op):
             return position * (old - 1) / gaps if self.divides else position * ((old - 1) / gaps)
         if self.convention == "tf_crop_and_resize":
             start, end = self.regions[n] if self.regions else (0, 1)
-            spread = position * (end - start) * (old - 1) / maximum(new - 1, 1)
-            return where(new > 1, start * (old - 1) + spread, (old - 1) * ((start + end) / 2))
+            offset = position * (end - start) * (old - 1) / maximum(new - 1, 1)
+            return where(new > 1, start * (old - 1) + offset, (old - 1) * ((start + end) / 2))
         if self.convention != "asymmetric":
             position += 0.5
         scale = self._scale(n, extent)
@@ -191,7 +191,7 @@ class Resize(Op):
         if order and not copies:
             result = cast(x, FLOAT64 if x.dtype.itemsize == 8 else FLOAT32)
         for n in order:
-            result = self._copied(result, n) if copies else self._mixed(result, n)
+            result = self._resize_nearest(result, n) if copies else self._interpolate(result, n)
         if self.convention == "tf_crop_and_resize":
             for n in order:
                 axis = self.axes[n]
@@ -221,7 +221,7 @@ class Resize(Op):
 
         return sorted((n for n, a in enumerate(self.axes) if self.changes(n, shape[a])), key=key)
 
-    def _copied(self, x: Value, n: int) -> Value:
+    def _resize_nearest(self, x: Value, n: int) -> Value:
         """Nearest-neighbour resizing of one axis: a broadcast if possible, or else a gather."""
         axis, size = self.axes[n], self.sizes[n]
         extent = x.shape[axis]
@@ -238,7 +238,7 @@ class Resize(Op):
         copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, factor))
         return reshape(copies, replaced(x.shape, axis, size))
 
-    def _mixed(self, x: Value, n: int) -> Value:
+    def _interpolate(self, x: Value, n: int) -> Value:
         """Linear or cubic interpolation along one axis."""
         axis = self.axes[n]
         indices, weights = self.taps(n, x.shape[axis])

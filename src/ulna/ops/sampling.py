@@ -30,7 +30,7 @@ from ulna.ops.movement import (
 from ulna.ops.reduction import reduce
 from ulna.ops.resize import Method, clipped_index, cubic_weight
 
-Outside = Literal["zeros", "border", "reflection"]
+PaddingMode = Literal["zeros", "border", "reflection"]
 
 
 class Tap(NamedTuple):
@@ -79,12 +79,14 @@ class GridSample(Op):
     """
 
     method: Method = "linear"
-    outside: Outside = "zeros"
+    outside: PaddingMode = "zeros"
     aligns_corners: bool = False
 
     def decompose(self, x: Value, grid: Value) -> Value:
         require(self.method in get_args(Method), f"the method must be in {get_args(Method)}")
-        require(self.outside in get_args(Outside), f"the padding must be in {get_args(Outside)}")
+        require(
+            self.outside in get_args(PaddingMode), f"the padding must be in {get_args(PaddingMode)}"
+        )
         require(x.rank == grid.rank > 2, "the image and the grid must have one rank, above 2")
         require_equal(grid.shape[-1], x.rank - 2, "it needs a coordinate for each axis")
         require_equal(grid.shape[0], x.shape[0], "the batches must match")

@@ -1,4 +1,4 @@
-"""What a translation that was made during a run took for granted about that run."""
+"""Guards: checks that a graph which was translated during one run is also valid for another."""
 
 from __future__ import annotations
 
@@ -14,25 +14,25 @@ from ulna.ops.evaluation import evaluate
 from ulna.ops.host import Host, HostOp
 from ulna.ops.movement import Reshape
 
-# An integer or bool input of up to this many elements is a setting, such as axes or a sample rate.
+# A "setting" is an integer or bool input of at most this many elements: axes, or a sample rate.
 _LARGEST_SETTING = 16
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Finds the elements of one value from a graph's arguments.
+    """Computes the elements of one value from a graph's arguments.
 
-    `read` has the positions of the arguments that it needs. A probe `is_light` if it is only
-    arithmetic on sizes and settings, or looks at an argument as it is.
+    `read` has the positions of the arguments that it needs. A probe `is_cheap` if it only does
+    arithmetic on sizes and settings, or only reshapes an argument.
     """
 
     graph: Graph
     read: tuple[int, ...]
-    is_light: bool
+    is_cheap: bool
 
     @staticmethod
     def of(value: Value, arguments: Sequence[Value], definitions: Sequence[Value]) -> Probe | None:
-        """None if `value` needs more than `arguments`, as one inside a loop may."""
+        """None if `value` depends on more than `arguments`, as a value in a loop body may."""
         graph = Graph.between(arguments, [value])
         symbols = symbols_of(dim for node in graph.nodes for dim in parameters(node.op, Expr))
         given = symbols_of(size for argument in arguments for size in argument.shape)
@@ -42,16 +42,16 @@ class Probe:
         if not sources <= set(arguments):
             return None
         read = tuple(n for n, argument in enumerate(arguments) if argument in sources)
-        as_it_is = all(isinstance(node.op, Reshape) for node in graph.nodes)
-        is_light = (
+        is_argument = all(isinstance(node.op, Reshape) for node in graph.nodes)
+        is_cheap = (
             symbols <= given
             and not any(isinstance(node.op, HostOp) or node.is_quantized for node in graph.nodes)
-            and (as_it_is or all(map(_is_setting, sources)))
+            and (is_argument or all(map(_is_setting, sources)))
         )
-        return Probe(graph, read, is_light)
+        return Probe(graph, read, is_cheap)
 
     def __call__(self, host: Host, arrays: Sequence[Array]) -> Array:
-        if not self.is_light:
+        if not self.is_cheap:
             return host.run(self.graph, arrays)[0].copy()
         graph = specialize(self.graph, _sizes(self.graph.arguments, arrays))
         return evaluate(graph, arrays)[0].copy()
@@ -73,6 +73,8 @@ def _sizes(arguments: Sequence[Value], arrays: Sequence[Array]) -> Mapping[objec
 
 @dataclass(frozen=True)
 class Guard:
+    """Holds for a run if `probe` gives the `expected` elements."""
+
     probe: Probe
     expected: Array
 

@@ -23,13 +23,13 @@ def channels_first(x: Value) -> Value:
     return move_axis(x, -1, 1)
 
 
-def paired(pads: Sequence[Dim], rank: int) -> Pads:
+def pad_pairs(pads: Sequence[Dim], rank: int) -> Pads:
     """`(before, after)` for each axis. ONNX lists all the befores, and then all the afters."""
     require(len(pads) == 2 * rank, f"{rank} axes need {2 * rank} pads, not {len(pads)}")
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def steps(node: OnnxNode, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def strides_and_dilations(node: OnnxNode, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The strides and the dilations."""
     strides, dilations = (
         node.integers(name, ()) or (1,) * rank for name in ("strides", "dilations")
@@ -59,13 +59,13 @@ def window_geometry(
     """The strides, pads and dilations of a window that slides over spatial `sizes`."""
     rank, mode = len(sizes), auto_pad(node)
     require(len(kernel) == rank, f"a kernel of {list(kernel)} does not fit {rank} spatial axes")
-    strides, dilations = steps(node, rank)
+    strides, dilations = strides_and_dilations(node, rank)
     listed = node.integers("pads", ())
     if mode.startswith("SAME"):
         pads = same_pads(sizes, kernel, strides, dilations)
         return strides, pads if mode == "SAME_UPPER" else tuple((b, a) for a, b in pads), dilations
     return (
         strides,
-        paired(listed if listed and mode == "NOTSET" else (0,) * 2 * rank, rank),
+        pad_pairs(listed if listed and mode == "NOTSET" else (0,) * 2 * rank, rank),
         dilations,
     )

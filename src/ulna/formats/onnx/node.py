@@ -152,7 +152,7 @@ class OnnxNode:
         array = known(self.input(position))
         return None if array is None or array.dtype == object else array
 
-    def moved_integers(self, name: str, position: int, since: int) -> tuple[int, ...] | None:
+    def attribute_or_input(self, name: str, position: int, since: int) -> tuple[int, ...] | None:
         """Optional integers: the attribute `name`, or an input from opset `since` on."""
         if self.opset < since:
             return self.integers(name, None)

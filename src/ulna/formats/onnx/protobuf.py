@@ -17,7 +17,7 @@ _WIDTHS = {FIXED64: 8, FIXED32: 4}
 _CUT_SHORT = "the file is damaged or cut short"
 
 
-class Kind(NamedTuple):
+class FieldType(NamedTuple):
     """A field's type: its wire type, a converter from its payload, and its default value."""
 
     wire: int
@@ -25,28 +25,28 @@ class Kind(NamedTuple):
     default: Any
 
 
-INTEGER = Kind(VARINT, lambda number: number - (number >> 63 << 64), 0)
-FLOAT = Kind(FIXED32, lambda view: struct.unpack("<f", view)[0], 0.0)
-DOUBLE = Kind(FIXED64, lambda view: struct.unpack("<d", view)[0], 0.0)
-TEXT = Kind(DELIMITED, lambda view: str(view, "utf-8", "replace"), "")
-BYTES = Kind(DELIMITED, lambda view: view, None)
+INTEGER = FieldType(VARINT, lambda number: number - (number >> 63 << 64), 0)
+FLOAT = FieldType(FIXED32, lambda view: struct.unpack("<f", view)[0], 0.0)
+DOUBLE = FieldType(FIXED64, lambda view: struct.unpack("<d", view)[0], 0.0)
+TEXT = FieldType(DELIMITED, lambda view: str(view, "utf-8", "replace"), "")
+BYTES = FieldType(DELIMITED, lambda view: view, None)
 
 
 class _Field(NamedTuple):
     number: int
-    kind: Kind | str  # A string is the name of a message class, which may be declared later.
-    form: str
+    kind: FieldType | str  # A string is the name of a message class, which may be declared later.
+    cardinality: str
 
 
-def single(number: int, kind: Kind | str) -> Any:
+def single(number: int, kind: FieldType | str) -> Any:
     return _Field(number, kind, "single")
 
 
-def repeated(number: int, kind: Kind | str) -> Any:
+def repeated(number: int, kind: FieldType | str) -> Any:
     return _Field(number, kind, "repeated")
 
 
-def bulk(number: int, kind: Kind) -> Any:
+def bulk(number: int, kind: FieldType) -> Any:
     """A repeated numeric field that may be long. It is kept as undecoded chunks, for NumPy."""
     return _Field(number, kind, "bulk")
 
@@ -62,9 +62,9 @@ class Message:
         Message._classes[cls.__name__], cls._fields = cls, {}
         for name, field in list(vars(cls).items()):
             if isinstance(field, _Field):
-                cls._fields[field.number] = (name, field.kind, field.form)
+                cls._fields[field.number] = (name, field.kind, field.cardinality)
                 default = None if isinstance(field.kind, str) else field.kind.default
-                setattr(cls, name, default if field.form == "single" else ())
+                setattr(cls, name, default if field.cardinality == "single" else ())
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -93,17 +93,17 @@ class Message:
                 payload = view[start:position]
             if tag >> 3 not in fields:
                 continue
-            name, kind, form = fields[tag >> 3]
+            name, kind, cardinality = fields[tag >> 3]
             expected = DELIMITED if isinstance(kind, str) else kind.wire
-            if wire != expected and (form == "single" or wire != DELIMITED):
+            if wire != expected and (cardinality == "single" or wire != DELIMITED):
                 raise ModelError(f"{cls.__name__}.{name} has wire type {wire}, not {expected}")
-            if form == "bulk":
+            if cardinality == "bulk":
                 items = [view[start:position]]
             elif isinstance(kind, str):
                 items = [cls._classes[kind]._parse(payload, depth + 1)]  # type: ignore[list-item]
             else:
                 items = [kind.convert(payload)] if wire == expected else _unpack(payload, kind)
-            if form == "single":
+            if cardinality == "single":
                 found[name] = items[0]
             else:
                 found.setdefault(name, []).extend(items)
@@ -129,7 +129,7 @@ def _varint(view: memoryview, position: int) -> tuple[int, int]:
     raise ModelError("the file has a number of more than 64 bits")
 
 
-def _unpack(view: memoryview, kind: Kind) -> list[Any]:
+def _unpack(view: memoryview, kind: FieldType) -> list[Any]:
     numbers = varints(view) if kind.wire == VARINT else fixed(view, f"<f{_WIDTHS[kind.wire]}")
     return list(numbers.tolist())
 

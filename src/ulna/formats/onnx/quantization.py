@@ -24,27 +24,27 @@ from ulna.ops.reduction import reduce
 from ulna.ops.small_types import convert, decode, is_small, small_limits
 
 
-def stored(x: Value) -> Value:
+def raw_integers(x: Value) -> Value:
     """The plain integers of a quantized tensor."""
     return Reinterpret(None)(x)
 
 
-def with_encoding(x: Value) -> Value:
+def as_quantized(x: Value) -> Value:
     """The quantized tensor whose plain integers `x` is, or else `x` itself."""
     source = x.made_by(Reinterpret)
     return source[1][0] if source and x.quantization is None else x
 
 
-def encoded_as(x: Value, quantization: Quantization) -> Value:
+def attach_quantization(x: Value, quantization: Quantization) -> Value:
     """Attach `quantization` to a tensor of plain integers."""
     if x.data is not None:
         require(x.dtype == quantization.dtype, f"{x.dtype} has a {quantization.dtype} zero point")
         return constant(x.data, quantization=quantization)
-    x = with_encoding(x)
+    x = as_quantized(x)
     return x if x.quantization == quantization else Reinterpret(quantization)(x)
 
 
-class Encoding(NamedTuple):
+class QuantParams(NamedTuple):
     """A scale and a zero point: per tensor, per channel along `axis`, or per `block` of it."""
 
     scale: Value
@@ -53,9 +53,9 @@ class Encoding(NamedTuple):
     block: int = 0
 
     @staticmethod
-    def at(node: OnnxNode, position: int, axis: int = 1, block: int = 0) -> Encoding:
+    def at(node: OnnxNode, position: int, axis: int = 1, block: int = 0) -> QuantParams:
         """Read the scale from input `position`, and the zero point from the next input."""
-        return Encoding(node.input(position), node.optional(position + 1), axis, block)
+        return QuantParams(node.input(position), node.optional(position + 1), axis, block)
 
     def quantization(self, dtype: DType, shape: Shape) -> Quantization | None:
         """These parameters as part of a tensor type, or None if a type cannot hold them.
@@ -74,7 +74,7 @@ class Encoding(NamedTuple):
         axis = check_axis(self.axis, len(shape))
         return Quantization(dtype, scale, zero, axis) if shape[axis] == scale.size else None
 
-    def spread(self, parameter: Value, x: Value) -> Value:
+    def broadcastable(self, parameter: Value, x: Value) -> Value:
         """The scale or the zero point, shaped to broadcast over `x`."""
         if 1 in (parameter.type.size, self.scale.type.size):
             return reshape(parameter, ())
@@ -89,7 +89,7 @@ class Encoding(NamedTuple):
         dtype = dtype or self.scale.dtype
         x = folded(decode(x))
         if quantization := self.quantization(x.dtype, x.shape):
-            return cast(dequantize(encoded_as(x, quantization)), dtype)
+            return cast(dequantize(attach_quantization(x, quantization)), dtype)
         if (
             self.block
             and self.scale.type.size != 1
@@ -102,8 +102,10 @@ class Encoding(NamedTuple):
         steps = x
         if self.zero:
             exact = (INT32 if x.dtype.itemsize < 4 else INT64) if is_integer(x.dtype) else FLOAT32
-            steps = cast(x, exact) - self.spread(convert(self.zero, exact), x)
-        return cast(cast(steps, FLOAT32) * self.spread(convert(self.scale, FLOAT32), x), dtype)
+            steps = cast(x, exact) - self.broadcastable(convert(self.zero, exact), x)
+        return cast(
+            cast(steps, FLOAT32) * self.broadcastable(convert(self.scale, FLOAT32), x), dtype
+        )
 
     def encode(
         self, x: Value, dtype: DType, precision: DType | None = None, saturates: bool = True
@@ -111,13 +113,13 @@ class Encoding(NamedTuple):
         """Quantize `x` to `dtype`. The division by the scale is done in `precision`."""
         quantization = self.quantization(dtype, x.shape)
         if quantization and precision in (None, FLOAT32):
-            return stored(quantize(cast(x, FLOAT32), quantization))
+            return raw_integers(quantize(cast(x, FLOAT32), quantization))
         precision = precision or widen(decode(self.scale)).dtype
-        steps = widen(cast(x, precision) / self.spread(convert(self.scale, precision), x))
+        steps = widen(cast(x, precision) / self.broadcastable(convert(self.scale, precision), x))
         whole = "int" in dtype.name
         steps = unary("round", cast(steps, FLOAT32)) if whole else steps
         if self.zero:
-            steps += self.spread(convert(self.zero, steps.dtype), x)
+            steps += self.broadcastable(convert(self.zero, steps.dtype), x)
         if whole and is_small(dtype):
             steps = Clamp(int(small_limits(dtype).min), int(small_limits(dtype).max))(steps)
         return convert(steps, dtype, saturates)

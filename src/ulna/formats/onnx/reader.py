@@ -15,6 +15,7 @@ from ulna.formats.onnx.containers import (
     unpack_sequence_inputs,
 )
 from ulna.formats.onnx.declarations import declared_shape, input_type, type_notation
+from ulna.formats.onnx.deferred import LayerEntry, LayerList
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
 from ulna.formats.onnx.messages import (
@@ -27,10 +28,9 @@ from ulna.formats.onnx.messages import (
 )
 from ulna.formats.onnx.naming import member_name
 from ulna.formats.onnx.node import NeedsValueError, TensorList
-from ulna.formats.onnx.program import Program, Step
-from ulna.formats.onnx.quantization import with_encoding
+from ulna.formats.onnx.quantization import as_quantized
 from ulna.formats.onnx.randomness import generator_for, with_generator
-from ulna.formats.onnx.scope import File, Scope
+from ulna.formats.onnx.scope import ModelResources, Scope
 from ulna.formats.onnx.strings import StringEncoder
 from ulna.formats.onnx.structure import (
     describe,
@@ -65,11 +65,11 @@ def read_model(data: bytes, path: Path | None) -> Graph:
     require(opsets, "the ONNX file names no opset")
     if opsets.get("", 1) > NEWEST_OPSET:
         raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
-    file = File(TensorStore(path), Functions(model.functions))
-    file.functions.check_size(model.graph.node)
+    resources = ModelResources(TensorStore(path), Functions(model.functions))
+    resources.functions.check_size(model.graph.node)
     # The cache key covers every external data file, even one that only a deferred layer reads.
-    file.store.open_files(stored_tensors(model))
-    return _graph(model, model.graph, file, _lower_to_tensors(model.graph), {})
+    resources.store.open_files(stored_tensors(model))
+    return _graph(model, model.graph, resources, _lower_to_tensors(model.graph), {})
 
 
 def _lower_to_tensors(graph: GraphProto) -> _Lowering:
@@ -92,14 +92,14 @@ def _lower_to_tensors(graph: GraphProto) -> _Lowering:
 def _graph(
     model: ModelProto,
     proto: GraphProto,
-    file: File,
+    resources: ModelResources,
     lowering: _Lowering,
     shapes: Mapping[str, Sequence[int]],
     exposed: Sequence[str] = (),
     shares_names: bool = True,
 ) -> Graph:
     """The graph with inputs of `shapes`, and the tensors `exposed` in place of its outputs."""
-    scope = Scope(file, opsets_of(model), generator=generator_for(model))
+    scope = Scope(resources, opsets_of(model), generator=generator_for(model))
     scope.add_initializers(proto)
     inputs = {
         info.name: Value(input_type(info, shapes.get(info.name), shares_names))
@@ -109,23 +109,23 @@ def _graph(
     scope.names.update(inputs)
     unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
     ends = _described(proto, exposed) if exposed else proto.output
-    steps = [_step(index, node) for index, node in enumerate(proto.node)]
-    program = Program([steps[n] for n in execution_order(proto.node)], ends)
+    entries = [_entry(index, node) for index, node in enumerate(proto.node)]
+    layer_list = LayerList([entries[n] for n in execution_order(proto.node)], ends)
     arguments = list(inputs.values())
     with collect_definitions() as definitions:
-        cut = _translate(program, scope, arguments, definitions, lowering.refused)
-        program = _with_tensor_outputs(program, scope, is_deferred=cut is not None)
+        cut = _translate(layer_list, scope, arguments, definitions, lowering.refused)
+        layer_list = _with_tensor_outputs(layer_list, scope, is_deferred=cut is not None)
         if cut is None:
-            for position in range(len(steps), len(program.steps)):
-                program.translate(scope, position)
-            results = program.results(scope)
+            for position in range(len(entries), len(layer_list.entries)):
+                layer_list.translate(scope, position)
+            results = layer_list.results(scope)
         else:
-            results = program.defer(scope, cut, () if cut else arguments)
-    layers = tuple(step.layer for step in (*steps, *program.steps[len(steps) :]))
-    named = zip(program.outputs, results, strict=True)
-    outputs = {info.name: with_encoding(value) for info, value in named}
+            results = layer_list.defer(scope, cut, () if cut else arguments)
+    layers = tuple(entry.layer for entry in (*entries, *layer_list.entries[len(entries) :]))
+    named = zip(layer_list.outputs, results, strict=True)
+    outputs = {info.name: as_quantized(value) for info, value in named}
     tensors = {
-        name: with_encoding(item) for name, item in scope.names.items() if isinstance(item, Value)
+        name: as_quantized(item) for name, item in scope.names.items() if isinstance(item, Value)
     }
     graph = Graph(
         inputs,
@@ -137,28 +137,34 @@ def _graph(
         | dict(lowering.metadata)
         | {
             "reread": partial(
-                _graph, model, proto, file, lowering, exposed=exposed, shares_names=shares_names
+                _graph,
+                model,
+                proto,
+                resources,
+                lowering,
+                exposed=exposed,
+                shares_names=shares_names,
             ),
             "unranked_inputs": unranked,
-            "external_files": tuple(file.store.files),
+            "external_files": tuple(resources.store.files),
         },
     )
     return with_generator(graph, scope.generator)
 
 
-def _step(index: int, node: NodeProto) -> Step:
+def _entry(index: int, node: NodeProto) -> LayerEntry:
     layer = Layer(index, layer_name(node), node.op_type, tuple(filter(None, node.output)))
-    return Step(layer, node)
+    return LayerEntry(layer, node)
 
 
-def _with_tensor_outputs(program: Program, scope: Scope, is_deferred: bool) -> Program:
-    """`program`, with tensors in place of the outputs that are sequences or empty optionals.
+def _with_tensor_outputs(layer_list: LayerList, scope: Scope, is_deferred: bool) -> LayerList:
+    """`layer_list`, with tensors in place of the outputs that are sequences or empty optionals.
 
     If part of it `is_deferred` to a run, the length of a sequence is not known yet.
     """
-    steps, outputs = list(program.steps), []
-    declared = {info.name for info in program.outputs}
-    for info in program.outputs:
+    entries, outputs = list(layer_list.entries), []
+    declared = {info.name for info in layer_list.outputs}
+    for info in layer_list.outputs:
         item = None if is_deferred else scope[info.name]
         if isinstance(item, Value) or (is_deferred and (not info.type or info.type.tensor_type)):
             outputs.append(info)
@@ -171,11 +177,11 @@ def _with_tensor_outputs(program: Program, scope: Scope, is_deferred: bool) -> P
             parts = packed_infos(info)
             # An output that is also an input is packed already.
             if parts[0].name not in scope.names:
-                steps.append(_step(len(steps), pack_node(info)))
+                entries.append(_entry(len(entries), pack_node(info)))
         if clashes := declared & {part.name for part in parts}:
             raise UnsupportedError(f"the outputs {info.name!r} and {min(clashes)!r} clash in name")
         outputs += parts
-    return Program(steps, outputs)
+    return LayerList(entries, outputs)
 
 
 def _described(proto: GraphProto, names: Sequence[str]) -> list[ValueInfoProto]:
@@ -185,22 +191,22 @@ def _described(proto: GraphProto, names: Sequence[str]) -> list[ValueInfoProto]:
 
 
 def _translate(
-    program: Program,
+    layer_list: LayerList,
     scope: Scope,
     inputs: Sequence[Value],
     definitions: list[Value],
     needing_strings: set[NodeProto],
 ) -> int | None:
-    """Translate the steps, up to the first whose structure only a run can decide.
+    """Translate the layers, up to the first whose structure only a run can decide.
 
-    Returns the position from which steps must wait for a run, or None if none must. One error
+    Returns the position from which layers must wait for a run, or None if none must. One error
     lists every layer that Ulna cannot run.
     """
     refusals: list[str] = []
     lost: set[str] = set()
     cut = 0 if any(is_unranked(value.type) for value in inputs) else None
-    for position, (_, node) in enumerate(program.steps):
-        unknown = scope.file.functions.unknown_within(node, scope.opsets)
+    for position, (_, node) in enumerate(layer_list.entries):
+        unknown = scope.resources.functions.unknown_within(node, scope.opsets)
         refusals += [f"{describe(inner)}: Ulna has no such operator" for inner in unknown]
         if node in needing_strings and not unknown:
             refusals.append(f"{describe(node)}: strings can only be moved, compared and looked up")
@@ -210,11 +216,11 @@ def _translate(
             continue
         defined = len(definitions)
         try:
-            program.translate(scope, position)
+            layer_list.translate(scope, position)
         except UndecidedError as error:
             # If only input sizes and small integer inputs decide, defer the whole model, so
             # that each run is one native call.
-            cut = 0 if _is_light(error, inputs, definitions) else position
+            cut = 0 if _is_cheap(error, inputs, definitions) else position
             del definitions[defined if cut else 0 :]
         except UnsupportedError as error:
             refusals.append(str(error))
@@ -225,12 +231,12 @@ def _translate(
     return cut
 
 
-def _is_light(error: UndecidedError, inputs: Sequence[Value], definitions: Sequence[Value]) -> bool:
+def _is_cheap(error: UndecidedError, inputs: Sequence[Value], definitions: Sequence[Value]) -> bool:
     """Whether the open question can be answered from the inputs, without running any layer."""
     if not isinstance(error, NeedsValueError):
         return not definitions
     probe = Probe.of(error.value, inputs, definitions)
-    return probe is not None and probe.is_light
+    return probe is not None and probe.is_cheap
 
 
 def _metadata(model: ModelProto, graph: GraphProto) -> dict[str, Any]:

@@ -29,18 +29,18 @@ from ulna.ops.known import known
 
 # Invalid attributes or inputs can raise these inside a translation, before shape inference
 # has a chance to report them properly.
-_MISFITS = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+_INVALID_NODE_ERRORS = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
-class File(NamedTuple):
+class ModelResources(NamedTuple):
     """What all the scopes of one model share: its stored tensors and its functions."""
 
     store: TensorStore
     functions: Functions
 
 
-def undecided(value: Value) -> Array:
-    """The default `oracle`: at load time, only constants have known elements."""
+def no_run_values(value: Value) -> Array:
+    """The default `read_run_value`: at load time, only constants have known elements."""
     raise NeedsValueError(value)
 
 
@@ -48,23 +48,23 @@ def undecided(value: Value) -> Array:
 class Scope:
     """The names that are visible in one graph, subgraph or function body.
 
-    `bound` holds the attributes of the call that is being inlined, for `ref_attr_name`. `oracle`
-    returns the elements of a value that is not a constant, which is possible only when translating
-    at run time. `generator` is the state of the model's random number generator.
+    `call_attributes` are those of the function call that is being inlined, for `ref_attr_name`.
+    `read_run_value` returns the elements of a value that is not a constant, which is possible only
+    when translating at run time. `generator` is the state of the model's random number generator.
     """
 
-    file: File
+    resources: ModelResources
     opsets: Mapping[str, int]
     names: ChainMap[str, Item] = field(default_factory=ChainMap)
-    bound: Mapping[str, AttributeProto] = field(default_factory=dict)
-    oracle: Callable[[Value], Array] = undecided
+    call_attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    read_run_value: Callable[[Value], Array] = no_run_values
     generator: Value | None = None
     # Numbers the random layers in translation order. All scopes of a graph share it.
     random_layers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def store(self) -> TensorStore:
-        return self.file.store
+        return self.resources.store
 
     def in_iteration(self, count: Value) -> Scope:
         """The scope for iteration `count` of a loop, which has its own stream of random numbers."""
@@ -72,7 +72,7 @@ class Scope:
 
     def without_run_values(self) -> Scope:
         """The scope for code that must hold for every run, and so may not look at this one."""
-        return replace(self, oracle=undecided)
+        return replace(self, read_run_value=no_run_values)
 
     def __getitem__(self, name: str) -> Item:
         try:
@@ -83,15 +83,15 @@ class Scope:
     def attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
         """A node's attributes, with references to the enclosing function's resolved."""
         return {
-            attribute.name: self.bound[reference] if reference else attribute
+            attribute.name: self.call_attributes[reference] if reference else attribute
             for attribute in proto.attribute
-            if not (reference := attribute.ref_attr_name) or reference in self.bound
+            if not (reference := attribute.ref_attr_name) or reference in self.call_attributes
         }
 
     def elements(self, value: Value) -> Array:
         """The elements of a value that decides the graph's structure."""
         array = known(value)
-        return self.oracle(value) if array is None or array.dtype == object else array
+        return self.read_run_value(value) if array is None or array.dtype == object else array
 
     def add_initializers(self, graph: GraphProto) -> None:
         for tensor in graph.initializer:
@@ -124,13 +124,13 @@ class Scope:
         except UlnaError as error:
             error.args = (f"{describe(proto)}: {error}",)
             raise
-        except _MISFITS as error:
+        except _INVALID_NODE_ERRORS as error:
             reason = f"its inputs and attributes do not fit together ({error})"
             raise ModelError(f"{describe(proto)}: {reason}") from error
         self.names.update(pair for pair in zip(proto.output, results, strict=False) if pair[0])
 
     def _outputs_of(self, node: OnnxNode) -> Sequence[Item]:
-        if function := self.file.functions.local(node.proto):
+        if function := self.resources.functions.local(node.proto):
             node.ignore(*node.attributes)
             return self._call(node, function, function.attribute_proto)
         if translation := translations().get((node.domain, node.operator)):
@@ -147,7 +147,7 @@ class Scope:
             self,
             opsets={**self.opsets, **opsets_of(function)},
             names=ChainMap(dict(zip(function.input, node.items + [None] * absent, strict=True))),
-            bound={attribute.name: attribute for attribute in defaults} | node.attributes,
+            call_attributes={attribute.name: attribute for attribute in defaults} | node.attributes,
         )
         wanted = (name if node.wants(n) else "" for n, name in enumerate(function.output))
         return inner._results(function.node, wanted)

@@ -30,7 +30,7 @@ DTYPE_NAMES = dict(
         start=1,
     )
 )
-# These are packed in a file. In memory each element has a byte, and lies in its low bits.
+# Sub-byte types are packed in a file. In memory each element takes the low bits of its own byte.
 NARROW_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4}
 NARROW_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
 _EXTERNAL = 1
@@ -61,7 +61,7 @@ class TensorStore:
         raw = self._external(tensor) if tensor.data_location == _EXTERNAL else tensor.raw_data
         bits = NARROW_BITS.get(dtype.name, 0) if dtype.kind == "V" else 0
         if bits == 6 and raw is None:
-            bits = 0  # In a list of integers these have an entry each.
+            bits = 0  # In `int32_data`, 6-bit elements are not packed.
         unit = np.dtype(np.uint8) if bits or dtype == BOOL else dtype
         flat: Any = _listed(tensor, unit) if raw is None else fixed(raw, unit)
         expected = -(-size * bits // 8) if bits else size
@@ -127,7 +127,7 @@ def _size(shape: Sequence[int]) -> int:
 
 
 def _listed(tensor: TensorProto, dtype: DType) -> Array:
-    """Elements kept in a typed list. Floats of under 32 bits are listed as their bit patterns."""
+    """Decode a typed field such as `int32_data`. Narrow floats are stored as bit patterns."""
 
     def joined(runs: Sequence[memoryview]) -> Any:
         return runs[0] if len(runs) == 1 else b"".join(runs)
@@ -141,7 +141,7 @@ def _listed(tensor: TensorProto, dtype: DType) -> Array:
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
-    """The `bits`-wide fields along the last axis of uint8, lowest first, each in a byte."""
+    """Unpack the `bits`-wide fields along the last axis into a byte each, lowest bits first."""
     if 8 % bits:
         digits = np.unpackbits(packed, -1, packed.shape[-1] * 8 // bits * bits, bitorder="little")
         fields = digits.reshape(*packed.shape[:-1], -1, bits)

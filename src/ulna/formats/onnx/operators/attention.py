@@ -31,12 +31,12 @@ from ulna.ops.movement import (
 )
 
 
-def per_example(numbers: Value) -> Value:
+def per_batch_item(numbers: Value) -> Value:
     """One integer for each batch item, shaped to broadcast over `[batch, heads, queries, keys]`."""
     return reshape(cast(numbers, INT32), (numbers.type.size, 1, 1, 1))
 
 
-def after_past(past: Value | None, new: Value) -> Value:
+def append_to_past(past: Value | None, new: Value) -> Value:
     """Append new keys or values to the past ones, along the sequence axis."""
     return new if past is None else concat([past, new], 2)
 
@@ -51,7 +51,7 @@ def _attention(node: OnnxNode) -> list[Value | None]:
         key, value = (heads_first(x, node.integer("kv_num_heads")) for x in (key, value))
     require(query.rank == key.rank == value.rank == 4, "the inputs need three axes, or four")
     new_keys, dtype = key.shape[2], query.dtype
-    key, value = after_past(node.optional(4), key), after_past(node.optional(5), value)
+    key, value = append_to_past(node.optional(4), key), append_to_past(node.optional(5), value)
     masks = _masks(node, query.shape[2], key.shape[2], key.shape[2] - new_keys)
     op = Attention(node.real("scale", None), node.real("softcap", 0))
     wide = [query, key]
@@ -75,8 +75,8 @@ def _masks(node: OnnxNode, queries: Dim, keys: Dim, past: Dim) -> list[Value]:
         pads = [*[(0, 0)] * (given.rank - 1), (0, keys - given.shape[-1])]
         masks.append(pad(given, pads, False if given.dtype == BOOL else -math.inf))
     if (lengths := node.optional(6)) is not None:
-        masks.append(iota(keys, INT32) < per_example(lengths))
-        offset = per_example(lengths) - queries
+        masks.append(iota(keys, INT32) < per_batch_item(lengths))
+        offset = per_batch_item(lengths) - queries
     reaches = (node.integer(f"{side}_window_size", -1) for side in ("left", "right"))
     before, after = (None if reach < 0 else reach for reach in reaches)
     after = 0 if node.flag("is_causal") else after

@@ -7,8 +7,8 @@ from ulna.formats.onnx.layout import (
     channels_first,
     channels_last,
     kernel_shape,
-    paired,
-    steps,
+    pad_pairs,
+    strides_and_dilations,
     window_geometry,
 )
 from ulna.formats.onnx.node import OnnxNode
@@ -55,7 +55,7 @@ def _conv(node: OnnxNode) -> Value:
 def _conv_transpose(node: OnnxNode) -> Value:
     x, w, groups = node.input(0), node.input(1), node.integer("group", 1)
     kernel = kernel_shape(node, x, w)
-    strides, dilations = steps(node, len(kernel))
+    strides, dilations = strides_and_dilations(node, len(kernel))
     require(groups > 0, f"there cannot be {groups} groups")
     require_equal(w.shape[0] % groups, 0, f"{groups} groups do not fit")
     reach = [
@@ -77,7 +77,7 @@ def _crops(node: OnnxNode, sizes: Shape, reach: list[Dim], strides: tuple[int, .
     """What to crop from both ends of each axis of the full result, whose sizes are `reach`."""
     rank, mode = len(sizes), auto_pad(node)
     extra = node.integers("output_padding", ()) or (0,) * rank
-    listed = paired(node.integers("pads", ()) or (0,) * 2 * rank, rank)
+    listed = pad_pairs(node.integers("pads", ()) or (0,) * 2 * rank, rank)
     wanted: Shape = node.integers("output_shape", ())[-rank:]
     require(len(extra) == rank and len(wanted) in (0, rank), f"it has {rank} spatial axes")
     crops = []

@@ -23,12 +23,14 @@ def _if(node: OnnxNode) -> Sequence[Item]:
     then, otherwise = node.graph("then_branch"), node.graph("else_branch")
     flag = node.input(0)
     require(flag.dtype == BOOL, f"the condition must be bool, not {flag.dtype}")
-    if node.known(0) is None and (results := _either(node, reshape(flag, ()), then, otherwise)):
+    if node.known(0) is None and (
+        results := _as_if_operator(node, reshape(flag, ()), then, otherwise)
+    ):
         return results
     return node.scope.inline(then if node.number(0) else otherwise, [])
 
 
-def _either(node: OnnxNode, flag: Value, *protos: GraphProto) -> Sequence[Value] | None:
+def _as_if_operator(node: OnnxNode, flag: Value, *protos: GraphProto) -> Sequence[Value] | None:
     """Build an `If` operator, or return None if that is not possible.
 
     Both branches must give the same types, and must be valid for every input size.

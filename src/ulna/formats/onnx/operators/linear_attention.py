@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.operators.attention import after_past
+from ulna.formats.onnx.operators.attention import append_to_past
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import product
@@ -78,11 +78,16 @@ def _microsoft_causal_conv(node: OnnxNode) -> list[Value]:
     if not node.flag("channels_last"):
         return _causal_conv(node)
 
-    def turned(x: Value | None) -> Value | None:
+    def as_channels_first(x: Value | None) -> Value | None:
         return x and channels_first(reshape(x, (*x.shape[:2], product(x.shape[2:]))))
 
     x = node.input(0)
-    items = [turned(x), node.input(1), node.optional(2), turned(node.optional(3))]
+    items = [
+        as_channels_first(x),
+        node.input(1),
+        node.optional(2),
+        as_channels_first(node.optional(3)),
+    ]
     results = map(channels_last, _causal_conv(node.with_items(items)))
     return [reshape(y, (*y.shape[:2], *x.shape[2:])) for y in results]
 
@@ -92,7 +97,7 @@ def _causal_conv(node: OnnxNode) -> list[Value]:
     x, weights, dilation = node.input(0), node.input(1), node.integer("dilation", 1)
     require(x.rank == weights.rank == 3, "the input and the weights need three axes")
     history, past, bias = (weights.shape[2] - 1) * dilation, node.optional(3), node.optional(2)
-    samples = pad(x, [(0, 0), (0, 0), (history, 0)]) if past is None else after_past(past, x)
+    samples = pad(x, [(0, 0), (0, 0), (history, 0)]) if past is None else append_to_past(past, x)
     require_equal(samples.shape[2], history + x.shape[2], "the state has another length")
     operands = [channels_last(samples), channels_last(weights), *([] if bias is None else [bias])]
     y = Conv((1,), ((0, 0),), (dilation,), int(weights.shape[0]))(*map(widen, operands))
@@ -115,5 +120,5 @@ def _gated_rms_norm(node: OnnxNode) -> Value:
     groups = reshape(x, (*x.shape[:-1], x.shape[-1] // scale.shape[0], scale.shape[0]))
     normal = RmsNormalize((x.rank,), node.real("epsilon", 1e-5))(groups) * scale
     gated = node.choice("activation", ("silu", "swish", "sigmoid"), "silu") != "sigmoid"
-    opened = Swish()(gate) if gated else unary("sigmoid", gate)
-    return cast(reshape(normal, x.shape) * opened, node.input(0).dtype)
+    activated_gate = Swish()(gate) if gated else unary("sigmoid", gate)
+    return cast(reshape(normal, x.shape) * activated_gate, node.input(0).dtype)

@@ -40,7 +40,7 @@ from ulna.ops.rearrange import stack
 _MOST_SPARE_BYTES = 1 << 20
 
 
-class _Body(NamedTuple):
+class _LoopBody(NamedTuple):
     """A loop body as a graph.
 
     Its arguments are the iteration number, the condition, the loop-carried values and `captured`.
@@ -49,8 +49,8 @@ class _Body(NamedTuple):
 
     graph: Graph
     captured: list[Value]
-    keeps_types: bool
-    never_stops: bool
+    is_type_stable: bool
+    never_exits_early: bool
 
 
 @operator("Loop")
@@ -64,14 +64,16 @@ def _loop(node: OnnxNode) -> Sequence[Item]:
     except UndecidedError:
         return _unrolled(node, limit, flag)
     operands, stacks = carried + body.captured, len(body.graph.results) > len(carried)
-    counted = body.never_stops and node.optional(0) and (stacks or known(limit) is not None)
-    if body.keeps_types and counted:
+    counted = body.never_exits_early and node.optional(0) and (stacks or known(limit) is not None)
+    if body.is_type_stable and counted:
         length = dims.maximum(sizes_in(limit)[0], 0)
         return Scan(body.graph, length, len(carried), 0).apply(operands).outputs[2:]
-    if body.keeps_types and not stacks:
+    if body.is_type_stable and not stacks:
         return _while(body.graph, operands, limit)[2:]
-    if body.keeps_types and (most := _modest_count(limit, body.graph.results[len(carried) :])):
-        return _idling_scan(body.graph, operands, most, len(carried))[2:]
+    if body.is_type_stable and (
+        most := _bounded_trip_count(limit, body.graph.results[len(carried) :])
+    ):
+        return _predicated_scan(body.graph, operands, most, len(carried))[2:]
     return HostLoop.around(body.graph, len(carried)).apply([limit, *operands]).outputs
 
 
@@ -84,28 +86,30 @@ def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item])
         for value, info in zip((count, flag), body.input, strict=False)
     ]
     scope = node.scope.in_iteration(count)
-    going, *results = scope.inline(body, [*shaped, *carried])
+    condition, *results = scope.inline(body, [*shaped, *carried])
     require(len(results) >= len(carried), "the body gives fewer values than it carries")
-    return [reshape(tensors_only([going])[0], ()), *results]
+    return [reshape(tensors_only([condition])[0], ()), *results]
 
 
-def _trace(node: OnnxNode, initial: Sequence[Value]) -> _Body:
+def _trace(node: OnnxNode, initial: Sequence[Value]) -> _LoopBody:
     """Translate the body, with a symbol for each size that changes between iterations."""
     types = [value.type for value in initial]
-    loose: set[Dim] = set()
+    varying: set[Dim] = set()
     while True:
         first, arguments = Node.next_serial(), [Value(type) for type in types]
         count, flag, *carried = arguments
         with collect_definitions() as definitions:
             results = [count + 1, *tensors_only(_iterate(node, count, flag, carried))]
-        wider = [covering(a, b.type, loose) for a, b in zip(types, results, strict=False)]
+        wider = [covering(a, b.type, varying) for a, b in zip(types, results, strict=False)]
         if wider == types:
             break
         types = wider
     captured = captured_by(results + definitions, arguments, first)
     graph = closed(arguments + captured, results, definitions)
-    never_stops = _is_true(initial[1]) and (_source(results[1]) is flag or _is_true(results[1]))
-    return _Body(graph, captured, not (loose or definitions), never_stops)
+    never_exits_early = _is_true(initial[1]) and (
+        _source(results[1]) is flag or _is_true(results[1])
+    )
+    return _LoopBody(graph, captured, not (varying or definitions), never_exits_early)
 
 
 def _is_true(flag: Value) -> bool:
@@ -126,7 +130,7 @@ def _while(body: Graph, operands: Sequence[Value], limit: Value) -> Sequence[Val
     return While(condition, body).apply([*operands, limit]).outputs
 
 
-def _modest_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
+def _bounded_trip_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
     """The trip count, if it is reasonable to allocate scan outputs for all the iterations.
 
     That is so if the count is a formula of the inputs' sizes, or if the outputs would be small.
@@ -139,15 +143,17 @@ def _modest_count(limit: Value, rows: Sequence[Value]) -> Dim | None:
     return most if isinstance(most, Expr) or dims.bounds(room)[1] <= _MOST_SPARE_BYTES else None
 
 
-def _idling_scan(body: Graph, operands: Sequence[Value], most: Dim, carries: int) -> list[Value]:
+def _predicated_scan(
+    body: Graph, operands: Sequence[Value], most: Dim, carries: int
+) -> list[Value]:
     """Run all `most` iterations, skipping the body once the condition is false."""
 
-    def idle(*arguments: Value) -> list[Value]:
+    def skip(*arguments: Value) -> list[Value]:
         blanks = (full(row.shape, 0, row.dtype) for row in body.results[carries:])
         return [*arguments[:carries], *blanks]
 
     types = [value.type for value in operands]
-    either = If(body, Graph.trace(idle, types))
+    either = If(body, Graph.trace(skip, types))
     step = Graph.trace(lambda *arguments: either.apply([arguments[1], *arguments]).outputs, types)
     results = Scan(step, most, carries, 0).apply(operands).outputs
     (count,) = define_sizes(results[0])
@@ -157,7 +163,7 @@ def _idling_scan(body: Graph, operands: Sequence[Value], most: Dim, carries: int
 class HostLoop(HostOp):
     """A loop that the runtime iterates, with one call of `body` for each iteration.
 
-    The operands are the trip count and then the arguments of `body`, which `_Body` describes.
+    The operands are the trip count and then the arguments of `body`, which `_LoopBody` describes.
     """
 
     body: Graph
@@ -204,8 +210,8 @@ def _unrolled(node: OnnxNode, limit: Value, flag: Value) -> list[Item]:
     rows: list[list[Value]] = []
     while len(rows) < most and node.scope.elements(flag):
         check_unrolled(len(rows) + 1)
-        going, *results = _iterate(node, constant(len(rows), INT64), flag, carried)
-        (flag,), carried = tensors_only([going]), results[: len(carried)]
+        condition, *results = _iterate(node, constant(len(rows), INT64), flag, carried)
+        (flag,), carried = tensors_only([condition]), results[: len(carried)]
         rows.append(tensors_only(results[len(carried) :]))
     if not rows:
         declared = map(open_type, node.graph("body").output[1 + len(carried) :])

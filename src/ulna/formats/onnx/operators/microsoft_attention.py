@@ -5,7 +5,7 @@ from __future__ import annotations
 from ml_dtypes import finfo
 
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.operators.attention import after_past, per_example, rotated
+from ulna.formats.onnx.operators.attention import append_to_past, per_batch_item, rotated
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim
@@ -18,7 +18,7 @@ from ulna.ops.movement import expand_dims, iota, move_axis, narrow, reshape
 from ulna.ops.rearrange import split, stack
 
 
-def _attended(
+def _attend(
     node: OnnxNode, query: Value, key: Value, value: Value, padding: Value | None, past: Dim
 ) -> tuple[Value, Value | None]:
     """Attention's output, and the scores before softmax if the node asks for output 3.
@@ -29,7 +29,7 @@ def _attended(
     masks = [] if node.optional(5) is None else [node.input(5)]
     penalty = node.real("mask_filter_value", -10000)
     if padding is not None:
-        masks.append(where(_unpadded(padding, query.shape[0], key.shape[2]), 0, penalty))
+        masks.append(where(_padding_mask(padding, query.shape[0], key.shape[2]), 0, penalty))
     if node.flag("unidirectional"):
         masks.append(_causal_mask(query.shape[2], key.shape[2], past))
     op = Attention(node.real("scale", 0) or None)
@@ -50,20 +50,20 @@ def _causal_mask(queries: Dim, keys: Dim, past: Dim) -> Value:
     return seen if keys == past + queries else seen | (iota(queries, INT32, 1) >= queries - 1)
 
 
-def _cached(past: Value, new: Value, length: Dim | None) -> tuple[Value, Value]:
+def _update_cache(past: Value, new: Value, length: Dim | None) -> tuple[Value, Value]:
     """The updated KV cache, and the rows of it that hold tokens.
 
     With a `length`, `past` is a buffer of fixed capacity that holds that many tokens so far.
     """
     if length is None:
-        return (present := after_past(past, new)), present
+        return (present := append_to_past(past, new)), present
     batch, heads, count, _ = new.shape
     rows = iota(batch, INT32, 2), iota(heads, INT32, 1), iota(count, INT32) + length
     present = Scatter()(past, new, *rows)
     return present, narrow(present, 2, 0, length + count)
 
 
-def _from_beams(rows: Value, beams: Value, past: Dim) -> Value:
+def _gather_beams(rows: Value, beams: Value, past: Dim) -> Value:
     """Read each past token from the beam that `beams`, `[batch, beam, capacity]`, names for it.
 
     ONNX Runtime does this only in a step that adds one token.
@@ -77,7 +77,7 @@ def _from_beams(rows: Value, beams: Value, past: Dim) -> Value:
     return Gather()(rows, sources, iota(heads, INT32, 1), tokens)
 
 
-def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
+def _padding_mask(padding: Value, batch: Dim, keys: Dim) -> Value:
     """Which keys are not padding.
 
     `padding` is a 0/1 mask, or a vector with each batch item's end position, optionally followed by
@@ -87,12 +87,12 @@ def _unpadded(padding: Value, batch: Dim, keys: Dim) -> Value:
         return expand_dims(padding, *range(1, 5 - padding.rank)) > 0
     require(padding.rank == 1, "the mask must have one, two or three axes")
     places = iota(keys, INT32)
-    seen = places < per_example(narrow(padding, 0, 0, batch))
+    seen = places < per_batch_item(narrow(padding, 0, 0, batch))
     # If the two sizes are different symbols, `int` defers this node to run time, where the length
     # of the vector shows whether it has start positions.
     if padding.shape[0] == batch or int(padding.shape[0]) != 2 * int(batch):
         return seen
-    return seen & (places >= per_example(narrow(padding, 0, batch, batch)))
+    return seen & (places >= per_batch_item(narrow(padding, 0, batch, batch)))
 
 
 @operator("Attention", domain=MICROSOFT)
@@ -113,9 +113,9 @@ def self_attention(node: OnnxNode, projected: Value) -> list[Value | None]:
     present = [key, value]
     if past is not None:
         length = node.size(6) if shares_buffer else None
-        present[0], key = _cached(past[0], key, length)
-        present[1], value = _cached(past[1], value, length)
-    output, _ = _attended(node, query, key, value, node.optional(3), key.shape[2] - query.shape[2])
+        present[0], key = _update_cache(past[0], key, length)
+        present[1], value = _update_cache(past[1], value, length)
+    output, _ = _attend(node, query, key, value, node.optional(3), key.shape[2] - query.shape[2])
     return [output, stack(present, 0) if node.wants(1) else None]
 
 
@@ -125,11 +125,11 @@ def _multi_head_attention(node: OnnxNode) -> list[Value | None]:
     new_keys, present = key.shape[2], [key, value]
     if node.optional(6) is not None:
         length = None if node.optional(8) is None else node.size(8)
-        present[0], key = _cached(node.input(6), key, length)
-        present[1], value = _cached(node.input(7), value, length)
+        present[0], key = _update_cache(node.input(6), key, length)
+        present[1], value = _update_cache(node.input(7), value, length)
         if length is not None and (beams := node.optional(9)) is not None:
-            key, value = (_from_beams(rows, beams, length) for rows in (key, value))
-    output, scores = _attended(node, query, key, value, node.optional(4), key.shape[2] - new_keys)
+            key, value = (_gather_beams(rows, beams, length) for rows in (key, value))
+    output, scores = _attend(node, query, key, value, node.optional(4), key.shape[2] - new_keys)
     return [output, *present, scores]
 
 
@@ -164,7 +164,7 @@ def _rotary_embedding(node: OnnxNode) -> Value:
     if positions.rank < 2:
         positions = reshape(positions, (1, 1)) + iota(x.shape[-2])
     tables = node.input(2), node.input(3)
-    return _rotated(node, *(take(_angles(node, table), positions, 0) for table in tables))
+    return _apply_rotation(node, *(take(_angles(node, table), positions, 0) for table in tables))
 
 
 def _angles(node: OnnxNode, table: Value) -> Value:
@@ -188,10 +188,12 @@ def _multimodal_rotary_embedding(node: OnnxNode) -> Value:
     else:
         followed = cast(pairs >= sections[0], INT32) + cast(pairs >= sum(sections[:2]), INT32)
     rows, scale = take(move_axis(positions, 0, 2), followed, 2), node.real("scale", 1)
-    return _rotated(node, *(widen(Gather()(node.input(n), rows, pairs)) * scale for n in (2, 3)))
+    return _apply_rotation(
+        node, *(widen(Gather()(node.input(n), rows, pairs)) * scale for n in (2, 3))
+    )
 
 
-def _rotated(node: OnnxNode, cos: Value, sin: Value) -> Value:
+def _apply_rotation(node: OnnxNode, cos: Value, sin: Value) -> Value:
     node.ignore("is_packed_batching")  # It only turns off a check of the sequence length.
     x, heads = node.input(0), node.integer("num_heads", 0)
     if x.rank == 3 and not heads:

@@ -44,11 +44,11 @@ def _mixture(node: OnnxNode) -> Value:
 
     if node.optional(6) is not None:
         raise UnsupportedError("a third projection must be fused with the first")
-    chances = Softmax(1)(cast(node.input(1), FLOAT32))
-    shares, experts = TopK(node.integer("k", 1), 1).apply([chances]).outputs
+    probabilities = Softmax(1)(cast(node.input(1), FLOAT32))
+    routing_weights, experts = TopK(node.integer("k", 1), 1).apply([probabilities]).outputs
     if node.flag("normalize_routing_weights"):
-        shares /= reduce("add", shares, [1])
-    return _mixed(node, project, experts, shares)
+        routing_weights /= reduce("add", routing_weights, [1])
+    return _run_experts(node, project, experts, routing_weights)
 
 
 @operator("QMoE", domain=MICROSOFT)
@@ -60,11 +60,15 @@ def _quantized_mixture(node: OnnxNode) -> Value:
         raise UnsupportedError("it needs two projections, whose weights are not packed for a GPU")
     scores, normalizes = cast(node.input(1), FLOAT32), node.flag("normalize_routing_weights")
     best, experts = TopK(node.integer("k", 1), 1).apply([scores]).outputs
-    shares = Softmax(1)(best)
+    routing_weights = Softmax(1)(best)
     if (given := node.optional(14)) is not None:
-        shares = take_along_axis(cast(given, FLOAT32), experts, 1)
-        shares = shares / reduce("add", shares, [1]) if normalizes else shares
-    return _mixed(node, lambda *operands: _quantized_projection(node, *operands), experts, shares)
+        routing_weights = take_along_axis(cast(given, FLOAT32), experts, 1)
+        routing_weights = (
+            routing_weights / reduce("add", routing_weights, [1]) if normalizes else routing_weights
+        )
+    return _run_experts(
+        node, lambda *operands: _quantized_projection(node, *operands), experts, routing_weights
+    )
 
 
 def _quantized_projection(node: OnnxNode, number: int, rows: Value, experts: Value) -> Value:
@@ -96,14 +100,16 @@ def _quantized_projection(node: OnnxNode, number: int, rows: Value, experts: Val
     return plus(totals, bias and take(bias, experts, 0))
 
 
-def _mixed(node: OnnxNode, project: _Project, experts: Value, shares: Value) -> Value:
-    """Run each token through its `experts`, and sum their results weighted by `shares`."""
+def _run_experts(
+    node: OnnxNode, project: _Project, experts: Value, routing_weights: Value
+) -> Value:
+    """Run each token through its `experts`, and sum their results weighted by `routing_weights`."""
     node.only_default(use_sparse_mixer=0)
     x = node.input(0)
     require(x.rank in (2, 3), "the input needs two axes, or three")
     rows = reshape(cast(x, FLOAT32), (product(x.shape[:-1]), 1, x.shape[-1]))
     results = project(1, _activated(node, project(0, rows, experts)), experts)
-    return reshape(cast(reduce("add", results * shares[..., None], [1]), x.dtype), x.shape)
+    return reshape(cast(reduce("add", results * routing_weights[..., None], [1]), x.dtype), x.shape)
 
 
 def _activated(node: OnnxNode, x: Value) -> Value:

@@ -24,11 +24,11 @@ from ulna.formats.onnx.operators.quantized import (
     quantized_at,
 )
 from ulna.formats.onnx.quantization import (
-    Encoding,
-    encoded_as,
+    QuantParams,
+    attach_quantization,
     folded,
     quantize_dynamically,
-    stored,
+    raw_integers,
 )
 from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
@@ -54,20 +54,20 @@ _NF4 = (
 )
 
 
-def _real(node: OnnxNode, position: int) -> Value:
+def _dequantized_input(node: OnnxNode, position: int) -> Value:
     """An input, dequantized with the scale and zero point in the two inputs that follow it."""
-    return Encoding.at(node, position + 1).decode(node.input(position))
+    return QuantParams.at(node, position + 1).decode(node.input(position))
 
 
-def _result(node: OnnxNode, real: Value, position: int, like: int = 0) -> Value:
+def _quantized_output(node: OnnxNode, real: Value, position: int, like: int = 0) -> Value:
     """Quantize `real` with the scale at input `position`, to the dtype of input `like`."""
-    return Encoding.at(node, position).encode(real, node.input(like).dtype)
+    return QuantParams.at(node, position).encode(real, node.input(like).dtype)
 
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def _arithmetic(node: OnnxNode) -> Value:
-    a, b = _real(node, 0), _real(node, 3)
-    return _result(node, a + b if node.operator == "QLinearAdd" else a * b, 6)
+    a, b = _dequantized_input(node, 0), _dequantized_input(node, 3)
+    return _quantized_output(node, a + b if node.operator == "QLinearAdd" else a * b, 6)
 
 
 @operator(
@@ -75,8 +75,8 @@ def _arithmetic(node: OnnxNode) -> Value:
     *("QLinearAveragePool", "QLinearGlobalAveragePool"),
     domain=MICROSOFT,
 )
-def _of_one_tensor(node: OnnxNode) -> Value:
-    x, is_last = _real(node, 0), node.flag("channels_last")
+def _unary_operator(node: OnnxNode) -> Value:
+    x, is_last = _dequantized_input(node, 0), node.flag("channels_last")
     name, opset = node.operator.removeprefix("QLinear"), node.integer("opset", 13)
     if name == "Softmax" and not node.has("axis"):
         opset = 13  # Its default axis is the last in every opset.
@@ -85,18 +85,23 @@ def _of_one_tensor(node: OnnxNode) -> Value:
         y = average_pool(node, x, counts_overhang=True)
     else:
         y = translate_as(node, name, [x], opset)
-    return _result(node, channels_last(y) if is_last else y, 3)
+    return _quantized_output(node, channels_last(y) if is_last else y, 3)
 
 
 @operator("QLinearConcat", domain=MICROSOFT)
 def _concat(node: OnnxNode) -> Value:
-    parts = [_real(node, position) for position in range(2, len(node.items), 3)]
-    return _result(node, concat(parts, node.integer("axis")), 0, like=2)
+    parts = [_dequantized_input(node, position) for position in range(2, len(node.items), 3)]
+    return _quantized_output(node, concat(parts, node.integer("axis")), 0, like=2)
 
 
 @operator("QLinearWhere", domain=MICROSOFT)
 def _where(node: OnnxNode) -> Value:
-    return _result(node, where(node.input(0), _real(node, 1), _real(node, 4)), 7, like=1)
+    return _quantized_output(
+        node,
+        where(node.input(0), _dequantized_input(node, 1), _dequantized_input(node, 4)),
+        7,
+        like=1,
+    )
 
 
 @operator("QGemm", domain=MICROSOFT)
@@ -105,7 +110,9 @@ def _gemm(node: OnnxNode) -> Value:
     assert b.quantization
     held = b.quantization
     scales = np.multiply(held.scale, node.real("alpha", 1.0))
-    b = encoded_as(node.input(3), Quantization(held.dtype, scales, held.zero_point, held.axis))
+    b = attach_quantization(
+        node.input(3), Quantization(held.dtype, scales, held.zero_point, held.axis)
+    )
     a, weights = gemm_operands(node, quantized_at(node, 0), b)
     c, columns = node.optional(6), weights.shape[0]
     target = quantization_at(node, 7, a.dtype) if node.optional(7) else None
@@ -116,7 +123,7 @@ def _gemm(node: OnnxNode) -> Value:
         term = bias_of(broadcast_to(c, (a.shape[0], columns)), a, weights)
         assert term
         y = Binary("add")(FullyConnected()(a, weights), term, quantization=target)
-    return stored(y) if target else y
+    return raw_integers(y) if target else y
 
 
 def _exact_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
@@ -131,7 +138,7 @@ def _exact_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | Non
     return sum(others, first)
 
 
-def _real_product(a: Value, b: Value, of_a: Encoding, of_b: Encoding) -> Value:
+def _dequantized_product(a: Value, b: Value, of_a: QuantParams, of_b: QuantParams) -> Value:
     total = cast(_exact_product(a, b, of_a.zero, of_b.zero), FLOAT32)
     scales = (reshape(s, ()) if s.type.size == 1 else s for s in (of_a.scale, of_b.scale))
     return cast(total * cast(next(scales) * next(scales), FLOAT32), of_b.scale.dtype)
@@ -139,21 +146,21 @@ def _real_product(a: Value, b: Value, of_a: Encoding, of_b: Encoding) -> Value:
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def _matmul_to_float(node: OnnxNode) -> Value:
-    of_a, of_b = (Encoding(node.input(n), node.optional(n + 2)) for n in (2, 3))
-    return plus(_real_product(node.input(0), node.input(1), of_a, of_b), node.optional(6))
+    of_a, of_b = (QuantParams(node.input(n), node.optional(n + 2)) for n in (2, 3))
+    return plus(_dequantized_product(node.input(0), node.input(1), of_a, of_b), node.optional(6))
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def _dynamic_matmul(node: OnnxNode) -> Value:
     a, scale, zero = quantize_dynamically(node.input(0))
-    y = _real_product(a, node.input(1), Encoding(scale, zero), Encoding.at(node, 2))
+    y = _dequantized_product(a, node.input(1), QuantParams(scale, zero), QuantParams.at(node, 2))
     return plus(y, node.optional(4))
 
 
 @operator("QAttention", domain=MICROSOFT)
 def _attention(node: OnnxNode) -> Sequence[Value | None]:
-    of_x, of_weights = (Encoding(node.input(n), node.optional(n + 3)) for n in (3, 4))
-    projected = _real_product(node.input(0), node.input(1), of_x, of_weights)
+    of_x, of_weights = (QuantParams(node.input(n), node.optional(n + 3)) for n in (3, 4))
+    projected = _dequantized_product(node.input(0), node.input(1), of_x, of_weights)
     return self_attention(node.with_items([node.optional(n) for n in (0, 1, 2, 5, 8)]), projected)
 
 
@@ -161,14 +168,14 @@ def _attention(node: OnnxNode) -> Sequence[Value | None]:
 def _embed(node: OnnxNode) -> Any:
     tables = [
         (table := node.optional(n))
-        and Encoding(node.input(n + 6), node.input(n + 11)).decode(table)
+        and QuantParams(node.input(n + 6), node.input(n + 11)).decode(table)
         for n in range(2, 7)
     ]
     items = [node.input(0), node.optional(1), *tables, node.optional(7)]
     return translate_as(node, "EmbedLayerNormalization", items, 1, MICROSOFT)
 
 
-def _codes(packed: Value, bits: int, count: Dim) -> Value:
+def _unpacked(packed: Value, bits: int, count: Dim) -> Value:
     """Unpack the first `count` integers of `bits` bits from each row of bytes."""
     require(bits in (2, 4, 8), f"a code cannot have {bits} bits")
     whole = packed if bits == 8 else Unpack(2**bits, 1, packed.shape[-1] * 8 // bits)(packed)
@@ -180,7 +187,7 @@ def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
     if zeros is None:
         return constant(2 ** (bits - 1), UINT8)
     zeros = reshape(zeros, (*scales.shape[:-1], -1))
-    return _codes(zeros, bits, scales.shape[-1]) if zeros.dtype == UINT8 else zeros
+    return _unpacked(zeros, bits, scales.shape[-1]) if zeros.dtype == UINT8 else zeros
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
@@ -190,7 +197,7 @@ def _matmul_n_bits(node: OnnxNode) -> Value:
     x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
     bits, block = node.integer("bits", 4), node.integer("block_size")
     require(block > 0, "the block size must be positive")
-    codes = _codes(reshape(node.input(1), (columns, -1)), bits, depth)
+    codes = _unpacked(reshape(node.input(1), (columns, -1)), bits, depth)
     scales = reshape(node.input(2), (columns, ceil_div(depth, block)))
     parameters = [scales, _block_zeros(node.optional(3), scales, bits)]
     if groups := node.optional(4):
@@ -230,7 +237,7 @@ def _gather_blocks(node: OnnxNode) -> Value:
     codes, scales = (take(x, indices, axis, wraps=True) for x in (table, node.input(2)))
     zeros = (given := node.optional(3)) and take(given, indices, axis, wraps=True)
     if table.dtype == UINT8:
-        codes = _codes(codes, bits, codes.shape[-1] * 8 // bits)
+        codes = _unpacked(codes, bits, codes.shape[-1] * 8 // bits)
         zeros = _block_zeros(zeros, scales, bits)
     blocked += indices.rank - 1 if blocked > axis else 0
-    return Encoding(scales, zeros, blocked, node.integer("block_size", 128)).decode(codes)
+    return QuantParams(scales, zeros, blocked, node.integer("block_size", 128)).decode(codes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ulna.formats.onnx.layout import channels_first, channels_last, paired
+from ulna.formats.onnx.layout import channels_first, channels_last, pad_pairs
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
@@ -101,8 +101,8 @@ def _slice(node: OnnxNode) -> Value:
         starts, ends = node.integers("starts"), node.integers("ends")
     else:
         starts, ends = _slice_bounds(node, 1), _slice_bounds(node, 2)
-    axes = _distinct_axes(node.moved_integers("axes", 3, since=10), len(starts), x.rank)
-    steps = node.moved_integers("steps", 4, since=10) or (1,) * len(starts)
+    axes = _distinct_axes(node.attribute_or_input("axes", 3, since=10), len(starts), x.rank)
+    steps = node.attribute_or_input("steps", 4, since=10) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(steps), "the starts, ends and steps differ in number")
     key = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -132,9 +132,9 @@ def _cropped(x: Value, pads: Pads) -> Value:
 def _pad(node: OnnxNode) -> Value:
     x, mode = node.input(0), node.mapped("mode", _PAD_MODES, "constant")
     listed: Shape = node.integers("pads") if node.opset < 11 else node.sizes(1, -math.inf)
-    chosen = node.moved_integers("axes", 3, since=18)
+    chosen = node.attribute_or_input("axes", 3, since=18)
     axes = _distinct_axes(chosen, x.rank if chosen is None else len(chosen), x.rank)
-    by_axis = dict(zip(axes, paired(listed, len(axes)), strict=True))
+    by_axis = dict(zip(axes, pad_pairs(listed, len(axes)), strict=True))
     signed = tuple(by_axis.get(axis, (0, 0)) for axis in range(x.rank))
     pads = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in signed)
     value = node.real("value", 0) if node.opset < 11 else 0

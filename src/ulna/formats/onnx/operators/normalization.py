@@ -83,7 +83,7 @@ def _batch_normalization(node: OnnxNode) -> list[Value]:
 @operator("InstanceNormalization")
 def _instance_normalization(node: OnnxNode) -> Value:
     x = node.input(0)
-    if image := _before_grouping(x):
+    if image := _group_norm_input(x):
         normal = group_normalized(node, widen(image), int(x.shape[1]))
         return reshape(cast(normal, x.dtype), x.shape)
     normal = Standardize(tuple(range(2, x.rank)), node.real("epsilon", 1e-5))(widen(x))
@@ -91,7 +91,7 @@ def _instance_normalization(node: OnnxNode) -> Value:
     return cast(scaled(normal, scale, bias), x.dtype)
 
 
-def _before_grouping(x: Value) -> Value | None:
+def _group_norm_input(x: Value) -> Value | None:
     """The image that `x` was reshaped from, if this is PyTorch's export of group norm.
 
     PyTorch reshapes to `[batch, groups, rest]` and applies InstanceNormalization. Normalizing the
@@ -116,8 +116,8 @@ def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
     normal = Standardize(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
 
     def by_channel(entries: Value) -> Value:
-        spread = broadcast_to(reshape(entries, (groups, -1)), grouped.shape[1:3])
-        return reshape(spread, (x.shape[1], *[1] * (x.rank - 2)))
+        per_channel = broadcast_to(reshape(entries, (groups, -1)), grouped.shape[1:3])
+        return reshape(per_channel, (x.shape[1], *[1] * (x.rank - 2)))
 
     return scaled(reshape(normal, x.shape), by_channel(node.input(1)), by_channel(node.input(2)))
 
@@ -125,10 +125,12 @@ def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
 @operator("GroupNormalization")
 def _group_normalization(node: OnnxNode) -> Value:
     x = node.input(0)
-    return cast(group_normalized(node, _stashed(node, x), node.integer("num_groups")), x.dtype)
+    return cast(
+        group_normalized(node, _in_stash_type(node, x), node.integer("num_groups")), x.dtype
+    )
 
 
-def _stashed(node: OnnxNode, x: Value) -> Value:
+def _in_stash_type(node: OnnxNode, x: Value) -> Value:
     """`x` in the precision that stash_type asks for the statistics, and at least in float32."""
     return cast(x, FLOAT64) if node.dtype("stash_type", FLOAT32) == FLOAT64 else widen(x)
 
@@ -140,7 +142,7 @@ def _trailing_axes(node: OnnxNode, x: Value) -> tuple[int, ...]:
 @operator("LayerNormalization")
 def _layer_normalization(node: OnnxNode) -> list[Value]:
     x, epsilon = node.input(0), node.real("epsilon", 1e-5)
-    wide, axes = _stashed(node, x), _trailing_axes(node, x)
+    wide, axes = _in_stash_type(node, x), _trailing_axes(node, x)
     results = [
         cast(scaled(Standardize(axes, epsilon)(wide), node.input(1), node.optional(2)), x.dtype)
     ]
@@ -156,7 +158,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 def _rms_normalization(node: OnnxNode) -> list[Value]:
     x, scale = node.input(0), node.input(1)
     op = RmsNormalize(_trailing_axes(node, x), node.real("epsilon", 1e-5))
-    wide = _stashed(node, x)
+    wide = _in_stash_type(node, x)
     results = [cast(scaled(op(wide), scale, None), scale.dtype)]
     if node.wants(1):
         inverse = inverse_deviation(reduce("mean", wide * wide, op.axes), op.epsilon)

@@ -94,18 +94,18 @@ def _lp_pool(node: OnnxNode) -> Value:
 def _max_pool(node: OnnxNode) -> list[Value]:
     x, column_major = channels_last(node.input(0)), node.flag("storage_order")
     pool = _with_one_window(node, _pool(node, "max", x), x)
-    results = [peaks := pool(x)]
+    results = [maxima := pool(x)]
     if node.wants(1):
-        results.append(_flat_indices(x, _first_peaks(pool, x, peaks), column_major))
+        results.append(_flat_indices(x, _argmax_pixels(pool, x, maxima), column_major))
     return [channels_first(result) for result in results]
 
 
-def _first_peaks(pool: Pool, x: Value, peaks: Value) -> Value:
+def _argmax_pixels(pool: Pool, x: Value, maxima: Value) -> Value:
     """For each window, the row-major pixel index of its first maximum."""
     pixels, beyond = product(x.shape[1:-1]), identity_of("min", INT32)
     numbers = pool.windows(reshape(iota(pixels, INT32), (1, *x.shape[1:-1], 1)), beyond)
     windows, taps = pool.windows(x, identity_of("max", x.dtype)), range(2, numbers.rank - 1, 2)
-    found = equal(windows, expand_dims(peaks, *taps)) | ~equal(windows, windows)
+    found = equal(windows, expand_dims(maxima, *taps)) | ~equal(windows, windows)
     return reduce("min", where(found, numbers, beyond), taps, keep=False)
 
 

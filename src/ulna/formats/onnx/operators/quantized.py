@@ -11,7 +11,12 @@ import numpy as np
 from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.contraction import conv_of, convolve
-from ulna.formats.onnx.quantization import Encoding, encoded_as, quantize_dynamically, stored
+from ulna.formats.onnx.quantization import (
+    QuantParams,
+    attach_quantization,
+    quantize_dynamically,
+    raw_integers,
+)
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
@@ -23,23 +28,25 @@ from ulna.ops.movement import pad_with, reshape
 from ulna.ops.reduction import reduce
 
 
-def _encoding(node: OnnxNode) -> Encoding:
-    return Encoding.at(node, 1, node.integer("axis", 1), node.integer("block_size", 0))
+def _quant_params(node: OnnxNode) -> QuantParams:
+    return QuantParams.at(node, 1, node.integer("axis", 1), node.integer("block_size", 0))
 
 
 @operator("QuantizeLinear")
 @operator("QuantizeLinear", domain=MICROSOFT)
 def _quantize(node: OnnxNode) -> Value:
-    encoding = _encoding(node)
-    dtype = node.dtype("output_dtype", encoding.zero.dtype if encoding.zero else UINT8)
+    params = _quant_params(node)
+    dtype = node.dtype("output_dtype", params.zero.dtype if params.zero else UINT8)
     precision = node.dtype("precision") if node.integer("precision", 0) else None
-    return encoding.encode(node.input(0), dtype, precision, node.flag("saturate", True))
+    return params.encode(node.input(0), dtype, precision, node.flag("saturate", True))
 
 
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain=MICROSOFT)
 def _dequantize(node: OnnxNode) -> Value:
-    return _encoding(node).decode(node.input(0), node.dtype("output_dtype", node.input(1).dtype))
+    return _quant_params(node).decode(
+        node.input(0), node.dtype("output_dtype", node.input(1).dtype)
+    )
 
 
 @operator("DynamicQuantizeLinear")
@@ -63,14 +70,14 @@ def quantized_at(node: OnnxNode, position: int, axis: int | None = None) -> Valu
     """
     x = node.input(position)
     axis = axis if axis is None else axis % max(x.rank, 1)
-    return encoded_as(x, quantization_at(node, position + 1, x.dtype, axis))
+    return attach_quantization(x, quantization_at(node, position + 1, x.dtype, axis))
 
 
 def bias_of(bias: Value | None, x: Value, w: Value) -> Value | None:
     """An int32 bias as a quantized tensor, whose scale is that of `x` times that of `w`."""
     assert x.quantization and w.quantization
     steps = np.multiply(x.quantization.scale, w.quantization.scale)
-    return bias and encoded_as(bias, Quantization(INT32, steps, 0, bias.rank - 1))
+    return bias and attach_quantization(bias, Quantization(INT32, steps, 0, bias.rank - 1))
 
 
 @operator("QLinearConv")
@@ -80,16 +87,18 @@ def _quantized_conv(node: OnnxNode) -> Value:
     x = channels_first(x) if is_last else x
     bias, target = bias_of(node.optional(8), x, w), quantization_at(node, 6, x.dtype)
     y = convolve(conv_of(node, x, w), x, w, bias, target)
-    return stored(channels_last(y) if is_last else y)
+    return raw_integers(channels_last(y) if is_last else y)
 
 
 @operator("QLinearMatMul")
 def _quantized_matmul(node: OnnxNode) -> Value:
     a, b = quantized_at(node, 0, -2), quantized_at(node, 3, -1)
-    return stored(matmul(a, b, partial(MatMul(), quantization=quantization_at(node, 6, a.dtype))))
+    return raw_integers(
+        matmul(a, b, partial(MatMul(), quantization=quantization_at(node, 6, a.dtype)))
+    )
 
 
-def _one_zero(zero: Value | None) -> int | None:
+def _uniform_zero_point(zero: Value | None) -> int | None:
     """The zero point as an integer if it is constant and uniform, and otherwise None."""
     array: Any = np.array([0]) if zero is None else known(zero)
     return int(array.flat[0]) if array is not None and len(set(array.flat)) == 1 else None
@@ -107,7 +116,7 @@ def integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | No
     constant per-tensor one. Any other is corrected for afterwards, using the other operand's sums.
     """
     _require_narrow(a, b)
-    a_fixed, b_fixed = _one_zero(a_zero), _one_zero(b_zero)
+    a_fixed, b_fixed = _uniform_zero_point(a_zero), _uniform_zero_point(b_zero)
 
     def product(a: Value, b: Value) -> Value:
         total = MatMul(a_fixed or 0, b_fixed or 0)(a, b)
@@ -133,7 +142,7 @@ def _matmul_integer(node: OnnxNode) -> Value:
 def _conv_integer(node: OnnxNode) -> Value:
     x, w, x_zero, w_zero = node.input(0), node.input(1), node.optional(2), node.optional(3)
     _require_narrow(x, w)
-    x_fixed, w_fixed = _one_zero(x_zero), _one_zero(w_zero)
+    x_fixed, w_fixed = _uniform_zero_point(x_zero), _uniform_zero_point(w_zero)
     if w_zero and w_fixed is None:
         w = cast(w, INT16) - reshape(cast(w_zero, INT16), (-1,) + (1,) * (w.rank - 1))
     op = dataclasses.replace(conv_of(node, x, w), input_zero=x_fixed or 0, weight_zero=w_fixed or 0)

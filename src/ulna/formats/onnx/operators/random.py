@@ -34,9 +34,9 @@ def _distribution(node: OnnxNode) -> Value:
 
 @operator("Bernoulli")
 def _bernoulli(node: OnnxNode) -> Value:
-    chances = node.input(0)
-    hits = _random(node).uniform(chances.shape) < cast(chances, FLOAT32)
-    return cast(hits, node.dtype("dtype", chances.dtype))
+    probabilities = node.input(0)
+    hits = _random(node).uniform(probabilities.shape) < cast(probabilities, FLOAT32)
+    return cast(hits, node.dtype("dtype", probabilities.dtype))
 
 
 @operator("Multinomial")
@@ -49,7 +49,9 @@ def _multinomial(node: OnnxNode) -> Value:
 def _dropout(node: OnnxNode) -> list[Value]:
     x, training = node.input(0), node.optional(2)
     node.ignore("ratio", "seed")
-    if training is None or ((told := node.known(2)) is not None and not told.any()):
+    if training is None or (
+        (constant_mode := node.known(2)) is not None and not constant_mode.any()
+    ):
         return [x, full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
     ratio = reshape(cast(node.optional(1) or constant(0.5), FLOAT32), ())
     ratio = where(reshape(training, ()), ratio, 0)

@@ -21,7 +21,7 @@ _COMPOUND = ("L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 @operator(*(f"Reduce{kind}" for kind in (*_PLAIN, *_COMPOUND)))
 def _reduce(node: OnnxNode) -> Value:
     x, kind = node.input(0), node.operator.removeprefix("Reduce")
-    listed = node.moved_integers("axes", 1, since=13 if kind == "Sum" else 18)
+    listed = node.attribute_or_input("axes", 1, since=13 if kind == "Sum" else 18)
     when_empty = () if node.flag("noop_with_empty_axes") else None
     axes = sorted_axes(listed or when_empty, x.rank)
     if kind in _PLAIN:

@@ -26,7 +26,7 @@ def _resize(node: OnnxNode) -> Value:
     x = node.input(0)
     method: Any = node.choice("mode", get_args(Method), "nearest")
     if node.operator == "Upsample" or node.opset < 11:
-        return _early_resize(node, x, method)
+        return _legacy_resize(node, x, method)
     axes = _axes(node, x)
     sizes, scales = _targets(node, [x.shape[axis] for axis in axes])
     convention: Any = node.choice(
@@ -69,7 +69,7 @@ def _size_changes(op: Resize, shape: Shape) -> Shape | None:
     )
 
 
-def _early_resize(node: OnnxNode, x: Value, method: Method) -> Value:
+def _legacy_resize(node: OnnxNode, x: Value, method: Method) -> Value:
     """Upsample, and Resize in opset 10. Nearest mode rounds up on an axis that shrinks."""
     listed = node.reals("scales") if node.opset < 9 else node.constant(1).ravel().tolist()
     sizes = _scaled(x.shape, listed)

@@ -20,8 +20,8 @@ from ulna.ops.sampling import (
     AffineGrid,
     DeformConv,
     GridSample,
-    Outside,
     OverlapAdd,
+    PaddingMode,
     RoiAlign,
     RoiMaxPool,
     sampled,
@@ -34,7 +34,7 @@ _METHODS |= {name: name for name in get_args(Method)}
 @operator("GridSample")
 @operator("GridSample", domain=MICROSOFT)
 def _grid_sample(node: OnnxNode) -> Value:
-    outside: Any = node.choice("padding_mode", get_args(Outside), "zeros")
+    outside: Any = node.choice("padding_mode", get_args(PaddingMode), "zeros")
     op = GridSample(node.mapped("mode", _METHODS, "linear"), outside, node.flag("align_corners"))
     return channels_first(op(channels_last(node.input(0)), node.input(1)))
 
@@ -104,8 +104,8 @@ def _crop_and_resize(node: OnnxNode) -> Value:
     for n, count in enumerate(size):
         first, last = (boxes[:, n + end, None, None] for end in (0, 2))
         reach, gaps = x.shape[n + 1] - 1, as_value(count - 1, boxes.dtype)
-        spread = first * reach + iota(count, boxes.dtype, 1 - n) * ((last - first) * reach / gaps)
-        places.append(where(gaps > 0, spread, (first + last) * 0.5 * reach))
+        spaced = first * reach + iota(count, boxes.dtype, 1 - n) * ((last - first) * reach / gaps)
+        places.append(where(gaps > 0, spaced, (first + last) * 0.5 * reach))
     nearest = node.mapped("mode", {"bilinear": False, "nearest": True}, "bilinear")
     (rows, columns), (height, width) = places, x.shape[1:3]
     inside = (rows >= 0) & (rows <= height - 1) & (columns >= 0) & (columns <= width - 1)

@@ -18,7 +18,7 @@ from ulna.ops.rearrange import reverse_sequences, stack
 from ulna.ops.recurrent import scan
 
 # Its arguments are the carried values, one slice of each scan input, and the iteration number.
-_Step = Callable[..., Sequence[Value]]
+_BodyFunction = Callable[..., Sequence[Value]]
 
 
 @operator("Scan")
@@ -28,12 +28,12 @@ def _scan(node: OnnxNode) -> Sequence[Value]:
     carried, sequences = _operands(node, node.inputs)
     scanned = [
         move_axis(x, axis, 0)[:: -1 if backward else 1]
-        for x, axis, backward in _layouts(node, sequences, "input")
+        for x, axis, backward in _with_axes_and_directions(node, sequences, "input")
     ]
-    results = _stepped(lambda *given: _body(node, given[:-1], given[-1]), carried, scanned)
+    results = _scan_first_axis(lambda *given: _body(node, given[:-1], given[-1]), carried, scanned)
     stacked = (
         move_axis(y[:: -1 if backward else 1], 0, axis)
-        for y, axis, backward in _layouts(node, results[len(carried) :], "output")
+        for y, axis, backward in _with_axes_and_directions(node, results[len(carried) :], "output")
     )
     return [*results[: len(carried)], *stacked]
 
@@ -60,9 +60,9 @@ def _batched_scan(node: OnnxNode) -> Sequence[Value]:
             idle: list[Operand] = [*given[:count], *[0] * (len(results) - count)]
             return [where(given[-1] < length, *pair) for pair in zip(results, idle, strict=True)]
 
-        return _stepped(step, own[:count], own[count:])
+        return _scan_first_axis(step, own[:count], own[count:])
 
-    return _stepped(example, [], [*carried, *scanned, lengths])
+    return _scan_first_axis(example, [], [*carried, *scanned, lengths])
 
 
 def _operands(node: OnnxNode, given: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
@@ -78,7 +78,9 @@ def _entries(node: OnnxNode, name: str, values: Sequence[Value]) -> Sequence[int
     return entries
 
 
-def _layouts(node: OnnxNode, values: Sequence[Value], side: str) -> list[tuple[Value, int, int]]:
+def _with_axes_and_directions(
+    node: OnnxNode, values: Sequence[Value], side: str
+) -> list[tuple[Value, int, int]]:
     """Each scan input or output, with its scan axis and whether its direction is reversed."""
     settings = (_entries(node, f"scan_{side}_{name}", values) for name in ("axes", "directions"))
     return list(zip(values, *settings, strict=True))
@@ -89,7 +91,9 @@ def _body(node: OnnxNode, arguments: Sequence[Value], iteration: Value) -> list[
     return tensors_only(scope.inline(node.graph("body"), arguments))
 
 
-def _stepped(step: _Step, carried: Sequence[Value], sequences: Sequence[Value]) -> Sequence[Value]:
+def _scan_first_axis(
+    step: _BodyFunction, carried: Sequence[Value], sequences: Sequence[Value]
+) -> Sequence[Value]:
     """Run `step` for each index of the first axis of `sequences`, and stack its scan outputs."""
     scanned = [*sequences, iota(sequences[0].shape[0])]
 

@@ -103,12 +103,12 @@ def _flatten(node: OnnxNode) -> Value:
 
 @operator("Unsqueeze")
 def _unsqueeze(node: OnnxNode) -> Value:
-    return expand_dims(node.input(0), *node.moved_integers("axes", 1, since=13) or ())
+    return expand_dims(node.input(0), *node.attribute_or_input("axes", 1, since=13) or ())
 
 
 @operator("Squeeze")
 def _squeeze(node: OnnxNode) -> Value:
-    x, axes = node.input(0), node.moved_integers("axes", 1, since=13)
+    x, axes = node.input(0), node.attribute_or_input("axes", 1, since=13)
     if not axes:
         axes = tuple(axis for axis, size in enumerate(x.shape) if _is_one(node, size))
     return squeeze(x, *axes)

@@ -1,9 +1,9 @@
 """Translates a model's main graph, and defers the layers whose structure depends on the inputs.
 
 For example, the axes of a reduction may be an input, or an `If` may choose between shapes. The
-layers from that one on become a single host operator, backed by a `Remainder`. It translates them
-at run time, and caches the graph with *guards*: checks of the values that the translation relied
-on. A later run that passes the guards reuses the graph.
+layers from that one on become a single host operator, backed by `DeferredLayers`. It translates
+them at run time, and caches the graph with *guards*: checks of the values that the translation
+relied on. A later run that passes the guards reuses the graph.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ulna.formats.onnx.declarations import open_type
 from ulna.formats.onnx.guards import Guard, Probe
 from ulna.formats.onnx.messages import NodeProto, ValueInfoProto
 from ulna.formats.onnx.node import Item, NeedsValueError, TensorList
-from ulna.formats.onnx.scope import Scope, undecided
+from ulna.formats.onnx.scope import Scope, no_run_values
 from ulna.formats.onnx.structure import names_read
 from ulna.formats.unranked import is_unranked
 from ulna.ir.dims import Dim, is_static, symbol
@@ -35,21 +35,21 @@ MOST_REMEMBERED_RUNS = 4096
 _Shapes = Sequence[Sequence[int | None]]
 
 
-class Step(NamedTuple):
+class LayerEntry(NamedTuple):
     """An ONNX node, and the `Layer` that errors and profiles attribute its operators to."""
 
     layer: Layer
     proto: NodeProto
 
 
-class Program(NamedTuple):
+class LayerList(NamedTuple):
     """The layers to translate, in topological order, and the model's outputs."""
 
-    steps: Sequence[Step]
+    entries: Sequence[LayerEntry]
     outputs: Sequence[ValueInfoProto]
 
     def translate(self, scope: Scope, position: int) -> None:
-        layer, proto = self.steps[position]
+        layer, proto = self.entries[position]
         with origin(layer):
             scope.translate(proto)
 
@@ -63,12 +63,12 @@ class Program(NamedTuple):
 
     def defer(self, scope: Scope, start: int, inputs: Sequence[Value] = ()) -> list[Value]:
         """Replace the layers from `start` on with a host operator, and return its outputs."""
-        remainder = Remainder(Program(self.steps[start:], self.outputs), scope, inputs)
-        with origin(*(step.layer for step in self.steps[start:])):
-            return list(Dispatch(remainder, remainder.types).apply(remainder.operands).outputs)
+        deferred = DeferredLayers(LayerList(self.entries[start:], self.outputs), scope, inputs)
+        with origin(*(entry.layer for entry in self.entries[start:])):
+            return list(Dispatch(deferred, deferred.types).apply(deferred.operands).outputs)
 
 
-class _Variant(NamedTuple):
+class _GuardedGraph(NamedTuple):
     """One cached translation. `shapes` are its arguments' shapes, with None for any size."""
 
     choice: Choice
@@ -76,14 +76,14 @@ class _Variant(NamedTuple):
     shapes: _Shapes
 
     @staticmethod
-    def of(graph: Graph, guards: Sequence[Guard]) -> _Variant:
+    def of(graph: Graph, guards: Sequence[Guard]) -> _GuardedGraph:
         shapes = [[n if isinstance(n, int) else None for n in x.shape] for x in graph.arguments]
         # The shapes and the guarded values determine the translation, so they are its cache key.
-        answers = [(guard.expected.shape, guard.expected.tobytes()) for guard in guards]
-        key = hashlib.sha256(repr((shapes, answers)).encode()).hexdigest()
+        values = [(guard.expected.shape, guard.expected.tobytes()) for guard in guards]
+        key = hashlib.sha256(repr((shapes, values)).encode()).hexdigest()
         settings = tuple(sorted({position for guard in guards for position in guard.probe.read}))
-        light = all(guard.probe.is_light for guard in guards)
-        return _Variant(Choice(graph, key, settings if light else None), guards, shapes)
+        cheap = all(guard.probe.is_cheap for guard in guards)
+        return _GuardedGraph(Choice(graph, key, settings if cheap else None), guards, shapes)
 
     def fits(self, host: Host, arrays: Sequence[Array]) -> bool:
         for shape, array in zip(self.shapes, arrays, strict=True):
@@ -93,22 +93,22 @@ class _Variant(NamedTuple):
         return all(guard.holds(host, arrays) for guard in self.guards)
 
 
-class Remainder:
-    """Deferred layers. Called with a run's operands, it returns the graph to run on them."""
+class DeferredLayers:
+    """Called with a run's operands, it returns the graph to run on them."""
 
-    def __init__(self, program: Program, scope: Scope, inputs: Sequence[Value]) -> None:
+    def __init__(self, layer_list: LayerList, scope: Scope, inputs: Sequence[Value]) -> None:
         """The operands are `inputs`, followed by the other tensors that the layers read."""
-        self.program, self.types = program, tuple(map(open_type, program.outputs))
-        made = {name for step in program.steps for name in step.proto.output}
-        read = [name for step in program.steps for name in names_read(step.proto)]
-        read += [info.name for info in program.outputs]
+        self.layer_list, self.types = layer_list, tuple(map(open_type, layer_list.outputs))
+        made = {name for entry in layer_list.entries for name in entry.proto.output}
+        read = [name for entry in layer_list.entries for name in names_read(entry.proto)]
+        read += [info.name for info in layer_list.outputs]
         given = {name: scope[name] for name in read if name not in made}
-        self.scope = replace(scope, names=ChainMap(given), oracle=undecided)
+        self.scope = replace(scope, names=ChainMap(given), read_run_value=no_run_values)
         tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
         self.operands = list(dict.fromkeys([*inputs, *(t for t in tensors if t.data is None)]))
         self.operands += _tensors_in(scope.generator)
         self._unranked = {value for value in inputs if is_unranked(value.type)}
-        self._variants: list[_Variant] = []
+        self._variants: list[_GuardedGraph] = []
         # A fast path: the positions of the operands that cheap guards read, and the graph that
         # was chosen for each combination of their values and all the operands' shapes.
         self._seen: tuple[tuple[int, ...], dict[object, Choice]] = ((), {})
@@ -134,28 +134,28 @@ class Remainder:
             self._seen = settings, choices
         return choice
 
-    def _translate(self, host: Host, arrays: Sequence[Array]) -> _Variant:
+    def _translate(self, host: Host, arrays: Sequence[Array]) -> _GuardedGraph:
         """Translate with symbolic sizes if possible, so that other sizes can reuse it."""
         symbols: dict[object, Dim] = {}
 
-        def opened(size: object) -> Dim:
-            name = f"size {len(symbols)} with {len(self.program.steps)} layers to go"
+        def symbolic(size: object) -> Dim:
+            name = f"size {len(symbols)} with {len(self.layer_list.entries)} layers to go"
             return symbols.setdefault(size, size if isinstance(size, int) else symbol(name))
 
         types = []
         for value, array in zip(self.operands, arrays, strict=True):
             axes = [(value, axis) for axis in range(array.ndim)]
             sizes = axes if value in self._unranked else value.shape
-            types.append(value.type.with_shape(tuple(map(opened, sizes))))
+            types.append(value.type.with_shape(tuple(map(symbolic, sizes))))
         try:
-            return _Variant.of(*_Trial(self, host, arrays, types).run())
+            return _GuardedGraph.of(*_RunTimeTranslation(self, host, arrays, types).run())
         except (ModelError, UndecidedError):
             # Some shape rules need provably equal sizes, which two different symbols never are.
             # Try again with static sizes.
             if is_static(symbols.values()):
                 raise
         types = [type.with_shape(array.shape) for type, array in zip(types, arrays, strict=True)]
-        return _Variant.of(*_Trial(self, host, arrays, types).run())
+        return _GuardedGraph.of(*_RunTimeTranslation(self, host, arrays, types).run())
 
 
 def _key(arrays: Sequence[Array], settings: Sequence[int]) -> object:
@@ -173,10 +173,10 @@ def _replaced(item: Item, new: Mapping[Value, Value]) -> Item:
 
 
 @dataclass
-class _Trial:
+class _RunTimeTranslation:
     """One attempt to translate deferred layers, with the arrays of the current run available."""
 
-    remainder: Remainder
+    deferred: DeferredLayers
     host: Host
     arrays: Sequence[Array]
     types: Sequence[TensorType]
@@ -185,9 +185,11 @@ class _Trial:
 
     def run(self) -> tuple[Graph, list[Guard]]:
         self.arguments = [Value(type) for type in self.types]
-        new = dict(zip(self.remainder.operands, self.arguments, strict=True))
-        names = {name: _replaced(item, new) for name, item in self.remainder.scope.names.items()}
-        scope = replace(self.remainder.scope, names=ChainMap(names), oracle=self._answer)
+        new = dict(zip(self.deferred.operands, self.arguments, strict=True))
+        names = {name: _replaced(item, new) for name, item in self.deferred.scope.names.items()}
+        scope = replace(
+            self.deferred.scope, names=ChainMap(names), read_run_value=self._read_run_value
+        )
         scope = replace(scope, generator=scope.generator and new[scope.generator])
         with collect_definitions() as self.definitions:
             results = self._results(scope)
@@ -195,28 +197,29 @@ class _Trial:
         return graph, list(self.guards.values())
 
     def _results(self, scope: Scope) -> list[Value]:
-        program = self.remainder.program
-        for self.position in range(len(program.steps)):
+        layer_list = self.deferred.layer_list
+        for self.position in range(len(layer_list.entries)):
             defined = len(self.definitions)
             try:
-                program.translate(scope, self.position)
+                layer_list.translate(scope, self.position)
             except UndecidedError as error:
+                # Defer the remaining layers again, unless retrying with static sizes may help.
                 fixed = all(is_static(type.shape) for type in self.types)
                 if not self.position or not (
                     fixed or defined or isinstance(error, NeedsValueError)
                 ):
                     raise
                 del self.definitions[defined:]
-                return program.defer(scope, self.position)
-        return program.results(scope)
+                return layer_list.defer(scope, self.position)
+        return layer_list.results(scope)
 
-    def _answer(self, value: Value) -> Array:
+    def _read_run_value(self, value: Value) -> Array:
         """Compute the elements of `value` for this run, and record a guard on them."""
         if value not in self.guards:
             probe = Probe.of(value, self.arguments, self.definitions)
             # An expensive probe recomputes layers that the graph also runs. Deferring again at
             # this layer avoids that, but makes no progress if it is the first layer.
-            if probe is None or (self.position and not probe.is_light):
+            if probe is None or (self.position and not probe.is_cheap):
                 raise NeedsValueError(value)
             self.guards[value] = Guard(probe, probe(self.host, self.arrays))
         return self.guards[value].expected

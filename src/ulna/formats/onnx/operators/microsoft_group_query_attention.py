@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ulna.formats.onnx.node import OnnxNode
-from ulna.formats.onnx.operators.attention import per_example
+from ulna.formats.onnx.operators.attention import per_batch_item
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT8, INT32, INT64, UINT8
-from ulna.ops.attention import Attention, Rotate, by_groups, heads_first, join_heads
+from ulna.ops.attention import Attention, Rotate, grouped_matmul, heads_first, join_heads
 from ulna.ops.elementwise import Clamp, as_value, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, reshape
@@ -21,7 +21,7 @@ from ulna.ops.packing import Pack, Unpack
 from ulna.ops.rearrange import split
 
 
-class _Progress(NamedTuple):
+class _TokenCounts(NamedTuple):
     """Each batch item's token count before and after this step, and the largest count after."""
 
     before: Value
@@ -29,14 +29,14 @@ class _Progress(NamedTuple):
     longest: Dim
 
 
-class _Cache(NamedTuple):
+class _KvCache(NamedTuple):
     """The keys or the values of a KV cache.
 
-    `kept` is the node's `present` output. `rows` are what this step attends to, and `positions` are
-    their token positions. A row with no token has a position of `_Progress.after` or more.
+    `present` is the node's output. `rows` are what this step attends to, and `positions` are their
+    token positions. A row with no token has a position of `_TokenCounts.after` or more.
     """
 
-    kept: Value
+    present: Value
     rows: Value
     positions: Value
 
@@ -44,17 +44,17 @@ class _Cache(NamedTuple):
 @operator("GroupQueryAttention", domain=MICROSOFT)
 def _group_query_attention(node: OnnxNode) -> list[Value | None]:
     query, key, value = _projections(node)
-    length, ends = query.shape[2], per_example(node.input(5)) + 1
+    length, ends = query.shape[2], per_batch_item(node.input(5)) + 1
     # A right-padded prompt has fewer tokens than `length`, and no past.
-    counts = minimum(ends, length) if node.optional(16) is None else per_example(node.input(16))
-    progress = _Progress(ends - counts, ends, node.size(6))
-    places = progress.before + iota(length, INT32, 1)
+    counts = minimum(ends, length) if node.optional(16) is None else per_batch_item(node.input(16))
+    tokens_seen = _TokenCounts(ends - counts, ends, node.size(6))
+    token_positions = tokens_seen.before + iota(length, INT32, 1)
     if node.optional(16) is not None:
-        places = minimum(places, ends - 1)
-    positions = _rotary_positions(node, places[..., 0], progress)
-    query, key = (_positioned(node, x, positions) for x in (query, key))
-    keys, values = _cache(node, 0, key, progress), _cache(node, 1, value, progress)
-    masks = _masks(node, places, keys.positions, progress)
+        token_positions = minimum(token_positions, ends - 1)
+    positions = _rotary_positions(node, token_positions[..., 0], tokens_seen)
+    query, key = (_with_rotary_embedding(node, x, positions) for x in (query, key))
+    keys, values = _cache(node, 0, key, tokens_seen), _cache(node, 1, value, tokens_seen)
+    masks = _masks(node, token_positions, keys.positions, tokens_seen)
     op = Attention(node.real("scale", 0) or None, node.real("softcap", 0))
     sinks, stage = node.optional(11), node.integer("qk_output", 0)
     if node.integer("smooth_softmax", 0) > 0:
@@ -63,11 +63,16 @@ def _group_query_attention(node: OnnxNode) -> list[Value | None]:
         weights = op.weights(query, keys.rows, *masks) if stage == 2 else None
         output = op(query, keys.rows, values.rows, *masks)
     else:
-        weights = op.weights_beside(sinks, query, keys.rows, *masks)
-        output = cast(by_groups(weights, cast(values.rows, weights.dtype)), query.dtype)
+        weights = op.weights_with_sinks(sinks, query, keys.rows, *masks)
+        output = cast(grouped_matmul(weights, cast(values.rows, weights.dtype)), query.dtype)
     if stage == 1:
         weights = where(masks[0], op.scores(query, keys.rows, *masks[1:]), 0)
-    return [join_heads(output), keys.kept, values.kept, weights and cast(weights, query.dtype)]
+    return [
+        join_heads(output),
+        keys.present,
+        values.present,
+        weights and cast(weights, query.dtype),
+    ]
 
 
 def _projections(node: OnnxNode) -> list[Value]:
@@ -83,29 +88,29 @@ def _projections(node: OnnxNode) -> list[Value]:
     return parts
 
 
-def _rotary_positions(node: OnnxNode, places: Value, progress: _Progress) -> Value:
-    """`[batch, 1, length]`: the tokens' `places` in the cache, unless position_ids is given.
+def _rotary_positions(node: OnnxNode, token_positions: Value, tokens_seen: _TokenCounts) -> Value:
+    """Each token's position, as `[batch, 1, length]`. position_ids overrides the default.
 
     On a first prompt ONNX Runtime reads only the very first id, and counts up from it.
     """
     if (ids := node.optional(9)) is None:
-        return places
-    length = places.shape[2]
-    is_first_prompt = equal(as_value(progress.longest - length, INT64), 0)
+        return token_positions
+    length = token_positions.shape[2]
+    is_first_prompt = equal(as_value(tokens_seen.longest - length, INT64), 0)
     counted = cast(ids[0, 0], INT64) + iota(length)
     return where(is_first_prompt, counted, cast(narrow(ids, 1, 0, length), INT64))[:, None]
 
 
-def _positioned(node: OnnxNode, x: Value, positions: Value) -> Value:
+def _with_rotary_embedding(node: OnnxNode, x: Value, positions: Value) -> Value:
     op = Rotate(node.flag("rotary_interleaved"))
     if not node.flag("do_rotary") or x.shape[2] == 0:
         return x
     return op(x, *(take(node.input(n), positions, 0) for n in (7, 8)))
 
 
-def _masks(node: OnnxNode, queries: Value, keys: Value, progress: _Progress) -> list[Value]:
+def _masks(node: OnnxNode, queries: Value, keys: Value, tokens_seen: _TokenCounts) -> list[Value]:
     """The boolean mask and, if there is one, the bias. `queries` and `keys` are token positions."""
-    seen = keys < progress.after
+    seen = keys < tokens_seen.after
     if node.flag("causal", True):
         seen &= keys <= queries
     if (window := node.integer("local_window_size", -1)) >= 0:
@@ -113,29 +118,31 @@ def _masks(node: OnnxNode, queries: Value, keys: Value, progress: _Progress) -> 
     if (bias := node.optional(10)) is None:
         return [seen]
     if keys.rank == 1:
-        return [seen, narrow(bias, -1, 0, progress.longest)]
+        return [seen, narrow(bias, -1, 0, tokens_seen.longest)]
     leading = (iota(size, INT32, 3 - n) for n, size in enumerate(bias.shape[:3]))
-    return [seen, Gather()(bias, *leading, minimum(keys, progress.after - 1))]
+    return [seen, Gather()(bias, *leading, minimum(keys, tokens_seen.after - 1))]
 
 
-def _cache(node: OnnxNode, side: int, new: Value, progress: _Progress) -> _Cache:
+def _cache(node: OnnxNode, side: int, new: Value, tokens_seen: _TokenCounts) -> _KvCache:
     """Append `new` to the key cache (`side` 0) or the value cache (1). `rows` are dequantized."""
-    form = node.choice(f"{'kv'[side]}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"), "NONE")
+    granularity = node.choice(
+        f"{'kv'[side]}_quant_type", ("NONE", "PER_TENSOR", "PER_CHANNEL"), "NONE"
+    )
     past, bits = node.optional(3 + side), node.integer("kv_cache_bit_width", 0)
-    if form == "NONE":
-        return _extended(node, past, new, progress)
+    if granularity == "NONE":
+        return _append(node, past, new, tokens_seen)
     require(bits in (4, 8), f"a quantized cache has 4 or 8 bits, not {bits}")
     _, heads, _, size = new.shape
-    scale = reshape(node.input(12 + side), () if form == "PER_TENSOR" else (heads, 1, size))
+    scale = reshape(node.input(12 + side), () if granularity == "PER_TENSOR" else (heads, 1, size))
     middle = 2 ** (bits - 1)
     steps = Clamp(-middle, middle - 1)(unary("round", cast(new, FLOAT32) * (1 / scale)))
     codes = cast(steps, INT8) if bits == 8 else Pack(16, 1)(cast(steps + middle, UINT8))
-    cache = _extended(node, past, codes, progress)
+    cache = _append(node, past, codes, tokens_seen)
     steps = cast(cache.rows if bits == 8 else Unpack(16, 1, size)(cache.rows), FLOAT32)
     return cache._replace(rows=(steps if bits == 8 else steps - middle) * scale)
 
 
-def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progress) -> _Cache:
+def _append(node: OnnxNode, past: Value | None, new: Value, tokens_seen: _TokenCounts) -> _KvCache:
     """Append `new`, already in the cache's storage type, to `past`."""
     batch, heads, length, size = new.shape
     past = full((batch, heads, 0, size), 0, new.dtype) if past is None else past
@@ -146,28 +153,32 @@ def _extended(node: OnnxNode, past: Value | None, new: Value, progress: _Progres
         window = node.integer("local_window_size")
         require(window > 0, "a sliding cache needs a window")
         require_at_most(window, past.shape[2], "the cache must hold the window")
-        return _staged(past, new, progress, window)
-    longest = progress.longest
+        return _append_with_eviction(past, new, tokens_seen, window)
+    longest = tokens_seen.longest
     if length != 0:
         # A caller's buffer may hold NaN beyond its tokens, which no mask would hide.
-        past = where(iota(past.shape[2], INT32, 1) < progress.before, past, 0)
-    kept = pad(past, [(0, 0), (0, 0), (0, dims.maximum(longest - past.shape[2], 0)), (0, 0)])
+        past = where(iota(past.shape[2], INT32, 1) < tokens_seen.before, past, 0)
+    present = pad(past, [(0, 0), (0, 0), (0, dims.maximum(longest - past.shape[2], 0)), (0, 0)])
     if node.optional(16) is not None:
-        kept = _staged(kept, new, progress, kept.shape[2]).kept
+        present = _append_with_eviction(present, new, tokens_seen, present.shape[2]).present
     elif length != 0:
-        places = progress.before[..., 0] + iota(length, INT32)
-        kept = Scatter()(kept, new, iota(batch, INT32, 2), iota(heads, INT32, 1), places)
-    return _Cache(kept, narrow(kept, 2, 0, longest), iota(longest, INT32))
+        token_positions = tokens_seen.before[..., 0] + iota(length, INT32)
+        present = Scatter()(
+            present, new, iota(batch, INT32, 2), iota(heads, INT32, 1), token_positions
+        )
+    return _KvCache(present, narrow(present, 2, 0, longest), iota(longest, INT32))
 
 
-def _staged(past: Value, new: Value, progress: _Progress, window: Dim) -> _Cache:
+def _append_with_eviction(
+    past: Value, new: Value, tokens_seen: _TokenCounts, window: Dim
+) -> _KvCache:
     """Append to a cache of fixed capacity.
 
     When it overflows, it evicts the oldest tokens in one batch, so that a `window` of tokens
     remains.
     """
     batch, heads, capacity, _ = past.shape
-    before, after, period = progress.before, progress.after, capacity - window + 1
+    before, after, period = tokens_seen.before, tokens_seen.after, capacity - window + 1
     dropped, dropping = (
         (maximum(tokens - capacity, 0) + (period - 1)) // period * period
         for tokens in (before, after)
@@ -178,5 +189,5 @@ def _staged(past: Value, new: Value, progress: _Progress, window: Dim) -> _Cache
     rows = concat([where(move_axis(old < before, 3, 2), past, 0), new], 2)
     sources = where(wanted < before, wanted - dropped, wanted - before + capacity)
     sources = where(wanted < after, sources, iota(capacity, INT32))[:, :, 0]
-    kept = Gather()(rows, iota(batch, INT32, 2), iota(heads, INT32, 1), sources)
-    return _Cache(kept, rows, positions)
+    present = Gather()(rows, iota(batch, INT32, 2), iota(heads, INT32, 1), sources)
+    return _KvCache(present, rows, positions)
