@@ -12,7 +12,9 @@ from tests.support.resources import model_path
 from tests.tosa import arm
 from ulna.backends.tosa.worker import Worker
 from ulna.ir.graph import Graph
+from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, INT32, TensorType
+from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import cast, unary
 from ulna.ops.indexing import Gather, Scatter
 
@@ -69,12 +71,24 @@ def test_a_missing_package_says_how_to_install_it(python, tmp_path):
         ulna.compile(Graph.trace(lambda x: x * 2, [VECTOR]), **options)
 
 
-def test_an_unpredictable_result_is_an_error_and_the_next_run_works():
+@pytest.mark.parametrize("depth", [8, 5000])
+def test_sums_of_48_bits_can_leave_the_backend(depth):
+    weights = constant(np.full((2, 1, 1, depth), 127, np.int8))
+    conv = Conv((1, 1), ((0, 0), (0, 0)), (1, 1))
+    x = np.full((1, 1, 1, depth), 32767, np.int16)
+    graph = Graph.trace(
+        lambda x: conv(x, weights, constant(np.int64([0, 5]))), [TensorType(x.shape, x.dtype)]
+    )
+    (sums,) = ulna.compile(graph, backends=["tosa", "cpu"]).run(x).values()
+    assert sums.ravel().tolist() == [32767 * 127 * depth + bias for bias in (0, 5)]
+
+
+def test_an_index_out_of_range_is_an_error_and_the_next_run_works():
     model = ulna.compile(
         Graph.trace(Gather(), [VECTOR, TensorType((1,), INT32)]), backends=["tosa"]
     )
     x = np.arange(4, dtype=FLOAT32)
-    with pytest.raises(ulna.InputError, match="unpredictable"):
+    with pytest.raises(ulna.InputError, match="index 9 is out of range"):
         model.run(x, np.array([9], INT32))
     assert model.run(x, np.array([2], INT32))["0"] == 2
 
@@ -84,6 +98,12 @@ def test_the_last_update_of_a_repeated_index_wins():
     x = np.arange(4, dtype=FLOAT32)
     result = ulna.compile(graph, backends=["tosa"]).run(x, x + 10, np.int32([3, 0, 3, 0]))["0"]
     assert result.tolist() == [13, 1, 2, 12]
+
+
+def test_the_worker_reports_a_result_that_tosa_leaves_undefined(tmp_path):
+    ulna.write(Graph.trace(Gather(), [VECTOR, TensorType((1,), INT32)]), tmp_path / "m.tosa")
+    with pytest.raises(ulna.InputError, match="unpredictable"):
+        arm.run_reference_model(tmp_path / "m.tosa", [np.ones(4, FLOAT32), np.int32([9])], [])
 
 
 def test_a_crashed_worker_is_an_error_and_is_replaced(tmp_path):

@@ -8,9 +8,12 @@ import pytest
 import ulna
 from tests.support.command import SHAPES, run_command, save_identity, save_onnx
 from tests.support.onnx_text import parsed
+from tests.tosa import arm
 from ulna.ir.graph import Graph, State
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT64, UINT8, TensorType
+from ulna.ops.elementwise import cast
+from ulna.ops.indexing import Scatter
 from ulna.tosa import schema
 
 
@@ -68,6 +71,35 @@ def test_int64_is_narrowed_only_where_it_fits(tmp_path):
     assert result.tolist() == [-7, 1, 19]
     with pytest.raises(ulna.UnsupportedError, match="32 bits"):
         ulna.write(Graph.trace(lambda x: x * x, types), tmp_path / "model.tosa")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_int64_arithmetic_that_could_wrap_is_checked_when_it_runs(dtype, backend, tmp_path):
+    graph = Graph.trace(lambda x: cast(x, INT64) * 100, [TensorType((2,), np.dtype(dtype))])
+    needs = ulna.write(graph, tmp_path / "model.tosa")
+    model = ulna.load(tmp_path / "model.tosa", backends=[backend])
+    (info,) = model.inputs
+    (result,) = model.run(np.array([-(2**24), 2**24], info.dtype)).values()
+    assert result.tolist() == [-100 * 2**24, 100 * 2**24]
+    for too_large in (2**25, -(2**25)):
+        with pytest.raises(ulna.InputError, match=f"{too_large} is out of range"):
+            model.run(np.array([0, too_large], info.dtype))
+    arm.validate(tmp_path / "model.tosa", needs)
+
+
+def test_int64_that_cannot_wrap_may_have_any_int32_value(tmp_path):
+    graph = Graph.trace(lambda x: x >> 1, [TensorType((1,), INT64)])
+    ulna.write(graph, tmp_path / "model.tosa")
+    (result,) = ulna.load(tmp_path / "model.tosa").run(np.int32([2**31 - 1])).values()
+    assert result.tolist() == [2**30 - 1]
+
+
+def test_a_scatter_still_refuses_an_index_past_the_end(tmp_path):
+    types = [TensorType((size,), np.dtype(np.int32)) for size in (4, 2, 2)]
+    ulna.write(Graph.trace(Scatter(), types), tmp_path / "model.tosa")
+    with pytest.raises(ulna.InputError, match="out of range"):
+        ulna.load(tmp_path / "model.tosa").run([0] * 4, [1, 2], [0, 4])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "float32"])

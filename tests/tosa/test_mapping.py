@@ -165,6 +165,7 @@ ON_NUMBERS = {
     "scatter": lambda x, y: Scatter(1, "add")(x, y[:, :2], constant([4, 1], INT32)),
     "repeated rows": lambda x, y: Scatter(1, "max")(x, y[:, :4], constant([4, 1, 4, 4], INT32)),
     "rows from data": lambda x, y: Scatter(1, "add")(x, y[:, :4], cast(y[0, 0, 0] < 2, INT32)),
+    "repeated rows from data": lambda x, y: Scatter(1)(x, y[:, :4], cast(y[0, 0, 0] < 2, INT32)),
     "top": lambda x, y: [TopK(3, 2).apply([x]).outputs[0], cast(ArgSort(2)(x), INT32)],
     "sort": lambda x, y: cast(ArgSort(24, True)(reshape(x, (-1, 24))), INT32),
     "pass through": lambda x, y: [x, x, constant([1, 2], x.dtype), constant([True]), y],
@@ -187,6 +188,11 @@ ON_FLOATS = {
     "whole quotients": lambda x, y: [
         unary("floor", (x + 0.5) * 41 / 41),
         binary("rem", (x + 0.5) * 47, y - y + 47),
+    ],
+    "powers": lambda x, y: [
+        binary("pow", (x + 0.5) / 4, unary("abs", y / 2 + 0.25)),
+        binary("pow", x / 4, y + 0.5),
+        binary("pow", x + 0.5, constant(np.float32([-2, 0, 3, 0.5]))),
     ],
     "sorted gaps": lambda x, y: [
         cast(ArgSort(4, descending)(unary("log", x + 0.5)), INT32) for descending in (False, True)

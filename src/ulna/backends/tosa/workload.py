@@ -10,7 +10,8 @@ from ulna.backends.interface import Sizes, Workload
 from ulna.backends.tosa.worker import Worker
 from ulna.errors import InputError, UnsupportedError
 from ulna.ir.graph import Graph
-from ulna.ir.types import Array
+from ulna.ir.types import INT32, INT64, Array
+from ulna.ops.elementwise import cast
 from ulna.ops.evaluation import evaluate
 from ulna.tosa.mapping import map_graph, refusals
 from ulna.tosa.serialize import serialize
@@ -30,9 +31,9 @@ class TosaWorkload(Workload):
         read = {*graph.readers, *graph.results}
         self._read = [n for n, value in enumerate(graph.arguments) if value in read]
         inputs = {f"input_{n}": graph.arguments[n] for n in self._read}
-        mapped = mapped_exactly(
-            Graph(inputs, {f"output_{n}": v for n, v in enumerate(graph.results)})
-        )
+        # It cannot return int48 either. This cast is refused unless the values fit.
+        results = (cast(v, INT32) if v.dtype == INT64 else v for v in graph.results)
+        mapped = mapped_exactly(Graph(inputs, {f"output_{n}": v for n, v in enumerate(results)}))
         self._file, self._worker = serialize(mapped)[0], worker
         self._graph = graph
         self._dtypes = [value.dtype for value in mapped.results]

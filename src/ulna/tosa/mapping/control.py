@@ -16,7 +16,7 @@ from ulna.tosa.mapping.mapper import Mapper, Operator, maps
 
 def _body(m: Mapper, graph: Graph, passed: int | None = None) -> Graph:
     """Map a body. The arguments from index `passed` on are loop invariants, returned unchanged."""
-    inner = Mapper(m.exact)
+    inner = Mapper(m.exact, m.checks_int64)
     arguments = [inner.bind(value) for value in graph.arguments]
     results = [inner[value] for value in graph.results]
     return Graph.between(arguments, results + (arguments[passed:] if passed is not None else []))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import BOOL, FLOAT32, INT8, INT32, is_float, is_half, is_integer, limits
+from ulna.ir.types import BOOL, FLOAT32, INT8, INT32, INT64, is_float, is_half, is_integer, limits
 from ulna.ops.activations import Rsqrt
 from ulna.ops.elementwise import (
     Binary,
@@ -128,16 +128,30 @@ def _integer_division(m: Mapper, a: Value, b: Value) -> Value:
 
 
 def _power(m: Mapper, a: Value, b: Value) -> Value:
-    """POW takes no negative base, so a whole exponent is worked out by squaring."""
+    """A whole scalar exponent is computed by repeated squaring, which also works on integers."""
     exponent = float(b.data.item()) if b.data is not None and b.data.size == 1 else math.nan
     if not exponent.is_integer() or b.rank > a.rank or (exponent < 1 and is_integer(a.dtype)):
-        return m.elementwise("POW", a, b)
+        return _general_power(m, a, b)
     if exponent == 0:
         return constant(np.ones(a.shape, a.dtype))
     result = a
     for bit in f"{abs(int(exponent)):b}"[1:]:
         result = result * result * a if bit == "1" else result * result
     return result if exponent > 0 else 1 / result
+
+
+def _general_power(m: Mapper, a: Value, b: Value) -> Value:
+    """POW is undefined for a negative base, and for a zero base unless the exponent is positive."""
+    if not is_float(a.dtype):
+        raise UnsupportedError("TOSA has no power of integers, except to a positive constant")
+    if a.data is not None and np.all(a.data > 0):
+        return m.elementwise("POW", a, b)
+    is_zero = equal(a, 0)
+    magnitude = m.elementwise("POW", where(is_zero & (b <= 0), 1, unary("abs", a)), b)
+    magnitude = where(is_zero & (b < 0), math.inf, magnitude)
+    is_whole, is_even = equal(unary("floor", b), b), equal(unary("floor", b * 0.5) * 2, b)
+    of_negative = where(is_whole, where(is_even, magnitude, -magnitude), math.nan)
+    return where(a < 0, of_negative, magnitude)
 
 
 def _shift(m: Mapper, op: Binary, a: Value, b: Value) -> Value:
@@ -211,7 +225,9 @@ def _cast(m: Mapper, op: Cast, x: Value) -> Value:
     if is_float(op.dtype):
         halves = is_half(x.dtype) and is_half(op.dtype)
         return m.emit("CAST", m[cast(x, FLOAT32) if halves else x], dtype=op.dtype)
-    return m.from_int32(Clamp(*limits(op.dtype))(nearest_integers(m, unary("trunc", x))), op.dtype)
+    whole = nearest_integers(m, unary("trunc", x))
+    whole = m.range_checked(whole) if op.dtype == INT64 else whole
+    return m.from_int32(Clamp(*limits(op.dtype))(whole), op.dtype)
 
 
 def nearest_integers(m: Mapper, x: Value) -> Value:

@@ -21,8 +21,19 @@ def map_graph(graph: Graph, exact: bool = False) -> Graph:
 
     An unsigned input or output keeps its bytes, and a RESCALE marks it as unsigned. An int64 input
     or output becomes int32, except that an output that is an int48 accumulator stays int48.
+    Run-time checks of int64 values are added only if the graph cannot be mapped without them.
     """
-    mapper = Mapper(exact)
+    mapped = _map_with(Mapper(exact), graph)
+    if not exact and any(_is_overflow(node) for node, _ in refusals(mapped)):
+        return _map_with(Mapper(exact, checks_int64=True), graph)
+    return mapped
+
+
+def _is_overflow(node: Node) -> bool:
+    return isinstance(node.op, Refused) and node.op.is_overflow
+
+
+def _map_with(mapper: Mapper, graph: Graph) -> Graph:
     inputs = {name: _input(mapper, name, value) for name, value in graph.inputs.items()}
     variables = [_variables(mapper, state) for state in graph.states]
     for node in graph.nodes:
@@ -50,7 +61,7 @@ def refusals(graph: Graph) -> Iterator[tuple[Node, str]]:
 
     Risks of overflow come last, since the other reasons tell the user more.
     """
-    for node in sorted(graph.nodes, key=lambda node: getattr(node.op, "is_overflow", False)):
+    for node in sorted(graph.nodes, key=_is_overflow):
         if isinstance(node.op, Refused):
             yield node, node.op.reason
         elif (rank := max(value.rank for value in node.inputs + node.outputs)) > MAX_RANK:

@@ -12,13 +12,25 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, INT8, INT32, INT64, Array, is_float, limits
 from ulna.ops.elementwise import binary, cast, equal, where
 from ulna.ops.indexing import ArgSort, Gather, Scatter
-from ulna.ops.movement import concat, full, iota, move_axis, replaced, reshape, transpose
+from ulna.ops.movement import (
+    concat,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    pad,
+    replaced,
+    reshape,
+    transpose,
+)
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Reduce
 from ulna.tosa.mapping.mapper import Mapper, maps
 
 # More steps than this make a loop, which needs the control-flow extension.
 _MAX_UNROLLED_STEPS = 16
+# Finding repeats among run-time indices compares every pair, so beyond this a loop is used.
+_MAX_COMPARED_INDICES = 4096
 
 
 def _rows(
@@ -56,9 +68,10 @@ def _gather(m: Mapper, op: Gather, x: Value, *indices: Value) -> Value:
 
 @maps(Scatter)
 def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) -> Value:
-    """SCATTER may not name a row twice, so updates that may are made in rounds.
+    """SCATTER is undefined if it names a row twice, whereas Ulna applies updates in order.
 
-    In an export, run-time indices that only set elements are trusted not to repeat.
+    Constant indices are split into rounds without repeats. Run-time indices that set elements have
+    their overwritten updates diverted. Anything else is a loop over the updates.
     """
     if x.dtype == BOOL:
         return cast(op(cast(x, INT8), cast(updates, INT8), *indices), BOOL)
@@ -67,8 +80,7 @@ def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) 
     given = _rows_first(reshape(updates, replaced(table.shape, 1, rows.shape[1])))
     once = Scatter(1, op.combine)
     rounds = [] if rows.data is None else _conflict_free_rounds(rows.data.ravel())
-    is_trusted = op.combine == "set" and not m.exact
-    if len(rounds) == 1 or rows.shape[1] == 1 or (not rounds and is_trusted):
+    if len(rounds) == 1 or rows.shape[1] == 1:
         if op.combine != "set":
             given = binary(op.combine, Gather(1)(start, rows[0]), given)
         result = m.emit("SCATTER", m[start], rows, m[given])
@@ -76,10 +88,24 @@ def _scatter(m: Mapper, op: Scatter, x: Value, updates: Value, *indices: Value) 
         result = start
         for positions in (constant(places, INT32) for places in rounds):
             result = once(result, Gather(1)(given, positions), Gather()(rows[0], positions))
+    elif op.combine == "set" and int(rows.shape[1]) <= _MAX_COMPARED_INDICES:
+        result = _scatter_last_updates(m, start, rows, given)
     else:
         steps = [move_axis(given, 1, 0), rows[0]]
         (result,) = scan(lambda *operands: [once(*operands)], [start], steps)
     return reshape(_rows_second(result, table), x.shape)
+
+
+def _scatter_last_updates(m: Mapper, table: Value, rows: Value, updates: Value) -> Value:
+    """One SCATTER, in which each update that a later one overwrites goes to its own spare row."""
+    size, count = int(table.shape[1]), int(rows.shape[1])
+    positions = iota(count, INT32)
+    is_repeat, is_later = equal(reshape(rows, (-1, 1)), rows), positions[:, None] < positions
+    is_overwritten = reshape(Reduce("max", (1,))(is_repeat & is_later), rows.shape)
+    # The spare rows must not make an index that is out of range valid.
+    rows = where(is_overwritten, positions + size, where(rows < size, rows, -1))
+    padded = pad(table, ((0, 0), (0, count), (0, 0)))
+    return narrow(m.emit("SCATTER", m[padded], m[rows], m[updates]), 1, 0, size)
 
 
 def _conflict_free_rounds(rows: Array) -> list[Array]:

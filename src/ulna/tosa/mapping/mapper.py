@@ -29,12 +29,14 @@ from ulna.ir.types import (
     TensorType,
     as_dtype,
     is_integer,
+    limits,
 )
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.conv_transpose import ConvTranspose
-from ulna.ops.elementwise import as_value
+from ulna.ops.elementwise import as_value, where
 from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp
+from ulna.ops.indexing import Gather
 from ulna.ops.movement import Broadcast, Reshape
 from ulna.tosa import schema
 from ulna.tosa.mapping.ranges import INDICES, Ranges
@@ -114,22 +116,36 @@ def _needs_range_proof(dtype: DType) -> bool:
 class Mapper:
     """Maps values on demand: `mapper[value]` applies the rules for all that `value` depends on.
 
-    With `exact`, an operator is refused if TOSA can only approximate its integer result.
+    With `exact`, an operator is refused if TOSA can only approximate its integer result. With
+    `checks_int64`, int64 arguments and casts of floats to int64 are checked at run time to lie
+    within `INDICES`, which leaves room for arithmetic on them in int32.
     """
 
-    def __init__(self, exact: bool) -> None:
-        self.exact = exact
-        self.ranges = Ranges(trusting=not exact)
+    def __init__(self, exact: bool, checks_int64: bool = False) -> None:
+        self.exact, self.checks_int64 = exact, checks_int64
+        self.ranges = Ranges(trusting=checks_int64)
         self._mapped: dict[Value, Value] = {}
         self._folded: dict[Value, Value] = {}
 
     def bind(self, argument: Value, mapped: Value | None = None) -> Value:
         """Set the mapped value of a graph's argument, by default to a new value, and return it."""
-        if _needs_range_proof(argument.dtype) and not self.exact:
-            self.ranges.known[argument] = INDICES
         mapped = mapped or Value(TensorType(argument.shape, tosa_dtype(argument.dtype)))
         self._mapped[argument] = self._mapped[mapped] = mapped
+        if _needs_range_proof(argument.dtype) and not self.exact:
+            # The file declares it as int32, so it cannot be given anything larger.
+            self.ranges.known[argument] = INDICES if self.checks_int64 else limits(INT32)
+            self._mapped[argument] = self.range_checked(mapped)
         return mapped
+
+    def range_checked(self, mapped: Value) -> Value:
+        """`mapped`, an int32 that stands for an int64, with the check of `checks_int64`.
+
+        TOSA has no assertion, so an element outside `INDICES` is used as an invalid index.
+        """
+        if not self.checks_int64:
+            return mapped
+        index = where((mapped < INDICES[0]) | (mapped > INDICES[1]), mapped, 0)
+        return self[mapped + Gather()(constant([0], INT32), index)]
 
     def __getitem__(self, value: Value) -> Value:
         """The mapped value of `value`. An int48 accumulator is narrowed to int32."""
