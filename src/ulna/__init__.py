@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ulna import pickling as pickling
 from ulna.api import compile, load, read, write
 from ulna.backends.registry import available_backends, register_backend
 from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def read(source: Location) -> Graph:
-    """The layers of a model, as its file has them. `source` is a path, `hf://...`, or bytes."""
+    """The layers of a model, as its file has them. `source` is as for `load`."""
     return open_source(source).read()
 
 
@@ -63,6 +63,8 @@ def _model(source: Source, settings: Settings) -> Model:
 
 def load(source: Location | Source, **options: Any) -> Model:
     """Read a model and compile it, or find it compiled in the cache.
+
+    `source` is a path, `hf://...`, bytes, or an `onnx.ModelProto`.
 
     Options:
         backends: names in order of preference; ("cpu", "reference") by default.

@@ -182,3 +182,13 @@ def test_default_shapes_are_compiled_at_load():
     assert model.compilations == 1
     model.run(*noise(model))
     assert model.compilations == 1
+
+
+def test_an_onnx_model_proto_is_a_source():
+    from tests.support.onnx_text import parsed
+
+    proto = parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    for model in (ulna.load(proto), ulna.compile(ulna.read(proto))):
+        assert only(model.run([1, -2])).tolist() == [-1, 2]
+    with pytest.raises(ulna.InputError, match="ModelProto, but got a GraphProto"):
+        ulna.load(proto.graph)

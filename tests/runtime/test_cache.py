@@ -131,7 +131,7 @@ def test_a_graph_that_a_run_chose_is_cached_for_its_settings(tmp_path, monkeypat
     cold = load()
     wide, narrow = speech(cold, 576, 16000), speech(cold, 288, 8000)
     with monkeypatch.context() as patch:
-        patch.delattr("ulna.formats.read")
+        patch.delattr("ulna.formats.importer_for")
         warm = load()
         np.testing.assert_array_equal([speech(warm, 576, 16000) for _ in range(2)], [wide] * 2)
         assert {place.backend for place in warm.placement} == {"spy"}

@@ -154,16 +154,16 @@ def test_loads_and_closes_leave_no_threads_files_or_mappings():
 
 
 def test_the_files_graph_is_not_kept(monkeypatch):
-    from ulna import formats
+    from ulna.ir.importer import Importer
 
-    graphs, read = [], formats.read
+    graphs, read = [], Importer.build
 
     def reading(*arguments):
         graph = read(*arguments)
         graphs.extend(weakref.ref(v) for v in graph.readers if v.data is not None)
         return graph
 
-    monkeypatch.setattr(formats, "read", reading)
+    monkeypatch.setattr(Importer, "build", reading)
     model = ulna.load(model_path(RESNET), backends=["cpu"], cache_dir=False)
     for batch in (1, 2):
         assert only(model.run(floats(batch, 32, 32, 3))).shape == (batch, 10)

@@ -1,4 +1,4 @@
-"""Model files. Each format is a package with `recognizes(data)` and `read(data, path)`."""
+"""Model files. Each format is a package with `recognizes(data)` and a `FormatImporter`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ulna.errors import InputError, ModelError
 from ulna.files import replacing
 from ulna.formats.strangers import describe_stranger
-from ulna.limits import bounded
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
+    from ulna.ir.importer import Importer
 
 # In the order in which they are tried: those with an identifier come first.
 FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
@@ -22,14 +22,13 @@ FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
 WRITABLE: tuple[str, ...] = ("armnn", "tosa")
 
 
-def read(data: bytes, path: Path | None = None) -> Graph:
-    """The graph in a file's `data`. `path` is where the file was, for data stored beside it."""
+def importer_for(data: bytes, path: Path | None = None, **fields: Any) -> Importer:
+    """The importer for a file's `data`. `path` is where the file was, for data stored beside it."""
     for name in FORMATS:
         module = importlib.import_module(f"{__name__}.{name}")
         if module.recognizes(data):
-            with bounded("reading the model"):
-                graph: Graph = module.read(data, path)
-            return graph
+            importer: Importer = module.FormatImporter(data, path, **fields)
+            return importer
     raise ModelError(describe_stranger(data))
 
 

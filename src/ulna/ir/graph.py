@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ulna.errors import InputError
 from ulna.ir.conditions import Condition
+from ulna.ir.importer import Importer
 from ulna.ir.nodes import Layer, Node, Value, as_tuple
 from ulna.ir.types import Array, TensorType
 
@@ -29,6 +30,7 @@ class Graph:
     `definitions` keeps alive the nodes that give symbols their values, since a reader of a symbol
     need not read a tensor. `layers` and `tensors` are the file's own, under its names.
     `default_shapes` holds the shape to use for a dynamic input when one must be chosen.
+    `metadata` only describes the model. `importer` can build the graph again, if it is a file's.
     """
 
     inputs: Mapping[str, Value]
@@ -39,6 +41,7 @@ class Graph:
     tensors: Mapping[str, Value] = field(default_factory=dict)
     default_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    importer: Importer | None = None
 
     @staticmethod
     def between(arguments: Iterable[Value], results: Iterable[Value]) -> Graph:
@@ -83,11 +86,6 @@ class Graph:
         """What the nodes' type rules took for granted about symbolic sizes."""
         return tuple(dict.fromkeys(c for node in self.nodes for c in node.conditions))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # With the nodes first and in order, pickling does not recurse down the whole graph.
-        nodes = sort_nodes([*self.results, *self.definitions, *self.tensors.values()])
-        return _unpickle, (nodes, [getattr(self, each.name) for each in fields(self)])
-
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {list(self.inputs)} -> {list(self.outputs)}>"
 
@@ -107,10 +105,6 @@ class Graph:
             types = ", ".join(str(value.type) for value in node.outputs)
             lines.append(f"{results} = {node.op}({operands}) : {types}")
         return "\n".join([*lines, f"return {', '.join(map(show, self.results))}"])
-
-
-def _unpickle(nodes: Sequence[Node], parts: Sequence[Any]) -> Graph:
-    return Graph(*parts)
 
 
 def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:

@@ -79,7 +79,7 @@ class Graphs:
             tuple(StateInfo(s.name, s.current.type, s.initial.copy()) for s in graph.states),
             graph.layers,
             graph.default_shapes,
-            {name: item for name, item in graph.metadata.items() if not callable(item)},
+            graph.metadata,
             structure,
             self._digests(graph.metadata.get("external_files", ())),
             inputs_by_layer(graph),

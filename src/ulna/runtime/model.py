@@ -22,9 +22,7 @@ from ulna.runtime.engine import Engine, PlacedGraph, Placement
 from ulna.runtime.executable import Executable, Settled
 from ulna.runtime.locks import new_lock
 from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
-from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
-from ulna.runtime.sources import Source
 
 _MOST_SHORTCUTS = 512
 # All that the checks on an input look at, so that they need not be made twice for the same.
@@ -391,13 +389,6 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the model and its state; the code is compiled where it is loaded."""
-        engine = self._engine
-        settings = dataclasses.replace(engine.context.settings, allocator=None)
-        with self._turn:
-            return _restore, (engine.source, settings, [array.copy() for array in self._state])
-
     def __repr__(self) -> str:
         if self._open is None:
             return "<closed Model>"
@@ -413,9 +404,3 @@ def _shortcut(
     outputs = [(name, *settled.runner.results[n]) for n, name in enumerate(names)]
     settings = [(position, arrays[position].tobytes()) for position in settled.settings]
     return _Shortcut(settled.runner, outputs, settings, sizes)
-
-
-def _restore(source: Source, settings: Settings, state: Sequence[Array]) -> Model:
-    model = Model(Engine(source, settings))
-    model._set_state(state)
-    return model

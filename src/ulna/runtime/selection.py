@@ -7,6 +7,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from ulna.errors import InputError, ModelError
+from ulna.formats.unranked import is_unranked
 from ulna.ir.dims import Symbol, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
@@ -38,51 +39,49 @@ def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
 
 
 def _within_reach(graph: Graph, names: Sequence[str]) -> Graph:
-    """An ONNX layer that is translated during a run has no tensors until they are asked for."""
+    """A layer that is translated during a run has no tensors until they are asked for."""
     later = {name for layer in graph.layers for name in layer.outputs} - graph.tensors.keys()
-    if graph.metadata.get("format") != "onnx" or later.isdisjoint(names):
+    if graph.importer is None or later.isdisjoint(names):
         return graph
-    exposed = [name for name in names if name in later or name in graph.tensors]
-    again: Graph = graph.metadata["reread"]({}, exposed=exposed)
-    return again
+    return graph.importer.build(outputs=[n for n in names if n in later or n in graph.tensors])
 
 
 def _with_signature(graph: Graph, name: str) -> Graph:
-    if name not in (names := list(graph.metadata.get("signatures", ()))):
-        raise InputError(f"signature: expected one of {names}, but got {name!r}")
-    chosen: Graph = graph.metadata["reread"]({}, signature=name)
-    return chosen
+    if graph.importer is None:
+        raise InputError(f"signature: expected one of [], but got {name!r}")
+    return graph.importer.build(signature=name)
 
 
 def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
-    optional = shapes.keys() & graph.metadata.get("optional_inputs", {}).keys()
-    unranked = shapes.keys() & graph.metadata.get("unranked_inputs", ())
-    if unranked or optional - graph.inputs.keys():
-        graph = graph.metadata["reread"]({name: shapes[name] for name in optional | unranked})
+    # An input with a default value is absent until it is named, and an unranked one has no axes.
+    unshaped = {
+        name: shape
+        for name, shape in shapes.items()
+        if name not in graph.inputs or is_unranked(graph.inputs[name].type)
+    }
+    if unshaped and graph.importer:
+        graph = graph.importer.build(unshaped)
     if unknown := [name for name in shapes if name not in graph.inputs]:
         raise InputError(f"input_shapes: expected names from {list(graph.inputs)}, got {unknown}")
     sizes: dict[Symbol, int] = {}
     for name, shape in shapes.items():
         bind_symbols(graph.inputs[name].shape, shape, sizes)
+    misfits = [
+        name
+        for name, shape in shapes.items()
+        if tuple(substitute(dim, sizes) for dim in graph.inputs[name].shape) != shape
+    ]
+    # Layers that wait for a run to be translated may not have to, once the sizes are known.
+    is_deferred = any(isinstance(node.op, Dispatch) for node in graph.nodes)
     try:
-        if _is_translated_late(graph):
-            return _specialised(graph.metadata["reread"](shapes), {}, shapes)
-        for name, shape in shapes.items():
-            declared = graph.inputs[name].shape
-            if tuple(substitute(dim, sizes) for dim in declared) == shape:
-                continue
-            if reread := graph.metadata.get("reread"):
-                return _specialised(reread(shapes), {}, shapes)
-            raise InputError(f"input_shapes: {name!r} is {list(declared)}, but got {list(shape)}")
+        if graph.importer and (misfits or is_deferred):
+            graph, sizes = graph.importer.build(shapes), {}
+        for name in misfits:
+            if (declared := list(graph.inputs[name].shape)) != (given := list(shapes[name])):
+                raise InputError(f"input_shapes: {name!r} is {declared}, but got {given}")
         return _specialised(graph, sizes, shapes)
     except ModelError as error:
         raise InputError(f"input_shapes: the model cannot run with {shapes}: {error}") from None
-
-
-def _is_translated_late(graph: Graph) -> bool:
-    """Whether ONNX layers wait for a run. With the inputs' sizes they may not have to."""
-    is_onnx = graph.metadata.get("format") == "onnx"
-    return is_onnx and any(isinstance(node.op, Dispatch) for node in graph.nodes)
 
 
 def _specialised(

@@ -20,7 +20,7 @@ from ulna.system import usable_cores
 
 @dataclass(frozen=True)
 class Settings:
-    """`options` go to the backends; the rest is the runtime's."""
+    """`options` go to the backends; the rest is the runtime's. `keywords` is what was asked for."""
 
     options: Options
     backends: tuple[str, ...]
@@ -28,6 +28,7 @@ class Settings:
     outputs: tuple[str, ...] | None
     signature: str | None
     allocator: Allocator | None
+    keywords: Mapping[str, Any]
 
     @staticmethod
     def parse(keywords: Mapping[str, Any]) -> Settings:
@@ -52,6 +53,7 @@ class Settings:
             tuple(given["outputs"]) if "outputs" in given else None,
             given.get("signature"),
             given.get("allocator"),
+            {name: value for name, value in keywords.items() if value is not None},
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import os
 import stat
@@ -17,7 +18,7 @@ from ulna.runtime.identity import content_digest, stamp
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
-Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Source"
 
 # A smaller file is kept in memory; a larger one is kept open.
 _LARGEST_KEPT = 256 << 10
@@ -31,10 +32,6 @@ class Source(ABC):
 
     @abstractmethod
     def read(self) -> Graph: ...
-
-    def content(self) -> bytes:
-        """The bytes of the model's file."""
-        raise InputError("the model was not loaded from a file")
 
     def digest(self, cache: Cache) -> str | None:
         """What identifies the content, if anything does."""
@@ -61,7 +58,7 @@ class BytesSource(Source):
     def read(self) -> Graph:
         from ulna import formats
 
-        return formats.read(self._data, self.path)
+        return formats.importer_for(self._data, self.path).build()
 
     def digest(self, cache: Cache) -> str:
         return hashlib.sha256(self._data).hexdigest()
@@ -94,9 +91,6 @@ class FileSource(Source):
             raise InputError(f"{self.path} has changed since it was loaded; load it again")
         return data
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BytesSource, (self.content(), self.path)
-
 
 class ApartSource(Source):
     """An ONNX model, read so that no two of its inputs' axes need be of one size."""
@@ -106,17 +100,20 @@ class ApartSource(Source):
         self.can_be_read_again = source.can_be_read_again
 
     def read(self) -> Graph:
-        graph: Graph = self._source.read().metadata["reread"]({}, shares_names=False)
-        return graph
+        importer = self._source.read().importer
+        assert importer is not None
+        return dataclasses.replace(importer, unshared_dims=True).build()
 
     def digest(self, cache: Cache) -> str | None:
         digest = self._source.digest(cache)
         return digest and f"{digest} apart"
 
 
-def open_source(location: Location | Source) -> Source:
+def open_source(location: Location) -> Source:
     if isinstance(location, Source):
         return location
+    if hasattr(location, "SerializeToString"):
+        return BytesSource(_serialized(location))
     if isinstance(location, bytes | bytearray | memoryview):
         return BytesSource(bytes(location))
     if not isinstance(location, str | os.PathLike):
@@ -130,6 +127,15 @@ def open_source(location: Location | Source) -> Source:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot read the model {os.fspath(location)!r}: {reason}") from None
+
+
+def _serialized(message: Any) -> bytes:
+    """The bytes of an `onnx.ModelProto`."""
+    if (kind := type(message).__name__) != "ModelProto":
+        raise InputError(f"expected a whole model, an onnx.ModelProto, but got a {kind}")
+    if message.ByteSize() >= 1 << 31:
+        raise InputError("a ModelProto of 2 GB must be saved with external data, and then loaded")
+    return bytes(message.SerializeToString())
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:

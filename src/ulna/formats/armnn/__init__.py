@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulna.errors import InputError, ModelError
 from ulna.flatbuffers import decode, encode, has_identifier
+from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -31,11 +31,12 @@ def recognizes(data: bytes) -> bool:
         return False
 
 
-def read(data: bytes, path: Path | None = None) -> Graph:
-    from ulna.formats.armnn.reader import to_graph
-    from ulna.formats.armnn.schema import Network
+class FormatImporter(Importer):
+    def translate(self) -> Graph:
+        from ulna.formats.armnn.reader import to_graph
+        from ulna.formats.armnn.schema import Network
 
-    return to_graph(decode(Network, data))
+        return to_graph(decode(Network, self.data))
 
 
 def write(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from dataclasses import replace
 
 from ulna.ir.graph import Graph
+from ulna.ir.importer import Importer
 
 
 def recognizes(data: bytes) -> bool:
@@ -12,10 +13,17 @@ def recognizes(data: bytes) -> bool:
     return len(data) > 2 and data[0] == 0x08 and data[2] != 0
 
 
-def read(data: bytes, path: Path | None = None) -> Graph:
-    from ulna.formats.onnx.reader import read_model
+class FormatImporter(Importer):
+    dim_names_are_hints = True
 
-    return read_model(data, path)
+    def translate(self) -> Graph:
+        from ulna.formats.onnx.reader import read_model
+
+        graph = read_model(self.data, self.path)
+        if self.shapes or self.outputs or self.unshared_dims:
+            reread = graph.metadata["reread"]
+            graph = reread(self.shapes, exposed=self.outputs, shares_names=not self.unshared_dims)
+        return replace(graph, metadata={k: v for k, v in graph.metadata.items() if k != "reread"})
 
 
 def external_files(data: bytes) -> list[str]:

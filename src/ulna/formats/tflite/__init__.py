@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulna.flatbuffers import has_identifier
+from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -15,7 +15,13 @@ def recognizes(data: bytes) -> bool:
     return has_identifier(data, b"TFL3")
 
 
-def read(data: bytes, path: Path | None = None) -> Graph:
-    from ulna.formats.tflite.reader import read_graph
+class FormatImporter(Importer):
+    def translate(self) -> Graph:
+        from ulna.formats.tflite.reader import read_graph
 
-    return read_graph(data, {})
+        return read_graph(self.data, self.shapes, self.signature)
+
+    def signatures(self) -> list[str]:
+        from ulna.formats.tflite.file import File
+
+        return [each.signature_key for each in File(self.data).model.signature_defs]

@@ -221,6 +221,5 @@ def _metadata(file: File, entry: _EntryPoint) -> dict[str, Any]:
             key: {"subgraph": subgraph, "inputs": names(inputs), "outputs": names(outputs)}
             for key, subgraph, inputs, outputs in signed
         },
-        "reread": partial(read_graph, file.data, signature=entry.signature),
         **(read_metadata(file, in_order) if entry.subgraph == 0 else {}),
     }

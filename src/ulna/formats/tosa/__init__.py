@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulna.flatbuffers import has_identifier
+from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -15,10 +15,11 @@ def recognizes(data: bytes) -> bool:
     return has_identifier(data, b"TOSA")
 
 
-def read(data: bytes, path: Path | None = None) -> Graph:
-    from ulna.formats.tosa.reader import read_graph
+class FormatImporter(Importer):
+    def translate(self) -> Graph:
+        from ulna.formats.tosa.reader import read_graph
 
-    return read_graph(data)
+        return read_graph(self.data)
 
 
 def write(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
