@@ -61,7 +61,7 @@ def _model(source: Source, settings: Settings) -> Model:
         raise out_of_memory(error) from None
 
 
-def load(source: Location | Source, **options: Any) -> Model:
+def load(source: Location, **options: Any) -> Model:
     """Read a model and compile it, or find it compiled in the cache.
 
     `source` is a path, `hf://...`, bytes, or an `onnx.ModelProto`.

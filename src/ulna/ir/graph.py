@@ -31,6 +31,7 @@ class Graph:
     need not read a tensor. `layers` and `tensors` are the file's own, under its names.
     `default_shapes` holds the shape to use for a dynamic input when one must be chosen.
     `metadata` only describes the model. `importer` can build the graph again, if it is a file's.
+    A graph is not `cacheable` if building it again might give another, as a random seed would.
     """
 
     inputs: Mapping[str, Value]
@@ -42,6 +43,7 @@ class Graph:
     default_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     importer: Importer | None = None
+    cacheable: bool = True
 
     @staticmethod
     def between(arguments: Iterable[Value], results: Iterable[Value]) -> Graph:

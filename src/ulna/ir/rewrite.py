@@ -162,6 +162,11 @@ def rewrite(
     return _with_values(result, _copies(result, result.arguments, origins))
 
 
+def detach(graph: Graph) -> Graph:
+    """`graph` with new values for its arguments, so that nothing leads back to a larger graph."""
+    return rewrite(graph, lambda node, uses: None, [Value(v.type) for v in graph.arguments])
+
+
 def _with_values(graph: Graph, new: Mapping[Value, Value]) -> Graph:
     def renamed(values: Mapping[str, Value]) -> dict[str, Value]:
         return {name: new.get(value, value) for name, value in values.items()}

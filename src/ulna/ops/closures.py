@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
-from ulna.ir.rewrite import rewrite
+from ulna.ir.rewrite import detach
 
 
 def captured_by(results: Sequence[Value], arguments: Sequence[Value], first: int) -> list[Value]:
@@ -29,5 +29,4 @@ def closed(
 ) -> Graph:
     """The graph from `arguments` to `results`, with inputs of its own in place of `arguments`."""
     ends = Graph.between(arguments, results)
-    graph = Graph(ends.inputs, ends.outputs, definitions=tuple(definitions))
-    return rewrite(graph, lambda node, uses: None, [Value(value.type) for value in arguments])
+    return detach(Graph(ends.inputs, ends.outputs, definitions=tuple(definitions)))

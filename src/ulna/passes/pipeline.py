@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value
-from ulna.ir.rewrite import rewrite
+from ulna.ir.nodes import Node
+from ulna.ir.rewrite import detach
 from ulna.ops.blocks import DecodeBlocks
 from ulna.ops.movement import Transpose
 from ulna.ops.pooling import Pool
@@ -176,7 +176,7 @@ def _detached(graph: Graph) -> Graph:
     """`graph` with inputs of its own, if it was cut from another: no rewrite may look past them."""
     if all(value.node is None and value.data is None for value in graph.arguments):
         return graph
-    return rewrite(graph, lambda node, uses: None, [Value(v.type) for v in graph.arguments])
+    return detach(graph)
 
 
 def _without_dead_tensors(graph: Graph) -> Graph:

@@ -77,14 +77,14 @@ def restore_graph(nodes: Sequence[Node], parts: Sequence[Any]) -> Graph:
         node.op = _convert(node.op)
         for symbol in symbols_of(dim for value in node.outputs for dim in value.shape):
             graphs.reserve(symbol)
-    inputs, outputs, states, definitions, layers, tensors, default_shapes, metadata = parts
-    metadata, importer = dict(metadata), None
+    metadata, importer = dict(parts[7]), None
     # A TFLite graph kept its file in a partial call of the reader.
     if reader := metadata.pop("reread", None):
         importer = graphs.decode_importer({"file": reader.args[0], "path": None, **reader.keywords})
-    return Graph(
-        inputs, outputs, states, definitions, layers, tensors, default_shapes, metadata, importer
-    )
+    fields = ("inputs", "outputs", "states", "definitions", "layers", "tensors", "default_shapes")
+    unchanged = dict(zip(fields, parts, strict=False))
+    cacheable = metadata.pop("cacheable", True)
+    return Graph(**unchanged, metadata=metadata, importer=importer, cacheable=cacheable)
 
 
 def _convert(item: Any) -> Any:

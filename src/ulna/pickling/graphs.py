@@ -29,7 +29,7 @@ _CHOICES = ("external", "shapes", "outputs", "signature", "unshared_dims")
 def encode(graph: Graph) -> dict[str, Any]:
     importer = graph.importer and _encode_importer(graph.importer)
     # Translating the file again would need the operators that this program has registered.
-    needs_registry = not graph.metadata.get("cacheable", True) and not _holds_functions(graph)
+    needs_registry = not graph.cacheable and not _holds_functions(graph)
     if is_as_built(graph) and not needs_registry:
         return {"importer": importer}
     arguments = graph.arguments
@@ -69,6 +69,7 @@ def encode(graph: Graph) -> dict[str, Any]:
         "tensors": named(graph.tensors),
         "default_shapes": dict(graph.default_shapes),
         "metadata": plain(graph.metadata),
+        "cacheable": graph.cacheable,
     }
 
 
@@ -97,6 +98,7 @@ def decode(stored: Mapping[str, Any]) -> Graph:
         stored["default_shapes"],
         rich(stored["metadata"]),
         importer,
+        stored["cacheable"],
     )
 
 

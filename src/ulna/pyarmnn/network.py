@@ -51,6 +51,10 @@ class SerializedNetwork(NamedTuple):
     outputs: Mapping[str, int]
 
 
+# Pickles that Ulna 0.1.0 wrote of a parsed network use this name.
+Source = SerializedNetwork
+
+
 class IInputSlot:
     def __init__(self) -> None:
         self.source: IOutputSlot | None = None

@@ -71,7 +71,7 @@ class Engine:
         signature: Signature | None = cache.load(key)
         if signature is None or not graphs.have_external(signature.external):
             signature = graphs.describe()
-            key = key if signature.metadata.get("cacheable", True) else None
+            key = key if graphs.whole().cacheable else None
             cache.store(key, signature)
         self.signature, graphs.external = signature, signature.external
         self.code = self._executable(key and f"{key} {signature.external}")

@@ -88,7 +88,7 @@ class Graphs:
     def forget(self) -> None:
         graph = self._whole
         # A graph that another reading might not give again has to stay.
-        if graph and self._source.can_be_read_again and graph.metadata.get("cacheable", True):
+        if graph and self._source.can_be_read_again and graph.cacheable:
             weights = sum(value.data.nbytes for value in graph.readers if value.data is not None)
             self._whole, self._parts, graph = None, [], None
             if weights >= _WORTH_COLLECTING:

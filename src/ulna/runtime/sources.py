@@ -33,6 +33,10 @@ class Source(ABC):
     @abstractmethod
     def read(self) -> Graph: ...
 
+    def content(self) -> bytes:
+        """The bytes of the model's file."""
+        raise InputError("the model was not loaded from a file")
+
     def digest(self, cache: Cache) -> str | None:
         """What identifies the content, if anything does."""
         return None

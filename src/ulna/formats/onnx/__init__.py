@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ulna.ir.graph import Graph
 from ulna.ir.importer import Importer
 
@@ -19,11 +17,7 @@ class FormatImporter(Importer):
     def translate(self) -> Graph:
         from ulna.formats.onnx.reader import read_model
 
-        graph = read_model(self.data, self.path)
-        if self.shapes or self.outputs or self.unshared_dims:
-            reread = graph.metadata["reread"]
-            graph = reread(self.shapes, exposed=self.outputs, shares_names=not self.unshared_dims)
-        return replace(graph, metadata={k: v for k, v in graph.metadata.items() if k != "reread"})
+        return read_model(self)
 
 
 def external_files(data: bytes) -> list[str]:

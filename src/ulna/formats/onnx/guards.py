@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ulna.ir.dims import Expr, as_atom, symbols_of
+from ulna.ir.dims import Expr, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 from ulna.ir.rewrite import parameters, specialize
+from ulna.ir.sizes import sizes_from
 from ulna.ir.types import Array, is_float
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import Host, HostOp
@@ -53,22 +54,13 @@ class Probe:
     def __call__(self, host: Host, arrays: Sequence[Array]) -> Array:
         if not self.is_cheap:
             return host.run(self.graph, arrays)[0].copy()
-        graph = specialize(self.graph, _sizes(self.graph.arguments, arrays))
+        graph = specialize(self.graph, sizes_from(self.graph.arguments, arrays))
         return evaluate(graph, arrays)[0].copy()
 
 
 def _is_setting(value: Value) -> bool:
     size = value.type.size
     return isinstance(size, int) and size <= _LARGEST_SETTING and not is_float(value.dtype)
-
-
-def _sizes(arguments: Sequence[Value], arrays: Sequence[Array]) -> Mapping[object, int]:
-    return {
-        as_atom(dim): size
-        for argument, array in zip(arguments, arrays, strict=True)
-        for dim, size in zip(argument.shape, array.shape, strict=True)
-        if isinstance(dim, Expr)
-    }
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
@@ -43,6 +41,7 @@ from ulna.formats.onnx.tensors import TensorStore, dtype_of
 from ulna.formats.unranked import is_unranked
 from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
+from ulna.ir.importer import Importer
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import DType
 from ulna.ops.host import collect_definitions
@@ -57,19 +56,21 @@ class _Lowering(NamedTuple):
     refused: set[NodeProto]
 
 
-def read_model(data: bytes, path: Path | None) -> Graph:
-    model = ModelProto.parse(data)
+def read_model(importer: Importer) -> Graph:
+    model = ModelProto.parse(importer.data)
     if model.graph is None or not model.graph.output:
         raise ModelError("the ONNX file holds no graph with outputs")
     opsets = opsets_of(model)
     require(opsets, "the ONNX file names no opset")
     if opsets.get("", 1) > NEWEST_OPSET:
         raise UnsupportedError(f"the model has opset {opsets['']}; Ulna knows up to {NEWEST_OPSET}")
-    resources = ModelResources(TensorStore(path), Functions(model.functions))
+    resources = ModelResources(
+        TensorStore(importer.path, importer.external), Functions(model.functions)
+    )
     resources.functions.check_size(model.graph.node)
     # The cache key covers every external data file, even one that only a deferred layer reads.
     resources.store.open_files(stored_tensors(model))
-    return _graph(model, model.graph, resources, _lower_to_tensors(model.graph), {})
+    return _graph(model, model.graph, resources, _lower_to_tensors(model.graph), importer)
 
 
 def _lower_to_tensors(graph: GraphProto) -> _Lowering:
@@ -94,11 +95,10 @@ def _graph(
     proto: GraphProto,
     resources: ModelResources,
     lowering: _Lowering,
-    shapes: Mapping[str, Sequence[int]],
-    exposed: Sequence[str] = (),
-    shares_names: bool = True,
+    importer: Importer,
 ) -> Graph:
-    """The graph with inputs of `shapes`, and the tensors `exposed` in place of its outputs."""
+    """The graph with inputs of the importer's `shapes`, and any `outputs` in place of its own."""
+    shapes, exposed, shares_names = importer.shapes, importer.outputs, not importer.unshared_dims
     scope = Scope(resources, opsets_of(model), generator=generator_for(model))
     scope.add_initializers(proto)
     inputs = {
@@ -136,15 +136,6 @@ def _graph(
         metadata=_metadata(model, proto)
         | dict(lowering.metadata)
         | {
-            "reread": partial(
-                _graph,
-                model,
-                proto,
-                resources,
-                lowering,
-                exposed=exposed,
-                shares_names=shares_names,
-            ),
             "unranked_inputs": unranked,
             "external_files": tuple(resources.store.files),
         },

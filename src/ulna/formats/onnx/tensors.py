@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,11 +49,15 @@ def code_of(dtype: DType) -> int:
 
 
 class TensorStore:
-    """Decodes a model's tensors, including those in external data files."""
+    """Decodes a model's tensors, including those in external data files.
 
-    def __init__(self, model_path: Path | None) -> None:
+    `files` has the contents of those files by name. One that it lacks is read and added. It is not
+    mapped, since a mapped file that another program truncates kills the process.
+    """
+
+    def __init__(self, model_path: Path | None, files: dict[str, bytes] | None = None) -> None:
         self.model_path = model_path
-        self.files: dict[str, memoryview] = {}
+        self.files = {} if files is None else files
 
     def dense(self, tensor: TensorProto) -> Array:
         dtype, size = dtype_of(tensor.data_type), _size(tensor.dims)
@@ -105,20 +108,16 @@ class TensorStore:
         return data[offset:end]
 
     def _file(self, location: str) -> memoryview:
-        if self.model_path is None:
-            raise ModelError(f"the model keeps data in {location!r}, so load it from a path")
-        try:
-            if location not in self.files:
-                self.files[location] = _mapped(external_path(self.model_path, location))
-        except (OSError, RuntimeError, ValueError) as error:
-            raise ModelError(f"cannot read the external data {location!r}: {error}") from None
-        return self.files[location]
-
-
-def _mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        empty = not path.stat().st_size
-        return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if location not in self.files:
+            if self.model_path is None:
+                raise ModelError(f"the model keeps data in {location!r}, so load it from a path")
+            try:
+                path = external_path(self.model_path, location)
+                spend_memory(path.stat().st_size)
+                self.files[location] = path.read_bytes()
+            except (OSError, RuntimeError, ValueError) as error:
+                raise ModelError(f"cannot read the external data {location!r}: {error}") from None
+        return memoryview(self.files[location])
 
 
 def _size(shape: Sequence[int]) -> int:

@@ -17,9 +17,10 @@ from ulna.formats.tflite.subgraphs import convert_subgraph, layer_of
 from ulna.formats.tflite.support import check_support
 from ulna.formats.tflite.variables import Variables
 from ulna.formats.unranked import any_shape, is_unranked
-from ulna.ir.dims import Dim, Shape, as_atom, is_static, static, symbol, symbols_of
+from ulna.ir.dims import Dim, Shape, is_static, static, symbol, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value, origin
+from ulna.ir.sizes import bind_symbols
 from ulna.ir.types import TensorType
 from ulna.ops.host import Choice, Dispatch, collect_definitions
 
@@ -132,11 +133,8 @@ def _dynamic_shapes(inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
 
 
 def _fits_defaults(graph: Graph) -> bool:
-    sizes = {
-        as_atom(dim): size
-        for name, default in graph.default_shapes.items()
-        for dim, size in zip(graph.inputs[name].shape, default, strict=True)
-    }
+    defaults = graph.default_shapes
+    sizes = bind_symbols([graph.inputs[name].shape for name in defaults], defaults.values())
     decided = (c for c in graph.conditions if symbols_of([c.expr]) <= sizes.keys())
     return all(condition.holds(sizes) for condition in decided)
 
@@ -172,6 +170,7 @@ def _build(
             if not is_static(shapes[name])
         },
         _metadata(file, entry),
+        cacheable=file.cacheable,
     )
 
 
@@ -201,8 +200,8 @@ def _unranked_graph(file: File, entry: _EntryPoint, shapes: Mapping[str, Shape])
     with origin(*layers):
         outputs = dict(zip(entry.outputs, op.apply([*inputs.values()]).outputs, strict=True))
     # Only conversion would reveal what forbids caching, such as a registered custom operator.
-    metadata = _metadata(file, entry) | {"unranked_inputs": unranked, "cacheable": False}
-    return Graph(inputs, outputs, layers=layers, metadata=metadata)
+    metadata = _metadata(file, entry) | {"unranked_inputs": unranked}
+    return Graph(inputs, outputs, layers=layers, metadata=metadata, cacheable=False)
 
 
 def _metadata(file: File, entry: _EntryPoint) -> dict[str, Any]:
@@ -214,7 +213,6 @@ def _metadata(file: File, entry: _EntryPoint) -> dict[str, Any]:
     in_order = [aliases[index] for index in file.subgraph(entry.subgraph).inputs]
     return {
         "format": "tflite",
-        "cacheable": file.cacheable,
         "description": file.model.description,
         "tensor_names": tuple(tensor.name for tensor in file.tensors(entry.subgraph)),
         "signatures": {
