@@ -14,10 +14,12 @@ from numpy import ndarray
 from ulna.formats import tflite
 from ulna.formats.tflite.file import File
 from ulna.ir.types import Array
+from ulna.litert import subgraph
 from ulna.litert.delegates import Delegate, load_delegate
 from ulna.litert.details import operator_details, signature_tensors
 from ulna.litert.errors import ArgumentError
 from ulna.litert.subgraph import ResourceVariables, SubgraphRunner
+from ulna.pickling import expect_first_release
 from ulna.runtime.model import Model
 from ulna.tools.raising import raising
 
@@ -29,6 +31,8 @@ __all__ = [
     "SignatureRunner",
     "load_delegate",
 ]
+
+expect_first_release(subgraph, "Resources")
 
 
 class OpResolverType(enum.Enum):
@@ -71,6 +75,30 @@ class Interpreter:
             self._file = File(_content(model_path, model_content))
         self._signatures = {each.signature_key: each for each in self._file.model.signature_defs}
         self._main = self._subgraph(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, for an interpreter whose tensors are not allocated yet."""
+        if any(runner.allocation for runner in self._subgraphs.values()):
+            raise TypeError("an Interpreter can be pickled only before allocate_tensors")
+        shapes = {x["index"]: x["shape"].tolist() for x in self.get_input_details()}
+        stored = {"file": self._file.data, "options": self._options, "shapes": shapes}
+        return stored | {"preserve_all": self._preserve_all}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if "_file" in stored:  # Ulna 0.1.0 stored the attributes.
+            stored = {
+                "file": stored["_file"].data,
+                "options": stored["_options"],
+                "shapes": stored["_main"]._shapes,
+                "preserve_all": stored["_keeps_all"],
+            }
+        preserve_all = stored["preserve_all"]
+        Interpreter.__init__(
+            self, None, stored["file"], None, None, OpResolverType.AUTO, preserve_all
+        )
+        self._options.update(stored["options"])
+        for index, shape in stored["shapes"].items():
+            self.resize_tensor_input(index, shape)
 
     def _subgraph(self, index: int) -> SubgraphRunner:
         if index not in self._subgraphs:

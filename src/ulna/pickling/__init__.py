@@ -11,7 +11,7 @@ other part of Ulna, so the rest may be renamed freely.
 from __future__ import annotations
 
 import copyreg
-from functools import partial
+from types import ModuleType
 from typing import Any
 
 from ulna.errors import UnsupportedError
@@ -40,17 +40,21 @@ def _reduce(item: model.Model | graph.Graph) -> tuple[Any, ...]:
     return restore, ("graph", VERSION, graphs.encode(item))
 
 
-def _first_release_function(module: str, name: str) -> Any:
-    """A pickle of 0.1.0 asks for one of these two first, which is the time to prepare for it."""
-    if (module, name) not in (("ulna.runtime.model", "_restore"), ("ulna.ir.graph", "_unpickle")):
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    from ulna.pickling import first_release
+def expect_first_release(module: ModuleType, name: str) -> None:
+    """A pickle of 0.1.0 asks `module` for `name` before any other old name. Prepare for it then."""
 
-    first_release.provide_old_names()
-    return first_release.restore_model if name == "_restore" else first_release.restore_graph
+    def look_up(wanted: str) -> Any:
+        if wanted != name:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {wanted!r}")
+        from ulna.pickling.first_release import provide_old_names
+
+        provide_old_names()
+        return vars(module)[name]
+
+    vars(module)["__getattr__"] = look_up
 
 
 copyreg.pickle(model.Model, _reduce)
 copyreg.pickle(graph.Graph, _reduce)
-for _module in (model, graph):
-    vars(_module)["__getattr__"] = partial(_first_release_function, _module.__name__)
+expect_first_release(model, "_restore")
+expect_first_release(graph, "_unpickle")

@@ -25,11 +25,17 @@ from ulna.ir.types import Array
 from ulna.pickling import graphs, models, names
 from ulna.runtime.model import Model
 
-# For a class that those pickles name, other than an operator: its old place, and its place now.
-MOVED: dict[str, str] = {}
+# For what those pickles name, other than operators: its old place, and its place now.
+MOVED = {
+    "ulna.ir.graph._unpickle": "ulna.pickling.first_release.restore_graph",
+    "ulna.runtime.model._restore": "ulna.pickling.first_release.restore_model",
+}
 # Only the arguments or attributes of these are needed, so they may be gone.
 _PLAIN = (
     "ulna.formats.tflite.reader.read_graph",
+    *("ulna.formats.tflite.file.File", "ulna.formats.tflite.file.Tensor"),
+    *(f"ulna.formats.tflite.schema.{name}" for name in ("Model", "SubGraph", "Tensor")),
+    *("ulna.litert.subgraph.Resources", "ulna.litert.subgraph.Subgraph"),
     "ulna.options.Options",
     "ulna.runtime.settings.Settings",
     "ulna.runtime.sources.BytesSource",

@@ -147,7 +147,8 @@ STORED = {
     "stand_in": "ulna.ops.placeholders.StandIn results label",
     "switch": "ulna.ops.placeholders.Switch",
     "pool": "ulna.ops.pooling.Pool function window strides pads dilations counts_padding rounds_up",
-    "convert_quantization": "ulna.ops.quantized.Convert through_floats",
+    "convert_quantization": "ulna.ops.quantized.Convert through_floats literal",
+    "raw_integers": "ulna.ops.quantized.RawIntegers op",
     "recenter": "ulna.ops.quantized.Recenter dtype offset",
     "reinterpret": "ulna.ops.quantized.Reinterpret quantization",
     "rescale": "ulna.ops.quantized.Rescale scheme dtype zero_point bounds",
@@ -182,7 +183,7 @@ STORED = {
     "top_k": "ulna.ops.reduction.TopK count axis largest",
     "resize": (
         "ulna.ops.resize.Resize axes sizes method convention rounding scales divides "
-        "cubic_coefficient antialias excludes_outside regions fill"
+        "cubic_coefficient antialias excludes_outside regions fill size_changes"
     ),
     "affine_grid": "ulna.ops.sampling.AffineGrid size aligns_corners",
     "deform_conv": "ulna.ops.sampling.DeformConv strides pads dilations groups",
