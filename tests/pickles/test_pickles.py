@@ -1,4 +1,4 @@
-"""Stored models open for ever. Each archive was written by `write_samples.py`, and never changes."""
+"""Stored models open for ever. `write_samples.py` wrote each archive, which never changes."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ MODELS = [
     for name in zipfile.ZipFile(HERE / ARCHIVES[0]).namelist()
     if name.startswith("models/") and name.endswith(".pickle")
 ]
-ADVICE = """A stored pickle no longer opens. If you renamed or moved an operator or one of its fields,
+ADVICE = """A stored pickle no longer opens. If you renamed or moved an operator or a field of one,
 update its value in STORED, in src/ulna/pickling/names.py. For any other class, add its old and new
 places to MOVED, in src/ulna/pickling/first_release.py. That helps only what a pickle names after a
 Model or a Graph; any other class must stay importable from its old place. Never write the archives
