@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 
 from ulna.ir.types import Array
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.agreement import TOLERANCES, Agreement, worst_agreement
+from ulna.tools.comparison.agreement import TOLERANCES, Agreement, worst_agreement
 from ulna.tools.images import photo_as_input, read_photo
-from ulna.tools.noise import noise
+from ulna.tools.inputs.noise import noise
 from ulna.tools.peers import OWN_ENGINES
 
 TOKENS = (1000, 20000)

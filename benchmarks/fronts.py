@@ -17,8 +17,8 @@ from benchmarks import common
 from benchmarks.catalog import Entry
 from benchmarks.engines import as_list
 from ulna import litert, onnxruntime, pyarmnn
-from ulna.tools.text import show_seconds
-from ulna.tools.timing import time_interleaved
+from ulna.tools.outputs.formatting import format_seconds
+from ulna.tools.performance.timing import time_interleaved
 
 ALLOWED_SHARE, ALLOWED_SECONDS = 0.05, 2e-6
 # One inference through a front, and the model behind it, so that both run the same code.
@@ -115,7 +115,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             results.append({"file": entry.path.name, "front": name, **found})
             figures = [f"{found['added'] * 1e6:+.1f} us", f"{found['added'] / found['run']:+.1%}"]
             verdict = "" if found["within"] else "too slow"
-            common.print_row([entry.path.name, name, show_seconds(found["run"]), *figures, verdict])
+            common.print_row(
+                [entry.path.name, name, format_seconds(found["run"]), *figures, verdict]
+            )
     common.save(arguments, {"fronts": results})
     return 0 if all(result["within"] for result in results) else 1
 

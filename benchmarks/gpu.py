@@ -31,8 +31,8 @@ from ulna.backends.gpu import GpuBackend
 from ulna.ir.dims import Expr
 from ulna.ir.types import Array
 from ulna.options import Options
-from ulna.tools.text import show_seconds
-from ulna.tools.timing import time_interleaved
+from ulna.tools.outputs.formatting import format_seconds
+from ulna.tools.performance.timing import time_interleaved
 
 MODELS = (
     *("mlperf_*_int8.tflite", "mlperf_*_fp32.tflite", "mediapipe_*", "minilm_l6_fp32.onnx"),
@@ -149,7 +149,7 @@ def time_engines(engines: Engines, entry: Entry, seconds: float, result: Result)
             times.append(figures["seconds"])
         else:
             wrong = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
-            result["faults"][name] = f"{wrong}, in {show_seconds(figures['seconds'])}"
+            result["faults"][name] = f"{wrong}, in {format_seconds(figures['seconds'])}"
     return min(times, default=None)
 
 
@@ -177,13 +177,13 @@ def allows_batches(entry: Entry) -> bool:
 def cells(result: Result) -> list[str]:
     engines = result["engines"]
     times = [
-        show_seconds(engines[name]["seconds"])
+        format_seconds(engines[name]["seconds"])
         if name in engines
         else ("fails" if name in result["faults"] else "-")
         for name in COLUMNS
     ]
     ratio = f"{result['ratio']:.2f}x" if "ratio" in result else "-"
-    load = show_seconds(engines["Ulna"]["load"]) if "Ulna" in engines else "-"
+    load = format_seconds(engines["Ulna"]["load"]) if "Ulna" in engines else "-"
     return [result["file"], str(result["batch"]), *times, ratio, load]
 
 
@@ -200,7 +200,7 @@ def summarize(results: Sequence[Result]) -> None:
         if "mobilenetv2" in result["file"].replace("_", "")
     ]
     if loads:
-        print(f"The slowest MobileNetV2 gave its first result in {show_seconds(max(loads))}")
+        print(f"The slowest MobileNetV2 gave its first result in {format_seconds(max(loads))}")
     for result in results:
         for engine, fault in result["faults"].items():
             print(f"{engine} on {result['file']} at batch {result['batch']}: {fault}")

@@ -17,10 +17,10 @@ from benchmarks import common
 from benchmarks.catalog import Entry, tolerance_for
 from benchmarks.engines import OpenVINO, Ulna, as_list
 from ulna.ir.types import Array
-from ulna.tools.agreement import worst_agreement
+from ulna.tools.comparison.agreement import worst_agreement
+from ulna.tools.outputs.formatting import format_seconds
 from ulna.tools.peers import OnnxRuntime
-from ulna.tools.text import show_seconds
-from ulna.tools.timing import wait_until_idle
+from ulna.tools.performance.timing import wait_until_idle
 
 WARM_UP = 3
 SHORTEST, LONGEST = 4, 128
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         seconds = measure(entry, arguments)
         ratio = seconds[OnnxRuntime.name] / seconds[Ulna.name]
         results.append({"file": entry.path.name, "seconds": seconds, "ratio": ratio})
-        totals = ", ".join(f"{name} {show_seconds(total)}" for name, total in seconds.items())
+        totals = ", ".join(f"{name} {format_seconds(total)}" for name, total in seconds.items())
         print(f"{entry.path.name}, {arguments.sentences} sentences: {totals}")
         print(f"Ulna is {ratio:.2f}x as fast as {OnnxRuntime.name}")
     common.save(arguments, {"sentences": arguments.sentences, "models": results})

@@ -20,21 +20,21 @@ import numpy as np
 from benchmarks import common, first_result
 from benchmarks.catalog import Entry
 from benchmarks.engines import OpenVINO, Ulna, peers_for
+from ulna.tools.outputs.formatting import format_bytes, format_seconds
 from ulna.tools.peers import OWN_ENGINES
-from ulna.tools.text import show_bytes, show_seconds
 
 Costs = dict[str, float]
 COLD, WARM = "Ulna, cold", "Ulna, warm"
 
 
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "import": ("import", show_seconds),
-    "first": ("first result", show_seconds),
-    "late imports": ("late imports", show_seconds),
-    "again": ("again", show_seconds),
-    "process": ("process", show_seconds),
-    "peak": ("peak memory", show_bytes),
-    "private": ("private", show_bytes),
+    "import": ("import", format_seconds),
+    "first": ("first result", format_seconds),
+    "late imports": ("late imports", format_seconds),
+    "again": ("again", format_seconds),
+    "process": ("process", format_seconds),
+    "peak": ("peak memory", format_bytes),
+    "private": ("private", format_bytes),
 }
 
 

@@ -14,10 +14,10 @@ from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
 from ulna.ops.multiply_adds import multiply_adds
 from ulna.options import Options
 from ulna.tools.graphs import with_shapes
+from ulna.tools.outputs.formatting import format_seconds
 from ulna.tools.peers import OWN_ENGINES
-from ulna.tools.profiling import share_of_peak
-from ulna.tools.text import show_seconds
-from ulna.tools.timing import time_interleaved
+from ulna.tools.performance.profiling import share_of_peak
+from ulna.tools.performance.timing import time_interleaved
 
 Result = dict[str, Any]
 
@@ -82,7 +82,7 @@ HEADINGS = ("model", *ENGINES, "ratio", "of peak")
 def cells(result: Result) -> list[str]:
     def time_of(engine: str) -> str:
         if engine in result["seconds"]:
-            return show_seconds(result["seconds"][engine])
+            return format_seconds(result["seconds"][engine])
         if engine in result["faults"]:
             return "wrong" if engine in result["errors"] else "fails"
         return "-"

@@ -23,7 +23,7 @@ import numpy as np
 import ulna
 from benchmarks.common import print_row, processor_name
 from ulna.backends.tosa.worker import Worker
-from ulna.tools.text import show_seconds
+from ulna.tools.outputs.formatting import format_seconds
 
 Times = dict[str, float | None]
 # For each table, the pairs of times that it shows with their ratio.
@@ -110,7 +110,7 @@ def measure(source: Path, tools: Path) -> Times:
 
 
 def compared(first: float | None, second: float | None) -> list[str]:
-    shown = [show_seconds(seconds) if seconds else "fails" for seconds in (first, second)]
+    shown = [format_seconds(seconds) if seconds else "fails" for seconds in (first, second)]
     return [*shown, f"{first / second:.2f}x" if first and second else ""]
 
 
@@ -129,7 +129,7 @@ def main() -> None:
             print_row([name, *(cell for a, b in pairs for cell in compared(times[a], times[b]))])
         print()
     floor = command_time(sys.executable, "-c", "import numpy")
-    print(f"Starting Python and importing NumPy takes {show_seconds(floor)} of each command.")
+    print(f"Starting Python and importing NumPy takes {format_seconds(floor)} of each command.")
     if arguments.json:
         report = {"processor": processor_name(), "seconds": results, "numpy": floor}
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -12,7 +12,7 @@ from tests.support import tflite_files
 from tests.support.resources import catalog, model_path, sample_path
 from ulna.ir.dims import symbols_of
 from ulna.memory.plan import validate
-from ulna.tools.agreement import worst_agreement
+from ulna.tools.comparison.agreement import worst_agreement
 from ulna.tools.images import photo_as_input, read_photo
 from ulna.tools.peers import OWN_ENGINES
 

@@ -11,7 +11,7 @@ from tests.builder.cases import CASES, noise
 from tests.support.resources import SHARED, catalog, model_path
 from ulna import Quantization
 from ulna.ops.quantized import Reinterpret
-from ulna.tools.agreement import worst_agreement
+from ulna.tools.comparison.agreement import worst_agreement
 
 NEVER = ("where", "reverse by input", "scatter mul", "adjugate 2", "adjugate 4", "switch")
 ONLY_RECENT = (

@@ -12,7 +12,7 @@ from tests.support.onnx_text import parsed
 from tests.support.resources import model_path, tool_path
 from ulna.backends.cpu.isa import host
 from ulna.tools.export import export
-from ulna.tools.noise import noise
+from ulna.tools.inputs.noise import noise
 
 # Each target's compiler, and what runs its programs on the oldest core that has the instructions.
 MACHINES = {

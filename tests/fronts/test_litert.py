@@ -17,7 +17,7 @@ from tests.support.tflite_files import (
     pack,
 )
 from ulna import litert as ours
-from ulna.tools.noise import noise
+from ulna.tools.inputs.noise import noise
 
 KWS, LSTM = "mlperf_kws_int8.tflite", "tflm_mnist_lstm_int8.tflite"
 

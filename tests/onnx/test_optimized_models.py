@@ -8,7 +8,7 @@ import pytest
 import ulna
 from tests.support.backends import BACKENDS
 from tests.support.resources import model_path
-from ulna.tools.agreement import distance
+from ulna.tools.comparison.agreement import distance
 
 
 def fused_operators(path):

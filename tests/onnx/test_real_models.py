@@ -10,8 +10,8 @@ from tests.support.onnx_text import load, parsed
 from tests.support.resources import model_path, sample_path
 from ulna.ir.types import is_integer
 from ulna.ops.contraction import Conv, MatMul
-from ulna.tools.agreement import TOLERANCES, distance
-from ulna.tools.sounds import read_sound
+from ulna.tools.comparison.agreement import TOLERANCES, distance
+from ulna.tools.inputs.audio import read_audio
 
 
 def assert_agrees(path, runs, tolerance, exact=True):
@@ -60,7 +60,7 @@ def test_silero_follows_its_sample_rate_and_batch():
 def test_silero_carries_its_state_through_a_spoken_word():
     path, rate = model_path("silero_vad.onnx"), np.array(16000)
     model, peer = load(path), session(path)
-    samples = read_sound(sample_path("yes_1000ms.wav")).samples.T.astype(np.float32)
+    samples = read_audio(sample_path("yes_1000ms.wav")).samples.T.astype(np.float32)
     ours = theirs = blank = np.zeros((2, 1, 128), np.float32)
     effects = []
     for start in range(0, 15000, 512):

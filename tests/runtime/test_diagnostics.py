@@ -11,7 +11,7 @@ from ulna.ops.multiply_adds import multiply_adds
 from ulna.options import Options
 from ulna.runtime import settings
 from ulna.tools.graphs import with_shapes
-from ulna.tools.profiling import kernel_share
+from ulna.tools.performance.profiling import kernel_share
 
 
 def load(text, weights=None, **options):

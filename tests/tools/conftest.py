@@ -13,5 +13,5 @@ def scratch(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def ulna_command(capsys):
-    """Runs `ulna ARGUMENTS`, which must exit with `status`."""
+    """RunPlan `ulna ARGUMENTS`, which must exit with `status`."""
     return lambda *arguments, status=0: run_command(capsys, arguments, status)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ulna.tools.agreement import agreement, distance, worst_agreement
+from ulna.tools.comparison.agreement import agreement, distance, worst_agreement
 
 
 def test_floats_are_relative_to_the_norm():

@@ -9,7 +9,7 @@ from benchmarks import common, engines, large, lengths, loading, models, network
 from benchmarks.catalog import read_catalog
 from tests.support.command import save_onnx
 from tests.support.resources import SHARED, model_path
-from ulna.tools import timing
+from ulna.tools.performance import timing
 
 ONCE = ["--rounds", "1", "--json", "results.json"]
 QUICK = ["--seconds", "0", *ONCE]
@@ -68,7 +68,7 @@ def test_functions_take_turns_in_rotating_order():
 def test_a_turn_waits_for_spinning_threads(monkeypatch):
     used = iter([0, 1, 1, 2, 2, 2])
     monkeypatch.setattr(timing.time, "process_time", lambda: next(used))
-    monkeypatch.setattr(timing, "LONGEST_WAIT", 60)
+    monkeypatch.setattr(timing, "MAX_WAIT_SECONDS", 60)
     timing.wait_until_idle()
     assert next(used, None) is None
 

@@ -12,7 +12,7 @@ from ulna.backends.reference import ReferenceBackend
 from ulna.ir.rewrite import rewrite
 from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import Clamp, Unary
-from ulna.tools.reduction import SHORT, _failing_window, _shrink
+from ulna.tools.comparison.minimization import WINDOW_LAYERS, _failing_window, _shrink
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_windows_find_a_short_fault_in_two_passes_over_the_layers(needed):
 
     window = _failing_window(range(700), fails)
     assert sum(trials) <= 2 * 700
-    if max(needed) - min(needed) >= SHORT:
+    if max(needed) - min(needed) >= WINDOW_LAYERS:
         assert window is None
     else:
         assert set(_shrink(window, fails)) == needed

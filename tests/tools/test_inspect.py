@@ -12,7 +12,7 @@ from tests.support.resources import model_path, tool_path
 from ulna.backends import registry
 from ulna.backends.reference import ReferenceBackend
 from ulna.ops.contraction import Conv
-from ulna.tools.text import printable
+from ulna.tools.outputs.formatting import printable
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 from ulna import InputError
 from ulna.tools.labels import fit_labels, read_labels
-from ulna.tools.results import top_classes
+from ulna.tools.outputs.summary import top_classes
 
 NAMES = ["cat", "tabby, tiger cat", "café"]
 

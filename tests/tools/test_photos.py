@@ -10,8 +10,8 @@ from PIL import Image, ImageCms
 from tests.support.command import save_identity
 from ulna import InputError, Quantization
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.image_files import read_image
 from ulna.tools.images import Normalization, photo_as_input
+from ulna.tools.images.files import read_image
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], -1)

@@ -10,7 +10,7 @@ import ulna
 from tests.support.command import AWKWARD, LABELS, SHAPES, STAR, save_identity, save_onnx
 from tests.support.resources import model_path, sample_path
 from tests.support.tflite_files import Operator, Tensor, with_signatures
-from ulna.tools import array_files
+from ulna.tools import numpy_files
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def test_a_failed_write_leaves_the_old_file(ulna_command, monkeypatch, tmp_path)
     def fill_the_disk(array):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(array_files, "portable", fill_the_disk)
+    monkeypatch.setattr(numpy_files, "as_storable", fill_the_disk)
     assert "No space" in ulna_command("run", path, "--seed", 1, "-o", "out.npz", status=2).err
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 

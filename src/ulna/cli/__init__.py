@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         group(arguments, prog_name="ulna")
     except (UlnaError, OSError, MemoryError) as error:
-        from ulna.cli.console import MISTAKE, show_error
+        from ulna.cli.console import EXIT_USAGE_ERROR, show_error
 
         show_error(error)
-        sys.exit(MISTAKE)
+        sys.exit(EXIT_USAGE_ERROR)

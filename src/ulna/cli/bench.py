@@ -6,19 +6,19 @@ from typing import Annotated
 import ulna
 from ulna.cli.console import show, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
+from ulna.cli.parameters import AsJson, InputOptions, LoadOptions, ModelPath
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import local_path
-from ulna.tools.feed import arrays_of
-from ulna.tools.latency import benchmark
+from ulna.tools.inputs.feed import arrays_of
+from ulna.tools.outputs.formatting import format_count, format_seconds, pluralize
 from ulna.tools.peers import find_peer
-from ulna.tools.text import counted, show_count, show_seconds
+from ulna.tools.performance.latency import benchmark
 
 
 def bench(
     model: ModelPath,
-    inputs: Inputs,
-    loading: Loading,
+    inputs: InputOptions,
+    loading: LoadOptions,
     seconds: Annotated[
         float, Option(min=0, max=3600, metavar="S", help="How long to time each engine.")
     ] = 1.0,
@@ -30,7 +30,7 @@ def bench(
 ) -> None:
     """Time a model, with its inputs and outputs included."""
     if against:
-        loading.require_whole(against)
+        loading.require_whole_model(against)
     options = loading.keywords(model)
     threads = Settings.parse(options).options.threads
     peers = [find_peer(against)(local_path(model), threads)] if against else []
@@ -49,16 +49,16 @@ def bench(
         return
     origin = "compiled" if loaded.compilations else "from the cache"
     show(
-        f"Load: {show_seconds(load_seconds)} ({origin}). "
-        f"First run: {show_seconds(found.first_seconds)}. "
-        f"On {', '.join(backends)} with {counted(threads, 'thread')}."
+        f"Load: {format_seconds(load_seconds)} ({origin}). "
+        f"First run: {format_seconds(found.first_seconds)}. "
+        f"On {', '.join(backends)} with {pluralize(threads, 'thread')}."
     )
     rows = (
         [
             name,
-            styled(show_seconds(timing.median), "bold"),
-            *map(show_seconds, (timing.least, timing.p90)),
-            show_count(1 / timing.median),
+            styled(format_seconds(timing.median), "bold"),
+            *map(format_seconds, (timing.least, timing.p90)),
+            format_count(1 / timing.median),
             str(timing.calls),
         ]
         for name, timing in found.timings.items()

@@ -8,30 +8,36 @@ from rich.console import RenderableType
 from rich.text import Text
 
 import ulna
-from ulna.cli.console import FAILED, bar, show_feed, show_json, show_sections, styled, table
+from ulna.cli.console import EXIT_FAILURE, bar, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AllLayers, AsJson, Inputs, Loading, ModelPath, assignment
+from ulna.cli.parameters import AllLayers, AsJson, InputOptions, LoadOptions, ModelPath, assignment
 from ulna.errors import InputError
 from ulna.ir.nodes import Layer
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import local_path
-from ulna.tools import comparison
-from ulna.tools.comparison import Comparison, Difference, OnPeer, OnUlna, default_tolerance
-from ulna.tools.feed import arrays_of
-from ulna.tools.graphs import read_selected
-from ulna.tools.peers import PEERS, LiteRT, find_peer
-from ulna.tools.reduction import (
-    SHORT,
+from ulna.tools.comparison.layers import (
+    Comparison,
+    Difference,
+    PeerSide,
+    UlnaSide,
+    compare_layers,
+    default_tolerance,
+)
+from ulna.tools.comparison.minimization import (
+    WINDOW_LAYERS,
     Bisection,
-    Reduction,
+    Reproducer,
     bisect_rewrites,
     failing_case,
-    reduce_graph,
+    minimize_graph,
 )
-from ulna.tools.text import counted, shortened
+from ulna.tools.graphs import read_selected
+from ulna.tools.inputs.feed import arrays_of
+from ulna.tools.outputs.formatting import elide_middle, pluralize
+from ulna.tools.peers import PEERS, LiteRT, find_peer
 
-_MOST_ROWS = 10
+_MAX_ROWS = 10
 _AGAINST = (
     "A backend; litert or onnxruntime; or other options, such as isa=generic or "
     "rounding=reference,threads=1."
@@ -40,8 +46,8 @@ _AGAINST = (
 
 def compare(
     model: ModelPath,
-    inputs: Inputs,
-    loading: Loading,
+    inputs: InputOptions,
+    loading: LoadOptions,
     against: Annotated[str, Option("--against", "-a", metavar="WHAT", help=_AGAINST)] = "reference",
     tolerance: Annotated[
         float | None,
@@ -58,10 +64,10 @@ def compare(
 ) -> None:
     """Run a model in two ways, and name the first layer that diverges. Exit with 1 if one does."""
     options = loading.keywords(model)
-    subject = OnUlna(options | {"input_shapes": None, "outputs": None, "signature": None})
+    subject = UlnaSide(options | {"input_shapes": None, "outputs": None, "signature": None})
     baseline = _baseline(against, subject, model)
-    if isinstance(baseline, OnPeer):
-        loading.require_whole(against)
+    if isinstance(baseline, PeerSide):
+        loading.require_whole_model(against)
     feed = inputs.one_feed(ulna.load(model, **options))
     shapes = {name: fed.array.shape for name, fed in feed.items()}
     graph, arrays = read_selected(model, options | {"input_shapes": shapes}), arrays_of(feed)
@@ -69,18 +75,18 @@ def compare(
         tolerance = default_tolerance(graph, subject, baseline)
     if not as_json:
         show_feed(feed)
-    found = comparison.compare(graph, arrays, subject, baseline, tolerance)
+    found = compare_layers(graph, arrays, subject, baseline, tolerance)
     bisection = reduction = None
     if not found.agrees and (bisect or reduce):
         if bisect:
             failing, expected = failing_case(graph, arrays, baseline, found)
             bisection = bisect_rewrites(failing, arrays, subject, expected, tolerance)
         if reduce:
-            oracle = baseline if isinstance(baseline, OnUlna) else subject.on_reference()
+            oracle = baseline if isinstance(baseline, UlnaSide) else subject.on_reference()
             # A layer that diverges by itself needs no search through those after it.
             first = found.first_diverging
             part = with_outputs(graph, [first.tensor]) if first else graph
-            reduction = reduce_graph(part, arrays, subject, oracle, tolerance, found.drifts)
+            reduction = minimize_graph(part, arrays, subject, oracle, tolerance, found.drifts)
     if as_json:
         show_json(_as_json(found, tolerance, bisection, reduction))
     else:
@@ -89,20 +95,22 @@ def compare(
         parts += _reduced(reduction, found.drifts) if reduce and not found.agrees else []
         show_sections(parts)
     if not found.agrees:
-        raise SystemExit(FAILED)
+        raise SystemExit(EXIT_FAILURE)
 
 
-def _baseline(against: str, subject: OnUlna, model: str) -> OnUlna | OnPeer:
+def _baseline(against: str, subject: UlnaSide, model: str) -> UlnaSide | PeerSide:
     if against.lower() in PEERS:
         engine = find_peer(against)
         # Reference rounding promises the bits of LiteRT's reference kernels.
         plain = engine is LiteRT and subject.rounding == "reference"
-        return OnPeer(engine(local_path(model), plain=plain, oracle=True))
+        return PeerSide(engine(local_path(model), plain=plain, oracle=True))
     parts = against.split(",")
     changes = dict(assignment(part, "--against") for part in parts if "=" in part)
     backends = [part for part in parts if "=" not in part]
     baseline = subject.on_reference() if backends == ["reference"] else subject
-    baseline = baseline.but(**changes).but(**{"backends": backends} if backends else {})
+    baseline = baseline.with_options(**changes).with_options(
+        **{"backends": backends} if backends else {}
+    )
     known = [*ulna.available_backends(), *PEERS] if set(backends) - {"reference"} else backends
     if unknown := [name for name in backends if name not in known]:
         raise InputError(f"--against: expected one of {known} or NAME=VALUE, not {unknown[0]!r}")
@@ -111,14 +119,14 @@ def _baseline(against: str, subject: OnUlna, model: str) -> OnUlna | OnPeer:
 
 
 def _as_json(
-    found: Comparison, tolerance: float, bisection: Bisection | None, reduction: Reduction | None
+    found: Comparison, tolerance: float, bisection: Bisection | None, reduction: Reproducer | None
 ) -> dict[str, Any]:
     part = reduction and {"layers": reduction.graph.layers, "graph": str(reduction.graph)}
     verdict = {"agrees": found.agrees, "tolerance": tolerance, "first": found.first_diverging}
     return verdict | found._asdict() | {"bisection": bisection, "reduction": part}
 
 
-def _share_used(one: Difference) -> float:
+def _share_of_allowance(one: Difference) -> float:
     return one.error / one.allowed if one.allowed else math.inf if one.error else 0
 
 
@@ -128,25 +136,25 @@ def _figures(one: Difference) -> list[RenderableType]:
     return [
         f"{one.largest:.3g}",
         *(styled(x, "red" * one.diverges) for x in figures),
-        bar(_share_used(one), 10, style),
+        bar(_share_of_allowance(one), 10, style),
     ]
 
 
-def _telling(found: Comparison) -> tuple[Sequence[Difference], str]:
+def _rows_to_show(found: Comparison) -> tuple[Sequence[Difference], str]:
     """A few of the layers' tensors, in order, and which they are."""
     if not found.agrees and (first := found.first_diverging or found.first_past_allowance):
-        start = max(found.layers.index(first) - _MOST_ROWS // 2, 0)
+        start = max(found.layers.index(first) - _MAX_ROWS // 2, 0)
         return found.layers[
-            start : start + _MOST_ROWS
+            start : start + _MAX_ROWS
         ], "around the first that is past its allowance"
-    worst = set(sorted(found.layers, key=_share_used, reverse=True)[:_MOST_ROWS])
+    worst = set(sorted(found.layers, key=_share_of_allowance, reverse=True)[:_MAX_ROWS])
     return [one for one in found.layers if one in worst and one.largest], "that differ most"
 
 
 def _tables(found: Comparison, lists_all: bool) -> Iterator[RenderableType]:
     figures = [">largest", ">error", ">allowed", "<"]
-    is_whole = lists_all or len(found.layers) <= _MOST_ROWS
-    shown, which = (found.layers, "") if is_whole else _telling(found)
+    is_whole = lists_all or len(found.layers) <= _MAX_ROWS
+    shown, which = (found.layers, "") if is_whole else _rows_to_show(found)
     if shown:
         rows = (
             [str(layer.index), one.tensor, layer.operator, *_figures(one)]
@@ -161,16 +169,15 @@ def _tables(found: Comparison, lists_all: bool) -> Iterator[RenderableType]:
 
 
 def _title(layer: Layer) -> str:
-    return f"{layer.index}, {shortened(layer.name, 120)!r} ({layer.operator})"
+    return f"{layer.index}, {elide_middle(layer.name, 120)!r} ({layer.operator})"
 
 
 def _verdict(found: Comparison, against: str, narrows: bool) -> RenderableType:
     if found.agrees:
         same = not any(one.largest for one in found.outputs + found.layers)
         how = "has the same numbers as" if same else "agrees with"
-        counts = (
-            f"{counted(len(found.outputs), 'output')} and {counted(len(found.layers), 'tensor')}"
-        )
+        counts = f"{pluralize(len(found.outputs), 'output')} and "
+        counts += pluralize(len(found.layers), "tensor")
         if drifting := sum(one.is_past_allowance for one in found.layers):
             counts += f". Inherited rounding errors take {drifting} of those past the allowance"
             counts += ", but none is past it when its layer is given the baseline's inputs"
@@ -199,13 +206,15 @@ def _bisected(found: Bisection) -> str:
     return f"The difference comes with rewrite {found.number} of {found.total}{where}: {limit}."
 
 
-def _reduced(found: Reduction | None, drifts: bool) -> list[RenderableType]:
+def _reduced(found: Reproducer | None, drifts: bool) -> list[RenderableType]:
     if found is None and drifts:
-        return [f"There is nothing to cut out: no {SHORT} consecutive layers differ by themselves."]
+        return [
+            f"There is nothing to cut out: no {WINDOW_LAYERS} layers in a row differ by themselves."
+        ]
     if found is None:
         return ["There is nothing to cut out: the reference backend gives the same results."]
     layers = found.graph.layers
-    title = f"The smallest part that still differs has {counted(len(layers), 'layer')}:"
+    title = f"The smallest part that still differs has {pluralize(len(layers), 'layer')}:"
     return [
         _listing(title, map(_title, layers)),
         _listing("As a graph:", str(found.graph).split("\n")),

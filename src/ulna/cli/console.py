@@ -14,16 +14,16 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from ulna.tools.text import printable, shortened
+from ulna.tools.outputs.formatting import elide_middle, printable
 
 if TYPE_CHECKING:
-    from ulna.tools.feed import Fed
+    from ulna.tools.inputs.feed import PreparedInput
 
 # Exit statuses: a result that is bad news, and a mistake in the command or its files.
-FAILED, MISTAKE = 1, 2
+EXIT_FAILURE, EXIT_USAGE_ERROR = 1, 2
 # A file or a pipe has no width, so nothing is folded for it.
 _UNBOUNDED = 10_000
-_NARROWEST, _WIDEST = 12, 64
+_MIN_NAME_WIDTH, _MAX_NAME_WIDTH = 12, 64
 _SIDES: Mapping[str, JustifyMethod] = {"<": "left", ">": "right"}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -66,22 +66,24 @@ def show_error(error: BaseException) -> None:
     show(styled("error:", "bold red"), lines, stderr=True)
 
 
-def show_feed(feed: Mapping[str, Fed], stderr: bool = False) -> None:
+def show_feed(feed: Mapping[str, PreparedInput], stderr: bool = False) -> None:
     for name, fed in feed.items():
         show(styled(f"{name}:", "bold"), styled(fed.note, "dim"), stderr=stderr)
 
 
-class _Squeezed:
+class _ElidedName:
     """A name that loses its middle if it is long, or its column is narrow."""
 
     def __init__(self, text: Text) -> None:
         self._text = text
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
-        return Measurement(*(min(self._text.cell_len, n) for n in (_NARROWEST, _WIDEST)))
+        return Measurement(
+            *(min(self._text.cell_len, n) for n in (_MIN_NAME_WIDTH, _MAX_NAME_WIDTH))
+        )
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Text(shortened(self._text.plain, options.max_width), self._text.style)
+        yield Text(elide_middle(self._text.plain, options.max_width), self._text.style)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -102,7 +104,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def _cell(heading: str, content: object) -> RenderableType:
     text = content if isinstance(content, Text) else styled(content)
-    return _Squeezed(text) if heading.startswith("~") else text
+    return _ElidedName(text) if heading.startswith("~") else text
 
 
 def bar(fraction: float, width: int = 20, style: str = "cyan") -> Text:

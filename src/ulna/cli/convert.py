@@ -6,12 +6,12 @@ from typing import Annotated
 
 import ulna
 from ulna.cli.declarations import Argument, Option
-from ulna.cli.parameters import AsJson, ModelPath, Selection, assignment
+from ulna.cli.parameters import AsJson, ModelPath, SelectionOptions, assignment
 from ulna.errors import InputError
 from ulna.formats import WRITABLE
 from ulna.tools.graphs import read_selected
-from ulna.tools.overwriting import refuse_overwriting
-from ulna.tools.text import printable, show_bytes
+from ulna.tools.outputs.formatting import format_bytes, printable
+from ulna.tools.outputs.overwriting import refuse_overwriting
 
 _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
 
@@ -19,7 +19,7 @@ _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
 def convert(
     model: ModelPath,
     output: Annotated[Path, Argument(help=f"The suffix tells the format: {_SUFFIXES}.")],
-    selection: Selection,
+    selection: SelectionOptions,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="For the format. Repeatable.")
     ] = None,
@@ -35,6 +35,6 @@ def convert(
     if as_json:
         print(json.dumps({"file": str(output), "bytes": size, **needs}))
     else:
-        print(f"Wrote {printable(output)} ({show_bytes(size)})")
+        print(f"Wrote {printable(output)} ({format_bytes(size)})")
         for name, parts in needs.items():
             print(f"{name.title()}: {', '.join(parts) or 'none'}")

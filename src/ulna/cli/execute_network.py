@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from ulna.cli.console import FAILED, show
+from ulna.cli.console import EXIT_FAILURE, show
 from ulna.cli.declarations import Option
 from ulna.cli.parameters import option
 from ulna.errors import InputError
@@ -16,7 +16,7 @@ _EXTERNAL = "there is no external profiler; see `ulna profile`"
 _TYPES = "the model says what its format and types are"
 _MEMORY = "Ulna decides how memory is shared"
 # Flags that are accepted and do nothing, and why. Those that end in "=" take a value.
-_WITHOUT_MEANING = {
+_IGNORED_FLAGS = {
     "--infer-output-shape": _SHAPES,
     "--allow-expanded-dims": _SHAPES,
     "--parse-unsupported": "an unsupported operator is always an error",
@@ -52,7 +52,7 @@ def _field(number: int, flags: str, why: str) -> tuple[str, Any, Any]:
 
 
 _Ignored: Any = dataclasses.make_dataclass(
-    "_Ignored", [_field(n, *item) for n, item in enumerate(_WITHOUT_MEANING.items())]
+    "_Ignored", [_field(n, *item) for n, item in enumerate(_IGNORED_FLAGS.items())]
 )
 
 
@@ -118,9 +118,9 @@ def execute_network(
     ] = None,
 ) -> None:
     """Run a model as Arm NN's ExecuteNetwork does, with its flags, files and output."""
-    from ulna.tools.armnn.execute import Execution, Request
+    from ulna.tools.armnn.execute import ExecuteOptions, Execution
 
-    for (flags, why), value in zip(_WITHOUT_MEANING.items(), vars(ignored).values(), strict=True):
+    for (flags, why), value in zip(_IGNORED_FLAGS.items(), vars(ignored).values(), strict=True):
         if value not in (None, False):
             show(
                 f"Warning: {flags.rstrip('=').split()[0]} has no meaning here: {why}.", stderr=True
@@ -129,7 +129,7 @@ def execute_network(
         raise InputError(f"-x: expected 0, the model's main subgraph, but got {subgraph}")
     if iterations < 1:
         raise InputError(f"-I: expected at least 1, but got {iterations}")
-    request = Request(
+    request = ExecuteOptions(
         model,
         _items(compute),
         input_names=_items(inputs),
@@ -158,4 +158,4 @@ def execute_network(
     for line in execution:
         print(line)
     if execution.too_slow:
-        raise SystemExit(FAILED)
+        raise SystemExit(EXIT_FAILURE)

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from ulna.cli.console import show, show_json
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, ModelPath, Selection
-from ulna.tools.text import show_bytes
+from ulna.cli.parameters import AsJson, ModelPath, SelectionOptions
+from ulna.tools.outputs.formatting import format_bytes
 
 
 def export(
     model: ModelPath,
-    selection: Selection,
+    selection: SelectionOptions,
     output: Annotated[
         Path, Option("--output", "-o", metavar="FOLDER", help="Gets NAME.o and NAME.h.")
     ] = Path(),
@@ -43,6 +43,8 @@ def export(
         show_json(done._asdict())
     else:
         show(f"Wrote {done.object} and {done.header} for {done.target} with {done.isa}")
-        show(f"Weights: {show_bytes(done.weight_bytes)}. Arena: {show_bytes(done.arena_bytes)}.")
+        show(
+            f"Weights: {format_bytes(done.weight_bytes)}. Arena: {format_bytes(done.arena_bytes)}."
+        )
         if isa is None and (faster := [x for x in TARGETS[done.target][1:] if x != "generic"]):
             show(f"For faster code, name your CPUs' instruction set: --isa {'|'.join(faster)}")

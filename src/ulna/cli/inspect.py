@@ -12,19 +12,25 @@ from rich.console import RenderableType
 import ulna
 from ulna.cli.console import bar, show, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AllLayers, AsJson, Loading, ModelPath
+from ulna.cli.parameters import AllLayers, AsJson, LoadOptions, ModelPath
 from ulna.errors import InputError
 from ulna.runtime.engine import ONLY_EXPECTED
-from ulna.tools.drawing import draw_layers, draw_optimized, save_drawing
 from ulna.tools.graphs import batch_of_one, read_selected
-from ulna.tools.inspection import Inspection, LayerFacts, inspect_model
-from ulna.tools.overwriting import refuse_overwriting
-from ulna.tools.text import counted, shortened, show_bytes, show_count, show_type
+from ulna.tools.inspection.drawing import draw_layers, draw_optimized, save_drawing
+from ulna.tools.inspection.report import Inspection, LayerReport, inspect_model
+from ulna.tools.outputs.formatting import (
+    elide_middle,
+    format_bytes,
+    format_count,
+    format_type,
+    pluralize,
+)
+from ulna.tools.outputs.overwriting import refuse_overwriting
 
 
 def inspect(
     model: ModelPath,
-    loading: Loading,
+    loading: LoadOptions,
     layers: AllLayers = False,
     dot: Annotated[
         Path | None,
@@ -53,7 +59,7 @@ def inspect(
     if as_json:
         show_json(found)
         return
-    show(_ends(found))
+    show(_interface_table(found))
     listing = _layers(found.layers) if layers else _operators(found)
     show_sections([listing, *_fallbacks(found.layers), _totals(found)])
     if dot:
@@ -70,10 +76,10 @@ def _counted_at(
     return replace(fixed, inputs=found.inputs, outputs=found.outputs, default_shapes=assumed)
 
 
-def _ends(found: Inspection) -> RenderableType:
+def _interface_table(found: Inspection) -> RenderableType:
     ends = {"input": found.inputs, "output": found.outputs, "state": found.states}
     rows = [
-        [styled(role, "dim"), x.name, show_type(x.dtype, x.shape), str(x.quantization or "")]
+        [styled(role, "dim"), x.name, format_type(x.dtype, x.shape), str(x.quantization or "")]
         for role, infos in ends.items()
         for x in infos
     ]
@@ -83,7 +89,7 @@ def _ends(found: Inspection) -> RenderableType:
 
 
 def _work(count: int | None) -> str:
-    return "?" if count is None else show_count(count) if count else ""
+    return "?" if count is None else format_count(count) if count else ""
 
 
 def _operators(found: Inspection) -> RenderableType:
@@ -103,7 +109,7 @@ def _operators(found: Inspection) -> RenderableType:
     return table(["operator", ">layers", "backend", ">multiply-adds", "<"], rows)
 
 
-def _layers(layers: Sequence[LayerFacts]) -> RenderableType:
+def _layers(layers: Sequence[LayerReport]) -> RenderableType:
     rows = (
         [
             str(layer.index),
@@ -118,11 +124,11 @@ def _layers(layers: Sequence[LayerFacts]) -> RenderableType:
     return table([">#", "~layer", "<operator", "<output", ">multiply-adds", "<backend"], rows)
 
 
-def _fallbacks(layers: Sequence[LayerFacts]) -> Iterator[RenderableType]:
+def _fallbacks(layers: Sequence[LayerReport]) -> Iterator[RenderableType]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for layer in layers:
         if layer.reason and layer.reason != ONLY_EXPECTED:
-            groups[layer.backend, layer.reason].append(shortened(layer.name, 40))
+            groups[layer.backend, layer.reason].append(elide_middle(layer.name, 40))
     if groups:
         rows = (
             [names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), backend, reason]
@@ -139,14 +145,14 @@ def _totals(found: Inspection) -> RenderableType:
     if found.default_shapes:
         shapes = (f"{name} {list(shape)}" for name, shape in found.default_shapes.items())
         rows.append(["figures are for", ", ".join(shapes)])
-    work = show_count(found.multiply_adds)
+    work = format_count(found.multiply_adds)
     if uncounted := sum(layer.multiply_adds is None for layer in found.layers):
-        work += f", without {counted(uncounted, 'layer')} whose work the sizes or the data decide"
+        work += f", without {pluralize(uncounted, 'layer')} whose work the sizes or the data decide"
     rows.append(["multiply-adds", work])
     if memory := found.memory:
-        live = f"; at most {show_bytes(memory.live)} are live at once" if memory.arena else ""
-        rows.append(["weights", show_bytes(memory.constants)])
-        rows.append(["arena", show_bytes(memory.arena) + live])
+        live = f"; at most {format_bytes(memory.live)} are live at once" if memory.arena else ""
+        rows.append(["weights", format_bytes(memory.constants)])
+        rows.append(["arena", format_bytes(memory.arena) + live])
     else:
         rows.append(["memory", "depends on the sizes; give --input-shape"])
     totals = table(["", ""], ([styled(name, "bold"), figure] for name, figure in rows))

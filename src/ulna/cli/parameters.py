@@ -15,8 +15,8 @@ from ulna.errors import InputError
 from ulna.options import INSTRUCTION_SETS
 
 if TYPE_CHECKING:
-    from ulna.tools.feed import Fed, Feeder
-    from ulna.tools.sources import Runs
+    from ulna.tools.inputs.arguments import RunPlan
+    from ulna.tools.inputs.feed import Feeder, PreparedInput
 
 ModelPath = Annotated[
     str,
@@ -34,7 +34,7 @@ _loading, _photos = functools.partial(option, "Loading"), functools.partial(opti
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class SelectionOptions:
     """Which part of a model, at which sizes."""
 
     input_shape: Annotated[
@@ -63,14 +63,14 @@ class Selection:
             named.update(zip(free, unnamed, strict=False))
         return {"input_shapes": named, "outputs": self.tensor or None, "signature": self.signature}
 
-    def require_whole(self, engine: str) -> None:
+    def require_whole_model(self, engine: str) -> None:
         """Another engine runs the file as it is."""
         if self.tensor or self.signature:
             raise InputError(f"--tensor and --signature are for Ulna alone, not beside {engine}")
 
 
 @dataclasses.dataclass(frozen=True)
-class Loading(Selection):
+class LoadOptions(SelectionOptions):
     backends: Annotated[
         str | None, _loading("--backends", "-b", metavar="cpu,reference", help="By preference.")
     ] = None
@@ -122,7 +122,7 @@ class Loading(Selection):
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class InputOptions:
     files: Annotated[
         list[str] | None,
         Argument(
@@ -147,25 +147,25 @@ class Inputs:
     ] = None
 
     def feeder(self, model: "ulna.Model") -> "Feeder":
-        from ulna.tools.feed import Feeder
-        from ulna.tools.sounds import LEAST_RATE, MOST_RATE, USUAL_RATE
+        from ulna.tools.inputs.audio import DEFAULT_RATE, MAX_RATE, MIN_RATE
+        from ulna.tools.inputs.feed import Feeder
 
         mean, std = _numbers(self.mean, "--mean"), _numbers(self.std, "--std")
         if std and min(std) <= 0:
             raise InputError(f"--std: expected numbers above 0, but got {self.std!r}")
-        rate = USUAL_RATE if self.rate is None else self.rate
-        if not LEAST_RATE <= rate <= MOST_RATE:
-            raise InputError(f"--rate: expected {LEAST_RATE} to {MOST_RATE} Hz, but got {rate}")
+        rate = DEFAULT_RATE if self.rate is None else self.rate
+        if not MIN_RATE <= rate <= MAX_RATE:
+            raise InputError(f"--rate: expected {MIN_RATE} to {MAX_RATE} Hz, but got {rate}")
         if self.white_level is not None and not 0 < self.white_level < math.inf:
             raise InputError(f"--white-level: expected a number above 0, not {self.white_level}")
         return Feeder(model, mean, std, self.seed, rate, self.white_level)
 
-    def runs(self, model: "ulna.Model") -> "Runs":
-        from ulna.tools.sources import plan_runs
+    def runs(self, model: "ulna.Model") -> "RunPlan":
+        from ulna.tools.inputs.arguments import plan_runs
 
         return plan_runs(self.files or (), [info.name for info in model.inputs])
 
-    def one_feed(self, model: "ulna.Model") -> "dict[str, Fed]":
+    def one_feed(self, model: "ulna.Model") -> "dict[str, PreparedInput]":
         common, each = self.runs(model)
         if len(each) > 1:
             raise InputError(

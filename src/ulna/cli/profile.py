@@ -9,20 +9,20 @@ from typing import Annotated
 import ulna
 from ulna.cli.console import bar, show, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath
+from ulna.cli.parameters import AsJson, InputOptions, LoadOptions, ModelPath
 from ulna.files import replacing
 from ulna.ir.nodes import Layer
 from ulna.runtime.settings import Settings
-from ulna.tools.feed import arrays_of
-from ulna.tools.overwriting import refuse_overwriting
-from ulna.tools.profiling import chrome_trace, describe_kernel, kernel_share
-from ulna.tools.text import counted, shortened, show_count, show_seconds
+from ulna.tools.inputs.feed import arrays_of
+from ulna.tools.outputs.formatting import elide_middle, format_count, format_seconds, pluralize
+from ulna.tools.outputs.overwriting import refuse_overwriting
+from ulna.tools.performance.profiling import chrome_trace, describe_kernel, kernel_share
 
 
 def profile(
     model: ModelPath,
-    inputs: Inputs,
-    loading: Loading,
+    inputs: InputOptions,
+    loading: LoadOptions,
     top: Annotated[
         int | None, Option(min=1, metavar="N", help="Show only the slowest, in that order.")
     ] = None,
@@ -56,7 +56,7 @@ def profile(
             _covered(kernel.layers),
             kernel.backend + f" x{kernel.threads}" * (kernel.threads > 1),
             f"{share:.0%}" if (share := kernel_share(kernel, options)) else "",
-            show_seconds(kernel.seconds),
+            format_seconds(kernel.seconds),
             f"{kernel.seconds / (total or 1):.1%}",
             bar(kernel.seconds / (slowest or 1), 12),
         ]
@@ -66,10 +66,10 @@ def profile(
     headings = ["~kernel", "~layers", "<backend", ">of peak", ">time", ">share", "<"]
     most = max((kernel.threads for kernel in kernels), default=1)
     threads = "1 thread" if most == 1 else f"up to {most} threads"
-    summary = f"{counted(len(kernels), 'kernel')} on {threads}"
+    summary = f"{pluralize(len(kernels), 'kernel')} on {threads}"
     if work := sum(kernel.multiply_adds for kernel in kernels):
-        summary += f", with {show_count(work)} multiply-adds"
-    show_sections([table(headings, rows), styled(f"{show_seconds(total)} in {summary}", "bold")])
+        summary += f", with {format_count(work)} multiply-adds"
+    show_sections([table(headings, rows), styled(f"{format_seconds(total)} in {summary}", "bold")])
     if trace:
         show(f"Wrote {trace}; open it at ui.perfetto.dev")
 
@@ -82,4 +82,4 @@ def _covered(layers: Sequence[Layer]) -> str:
     listed = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
     counts = Counter(layer.operator for layer in ordered)
     operators = " + ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
-    return f"{shortened(listed, 16)} {operators}"
+    return f"{elide_middle(listed, 16)} {operators}"

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import ulna
 from ulna.cli.console import (
-    FAILED,
+    EXIT_FAILURE,
     show,
     show_error,
     show_feed,
@@ -18,26 +18,26 @@ from ulna.cli.console import (
     styled,
 )
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, Inputs, Loading, ModelPath, option
-from ulna.cli.summaries import in_brief, sections
+from ulna.cli.parameters import AsJson, InputOptions, LoadOptions, ModelPath, option
+from ulna.cli.summaries import one_line_summary, sections
 from ulna.errors import InputError, UlnaError
 from ulna.runtime.model import LayerOutput
-from ulna.tools.array_files import write_npz
-from ulna.tools.dumps import debug_line, write_layer_output
-from ulna.tools.feed import Fed, Feeder, arrays_of
+from ulna.tools.inputs.arguments import RunPlan
+from ulna.tools.inputs.feed import Feeder, PreparedInput, arrays_of
 from ulna.tools.labels import read_labels
-from ulna.tools.latency import warm_latency
-from ulna.tools.overwriting import refuse_overwriting
-from ulna.tools.results import Summary, summarize
-from ulna.tools.sources import Runs
-from ulna.tools.text import counted, show_seconds
+from ulna.tools.numpy_files import write_npz
+from ulna.tools.outputs.formatting import format_seconds, pluralize
+from ulna.tools.outputs.layer_dumps import debug_line, write_layer_output
+from ulna.tools.outputs.overwriting import refuse_overwriting
+from ulna.tools.outputs.summary import OutputSummary, summarize
+from ulna.tools.performance.latency import warm_latency
 
 # A run of more seconds than this is not repeated only to time it.
-LONG_RUN = 1.0
+LONG_RUN_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Outputs:
+class OutputOptions:
     labels: Annotated[
         Path | None,
         option("Outputs", "--labels", "-l", metavar="FILE", help="Class names: show the best."),
@@ -72,9 +72,9 @@ class Outputs:
             write_layer_output(self.debug_dir, found.layer, found.slot, found.data)
 
 
-class Result(NamedTuple):
-    feed: dict[str, Fed]
-    summaries: list[Summary]
+class RunReport(NamedTuple):
+    feed: dict[str, PreparedInput]
+    summaries: list[OutputSummary]
     seconds: float
 
     def as_json(self) -> dict[str, Any]:
@@ -83,69 +83,79 @@ class Result(NamedTuple):
 
 
 def run(
-    model: ModelPath, inputs: Inputs, outputs: Outputs, loading: Loading, as_json: AsJson = False
+    model: ModelPath,
+    inputs: InputOptions,
+    outputs: OutputOptions,
+    loading: LoadOptions,
+    as_json: AsJson = False,
 ) -> None:
     """Run a model and show its outputs. A folder or a glob makes a run of each file."""
     labels = None if outputs.labels is None else read_labels(outputs.labels)
     loaded = ulna.load(model, **loading.keywords(model))
     runs = inputs.runs(loaded)
-    refuse_overwriting([outputs.output], [model, outputs.labels, *runs.contents])
     feeder = inputs.feeder(loaded)
     if runs.each:
         _run_many(feeder, runs, outputs, labels, as_json)
         return
     if outputs.output and outputs.output.suffix.lower() != ".npz":
         raise InputError(f"--output: expected a file that ends in .npz, but got {outputs.output}")
+    refuse_overwriting([outputs.output], [model, outputs.labels, *runs.contents])
     feed = feeder.feed(runs.common)
     # With --debug, standard output is JSON lines and nothing else.
-    aside = outputs.debug
+    to_stderr = outputs.debug
     if not as_json:
-        show_feed(feed, aside)
+        show_feed(feed, to_stderr)
     compilations = loaded.compilations
     result = _run_once(loaded, feed, outputs, labels, outputs.output)
-    is_long = result.seconds > LONG_RUN and loaded.compilations == compilations
+    is_long = result.seconds > LONG_RUN_SECONDS and loaded.compilations == compilations
     warm = None if is_long or outputs.is_debugging else warm_latency(loaded, arrays_of(feed))
     if as_json:
         show_json(result.as_json() | {"warm_seconds": warm})
         return
-    show_sections(sections(result.summaries), aside)
-    show("", stderr=aside)
+    show_sections(sections(result.summaries), to_stderr)
+    show("", stderr=to_stderr)
     if outputs.output:
-        show(f"Wrote {outputs.output}", stderr=aside)
+        show(f"Wrote {outputs.output}", stderr=to_stderr)
     if outputs.debug_dir:
-        show(f"Wrote each layer's outputs to {outputs.debug_dir}", stderr=aside)
+        show(f"Wrote each layer's outputs to {outputs.debug_dir}", stderr=to_stderr)
     if not outputs.is_debugging:
         _show_latency(loaded, result.seconds, warm)
 
 
 def _run_once(
     model: ulna.Model,
-    feed: dict[str, Fed],
-    outputs: Outputs,
+    feed: dict[str, PreparedInput],
+    outputs: OutputOptions,
     labels: Sequence[str] | None,
     path: Path | None,
-) -> Result:
+) -> RunReport:
     arrays = arrays_of(feed)
     start = time.perf_counter()
     found = model.debug(outputs.on_layer, *arrays) if outputs.is_debugging else model.run(*arrays)
     seconds = time.perf_counter() - start
     if path:
         write_npz(path, found)
-    return Result(feed, summarize(model, found, labels, outputs.top), seconds)
+    return RunReport(feed, summarize(model, found, labels, outputs.top), seconds)
 
 
 def _show_latency(model: ulna.Model, first: float, warm: float | None) -> None:
     places = model.placement
     backends = ", ".join(dict.fromkeys(place.backend for place in places))
-    detail = "the first run" if warm is None else f"the first run took {show_seconds(first)}"
-    latency = styled(show_seconds(warm or first), "bold")
+    detail = "the first run" if warm is None else f"the first run took {format_seconds(first)}"
+    latency = styled(format_seconds(warm or first), "bold")
     show("Latency:", latency, styled(f"on {backends} ({detail})" if places else "", "dim"))
     if declined := sum(place.reason is not None for place in places):
-        show(styled(f"{counted(declined, 'layer')} fell back; `ulna inspect` says why.", "yellow"))
+        show(
+            styled(f"{pluralize(declined, 'layer')} fell back; `ulna inspect` says why.", "yellow")
+        )
 
 
 def _run_many(
-    feeder: Feeder, runs: Runs, outputs: Outputs, labels: Sequence[str] | None, as_json: bool
+    feeder: Feeder,
+    runs: RunPlan,
+    outputs: OutputOptions,
+    labels: Sequence[str] | None,
+    as_json: bool,
 ) -> None:
     """Each file starts from the model's first state. One that fails does not stop the rest."""
     from ulna.cli.progress import Progress
@@ -173,11 +183,11 @@ def _run_many(
                 if as_json:
                     show_json({"file": file} | result.as_json())
                 else:
-                    show(f"{file!s:<{width}} ", in_brief(result.summaries))
-    done = f"Ran {len(files) - failures} of {counted(len(files), 'file')}"
+                    show(f"{file!s:<{width}} ", one_line_summary(result.summaries))
+    done = f"Ran {len(files) - failures} of {pluralize(len(files), 'file')}"
     show(f"{done}; the outputs are in {outputs.output}" if targets else done, stderr=True)
     if failures:
-        raise SystemExit(FAILED)
+        raise SystemExit(EXIT_FAILURE)
 
 
 def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:

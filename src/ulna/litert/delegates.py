@@ -11,7 +11,7 @@ from typing import Any
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.litert.errors import DelegateError
 from ulna.tools.armnn.backends import choose_backends
-from ulna.tools.raising import raising
+from ulna.tools.error_mapping import reraise_as
 
 _PRECISIONS = {"reduce-fp32-to-fp16": "float16", "reduce-fp32-to-bf16": "bfloat16"}
 _log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Delegate:
         given = {str(name): str(value) for name, value in (options or {}).items()}
         self.options: dict[str, Any] = {}
         if "backends" in given:
-            with raising(DelegateError):
+            with reraise_as(DelegateError):
                 chosen, warnings = choose_backends(given["backends"].replace(",", " ").split())
             for warning in warnings:
                 _log.warning("%s", warning)

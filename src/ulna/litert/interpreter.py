@@ -21,7 +21,7 @@ from ulna.litert.errors import ArgumentError
 from ulna.litert.subgraph import ResourceVariables, SubgraphRunner
 from ulna.pickling import expect_first_release
 from ulna.runtime.model import Model
-from ulna.tools.raising import raising
+from ulna.tools.error_mapping import reraise_as
 
 __all__ = [
     "Delegate",
@@ -71,7 +71,7 @@ class Interpreter:
             experimental_compress_quantization_zero_points
         )
         self._subgraphs: dict[int, SubgraphRunner] = {}
-        with raising(ArgumentError):
+        with reraise_as(ArgumentError):
             self._file = File(_content(model_path, model_content))
         self._signatures = {each.signature_key: each for each in self._file.model.signature_defs}
         self._main = self._subgraph(0)
@@ -105,7 +105,7 @@ class Interpreter:
             if index and not 0 < index < self.num_subgraphs():
                 count = self.num_subgraphs()
                 raise ArgumentError(f"subgraph_index {index} is out of range: there are {count}")
-            with raising(ArgumentError):
+            with reraise_as(ArgumentError):
                 self._subgraphs[index] = SubgraphRunner(
                     self._file,
                     index,

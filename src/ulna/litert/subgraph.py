@@ -17,7 +17,7 @@ from ulna.ir.types import Array
 from ulna.litert.details import tensor_details
 from ulna.litert.errors import ArgumentError, ResizeError, RunError
 from ulna.runtime.model import Model
-from ulna.tools.raising import raising
+from ulna.tools.error_mapping import reraise_as
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 KEPT_SHAPES = 64
@@ -155,7 +155,7 @@ class SubgraphRunner:
         if allocation := self._allocations.pop(shapes, None):
             _reset_variables(allocation.model)
         else:
-            with raising(RunError):
+            with reraise_as(RunError):
                 allocation = self._new_allocation(shapes)
         self._allocations[shapes] = self.allocation = allocation
         if len(self._allocations) > KEPT_SHAPES:
@@ -217,7 +217,7 @@ class SubgraphRunner:
         if index in self.arrays:
             return self.arrays[index]
         tensor = self._tensor(index)
-        with raising(ArgumentError):
+        with reraise_as(ArgumentError):
             if not tensor.table.is_variable and tensor.value and tensor.value.data is not None:
                 return tensor.value.data.copy()
             if self.allocation is None:

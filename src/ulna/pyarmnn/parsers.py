@@ -14,7 +14,7 @@ from ulna.pyarmnn.errors import ArmNNError
 from ulna.pyarmnn.network import INetwork, SerializedNetwork
 from ulna.pyarmnn.tensors import Binding, TensorInfo
 from ulna.tools.armnn.shapes import with_fixed_shapes
-from ulna.tools.raising import raising
+from ulna.tools.error_mapping import reraise_as
 
 
 def parse_network(
@@ -49,7 +49,7 @@ class _Parser:
             data = Path(path).read_bytes()
         except OSError as error:
             raise ArmNNError(f"Cannot read the file {path}: {error.strerror}") from None
-        with raising(ArmNNError):
+        with reraise_as(ArmNNError):
             source, graph = parse_network(data, shapes)
             self._bindings["input"] = _bindings(source.inputs, graph.inputs)
             self._bindings["output"] = _bindings(source.outputs, graph.outputs)

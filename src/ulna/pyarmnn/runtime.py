@@ -21,7 +21,7 @@ from ulna.pyarmnn.tensors import ConstTensor, Tensor, TensorInfo
 from ulna.runtime import signature
 from ulna.runtime.model import LayerOutput, Model
 from ulna.tools.armnn.backends import choose_backends
-from ulna.tools.raising import raising
+from ulna.tools.error_mapping import reraise_as
 
 # Outputs up to this total size are copied into the caller's tensors. That is faster than
 # validating those tensors so that the model can write to them directly.
@@ -35,7 +35,7 @@ class IOptimizedNetwork:
         self.outputs = {source.outputs[info.name]: info for info in model.outputs}
 
     def SerializeToDot(self, fileName: str | os.PathLike[str]) -> None:
-        from ulna.tools.drawing import draw_optimized, save_drawing
+        from ulna.tools.inspection.drawing import draw_optimized, save_drawing
 
         try:
             save_drawing(draw_optimized(self.model), Path(fileName))
@@ -51,7 +51,7 @@ def Optimize(
 ) -> tuple[IOptimizedNetwork, tuple[str, ...]]:
     """Returns the compiled network, and a warning for each backend that is not available."""
     options = options or OptimizerOptions()
-    with raising(ArmNNError):
+    with reraise_as(ArmNNError):
         backends, warnings = choose_backends(map(str, backendPreferences))
         source = network.parsed or parse_network(network.serialize(), {})[0]
         model = load(
@@ -136,7 +136,7 @@ class _LoadedNetwork:
 
 
 def _print_debug_line(output: LayerOutput) -> None:
-    from ulna.tools.dumps import debug_line
+    from ulna.tools.outputs.layer_dumps import debug_line
 
     print(debug_line(output.layer, output.slot, output.data))
 

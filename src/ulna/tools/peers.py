@@ -167,7 +167,7 @@ def find_peer(name: str) -> type[Peer]:
 
 
 @contextmanager
-def failures_of(peer: Peer) -> Iterator[None]:
+def peer_errors(peer: Peer) -> Iterator[None]:
     """Each engine has exceptions of its own, with no base but `Exception`."""
     try:
         yield

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 from ulna.backends.registry import available_backends, backend_class
 from ulna.errors import InputError, UlnaError
 
-OURS = {"CpuAcc": "cpu", "CpuRef": "reference", "GpuAcc": "gpu", "TosaRef": "tosa"}
-_THEIRS = {ours: theirs for theirs, ours in OURS.items()}
+FROM_ARMNN = {"CpuAcc": "cpu", "CpuRef": "reference", "GpuAcc": "gpu", "TosaRef": "tosa"}
+_TO_ARMNN = {ours: theirs for theirs, ours in FROM_ARMNN.items()}
 
 
-def their_name(backend: str) -> str:
+def armnn_name(backend: str) -> str:
     """A plug-in keeps its own name."""
-    return _THEIRS.get(backend, backend)
+    return _TO_ARMNN.get(backend, backend)
 
 
 def supported_backends() -> list[str]:
-    return [their_name(name) for name in available_backends()]
+    return [armnn_name(name) for name in available_backends()]
 
 
 def choose_backends(preferences: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -25,7 +25,7 @@ def choose_backends(preferences: Iterable[str]) -> tuple[list[str], list[str]]:
     chosen, absent = [], []
     for name in dict.fromkeys(preferences):
         try:
-            chosen.append(backend_class(OURS.get(name, name)).name)
+            chosen.append(backend_class(FROM_ARMNN.get(name, name)).name)
         except UlnaError:
             absent.append(name)
     if not chosen:

@@ -28,16 +28,16 @@ from ulna.runtime.selection import with_outputs
 from ulna.tools.armnn.backends import choose_backends
 from ulna.tools.armnn.profile import Profile
 from ulna.tools.armnn.shapes import with_fixed_shapes
-from ulna.tools.armnn.tensor_files import read_tensor, show_numbers
-from ulna.tools.array_files import write_npy
-from ulna.tools.drawing import draw_optimized, save_drawing
-from ulna.tools.dumps import debug_line, write_layer_output
-from ulna.tools.overwriting import refuse_overwriting
-from ulna.tools.text import printable
+from ulna.tools.armnn.tensor_files import format_numbers, read_tensor
+from ulna.tools.inspection.drawing import draw_optimized, save_drawing
+from ulna.tools.numpy_files import write_npy
+from ulna.tools.outputs.formatting import printable
+from ulna.tools.outputs.layer_dumps import debug_line, write_layer_output
+from ulna.tools.outputs.overwriting import refuse_overwriting
 
 
 @dataclass(frozen=True)
-class Request:
+class ExecuteOptions:
     """Files come in sets, with one for each input or output; the sets take turns."""
 
     model: Path
@@ -68,7 +68,7 @@ class Request:
 class Execution:
     """Iterate for the lines to print. Afterwards `too_slow` says if the threshold was passed."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ExecuteOptions) -> None:
         self.request, self.too_slow = request, False
         refuse_overwriting(request.output_files, [request.model])
         graph = read(request.model)
@@ -176,7 +176,7 @@ class Execution:
             if self.output_sets:
                 _save(self.output_sets[iteration % len(self.output_sets)][name], name, array)
             if request.prints_outputs:
-                yield f"{printable(name)}: {show_numbers(array)}"
+                yield f"{printable(name)}: {format_numbers(array)}"
         yield f"Info: Inference time: {elapsed:.2f} ms"
         if request.threshold_ms:
             yield f"Info: Threshold time: {request.threshold_ms:.2f} ms"
@@ -244,7 +244,9 @@ def _save(path: Path, name: str, array: Array) -> None:
         write_npy(path, array)
         return
     with replacing(path) as file:
-        file.write(f"{printable(name)}, {_type_name(array.dtype)} : {show_numbers(array)}".encode())
+        file.write(
+            f"{printable(name)}, {_type_name(array.dtype)} : {format_numbers(array)}".encode()
+        )
 
 
 def _byte_error(a: Array, b: Array | None) -> float:

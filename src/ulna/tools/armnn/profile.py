@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ulna.tools.armnn.backends import their_name
+from ulna.tools.armnn.backends import armnn_name
 
 if TYPE_CHECKING:
     from ulna.ir.types import Array
@@ -27,7 +27,7 @@ class Profile:
     def timed(self, run: Run, model: Model, *inputs: Any) -> dict[str, Array]:
         """Time `run`. The model's kernels are timed in runs of their own, which leave its state."""
         for position, kernel in enumerate(model.profile(*inputs, repeats=1)):
-            key = position, their_name(kernel.backend), kernel.name
+            key = position, armnn_name(kernel.backend), kernel.name
             self.kernels.setdefault(key, []).append(kernel.seconds * 1e6)
         start = time.perf_counter()
         outputs = run(*inputs)

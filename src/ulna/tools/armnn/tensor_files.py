@@ -11,7 +11,7 @@ import numpy as np
 
 from ulna.errors import InputError
 from ulna.ir.types import BOOL, Array, DType, is_float, is_integer, limits
-from ulna.tools.array_files import read_arrays
+from ulna.tools.numpy_files import read_arrays
 
 # Arm NN splits at blanks, commas and colons. The rest is what spreadsheets and `print` add.
 _TOKEN = re.compile(r"""[^\s,:;|\[\]"']+""")
@@ -77,7 +77,7 @@ def _number(token: str, dtype: DType) -> float:
     return value
 
 
-def show_numbers(array: Array) -> str:
+def format_numbers(array: Array) -> str:
     """Each element and a space, as Arm NN prints them."""
     pattern = "%d " if is_integer(array.dtype) or array.dtype == BOOL else "%f "
     return "".join(pattern % number for number in array.ravel().tolist())

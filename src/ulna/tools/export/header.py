@@ -36,7 +36,7 @@ extern "C" {{
 
 /* Tensors are in row-major order. A quantized number stands for SCALE * (stored - ZERO_POINT). */
 {tensors}{state}
-/* One inference, on the calling thread. No two of the buffers may overlap. Runs with different
+/* One inference, on the calling thread. No two of the buffers may overlap. RunPlan with different
  * arenas may be under way at once. Gives 0, or 1 if an index in the data was out of range.
  */
 int64_t {name}_run(

@@ -11,21 +11,21 @@ import numpy as np
 from ulna.errors import InputError, UnsupportedError
 from ulna.ir.types import INT16, Array, DType, is_float, limits
 
-SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
-USUAL_RATE = 16000
-LEAST_RATE, MOST_RATE = 1000, 768_000
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
+DEFAULT_RATE = 16000
+MIN_RATE, MAX_RATE = 1000, 768_000
 # Float samples may overshoot 1 a little. Far beyond it, they were saved on an integer type's scale.
 _MAX_AMPLITUDE = 8
 
 
-class Sound(NamedTuple):
+class Audio(NamedTuple):
     """`samples` go from -1 to 1, with a column for each channel. `rate` is in hertz."""
 
     samples: Array
     rate: int
 
 
-def read_sound(path: Path) -> Sound:
+def read_audio(path: Path) -> Audio:
     try:
         import soundfile
     except (ImportError, OSError) as error:
@@ -36,18 +36,18 @@ def read_sound(path: Path) -> Sound:
     except (soundfile.SoundFileError, ValueError) as error:
         reason = getattr(error, "error_string", error)
         raise InputError(f"cannot read the audio file {path}: {reason}") from None
-    if not len(samples) or not LEAST_RATE <= rate <= MOST_RATE:
+    if not len(samples) or not MIN_RATE <= rate <= MAX_RATE:
         raise InputError(
-            f"expected samples at {LEAST_RATE} to {MOST_RATE} Hz in {path}, "
+            f"expected samples at {MIN_RATE} to {MAX_RATE} Hz in {path}, "
             f"but got {len(samples)} at {rate} Hz"
         )
     if not (peak := np.abs(samples).max()) <= _MAX_AMPLITUDE:
         raise InputError(f"expected samples from -1 to 1 in {path}, but they reach {peak:g}")
-    return Sound(samples, rate)
+    return Audio(samples, rate)
 
 
-def sound_as_input(
-    sound: Sound, shape: Sequence[int | str], dtype: DType, rate: int
+def audio_as_input(
+    sound: Audio, shape: Sequence[int | str], dtype: DType, rate: int
 ) -> tuple[Array, list[str]]:
     """`sound` in one channel at `rate`, and what was done to it, in words.
 

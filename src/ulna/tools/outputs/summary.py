@@ -17,10 +17,10 @@ from ulna.runtime.signature import TensorInfo
 from ulna.tools.labels import fit_labels
 
 # A small output is given whole, and a larger one by its first values.
-SMALL, FIRST = 16, 8
+MAX_SHOWN_WHOLE, SHOWN_OF_LARGE = 16, 8
 
 
-class Ranked(NamedTuple):
+class RankedClass(NamedTuple):
     """`probability` is `score` if all scores lie between 0 and 1, and else their softmax.
 
     Integers that have no scale give none.
@@ -33,7 +33,7 @@ class Ranked(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Summary:
+class OutputSummary:
     """Of real numbers, whether or not the output is quantized. `top` has a list for each item."""
 
     name: str
@@ -44,21 +44,21 @@ class Summary:
     max: float | None = None
     mean: float | None = None
     argmax: list[int] | None = None
-    top: list[list[Ranked]] | None = None
+    top: list[list[RankedClass]] | None = None
 
     @property
     def has_more(self) -> bool:
         return math.prod(self.shape) > len(self.first)
 
 
-def reals_of(array: Array, info: TensorInfo) -> Array:
+def dequantized(array: Array, info: TensorInfo) -> Array:
     reals = dequantize(array, info.quantization) if info.quantization else array
     return reals.astype(np.float64) if is_float(reals.dtype) else reals
 
 
 def summarize(
     model: Model, outputs: Mapping[str, Array], labels: Sequence[str] | None = None, top: int = 5
-) -> list[Summary]:
+) -> list[OutputSummary]:
     """`labels` must fit an output. Those in the model's metadata are used where they do."""
     names = model.metadata.get("labels", ()) if labels is None else labels
     summaries = [
@@ -77,19 +77,21 @@ def summarize(
 
 
 def _first_values(array: Array) -> list[Any]:
-    values: list[Any] = array.flat[: SMALL if array.size <= SMALL else FIRST].tolist()
+    values: list[Any] = array.flat[
+        : MAX_SHOWN_WHOLE if array.size <= MAX_SHOWN_WHOLE else SHOWN_OF_LARGE
+    ].tolist()
     return values
 
 
-def _string_summary(name: str, codes: Array, strings: Sequence[str]) -> Summary:
+def _string_summary(name: str, codes: Array, strings: Sequence[str]) -> OutputSummary:
     """A string tensor holds indices into the model's table of strings."""
     first = [strings[n] if 0 <= n < len(strings) else "?" for n in _first_values(codes)]
-    return Summary(name, "string", codes.shape, first)
+    return OutputSummary(name, "string", codes.shape, first)
 
 
-def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) -> Summary:
-    reals = reals_of(array, info)
-    summary = Summary(info.name, str(array.dtype), array.shape, _first_values(reals))
+def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) -> OutputSummary:
+    reals = dequantized(array, info)
+    summary = OutputSummary(info.name, str(array.dtype), array.shape, _first_values(reals))
     if not reals.size or reals.dtype.kind == "c":
         return summary
     with np.errstate(all="ignore"):
@@ -103,7 +105,7 @@ def _summary(info: TensorInfo, array: Array, labels: Sequence[str], top: int) ->
         )
 
 
-def _rankings(reals: Array, labels: Sequence[str], top: int) -> list[list[Ranked]] | None:
+def _rankings(reals: Array, labels: Sequence[str], top: int) -> list[list[RankedClass]] | None:
     scores = _as_scores(reals)
     if scores is None or not (names := fit_labels(labels, scores.shape[1])):
         return None
@@ -117,10 +119,15 @@ def _as_scores(output: Array) -> Array | None:
     return output.reshape(items, classes) if output.size == items * classes > 0 else None
 
 
-def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[Ranked]:
+def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[RankedClass]:
     best = np.argsort(-scores.astype(np.float64), kind="stable")[:count].tolist()
-    chances = _probabilities(scores)[best].tolist() if is_float(scores.dtype) else [None] * count
-    return [Ranked(n, labels[n], scores[n].item(), p) for n, p in zip(best, chances, strict=False)]
+    probabilities = (
+        _probabilities(scores)[best].tolist() if is_float(scores.dtype) else [None] * count
+    )
+    return [
+        RankedClass(n, labels[n], scores[n].item(), p)
+        for n, p in zip(best, probabilities, strict=False)
+    ]
 
 
 def _probabilities(scores: Array) -> Array:

@@ -9,10 +9,10 @@ from functools import partial
 
 from ulna.ir.types import Array
 from ulna.runtime.model import Model
-from ulna.tools.peers import Peer, failures_of
-from ulna.tools.timing import Timing, time_batch, time_interleaved
+from ulna.tools.peers import Peer, peer_errors
+from ulna.tools.performance.timing import Timing, time_batch, time_interleaved
 
-_BUDGET, _MOST_RUNS = 0.03, 25
+_BUDGET_SECONDS, _MAX_RUNS = 0.03, 25
 
 
 def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
@@ -21,7 +21,7 @@ def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
     is_fixed = all(isinstance(size, int) for info in model.inputs for size in info.shape[1:])
     run = partial(model.clone().run, *arrays)
     times = [time_batch(run, 1)]
-    while is_fixed and len(times) < _MOST_RUNS and sum(times) < _BUDGET:
+    while is_fixed and len(times) < _MAX_RUNS and sum(times) < _BUDGET_SECONDS:
         times.append(time_batch(run, 1))
     return statistics.median_low(times)
 
@@ -39,7 +39,7 @@ def benchmark(
     calls: dict[str, Callable[[], object]] = {"Ulna": partial(model.run, *arrays)}
     first = time_batch(calls["Ulna"], 1)
     for peer in peers:
-        with failures_of(peer):
+        with peer_errors(peer):
             calls[peer.name] = peer.bind(arrays)
             calls[peer.name]()
     return Benchmark(first, time_interleaved(calls, seconds, rounds=5 if peers else 1))

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 # Quick calls are timed in batches of about this many seconds, so that the clock costs nothing.
-BATCH = 1e-4
-NAP = 0.005
-LONGEST_WAIT = 1.0
+BATCH_SECONDS = 1e-4
+POLL_SECONDS = 0.005
+MAX_WAIT_SECONDS = 1.0
 
 
 class Timing(NamedTuple):
@@ -51,11 +51,11 @@ def time_interleaved(
 
 def wait_until_idle() -> None:
     """Sleep until no thread of this process is spinning."""
-    deadline = time.perf_counter() + LONGEST_WAIT
+    deadline = time.perf_counter() + MAX_WAIT_SECONDS
     while time.perf_counter() < deadline:
         used = time.process_time()
-        time.sleep(NAP)
-        if time.process_time() - used < NAP / 10:
+        time.sleep(POLL_SECONDS)
+        if time.process_time() - used < POLL_SECONDS / 10:
             return
 
 
@@ -67,7 +67,7 @@ def time_batch(function: Callable[[], object], calls: int) -> float:
 
 
 def _batch_size(function: Callable[[], object]) -> int:
-    return max(1, round(BATCH / min(time_batch(function, 1) for _ in range(3))))
+    return max(1, round(BATCH_SECONDS / min(time_batch(function, 1) for _ in range(3))))
 
 
 def _turn(function: Callable[[], object], calls: int, seconds: float) -> list[float]:

@@ -11,47 +11,47 @@ from typing import NamedTuple
 from ulna.errors import InputError
 
 
-class Source(NamedTuple):
+class InputArgument(NamedTuple):
     """A file, or a number to fill with. Without a name, it goes to the first input still free."""
 
     name: str | None
     content: Path | float
 
 
-class Runs(NamedTuple):
+class RunPlan(NamedTuple):
     """The sources that every run has, and those of which each makes one run."""
 
-    common: list[Source]
-    each: list[Source]
+    common: list[InputArgument]
+    each: list[InputArgument]
 
     @property
     def contents(self) -> list[Path | float]:
         return [source.content for source in self.common + self.each]
 
 
-def plan_runs(arguments: Sequence[str], names: Sequence[str]) -> Runs:
+def plan_runs(arguments: Sequence[str], names: Sequence[str]) -> RunPlan:
     """There are many runs for a folder or a glob, and for one that the shell has expanded."""
-    common: list[Source] = []
-    each: list[Source] = []
+    common: list[InputArgument] = []
+    each: list[InputArgument] = []
     for argument in arguments:
         name, text = _split(argument, names)
         if (files := _expand(text)) is None:
-            common.append(Source(name, _content(name, text)))
+            common.append(InputArgument(name, _content(name, text)))
         elif each and each[0].name != name:
             raise InputError("only one input may be a folder or a glob")
         else:
-            each += [Source(name, file) for file in files]
+            each += [InputArgument(name, file) for file in files]
     unnamed = [source for source in common if source.name is None]
     named = [source for source in common if source.name is not None]
     has_one_free = len(names) - len(named) == 1
     if has_one_free and len(unnamed) + len(each) > 1 and not (each and each[0].name):
-        return Runs(named, unnamed + each)
+        return RunPlan(named, unnamed + each)
     if len(unnamed) > len(names) and not each:
-        return Runs(named, unnamed) if all(map(is_archive, unnamed)) else Runs(common, [])
-    return Runs(common, each)
+        return RunPlan(named, unnamed) if all(map(is_npz, unnamed)) else RunPlan(common, [])
+    return RunPlan(common, each)
 
 
-def is_archive(source: Source) -> bool:
+def is_npz(source: InputArgument) -> bool:
     return isinstance(source.content, Path) and source.content.suffix.lower() == ".npz"
 
 

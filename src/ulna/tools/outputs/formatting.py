@@ -10,14 +10,14 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def shortened(text: str, length: int) -> str:
+def elide_middle(text: str, length: int) -> str:
     """Exporters make names that differ at either end, so it is the middle that goes."""
     if len(text) <= length:
         return text
     return f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}"
 
 
-def show_type(dtype: object, shape: Sequence[object]) -> str:
+def format_type(dtype: object, shape: Sequence[object]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
@@ -29,17 +29,17 @@ def _with_unit(number: float, units: Sequence[str]) -> str:
     return f"{scaled:{'.0f' if whole else '#.3g'}} {units[power]}".rstrip()
 
 
-def show_seconds(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     return _with_unit(seconds * 1e9, ("ns", "µs", "ms", "s"))
 
 
-def show_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     return _with_unit(count, ("B", "kB", "MB", "GB"))
 
 
-def show_count(count: float) -> str:
+def format_count(count: float) -> str:
     return _with_unit(count, ("", "k", "M", "G", "T"))
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

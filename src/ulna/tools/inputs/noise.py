@@ -8,7 +8,7 @@ import numpy as np
 
 from ulna.ir.types import BOOL, Array, DType, is_integer, limits
 
-DEVIATION = 0.3
+STANDARD_DEVIATION = 0.3
 
 
 def noise(shape: Sequence[int], dtype: DType, random: np.random.Generator) -> Array:
@@ -19,4 +19,4 @@ def noise(shape: Sequence[int], dtype: DType, random: np.random.Generator) -> Ar
     if dtype == BOOL or is_integer(dtype):
         low, high = limits(dtype) if dtype.itemsize <= 2 else (0, 1)
         return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
-    return np.asarray(random.normal(0, DEVIATION, shape)).astype(dtype)
+    return np.asarray(random.normal(0, STANDARD_DEVIATION, shape)).astype(dtype)

@@ -66,8 +66,8 @@ def agreement(
     `plain` is that engine's result without its optimizations. An engine that is unsure of its own
     answer widens the allowance by twice the distance between the two.
     """
-    doubt = 0.0 if plain is None else distance(plain, expected)
-    allowed = tolerance + 2 * doubt if math.isfinite(doubt) else tolerance
+    self_distance = 0.0 if plain is None else distance(plain, expected)
+    allowed = tolerance + 2 * self_distance if math.isfinite(self_distance) else tolerance
     return Agreement(distance(actual, expected, forgiven), allowed)
 
 

@@ -11,7 +11,7 @@ from ulna.options import Options
 from ulna.runtime.runner import KernelProfile
 
 # The kind of multiply-add that limits a kernel, by the dtype of its operands.
-_PEAKS = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}
+_PEAK_DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def share_of_peak(multiply_adds: int, numbers: str, seconds: float, options: Opt
 
 def kernel_share(kernel: KernelProfile, options: Options) -> float | None:
     """The share of the peak of the cores that the kernel ran on, if it is a GEMM on `cpu`."""
-    numbers, executed = _PEAKS.get(kernel.numbers), kernel.executed_multiply_adds
+    numbers, executed = _PEAK_DTYPES.get(kernel.numbers), kernel.executed_multiply_adds
     if kernel.backend != "cpu" or not (numbers and executed and kernel.seconds):
         return None
     as_run = dataclasses.replace(options, threads=kernel.threads)

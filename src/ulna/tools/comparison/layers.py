@@ -16,45 +16,45 @@ from ulna.ops.host import HostOp
 from ulna.ops.multiply_adds import node_multiply_adds, varying_nodes
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
-from ulna.tools.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
-from ulna.tools.peers import Peer, failures_of
+from ulna.tools.comparison.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
+from ulna.tools.peers import Peer, peer_errors
 
 
-class Results(NamedTuple):
+class Tensors(NamedTuple):
     """Arrays by name. `plain` has the same from an outside engine with its optimizations off."""
 
     arrays: Mapping[str, Array]
     plain: Mapping[str, Array] = {}
 
 
-class Side(Protocol):
+class ComparisonSide(Protocol):
     @property
     def rounding(self) -> str: ...
 
-    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results: ...
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Tensors: ...
 
-    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results: ...
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Tensors: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class OnUlna:
+class UlnaSide:
     """`options` are those of `ulna.compile`."""
 
     options: Mapping[str, Any]
 
-    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results:
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Tensors:
         with compile(graph, **self.options) as model:
-            return Results(model.run(*arrays))
+            return Tensors(model.run(*arrays))
 
-    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results:
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Tensors:
         return self.outputs(with_outputs(graph, names), arrays)
 
-    def but(self, **changes: Any) -> OnUlna:
-        return OnUlna({**self.options, **changes})
+    def with_options(self, **changes: Any) -> UlnaSide:
+        return UlnaSide({**self.options, **changes})
 
-    def on_reference(self) -> OnUlna:
+    def on_reference(self) -> UlnaSide:
         """The specification, which no rewrite has touched."""
-        return self.but(backends=["reference"], precision=None, rewrite_limit=0)
+        return self.with_options(backends=["reference"], precision=None, rewrite_limit=0)
 
     @property
     def rounding(self) -> str:
@@ -62,7 +62,7 @@ class OnUlna:
 
 
 @dataclasses.dataclass(frozen=True)
-class OnPeer:
+class PeerSide:
     """An outside engine runs its own file, so `graph` must be the whole of that."""
 
     peer: Peer
@@ -71,22 +71,22 @@ class OnPeer:
     def rounding(self) -> str:
         return "reference" if self.peer.plain else self.peer.name
 
-    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Results:
+    def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Tensors:
         return self._both(lambda peer: dict(zip(graph.outputs, peer.run(arrays), strict=True)))
 
-    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Results:
+    def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Tensors:
         # An engine may have an operator only in kernels that keep no inner tensors.
         with suppress(UnsupportedError):
             return self._both(lambda peer: peer.tensors(arrays, dict.fromkeys(names)))
-        return Results({})
+        return Tensors({})
 
-    def _both(self, run: Callable[[Peer], Mapping[str, Array]]) -> Results:
+    def _both(self, run: Callable[[Peer], Mapping[str, Array]]) -> Tensors:
         plain: Mapping[str, Array] = {}
         if not self.peer.plain:
-            with suppress(UnsupportedError), failures_of(self.peer):
+            with suppress(UnsupportedError), peer_errors(self.peer):
                 plain = run(type(self.peer)(self.peer.path, plain=True))
-        with failures_of(self.peer):
-            return Results(run(self.peer), plain)
+        with peer_errors(self.peer):
+            return Tensors(run(self.peer), plain)
 
 
 class Difference(NamedTuple):
@@ -137,8 +137,12 @@ class Comparison(NamedTuple):
         return not any(difference.diverges for difference in self.outputs + self.layers)
 
 
-def compare(
-    graph: Graph, arrays: Sequence[Array], subject: OnUlna, baseline: Side, tolerance: float
+def compare_layers(
+    graph: Graph,
+    arrays: Sequence[Array],
+    subject: UlnaSide,
+    baseline: ComparisonSide,
+    tolerance: float,
 ) -> Comparison:
     """A tolerance of 0 demands identical numbers, with no integer steps forgiven."""
     varying = {value for node in varying_nodes(graph) for value in node.outputs}
@@ -197,7 +201,7 @@ def _isolate_layers(graph: Graph, known: Mapping[str, Array]) -> tuple[Graph, li
     return isolated, list(given.values())
 
 
-def measure(actual: Results, expected: Results, tolerance: float) -> list[Difference]:
+def measure(actual: Tensors, expected: Tensors, tolerance: float) -> list[Difference]:
     found = []
     for name, array in actual.arrays.items():
         if (wanted := expected.arrays.get(name)) is None:
@@ -215,7 +219,7 @@ def _has_gemm(node: Node) -> bool:
     return not isinstance(node.op, HostOp) and node_multiply_adds(node) != 0
 
 
-def default_tolerance(graph: Graph, subject: Side, baseline: Side) -> float:
+def default_tolerance(graph: Graph, subject: ComparisonSide, baseline: ComparisonSide) -> float:
     """By how the model computes. Integers that are rounded the same way must be the same."""
     nodes = varying_nodes(graph)
     values = [value for node in nodes for value in node.outputs]

@@ -7,7 +7,7 @@ from ulna.errors import UlnaError
 
 
 @contextmanager
-def raising(kind: type[UlnaError]) -> Iterator[None]:
+def reraise_as(kind: type[UlnaError]) -> Iterator[None]:
     try:
         yield
     except UlnaError as error:

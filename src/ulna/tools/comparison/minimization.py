@@ -19,11 +19,11 @@ from ulna.runtime.contents import has_host_nodes
 from ulna.runtime.partition import keeps_whole, subgraph
 from ulna.runtime.selection import with_outputs
 from ulna.runtime.settings import Settings
-from ulna.tools.comparison import Comparison, OnUlna, Results, Side, measure
+from ulna.tools.comparison.layers import Comparison, ComparisonSide, Tensors, UlnaSide, measure
 
 T = TypeVar("T")
 # Enough layers to hold a fusion, and few enough to compile quickly.
-SHORT = 24
+WINDOW_LAYERS = 24
 
 
 class Bisection(NamedTuple):
@@ -37,7 +37,7 @@ class Bisection(NamedTuple):
     rewrite: Applied | None
 
 
-class Reduction(NamedTuple):
+class Reproducer(NamedTuple):
     """A graph that still fails on these arrays."""
 
     graph: Graph
@@ -45,8 +45,8 @@ class Reduction(NamedTuple):
 
 
 def failing_case(
-    graph: Graph, arrays: Sequence[Array], baseline: Side, found: Comparison
-) -> tuple[Graph, Results]:
+    graph: Graph, arrays: Sequence[Array], baseline: ComparisonSide, found: Comparison
+) -> tuple[Graph, Tensors]:
     """A graph whose outputs show the fault in `found`, and their right values."""
     first = found.first_diverging
     if first is None or any(one.diverges for one in found.outputs):
@@ -55,12 +55,12 @@ def failing_case(
 
 
 def bisect_rewrites(
-    graph: Graph, arrays: Sequence[Array], subject: OnUlna, expected: Results, tolerance: float
+    graph: Graph, arrays: Sequence[Array], subject: UlnaSide, expected: Tensors, tolerance: float
 ) -> Bisection:
     """The first rewrite with which `subject` parts from `expected`, as it does with all."""
 
     def fails(limit: int) -> bool:
-        return _fails(graph, arrays, subject.but(rewrite_limit=limit), expected, tolerance)
+        return _fails(graph, arrays, subject.with_options(rewrite_limit=limit), expected, tolerance)
 
     settings = Settings.parse(subject.options)
     keeps = keeps_whole(create_backends(settings.backends, settings.options))
@@ -70,20 +70,23 @@ def bisect_rewrites(
     return Bisection(number, len(applied), rewrite)
 
 
-def reduce_graph(
+def minimize_graph(
     graph: Graph,
     arrays: Sequence[Array],
-    subject: OnUlna,
-    baseline: OnUlna,
+    subject: UlnaSide,
+    baseline: UlnaSide,
     tolerance: float,
     short_only: bool = False,
-) -> Reduction | None:
+) -> Reproducer | None:
     """The fewest layers on which the two differ, given the baseline's tensors as their inputs.
 
     None if there are none. `short_only` is for a model in which rounding errors add up: any long
     range of its layers differs, which shows nothing.
     """
-    subject, baseline = subject.but(cache_dir=False), baseline.but(cache_dir=False)
+    subject, baseline = (
+        subject.with_options(cache_dir=False),
+        baseline.with_options(cache_dir=False),
+    )
     nodes = varying_nodes(graph)
     made = [value for node in nodes for value in node.outputs]
     exposed = dataclasses.replace(graph, outputs={str(n): value for n, value in enumerate(made)})
@@ -91,7 +94,7 @@ def reduce_graph(
     known.update(zip(graph.arguments, [*arrays, *(s.initial for s in graph.states)], strict=True))
 
     def fails(layers: Sequence[Sequence[Node]]) -> bool:
-        part, inputs = _cut_out(graph, layers, known)
+        part, inputs = _extract_subgraph(graph, layers, known)
         try:
             expected = baseline.outputs(part, inputs)
         except UlnaError:
@@ -103,11 +106,11 @@ def reduce_graph(
     failing = _failing_window(layers, fails)
     if failing is None and not short_only and fails(layers):
         failing = layers
-    return _cut_out(graph, _shrink(failing, fails), known) if failing else None
+    return _extract_subgraph(graph, _shrink(failing, fails), known) if failing else None
 
 
 def _fails(
-    graph: Graph, arrays: Sequence[Array], subject: OnUlna, expected: Results, tolerance: float
+    graph: Graph, arrays: Sequence[Array], subject: UlnaSide, expected: Tensors, tolerance: float
 ) -> bool:
     actual = subject.outputs(graph, arrays)
     return any(difference.diverges for difference in measure(actual, expected, tolerance))
@@ -122,9 +125,9 @@ def _first_failing(fails: Callable[[int], bool], failing: int, passing: int = 0)
 
 
 def _failing_window(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequence[T] | None:
-    """The last window that fails. The windows overlap, so any `SHORT` neighbours share one."""
-    ends = range(len(items), min(SHORT, len(items) - 1), -SHORT)
-    return next(filter(fails, (items[max(end - 2 * SHORT, 0) : end] for end in ends)), None)
+    """The last window that fails. They overlap: any `WINDOW_LAYERS` items in a row share one."""
+    ends = range(len(items), min(WINDOW_LAYERS, len(items) - 1), -WINDOW_LAYERS)
+    return next(filter(fails, (items[max(end - 2 * WINDOW_LAYERS, 0) : end] for end in ends)), None)
 
 
 def _shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequence[T]:
@@ -137,15 +140,15 @@ def _shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequenc
     length = _first_failing(lambda n: fails(items[end - n : end]), min(longest, end), longest // 2)
     kept = list(items[end - length : end])
     # Trying a long range without each of its layers would take minutes.
-    for position in reversed(range(1, length - 1)) if length <= SHORT else ():
+    for position in reversed(range(1, length - 1)) if length <= WINDOW_LAYERS else ():
         if fails(fewer := kept[:position] + kept[position + 1 :]):
             kept = fewer
     return kept
 
 
-def _cut_out(
+def _extract_subgraph(
     graph: Graph, layers: Sequence[Sequence[Node]], known: Mapping[Value, Array]
-) -> Reduction:
+) -> Reproducer:
     """Its outputs are what the rest of `graph` reads; what only the part reads stays inside it."""
     nodes = dict.fromkeys(itertools.chain(*layers))
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
@@ -158,4 +161,4 @@ def _cut_out(
     ]
     origins = tuple(dict.fromkeys(layer for node in nodes for layer in node.origin))
     part = dataclasses.replace(subgraph(inputs, outputs), layers=origins)
-    return Reduction(part, [known[value] for value in inputs])
+    return Reproducer(part, [known[value] for value in inputs])

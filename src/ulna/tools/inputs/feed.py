@@ -14,18 +14,18 @@ from ulna.errors import InputError
 from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.array_files import ARRAY_SUFFIXES, read_arrays
-from ulna.tools.image_files import read_image
 from ulna.tools.images import Normalization, photo_as_input
-from ulna.tools.noise import noise
-from ulna.tools.sounds import SOUND_SUFFIXES, USUAL_RATE, read_sound, sound_as_input
-from ulna.tools.sources import Source, is_archive
+from ulna.tools.images.files import read_image
+from ulna.tools.inputs.arguments import InputArgument, is_npz
+from ulna.tools.inputs.audio import AUDIO_SUFFIXES, DEFAULT_RATE, audio_as_input, read_audio
+from ulna.tools.inputs.noise import noise
+from ulna.tools.numpy_files import ARRAY_SUFFIXES, read_arrays
 
 # What a dynamic size is when nothing says: an image's side, and any other but a batch.
-IMAGE_SIDE, LENGTH = 224, 32
+DEFAULT_IMAGE_SIDE, DEFAULT_LENGTH = 224, 32
 
 
-class Fed(NamedTuple):
+class PreparedInput(NamedTuple):
     """An input's array, and where it came from and what was done to it, in words."""
 
     array: Array
@@ -43,15 +43,15 @@ class Feeder:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     seed: int = 0
-    rate: int = USUAL_RATE
+    rate: int = DEFAULT_RATE
     white_level: float | None = None
 
-    def feed(self, sources: Sequence[Source]) -> dict[str, Fed]:
+    def feed(self, sources: Sequence[InputArgument]) -> dict[str, PreparedInput]:
         """Every input, in order. If no source is a file, those without one are noise."""
         infos = {info.name: info for info in self.model.inputs}
-        fed: dict[str, Fed] = {}
+        fed: dict[str, PreparedInput] = {}
         # Sources that say which input they are for choose first.
-        for source in sorted(sources, key=lambda s: s.name is None and not is_archive(s)):
+        for source in sorted(sources, key=lambda s: s.name is None and not is_npz(s)):
             free = [info for name, info in infos.items() if name not in fed]
             for name, found in self._read(source, infos, free):
                 if name in fed:
@@ -63,43 +63,45 @@ class Feeder:
         random = np.random.default_rng(self.seed)
         for name in missing:
             array = noise(self._shape(infos[name]), infos[name].dtype, random)
-            fed[name] = Fed(array, f"noise with seed {self.seed}{self._guess(infos[name])}")
+            fed[name] = PreparedInput(
+                array, f"noise with seed {self.seed}{self._guess(infos[name])}"
+            )
         return {name: fed[name] for name in infos}
 
     def _read(
-        self, source: Source, infos: dict[str, TensorInfo], free: Sequence[TensorInfo]
-    ) -> Iterator[tuple[str, Fed]]:
+        self, source: InputArgument, infos: dict[str, TensorInfo], free: Sequence[TensorInfo]
+    ) -> Iterator[tuple[str, PreparedInput]]:
         name, content = source
         if name is None and not free:
             raise InputError(f"the model has the inputs {list(infos)}; none is left for {content}")
         info = free[0] if name is None else infos[name]
         if not isinstance(content, Path):
             yield info.name, self._filled(info, content)
-        elif content.suffix.lower() in SOUND_SUFFIXES:
+        elif content.suffix.lower() in AUDIO_SUFFIXES:
             yield info.name, self._sound(info, content)
         elif content.suffix.lower() not in ARRAY_SUFFIXES:
             yield info.name, self._photo(info, content)
         elif not isinstance(found := read_arrays(content), dict):
-            yield info.name, Fed(found, str(content))
+            yield info.name, PreparedInput(found, str(content))
         else:
             for target, key in _match(list(found), list(infos), info.name, name, content):
-                yield target, Fed(found[key], f"{key} in {content}")
+                yield target, PreparedInput(found[key], f"{key} in {content}")
 
-    def _filled(self, info: TensorInfo, number: float) -> Fed:
+    def _filled(self, info: TensorInfo, number: float) -> PreparedInput:
         with np.errstate(all="ignore"):
             value = np.array(float(number) if abs(number) >= 2**63 else number).astype(info.dtype)
         if not is_float(info.dtype) and value.item() != number:
             raise InputError(f"the input {info.name!r} is {info.dtype}, which cannot hold {number}")
         array = np.full(self._shape(info), value)
-        return Fed(array, f"filled with {number}{self._guess(info)}")
+        return PreparedInput(array, f"filled with {number}{self._guess(info)}")
 
-    def _sound(self, info: TensorInfo, path: Path) -> Fed:
-        sound = read_sound(path)
+    def _sound(self, info: TensorInfo, path: Path) -> PreparedInput:
+        sound = read_audio(path)
         with _as_input(path, info):
-            array, steps = sound_as_input(sound, info.shape, info.dtype, self.rate)
-        return Fed(array, f"{path}, {', '.join(steps)}")
+            array, steps = audio_as_input(sound, info.shape, info.dtype, self.rate)
+        return PreparedInput(array, f"{path}, {', '.join(steps)}")
 
-    def _photo(self, info: TensorInfo, path: Path) -> Fed:
+    def _photo(self, info: TensorInfo, path: Path) -> PreparedInput:
         photo, conversions = read_image(path, self.white_level)
         # A file that takes any size often stores a size of 1.
         default = self.model.default_shapes.get(info.name, (1,) * len(info.shape))
@@ -112,7 +114,7 @@ class Feeder:
             normalization, origin = self._given(normalization), ""
         with _as_input(path, info):
             array, steps = photo_as_input(photo, info._replace(shape=shape), normalization)
-        return Fed(array, f"{path}, {', '.join(conversions + steps)}{origin}")
+        return PreparedInput(array, f"{path}, {', '.join(conversions + steps)}{origin}")
 
     def _given(self, stored: Normalization | None) -> Normalization:
         mean, std = stored or Normalization((0,), (1,))
@@ -132,7 +134,7 @@ class Feeder:
         batches = {x.shape[0] for x in self.model.inputs if len(x.shape) > 1}
         if len(info.shape) == 3 and all(isinstance(n, int) and n > 1 for n in info.shape[::2]):
             batches.add(info.shape[1])  # A recurrent state has its layers first.
-        other = IMAGE_SIDE if len(info.shape) == 4 else LENGTH
+        other = DEFAULT_IMAGE_SIDE if len(info.shape) == 4 else DEFAULT_LENGTH
         return tuple(
             dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else other
             for dim in info.shape
@@ -169,5 +171,5 @@ def _match(
     )
 
 
-def arrays_of(feed: dict[str, Fed]) -> list[Array]:
+def arrays_of(feed: dict[str, PreparedInput]) -> list[Array]:
     return [fed.array for fed in feed.values()]

@@ -18,12 +18,12 @@ from ulna.ir.nodes import Layer, Node, Op, Value
 from ulna.ops.movement import Reshape, Transpose
 from ulna.ops.multiply_adds import varying_nodes
 from ulna.runtime.model import Model
-from ulna.tools.text import counted, printable, shortened, show_type
+from ulna.tools.outputs.formatting import elide_middle, format_type, pluralize, printable
 
 COLOURS = {"cpu": "#cfe6f7", "reference": "#fde3b8", "host": "#e6e6e6"}
 MORE_COLOURS = ("#d3efcf", "#e8d7f3", "#f9d0d0", "#f7f3b5", "#c9f0ea")
-PICTURES = (".svg", ".png", ".pdf")
-LINE_LENGTH, MOST_LINES = 44, 12
+GRAPHVIZ_SUFFIXES = (".svg", ".png", ".pdf")
+LINE_LENGTH, MAX_LINES = 44, 12
 _STYLE = """\
   graph [fontname="Helvetica", nodesep=0.35, ranksep=0.3, labelloc=t];
   node [fontname="Helvetica", fontsize=9, shape=box, style="rounded,filled", color="#57606a"];
@@ -65,9 +65,9 @@ def draw_optimized(model: Model) -> str:
 
 
 def save_drawing(source: str, path: Path) -> None:
-    """As a picture if the suffix is one of `PICTURES`, and else as it is."""
+    """As a picture if the suffix is one of `GRAPHVIZ_SUFFIXES`, and else as it is."""
     data = source.encode()
-    if (suffix := path.suffix.lower()) in PICTURES:
+    if (suffix := path.suffix.lower()) in GRAPHVIZ_SUFFIXES:
         if (program := shutil.which("dot")) is None:
             raise InputError(f"a {suffix} file needs Graphviz's dot; install it, or write a .dot")
         done = subprocess.run([program, f"-T{suffix[1:]}"], input=data, capture_output=True)
@@ -84,24 +84,24 @@ def _draw(graph: Graph, boxes: Sequence[Box]) -> str:
     colours = {backend: COLOURS.get(backend) or next(spare) for backend in used}
     inputs = {**{f"{s.name} (state)": s.current for s in graph.states}, **graph.inputs}
     outputs = {**{f"{s.name} (next state)": s.next for s in graph.states}, **graph.outputs}
-    makers = {value: f"in{n}" for n, value in enumerate(inputs.values())}
-    makers |= {v: f"n{n}" for n, box in enumerate(boxes) for x in box.nodes for v in x.outputs}
+    producers = {value: f"in{n}" for n, value in enumerate(inputs.values())}
+    producers |= {v: f"n{n}" for n, box in enumerate(boxes) for x in box.nodes for v in x.outputs}
 
     def edges(values: Sequence[Value], target: str) -> Iterator[str]:
         for value in dict.fromkeys(values):
-            if makers.get(value, target) != target:
-                label = _text(f" {show_type(value.dtype, value.shape)}")
-                yield f"  {makers[value]} -> {target} [label=<{label}>];"
+            if producers.get(value, target) != target:
+                label = _text(f" {format_type(value.dtype, value.shape)}")
+                yield f"  {producers[value]} -> {target} [label=<{label}>];"
 
     lines = ["digraph model {", _STYLE, *_legend(colours)]
-    lines += [_end(f"in{n}", *item) for n, item in enumerate(inputs.items())]
+    lines += [_interface_node(f"in{n}", *item) for n, item in enumerate(inputs.items())]
     for n, box in enumerate(boxes):
-        details = list(dict.fromkeys(_details(box.nodes, makers)))
+        details = list(dict.fromkeys(_details(box.nodes, producers)))
         label = _label(box.title, box.name, details)
         lines.append(f'  n{n} [label=<{label}>, fillcolor="{colours[box.backend]}"];')
         lines += edges([value for node in box.nodes for value in node.inputs], f"n{n}")
     for n, (name, value) in enumerate(outputs.items()):
-        lines += [_end(f"out{n}", name, value), *edges([value], f"out{n}")]
+        lines += [_interface_node(f"out{n}", name, value), *edges([value], f"out{n}")]
     return "\n".join([*lines, "}\n"])
 
 
@@ -111,22 +111,22 @@ def _legend(colours: Mapping[str, str]) -> list[str]:
     return [f"  fontsize=10; label=<{table}>;"] if colours else []
 
 
-def _end(identifier: str, name: str, value: Value) -> str:
+def _interface_node(identifier: str, name: str, value: Value) -> str:
     label = _label(name, "", [str(value.quantization)] if value.quantization else [])
     return f'  {identifier} [label=<{label}>, fillcolor="white", penwidth=1.5];'
 
 
-def _details(nodes: Sequence[Node], makers: Mapping[Value, str]) -> Iterator[str]:
+def _details(nodes: Sequence[Node], producers: Mapping[Value, str]) -> Iterator[str]:
     """Parameters and constants. The rearranging that a reader puts round a layer is not shown."""
     chief = [node for node in nodes if not isinstance(node.op, Reshape | Transpose)] or nodes
     for node in chief:
         owner = "" if node is chief[0] else f"{node.op.name} "
         yield from (owner + parameter for parameter in _parameters(node.op))
-        for value in (value for value in node.inputs if value not in makers):
+        for value in (value for value in node.inputs if value not in producers):
             if value.data is not None and value.data.size == 1:
                 yield f"constant: {_value(value.data.item())}"
             else:
-                yield f"constant: {show_type(value.dtype, value.shape)}"
+                yield f"constant: {format_type(value.dtype, value.shape)}"
 
 
 def _parameters(op: Op) -> Iterator[str]:
@@ -140,15 +140,15 @@ def _value(item: object) -> str:
     if isinstance(item, tuple):
         return f"[{', '.join(map(_value, item))}]"
     if isinstance(item, Graph):
-        return counted(len(item.nodes), "node")
+        return pluralize(len(item.nodes), "node")
     if isinstance(item, float):
         return f"{item:.6g}"
     return getattr(item, "__name__", None) or str(item)
 
 
 def _label(title: str, name: str, details: Sequence[str]) -> str:
-    if len(details) > MOST_LINES:
-        details = [*details[: MOST_LINES - 1], "…"]
+    if len(details) > MAX_LINES:
+        details = [*details[: MAX_LINES - 1], "…"]
     rows = [f'<font point-size="11"><b>{_text(title)}</b></font>']
     rows += [f'<font color="#57606a">{_text(name)}</font>'] if name else []
     cells = [f"<td>{row}</td>" for row in rows]
@@ -159,4 +159,4 @@ def _label(title: str, name: str, details: Sequence[str]) -> str:
 
 def _text(text: str) -> str:
     # Even in an HTML label, dot expands `\N` and the like, and an empty element is an error.
-    return html.escape(shortened(printable(text), LINE_LENGTH)).replace("\\", "\\\\") or " "
+    return html.escape(elide_middle(printable(text), LINE_LENGTH)).replace("\\", "\\\\") or " "

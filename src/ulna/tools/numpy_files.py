@@ -16,8 +16,15 @@ from ulna.files import replacing
 from ulna.ir.types import Array
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-LONGEST_NAME = 100
-_DAMAGE = (ValueError, EOFError, MemoryError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+MAX_NAME_BYTES = 100
+_READ_ERRORS = (
+    ValueError,
+    EOFError,
+    MemoryError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
@@ -28,18 +35,18 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
             if isinstance(found, np.ndarray):
                 return found
             return {name: np.asarray(found[name]) for name in found.files}
-    except _DAMAGE:
+    except _READ_ERRORS:
         raise InputError(f"{path} is damaged, or is not a NumPy file of numbers") from None
 
 
-def portable(array: Array) -> Array:
+def as_storable(array: Array) -> Array:
     """NumPy's files cannot name bfloat16 and the other small types, all of which fit float32."""
     return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
 
 
 def write_npy(path: Path, array: Array) -> None:
     with replacing(path) as file:
-        np.save(file, portable(array))
+        np.save(file, as_storable(array))
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -47,10 +54,10 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, portable(array))
+                np.save(member, as_storable(array))
 
 
 def as_file_name(text: str) -> str:
     """`text` with all that a file system or a shell would act on replaced."""
     kept = re.sub(r"[^\w.-]+", "_", text).strip("._-")
-    return kept.encode()[:LONGEST_NAME].decode(errors="ignore") or "_"
+    return kept.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "_"

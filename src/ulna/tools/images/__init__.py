@@ -13,7 +13,7 @@ from ulna.arrays import quantize
 from ulna.errors import InputError
 from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.image_files import read_image
+from ulna.tools.images.files import read_image
 
 LAYOUTS = ("NHWC", "NCHW", "HWC", "CHW", "NHW", "HW")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}

@@ -12,11 +12,11 @@ from ulna.ops.multiply_adds import layer_multiply_adds
 from ulna.runtime.model import Model
 from ulna.runtime.runner import MemoryUse
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.text import show_type
+from ulna.tools.outputs.formatting import format_type
 
 
 @dataclasses.dataclass(frozen=True)
-class LayerFacts:
+class LayerReport:
     """`reason` is why the preferred backends declined it."""
 
     index: int
@@ -29,7 +29,7 @@ class LayerFacts:
 
 
 @dataclasses.dataclass(frozen=True)
-class OperatorFacts:
+class OperatorReport:
     operator: str
     layers: int
     multiply_adds: int
@@ -46,17 +46,17 @@ class Inspection:
     default_shapes: dict[str, tuple[int, ...]]
     multiply_adds: int
     memory: MemoryUse | None
-    operators: list[OperatorFacts]
-    layers: list[LayerFacts]
+    operators: list[OperatorReport]
+    layers: list[LayerReport]
     devices: dict[str, str]
 
 
 def inspect_model(model: Model, graph: Graph) -> Inspection:
     """`graph` is the one that `model` was compiled from, at its default shapes."""
     counts = layer_multiply_adds(graph)
-    types = {name: show_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
+    types = {name: format_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
     layers = [
-        LayerFacts(
+        LayerReport(
             layer.index,
             layer.name,
             layer.operator,
@@ -81,16 +81,18 @@ def inspect_model(model: Model, graph: Graph) -> Inspection:
     )
 
 
-def _total(layers: Sequence[LayerFacts]) -> int:
+def _total(layers: Sequence[LayerReport]) -> int:
     return sum(layer.multiply_adds or 0 for layer in layers)
 
 
-def _by_operator(layers: Sequence[LayerFacts]) -> list[OperatorFacts]:
-    kinds: dict[str, list[LayerFacts]] = defaultdict(list)
+def _by_operator(layers: Sequence[LayerReport]) -> list[OperatorReport]:
+    kinds: dict[str, list[LayerReport]] = defaultdict(list)
     for layer in layers:
         kinds[layer.operator].append(layer)
     facts = (
-        OperatorFacts(operator, len(uses), _total(uses), dict(Counter(use.backend for use in uses)))
+        OperatorReport(
+            operator, len(uses), _total(uses), dict(Counter(use.backend for use in uses))
+        )
         for operator, uses in kinds.items()
     )
     return sorted(facts, key=lambda one: (-one.multiply_adds, -one.layers, one.operator))

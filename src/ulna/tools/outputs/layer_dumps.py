@@ -11,7 +11,7 @@ import numpy as np
 
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array
-from ulna.tools.array_files import as_file_name, write_npy
+from ulna.tools.numpy_files import as_file_name, write_npy
 
 
 def json_numbers(item: Any, digits: int = 9) -> Any:

@@ -1,0 +1,1 @@
+"""`ulna compare`: checking that two runs agree, and locating the cause where they do not."""

@@ -1,0 +1,1 @@
+"""Turning a command's arguments, files and noise into a model's input arrays."""

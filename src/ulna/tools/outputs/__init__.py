@@ -1,0 +1,1 @@
+"""Summarizing, formatting and saving what a command produces."""

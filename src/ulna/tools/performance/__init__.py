@@ -1,0 +1,1 @@
+"""`ulna bench` and `ulna profile`: timing whole runs and single kernels."""
