@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError, ModelError
 from ulna.files import replacing
-from ulna.formats.strangers import describe_stranger
+from ulna.formats.sniffing import describe_unknown_file
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
     from ulna.ir.importer import Importer
 
-# In the order in which they are tried: those with an identifier come first.
+# The formats in the order in which they are tried. Those with a file identifier come first.
 FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
-# Those that also have `write(graph, **options)`, which gives a file and what that needs of its
-# reader. A format's name is its suffix.
+# These also have `write(graph, **options)`, which returns the file's bytes and the features that a
+# consumer of it needs. A format's name is its file suffix.
 WRITABLE: tuple[str, ...] = ("armnn", "tosa")
 
 
@@ -29,11 +29,11 @@ def importer_for(data: bytes, path: Path | None = None, **fields: Any) -> Import
         if module.recognizes(data):
             importer: Importer = module.FormatImporter(data, path, **fields)
             return importer
-    raise ModelError(describe_stranger(data))
+    raise ModelError(describe_unknown_file(data))
 
 
 def write(graph: Graph, path: Path, **options: Any) -> dict[str, list[str]]:
-    """Save `graph` in the format that the suffix names. The file is replaced whole, or left."""
+    """Save `graph` in the format that the suffix names. A failure leaves any old file intact."""
     name = path.suffix.lower().removeprefix(".")
     if name not in WRITABLE:
         suffixes = ", ".join(f".{known}" for known in WRITABLE)

@@ -1,13 +1,13 @@
-"""Saying what a file is, when it is no model that Ulna reads."""
+"""File sniffing: telling the user what a file is when it is not a model that Ulna reads."""
 
 import re
 
-_AGAIN = "download the file itself, from its raw address"
-_KINDS = {
+_REDOWNLOAD = "download the file itself, from its raw address"
+_DESCRIPTIONS_BY_MAGIC = {
     rb"\Z": "is empty",
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the model with `git lfs pull`",
-    rb"(?is)\W*<(!doctype html|html|head|body)": f"is an HTML page, not a model; {_AGAIN}",
-    rb"(?s)\W*<\?xml": f"is XML, such as a server's error or an OpenVINO model; {_AGAIN}",
+    rb"(?is)\W*<(!doctype html|html|head|body)": f"is an HTML page, not a model; {_REDOWNLOAD}",
+    rb"(?s)\W*<\?xml": f"is XML, such as a server's error or an OpenVINO model; {_REDOWNLOAD}",
     rb'\s*\{\s*"': "is JSON, such as a server's error or a model's configuration",
     rb"PK\x03\x04": "is a ZIP archive, such as a PyTorch, Keras or MediaPipe bundle; unpack it, or "
     "export it to ONNX or TFLite",
@@ -21,9 +21,10 @@ _KINDS = {
 }
 
 
-def describe_stranger(data: bytes) -> str:
+def describe_unknown_file(data: bytes) -> str:
+    """An error message that names the kind of file, judged by its first bytes."""
     start = bytes(data[:256])
-    for pattern, description in _KINDS.items():
+    for pattern, description in _DESCRIPTIONS_BY_MAGIC.items():
         if re.match(pattern, start):
             return f"the file {description}"
     if len(data) < 8:
