@@ -137,7 +137,7 @@ def join_heads(x: Value) -> Value:
     return reshape(move_axis(x, 1, 2), (batch, length, heads * size))
 
 
-class Rotate(Op):
+class RotaryEmbedding(Op):
     """Rotate `n` pairs among the first `2 * n` elements of the last axis, each by its own angle.
 
     The operands are `x`, and the `n` cosines and sines. The elements of a pair are adjacent if

@@ -81,7 +81,7 @@ STORED = {
     "swish": "ulna.ops.activations.Swish alpha",
     "thresholded_relu": "ulna.ops.activations.ThresholdedRelu alpha",
     "attention": "ulna.ops.attention.Attention scale softcap zeroes_blind zeroes_nan",
-    "rotary_embedding": "ulna.ops.attention.Rotate interleaved",
+    "rotary_embedding": "ulna.ops.attention.RotaryEmbedding interleaved",
     "block_product": "ulna.ops.blocks.BlockProduct block",
     "decode_blocks": "ulna.ops.blocks.DecodeBlocks axis block",
     "conv": "ulna.ops.contraction.Conv strides pads dilations groups input_zero weight_zero direct",

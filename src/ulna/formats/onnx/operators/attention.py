@@ -12,7 +12,7 @@ from ulna.ir.nodes import Operand, Value
 from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from ulna.ops.attention import (
     Attention,
-    Rotate,
+    RotaryEmbedding,
     heads_first,
     join_heads,
     split_heads,
@@ -95,7 +95,7 @@ def rotated(node: OnnxNode, x: Value, cos: Value, sin: Value, heads: int) -> Val
     require(apart.rank == 4, "the input needs three axes, or four")
     pairs = (node.integer("rotary_embedding_dim", 0) or apart.shape[-1]) // 2
     angles = (expand_dims(narrow(a, 2, 0, pairs), 2 if x.rank == 3 else 1) for a in (cos, sin))
-    return reshape(Rotate(node.flag("interleaved"))(apart, *angles), x.shape)
+    return reshape(RotaryEmbedding(node.flag("interleaved"))(apart, *angles), x.shape)
 
 
 @operator("RotaryEmbedding")

@@ -12,7 +12,7 @@ from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT8, INT32, INT64, UINT8
-from ulna.ops.attention import Attention, Rotate, grouped_matmul, heads_first, join_heads
+from ulna.ops.attention import Attention, RotaryEmbedding, grouped_matmul, heads_first, join_heads
 from ulna.ops.elementwise import Clamp, as_value, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, reshape
@@ -102,7 +102,7 @@ def _rotary_positions(node: OnnxNode, token_positions: Value, tokens_seen: _Toke
 
 
 def _with_rotary_embedding(node: OnnxNode, x: Value, positions: Value) -> Value:
-    op = Rotate(node.flag("rotary_interleaved"))
+    op = RotaryEmbedding(node.flag("rotary_interleaved"))
     if not node.flag("do_rotary") or x.shape[2] == 0:
         return x
     return op(x, *(take(node.input(n), positions, 0) for n in (7, 8)))
