@@ -1,4 +1,4 @@
-"""What a model may ask for. Past a limit it is refused, before the time or the memory is spent.
+"""Limits on what a model may ask for, checked before the time or the memory is spent.
 
 Each limit is read from the environment on import, and its `value` may be set at any time.
 """
@@ -24,14 +24,14 @@ class Limit:
         self.variable, self.unit, self.value = variable, unit, int(text)
 
     def check(self, amount: int, what: str) -> None:
-        """`what` is the start of a sentence, such as "the model has"."""
+        """Raise if `amount` is over the limit. `what` starts the message, as in "the model has"."""
         if amount > self.value:
             raise UnsupportedError(
                 f"{what} {amount:,} {self.unit}, and the limit is {self.value:,} ({self.variable})"
             )
 
     def spend(self, amount: int, what: str) -> None:
-        """As `check`, of the total since reading or compiling began."""
+        """Add `amount` to the total of the enclosing `bounded` block, and `check` that total."""
         if (spent := _spent.get()) is not None:
             spent[self] = amount = spent[self] + amount
         if amount > self.value:
@@ -47,7 +47,7 @@ NESTING = Limit("ULNA_MAX_NESTING", "levels", 32)
 OPERANDS = Limit("ULNA_MAX_OPERANDS", "tensors", 16_384)
 UNROLLED = Limit("ULNA_MAX_UNROLLED", "copies of a layer", 4096)
 NODES = Limit("ULNA_MAX_NODES", "nodes", 2_000_000)
-# Any number of a file's tables can point to one long name or list.
+# Many FlatBuffers tables can share one long name or list, so a small file can decode to a lot.
 DESCRIPTION_BYTES = Limit("ULNA_MAX_DESCRIPTION_BYTES", "bytes", 1 << 29)
 TABLE_ELEMENTS = Limit("ULNA_MAX_TABLE_ELEMENTS", "elements", 1 << 24)
 MEMORY_BYTES = Limit("ULNA_MEMORY_BYTES", "bytes", usable_memory())
@@ -56,7 +56,7 @@ _spent: ContextVar[Counter[Limit] | None] = ContextVar("spent", default=None)
 
 
 def check_tensor(shape: Sequence[object], itemsize: int) -> None:
-    """An axis that is empty or not yet known counts as 1, since the others still make strides."""
+    """Check a rank and size. Empty and dynamic axes count as 1: the rest still need strides."""
     size = itemsize
     for dim in shape[: RANK.value]:
         if isinstance(dim, int) and dim:
@@ -69,18 +69,18 @@ def check_tensor(shape: Sequence[object], itemsize: int) -> None:
 
 
 def check_array(shape: Sequence[int], itemsize: int) -> None:
-    """For a tensor that is about to be held in memory, though the file does not store it whole."""
+    """Check a tensor that is about to be allocated, and that the file does not store in full."""
     check_tensor(shape, itemsize)
     MEMORY_BYTES.check(math.prod(shape) * itemsize, f"a tensor of {list(shape)} needs")
 
 
 def spend_memory(size: int) -> None:
-    """For bytes that loading makes and keeps, beyond those that the file stores."""
+    """Count bytes that loading allocates and keeps, beyond those that the file stores."""
     MEMORY_BYTES.spend(size, "the model's constants grow to")
 
 
 def check_table(*shape: int) -> None:
-    """For numbers that loading is about to work out from an operator's parameters."""
+    """Check the size of a table that loading is about to compute from an operator's attributes."""
     TABLE_ELEMENTS.check(math.prod(shape), "its parameters call for a table of")
 
 
@@ -90,7 +90,7 @@ def out_of_memory(error: MemoryError) -> UnsupportedError:
 
 @contextmanager
 def bounded(activity: str) -> Iterator[None]:
-    """Inside, what is spent is added up, and whatever goes wrong is an `UlnaError`."""
+    """Add up what the block spends against each limit, and raise its failures as `UlnaError`s."""
     token = _spent.set(Counter())
     try:
         yield

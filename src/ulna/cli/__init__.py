@@ -31,7 +31,7 @@ COMMANDS = (
 
 def make_group(commands: Sequence[str] = COMMANDS) -> click.Group:
     group = click.RichGroup(
-        help="Run, look into and time neural networks.",
+        help="Run, inspect and time neural networks.",
         panels=[click.RichCommandPanel("Commands", commands=list(commands))],
         context_settings={"help_option_names": ["-h", "--help"]},
     )
@@ -46,7 +46,7 @@ def make_group(commands: Sequence[str] = COMMANDS) -> click.Group:
 def _set_up_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    # Modules are never garbage, and collecting at exit frees nothing that exiting would not.
+    # Garbage collection would only waste time on the imported modules, and at exit.
     gc.freeze()
     gc.set_threshold(5000)
     atexit.register(gc.freeze)
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         arguments = sys.argv[1:]
         _set_up_process()
     logging.basicConfig(format="%(name)s: %(message)s")
-    # Only the command that is asked for is imported.
+    # To start quickly, import only the command that is being run.
     group = make_group([command for command in COMMANDS if command in arguments[:1]] or COMMANDS)
     try:
         group(arguments, prog_name="ulna")

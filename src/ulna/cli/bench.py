@@ -24,11 +24,11 @@ def bench(
     ] = 1.0,
     against: Annotated[
         str | None,
-        Option(metavar="ENGINE", help="Also time litert or onnxruntime, by turns."),
+        Option(metavar="ENGINE", help="Also time litert or onnxruntime."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time a model, with its inputs and outputs included."""
+    """Time a model, including passing its inputs and outputs."""
     if against:
         loading.require_whole_model(against)
     options = loading.keywords(model)

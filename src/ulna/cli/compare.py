@@ -39,7 +39,7 @@ from ulna.tools.peers import PEERS, LiteRT, find_peer
 
 _MAX_ROWS = 10
 _AGAINST = (
-    "A backend; litert or onnxruntime; or other options, such as isa=generic or "
+    "The baseline: a backend; litert or onnxruntime; or other options, such as isa=generic or "
     "rounding=reference,threads=1."
 )
 
@@ -51,18 +51,18 @@ def compare(
     against: Annotated[str, Option("--against", "-a", metavar="WHAT", help=_AGAINST)] = "reference",
     tolerance: Annotated[
         float | None,
-        Option(min=0, metavar="ERROR", help="Relative. Default: by how the model computes."),
+        Option(min=0, metavar="ERROR", help="Relative L2 error. Default: by the kind of model."),
     ] = None,
     layers: AllLayers = False,
     bisect: Annotated[
-        bool, Option("--bisect", help="Find the rewrite that brings a difference.")
+        bool, Option("--bisect", help="Find the rewrite that causes a difference.")
     ] = False,
     reduce: Annotated[
         bool, Option("--reduce", help="Find the fewest layers that still differ.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a model in two ways, and name the first layer that diverges. Exit with 1 if one does."""
+    """Run a model in two ways, and find the first layer that diverges. Exit 1 if they differ."""
     options = loading.keywords(model)
     subject = UlnaSide(options | {"input_shapes": None, "outputs": None, "signature": None})
     baseline = _baseline(against, subject, model)
@@ -101,7 +101,7 @@ def compare(
 def _baseline(against: str, subject: UlnaSide, model: str) -> UlnaSide | PeerSide:
     if against.lower() in PEERS:
         engine = find_peer(against)
-        # Reference rounding promises the bits of LiteRT's reference kernels.
+        # With reference rounding, Ulna must match LiteRT's reference kernels bit for bit.
         plain = engine is LiteRT and subject.rounding == "reference"
         return PeerSide(engine(local_path(model), plain=plain, oracle=True))
     parts = against.split(",")
@@ -141,7 +141,7 @@ def _figures(one: Difference) -> list[RenderableType]:
 
 
 def _rows_to_show(found: Comparison) -> tuple[Sequence[Difference], str]:
-    """A few of the layers' tensors, in order, and which they are."""
+    """The few tensors worth showing, in order, and a phrase that says how they were chosen."""
     if not found.agrees and (first := found.first_diverging or found.first_past_allowance):
         start = max(found.layers.index(first) - _MAX_ROWS // 2, 0)
         return found.layers[

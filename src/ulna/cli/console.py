@@ -1,4 +1,4 @@
-"""Printing. Nothing that is printed is read as markup, and no control character gets through."""
+"""Terminal output. Text is never parsed as Rich markup, and control characters are escaped."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from ulna.tools.outputs.formatting import elide_middle, printable
 if TYPE_CHECKING:
     from ulna.tools.inputs.feed import PreparedInput
 
-# Exit statuses: a result that is bad news, and a mistake in the command or its files.
+# Exit statuses: a comparison or some runs failed; the command or its files are invalid.
 EXIT_FAILURE, EXIT_USAGE_ERROR = 1, 2
-# A file or a pipe has no width, so nothing is folded for it.
+# The width to use for a file or a pipe, so that no line wraps.
 _UNBOUNDED = 10_000
 _MIN_NAME_WIDTH, _MAX_NAME_WIDTH = 12, 64
 _SIDES: Mapping[str, JustifyMethod] = {"<": "left", ">": "right"}
@@ -49,7 +49,7 @@ def show(*parts: RenderableType, stderr: bool = False) -> None:
 
 
 def show_sections(parts: Iterable[RenderableType], stderr: bool = False) -> None:
-    """Each after a blank line."""
+    """Print each part after a blank line."""
     for part in parts:
         show("", stderr=stderr)
         show(part, stderr=stderr)
@@ -72,7 +72,7 @@ def show_feed(feed: Mapping[str, PreparedInput], stderr: bool = False) -> None:
 
 
 class _ElidedName:
-    """A name that loses its middle if it is long, or its column is narrow."""
+    """A name that is shortened in the middle to fit its column."""
 
     def __init__(self, text: Text) -> None:
         self._text = text
@@ -87,9 +87,10 @@ class _ElidedName:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading's first character may say how its column is set. Any other column is folded.
+    """A table in which a heading's first character chooses how its column is laid out.
 
-    "<" and ">" are to the left and to the right, in full. "~" is shortened where room is lacking.
+    "<" and ">" align it left and right, and never wrap it. "~" shortens its cells when the terminal
+    is narrow. A column with no such prefix wraps.
     """
     found = Table(box=None, pad_edge=False, header_style="bold underline")
     for heading in headings:
@@ -108,7 +109,7 @@ def _cell(heading: str, content: object) -> RenderableType:
 
 
 def bar(fraction: float, width: int = 20, style: str = "cyan") -> Text:
-    """It is always `width` long."""
+    """A bar that fills `fraction` of `width` characters, padded to that width."""
     whole, part = divmod(round(min(fraction, 1) * width * 8) if fraction > 0 else 0, 8)
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     blocks = "█" * whole + _EIGHTHS[part] if is_unicode else "#" * whole
@@ -116,12 +117,12 @@ def bar(fraction: float, width: int = 20, style: str = "cyan") -> Text:
 
 
 def show_json(item: object) -> None:
-    """On one line, so that many runs make JSON Lines."""
+    """Print `item` on one line, so that the output of many runs is JSON Lines."""
     print(json.dumps(_plain(item), allow_nan=False), flush=True)
 
 
 def _plain(item: Any) -> Any:
-    """Records become objects, and what JSON has no number for becomes a string."""
+    """`item` in JSON's types: records become objects; NaN and the infinities become strings."""
     if hasattr(item, "_asdict"):
         return _plain(item._asdict())
     if dataclasses.is_dataclass(item):

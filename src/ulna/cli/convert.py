@@ -1,4 +1,4 @@
-"""`ulna convert`. It does without the console, whose import would be a tenth of its time."""
+"""`ulna convert`. It avoids importing the console module, which would add a tenth to its time."""
 
 import json
 from pathlib import Path
@@ -18,10 +18,10 @@ _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
 
 def convert(
     model: ModelPath,
-    output: Annotated[Path, Argument(help=f"The suffix tells the format: {_SUFFIXES}.")],
+    output: Annotated[Path, Argument(help=f"Its suffix chooses the format: {_SUFFIXES}.")],
     selection: SelectionOptions,
     option: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="For the format. Repeatable.")
+        list[str] | None, Option(metavar="NAME=VALUE", help="An option of the writer. Repeatable.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,6 +1,7 @@
-"""A command is a function, and each of its parameters is annotated with how it is given.
+"""Building a Click command from a function whose parameters are annotated as arguments or options.
 
-A parameter that is a dataclass stands for that class's fields, so a group is declared once.
+A parameter whose type is a dataclass expands to that class's fields, so that commands can share a
+group of options.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Argument:
 
 
 class Option:
-    """Without `flags`, it is named after its parameter. `panel` is its heading in the help."""
+    """Without `flags`, the flag is the parameter's name. `panel` is its section in the help."""
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ def _converter(kind: type, low: Any = None, high: Any = None) -> Any:
 
 
 def _declared(parameter: inspect.Parameter) -> click.Parameter:
-    """Of `Annotated[T, how]`, where `T` may be a list, and may be `| None`."""
+    """The Click parameter for `Annotated[T, Argument or Option]`. `T` may be a list or optional."""
     kind, how = get_args(parameter.annotation)
     kind = get_args(kind)[0] if get_origin(kind) is UnionType else kind
     many = get_origin(kind) is list

@@ -46,7 +46,7 @@ _IGNORED_FLAGS = {
 
 
 def _field(number: int, flags: str, why: str) -> tuple[str, Any, Any]:
-    declared = option("Without meaning here", *flags.rstrip("=").split(), help=f"Ignored: {why}.")
+    declared = option("Ignored", *flags.rstrip("=").split(), help=f"Ignored: {why}.")
     kind: Any = str | None if flags.endswith("=") else bool
     return f"ignored_{number}", Annotated[kind, declared], None if flags.endswith("=") else False
 
@@ -77,11 +77,13 @@ Names = list[str] | None
 def execute_network(
     ignored: _Ignored,
     model: Annotated[Path, _option("--model-path -m", "A .armnn, .tflite or .onnx file.", "FILE")],
-    compute: Annotated[list[str], _option("--compute -c", "By preference.", "CpuAcc,CpuRef")],
+    compute: Annotated[
+        list[str], _option("--compute -c", "Backends, in order of preference.", "CpuAcc,CpuRef")
+    ],
     inputs: Annotated[Names, _option("--input-name -i", "The inputs' order.", "NAMES")] = None,
-    outputs: Annotated[Names, _option("--output-name -o", "The outputs.", "NAMES")] = None,
+    outputs: Annotated[Names, _option("--output-name -o", "Tensors to return.", "NAMES")] = None,
     data: Annotated[
-        Names, _option("--input-tensor-data -d", "Text or .npy; else zeros.", "FILES")
+        Names, _option("--input-tensor-data -d", "Text or .npy. Default: zeros.", "FILES")
     ] = None,
     shapes: Annotated[
         str, _option("--input-tensor-shape -s", "One for each input.", "1,2:3,4")
@@ -89,29 +91,37 @@ def execute_network(
     files: Annotated[Names, _option("--write-outputs-to-file -w", "Text or .npy.", "FILES")] = None,
     iterations: Annotated[int, _option("--iterations -I", "How many runs. Default: 1.", "N")] = 1,
     threads: Annotated[int, _option("--number-of-threads", "Default: every core.", "N")] = 0,
-    subgraph: Annotated[int, _option("--subgraph-number -x", "Only 0.", "N")] = 0,
+    subgraph: Annotated[int, _option("--subgraph-number -x", "Must be 0.", "N")] = 0,
     quiet: Annotated[bool, _option("--do-not-print-output -N", "Print no outputs.")] = False,
-    quantizes: Annotated[bool, _option("--quantize-input -q", "Input files hold reals.")] = False,
-    dequantizes: Annotated[bool, _option("--dequantize-output -l", "Give reals.")] = False,
+    quantizes: Annotated[bool, _option("--quantize-input -q", "Quantize the input files.")] = False,
+    dequantizes: Annotated[
+        bool, _option("--dequantize-output -l", "Dequantize the outputs.")
+    ] = False,
     half: Annotated[bool, _option("--fp16-turbo-mode", "Compute in float16.")] = False,
     brain: Annotated[bool, _option("--bf16-turbo-mode", "Compute in bfloat16.")] = False,
-    layers: Annotated[bool, _option("--print-intermediate-layers -p", "As JSON lines.")] = False,
-    saves: Annotated[bool, _option("--print-intermediate-layers-to-file -F", "As .npy.")] = False,
+    layers: Annotated[bool, _option("--print-intermediate-layers -p", "Print JSON lines.")] = False,
+    saves: Annotated[
+        bool, _option("--print-intermediate-layers-to-file -F", "Write .npy files.")
+    ] = False,
     draws: Annotated[bool, _option("--visualize-optimized-model -v", "Write MODEL.dot.")] = False,
-    serializes: Annotated[bool, _option("--serialize-to-armnn", "Save it; do not run.")] = False,
+    serializes: Annotated[
+        bool, _option("--serialize-to-armnn", "Write .armnn; do not run.")
+    ] = False,
     profiles: Annotated[
         bool, _option("--event-based-profiling -e", "Print times as JSON.")
     ] = False,
     details: Annotated[
         bool, _option("--output-network-details", "Add layers to the JSON.")
     ] = False,
-    only: Annotated[bool, _option("--output-network-details-only", "Layers, no times.")] = False,
+    only: Annotated[
+        bool, _option("--output-network-details-only", "Print only the layers.")
+    ] = False,
     threshold: Annotated[
         float, _option("--threshold-time -r", "Fail if a run is slower.", "MS")
     ] = 0,
     tflite: Annotated[bool, _option("--compare-with-tflite -A", "Compare with LiteRT.")] = False,
     others: Annotated[
-        Names, _option("--compare-output-with-backend -B", "Compare with these.", "NAMES")
+        Names, _option("--compare-output-with-backend -B", "Compare with these backends.", "NAMES")
     ] = None,
     expected: Annotated[
         Names, _option("--compare-output -C", "Compare with files from -w.", "FILES")

@@ -13,7 +13,7 @@ def export(
     model: ModelPath,
     selection: SelectionOptions,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FOLDER", help="Gets NAME.o and NAME.h.")
+        Path, Option("--output", "-o", metavar="FOLDER", help="Where to write NAME.o and NAME.h.")
     ] = Path(),
     target: Annotated[
         str | None,
@@ -24,11 +24,11 @@ def export(
     ] = None,
     isa: Annotated[
         str | None,
-        Option(metavar="NAME", help="Default: the one that all the target's CPUs have."),
+        Option(metavar="NAME", help="Instruction set. Default: the target's baseline."),
     ] = None,
     name: Annotated[
         str | None,
-        Option("--name", metavar="NAME", help="Begins each name in C. Default: the file's."),
+        Option("--name", metavar="NAME", help="Prefix of the C names. Default: the file's name."),
     ] = None,
     rounding: Annotated[str | None, Option(metavar="NAME", help="nearest or reference.")] = None,
     as_json: AsJson = False,

@@ -37,7 +37,7 @@ def inspect(
         Option(metavar="FILE", help="Draw the graph: .dot, or with Graphviz .svg, .png, .pdf."),
     ] = None,
     optimized: Annotated[
-        bool, Option("--optimized", help="Draw it as the backends get it.")
+        bool, Option("--optimized", help="Draw the graph after optimization.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -49,9 +49,9 @@ def inspect(
     loaded, graph = ulna.load(model, **options), read_selected(model, options)
     found = inspect_model(loaded, graph)
     shapes = batch_of_one(graph)
-    # The only axis of a vector is more likely a length.
+    # If the inputs are all vectors, their dynamic axis is more likely a length than a batch.
     if any(len(shape) > 1 for shape in shapes.values()):
-        # Sizes that the model cannot take leave the figures open.
+        # If the model rejects a batch of 1, the counts stay unknown.
         with suppress(InputError):
             found = _counted_at(shapes, found, model, options)
     if dot:
@@ -69,7 +69,7 @@ def inspect(
 def _counted_at(
     shapes: Mapping[str, tuple[int, ...]], found: Inspection, model: str, options: dict[str, Any]
 ) -> Inspection:
-    """The figures at `shapes`, under the types of `found`, which show what is dynamic."""
+    """An inspection at `shapes`. Its inputs and outputs are `found`'s, to show dynamic axes."""
     options = options | {"input_shapes": options["input_shapes"] | shapes}
     fixed = inspect_model(ulna.load(model, **options), read_selected(model, options))
     assumed = {**found.default_shapes, **shapes}
@@ -134,7 +134,7 @@ def _fallbacks(layers: Sequence[LayerReport]) -> Iterator[RenderableType]:
             [names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), backend, reason]
             for (backend, reason), names in groups.items()
         )
-        yield table(["fell back", "to", "since"], rows)
+        yield table(["fell back", "to", "reason"], rows)
     if any(layer.reason == ONLY_EXPECTED for layer in layers):
         yield styled(f"The backends are {ONLY_EXPECTED}.", "dim")
 
@@ -147,7 +147,7 @@ def _totals(found: Inspection) -> RenderableType:
         rows.append(["figures are for", ", ".join(shapes)])
     work = format_count(found.multiply_adds)
     if uncounted := sum(layer.multiply_adds is None for layer in found.layers):
-        work += f", without {pluralize(uncounted, 'layer')} whose work the sizes or the data decide"
+        work += f", without {pluralize(uncounted, 'layer')} whose work depends on sizes or data"
     rows.append(["multiply-adds", work])
     if memory := found.memory:
         live = f"; at most {format_bytes(memory.live)} are live at once" if memory.arena else ""

@@ -35,22 +35,22 @@ _loading, _photos = functools.partial(option, "Loading"), functools.partial(opti
 
 @dataclasses.dataclass(frozen=True)
 class SelectionOptions:
-    """Which part of a model, at which sizes."""
+    """The options that choose a model's signature, outputs and input shapes."""
 
     input_shape: Annotated[
         list[str] | None,
-        _loading(metavar="[NAME=]1,3,224,224", help="Fix a dynamic input. Repeat it for each."),
+        _loading(metavar="[NAME=]1,3,224,224", help="Fix a dynamic input's shape. Repeatable."),
     ] = None
     tensor: Annotated[
         list[str] | None,
-        _loading(metavar="NAME", help="Give this tensor in place of the outputs. Repeatable."),
+        _loading(metavar="NAME", help="Return this tensor instead of the outputs. Repeatable."),
     ] = None
     signature: Annotated[
         str | None, _loading(metavar="NAME", help="One of a TFLite file's signatures.")
     ] = None
 
     def keywords(self, model: str) -> dict[str, Any]:
-        """As `ulna.load` takes them."""
+        """These options as keyword arguments for `ulna.load`."""
         shapes = [text.rpartition("=")[::2] for text in self.input_shape or ()]
         named = {name: _shape(sizes) for name, sizes in shapes if name}
         if unnamed := [_shape(sizes) for name, sizes in shapes if not name]:
@@ -64,15 +64,16 @@ class SelectionOptions:
         return {"input_shapes": named, "outputs": self.tensor or None, "signature": self.signature}
 
     def require_whole_model(self, engine: str) -> None:
-        """Another engine runs the file as it is."""
+        """Refuse options that select part of the model, which `engine` would not follow."""
         if self.tensor or self.signature:
-            raise InputError(f"--tensor and --signature are for Ulna alone, not beside {engine}")
+            raise InputError(f"--tensor and --signature cannot be used with {engine}")
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadOptions(SelectionOptions):
     backends: Annotated[
-        str | None, _loading("--backends", "-b", metavar="cpu,reference", help="By preference.")
+        str | None,
+        _loading("--backends", "-b", metavar="cpu,reference", help="In order of preference."),
     ] = None
     threads: Annotated[
         int | None, _loading("--threads", "-t", metavar="N", help="Default: every usable core.")
@@ -89,7 +90,8 @@ class LoadOptions(SelectionOptions):
         _loading(metavar="NAME", help=f"{', '.join(INSTRUCTION_SETS)}. Default: this CPU's best."),
     ] = None
     backend_option: Annotated[
-        list[str] | None, _loading(metavar="BACKEND.NAME=VALUE", help="Repeatable.")
+        list[str] | None,
+        _loading(metavar="BACKEND.NAME=VALUE", help="An option of a backend. Repeatable."),
     ] = None
     cache: Annotated[bool, _loading(help="Keep compiled code on disk.")] = True
     dump_dir: Annotated[
@@ -97,7 +99,7 @@ class LoadOptions(SelectionOptions):
         _loading(metavar="FOLDER", help="Write the graph after each pass, and the code."),
     ] = None
     rewrite_limit: Annotated[
-        int | None, _loading(metavar="N", help="Stop optimizing after so many rewrites.")
+        int | None, _loading(metavar="N", help="Stop optimizing after N rewrites.")
     ] = None
     verbose: Annotated[bool, _loading("--verbose", "-v", help="Show Ulna's log.")] = False
 
@@ -135,12 +137,14 @@ class InputOptions:
         str | None, _photos(metavar="R,G,B", help="The model sees (pixel - mean) / std.")
     ] = None
     std: Annotated[
-        str | None, _photos(metavar="R,G,B", help="If below 1, both are for pixels from 0 to 1.")
+        str | None,
+        _photos(metavar="R,G,B", help="If below 1, mean and std apply to pixels from 0 to 1."),
     ] = None
     white_level: Annotated[
-        float | None, _photos(metavar="LEVEL", help="White, in an image of more than 8 bits.")
+        float | None,
+        _photos(metavar="LEVEL", help="The value of white in an image of over 8 bits."),
     ] = None
-    seed: Annotated[int, Option(min=0, metavar="N", help="Of the noise.", panel="Inputs")] = 0
+    seed: Annotated[int, Option(min=0, metavar="N", help="The noise's seed.", panel="Inputs")] = 0
     rate: Annotated[
         int | None,
         option("Inputs", metavar="HZ", help="The model's sample rate. Default: 16000."),
@@ -176,7 +180,7 @@ class InputOptions:
 
 
 def assignment(text: str, flag: str) -> tuple[str, Any]:
-    """The two sides of NAME=VALUE. A value is JSON if it can be, and else text."""
+    """The two sides of NAME=VALUE. The value is parsed as JSON, or failing that kept as text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"{flag}: expected NAME=VALUE, but got {text!r}")

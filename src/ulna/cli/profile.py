@@ -24,17 +24,15 @@ def profile(
     inputs: InputOptions,
     loading: LoadOptions,
     top: Annotated[
-        int | None, Option(min=1, metavar="N", help="Show only the slowest, in that order.")
+        int | None, Option(min=1, metavar="N", help="Show only the N slowest kernels.")
     ] = None,
-    repeats: Annotated[
-        int, Option(min=1, metavar="N", help="Each time is the median of so many runs.")
-    ] = 15,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Report the median of N runs.")] = 15,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time each kernel as it was really fused."""
+    """Time each kernel, after fusion."""
     keywords = loading.keywords(model)
     options = Settings.parse(keywords).options
     loaded = ulna.load(model, **keywords)
@@ -75,7 +73,7 @@ def profile(
 
 
 def _covered(layers: Sequence[Layer]) -> str:
-    """Their numbers, as `ulna inspect --layers` has them, and their operators."""
+    """The layers' indices, as `ulna inspect --layers` lists them, and their operators."""
     ordered = sorted(layers, key=lambda layer: layer.index)
     numbers = {layer.index for layer in ordered}
     firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))

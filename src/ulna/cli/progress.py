@@ -1,4 +1,4 @@
-"""A progress bar on standard error, under the lines that a command goes on printing."""
+"""A progress bar on standard error, which stays below the lines that a command prints."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 class Progress:
-    """It draws between runs, and has no thread of its own to take a core from them."""
+    """It is redrawn between runs. A drawing thread would compete with the model for a core."""
 
     def __init__(self, total: int) -> None:
         self._total, self._done, self._start = total, 0, time.monotonic()
@@ -30,7 +30,7 @@ class Progress:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Count one more. What is printed inside goes above the bar."""
+        """Advance by one. Anything printed inside the block appears above the bar."""
         self._erase()
         yield
         sys.stdout.flush()

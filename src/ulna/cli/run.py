@@ -32,7 +32,7 @@ from ulna.tools.outputs.overwriting import refuse_overwriting
 from ulna.tools.outputs.summary import OutputSummary, summarize
 from ulna.tools.performance.latency import warm_latency
 
-# A run of more seconds than this is not repeated only to time it.
+# A run that takes longer than this is not repeated just to measure its warm latency.
 LONG_RUN_SECONDS = 1.0
 
 
@@ -40,9 +40,17 @@ LONG_RUN_SECONDS = 1.0
 class OutputOptions:
     labels: Annotated[
         Path | None,
-        option("Outputs", "--labels", "-l", metavar="FILE", help="Class names: show the best."),
+        option(
+            "Outputs",
+            "--labels",
+            "-l",
+            metavar="FILE",
+            help="Class names, to show the top classes.",
+        ),
     ] = None
-    top: Annotated[int, Option(min=1, metavar="N", help="How many classes.", panel="Outputs")] = 5
+    top: Annotated[
+        int, Option(min=1, metavar="N", help="How many classes to show.", panel="Outputs")
+    ] = 5
     output: Annotated[
         Path | None,
         option(
@@ -50,14 +58,15 @@ class OutputOptions:
             "--output",
             "-o",
             metavar="PATH",
-            help="A .npz file; for many runs, a folder.",
+            help="Save the outputs: a .npz file, or a folder for many runs.",
         ),
     ] = None
     debug: Annotated[
         bool, option("Outputs", "--debug", help="Print a JSON line for each output of each layer.")
     ] = False
     debug_dir: Annotated[
-        Path | None, option("Outputs", metavar="FOLDER", help="Write those outputs as .npy files.")
+        Path | None,
+        option("Outputs", metavar="FOLDER", help="Write each layer's outputs as .npy files."),
     ] = None
 
     @property
@@ -89,7 +98,7 @@ def run(
     loading: LoadOptions,
     as_json: AsJson = False,
 ) -> None:
-    """Run a model and show its outputs. A folder or a glob makes a run of each file."""
+    """Run a model and show its outputs. With a folder or a glob, run it once for each file."""
     labels = None if outputs.labels is None else read_labels(outputs.labels)
     loaded = ulna.load(model, **loading.keywords(model))
     runs = inputs.runs(loaded)
@@ -157,7 +166,7 @@ def _run_many(
     labels: Sequence[str] | None,
     as_json: bool,
 ) -> None:
-    """Each file starts from the model's first state. One that fails does not stop the rest."""
+    """Run on each file from the model's initial state. A file that fails does not stop the rest."""
     from ulna.cli.progress import Progress
 
     if outputs.is_debugging:
@@ -191,7 +200,7 @@ def _run_many(
 
 
 def _targets(files: Sequence[Path], folder: Path | None) -> Mapping[Path, Path]:
-    """Files keep their own suffixes and folders, so that no two share an output."""
+    """Each file's output path. It keeps the file's subfolder and suffix, so that it is unique."""
     if folder is None:
         return {}
     if folder.suffix.lower() == ".npz":

@@ -1,1 +1,1 @@
-"""What the command line does, as plain functions."""
+"""The library behind the `ulna` command. The compatibility APIs and benchmarks use it too."""

@@ -1,4 +1,4 @@
-"""Ulna's errors as those that another engine's callers catch."""
+"""Converting Ulna's errors to the exception types that another engine's callers catch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A file's graph as a load would see it, and what in it depends on the inputs."""
+"""Reading a model's graph with the shapes and outputs that `ulna.load` would give it."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
 
 
 def read_selected(model: Location, options: Mapping[str, Any]) -> Graph:
-    """With the `input_shapes` and `outputs` of `options`, and else the file's default shapes."""
+    """The graph under these `ulna.load` options. Other dynamic inputs get the file's defaults."""
     graph = select(read(model), Settings.parse(options))
     return with_shapes(graph, graph.default_shapes)
 
 
 def batch_of_one(graph: Graph) -> dict[str, tuple[int, ...]]:
-    """Shapes for the inputs of which only the first size is open."""
+    """Shapes with a batch size of 1, for the inputs whose only dynamic axis is the first."""
     return {
         name: (1, *static(value.shape[1:]))
         for name, value in graph.inputs.items()

@@ -18,7 +18,7 @@ _PUNCTUATED = re.compile(r"(\d{1,6})(?: *[:,;\t]|[.)]\s)\s*(\S.*)")
 _SPACED = re.compile(r"(\d{1,6})\s+(\S.*)")
 # "1,000 yen" and "16:9" start with a number that has punctuation inside it.
 _COMPOUND_NUMBER = re.compile(r"\d+[:,]\d")
-# Classes have names of their own. Where fewer than this share differ, the words are units.
+# If no more than this share of the names differ, they are units, such as "euro" or "km/h".
 _MIN_DISTINCT_NAMES = 0.75
 
 

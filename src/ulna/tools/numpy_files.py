@@ -1,4 +1,4 @@
-"""NumPy files in and out, under names that come from a model."""
+"""Reading and writing .npy and .npz files, whose names may come from an untrusted model."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 
 def as_storable(array: Array) -> Array:
-    """NumPy's files cannot name bfloat16 and the other small types, all of which fit float32."""
+    """`array`, as float32 if it is bfloat16 or another dtype that .npy files cannot describe."""
     return array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
 
 
@@ -58,6 +58,6 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def as_file_name(text: str) -> str:
-    """`text` with all that a file system or a shell would act on replaced."""
+    """`text`, shortened, with `_` for characters that are special to a file system or shell."""
     kept = re.sub(r"[^\w.-]+", "_", text).strip("._-")
     return kept.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "_"

@@ -1,4 +1,7 @@
-"""Other engines behind one interface, as oracles and rivals. Each is imported on first use."""
+"""LiteRT and ONNX Runtime behind one interface, to check results and compare speed against.
+
+Each engine is imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -22,8 +25,8 @@ from ulna.ir.types import Array
 class Peer(ABC):
     """One model in another engine.
 
-    As a rival it has its default options. As an oracle it gives up any shortcut that is known to
-    be wrong, and a `plain` oracle its optimized kernels too.
+    For timing, the engine keeps its default options. With `oracle`, it turns off the kernels that
+    are known to give wrong results. With `plain`, it turns off its optimized kernels as well.
     """
 
     name: ClassVar[str]
@@ -41,14 +44,14 @@ class Peer(ABC):
 
     @abstractmethod
     def bind(self, arrays: Sequence[Array]) -> Callable[[], Sequence[Array]]:
-        """Load the model. Calling the result hands in `arrays`, runs, and takes the outputs."""
+        """Load the model. The result is a function that runs it on `arrays`, returning outputs."""
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """The outputs of a first run, in the model's order."""
         return [np.array(output) for output in self.bind(arrays)()]
 
     def tensors(self, arrays: Sequence[Array], names: Collection[str]) -> dict[str, Array]:
-        """Those inner tensors of a first run that the engine can show."""
+        """The named intermediate tensors of a first run, as far as the engine can return them."""
         return {}
 
 
@@ -116,7 +119,7 @@ class OnnxRuntime(Peer):
             # Its default 8-bit kernels saturate on x86 CPUs that have no VNNI.
             options.add_session_config_entry("session.x64quantprecision", "1")
         if self.plain:
-            # At any lower level, it ignores the option above.
+            # At a lower optimization level, it ignores `x64quantprecision`.
             levels = onnxruntime.GraphOptimizationLevel
             options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
             options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -127,7 +130,7 @@ class OnnxRuntime(Peer):
         try:
             return start()
         except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
-            # The exact kernels need unsigned weights, and it fails to convert shared constants.
+            # The exact kernels need uint8 weights, and its conversion fails on shared constants.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             return start(disabled_optimizers=["QDQS8ToU8Transformer"])
 
@@ -153,7 +156,7 @@ class OnnxRuntime(Peer):
         return dict(zip(names, results, strict=True))
 
 
-# The engine that each format is made for, by the file's suffix.
+# Each format's native engine, by file suffix.
 OWN_ENGINES: dict[str, type[Peer]] = {".tflite": LiteRT, ".onnx": OnnxRuntime}
 PEERS: dict[str, type[Peer]] = {"litert": LiteRT, "onnxruntime": OnnxRuntime}
 
@@ -168,7 +171,7 @@ def find_peer(name: str) -> type[Peer]:
 
 @contextmanager
 def peer_errors(peer: Peer) -> Iterator[None]:
-    """Each engine has exceptions of its own, with no base but `Exception`."""
+    """Convert an engine's exceptions, which share no base but `Exception`, to Ulna's."""
     try:
         yield
     except Exception as error:

@@ -1,8 +1,9 @@
-"""The cpu backend: a whole graph as one function of vector code for this very CPU.
+"""The cpu backend: it compiles a whole graph to one function of vector code for the host CPU.
 
-    prepare -> schedule -> kernels, written in the vocabulary, for an isa -> program -> native
-
-Nothing here imports LLVM or the operators until there is something to compile.
+`prepare` lowers the operators, `schedule` orders and chains them, `kernels` generate code with the
+IR builder in `vocabulary` for an instruction set in `isa`, `program` assembles the function, and
+`native` links and runs it. LLVM and the operators are imported only when there is something to
+compile.
 """
 
 from __future__ import annotations

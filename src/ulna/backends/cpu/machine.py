@@ -1,4 +1,4 @@
-"""What code is generated for."""
+"""The target of code generation: instruction set, thread count and properties of the core."""
 
 from __future__ import annotations
 

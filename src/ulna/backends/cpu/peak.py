@@ -1,4 +1,4 @@
-"""The most multiply-adds that one core can do, measured with the instructions that kernels use."""
+"""Measuring one core's peak rate of multiply-adds, with the instructions that the kernels use."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ROWS, _COLUMNS, _STEPS = 6, 2, 50_000
 
 @cache
 def multiply_adds_per_second(numbers: str, isa: str | None = None) -> float:
-    """`numbers` is "int8" or the name of a float type."""
+    """The peak rate for operands of the dtype `numbers`: "int8", or a float type's name."""
     target = instruction_set(CpuBackend.choose_isa(isa), host.architecture())
     of_bytes = target.saturating_dot or target.integer_dots[0]
     dot = of_bytes if numbers == "int8" else target.float_dot(as_dtype(numbers))

@@ -12,7 +12,7 @@ _TO_ARMNN = {ours: theirs for theirs, ours in FROM_ARMNN.items()}
 
 
 def armnn_name(backend: str) -> str:
-    """A plug-in keeps its own name."""
+    """Arm NN's name for one of Ulna's backends. A plug-in backend keeps its own name."""
     return _TO_ARMNN.get(backend, backend)
 
 
@@ -21,7 +21,7 @@ def supported_backends() -> list[str]:
 
 
 def choose_backends(preferences: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Our names for the preferred backends that are here, and a warning for each that is not."""
+    """Ulna's names for the available backends in `preferences`, and a warning for each other."""
     chosen, absent = [], []
     for name in dict.fromkeys(preferences):
         try:

@@ -1,4 +1,4 @@
-"""What ExecuteNetwork does and prints, as a function that gives the lines."""
+"""Running a model as Arm NN's ExecuteNetwork does, and producing the lines that it prints."""
 
 from __future__ import annotations
 
@@ -38,7 +38,11 @@ from ulna.tools.outputs.overwriting import refuse_overwriting
 
 @dataclass(frozen=True)
 class ExecuteOptions:
-    """Files come in sets, with one for each input or output; the sets take turns."""
+    """ExecuteNetwork's flags.
+
+    `input_files` and `output_files` hold one or more sets, each with a file for every input or
+    output. Successive iterations cycle through the sets.
+    """
 
     model: Path
     backends: Sequence[str]
@@ -66,7 +70,10 @@ class ExecuteOptions:
 
 
 class Execution:
-    """Iterate for the lines to print. Afterwards `too_slow` says if the threshold was passed."""
+    """Iterate over it to run the model and get the lines to print.
+
+    Afterwards, `too_slow` says whether an inference took longer than the threshold.
+    """
 
     def __init__(self, request: ExecuteOptions) -> None:
         self.request, self.too_slow = request, False
@@ -139,7 +146,7 @@ class Execution:
         return feed
 
     def _expected(self) -> dict[str, Array]:
-        """What the files to compare with hold. They are read first, since -w may name them too."""
+        """The arrays in the files to compare with. They are read before -w can overwrite them."""
         outputs, expected = self.graph.outputs, {}
         for files in _in_sets(self.request.against_files, list(outputs), "compared")[:1]:
             for name, value in outputs.items():

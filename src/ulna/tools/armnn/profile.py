@@ -1,4 +1,4 @@
-"""Times of inferences and their kernels, in the form of Arm NN's profiler."""
+"""Times of inferences and their kernels, in the formats of Arm NN's profiler."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 class Profile:
-    """`inferences` and each kernel have a time for each run, in microseconds."""
+    """Microseconds for each run, of the whole inference and of each kernel."""
 
     def __init__(self) -> None:
         self.inferences: list[float] = []
         self.kernels: dict[tuple[int, str, str], list[float]] = {}
 
     def timed(self, run: Run, model: Model, *inputs: Any) -> dict[str, Array]:
-        """Time `run`. The model's kernels are timed in runs of their own, which leave its state."""
+        """Time `run`. Kernels are timed in separate runs, which keep the model's state."""
         for position, kernel in enumerate(model.profile(*inputs, repeats=1)):
             key = position, armnn_name(kernel.backend), kernel.name
             self.kernels.setdefault(key, []).append(kernel.seconds * 1e6)

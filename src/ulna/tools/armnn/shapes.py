@@ -1,4 +1,4 @@
-"""Arm NN runs a network at one shape."""
+"""Fixing a graph's dynamic shapes, since Arm NN runs a network at one shape only."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def with_fixed_shapes(graph: Graph, given: Shapes) -> tuple[Graph, Shapes]:
-    """`graph` at the shapes given, or else at its file's, or else with a batch of 1."""
+    """`graph` at the `given` shapes, the file's defaults, or a batch of 1, in that order."""
     shapes = {**batch_of_one(graph), **graph.default_shapes, **given}
     for name, value in graph.inputs.items():
         if name not in shapes and not is_static(value.shape):

@@ -22,7 +22,7 @@ _HEADER = re.compile(r"\A.*, (?:B?Float\d+|Signed\d+|QA?[Ss]ymm[SU]?\d+|Boolean)
 
 
 def read_tensor(path: Path, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    """The file's numbers as the tensor `name`. They must all fit it, and fill it."""
+    """The file's numbers as the tensor `name`. They must fit its dtype and match its size."""
     if path.suffix == ".npy":
         return _from_numpy(path, name, shape, dtype)
     try:
@@ -78,6 +78,6 @@ def _number(token: str, dtype: DType) -> float:
 
 
 def format_numbers(array: Array) -> str:
-    """Each element and a space, as Arm NN prints them."""
+    """The elements as Arm NN prints them, each followed by a space."""
     pattern = "%d " if is_integer(array.dtype) or array.dtype == BOOL else "%f "
     return "".join(pattern % number for number in array.ravel().tolist())

@@ -1,4 +1,4 @@
-"""What it means for two sets of results to agree."""
+"""The error measure and tolerances that decide whether two engines' outputs agree."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ulna.ir.types import Array, is_integer
 
-# The relative error that is allowed, by how a model computes.
+# The relative error allowed for each kind of model. "dynamic" is dynamic-range or QOperator.
 TOLERANCES = {"float": 0.001, "quantized": 0.05, "dynamic": 0.15}
 FORGIVEN_STEPS = 2
 
@@ -25,7 +25,7 @@ class Agreement(NamedTuple):
 
 
 def differences(actual: Array, expected: Array) -> Array:
-    """How far apart each pair is. NaN equals NaN, and is infinitely far from all else."""
+    """The absolute difference of each pair. Two NaNs differ by 0; NaN and a number by infinity."""
     wide = np.complex128 if "c" in (actual.dtype.kind, expected.dtype.kind) else np.float64
     a, b = actual.astype(wide), expected.astype(wide)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -37,8 +37,8 @@ def differences(actual: Array, expected: Array) -> Array:
 def distance(actual: Array, expected: Array, forgiven: int = FORGIVEN_STEPS) -> float:
     """The L2 error relative to the norm of `expected`; infinite if shapes or dtypes differ.
 
-    Integers are centred on their median. Those of up to 16 bits stand for rounded reals, so
-    `forgiven` steps of each error do not count.
+    For integers, the norm is taken about the median. Integers of up to 16 bits are assumed to be
+    quantized values, so the first `forgiven` steps of each element's error are not counted.
     """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf
@@ -61,10 +61,10 @@ def agreement(
     plain: Array | None = None,
     forgiven: int = FORGIVEN_STEPS,
 ) -> Agreement:
-    """One output beside another engine's.
+    """The error of one output against another engine's, and the error that is allowed.
 
-    `plain` is that engine's result without its optimizations. An engine that is unsure of its own
-    answer widens the allowance by twice the distance between the two.
+    `plain` is that engine's result with its optimizations off. The allowance is `tolerance` plus
+    twice the distance between the engine's own two results.
     """
     self_distance = 0.0 if plain is None else distance(plain, expected)
     allowed = tolerance + 2 * self_distance if math.isfinite(self_distance) else tolerance
@@ -77,7 +77,7 @@ def worst_agreement(
     tolerance: float,
     plain: Iterable[Array] | None = None,
 ) -> Agreement:
-    """The output that is furthest past its allowance, or else nearest to it."""
+    """The agreement of the output whose error is largest compared with its allowance."""
     pairs = list(zip(actual, expected, strict=True))
     plains = [None] * len(pairs) if plain is None else plain
     found = (agreement(*pair, tolerance, x) for pair, x in zip(pairs, plains, strict=True))

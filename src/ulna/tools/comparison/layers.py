@@ -1,4 +1,4 @@
-"""One model, run in two ways: where do the results part?"""
+"""Running one model in two configurations, and finding the first layer whose results differ."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ from ulna.tools.peers import Peer, peer_errors
 
 
 class Tensors(NamedTuple):
-    """Arrays by name. `plain` has the same from an outside engine with its optimizations off."""
+    """Arrays by name. For another engine, `plain` has the same with its optimizations off."""
 
     arrays: Mapping[str, Array]
     plain: Mapping[str, Array] = {}
 
 
 class ComparisonSide(Protocol):
+    """One of the two ways in which the model is run."""
+
     @property
     def rounding(self) -> str: ...
 
@@ -38,7 +40,7 @@ class ComparisonSide(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class UlnaSide:
-    """`options` are those of `ulna.compile`."""
+    """Runs on Ulna. `options` are the keyword arguments of `ulna.compile`."""
 
     options: Mapping[str, Any]
 
@@ -53,7 +55,7 @@ class UlnaSide:
         return UlnaSide({**self.options, **changes})
 
     def on_reference(self) -> UlnaSide:
-        """The specification, which no rewrite has touched."""
+        """The reference backend with no optional rewrites, which defines the right results."""
         return self.with_options(backends=["reference"], precision=None, rewrite_limit=0)
 
     @property
@@ -63,7 +65,7 @@ class UlnaSide:
 
 @dataclasses.dataclass(frozen=True)
 class PeerSide:
-    """An outside engine runs its own file, so `graph` must be the whole of that."""
+    """Runs on another engine. That reads the file itself, so `graph` must be the whole model."""
 
     peer: Peer
 
@@ -75,7 +77,7 @@ class PeerSide:
         return self._both(lambda peer: dict(zip(graph.outputs, peer.run(arrays), strict=True)))
 
     def tensors(self, graph: Graph, arrays: Sequence[Array], names: Sequence[str]) -> Tensors:
-        # An engine may have an operator only in kernels that keep no inner tensors.
+        # Returning inner tensors turns off delegates, without which some operators cannot run.
         with suppress(UnsupportedError):
             return self._both(lambda peer: peer.tensors(arrays, dict.fromkeys(names)))
         return Tensors({})
@@ -220,7 +222,7 @@ def _has_gemm(node: Node) -> bool:
 
 
 def default_tolerance(graph: Graph, subject: ComparisonSide, baseline: ComparisonSide) -> float:
-    """By how the model computes. Integers that are rounded the same way must be the same."""
+    """The tolerance for this kind of model: 0 if it is all integers and both sides round alike."""
     nodes = varying_nodes(graph)
     values = [value for node in nodes for value in node.outputs]
     if subject.rounding == baseline.rounding and all(is_integer(value.dtype) for value in values):

@@ -1,4 +1,4 @@
-"""Narrowing a fault down: to the rewrite that brings it, or to the fewest layers that show it."""
+"""Narrowing a difference down to the rewrite that causes it, or the fewest layers that show it."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ WINDOW_LAYERS = 24
 
 
 class Bisection(NamedTuple):
-    """`rewrite_limit=number` fails, and one less does not. 0: it fails with no rewrite at all.
+    """The model fails with `rewrite_limit=number`, and passes with one less.
 
-    A graph that runs in stages numbers the rewrites of each apart, so none can be named.
+    `number` is 0 if it fails without any rewrite. `rewrite` is None for a graph with host
+    operators: its stages number their rewrites separately, so the number identifies no single one.
     """
 
     number: int
@@ -38,7 +39,7 @@ class Bisection(NamedTuple):
 
 
 class Reproducer(NamedTuple):
-    """A graph that still fails on these arrays."""
+    """A small graph, and the inputs on which it still fails."""
 
     graph: Graph
     arrays: list[Array]
@@ -57,7 +58,7 @@ def failing_case(
 def bisect_rewrites(
     graph: Graph, arrays: Sequence[Array], subject: UlnaSide, expected: Tensors, tolerance: float
 ) -> Bisection:
-    """The first rewrite with which `subject` parts from `expected`, as it does with all."""
+    """The first rewrite that makes `subject` differ from `expected`, as it does with all."""
 
     def fails(limit: int) -> bool:
         return _fails(graph, arrays, subject.with_options(rewrite_limit=limit), expected, tolerance)
@@ -78,10 +79,10 @@ def minimize_graph(
     tolerance: float,
     short_only: bool = False,
 ) -> Reproducer | None:
-    """The fewest layers on which the two differ, given the baseline's tensors as their inputs.
+    """The fewest layers on which the two sides differ when fed the baseline's tensors, or None.
 
-    None if there are none. `short_only` is for a model in which rounding errors add up: any long
-    range of its layers differs, which shows nothing.
+    `short_only` is for a model in which rounding errors add up. Any long range of its layers
+    differs, which shows nothing about the cause.
     """
     subject, baseline = (
         subject.with_options(cache_dir=False),
@@ -98,7 +99,7 @@ def minimize_graph(
         try:
             expected = baseline.outputs(part, inputs)
         except UlnaError:
-            # The cut has parted a size from the layer that defines it.
+            # These layers use a dynamic size that a layer outside them defines.
             return False
         return _fails(part, inputs, subject, expected, tolerance)
 
@@ -117,7 +118,7 @@ def _fails(
 
 
 def _first_failing(fails: Callable[[int], bool], failing: int, passing: int = 0) -> int:
-    """A number that fails while the one before does not, by bisection."""
+    """By bisection, a number that fails while the one before it passes."""
     while failing - passing > 1:
         middle = (passing + failing) // 2
         passing, failing = (passing, middle) if fails(middle) else (middle, failing)
@@ -149,7 +150,7 @@ def _shrink(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> Sequenc
 def _extract_subgraph(
     graph: Graph, layers: Sequence[Sequence[Node]], known: Mapping[Value, Array]
 ) -> Reproducer:
-    """Its outputs are what the rest of `graph` reads; what only the part reads stays inside it."""
+    """A graph of `layers` alone. Its outputs are their tensors that the rest of `graph` reads."""
     nodes = dict.fromkeys(itertools.chain(*layers))
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
     inputs = [value for value in read if value in known and value.node not in nodes]

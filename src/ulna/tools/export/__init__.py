@@ -1,4 +1,4 @@
-"""A model as an object file and a C header, for programs that have no Python."""
+"""Compiling a model to an object file and a C header, for programs that have no Python."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _name_of(model: Location) -> str:
 
 
 def _lowered(graph: Graph, options: Mapping[str, Any]) -> Graph:
-    """`graph` as the cpu backend takes it, if generated code can do all of it."""
+    """`graph`, optimized for the cpu backend. It is an error if any layer needs Python to run."""
     if open := [f"{n!r} is {x.type}" for n, x in graph.inputs.items() if not is_static(x.shape)]:
         raise InputError(f"an export needs static shapes, but {', '.join(open)}: use --input-shape")
     settings = Settings.parse(options).options

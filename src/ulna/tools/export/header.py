@@ -1,4 +1,4 @@
-"""The C header of an exported model. A file's own names appear only as escaped strings."""
+"""The C header of an exported model. Names from the model appear only in escaped strings."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ _HEADER = """\
 extern "C" {{
 #endif
 
-/* Working memory for one run, at any address. Nothing stays in it between runs. */
+/* Working memory for one run, at any address. It keeps nothing between runs. */
 #define {macro}_ARENA_BYTES {arena_bytes}
 
 /* Tensors are in row-major order. A quantized number stands for SCALE * (stored - ZERO_POINT). */
 {tensors}{state}
 /* One inference, on the calling thread. No two of the buffers may overlap. RunPlan with different
- * arenas may be under way at once. Gives 0, or 1 if an index in the data was out of range.
+ * arenas may be concurrent. Returns 0, or 1 if an index in the data was out of range.
  */
 int64_t {name}_run(
     {parameters});
@@ -49,7 +49,7 @@ int64_t {name}_run(
 #endif
 """
 _STATE = """
-/* What the model keeps between runs. Reset it before the first, and do not move it. */
+/* What the model keeps between runs. Reset it before the first run, and do not move it. */
 #define {macro}_STATE_BYTES {state_bytes}
 void {name}_reset(void *state);
 """
@@ -97,7 +97,7 @@ def _facts(name: str, type: TensorType) -> Iterator[str]:
 
 
 def _c_type(dtype: DType) -> str:
-    """A type that C lacks is given as its bits."""
+    """The C type of an element. A dtype that C lacks becomes an unsigned integer of its size."""
     sign = "" if dtype.kind == "i" else "u"
     return _FLOATS.get(dtype.name, f"{sign}int{8 * dtype.itemsize}_t")
 

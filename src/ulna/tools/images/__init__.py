@@ -1,4 +1,4 @@
-"""Photos as model inputs."""
+"""Resizing, laying out and normalizing an image to match a model's input."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class Normalization(NamedTuple):
-    """A model sees `(pixel - mean) / std`, of pixels from 0 to 255. Each may be per channel."""
+    """The model gets `(pixel - mean) / std` for pixels from 0 to 255, perhaps per channel."""
 
     mean: Sequence[float] = (0,)
     std: Sequence[float] = (255,)
@@ -36,11 +36,11 @@ def read_photo(path: Path) -> Image.Image:
 
 
 def layout_of(shape: Sequence[int | str]) -> str:
-    """What each axis of an image input is, such as "NHWC"."""
+    """The layout that an image input's shape implies, such as "NHWC"."""
     for layout in (layout for layout in LAYOUTS if len(layout) == len(shape)):
         sizes = dict(zip(layout, shape, strict=True))
         sides = (sizes["H"], sizes["W"])
-        # With no channels to go by, an open size is more likely a batch or a length.
+        # Without a channel axis, a dynamic size is more likely a batch or a length than a side.
         fits = sizes["C"] in MODES if "C" in sizes else all(isinstance(n, int) for n in sides)
         if fits and 1 not in sides:
             return layout
@@ -53,10 +53,10 @@ def layout_of(shape: Sequence[int | str]) -> str:
 def photo_as_input(
     photo: Image.Image, info: TensorInfo, normalization: Normalization | None = None
 ) -> tuple[Array, list[str]]:
-    """`photo` as the input `info`, and what was done to it, in words.
+    """The array for the input `info`, and a description of each step that made it.
 
-    Sizes that `info` leaves open are the photo's own. Without a `normalization`, floats go from 0
-    to 1 and integers take the pixels as they are, less 128 in int8.
+    A dynamic height or width is the photo's own. Without a `normalization`, floats go from 0 to 1,
+    int8 gets the pixels minus 128, and other integers get the pixels unchanged.
     """
     layout = layout_of(info.shape)
     own = {"N": 1, "H": photo.height, "W": photo.width, "C": 1}

@@ -1,4 +1,4 @@
-"""What the inputs on a command line mean: files by position or by name, folders and globs."""
+"""Parsing a command's input arguments: files by position or by name, folders and globs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ulna.errors import InputError
 
 
 class InputArgument(NamedTuple):
-    """A file, or a number to fill with. Without a name, it goes to the first input still free."""
+    """A file, or a number to fill the input with. Without a name, it is for the next free input."""
 
     name: str | None
     content: Path | float
 
 
 class RunPlan(NamedTuple):
-    """The sources that every run has, and those of which each makes one run."""
+    """The arguments that are `common` to all runs, and those that `each` make a separate run."""
 
     common: list[InputArgument]
     each: list[InputArgument]
@@ -30,7 +30,11 @@ class RunPlan(NamedTuple):
 
 
 def plan_runs(arguments: Sequence[str], names: Sequence[str]) -> RunPlan:
-    """There are many runs for a folder or a glob, and for one that the shell has expanded."""
+    """Group `arguments` into runs of a model with the inputs `names`.
+
+    A folder or a glob makes a run for each file. So do surplus files, which is how a glob arrives
+    once the shell has expanded it.
+    """
     common: list[InputArgument] = []
     each: list[InputArgument] = []
     for argument in arguments:

@@ -1,4 +1,4 @@
-"""Recordings as model inputs."""
+"""Reading an audio file, and converting it to a model's waveform input."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ def read_audio(path: Path) -> Audio:
 def audio_as_input(
     sound: Audio, shape: Sequence[int | str], dtype: DType, rate: int
 ) -> tuple[Array, list[str]]:
-    """`sound` in one channel at `rate`, and what was done to it, in words.
+    """The mono waveform at `rate`, and a description of each step that made it.
 
-    A length that `shape` leaves open is the sound's own.
+    If the length in `shape` is dynamic, the whole recording is used.
     """
     fixed = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size != 1]
     axes = fixed or [axis for axis, size in enumerate(shape) if size != 1][-1:]
@@ -79,5 +79,5 @@ def audio_as_input(
 
 
 def _resampled(samples: Array, length: int) -> Array:
-    """Cutting the spectrum leaves out what would otherwise come back as lower tones."""
+    """Resample by FFT. Truncating the spectrum removes the frequencies that would alias."""
     return np.fft.irfft(np.fft.rfft(samples, norm="forward"), length, norm="forward")

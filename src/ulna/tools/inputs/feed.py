@@ -1,4 +1,4 @@
-"""From files, numbers and noise to the arrays that a model takes."""
+"""Building a model's input arrays from files, fill values and noise."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from ulna.tools.inputs.audio import AUDIO_SUFFIXES, DEFAULT_RATE, audio_as_input
 from ulna.tools.inputs.noise import noise
 from ulna.tools.numpy_files import ARRAY_SUFFIXES, read_arrays
 
-# What a dynamic size is when nothing says: an image's side, and any other but a batch.
+# The sizes of dynamic axes for which the file has no default. A batch axis gets 1.
 DEFAULT_IMAGE_SIDE, DEFAULT_LENGTH = 224, 32
 
 
 class PreparedInput(NamedTuple):
-    """An input's array, and where it came from and what was done to it, in words."""
+    """An input's array, with a note for the user on its source and how it was converted."""
 
     array: Array
     note: str
@@ -34,9 +34,10 @@ class PreparedInput(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Feeder:
-    """`mean` and `std` are for photos, and go before those in the model's metadata.
+    """Builds the inputs of `model`.
 
-    `rate` is the samples a second that the model takes of a recording.
+    `mean` and `std` normalize images, and override the model's metadata. `white_level` is for
+    images of more than 8 bits. `rate` is the sample rate, in hertz, that audio is converted to.
     """
 
     model: Model
@@ -47,10 +48,14 @@ class Feeder:
     white_level: float | None = None
 
     def feed(self, sources: Sequence[InputArgument]) -> dict[str, PreparedInput]:
-        """Every input, in order. If no source is a file, those without one are noise."""
+        """An array for every input, in the model's order.
+
+        Inputs that have no argument get noise, unless some argument is a file: then they are an
+        error.
+        """
         infos = {info.name: info for info in self.model.inputs}
         fed: dict[str, PreparedInput] = {}
-        # Sources that say which input they are for choose first.
+        # Named arguments and .npz files claim their inputs before positional ones do.
         for source in sorted(sources, key=lambda s: s.name is None and not is_npz(s)):
             free = [info for name, info in infos.items() if name not in fed]
             for name, found in self._read(source, infos, free):
@@ -103,7 +108,7 @@ class Feeder:
 
     def _photo(self, info: TensorInfo, path: Path) -> PreparedInput:
         photo, conversions = read_image(path, self.white_level)
-        # A file that takes any size often stores a size of 1.
+        # Converters store 1 for a side that they were not given, so 1 is not a real default.
         default = self.model.default_shapes.get(info.name, (1,) * len(info.shape))
         shape = tuple(n if n > 1 else dim for dim, n in zip(info.shape, default, strict=True))
         stored = self.model.metadata.get("normalization", {}).get(info.name)
@@ -121,7 +126,7 @@ class Feeder:
         if self.std and max(self.std) < 1:
             if self.mean and max(self.mean) > 1:
                 raise InputError("a std below 1 is for pixels from 0 to 1, but the mean is above 1")
-            # As torchvision has them: for pixels from 0 to 1.
+            # torchvision's convention: the mean and std apply to pixels from 0 to 1.
             mean = [255 * number for number in self.mean] if self.mean else mean
             return Normalization(mean, [255 * number for number in self.std])
         if self.mean and not self.std and 0 < max(self.mean) < 1:
@@ -133,7 +138,7 @@ class Feeder:
             return self.model.default_shapes[info.name]
         batches = {x.shape[0] for x in self.model.inputs if len(x.shape) > 1}
         if len(info.shape) == 3 and all(isinstance(n, int) and n > 1 for n in info.shape[::2]):
-            batches.add(info.shape[1])  # A recurrent state has its layers first.
+            batches.add(info.shape[1])  # A recurrent state is [layers, batch, units].
         other = DEFAULT_IMAGE_SIDE if len(info.shape) == 4 else DEFAULT_LENGTH
         return tuple(
             dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else other
@@ -157,7 +162,7 @@ def _as_input(path: Path, info: TensorInfo) -> Iterator[None]:
 def _match(
     keys: list[str], names: list[str], free: str, asked: str | None, path: Path
 ) -> list[tuple[str, str]]:
-    """Which input each array of a .npz file is for, as pairs of an input and a key."""
+    """Pairs of an input's name and the key of its array in a .npz file."""
     if asked in keys:
         return [(free, free)]
     if asked is None and keys and set(keys) <= set(names):

@@ -1,4 +1,4 @@
-"""Seeded inputs, for when a model must run and nobody has data for it."""
+"""Seeded random inputs, for running a model without real data."""
 
 from __future__ import annotations
 

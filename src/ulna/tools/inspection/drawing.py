@@ -1,4 +1,4 @@
-"""A graph in Graphviz's dot language: boxes coloured by backend, and shapes on the edges."""
+"""Drawing a graph with Graphviz: boxes coloured by backend, and tensor types on the edges."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Box(NamedTuple):
 
 
 def draw_layers(graph: Graph, model: Model) -> str:
-    """A box for each layer of the file. Those that only prepare constants are left out."""
+    """Dot source with a box for each layer of the file, except those that compute constants."""
     backends = {
         layer: place.backend for layer, place in zip(model.layers, model.placement, strict=True)
     }
@@ -54,7 +54,7 @@ def draw_layers(graph: Graph, model: Model) -> str:
 
 
 def draw_optimized(model: Model) -> str:
-    """A box for each node that a backend was given, with the layers that it came from."""
+    """Dot source with a box for each node that a backend got, labelled with its layers."""
     graph, backends = model.optimized_graph()
     boxes = []
     for node in graph.nodes:
@@ -65,7 +65,7 @@ def draw_optimized(model: Model) -> str:
 
 
 def save_drawing(source: str, path: Path) -> None:
-    """As a picture if the suffix is one of `GRAPHVIZ_SUFFIXES`, and else as it is."""
+    """Render with `dot` if the suffix is in `GRAPHVIZ_SUFFIXES`; otherwise write the source."""
     data = source.encode()
     if (suffix := path.suffix.lower()) in GRAPHVIZ_SUFFIXES:
         if (program := shutil.which("dot")) is None:
@@ -117,7 +117,7 @@ def _interface_node(identifier: str, name: str, value: Value) -> str:
 
 
 def _details(nodes: Sequence[Node], producers: Mapping[Value, str]) -> Iterator[str]:
-    """Parameters and constants. The rearranging that a reader puts round a layer is not shown."""
+    """A box's parameters and constants, without the reshapes and transposes that importers add."""
     chief = [node for node in nodes if not isinstance(node.op, Reshape | Transpose)] or nodes
     for node in chief:
         owner = "" if node is chief[0] else f"{node.op.name} "

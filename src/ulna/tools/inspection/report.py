@@ -1,4 +1,4 @@
-"""What a model is made of, and where its layers run."""
+"""Collecting a model's layers, multiply-adds, memory use and placement."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ulna.tools.outputs.formatting import format_type
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """`reason` is why the preferred backends declined it."""
+    """One layer. `reason` is why the preferred backends declined it, if they did."""
 
     index: int
     name: str
@@ -38,7 +38,7 @@ class OperatorReport:
 
 @dataclasses.dataclass(frozen=True)
 class Inspection:
-    """A layer's figure is None if sizes or data decide it, and then the totals leave it out."""
+    """A layer's `multiply_adds` is None if dynamic sizes or data decide it; totals omit those."""
 
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
@@ -52,7 +52,7 @@ class Inspection:
 
 
 def inspect_model(model: Model, graph: Graph) -> Inspection:
-    """`graph` is the one that `model` was compiled from, at its default shapes."""
+    """Report on `model`. `graph` is the graph that it was compiled from, at its default shapes."""
     counts = layer_multiply_adds(graph)
     types = {name: format_type(value.dtype, value.shape) for name, value in graph.tensors.items()}
     layers = [

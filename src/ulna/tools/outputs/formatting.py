@@ -1,4 +1,4 @@
-"""Names and figures for people to read."""
+"""Formatting names, types and quantities for display."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
-    """`text` with control characters spelled out, so that a terminal or a viewer obeys none."""
+    """`text` with control characters escaped, so that a terminal or viewer cannot act on them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def elide_middle(text: str, length: int) -> str:
-    """Exporters make names that differ at either end, so it is the middle that goes."""
+    """`text` cut to `length` in the middle, since exported names tend to differ at either end."""
     if len(text) <= length:
         return text
     return f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}"
@@ -22,7 +22,7 @@ def format_type(dtype: object, shape: Sequence[object]) -> str:
 
 
 def _with_unit(number: float, units: Sequence[str]) -> str:
-    """Three digits. `number` is in the first of `units`, and each is a thousand of the last."""
+    """Three significant digits. `number` is in `units[0]`; each unit is 1,000 of the one before."""
     power = sum(abs(number) >= 999.5 * 1000**n for n in range(len(units) - 1))
     scaled = number / 1000**power
     whole = abs(scaled) >= 99.95 or (power == 0 and isinstance(number, int))

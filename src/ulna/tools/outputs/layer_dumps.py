@@ -1,4 +1,4 @@
-"""Each layer's outputs, as Arm NN's debug lines or as .npy files."""
+"""Dumping each layer's outputs, as Arm NN's debug lines or as .npy files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ulna.tools.numpy_files import as_file_name, write_npy
 
 
 def json_numbers(item: Any, digits: int = 9) -> Any:
-    """Nested lists of numbers that JSON can hold: NaN and the infinities become strings."""
+    """Nested lists of numbers, made valid for JSON: NaN and the infinities become strings."""
     if isinstance(item, list):
         return [json_numbers(part, digits) for part in item]
     if isinstance(item, complex):
@@ -26,7 +26,7 @@ def json_numbers(item: Any, digits: int = 9) -> Any:
 
 
 def debug_line(layer: Layer, slot: int, array: Array) -> str:
-    """Quantized values are the stored integers. Floats have six digits, as in Arm NN."""
+    """A JSON line as Arm NN prints it: floats to six digits, quantized values as stored."""
     ordered = array.size and array.dtype.kind != "c"
     with np.errstate(invalid="ignore"):
         ends = json_numbers([array.min().item(), array.max().item()], 6) if ordered else [None] * 2
@@ -43,5 +43,5 @@ def debug_line(layer: Layer, slot: int, array: Array) -> str:
 
 
 def write_layer_output(folder: Path, layer: Layer, slot: int, array: Array) -> None:
-    """The layer's number and the slot keep files apart, whatever the names are."""
+    """Write a .npy file. The layer's index and the slot make its name unique."""
     write_npy(folder / f"{layer.index:04}_{as_file_name(layer.name)}_{slot}.npy", array)

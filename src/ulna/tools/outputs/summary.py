@@ -1,4 +1,4 @@
-"""A run's outputs as a person wants them: real numbers in brief, or the best classes."""
+"""Summarizing a run's outputs: their first values and statistics, or the top classes."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
 from ulna.tools.labels import fit_labels
 
-# A small output is given whole, and a larger one by its first values.
+# A small output is shown whole. Of a larger one, only the first values are shown.
 MAX_SHOWN_WHOLE, SHOWN_OF_LARGE = 16, 8
 
 
 class RankedClass(NamedTuple):
-    """`probability` is `score` if all scores lie between 0 and 1, and else their softmax.
+    """One of the top classes.
 
-    Integers that have no scale give none.
+    `probability` is `score` if all scores lie between 0 and 1, and otherwise their softmax. It is
+    None for integer scores that have no quantization scale.
     """
 
     number: int
@@ -34,7 +35,7 @@ class RankedClass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OutputSummary:
-    """Of real numbers, whether or not the output is quantized. `top` has a list for each item."""
+    """One output, dequantized. `top` has a list of classes for each item of the batch."""
 
     name: str
     dtype: str
@@ -59,7 +60,10 @@ def dequantized(array: Array, info: TensorInfo) -> Array:
 def summarize(
     model: Model, outputs: Mapping[str, Array], labels: Sequence[str] | None = None, top: int = 5
 ) -> list[OutputSummary]:
-    """`labels` must fit an output. Those in the model's metadata are used where they do."""
+    """A summary of each output, with top classes for any that has one score for each label.
+
+    It is an error if `labels` match no output. Labels from the model's metadata need not match.
+    """
     names = model.metadata.get("labels", ()) if labels is None else labels
     summaries = [
         _string_summary(info.name, outputs[info.name], model.metadata["strings"])
@@ -113,7 +117,7 @@ def _rankings(reals: Array, labels: Sequence[str], top: int) -> list[list[Ranked
 
 
 def _as_scores(output: Array) -> Array | None:
-    """`output` as `[items, classes]`, if it can be that."""
+    """`output` reshaped to `[batch, classes]`, or None if it has more axes longer than 1."""
     classes = max(output.shape[1:] or output.shape, default=0)
     items = len(output) if output.ndim > 1 else 1
     return output.reshape(items, classes) if output.size == items * classes > 0 else None

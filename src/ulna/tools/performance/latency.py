@@ -1,4 +1,4 @@
-"""How long a model takes."""
+"""Measuring the latency of whole runs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _BUDGET_SECONDS, _MAX_RUNS = 0.03, 25
 
 
 def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
-    """The median of a few more runs, which leave the model's state alone."""
-    # A third run would make a dynamic model compile its code for other sizes.
+    """The median seconds of a few runs. They use a clone, so the model's state is unchanged."""
+    # More runs would make a model with dynamic sizes compile again, so it gets only one.
     is_fixed = all(isinstance(size, int) for info in model.inputs for size in info.shape[1:])
     run = partial(model.clone().run, *arrays)
     times = [time_batch(run, 1)]
@@ -35,7 +35,7 @@ class Benchmark:
 def benchmark(
     model: Model, arrays: Sequence[Array], seconds: float, peers: Sequence[Peer] = ()
 ) -> Benchmark:
-    """Time `model.run`, and each of `peers` by turns with it, on the same arrays."""
+    """Time `model.run` and each of `peers` on the same arrays, in alternating rounds."""
     calls: dict[str, Callable[[], object]] = {"Ulna": partial(model.run, *arrays)}
     first = time_batch(calls["Ulna"], 1)
     for peer in peers:

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Presenting a kernel profile: shares of the CPU's peak rate, JSON, and Chrome traces."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from ulna.options import Options
 from ulna.runtime.runner import KernelProfile
 
-# The kind of multiply-add that limits a kernel, by the dtype of its operands.
+# Which peak rate applies to a kernel, by the dtype of its operands.
 _PEAK_DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}
 
 
@@ -43,7 +43,7 @@ def describe_kernel(kernel: KernelProfile, options: Options) -> dict[str, Any]:
 
 
 def chrome_trace(kernels: Sequence[KernelProfile], options: Options) -> dict[str, Any]:
-    """For Perfetto: each kernel's median time, end to end, on a track for its backend."""
+    """A trace for Perfetto: the kernels' median times in sequence, on a track for each backend."""
     tracks = {name: n for n, name in enumerate(dict.fromkeys(k.backend for k in kernels), 1)}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": backend}}

@@ -1,4 +1,4 @@
-"""Timing several functions so that they meet the same machine."""
+"""Timing several functions in alternation, so that changes in machine load affect all alike."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_WAIT_SECONDS = 1.0
 
 
 class Timing(NamedTuple):
-    """Seconds for one call."""
+    """The median, minimum and 90th percentile of the seconds per call, over `calls` calls."""
 
     median: float
     least: float
@@ -27,10 +27,10 @@ class Timing(NamedTuple):
 def time_interleaved(
     functions: Mapping[str, Callable[[], object]], seconds: float = 1.0, rounds: int = 10
 ) -> dict[str, Timing]:
-    """Time each function for about `seconds` in all, in `rounds` turns of rotating order.
+    """Time each function for about `seconds` in total, over `rounds` rounds in rotating order.
 
-    A turn begins when the threads of the one before have gone to sleep. Its first batch is not
-    counted: that one refills the caches and wakes the workers.
+    A function starts only once the previous one's threads have stopped spinning. Its first batch in
+    each round is not counted, since that refills the caches and wakes the worker threads.
     """
     batches = {name: _batch_size(function) for name, function in functions.items()}
     samples: dict[str, list[float]] = {name: [] for name in functions}

@@ -1,4 +1,4 @@
-"""This machine's CPU: its instruction sets and its caches. A warm load needs no LLVM for it."""
+"""Detecting the host CPU's instruction sets and cache sizes, without importing LLVM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ulna.files import system_text
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-# What each instruction set needs, by Linux's names, best first.
+# The CPU features that each instruction set needs, under Linux's names. The fastest is first.
 REQUIREMENTS: dict[str, set[str]] = {
     "avx512-vnni": _AVX512 | {"avx512_vnni"},
     "avx512": _AVX512,
