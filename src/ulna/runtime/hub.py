@@ -14,7 +14,7 @@ def download(address: str) -> Path:
         from huggingface_hub import hf_hub_download, parse_hf_uri
     except ImportError:
         raise InputError(
-            "hf:// paths need the extra `hub`: pip install 'huggingface_hub>=1.13'"
+            "hf:// paths need the extra `hub`: pip install 'huggingface_hub>=1.16'"
         ) from None
     expected = f"expected hf://owner/repo/file, but got {address!r}"
     try:

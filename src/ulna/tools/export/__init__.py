@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +71,7 @@ def export(
 
 
 def _name_of(model: Location) -> str:
-    stem = "" if isinstance(model, bytes | bytearray | memoryview) else Path(model).stem
+    stem = Path(model).stem if isinstance(model, str | PathLike) else ""
     name = "_".join(re.findall("[A-Za-z0-9]+", stem))
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
