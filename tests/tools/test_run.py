@@ -219,7 +219,10 @@ def test_a_signature_is_run_and_compared_under_its_own_names(ulna_command):
     chosen = ("m.tflite", "b=3", "--signature", "square", "--input-shape", "3", "--json")
     assert ulna_command("run", *chosen).json["outputs"][0]["first"] == [9, 9, 9]
     assert ulna_command("compare", *chosen).json["agrees"]
-    assert "cannot be used with litert" in ulna_command("compare", *chosen, "-a", "litert", status=2).err
+    assert (
+        "cannot be used with litert"
+        in ulna_command("compare", *chosen, "-a", "litert", status=2).err
+    )
 
 
 def test_it_tells_its_version(ulna_command):
