@@ -92,6 +92,9 @@ def resize(draw):
     if mode == "cubic":
         attributes["exclude_outside"] = draw.integer(0, 1)
         attributes["cubic_coeff_a"] = draw.one_of(-0.75, -0.5)
+    if transform == "tf_half_pixel_for_nn":
+        # It is meant for nearest mode. Renormalized filters differ at the far edge.
+        attributes |= {"antialias": 0, "exclude_outside": 0}
     region = None
     if transform == "tf_crop_and_resize":
         region = [draw.one_of(0.0, 0.21, -0.13) for _ in "hw"]

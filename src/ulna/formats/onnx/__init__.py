@@ -1,4 +1,4 @@
-"""ONNX files."""
+"""The ONNX reader. Its modules are imported on first use, so that sniffing a file stays cheap."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from ulna.ir.importer import Importer
 
 
 def recognizes(data: bytes) -> bool:
-    """The format has no identifier, but writers put first the IR version, which is field 1."""
+    """ONNX has no magic number, but exporters write the IR version, field 1, first."""
     return len(data) > 2 and data[0] == 0x08 and data[2] != 0
 
 
@@ -21,7 +21,7 @@ class FormatImporter(Importer):
 
 
 def external_files(data: bytes) -> list[str]:
-    """The files, named from the model's folder, that hold its tensors."""
+    """The external data files that a model names, as paths relative to its folder."""
     from ulna.formats.onnx.messages import ModelProto
     from ulna.formats.onnx.structure import stored_tensors
 
