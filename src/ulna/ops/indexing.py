@@ -11,7 +11,7 @@ from ulna.errors import IndexRangeError
 from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import INT64, Array, TensorType, is_integer
+from ulna.ir.types import INT64, Array, TensorType, is_float, is_integer
 from ulna.ops.elementwise import BINARY, broadcast_shapes, widened
 from ulna.ops.movement import check_axis, iota, replaced
 
@@ -68,7 +68,10 @@ class Scatter(Op):
         return x
 
     def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
-        result, places = x.copy(), _checked(x, self.axis, indices, self.wraps)
+        # Any number of terms may be added to one element.
+        is_sum = self.combine in ("add", "sub") and is_float(x.dtype)
+        result = x.astype(np.float64 if is_sum else x.dtype)
+        updates, places = updates.astype(result.dtype), _checked(x, self.axis, indices, self.wraps)
         if self.combine == "set":
             result[places] = updates
         else:

@@ -10,10 +10,14 @@ import numpy as np
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Op, Value
-from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, limits
-from ulna.ops.elementwise import BINARY, cast, equal, where, widen, widened
+from ulna.ir.types import INT32, INT64, Array, DType, TensorType, is_float, is_integer, limits
+from ulna.ops.elementwise import BINARY, cast, equal, where, widen
 from ulna.ops.indexing import ArgSort, take_along_axis
 from ulna.ops.movement import check_axis, iota, move_axis, squeeze
+
+# A float32 sum of n terms, added in any order, errs by at most n * 2^-24 of the sum of their
+# magnitudes. Backends split longer sums than this into blocks, to keep that under 1e-4.
+LONGEST_PLAIN_SUM = 1536
 
 
 def identity_of(function: str, dtype: DType) -> Any:
@@ -56,15 +60,17 @@ class Cumulative(Op):
         return x
 
     def evaluate(self, x: Array) -> Any:
+        x = x.astype(np.float64) if is_float(x.dtype) else x
         ufunc: Any = BINARY[self.function][0]
-        return ufunc.accumulate(widened(x), self.axis, widened(x).dtype)
+        return ufunc.accumulate(x, self.axis, x.dtype)
 
 
 class Mean(Op):
     axes: tuple[int, ...]
 
     def decompose(self, x: Value) -> Value:
-        total = Reduce("add", self.axes)(widen(x))
+        is_narrow_integer = is_integer(x.dtype) and x.dtype.itemsize < 8
+        total = Reduce("add", self.axes)(cast(x, INT64) if is_narrow_integer else widen(x))
         return cast(total / product(x.shape[axis] for axis in self.axes), x.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ulna.backends.codegen.scatters import may_sum_many
 from ulna.backends.gpu.heaps import too_large
 from ulna.backends.gpu.limits import LARGEST_TEAM, LONGEST_LOOP, Limits
 from ulna.ir.dims import bounds, product
@@ -36,6 +37,8 @@ def declines(node: Node, limits: Limits) -> str | None:
         return "products are summed in float32 or int32"
     if isinstance(op, Conv) and node.output.rank != 4:
         return "convolutions are computed in two dimensions"
+    if may_sum_many(node):
+        return "it may add too many updates to one element for float32"
     if _serial_steps(node) > LONGEST_LOOP:
         return f"it takes more than {LONGEST_LOOP} steps in order"
     return None

@@ -7,7 +7,9 @@ import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ulna.backends.codegen.scatters import may_sum_many
 from ulna.backends.interface import Backend, Capabilities, Workload
+from ulna.backends.tosa.long_sums import split_long_sums
 from ulna.backends.tosa.worker import Worker
 from ulna.backends.tosa.workload import TosaWorkload, mapped_exactly
 from ulna.errors import UnsupportedError
@@ -38,6 +40,8 @@ class TosaBackend(Backend):
         is_float_scheme = isinstance(node.op, Rescale) and node.op.scheme == "float"
         if is_float_scheme and self.options.rounding != "reference":
             return 'its rounding is TOSA\'s, not "nearest": ask for rounding="reference"'
+        if may_sum_many(node):
+            return "it may add too many updates to one element for float32"
         if not all(is_static(value.shape) for value in node.inputs + node.outputs):
             return None  # It is asked again when the sizes are known.
         operands = [Value(value.type, data=value.data) for value in node.inputs]
@@ -49,4 +53,4 @@ class TosaBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Workload:
-        return TosaWorkload(graph, self._worker)
+        return TosaWorkload(split_long_sums(graph), self._worker)

@@ -19,13 +19,14 @@ from ulna.backends.cpu.isa.base import Isa
 from ulna.backends.cpu.kernels.arithmetic import ARITHMETIC, binary
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.rescale import rescale, rescale_centred
+from ulna.backends.cpu.kernels.summation import REDUCTION_BLOCK, BlockedSums
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep, best_sweep
 from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.vocabulary import halves
 from ulna.backends.cpu.vocabulary.function import Function, Variable
 from ulna.backends.cpu.vocabulary.memory import by_lane
 from ulna.backends.cpu.vocabulary.vector import Vector, join
-from ulna.ir.dims import Dim, Expr, Shape, is_static, product
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, limits
 from ulna.ops.activations import Gelu
@@ -130,15 +131,18 @@ class Expression(Walk[Vector]):
         dtype = FLOAT32 if is_half(x.dtype) else x.dtype
         identity = k.constant(identity_of(op.function, dtype), dtype)
         extents = tuple(x.shape[axis] for axis in op.axes)
-        if self.spot.lanes > 1 or 0 in extents:
-            lanes, places = self.spot.lanes, nested(k, extents, unroll=9)
-            spots: Iterator[Spot] = (Spot(inner, lanes, self.spot.mask) for inner in places)
-        else:
-            _, sweep = reduction_sweep(k.isa, self.task, node)
-            lanes = sweep.width
-            spots = (spot for outer in nested(k, sweep.outer) for spot in sweep.row(k, outer))
+        is_across = self.spot.lanes > 1 or 0 in extents
+        sweep = None if is_across else reduction_sweep(k.isa, self.task, node)[1]
+        lanes = sweep.width if sweep else self.spot.lanes
+        count = product(sweep.outer) * ceil_div(sweep.length, lanes) if sweep else product(extents)
         total = Variable(start := identity.spread(lanes))
+        blocked = BlockedSums(k, [total], count if op.function == "add" else 0, REDUCTION_BLOCK)
+        if sweep:
+            spots = (spot for outer in nested(k, sweep.outer) for spot in sweep.row(k, outer))
+        else:
+            spots = (Spot(inner, lanes, self.spot.mask) for inner in nested(k, extents, unroll=9))
         for spot in spots:
+            blocked.make_room(1)
             terms = halves.widen(
                 Expression(k, self.task, spot).at(x, _within(index, op, spot.index))
             )
@@ -147,6 +151,7 @@ class Expression(Walk[Vector]):
             if spot.lanes < lanes:
                 terms = join([terms, identity.spread(lanes - spot.lanes)])
             total.set(terms if total.get() is start else binary(op.function, total.get(), terms))
+        blocked.finish()
         result = total.get()
         while result.lanes > self.spot.lanes:
             half = 1 << (result.lanes - 1).bit_length() - 1

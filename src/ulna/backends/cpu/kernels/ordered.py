@@ -12,6 +12,7 @@ from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.arithmetic import binary
 from ulna.backends.cpu.kernels.expression import Expression, nested
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.summation import REDUCTION_BLOCK, BlockedSums
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep
 from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.vocabulary import halves
@@ -60,6 +61,7 @@ def cumulative_job(task: Task, node: Node, op: Cumulative) -> Job:
     (x,) = node.inputs
     dtype = FLOAT32 if is_half(x.dtype) else x.dtype
     before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
+    terms = x.shape[op.axis] if op.function == "add" else 0
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         sweep = _along_last(k, (*before, 1, *after), product(after) != 1)
@@ -67,11 +69,12 @@ def cumulative_job(task: Task, node: Node, op: Cumulative) -> Job:
             for rest in nested(k, sweep.outer[op.axis :]):
                 for spot in sweep.row(k, (*unflatten(unit, before), *rest)):
                     total = Variable(k.constant(identity_of(op.function, dtype), dtype, spot.lanes))
-                    for position in k.loop(x.shape[op.axis]):
+                    blocked = BlockedSums(k, [total], terms, REDUCTION_BLOCK)
+                    for position in blocked.loop(x.shape[op.axis]):
                         index = replaced(spot.index, op.axis, position)
                         term = halves.widen(Expression(k, task, spot).at(x, index))
                         total.set(binary(op.function, total.get(), term))
-                        result = halves.narrow(total.get(), x.dtype)
+                        result = halves.narrow(blocked.so_far(0), x.dtype)
                         k.writing(task.place).store(task.place.offset(index), result, spot.mask)
 
     return Job("Cumulative", task.layers, product(before), x.type.size, generate)

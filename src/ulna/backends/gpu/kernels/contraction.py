@@ -15,6 +15,7 @@ from ulna.backends.codegen.steps import Task
 from ulna.backends.gpu.anchors import Contract, Windowed
 from ulna.backends.gpu.kernels.expression import store_four
 from ulna.backends.gpu.kernels.kernel import Kernel
+from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.kernels.tiles import Problem, choose_tile
 from ulna.backends.gpu.wgsl.function import Function, Main, Shader, all_of, call, index
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -115,6 +116,8 @@ class Contraction:
         batch = unbroadcast(tuple(outer), self.batch) if outer else (0,) * len(self.batch)
         sums = [[k.variable(f"{self._vector}()") for _ in quads] for _ in pixels]
         input_sums = [k.variable("0i") for _ in pixels if op.excess]
+        terms = p.taps * math.ceil(p.turns / tile.splits) * p.steps * (self.dtype == FLOAT32)
+        blocked = BlockedSums(k, [total for own in sums for total in own], "vec4f()", terms)
         for tap in k.loop(p.taps, unroll=max(tile.unroll * tile.splits // p.turns, 1)):
             taps = [tap_of(k, op, self.x.shape, at, unflatten(tap, op.window)) for at in pixels]
             for turn in k.loop(p.turns, split, tile.splits, tile.unroll):
@@ -128,6 +131,8 @@ class Contraction:
                     k.add(f"{sums[m][n]} = {self._added(sums[m][n], xs, ws)};")
                 for total, xs in zip(input_sums, inputs, strict=False):
                     k.add(f"{total} += {' + '.join(f'dot4I8Packed({x}, 0x1010101u)' for x in xs)};")
+                blocked.added(p.steps)
+        blocked.finish()
         for total, own in zip(input_sums, sums, strict=False):
             for each in own:
                 k.add(f"{each} -= {total} * {op.excess};")

@@ -10,11 +10,13 @@ from ulna.backends.gpu.anchors import Depthwise
 from ulna.backends.gpu.kernels.contraction import tap_of
 from ulna.backends.gpu.kernels.expression import store_four
 from ulna.backends.gpu.kernels.kernel import Kernel, one_each
+from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl.function import Shader
 from ulna.backends.gpu.wgsl.memory import Memory
 from ulna.backends.gpu.wgsl.scalar import type_of
 from ulna.ir.dims import static
 from ulna.ir.nodes import Node
+from ulna.ir.types import FLOAT32
 
 # A window's rows are straight code, while they have at most this many taps in all.
 _UNROLLED_TAPS = 25
@@ -33,6 +35,8 @@ def depthwise_kernel(shader: Shader, task: Task, node: Node, op: Depthwise) -> K
     own = [k.within(4 * quad + n, channels) // multiplier for n in range(4)]
     vector = f"vec4<{type_of(node.output.dtype)}>"
     sums = {(image, row, block * pixels + n): k.variable(f"{vector}()") for n in range(pixels)}
+    taps = math.prod(op.window) * (node.output.dtype == FLOAT32)
+    blocked = BlockedSums(k, list(sums.values()), "vec4f()", taps)
     for down in k.loop(op.window[0], unroll=max(_UNROLLED_TAPS // op.window[1], 1)):
         for across in k.loop(op.window[1], unroll=_UNROLLED_TAPS):
             factors = filters.four(filters.run((down * op.window[1] + across, 4 * quad), 4))
@@ -45,6 +49,8 @@ def depthwise_kernel(shader: Shader, task: Task, node: Node, op: Depthwise) -> K
                 terms = f"{vector}({inputs.four(addresses)})"
                 terms = f"select({vector}({op.fill}), {terms}, {inside})" if inside else terms
                 k.add(f"{total} += {terms} * {factors};")
+            blocked.added(1)
+    blocked.finish()
     for pixel, total in sums.items():
         store_four(k, task, (*pixel, 0), 4 * quad, channels, k.read(total))
     work = images * height * width * channels * math.prod(op.window)

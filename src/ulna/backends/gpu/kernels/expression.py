@@ -11,6 +11,7 @@ from ulna.backends.codegen.steps import Task
 from ulna.backends.codegen.walk import Walk
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC, rescale
 from ulna.backends.gpu.kernels.kernel import Teams
+from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl import function
 from ulna.backends.gpu.wgsl.function import Function, IndexCheck
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -104,8 +105,12 @@ def reduced(
     """The terms at the positions below `count`, combined by the binary function `name`."""
     total = Variable(number(k, identity_of(name, dtype), dtype))
     start, step = (teams.rank, teams.size) if teams else (0, 1)
+    is_float_sum = name == "add" and dtype == FLOAT32
+    blocked = BlockedSums(k, [total.name], "0f", count // step * is_float_sum)
     for position in k.loop(count, start, step, SHORT_REDUCTION):
         total.set(ARITHMETIC.binary(name, total.get(), term(position)))
+        blocked.added(1)
+    blocked.finish()
     return teams.combine(name, total.get()) if teams else total.get()
 
 

@@ -7,6 +7,7 @@ from ulna.backends.codegen.steps import Task
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
 from ulna.backends.gpu.kernels.expression import Expression
 from ulna.backends.gpu.kernels.kernel import Kernel, one_each
+from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl import function
 from ulna.backends.gpu.wgsl.function import Shader
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -46,10 +47,14 @@ def cumulative_kernel(shader: Shader, task: Task, node: Node, op: Cumulative) ->
     k, item = one_each(shader, int(product(lines)))
     dtype, memory = FLOAT32 if is_half(x.dtype) else x.dtype, Memory(k, task.place)
     total = Variable(number(k, identity_of(op.function, dtype), dtype))
-    for position in k.loop(int(x.shape[op.axis])):
+    length, is_float_sum = int(x.shape[op.axis]), op.function == "add" and dtype == FLOAT32
+    blocked = BlockedSums(k, [total.name], "0f", length * is_float_sum)
+    for position in k.loop(length):
         index = replaced(unflatten(item, lines), op.axis, position)
         term = ARITHMETIC.widen(Expression(k, task).at(x, index))
-        total.set(so_far := ARITHMETIC.binary(op.function, total.get(), term))
+        total.set(ARITHMETIC.binary(op.function, total.get(), term))
+        blocked.added(1)
+        so_far = Scalar(k, blocked.so_far(total.name), dtype)
         memory.store([memory.address(index)], [ARITHMETIC.narrow(so_far, x.dtype)])
     return Kernel("Cumulative", k)
 

@@ -270,10 +270,10 @@ class Scalar:
 class Variable:
     def __init__(self, initial: Scalar) -> None:
         self._k, self._dtype = initial.k, initial.dtype
-        self._name = initial.k.variable(initial.name)
+        self.name = initial.k.variable(initial.name)
 
     def get(self) -> Scalar:
-        return Scalar(self._k, self._k.read(self._name), self._dtype)
+        return Scalar(self._k, self._k.read(self.name), self._dtype)
 
     def set(self, value: Scalar) -> None:
-        self._k.add(f"{self._name} = {value};")
+        self._k.add(f"{self.name} = {value};")

@@ -23,7 +23,7 @@ class PackedContraction(Contraction, ABC):
 
     def __init__(self, task: Task, machine: Machine, by_rows: bool, steps: int, depth: int) -> None:
         super().__init__(task, machine, by_rows)
-        self.looped_taps = ()
+        self.looped_taps, self.terms = (), 0
         self._depth, self.stride = depth, self.rows * depth
         tiles = self.block_tiles if self.by_panels() else 1
         layout = TensorType((tiles, steps * self.stride), self.op.dot.inputs)

@@ -15,6 +15,7 @@ from ulna.backends.cpu.kernels.contraction.tiling import Pixels, Tiling
 from ulna.backends.cpu.kernels.epilogue import finish_tile, has_long_epilogue
 from ulna.backends.cpu.kernels.expression import nested, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.summation import PRODUCT_BLOCK, BlockedSums
 from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.tiled import typical
@@ -38,6 +39,7 @@ class Tap(NamedTuple):
     inputs: Sequence[Pointer]
     weights: Pointer
     ahead: Pointer | None
+    blocked: BlockedSums
 
 
 class Contraction(Tiling):
@@ -49,6 +51,8 @@ class Contraction(Tiling):
         super().__init__(task, machine, by_rows)
         self.step_size = int(product(self.weights.shape[-2:]))
         self.looped_taps = self.taps
+        # Kinds of product that have accumulators of their own also block their own sums.
+        self.terms = self.op.run * math.prod(self.taps)
 
     def job(self) -> Job:
         op, by_panels = self.op, self.by_panels()
@@ -142,6 +146,7 @@ class Contraction(Tiling):
         weights = k.reading(self.weights) + self.weights.offset((*batch, numbered, 0, 0, 0, 0))
         panel_size = product(self.weights.shape[-4:])
         tap_size = panel_size // math.prod(self.looped_taps)
+        blocked = blocked_sums(k, sums, self.terms)
         for tap in nested(k, self.looped_taps):
             number, ahead = flatten(tap, self.looped_taps), None
             own = weights + number * tap_size
@@ -149,7 +154,9 @@ class Contraction(Tiling):
                 share = panel_size + turn * tap_size // self.turns
                 ahead = (own + share).for_stepping()
             inputs = [x.for_stepping() for x in self.tile_inputs(k, pixels, tap, group, turn or 0)]
-            self.accumulate(k, sums, Tap(numbered, number, inputs, own.for_stepping(), ahead))
+            reads = Tap(numbered, number, inputs, own.for_stepping(), ahead, blocked)
+            self.accumulate(k, sums, reads)
+        blocked.finish()
         totals = [[total.get() for total in row] for row in sums]
         self._finish(k, pixel, group * self.columns + panel * op.panel, width, totals)
 
@@ -196,7 +203,7 @@ class Contraction(Tiling):
         steps = run // depth
         together = 4 if self.isa.multiplies_by_lane else 1
         unroll = together if together > 1 else _unrolling(steps, len(sums) * len(sums[0]))
-        for step in k.loop(steps // unroll):
+        for step in tap.blocked.loop(steps // unroll, unroll * depth):
             self.fetch_ahead(tap, step, unroll)
             for first in range(0, unroll, together):
                 at = step * unroll + first
@@ -226,6 +233,10 @@ class Contraction(Tiling):
                 spread = x.vector(at, count, word).pick([n] * lanes).bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
+
+
+def blocked_sums(k: Kernel, sums: Sums, terms: Dim) -> BlockedSums:
+    return BlockedSums(k, [total for row in sums for total in row], terms, PRODUCT_BLOCK)
 
 
 def _widths(k: Kernel, panel: Dim, whole: Dim, full: int, rest: Dim) -> Iterator[Dim]:

@@ -9,7 +9,7 @@ import numpy as np
 from ulna.backends.codegen.indices import flatten
 from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.contraction.packed import PackedContraction
-from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap
+from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap, blocked_sums
 from ulna.backends.cpu.kernels.contraction.tiling import Pixels
 from ulna.backends.cpu.kernels.expression import nested
 from ulna.backends.cpu.kernels.kernel import Kernel
@@ -53,9 +53,11 @@ class SquareContraction(PackedContraction):
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         squares = [[Variable(total.get().pick(_COLUMNS)) for total in row] for row in sums[::2]]
-        for step in k.loop(self.steps):
+        blocked = blocked_sums(k, squares, self.steps)
+        for step in blocked.loop(self.steps):
             self.fetch_ahead(tap, step, 1)
             self._step(squares, tap, step)
+        blocked.finish()
         for m, row in enumerate(sums):
             for total, square in zip(row, squares[m // 2], strict=True):
                 total.set(square.get().pick(_ROWS[m % 2]))
