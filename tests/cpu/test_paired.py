@@ -43,6 +43,8 @@ def test_rows_inputs_and_columns_may_each_have_any_scale(isa):
     rows, inputs, columns = (10 ** (2.5 * normal(n, seed=n)) for n in (ROWS, DEPTH, COLUMNS))
     x = normal(ROWS, DEPTH) * rows[:, None] * inputs
     w = normal(DEPTH, COLUMNS, seed=1) / inputs[:, None] * columns
+    # Large floats are whole numbers, whose products must be exact.
+    w /= 2**20
     x[1], x[2], x[3, ::2] = 0, np.abs(x[2]), 0
     w[:, 5], w[7], x[:, 7] = 0, 0, 1e30
     bias = normal(COLUMNS) * (np.arange(COLUMNS) % 2)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 from ulna.backends.codegen.indices import Position, unflatten
-from ulna.backends.codegen.places import Place
 from ulna.backends.codegen.steps import Task
 from ulna.backends.cpu.kernels.epilogue import finish_tile
-from ulna.backends.cpu.kernels.expression import Expression, nested, operations
+from ulna.backends.cpu.kernels.expression import Expression, operations
 from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.sweep import Spot, Sweep
+from ulna.backends.cpu.kernels.winograd_guard import TileGuard, sum_of_squares
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.winograd import SCALES, Transform
+from ulna.backends.cpu.prepare.winograd import FAR, NEAR, SCALES, Transform
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector
@@ -28,9 +28,18 @@ from ulna.ir.types import INT32, UINT32
 def _spread(d: Sequence[Vector]) -> list[Vector]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    a, b, c, e = d[2].fma(-4, d[4]), d[1].fma(-4, d[3]), d[4] - d[2], d[3] - d[1]
-    first, last = (d[0] - d[2]).fma(4, c), e.fma(-4, d[5] - d[3])
-    return [first, a + b, a - b, e.fma(2, c), e.fma(-2, c), last]
+    if not d[0].is_float:
+        a, b, c, e = d[2].fma(-4, d[4]), d[1].fma(-4, d[3]), d[4] - d[2], d[3] - d[1]
+        first, last = (d[0] - d[2]).fma(4, c), e.fma(-4, d[5] - d[3])
+        return [first, a + b, a - b, e.fma(2, c), e.fma(-2, c), last]
+    first, last = (
+        d[n].fma((NEAR * FAR) ** 2, d[n + 2].fma(-(NEAR**2) - FAR**2, d[n + 4])) for n in (0, 1)
+    )
+    middle = []
+    for point, other in ((NEAR, FAR), (FAR, NEAR)):
+        even, odd = (d[n].fma(-(other**2), d[n + 2]) for n in (2, 1))
+        middle += [odd.fma(point, even), odd.fma(-point, even)]
+    return [first, *middle, last]
 
 
 def _gather(m: Sequence[Vector]) -> list[Vector]:
@@ -38,18 +47,23 @@ def _gather(m: Sequence[Vector]) -> list[Vector]:
     if len(m) == 4:
         return [m[0] + total, difference - m[3]]
     far_total, far_difference = m[3] + m[4], m[3] - m[4]
+    if not m[0].is_float:
+        return [
+            m[0] + total + far_total,
+            far_difference.fma(2, difference),
+            far_total.fma(4, total),
+            m[5].fma(4, far_difference.fma(8, difference)),
+        ]
     return [
-        m[0] + total + far_total,
-        far_difference.fma(2, difference),
-        far_total.fma(4, total),
-        m[5].fma(4, far_difference.fma(8, difference)),
+        far_total.fma(FAR**-3, m[0] + total),
+        far_difference.fma(FAR**-2, difference * NEAR),
+        far_total.fma(FAR**-1, total * NEAR**2),
+        difference.fma(NEAR**3, far_difference + m[5]),
     ]
 
 
 def _unscaled(x: Vector, side: int) -> Vector:
     """Integers carry the filters' scale. Its odd part has an inverse modulo 2^32."""
-    if x.is_float:
-        return x
     scale = SCALES[side] ** 2
     even = scale & -scale
     if scale > even:
@@ -105,51 +119,41 @@ def input_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: 
     return Job("Winograd input", task.layers, product(_space(op, by_rows)), cycles, generate)
 
 
-def _mend(
-    k: Kernel, row: list[Vector], first: Position, originals: Sequence[Place]
-) -> list[Vector]:
-    """A row of results, computed from the plain weights if any of them is not finite."""
-    (x, weights), (image, top, left, channels) = originals, first
-    results, total = [Variable(value) for value in row], reduce(Vector.__add__, row)
-    with k.when((total - total).differs(0).any()):
-        for result in results:
-            result.set(total.like(0))
-        for y, column, depth in nested(k, weights.shape[:3]):
-            factors = k.reading(weights).load(weights.offset((y, column, depth, channels)))
-            for n, result in enumerate(results):
-                pixel = k.reading(x).load(x.offset((image, top + y, left + n + column, depth)))
-                result.set(factors.fma(pixel, result.get()))
-    return [result.get() for result in results]
-
-
 def _along_row(first: Position, channels: Spot, column: Dim) -> Spot:
     return Spot((*first[:2], first[2] + column, *channels.index), channels.lanes)
 
 
 def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
-    sums, bias, *originals = (task.places[value] for value in node.inputs)
+    sums, bias, *guarding = (task.places[value] for value in node.inputs)
     span = op.side + 2
     lanes = 2 * machine.isa.lanes(op.dtype)
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         halfway = stack_memory(k, op.dtype, op.side * span * lanes)
         for tile in _tiles(k, op, by_rows, begin, end):
+            corner = (tile.number[0], tile.top, tile.left)
+            guard = TileGuard(k, guarding, corner, op.side) if guarding else None
             for spot in Sweep(op.shape[-1:], 0, lanes).row(k, ()):
+                energy = Variable(k.constant(0, op.dtype, spot.lanes))
                 for place in k.loop(span):
                     at = [(*tile.number, y * span + place, *spot.index) for y in range(span)]
-                    column = _gather([k.reading(sums).load(sums.offset(index)) for index in at])
-                    for y, value in enumerate(column):
+                    products = [k.reading(sums).load(sums.offset(index)) for index in at]
+                    for y, value in enumerate(_gather(products)):
                         halfway.put((y * span + place) * lanes, value)
+                    if guard:
+                        energy.set(energy.get() + sum_of_squares(products))
+                start = k.reading(bias).load(bias.offset(spot.index))
+                fails = guard and guard.fails(energy.get(), *spot.index)
                 # Two tiles round differently, so a row that they share is left to the first.
                 for down in k.between(dims.minimum(tile.covered, op.side), op.side, op.side):
                     row = [
                         halfway.vector((down * span + n) * lanes, spot.lanes) for n in range(span)
                     ]
-                    values, first = _gather(row), (tile.number[0], tile.top + down, tile.left)
-                    if originals:
-                        values = _mend(k, values, (*first, *spot.index), originals)
-                    start = k.reading(bias).load(bias.offset(spot.index))
-                    totals = (_unscaled(value, op.side) + start for value in values)
+                    if guard and fails:
+                        totals = guard.finish_row(_gather(row), start, fails, down, *spot.index)
+                    else:
+                        totals = (_unscaled(value, op.side) + start for value in _gather(row))
+                    first = (tile.number[0], tile.top + down, tile.left)
                     finish_tile(k, task, op.side, totals, partial(_along_row, first, spot))
 
     cycles = product(op.shape) * (12 + operations(task)) // lanes

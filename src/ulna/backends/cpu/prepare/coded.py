@@ -17,15 +17,18 @@ from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import FLOAT32, INT8, UINT8, UINT16, UINT32, Array
 from ulna.ops.blocks import BlockProduct
 from ulna.ops.movement import concat, full, move_axis, reshape
-from ulna.ops.reduction import reduce
+
+# A code counts for this much until its block is scaled, so that no block's sum can overflow.
+CODE_UNIT = 2.0**-18
+# Longer blocks are split, so that the error of their sums stays small.
+_LONGEST_BLOCK = 512
 
 
 class CodedContract(Contract):
-    """A step has a word of codes for each column. Each is masked out, and stays where it is.
+    """A step has a word of codes for each column.
 
-    So a row has its inputs divided by their codes' place values, then each block's plain sum,
-    and then NaN if any of them is not finite.
-    A fourth operand, `[panel, block, 2, column]`, has the scales and the offsets.
+    A fourth operand, `[panel, block, 2, column]`, has the scales over `CODE_UNIT`, and the zero
+    points times `-CODE_UNIT`.
     """
 
     bits: int
@@ -52,10 +55,11 @@ def lower_coded(node: Node, isa: Isa) -> Value | None:
     x, weights, *parameters = node.inputs
     (columns, depth), block = static(weights.shape), node.op.block
     codes, scales, zeros = (np.asarray(value.data) for value in (weights, *parameters[:2]))
-    least = int(codes.min())
+    least = min(int(codes.min()), 0) if zeros.dtype.kind == "f" else int(codes.min())
     bits = 4 if int(codes.max()) - least < 16 else 8
-    scales = scales.astype(FLOAT32)
-    offsets = (least - zeros.astype(FLOAT32)) * scales
+    part = max(n for n in range(8, _LONGEST_BLOCK + 1, 8) if block % n == 0)
+    offsets = np.broadcast_to((least - zeros.astype(FLOAT32)) * CODE_UNIT, scales.shape)
+    factors = [x.repeat(block // part, 1) for x in (scales.astype(FLOAT32) / CODE_UNIT, offsets)]
     p = Product(x, weights, None, node.output.shape, FLOAT32, 0, 0)
     dot = replace(isa.float_dot(FLOAT32), temporaries=3)
     panel = isa.lanes(FLOAT32) * panel_vectors(isa, dot, columns, p.pixels, depth)
@@ -63,20 +67,13 @@ def lower_coded(node: Node, isa: Isa) -> Value | None:
     def packed(by_column: Array) -> Value:
         return move_axis(in_panels(constant(by_column[None, :, :, None]), 0, panel), 1, -1)
 
-    # The highest code is shifted down, since it would be taken for a negative number.
-    places = np.append(2.0 ** np.arange(0, 32 - bits, bits), 1)
-    sums = reduce("add", reshape(x, (*x.shape[:-1], depth // block, block)), [-1], keep=False)
-    inputs = concat(
-        [x * constant(np.resize(1 / places, depth), FLOAT32), sums, reduce("max", sums * 0, [-1])],
-        -1,
-    )
     bias = parameters[2] if parameters[2:] else full((columns,), 0, FLOAT32)
     words = packed(_words(codes - least, bits))
-    return CodedContract(*p.tiling(dot), 1, depth, False, panel, bits, block)(
-        inputs,
+    return CodedContract(*p.tiling(dot), 1, depth, False, panel, bits, part)(
+        x,
         reshape(words, (words.shape[0], 1, -1, panel, 1)),
         in_panels(bias[None], 0, panel),
-        concat([packed(scales), packed(offsets)], 2),
+        concat([packed(each) for each in factors], 2),
     )
 
 

@@ -7,15 +7,26 @@ Winograd's inner product (1968) trades a multiplication for two additions:
 The last two terms are summed once for each row and once for each column. Half of all pairs take
 this form, which keeps both kinds of unit busy. It is accurate if inputs and weights are of one size
 (Brent, 1970), so both are scaled by powers of two: the weights here, and each row as it is run.
+A row that is too sparse or too uneven to keep the error bound is summed plainly.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.magnitudes import (
+    ROUNDING,
+    TOLERANCE,
+    UNLUCKY_TERMS,
+    WeightMagnitudes,
+    inverse,
+    power_of_two,
+    weight_magnitudes,
+)
 from ulna.backends.cpu.prepare.product import Product, stored
 from ulna.backends.cpu.prepare.tiled import Contract, in_panels
 from ulna.ir.dims import Expr
@@ -27,11 +38,21 @@ from ulna.ops.movement import full, move_axis, reshape
 DEPTH, VECTORS = 4, 2
 # Fewer wait for their weights, whichever the form.
 _LEAST_PIXELS = 16
-_SAMPLED = 128
+# The guard counts no scaled input as more than this, so that a few large ones cannot carry a row.
+CLIP = 3.0
+# The error stays below this many roundings of the partial sums, times the root of the depth.
+_ERROR_SPREAD = 1
+# A column whose typical weight is under this share of its mean, or with over that share of
+# negligible weights, would fail nearly every row. It must owe its accuracy to its bias.
+_LEAST_TYPICAL, _MOST_NEGLIGIBLE = 1 / 16, 1 / 12
 
 
 class PairedContract(Contract):
-    """The bias is each column's term. Then come each input's scale, each column's, and the bias."""
+    """The bias is each column's term. Then come each input's scale, each column's, and the bias.
+
+    The last operand has the guard's four constants, `a` to `d`. A row with the clipped sum `s`,
+    terms of size `t` and the scale `r` passes if `s > a * t + b` and `r * (t + c) < d`.
+    """
 
 
 def paired_product(p: Product, machine: Machine) -> Value | None:
@@ -44,70 +65,55 @@ def paired_product(p: Product, machine: Machine) -> Value | None:
     # Its time over the plain product's: the loop, packing the rows, and finishing the sums.
     if not is_tall or 0.83 + 12 / int(columns) + 7 / int(p.depth) > 0.93:
         return None
-    if not (scaled := _equilibrated(weights.reshape(int(columns), -1))):
+    weights = weights.reshape(int(columns), -1)
+    if not (found := weight_magnitudes(weights[:, None], p.bias.data if p.bias else None)):
         return None
-    w, input_scales, column_scales = scaled
+    input_scales, column_scales = found.input_scales.copy(), power_of_two(found.mean)
+    column_scales[found.mean == 0] = 0
+    # Inputs that are all positive would make the rows' terms pile up. Every other one is negative.
+    input_scales[DEPTH :: 2 * DEPTH] *= -1
+    input_scales[DEPTH + 2 :: 2 * DEPTH] *= -1
+    w = np.multiply(weights, inverse(column_scales)[:, None], order="C")
+    w *= inverse(input_scales)
     lanes = machine.isa.lanes(FLOAT32)
     panel = VECTORS * lanes
     pair = np.arange(len(w)) // lanes % VECTORS
     terms = np.stack([np.einsum("nk,nk->n", w[:, n::DEPTH], w[:, n + 1 :: DEPTH]) for n in (0, 2)])
+    column_terms = terms[pair, np.arange(len(w))]
+    if (guard := _guard_constants(found, column_scales, column_terms)) is None:
+        return None
     steps = in_panels(constant(w.reshape(1, len(w), -1, int(p.run), 1)), 0, panel)
     by_column = (
-        constant(-terms[pair, np.arange(len(w))]),
+        constant(-column_terms),
         constant(column_scales),
         p.bias or full((columns,), 0, FLOAT32),
     )
     start, *last = (in_panels(reshape(x, (1, -1)), 0, panel) for x in by_column)
     dot = replace(machine.isa.float_dot(FLOAT32), cycles=0.4, latency=3.3, temporaries=3)
     op = PairedContract(*p.tiling(dot), 1, p.run, p.joins_row, panel)
-    return op(p.padded, move_axis(steps, 1, 3), start, constant(input_scales), *last)
-
-
-def _equilibrated(weights: Array) -> tuple[Array, Array, Array] | None:
-    """`[column, input]` weights of about one in size, and the scales of the inputs and columns.
-
-    An error here follows the largest term of any column. So weights with many zeros, which may be
-    meant to keep a large input from a small result, are left to the plain product. So are whole
-    numbers, whose products it gives exactly.
-    """
-    sizes = np.abs(weights)
-    if not sizes.max() < 1e20 or (weights[0] == np.rint(weights[0])).all():
-        return None
-    columns = np.ones(len(sizes), np.float32)
-    for _ in range(2):
-        inputs = _power_of_two(_inverse(columns) @ sizes / len(columns))
-        columns = _power_of_two(sizes @ _inverse(inputs) / len(inputs))
-    if not _is_dense(sizes, inputs, columns):
-        return None
-    # Inputs that are all positive would make the rows' terms pile up. Every other one is negative.
-    inputs[DEPTH :: 2 * DEPTH] *= -1
-    inputs[DEPTH + 2 :: 2 * DEPTH] *= -1
-    # No input may overflow as it is scaled.
-    largest = max(np.abs(inputs).max(), 2.0**-100)
-    inputs, columns = inputs / largest, columns * largest
-    scaled = np.multiply(weights, _inverse(columns)[:, None], out=sizes)
-    scaled *= _inverse(inputs)
-    is_even = np.einsum("nk,nk->n", scaled, scaled).max() <= 64 * len(inputs)
-    return (scaled, inputs, columns) if is_even else None
-
-
-def _is_dense(sizes: Array, inputs: Array, columns: Array) -> bool:
-    """Whether each column takes most inputs, and each input reaches most columns, or else none."""
-    some_inputs, some_columns = (slice(0, None, len(x) // _SAMPLED | 1) for x in (inputs, columns))
-    ignored = sizes[:, some_inputs] < np.outer(columns / 1024, inputs[some_inputs])
-    unreached = (sizes[some_columns] == 0) & np.outer(columns[some_columns] > 0, inputs > 0)
-    return bool(
-        8 * ignored.sum(axis=1).max() <= np.count_nonzero(inputs[some_inputs])
-        and 8 * unreached.sum(axis=0).max() <= np.count_nonzero(columns[some_columns])
+    return op(
+        p.padded, move_axis(steps, 1, 3), start, constant(input_scales), *last, constant(guard)
     )
 
 
-def _power_of_two(sizes: Array) -> Array:
-    """The nearest, but at least 2^-50. Zero stays."""
-    _, exponents = np.frexp(np.maximum(sizes, 2.0**-50) * np.float32(0.5**0.5))
-    powers: Array = np.ldexp((sizes > 0).astype(np.float32), exponents)
-    return powers
-
-
-def _inverse(scales: Array) -> Array:
-    return np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+def _guard_constants(found: WeightMagnitudes, scales: Array, terms: Array) -> Array | None:
+    """`PairedContract`'s last operand. None if ordinary rows would fail."""
+    depth, is_live = len(found.input_scales), scales > 0
+    scales, negligible = scales[is_live].astype(np.float64), found.negligible[is_live, 0]
+    typical, credit = found.typical[is_live] / scales, found.bias_credit[is_live] / scales
+    # A partial sum holds some of the column's term, which may end smaller than it was on the way.
+    terms = np.abs(terms[is_live]) + math.sqrt(depth)
+    error = _ERROR_SPREAD * ROUNDING / TOLERANCE * math.sqrt(depth)
+    is_even = (typical >= _LEAST_TYPICAL) & (negligible <= _MOST_NEGLIGIBLE * depth)
+    if not is_even.any():
+        return None
+    left_out = CLIP * (negligible[is_even].max() + UNLUCKY_TERMS)
+    slope, least = (
+        error / typical[is_even].min(),
+        left_out + error * max((terms / typical)[is_even]),
+    )
+    uneven_terms, room = terms[~is_even].max(initial=0), credit[~is_even].min(initial=1e30) / error
+    # A dense row's clipped sum is about half the depth, and its scale is taken to be about 1.
+    if least > depth / 2.5 or room < uneven_terms:
+        return None
+    return np.array([slope, least, uneven_terms, room], FLOAT32)

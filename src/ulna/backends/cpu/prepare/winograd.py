@@ -1,7 +1,8 @@
 """3x3 convolution in Winograd's form: a transform, a batch of matrix products, and a transform.
 
-A tile of `side` by `side` outputs takes `(side + 2)^2` products in place of `9 * side^2`. The
-matrices are scaled to integers, so on quantized tensors the result is exact.
+A tile of `side` by `side` outputs takes `(side + 2)^2` products in place of `9 * side^2`. For
+quantized tensors the matrices are scaled to integers, so the result is exact. In floats, a tile's
+outputs share their rounding errors, so each tile is checked, and summed directly if it fails.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ulna.backends.codegen.places import Order
 from ulna.backends.cpu.isa.base import Dot
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.prepare.magnitudes import UNLUCKY_TERMS, weight_magnitudes
 from ulna.backends.cpu.prepare.product import Product, span
 from ulna.backends.cpu.prepare.tiled import Tiled, typical
 from ulna.ir.dims import is_static, static
@@ -22,16 +25,21 @@ from ulna.ir.types import FLOAT32, INT16, INT32, Array, DType, TensorType
 from ulna.ops.movement import full, transpose
 from ulna.ops.quantized import Recenter
 
-# What turns three taps into `side + 2`, times `SCALES[side]`. The kernels hold the other two.
+# For integers: what turns three taps into `side + 2`, times `SCALES[side]`. Their interpolation
+# points are 0, +-1, +-2 and infinity. The kernels hold the other two matrices.
 FILTERS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]),
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]]),
 }
 SCALES = {2: 2, 4: 24}
+# Floats use these points in place of 1 and 2, which makes the worst error over three times smaller.
+NEAR, FAR = 0.75, 1.375
 # The most that the input transform multiplies a number's size by.
 _GAINS = {2: 4, 4: 100}
 # Bytes of weights that come from memory in a cycle.
 _BANDWIDTH = 5
+# With a greater share of negligible weights, an output fails the guard on most activations.
+_MOST_NEGLIGIBLE = 1 / 12
 
 
 class Transform(Tiled):
@@ -56,8 +64,10 @@ class WinogradInput(Transform):
 class WinogradOutput(Transform):
     """From tiles of sums, and a bias, to an image.
 
-    In floats it also takes the padded image and the plain weights, as `[3, 3, input, output]`. The
-    transforms spread a NaN or an infinity over a tile, so such results are computed again directly.
+    In floats it has four more operands, for its guard and the direct sum: the padded image, the
+    plain weights as `[3, 3, input, output]`, each input's scale, and `[3, output]` constants. Those
+    are the output's scale, how many of the largest inputs to leave out (as a square root), and the
+    bias's credit; see `magnitudes`.
     """
 
     def operand_order(self, position: int) -> Order:
@@ -79,13 +89,17 @@ def lower_winograd(
     )
     direct = (isa.bfloat16_dot() if is_real else isa.matrix_dot) or direct
     weights = p.weights.data.astype(np.float32) - p.weight_zero
-    if not np.isfinite(weights).all():
-        return None
     sides = [s for s in FILTERS if s <= min(p.shape[1:3]) and (is_real or _is_exact(p, weights, s))]
     costs = {side: _cycles(p, dot, side, machine) for side in sides}
     if not costs or min(costs.values()) > 0.85 * _cycles(p, direct, 0, machine):
         return None
     side = min(costs, key=costs.__getitem__)
+    if is_real:
+        if not (guard := _guard_constants(weights, p.bias.data if p.bias else None)):
+            return None
+        filters = _transformed(weights / guard[1][0, :, None, None, None], _float_filter(side))
+    else:
+        filters = _transformed(weights, FILTERS[side])
     batch, (height, width, outputs) = p.shape[0], static(p.shape[1:])
     rows = _block_rows(p, dot, side, machine)
     tiles = (
@@ -100,21 +114,48 @@ def lower_winograd(
     spread = WinogradInput((*tiles, x.shape[-1]), *fixed, dot.inputs)(x)
     by_product = (0, 1, 3, 2, 4)
     shape = tuple((*tiles, outputs)[axis] for axis in by_product)
-    filters = constant(_transformed(weights, side, is_real), dot.weights)
-    sums = multiply(
-        Product(transpose(spread, by_product), filters, None, shape, p.total, 0, 0), dot
-    )
-    bias = p.bias or full((outputs,), 0, p.total)
-    originals = (x, transpose(p.weights, (1, 2, 3, 0))) if is_real else ()
-    return WinogradOutput(p.shape, *fixed, p.total)(transpose(sums, by_product), bias, *originals)
+    packed = constant(filters, dot.weights)
+    sums = multiply(Product(transpose(spread, by_product), packed, None, shape, p.total, 0, 0), dot)
+    operands = [transpose(sums, by_product), p.bias or full((outputs,), 0, p.total)]
+    if is_real:
+        assert guard
+        operands += [x, transpose(p.weights, (1, 2, 3, 0)), *map(constant, guard)]
+    return WinogradOutput(p.shape, *fixed, p.total)(*operands)
 
 
-def _transformed(weights: Array, side: int, is_real: bool) -> Array:
+def _float_filter(side: int) -> Array:
+    """The filter transform. Its rows are scaled so that no output weighs a product by over 1."""
+    if side == 2:
+        return np.asarray(FILTERS[side] / SCALES[side])
+    points = np.array([0, NEAR, -NEAR, FAR, -FAR])
+    divisors = (points[:, None] - points + np.eye(5)).prod(axis=1)
+    scales = np.maximum(np.abs(points) ** 3, 1) / divisors
+    finite: Array = np.vander(points, 3, increasing=True) * scales[:, None]
+    return np.vstack([finite, [0, 0, 1]])
+
+
+def _guard_constants(weights: Array, bias: Array | None) -> tuple[Array, Array] | None:
+    """`WinogradOutput`'s last two operands. None if the guard would fail on ordinary inputs."""
+    outputs, _, _, inputs = weights.shape
+    if not (found := weight_magnitudes(weights.reshape(outputs, 9, inputs), bias)):
+        return None
+    # The guard looks at 2x2 of the pixels in each output's window.
+    counts = sliding_window_view(found.negligible.reshape(outputs, 3, 3), (2, 2), (1, 2))
+    negligible = counts.sum(axis=(3, 4)).max(axis=(1, 2))
+    is_sparse = negligible > _MOST_NEGLIGIBLE * 4 * inputs + UNLUCKY_TERMS
+    if (is_sparse & (found.bias_credit < found.mean * inputs / 8)).any():
+        return None
+    scales = np.where(found.typical > 0, found.typical, 1)
+    constants = scales, np.sqrt(negligible + UNLUCKY_TERMS), found.bias_credit / scales
+    return found.input_scales, np.array(np.minimum(constants, 1e30), FLOAT32)
+
+
+def _transformed(weights: Array, filter_matrix: Array) -> Array:
     """`[product, output, input]`. float32 holds the integers here exactly."""
-    matrix = np.kron(FILTERS[side], FILTERS[side]) / (SCALES[side] ** 2 if is_real else 1)
     outputs, _, _, inputs = weights.shape
     taps = weights.transpose(1, 2, 0, 3).reshape(9, -1)
-    return (matrix.astype(np.float32) @ taps).reshape(-1, outputs, inputs)
+    matrix = np.kron(filter_matrix, filter_matrix).astype(np.float32)
+    return (matrix @ taps).reshape(-1, outputs, inputs)
 
 
 def _is_exact(p: Product, weights: Array, side: int) -> bool:

@@ -335,3 +335,27 @@ def join(parts: Sequence[Vector]) -> Vector:
     width = max(left.lanes, right.lanes)
     order = [*range(left.lanes), *range(width, width + right.lanes)]
     return left.first(width).pick(order, right.first(width))
+
+
+def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 1) -> Vector:
+    """Combine the halves of `x`, whose length is a power of two, until `lanes` are left."""
+    while x.lanes > lanes:
+        x = combine(*x.split(x.lanes // 2))
+    return x
+
+
+def sum_lanes(vectors: Sequence[Vector]) -> Vector:
+    """Lane `n` is the sum of all lanes of `vectors[n]`. Both counts are powers of two."""
+    group = vectors[0].lanes
+    while len(vectors) > 1 and group > 1:
+        # Each round halves the lanes of every sum, and puts two vectors' sums in one.
+        half, both = group // 2, range(2 * vectors[0].lanes)
+        low = [n for n in both if n % group < half]
+        high = [n + half for n in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, group = [a.pick(low, b) + a.pick(high, b) for a, b in pairs], half
+    total = join(vectors)
+    while group > 1:
+        low = [n for n in range(total.lanes) if n % group < group // 2]
+        total, group = total.pick(low) + total.pick(n + group // 2 for n in low), group // 2
+    return total

@@ -1,32 +1,34 @@
 """A product in Winograd's paired form. Rows are scaled as they are packed.
 
-After a row's last step is one with its term for each pair, and the scale that its results need.
+After a row's last step is one with its term for each pair, the scale that its results need, and
+1 if it failed the guard and must be summed plainly, or else 0. The tile ends with how many failed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain
 
 from ulna.backends.codegen.indices import Position, flatten
 from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.contraction.mending import mend
 from ulna.backends.cpu.kernels.contraction.packed import PackedContraction
-from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap
+from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap, blocked_sums
 from ulna.backends.cpu.kernels.contraction.tiling import Pixels
 from ulna.backends.cpu.kernels.expression import nested
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.paired import DEPTH, VECTORS
+from ulna.backends.cpu.prepare.paired import CLIP, DEPTH, VECTORS
 from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
+from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, join
 from ulna.ir.dims import Dim, product
-from ulna.ir.types import FLOAT32, INT32
+from ulna.ir.types import BOOL, FLOAT32, INT32
 
 # A float's exponent, and the lowest bit of it.
 _EXPONENT, _DOUBLING = 0xFF << 23, 1 << 23
+_SCALE, _FAILED = VECTORS, VECTORS + 1
+# A row that is summed plainly is left unscaled, unless its products might overflow.
+_HUGE_SUM, _HUGE_FACTOR = 2.0**80, 2.0**-40
 
 
 class PairedContraction(PackedContraction):
@@ -35,7 +37,7 @@ class PairedContraction(PackedContraction):
     def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
         assert task.anchor
         self.steps = int(product(task.anchor.inputs[1].shape[-4:-2])) // DEPTH
-        super().__init__(task, machine, by_rows, self.steps + 1, DEPTH)
+        super().__init__(task, machine, by_rows, self.steps + 2, DEPTH)
         self.end = self.steps * self.stride
 
     def by_panels(self) -> bool:
@@ -46,8 +48,11 @@ class PairedContraction(PackedContraction):
         return max(40 // self.machine.threads, 10)
 
     def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:
+        failures = Variable(k.constant(0, INT32))
         for row in k.loop(self.rows):
             self._scale(k, pixel(row), tile + row * DEPTH)
+            failures.set(failures.get() + tile.vector(self.end + row * DEPTH + _FAILED, 1, INT32))
+        tile.put(self.end + self.stride, failures.get().bits_as(FLOAT32))
 
     def _pieces(self, k: Kernel, pixel: Position) -> Iterator[tuple[Dim, int, Vector]]:
         """A pixel's inputs times their own scales: the first step, how many, and a full vector."""
@@ -66,41 +71,84 @@ class PairedContraction(PackedContraction):
                 yield (start + at) // DEPTH, lanes // DEPTH, join([inputs, *zeros])
 
     def _scale(self, k: Kernel, pixel: Position, row: Pointer) -> None:
-        """Bring a row's largest input to between four and eight, and sum its terms."""
-        width = 4 * self.lanes
-        largest = Variable(k.constant(0, INT32, width))
+        """Bring a row's mean magnitude to between a half and one, sum its terms, and check it."""
+        zeros = k.constant(0, FLOAT32, 4 * self.lanes)
+        sizes = Variable(zeros)
         for _, _, inputs in self._pieces(k, pixel):
-            largest.set(largest.get().at_least(inputs.bits_as(INT32) & _EXPONENT))
-        exponent = _folded(largest.get(), 1, Vector.at_least)
-        bounded = exponent.at_least(3 * _DOUBLING)
-        factor = (_EXPONENT - (bounded - _DOUBLING)).bits_as(FLOAT32)
-        terms = Variable(k.constant(0, FLOAT32, width))
-        for first, count, inputs in self._pieces(k, pixel):
-            scaled = inputs * factor
-            for n, step in enumerate(scaled.split(DEPTH)[:count]):
-                row.put((first + n) * self.stride, step)
-            terms.set(scaled.fma(scaled.pick(n ^ 1 for n in range(width)), terms.get()))
-        row.put(self.end, _folded(terms.get(), DEPTH, Vector.__add__).pick((0, 2)))
-        undoing = (bounded - 2 * _DOUBLING).where(exponent > 0, 0)
-        row.put(self.end + VECTORS, undoing.bits_as(FLOAT32))
+            sizes.set(sizes.get() + inputs.apply("fabs"))
+        total = fold_lanes(sizes.get(), Vector.__add__)
+        exponent = (total * (1 / (self.steps * DEPTH))).bits_as(INT32) & _EXPONENT
+        exponent = exponent.at_most(_EXPONENT - 3 * _DOUBLING) + _DOUBLING
+        factor = Variable((_EXPONENT - _DOUBLING - exponent).bits_as(FLOAT32))
+        is_plain = Variable(k.constant(False, BOOL))
+        with k.repeat() as again:
+            terms, clipped = Variable(zeros), Variable(zeros)
+            for first, count, inputs in self._pieces(k, pixel):
+                scaled = inputs * factor.get()
+                for n, step in enumerate(scaled.split(DEPTH)[:count]):
+                    row.put((first + n) * self.stride, step)
+                terms.set(scaled.fma(scaled.pick(n ^ 1 for n in range(zeros.lanes)), terms.get()))
+                clipped.set(clipped.get() + scaled.apply("fabs").at_most(CLIP))
+            # A scale of zero makes the results of a row of zeros exactly their biases.
+            scale = (1 / factor.get()).where(total.differs(0), 0)
+            pairs = fold_lanes(terms.get(), Vector.__add__, DEPTH).pick((0, 2))
+            row.put(self.end, join([pairs, scale, is_plain.get().to(INT32).bits_as(FLOAT32)]))
+            passes = self._passes(k, clipped.get(), terms.get(), scale) & (total < _HUGE_SUM)
+            again.append(~(passes | total.equals(0) | is_plain.get()))
+            is_plain.set(k.constant(True, BOOL))
+            factor.set(total.like(1).where(total < _HUGE_SUM, _HUGE_FACTOR))
+
+    def _passes(self, k: Kernel, clipped: Vector, terms: Vector, scale: Vector) -> Vector:
+        """Whether a row's own terms outweigh the rounding of the paired sums. False for NaN."""
+        slope, least, uneven_terms, room = (k.reading(self.others[3]).vector(n) for n in range(4))
+        # Each lane has both terms of a pair twice over. Their sizes bound the partial sums.
+        size = fold_lanes(fold_lanes(terms, Vector.__add__, 64).apply("fabs"), Vector.__add__) / 4
+        is_dense = fold_lanes(clipped, Vector.__add__) > size.fma(slope, least)
+        return is_dense & (scale * (size + uneven_terms) < room)
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        unroll = 1 if self.steps % 2 else 2
-        for turn in k.loop(self.steps // unroll):
-            self.fetch_ahead(tap, turn, unroll * DEPTH)
-            for n in range(unroll):
-                self._step(sums, tap, turn * unroll + n)
-        for row, x in zip(sums, tap.inputs, strict=True):
-            for pair, total in enumerate(row):
-                total.set(total.get() - x.vector(self.end + pair))
-        terms = [x.vector(self.end) + x.vector(self.end + 1) for x in tap.inputs]
-        inputs, weights = partial(self._input, tap), partial(self._weights, tap, 0)
-        mend(k, sums, terms, self.steps * DEPTH, inputs, weights)
-        scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:])
+        failures = tap.inputs[0].vector(self.end + self.stride, 1, INT32)
+        with k.when(failures < self.rows):
+            self._sum_in_pairs(k, sums, tap)
+        with k.when(failures > 0):
+            self._sum_plainly(k, sums, tap)
+        scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:3])
         for row, x in zip(sums, tap.inputs, strict=True):
             for v, total in enumerate(row):
                 scale, start = (p.vector(v * self.lanes, self.lanes) for p in (scales, bias))
-                total.set(total.get().fma(scale * x.vector(self.end + VECTORS), start))
+                total.set(total.get().fma(scale * x.vector(self.end + _SCALE), start))
+
+    def _sum_in_pairs(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        unroll = 1 if self.steps % 2 else 2
+        blocked = blocked_sums(k, sums, self.steps * (DEPTH - 1))
+        for turn in blocked.loop(self.steps // unroll, unroll * (DEPTH - 1)):
+            self.fetch_ahead(tap, turn, unroll * DEPTH)
+            for n in range(unroll):
+                self._step(sums, tap, turn * unroll + n)
+        blocked.finish()
+        for row, x in zip(sums, tap.inputs, strict=True):
+            for pair, total in enumerate(row):
+                total.set(total.get() - x.vector(self.end + pair))
+
+    def _sum_plainly(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        """Only rows that failed take these sums, so no row's bits depend on its neighbours."""
+        totals, lanes = [total for row in sums for total in row], self.lanes
+        paired = stack_memory(k, FLOAT32, len(totals) * lanes)
+        for n, total in enumerate(totals):
+            paired.put(n * lanes, total.get())
+            total.set(k.constant(0, FLOAT32))
+        blocked = blocked_sums(k, sums, self.steps * DEPTH)
+        for step in blocked.loop(self.steps, DEPTH):
+            for number in k.loop(DEPTH):
+                weights = [self._weights(tap, step, number, v) for v in range(len(sums[0]))]
+                for row, x in zip(sums, tap.inputs, strict=True):
+                    factor = x.vector(step * self.stride + number)
+                    for total, column in zip(row, weights, strict=True):
+                        total.set(column.fma(factor, total.get()))
+        blocked.finish()
+        for n, total in enumerate(totals):
+            failed = tap.inputs[n // len(sums[0])].vector(self.end + _FAILED, 1, INT32) > 0
+            total.set(total.get().where(failed, paired.vector(n * lanes, lanes)))
 
     def _step(self, sums: Sums, tap: Tap, step: Dim) -> None:
         """Only in this order do sixteen registers hold it all."""
@@ -119,12 +167,3 @@ class PairedContraction(PackedContraction):
     def _weights(self, tap: Tap, step: Dim, number: Dim, vector: int) -> Vector:
         first = (step * DEPTH + number) * self.op.panel + vector * self.lanes
         return tap.weights.vector(first, self.lanes)
-
-    def _input(self, tap: Tap, row: int, number: Dim) -> Vector:
-        return tap.inputs[row].vector(number // DEPTH * self.stride + number % DEPTH)
-
-
-def _folded(x: Vector, lanes: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    while x.lanes > lanes:
-        x = combine(*x.split(x.lanes // 2))
-    return x
