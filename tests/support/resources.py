@@ -25,7 +25,7 @@ def missing(what):
 
 def require(is_present, what):
     """Declare that the running test needs `what`, and end the test unless it `is_present`."""
-    log_outside_use()
+    log_outside_use(what)
     if not is_present:
         missing(what)
 
