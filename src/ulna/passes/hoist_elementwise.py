@@ -9,12 +9,12 @@ from ulna.ir.dims import Shape, product
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ops.movement import Reshape, Transpose, broadcast_to, reshape
+from ulna.ops.reshape_groups import reshape_groups
 from ulna.passes.layouts import (
     as_part_of,
     in_shapes,
     is_per_tensor,
     pointwise_operands,
-    reshape_groups,
     untransposed,
 )
 from ulna.passes.rules import CONTRACTIONS, keeps_numbers, moved_by, on

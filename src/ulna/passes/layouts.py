@@ -3,49 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from ulna.ir.dims import Dim, Shape
+from ulna.ir.dims import Shape
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ops.movement import Transpose, reshape, transpose
 from ulna.ops.quantized import Reinterpret, Table
 from ulna.passes.rules import moved_by
 
 Order = Sequence[int]
-
-
-class Group(NamedTuple):
-    """Runs of axes, before and after a reshape, that hold the same elements."""
-
-    before: list[int]
-    after: list[int]
-
-
-def reshape_groups(before: Shape, after: Shape) -> list[Group] | None:
-    """The finest groups that a reshape keeps apart. Axes of size 1 are in none."""
-    if 0 in before:
-        return None
-    starts, ends = _running_products(before), _running_products(after)
-    if list(starts)[-1:] != list(ends)[-1:]:
-        return None
-    groups, first, second = [], 0, 0
-    for size in (size for size in starts if size in ends):
-        left, right = range(first, starts[size]), range(second, ends[size])
-        groups.append(
-            Group([n for n in left if before[n] != 1], [n for n in right if after[n] != 1])
-        )
-        first, second = left.stop, right.stop
-    return groups
-
-
-def _running_products(shape: Shape) -> dict[Dim, int]:
-    products: dict[Dim, int] = {}
-    total: Dim = 1
-    for count, size in enumerate(shape, 1):
-        if size != 1:
-            total = total * size
-            products[total] = count
-    return products
 
 
 def inverse(order: Order) -> list[int]:

@@ -27,6 +27,7 @@ from ulna.ops.normalization import (
 )
 from ulna.ops.rearrange import ChannelShuffle, Extend, Reverse, Split, Tile
 from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce, TopK
+from ulna.ops.reshape_groups import reshape_groups
 from ulna.ops.resize import Resize
 from ulna.passes.layouts import (
     Order,
@@ -36,7 +37,6 @@ from ulna.passes.layouts import (
     is_per_tensor,
     moves_elements,
     pointwise_operands,
-    reshape_groups,
     untransposed,
     with_unit_axes,
 )

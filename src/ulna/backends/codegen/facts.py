@@ -15,10 +15,10 @@ from ulna.backends.codegen.places import Order, Place
 from ulna.backends.codegen.steps import Task, any_index
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node, Value
-from ulna.ir.types import INT32, is_float, is_integer, limits
-from ulna.ops.elementwise import Binary, Cast, Clamp
+from ulna.ir.types import INT32, is_float
 from ulna.ops.indexing import Gather, Scatter
-from ulna.ops.quantized import Recenter, Rescale
+from ulna.ops.quantized import Rescale
+from ulna.ops.ranges import magnitude_bound
 
 
 def literal(value: Value) -> Any:
@@ -57,36 +57,13 @@ def rescale_facts(node: Node) -> RescaleFacts:
         halves = np.all(scale.data == 2**30) and np.all((e < 0) & (e >= -31))
         assert isinstance(node.op, Rescale)
         left = int(e.max(initial=-31)) + 2 * (node.op.scheme == "single")
-        fits = left <= 0 or _magnitude(a) * 2**left < 2**31
+        fits = left <= 0 or magnitude_bound(a) * 2**left < 2**31
         valid = a.dtype == INT32 and scale.data.min(initial=0) >= 0 and e.min(initial=0) >= -31
         small = np.all((e <= -2) | (scale.data == 0))
         integer = map(bool, (left > 0, halves and valid, fits and valid, small))
         return RescaleFacts(False, False, *integer)
-    size = _magnitude(a) * _magnitude(scale)
+    size = magnitude_bound(a) * magnitude_bound(scale)
     return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
-
-
-def _magnitude(value: Value, depth: int = 8) -> float:
-    """A bound on the size of the elements. If it is finite, none is NaN."""
-    if value.data is not None:
-        return float(np.abs(value.data.astype(np.float64)).max(initial=0))
-    if is_integer(value.dtype):
-        return float(max(map(abs, limits(value.dtype))))
-    node = value.node
-    if node is None or depth == 0:
-        return math.inf
-    op = node.op
-    if isinstance(op, Recenter | Cast | Clamp):
-        size = _magnitude(node.inputs[0], depth - 1)
-        if isinstance(op, Clamp):
-            size = max(size, op.low, -op.high)
-        size += abs(op.offset) if isinstance(op, Recenter) else 0
-    elif isinstance(op, Binary) and op.function in ("add", "sub", "mul", "min", "max"):
-        a, b = (_magnitude(operand, depth - 1) for operand in node.inputs)
-        size = a * b if op.function == "mul" else a + b
-    else:
-        return math.inf
-    return size if size < (1e38 if value.dtype.itemsize > 2 else 6e4) else math.inf
 
 
 def signature(task: Task) -> tuple[Hashable, list[Place]]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import TypeAlias
 
 from ulna.ir.dims import Call, Dim, Expr, Shape
 from ulna.ir.nodes import Node
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose, Windows
+from ulna.ops.reshape_groups import matching_axes
 
 Position: TypeAlias = "tuple[Dim, ...]"
 View = Reshape | Transpose | Slice | Broadcast | Windows
@@ -76,20 +75,9 @@ def _divisions(dim: Dim) -> int:
     return sum(1 + sum(map(_divisions, call.arguments)) for call in calls)
 
 
-@lru_cache(4096)
-def _matching_groups(a: Shape, b: Shape) -> list[tuple[slice, slice]]:
-    """The shortest runs of axes of two shapes that hold the same elements."""
-    ends_a, ends_b = (
-        {size: axis for axis, size in enumerate(itertools.accumulate(s, operator.mul, initial=1))}
-        for s in (a, b)
-    )
-    cuts = [(0, 0), *((ends_a[n], ends_b[n]) for n in ends_a if n in ends_b), (len(a), len(b))]
-    return [(slice(i, j), slice(m, n)) for (i, m), (j, n) in itertools.pairwise(cuts)]
-
-
 def reshaped(index: Position, shape: Shape, target: Shape) -> Position:
     """The same element in another shape. Axes that a reshape leaves alone keep their indices."""
-    groups = _matching_groups(shape, target)
+    groups = matching_axes(shape, target)
     parts = (unflatten(recombine(flatten(index[a], shape[a])), target[b]) for a, b in groups)
     return tuple(itertools.chain.from_iterable(parts))
 

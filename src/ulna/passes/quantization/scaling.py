@@ -12,6 +12,7 @@ from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, Quantiza
 from ulna.ops.elementwise import Clamp, cast, unary, where
 from ulna.ops.known import known
 from ulna.ops.quantized import Rescale, Scheme
+from ulna.ops.ranges import magnitude
 
 # The target of a result that stays an accumulator.
 WIDE = Quantization(INT32, 1)
@@ -99,7 +100,7 @@ def span(dtype: DType) -> int:
 
 def largest_centred(dtype: DType, zero_point: int) -> int:
     """The greatest magnitude of `stored - zero_point`."""
-    return int(max(abs(end - zero_point) for end in limits(dtype)))
+    return int(magnitude(limits(dtype), zero_point))
 
 
 def largest_elements(x: Value) -> Array:

@@ -38,8 +38,8 @@ from ulna.ops.evaluation import evaluate_node
 from ulna.ops.host import HostOp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Broadcast, Reshape
+from ulna.ops.ranges import INDICES, Ranges
 from ulna.tosa import schema
-from ulna.tosa.mapping.ranges import INDICES, Ranges
 from ulna.tosa.operators import Call, compute
 from ulna.tosa.operators.resize import Resample
 from ulna.tosa.signatures import needs_of
@@ -123,7 +123,7 @@ class Mapper:
 
     def __init__(self, exact: bool, checks_int64: bool = False) -> None:
         self.exact, self.checks_int64 = exact, checks_int64
-        self.ranges = Ranges(trusting=checks_int64)
+        self.ranges = Ranges(int64_holds_indices=checks_int64)
         self._mapped: dict[Value, Value] = {}
         self._folded: dict[Value, Value] = {}
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from ulna.backends.cpu.isa.base import Dot
 from ulna.ir.dims import Dim, Expr, Shape, product
 from ulna.ir.nodes import Value
-from ulna.ir.types import Array, DType, limits
+from ulna.ir.types import Array, DType
 from ulna.ops.movement import Pads, Transpose, pad
+from ulna.ops.ranges import stored_range
 
 # A depthwise kernel is straight code over its window.
 _MOST_DEPTHWISE_TAPS = 256
@@ -86,6 +87,5 @@ def stored(value: Value) -> Array | None:
 
 def span(value: Value, zero: int) -> tuple[int, int]:
     """The range of `value - zero`, with zero in it for the padding."""
-    data = stored(value)
-    low, high = limits(value.dtype) if data is None else (int(data.min()), int(data.max()))
+    low, high = stored_range(value.dtype, stored(value))
     return min(low - zero, 0), max(high - zero, 0)
