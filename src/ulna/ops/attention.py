@@ -20,17 +20,17 @@ from ulna.ops.reduction import reduce
 class Attention(Op):
     """`softmax(scale * query @ key.T + masks) @ value` on `[batch, heads, length, size]`.
 
-    With fewer key and value heads than query heads, consecutive query heads normalizer one
+    With fewer key and value heads than query heads, consecutive query heads share one
     (grouped-query attention). `scale` defaults to `1 / sqrt(size)`. A `softcap` bounds the scores
     with tanh before they are masked. A float mask is added to the scores; a bool mask is true for
-    the keys to attend to. A query whose keys are all masked gives zeros with `zeroes_blind`, and
-    otherwise NaN. With `zeroes_nan`, softmax weights that would be NaN are zero.
+    the keys to attend to. A query whose keys are all masked gives zeros with `zero_masked_rows`,
+    and otherwise NaN. With `zero_nan_weights`, softmax weights that would be NaN are zero.
     """
 
     scale: float | None = None
     softcap: float = 0.0
-    zeroes_blind: bool = True
-    zeroes_nan: bool = False
+    zero_masked_rows: bool = True
+    zero_nan_weights: bool = False
 
     def products(self, query: Value, key: Value) -> Value:
         require(query.rank == key.rank == 4, "the query and the key need four axes")
@@ -49,14 +49,14 @@ class Attention(Op):
 
     def weights(self, query: Value, key: Value, *masks: Value) -> Value:
         weights = Softmax(3)(self.scores(query, key, *masks))
-        return _zero_masked_rows(weights, masks) if self.zeroes_blind else weights
+        return _zero_masked_rows(weights, masks) if self.zero_masked_rows else weights
 
     def decompose(self, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         require(value.rank == 4, "the value needs four axes")
         scores = self.scores(query, key, *masks)
         row_max = reduce("max", scores, [3])
         shifted, unit = scores - row_max, as_value(1, scores.dtype)
-        if self.zeroes_nan:
+        if self.zero_nan_weights:
             is_finite = unary("abs", row_max) < math.inf
             shifted, unit = where(is_finite, shifted, 0), cast(is_finite, scores.dtype)
         exponentials = unary("exp", shifted)
@@ -64,7 +64,9 @@ class Attention(Op):
         # is at least 1 unless there are no keys, so the maximum only prevents a division by zero.
         normalizer = unit / maximum(reduce("add", exponentials, [3]), 1)
         mixed = grouped_matmul(exponentials, cast(value, exponentials.dtype)) * normalizer
-        return cast(_zero_masked_rows(mixed, masks) if self.zeroes_blind else mixed, query.dtype)
+        return cast(
+            _zero_masked_rows(mixed, masks) if self.zero_masked_rows else mixed, query.dtype
+        )
 
     def weights_with_sinks(self, sinks: Value, query: Value, key: Value, *masks: Value) -> Value:
         """`weights` with attention sinks.

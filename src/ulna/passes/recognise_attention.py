@@ -29,7 +29,9 @@ def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
         alone = all(map(uses.once, (guarded, scores, unmasked, products)))
         if pair and alone and products.shape == scores.shape:
             # Spelled out, a query that sees no key gives NaN.
-            attention = Attention(scale, zeroes_blind=False, zeroes_nan=weights is not guarded)
+            attention = Attention(
+                scale, zero_masked_rows=False, zero_nan_weights=weights is not guarded
+            )
             return attention(pair[0], transpose(pair[1], (0, 1, 3, 2)), value, *masks)
     return None
 

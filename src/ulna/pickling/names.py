@@ -80,7 +80,7 @@ STORED = {
     "squared_difference": "ulna.ops.activations.SquaredDifference",
     "swish": "ulna.ops.activations.Swish alpha",
     "thresholded_relu": "ulna.ops.activations.ThresholdedRelu alpha",
-    "attention": "ulna.ops.attention.Attention scale softcap zeroes_blind zeroes_nan",
+    "attention": "ulna.ops.attention.Attention scale softcap zero_masked_rows zero_nan_weights",
     "rotary_embedding": "ulna.ops.attention.RotaryEmbedding interleaved",
     "block_product": "ulna.ops.blocks.BlockProduct block",
     "decode_blocks": "ulna.ops.blocks.DecodeBlocks axis block",
