@@ -13,6 +13,7 @@ from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT64, Array, TensorType, is_float, is_integer
 from ulna.ops.elementwise import BINARY, broadcast_shapes, widened
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 from ulna.ops.movement import check_axis, iota, replaced
 
 
@@ -68,9 +69,10 @@ class Scatter(Op):
         return x
 
     def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
-        # Any number of terms may be added to one element.
+        # Every update may be added to the same element.
         is_sum = self.combine in ("add", "sub") and is_float(x.dtype)
-        result = x.astype(np.float64 if is_sum else x.dtype)
+        is_long = is_sum and np.broadcast(*indices).size > LONGEST_PLAIN_SUM
+        result = x.astype(np.float64 if is_long else x.dtype)
         updates, places = updates.astype(result.dtype), _checked(x, self.axis, indices, self.wraps)
         if self.combine == "set":
             result[places] = updates

@@ -15,10 +15,6 @@ from ulna.ops.elementwise import BINARY, cast, equal, where, widen
 from ulna.ops.indexing import ArgSort, take_along_axis
 from ulna.ops.movement import check_axis, iota, move_axis, squeeze
 
-# A float32 sum of n terms, added in any order, errs by at most n * 2^-24 of the sum of their
-# magnitudes. Backends split longer sums than this into blocks, to keep that under 1e-4.
-LONGEST_PLAIN_SUM = 1536
-
 
 def identity_of(function: str, dtype: DType) -> Any:
     """What a reduction of nothing gives."""

@@ -8,8 +8,8 @@ from ulna.ir.dims import bounds, product
 from ulna.ir.nodes import Node
 from ulna.ir.types import is_float
 from ulna.ops.elementwise import broadcast_shapes
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 from ulna.ops.indexing import Scatter
-from ulna.ops.reduction import LONGEST_PLAIN_SUM
 
 
 def may_sum_many(node: Node) -> bool:

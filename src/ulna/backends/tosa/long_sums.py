@@ -11,8 +11,9 @@ from ulna.ir.nodes import Node, Value, as_tuple
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewrite, with_operands
 from ulna.ir.types import FLOAT32
 from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 from ulna.ops.movement import narrow, pad, padded_to, replaced, reshape
-from ulna.ops.reduction import LONGEST_PLAIN_SUM, Reduce, reduce
+from ulna.ops.reduction import Reduce, reduce
 
 # The axes of a reduction are summed in turn, and their errors add up.
 _BLOCK = 256

@@ -15,7 +15,7 @@ from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, bounds, ceil_div
 from ulna.ir.types import BOOL, FLOAT32
-from ulna.ops.reduction import LONGEST_PLAIN_SUM
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 
 PRODUCT_BLOCK = LONGEST_PLAIN_SUM
 # Normalizations subtract a sum from numbers of its own size, so reductions get shorter blocks.

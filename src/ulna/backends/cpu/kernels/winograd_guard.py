@@ -16,12 +16,11 @@ from ulna.backends.codegen.indices import Position
 from ulna.backends.codegen.places import Place
 from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.summation import PRODUCT_BLOCK, BlockedSums
-from ulna.backends.cpu.kernels.sweep import Sweep
-from ulna.backends.cpu.prepare.magnitudes import ROUNDING, TOLERANCE
 from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, join, sum_lanes
+from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, sum_lanes
 from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32
+from ulna.ops.error_bound import ROUNDING, TOLERANCE
 
 # The error stays below this many roundings of the norm of a tile's products, times the root of the
 # number of inputs. Roundings are independent, and this is about six standard deviations.
@@ -59,7 +58,7 @@ class TileGuard:
 
     def _measure(self, side: int) -> tuple[Vector, Vector, Vector]:
         """A lane for each square with its L1 norm, the same for L2 squared, and the border's."""
-        k, (image, top, left) = self._k, self._corner
+        k = self._k
         lanes = min(k.isa.lanes(FLOAT32), 1 << (self._inputs - 1).bit_length())
         squares = [
             list(itertools.product((y, y + 1), (x, x + 1)))
@@ -71,24 +70,25 @@ class TileGuard:
         zero = k.constant(0, FLOAT32, lanes)
         sums, energies = ([Variable(zero) for _ in squares] for _ in range(2))
         border_energy = Variable(zero)
-        for spot in Sweep((self._inputs,), 0, lanes).row(k, ()):
-
-            def load(place: Place, *pixel: Dim, channels: Position = spot.index) -> Vector:
-                loaded = k.reading(place).load(place.offset((*pixel, *channels)))
-                rest = lanes - loaded.lanes
-                return join([loaded, k.constant(0, FLOAT32, rest)]) if rest else loaded
-
-            scale = load(self._input_scales)
+        # The last vector may run on into the next pixel, where its scales are zero. There always is
+        # a next pixel, since the tile's corners are not read.
+        for step in k.loop(math.ceil(self._inputs / lanes)):
+            x = k.reading(self._x) + step * lanes
+            scale = k.reading(self._input_scales).vector(step * lanes, lanes)
             for pixels, total, energy in zip(squares, sums, energies, strict=True):
-                values = [load(self._x, image, top + y, left + x) for y, x in pixels]
+                values = [x.vector(self._offset(*pixel), lanes) for pixel in pixels]
                 sizes = [value.apply("fabs") for value in values]
                 total.set((sizes[0] + sizes[1] + (sizes[2] + sizes[3])).fma(scale, total.get()))
                 energy.set(sum_of_squares(values).fma(scale * scale, energy.get()))
-            values = [load(self._x, image, top + y, left + x) for y, x in border]
+            values = [x.vector(self._offset(*pixel), lanes) for pixel in border]
             halves = sum_of_squares(values[::2]) + sum_of_squares(values[1::2])
             border_energy.set(halves.fma(scale * scale, border_energy.get()))
         both = sum_lanes([each.get() for each in (*sums, *energies)]).split(len(squares))
         return both[0], both[1], fold_lanes(border_energy.get(), Vector.__add__)
+
+    def _offset(self, row: Dim, column: Dim) -> Dim:
+        image, top, left = self._corner
+        return self._x.offset((image, top + row, left + column, 0))
 
     def _constant(self, row: int, outputs: Dim) -> Vector:
         return self._k.reading(self._constants).load(self._constants.offset((row, outputs)))
@@ -105,7 +105,7 @@ class TileGuard:
         self, sums: Sequence[Vector], bias: Vector, fails: Vector, row: Dim, outputs: Dim
     ) -> Iterator[Vector]:
         """One row of the tile's results: `sums` scaled back, or else the direct sums."""
-        k, (image, top, left) = self._k, self._corner
+        k = self._k
         x, weights = k.reading(self._x), k.reading(self._weights)
         results = [Variable(total.fma(self._constant(0, outputs), bias)) for total in sums]
         with k.when(fails):
@@ -115,7 +115,7 @@ class TileGuard:
             run = 3 * self._inputs
             blocked = BlockedSums(k, results, 3 * run, PRODUCT_BLOCK)
             for y in k.loop(3):
-                pixels = x + self._x.offset((image, top + row + y, left, 0))
+                pixels = x + self._offset(row + y, 0)
                 for n in blocked.loop(run):
                     factors = weights.load((y * run + n) * self._weights.shape[-1] + outputs)
                     for column, result in enumerate(results):

@@ -13,10 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.ir.types import FLOAT32, Array
+from ulna.ops.error_bound import ROUNDING, TOLERANCE
 
-TOLERANCE = 1e-4
-# The relative error of one float32 rounding is at most this.
-ROUNDING = 2.0**-24
 # So many more inputs are left out, since a few terms may all have small weights by chance.
 UNLUCKY_TERMS = 4
 # A weight is negligible below this fraction of its output's typical one.

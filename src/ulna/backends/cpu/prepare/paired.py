@@ -19,8 +19,6 @@ import numpy as np
 
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.prepare.magnitudes import (
-    ROUNDING,
-    TOLERANCE,
     UNLUCKY_TERMS,
     WeightMagnitudes,
     inverse,
@@ -32,6 +30,7 @@ from ulna.backends.cpu.prepare.tiled import Contract, in_panels
 from ulna.ir.dims import Expr
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array
+from ulna.ops.error_bound import ROUNDING, TOLERANCE
 from ulna.ops.movement import full, move_axis, reshape
 
 # A step has two pairs of inputs. Pair `n` is in Winograd's form for vector `n` of the columns.

@@ -40,6 +40,8 @@ _GAINS = {2: 4, 4: 100}
 _BANDWIDTH = 5
 # With a greater share of negligible weights, an output fails the guard on most activations.
 _MOST_NEGLIGIBLE = 1 / 12
+# The guard reads the inputs' scales in whole vectors, of up to so many lanes.
+_WIDEST_VECTOR = 16
 
 
 class Transform(Tiled):
@@ -147,7 +149,8 @@ def _guard_constants(weights: Array, bias: Array | None) -> tuple[Array, Array] 
         return None
     scales = np.where(found.typical > 0, found.typical, 1)
     constants = scales, np.sqrt(negligible + UNLUCKY_TERMS), found.bias_credit / scales
-    return found.input_scales, np.array(np.minimum(constants, 1e30), FLOAT32)
+    input_scales = np.pad(found.input_scales, (0, -inputs % _WIDEST_VECTOR))
+    return input_scales, np.array(np.minimum(constants, 1e30), FLOAT32)
 
 
 def _transformed(weights: Array, filter_matrix: Array) -> Array:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ulna.backends.gpu.wgsl.function import Function
-from ulna.ops.reduction import LONGEST_PLAIN_SUM
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 
 _BLOCK = 256
 

@@ -1,7 +1,7 @@
 """A product in Winograd's paired form. Rows are scaled as they are packed.
 
-After a row's last step is one with its term for each pair, the scale that its results need, and
-1 if it failed the guard and must be summed plainly, or else 0. The tile ends with how many failed.
+After a row's last step is one with its term for each pair, and the scale that its results need.
+The tile ends with how many rows failed the guard and must be summed plainly, and their numbers.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ from ulna.backends.cpu.prepare.paired import CLIP, DEPTH, VECTORS
 from ulna.backends.cpu.vocabulary.function import Variable
 from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
 from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, join
-from ulna.ir.dims import Dim, product
-from ulna.ir.types import BOOL, FLOAT32, INT32
+from ulna.ir.dims import Dim, ceil_div, minimum, product
+from ulna.ir.types import BOOL, FLOAT32, INT32, INT64
 
 # A float's exponent, and the lowest bit of it.
 _EXPONENT, _DOUBLING = 0xFF << 23, 1 << 23
-_SCALE, _FAILED = VECTORS, VECTORS + 1
+# So many failed rows are summed together, which hides the multiplier's latency.
+_PLAIN_ROWS = 4
 # A row that is summed plainly is left unscaled, unless its products might overflow.
 _HUGE_SUM, _HUGE_FACTOR = 2.0**80, 2.0**-40
 
@@ -48,11 +49,12 @@ class PairedContraction(PackedContraction):
         return max(40 // self.machine.threads, 10)
 
     def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:
-        failures = Variable(k.constant(0, INT32))
+        listed, failures = (tile + self.end + self.stride).as_type(INT32), Variable(k.constant(0))
         for row in k.loop(self.rows):
-            self._scale(k, pixel(row), tile + row * DEPTH)
-            failures.set(failures.get() + tile.vector(self.end + row * DEPTH + _FAILED, 1, INT32))
-        tile.put(self.end + self.stride, failures.get().bits_as(FLOAT32))
+            failed = self._scale(k, pixel(row), tile + row * DEPTH)
+            listed.put(1 + k.index(failures.get()), k.integer(row).to(INT32))
+            failures.set(failures.get() + failed.to(INT64))
+        listed.put(0, failures.get().to(INT32))
 
     def _pieces(self, k: Kernel, pixel: Position) -> Iterator[tuple[Dim, int, Vector]]:
         """A pixel's inputs times their own scales: the first step, how many, and a full vector."""
@@ -70,8 +72,11 @@ class PairedContraction(PackedContraction):
                 zeros = [k.constant(0, FLOAT32, width - lanes)] if lanes < width else []
                 yield (start + at) // DEPTH, lanes // DEPTH, join([inputs, *zeros])
 
-    def _scale(self, k: Kernel, pixel: Position, row: Pointer) -> None:
-        """Bring a row's mean magnitude to between a half and one, sum its terms, and check it."""
+    def _scale(self, k: Kernel, pixel: Position, row: Pointer) -> Vector:
+        """Bring a row's mean magnitude to between a half and one, and sum its terms.
+
+        A row that fails the guard is packed again, for the plain sum. Gives whether it failed.
+        """
         zeros = k.constant(0, FLOAT32, 4 * self.lanes)
         sizes = Variable(zeros)
         for _, _, inputs in self._pieces(k, pixel):
@@ -92,11 +97,12 @@ class PairedContraction(PackedContraction):
             # A scale of zero makes the results of a row of zeros exactly their biases.
             scale = (1 / factor.get()).where(total.differs(0), 0)
             pairs = fold_lanes(terms.get(), Vector.__add__, DEPTH).pick((0, 2))
-            row.put(self.end, join([pairs, scale, is_plain.get().to(INT32).bits_as(FLOAT32)]))
+            row.put(self.end, join([pairs, scale, scale]))
             passes = self._passes(k, clipped.get(), terms.get(), scale) & (total < _HUGE_SUM)
             again.append(~(passes | total.equals(0) | is_plain.get()))
-            is_plain.set(k.constant(True, BOOL))
+            is_plain.set(is_plain.get() | again[0])
             factor.set(total.like(1).where(total < _HUGE_SUM, _HUGE_FACTOR))
+        return is_plain.get()
 
     def _passes(self, k: Kernel, clipped: Vector, terms: Vector, scale: Vector) -> Vector:
         """Whether a row's own terms outweigh the rounding of the paired sums. False for NaN."""
@@ -107,16 +113,17 @@ class PairedContraction(PackedContraction):
         return is_dense & (scale * (size + uneven_terms) < room)
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        failures = tap.inputs[0].vector(self.end + self.stride, 1, INT32)
+        listed = (tap.inputs[0] + self.end + self.stride).as_type(INT32)
+        failures = listed.vector(0)
         with k.when(failures < self.rows):
             self._sum_in_pairs(k, sums, tap)
         with k.when(failures > 0):
-            self._sum_plainly(k, sums, tap)
+            self._sum_plainly(k, sums, tap, listed + 1, k.index(failures, low=1))
         scales, bias = (k.reading(p) + p.offset((tap.panel, 0)) for p in self.others[1:3])
         for row, x in zip(sums, tap.inputs, strict=True):
             for v, total in enumerate(row):
                 scale, start = (p.vector(v * self.lanes, self.lanes) for p in (scales, bias))
-                total.set(total.get().fma(scale * x.vector(self.end + _SCALE), start))
+                total.set(total.get().fma(scale * x.vector(self.end + VECTORS), start))
 
     def _sum_in_pairs(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         unroll = 1 if self.steps % 2 else 2
@@ -130,25 +137,30 @@ class PairedContraction(PackedContraction):
             for pair, total in enumerate(row):
                 total.set(total.get() - x.vector(self.end + pair))
 
-    def _sum_plainly(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        """Only rows that failed take these sums, so no row's bits depend on its neighbours."""
-        totals, lanes = [total for row in sums for total in row], self.lanes
-        paired = stack_memory(k, FLOAT32, len(totals) * lanes)
+    def _sum_plainly(self, k: Kernel, sums: Sums, tap: Tap, rows: Pointer, count: Dim) -> None:
+        """Replace the sums of the `count` listed `rows`. No row's bits depend on its neighbours."""
+        totals, lanes, vectors = [t for row in sums for t in row], self.lanes, range(len(sums[0]))
+        tile = stack_memory(k, FLOAT32, len(totals) * lanes)
         for n, total in enumerate(totals):
-            paired.put(n * lanes, total.get())
-            total.set(k.constant(0, FLOAT32))
-        blocked = blocked_sums(k, sums, self.steps * DEPTH)
-        for step in blocked.loop(self.steps, DEPTH):
-            for number in k.loop(DEPTH):
-                weights = [self._weights(tap, step, number, v) for v in range(len(sums[0]))]
-                for row, x in zip(sums, tap.inputs, strict=True):
-                    factor = x.vector(step * self.stride + number)
-                    for total, column in zip(row, weights, strict=True):
-                        total.set(column.fma(factor, total.get()))
-        blocked.finish()
+            tile.put(n * lanes, total.get())
+        for group in k.loop(ceil_div(count, _PLAIN_ROWS)):
+            places = (minimum(group * _PLAIN_ROWS + n, count - 1) for n in range(_PLAIN_ROWS))
+            numbers = [k.index(rows.vector(place), self.rows) for place in places]
+            inputs = [(tap.inputs[0] + number * DEPTH).for_stepping() for number in numbers]
+            plain = [[Variable(k.constant(0, FLOAT32, lanes)) for _ in vectors] for _ in inputs]
+            blocked = blocked_sums(k, plain, self.steps * DEPTH)
+            for step in blocked.loop(self.steps, DEPTH):
+                for n in range(DEPTH):
+                    weights = [self._weights(tap, step, n, v) for v in vectors]
+                    for row, x in zip(plain, inputs, strict=True):
+                        factor = x.vector(step * self.stride + n)
+                        for total, column in zip(row, weights, strict=True):
+                            total.set(column.fma(factor, total.get()))
+            blocked.finish()
+            for number, row in zip(numbers, plain, strict=True):
+                tile.put(number * len(row) * lanes, join([total.get() for total in row]))
         for n, total in enumerate(totals):
-            failed = tap.inputs[n // len(sums[0])].vector(self.end + _FAILED, 1, INT32) > 0
-            total.set(total.get().where(failed, paired.vector(n * lanes, lanes)))
+            total.set(tile.vector(n * lanes, lanes))
 
     def _step(self, sums: Sums, tap: Tap, step: Dim) -> None:
         """Only in this order do sixteen registers hold it all."""
