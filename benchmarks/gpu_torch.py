@@ -23,10 +23,10 @@ from ulna.ir.dims import as_atom, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import specialize
-from ulna.ir.types import Array, Quantization, decode_array, limits
+from ulna.ir.types import Array, Quantization, dequantize_array, limits
 from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import Pads
-from ulna.ops.normalization import Standardize
+from ulna.ops.normalization import LayerNorm
 from ulna.options import Options
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import EXACT, INEXACT
@@ -124,7 +124,7 @@ class _Translation:
 
     def _get(self, value: Value, as_image: bool = False) -> Traced:
         if (data := value.data) is not None:
-            data = decode_array(data, value.quantization) if value.quantization else data
+            data = dequantize_array(data, value.quantization) if value.quantization else data
             if as_image and data.ndim:
                 data = data.reshape((1,) * (4 - data.ndim) + data.shape).transpose(TO_NCHW)
             return torch.from_numpy(np.array(data)).to(self._device)
@@ -144,12 +144,12 @@ class _Translation:
         return method(node, node.op, *node.inputs)
 
     def _layer_norm(self, scaled: Value, offset: Value) -> Traced | None:
-        """`Standardize(x) * scale + offset` as one call."""
+        """`LayerNorm(x) * scale + offset` as one call."""
         product = scaled.node
         if not product or product.op.name != "Mul" or offset.data is None:
             return None
         standard, scale = product.inputs
-        if (found := standard.made_by(Standardize)) is None:
+        if (found := standard.made_by(LayerNorm)) is None:
             return None
         op, (x,) = found
         shape = x.shape[op.axes[0] :]
@@ -242,7 +242,7 @@ class _Translation:
     def on_softmax(self, node: Node, op: Any, x: Value) -> Traced:
         return torch.softmax(self._get(x) if op.beta == 1 else self._get(x) * op.beta, op.axis)
 
-    def on_standardize(self, node: Node, op: Any, x: Value) -> Traced:
+    def on_layernorm(self, node: Node, op: Any, x: Value) -> Traced:
         return functional.layer_norm(self._get(x), x.shape[op.axes[0] :], eps=op.epsilon)
 
     def on_gather(self, node: Node, op: Any, x: Value, indices: Value) -> Traced:

@@ -129,7 +129,8 @@ def own_operators() -> Iterator[type[Op]]:
     for found in pkgutil.iter_modules(ulna.ops.__path__, "ulna.ops."):
         for name, kind in vars(importlib.import_module(found.name)).items():
             is_own = isinstance(kind, type) and kind.__module__ == found.name
-            if is_own and issubclass(kind, Op) and name[0] != "_" and role_of(kind):
+            is_listed = is_own and name == kind.__name__ and name[0] != "_"
+            if is_listed and issubclass(kind, Op) and role_of(kind):
                 yield kind
 
 

@@ -17,7 +17,7 @@ from ulna.ops.blocks import DecodeBlocks
 from ulna.ops.contraction import Conv, FullyConnected, MatMul
 from ulna.ops.indexing import Scatter
 from ulna.ops.movement import full
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 from ulna.ops.pooling import Pool
 from ulna.ops.reduction import Cumulative, Mean, Reduce
 
@@ -254,7 +254,7 @@ def test_instance_normalization_of_a_4k_image(target):
     x = x * np.float32([1, 0.5, 2])
     wide = x.astype(np.float64)
     wanted = (wide - wide.mean((1, 2))) / np.sqrt(wide.var((1, 2)) + 1e-5)
-    assert np.abs(function(target, Standardize((1, 2), 1e-5), x.shape)(x) - wanted).max() < 1e-3
+    assert np.abs(function(target, LayerNorm((1, 2), 1e-5), x.shape)(x) - wanted).max() < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -13,7 +13,7 @@ from ulna.ir.types import (
     Array,
     Quantization,
     TensorType,
-    decode_array,
+    dequantize_array,
     is_float,
     is_integer,
 )
@@ -25,8 +25,8 @@ def quantize(reals: ArrayLike, quantization: Quantization, rounding: Rounding = 
 
     Ties go to even, or with `rounding="reference"` away from zero.
     """
-    from ulna.passes.quantization.conversion import encode
-    from ulna.passes.quantization.tables import computed
+    from ulna.passes.quantization.conversion import to_stored
+    from ulna.passes.quantization.tables import evaluate_function
 
     if rounding not in get_args(Rounding):
         raise InputError(f"expected a rounding in {get_args(Rounding)}, but got {rounding!r}")
@@ -34,7 +34,9 @@ def quantize(reals: ArrayLike, quantization: Quantization, rounding: Rounding = 
     if not (is_float(array.dtype) or is_integer(array.dtype)):
         raise InputError(f"expected real numbers to quantize, but got {array.dtype}")
     with np.errstate(over="ignore"):
-        return computed(lambda x: encode(x, quantization, rounding), array.astype(FLOAT32))
+        return evaluate_function(
+            lambda x: to_stored(x, quantization, rounding), array.astype(FLOAT32)
+        )
 
 
 def dequantize(stored: ArrayLike, quantization: Quantization) -> Array:
@@ -42,7 +44,7 @@ def dequantize(stored: ArrayLike, quantization: Quantization) -> Array:
     array = _checked(stored, quantization)
     if not is_integer(array.dtype):
         raise InputError(f"expected {quantization.dtype} to dequantize, but got {array.dtype}")
-    return decode_array(array, quantization)
+    return dequantize_array(array, quantization)
 
 
 def _checked(numbers: ArrayLike, quantization: Quantization) -> Array:

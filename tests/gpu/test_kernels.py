@@ -16,7 +16,7 @@ from ulna.ir.types import TensorType, as_dtype
 from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import binary, cast, unary
 from ulna.ops.movement import broadcast_to, iota
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 from ulna.ops.reduction import Reduce
 
 RASPBERRY_PI_5 = {
@@ -72,7 +72,7 @@ def test_a_small_network_within_a_raspberry_pis_limits(check_as_hardware, lanes)
     def network(x):
         x = Conv(*SAME, 8)(x, constant(noise((8, 3, 3, 1))))
         x = Conv((1, 1), ((0, 0), (0, 0)), (1, 1))(x, constant(noise((600, 1, 1, 8))))
-        return {"rows": Softmax(3)(Standardize((3,), 1e-5)(x)), "sum": Reduce("add", (1, 2))(x)}
+        return {"rows": Softmax(3)(LayerNorm((3,), 1e-5)(x)), "sum": Reduce("add", (1, 2))(x)}
 
     check_as_hardware(on_arrays("net", network, noise((1, 6, 6, 8)), **sums("float32")), lanes)
 

@@ -22,7 +22,7 @@ from ulna.ops.movement import (
     reshape,
     transpose,
 )
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 from ulna.ops.rearrange import Extend, split
 from ulna.ops.reduction import Mean, reduce
 from ulna.ops.resize import Resize
@@ -48,7 +48,7 @@ def excited(x):
 
 def group_norm(x):
     groups = reshape(x, (x.shape[0], 2, 4, *x.shape[2:]))
-    return reshape(Standardize((2, 3, 4), 1e-3)(groups), x.shape)
+    return reshape(LayerNorm((2, 3, 4), 1e-3)(groups), x.shape)
 
 
 BETWEEN = {
@@ -66,7 +66,7 @@ BETWEEN = {
     "softmax": (Softmax(1), "Softmax"),
     "resize": (Resize((2, 3), (7, 9), "nearest"), "Resize"),
     "gather": (lambda x: take(x, constant([3, 0, 3]), 1), "Gather"),
-    "group norm": (group_norm, "Reshape Standardize Reshape"),
+    "group norm": (group_norm, "Reshape LayerNorm Reshape"),
     # These two are themselves transposes.
     "channel shuffle": (shuffled, "Reshape Transpose Reshape"),
     "pixel shuffle": (pixels_shuffled, "Reshape Transpose Reshape"),

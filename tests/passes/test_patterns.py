@@ -42,7 +42,7 @@ SPELLINGS = {
         lambda x: x * (Clamp(0, 6)(x + 3) * 0.16666667),
         lambda x: HardSigmoid()(x) * x,
     ],
-    "Standardize": [
+    "LayerNorm": [
         layer_norm(lambda a, b: a / unary("sqrt", b)),
         layer_norm(lambda a, b: Rsqrt()(b) * a),
     ],
@@ -67,7 +67,7 @@ def test_a_spelling_is_recognised(name, function):
 
 @pytest.mark.parametrize("function", LOOK_ALIKES)
 def test_a_look_alike_is_not(function):
-    assert not {"Gelu", "HardSwish", "Standardize"} & {*rewritten(function, floats(N, 9)).split()}
+    assert not {"Gelu", "HardSwish", "LayerNorm"} & {*rewritten(function, floats(N, 9)).split()}
 
 
 def spelled_softmax(x, logarithm=False, summed_axis=1):
@@ -113,7 +113,7 @@ def test_attention_is_recognised_through_the_guard_that_pytorch_exports():
 
 def test_a_transformer_has_its_layers_back():
     left = names(optimized(ulna.read(model_path("minilm_l6_fp32.onnx")))).split()
-    counts = [left.count(name) for name in ("Attention", "Gelu", "Standardize", "Div")]
+    counts = [left.count(name) for name in ("Attention", "Gelu", "LayerNorm", "Div")]
     assert counts == [6, 6, 13, 0]
 
 
@@ -121,4 +121,4 @@ def test_a_text_recogniser_has_all_its_norms_back():
     graph = ulna.read(model_path("ppocr_v4_rec.onnx"))
     left = names(optimized(graph, verify_passes=False)).split()
     spelled = sum(layer.operator == "Sqrt" for layer in graph.layers)
-    assert [left.count(name) for name in ("Standardize", "Attention", "Sqrt")] == [spelled, 2, 0]
+    assert [left.count(name) for name in ("LayerNorm", "Attention", "Sqrt")] == [spelled, 2, 0]

@@ -113,7 +113,9 @@ def test_nearest_rounding_follows_the_float_layer(name, monkeypatch):
     data, runs = drawn(name, 3)
     assert_reproducible(ulna.read(data), "nearest")
     found = results(data, runs)
-    monkeypatch.setattr(lower, "forms_of", lambda op, rounding, preferred: [conversion.in_floats])
+    monkeypatch.setattr(
+        lower, "lowerings_for", lambda op, rounding, preferred: [conversion.float_fallback]
+    )
     for ours, real in zip(found, results(data, runs), strict=True):
         centred = real.astype(np.float64) - np.median(real)
         assert np.linalg.norm(ours.astype(np.float64) - real) <= 0.03 * np.linalg.norm(centred)

@@ -25,7 +25,9 @@ def test_nearest_rounding_is_the_real_operator_rounded(case, monkeypatch):
     graph = ulna.read(data)
     assert_reproducible(graph, "nearest")
     (found,) = expected(graph, arrays)
-    monkeypatch.setattr(lower, "forms_of", lambda op, rounding, preferred: [conversion.in_floats])
+    monkeypatch.setattr(
+        lower, "lowerings_for", lambda op, rounding, preferred: [conversion.float_fallback]
+    )
     (real,) = expected(graph, arrays)
     distance = np.abs(found.astype(np.float64) - real)
     assert distance.max() <= (found.dtype.kind in "iu")

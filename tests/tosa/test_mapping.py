@@ -17,7 +17,7 @@ from ulna.ops.elementwise import Binary, Clamp, Compare, Unary, binary, cast, un
 from ulna.ops.fft import dft
 from ulna.ops.indexing import ArgSort, Gather, Scatter
 from ulna.ops.movement import Concat, Pad, Windows, broadcast_to, reshape, transpose
-from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax, Standardize
+from ulna.ops.normalization import L2Normalize, LayerNorm, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert
 from ulna.ops.rearrange import BatchToSpace, DepthToSpace, SpaceToBatch, Split, Stack, Tile
@@ -199,7 +199,7 @@ ON_FLOATS = {
     ],
     "index": lambda x, y: Gather(1)(y, cast(unary("abs", x[0, 0]) / 2, "int64")),
     "halves": lambda x, y: cast(cast(x, "float16") * cast(y, "float16"), "float32"),
-    "norm": lambda x, y: Standardize((3,), 1e-5)(x + y),
+    "norm": lambda x, y: LayerNorm((3,), 1e-5)(x + y),
     "spectrum": lambda x, y: complexes.magnitude(complexes.from_parts(*dft(x, y, 2))[:1]),
 }
 

@@ -251,7 +251,12 @@ def with_quantization(value: Value, quantization: Quantization, first_serial: in
     node = value.node
     if value.quantization == quantization:
         return value
-    if not node or node.serial < first_serial or len(node.outputs) > 1 or node.op.sees_storage:
+    if (
+        not node
+        or node.serial < first_serial
+        or len(node.outputs) > 1
+        or node.op.takes_quantized_types
+    ):
         return quantize(value, quantization)
     if isinstance(node.op, Reshape | Transpose) and quantization.axis is None:
         return node.op(with_quantization(node.inputs[0], quantization, first_serial))

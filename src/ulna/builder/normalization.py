@@ -63,7 +63,7 @@ class Normalization(BuilderBase):
         **_: Unpack[LayerOptions],
     ) -> Value:
         """Normalize each channel of each image to zero mean and unit variance."""
-        standard = normalization.Standardize(spatial_axes(x, layout), epsilon)(x)
+        standard = normalization.LayerNorm(spatial_axes(x, layout), epsilon)(x)
         return _scale_and_shift(standard, scale, offset, channel_axis(x, layout))
 
     @layer
@@ -78,7 +78,7 @@ class Normalization(BuilderBase):
     ) -> Value:
         """Normalize the last axis to zero mean and unit variance."""
         axis = check_axis(-1, x.rank)
-        return _scale_and_shift(normalization.Standardize((axis,), epsilon)(x), scale, offset, axis)
+        return _scale_and_shift(normalization.LayerNorm((axis,), epsilon)(x), scale, offset, axis)
 
     @layer
     def l2_norm(

@@ -182,11 +182,13 @@ class Op:
     """
 
     # The result's elements are elements of the first operand, so it keeps that quantization.
-    selects: ClassVar[bool] = False
+    copies_elements: ClassVar[bool] = False
     # Each element of the result depends only on the same element of the broadcast operands.
     elementwise: ClassVar[bool] = False
     # The type rule is given quantized types as they are.
-    sees_storage: ClassVar[bool] = False
+    takes_quantized_types: ClassVar[bool] = False
+    # Pairs of another name that a parameter answers to, and the parameter.
+    parameter_aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
     _parameters: ClassVar[tuple[str, ...]]
     _defaults: ClassVar[dict[str, Any]]
     _key: ClassVar[attrgetter[Any]]
@@ -199,9 +201,14 @@ class Op:
         cls._parameters = tuple(each.name for each in declared)
         cls._defaults = {f.name: f.default for f in declared if f.default is not MISSING}
         cls._key = attrgetter("__class__", *cls._parameters)
+        for alias, name in cls.parameter_aliases:
+            setattr(cls, alias, property(attrgetter(name)))
 
     def __init__(self, *ordered: Any, **named: Any) -> None:
         given, names = self.__dict__, self._parameters
+        for alias, name in self.parameter_aliases:
+            if alias in named:
+                named[name] = named.pop(alias)
         given.update(self._defaults)
         given.update(zip(names, ordered))  # noqa: B905
         given.update(named)
@@ -243,10 +250,14 @@ class Op:
         """The same results from simpler operators, or None if there are none."""
         return None
 
-    def carried(self, operand: TensorType) -> Quantization | None:
+    def inherited_quantization(self, operand: TensorType) -> Quantization | None:
         """The quantization that a result takes from the first operand, unless told another."""
         quantization = operand.quantization
-        return quantization if self.selects and quantization and quantization.axis is None else None
+        return (
+            quantization
+            if self.copies_elements and quantization and quantization.axis is None
+            else None
+        )
 
     @property
     def is_primitive(self) -> bool:
@@ -262,19 +273,19 @@ class Op:
         found: list[Condition] = []
         token = conditions.recorded.set(found)
         try:
-            seen = (v.type if self.sees_storage else v.type.real for v in operands)
+            seen = (v.type if self.takes_quantized_types else v.type.real for v in operands)
             types = list(as_tuple(self.infer(*seen)))
         except ModelError as error:
             listed = ", ".join(str(value.type.stored) for value in operands)
             raise ModelError(f"{self.name}({listed}): {error}") from None
         finally:
             conditions.recorded.reset(token)
-        carried = self.carried(operands[0].type) if operands else None
+        carried = self.inherited_quantization(operands[0].type) if operands else None
         for position, type in enumerate(types):
             given = quantizations[position] if position < len(quantizations) else None
             if (quantization := given or carried) and type.dtype == FLOAT32:
                 types[position] = TensorType(type.shape, quantization.dtype, quantization)
-            elif given and not self.sees_storage:
+            elif given and not self.takes_quantized_types:
                 raise ModelError(f"{self.name}: a result of {type.dtype} cannot be quantized")
         return Node(self, operands, types, found)
 

@@ -64,7 +64,9 @@ class Uses:
         dead = self._release(node)
         if made:
             # Layers go to the node that was moved with them, or is alike, or else computes.
-            chief = next((other for other in reversed(made) if not other.op.selects), made[-1])
+            chief = next(
+                (other for other in reversed(made) if not other.op.copies_elements), made[-1]
+            )
             moved = {id(other.origin): other for other in made if other.origin is not node.origin}
             alike = {type(other.op): other for other in made}
             for other in dead:

@@ -168,6 +168,6 @@ class TensorType:
         return text if self.quantization is None else f"{text} ({self.quantization})"
 
 
-def decode_array(stored: Array, quantization: Quantization) -> Array:
+def dequantize_array(stored: Array, quantization: Quantization) -> Array:
     scales, zeros = quantization.arrays(stored.ndim)
     return np.asarray(np.multiply(stored - zeros if zeros.any() else stored, scales, dtype=FLOAT32))

@@ -31,6 +31,8 @@ class Attention(Op):
     softcap: float = 0.0
     zero_masked_rows: bool = True
     zero_nan_weights: bool = False
+    # The names that the first release's manual gave them.
+    parameter_aliases = (("zeroes_blind", "zero_masked_rows"), ("zeroes_nan", "zero_nan_weights"))
 
     def products(self, query: Value, key: Value) -> Value:
         require(query.rank == key.rank == 4, "the query and the key need four axes")
@@ -83,7 +85,7 @@ class Attention(Op):
 
 
 def grouped_matmul(rows: Value, shared: Value) -> Value:
-    """`rows @ shared`, where consecutive heads of `rows` normalizer one head of `shared`.
+    """`rows @ shared`, where consecutive heads of `rows` share one head of `shared`.
 
     The heads of a group are treated as more rows of one product, so `shared` is not copied.
     """
@@ -161,3 +163,7 @@ class RotaryEmbedding(Op):
         if 2 * pairs != x.shape[-1]:
             parts.append(narrow(wide, -1, 2 * pairs, x.shape[-1] - 2 * pairs))
         return cast(broadcast_to(concat(parts, -1), x.shape), x.dtype)
+
+
+# The name that the first release's manual gave it.
+Rotate = RotaryEmbedding

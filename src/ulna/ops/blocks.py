@@ -24,7 +24,7 @@ class DecodeBlocks(Op):
 
         def spread(x: Value) -> Value:
             x = cast(x, FLOAT32)
-            return repeated(x, self.axis, self.block, codes.shape[self.axis]) if x.rank else x
+            return repeat_blocks(x, self.axis, self.block, codes.shape[self.axis]) if x.rank else x
 
         return (cast(codes, FLOAT32) - spread(zeros)) * spread(scales)
 
@@ -38,7 +38,7 @@ class BlockProduct(Op):
         return FullyConnected()(x, DecodeBlocks(1, self.block)(codes, scales, zeros), *bias)
 
 
-def repeated(x: Value, axis: int, times: int, size: Dim) -> Value:
+def repeat_blocks(x: Value, axis: int, times: int, size: Dim) -> Value:
     """Each element along `axis` `times` over, up to `size` in all."""
     require_equal(x.shape[axis], ceil_div(size, times), "each block needs one parameter")
     times = min(times, size) if isinstance(size, int) else times

@@ -91,7 +91,7 @@ class FullyConnected(Op):
         return reshape(result, (*x.shape[:-1], weights.shape[0]))
 
 
-class Convolving(Op):
+class ConvBase(Op):
     """The parameters of a convolution, plain or transposed."""
 
     strides: tuple[int, ...]
@@ -111,7 +111,7 @@ class Convolving(Op):
         require_equal(x.shape[-1], w.shape[-1] * groups, "the channels must match the weights'")
 
 
-class Conv(Convolving):
+class Conv(ConvBase):
     """Convolution over any number of axes, channels last.
 
     `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.

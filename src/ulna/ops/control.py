@@ -35,7 +35,7 @@ class If(Op):
 
     then: Graph
     otherwise: Graph
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, flag: TensorType, *operands: TensorType) -> list[TensorType]:
         _require_flag(flag)
@@ -54,7 +54,7 @@ class While(Op):
 
     condition: Graph
     body: Graph
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, *operands: TensorType) -> Sequence[TensorType]:
         for graph in (self.condition, self.body):
@@ -84,7 +84,7 @@ class Scan(Op):
     length: Dim
     carries: int
     scanned: int
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         seen = list(operands)

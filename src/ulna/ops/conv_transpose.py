@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ulna.ir import dims
 from ulna.ir.dims import Dim, ceil_div, product
 from ulna.ir.nodes import Value
-from ulna.ops.contraction import Conv, Convolving
+from ulna.ops.contraction import Conv, ConvBase
 from ulna.ops.movement import (
     Pads,
     broadcast_to,
@@ -24,7 +24,7 @@ from ulna.ops.movement import (
 _LEAST_OUTPUTS = 16
 
 
-class ConvTranspose(Convolving):
+class ConvTranspose(ConvBase):
     """Input `i` times kernel tap `k` is added to output `i * stride + k * dilation - pad`.
 
     `pad` is the leading entry of `pads`. The operands are laid out like those of `Conv`. `pads` are

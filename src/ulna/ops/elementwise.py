@@ -185,7 +185,7 @@ class Clamp(Op):
 
     low: float = -math.inf
     high: float = math.inf
-    elementwise = selects = True
+    elementwise = copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(_number(x.dtype), "it is not defined on {}", x.dtype)

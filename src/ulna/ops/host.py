@@ -45,7 +45,7 @@ def collect_definitions() -> Iterator[list[Value]]:
 class HostOp(Op):
     """A symbol that is a whole dimension of a result is defined by the array that `run` gives."""
 
-    sees_storage = True
+    takes_quantized_types = True
 
     def run(self, host: Host, *operands: Array) -> Sequence[Array]:
         raise NotImplementedError

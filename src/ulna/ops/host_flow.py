@@ -44,7 +44,7 @@ class HostWhile(_Flow):
         return values[:count]
 
 
-def covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
+def covering_type(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
     """A type that fits both. Where they differ it has a symbol of `loose`, which it adds to."""
     require(before.dtype == after.dtype, "a carried {} comes back as {}", before, after)
     if before.rank != after.rank:
@@ -57,7 +57,7 @@ def covering(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorTy
     return before.with_shape(tuple(shape))
 
 
-def still_needed(definitions: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
+def needed_definitions(definitions: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
     """`definitions` without the sizes that nothing on the way to `results` mentions."""
     kept: list[Value] = []
     seen: set[Value] = set()

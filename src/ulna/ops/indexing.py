@@ -40,7 +40,7 @@ class Gather(Op):
 
     axis: int = 0
     wraps: bool = False
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
         return x.with_shape(_indexed_shape(x, self.axis, indices))

@@ -31,7 +31,7 @@ def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
 
 class Reshape(Op):
     shape: Shape
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         for size in self.shape:
@@ -39,7 +39,7 @@ class Reshape(Op):
         require_equal(x.size, product(self.shape), f"{list(self.shape)} has another size")
         return x.with_shape(self.shape)
 
-    def carried(self, operand: TensorType) -> Quantization | None:
+    def inherited_quantization(self, operand: TensorType) -> Quantization | None:
         quantization = operand.quantization
         if quantization is None or quantization.axis is None:
             return quantization
@@ -57,13 +57,13 @@ class Transpose(Op):
     """Axis `n` of the result is axis `order[n]` of the operand."""
 
     order: tuple[int, ...]
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(sorted(self.order) == list(range(x.rank)), f"{self.order} is no permutation")
         return x.with_shape(tuple(x.shape[axis] for axis in self.order))
 
-    def carried(self, operand: TensorType) -> Quantization | None:
+    def inherited_quantization(self, operand: TensorType) -> Quantization | None:
         quantization = operand.quantization
         if quantization is None or quantization.axis is None:
             return quantization
@@ -79,7 +79,7 @@ class Slice(Op):
     starts: Shape
     sizes: Shape
     steps: tuple[int, ...]
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         ranks = {len(self.starts), len(self.sizes), len(self.steps)}
@@ -106,7 +106,7 @@ class Slice(Op):
 
 class Broadcast(Op):
     shape: Shape
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank <= len(self.shape), f"{list(self.shape)} has fewer axes")
@@ -121,7 +121,7 @@ class Broadcast(Op):
 
 class Concat(Op):
     axis: int
-    selects = True
+    copies_elements = True
 
     def infer(self, *parts: TensorType) -> TensorType:
         require(parts, "it needs an operand")
@@ -143,7 +143,7 @@ class Pad(Op):
 
     pads: Pads
     value: float = 0
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.pads) == x.rank, "it needs a pair of pads for each axis")
@@ -167,7 +167,7 @@ class Windows(Op):
     size: Dim
     stride: int = 1
     dilation: int = 1
-    selects = True
+    copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(0 <= self.axis < x.rank, f"axis {self.axis} is out of range")

@@ -57,6 +57,6 @@ def node_multiply_adds(node: Node) -> Dim:
             return then if then == otherwise else symbol("branch")
         case HostOp():
             return 0 if isinstance(node.op, DefineSizes) else symbol("hidden")
-    if node.op.is_primitive or node.op.elementwise or node.op.sees_storage:
+    if node.op.is_primitive or node.op.elementwise or node.op.takes_quantized_types:
         return 0
     return multiply_adds(Graph.trace(node.op.decompose, [x.type.real for x in node.inputs]))

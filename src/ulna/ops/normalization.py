@@ -42,7 +42,7 @@ class LogSoftmax(Op):
         return cast(-unary("log1p", others) - (peak - scaled), x.dtype)
 
 
-class Standardize(Op):
+class LayerNorm(Op):
     """`(x - mean) / sqrt(variance + epsilon)` over `axes`: layer, instance and group norm."""
 
     axes: tuple[int, ...]
@@ -64,6 +64,10 @@ class Standardize(Op):
         channels = Mean(tuple(axis for axis in self.axes if axis != x.rank))(x)
         grouped = reshape(channels, (*channels.shape[:-1], *grouping))
         return reshape(broadcast_to(Mean((x.rank,))(grouped), grouped.shape), channels.shape)
+
+
+# The name that the first release's manual gave it.
+Standardize = LayerNorm
 
 
 class RmsNormalize(Op):

@@ -14,7 +14,7 @@ class StandIn(Op):
 
     results: tuple[TensorType, ...]
     label: str = ""
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, *operands: TensorType) -> Sequence[TensorType]:
         return self.results
@@ -23,7 +23,7 @@ class StandIn(Op):
 class Switch(Op):
     """`x` twice: where the branches for a false and for a true `predicate` begin."""
 
-    selects = True
+    copies_elements = True
 
     def decompose(self, x: Value, predicate: Value) -> tuple[Value, Value]:
         require(predicate.type.size == 1, "the predicate must be one element")

@@ -28,7 +28,7 @@ class Pool(Op):
     counts_padding: bool = False
     rounds_up: bool = False
 
-    def carried(self, operand: TensorType) -> Quantization | None:
+    def inherited_quantization(self, operand: TensorType) -> Quantization | None:
         return operand.quantization if self.function == "max" else None
 
     def full_pads(self, shape: Shape) -> Pads:

@@ -59,7 +59,7 @@ class Reinterpret(Op):
     """The same stored integers under another quantization, or under none."""
 
     quantization: Quantization | None
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape, x.dtype, self.quantization)

@@ -147,7 +147,7 @@ class Ranges:
                 return INDICES if self._int64_holds_indices else _ANY
             case Cast() | Reduce("min" | "max") | Cumulative("min" | "max"):
                 return given[0]
-        return given[0] if op.selects and len(node.outputs) == 1 else _ANY
+        return given[0] if op.copies_elements and len(node.outputs) == 1 else _ANY
 
 
 def _terms(op: Reduce | Cumulative | Pool, x: Value) -> int:

@@ -35,7 +35,7 @@ PadMode = Literal["reflect", "symmetric", "edge", "wrap"]
 
 
 class Rearrangement(Op):
-    selects = True
+    copies_elements = True
 
 
 class Stack(Rearrangement):

@@ -21,7 +21,7 @@ from ulna.ops.contraction import FullyConnected
 from ulna.ops.control import Scan
 from ulna.ops.elementwise import Clamp, Unary, where
 from ulna.ops.movement import concat, iota, narrow, reshape
-from ulna.ops.normalization import Standardize
+from ulna.ops.normalization import LayerNorm
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce
 
@@ -47,7 +47,7 @@ def scan(
     return Scan(body, length, count, len(scanned)).apply([*carried, *scanned, *captured]).outputs
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def concat_gates(parts: Sequence[Value]) -> Value:
     """The gates' weights or biases as one. Constants give a constant, which a loop can hold."""
     whole = concat(parts, 0)
     data = [part.data for part in parts if part.data is not None]
@@ -178,8 +178,8 @@ class Gate(NamedTuple, Generic[T]):
     norm: T | None = None
 
 
-def standardize(gate: str, total: Value) -> Value:
-    return Standardize((1,), 1e-8)(total)
+def normalize_gate(gate: str, total: Value) -> Value:
+    return LayerNorm((1,), 1e-8)(total)
 
 
 class Lstm(Recurrent):
@@ -241,8 +241,8 @@ class Lstm(Recurrent):
                 ranks = {"weights": [2], "recurrence": [1, 2]}.get(role.partition(".")[2], [1])
                 require(value.rank in ranks, f"{role} has the wrong rank")
                 require_equal(value.shape[0], cell.shape[1], f"{role} needs a row for each cell")
-        weights = joined([gate.weights for gate in gates.values()])
-        recurrence = joined([gate.recurrence for gate in gates.values()])
+        weights = concat_gates([gate.weights for gate in gates.values()])
+        recurrence = concat_gates([gate.recurrence for gate in gates.values()])
 
         def step(given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
             if recurrence.rank == 1:
@@ -264,14 +264,14 @@ class Lstm(Recurrent):
         """The biases that are added to the products, and zeros for the other gates."""
         weights = gates["output"].weights
         zeros = constant(np.zeros(int(weights.shape[0]), weights.dtype))
-        return joined([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
+        return concat_gates([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
 
     def advance(
         self,
         gates: Mapping[str, Gate[Value]],
         sums: Value,
         cell: Value,
-        standardize: Callable[[str, Value], Value] = standardize,
+        normalize_gate: Callable[[str, Value], Value] = normalize_gate,
     ) -> tuple[Value, Value]:
         """The hidden state before any projection, and the next cell state, from the gates' sums."""
         totals = dict(zip(gates, split(sums, len(gates), 1), strict=True))
@@ -281,7 +281,7 @@ class Lstm(Recurrent):
             if gate.peephole:
                 total += cell * gate.peephole
             if gate.norm:
-                total = standardize(name, total) * gate.norm
+                total = normalize_gate(name, total) * gate.norm
                 total = total + gate.bias if gate.bias else total
             activation = self.candidate_activation if name == "candidate" else self.gate_activation
             return self.activated(activation, total)

@@ -93,7 +93,7 @@ class TopK(Op):
     count: Dim
     axis: int
     largest: bool = True
-    selects = True
+    copies_elements = True
 
     def decompose(self, x: Value) -> tuple[Value, Value]:
         order = ArgSort(self.count, self.largest)(move_axis(x, self.axis, -1))

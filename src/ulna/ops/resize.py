@@ -81,7 +81,7 @@ class Resize(Op):
     fill: float = 0.0
     size_changes: Shape | None = None
 
-    def carried(self, operand: TensorType) -> Quantization | None:
+    def inherited_quantization(self, operand: TensorType) -> Quantization | None:
         quantization = operand.quantization
         copies = self.method == "nearest" and self.convention != "tf_crop_and_resize"
         return quantization if copies and quantization and quantization.axis is None else None

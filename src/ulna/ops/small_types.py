@@ -18,11 +18,11 @@ from ulna.ops.quantized import Table
 PowerRounding = Literal["up", "down", "nearest"]
 
 
-def is_small(dtype: DType) -> bool:
+def is_small_type(dtype: DType) -> bool:
     return dtype.itemsize == 1 and dtype.name not in ("bool", "int8", "uint8")
 
 
-def small_limits(dtype: DType) -> Any:
+def small_type_info(dtype: DType) -> Any:
     """The `finfo` or `iinfo` of a small type."""
     import ml_dtypes
 
@@ -36,8 +36,8 @@ class Decode(Op):
     elementwise = True
 
     def decompose(self, x: Value) -> Value:
-        require(is_small(x.dtype), "it needs a small type")
-        codes = np.arange(256, dtype=np.uint8) & np.uint8(2 ** small_limits(x.dtype).bits - 1)
+        require(is_small_type(x.dtype), "it needs a small type")
+        codes = np.arange(256, dtype=np.uint8) & np.uint8(2 ** small_type_info(x.dtype).bits - 1)
         numbers = codes.view(x.dtype).astype(INT8 if "int" in x.dtype.name else FLOAT32)
         return Table()(Bitcast(UINT8)(x), constant(numbers))
 
@@ -56,8 +56,8 @@ class Encode(Op):
     elementwise = True
 
     def decompose(self, x: Value) -> Value:
-        require(is_small(self.dtype), f"{self.dtype} is not a small type")
-        limits = small_limits(self.dtype)
+        require(is_small_type(self.dtype), f"{self.dtype} is not a small type")
+        limits = small_type_info(self.dtype)
         if "int" in self.dtype.name:
             codes = cast(x, INT32)
             if is_float(x.dtype):
@@ -73,11 +73,11 @@ class Encode(Op):
         return int(np.array(number, np.float32).astype(self.dtype).view(np.uint8))
 
     def _capped(self, codes: Value) -> Value:
-        greatest = self._code(float(small_limits(self.dtype).max))
+        greatest = self._code(float(small_type_info(self.dtype).max))
         return where(codes > greatest, greatest if self.saturates else self._code(np.inf), codes)
 
     def _float(self, x: Value) -> Value:
-        small, large = small_limits(self.dtype), np.finfo(x.dtype)
+        small, large = small_type_info(self.dtype), np.finfo(x.dtype)
         size = minimum(unary("abs", x), 2 * float(small.max))
         bias = large.maxexp - 1
         exponent = maximum((_bits(size) >> large.nmant) - bias, small.minexp)
@@ -104,7 +104,7 @@ def _bits(x: Value) -> Value:
 
 def decode(x: Value) -> Value:
     """`x` in a dtype that primitives compute on."""
-    return Decode()(x) if is_small(x.dtype) else x
+    return Decode()(x) if is_small_type(x.dtype) else x
 
 
 def convert(
@@ -113,6 +113,6 @@ def convert(
     """`cast`, from and to the small types too."""
     if x.type.real.dtype == dtype:
         return x
-    if is_small(dtype):
+    if is_small_type(dtype):
         return Encode(dtype, saturates, power_rounding)(decode(x))
     return cast(decode(x), dtype)

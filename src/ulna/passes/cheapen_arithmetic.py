@@ -6,7 +6,7 @@ from ulna.ir.nodes import Node, constant
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32, FLOAT64
 from ulna.ops.elementwise import Binary
-from ulna.passes.rules import are_powers_of_two, on, uniform
+from ulna.passes.rules import are_powers_of_two, on, splat_value
 
 
 def _is_float(node: Node) -> bool:
@@ -17,7 +17,7 @@ def _is_float(node: Node) -> bool:
 def power_as_product(op: Binary, node: Node, uses: Uses) -> Replacement:
     if op.function != "pow" or not _is_float(node):
         return None
-    x, exponent = node.inputs[0], uniform(node.inputs[1])
+    x, exponent = node.inputs[0], splat_value(node.inputs[1])
     return x * x if exponent == 2 else x * x * x if exponent == 3 else None
 
 

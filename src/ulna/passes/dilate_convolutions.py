@@ -7,13 +7,13 @@ from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ops.contraction import Conv
 from ulna.ops.movement import Slice
 from ulna.ops.rearrange import BatchToSpace, SpaceToBatch
-from ulna.passes.rules import keeps_numbers, moved_by, on
+from ulna.passes.rules import match_producer, on, preserves_quantization
 
 
 def _convolution_for(movement: Node, uses: Uses) -> tuple[Conv, Node] | None:
     """The convolution whose result `movement` alone reads, and does not convert."""
     (y,) = movement.inputs
-    if y.node and isinstance(y.node.op, Conv) and uses.once(y) and keeps_numbers(movement):
+    if y.node and isinstance(y.node.op, Conv) and uses.once(y) and preserves_quantization(movement):
         return y.node.op, y.node
     return None
 
@@ -23,7 +23,7 @@ def dilate_convolution(op: BatchToSpace, node: Node, uses: Uses) -> Replacement:
     if not (found := _convolution_for(node, uses)):
         return None
     conv, inner = found
-    made = moved_by(inner.inputs[0], SpaceToBatch)
+    made = match_producer(inner.inputs[0], SpaceToBatch)
     if not made or made[0].blocks != op.blocks or conv.strides != (1,) * len(op.blocks):
         return None
     dilated = dataclasses.replace(

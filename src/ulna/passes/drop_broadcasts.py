@@ -3,7 +3,7 @@
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ops.movement import Broadcast, broadcast_to
-from ulna.passes.rules import moved_by, numbers, on
+from ulna.passes.rules import constant_data, match_producer, on
 
 
 @on(Op)
@@ -19,9 +19,9 @@ def drop_broadcasts(op: Op, node: Node, uses: Uses) -> Replacement:
 
 
 def _before_broadcast(value: Value) -> Value:
-    if made := moved_by(value, Broadcast):
+    if made := match_producer(value, Broadcast):
         return made[1]
-    data = numbers(value)
+    data = constant_data(value)
     if data is None or 0 not in data.strides or not data.size:
         return value
     # A folded `Broadcast` is a view that repeats its elements.

@@ -9,7 +9,7 @@ from ulna.ops.elementwise import Binary, Bitcast, Cast, Clamp, Select
 from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose, broadcast_to
 from ulna.ops.quantized import Convert, Recenter, Reinterpret
 from ulna.ops.reduction import Mean, Reduce
-from ulna.passes.rules import either_way, on, uniform
+from ulna.passes.rules import both_orders, on, splat_value
 
 
 @on(Reshape, Broadcast, Pad, Concat, Cast, Bitcast, Convert, Reinterpret, Reduce, Mean)
@@ -47,8 +47,8 @@ def drop_neutral_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
     """`x * 1` and its kin. For floats `x + 0` stays, since it turns -0 into 0."""
     if op.function not in _NEUTRAL or node.is_quantized:
         return None
-    for x, other in either_way(node.inputs)[: 2 if op.function in _COMMUTATIVE else 1]:
-        number = uniform(other)
+    for x, other in both_orders(node.inputs)[: 2 if op.function in _COMMUTATIVE else 1]:
+        number = splat_value(other)
         if number != _NEUTRAL[op.function] or x.type != node.output.type:
             continue
         if not is_float(x.dtype) or (math.copysign(1, number) < 0) == (op.function == "add"):
@@ -59,7 +59,7 @@ def drop_neutral_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
 @on(Select)
 def drop_decided_select(op: Select, node: Node, uses: Uses) -> Replacement:
     condition, chosen, other = node.inputs
-    decision = True if chosen is other else uniform(condition)
+    decision = True if chosen is other else splat_value(condition)
     if decision is None or node.is_quantized:
         return None
     return broadcast_to(chosen if decision else other, node.output.shape)

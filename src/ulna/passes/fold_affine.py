@@ -10,12 +10,19 @@ from ulna.ir.dims import product
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ir.types import FLOAT32, FLOAT64, Array
-from ulna.ops.contraction import Convolving, MatMul
+from ulna.ops.contraction import ConvBase, MatMul
 from ulna.ops.elementwise import Binary, cast
 from ulna.ops.movement import check_axis, full, reshape
 from ulna.ops.normalization import BatchNormalize
 from ulna.passes.hoist_elementwise import moves_behind
-from ulna.passes.rules import CONTRACTIONS, are_powers_of_two, either_way, numbers, on, scaled
+from ulna.passes.rules import (
+    CONTRACTIONS,
+    are_powers_of_two,
+    both_orders,
+    constant_data,
+    match_scaling,
+    on,
+)
 
 # A mean within this many standard deviations of zero costs a batch norm at most four bits.
 _NEAR_DEVIATIONS = 16
@@ -45,7 +52,7 @@ def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
     """`contraction(x) * c`, or with `/`, `+` or `-`, where `c` varies only with the channel."""
     if op.function not in ("mul", "div", "add", "sub"):
         return None
-    for y, other in either_way(node.inputs)[: 2 if op.function in ("mul", "add") else 1]:
+    for y, other in both_orders(node.inputs)[: 2 if op.function in ("mul", "add") else 1]:
         inner = y.node
         if not inner or not _is_float_contraction(inner) or not uses.once(y):
             continue
@@ -73,12 +80,12 @@ def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
 def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
     """`contraction(x * c)`, or with `/`, where `c` is one number."""
     x, weights, *bias = node.inputs
-    found = scaled(x)
+    found = match_scaling(x)
     if not found or not uses.once(x) or not _is_float_contraction(node):
         return None
     factor = np.array(found[1]).astype(x.dtype)
     # Without a window, the scaled input may be one-hot, and must then pick the weights exactly.
-    has_window = isinstance(op, Convolving) and product(weights.shape[1:-1]) != 1
+    has_window = isinstance(op, ConvBase) and product(weights.shape[1:-1]) != 1
     if not are_powers_of_two(factor) and (not has_window or _has_whole_weights(node)):
         return None
     new = _combined(Binary("mul"), weights, factor)
@@ -88,7 +95,7 @@ def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
 @on(Binary)
 def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
     """`(a @ b) * c` as `(a * c) @ b`, where weights behind `a`, a query say, will take `c` in."""
-    found = scaled(node.output)
+    found = match_scaling(node.output)
     made = found and found[0].made_by(MatMul)
     if not found or not made or not uses.once(found[0]) or len(made[1]) > 2:
         return None
@@ -124,7 +131,7 @@ def _has_whole_weights(node: Node) -> bool:
 
 def _per_channel(value: Value, result: Value) -> Array | None:
     """A constant's entry for each position on the last axis of `result`, if that is all it has."""
-    data, channels = numbers(value), result.shape[-1]
+    data, channels = constant_data(value), result.shape[-1]
     if data is None or not isinstance(channels, int) or any(n != 1 for n in data.shape[:-1]):
         return None
     if data.size not in (1, channels) or not np.isfinite(data).all():

@@ -12,7 +12,7 @@ from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
 from ulna.ops.quantized import Reinterpret
-from ulna.passes.rules import keeps_numbers, on
+from ulna.passes.rules import on, preserves_quantization
 
 # A result may outgrow its operands by this many elements; past that it is cheaper to compute.
 _GROWTH = 1 << 16
@@ -54,8 +54,10 @@ def _is_constant(value: Value, depth: int) -> bool:
 
 def _moves_stored_numbers(node: Node) -> bool:
     if isinstance(node.op, Reshape | Transpose):
-        kept = node.op.carried(node.inputs[0].type)
-        return keeps_numbers(node) or (kept is not None and kept == node.output.quantization)
+        kept = node.op.inherited_quantization(node.inputs[0].type)
+        return preserves_quantization(node) or (
+            kept is not None and kept == node.output.quantization
+        )
     return isinstance(node.op, Reinterpret)
 
 

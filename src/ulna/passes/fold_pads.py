@@ -10,12 +10,12 @@ from ulna.ops.contraction import Conv
 from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import Pad, Pads, Transpose
 from ulna.ops.pooling import Pool
-from ulna.passes.rules import moved_by, on
+from ulna.passes.rules import match_producer, on
 
 
 def _spatial_pad(value: Value) -> tuple[Pad, Value] | None:
-    made = moved_by(value, Pad)
-    if (turned := moved_by(value, Transpose)) and (made := moved_by(turned[1], Pad)):
+    made = match_producer(value, Pad)
+    if (turned := match_producer(value, Transpose)) and (made := match_producer(turned[1], Pad)):
         pads = tuple(made[0].pads[axis] for axis in turned[0].order)
         made = Pad(pads, made[0].value), turned[0](made[1])
     return made if made and made[0].pads[0] == made[0].pads[-1] == (0, 0) else None

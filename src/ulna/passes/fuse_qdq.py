@@ -11,7 +11,7 @@ import numpy as np
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, inline
-from ulna.ir.types import FLOAT32, Quantization, decode_array
+from ulna.ir.types import FLOAT32, Quantization, dequantize_array
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
@@ -19,9 +19,9 @@ from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert, dequantize, reinterpreted
 from ulna.ops.rearrange import Rearrangement
 from ulna.passes.litert_floats import with_litert_floats
-from ulna.passes.quantization.conversion import encode
-from ulna.passes.quantization.site import is_narrow
-from ulna.passes.quantization.tables import computed, every_value, look_up
+from ulna.passes.quantization.conversion import to_stored
+from ulna.passes.quantization.site import is_8_or_16_bit
+from ulna.passes.quantization.tables import evaluate_function, every_value, look_up
 from ulna.passes.rules import CONTRACTIONS, on
 
 # How many clamps and movements quantizing looks past.
@@ -79,7 +79,7 @@ def _computed_as(real: Value, target: Quantization, uses: Uses, depth: int) -> V
         is_same = encoded.quantization == target
         return encoded if is_same else Convert(through_floats=True)(encoded, quantization=target)
     node = real.node
-    if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.sees_storage:
+    if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.takes_quantized_types:
         return None
     if isinstance(node.op, Clamp | Reshape | Transpose) and not node.is_quantized:
         inner = _computed_as(node.inputs[0], target, uses, depth - 1) if depth else None
@@ -105,21 +105,21 @@ def _on_grid(op: Op, target: Quantization) -> Op:
 def tabulate_floats(op: Convert, node: Node, uses: Uses) -> Replacement:
     """A float function of one dequantized tensor, quantized again, becomes a table of its bits."""
     (real,), target = node.inputs, node.output.quantization
-    source = None if real.quantization or not is_narrow(target) else _only_source(real)
+    source = None if real.quantization or not is_8_or_16_bit(target) else _only_source(real)
     encoded = source and _encoded(source)
-    if not source or not encoded or not is_narrow(encoded.quantization):
+    if not source or not encoded or not is_8_or_16_bit(encoded.quantization):
         return None
     if encoded.shape != real.shape:
         return None
     assert encoded.quantization
-    reals = decode_array(every_value(encoded.dtype), encoded.quantization)
+    reals = dequantize_array(every_value(encoded.dtype), encoded.quantization)
     function = Graph.between([source], [real])
 
     def stored_results(x: Value) -> Value:
         chain = Graph.between([x], inline(function, [x]))
-        return encode(with_litert_floats(chain).results[0], target, "reference")
+        return to_stored(with_litert_floats(chain).results[0], target, "reference")
 
-    table = computed(stored_results, reals).ravel()
+    table = evaluate_function(stored_results, reals).ravel()
     return reinterpreted(look_up(reinterpreted(encoded, None), table), target)
 
 

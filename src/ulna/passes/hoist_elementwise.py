@@ -17,7 +17,7 @@ from ulna.passes.layouts import (
     pointwise_operands,
     untransposed,
 )
-from ulna.passes.rules import CONTRACTIONS, keeps_numbers, moved_by, on
+from ulna.passes.rules import CONTRACTIONS, match_producer, on, preserves_quantization
 
 # How far back a rewrite looks, which keeps a sweep linear.
 _MOST_MOVES = 4
@@ -55,7 +55,11 @@ def hoist_elementwise(op: Op, node: Node, uses: Uses) -> Replacement:
 
 def _is_moved(value: Value) -> bool:
     node = value.node
-    return node is not None and isinstance(node.op, Reshape | Transpose) and keeps_numbers(node)
+    return (
+        node is not None
+        and isinstance(node.op, Reshape | Transpose)
+        and preserves_quantization(node)
+    )
 
 
 def moves_behind(value: Value) -> tuple[list[Node], Value]:
@@ -87,7 +91,7 @@ def _before(value: Value, moves: list[Node]) -> Value | None:
         return reshape(value, ())
     is_constant, start = value.data is not None, Node.next_serial()
     for move in moves:
-        made = moved_by(value, type(move.op))
+        made = match_producer(value, type(move.op))
         if made and made[0] == move.op and made[1].shape == move.inputs[0].shape:
             value = made[1]
         elif isinstance(move.op, Transpose):

@@ -8,7 +8,7 @@ from ulna.ir.dims import Shape
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ops.movement import Transpose, reshape, transpose
 from ulna.ops.quantized import Reinterpret, Table
-from ulna.passes.rules import moved_by
+from ulna.passes.rules import match_producer
 
 Order = Sequence[int]
 
@@ -36,7 +36,7 @@ def untransposed(value: Value, order: Order) -> Value:
     if value.type.size == 1:
         return value
     value = reshape(value, (1,) * (len(order) - value.rank) + value.shape)
-    if made := moved_by(value, Transpose):
+    if made := match_producer(value, Transpose):
         return transpose(made[1], [made[0].order[axis] for axis in inverse(order)])
     return transpose(value, inverse(order))
 

@@ -27,7 +27,7 @@ from ulna.ops.resize import Resize
 from ulna.passes.bodies import with_bodies
 from ulna.passes.quantization.nearest.reduction import factors_first
 from ulna.passes.quantization.reference.resize import bilinear_in_floats, is_bilinear
-from ulna.passes.rules import uniform
+from ulna.passes.rules import splat_value
 
 # Above this LiteRT's sigmoid is 1, and below the other it is the exponential.
 _SIGMOID_HIGH, _SIGMOID_LOW = 16.619047164916992, -9
@@ -66,7 +66,7 @@ def _exp(x: Value) -> Value:
 def _is_small_count(exponent: Value, x: Value) -> bool:
     """LiteRT multiplies, in place of calling `pow`, if it broadcasts one whole exponent."""
     is_broadcast = exponent.type.size == 1 and exponent.rank <= x.rank and exponent.shape != x.shape
-    return is_broadcast and uniform(exponent) in range(1, 65)
+    return is_broadcast and splat_value(exponent) in range(1, 65)
 
 
 def _whole_power(x: Value, exponent: int) -> Value:
@@ -79,7 +79,7 @@ def _whole_power(x: Value, exponent: int) -> Value:
 def _function(op: Op, *operands: Value) -> Value | None:
     match op, operands:
         case Binary("pow"), (x, exponent) if _is_small_count(exponent, x):
-            return _whole_power(x, int(uniform(exponent)))
+            return _whole_power(x, int(splat_value(exponent)))
         case Unary("exp" | "log" | "sin" | "cos" | "tanh") | Elu(), _:
             return _library(op, *operands)
         case Binary("pow" | "atan2" | "floor_div"), _:

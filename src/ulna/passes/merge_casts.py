@@ -6,12 +6,12 @@ from ulna.ir.nodes import Node
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_half, is_integer
 from ulna.ops.elementwise import Cast, cast
-from ulna.passes.rules import moved_by, on
+from ulna.passes.rules import match_producer, on
 
 
 @on(Cast)
 def merge_casts(op: Cast, node: Node, uses: Uses) -> Replacement:
-    made = moved_by(node.inputs[0], Cast)
+    made = match_producer(node.inputs[0], Cast)
     if not made or node.is_quantized or not _widens(made[1].dtype, made[0].dtype):
         return None
     return cast(made[1], op.dtype)

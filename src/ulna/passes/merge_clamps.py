@@ -6,7 +6,7 @@ from ulna.ir.nodes import Node
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import BOOL
 from ulna.ops.elementwise import Binary, Clamp
-from ulna.passes.rules import either_way, moved_by, on, uniform
+from ulna.passes.rules import both_orders, match_producer, on, splat_value
 
 
 @on(Binary)
@@ -14,8 +14,8 @@ def extreme_as_clamp(op: Binary, node: Node, uses: Uses) -> Replacement:
     """`max(x, c)` and `min(x, c)`."""
     if op.function not in ("max", "min") or node.is_quantized or node.output.dtype == BOOL:
         return None
-    for x, other in either_way(node.inputs):
-        bound = uniform(other)
+    for x, other in both_orders(node.inputs):
+        bound = splat_value(other)
         if bound is not None and not math.isnan(bound) and x.type == node.output.type:
             return (Clamp(low=bound) if op.function == "max" else Clamp(high=bound))(x)
     return None
@@ -23,7 +23,7 @@ def extreme_as_clamp(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 @on(Clamp)
 def merge_clamps(op: Clamp, node: Node, uses: Uses) -> Replacement:
-    made = moved_by(node.inputs[0], Clamp)
+    made = match_producer(node.inputs[0], Clamp)
     if not made or node.is_quantized:
         return None
     first, x = made

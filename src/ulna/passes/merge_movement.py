@@ -17,7 +17,7 @@ from ulna.ops.movement import (
     transpose,
 )
 from ulna.passes.layouts import moves_elements
-from ulna.passes.rules import keeps_numbers, moved_by, on
+from ulna.passes.rules import match_producer, on, preserves_quantization
 
 # Past this a chain of concatenations stays a chain, so that merging it takes linear time.
 _MOST_PARTS = 64
@@ -25,14 +25,14 @@ _MOST_PARTS = 64
 
 @on(Reshape)
 def merge_reshapes(op: Reshape, node: Node, uses: Uses) -> Replacement:
-    first = moved_by(node.inputs[0], Reshape)
-    return reshape(first[1], op.shape) if first and keeps_numbers(node) else None
+    first = match_producer(node.inputs[0], Reshape)
+    return reshape(first[1], op.shape) if first and preserves_quantization(node) else None
 
 
 @on(Transpose)
 def merge_transposes(op: Transpose, node: Node, uses: Uses) -> Replacement:
-    first = moved_by(node.inputs[0], Transpose)
-    if not first or not keeps_numbers(node):
+    first = match_producer(node.inputs[0], Transpose)
+    if not first or not preserves_quantization(node):
         return None
     return transpose(first[1], [first[0].order[axis] for axis in op.order])
 
@@ -40,7 +40,7 @@ def merge_transposes(op: Transpose, node: Node, uses: Uses) -> Replacement:
 @on(Transpose)
 def transpose_as_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
     (x,) = node.inputs
-    if moves_elements(op.order, x.shape) or not keeps_numbers(node):
+    if moves_elements(op.order, x.shape) or not preserves_quantization(node):
         return None
     return reshape(x, node.output.shape)
 
@@ -48,18 +48,18 @@ def transpose_as_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
 @on(Broadcast)
 def merge_broadcasts(op: Broadcast, node: Node, uses: Uses) -> Replacement:
     (x,) = node.inputs
-    if not keeps_numbers(node):
+    if not preserves_quantization(node):
         return None
     if x.type.size == node.output.type.size != 0:
         return reshape(x, op.shape)
-    first = moved_by(x, Broadcast)
+    first = match_producer(x, Broadcast)
     return op(first[1]) if first else None
 
 
 @on(Slice)
 def merge_slices(op: Slice, node: Node, uses: Uses) -> Replacement:
-    made = moved_by(node.inputs[0], Slice)
-    if not made or not keeps_numbers(node):
+    made = match_producer(node.inputs[0], Slice)
+    if not made or not preserves_quantization(node):
         return None
     first, x = made
     starts = [a + b * step for a, b, step in zip(first.starts, op.starts, first.steps, strict=True)]
@@ -78,7 +78,7 @@ def slice_one_part(op: Slice, node: Node, uses: Uses) -> Replacement:
         return None
     axis = joined.op.axis
     start, size, step = op.starts[axis], op.sizes[axis], op.steps[axis]
-    if not (keeps_numbers(node) and keeps_numbers(joined)):
+    if not (preserves_quantization(node) and preserves_quantization(joined)):
         return None
     for part in joined.inputs:
         extent = part.shape[axis]
@@ -92,8 +92,8 @@ def slice_one_part(op: Slice, node: Node, uses: Uses) -> Replacement:
 
 @on(Pad)
 def merge_pads(op: Pad, node: Node, uses: Uses) -> Replacement:
-    made = moved_by(node.inputs[0], Pad)
-    if not made or not keeps_numbers(node) or not _same_number(op.value, made[0].value):
+    made = match_producer(node.inputs[0], Pad)
+    if not made or not preserves_quantization(node) or not _same_number(op.value, made[0].value):
         return None
     pairs = zip(made[0].pads, op.pads, strict=True)
     return Pad(tuple((a + c, b + d) for (a, b), (c, d) in pairs), op.value)(made[1])
@@ -106,12 +106,12 @@ def _same_number(a: float, b: float) -> bool:
 @on(Concat)
 def merge_concats(op: Concat, node: Node, uses: Uses) -> Replacement:
     """Parts that are concatenations on the same axis are opened, and empty ones dropped."""
-    if not keeps_numbers(node):
+    if not preserves_quantization(node):
         return None
     parts: list[Value] = []
     for part in node.inputs:
         inner = part.node
-        opens = inner and inner.op == op and uses.once(part) and keeps_numbers(inner)
+        opens = inner and inner.op == op and uses.once(part) and preserves_quantization(inner)
         if inner and opens and len(parts) + len(inner.inputs) < _MOST_PARTS:
             parts += inner.inputs
         elif part.shape[op.axis] != 0:

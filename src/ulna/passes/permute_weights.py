@@ -8,14 +8,14 @@ from ulna.ir.rewrite import Replacement, Uses, with_operands
 from ulna.ops.contraction import FullyConnected, MatMul
 from ulna.ops.movement import Reshape, Transpose, reshape
 from ulna.passes.layouts import inverse
-from ulna.passes.rules import moved_by, on
+from ulna.passes.rules import match_producer, on
 
 
 @on(MatMul, FullyConnected)
 def permute_weights(op: MatMul | FullyConnected, node: Node, uses: Uses) -> Replacement:
     rows, weights, *bias = node.inputs
-    flattened = moved_by(rows, Reshape)
-    made = moved_by(flattened[1], Transpose) if flattened else None
+    flattened = match_producer(rows, Reshape)
+    made = match_producer(flattened[1], Transpose) if flattened else None
     if not made or weights.data is None or weights.rank != 2:
         return None
     summed = 0 if isinstance(op, MatMul) else 1

@@ -52,7 +52,7 @@ from ulna.passes.merge_movement import (
 from ulna.passes.optimizer import Applied, Optimizer
 from ulna.passes.permute_weights import permute_weights
 from ulna.passes.pool_in_place import pooling_in_place
-from ulna.passes.quantization import AFTER_LOWERING, Forms, lower_quantization
+from ulna.passes.quantization import AFTER_LOWERING, Lowerings, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
@@ -119,15 +119,16 @@ def optimize(
     graph: Graph,
     options: Options,
     keeps: Callable[[Node], bool],
-    forms: Forms | None = None,
+    lowerings: Lowerings | None = None,
     for_export: bool = False,
 ) -> Graph:
     """A graph with no quantized types, in which all that `keeps` rejects is a primitive.
 
-    `forms` are tried on quantized operators before those of the rounding. `for_export` keeps float
+    `lowerings` are tried on quantized operators before those of the rounding.
+    `for_export` keeps float
     layers whole, where reference rounding would spell out the order of their sums.
     """
-    return _run_passes(graph, Optimizer(options), keeps, forms, for_export)
+    return _run_passes(graph, Optimizer(options), keeps, lowerings, for_export)
 
 
 def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
@@ -141,7 +142,7 @@ def _run_passes(
     graph: Graph,
     optimizer: Optimizer,
     keeps: Callable[[Node], bool],
-    forms: Forms | None = None,
+    lowerings: Lowerings | None = None,
     for_export: bool = False,
 ) -> Graph:
     run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
@@ -163,7 +164,7 @@ def _run_passes(
     graph = run(
         "fuse", graph, partial(simplify, rewrites=EXACT if keeps_float_bits else EXACT + INEXACT)
     )
-    lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=forms)
+    lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=lowerings)
     graph = run("lower", graph, lower)
     if Pool in kinds and Transpose in kinds:
         graph = run("pools", graph, partial(sweep, rewrites=(pooling_in_place(keeps),)))

@@ -7,7 +7,7 @@ from ulna.ir.nodes import Node
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ops.movement import Transpose, reshape
 from ulna.ops.pooling import Pool
-from ulna.passes.rules import Rewrite, moved_by, on
+from ulna.passes.rules import Rewrite, match_producer, on
 
 
 def pooling_in_place(keeps: Callable[[Node], bool]) -> Rewrite:
@@ -19,7 +19,7 @@ def pooling_in_place(keeps: Callable[[Node], bool]) -> Rewrite:
         made, rank = pooled.node, pooled.rank
         if not made or not isinstance(made.op, Pool) or not uses.once(pooled) or keeps(made):
             return None
-        pool, before = made.op, moved_by(made.inputs[0], Transpose)
+        pool, before = made.op, match_producer(made.inputs[0], Transpose)
         to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
         if not before or (before[0].order, op.order) != (to_last, to_first):
             return None

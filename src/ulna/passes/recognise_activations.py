@@ -16,7 +16,7 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32
 from ulna.ops.activations import Gelu, HardSigmoid, HardSwish
 from ulna.ops.elementwise import Binary, Clamp, Unary
-from ulna.passes.rules import applied, on, scaled, uniform
+from ulna.passes.rules import applied, match_scaling, on, splat_value
 
 # The coefficient of each power of `x`, and of the gate.
 Polynomial = dict[tuple[int, int], float]
@@ -77,9 +77,9 @@ def _expanded(value: Value, x: Value, gate: Value, depth: int) -> Polynomial | N
     if value is x or value is gate:
         return {(1, 0) if value is x else (0, 1): 1}
     if value.data is not None or not depth:
-        number = uniform(value)
+        number = splat_value(value)
         return None if number is None else {(0, 0): number}
-    if found := scaled(value):
+    if found := match_scaling(value):
         inner = _expanded(found[0], x, gate, depth - 1)
         return inner and {powers: factor * found[1] for powers, factor in inner.items()}
     sum_of, product_of = applied(value, "add"), applied(value, "mul")

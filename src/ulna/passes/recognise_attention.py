@@ -8,7 +8,7 @@ from ulna.ops.contraction import MatMul
 from ulna.ops.elementwise import Compare, Select
 from ulna.ops.movement import transpose
 from ulna.ops.normalization import Softmax
-from ulna.passes.rules import applied, either_way, moved_by, on, scaled, uniform
+from ulna.passes.rules import applied, both_orders, match_producer, match_scaling, on, splat_value
 
 
 @on(MatMul)
@@ -18,13 +18,13 @@ def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
         return None
     guarded, value = operands
     weights = _without_nan_guard(guarded)
-    softmax = moved_by(weights, Softmax)
+    softmax = match_producer(weights, Softmax)
     if not softmax or softmax[0] != Softmax(3):
         return None
     scores = softmax[1]
-    readings = [(scores, []), *((a, [b]) for a, b in either_way(applied(scores, "add")))]
+    readings = [(scores, []), *((a, [b]) for a, b in both_orders(applied(scores, "add")))]
     for unmasked, masks in readings:
-        products, scale = scaled(unmasked) or (unmasked, 1.0)
+        products, scale = match_scaling(unmasked) or (unmasked, 1.0)
         pair = _factors(products)
         alone = all(map(uses.once, (guarded, scores, unmasked, products)))
         if pair and alone and products.shape == scores.shape:
@@ -41,7 +41,7 @@ def _without_nan_guard(weights: Value) -> Value:
     if choice := weights.made_by(Select):
         condition, chosen, x = choice[1]
         is_nan = condition.made_by(Compare) == (Compare("not_equal"), (x, x))
-        if is_nan and uniform(chosen) == 0 and x.type == weights.type:
+        if is_nan and splat_value(chosen) == 0 and x.type == weights.type:
             return x
     return weights
 

@@ -5,9 +5,9 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32, FLOAT64
 from ulna.ops.activations import Rsqrt
 from ulna.ops.elementwise import Binary
-from ulna.ops.normalization import RmsNormalize, Standardize
+from ulna.ops.normalization import LayerNorm, RmsNormalize
 from ulna.ops.reduction import Mean
-from ulna.passes.rules import applied, either_way, moved_by, on, uniform
+from ulna.passes.rules import applied, both_orders, match_producer, on, splat_value
 
 
 @on(Binary)
@@ -15,13 +15,13 @@ def recognise_norm(op: Binary, node: Node, uses: Uses) -> Replacement:
     if node.output.dtype not in (FLOAT32, FLOAT64):
         return None
     for x, radicand in _over_roots(node.output):
-        for mean_square, other in either_way(applied(radicand, "add")):
-            mean, epsilon = moved_by(mean_square, Mean), uniform(other)
+        for mean_square, other in both_orders(applied(radicand, "add")):
+            mean, epsilon = match_producer(mean_square, Mean), splat_value(other)
             if not mean or epsilon is None or applied(mean[1], "mul") != (x, x):
                 continue
             difference = applied(x, "sub")
-            if difference and moved_by(difference[1], Mean) == (mean[0], difference[0]):
-                return Standardize(mean[0].axes, epsilon)(difference[0])
+            if difference and match_producer(difference[1], Mean) == (mean[0], difference[0]):
+                return LayerNorm(mean[0].axes, epsilon)(difference[0])
             return RmsNormalize(mean[0].axes, epsilon)(x)
     return None
 
@@ -31,9 +31,9 @@ def _over_roots(value: Value) -> list[tuple[Value, Value]]:
     found = []
     if (quotient := applied(value, "div")) and (root := applied(quotient[1], "sqrt")):
         found.append((quotient[0], root[0]))
-    for x, factor in either_way(applied(value, "mul")):
-        if made := moved_by(factor, Rsqrt):
+    for x, factor in both_orders(applied(value, "mul")):
+        if made := match_producer(factor, Rsqrt):
             found.append((x, made[1]))
         elif applied(factor, "div"):
-            found += [(x, y) for one, y in _over_roots(factor) if uniform(one) == 1]
+            found += [(x, y) for one, y in _over_roots(factor) if splat_value(one) == 1]
     return found

@@ -5,7 +5,7 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ops.elementwise import Binary
 from ulna.ops.normalization import LogSoftmax, Softmax
 from ulna.ops.reduction import Reduce
-from ulna.passes.rules import applied, moved_by, on
+from ulna.passes.rules import applied, match_producer, on
 
 
 @on(Binary)
@@ -23,9 +23,9 @@ def recognise_softmax(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 def _source(shifted: Value, total: Value) -> tuple[int, Value] | None:
     """The axis and `x`, if `shifted` is `x - max(x)` and `total` is the sum of its exponentials."""
-    difference, summed = applied(shifted, "sub"), moved_by(total, Reduce)
+    difference, summed = applied(shifted, "sub"), match_producer(total, Reduce)
     if not difference or not summed or applied(summed[1], "exp") != (shifted,):
         return None
     (x, peak), axes = difference, summed[0].axes
-    fits = summed[0].function == "add" and moved_by(peak, Reduce) == (Reduce("max", axes), x)
+    fits = summed[0].function == "add" and match_producer(peak, Reduce) == (Reduce("max", axes), x)
     return (axes[0], x) if fits and len(axes) == 1 else None

@@ -35,7 +35,7 @@ def on(*kinds: type[Op]) -> Callable[[Function], Rewrite]:
     return partial(Rewrite, kinds)
 
 
-def keeps_numbers(node: Node) -> bool:
+def preserves_quantization(node: Node) -> bool:
     """Whether the operands and results are all unquantized, or share one per-tensor encoding."""
     first = node.inputs[0].type.quantization
     for value in node.inputs[1:] + node.outputs:
@@ -44,10 +44,10 @@ def keeps_numbers(node: Node) -> bool:
     return first is None or first.axis is None
 
 
-def moved_by(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
+def match_producer(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
     """The `kind` of movement that gave `value`, and its operand, if it did not also convert."""
     node = value.node
-    if node and isinstance(node.op, kind) and keeps_numbers(node):
+    if node and isinstance(node.op, kind) and preserves_quantization(node):
         return node.op, node.inputs[0]
     return None
 
@@ -60,14 +60,14 @@ def applied(value: Value, function: str) -> Operands | None:
     return None
 
 
-def numbers(value: Value) -> Array | None:
+def constant_data(value: Value) -> Array | None:
     """The elements of an unquantized constant."""
     return None if value.type.quantization else value.data
 
 
-def uniform(value: Value) -> Any:
+def splat_value(value: Value) -> Any:
     """The number that every element of an unquantized constant is, or None."""
-    data = numbers(value)
+    data = constant_data(value)
     if data is None or not data.size or data.dtype.kind == "c":
         return None
     first = data.flat[0]
@@ -85,16 +85,16 @@ def are_powers_of_two(data: Array) -> bool:
     return bool(np.all(np.abs(np.frexp(data)[0]) == 0.5))
 
 
-def either_way(operands: Operands | None) -> list[tuple[Value, Value]]:
+def both_orders(operands: Operands | None) -> list[tuple[Value, Value]]:
     """Two operands in both orders; nothing for None."""
     return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
 
 
-def scaled(value: Value) -> tuple[Value, float] | None:
+def match_scaling(value: Value) -> tuple[Value, float] | None:
     """`x` and `c`, if `value` is `x * c` or `x / (1 / c)` for one finite number other than 0."""
     for function, orders in (("mul", 2), ("div", 1)):
-        for x, other in either_way(applied(value, function))[:orders]:
-            number = uniform(other)
+        for x, other in both_orders(applied(value, function))[:orders]:
+            number = splat_value(other)
             if number and math.isfinite(number) and x.type == value.type:
                 return x, number if function == "mul" else 1 / number
     return None

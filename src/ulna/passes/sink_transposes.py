@@ -19,11 +19,11 @@ from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose,
 from ulna.ops.normalization import (
     BatchNormalize,
     L2Normalize,
+    LayerNorm,
     LocalResponseNormalize,
     LogSoftmax,
     RmsNormalize,
     Softmax,
-    Standardize,
 )
 from ulna.ops.rearrange import ChannelShuffle, Extend, Reverse, Split, Tile
 from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce, TopK
@@ -40,7 +40,7 @@ from ulna.passes.layouts import (
     untransposed,
     with_unit_axes,
 )
-from ulna.passes.rules import keeps_numbers, moved_by, on
+from ulna.passes.rules import match_producer, on, preserves_quantization
 
 # Operators whose only tie to a layout is a parameter called `axis`, or `axes`.
 _ON_ONE_AXIS = (
@@ -49,7 +49,7 @@ _ON_ONE_AXIS = (
 )
 _ON_SOME_AXES = (
     *(Reduce, Mean, Reverse, Resize),
-    *(Standardize, RmsNormalize, L2Normalize, LocalResponseNormalize),
+    *(LayerNorm, RmsNormalize, L2Normalize, LocalResponseNormalize),
 )
 # Operators whose parameters have an entry for every axis.
 _ON_EVERY_AXIS: dict[type[Op], tuple[str, ...]] = {
@@ -86,7 +86,7 @@ def _leading_transpose(node: Node, operands: Sequence[Value]) -> Node | None:
     """The transpose to follow: the first that is not broadcast, and by choice moves something."""
     found = None
     for value in operands:
-        made = moved_by(value, Transpose)
+        made = match_producer(value, Transpose)
         if not made or value.rank != node.outputs[0].rank:
             continue
         # Two formulas may stand for one size, so only an axis of 1 is known to be broadcast.
@@ -128,7 +128,7 @@ def _before_transpose(op: Any, order: Order) -> Op | None:
 @on(Gather)
 def sink_through_gather(op: Gather, node: Node, uses: Uses) -> Replacement:
     x, indices, *others = node.inputs
-    made = moved_by(x, Transpose)
+    made = match_producer(x, Transpose)
     if not made or not x.node or others or not is_per_tensor(node):
         return None
     order, source = made[0].order, made[0].order[op.axis]
@@ -142,8 +142,8 @@ def sink_through_gather(op: Gather, node: Node, uses: Uses) -> Replacement:
 def sink_through_reshape(op: Reshape, node: Node, uses: Uses) -> Replacement:
     """Where the axes that are merged were already neighbours, as in a channel shuffle."""
     (y,) = node.inputs
-    made = moved_by(y, Transpose)
-    groups = reshape_groups(y.shape, op.shape) if made and keeps_numbers(node) else None
+    made = match_producer(y, Transpose)
+    groups = reshape_groups(y.shape, op.shape) if made and preserves_quantization(node) else None
     if not made or not y.node or groups is None:
         return None
     order, x = made[0].order, made[1]
@@ -164,9 +164,13 @@ def sink_through_reshape(op: Reshape, node: Node, uses: Uses) -> Replacement:
 def merge_across_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
     """Two transposes with a reshape between that only merges axes, as in a pixel shuffle."""
     (y,) = node.inputs
-    merge = moved_by(y, Reshape)
-    first = moved_by(merge[1], Transpose) if merge else None
-    if not merge or not first or not (uses.once(y) and uses.once(merge[1]) and keeps_numbers(node)):
+    merge = match_producer(y, Reshape)
+    first = match_producer(merge[1], Transpose) if merge else None
+    if (
+        not merge
+        or not first
+        or not (uses.once(y) and uses.once(merge[1]) and preserves_quantization(node))
+    ):
         return None
     groups = reshape_groups(merge[1].shape, y.shape)
     if groups is None or any(len(group.after) > 1 for group in groups):

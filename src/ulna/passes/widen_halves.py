@@ -20,10 +20,10 @@ def widen_halves(graph: Graph) -> Graph:
         if op is not node.op:
             return with_operands(node, node.inputs, op).outputs
         halves = [value for value in node.inputs if is_half(value.dtype)]
-        if not halves or op.sees_storage or isinstance(op, Cast | Bitcast | Encode):
+        if not halves or op.takes_quantized_types or isinstance(op, Cast | Bitcast | Encode):
             return None
         # Moving elements loses nothing, and a table that is gathered from stays half the size.
-        if op.selects and not any(value in unrounded for value in halves):
+        if op.copies_elements and not any(value in unrounded for value in halves):
             return None
         wide = with_operands(node, [unrounded.get(x) or widen(x) for x in node.inputs]).outputs
         pairs = zip(wide, node.outputs, strict=True)

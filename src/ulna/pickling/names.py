@@ -141,7 +141,7 @@ STORED = {
     "log_softmax": "ulna.ops.normalization.LogSoftmax axis beta",
     "rms_normalize": "ulna.ops.normalization.RmsNormalize axes epsilon",
     "softmax": "ulna.ops.normalization.Softmax axis beta",
-    "layer_norm": "ulna.ops.normalization.Standardize axes epsilon",
+    "layer_norm": "ulna.ops.normalization.LayerNorm axes epsilon",
     "pack": "ulna.ops.packing.Pack radix group dtype",
     "unpack": "ulna.ops.packing.Unpack radix group count",
     "stand_in": "ulna.ops.placeholders.StandIn results label",

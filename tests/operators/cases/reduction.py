@@ -18,7 +18,7 @@ from tests.operators.cases.common import (
     sums,
 )
 from ulna.ir.types import BOOL, is_float
-from ulna.ops.normalization import LogSoftmax, Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, LogSoftmax, Softmax
 from ulna.ops.pooling import Pool
 from ulna.ops.reduction import ArgExtreme, Cumulative, Mean, Reduce
 
@@ -71,7 +71,7 @@ def normalizations(seed):
 
     def normalize(x):
         ops = [kind(axis) for kind in (Softmax, LogSoftmax) for axis in (1, 2)]
-        ops += [Standardize((2,), 1e-2), Standardize((0, 1), 1e-2), Mean((1, 2))]
+        ops += [LayerNorm((2,), 1e-2), LayerNorm((0, 1), 1e-2), Mean((1, 2))]
         ops += [ArgExtreme("max", 2), ArgExtreme("min", 1, last=True)]
         return {str(op): op(x) for op in ops}
 

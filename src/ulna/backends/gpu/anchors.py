@@ -6,7 +6,7 @@ from ulna.backends.codegen.anchor import Anchor
 from ulna.backends.codegen.places import Order
 from ulna.ir.dims import Shape
 from ulna.ir.types import FLOAT32, INT32, TensorType
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 
 
 class Windowed(Anchor):
@@ -47,7 +47,7 @@ class Depthwise(Windowed):
 class Normalize(Anchor):
     """`whole`, over the last axis."""
 
-    whole: Softmax | Standardize
+    whole: Softmax | LayerNorm
 
     def infer(self, x: TensorType) -> TensorType:
         return x

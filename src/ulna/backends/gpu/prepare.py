@@ -14,7 +14,7 @@ from ulna.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import full, move_axis, pad, reshape, transpose
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import reduce
 
@@ -26,7 +26,7 @@ _BYTEWISE_DEPTH = 16
 def prepare(graph: Graph, in_float16: bool) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
         op = node.op
-        if isinstance(op, Softmax | Standardize):
+        if isinstance(op, Softmax | LayerNorm):
             return Normalize(op)(*node.inputs)
         if not isinstance(op, Conv | MatMul):
             return None

@@ -13,7 +13,7 @@ from ulna.ops.control import If, Scan, While
 from ulna.ops.elementwise import Bitcast, Select, broadcast_shapes
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import Iota
-from ulna.ops.normalization import Softmax, Standardize
+from ulna.ops.normalization import LayerNorm, Softmax
 from ulna.ops.reduction import Cumulative, Reduce
 
 
@@ -29,7 +29,7 @@ def declines(node: Node, limits: Limits) -> str | None:
         if value.dtype == FLOAT64 and _computes(node):
             return "WGSL has no float64"
         # A view of a stored tensor may be far larger, and never be stored itself.
-        is_stored = value.node is None or not value.node.op.selects
+        is_stored = value.node is None or not value.node.op.copies_elements
         size = int(max(bounds(value.type.nbytes)[0], 0))
         if reason := too_large(size, limits.binding_bytes if is_stored else 2**31):
             return reason
@@ -46,7 +46,7 @@ def declines(node: Node, limits: Limits) -> str | None:
 
 def _is_over_rows(node: Node) -> bool:
     op = node.op
-    if not isinstance(op, Softmax | Standardize) or node.output.dtype != FLOAT32:
+    if not isinstance(op, Softmax | LayerNorm) or node.output.dtype != FLOAT32:
         return False
     axes = (op.axis,) if isinstance(op, Softmax) else op.axes
     return axes == (node.output.rank - 1,)
@@ -67,7 +67,7 @@ def _serial_steps(node: Node) -> float:
         return bounds(product(broadcast_shapes(*(each.shape for each in node.inputs[2:]))))[0]
     if isinstance(op, Cumulative | ArgSort):
         return bounds(x[op.axis if isinstance(op, Cumulative) else -1])[0]
-    if isinstance(op, Reduce | Softmax | Standardize):
+    if isinstance(op, Reduce | Softmax | LayerNorm):
         axes = op.axes if isinstance(op, Reduce) else (-1,)
         return bounds(product(x[axis] for axis in axes))[0] / LARGEST_TEAM
     if isinstance(op, Conv | MatMul):

@@ -15,13 +15,13 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Shape
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, DType, Quantization, is_integer
-from ulna.ops.blocks import DecodeBlocks, repeated
+from ulna.ops.blocks import DecodeBlocks, repeat_blocks
 from ulna.ops.elementwise import Clamp, cast, equal, maximum, minimum, unary, where, widen
 from ulna.ops.known import known, precomputed
 from ulna.ops.movement import check_axis, reshape
 from ulna.ops.quantized import Reinterpret, dequantize, quantize
 from ulna.ops.reduction import reduce
-from ulna.ops.small_types import convert, decode, is_small, small_limits
+from ulna.ops.small_types import convert, decode, is_small_type, small_type_info
 
 
 def raw_integers(x: Value) -> Value:
@@ -82,7 +82,7 @@ class QuantParams(NamedTuple):
         if not self.block:
             return reshape(parameter, (x.shape[axis],) + (1,) * (x.rank - 1 - axis))
         require(self.block > 0 and parameter.rank == x.rank, "it needs a scale for each block")
-        return repeated(parameter, axis, self.block, x.shape[axis])
+        return repeat_blocks(parameter, axis, self.block, x.shape[axis])
 
     def decode(self, x: Value, dtype: DType | None = None) -> Value:
         """Dequantize `x`."""
@@ -120,8 +120,8 @@ class QuantParams(NamedTuple):
         steps = unary("round", cast(steps, FLOAT32)) if whole else steps
         if self.zero:
             steps += self.broadcastable(convert(self.zero, steps.dtype), x)
-        if whole and is_small(dtype):
-            steps = Clamp(int(small_limits(dtype).min), int(small_limits(dtype).max))(steps)
+        if whole and is_small_type(dtype):
+            steps = Clamp(int(small_type_info(dtype).min), int(small_type_info(dtype).max))(steps)
         return convert(steps, dtype, saturates)
 
 

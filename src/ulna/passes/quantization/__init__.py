@@ -6,6 +6,6 @@ family has a file. `docs/arithmetic.md` states what they compute.
 
 from ulna.passes.quantization.lower import lower_quantization
 from ulna.passes.quantization.rules import AFTER_LOWERING
-from ulna.passes.quantization.site import Forms
+from ulna.passes.quantization.site import Lowerings
 
-__all__ = ["AFTER_LOWERING", "Forms", "lower_quantization"]
+__all__ = ["AFTER_LOWERING", "Lowerings", "lower_quantization"]

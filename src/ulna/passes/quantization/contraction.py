@@ -26,35 +26,35 @@ from ulna.ops.elementwise import cast
 from ulna.ops.known import known
 from ulna.ops.movement import full, move_axis, padded_to, reshape
 from ulna.ops.reduction import reduce
-from ulna.passes.quantization.conversion import decode, encode
+from ulna.passes.quantization.conversion import to_real, to_stored
 from ulna.passes.quantization.scaling import (
-    in_float32,
-    in_floats_beyond,
+    float32_product,
     largest_centred,
     largest_elements,
     rescale,
     rescale_sum,
     rescale_wide,
+    with_float_fallback,
 )
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
-from ulna.passes.quantization.tables import computed
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
+from ulna.passes.quantization.tables import evaluate_function
 
 Contraction: TypeAlias = Conv | ConvTranspose | FullyConnected | MatMul
 # So many products of centred bytes always fit int32.
 _LONGEST_BYTE_SUM = 2**15
 
 
-def channel_axis(op: Contraction, weights: Stored) -> int:
+def channel_axis(op: Contraction, weights: StoredTensor) -> int:
     """The weights' axis of output channels."""
     return weights.value.rank - 1 if isinstance(op, MatMul) else 0
 
 
-def summed_axes(op: Contraction, weights: Stored) -> tuple[int, ...]:
+def summed_axes(op: Contraction, weights: StoredTensor) -> tuple[int, ...]:
     rank = weights.value.rank
     return (rank - 2,) if isinstance(op, MatMul) else tuple(range(1, rank))
 
 
-def are_integer_weights(op: Contraction, weights: Stored) -> bool:
+def are_integer_weights(op: Contraction, weights: StoredTensor) -> bool:
     """Whether they are narrow, with one zero point, and at most a scale for each channel."""
     held = weights.quantization
     if held is None or held.dtype.itemsize > 2:
@@ -64,25 +64,25 @@ def are_integer_weights(op: Contraction, weights: Stored) -> bool:
     )
 
 
-def weight_zero(weights: Stored) -> int:
+def weight_zero(weights: StoredTensor) -> int:
     return int(weights.zero[0] if isinstance(weights.zero, tuple) else weights.zero)
 
 
-def _with_one_zero(weights: Stored) -> Stored:
+def _with_one_zero(weights: StoredTensor) -> StoredTensor:
     """Bytes that have a zero point for each channel are centred, in 16 bits."""
     held = weights.quantization
     if not held or held.axis is None or held.dtype.itemsize > 1 or len(set(held.zero_point)) == 1:
         return weights
     centred = cast(weights.value, INT16) - held.arrays(weights.value.rank)[1]
-    return Stored(centred, Quantization(INT16, held.scale, 0, held.axis))
+    return StoredTensor(centred, Quantization(INT16, held.scale, 0, held.axis))
 
 
-def bias_in_steps(bias: Stored, steps: Array) -> Value | None:
+def bias_in_steps(bias: StoredTensor, steps: Array) -> Value | None:
     """The bias in units of the accumulator, if that can hold it."""
     integral = bias.quantization and bias.value.dtype in (INT32, INT64) and not np.any(bias.zero)
     if integral and np.allclose(bias.scale, steps, rtol=1e-4, atol=0):
         return bias.value
-    real = known(decode(bias))
+    real = known(to_real(bias))
     if real is None:
         return None
     with np.errstate(all="ignore"):
@@ -90,7 +90,7 @@ def bias_in_steps(bias: Stored, steps: Array) -> Value | None:
     return constant(whole, INT32) if np.all(np.abs(whole) < 2**30) else None
 
 
-def _largest_sums(op: Contraction, x: Stored, weights: Stored, room: float) -> Array:
+def _largest_sums(op: Contraction, x: StoredTensor, weights: StoredTensor, room: float) -> Array:
     """A bound on the magnitude of each output channel's sum of products, for any input.
 
     The weights are read only if the bound that follows from their dtype is not below `room`.
@@ -106,14 +106,18 @@ def _largest_sums(op: Contraction, x: Stored, weights: Stored, room: float) -> A
     )
 
 
-def largest_total(op: Contraction, x: Stored, weights: Stored, bias: Value | None = None) -> float:
+def largest_total(
+    op: Contraction, x: StoredTensor, weights: StoredTensor, bias: Value | None = None
+) -> float:
     """A bound on the magnitude of what `accumulate` gives."""
     offsets = largest_elements(bias) if bias else np.zeros(())
     sums = _largest_sums(op, x, weights, 2**31 - offsets.max(initial=0))
     return float((sums + offsets).max(initial=0))
 
 
-def accumulate(op: Contraction, x: Stored, weights: Stored, bias: Value | None = None) -> Value:
+def accumulate(
+    op: Contraction, x: StoredTensor, weights: StoredTensor, bias: Value | None = None
+) -> Value:
     """The sums of the products of the centred integers, plus `bias`.
 
     They are int32 where no input can overflow that, and otherwise int64. Even then the products are
@@ -155,7 +159,7 @@ def _requantized(site: Site[Contraction], total: Value, largest: float) -> Value
     op, (x, weights, *bias), target = site.op, site.operands, site.target
     steps = x.scale * np.array(weights.scale)
     if site.rounding == "nearest":
-        return rescale(total, in_float32(steps, over=target.scale), target)
+        return rescale(total, float32_product(steps, over=target.scale), target)
     factor = steps / target.scale
     if isinstance(op, FullyConnected) and weights.value.dtype.itemsize == 1:
         return rescale(total, factor, target, "float64")
@@ -163,10 +167,10 @@ def _requantized(site: Site[Contraction], total: Value, largest: float) -> Value
     if x.value.dtype.itemsize == 1 or narrow_bias:
         return rescale_sum(total, largest, factor, target)
     fixed = rescale_wide(total, factor, target)
-    return fixed if largest < 2**47 else in_floats_beyond(2**47, fixed, total, factor, target)
+    return fixed if largest < 2**47 else with_float_fallback(2**47, fixed, total, factor, target)
 
 
-def _within_int32(site: Site[Contraction], weights: Stored, bias: Value) -> Value:
+def _within_int32(site: Site[Contraction], weights: StoredTensor, bias: Value) -> Value:
     """`bias`, moved far enough toward zero that the sums fit int32, if that changes no result.
 
     Quantizers give a channel whose weights are all but zero a bias at the very end of int32. Such
@@ -180,20 +184,22 @@ def _within_int32(site: Site[Contraction], weights: Stored, bias: Value) -> Valu
         return bias
     moved = np.clip(data, sums - (2**31 - 1), 2**31 - 1 - sums)
     ends = np.stack([np.minimum(data, moved) - sums, np.maximum(data, moved) + sums])
-    least, most = computed(lambda total: _requantized(site, total, 2**32), ends.astype(INT64))
+    least, most = evaluate_function(
+        lambda total: _requantized(site, total, 2**32), ends.astype(INT64)
+    )
     return constant(np.where(least == most, moved, data), INT32)
 
 
 def contraction(site: Site[Contraction]) -> Lowered:
     op, (x, weights, *bias), target = site.op, site.operands, site.results[0].quantization
     weights = _with_one_zero(weights)
-    if not (is_narrow(x.quantization) and are_integer_weights(op, weights)):
+    if not (is_8_or_16_bit(x.quantization) and are_integer_weights(op, weights)):
         return None
     steps = x.scale * np.array(weights.scale)
     offsets = [bias_in_steps(vector, steps) for vector in bias]
-    if not is_narrow(target) or None in offsets:
+    if not is_8_or_16_bit(target) or None in offsets:
         real = cast(accumulate(op, x, weights), FLOAT32) * constant(steps, FLOAT32)
-        return encode(sum(map(decode, bias), real), target, site.rounding)
+        return to_stored(sum(map(to_real, bias), real), target, site.rounding)
     offset = _within_int32(site, weights, offsets[0]) if offsets and offsets[0] else None
     total = accumulate(op, x, weights, offset)
     return _requantized(site, total, largest_total(op, x, weights, offset))

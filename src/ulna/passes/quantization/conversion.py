@@ -7,28 +7,33 @@ import math
 import numpy as np
 
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, decode_array, limits
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Quantization, dequantize_array, limits
 from ulna.ops.elementwise import cast, equal, unary, where
 from ulna.ops.quantized import Convert, Recenter
 from ulna.options import Rounding
 from ulna.passes.quantization.scaling import rescale
-from ulna.passes.quantization.site import Site, Stored, is_narrow
-from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up
+from ulna.passes.quantization.site import Site, StoredTensor, is_8_or_16_bit
+from ulna.passes.quantization.tables import (
+    evaluate_function,
+    every_value,
+    fits_lookup_table,
+    look_up,
+)
 
 
-def decode(x: Stored) -> Value:
+def to_real(x: StoredTensor) -> Value:
     """The real numbers that `x` stands for."""
     if x.quantization is None:
         return x.value
     if x.value.data is not None:
-        return constant(decode_array(x.value.data, x.quantization))
+        return constant(dequantize_array(x.value.data, x.quantization))
     scales, zeros = x.quantization.arrays(x.value.rank)
-    if is_narrow(x.quantization):
+    if is_8_or_16_bit(x.quantization):
         return x.centred() * scales
     return cast(cast(x.value, INT64) - zeros if zeros.any() else x.value, FLOAT32) * scales
 
 
-def encode(real: Value, target: Quantization | None, rounding: Rounding) -> Value:
+def to_stored(real: Value, target: Quantization | None, rounding: Rounding) -> Value:
     """`real`, stored as `target` says. Ties go to even, or in reference rounding away from zero."""
     if target is None:
         return real
@@ -48,7 +53,7 @@ def round_away(x: Value) -> Value:
     return unary("trunc", x + unary("sign", x) * half_below)
 
 
-def encode_number(real: float, target: Quantization, rounding: Rounding) -> int:
+def quantize_number(real: float, target: Quantization, rounding: Rounding) -> int:
     """A bound or a filling as `target` stores it."""
     with np.errstate(all="ignore"):
         steps = float(np.nan_to_num(np.float32(real) / np.float32(target.scale)))
@@ -60,16 +65,16 @@ def encode_number(real: float, target: Quantization, rounding: Rounding) -> int:
 def _is_rescalable(quantization: Quantization) -> bool:
     if quantization.dtype == INT32:
         return quantization.axis is None and quantization.scale > 0 and not quantization.zero_point
-    return is_narrow(quantization)
+    return is_8_or_16_bit(quantization)
 
 
-def convert(x: Stored, target: Quantization | None, rounding: Rounding) -> Value:
+def convert(x: StoredTensor, target: Quantization | None, rounding: Rounding) -> Value:
     """The same real numbers, stored as `target` says."""
     source = x.quantization
     if source == target:
         return x.value
     if not (source and target and _is_rescalable(source) and _is_rescalable(target)):
-        return encode(decode(x), target, rounding)
+        return to_stored(to_real(x), target, rounding)
     offset, (low, high) = target.zero_point - x.zero, limits(target.dtype)
     if x.scale == target.scale and all(low <= n + offset <= high for n in limits(source.dtype)):
         return Recenter(target.dtype, offset)(x.value)
@@ -83,18 +88,22 @@ def conversion(site: Site[Convert]) -> Value:
     direct = convert(x, target, site.rounding)
     if not site.op.through_floats:
         return direct
-    if not is_tabular(site):
-        return encode(decode(x), target, site.rounding)
+    if not fits_lookup_table(site):
+        return to_stored(to_real(x), target, site.rounding)
     inputs = every_value(x.value.dtype)
-    table = computed(lambda v: encode(decode(x._replace(value=v)), target, site.rounding), inputs)
-    rescaled = computed(lambda v: convert(x._replace(value=v), target, site.rounding), inputs)
+    table = evaluate_function(
+        lambda v: to_stored(to_real(x._replace(value=v)), target, site.rounding), inputs
+    )
+    rescaled = evaluate_function(
+        lambda v: convert(x._replace(value=v), target, site.rounding), inputs
+    )
     return direct if np.array_equal(rescaled, table) else look_up(x.value, table)
 
 
-def in_floats(site: Site[Op]) -> list[Value]:
+def float_fallback(site: Site[Op]) -> list[Value]:
     """The form of last resort: decode the operands, compute in float32, and encode the results."""
-    results = site.op.apply([decode(x) for x in site.operands]).outputs
+    results = site.op.apply([to_real(x) for x in site.operands]).outputs
     return [
-        encode(real, type.quantization, site.rounding)
+        to_stored(real, type.quantization, site.rounding)
         for real, type in zip(results, site.results, strict=True)
     ]

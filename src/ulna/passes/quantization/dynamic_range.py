@@ -22,16 +22,16 @@ from ulna.passes.quantization.contraction import (
     summed_axes,
     weight_zero,
 )
-from ulna.passes.quantization.conversion import decode, encode
+from ulna.passes.quantization.conversion import to_real, to_stored
 from ulna.passes.quantization.scaling import rescale
-from ulna.passes.quantization.site import Lowered, Site, Stored
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor
 
 _BYTES = Quantization(UINT8, 1)
 # With fewer weights, or fewer outputs for each activation, quantizing costs more than it saves.
 _LEAST_WEIGHTS, _LEAST_OUTPUTS = 1 << 14, 64
 
 
-def gains_from_integers(op: Conv | FullyConnected | MatMul, weights: Stored) -> bool:
+def gains_from_integers(op: Conv | FullyConnected | MatMul, weights: StoredTensor) -> bool:
     if not are_integer_weights(op, weights) or weights.value.dtype.itemsize > 1:
         return False
     if known(weights.value) is None:
@@ -41,7 +41,7 @@ def gains_from_integers(op: Conv | FullyConnected | MatMul, weights: Stored) -> 
     return math.prod(shape) >= _LEAST_WEIGHTS and outputs >= _LEAST_OUTPUTS
 
 
-def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: Stored) -> Value:
+def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: StoredTensor) -> Value:
     """Each row, or each image, gets a scale and a zero point that span its elements and zero."""
     axes = tuple(range(1, x.rank)) if isinstance(op, Conv) else (x.rank - 1,)
     low, high = minimum(Reduce("min", axes)(x), 0), maximum(Reduce("max", axes)(x), 0)
@@ -50,7 +50,9 @@ def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: Store
     if isinstance(op, Conv):
         x = pad(x, ((0, 0), *op.pads, (0, 0)))
         op = dataclasses.replace(op, pads=((0, 0),) * len(op.pads))
-    total = accumulate(op, Stored(rescale(x * (1 / scale) + zero, 1, _BYTES), _BYTES), weights)
+    total = accumulate(
+        op, StoredTensor(rescale(x * (1 / scale) + zero, 1, _BYTES), _BYTES), weights
+    )
     data = np.asarray(known(weights.value))
     summed = summed_axes(op, weights)
     sums = data.sum(summed, INT64, keepdims=isinstance(op, MatMul))
@@ -63,5 +65,5 @@ def dynamic_range(site: Site[Conv | FullyConnected | MatMul]) -> Lowered:
     x, weights, *bias = site.operands
     if x.quantization or not gains_from_integers(site.op, weights):
         return None
-    real = sum(map(decode, bias), dynamic_product(site.op, x.value, weights))
-    return encode(real, site.results[0].quantization, site.rounding)
+    real = sum(map(to_real, bias), dynamic_product(site.op, x.value, weights))
+    return to_stored(real, site.results[0].quantization, site.rounding)

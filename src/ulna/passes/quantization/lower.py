@@ -11,21 +11,23 @@ from ulna.ir.rewrite import map_parameters, with_operands
 from ulna.ir.types import TensorType
 from ulna.ops.quantized import Convert, RawIntegers, Reinterpret
 from ulna.options import Rounding
-from ulna.passes.quantization.forms import forms_of
-from ulna.passes.quantization.site import Forms, Site, Stored
+from ulna.passes.quantization.lowerings import lowerings_for
+from ulna.passes.quantization.site import Lowerings, Site, StoredTensor
 
 
-def lower_quantization(graph: Graph, rounding: Rounding, preferred: Forms | None = None) -> Graph:
+def lower_quantization(
+    graph: Graph, rounding: Rounding, preferred: Lowerings | None = None
+) -> Graph:
     """`graph` on stored numbers only, with the arithmetic that `rounding` names spelled out."""
-    lowering = _Lowering(rounding, preferred or {})
+    lowerer = _Lowerer(rounding, preferred or {})
     for node in graph.nodes:
         with origin(*node.origin):
-            lowering.values.update(zip(node.outputs, lowering.lower(node), strict=True))
-    return lowering.applied_to(graph)
+            lowerer.values.update(zip(node.outputs, lowerer.lower(node), strict=True))
+    return lowerer.applied_to(graph)
 
 
-class _Lowering:
-    def __init__(self, rounding: Rounding, preferred: Forms) -> None:
+class _Lowerer:
+    def __init__(self, rounding: Rounding, preferred: Lowerings) -> None:
         self.rounding, self.preferred = rounding, preferred
         self.values: dict[Value, Value] = {}
 
@@ -38,19 +40,20 @@ class _Lowering:
         operands = [self.stored(value) for value in node.inputs]
         if isinstance(node.op, Reinterpret):
             return operands
-        if node.op.sees_storage:
+        if node.op.takes_quantized_types:
             op: Op = map_parameters(node.op, (Graph, TensorType), self._parameter)
             return op.apply(operands).outputs
         if not node.is_quantized and not isinstance(node.op, Convert):
             return with_operands(node, operands).outputs
         held = [
-            Stored(new, old.quantization) for new, old in zip(operands, node.inputs, strict=True)
+            StoredTensor(new, old.quantization)
+            for new, old in zip(operands, node.inputs, strict=True)
         ]
         op = node.op
         if isinstance(op, RawIntegers) and self.rounding == "nearest":
             op = op.op
         site = Site(op, held, [value.type for value in node.outputs], self.rounding)
-        attempts = (form(site) for form in forms_of(op, self.rounding, self.preferred))
+        attempts = (lowering(site) for lowering in lowerings_for(op, self.rounding, self.preferred))
         return as_tuple(next(results for results in attempts if results is not None))
 
     def _parameter(self, item: Graph | TensorType) -> Graph | TensorType:

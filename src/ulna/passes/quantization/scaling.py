@@ -15,10 +15,10 @@ from ulna.ops.quantized import Rescale, Scheme
 from ulna.ops.ranges import magnitude
 
 # The target of a result that stays an accumulator.
-WIDE = Quantization(INT32, 1)
+ACCUMULATOR = Quantization(INT32, 1)
 
 
-def fixed_point(factor: ArrayLike) -> tuple[Array, Array]:
+def quantize_multiplier(factor: ArrayLike) -> tuple[Array, Array]:
     """`M` and `e` of `M * 2^(e-31)`. A factor too small for them is 0; one too large saturates."""
     fraction, exponent = np.frexp(np.asarray(factor, np.float64))
     multiplier = np.trunc(fraction * 2**31 + np.copysign(0.5, fraction))
@@ -30,14 +30,17 @@ def fixed_point(factor: ArrayLike) -> tuple[Array, Array]:
 
 
 def rescale(
-    a: Value, factor: ArrayLike | Value, target: Quantization = WIDE, scheme: Scheme = "float"
+    a: Value,
+    factor: ArrayLike | Value,
+    target: Quantization = ACCUMULATOR,
+    scheme: Scheme = "float",
 ) -> Value:
     """`a * factor`, rounded, and stored with the dtype and the zero point of `target`."""
     op = Rescale(scheme, target.dtype, target.zero_point)
     if isinstance(factor, Value):
         return op(a, factor)
     if scheme in ("single", "double"):
-        return op(a, *map(constant, fixed_point(factor)))
+        return op(a, *map(constant, quantize_multiplier(factor)))
     with np.errstate(over="ignore"):
         return op(a, constant(factor, FLOAT32 if scheme == "float" else FLOAT64))
 
@@ -46,15 +49,15 @@ def rescale_sum(total: Value, largest: float, factor: ArrayLike, target: Quantiz
     """`rescale` in the double scheme, for a `total` whose magnitude may reach `largest`."""
     fixed, limit = rescale(total, factor, target, "double"), double_scheme_limit(factor)
     fits = largest < limit.min(initial=2**32)
-    return fixed if fits else in_floats_beyond(limit, fixed, total, factor, target)
+    return fixed if fits else with_float_fallback(limit, fixed, total, factor, target)
 
 
 def double_scheme_limit(factor: ArrayLike) -> Array:
     """The magnitude from which the double scheme's 64-bit product may overflow."""
-    return np.asarray(2**32 >> np.maximum(fixed_point(factor)[1], 0).astype(INT64))
+    return np.asarray(2**32 >> np.maximum(quantize_multiplier(factor)[1], 0).astype(INT64))
 
 
-def in_floats_beyond(
+def with_float_fallback(
     limit: Operand, fixed: Value, total: Value, factor: ArrayLike | Value, target: Quantization
 ) -> Value:
     """`fixed` where `total` is below `limit` in magnitude, and elsewhere the float scheme.
@@ -65,19 +68,19 @@ def in_floats_beyond(
     return where(fits, fixed, rescale(total, factor, target))
 
 
-def cut_to_16_bits(multiplier: Array) -> Array:
+def reduce_multiplier(multiplier: Array) -> Array:
     """A multiplier with 15 bits of fraction in place of 31."""
     return np.asarray(np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1), INT32)
 
 
-def rescale_wide(a: Value, factor: ArrayLike, target: Quantization = WIDE) -> Value:
+def rescale_wide(a: Value, factor: ArrayLike, target: Quantization = ACCUMULATOR) -> Value:
     """`rescale` for up to 48 bits, which leave room for a multiplier of only 16."""
-    multiplier, exponent = fixed_point(factor)
+    multiplier, exponent = quantize_multiplier(factor)
     op = Rescale("single", target.dtype, target.zero_point)
-    return op(a, constant(cut_to_16_bits(multiplier)), constant(np.minimum(exponent + 16, 30)))
+    return op(a, constant(reduce_multiplier(multiplier)), constant(np.minimum(exponent + 16, 30)))
 
 
-def in_float32(*factors: ArrayLike, over: float = 1) -> Array:
+def float32_product(*factors: ArrayLike, over: float = 1) -> Array:
     """The product of `factors` divided by `over`, with each step rounded to float32."""
     with np.errstate(over="ignore"):
         return np.asarray(np.prod(np.broadcast_arrays(*factors), 0, FLOAT32) / np.float32(over))
@@ -93,7 +96,7 @@ def sum_dtype(largest_term: int, count: Dim) -> DType:
     return INT32 if largest_term * dims.bounds(count)[1] < 2**31 else INT64
 
 
-def span(dtype: DType) -> int:
+def dtype_span(dtype: DType) -> int:
     """The greatest difference between two integers of `dtype`."""
     return int(256**dtype.itemsize - 1)
 

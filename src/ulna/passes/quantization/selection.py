@@ -9,29 +9,29 @@ from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import Pad, broadcast_to
 from ulna.ops.pooling import Pool
 from ulna.ops.reduction import ArgExtreme, Reduce
-from ulna.passes.quantization.conversion import convert, encode, encode_number
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+from ulna.passes.quantization.conversion import convert, quantize_number, to_stored
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
 
 
 def _is_whole(quantization: Quantization | None) -> bool:
     return quantization is not None and quantization.axis is None
 
 
-def _is_real(x: Stored) -> bool:
+def _is_real(x: StoredTensor) -> bool:
     return x.type.real.dtype == FLOAT32
 
 
 def selection(site: Site[Op]) -> Lowered:
     """Select first and convert after, which is the less work when few elements are taken."""
     x, *others = site.operands
-    carried = site.op.carried(x.type)
+    carried = site.op.inherited_quantization(x.type)
     if carried is None:
         return None
     if any(map(_is_real, others)):
         return among_several(site)
     results = site.op.apply([operand.value for operand in site.operands]).outputs
     return [
-        convert(Stored(value, carried), type.quantization, site.rounding)
+        convert(StoredTensor(value, carried), type.quantization, site.rounding)
         if type.real.dtype == FLOAT32
         else value
         for value, type in zip(results, site.results, strict=True)
@@ -51,14 +51,16 @@ def among_several(site: Site[Op], op: Op | None = None) -> Lowered:
 def clamp(site: Site[Clamp]) -> Lowered:
     if not _is_whole(site.results[0].quantization):
         return None
-    bounds = (encode_number(end, site.target, site.rounding) for end in (site.op.low, site.op.high))
+    bounds = (
+        quantize_number(end, site.target, site.rounding) for end in (site.op.low, site.op.high)
+    )
     return among_several(site, Clamp(*bounds))
 
 
 def padding(site: Site[Pad]) -> Lowered:
     if not _is_whole(site.results[0].quantization):
         return None
-    filling = encode_number(site.op.value, site.target, site.rounding)
+    filling = quantize_number(site.op.value, site.target, site.rounding)
     return among_several(site, Pad(site.op.pads, filling))
 
 
@@ -82,17 +84,17 @@ def lookup(site: Site[Gather]) -> Lowered:
         return cast(site.op(broadcast_to(x, table.shape), *indices), FLOAT32)
 
     centred = taken(table) - taken(constant(zeros, table.dtype)) if zeros.any() else taken(table)
-    return encode(centred * taken(constant(scales)), site.results[0].quantization, site.rounding)
+    return to_stored(centred * taken(constant(scales)), site.results[0].quantization, site.rounding)
 
 
 def extreme(site: Site[Reduce | Pool]) -> Lowered:
     (x,) = site.operands
     if site.op.function not in ("min", "max") or not _is_whole(x.quantization):
         return None
-    found = Stored(site.op(x.value), x.quantization)
+    found = StoredTensor(site.op(x.value), x.quantization)
     return convert(found, site.results[0].quantization, site.rounding)
 
 
 def position(site: Site[ArgExtreme]) -> Lowered:
     (x,) = site.operands
-    return site.op(x.value) if is_narrow(x.quantization) else None
+    return site.op(x.value) if is_8_or_16_bit(x.quantization) else None

@@ -12,12 +12,12 @@ from ulna.ir.types import FLOAT32, DType, Quantization, TensorType
 from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import Reduce
 from ulna.options import Rounding
-from ulna.passes.quantization.scaling import span, sum_dtype
+from ulna.passes.quantization.scaling import dtype_span, sum_dtype
 
 OpT_co = TypeVar("OpT_co", bound=Op, covariant=True)
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor as it is in memory, and how to read it, if it is quantized."""
 
     value: Value
@@ -44,10 +44,12 @@ class Stored(NamedTuple):
     def summed(self, axes: tuple[int, ...]) -> tuple[Value, Dim]:
         """The sum of `stored - zero_point` over `axes`, and how many terms it has."""
         count = product(self.value.shape[axis] for axis in axes)
-        return Reduce("add", axes)(self.centred(sum_dtype(span(self.value.dtype), count))), count
+        return Reduce("add", axes)(
+            self.centred(sum_dtype(dtype_span(self.value.dtype), count))
+        ), count
 
 
-def is_narrow(quantization: Quantization | None) -> bool:
+def is_8_or_16_bit(quantization: Quantization | None) -> bool:
     """Whether this is one scale, not zero, over integers of up to 16 bits."""
     if quantization is None or quantization.axis is not None:
         return False
@@ -57,7 +59,7 @@ def is_narrow(quantization: Quantization | None) -> bool:
 @dataclass(frozen=True)
 class Site(Generic[OpT_co]):
     op: OpT_co
-    operands: Sequence[Stored]
+    operands: Sequence[StoredTensor]
     results: Sequence[TensorType]
     rounding: Rounding
 
@@ -69,13 +71,13 @@ class Site(Generic[OpT_co]):
         return quantization
 
     @property
-    def is_narrow(self) -> bool:
+    def is_8_or_16_bit(self) -> bool:
         """Whether the operands and the first result all are."""
-        operands = all(is_narrow(x.quantization) for x in self.operands)
-        return operands and is_narrow(self.results[0].quantization)
+        operands = all(is_8_or_16_bit(x.quantization) for x in self.operands)
+        return operands and is_8_or_16_bit(self.results[0].quantization)
 
 
 Lowered: TypeAlias = "Value | Sequence[Value] | None"
 # Gives the stored results, or None to leave the site to the next form.
-Form: TypeAlias = "Callable[[Site[Any]], Lowered]"
-Forms: TypeAlias = "Mapping[type[Op], Form]"
+Lowering: TypeAlias = "Callable[[Site[Any]], Lowered]"
+Lowerings: TypeAlias = "Mapping[type[Op], Lowering]"

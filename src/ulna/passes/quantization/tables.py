@@ -21,12 +21,12 @@ def every_value(dtype: DType) -> Array:
     return np.arange(low, high + 1, dtype=dtype)
 
 
-def computed(function: Callable[[Value], Value], x: Array) -> Array:
+def evaluate_function(function: Callable[[Value], Value], x: Array) -> Array:
     """What the nodes that `function` makes give for `x`."""
     return evaluate(Graph.trace(function, [TensorType(x.shape, x.dtype)]), [x])[0]
 
 
-def saturated(steps: Array, target: Quantization) -> Array:
+def saturate_steps(steps: Array, target: Quantization) -> Array:
     """Whole numbers of steps from zero, as `target` stores them. NaN counts as zero."""
     stored = np.nan_to_num(steps.astype(FLOAT64)) + target.zero_point
     return np.asarray(np.clip(stored, *limits(target.dtype)).astype(target.dtype))
@@ -36,12 +36,12 @@ def look_up(x: Value, table: Array) -> Value:
     return Table()(x, constant(table))
 
 
-def is_tabular(site: Site[Op]) -> bool:
+def fits_lookup_table(site: Site[Op]) -> bool:
     """Whether the site is a function of one narrow tensor."""
-    return site.op.elementwise and len(site.operands) == 1 and site.is_narrow
+    return site.op.elementwise and len(site.operands) == 1 and site.is_8_or_16_bit
 
 
-def below_peak(x: Value, axis: int) -> Value:
+def distance_from_max(x: Value, axis: int) -> Value:
     """How far each element is below the greatest, unsigned, and as wide as `x`."""
     distance, unsigned = Reduce("max", (axis,))(x) - x, as_dtype(f"u{x.dtype.itemsize}")
     return distance if x.dtype == unsigned else Bitcast(unsigned)(distance)

@@ -19,17 +19,27 @@ from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.reduction import Reduce
 from ulna.ops.resize import Resize
 from ulna.passes.quantization import reference
-from ulna.passes.quantization.conversion import in_floats
+from ulna.passes.quantization.conversion import float_fallback
 from ulna.passes.quantization.reference.fixed_point import Q31, leading_zeros, reciprocal, scale_by
-from ulna.passes.quantization.scaling import WIDE, fixed_point, rescale, rescale_wide, sum_dtype
-from ulna.passes.quantization.site import Forms, Lowered, Site, Stored
+from ulna.passes.quantization.scaling import (
+    ACCUMULATOR,
+    quantize_multiplier,
+    rescale,
+    rescale_wide,
+    sum_dtype,
+)
+from ulna.passes.quantization.site import Lowered, Lowerings, Site, StoredTensor
 from ulna.tosa.mapping.mapper import signed_offset
 from ulna.tosa.mapping.sampling import as_resample, litert_fixed_point_resample
 
 
 def _contraction(site: Site[Op]) -> Lowered:
     """Compute in floats for dynamic-range weights, or if TOSA lacks the integer product."""
-    return None if site.operands[0].quantization and _fits_tosa_integers(site) else in_floats(site)
+    return (
+        None
+        if site.operands[0].quantization and _fits_tosa_integers(site)
+        else float_fallback(site)
+    )
 
 
 def _fits_tosa_integers(site: Site[Op]) -> bool:
@@ -54,7 +64,7 @@ def _fits_tosa_integers(site: Site[Op]) -> bool:
 
 def _bilinear(site: Site[Resize]) -> Lowered:
     (x,) = site.operands
-    if not site.is_narrow or site.op.method != "linear":
+    if not site.is_8_or_16_bit or site.op.method != "linear":
         return None
     exact, resample = reference.resize.bilinear(site), as_resample(site.op, x.value.shape)
     if exact and x.value.dtype == INT8:
@@ -73,7 +83,7 @@ def _bilinear(site: Site[Resize]) -> Lowered:
     offset = signed_offset(x.value.dtype)
     start = -128 - offset if x.quantization == target else x.zero
     sums: Value = resample(Recenter(INT8, offset)(x.value)) - (start + offset) * units
-    multiplier, exponent = fixed_point(factor)
+    multiplier, exponent = quantize_multiplier(factor)
     op = Rescale("single", target.dtype, start if x.quantization == target else target.zero_point)
     return op(sums, constant(min(int(multiplier) + 1, 2**31 - 1), INT32), constant(exponent))
 
@@ -83,7 +93,7 @@ def _softmax(site: Site[Softmax]) -> Lowered:
 
     LiteRT's supports only one scale and zero point for the output.
     """
-    if (exact := reference.normalization.softmax(site)) or not site.is_narrow:
+    if (exact := reference.normalization.softmax(site)) or not site.is_8_or_16_bit:
         return exact
     (x,), axis = site.operands, site.op.axis
     if site.op.beta < 0 or sum_dtype(2**15, x.value.shape[axis]) != INT32:
@@ -96,11 +106,11 @@ def _softmax(site: Site[Softmax]) -> Lowered:
     high = total(powers >> 15) + (low >> 15)
     spare = Clamp(0, 15)(leading_zeros(high) - 1)
     inverse, _ = reciprocal((high << spare) + ((low & 2**15 - 1) >> 15 - spare))
-    shares = scale_by(powers, inverse, spare - 15, WIDE)
+    shares = scale_by(powers, inverse, spare - 15, ACCUMULATOR)
     return rescale(shares, 2**-30 / site.target.scale, site.target, "single")
 
 
-def _exponentials(x: Stored, op: Softmax) -> Value:
+def _exponentials(x: StoredTensor, op: Softmax) -> Value:
     """`exp(beta * (x - peak))` with 30 bits of fraction, from a table for each byte."""
 
     def factor(byte: Value, step: float, one: int) -> Value:
@@ -114,7 +124,7 @@ def _exponentials(x: Stored, op: Softmax) -> Value:
     return Q31.multiply(coarse, factor(distance & 255, step, 2**31 - 1))
 
 
-LOWERINGS: Forms = {
+LOWERINGS: Lowerings = {
     **dict.fromkeys((Conv, ConvTranspose, FullyConnected, MatMul), _contraction),
     Resize: _bilinear,
     Softmax: _softmax,

@@ -12,7 +12,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, is_float
 from ulna.ops.known import known_numbers
 from ulna.ops.resize import Resize
-from ulna.passes.quantization.reference.resize import places
+from ulna.passes.quantization.reference.resize import fixed_point_grid
 from ulna.tosa.mapping.mapper import Mapper, accumulator_dtype, maps
 from ulna.tosa.operators.resize import Resample, Sampling
 from ulna.tosa.tensors import ShapeOperand
@@ -43,7 +43,7 @@ def litert_fixed_point_resample(op: Resize, shape: Shape) -> Resample | None:
         return None
 
     def along(n: int, extent: int) -> Sampling | None:
-        step, first = static(places(op, n, extent))
+        step, first = static(fixed_point_grid(op, n, extent))
         return _valid_sampling(1024, step, first, int(op.sizes[n]), extent)
 
     rows, columns = map(along, (0, 1), static(shape[1:3]))
@@ -72,8 +72,8 @@ def _sampling(op: Resize, n: int, extent: int) -> Sampling | None:
             if np.array_equal(sampling.nearest(extent), indices):
                 return sampling
         else:
-            places = known_numbers(op.coordinates(n, extent), "a position")
-            if np.allclose((np.arange(size) * step + offset) / unit, places, 1e-6, 1e-6):
+            fixed_point_grid = known_numbers(op.coordinates(n, extent), "a position")
+            if np.allclose((np.arange(size) * step + offset) / unit, fixed_point_grid, 1e-6, 1e-6):
                 return sampling
     return None
 

@@ -14,7 +14,7 @@ from ulna.ops.elementwise import Binary, Clamp, cast, maximum, minimum, where
 from ulna.ops.movement import broadcast_to, reshape
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.passes.quantization.conversion import round_away
-from ulna.passes.quantization.scaling import cut_to_16_bits, fixed_point
+from ulna.passes.quantization.scaling import quantize_multiplier, reduce_multiplier
 from ulna.tosa.mapping.elementwise import centred_bytes, clamp, multiply, nearest_integers
 from ulna.tosa.mapping.mapper import Mapper, maps, signed_offset, tosa_dtype
 from ulna.tosa.mapping.pooling import average_pool
@@ -79,7 +79,7 @@ def _fixed_point_like(op: Rescale, single: Rescale, scale: Array) -> tuple[Array
     Both are monotonic step functions of the int32 input. So they agree everywhere if they agree on
     both sides of each of `op`'s steps.
     """
-    multiplier, exponent = fixed_point(scale)
+    multiplier, exponent = quantize_multiplier(scale)
     low, high = (end - op.zero_point for end in op.range)
     if (high - low) * scale.size > _MAX_COMPARED_LEVELS or scale.min() <= 0:
         return multiplier, exponent, False
@@ -111,7 +111,7 @@ def _with_constant_scale(
     exponent, sums = np.where(multiplier, exponent, -31), m.accumulator(a)
     if sums.dtype == INT64 and not doubles and exponent.max() < 30:
         if not (m.exact or multiplier.max() < 2**15 or m.ranges.within(a)):
-            multiplier, exponent = cut_to_16_bits(multiplier), np.minimum(exponent + 16, 29)
+            multiplier, exponent = reduce_multiplier(multiplier), np.minimum(exponent + 16, 29)
         if multiplier.max() < 2**15:
             return m.rescale(sums, dtype, multiplier, 31 - exponent, (0, zero))
     if not doubles:

@@ -106,7 +106,7 @@ class _Legalizer:
                     return parts
             except UnsupportedError as error:
                 reason = error
-        if node.op.sees_storage or isinstance(node.op, _CONVERSIONS):
+        if node.op.takes_quantized_types or isinstance(node.op, _CONVERSIONS):
             raise reason
         if node.is_quantized and not (_only_moves(node) and not node.op.is_primitive):
             return _in_floats(node)
@@ -126,7 +126,7 @@ def _reals(node: Node) -> list[Value]:
 
 
 def _only_moves(node: Node) -> bool:
-    return node.op.selects and len({value.quantization for value in _reals(node)}) == 1
+    return node.op.copies_elements and len({value.quantization for value in _reals(node)}) == 1
 
 
 def _is_held_alike(node: Node) -> bool:
@@ -136,7 +136,7 @@ def _is_held_alike(node: Node) -> bool:
     held = [value.quantization for value in _reals(node)]
     if not all(q and q.axis is None and q.dtype.itemsize <= 2 for q in held):
         return False
-    if node.op.selects and not isinstance(node.op, Clamp | Concat):
+    if node.op.copies_elements and not isinstance(node.op, Clamp | Concat):
         return _only_moves(node)
     return len({q.dtype for q in held if q}) == 1
 

@@ -29,7 +29,7 @@ from ulna.ops.movement import (
     reshape,
 )
 from ulna.ops.placeholders import StandIn
-from ulna.passes.quantization.conversion import encode_number
+from ulna.passes.quantization.conversion import quantize_number
 
 
 def _slice(source: Source) -> Value:
@@ -73,7 +73,7 @@ def with_slots(x: Value, count: int) -> Value:
 
 def _pad(source: Source) -> Value:
     held, pads = source.result.quantization, static(itertools.chain(*source.op.pads))
-    value = encode_number(source.op.value, held, "reference") if held else source.op.value
+    value = quantize_number(source.op.value, held, "reference") if held else source.op.value
     return source.layer("Pad", pad_list=pads, pad_value=value)
 
 

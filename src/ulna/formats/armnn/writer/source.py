@@ -25,7 +25,7 @@ class Written(Op):
     kind: str
     fields: Mapping[str, Any]
     results: tuple[TensorType, ...]
-    sees_storage = True
+    takes_quantized_types = True
 
     def infer(self, *operands: TensorType) -> Sequence[TensorType]:
         return self.results

@@ -32,7 +32,7 @@ from ulna.ir.types import BOOL, INT64, Array, TensorType, limits
 from ulna.ops.closures import captured_by, closed
 from ulna.ops.control import If, Scan, While
 from ulna.ops.host import Host, HostOp, collect_definitions, define_sizes
-from ulna.ops.host_flow import covering
+from ulna.ops.host_flow import covering_type
 from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import Reshape, full, narrow, reshape
 from ulna.ops.rearrange import stack
@@ -100,7 +100,7 @@ def _trace(node: OnnxNode, initial: Sequence[Value]) -> _LoopBody:
         count, flag, *carried = arguments
         with collect_definitions() as definitions:
             results = [count + 1, *tensors_only(_iterate(node, count, flag, carried))]
-        wider = [covering(a, b.type, varying) for a, b in zip(types, results, strict=False)]
+        wider = [covering_type(a, b.type, varying) for a, b in zip(types, results, strict=False)]
         if wider == types:
             break
         types = wider

@@ -32,7 +32,7 @@ from ulna.ops.activations import (
 from ulna.ops.elementwise import Clamp, cast, equal, unary, widen
 from ulna.ops.indexing import take
 from ulna.ops.movement import full, move_axis, narrow
-from ulna.ops.normalization import RmsNormalize, Standardize
+from ulna.ops.normalization import LayerNorm, RmsNormalize
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce
 
@@ -137,7 +137,7 @@ def _group_norm(node: OnnxNode, x: Value) -> Value:
 def _skip_layer_normalization(node: OnnxNode) -> Sequence[Value | None]:
     x, centres = node.input(0), node.operator == "SkipLayerNormalization"
     total = plus(widen(x), node.optional(4 if centres else 3), node.input(1))
-    op = (Standardize if centres else RmsNormalize)((x.rank - 1,), node.real("epsilon", 1e-12))
+    op = (LayerNorm if centres else RmsNormalize)((x.rank - 1,), node.real("epsilon", 1e-12))
     result = scaled(op(total), node.input(2), node.optional(3) if centres else None)
     mean = inverse = None
     if node.wants(1) or node.wants(2):
@@ -163,7 +163,7 @@ def _embed_layer_normalization(node: OnnxNode) -> Sequence[Value]:
         else take(node.input(3), positions, 0),
         None if segments is None else take(node.input(4), segments, 0),
     )
-    normal = Standardize((2,), node.real("epsilon", 1e-12))(total)
+    normal = LayerNorm((2,), node.real("epsilon", 1e-12))(total)
     lengths = full(words.shape[:1], 0, INT32)
     if mask is not None:
         lengths = reduce("add", cast(equal(mask, 1), INT32), [1], keep=False)

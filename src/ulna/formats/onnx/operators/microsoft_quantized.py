@@ -35,7 +35,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, Quantization
-from ulna.ops.blocks import DecodeBlocks, repeated
+from ulna.ops.blocks import DecodeBlocks, repeat_blocks
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
@@ -221,7 +221,7 @@ def _matmul_bitsandbytes(node: OnnxNode) -> Value:
     levels = np.array((_FP4, _NF4)[kind], FLOAT32)
     pairs = constant(levels[np.stack(np.divmod(np.arange(256), 16), axis=1)])
     numbers = reshape(take(pairs, cast(node.input(1), INT32), 0), [-1])
-    scales = repeated(cast(reshape(node.input(2), [-1]), FLOAT32), 0, block, columns * depth)
+    scales = repeat_blocks(cast(reshape(node.input(2), [-1]), FLOAT32), 0, block, columns * depth)
     weights = reshape(narrow(numbers, 0, 0, columns * depth) * scales, (columns, depth))
     return FullyConnected()(x, cast(weights, x.dtype))
 

@@ -17,11 +17,11 @@ from ulna.ops.elementwise import cast, equal, unary, where, widen
 from ulna.ops.movement import Reshape, broadcast_to, check_axis, iota, replaced, reshape
 from ulna.ops.normalization import (
     BatchNormalize,
+    LayerNorm,
     LocalResponseNormalize,
     LogSoftmax,
     RmsNormalize,
     Softmax,
-    Standardize,
 )
 from ulna.ops.reduction import ArgExtreme, reduce, sorted_axes
 
@@ -86,7 +86,7 @@ def _instance_normalization(node: OnnxNode) -> Value:
     if image := _group_norm_input(x):
         normal = group_normalized(node, widen(image), int(x.shape[1]))
         return reshape(cast(normal, x.dtype), x.shape)
-    normal = Standardize(tuple(range(2, x.rank)), node.real("epsilon", 1e-5))(widen(x))
+    normal = LayerNorm(tuple(range(2, x.rank)), node.real("epsilon", 1e-5))(widen(x))
     scale, bias = (reshape(node.input(n), (-1, *[1] * (x.rank - 2))) for n in (1, 2))
     return cast(scaled(normal, scale, bias), x.dtype)
 
@@ -113,7 +113,7 @@ def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
     require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
     require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
     grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
-    normal = Standardize(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
+    normal = LayerNorm(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
 
     def by_channel(entries: Value) -> Value:
         per_channel = broadcast_to(reshape(entries, (groups, -1)), grouped.shape[1:3])
@@ -144,7 +144,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
     x, epsilon = node.input(0), node.real("epsilon", 1e-5)
     wide, axes = _in_stash_type(node, x), _trailing_axes(node, x)
     results = [
-        cast(scaled(Standardize(axes, epsilon)(wide), node.input(1), node.optional(2)), x.dtype)
+        cast(scaled(LayerNorm(axes, epsilon)(wide), node.input(1), node.optional(2)), x.dtype)
     ]
     if node.output_count > 1:
         mean, variance = moments(wide, axes)

@@ -23,7 +23,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, TensorType
 from ulna.ops.control import If, While
 from ulna.ops.host import collect_definitions
-from ulna.ops.host_flow import HostIf, HostWhile, covering, still_needed
+from ulna.ops.host_flow import HostIf, HostWhile, covering_type, needed_definitions
 from ulna.ops.known import known
 from ulna.ops.movement import reshape
 
@@ -36,7 +36,7 @@ class _Body(NamedTuple):
     definitions: list[Value]
 
     def graph(self, arguments: list[Value], results: list[Value]) -> Graph:
-        definitions = still_needed(self.definitions, results)
+        definitions = needed_definitions(self.definitions, results)
         return replace(Graph.between(arguments, results), definitions=definitions)
 
     def entering(self, shared: dict[str, Value]) -> list[Value]:
@@ -115,7 +115,7 @@ def if_(context: OperatorContext, condition: Any, *operands: Any) -> Sequence[Va
     op: If | HostIf = If(then, otherwise)
     # One branch's constraints on shapes need not hold when the other branch runs.
     if first != second or any(b.definitions or b.conditions for b in (then, otherwise)):
-        types = (covering(a, b, set()) for a, b in zip(first, second, strict=True))
+        types = (covering_type(a, b, set()) for a, b in zip(first, second, strict=True))
         op = HostIf(tuple(types), then, otherwise)
     return _assign_variables(context, op.apply([flag, *shared.values(), *passed]).outputs, shared)
 
@@ -148,10 +148,12 @@ def while_(context: OperatorContext, *operands: Any) -> Sequence[Value]:
         inside = [arguments.get(n, x) for n, x in enumerate(operands)]
         step = _convert_body(context, options.body_subgraph_index, inside, variable_types)
         following = _tensors([step.results[n] for n in carried])
-        wider = [covering(a, b.type, dynamic_dims) for a, b in zip(types, following, strict=False)]
+        wider = [
+            covering_type(a, b.type, dynamic_dims) for a, b in zip(types, following, strict=False)
+        ]
         entered = {name: value.type for name, value in step.variables.on_entry.items()}
         variable_types = {
-            n: covering(type, step.variables.current[n].type, dynamic_dims)
+            n: covering_type(type, step.variables.current[n].type, dynamic_dims)
             for n, type in entered.items()
         }
         if wider == types[: len(carried)] and variable_types == entered:

@@ -11,22 +11,22 @@ from ulna.ir.types import INT32
 from ulna.ops.activations import Prelu, SquaredDifference
 from ulna.ops.elementwise import Binary, Compare
 from ulna.ops.resize import Resize
-from ulna.passes.quantization.conversion import decode
-from ulna.passes.quantization.scaling import in_float32, rescale
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+from ulna.passes.quantization.conversion import to_real
+from ulna.passes.quantization.scaling import float32_product, rescale
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
 
 
-def _in_steps_of_second(a: Stored, b: Stored) -> tuple[Value, Value]:
+def _in_steps_of_second(a: StoredTensor, b: StoredTensor) -> tuple[Value, Value]:
     return a.centred() if a.scale == b.scale else a.centred() * (a.scale / b.scale), b.centred()
 
 
-def _sum(site: Site[Binary], a: Stored, b: Stored) -> Value:
+def _sum(site: Site[Binary], a: StoredTensor, b: StoredTensor) -> Value:
     """Bytes are summed in 21-bit fixed point, with ties up, which gives XNNPACK's very bits.
 
     A deep network turns a rare step of difference into a visibly different result.
     """
     target = site.target
-    factors = in_float32([a.scale, b.scale], over=target.scale)
+    factors = float32_product([a.scale, b.scale], over=target.scale)
     shift = 21 - math.frexp(factors.max())[1]
     are_bytes = a.value.dtype.itemsize == b.value.dtype.itemsize == 1
     if site.op.through_floats or not are_bytes or not 12 <= shift <= 30:
@@ -37,7 +37,7 @@ def _sum(site: Site[Binary], a: Stored, b: Stored) -> Value:
 
 
 def arithmetic(site: Site[Binary]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (a, b), target = site.operands, site.target
     if site.op.function in ("add", "sub"):
@@ -49,7 +49,7 @@ def arithmetic(site: Site[Binary]) -> Lowered:
 
 
 def squared_difference(site: Site[SquaredDifference]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (a, b), target = site.operands, site.target
     return rescale(site.op(*_in_steps_of_second(a, b)), b.scale**2 / target.scale, target)
@@ -57,19 +57,19 @@ def squared_difference(site: Site[SquaredDifference]) -> Lowered:
 
 def comparison(site: Site[Compare]) -> Lowered:
     a, b = site.operands
-    alike = is_narrow(a.quantization) and a.quantization == b.quantization
+    alike = is_8_or_16_bit(a.quantization) and a.quantization == b.quantization
     return site.op(a.value, b.value) if alike else None
 
 
 def prelu(site: Site[Prelu]) -> Lowered:
     x, alpha = site.operands
-    if not (is_narrow(x.quantization) and is_narrow(site.results[0].quantization)):
+    if not (is_8_or_16_bit(x.quantization) and is_8_or_16_bit(site.results[0].quantization)):
         return None
-    return rescale(site.op(x.centred(), decode(alpha)), x.scale / site.target.scale, site.target)
+    return rescale(site.op(x.centred(), to_real(alpha)), x.scale / site.target.scale, site.target)
 
 
 def interpolation(site: Site[Resize]) -> Lowered:
-    if not site.is_narrow or site.op.fill:
+    if not site.is_8_or_16_bit or site.op.fill:
         return None
     (x,) = site.operands
     return rescale(site.op(x.centred()), x.scale / site.target.scale, site.target)

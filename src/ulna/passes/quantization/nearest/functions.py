@@ -9,11 +9,17 @@ from ulna.ir.types import FLOAT64, Quantization
 from ulna.ops.activations import HardSigmoid, HardSwish, LeakyRelu
 from ulna.ops.elementwise import Clamp, Unary, maximum, minimum
 from ulna.passes.quantization.scaling import rescale
-from ulna.passes.quantization.site import Lowered, Site, Stored
-from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up, saturated
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor
+from ulna.passes.quantization.tables import (
+    evaluate_function,
+    every_value,
+    fits_lookup_table,
+    look_up,
+    saturate_steps,
+)
 
 
-def _with_arithmetic(op: Op, x: Stored, target: Quantization) -> Value | None:
+def _with_arithmetic(op: Op, x: StoredTensor, target: Quantization) -> Value | None:
     """`op` in a few exactly rounded operations, which vector units do faster than a lookup."""
     steps, factor = x.centred(), x.scale / target.scale
     match op:
@@ -32,19 +38,19 @@ def _with_arithmetic(op: Op, x: Stored, target: Quantization) -> Value | None:
 
 def function(site: Site[Op]) -> Lowered:
     """The function in float64 at every input, rounded to the nearest step."""
-    if not is_tabular(site):
+    if not fits_lookup_table(site):
         return None
     op, (x,), target = site.op, site.operands, site.target
     inputs, direct = every_value(x.value.dtype), _with_arithmetic(op, x, target)
     # Among 65,536 entries some always lie too near a tie, so there the arithmetic is the rule.
     if direct and x.value.dtype.itemsize == 2:
         return direct
-    exact = computed(op, (inputs.astype(FLOAT64) - x.zero) * x.scale)
+    exact = evaluate_function(op, (inputs.astype(FLOAT64) - x.zero) * x.scale)
     with np.errstate(all="ignore"):
-        table = saturated(np.rint(exact / target.scale), target)
+        table = saturate_steps(np.rint(exact / target.scale), target)
 
     def candidate(value: Value) -> Value:
         return _with_arithmetic(op, x._replace(value=value), target) or value
 
-    same = direct and np.array_equal(computed(candidate, inputs), table)
+    same = direct and np.array_equal(evaluate_function(candidate, inputs), table)
     return direct if same else look_up(x.value, table)

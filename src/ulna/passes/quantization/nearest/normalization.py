@@ -11,18 +11,18 @@ from ulna.ops.elementwise import cast, maximum, unary
 from ulna.ops.normalization import L2Normalize, LogSoftmax, Softmax
 from ulna.ops.reduction import Reduce
 from ulna.passes.quantization.nearest.series import logarithm
-from ulna.passes.quantization.scaling import rescale, span, sum_dtype
+from ulna.passes.quantization.scaling import dtype_span, rescale, sum_dtype
 from ulna.passes.quantization.site import Lowered, Site
-from ulna.passes.quantization.tables import below_peak, look_up
+from ulna.passes.quantization.tables import distance_from_max, look_up
 
 
 def softmax(site: Site[Softmax | LogSoftmax]) -> Lowered:
-    if not site.is_narrow or site.op.beta < 0:
+    if not site.is_8_or_16_bit or site.op.beta < 0:
         return None
     (x,), axis, target = site.operands, site.op.axis, site.target
     one, step = 2**20 if target.dtype.itemsize == 1 else 2**30, site.op.beta * x.scale
-    table = np.rint(one * np.exp(-step * np.arange(span(x.value.dtype) + 1)))
-    distance = below_peak(x.value, axis)
+    table = np.rint(one * np.exp(-step * np.arange(dtype_span(x.value.dtype) + 1)))
+    distance = distance_from_max(x.value, axis)
     powers = look_up(distance, table.astype(INT32))
     total = Reduce("add", (axis,))(cast(powers, sum_dtype(one, x.value.shape[axis])))
     if isinstance(site.op, Softmax):
@@ -38,10 +38,10 @@ def sum_of_squares(centred: Value, axes: tuple[int, ...], largest: int) -> Value
 
 
 def l2_normalize(site: Site[L2Normalize]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (x,) = site.operands
-    total = cast(sum_of_squares(x.centred(INT32), site.op.axes, span(x.value.dtype)), FLOAT32)
+    total = cast(sum_of_squares(x.centred(INT32), site.op.axes, dtype_span(x.value.dtype)), FLOAT32)
     length = unary("sqrt", maximum(total, site.op.epsilon / x.scale**2))
     return rescale(x.centred(), 1 / site.target.scale / length, site.target)
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT32, Quantization
 from ulna.ops.elementwise import Clamp, cast
-from ulna.ops.recurrent import SIGMOID, TANH, Lstm, joined, standardize
+from ulna.ops.recurrent import SIGMOID, TANH, Lstm, concat_gates, normalize_gate
 from ulna.passes.quantization.contraction import accumulate
-from ulna.passes.quantization.conversion import decode
+from ulna.passes.quantization.conversion import to_real
 from ulna.passes.quantization.dynamic_range import dynamic_product, gains_from_integers
 from ulna.passes.quantization.nearest.normalization import standardized
 from ulna.passes.quantization.nearest.series import RationalSigmoid, RationalTanh
 from ulna.passes.quantization.recurrent import DENSE, is_integer_lstm, joined_weights
-from ulna.passes.quantization.scaling import in_float32, rescale
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+from ulna.passes.quantization.scaling import float32_product, rescale
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
 
 _SERIES: Mapping[Op, Op] = {SIGMOID: RationalSigmoid(), TANH: RationalTanh()}
 
@@ -30,18 +30,18 @@ def _with_series(op: Lstm) -> Lstm:
     )
 
 
-def _product(x: Stored, parts: Sequence[Stored]) -> Value:
+def _product(x: StoredTensor, parts: Sequence[StoredTensor]) -> Value:
     weights = joined_weights(parts)
     if weights and x.quantization:
-        steps = constant(in_float32(x.scale, weights.scale))
+        steps = constant(float32_product(x.scale, weights.scale))
         return cast(accumulate(DENSE, x, weights), FLOAT32) * steps
     if weights and gains_from_integers(DENSE, weights):
         return dynamic_product(DENSE, x.value, weights)
-    return DENSE(decode(x), joined([decode(part) for part in parts]))
+    return DENSE(to_real(x), concat_gates([to_real(part) for part in parts]))
 
 
-def _held(real: Value, target: Quantization | None) -> Stored:
-    return Stored(rescale(real, 1 / target.scale, target) if target else real, target)
+def _held(real: Value, target: Quantization | None) -> StoredTensor:
+    return StoredTensor(rescale(real, 1 / target.scale, target) if target else real, target)
 
 
 def _standardizer(op: Lstm) -> Callable[[str, Value], Value]:
@@ -50,7 +50,7 @@ def _standardizer(op: Lstm) -> Callable[[str, Value], Value]:
     def on_integers(gate: str, total: Value) -> Value:
         return standardized(_held(total, op.gate_quantization(gate)).value)
 
-    return on_integers if op.gate_scales else standardize
+    return on_integers if op.gate_scales else normalize_gate
 
 
 def lstm(site: Site[Lstm]) -> Lowered:
@@ -64,16 +64,16 @@ def lstm(site: Site[Lstm]) -> Lowered:
         t.quantization for t in site.results
     ):
         return None
-    gates, real = op.by_role([decode(operand) for operand in rest])
+    gates, real = op.by_role([to_real(operand) for operand in rest])
     sequence = _product(x, [gate.weights for gate in stored.values()]) + op.gate_bias(gates)
 
     def step(given: Value, last_hidden: Value, last_cell: Value) -> tuple[Value, Value]:
         recurrences = [gate.recurrence for gate in stored.values()]
         sums = _product(hidden._replace(value=last_hidden), recurrences) + given
-        before = decode(cell._replace(value=last_cell))
+        before = to_real(cell._replace(value=last_cell))
         shown, after = op.advance(gates, sums, before, _standardizer(op))
         if "projection" in named:
-            unprojected = _held(shown, op.unprojected if is_narrow(op.unprojected) else None)
+            unprojected = _held(shown, op.unprojected if is_8_or_16_bit(op.unprojected) else None)
             shown = _product(unprojected, [named["projection"]])
             shown = shown + real["projection_bias"] if "projection_bias" in real else shown
             shown = Clamp(-op.projection_clip, op.projection_clip)(shown)

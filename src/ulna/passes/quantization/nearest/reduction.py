@@ -12,20 +12,20 @@ from ulna.ops.movement import full, reshape, transpose
 from ulna.ops.pooling import Pool
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Mean, Reduce
-from ulna.passes.quantization.conversion import decode, encode
-from ulna.passes.quantization.scaling import rescale, span, sum_dtype
+from ulna.passes.quantization.conversion import to_real, to_stored
+from ulna.passes.quantization.scaling import dtype_span, rescale, sum_dtype
 from ulna.passes.quantization.site import Lowered, Site
 
 
 def total(site: Site[Reduce]) -> Lowered:
-    if not site.is_narrow or site.op.function != "add":
+    if not site.is_8_or_16_bit or site.op.function != "add":
         return None
     (x,) = site.operands
     return rescale(x.summed(site.op.axes)[0], x.scale / site.target.scale, site.target)
 
 
 def mean(site: Site[Mean]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (x,) = site.operands
     sums, count = x.summed(site.op.axes)
@@ -33,10 +33,10 @@ def mean(site: Site[Mean]) -> Lowered:
 
 
 def pool(site: Site[Pool]) -> Lowered:
-    if not site.is_narrow or site.op.function not in ("add", "average"):
+    if not site.is_8_or_16_bit or site.op.function not in ("add", "average"):
         return None
     (x,), op = site.operands, site.op
-    terms = x.centred(sum_dtype(span(x.value.dtype), product(op.window)))
+    terms = x.centred(sum_dtype(dtype_span(x.value.dtype), product(op.window)))
     factor = as_value(x.scale / site.target.scale, FLOAT32)
     if op.function == "average":
         factor /= cast(op.counts(terms.shape), FLOAT32)
@@ -52,8 +52,8 @@ def factors_first(x: Value, axes: tuple[int, ...]) -> Value:
 
 def running_product(site: Site[Reduce]) -> Lowered:
     """The factors are taken in order, since another order would round another way."""
-    if not site.is_narrow or site.op.function != "mul":
+    if not site.is_8_or_16_bit or site.op.function != "mul":
         return None
-    factors = factors_first(decode(site.operands[0]), site.op.axes)
+    factors = factors_first(to_real(site.operands[0]), site.op.axes)
     (result,) = scan(lambda a, b: [a * b], [full(factors.shape[1:], 1, FLOAT32)], [factors])
-    return reshape(encode(result, site.target, "nearest"), site.results[0].shape)
+    return reshape(to_stored(result, site.target, "nearest"), site.results[0].shape)

@@ -12,7 +12,7 @@ from ulna.ops.activations import LeakyRelu, Prelu, SquaredDifference
 from ulna.ops.elementwise import Binary, Clamp, Compare, Unary, cast, where
 from ulna.ops.movement import Concat
 from ulna.ops.quantized import RawIntegers, Recenter, Rescale
-from ulna.passes.quantization.conversion import encode_number
+from ulna.passes.quantization.conversion import quantize_number
 from ulna.passes.quantization.reference.fixed_point import (
     Q31,
     leading_zeros,
@@ -21,14 +21,14 @@ from ulna.passes.quantization.reference.fixed_point import (
     shift_right,
 )
 from ulna.passes.quantization.scaling import (
-    WIDE,
+    ACCUMULATOR,
     double_scheme_limit,
-    fixed_point,
     largest_centred,
+    quantize_multiplier,
     rescale,
     saturate,
 )
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
 
 
 def _scaled(a: Value, *factors: float, target: Quantization) -> Value:
@@ -41,16 +41,17 @@ def _scaled(a: Value, *factors: float, target: Quantization) -> Value:
     return rescale(a, factor, target, "double")
 
 
-def _on_one_scale(a: Stored, b: Stored, headroom: int) -> tuple[Value, Value, float]:
+def _on_one_scale(a: StoredTensor, b: StoredTensor, headroom: int) -> tuple[Value, Value, float]:
     """Both tensors in units of one step, and that step."""
     twice = 2 * max(a.scale, b.scale)
     first, second = (
-        rescale(x.centred(INT32) << headroom, x.scale / twice, WIDE, "double") for x in (a, b)
+        rescale(x.centred(INT32) << headroom, x.scale / twice, ACCUMULATOR, "double")
+        for x in (a, b)
     )
     return first, second, twice / 2**headroom
 
 
-def _product(a: Stored, b: Stored, target: Quantization) -> Value:
+def _product(a: StoredTensor, b: StoredTensor, target: Quantization) -> Value:
     product = a.centred(INT32) * b.centred(INT32)
     if a.scale == b.scale == 2**-15 and target.scale == 2**-7 and target.dtype.itemsize == 1:
         op = Rescale("double", target.dtype, target.zero_point)
@@ -58,34 +59,34 @@ def _product(a: Stored, b: Stored, target: Quantization) -> Value:
     return _scaled(product, a.scale, b.scale, target=target)
 
 
-def _quotient(a: Stored, b: Stored, target: Quantization) -> Value:
+def _quotient(a: StoredTensor, b: StoredTensor, target: Quantization) -> Value:
     divisor = b.centred(INT32)
     dividend = where(divisor < 0, -a.centred(INT32), a.centred(INT32))
     inverse, inverse_exponent = reciprocal(Unary("abs")(divisor))
     headroom = leading_zeros(dividend ^ (dividend >> 31)) - 1
-    multiplier, exponent = fixed_point(a.scale / (b.scale * target.scale))
+    multiplier, exponent = quantize_multiplier(a.scale / (b.scale * target.scale))
     # At an exponent of zero the result already saturates.
     total = Clamp(high=0)(inverse_exponent - headroom + exponent)
     return scale_by(Q31.multiply(dividend << headroom, inverse), multiplier, total, target)
 
 
 def arithmetic(site: Site[Binary]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (a, b), target = site.operands, site.target
     if site.op.function in ("add", "sub"):
         wide = max(a.value.dtype.itemsize, b.value.dtype.itemsize) == 2
         first, second, step = _on_one_scale(a, b, 15 if wide else 20)
         return _scaled(site.op(first, second), step, target=target)
-    form = {"mul": _product, "div": _quotient}.get(site.op.function)
+    lowering = {"mul": _product, "div": _quotient}.get(site.op.function)
     centred = all(
         x.value.dtype.itemsize == 1 or (x.value.dtype, x.zero) == (INT16, 0) for x in (a, b)
     )
-    return form(a, b, target) if form and centred else None
+    return lowering(a, b, target) if lowering and centred else None
 
 
 def squared_difference(site: Site[SquaredDifference]) -> Lowered:
-    if not site.is_narrow or any(x.value.dtype.itemsize > 1 for x in site.operands):
+    if not site.is_8_or_16_bit or any(x.value.dtype.itemsize > 1 for x in site.operands):
         return None
     a, b = site.operands
     first, second, step = _on_one_scale(a, b, 7)
@@ -106,15 +107,15 @@ def comparison(site: Site[Compare]) -> Lowered:
     """The real numbers are compared in steps of 1/256. LiteRT has no scaled order on int16."""
     if site.op.function.startswith("less") and site.operands[0].value.dtype.itemsize > 1:
         return None
-    if not all(is_narrow(x.quantization) and x.scale < 1 for x in site.operands):
+    if not all(is_8_or_16_bit(x.quantization) and x.scale < 1 for x in site.operands):
         return None
     return site.op(
-        *(rescale(x.centred(INT32) << 8, x.scale, WIDE, "double") for x in site.operands)
+        *(rescale(x.centred(INT32) << 8, x.scale, ACCUMULATOR, "double") for x in site.operands)
     )
 
 
 def prelu(site: Site[Prelu]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (x, alpha), target = site.operands, site.target
     if math.prod(largest_centred(t.value.dtype, t.zero) for t in (x, alpha)) >= 2**31:
@@ -125,17 +126,17 @@ def prelu(site: Site[Prelu]) -> Lowered:
 
 
 def leaky_relu(site: Site[LeakyRelu]) -> Lowered:
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (x,), alpha, target = site.operands, site.op.alpha, site.target
     steps = x.centred(INT32)
-    size = rescale(steps, x.scale * abs(alpha) / target.scale, WIDE, "double")
+    size = rescale(steps, x.scale * abs(alpha) / target.scale, ACCUMULATOR, "double")
     below = saturate((-size if alpha < 0 else size) + target.zero_point, target.dtype)
     return where(steps < 0, below, _scaled(steps, x.scale, target=target))
 
 
 def magnitude(site: Site[Unary]) -> Lowered:
-    if not site.is_narrow or site.op.function != "abs":
+    if not site.is_8_or_16_bit or site.op.function != "abs":
         return None
     (x,) = site.operands
     return _scaled(site.op(x.centred(INT32)), x.scale, target=site.target)
@@ -143,18 +144,18 @@ def magnitude(site: Site[Unary]) -> Lowered:
 
 def relu(site: Site[Clamp]) -> Lowered:
     (x,) = site.operands
-    if not site.is_narrow or x.quantization == site.target:
+    if not site.is_8_or_16_bit or x.quantization == site.target:
         return None
-    bounds = (encode_number(end, site.target, "reference") for end in (site.op.low, site.op.high))
+    bounds = (quantize_number(end, site.target, "reference") for end in (site.op.low, site.op.high))
     return Clamp(*bounds)(_scaled(x.centred(INT32), x.scale, target=site.target))
 
 
 def concatenation(site: Site[Concat]) -> Lowered:
     """Unsigned bytes are requantized in float32."""
-    if not site.is_narrow or any(x.value.dtype != UINT8 for x in site.operands):
+    if not site.is_8_or_16_bit or any(x.value.dtype != UINT8 for x in site.operands):
         return None
 
-    def held(x: Stored) -> Value:
+    def held(x: StoredTensor) -> Value:
         factor = np.float32(x.scale) * (1 / np.float32(site.target.scale))
         steps = cast(x.value, FLOAT32) * factor + -x.zero * factor
         return rescale(steps, 1, site.target, "float64")

@@ -16,18 +16,24 @@ from ulna.ops.recurrent import SIGMOID, TANH
 from ulna.passes.quantization.conversion import round_away
 from ulna.passes.quantization.reference.fixed_point import Q15, inverse_root, scale_by, shift_right
 from ulna.passes.quantization.scaling import (
-    WIDE,
-    cut_to_16_bits,
-    fixed_point,
-    in_float32,
+    ACCUMULATOR,
+    float32_product,
+    quantize_multiplier,
+    reduce_multiplier,
     rescale,
 )
-from ulna.passes.quantization.site import Lowered, Site, Stored
-from ulna.passes.quantization.tables import computed, every_value, is_tabular, look_up, saturated
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor
+from ulna.passes.quantization.tables import (
+    evaluate_function,
+    every_value,
+    fits_lookup_table,
+    look_up,
+    saturate_steps,
+)
 
 
 def _rounded(x: Array) -> Array:
-    return computed(round_away, x)
+    return evaluate_function(round_away, x)
 
 
 def _library(function: Callable[[Array], Array], x: Array) -> Any:
@@ -48,7 +54,7 @@ def _in_float32(op: Op, x: Array, target: Quantization) -> Any:
             return 0.5 * x * (1 + _library(np.tanh, inner))
         case Gelu():
             return 0.5 * x * _library(np.vectorize(math.erfc), x * -math.sqrt(0.5))
-    return _library(lambda wide: computed(op, wide), x)
+    return _library(lambda wide: evaluate_function(op, wide), x)
 
 
 def interpolated(function: Callable[[Array], Array], ends: Array, output_span: Array) -> Array:
@@ -60,7 +66,7 @@ def interpolated(function: Callable[[Array], Array], ends: Array, output_span: A
     samples[:-1] -= _rounded((_rounded((exact[1:] + samples[:-1]) / 2) - middle) / 2)
     samples[-1:] = _rounded(function(ends[1:]) * inverse)
     # Past the range of float32 the error is NaN, and the sample itself is kept.
-    samples = saturated(np.where(np.isnan(samples), exact, samples), Quantization(INT16, 1))
+    samples = saturate_steps(np.where(np.isnan(samples), exact, samples), Quantization(INT16, 1))
     rises = np.diff(samples).astype(INT32)[:, None] * np.arange(128)
     return np.asarray(samples[:-1, None] + ((rises + 64) >> 7)).astype(INT16).ravel()
 
@@ -71,7 +77,7 @@ def _sigmoid_samples() -> Array:
     return np.asarray([*np.rint(exact + (middle - (exact + after) / 2) / 2)[:-1], 65535], INT64)
 
 
-def _sigmoid_or_tanh(op: Op, x: Stored) -> Any:
+def _sigmoid_or_tanh(op: Op, x: StoredTensor) -> Any:
     """Both come from one table, as `tanh(x)` is `2 * sigmoid(2x) - 1`."""
     exponent = math.log2(x.scale) + 12
     if any(abs(exponent - whole) < 1e-3 for whole in ((0, 1) if op == TANH else (0,))):
@@ -89,25 +95,25 @@ def _sigmoid_or_tanh(op: Op, x: Stored) -> Any:
     return np.where(places >= 0, joined + 512, 2**25 - joined + 511) >> 10
 
 
-def _hard_swish(steps: Value, x: Stored, target: Quantization) -> Value:
+def _hard_swish(steps: Value, x: StoredTensor, target: Quantization) -> Value:
     fine, step = steps << 7, x.scale / 128
-    multiplier, exponent = fixed_point(in_float32(step, over=3 / 32768))
+    multiplier, exponent = quantize_multiplier(float32_product(step, over=3 / 32768))
     gate = Q15.shift_left(fine, min(int(exponent) - 1, 16)) if exponent > 0 else fine
-    gate = Q15.multiply(gate, cut_to_16_bits(multiplier))
+    gate = Q15.multiply(gate, reduce_multiplier(multiplier))
     gate = Q15.shift_left(gate, 1) if exponent > 0 else shift_right(gate, -int(exponent))
-    multiplier, exponent = fixed_point(in_float32(step, over=target.scale))
-    product = ((gate + 2**15) >> 1) * Q15.multiply(fine, cut_to_16_bits(multiplier))
+    multiplier, exponent = quantize_multiplier(float32_product(step, over=target.scale))
+    product = ((gate + 2**15) >> 1) * Q15.multiply(fine, reduce_multiplier(multiplier))
     return shift_right(product / 2**15, -int(exponent))
 
 
-def _inverse_root(steps: Value, x: Stored, target: Quantization) -> Value:
+def _inverse_root(steps: Value, x: StoredTensor, target: Quantization) -> Value:
     multiplier, exponent = inverse_root(steps)
-    fine = scale_by(as_value(1, INT32), multiplier, exponent + 20, WIDE)
-    factor = 1 / float(in_float32(np.sqrt(np.float32(x.scale)), target.scale))
-    return where(steps > 0, rescale(fine, factor / 2**20, WIDE, "double"), 2**16)
+    fine = scale_by(as_value(1, INT32), multiplier, exponent + 20, ACCUMULATOR)
+    factor = 1 / float(float32_product(np.sqrt(np.float32(x.scale)), target.scale))
+    return where(steps > 0, rescale(fine, factor / 2**20, ACCUMULATOR, "double"), 2**16)
 
 
-def _steps(op: Op, x: Stored, target: Quantization) -> Array | None:
+def _steps(op: Op, x: StoredTensor, target: Quantization) -> Array | None:
     """The result for every input, less its zero point."""
     centred = every_value(x.value.dtype).astype(INT32) - x.zero
     real = centred.astype(FLOAT32) * x.scale
@@ -115,9 +121,9 @@ def _steps(op: Op, x: Stored, target: Quantization) -> Array | None:
         return np.asarray(np.trunc(np.sqrt(real) / target.scale))
     if x.value.dtype.itemsize == 1:
         if isinstance(op, HardSwish) and x.scale < 127 * target.scale:
-            return computed(lambda steps: _hard_swish(steps, x, target), centred)
+            return evaluate_function(lambda steps: _hard_swish(steps, x, target), centred)
         if isinstance(op, Rsqrt):
-            return computed(lambda steps: _inverse_root(steps, x, target), centred)
+            return evaluate_function(lambda steps: _inverse_root(steps, x, target), centred)
         return _rounded(_in_float32(op, real, target) * (1 / np.float32(target.scale)))
     if (x.value.dtype, x.zero, target.dtype, target.zero_point) != (INT16, 0, INT16, 0):
         return None
@@ -130,9 +136,9 @@ def _steps(op: Op, x: Stored, target: Quantization) -> Array | None:
 
 
 def function(site: Site[Op]) -> Lowered:
-    if not is_tabular(site):
+    if not fits_lookup_table(site):
         return None
     (x,) = site.operands
     with np.errstate(all="ignore"):
         steps = _steps(site.op, x, site.target)
-    return None if steps is None else look_up(x.value, saturated(steps, site.target))
+    return None if steps is None else look_up(x.value, saturate_steps(steps, site.target))

@@ -25,14 +25,14 @@ from ulna.passes.quantization.reference.fixed_point import (
 )
 from ulna.passes.quantization.reference.functions import interpolated
 from ulna.passes.quantization.scaling import (
-    WIDE,
+    ACCUMULATOR,
+    dtype_span,
     rescale,
     saturate,
-    span,
     sum_dtype,
 )
 from ulna.passes.quantization.site import Lowered, Site
-from ulna.passes.quantization.tables import below_peak, computed, look_up
+from ulna.passes.quantization.tables import distance_from_max, evaluate_function, look_up
 
 
 def _is(target: Quantization, scale: float, zero_point: int) -> bool:
@@ -60,8 +60,10 @@ def _falls(step: float) -> tuple[Array, Array]:
     factor = min(step * 2**26, 2**31 - 1)
     distances = np.arange(256, dtype=INT32)
     near = distances <= (31 << 26) >> math.frexp(factor)[1]
-    falls = computed(lambda x: rescale(x, factor, WIDE, "double"), -distances * near)
-    return np.where(near, falls, -(2**31)), computed(lambda x: Q31.exp(x, 5), falls) * near
+    falls = evaluate_function(
+        lambda x: rescale(x, factor, ACCUMULATOR, "double"), -distances * near
+    )
+    return np.where(near, falls, -(2**31)), evaluate_function(lambda x: Q31.exp(x, 5), falls) * near
 
 
 def _sum_of_powers(powers: Value, axis: int) -> tuple[Value, Value]:
@@ -91,7 +93,7 @@ def _softmax_of_int16(site: Site[Softmax]) -> Value:
 
 
 def softmax(site: Site[Softmax]) -> Lowered:
-    if not site.is_narrow or site.op.beta * site.operands[0].scale * 2**26 <= 1:
+    if not site.is_8_or_16_bit or site.op.beta * site.operands[0].scale * 2**26 <= 1:
         return None
     (x,), axis, target = site.operands, site.op.axis, site.target
     if x.value.dtype == target.dtype == INT16 and _is(target, 2**-15, 0):
@@ -99,7 +101,7 @@ def softmax(site: Site[Softmax]) -> Lowered:
     bits = 8 * target.dtype.itemsize
     if x.value.dtype.itemsize > 1 or not _is(target, 2.0**-bits, limits(target.dtype)[0]):
         return None
-    powers = look_up(below_peak(x.value, axis), _falls(site.op.beta * x.scale)[1])
+    powers = look_up(distance_from_max(x.value, axis), _falls(site.op.beta * x.scale)[1])
     total, excess = _sum_of_powers(powers, axis)
     inverse, exponent = reciprocal(total)
     return scale_by(powers, inverse, exponent - excess + (bits - 12), target)
@@ -107,12 +109,16 @@ def softmax(site: Site[Softmax]) -> Lowered:
 
 def log_softmax(site: Site[LogSoftmax]) -> Lowered:
     (x,), axis = site.operands, site.op.axis
-    if not site.is_narrow or span(x.value.dtype) != span(UINT8) or site.op.beta * x.scale < 2**-26:
+    if (
+        not site.is_8_or_16_bit
+        or dtype_span(x.value.dtype) != dtype_span(UINT8)
+        or site.op.beta * x.scale < 2**-26
+    ):
         return None
     high = limits(site.target.dtype)[1]
     if site.target.dtype.itemsize > 1 or not _is(site.target, 1 / 16, high):
         return None
-    distance, (falls, powers) = below_peak(x.value, axis), _falls(site.op.beta * x.scale)
+    distance, (falls, powers) = distance_from_max(x.value, axis), _falls(site.op.beta * x.scale)
     total, excess = _sum_of_powers(look_up(distance, powers), axis)
     log_total = logarithm(total) + minimum(excess, 12) * Q31.number(math.log(2), 5)
     # Whatever falls by 16 saturates, so the clamp only keeps the difference from overflowing.
@@ -122,10 +128,10 @@ def log_softmax(site: Site[LogSoftmax]) -> Lowered:
 
 def l2_normalize(site: Site[L2Normalize]) -> Lowered:
     (x,) = site.operands
-    if not site.is_narrow or x.value.dtype.itemsize > 1 or site.target.scale != 1 / 128:
+    if not site.is_8_or_16_bit or x.value.dtype.itemsize > 1 or site.target.scale != 1 / 128:
         return None
     steps = x.centred(INT32)
-    total, excess = _narrowed(sum_of_squares(steps, site.op.axes, span(UINT8)), 2)
+    total, excess = _narrowed(sum_of_squares(steps, site.op.axes, dtype_span(UINT8)), 2)
     multiplier, exponent = inverse_root(total)
     exponent -= excess >> 1
     if x.value.dtype == UINT8:

@@ -13,22 +13,22 @@ from ulna.ir.types import INT8, INT16, INT32, INT64, UINT8, Array, Quantization,
 from ulna.ops.elementwise import Clamp, cast, where
 from ulna.ops.movement import full
 from ulna.ops.rearrange import split
-from ulna.ops.recurrent import SIGMOID, TANH, Gate, Lstm, joined
+from ulna.ops.recurrent import SIGMOID, TANH, Gate, Lstm, concat_gates
 from ulna.ops.reduction import Reduce
 from ulna.passes.quantization.contraction import accumulate, largest_total
 from ulna.passes.quantization.recurrent import DENSE, is_integer_lstm, joined_weights
 from ulna.passes.quantization.reference.fixed_point import Q15, inverse_root, scale_by, shift_right
 from ulna.passes.quantization.scaling import (
-    WIDE,
-    in_float32,
+    ACCUMULATOR,
+    dtype_span,
+    float32_product,
     largest_elements,
     rescale,
     rescale_sum,
     saturate,
-    span,
 )
-from ulna.passes.quantization.site import Lowered, Site, Stored, is_narrow
-from ulna.passes.quantization.tables import computed, every_value, look_up
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
+from ulna.passes.quantization.tables import evaluate_function, every_value, look_up
 
 _SUMS = Quantization(INT16, 2**-12)
 _UNIT_BYTES = Quantization(UINT8, 2**-7, 128)
@@ -38,41 +38,43 @@ _saturated = Clamp(*limits(INT16))
 @functools.cache
 def _table(is_tanh: bool, integer_bits: int) -> Array:
     function = Q15.tanh if is_tanh else Q15.sigmoid
-    return computed(lambda x: function(x, integer_bits), every_value(INT16).astype(INT32))
+    return evaluate_function(lambda x: function(x, integer_bits), every_value(INT16).astype(INT32))
 
 
 def _activated(x: Value, is_tanh: bool, integer_bits: int = 3) -> Value:
     return cast(look_up(cast(x, INT16), _table(is_tanh, integer_bits).astype(INT16)), INT32)
 
 
-def _normalized(total: Value, norm: Stored, bias: Stored | None) -> Value:
+def _normalized(total: Value, norm: StoredTensor, bias: StoredTensor | None) -> Value:
     """Layer normalization, with a mean that has 10 bits of fraction."""
     wide, count = cast(total, INT64), int(total.shape[1])
     mean = Reduce("add", (1,))(wide) * 1024 / count
     variance = (Reduce("add", (1,))(wide * wide) * (2**20 // count) - mean * mean) / 2**20
-    guarded = where(variance < 1, max(1, int(in_float32(10000, norm.scale))), variance)
-    standard = scale_by(total * 1024 - cast(mean, INT32), *inverse_root(cast(guarded, INT32)), WIDE)
+    guarded = where(variance < 1, max(1, int(float32_product(10000, norm.scale))), variance)
+    standard = scale_by(
+        total * 1024 - cast(mean, INT32), *inverse_root(cast(guarded, INT32)), ACCUMULATOR
+    )
     # No element is more than sqrt(count) deviations from the mean; 2048 allows for rounding.
-    largest = 2048 * math.sqrt(count) * span(norm.value.dtype) / 2
+    largest = 2048 * math.sqrt(count) * dtype_span(norm.value.dtype) / 2
     dtype = (
         INT32 if largest + (largest_elements(bias.value).max() if bias else 0) < 2**31 else INT64
     )
     weighed = cast(standard, dtype) * norm.centred(dtype)
     weighed = weighed + cast(bias.value, dtype) if bias else weighed
-    return _saturated(rescale(shift_right(weighed, 10), norm.scale * 2**12, WIDE, "double"))
+    return _saturated(rescale(shift_right(weighed, 10), norm.scale * 2**12, ACCUMULATOR, "double"))
 
 
 class _Layer:
     """An LSTM whose matrices are joined."""
 
-    def __init__(self, site: Site[Lstm], weights: Stored, recurrence: Stored) -> None:
+    def __init__(self, site: Site[Lstm], weights: StoredTensor, recurrence: StoredTensor) -> None:
         self.op, (self.x, self.hidden, self.cell, *rest) = site.op, site.operands
         self.gates, self.named = self.op.by_role(rest)
         self.weights, self.recurrence = weights, recurrence
         self.cell_bits = 15 + round(math.log2(self.cell.scale))
         zeros = full([self.cell.value.shape[1]], 0, INT32)
         biases = [g.bias.value if g.bias and not g.norm else zeros for g in self.gates.values()]
-        self.bias = joined(biases)
+        self.bias = concat_gates(biases)
         self.largest_given = largest_total(DENSE, self.x, weights, self.bias)
         self.largest_fed_back = largest_total(DENSE, self.hidden, recurrence)
 
@@ -119,10 +121,12 @@ class _Signed(_Layer):
     def _unit(self, name: str) -> float:
         return float((self.op.gate_quantization(name) if self.gates[name].norm else _SUMS).scale)
 
-    def _in_units(self, total: Value, largest: float, x: Stored, weights: Stored) -> Value:
+    def _in_units(
+        self, total: Value, largest: float, x: StoredTensor, weights: StoredTensor
+    ) -> Value:
         units = np.repeat([self._unit(name) for name in self.gates], int(self.cell.value.shape[1]))
-        factors = in_float32(weights.scale, x.scale) / units.astype(np.float32)
-        scaled = rescale_sum(total, largest, factors, WIDE)
+        factors = float32_product(weights.scale, x.scale) / units.astype(np.float32)
+        scaled = rescale_sum(total, largest, factors, ACCUMULATOR)
         # An int16 is added next, and that sum must not overflow either.
         return scaled if largest * factors.max() < 2**30 else Clamp(-(2**30), 2**30)(scaled)
 
@@ -130,12 +134,12 @@ class _Signed(_Layer):
         return _saturated(self._in_units(super().given(), self.largest_given, self.x, self.weights))
 
     def _opened(self, name: str, total: Value, cell: Value) -> Value:
-        gate: Gate[Stored] = self.gates[name]
+        gate: Gate[StoredTensor] = self.gates[name]
         if gate.peephole:
-            factor = in_float32(
+            factor = float32_product(
                 2.0 ** (self.cell_bits - 15), gate.peephole.scale, over=self._unit(name)
             )
-            seen = rescale(cell * gate.peephole.centred(INT32), factor, WIDE, "double")
+            seen = rescale(cell * gate.peephole.centred(INT32), factor, ACCUMULATOR, "double")
             total = _saturated(total + seen)
         if gate.norm:
             total = _normalized(total, gate.norm, gate.bias)
@@ -161,14 +165,16 @@ class _Signed(_Layer):
         held = self.op.unprojected or self.hidden.quantization
         assert held
         projection, bias = self.named.get("projection"), self.named.get("projection_bias")
-        factor = in_float32(2.0**-30, over=held.scale)
+        factor = float32_product(2.0**-30, over=held.scale)
         if not projection:
             return rescale(shown, factor, Quantization(INT8, 1, held.zero_point), "double")
         # LiteRT stores this tensor under the negative of its zero point.
         opposite = Quantization(INT16, held.scale, -held.zero_point)
-        inner = Stored(Clamp(*limits(INT8))(rescale(shown, factor, opposite, "double")), opposite)
+        inner = StoredTensor(
+            Clamp(*limits(INT8))(rescale(shown, factor, opposite, "double")), opposite
+        )
         product = DENSE, inner, projection, bias.value if bias else None
-        factor = in_float32(projection.scale, held.scale, over=self.hidden.scale)
+        factor = float32_product(projection.scale, held.scale, over=self.hidden.scale)
         result = rescale_sum(
             accumulate(*product),
             largest_total(*product),
@@ -181,7 +187,7 @@ class _Signed(_Layer):
 def _clipped(x: Value, clip: float, scale: float) -> Value:
     """The stored integers within `clip`, which is cut to whole steps. No steps is no clip."""
     greatest = 127 if x.dtype == INT8 else 32767
-    limit = 0 if clip == math.inf else int(min(float(in_float32(clip, over=scale)), greatest))
+    limit = 0 if clip == math.inf else int(min(float(float32_product(clip, over=scale)), greatest))
     return Clamp(-limit, limit)(x) if limit else x
 
 
@@ -191,13 +197,15 @@ def _is_litert_lstm(site: Site[Lstm]) -> bool:
     functions = (op.gate_activation, op.candidate_activation, op.cell_activation)
     if not is_integer_lstm(site) or functions != (SIGMOID, TANH, TANH) or op.gate_clip < math.inf:
         return False
-    if op.unprojected and not (is_narrow(op.unprojected) and op.unprojected.dtype.itemsize == 1):
+    if op.unprojected and not (
+        is_8_or_16_bit(op.unprojected) and op.unprojected.dtype.itemsize == 1
+    ):
         return False
     if not op.gate_scales and any(gate.norm for gate in gates.values()):
         return False
     for role, operand in named.items():
         is_bias = role.endswith("bias") and operand.value.dtype == INT32
-        if not (role == "lengths" or is_bias or is_narrow(operand.quantization)):
+        if not (role == "lengths" or is_bias or is_8_or_16_bit(operand.quantization)):
             return False
     exponent = math.log2(cell.scale)
     whole = abs(exponent - round(exponent)) < 1e-3 and -15 <= round(exponent) <= -9

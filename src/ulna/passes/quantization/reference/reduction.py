@@ -18,22 +18,22 @@ from ulna.passes.quantization.nearest.reduction import factors_first
 from ulna.passes.quantization.reference.fixed_point import leading_zeros
 from ulna.passes.quantization.scaling import (
     double_scheme_limit,
-    fixed_point,
-    in_floats_beyond,
+    dtype_span,
     largest_centred,
+    quantize_multiplier,
     rescale_sum,
     rescale_wide,
-    span,
+    with_float_fallback,
 )
-from ulna.passes.quantization.site import Lowered, Site, Stored
+from ulna.passes.quantization.site import Lowered, Site, StoredTensor
 
 
-def _largest_sum(x: Stored, count: Dim) -> float:
+def _largest_sum(x: StoredTensor, count: Dim) -> float:
     return largest_centred(x.value.dtype, x.zero) * dims.bounds(count)[1]
 
 
 def total(site: Site[Reduce]) -> Lowered:
-    if not site.is_narrow or site.op.function != "add":
+    if not site.is_8_or_16_bit or site.op.function != "add":
         return None
     (x,), target = site.operands, site.target
     sums, count = x.summed(site.op.axes)
@@ -42,12 +42,12 @@ def total(site: Site[Reduce]) -> Lowered:
 
 def mean(site: Site[Mean]) -> Lowered:
     """The count divides the multiplier, which is first shifted left to keep its precision."""
-    if not site.is_narrow:
+    if not site.is_8_or_16_bit:
         return None
     (x,), target = site.operands, site.target
     sums, terms = x.summed(site.op.axes)
     count = maximum(as_value(terms, INT64), 1)
-    multiplier, exponent = map(int, fixed_point(x.scale / target.scale))
+    multiplier, exponent = map(int, quantize_multiplier(x.scale / target.scale))
     shift = minimum(63 - leading_zeros(count), min(32, 31 + exponent))
     scale = ((as_value(multiplier, INT64) << shift) / count, exponent - shift)
     op = Rescale("double", target.dtype, target.zero_point)
@@ -56,12 +56,12 @@ def mean(site: Site[Mean]) -> Lowered:
         return fixed
     limit = as_value(2**32, INT64) >> maximum(scale[1], 0)
     factor = x.scale / target.scale / cast(count, FLOAT32)
-    return in_floats_beyond(limit, fixed, sums, factor, target)
+    return with_float_fallback(limit, fixed, sums, factor, target)
 
 
 def running_product(site: Site[Reduce]) -> Lowered:
     """Each factor is followed by an equal share of the scaling."""
-    if not site.is_narrow or site.op.function != "mul":
+    if not site.is_8_or_16_bit or site.op.function != "mul":
         return None
     (x,), target = site.operands, site.target
     factors = factors_first(x.centred(INT32), site.op.axes)
@@ -80,7 +80,7 @@ def running_product(site: Site[Reduce]) -> Lowered:
 def average_pool(site: Site[Pool]) -> Lowered:
     """The mean of the stored integers, with ties away from zero."""
     (x,), op = site.operands, site.op
-    if not site.is_narrow or op.function != "average" or x.quantization != site.target:
+    if not site.is_8_or_16_bit or op.function != "average" or x.quantization != site.target:
         return None
     stored = x.value
     if op.counts_padding and any(map(any, op.pads)):
@@ -90,7 +90,7 @@ def average_pool(site: Site[Pool]) -> Lowered:
         stored = pad(stored, ((0, 0), *op.pads, (0, 0)), x.zero)
         op = dataclasses.replace(op, pads=((0, 0),) * len(op.pads))
     add, counts = dataclasses.replace(op, function="add"), maximum(op.counts(stored.shape), 1)
-    if span(stored.dtype) * dims.bounds(product(op.window))[1] >= 2**28:
+    if dtype_span(stored.dtype) * dims.bounds(product(op.window))[1] >= 2**28:
         sums, divisor = add(Recenter(INT64)(stored)), cast(counts, INT64)
         return cast((sums + unary("sign", sums) * (divisor >> 1)) / divisor, stored.dtype)
     # The multiplier is a little more than the count's inverse, which tips only the ties.

@@ -38,7 +38,7 @@ def bilinear_in_floats(op: Resize, x: Value) -> Value:
     return sum(others, first)
 
 
-def places(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
+def fixed_point_grid(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
     """The step between the places at which an axis is read, and the first, in 1024ths."""
     ends = int(op.convention == "align_corners")
     gaps = dims.maximum(op.sizes[n] - ends, 1)
@@ -49,7 +49,7 @@ def places(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
 def _mixed(op: Resize, x: Value, n: int) -> Value:
     """One axis resized, and 1024 times too large."""
     axis, extent = op.axes[n], x.shape[op.axes[n]]
-    step, first = places(op, n, extent)
+    step, first = fixed_point_grid(op, n, extent)
     place = iota(op.sizes[n], INT32) * step + first
     lower, upper = _within(place >> 10, extent), _within((place + 1023) >> 10, extent)
     past = _along(cast(place - (lower << 10), x.dtype), axis, x.rank)
@@ -65,7 +65,7 @@ def is_bilinear(op: Resize) -> bool:
 
 def bilinear(site: Site[Resize]) -> Lowered:
     (x,), op = site.operands, site.op
-    if not (site.is_narrow and is_bilinear(op) and x.quantization == site.target):
+    if not (site.is_8_or_16_bit and is_bilinear(op) and x.quantization == site.target):
         return None
     if x.value.dtype == UINT8:
         return cast(bilinear_in_floats(op, x.value) + 0.5, UINT8)

@@ -22,9 +22,9 @@ from ulna.passes.quantization import conversion, nearest, reference, selection
 from ulna.passes.quantization.contraction import contraction
 from ulna.passes.quantization.dynamic_range import dynamic_range
 from ulna.passes.quantization.recurrent import svdf
-from ulna.passes.quantization.site import Form, Forms
+from ulna.passes.quantization.site import Lowering, Lowerings
 
-_NEAREST: Mapping[type[Op], Sequence[Form]] = {
+_NEAREST: Mapping[type[Op], Sequence[Lowering]] = {
     Op: [selection.selection, nearest.functions.function],
     ArgExtreme: [selection.position],
     Binary: [selection.extreme_of_two, nearest.arithmetic.arithmetic],
@@ -53,7 +53,7 @@ _NEAREST: Mapping[type[Op], Sequence[Form]] = {
     Svdf: [svdf],
 }
 
-_REFERENCE: Mapping[type[Op], Sequence[Form]] = {
+_REFERENCE: Mapping[type[Op], Sequence[Lowering]] = {
     Op: [reference.functions.function],
     Binary: [reference.arithmetic.arithmetic],
     Clamp: [reference.arithmetic.relu],
@@ -76,10 +76,10 @@ _REFERENCE: Mapping[type[Op], Sequence[Form]] = {
 }
 
 
-def forms_of(op: Op, rounding: Rounding, preferred: Forms) -> Iterator[Form]:
+def lowerings_for(op: Op, rounding: Rounding, preferred: Lowerings) -> Iterator[Lowering]:
     """The last form takes any site."""
     if type(op) in preferred:
         yield preferred[type(op)]
-    for forms in (_REFERENCE, _NEAREST) if rounding == "reference" else (_NEAREST,):
-        yield from forms.get(type(op), forms[Op])
-    yield conversion.in_floats
+    for lowerings in (_REFERENCE, _NEAREST) if rounding == "reference" else (_NEAREST,):
+        yield from lowerings.get(type(op), lowerings[Op])
+    yield conversion.float_fallback
