@@ -13,13 +13,13 @@ import onnx
 import ulna.ops
 from ulna.formats.armnn.layers import LAYERS
 from ulna.formats.onnx.operators import translations
+from ulna.formats.onnx.operators.casts import PACKED_FORMATS
 from ulna.formats.onnx.reader import NEWEST_OPSET
 from ulna.formats.onnx.registry import CLASSICAL, MICROSOFT
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.formats.tflite.operators import BUILTINS, CUSTOM
 from ulna.ir.nodes import Op
 from ulna.ops.elementwise import BINARY, COMPARISONS, UNARY
-from ulna.ops.gguf import FORMATS
 from ulna.ops.host import HostOp
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -167,7 +167,7 @@ def page() -> str:
         onnx_refused=listed(sorted(schemas - set(standard))),
         microsoft=listed(sorted(microsoft)),
         classical=listed(sorted(classical)),
-        gguf=listed(FORMATS),
+        gguf=listed(PACKED_FORMATS),
         armnn=listed(sorted(LAYERS)),
         unary=listed(sorted(UNARY)),
         binary=listed(sorted(BINARY)),

@@ -5,10 +5,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tests.support.onnx_operator import Operator, integers
+from ulna.formats.onnx.operators.casts import PACKED_FORMATS
 from ulna.ops.gguf import FORMATS
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", PACKED_FORMATS)
 def test_random_blocks(name):
     numbers, fields, _ = FORMATS[name]
     data = integers(0, 255, 3 * sum(fields), dtype=np.uint8)

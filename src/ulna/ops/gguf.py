@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, as_dtype
+from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Bitcast, cast
 from ulna.ops.indexing import take
 from ulna.ops.movement import concat, iota, reshape
@@ -80,6 +81,16 @@ def _iq4_nl(scale: Value, codes: Value) -> Value:
     return _scaled(take(constant(_NONLINEAR, FLOAT32), _planes(codes, 4, 16), 0), _half(scale))
 
 
+def _iq4_xs(scale: Value, factors_high: Value, factors_low: Value, codes: Value) -> Value:
+    factors = (_planes(factors_low, 4, 1) | _planes(factors_high, 2, 1) << 4) - 32
+    numbers = take(constant(_NONLINEAR, FLOAT32), _planes(codes, 4, 16), 0)
+    return _scaled(numbers, _times(scale, factors))
+
+
+def _bfloat16(pair: Value) -> Value:
+    return Bitcast(FLOAT32)(pair[:, :1] << 16 | pair[:, 1:] << 24)
+
+
 def _mxfp4(exponent: Value, codes: Value) -> Value:
     power, numbers = (
         decode(Bitcast(as_dtype(name))(cast(field, UINT8)))
@@ -109,7 +120,10 @@ FORMATS = {
     "q5_k": Format(256, (2, 2, 12, 32, 128), _q4_k),
     "q6_k": Format(256, (128, 64, 16, 2), _q6_k),
     "iq4_nl": Format(32, (2, 16), _iq4_nl),
+    "iq4_xs": Format(256, (2, 2, 4, 128), _iq4_xs),
     "mxfp4": Format(32, (1, 16), _mxfp4),
+    "f16": Format(1, (2,), _half),
+    "bf16": Format(1, (2,), _bfloat16),
 }
 
 
@@ -126,3 +140,35 @@ class DequantizeBlocks(Op):
         count = data.shape[0] // sum(fields)
         blocks = reshape(cast(data, INT32), (count, sum(fields)))
         return reshape(meaning(*split(blocks, fields, 1)), [count * numbers])
+
+
+def _dequantize_rows(format: str, rows: Value) -> Value:
+    """The float32 numbers of `rows`, whose last axis is the bytes of a whole number of blocks."""
+    require(format in FORMATS, f"the format must be in {list(FORMATS)}")
+    numbers, fields, _ = FORMATS[format]
+    require_equal(rows.shape[-1] % sum(fields), 0, f"a block has {sum(fields)} bytes")
+    flat = DequantizeBlocks(format)(reshape(rows, [rows.type.size]))
+    return reshape(flat, (*rows.shape[:-1], rows.shape[-1] // sum(fields) * numbers))
+
+
+class GgufProduct(Op):
+    """`FullyConnected` on weights that are still a GGUF tensor's bytes: uint8 `[outputs, bytes]`.
+
+    With a quantized format, a backend may round `x` to int8 in blocks, as llama.cpp does.
+    """
+
+    format: str
+
+    def decompose(self, x: Value, weights: Value, *bias: Value) -> Value:
+        require(weights.rank == 2, "the weights need two axes")
+        return FullyConnected()(x, _dequantize_rows(self.format, weights), *bias)
+
+
+class GgufLookup(Op):
+    """An embedding lookup: the float32 rows at `indices` of a table of uint8 `[rows, bytes]`."""
+
+    format: str
+
+    def decompose(self, table: Value, indices: Value) -> Value:
+        require(table.rank == 2, "the table needs two axes")
+        return _dequantize_rows(self.format, take(table, indices, 0))

@@ -15,6 +15,9 @@ from ulna.ops.movement import move_axis, reshape
 from ulna.ops.packing import Pack, Unpack
 from ulna.ops.small_types import PowerRounding, convert
 
+# The GGUF formats that ONNX names.
+PACKED_FORMATS = [name for name in FORMATS if name not in ("f16", "bf16")]
+
 
 @operator("Cast", "CastLike")
 def _cast(node: OnnxNode) -> Value:
@@ -46,6 +49,6 @@ def _packing(node: OnnxNode) -> Value:
 
 @operator("DequantizePacked")
 def _dequantize_packed(node: OnnxNode) -> Value:
-    op = DequantizeBlocks(node.mapped("format", {f"gguf:{name}": name for name in FORMATS}))
+    op = DequantizeBlocks(node.mapped("format", {f"gguf:{name}": name for name in PACKED_FORMATS}))
     numbers = reshape(op(node.input(0)), node.integers("shape"))
     return cast(numbers, node.dtype("output_dtype", FLOAT32))

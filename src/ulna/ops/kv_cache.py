@@ -1,0 +1,54 @@
+"""Causal attention over a KV cache of fixed capacity."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import INT32, Array, DType
+from ulna.ops.attention import Attention, window_mask
+from ulna.ops.elementwise import cast, where
+from ulna.ops.indexing import Scatter
+from ulna.ops.movement import iota, move_axis
+
+
+class CachedAttention(Op):
+    """Write new keys and values into their caches, and attend causally to what those then hold.
+
+    `query`, `key` and `value` are `[length, heads, size]`, for the tokens from the int32 scalar
+    `position` on. The caches are as `empty_caches` makes them; what they hold past these tokens is
+    ignored. With a `window`, a token sees only that many tokens, itself included. `scale` and
+    `softcap` are as in `Attention`. The results are the attended values, and the two caches.
+    """
+
+    scale: float | None = None
+    softcap: float = 0.0
+    window: int | None = None
+
+    def decompose(
+        self, query: Value, key: Value, value: Value, keys: Value, values: Value, position: Value
+    ) -> tuple[Value, Value, Value]:
+        require(query.rank == key.rank == value.rank == 3, "the tokens' operands need three axes")
+        require(keys.rank == values.rank == 3, "the caches need three axes")
+        require((position.rank, position.dtype) == (0, INT32), "the position is an int32 scalar")
+        length, capacity = query.shape[0], keys.shape[1]
+        slots = iota(length, INT32) + position
+        keys, values = (
+            Scatter(1)(cache, cast(move_axis(new, 0, 1), cache.dtype), slots)
+            for cache, new in ((keys, key), (values, value))
+        )
+        # A mask alone would let a stale infinity through as NaN.
+        in_use = iota(capacity, INT32, 1) < position + length
+        used = (where(in_use, cast(cache, query.dtype), 0)[None] for cache in (keys, values))
+        before = None if self.window is None else self.window - 1
+        attended = Attention(self.scale, self.softcap, zero_masked_rows=False)(
+            move_axis(query, 0, 1)[None], *used, window_mask(length, capacity, position, before, 0)
+        )
+        return move_axis(attended[0], 0, 1), keys, values
+
+
+def empty_caches(capacity: int, heads: int, size: int, dtype: DType) -> tuple[Array, Array]:
+    """The initial key cache and value cache for `CachedAttention`, with room for `capacity`."""
+    zeros = np.broadcast_to(np.zeros((), dtype), (heads, capacity, size))
+    return zeros, zeros

@@ -1,0 +1,71 @@
+"""The operators of a decoder, beside the `gguf` package and plain NumPy."""
+
+import gguf
+import numpy as np
+import pytest
+
+import ulna
+from tests.support.backends import BACKENDS
+from ulna.ops.gguf import FORMATS, GgufLookup, GgufProduct
+from ulna.ops.kv_cache import CachedAttention, empty_caches
+
+STORED_FORMATS = [name for name in FORMATS if name not in ("q8_1", "mxfp4")]
+
+
+def random_blocks(name, rows, columns, rng):
+    """Random bytes in the format `name` whose numbers are moderate, and those numbers."""
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    numbers, size = gguf.GGML_QUANT_SIZES[kind]
+    needed = rows * columns // numbers
+    blocks = rng.integers(0, 256, (40 * needed, size), np.uint8)
+    with np.errstate(all="ignore"):
+        values = gguf.dequantize(blocks, kind)
+    moderate = np.abs(values).max(1) < 100
+    return blocks[moderate][:needed].reshape(rows, -1), values[moderate][:needed].reshape(rows, -1)
+
+
+@pytest.mark.parametrize("name", STORED_FORMATS)
+def test_lookup_and_product(name):
+    rng = np.random.default_rng(0)
+    blocks, weights = random_blocks(name, 20, 512, rng)
+    b = ulna.Builder()
+    table = b.constant(blocks)
+    rows = b.apply(GgufLookup(name), table, b.input("indices", ["n"], np.int32))
+    product = b.apply(GgufProduct(name), b.input("x", ["n", 512]), table)
+    model = ulna.compile(b.build(rows=rows, product=product))
+    indices, x = np.array([19, 0, 7], np.int32), rng.standard_normal((3, 512), np.float32)
+    results = model.run(indices, x)
+    np.testing.assert_allclose(results["rows"], weights[indices], rtol=1e-6, atol=1e-5)
+    # Quantized formats allow int8 activations.
+    bound = 1e-5 if name in ("f16", "bf16") else 2e-2
+    expected = x @ weights.T
+    assert np.linalg.norm(results["product"] - expected) < bound * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [None, 3])
+def test_cached_attention_in_steps_is_causal_attention(backend, window):
+    rng = np.random.default_rng(0)
+    query, key, value = (rng.standard_normal((9, n, 16), np.float32) for n in (4, 2, 2))
+    ahead = np.arange(9) - np.arange(9)[:, None]
+    scores = np.einsum("qhd,khd->hqk", query, key.repeat(2, 1)) / 4
+    weights = np.exp(scores) * ((ahead <= 0) & (ahead > -(window or 9)))
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(2)[..., None], value.repeat(2, 1))
+
+    b = ulna.Builder()
+    new = [b.input(name, ["length", n, 16]) for name, n in zip("qkv", (4, 2, 2), strict=True)]
+    empty = empty_caches(12, 2, 16, np.dtype(np.float32))
+    caches = [b.state(name, zeros) for name, zeros in zip(("keys", "values"), empty, strict=True)]
+    position = b.input("position", [], np.int32)
+    attended, *updated = b.apply(CachedAttention(window=window), *new, *caches, position)
+    for cache, written in zip(caches, updated, strict=True):
+        b.update(cache, written)
+    model = ulna.compile(b.build(y=attended), backends=[backend])
+    # What an earlier, longer sequence left in the caches has no effect.
+    model.run(*(np.full_like(x, np.nan) for x in (query, key, value)), np.array(0, np.int32))
+    for start, end in ((0, 5), (5, 6), (6, 9)):
+        given = (x[start:end] for x in (query, key, value))
+        result = model.run(*given, np.array(start, np.int32))["y"]
+        np.testing.assert_allclose(result, expected[start:end], atol=1e-5)
+    with pytest.raises(ulna.InputError):
+        model.run(query, key, value, np.array(4, np.int32))
