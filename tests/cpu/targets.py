@@ -17,9 +17,9 @@ from tests.cpu.x86_models import with_models
 from tests.support.resources import ROOT, missing, tool_path
 from ulna.backends.cpu import CpuBackend
 from ulna.backends.cpu.compiler import compile_graph
+from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.isa import host, instruction_set
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.vocabulary.module import Module
 from ulna.backends.interface import Workload
 
 AARCH64_ROOT = Path(os.environ.get("ULNA_AARCH64", ROOT / "build" / "aarch64"))

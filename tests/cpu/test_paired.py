@@ -6,9 +6,9 @@ import pytest
 from tests.cpu.targets import AnyCpu
 from tests.support.backends import Compiled
 from ulna.backends.cpu.isa import instruction_set
+from ulna.backends.cpu.lowering import prepare
+from ulna.backends.cpu.lowering.paired import PairedContract
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare import prepare
-from ulna.backends.cpu.prepare.paired import PairedContract
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant

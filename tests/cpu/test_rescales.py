@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.backends import run
-from ulna.backends.cpu.prepare.rescales import lower_rescale
+from ulna.backends.cpu.lowering.rescales import lower_rescale
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import INT8, INT32, TensorType

@@ -6,10 +6,10 @@ import pytest
 from tests.cpu.targets import AnyCpu
 from tests.support.backends import Compiled, assert_same, expected
 from ulna.backends.cpu.isa import instruction_set
+from ulna.backends.cpu.lowering import prepare
+from ulna.backends.cpu.lowering.routed import RoutedContract
+from ulna.backends.cpu.lowering.routes import arrange
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare import prepare
-from ulna.backends.cpu.prepare.routed import RoutedContract
-from ulna.backends.cpu.prepare.routes import arrange
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import TensorType

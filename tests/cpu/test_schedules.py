@@ -7,7 +7,7 @@ import pytest
 
 from tests.cpu.targets import INSTRUCTION_SETS, AnyCpu
 from tests.support.backends import Case, Compiled, check
-from ulna.backends.cpu.prepare.winograd import WinogradInput
+from ulna.backends.cpu.lowering.winograd import WinogradInput
 from ulna.backends.cpu.schedule import chains
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
@@ -205,8 +205,8 @@ def test_a_sum_of_one_constant_counts_every_term():
 def test_a_ring_of_one_row_shares_no_kernel_with_a_whole_buffer(monkeypatch):
     def gain(finder, chain):
         # Only the first convolution's products go to a ring.
-        begins = getattr(chain.stages[0].task.anchor, "op", None)
-        is_last = chain.stages[-1].task is finder.order[-1]
+        begins = getattr(chain.stages[0].fusion.anchor, "op", None)
+        is_last = chain.stages[-1].fusion is finder.order[-1]
         return len(chain.stages) if isinstance(begins, WinogradInput) and not is_last else -1
 
     monkeypatch.setattr(chains._Finder, "_gain", gain)

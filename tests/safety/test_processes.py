@@ -7,7 +7,7 @@ from tests.runtime.helpers import python
 _START = """
 import os, signal, sys, threading, time, numpy as np, ulna
 from ulna.backends.cpu.native import workers
-from ulna.backends.cpu.vocabulary import module
+from ulna.backends.cpu.irbuilder import module
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType

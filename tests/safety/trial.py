@@ -21,9 +21,9 @@ from tests.safety import extremes
 from tests.safety.confinement import OverTime, allowing, confined
 from tests.safety.mutations import changed_array
 from tests.support.resources import ROOT
+from ulna.backends.cpu.irbuilder import module
 from ulna.backends.cpu.isa import host
 from ulna.backends.cpu.native.workload import CpuWorkload
-from ulna.backends.cpu.vocabulary import module
 from ulna.files import replacing
 from ulna.runtime.variants import Variants
 

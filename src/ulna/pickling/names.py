@@ -26,42 +26,6 @@ STORED = {
     "tensor_type": "ulna.ir.types.TensorType shape dtype quantization",
     "tosa_sampling": "ulna.tosa.operators.resize.Sampling unit step offset border",
     # Operators.
-    "anchor": "ulna.backends.codegen.anchor.Anchor",
-    "coded_contract": (
-        "ulna.backends.cpu.prepare.coded.CodedContract shape dot window strides dilations "
-        "multiply_adds groups run joins_row panel bits block"
-    ),
-    "paired_contract": (
-        "ulna.backends.cpu.prepare.paired.PairedContract shape dot window strides dilations "
-        "multiply_adds groups run joins_row panel"
-    ),
-    "routed_contract": (
-        "ulna.backends.cpu.prepare.routed.RoutedContract shape dot window strides dilations "
-        "multiply_adds groups run joins_row panel"
-    ),
-    "contract": (
-        "ulna.backends.cpu.prepare.tiled.Contract shape dot window strides dilations "
-        "multiply_adds groups run joins_row panel"
-    ),
-    "depthwise": (
-        "ulna.backends.cpu.prepare.tiled.Depthwise shape dot window strides dilations "
-        "multiply_adds block pixels"
-    ),
-    "tiled": (
-        "ulna.backends.cpu.prepare.tiled.Tiled shape dot window strides dilations multiply_adds"
-    ),
-    "transform": (
-        "ulna.backends.cpu.prepare.winograd.Transform shape dot window strides dilations "
-        "multiply_adds side size block_rows dtype"
-    ),
-    "winograd_input": (
-        "ulna.backends.cpu.prepare.winograd.WinogradInput shape dot window strides dilations "
-        "multiply_adds side size block_rows dtype"
-    ),
-    "winograd_output": (
-        "ulna.backends.cpu.prepare.winograd.WinogradOutput shape dot window strides dilations "
-        "multiply_adds side size block_rows dtype"
-    ),
     "host_loop": "ulna.formats.onnx.operators.loop.HostLoop body carries results",
     "log_cum_sum_exp": "ulna.ops.accumulation.LogCumSumExp axis",
     "affine": "ulna.ops.activations.Affine alpha beta",

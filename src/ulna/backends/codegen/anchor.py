@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ulna.backends.codegen.places import Order
+from ulna.backends.codegen.buffers import Contiguity
 from ulna.ir.nodes import Op
 
 
 class Anchor(Op):
     """Its operands are read from memory, and the elementwise nodes after it are its epilogue."""
 
-    def operand_order(self, position: int) -> Order:
+    def operand_contiguity(self, position: int) -> Contiguity:
         """How an operand must lie in memory."""
-        return Order.DENSE if position else Order.ROWS
+        return Contiguity.DENSE if position else Contiguity.ROWS

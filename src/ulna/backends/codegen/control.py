@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ulna.backends.codegen.places import Buffer, Place
-from ulna.backends.codegen.steps import Branch, Repeat, RepeatWhile, Step, Task
-from ulna.backends.codegen.symbols import Index
+from ulna.backends.codegen.buffers import Buffer, BufferView
+from ulna.backends.codegen.statements import Branch, ForLoop, Fusion, Statement, WhileLoop
+from ulna.backends.codegen.symbols import IndexVariable
 from ulna.ir.dims import Dim
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import TensorType
 from ulna.ops.control import If, Scan, While
 
-Scheduler = Callable[[Graph, Sequence[Place], Sequence[Place]], list[Step]]
+Fuser = Callable[[Graph, Sequence[BufferView], Sequence[BufferView]], list[Statement]]
 
 
 def carried_count(node: Node) -> int:
@@ -23,36 +23,36 @@ def carried_count(node: Node) -> int:
 
 
 def steps(
-    node: Node, operands: list[Place], results: list[Place], schedule: Scheduler
-) -> list[Step]:
+    node: Node, operands: list[BufferView], results: list[BufferView], fuse: Fuser
+) -> list[Statement]:
     """`operands` are those that are not carried."""
     op = node.op
     if isinstance(op, If):
         flag, *arguments = operands
-        return [Branch(flag, *(schedule(g, arguments, results) for g in (op.then, op.otherwise)))]
+        return [Branch(flag, *(fuse(g, arguments, results) for g in (op.then, op.otherwise)))]
     assert isinstance(op, While | Scan)
     count = carried_count(node)
     current = results[:count]
-    following = [Buffer(value.type).place for value in node.outputs[:count]]
+    following = [Buffer(value.type).view for value in node.outputs[:count]]
     advance = [
         _copy(new, old) for new, old in zip(following, current, strict=True) if 0 not in new.shape
     ]
     if isinstance(op, While):
-        flag = Buffer(op.condition.results[0].type).place
-        test = schedule(op.condition, current + operands, [flag])
-        return [RepeatWhile(test, flag, schedule(op.body, current + operands, following) + advance)]
-    counter = Index(f"step{node.serial}", op.length).expr
+        flag = Buffer(op.condition.results[0].type).view
+        test = fuse(op.condition, current + operands, [flag])
+        return [WhileLoop(test, flag, fuse(op.body, current + operands, following) + advance)]
+    counter = IndexVariable(f"step{node.serial}", op.length).expr
     scanned = [_element(place, counter) for place in operands[: op.scanned]]
     stacked = [_element(place, counter) for place in results[count:]]
-    body = schedule(op.body, current + scanned + operands[op.scanned :], following + stacked)
-    return [Repeat(counter, op.length, body + advance)]
+    body = fuse(op.body, current + scanned + operands[op.scanned :], following + stacked)
+    return [ForLoop(counter, op.length, body + advance)]
 
 
-def _copy(source: Place, destination: Place) -> Step:
+def _copy(source: BufferView, destination: BufferView) -> Statement:
     value = Value(source.buffer.type)
-    return Task(value, destination, {value: source})
+    return Fusion(value, destination, {value: source})
 
 
-def _element(place: Place, position: Dim) -> Place:
+def _element(place: BufferView, position: Dim) -> BufferView:
     type = TensorType(place.shape[1:], place.buffer.type.dtype)
-    return Buffer(type, within=(place.buffer, place.start + position * type.size)).place
+    return Buffer(type, within=(place.buffer, place.start + position * type.size)).view

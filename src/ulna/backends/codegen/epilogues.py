@@ -12,7 +12,7 @@ from ulna.ir.nodes import Node, Value
 from ulna.ops.quantized import Table
 
 
-class Lineage(NamedTuple):
+class AnchorSource(NamedTuple):
     """The latest tiled node that a value comes from element by element.
 
     `narrowest` is the least item size among the values between the two.
@@ -22,8 +22,8 @@ class Lineage(NamedTuple):
     narrowest: float
 
 
-def lineages(graph: Graph) -> dict[Value, Lineage]:
-    found: dict[Value, Lineage] = {}
+def anchor_sources(graph: Graph) -> dict[Value, AnchorSource]:
+    found: dict[Value, AnchorSource] = {}
     results = set(graph.results)
 
     def in_step(reader: Node, value: Value) -> bool:
@@ -36,9 +36,9 @@ def lineages(graph: Graph) -> dict[Value, Lineage]:
 
     for node in graph.nodes:
         if isinstance(node.op, Anchor):
-            found[node.output] = Lineage(node, math.inf)
+            found[node.output] = AnchorSource(node, math.inf)
         elif sources := [v for v in node.inputs if v in found and may_stay_in_registers(v)]:
             source = max(sources, key=lambda value: found[value].anchor.serial)
             anchor, narrowest = found[source]
-            found[node.output] = Lineage(anchor, min(narrowest, source.dtype.itemsize))
+            found[node.output] = AnchorSource(anchor, min(narrowest, source.dtype.itemsize))
     return found

@@ -15,12 +15,12 @@ Position: TypeAlias = "tuple[Dim, ...]"
 View = Reshape | Transpose | Slice | Broadcast | Windows
 
 # Views that are seen through each other make a formula, which can double with each reshape. Past
-# this much `intricacy`, the tensor is copied, and the formula starts afresh.
-MOST_INTRICATE = 96
+# this much `index_complexity`, the tensor is copied, and the formula starts afresh.
+MAX_INDEX_COMPLEXITY = 96
 _OF_A_RESHAPE = 16
 
 
-def intricacy(node: Node) -> int:
+def index_complexity(node: Node) -> int:
     """How much reading through `node` adds to the formula for an element's place."""
     if not isinstance(node.op, Reshape):
         return 1

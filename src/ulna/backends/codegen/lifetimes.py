@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ulna.backends.codegen.places import Buffer
+from ulna.backends.codegen.buffers import Buffer
 
 
 def lifetimes(

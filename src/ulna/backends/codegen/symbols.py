@@ -5,7 +5,7 @@ from __future__ import annotations
 from ulna.ir.dims import Atom, Dim, Expr, Symbol
 
 
-class Index(Symbol):
+class IndexVariable(Symbol):
     """A symbol of generated code. Its key cannot be that of a model's symbol, which is quoted."""
 
     __slots__ = ()
@@ -16,7 +16,7 @@ class Index(Symbol):
         self.symbols = frozenset([self])
 
 
-class Lane(Index):
+class LaneVariable(IndexVariable):
     """A symbol that is `values[n]` in lane `n`; or, with no values, differs by lane at run time."""
 
     __slots__ = ("values",)
@@ -32,4 +32,4 @@ def varies(dim: Dim) -> bool:
 
 
 def atom_varies(atom: Atom) -> bool:
-    return any(isinstance(symbol, Lane) for symbol in atom.symbols)
+    return any(isinstance(symbol, LaneVariable) for symbol in atom.symbols)

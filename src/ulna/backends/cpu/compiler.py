@@ -6,8 +6,8 @@ import itertools
 import logging
 from pathlib import Path
 
-from ulna.backends.codegen.steps import Step, Task
-from ulna.backends.cpu.kernels.kernel import Job
+from ulna.backends.codegen.statements import Fusion, Statement
+from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.image import link
 from ulna.backends.cpu.native.workload import CpuWorkload, KernelFacts
@@ -42,9 +42,9 @@ def compile_graph(graph: Graph, machine: Machine, dump_dir: Path | None = None) 
     )
 
 
-def _facts(step: Step | Chain, job: Job) -> KernelFacts:
-    members = [stage.task for stage in step.stages] if isinstance(step, Chain) else [step]
-    tasks = [member for member in members if isinstance(member, Task)]
+def _facts(step: Statement | Chain, job: Job) -> KernelFacts:
+    members = [stage.fusion for stage in step.stages] if isinstance(step, Chain) else [step]
+    tasks = [member for member in members if isinstance(member, Fusion)]
     gemms = [t.anchor for t in tasks if t.anchor and getattr(t.anchor.op, "multiply_adds", 0) != 0]
     return KernelFacts(
         job.name,
@@ -52,5 +52,5 @@ def _facts(step: Step | Chain, job: Job) -> KernelFacts:
         job.multiply_adds,
         job.numbers,
         tuple(dict.fromkeys(layer for node in gemms for layer in node.origin)),
-        tuple((n, x.origin) for task in tasks for n, x in enumerate(task.indexing_nodes)),
+        tuple((n, x.origin) for fusion in tasks for n, x in enumerate(fusion.indexing_nodes)),
     )

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.isa import host, instruction_set
 from ulna.backends.cpu.isa.arm32 import Armv7Neon
-from ulna.backends.cpu.isa.base import Isa
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.layout import Context, Status
 from ulna.backends.cpu.program import Program, build_program
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.module import Module
 from ulna.errors import InputError, UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.ir.types import INT32, INT64, UINT8, Array

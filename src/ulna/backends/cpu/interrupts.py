@@ -7,11 +7,11 @@ on, and one that raises ends it with that exception. A short run has no code for
 
 from __future__ import annotations
 
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.module import Module
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.types import INT32, INT64
 
@@ -24,7 +24,7 @@ _LAUNCHES_BETWEEN_COUNTS = 8
 _CLOCK_MONOTONIC = 1
 
 
-class Meter:
+class InterruptPoller:
     """Counts the work that the function `k` launches, and leaves it if a handler has raised."""
 
     def __init__(self, k: Function, context: Pointer) -> None:
@@ -60,9 +60,11 @@ class Meter:
         context.put(Context.CYCLES, spent)
         with k.when(spent >= _CYCLES_BETWEEN_READINGS):
             context.put(Context.CYCLES, k.constant(0))
-            with k.when(context.vector(Context.ATTEND).differs(0)):
-                attend = k.call_text(context.address_at(Context.ATTEND), "i64", [context.address])
-                k.leave_if(k.result(attend, INT64).differs(0), k.constant(Status.INTERRUPTED))
+            with k.when(context.vector(Context.CHECK_SIGNALS).differs(0)):
+                checked = k.call_text(
+                    context.address_at(Context.CHECK_SIGNALS), "i64", [context.address]
+                )
+                k.leave_if(k.result(checked, INT64).differs(0), k.constant(Status.INTERRUPTED))
 
 
 def nanoseconds(k: Function) -> Vector:
@@ -71,15 +73,15 @@ def nanoseconds(k: Function) -> Vector:
     return reading.vector(0) * 10**9 + reading.vector(1)
 
 
-def attend_function(module: Module) -> Address:
+def signal_check_function(module: Module) -> Address:
     """`attend(context)` runs the pending signal handlers, and gives non-zero if one raised."""
     k = Function(module.isa, "p", returns=True)
     context, now = Pointer(k, k.parameters[0], INT64), nanoseconds(k)
-    last = context.vector(Context.ATTENDED_AT)
+    last = context.vector(Context.SIGNALS_CHECKED_AT)
     with k.when(last.equals(0)):
-        context.put(Context.ATTENDED_AT, now)
+        context.put(Context.SIGNALS_CHECKED_AT, now)
     k.leave_if(last.equals(0) | (now - last < _NANOSECONDS_BETWEEN_CHECKS), k.constant(0))
-    context.put(Context.ATTENDED_AT, now)
+    context.put(Context.SIGNALS_CHECKED_AT, now)
     k.call("PyEval_RestoreThread", context.vector(Context.PYTHON_THREAD))
     raised = k.result(k.call_text("PyErr_CheckSignals", "i32", []), INT32).to(INT64)
     k.result(k.call_text("PyEval_SaveThread", "i64", []), INT64)

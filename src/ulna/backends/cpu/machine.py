@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ulna.backends.cpu.isa.base import Isa
+from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.isa.host import Caches
 
 

@@ -9,11 +9,11 @@ from functools import cache
 import numpy as np
 
 from ulna.backends.cpu import CpuBackend
+from ulna.backends.cpu.irbuilder.function import Function, Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.isa import host, instruction_set
 from ulna.backends.cpu.native.image import Code, link
-from ulna.backends.cpu.vocabulary.function import Function, Variable
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module
 from ulna.ir.types import as_dtype
 
 _ROWS, _COLUMNS, _STEPS = 6, 2, 50_000
@@ -25,9 +25,9 @@ def multiply_adds_per_second(numbers: str, isa: str | None = None) -> float:
     target = instruction_set(CpuBackend.choose_isa(isa), host.architecture())
     of_bytes = target.saturating_dot or target.integer_dots[0]
     dot = of_bytes if numbers == "int8" else target.float_dot(as_dtype(numbers))
-    lanes, rows = target.lanes(dot.total), _ROWS * target.registers // 16
+    lanes, rows = target.lanes(dot.accumulator), _ROWS * target.registers // 16
     k = Function(target, "p")
-    memory = Pointer(k, k.parameters[0], dot.total)
+    memory = Pointer(k, k.parameters[0], dot.accumulator)
     width = lanes * dot.depth
     sums = [
         [Variable(memory.vector(n * lanes, lanes)) for n in range(_COLUMNS)] for _ in range(rows)

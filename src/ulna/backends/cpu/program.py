@@ -6,22 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ulna.backends.codegen.fusion import schedule
-from ulna.backends.codegen.places import Buffer, Place
-from ulna.backends.codegen.steps import Branch, Repeat, RepeatWhile, Step
+from ulna.backends.codegen.buffers import Buffer, BufferView
+from ulna.backends.codegen.fusion import fuse
+from ulna.backends.codegen.statements import Branch, ForLoop, Statement, WhileLoop
 from ulna.backends.cpu import interrupts, threads
-from ulna.backends.cpu.kernels.kernel import Job, Launch, Special
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.module import Module, once_per_module
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Job, Launch, Special
 from ulna.backends.cpu.kernels.library import Library, job_for
+from ulna.backends.cpu.lowering import prepare
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.layout import Context, Pool, Status, Tally
-from ulna.backends.cpu.prepare import prepare
-from ulna.backends.cpu.prepare.tiled import typical
 from ulna.backends.cpu.schedule.chains import Chain, find_chains
 from ulna.backends.cpu.storage import Storage
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.module import Module, once_per_module
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim, Expr, Symbol, as_atom, bounds
 from ulna.ir.graph import Graph
 from ulna.ir.types import INT64, UINT8
@@ -41,40 +41,40 @@ class Program:
     run: Address
     storage: Storage
     symbols: list[Symbol]
-    jobs: dict[Step | Chain, Job]
+    jobs: dict[Statement | Chain, Job]
     is_threaded: bool
 
 
 def build_program(graph: Graph, machine: Machine, standalone: bool = False) -> Program:
     graph = prepare(graph, machine)
-    ends = [Buffer(v.type, slot).place for slot, v in enumerate(graph.arguments + graph.results)]
-    tasks = schedule(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
-    steps = find_chains(tasks, machine, lambda task, rows: job_for(task, machine, rows).cycles)
+    ends = [Buffer(v.type, slot).view for slot, v in enumerate(graph.arguments + graph.results)]
+    tasks = fuse(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
+    steps = find_chains(tasks, machine, lambda fusion, rows: job_for(fusion, machine, rows).cycles)
     module = Module(machine.isa, standalone)
     library = Library(module, machine)
-    launches: dict[Step | Chain, Launch] = {}
+    launches: dict[Statement | Chain, Launch] = {}
     uses: list[list[Buffer]] = []
     loops: list[range] = []
 
-    def build(steps: Sequence[Step | Chain]) -> None:
+    def build(steps: Sequence[Statement | Chain]) -> None:
         for step in steps:
             first = len(uses)
             if isinstance(step, Branch):
                 uses.append([step.flag.buffer])
                 build(step.then + step.otherwise)
-            elif isinstance(step, Repeat | RepeatWhile):
-                if isinstance(step, RepeatWhile):
+            elif isinstance(step, ForLoop | WhileLoop):
+                if isinstance(step, WhileLoop):
                     build(step.test)
                     uses.append([step.flag.buffer])
                 build(step.body)
                 loops.append(range(first, len(uses)))
             else:
                 launch = launches[step] = library.launch(step)
-                uses.append([need.buffer for need in launch.needs if isinstance(need, Place)])
+                uses.append([need.buffer for need in launch.needs if isinstance(need, BufferView)])
 
     build(steps)
     jobs = [launch.job for launch in launches.values()]
-    shared = sum(typical(job.cycles) for job in jobs if _may_share(job))
+    shared = sum(typical_size(job.cycles) for job in jobs if _may_share(job))
     varies = bool(loops) or any(isinstance(job.cycles, Expr) for job in jobs)
     is_threaded = machine.threads > 1 and shared >= (1 if varies else _WORTH_WAKING)
     storage = Storage(uses, loops, machine.threads if is_threaded else 1, one_block=standalone)
@@ -82,7 +82,7 @@ def build_program(graph: Graph, machine: Machine, standalone: bool = False) -> P
     main.emit(steps)
     run = module.add("run", main, main.status(), exported=not standalone, runs_once=not loops)
     if not standalone:
-        _add_call(module, run, len(ends), is_threaded, main.meter.is_used)
+        _add_call(module, run, len(ends), is_threaded, main.poller.is_used)
     if is_threaded:
         threads.add_worker(module)
     return Program(
@@ -99,7 +99,7 @@ class _Main(Function):
         self,
         module: Module,
         storage: Storage,
-        launches: dict[Step | Chain, Launch],
+        launches: dict[Statement | Chain, Launch],
         thread_count: int,
     ) -> None:
         super().__init__(module.isa, "pp", returns=True)
@@ -109,7 +109,7 @@ class _Main(Function):
         self._numbers = {step: n for n, step in enumerate(launches)}
         self._share = threads.share_function(module) if thread_count > 1 else None
         self._threads = thread_count
-        self.meter = interrupts.Meter(self, self.context)
+        self.poller = interrupts.InterruptPoller(self, self.context)
         self._clock = None if module.standalone else _clock_function(module)
         self._block = stack_memory(
             self, INT64, max((len(x.needs) for x in launches.values()), default=0)
@@ -132,22 +132,22 @@ class _Main(Function):
     def status(self) -> Vector:
         return self.context.vector(Context.STATUS)
 
-    def emit(self, steps: Sequence[Step | Chain]) -> None:
+    def emit(self, steps: Sequence[Statement | Chain]) -> None:
         for step in steps:
-            if isinstance(step, Repeat | RepeatWhile):
-                self.meter.count()
+            if isinstance(step, ForLoop | WhileLoop):
+                self.poller.count()
             if isinstance(step, Branch):
                 flag = self._flag(step.flag)
                 for condition, body in ((flag, step.then), (~flag, step.otherwise)):
                     with self.when(condition):
                         self.emit(body)
-            elif isinstance(step, Repeat):
+            elif isinstance(step, ForLoop):
                 counter = as_atom(step.counter)
                 assert isinstance(counter, Symbol)
                 for position in self.between(0, step.length, step.length):
                     self.bind(counter, self.integer(position))
                     self._emit_turn(step.body)
-            elif isinstance(step, RepeatWhile):
+            elif isinstance(step, WhileLoop):
                 with self.repeat() as again:
                     self.emit(step.test)
                     again.append(self._flag(step.flag))
@@ -156,14 +156,14 @@ class _Main(Function):
             else:
                 self._launch(self.launches[step], self._numbers[step])
 
-    def _emit_turn(self, body: Sequence[Step | Chain]) -> None:
+    def _emit_turn(self, body: Sequence[Statement | Chain]) -> None:
         self.emit(body)
-        self.meter.end_turn()
+        self.poller.end_turn()
 
-    def _flag(self, place: Place) -> Vector:
+    def _flag(self, place: BufferView) -> Vector:
         return self._origin(place).vector(0)
 
-    def _origin(self, place: Place) -> Pointer:
+    def _origin(self, place: BufferView) -> Pointer:
         return Pointer(self, self._address(place.buffer), place.buffer.type.dtype) + place.origin
 
     def _address(self, buffer: Buffer) -> Address:
@@ -183,13 +183,13 @@ class _Main(Function):
         for slot, need in enumerate(needs):
             if isinstance(need, Special):
                 self._block.put_address(slot, self.context.address)
-            elif isinstance(need, Place) and not need.buffer.ring:
+            elif isinstance(need, BufferView) and not need.buffer.ring:
                 self._block.put_address(slot, self._origin(need).address)
             else:
                 self._block.put(
                     slot,
                     self.integer(
-                        self.storage.offsets[need.buffer] if isinstance(need, Place) else need
+                        self.storage.offsets[need.buffer] if isinstance(need, BufferView) else need
                     ),
                 )
         with self._if_any(job.units):
@@ -212,7 +212,7 @@ class _Main(Function):
             status = self.status()
             self.context.put(Context.FAILED_KERNEL, self.constant(number))
             self.leave_if(status.differs(Status.DONE), status)
-        self.meter.add(job.cycles)
+        self.poller.add(job.cycles)
 
     def _threads_used(self, job: Job) -> Vector:
         if not (self._share and _may_share(job)):
@@ -269,19 +269,19 @@ def _add_call(module: Module, run: Address, count: int, is_threaded: bool, is_lo
         addresses.put_address(n, data_of(items.address_at(n)))
     thread = python("PyEval_SaveThread")
     if is_long:
-        context.put_address(Context.ATTEND, interrupts.attend_function(module))
-        context.put(Context.ATTENDED_AT, k.constant(0))
+        context.put_address(Context.CHECK_SIGNALS, interrupts.signal_check_function(module))
+        context.put(Context.SIGNALS_CHECKED_AT, k.constant(0))
         context.put(Context.PYTHON_THREAD, thread)
     if is_threaded:
         pool = Pointer(k, context.address_at(Context.POOL), INT64)
-        is_held = pool.replace(Pool.TAKEN, k.constant(0), k.constant(1))
+        is_held = pool.compare_exchange(Pool.TAKEN, k.constant(0), k.constant(1))
         context.put(Context.HELD_POOL, context.vector(Context.POOL).where(is_held, 0))
     with k.when(context.vector(Context.TIMES).differs(0)):
         k.call(_clock_function(module), context.address, -1, 0)
     status = k.result(k.call_text(run, "i64", [context.address, addresses.address]), INT64)
     if is_threaded:
         with k.when(is_held):
-            pool.publish(Pool.TAKEN, k.constant(0))
+            pool.store_release(Pool.TAKEN, k.constant(0))
     k.call("PyEval_RestoreThread", thread)
     if is_long:
         k.leave_if(status.equals(Status.INTERRUPTED), k.constant(0))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.lifetimes import lifetimes
-from ulna.backends.codegen.places import Buffer
 from ulna.ir.dims import Dim, maximum
 from ulna.ir.types import Array
 from ulna.limits import MEMORY_BYTES

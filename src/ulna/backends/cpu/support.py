@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.backends.cpu.prepare.coded import can_stay_coded
+from ulna.backends.cpu.lowering.coded import can_stay_coded
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half

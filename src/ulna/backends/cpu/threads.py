@@ -7,13 +7,13 @@ the others', so a slow or absent core holds nothing up.
 
 from __future__ import annotations
 
-from ulna.backends.cpu.kernels.kernel import Job
+from ulna.backends.cpu.irbuilder.function import Address, Function, Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.module import Module, once_per_module
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Job
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.backends.cpu.native.layout import LINE, Context, Pool, Seat
-from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.vocabulary.function import Address, Function, Variable
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module, once_per_module
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim
 from ulna.ir.types import INT64, UINT8
 
@@ -35,12 +35,12 @@ def _help(module: Module) -> Address:
     """`help(pool, thread)` runs parts until none is left to claim."""
     k = Function(module.isa, "pi")
     pool, thread = Pointer(k, k.parameters[0], INT64), k.index(k.parameters[1])
-    threads = k.index(pool.observe(Pool.SHARERS), low=1)
+    threads = k.index(pool.load_acquire(Pool.SHARERS), low=1)
     for turn in k.loop(threads):
         slot = (thread + turn) % threads * LINE + Pool.SEATS + Seat.TICKET
         with k.repeat() as again:
-            ticket = pool.observe(slot)
-            with k.when(_is_open(ticket)), k.when(pool.replace(slot, ticket, ticket + 1)):
+            ticket = pool.load_acquire(slot)
+            with k.when(_is_open(ticket)), k.when(pool.compare_exchange(slot, ticket, ticket + 1)):
                 # The job cannot end, or change, before this part is finished.
                 part = k.index(ticket & 0xFFFFFFFF)
                 units, parts = (k.index(pool.vector(n), low=1) for n in (Pool.UNITS, Pool.PARTS))
@@ -48,7 +48,7 @@ def _help(module: Module) -> Address:
                 own = scratch.at(thread * k.index(pool.vector(Pool.SCRATCH_STRIDE)))
                 span = (units * part // parts, units * (part + 1) // parts)
                 k.call(pool.address_at(Pool.KERNEL), pool.address_at(Pool.PARAMETERS), *span, own)
-                pool.increment(Pool.FINISHED)
+                pool.fetch_add(Pool.FINISHED)
             again.append(_is_open(ticket))
     return module.add("help", k)
 
@@ -57,22 +57,22 @@ def add_worker(module: Module) -> None:
     """`work(pool)` is the life of a worker thread."""
     k = Function(module.isa, "p")
     pool = Pointer(k, k.parameters[0], INT64)
-    thread = k.index(pool.increment(Pool.JOINED) + 1)
+    thread = k.index(pool.fetch_add(Pool.JOINED) + 1)
     seat, idle = pool + (thread * LINE + Pool.SEATS), Variable(k.constant(0))
     with k.repeat() as again:
         k.isa.pause(k)
         idle.set(idle.get() + 1)
-        with k.when(_is_open(seat.observe(Seat.TICKET))):
+        with k.when(_is_open(seat.load_acquire(Seat.TICKET))):
             k.call(_help(module), pool.address, thread)
             idle.set(k.constant(0))
         with (
             k.when(idle.get() > _SPINS),
-            k.when(pool.observe(Pool.TAKEN).equals(0) | (idle.get() > _SPINS_IN_A_RUN)),
+            k.when(pool.load_acquire(Pool.TAKEN).equals(0) | (idle.get() > _SPINS_IN_A_RUN)),
         ):
-            seat.publish(Seat.ASLEEP, k.constant(1))
+            seat.store_release(Seat.ASLEEP, k.constant(1))
             k.call("sem_wait", seat.at(Seat.SEMAPHORE))
             idle.set(k.constant(0))
-        again.append(pool.observe(Pool.STOPPING).equals(0))
+        again.append(pool.load_acquire(Pool.STOPPING).equals(0))
     module.add("work", k, exported=True)
 
 
@@ -95,10 +95,10 @@ def share_function(module: Module) -> Address:
     for thread in k.loop(threads):
         seat = pool + (thread * LINE + Pool.SEATS)
         first, end = (k.integer(parts * n // threads) for n in (thread, thread + 1))
-        seat.publish(Seat.TICKET, end << 32 | first)
+        seat.store_release(Seat.TICKET, end << 32 | first)
         # A worker that is only just falling asleep is missed, and woken for the next job.
-        with k.when(seat.observe(Seat.ASLEEP).differs(0)):
-            seat.publish(Seat.ASLEEP, k.constant(0))
+        with k.when(seat.load_acquire(Seat.ASLEEP).differs(0)):
+            seat.store_release(Seat.ASLEEP, k.constant(0))
             k.call("sem_post", seat.at(Seat.SEMAPHORE))
     k.call(_help(module), pool.address, 0)
     _wait(k, pool, parts)
@@ -110,7 +110,7 @@ def sharing(k: Function, job: Job, threads: int) -> tuple[Vector, Vector]:
     cycles, units = k.integer(job.cycles), k.integer(job.units)
     sharers = k.integer(job.cycles // LEAST_SHARE).at_most(units.at_most(threads))
     # Finer parts let a faster core take more of a long job, but each may repeat some rows.
-    finest = int(min(4, typical(job.units) / threads / (40 * job.overlap or 1e-9))) or 1
+    finest = int(min(4, typical_size(job.units) / threads / (40 * job.overlap or 1e-9))) or 1
     each = k.constant(finest).where(cycles > _WORTH_BALANCING * threads, 1)
     return sharers, units.at_most(sharers * each)
 
@@ -118,7 +118,7 @@ def sharing(k: Function, job: Job, threads: int) -> tuple[Vector, Vector]:
 def _wait(k: Function, pool: Pointer, parts: Dim) -> None:
     spins = Variable(k.constant(0))
     with k.repeat() as again:
-        unfinished = pool.observe(Pool.FINISHED).differs(k.integer(parts))
+        unfinished = pool.load_acquire(Pool.FINISHED).differs(k.integer(parts))
         with k.when(unfinished):
             k.isa.pause(k)
             spins.set(spins.get() + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ulna.backends.codegen.anchor import Anchor
-from ulna.backends.codegen.places import Order
+from ulna.backends.codegen.buffers import Contiguity
 from ulna.ir.dims import Shape
 from ulna.ir.types import FLOAT32, INT32, TensorType
 from ulna.ops.normalization import LayerNorm, Softmax
@@ -26,7 +26,7 @@ class Windowed(Anchor):
         return TensorType(self.shape, FLOAT32 if x.dtype == FLOAT32 else INT32)
 
 
-class Contract(Windowed):
+class Gemm(Windowed):
     """Weights are `[*batch, group, tap, step, column]`, and a step is one word of the input.
 
     If that is four bytes, the weights have a last axis of four too. Both then count as signed, a
@@ -36,8 +36,8 @@ class Contract(Windowed):
     excess: int
     in_bytes: bool
 
-    def operand_order(self, position: int) -> Order:
-        return super().operand_order(position) if self.in_bytes else Order.ANY
+    def operand_contiguity(self, position: int) -> Contiguity:
+        return super().operand_contiguity(position) if self.in_bytes else Contiguity.ANY
 
 
 class Depthwise(Windowed):

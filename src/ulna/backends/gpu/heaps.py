@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.lifetimes import lifetimes
-from ulna.backends.codegen.places import Buffer
 from ulna.errors import UnsupportedError
 from ulna.ir.types import Array
 from ulna.memory.plan import Block, aligned, plan

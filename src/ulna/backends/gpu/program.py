@@ -6,20 +6,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ulna.backends.codegen.facts import signature
-from ulna.backends.codegen.fusion import schedule
-from ulna.backends.codegen.places import Buffer, Place
-from ulna.backends.codegen.steps import Border, Step, Task
-from ulna.backends.gpu.anchors import Contract, Depthwise, Normalize
+from ulna.backends.codegen.buffers import Buffer, BufferView
+from ulna.backends.codegen.fusion import fuse
+from ulna.backends.codegen.kernel_key import kernel_key
+from ulna.backends.codegen.statements import Fusion, PaddingFill, Statement
+from ulna.backends.gpu.anchors import Depthwise, Gemm, Normalize
 from ulna.backends.gpu.heaps import Heap, Heaps
-from ulna.backends.gpu.kernels.contraction import Contraction
 from ulna.backends.gpu.kernels.depthwise import depthwise_kernel
+from ulna.backends.gpu.kernels.gemm import GemmKernel
 from ulna.backends.gpu.kernels.kernel import Kernel
 from ulna.backends.gpu.kernels.loops import border_kernel, loop_kernel
 from ulna.backends.gpu.kernels.ordered import cumulative_kernel, scatter_kernel, sort_kernel
 from ulna.backends.gpu.kernels.rows import rows_kernel
 from ulna.backends.gpu.limits import Limits
-from ulna.backends.gpu.prepare import prepare
+from ulna.backends.gpu.lowering import lower_for_gpu
 from ulna.backends.gpu.wgsl.function import Home, IndexCheck, Shader
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer
@@ -47,7 +47,7 @@ class Dispatch(NamedTuple):
 
 
 @dataclass
-class Program:
+class DispatchList:
     """Ends are a heap and an offset. `status` has a bad index and its check's number from 1."""
 
     dispatches: list[Dispatch]
@@ -60,13 +60,13 @@ class Program:
 
 def build_program(
     graph: Graph, limits: Limits, in_float16: bool, uploaded: Mapping[bytes, Heap]
-) -> Program:
-    graph = prepare(graph, in_float16)
+) -> DispatchList:
+    graph = lower_for_gpu(graph, in_float16)
     arguments, results = (
-        [Buffer(v.type).place for v in vs] for vs in (graph.arguments, graph.results)
+        [Buffer(v.type).view for v in vs] for vs in (graph.arguments, graph.results)
     )
-    status = Buffer(TensorType((2,), INT64)).place
-    steps = schedule(graph, arguments, results)
+    status = Buffer(TensorType((2,), INT64)).view
+    steps = fuse(graph, arguments, results)
     described = [_describe(step) for step in steps]
     touched = [[status, *arguments], *(places for _, places in described), [status, *results]]
     uses = [[place.buffer for place in each] for each in touched]
@@ -83,9 +83,9 @@ def build_program(
             # A shader that checks indices has its own layers' check numbers built in.
             if len(checks) == earlier_checks:
                 made[key] = code
-        layers = step.layers if isinstance(step, Task) else step.node.origin  # type: ignore[union-attr]
+        layers = step.layers if isinstance(step, Fusion) else step.node.origin  # type: ignore[union-attr]
         dispatches.append(Dispatch(code, [numbers[n] for n in code.bindings], parameters, layers))
-    return Program(
+    return DispatchList(
         dispatches,
         heaps.heaps,
         [heaps.spots[place.buffer] for place in arguments],
@@ -95,17 +95,19 @@ def build_program(
     )
 
 
-def _describe(step: Step) -> tuple[Hashable, list[Place]]:
+def _describe(step: Statement) -> tuple[Hashable, list[BufferView]]:
     """What decides a step's shader, and the places that it may touch."""
-    if isinstance(step, Border):
-        return (step.node.op, step.node.inputs[0].type), [step.place]
-    assert isinstance(step, Task)
-    return signature(step)
+    if isinstance(step, PaddingFill):
+        return (step.node.op, step.node.inputs[0].type), [step.view]
+    assert isinstance(step, Fusion)
+    return kernel_key(step)
 
 
-def _homes(places: Sequence[Place], heaps: Heaps) -> tuple[dict[Place, Home], list[int], list[int]]:
+def _homes(
+    places: Sequence[BufferView], heaps: Heaps
+) -> tuple[dict[BufferView, Home], list[int], list[int]]:
     """Each place as a shader sees it, the heaps that they are in, and the shader's parameters."""
-    homes: dict[Place, Home] = {}
+    homes: dict[BufferView, Home] = {}
     numbers: dict[int, int] = {}
     parameters = [0]
     for place in dict.fromkeys(places):
@@ -118,22 +120,22 @@ def _homes(places: Sequence[Place], heaps: Heaps) -> tuple[dict[Place, Home], li
     return homes, list(numbers), parameters
 
 
-def _generate(shader: Shader, step: Step) -> Code:
+def _generate(shader: Shader, step: Statement) -> Code:
     name, main, multiply_adds, numbers = _kernel(shader, step)
     source = main.close()
     bindings = tuple(heap for heap, _ in shader.views)
     return Code(name, source, main.grid, bindings, multiply_adds, numbers)
 
 
-def _kernel(shader: Shader, step: Step) -> Kernel:
-    if isinstance(step, Border):
+def _kernel(shader: Shader, step: Statement) -> Kernel:
+    if isinstance(step, PaddingFill):
         return border_kernel(shader, step)
-    assert isinstance(step, Task)
+    assert isinstance(step, Fusion)
     if (node := step.anchor) is None:
         return loop_kernel(shader, step)
     op = node.op
-    if isinstance(op, Contract):
-        return Contraction(shader, step, node, op).kernel()
+    if isinstance(op, Gemm):
+        return GemmKernel(shader, step, node, op).kernel()
     if isinstance(op, Depthwise):
         return depthwise_kernel(shader, step, node, op)
     if isinstance(op, Normalize):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.isa.base import Isa
+    from ulna.backends.cpu.irbuilder.target import Isa
 
 
 def instruction_set(name: str, architecture: str, bfloat16: bool = False) -> Isa:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
-from ulna.backends.cpu.isa.base import Architecture, Dot, Isa, plain_dot
-from ulna.backends.cpu.vocabulary.function import Function
-from ulna.backends.cpu.vocabulary.halves import as_float_type
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.irbuilder.float16 import as_float_type
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.target import Architecture, Dot, Isa, plain_dot
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
 
 
@@ -48,7 +48,7 @@ def _signed_dot(total: Vector, inputs: Vector, weights: Vector) -> Vector:
 def _by_blocks(multiply: Callable[[Vector, Vector, Vector], Vector]) -> Callable[..., Vector]:
     def add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
         blocks = zip(total.split(4), weights.split(inputs.lanes), strict=True)
-        return join([multiply(block, inputs, columns) for block, columns in blocks])
+        return concat([multiply(block, inputs, columns) for block, columns in blocks])
 
     return add
 
@@ -91,12 +91,12 @@ class Neon(Armv8):
 
     def round_to_int32(self, x: Vector) -> Vector:
         name = "llvm.aarch64.neon.fcvtns.v4i32.v4f32"
-        return join([x.k.intrinsic(name, INT32, 4, part) for part in x.split(4)]).first(x.lanes)
+        return concat([x.k.intrinsic(name, INT32, 4, part) for part in x.split(4)]).first(x.lanes)
 
     def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
         name = f"llvm.aarch64.neon.sq{'r' if rounding else ''}dmulh.v4i32"
-        pairs = zip(a.split(4), b.spread(a.lanes).split(4), strict=True)
-        doubled = join([a.k.intrinsic(name, INT32, 4, x, y) for x, y in pairs]).first(a.lanes)
+        pairs = zip(a.split(4), b.splat(a.lanes).split(4), strict=True)
+        doubled = concat([a.k.intrinsic(name, INT32, 4, x, y) for x, y in pairs]).first(a.lanes)
         return doubled if shift == 31 else doubled >> 1
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
@@ -108,7 +108,7 @@ class Neon(Armv8):
                 found = part.k.intrinsic(name, UINT8, 16, found, *rows, part ^ start)
             return found
 
-        return join([look_up(part) for part in index.split(16)]).first(index.lanes)
+        return concat([look_up(part) for part in index.split(16)]).first(index.lanes)
 
 
 class NeonDot(Neon):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.backends.cpu.isa.base import Architecture, Isa
+from ulna.backends.cpu.irbuilder.target import Architecture, Isa
 
 
 class Armv7Neon(Isa):

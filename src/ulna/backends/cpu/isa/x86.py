@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from ulna.backends.cpu.isa.base import Architecture, Dot, Isa
-from ulna.backends.cpu.vocabulary.function import Function
-from ulna.backends.cpu.vocabulary.halves import as_float_type
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.irbuilder.float16 import as_float_type
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.target import Architecture, Dot, Isa
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType, as_dtype
 
 
@@ -67,7 +67,7 @@ def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector
 
 PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, cycles=0.625, latency=1, temporaries=1)
 BYTES = Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1, latency=1, temporaries=2)
-ROUTED = (
+PERMUTED = (
     Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1.05, latency=1, temporaries=3),
     Dot(UINT8, INT8, INT32, 8, _multiply_bytes, cycles=1.75, latency=1, temporaries=5),
 )
@@ -93,7 +93,7 @@ class X86(Isa):
         every_lane, current_rounding = k.constant(-1, INT16), k.constant(4, INT32)
         rest = (k.constant(0, INT32, lanes), every_lane, current_rounding) if width == 64 else ()
         parts = [k.intrinsic(f"llvm.x86.{name}", INT32, lanes, p, *rest) for p in x.split(lanes)]
-        return join(parts).first(x.lanes)
+        return concat(parts).first(x.lanes)
 
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
         # LLVM finds the instruction itself, but for a bound of zero it makes a mask.
@@ -103,7 +103,7 @@ class X86(Isa):
             f"llvm.x86.avx.{'max' if greater else 'min'}.ps.256",
             x.k.constant(0, FLOAT32, 8),
         )
-        return join([x.k.intrinsic(name, FLOAT32, 8, zero, part) for part in x.split(8)])
+        return concat([x.k.intrinsic(name, FLOAT32, 8, zero, part) for part in x.split(8)])
 
     def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
         if a.lanes % 2:
@@ -111,11 +111,11 @@ class X86(Isa):
         # The widening product takes every other lane, so odd ones are moved down for a second.
         odd = [n | 1 for n in range(a.lanes)]
         halves = []
-        for x, y in ((a, b), (a.pick(odd), b if b.lanes == 1 else b.pick(odd))):
-            x, y = (v.spread(a.lanes).bits_as(INT64) << 32 >> 32 for v in (x, y))
+        for x, y in ((a, b), (a.shuffle(odd), b if b.lanes == 1 else b.shuffle(odd))):
+            x, y = (v.splat(a.lanes).bits_as(INT64) << 32 >> 32 for v in (x, y))
             wide = x * y + 2**30 if rounding else x * y
             halves.append((wide << 1 if shift == 31 else wide).bits_as(INT32))
-        return halves[0].pick([(n | 1) + a.lanes * (n & 1) for n in range(a.lanes)], halves[1])
+        return halves[0].shuffle([(n | 1) + a.lanes * (n & 1) for n in range(a.lanes)], halves[1])
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
         # A pack works within each 16 bytes. The shuffle that undoes that is left for last, where
@@ -130,9 +130,9 @@ class X86(Isa):
         lanes = width // x.dtype.itemsize
         parts = source.split(lanes)
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-        packed = join([x.k.intrinsic(name, dtype, 2 * lanes, a, b) for a, b in pairs])
+        packed = concat([x.k.intrinsic(name, dtype, 2 * lanes, a, b) for a, b in pairs])
         places = np.arange(packed.lanes).reshape(-1, width // 16, 2, 16 // x.dtype.itemsize)
-        return packed.pick(places.swapaxes(1, 2).ravel()[: source.lanes].tolist()).pick(order)
+        return packed.shuffle(places.swapaxes(1, 2).ravel()[: source.lanes].tolist()).shuffle(order)
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         width = self._width(index.lanes)
@@ -146,11 +146,11 @@ class X86(Isa):
 
         if index.lanes < 16:
             return None
-        return join([look_up(part) for part in index.split(width)]).first(index.lanes)
+        return concat([look_up(part) for part in index.split(width)]).first(index.lanes)
 
     def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
         name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[places.lanes]
-        repeated = sixteen.pick(list(range(16)) * (places.lanes // 16))
+        repeated = sixteen.shuffle(list(range(16)) * (places.lanes // 16))
         return places.k.intrinsic(f"llvm.x86.{name}", UINT8, places.lanes, repeated, places)
 
     def free_registers(self, k: Function) -> None:
@@ -186,7 +186,7 @@ class Avx2(X86):
     llvm_cpu = "x86-64-v3"
     vector_bytes = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
-    routed_dots: ClassVar[tuple[Dot, ...]] = ROUTED
+    permuted_dots: ClassVar[tuple[Dot, ...]] = PERMUTED
 
 
 class Avx2Vnni(Avx2):
@@ -194,7 +194,7 @@ class Avx2Vnni(Avx2):
     llvm_features = "+avxvnni"
     integer_dots = VNNI
     saturating_dot = None
-    routed_dots = ()
+    permuted_dots = ()
 
 
 class Avx512(X86):
@@ -204,7 +204,7 @@ class Avx512(X86):
     vector_bytes = 64
     registers = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
-    routed_dots: ClassVar[tuple[Dot, ...]] = ROUTED
+    permuted_dots: ClassVar[tuple[Dot, ...]] = PERMUTED
 
 
 class Avx512Vnni(Avx512):
@@ -212,7 +212,7 @@ class Avx512Vnni(Avx512):
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
     saturating_dot = None
-    routed_dots = ()
+    permuted_dots = ()
 
 
 class Avx512Bfloat16(Avx512Vnni):

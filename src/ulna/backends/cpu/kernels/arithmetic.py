@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from ulna.backends.codegen.arithmetic import Arithmetic
-from ulna.backends.cpu.vocabulary import halves, mathematics
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.cpu.irbuilder import float16, mathematics
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir.types import FLOAT32, DType
 
 
 class VectorArithmetic(Arithmetic[Vector]):
     def widen(self, x: Vector) -> Vector:
-        return halves.widen(x)
+        return float16.widen(x)
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
-        return halves.narrow(x, dtype)
+        return float16.narrow(x, dtype)
 
     def function(self, name: str, x: Vector, *others: Vector) -> Vector:
         if not others:
@@ -25,7 +25,7 @@ class VectorArithmetic(Arithmetic[Vector]):
 
     def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
         lanes = max(a.lanes, b.lanes)
-        return a.k.isa.float_extreme(a.spread(lanes), b.spread(lanes), greater)
+        return a.k.isa.float_extreme(a.splat(lanes), b.splat(lanes), greater)
 
     def wrapping_power(self, base: Vector, exponent: Vector, bits: int) -> Vector:
         k, lanes = base.k, max(base.lanes, exponent.lanes)

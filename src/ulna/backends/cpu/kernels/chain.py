@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ulna.backends.cpu.kernels.border import fill, pattern, strips
-from ulna.backends.cpu.kernels.kernel import Job, Kernel, Launch
-from ulna.backends.cpu.prepare.tiled import typical
+from ulna.backends.cpu.kernel import Job, Kernel, Launch
+from ulna.backends.cpu.kernels.padding import fill, pattern, strips
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.backends.cpu.schedule.chains import Chain, Rows, rows_of
 from ulna.ir import dims
 from ulna.ir.dims import Dim, ceil_div, product
@@ -15,7 +15,7 @@ from ulna.ops.movement import Pad
 
 
 def chain_job(chain: Chain, members: Sequence[Launch]) -> Job:
-    images, height = rows_of(chain.stages[-1].task)
+    images, height = rows_of(chain.stages[-1].fusion)
     every = [stage.rows for stage in chain.stages] + [rows for rows, _ in chain.rings.values()]
     # A stretch begins this many turns early, while the first stages get ahead of the last.
     lead = max(math.ceil((high - low + 1) / rate) - 1 for rate, low, high in every)
@@ -42,21 +42,23 @@ def chain_job(chain: Chain, members: Sequence[Launch]) -> Job:
 
                 for border in chain.borders:
                     assert isinstance(border.node.op, Pad)
-                    (rows, size), shape = chain.rings[border.place.buffer], border.place.shape
+                    (rows, size), shape = chain.rings[border.view.buffer], border.view.shape
                     (above, below), length = border.node.op.pads[1], product(shape[2:])
                     for low, high in ((0, above), (shape[1] - below, shape[1])):
                         for row in k.between(*new(rows, low, high), None) if low != high else ():
                             strip = (row % size * length, 1, 0, length)
-                            fill(k, k.writing(border.place), strip, pattern(border))
-                for (task, rows), member, block in zip(chain.stages, members, blocks, strict=True):
+                            fill(k, k.writing(border.view), strip, pattern(border))
+                for (fusion, rows), member, block in zip(
+                    chain.stages, members, blocks, strict=True
+                ):
                     start, after = (
-                        n + image * rows_of(task)[1] for n in new(rows, 0, rows_of(task)[1])
+                        n + image * rows_of(fusion)[1] for n in new(rows, 0, rows_of(fusion)[1])
                     )
                     with k.when(k.integer(start) < k.integer(after)):
                         k.call(member.kernel, block, start, after, k.scratch.address)
 
     jobs = [member.job for member in members]
-    heaviest = max(jobs, key=lambda job: typical(job.multiply_adds))
+    heaviest = max(jobs, key=lambda job: typical_size(job.multiply_adds))
     return Job(
         "Chain " + ", ".join(job.name for job in jobs),
         tuple(dict.fromkeys(layer for job in jobs for layer in job.layers)),
@@ -73,6 +75,6 @@ def _fill_sides(k: Kernel, chain: Chain) -> None:
     """Nothing overwrites a ring's side borders, so they are filled once."""
     for border in chain.borders:
         assert isinstance(border.node.op, Pad)
-        _, size = chain.rings[border.place.buffer]
-        for strip in strips((size, *border.place.shape[2:]), ((0, 0), *border.node.op.pads[2:])):
-            fill(k, k.writing(border.place), strip, pattern(border))
+        _, size = chain.rings[border.view.buffer]
+        for strip in strips((size, *border.view.shape[2:]), ((0, 0), *border.node.op.pads[2:])):
+            fill(k, k.writing(border.view), strip, pattern(border))

@@ -13,16 +13,16 @@ from functools import cache
 import numpy as np
 
 from ulna.backends.codegen.indices import unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.lanes import lane
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.epilogue import finish_tile
-from ulna.backends.cpu.kernels.expression import operations
-from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
-from ulna.backends.cpu.kernels.sweep import Spot
+from ulna.backends.cpu.kernels.evaluator import operations
+from ulna.backends.cpu.kernels.sweep import VectorIndex
+from ulna.backends.cpu.lowering.tiled import Depthwise, interleaved_order, tap_groups, zip_order
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.tiled import Depthwise, interleaved_order, tap_groups, zip_order
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.lanes import lane
-from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, product
 from ulna.ir.types import is_float
@@ -31,11 +31,11 @@ Taps = tuple[tuple[Dim, int], ...]
 
 
 class DepthwiseKernel:
-    def __init__(self, task: Task, machine: Machine) -> None:
-        assert task.anchor and isinstance(task.anchor.op, Depthwise)
-        self.task, self.op, self.isa = task, task.anchor.op, machine.isa
-        self.x, self.weights, self.bias = (task.places[value] for value in task.anchor.inputs)
-        self.lanes = self.isa.lanes(self.op.dot.total)
+    def __init__(self, fusion: Fusion, machine: Machine) -> None:
+        assert fusion.anchor and isinstance(fusion.anchor.op, Depthwise)
+        self.fusion, self.op, self.isa = fusion, fusion.anchor.op, machine.isa
+        self.x, self.weights, self.bias = (fusion.views[value] for value in fusion.anchor.inputs)
+        self.lanes = self.isa.lanes(self.op.dot.accumulator)
         self.groups = tap_groups(self.op.window, self.op.dot.depth)
         # Enough independent sums to hide the latency, and no more than the registers hold.
         self.together = 1 if self.op.dot.depth > 1 else self.isa.registers - 8
@@ -43,11 +43,13 @@ class DepthwiseKernel:
     def job(self) -> Job:
         op = self.op
         vectors = product(op.shape) // self.lanes
-        cycles = vectors * (len(self.groups) + operations(self.task) + 2) * 2 // 3
+        cycles = vectors * (len(self.groups) + operations(self.fusion) + 2) * 2 // 3
         name = f"Depthwise {op.window[0]}x{op.window[1]}"
-        numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
+        numbers = op.dot.accumulator.name if is_float(op.dot.accumulator) else "int8"
         rows = product(op.shape[:2])
-        return Job(name, self.task.layers, rows, cycles, self._generate, op.multiply_adds, numbers)
+        return Job(
+            name, self.fusion.layers, rows, cycles, self._generate, op.multiply_adds, numbers
+        )
 
     def _generate(self, k: Kernel, begin: Dim, end: Dim) -> None:
         op, channels = self.op, int(self.op.shape[-1])
@@ -105,7 +107,7 @@ class DepthwiseKernel:
                 loaded_channels,
             )
             loaded = k.reading(self.x).load(self.x.offset(at))
-            return loaded.spread(len(filled)).first(lanes * dot.depth).to(dot.inputs)
+            return loaded.splat(len(filled)).first(lanes * dot.depth).to(dot.inputs)
 
         @cache
         def inputs(taps: Taps) -> list[Vector]:
@@ -121,10 +123,10 @@ class DepthwiseKernel:
         sums = (s for batch in batches for s in self._sums(k, batch, block, inputs))
         finish_tile(
             k,
-            self.task,
+            self.fusion,
             count,
-            (join(totals).pick(kept.tolist()) for totals in sums),
-            lambda n: Spot((image, row, column + n * advance, channels), len(kept)),
+            (concat(totals).shuffle(kept.tolist()) for totals in sums),
+            lambda n: VectorIndex((image, row, column + n * advance, channels), len(kept)),
         )
 
     def _sums(
@@ -167,7 +169,7 @@ def _interleave(vectors: list[Vector], depth: int) -> list[Vector]:
     vectors = vectors + vectors[-1:] * (depth - len(vectors))
 
     def zipped(a: Vector, b: Vector) -> list[Vector]:
-        return [a.pick(zip_order(a.lanes, a.dtype.itemsize, high), b) for high in (False, True)]
+        return [a.shuffle(zip_order(a.lanes, a.dtype.itemsize, high), b) for high in (False, True)]
 
     if depth == 2:
         return zipped(*vectors)

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from ulna.backends.codegen.indices import Position, unbroadcast
-from ulna.backends.codegen.steps import Task
-from ulna.backends.cpu.kernels.expression import Expression, operations
-from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.kernels.sweep import Spot
-from ulna.backends.cpu.vocabulary.lanes import analyse
-from ulna.backends.cpu.vocabulary.memory import stack_memory
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.lanes import analyse
+from ulna.backends.cpu.irbuilder.memory import stack_memory
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.kernel import Kernel
+from ulna.backends.cpu.kernels.evaluator import VectorEvaluator, operations
+from ulna.backends.cpu.kernels.sweep import VectorIndex
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
@@ -21,30 +21,36 @@ from ulna.ops.quantized import Table
 _LONG = 12
 
 
-def has_long_epilogue(task: Task) -> bool:
-    return operations(task) > _LONG
+def has_long_epilogue(fusion: Fusion) -> bool:
+    return operations(fusion) > _LONG
 
 
 def finish_tile(
-    k: Kernel, task: Task, rows: int, sums: Iterator[Vector], spots: Callable[[Dim], Spot]
+    k: Kernel,
+    fusion: Fusion,
+    rows: int,
+    sums: Iterator[Vector],
+    element_sets: Callable[[Dim], VectorIndex],
 ) -> None:
     """Run the epilogue on each of the `rows` that `sums` gives, at the spot for its number."""
 
     def finish(first: Dim, count: int, totals: Vector) -> None:
-        _Abreast([Expression(k, task, spots(first + n)) for n in range(count)], totals).store()
+        _BatchedEvaluator(
+            [VectorEvaluator(k, fusion, element_sets(first + n)) for n in range(count)], totals
+        ).store()
 
-    lanes, is_long = spots(0).lanes, has_long_epilogue(task)
+    lanes, is_long = element_sets(0).lanes, has_long_epilogue(fusion)
     # A short epilogue takes as many rows as narrow into one vector.
-    wanted = 4 * k.isa.lanes(FLOAT32) if is_long else k.isa.lanes(task.value.dtype)
+    wanted = 4 * k.isa.lanes(FLOAT32) if is_long else k.isa.lanes(fusion.value.dtype)
     together = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
     if not is_long:
         for first in range(0, rows, together):
             count = min(together, rows - first)
-            finish(first, count, join(list(itertools.islice(sums, count))))
+            finish(first, count, concat(list(itertools.islice(sums, count))))
         return
     # A long one is a loop, which leaves it all the registers and is compiled only once.
-    assert task.anchor
-    tile = stack_memory(k, task.anchor.output.dtype, rows * lanes)
+    assert fusion.anchor
+    tile = stack_memory(k, fusion.anchor.output.dtype, rows * lanes)
     for row, total in enumerate(sums):
         tile.put(row * lanes, total)
     for number in k.loop(rows // together):
@@ -55,33 +61,35 @@ def finish_tile(
         finish(rows - rest, rest, tile.vector((rows - rest) * lanes, rest * lanes))
 
 
-class _Abreast(Expression):
+class _BatchedEvaluator(VectorEvaluator):
     """Several spots as one long vector, whose chains of instructions a core can then overlap."""
 
-    def __init__(self, parts: Sequence[Expression], anchor: Vector) -> None:
+    def __init__(self, parts: Sequence[VectorEvaluator], anchor: Vector) -> None:
         first = parts[0]
-        super().__init__(first.k, first.task, first.spot, anchor)
+        super().__init__(first.k, first.fusion, first.elements, anchor)
         self._parts = parts
 
     def at(self, value: Value, index: Position) -> Vector:
-        node = value.node if value in self.task.fused else None
+        node = value.node if value in self.fusion.fused else None
         in_step = node and (
-            node.op.elementwise or isinstance(node.op, Table) or node is self.task.anchor
+            node.op.elementwise or isinstance(node.op, Table) or node is self.fusion.anchor
         )
-        if in_step and value.shape == self.task.value.shape:
+        if in_step and value.shape == self.fusion.value.shape:
             return super().at(value, index)
         vectors = [
-            part.at(value, unbroadcast(part.spot.index, value.shape)) for part in self._parts
+            part.at(value, unbroadcast(part.elements.index, value.shape)) for part in self._parts
         ]
         if all(vector.lanes == 1 and vector.name == vectors[0].name for vector in vectors):
             return vectors[0]
-        return join([vector.spread(self.spot.lanes) for vector in vectors])
+        return concat([vector.splat(self.elements.lanes) for vector in vectors])
 
     def put(self, result: Vector) -> None:
-        place, lanes = self.task.place, self.spot.lanes
-        offsets = [place.offset(part.spot.index) - n * lanes for n, part in enumerate(self._parts)]
+        place, lanes = self.fusion.view, self.elements.lanes
+        offsets = [
+            place.offset(part.elements.index) - n * lanes for n, part in enumerate(self._parts)
+        ]
         access = analyse(offsets[0])
-        if len(set(offsets)) == 1 and access.is_contiguous and not self.spot.mask:
+        if len(set(offsets)) == 1 and access.is_contiguous and not self.elements.mask:
             self.k.writing(place).put(access.start, result)
             return
         for part, piece in zip(self._parts, result.split(lanes), strict=True):

@@ -6,19 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.indices import Position, unflatten
-from ulna.backends.codegen.places import Buffer
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder import float16
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.arithmetic import binary
-from ulna.backends.cpu.kernels.expression import Expression, nested
-from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.evaluator import VectorEvaluator, nested
 from ulna.backends.cpu.kernels.summation import REDUCTION_BLOCK, BlockedSums
-from ulna.backends.cpu.kernels.sweep import Spot, Sweep
-from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.vocabulary import halves
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.cpu.kernels.sweep import LoopNest, VectorIndex
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, INT64, TensorType, is_half, limits
@@ -27,66 +27,72 @@ from ulna.ops.movement import replaced
 from ulna.ops.reduction import Cumulative, identity_of
 
 
-def _along_last(k: Kernel, shape: Shape, vectorised: bool) -> Sweep:
+def _along_last(k: Kernel, shape: Shape, vectorised: bool) -> LoopNest:
     if vectorised:
-        return Sweep(shape, len(shape) - 1, 2 * k.isa.lanes(FLOAT32))
-    return Sweep(shape, len(shape), 1)
+        return LoopNest(shape, len(shape) - 1, 2 * k.isa.lanes(FLOAT32))
+    return LoopNest(shape, len(shape), 1)
 
 
-def scatter_job(task: Task, node: Node, op: Scatter) -> Job:
+def scatter_job(fusion: Fusion, node: Node, op: Scatter) -> Job:
     """The operand is in the result's place already."""
     x, updates, *indices = node.inputs
     end = op.axis + max(index.rank for index in indices)
 
     def generate(k: Kernel, _begin: Dim, _end: Dim) -> None:
-        result, sweep = (
-            k.writing(task.place),
+        result, nest = (
+            k.writing(fusion.view),
             _along_last(k, updates.shape, end < updates.rank),
         )
-        for outer in nested(k, sweep.outer):
-            at = Expression(k, task, Spot(outer, 1))
+        for outer in nested(k, nest.outer):
+            at = VectorEvaluator(k, fusion, VectorIndex(outer, 1))
             found = at.positions(indices, outer[op.axis : end], x.shape[op.axis :], op.wraps)
-            for spot in sweep.row(k, outer):
-                offset = task.place.offset((*spot.index[: op.axis], *found, *spot.index[end:]))
-                new = Expression(k, task, spot).at(updates, spot.index)
+            for elements in nest.row(k, outer):
+                offset = fusion.view.offset(
+                    (*elements.index[: op.axis], *found, *elements.index[end:])
+                )
+                new = VectorEvaluator(k, fusion, elements).at(updates, elements.index)
                 if op.combine != "set":
-                    old = halves.widen(result.load(offset, spot.mask))
-                    new = halves.narrow(binary(op.combine, old, halves.widen(new)), x.dtype)
-                result.store(offset, new, spot.mask)
+                    old = float16.widen(result.load(offset, elements.mask))
+                    new = float16.narrow(binary(op.combine, old, float16.widen(new)), x.dtype)
+                result.store(offset, new, elements.mask)
 
-    return Job("Scatter", task.layers, 1, updates.type.size, generate)
+    return Job("Scatter", fusion.layers, 1, updates.type.size, generate)
 
 
-def cumulative_job(task: Task, node: Node, op: Cumulative) -> Job:
+def cumulative_job(fusion: Fusion, node: Node, op: Cumulative) -> Job:
     (x,) = node.inputs
     dtype = FLOAT32 if is_half(x.dtype) else x.dtype
     before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
     terms = x.shape[op.axis] if op.function == "add" else 0
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-        sweep = _along_last(k, (*before, 1, *after), product(after) != 1)
+        nest = _along_last(k, (*before, 1, *after), product(after) != 1)
         for unit in units(k, begin, end, product(before)):
-            for rest in nested(k, sweep.outer[op.axis :]):
-                for spot in sweep.row(k, (*unflatten(unit, before), *rest)):
-                    total = Variable(k.constant(identity_of(op.function, dtype), dtype, spot.lanes))
+            for rest in nested(k, nest.outer[op.axis :]):
+                for elements in nest.row(k, (*unflatten(unit, before), *rest)):
+                    total = Variable(
+                        k.constant(identity_of(op.function, dtype), dtype, elements.lanes)
+                    )
                     blocked = BlockedSums(k, [total], terms, REDUCTION_BLOCK)
                     for position in blocked.loop(x.shape[op.axis]):
-                        index = replaced(spot.index, op.axis, position)
-                        term = halves.widen(Expression(k, task, spot).at(x, index))
+                        index = replaced(elements.index, op.axis, position)
+                        term = float16.widen(VectorEvaluator(k, fusion, elements).at(x, index))
                         total.set(binary(op.function, total.get(), term))
-                        result = halves.narrow(blocked.so_far(0), x.dtype)
-                        k.writing(task.place).store(task.place.offset(index), result, spot.mask)
+                        result = float16.narrow(blocked.so_far(0), x.dtype)
+                        k.writing(fusion.view).store(
+                            fusion.view.offset(index), result, elements.mask
+                        )
 
-    return Job("Cumulative", task.layers, product(before), x.type.size, generate)
+    return Job("Cumulative", fusion.layers, product(before), x.type.size, generate)
 
 
-def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
+def sort_job(fusion: Fusion, node: Node, op: ArgSort) -> Job:
     """Each row becomes int64 keys that order as its elements should, and those are sorted."""
     (x,) = node.inputs
     rows, length = x.shape[:-1], x.shape[-1]
     # For each row, two halves to merge between, each of (key, position) pairs.
-    work = Buffer(TensorType((*rows, 2, length, 2), INT64)).place
-    few = isinstance(op.count, int) and op.count * 8 <= min(typical(length), 1024)
+    work = Buffer(TensorType((*rows, 2, length, 2), INT64)).view
+    few = isinstance(op.count, int) and op.count * 8 <= min(typical_size(length), 1024)
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         for unit in units(k, begin, end, product(rows)):
@@ -95,7 +101,9 @@ def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
 
             def key(position: Dim, row: Position = row) -> Vector:
                 index = (*row, position)
-                ascending = _sort_key(Expression(k, task, Spot(index, 1)).at(x, index))
+                ascending = _sort_key(
+                    VectorEvaluator(k, fusion, VectorIndex(index, 1)).at(x, index)
+                )
                 return ~ascending if op.descending else ascending
 
             if few:
@@ -106,15 +114,15 @@ def sort_job(task: Task, node: Node, op: ArgSort) -> Job:
                     pairs.put(2 * position + 1, k.integer(position))
                 pairs += _merge_sort(k, pairs, length)
             for rank in k.loop(op.count):
-                k.writing(task.place).put(
-                    task.place.offset((*row, rank)), pairs.vector(2 * rank + 1)
+                k.writing(fusion.view).put(
+                    fusion.view.offset((*row, rank)), pairs.vector(2 * rank + 1)
                 )
 
-    return Job("Sort", task.layers, product(rows), x.type.size * (2 if few else 40), generate)
+    return Job("Sort", fusion.layers, product(rows), x.type.size * (2 if few else 40), generate)
 
 
 def _sort_key(x: Vector) -> Vector:
-    x = halves.widen(x)
+    x = float16.widen(x)
     if not x.is_float:
         return x.to(INT64) ^ -(2**63) if x.dtype.name == "uint64" else x.to(INT64)
     # Adding zero makes -0 equal to 0. Negative floats order backward as integers.

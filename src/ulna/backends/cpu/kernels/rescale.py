@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from ulna.backends.codegen.arithmetic import clamp, fixed_point
-from ulna.backends.codegen.facts import rescale_facts
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.codegen.kernel_key import rescale_facts
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16
 from ulna.ops.quantized import Rescale
@@ -68,7 +68,7 @@ def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
     a, multiplier, exponent = operands
     is_double = node.op.scheme == "double"
     exponent = exponent if is_double else exponent + 2
-    a = (a << exponent.at_least(0) if facts.shifts_left else a).spread(
+    a = (a << exponent.at_least(0) if facts.shifts_left else a).splat(
         max(x.lanes for x in operands)
     )
     multiply = partial(a.k.isa.multiply_high, a, multiplier, is_double)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ulna.backends.cpu.vocabulary.function import Function, Variable
-from ulna.backends.cpu.vocabulary.memory import stack_memory
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.cpu.irbuilder.function import Function, Variable
+from ulna.backends.cpu.irbuilder.memory import stack_memory
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, bounds, ceil_div
 from ulna.ir.types import BOOL, FLOAT32

@@ -8,17 +8,17 @@ from functools import partial
 from typing import NamedTuple
 
 from ulna.backends.codegen.indices import Position, unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import stack_memory
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.epilogue import finish_tile
-from ulna.backends.cpu.kernels.expression import Expression, operations
-from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
-from ulna.backends.cpu.kernels.sweep import Spot, Sweep
+from ulna.backends.cpu.kernels.evaluator import VectorEvaluator, operations
+from ulna.backends.cpu.kernels.sweep import LoopNest, VectorIndex
 from ulna.backends.cpu.kernels.winograd_guard import TileGuard, sum_of_squares
+from ulna.backends.cpu.lowering.winograd import FAR, NEAR, SCALES, Transform
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.winograd import FAR, NEAR, SCALES, Transform
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.memory import stack_memory
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.nodes import Node
@@ -97,34 +97,38 @@ def _tiles(k: Kernel, op: Transform, by_rows: bool, begin: Dim, end: Dim) -> Ite
                 yield _Tile(number, top, dims.minimum(column * side, width - side), row - top)
 
 
-def input_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
-    x, span = task.places[node.inputs[0]], op.side + 2
-    channels = Sweep(op.shape[-1:], 0, machine.isa.lanes(op.dtype))
+def input_job(fusion: Fusion, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
+    x, span = fusion.views[node.inputs[0]], op.side + 2
+    channels = LoopNest(op.shape[-1:], 0, machine.isa.lanes(op.dtype))
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         for tile in _tiles(k, op, by_rows, begin, end):
-            for spot in channels.row(k, ()):
+            for elements in channels.row(k, ()):
 
-                def load(y: int, column: int, tile: _Tile = tile, spot: Spot = spot) -> Vector:
-                    index = (tile.number[0], tile.top + y, tile.left + column, *spot.index)
+                def load(
+                    y: int, column: int, tile: _Tile = tile, elements: VectorIndex = elements
+                ) -> Vector:
+                    index = (tile.number[0], tile.top + y, tile.left + column, *elements.index)
                     return k.reading(x).load(x.offset(index))
 
                 columns = [_spread([load(y, n) for y in range(span)]) for n in range(span)]
                 for y, row in enumerate(zip(*columns, strict=True)):
                     for n, value in enumerate(_spread(row)):
-                        at = Spot((*tile.number, y * span + n, *spot.index), spot.lanes)
-                        Expression(k, task, at, value).store()
+                        at = VectorIndex(
+                            (*tile.number, y * span + n, *elements.index), elements.lanes
+                        )
+                        VectorEvaluator(k, fusion, at, value).store()
 
     cycles = product(op.shape) * 3 // channels.width
-    return Job("Winograd input", task.layers, product(_space(op, by_rows)), cycles, generate)
+    return Job("Winograd input", fusion.layers, product(_space(op, by_rows)), cycles, generate)
 
 
-def _along_row(first: Position, channels: Spot, column: Dim) -> Spot:
-    return Spot((*first[:2], first[2] + column, *channels.index), channels.lanes)
+def _along_row(first: Position, channels: VectorIndex, column: Dim) -> VectorIndex:
+    return VectorIndex((*first[:2], first[2] + column, *channels.index), channels.lanes)
 
 
-def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
-    sums, bias, *guarding = (task.places[value] for value in node.inputs)
+def output_job(fusion: Fusion, node: Node, op: Transform, machine: Machine, by_rows: bool) -> Job:
+    sums, bias, *guarding = (fusion.views[value] for value in node.inputs)
     span = op.side + 2
     lanes = 2 * machine.isa.lanes(op.dtype)
 
@@ -133,28 +137,29 @@ def output_job(task: Task, node: Node, op: Transform, machine: Machine, by_rows:
         for tile in _tiles(k, op, by_rows, begin, end):
             corner = (tile.number[0], tile.top, tile.left)
             guard = TileGuard(k, guarding, corner, op.side) if guarding else None
-            for spot in Sweep(op.shape[-1:], 0, lanes).row(k, ()):
-                energy = Variable(k.constant(0, op.dtype, spot.lanes))
+            for elements in LoopNest(op.shape[-1:], 0, lanes).row(k, ()):
+                energy = Variable(k.constant(0, op.dtype, elements.lanes))
                 for place in k.loop(span):
-                    at = [(*tile.number, y * span + place, *spot.index) for y in range(span)]
+                    at = [(*tile.number, y * span + place, *elements.index) for y in range(span)]
                     products = [k.reading(sums).load(sums.offset(index)) for index in at]
                     for y, value in enumerate(_gather(products)):
                         halfway.put((y * span + place) * lanes, value)
                     if guard:
                         energy.set(energy.get() + sum_of_squares(products))
-                start = k.reading(bias).load(bias.offset(spot.index))
-                fails = guard and guard.fails(energy.get(), *spot.index)
+                start = k.reading(bias).load(bias.offset(elements.index))
+                fails = guard and guard.fails(energy.get(), *elements.index)
                 # Two tiles round differently, so a row that they share is left to the first.
                 for down in k.between(dims.minimum(tile.covered, op.side), op.side, op.side):
                     row = [
-                        halfway.vector((down * span + n) * lanes, spot.lanes) for n in range(span)
+                        halfway.vector((down * span + n) * lanes, elements.lanes)
+                        for n in range(span)
                     ]
                     if guard and fails:
-                        totals = guard.finish_row(_gather(row), start, fails, down, *spot.index)
+                        totals = guard.finish_row(_gather(row), start, fails, down, *elements.index)
                     else:
                         totals = (_unscaled(value, op.side) + start for value in _gather(row))
                     first = (tile.number[0], tile.top + down, tile.left)
-                    finish_tile(k, task, op.side, totals, partial(_along_row, first, spot))
+                    finish_tile(k, fusion, op.side, totals, partial(_along_row, first, elements))
 
-    cycles = product(op.shape) * (12 + operations(task)) // lanes
-    return Job("Winograd output", task.layers, product(_space(op, by_rows)), cycles, generate)
+    cycles = product(op.shape) * (12 + operations(fusion)) // lanes
+    return Job("Winograd output", fusion.layers, product(_space(op, by_rows)), cycles, generate)

@@ -12,12 +12,12 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
+from ulna.backends.codegen.buffers import BufferView
 from ulna.backends.codegen.indices import Position
-from ulna.backends.codegen.places import Place
-from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.vector import Vector, fold_lanes, sum_lanes
+from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.summation import PRODUCT_BLOCK, BlockedSums
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, sum_lanes
 from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32
 from ulna.ops.error_bound import ROUNDING, TOLERANCE
@@ -43,7 +43,9 @@ class TileGuard:
     each of its outputs, so their norms give a lower estimate of all four sums of magnitudes.
     """
 
-    def __init__(self, k: Kernel, operands: Sequence[Place], corner: Position, side: int) -> None:
+    def __init__(
+        self, k: Kernel, operands: Sequence[BufferView], corner: Position, side: int
+    ) -> None:
         self._k, self._corner = k, corner
         self._x, self._weights, self._input_scales, self._constants = operands
         self._inputs = int(self._x.shape[-1])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.isa.base import Architecture
+    from ulna.backends.cpu.irbuilder.target import Architecture
 
 _SYMBOL_TABLE, _RELOCATIONS, _ALLOCATED = 2, 4, 2
 

@@ -8,8 +8,8 @@ class Context(IntEnum):
 
     STATUS = 0
     CYCLES = 1  # Roughly, the work done since the clock was read.
-    ATTENDED_AT = 2  # When this call last looked for signals, or 0.
-    ATTEND = 3  # The function that looks for them, or 0.
+    SIGNALS_CHECKED_AT = 2  # When this call last looked for signals, or 0.
+    CHECK_SIGNALS = 3  # The function that looks for them, or 0.
     ARENA = 4
     WEIGHTS = 5  # A table of the weight blocks' addresses; in exported code, the one block.
     POOL = 6  # The workers, or 0.

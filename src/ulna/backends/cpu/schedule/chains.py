@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ulna.backends.codegen.buffers import Buffer, BufferView, as_images
 from ulna.backends.codegen.indices import Position, unbroadcast
-from ulna.backends.codegen.places import Buffer, Place, as_images
-from ulna.backends.codegen.steps import Border, Step, Task, any_index
-from ulna.backends.codegen.symbols import Index
+from ulna.backends.codegen.statements import Fusion, PaddingFill, Statement, any_index
+from ulna.backends.codegen.symbols import IndexVariable
+from ulna.backends.cpu.lowering.tiled import Contract, Tiled, typical_size
+from ulna.backends.cpu.lowering.winograd import Transform, WinogradInput, WinogradOutput
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.tiled import Contract, Tiled, typical
-from ulna.backends.cpu.prepare.winograd import Transform, WinogradInput, WinogradOutput
 from ulna.ir.dims import Dim, Expr, Shape, bounds, is_static, product, substitute, symbols_of
 from ulna.ops.movement import Pad
 
@@ -28,7 +28,7 @@ _BANDWIDTH, _BETWEEN_CORES = 24, 8
 _BARRIER, _CALL = 2500, 60
 
 # A task's cycles, in the usual way or by rows.
-Cost = Callable[[Task, bool], Dim]
+Cost = Callable[[Fusion, bool], Dim]
 
 
 class Rows(NamedTuple):
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 
 
 class Stage(NamedTuple):
-    task: Task
+    fusion: Fusion
     rows: Rows
 
 
@@ -50,14 +50,14 @@ class Chain:
 
     stages: list[Stage]
     rings: dict[Buffer, tuple[Rows, int]]
-    borders: list[Border]
+    borders: list[PaddingFill]
 
 
-def rows_of(task: Task) -> Shape:
+def rows_of(fusion: Fusion) -> Shape:
     """The images, and the rows of each, that a chain runs a task for."""
-    if task.anchor and isinstance(task.anchor.op, WinogradOutput):
-        return task.anchor.inputs[0].shape[:2]
-    return as_images(task.value.shape)[:2]
+    if fusion.anchor and isinstance(fusion.anchor.op, WinogradOutput):
+        return fusion.anchor.inputs[0].shape[:2]
+    return as_images(fusion.value.shape)[:2]
 
 
 class _Uses(NamedTuple):
@@ -67,43 +67,45 @@ class _Uses(NamedTuple):
     read: list[tuple[Buffer, Rows | None]]
 
 
-def find_chains(steps: Sequence[Step], machine: Machine, cost: Cost) -> list[Step | Chain]:
+def find_chains(
+    steps: Sequence[Statement], machine: Machine, cost: Cost
+) -> list[Statement | Chain]:
     """`steps`, with the runs of them that gain most made into chains."""
     return _Finder(steps, machine, cost).run()
 
 
-def _touched(step: Step) -> Iterator[Buffer]:
-    if isinstance(step, Task):
-        operands = (v for n in step.nodes for v in n.inputs if v in step.places)
+def _touched(step: Statement) -> Iterator[Buffer]:
+    if isinstance(step, Fusion):
+        operands = (v for n in step.nodes for v in n.inputs if v in step.views)
         places = [
-            step.place,
-            *(step.places[v] for v in (*operands, step.value) if v in step.places),
+            step.view,
+            *(step.views[v] for v in (*operands, step.value) if v in step.views),
         ]
         yield from (place.buffer.owner for place in places)
         return
     for part in vars(step).values():
-        if isinstance(part, Place):
+        if isinstance(part, BufferView):
             yield part.buffer.owner
         elif isinstance(part, list):
             yield from (buffer for inner in part for buffer in _touched(inner))
 
 
 class _Finder:
-    def __init__(self, steps: Sequence[Step], machine: Machine, cost: Cost) -> None:
+    def __init__(self, steps: Sequence[Statement], machine: Machine, cost: Cost) -> None:
         self.steps, self.machine, self.cost = steps, machine, cost
-        self.order = [step for step in steps if not isinstance(step, Border)]
-        self.borders: dict[Buffer, list[Border]] = defaultdict(list)
+        self.order = [step for step in steps if not isinstance(step, PaddingFill)]
+        self.borders: dict[Buffer, list[PaddingFill]] = defaultdict(list)
         self.users: dict[Buffer, list[int]] = defaultdict(list)
-        self._uses: dict[Task, _Uses] = {}
-        self._costs: dict[tuple[Task, bool], int] = {}
+        self._uses: dict[Fusion, _Uses] = {}
+        self._costs: dict[tuple[Fusion, bool], int] = {}
         for step in steps:
-            if isinstance(step, Border):
-                self.borders[step.place.buffer].append(step)
+            if isinstance(step, PaddingFill):
+                self.borders[step.view.buffer].append(step)
         for number, step in enumerate(self.order):
             for buffer in _touched(step):
                 self.users[buffer].append(number)
 
-    def run(self) -> list[Step | Chain]:
+    def run(self) -> list[Statement | Chain]:
         # best[n] is the greatest gain from the first n steps, and the chains that give it.
         best: list[tuple[float, Chain | None]] = [(0, None)]
         for last in range(len(self.order)):
@@ -115,12 +117,12 @@ class _Finder:
                 ),
             ]
             best.append(max(options, key=lambda option: option[0]))
-        replaced: dict[Step, Chain | None] = {}
+        replaced: dict[Statement, Chain | None] = {}
         end = len(self.order)
         while end:
             if chain := best[end][1]:
-                replaced.update(dict.fromkeys([*(s.task for s in chain.stages), *chain.borders]))
-                replaced[chain.stages[-1].task] = chain
+                replaced.update(dict.fromkeys([*(s.fusion for s in chain.stages), *chain.borders]))
+                replaced[chain.stages[-1].fusion] = chain
                 for buffer, (_, size) in chain.rings.items():
                     buffer.ring = size
             end -= len(chain.stages) if chain else 1
@@ -129,24 +131,26 @@ class _Finder:
     def _ending_at(self, last: int) -> Iterator[tuple[float, Chain]]:
         """The chains that end at a step, each one task longer than the one before."""
         final = self.order[last]
-        if not (isinstance(final, Task) and _has_rows(final)):
+        if not (isinstance(final, Fusion) and _has_rows(final)):
             return
         stages, rings = [Stage(final, Rows(1, 0, 0))], dict[Buffer, tuple[Rows, int]]()
         for first in range(last - 1, max(last - _LONGEST, -1), -1):
-            task = self.order[first]
+            fusion = self.order[first]
             if not (
-                isinstance(task, Task) and _has_rows(task) and rows_of(task)[0] == rows_of(final)[0]
+                isinstance(fusion, Fusion)
+                and _has_rows(fusion)
+                and rows_of(fusion)[0] == rows_of(final)[0]
             ):
                 return
             buffer, written = (
-                task.place.buffer,
-                self.uses(task).written if self._may_ring(task, last) else None,
+                fusion.view.buffer,
+                self.uses(fusion).written if self._may_ring(fusion, last) else None,
             )
             if not written or not (ring := self._ring(buffer, stages)):
                 return
             rings[buffer] = ring
             rate, low, high = ring[0]
-            stages.insert(0, Stage(task, Rows(rate, low - written.low, high - written.low)))
+            stages.insert(0, Stage(fusion, Rows(rate, low - written.low, high - written.low)))
             if all(self.users[buffer][0] >= first for buffer in rings):
                 borders = [border for buffer in rings for border in self.borders[buffer]]
                 chain = Chain(list(stages), dict(rings), borders)
@@ -154,22 +158,22 @@ class _Finder:
                     return
                 yield self._gain(chain), chain
 
-    def _may_ring(self, task: Task, last: int) -> bool:
-        buffer = task.place.buffer
+    def _may_ring(self, fusion: Fusion, last: int) -> bool:
+        buffer = fusion.view.buffer
         shape = buffer.type.shape
         if not buffer.is_temporary or self.users[buffer][-1] > last or len(shape) < 2:
             return False
         # A small buffer is worth a ring only between large ones, as a row's sum is.
         is_large = any(
-            typical(b.type.nbytes) >= self.machine.caches.level1
-            for b in _touched(task)
+            typical_size(b.type.nbytes) >= self.machine.caches.level1
+            for b in _touched(fusion)
             if b.data is None
         )
         if not is_large or not is_static(as_images(shape)[1:]):
             return False
         return all(
             len(shape) > 2
-            and b.place.shape == shape
+            and b.view.shape == shape
             and isinstance(b.node.op, Pad)
             and b.node.op.pads[0] == (0, 0)
             for b in self.borders[buffer]
@@ -178,8 +182,8 @@ class _Finder:
     def _ring(self, buffer: Buffer, stages: Sequence[Stage]) -> tuple[Rows, int] | None:
         """The rows of `buffer` that one last row needs, and how many must be held at once."""
         needs, oldest = [], []
-        for task, own in stages:
-            for reach in (rows for read, rows in self.uses(task).read if read is buffer):
+        for fusion, own in stages:
+            for reach in (rows for read, rows in self.uses(fusion).read if read is buffer):
                 if reach is None:
                     return None
                 step = reach.rate
@@ -192,40 +196,43 @@ class _Finder:
         rows = Rows(needs[0].rate, min(n.low for n in needs), max(n.high for n in needs))
         return rows, max(rows.high - min(oldest) + 1, rows.rate)
 
-    def uses(self, task: Task) -> _Uses:
-        if task not in self._uses:
-            self._uses[task] = _uses(task)
-        return self._uses[task]
+    def uses(self, fusion: Fusion) -> _Uses:
+        if fusion not in self._uses:
+            self._uses[fusion] = _uses(fusion)
+        return self._uses[fusion]
 
     def _fits(self, chain: Chain) -> bool:
         if any(
-            isinstance(stage.task.anchor and stage.task.anchor.op, Transform)
+            isinstance(stage.fusion.anchor and stage.fusion.anchor.op, Transform)
             for stage in chain.stages
         ):
             return True  # Its blocks were sized for the cache.
         rings = sum(size * int(buffer.row_bytes) for buffer, (_, size) in chain.rings.items())
-        read = {buffer for stage in chain.stages for buffer, _ in self.uses(stage.task).read}
+        read = {buffer for stage in chain.stages for buffer, _ in self.uses(stage.fusion).read}
         weights = sum(buffer.data.nbytes for buffer in read if buffer.data is not None)
-        level2, whole = self.machine.caches.level2, sum(typical(b.type.nbytes) for b in chain.rings)
+        level2, whole = (
+            self.machine.caches.level2,
+            sum(typical_size(b.type.nbytes) for b in chain.rings),
+        )
         # The shared cache is still much nearer than memory.
         return rings + weights <= max(level2 * 0.6, min(4 * level2, whole / 16))
 
     def _gain(self, chain: Chain) -> float:
         threads, level2 = self.machine.threads, self.machine.caches.level2
-        images, rows = map(typical, rows_of(chain.stages[-1].task))
+        images, rows = map(typical_size, rows_of(chain.stages[-1].fusion))
         if images * rows < threads:
             return -1
         # A ring saves a trip to memory, and so does each further stage that reads the same rows.
         readers = Counter(
             buffer
-            for task, _ in chain.stages
-            for buffer in {b for b, rows in self.uses(task).read if rows}
+            for fusion, _ in chain.stages
+            for buffer in {b for b, rows in self.uses(fusion).read if rows}
         )
         again = (readers - Counter(readers.keys())).elements()
-        sizes = [(buffer, typical(buffer.type.nbytes)) for buffer in (*chain.rings, *again)]
+        sizes = [(buffer, typical_size(buffer.type.nbytes)) for buffer in (*chain.rings, *again)]
         # Arithmetic hides much of a tiled kernel's traffic, and none of a plain loop's.
         exposed = {
-            b for task, _ in chain.stages if not task.anchor for b, _ in self.uses(task).read
+            b for fusion, _ in chain.stages if not fusion.anchor for b, _ in self.uses(fusion).read
         }
         gain = sum(
             size
@@ -238,33 +245,35 @@ class _Finder:
             # Arena memory has often just been another core's, and a ring never is.
             gain += _BARRIER * (len(chain.stages) - 1) + sum(n for _, n in sizes) / _BETWEEN_CORES
         idle = -(images * rows) % threads / (images * rows)
-        for task, (rate, low, high) in chain.stages:
+        for fusion, (rate, low, high) in chain.stages:
             repeated = (
-                max(high - low + 1 - rate, 0) * (threads - 1) / typical(product(rows_of(task)))
+                max(high - low + 1 - rate, 0)
+                * (threads - 1)
+                / typical_size(product(rows_of(fusion)))
             )
-            gain += self._cost(task, False) - self._cost(task, True) * (1 + repeated + idle)
+            gain += self._cost(fusion, False) - self._cost(fusion, True) * (1 + repeated + idle)
             gain -= images * rows * _CALL
         return gain
 
-    def _cost(self, task: Task, by_rows: bool) -> int:
-        if (task, by_rows) not in self._costs:
-            self._costs[task, by_rows] = typical(self.cost(task, by_rows))
-        return self._costs[task, by_rows]
+    def _cost(self, fusion: Fusion, by_rows: bool) -> int:
+        if (fusion, by_rows) not in self._costs:
+            self._costs[fusion, by_rows] = typical_size(self.cost(fusion, by_rows))
+        return self._costs[fusion, by_rows]
 
 
-def _has_rows(task: Task) -> bool:
-    op, shape = task.anchor and task.anchor.op, task.value.shape
+def _has_rows(fusion: Fusion) -> bool:
+    op, shape = fusion.anchor and fusion.anchor.op, fusion.value.shape
     has_rank = len(shape) >= (4 if op else 2)
     return (op is None or isinstance(op, Tiled)) and has_rank and is_static(as_images(shape)[1:])
 
 
-def _uses(task: Task) -> _Uses:
-    index, node = any_index("chain", task.value.shape), task.anchor
-    images, height = rows_of(task)
-    (image,), symbol = any_index("image", (images,)), Index("row", height)
+def _uses(fusion: Fusion) -> _Uses:
+    index, node = any_index("chain", fusion.value.shape), fusion.anchor
+    images, height = rows_of(fusion)
+    (image,), symbol = any_index("image", (images,)), IndexVariable("row", height)
     row = symbol.expr
 
-    def reach(place: Place, index: Position) -> Rows | None:
+    def reach(place: BufferView, index: Position) -> Rows | None:
         at = as_images(place.locate(index), 0)
         if len(at) < 3 or at[0] != image:
             return None
@@ -278,15 +287,15 @@ def _uses(task: Task) -> _Uses:
 
     index = (image, row, *as_images(index, 0)[2:])[-len(index) :]
     written, read = (
-        reach(task.place, index),
-        [(p.buffer, reach(p, i)) for p, i in task.reads(task.value, index)],
+        reach(fusion.view, index),
+        [(p.buffer, reach(p, i)) for p, i in fusion.reads(fusion.value, index)],
     )
     if node and isinstance(node.op, WinogradOutput):
         # Its rows are blocks of tiles, which its epilogue's operands know nothing of.
         written, read = None, [(buffer, None) for buffer, _ in read]
     for position, value in enumerate(node.inputs if node else ()):
         assert node and isinstance(node.op, Tiled)
-        place, at = task.places[value], _anchor_index(node.op, position, value.shape, index)
+        place, at = fusion.views[value], _anchor_index(node.op, position, value.shape, index)
         read.append((place.buffer, reach(place, at)))
     is_whole = written is not None and written.rate == 1 and written.low == written.high
     return _Uses(written if is_whole else None, read)

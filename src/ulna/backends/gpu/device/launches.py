@@ -12,12 +12,12 @@ import numpy as np
 
 from ulna.backends.gpu.device.adapters import Device
 from ulna.backends.gpu.device.native import Launch, shader_module
-from ulna.backends.gpu.program import Code, Program
+from ulna.backends.gpu.program import Code, DispatchList
 
 _UNIFORM_ALIGNMENT = 256
 
 
-def launches_of(device: Device, program: Program) -> list[Launch]:
+def launches_of(device: Device, program: DispatchList) -> list[Launch]:
     gpu, dispatches = device.wgpu, program.dispatches
     constant = {
         dispatch.code: [program.heaps[heap].is_constant for heap in dispatch.heaps]

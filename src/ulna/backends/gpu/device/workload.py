@@ -16,7 +16,7 @@ from ulna.backends.gpu.device.launches import launches_of
 from ulna.backends.gpu.device.native import Copy, Submission, tick_seconds
 from ulna.backends.gpu.device.tensors import DeviceTensor
 from ulna.backends.gpu.heaps import Heap
-from ulna.backends.gpu.program import Program
+from ulna.backends.gpu.program import DispatchList
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
 from ulna.errors import IndexRangeError
 from ulna.ir.types import INT64, Array
@@ -25,7 +25,7 @@ _QUERIES = 4096
 
 
 class GpuWorkload(Workload):
-    def __init__(self, device: Device, program: Program) -> None:
+    def __init__(self, device: Device, program: DispatchList) -> None:
         self._device, self._program = device, program
         new = [heap for heap in program.heaps if heap.buffer is None]
         self.held_bytes = sum(heap.size for heap in new)

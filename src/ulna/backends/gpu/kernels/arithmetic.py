@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ulna.backends.codegen.arithmetic import Arithmetic, clamp, fixed_point
-from ulna.backends.codegen.facts import rescale_facts
-from ulna.backends.codegen.halves import round_to_half
+from ulna.backends.codegen.float16 import round_to_half
+from ulna.backends.codegen.kernel_key import rescale_facts
 from ulna.backends.gpu.kernels.mathematics import FUNCTIONS
 from ulna.backends.gpu.wgsl.function import Function, call
 from ulna.backends.gpu.wgsl.scalar import Scalar, Variable

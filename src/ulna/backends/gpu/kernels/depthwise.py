@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ulna.backends.codegen.indices import unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.anchors import Depthwise
-from ulna.backends.gpu.kernels.contraction import tap_of
-from ulna.backends.gpu.kernels.expression import store_four
+from ulna.backends.gpu.kernels.evaluator import store_four
+from ulna.backends.gpu.kernels.gemm import tap_of
 from ulna.backends.gpu.kernels.kernel import Kernel, one_each
 from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl.function import Shader
@@ -22,7 +22,7 @@ from ulna.ir.types import FLOAT32
 _UNROLLED_TAPS = 25
 
 
-def depthwise_kernel(shader: Shader, task: Task, node: Node, op: Depthwise) -> Kernel:
+def depthwise_kernel(shader: Shader, fusion: Fusion, node: Node, op: Depthwise) -> Kernel:
     (x, weights), (images, height, width, channels) = node.inputs, static(op.shape)
     quads, multiplier = math.ceil(channels / 4), channels // int(x.shape[-1])
     # Neighbouring pixels share loads, but only a GPU that is full can spare the invocations.
@@ -31,7 +31,7 @@ def depthwise_kernel(shader: Shader, task: Task, node: Node, op: Depthwise) -> K
     grid = (images, height, width // pixels, quads)
     k, item = one_each(shader, math.prod(grid))
     image, row, block, quad = unflatten(item, grid)
-    inputs, filters = Memory(k, task.places[x]), Memory(k, task.places[weights])
+    inputs, filters = Memory(k, fusion.views[x]), Memory(k, fusion.views[weights])
     own = [k.within(4 * quad + n, channels) // multiplier for n in range(4)]
     vector = f"vec4<{type_of(node.output.dtype)}>"
     sums = {(image, row, block * pixels + n): k.variable(f"{vector}()") for n in range(pixels)}
@@ -52,6 +52,6 @@ def depthwise_kernel(shader: Shader, task: Task, node: Node, op: Depthwise) -> K
             blocked.added(1)
     blocked.finish()
     for pixel, total in sums.items():
-        store_four(k, task, (*pixel, 0), 4 * quad, channels, k.read(total))
+        store_four(k, fusion, (*pixel, 0), 4 * quad, channels, k.read(total))
     work = images * height * width * channels * math.prod(op.window)
     return Kernel("Depthwise", k, work, node.output.dtype.name)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ulna.backends.codegen.indices import unflatten
-from ulna.backends.codegen.steps import Border, Task
-from ulna.backends.gpu.kernels.expression import SHORT_REDUCTION, Expression, store
+from ulna.backends.codegen.statements import Fusion, PaddingFill
+from ulna.backends.gpu.kernels.evaluator import SHORT_REDUCTION, ScalarEvaluator, store
 from ulna.backends.gpu.kernels.kernel import Kernel, Teams, one_each, team_size
 from ulna.backends.gpu.wgsl.function import Shader, all_of
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -15,41 +15,41 @@ from ulna.ops.movement import Pad
 from ulna.ops.reduction import Reduce
 
 
-def loop_kernel(shader: Shader, task: Task) -> Kernel:
-    shape, size = task.value.shape, int(task.value.type.size)
-    name = " ".join(dict.fromkeys(node.op.name for node in task.nodes)) or "Copy"
-    for node in task.nodes:
+def loop_kernel(shader: Shader, fusion: Fusion) -> Kernel:
+    shape, size = fusion.value.shape, int(fusion.value.type.size)
+    name = " ".join(dict.fromkeys(node.op.name for node in fusion.nodes)) or "Copy"
+    for node in fusion.nodes:
         if isinstance(node.op, Reduce):
             terms = int(product(node.inputs[0].shape[axis] for axis in node.op.axes))
             if terms > SHORT_REDUCTION:
-                return _in_teams(shader, task, node, terms)._replace(name=name)
+                return _in_teams(shader, fusion, node, terms)._replace(name=name)
     # Four at a time make whole words of bytes, and wider loads once the GPU is full.
-    in_fours = size % 4 == 0 and (task.value.dtype.itemsize < 4 or size > shader.limits.lanes)
+    in_fours = size % 4 == 0 and (fusion.value.dtype.itemsize < 4 or size > shader.limits.lanes)
     each = 4 if in_fours else 1
     k, item = one_each(shader, size // each)
-    store(k, task, [unflatten(item * each + n, shape) for n in range(each)])
+    store(k, fusion, [unflatten(item * each + n, shape) for n in range(each)])
     return Kernel(name, k)
 
 
-def _in_teams(shader: Shader, task: Task, node: Node, terms: int) -> Kernel:
+def _in_teams(shader: Shader, fusion: Fusion, node: Node, terms: int) -> Kernel:
     assert isinstance(node.op, Reduce)
-    size, after = int(task.value.type.size), node.inputs[0].shape[node.op.axes[-1] + 1 :]
+    size, after = int(fusion.value.type.size), node.inputs[0].shape[node.op.axes[-1] + 1 :]
     # Neighbouring invocations should read neighbouring elements.
     along_rows = product(after) == 1
     members = team_size(shader.limits, size, terms)
     if along_rows and terms >= 64:
         members = max(members, 8)
     teams = Teams(shader, size, members, along_rows)
-    k, index = teams.k, unflatten(teams.item, task.value.shape)
-    value = Expression(k, task, teams=teams).at(task.value, index)
+    k, index = teams.k, unflatten(teams.item, fusion.value.shape)
+    value = ScalarEvaluator(k, fusion, teams=teams).at(fusion.value, index)
     with k.when(teams.is_wanted, k.is_within(teams.rank, 1)):
-        memory = Memory(k, task.place)
+        memory = Memory(k, fusion.view)
         memory.store([memory.address(index)], [value])
     return Kernel("Reduce", k)
 
 
-def border_kernel(shader: Shader, border: Border) -> Kernel:
-    op, (x,), shape = border.node.op, border.node.inputs, border.place.shape
+def border_kernel(shader: Shader, border: PaddingFill) -> Kernel:
+    op, (x,), shape = border.node.op, border.node.inputs, border.view.shape
     assert isinstance(op, Pad)
     each = 4 if all(size % 4 == 0 for size in (x.shape[-1], *op.pads[-1])) else 1
     k, item = one_each(shader, int(product(shape)) // each)
@@ -57,6 +57,6 @@ def border_kernel(shader: Shader, border: Border) -> Kernel:
     axes = zip(index, op.pads, x.shape, strict=True)
     inside = all_of(*(k.is_within(at - before, size) for at, (before, _), size in axes))
     with k.when(f"!({inside or 'true'})"):
-        memory = Memory(k, border.place)
+        memory = Memory(k, border.view)
         memory.store(memory.run(index, each), [number(k, op.value, x.dtype)] * each)
     return Kernel("Border", k)

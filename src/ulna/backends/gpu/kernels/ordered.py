@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ulna.backends.codegen.indices import unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
-from ulna.backends.gpu.kernels.expression import Expression
+from ulna.backends.gpu.kernels.evaluator import ScalarEvaluator
 from ulna.backends.gpu.kernels.kernel import Kernel, one_each
 from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl import function
@@ -21,16 +21,16 @@ from ulna.ops.movement import replaced
 from ulna.ops.reduction import Cumulative, identity_of
 
 
-def scatter_kernel(shader: Shader, task: Task, node: Node, op: Scatter) -> Kernel:
+def scatter_kernel(shader: Shader, fusion: Fusion, node: Node, op: Scatter) -> Kernel:
     """An invocation for each position on the axes that are not indexed applies the updates."""
     x, updates, *indices = node.inputs
     kept = x.shape[: op.axis] + x.shape[op.axis + len(indices) :]
     middle = updates.shape[op.axis : op.axis + max(index.rank for index in indices)]
     k, item = one_each(shader, int(product(kept)))
-    position, memory = unflatten(item, kept), Memory(k, task.place)
+    position, memory = unflatten(item, kept), Memory(k, fusion.view)
     before, after = position[: op.axis], position[op.axis :]
     for update in k.loop(int(product(middle))):
-        expression, where = Expression(k, task), unflatten(update, middle)
+        expression, where = ScalarEvaluator(k, fusion), unflatten(update, middle)
         found = expression.positions(indices, where, x.shape[op.axis :], op.wraps)
         value = expression.at(updates, (*before, *where, *after))
         address = memory.address((*before, *found, *after))
@@ -41,17 +41,17 @@ def scatter_kernel(shader: Shader, task: Task, node: Node, op: Scatter) -> Kerne
     return Kernel("Scatter", k)
 
 
-def cumulative_kernel(shader: Shader, task: Task, node: Node, op: Cumulative) -> Kernel:
+def cumulative_kernel(shader: Shader, fusion: Fusion, node: Node, op: Cumulative) -> Kernel:
     (x,) = node.inputs
     lines = replaced(x.shape, op.axis, 1)
     k, item = one_each(shader, int(product(lines)))
-    dtype, memory = FLOAT32 if is_half(x.dtype) else x.dtype, Memory(k, task.place)
+    dtype, memory = FLOAT32 if is_half(x.dtype) else x.dtype, Memory(k, fusion.view)
     total = Variable(number(k, identity_of(op.function, dtype), dtype))
     length, is_float_sum = int(x.shape[op.axis]), op.function == "add" and dtype == FLOAT32
     blocked = BlockedSums(k, [total.name], "0f", length * is_float_sum)
     for position in k.loop(length):
         index = replaced(unflatten(item, lines), op.axis, position)
-        term = ARITHMETIC.widen(Expression(k, task).at(x, index))
+        term = ARITHMETIC.widen(ScalarEvaluator(k, fusion).at(x, index))
         total.set(ARITHMETIC.binary(op.function, total.get(), term))
         blocked.added(1)
         so_far = Scalar(k, blocked.so_far(total.name), dtype)
@@ -59,14 +59,14 @@ def cumulative_kernel(shader: Shader, task: Task, node: Node, op: Cumulative) ->
     return Kernel("Cumulative", k)
 
 
-def sort_kernel(shader: Shader, task: Task, node: Node, op: ArgSort) -> Kernel:
+def sort_kernel(shader: Shader, fusion: Fusion, node: Node, op: ArgSort) -> Kernel:
     """Each element counts those that come before it."""
     (x,) = node.inputs
     k, item = one_each(shader, int(x.type.size))
     *row, own = unflatten(item, x.shape)
 
     def key(position: Dim) -> Scalar:
-        return ARITHMETIC.widen(Expression(k, task).at(x, (*row, position)))
+        return ARITHMETIC.widen(ScalarEvaluator(k, fusion).at(x, (*row, position)))
 
     mine, rank = key(own), Variable(number(k, 0, UINT32))
     for other in k.loop(int(x.shape[-1]), unroll=4):
@@ -75,7 +75,7 @@ def sort_kernel(shader: Shader, task: Task, node: Node, op: ArgSort) -> Kernel:
         rank.set(rank.get() + (_below(a, b) | (~_below(b, a) & is_earlier)).to(UINT32))
     place = function.index(rank.get().name, x.shape[-1])
     with k.when(k.is_within(place, op.count)):
-        memory = Memory(k, task.place)
+        memory = Memory(k, fusion.view)
         address = memory.address((*row, k.within(place, op.count)))
         memory.store([address], [Scalar(k, k.integer(own), UINT32).to(INT64)])
     return Kernel("ArgSort", k)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ulna.backends.codegen.indices import unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.anchors import Normalize
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
-from ulna.backends.gpu.kernels.expression import reduced, store
+from ulna.backends.gpu.kernels.evaluator import reduced, store
 from ulna.backends.gpu.kernels.kernel import Kernel, Teams, team_size
 from ulna.backends.gpu.wgsl.function import Shader
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -19,12 +19,12 @@ from ulna.ir.types import FLOAT32
 from ulna.ops.normalization import Softmax
 
 
-def rows_kernel(shader: Shader, task: Task, op: Normalize, x: Value) -> Kernel:
+def rows_kernel(shader: Shader, fusion: Fusion, op: Normalize, x: Value) -> Kernel:
     rows, length, whole = int(product(x.shape[:-1])), int(x.shape[-1]), op.whole
     members = max(team_size(shader.limits, rows, length), 8 if length >= 32 else 1)
     teams = Teams(shader, rows, members, are_neighbours=True)
     k, row = teams.k, unflatten(teams.item, x.shape[:-1])
-    memory = Memory(k, task.places[x])
+    memory = Memory(k, fusion.views[x])
 
     def over_row(function: str, term: Callable[[Dim], Scalar]) -> Scalar:
         return reduced(k, function, FLOAT32, length, term, teams)
@@ -46,5 +46,5 @@ def rows_kernel(shader: Shader, task: Task, op: Normalize, x: Value) -> Kernel:
         scale = 1 / (variance + whole.epsilon).apply("sqrt")
     with k.when(teams.is_wanted):
         for column in k.loop(length, teams.rank, members, unroll=4):
-            store(k, task, [(*row, column)], [unscaled(column) * scale])
+            store(k, fusion, [(*row, column)], [unscaled(column) * scale])
     return Kernel(whole.name, k)

@@ -13,8 +13,8 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
-from ulna.backends.codegen.places import Place
-from ulna.backends.codegen.symbols import Index
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.codegen.symbols import IndexVariable
 from ulna.backends.gpu.limits import Limits
 from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, bounds, ceil_div
 from ulna.ir.nodes import Layer
@@ -49,8 +49,8 @@ class Shader:
 
     def __init__(
         self,
-        homes: Mapping[Place, Home],
-        status: Place,
+        homes: Mapping[BufferView, Home],
+        status: BufferView,
         limits: Limits,
         index_checks: list[IndexCheck],
     ) -> None:
@@ -237,7 +237,7 @@ class Main(Function):
 
 def index(name: str, extent: Dim) -> Dim:
     """The u32 of this name, which is below `extent`."""
-    return 0 if extent == 1 else Index(name, extent).expr
+    return 0 if extent == 1 else IndexVariable(name, extent).expr
 
 
 def all_of(*conditions: str | None) -> str | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ulna.backends.codegen.buffers import BufferView, Contiguity
 from ulna.backends.codegen.indices import Position
-from ulna.backends.codegen.places import Order, Place
 from ulna.backends.gpu.wgsl.function import Function, call
 from ulna.backends.gpu.wgsl.scalar import Scalar, from_bits, type_of
 from ulna.ir.dims import Dim, Expr
@@ -14,17 +14,17 @@ from ulna.ir.dims import Dim, Expr
 class Memory:
     """Addresses count bytes. What a kernel loads, it must not store, apart from `reload`."""
 
-    def __init__(self, k: Function, place: Place) -> None:
-        self.k, self.place, self.home = k, place, k.shader.homes[place]
+    def __init__(self, k: Function, place: BufferView) -> None:
+        self.k, self.view, self.home = k, place, k.shader.homes[place]
         self.dtype = place.buffer.type.dtype
         self._size = self.dtype.itemsize
 
     def address(self, index: Position) -> Dim:
-        return self.place.offset(index) * self._size + self.home.skew
+        return self.view.offset(index) * self._size + self.home.skew
 
     def run(self, index: Position, count: int) -> list[Dim]:
         """The addresses of `count` elements along the last axis, from `index` on."""
-        if self.place.order >= Order.ROWS:
+        if self.view.order >= Contiguity.ROWS:
             first = self.address(index)
             return [first + n * self._size for n in range(count)]
         return [self.address((*index[:-1], index[-1] + n)) for n in range(count)]

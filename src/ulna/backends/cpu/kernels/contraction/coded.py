@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.contraction.plain import Contraction, Sums, Tap, blocked_sums
-from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.lowering.coded import CODE_UNIT, CodedContract
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.coded import CODE_UNIT, CodedContract
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32, INT32
 
@@ -20,8 +20,8 @@ class CodedContraction(Contraction):
     op: CodedContract
     needs_all_registers = True
 
-    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        super().__init__(task, machine, by_rows)
+    def __init__(self, fusion: Fusion, machine: Machine, by_rows: bool) -> None:
+        super().__init__(fusion, machine, by_rows)
         self.terms = 0
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:

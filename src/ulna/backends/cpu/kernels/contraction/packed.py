@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.indices import Position
-from ulna.backends.codegen.places import Buffer
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.kernels.contraction.plain import Contraction
 from ulna.backends.cpu.kernels.contraction.tiling import Pixels
-from ulna.backends.cpu.kernels.kernel import Job, Kernel
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.vocabulary.memory import Pointer
 from ulna.ir.dims import Dim
 from ulna.ir.types import TensorType
 
@@ -21,13 +21,15 @@ from ulna.ir.types import TensorType
 class PackedContraction(Contraction, ABC):
     """The copy is `[tile, step, row, input]`, with all taps end to end. It has one group."""
 
-    def __init__(self, task: Task, machine: Machine, by_rows: bool, steps: int, depth: int) -> None:
-        super().__init__(task, machine, by_rows)
+    def __init__(
+        self, fusion: Fusion, machine: Machine, by_rows: bool, steps: int, depth: int
+    ) -> None:
+        super().__init__(fusion, machine, by_rows)
         self.looped_taps, self.terms = (), 0
         self._depth, self.stride = depth, self.rows * depth
         tiles = self.block_tiles if self.by_panels() else 1
         layout = TensorType((tiles, steps * self.stride), self.op.dot.inputs)
-        self._copy = Buffer(layout, ring=tiles).place
+        self._copy = Buffer(layout, ring=tiles).view
 
     @abstractmethod
     def pack(self, k: Kernel, pixel: Pixels, tile: Pointer) -> None:

@@ -10,17 +10,17 @@ from collections.abc import Iterator
 from itertools import chain
 
 from ulna.backends.codegen.indices import Position, flatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.vector import Vector, concat, fold_lanes
+from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.contraction.packed import PackedContraction
 from ulna.backends.cpu.kernels.contraction.plain import Sums, Tap, blocked_sums
 from ulna.backends.cpu.kernels.contraction.tiling import Pixels
-from ulna.backends.cpu.kernels.expression import nested
-from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.cpu.kernels.evaluator import nested
+from ulna.backends.cpu.lowering.paired import CLIP, DEPTH, VECTORS
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.paired import CLIP, DEPTH, VECTORS
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.vector import Vector, fold_lanes, join
 from ulna.ir.dims import Dim, ceil_div, minimum, product
 from ulna.ir.types import BOOL, FLOAT32, INT32, INT64
 
@@ -35,10 +35,10 @@ _HUGE_SUM, _HUGE_FACTOR = 2.0**80, 2.0**-40
 class PairedContraction(PackedContraction):
     needs_all_registers = True
 
-    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        assert task.anchor
-        self.steps = int(product(task.anchor.inputs[1].shape[-4:-2])) // DEPTH
-        super().__init__(task, machine, by_rows, self.steps + 2, DEPTH)
+    def __init__(self, fusion: Fusion, machine: Machine, by_rows: bool) -> None:
+        assert fusion.anchor
+        self.steps = int(product(fusion.anchor.inputs[1].shape[-4:-2])) // DEPTH
+        super().__init__(fusion, machine, by_rows, self.steps + 2, DEPTH)
         self.end = self.steps * self.stride
 
     def by_panels(self) -> bool:
@@ -70,7 +70,7 @@ class PairedContraction(PackedContraction):
             ):
                 inputs = x.vector(at, lanes) * k.reading(self.others[0]).vector(start + at, lanes)
                 zeros = [k.constant(0, FLOAT32, width - lanes)] if lanes < width else []
-                yield (start + at) // DEPTH, lanes // DEPTH, join([inputs, *zeros])
+                yield (start + at) // DEPTH, lanes // DEPTH, concat([inputs, *zeros])
 
     def _scale(self, k: Kernel, pixel: Position, row: Pointer) -> Vector:
         """Bring a row's mean magnitude to between a half and one, and sum its terms.
@@ -92,12 +92,14 @@ class PairedContraction(PackedContraction):
                 scaled = inputs * factor.get()
                 for n, step in enumerate(scaled.split(DEPTH)[:count]):
                     row.put((first + n) * self.stride, step)
-                terms.set(scaled.fma(scaled.pick(n ^ 1 for n in range(zeros.lanes)), terms.get()))
+                terms.set(
+                    scaled.fma(scaled.shuffle(n ^ 1 for n in range(zeros.lanes)), terms.get())
+                )
                 clipped.set(clipped.get() + scaled.apply("fabs").at_most(CLIP))
             # A scale of zero makes the results of a row of zeros exactly their biases.
             scale = (1 / factor.get()).where(total.differs(0), 0)
-            pairs = fold_lanes(terms.get(), Vector.__add__, DEPTH).pick((0, 2))
-            row.put(self.end, join([pairs, scale, scale]))
+            pairs = fold_lanes(terms.get(), Vector.__add__, DEPTH).shuffle((0, 2))
+            row.put(self.end, concat([pairs, scale, scale]))
             passes = self._passes(k, clipped.get(), terms.get(), scale) & (total < _HUGE_SUM)
             again.append(~(passes | total.equals(0) | is_plain.get()))
             is_plain.set(is_plain.get() | again[0])
@@ -158,7 +160,7 @@ class PairedContraction(PackedContraction):
                             total.set(column.fma(factor, total.get()))
             blocked.finish()
             for number, row in zip(numbers, plain, strict=True):
-                tile.put(number * len(row) * lanes, join([total.get() for total in row]))
+                tile.put(number * len(row) * lanes, concat([total.get() for total in row]))
         for n, total in enumerate(totals):
             total.set(tile.vector(n * lanes, lanes))
 
@@ -169,7 +171,7 @@ class PairedContraction(PackedContraction):
             w0, w1 = ([self._weights(tap, step, 2 * pair + n, v) for v in vectors] for n in (0, 1))
             for row, x in zip(sums, tap.inputs, strict=True):
                 inputs = x.for_rereading() + (step * self.stride + 2 * pair)
-                x0, x1 = (inputs.vector(n).spread(self.lanes) for n in (0, 1))
+                x0, x1 = (inputs.vector(n).splat(self.lanes) for n in (0, 1))
                 for v in (v for v in vectors if v != pair):
                     row[v].set(pinned(x1.fma(w1[v], x0.fma(w0[v], row[v].get()))))
                 if pair in vectors:

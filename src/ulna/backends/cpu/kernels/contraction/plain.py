@@ -10,19 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.backends.codegen.indices import Position, flatten, unbroadcast, unflatten
-from ulna.backends.codegen.steps import Task
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.lanes import lane
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.kernel import Job, Kernel, units
 from ulna.backends.cpu.kernels.contraction.tiling import Pixels, Tiling
 from ulna.backends.cpu.kernels.epilogue import finish_tile, has_long_epilogue
-from ulna.backends.cpu.kernels.expression import nested, operations
-from ulna.backends.cpu.kernels.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernels.evaluator import nested, operations
 from ulna.backends.cpu.kernels.summation import PRODUCT_BLOCK, BlockedSums
-from ulna.backends.cpu.kernels.sweep import Spot, first_lanes
+from ulna.backends.cpu.kernels.sweep import VectorIndex, first_lanes
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.lanes import lane
-from ulna.backends.cpu.vocabulary.memory import Pointer, stack_memory
-from ulna.backends.cpu.vocabulary.vector import Vector, join
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, product
 from ulna.ir.types import is_float
@@ -47,8 +47,8 @@ class Contraction(Tiling):
 
     needs_all_registers = False
 
-    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        super().__init__(task, machine, by_rows)
+    def __init__(self, fusion: Fusion, machine: Machine, by_rows: bool) -> None:
+        super().__init__(fusion, machine, by_rows)
         self.step_size = int(product(self.weights.shape[-2:]))
         self.looped_taps = self.taps
         # Kinds of product that have accumulators of their own also block their own sums.
@@ -71,13 +71,13 @@ class Contraction(Tiling):
                         else:
                             kernel._one_tile(k, position)
 
-        panels = typical(op.groups * self.columns) / op.panel
-        each = self.cycles * panels / typical(product(op.shape))
-        each += operations(self.task) / self.lanes / 3
+        panels = typical_size(op.groups * self.columns) / op.panel
+        each = self.cycles * panels / typical_size(product(op.shape))
+        each += operations(self.fusion) / self.lanes / 3
         cycles = product(op.shape) * math.ceil(64 * each) // 64 + self.weight_bytes // 32
         name = f"Conv {op.window[0]}x{op.window[1]}" if op.window else "MatMul"
-        numbers = op.dot.total.name if is_float(op.dot.total) else "int8"
-        return Job(name, self.task.layers, count, cycles, generate, op.multiply_adds, numbers)
+        numbers = op.dot.accumulator.name if is_float(op.dot.accumulator) else "int8"
+        return Job(name, self.fusion.layers, count, cycles, generate, op.multiply_adds, numbers)
 
     def _by_height(self, k: Kernel) -> Iterator[Contraction]:
         """One row, such as a language model's new token, is not worth a whole tile."""
@@ -166,8 +166,8 @@ class Contraction(Tiling):
         op, lanes, vectors, done = self.op, self.lanes, len(totals[0]), 0
         # Sums that wait in registers through a long epilogue get spilled in the products' loop.
         waiting = None
-        if vectors not in (1, 2, 4) and has_long_epilogue(self.task):
-            waiting = stack_memory(k, op.dot.total, len(totals) * vectors * lanes)
+        if vectors not in (1, 2, 4) and has_long_epilogue(self.fusion):
+            waiting = stack_memory(k, op.dot.accumulator, len(totals) * vectors * lanes)
             for n, total in enumerate(total for row in totals for total in row):
                 waiting.put(n * lanes, total)
         # The epilogue takes runs of vectors that narrow into whole ones.
@@ -176,7 +176,7 @@ class Contraction(Tiling):
             run = [
                 waiting.vector((m * vectors + done) * lanes, count * lanes)
                 if waiting and done
-                else join(row[done : done + count])
+                else concat(row[done : done + count])
                 for m, row in enumerate(totals)
             ]
             self._finish_run(k, pixel, column + done * lanes, width - done * lanes, run)
@@ -194,7 +194,11 @@ class Contraction(Tiling):
         mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
         totals, columns = (total.first(lanes) for total in sums), column + lane(range(lanes))
         finish_tile(
-            k, self.task, len(sums), totals, lambda row: Spot((*pixel(row), columns), lanes, mask)
+            k,
+            self.fusion,
+            len(sums),
+            totals,
+            lambda row: VectorIndex((*pixel(row), columns), lanes, mask),
         )
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
@@ -230,7 +234,7 @@ class Contraction(Tiling):
                 for v in range(len(sums[0]))
             ]
             for row, x in zip(sums, tap.inputs, strict=True):
-                spread = x.vector(at, count, word).pick([n] * lanes).bits_as(dot.inputs)
+                spread = x.vector(at, count, word).shuffle([n] * lanes).bits_as(dot.inputs)
                 for total, column in zip(row, columns, strict=True):
                     total.set(dot.add(total.get(), spread, column))
 

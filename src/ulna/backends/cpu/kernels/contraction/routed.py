@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ulna.backends.cpu.irbuilder.vector import concat
+from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.contraction.plain import Contraction, Sums, Tap
-from ulna.backends.cpu.kernels.kernel import Kernel
-from ulna.backends.cpu.prepare.routes import WINDOW
-from ulna.backends.cpu.vocabulary.vector import join
+from ulna.backends.cpu.lowering.routes import WINDOW
 from ulna.ir.dims import Dim
 from ulna.ir.types import UINT8
 
@@ -34,7 +34,7 @@ class RoutedContraction(Contraction):
             window = x.vector(start, WINDOW)
             loads = (source.vector(n * width, width) for n, source in enumerate(sources))
             routes = (next(loads).bits_as(UINT8) for _ in range(each))
-            inputs = join([self.isa.shuffle_bytes(window, route) for route in routes])
+            inputs = concat([self.isa.shuffle_bytes(window, route) for route in routes])
             for total in row:
-                column = join([next(loads) for _ in range(each)])
+                column = concat([next(loads) for _ in range(each)])
                 total.set(dot.add(total.get(), inputs, column))

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 
 from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
-from ulna.backends.codegen.steps import Task, any_index
-from ulna.backends.cpu.kernels.kernel import Kernel
+from ulna.backends.codegen.statements import Fusion, any_index
+from ulna.backends.cpu.kernel import Kernel
+from ulna.backends.cpu.lowering.tiled import Contract, tile_rows, typical_size
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.tiled import Contract, tile_rows, typical
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, ceil_div, product
 
@@ -22,29 +22,34 @@ Pixels = Callable[[Dim], Position]
 class Tiling:
     """The result's axes are `[*outer, *pixel, column]`. Tiles run along the pixel axes, as one."""
 
-    def __init__(self, task: Task, machine: Machine, by_rows: bool) -> None:
-        assert task.anchor and isinstance(task.anchor.op, Contract)
-        self.task, self.op, self.isa, self.machine = task, task.anchor.op, machine.isa, machine
-        places = (task.places[value] for value in task.anchor.inputs)
+    def __init__(self, fusion: Fusion, machine: Machine, by_rows: bool) -> None:
+        assert fusion.anchor and isinstance(fusion.anchor.op, Contract)
+        self.fusion, self.op, self.isa, self.machine = (
+            fusion,
+            fusion.anchor.op,
+            machine.isa,
+            machine,
+        )
+        places = (fusion.views[value] for value in fusion.anchor.inputs)
         self.x, self.weights, self.bias, *self.others = places
         op = self.op
-        self.lanes = self.isa.lanes(op.dot.total)
+        self.lanes = self.isa.lanes(op.dot.accumulator)
         self.columns = op.shape[-1] // op.groups
         self.panels = ceil_div(self.columns, op.panel)
         self.taps = (op.window[0], 1 if op.joins_row else op.window[1]) if op.window else ()
-        self.depth = typical(op.run) * math.prod(self.taps)
+        self.depth = typical_size(op.run) * math.prod(self.taps)
         self.by_rows = by_rows
         self.cycles, split, self.rows = min(map(self._tiling, self._splits()))
         self.outer, self.pixel_shape = op.shape[:split], op.shape[split:-1]
         self.pixels = product(self.pixel_shape)
         self.tiles = ceil_div(self.pixels, self.rows)
-        self.weight_bytes = typical(task.anchor.inputs[1].type.nbytes)
+        self.weight_bytes = typical_size(fusion.anchor.inputs[1].type.nbytes)
         # As many tiles as stay in the cache pass by each panel, which is read once for them.
-        tile_bytes = self.rows * typical(op.run) * op.dot.inputs.itemsize
+        tile_bytes = self.rows * typical_size(op.run) * op.dot.inputs.itemsize
         most = max(machine.caches.level2 // 2 // tile_bytes, self.least_block())
         self.blocks = ceil_div(self.tiles, most)
         self.block_tiles = most if isinstance(self.tiles, Expr) else min(most, self.tiles)
-        self.turns = math.ceil(typical(self.tiles) / typical(self.blocks))
+        self.turns = math.ceil(typical_size(self.tiles) / typical_size(self.blocks))
         if isinstance(self.tiles, Expr) and not op.window:
             self.turns = min(self.turns, _FEW_TILES)
         # Weights that few tiles use are met only once, on their way from memory.
@@ -65,10 +70,12 @@ class Tiling:
         outer, pixel_shape = self.op.shape[:split], self.op.shape[split:-1]
         pixels = product(pixel_shape)
         (first,) = any_index("pixel", (pixels,))
-        spots = [(*any_index("outer", outer), *unflatten(first + n, pixel_shape)) for n in (0, 1)]
+        element_sets = [
+            (*any_index("outer", outer), *unflatten(first + n, pixel_shape)) for n in (0, 1)
+        ]
         scattered = [
-            isinstance(offset(spots[1]) - offset(spots[0]), Expr) and pixels != 1
-            for offset in (self.input_offset, lambda pixel: self.task.place.offset((*pixel, 0)))
+            isinstance(offset(element_sets[1]) - offset(element_sets[0]), Expr) and pixels != 1
+            for offset in (self.input_offset, lambda pixel: self.fusion.view.offset((*pixel, 0)))
         ]
         # Rows that are not evenly spaced need an address register each.
         is_uneven = (scattered[0] or isinstance(pixels, Expr)) and self.op.dot.rows == 1
@@ -77,7 +84,7 @@ class Tiling:
             self.isa, self.op.dot, self.op.panel // self.lanes, pixels, self.depth, most
         )
         return (
-            typical(product(outer)) * (cycles + typical(pixels) * 1.5 * sum(scattered)),
+            typical_size(product(outer)) * (cycles + typical_size(pixels) * 1.5 * sum(scattered)),
             split,
             rows,
         )
@@ -85,9 +92,11 @@ class Tiling:
     def by_panels(self) -> bool:
         """Whether a block of tiles passes by each panel, or every panel by each tile."""
         level2 = self.machine.caches.level2
-        matrix_bytes = self.weight_bytes // typical(product(self.weights.shape[:-5]))
-        few_tiles = typical(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
-        is_cached = matrix_bytes <= level2 // 4 and not (self.streams and typical(self.tiles) <= 32)
+        matrix_bytes = self.weight_bytes // typical_size(product(self.weights.shape[:-5]))
+        few_tiles = typical_size(product(self.outer) * self.tiles) < 4 * (self.machine.threads - 1)
+        is_cached = matrix_bytes <= level2 // 4 and not (
+            self.streams and typical_size(self.tiles) <= 32
+        )
         return not is_cached or (few_tiles and not self.by_rows)
 
     def tile_pixels(self, k: Kernel, outer: Position, tile: Dim) -> Pixels:

@@ -13,12 +13,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ulna.backends.codegen.places import Order
-from ulna.backends.cpu.isa.base import Dot
+from ulna.backends.codegen.buffers import Contiguity
+from ulna.backends.cpu.irbuilder.target import Dot
+from ulna.backends.cpu.lowering.magnitudes import UNLUCKY_TERMS, weight_magnitudes
+from ulna.backends.cpu.lowering.product import Product, span
+from ulna.backends.cpu.lowering.tiled import Tiled, typical_size
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.magnitudes import UNLUCKY_TERMS, weight_magnitudes
-from ulna.backends.cpu.prepare.product import Product, span
-from ulna.backends.cpu.prepare.tiled import Tiled, typical
 from ulna.ir.dims import is_static, static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT16, INT32, Array, DType, TensorType
@@ -72,8 +72,8 @@ class WinogradOutput(Transform):
     bias's credit; see `magnitudes`.
     """
 
-    def operand_order(self, position: int) -> Order:
-        return Order.DENSE
+    def operand_contiguity(self, position: int) -> Contiguity:
+        return Contiguity.DENSE
 
 
 def lower_winograd(
@@ -196,9 +196,11 @@ def _block_rows(p: Product, dot: Dot, side: int, machine: Machine) -> int:
 def _cycles(p: Product, dot: Dot, side: int, machine: Machine) -> float:
     """With a `side` of 0, those of the direct form."""
     height, width, outputs = static(p.shape[1:])
-    inputs, lanes = int(p.x.shape[-1]), machine.isa.lanes(dot.total)
+    inputs, lanes = int(p.x.shape[-1]), machine.isa.lanes(dot.accumulator)
     products = (side + 2) ** 2 if side else 9
-    tiles = typical(p.shape[0]) * math.ceil(height / (side or 1)) * math.ceil(width / (side or 1))
+    tiles = (
+        typical_size(p.shape[0]) * math.ceil(height / (side or 1)) * math.ceil(width / (side or 1))
+    )
     vectors = math.ceil(outputs / lanes)
     arithmetic = tiles * products * math.ceil(inputs / dot.depth) * vectors * dot.cycles
     weight_bytes = _weight_bytes(p, dot, products)

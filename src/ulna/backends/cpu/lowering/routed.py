@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulna.backends.cpu.isa.base import Dot, Isa
-from ulna.backends.cpu.prepare.product import Product, span, stored
-from ulna.backends.cpu.prepare.routes import COLUMNS, WINDOW, Steps, arrange, further_steps
-from ulna.backends.cpu.prepare.tiled import Contract, in_panels, panel_vectors, tile_rows, typical
+from ulna.backends.cpu.irbuilder.target import Dot, Isa
+from ulna.backends.cpu.lowering.product import Product, span, stored
+from ulna.backends.cpu.lowering.routes import COLUMNS, WINDOW, Steps, arrange, further_steps
+from ulna.backends.cpu.lowering.tiled import (
+    Contract,
+    in_panels,
+    panel_vectors,
+    tile_rows,
+    typical_size,
+)
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, Array
@@ -38,7 +44,7 @@ class Layout(NamedTuple):
 def choose_routed_dot(p: Product, isa: Isa) -> tuple[Dot, Layout] | None:
     """The product by routes that is fastest for these weights, if any beats the usual one."""
     weights = stored(p.weights)
-    if not isa.routed_dots or weights is None or weights.itemsize > 1 or p.is_depthwise:
+    if not isa.permuted_dots or weights is None or weights.itemsize > 1 or p.is_depthwise:
         return None
     is_shared = p.window or product(weights.shape[:-2]) == 1
     if not is_shared or p.total != INT32 or np.ptp(span(p.x, p.input_zero)) > 255:
@@ -53,11 +59,11 @@ def choose_routed_dot(p: Product, isa: Isa) -> tuple[Dot, Layout] | None:
         panels += 0.4 * (math.ceil(panels) - panels)
         return panels * tile_rows(isa, dot, vectors, p.pixels, round(depth))[0]
 
-    usual, depth = isa.integer_dots[0], typical(p.depth)
+    usual, depth = isa.integer_dots[0], typical_size(p.depth)
     best, least = None, cycles(usual, panel_vectors(isa, usual, columns, p.pixels, depth), depth)
     windows = layout.windows.reshape(-1, *layout.windows.shape[2:])
     sample = windows[:: len(windows) // _SAMPLED_WINDOWS | 1]
-    for dot in isa.routed_dots:
+    for dot in isa.permuted_dots:
         further = further_steps(sample, dot.depth) * len(layout.starts)
         steps = math.ceil(int(p.run) / dot.depth) + further
         if (cost := cycles(dot, COLUMNS, taps * steps * dot.depth)) < least:

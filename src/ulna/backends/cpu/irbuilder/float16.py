@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ulna.backends.codegen.halves import REBIAS, round_to_half
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.codegen.float16 import REBIAS, round_to_half
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_half
 
 

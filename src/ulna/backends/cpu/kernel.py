@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
-from ulna.backends.codegen.places import Place
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module
-from ulna.backends.cpu.vocabulary.vector import Vector
 from ulna.ir.dims import Dim, Expr, Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.types import INT32, INT64, UINT8, limits
@@ -23,7 +23,7 @@ class Special(Enum):
 
 
 # A place is passed as its address, or as its offset if it is a ring in scratch memory.
-Parameter: TypeAlias = "Place | Dim | Special"
+Parameter: TypeAlias = "BufferView | Dim | Special"
 
 
 class Kernel(Function):
@@ -38,7 +38,7 @@ class Kernel(Function):
         self.block = Pointer(self, self.parameters[0], INT64)
         self.scratch = Pointer(self, self.parameters[3], UINT8)
         self.needs: list[Parameter] = []
-        self._addresses: dict[Place | Special, Address] = {}
+        self._addresses: dict[BufferView | Special, Address] = {}
 
     def _slot(self, parameter: Parameter, kind: str) -> str:
         self.needs.append(parameter)
@@ -51,19 +51,19 @@ class Kernel(Function):
     def unbound(self, symbol: Symbol) -> Vector:
         return self.argument(symbol.expr)
 
-    def _address(self, of: Place | Special) -> Address:
+    def _address(self, of: BufferView | Special) -> Address:
         if of not in self._addresses:
-            if isinstance(of, Place) and of.buffer.ring:
+            if isinstance(of, BufferView) and of.buffer.ring:
                 self._addresses[of] = self.scratch.at(self.index(self.argument(of)))
             else:
                 self._addresses[of] = Address(self._slot(of, "ptr"), 0)
         return self._addresses[of]
 
-    def reading(self, place: Place) -> Pointer:
+    def reading(self, place: BufferView) -> Pointer:
         """For elements that this kernel does not write. Equal loads in one scope are made once."""
         return Pointer(self, self._address(place), place.buffer.type.dtype, unchanging=True)
 
-    def writing(self, place: Place) -> Pointer:
+    def writing(self, place: BufferView) -> Pointer:
         return Pointer(self, self._address(place), place.buffer.type.dtype)
 
     def fail_on_index(self, outside: Vector, index: Vector, extent: Dim, node: int) -> None:

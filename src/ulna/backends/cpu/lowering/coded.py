@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.backends.cpu.isa.base import Isa
-from ulna.backends.cpu.prepare.product import Product
-from ulna.backends.cpu.prepare.tiled import Contract, in_panels, panel_vectors
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.lowering.product import Product
+from ulna.backends.cpu.lowering.tiled import Contract, in_panels, panel_vectors
 from ulna.ir.dims import static
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import FLOAT32, INT8, UINT8, UINT16, UINT32, Array

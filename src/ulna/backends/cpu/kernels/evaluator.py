@@ -9,23 +9,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from ulna.backends.codegen.arithmetic import recenter
-from ulna.backends.codegen.facts import literal, stays_below
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.codegen.evaluator import FusionEvaluator
 from ulna.backends.codegen.indices import Position, View, unbroadcast
-from ulna.backends.codegen.places import Place
-from ulna.backends.codegen.steps import Task, any_index
-from ulna.backends.codegen.symbols import Lane
-from ulna.backends.codegen.walk import Walk
-from ulna.backends.cpu.isa.base import Isa
+from ulna.backends.codegen.kernel_key import inlined_scalar, is_in_bounds
+from ulna.backends.codegen.statements import Fusion, any_index
+from ulna.backends.codegen.symbols import LaneVariable
+from ulna.backends.cpu.irbuilder import float16
+from ulna.backends.cpu.irbuilder.function import Function, Variable
+from ulna.backends.cpu.irbuilder.memory import by_lane
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.arithmetic import ARITHMETIC, binary
-from ulna.backends.cpu.kernels.kernel import Kernel
 from ulna.backends.cpu.kernels.rescale import rescale, rescale_centred
 from ulna.backends.cpu.kernels.summation import REDUCTION_BLOCK, BlockedSums
-from ulna.backends.cpu.kernels.sweep import Spot, Sweep, best_sweep
-from ulna.backends.cpu.prepare.tiled import typical
-from ulna.backends.cpu.vocabulary import halves
-from ulna.backends.cpu.vocabulary.function import Function, Variable
-from ulna.backends.cpu.vocabulary.memory import by_lane
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.kernels.sweep import LoopNest, VectorIndex, best_loop_nest
+from ulna.backends.cpu.lowering.tiled import typical_size
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, limits
@@ -37,7 +37,7 @@ from ulna.ops.reduction import Reduce, identity_of
 _CHEAP = ("abs", "neg", "not", "sign", "floor", "ceil", "round", "trunc")
 
 
-def operations(task: Task) -> int:
+def operations(fusion: Fusion) -> int:
     """Roughly, the vector instructions that one vector of the task's result takes."""
 
     def count(node: Node) -> int:
@@ -47,32 +47,34 @@ def operations(task: Task) -> int:
             return 20
         return 0 if isinstance(node.op, View) else 4 if isinstance(node.op, Rescale) else 1
 
-    return sum(map(count, task.nodes))
+    return sum(map(count, fusion.nodes))
 
 
-class Expression(Walk[Vector]):
+class VectorEvaluator(FusionEvaluator[Vector]):
     """Evaluates at one spot. It must not outlive the scope that it was made in."""
 
-    def __init__(self, k: Kernel, task: Task, spot: Spot, anchor: Vector | None = None) -> None:
-        super().__init__(ARITHMETIC, task, anchor)
-        self.k, self.spot = k, spot
+    def __init__(
+        self, k: Kernel, fusion: Fusion, elements: VectorIndex, anchor: Vector | None = None
+    ) -> None:
+        super().__init__(ARITHMETIC, fusion, anchor)
+        self.k, self.elements = k, elements
 
     def store(self) -> None:
         """Compute the task's value and put it in its place."""
-        self.put(self.at(self.task.value, self.spot.index))
+        self.put(self.at(self.fusion.value, self.elements.index))
 
     def put(self, result: Vector) -> None:
-        place = self.task.place
-        self.k.writing(place).store(place.offset(self.spot.index), result, self.spot.mask)
+        place = self.fusion.view
+        self.k.writing(place).store(place.offset(self.elements.index), result, self.elements.mask)
 
     def _load(self, value: Value, index: Position) -> Vector:
-        if (number := literal(value)) is not None:
+        if (number := inlined_scalar(value)) is not None:
             return self.k.constant(number, value.dtype)
-        place = self.task.places[value]
-        return self.k.reading(place).load(place.offset(index), self.spot.mask)
+        place = self.fusion.views[value]
+        return self.k.reading(place).load(place.offset(index), self.elements.mask)
 
     def _count(self, position: Dim, dtype: DType) -> Vector:
-        return halves.narrow(by_lane(self.k, position), dtype)
+        return float16.narrow(by_lane(self.k, position), dtype)
 
     def _rescale(self, node: Node, operands: list[Vector]) -> Vector:
         return rescale(node, operands)
@@ -81,7 +83,7 @@ class Expression(Walk[Vector]):
         source = x.node
         if (
             source
-            and x in self.task.fused
+            and x in self.fusion.fused
             and isinstance(source.op, Rescale)
             and op.dtype.itemsize > 2
         ):
@@ -100,65 +102,70 @@ class Expression(Walk[Vector]):
                 found.append(counted)
                 continue
             given = position = self.at(tensor, where).to(INT64)
-            if not stays_below(tensor, extent):
+            if not is_in_bounds(tensor, extent):
                 if wraps and tensor.dtype.kind == "i":
                     position = (given + k.integer(extent)).where(given < 0, given)
                 outside = position.bits_as(UINT64) >= k.integer(extent).bits_as(UINT64)
-                if self.spot.mask and outside.lanes > 1:
-                    outside &= self.spot.mask
-                node = self.task.indexing_node(tensor, shape)
-                k.fail_on_index(outside, given, extent, self.task.indexing_nodes.index(node))
+                if self.elements.mask and outside.lanes > 1:
+                    outside &= self.elements.mask
+                node = self.fusion.indexing_node(tensor, shape)
+                k.fail_on_index(outside, given, extent, self.fusion.indexing_nodes.index(node))
             if position.lanes == 1:
                 found.append(k.index(position, extent))
             else:
-                symbol = Lane(k.fresh(), extent, None)
+                symbol = LaneVariable(k.fresh(), extent, None)
                 k.bind(symbol, position)
                 found.append(symbol.expr)
         return tuple(found)
 
     def _look_up(self, x: Vector, table: Value) -> Vector:
-        k, place = self.k, self.task.places[table]
+        k, place = self.k, self.fusion.views[table]
         entries = k.reading(place)
         unsigned = np.dtype(f"u{x.dtype.itemsize}")
         position = recenter(x, unsigned, -limits(x.dtype)[0])
         of_bytes = unsigned == UINT8 and table.dtype in (INT8, UINT8)
         if of_bytes and (found := k.isa.lookup(entries.as_type(UINT8).vector, position)):
             return found.bits_as(table.dtype)
-        return join([entries.vector(k.index(one)) for one in position.split(1)])
+        return concat([entries.vector(k.index(one)) for one in position.split(1)])
 
     def _reduce(self, node: Node, op: Reduce, index: Position) -> Vector:
         k, (x,) = self.k, node.inputs
         dtype = FLOAT32 if is_half(x.dtype) else x.dtype
         identity = k.constant(identity_of(op.function, dtype), dtype)
         extents = tuple(x.shape[axis] for axis in op.axes)
-        is_across = self.spot.lanes > 1 or 0 in extents
-        sweep = None if is_across else reduction_sweep(k.isa, self.task, node)[1]
-        lanes = sweep.width if sweep else self.spot.lanes
-        count = product(sweep.outer) * ceil_div(sweep.length, lanes) if sweep else product(extents)
-        total = Variable(start := identity.spread(lanes))
+        is_across = self.elements.lanes > 1 or 0 in extents
+        nest = None if is_across else reduction_loop_nest(k.isa, self.fusion, node)[1]
+        lanes = nest.width if nest else self.elements.lanes
+        count = product(nest.outer) * ceil_div(nest.length, lanes) if nest else product(extents)
+        total = Variable(start := identity.splat(lanes))
         blocked = BlockedSums(k, [total], count if op.function == "add" else 0, REDUCTION_BLOCK)
-        if sweep:
-            spots = (spot for outer in nested(k, sweep.outer) for spot in sweep.row(k, outer))
-        else:
-            spots = (Spot(inner, lanes, self.spot.mask) for inner in nested(k, extents, unroll=9))
-        for spot in spots:
-            blocked.make_room(1)
-            terms = halves.widen(
-                Expression(k, self.task, spot).at(x, _within(index, op, spot.index))
+        if nest:
+            element_sets = (
+                elements for outer in nested(k, nest.outer) for elements in nest.row(k, outer)
             )
-            terms = terms.spread(spot.lanes)
-            terms = terms.where(spot.mask, identity) if spot.mask else terms
-            if spot.lanes < lanes:
-                terms = join([terms, identity.spread(lanes - spot.lanes)])
+        else:
+            element_sets = (
+                VectorIndex(inner, lanes, self.elements.mask)
+                for inner in nested(k, extents, unroll=9)
+            )
+        for elements in element_sets:
+            blocked.make_room(1)
+            terms = float16.widen(
+                VectorEvaluator(k, self.fusion, elements).at(x, _within(index, op, elements.index))
+            )
+            terms = terms.splat(elements.lanes)
+            terms = terms.where(elements.mask, identity) if elements.mask else terms
+            if elements.lanes < lanes:
+                terms = concat([terms, identity.splat(lanes - elements.lanes)])
             total.set(terms if total.get() is start else binary(op.function, total.get(), terms))
         blocked.finish()
         result = total.get()
-        while result.lanes > self.spot.lanes:
+        while result.lanes > self.elements.lanes:
             half = 1 << (result.lanes - 1).bit_length() - 1
             if result.lanes < 2 * half:
-                result = join([result, identity.spread(2 * half - result.lanes)])
+                result = concat([result, identity.splat(2 * half - result.lanes)])
             result = binary(op.function, *result.split(half))
-        return halves.narrow(result, x.dtype)
+        return float16.narrow(result, x.dtype)
 
 
 def _within(index: Position, op: Reduce, inner: Position) -> Position:
@@ -166,7 +173,7 @@ def _within(index: Position, op: Reduce, inner: Position) -> Position:
     return tuple(places.get(axis, position) for axis, position in enumerate(index))
 
 
-def reduction_sweep(isa: Isa, task: Task, node: Node) -> tuple[float, Sweep]:
+def reduction_loop_nest(isa: Isa, fusion: Fusion, node: Node) -> tuple[float, LoopNest]:
     """How to cover a reduction's own axes with vectors, and the cycles for each of its results."""
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Reduce)
@@ -175,16 +182,16 @@ def reduction_sweep(isa: Isa, task: Task, node: Node) -> tuple[float, Sweep]:
         any_index("result", node.output.shape),
     )
 
-    def touches(inner: Position) -> Iterator[tuple[Place, Position]]:
-        return task.reads(x, _within(index, op, inner))
+    def touches(inner: Position) -> Iterator[tuple[BufferView, Position]]:
+        return fusion.reads(x, _within(index, op, inner))
 
-    cost, sweep = best_sweep(isa, extents, touches, operations(task))
-    width = sweep.width
-    if not isinstance(sweep.length, Expr) and sweep.length < 2 * width:
+    cost, nest = best_loop_nest(isa, extents, touches, operations(fusion))
+    width = nest.width
+    if not isinstance(nest.length, Expr) and nest.length < 2 * width:
         # A short row is not worth several sums, which would have to be folded together.
-        width = min(isa.lanes(x.dtype), 1 << max(sweep.length, 1).bit_length() - 1, width)
-    sweep = Sweep(extents, sweep.split, width, may_repeat=op.function in ("min", "max"))
-    return cost * typical(product(extents)) + 2 * math.log2(sweep.width), sweep
+        width = min(isa.lanes(x.dtype), 1 << max(nest.length, 1).bit_length() - 1, width)
+    nest = LoopNest(extents, nest.split, width, may_repeat=op.function in ("min", "max"))
+    return cost * typical_size(product(extents)) + 2 * math.log2(nest.width), nest
 
 
 def nested(k: Function, shape: Shape, unroll: int = 1) -> Iterator[Position]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.backends.codegen.symbols import Lane
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.lanes import analyse, runs
-from ulna.backends.cpu.vocabulary.vector import Vector, join, vector_type
+from ulna.backends.codegen.symbols import LaneVariable
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.lanes import analyse, runs
+from ulna.backends.cpu.irbuilder.vector import Vector, concat, vector_type
 from ulna.ir.dims import Dim, Expr, symbols_of
 from ulna.ir.types import BOOL, INT32, INT64, UINT8, DType
 
@@ -113,9 +113,9 @@ class Pointer:
         places = {at: n for n, at in enumerate(at for run in stretches for at in run)}
         order = [places[at] for at in access.pattern]
         return (
-            join(_transposed(loaded))
+            concat(_transposed(loaded))
             if _is_transposition(order, stretches)
-            else join(loaded).pick(order)
+            else concat(loaded).shuffle(order)
         )
 
     def store(self, offset: Dim, value: Vector, mask: Vector | None = None) -> None:
@@ -124,18 +124,18 @@ class Pointer:
             self.put(access.start, value)
         elif access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "store", "scatter")
-            value = value.to(self._held).spread(lanes)
+            value = value.to(self._held).splat(lanes)
             operands = [value, target, *self._masking(mask, lanes)]
             self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
         else:
-            value = value.spread(len(access.pattern))
+            value = value.splat(len(access.pattern))
             lanes_at = {at: n for n, at in enumerate(access.pattern)}
             stretches = runs(access.pattern, 0)
             orders = [[lanes_at[at] for at in run] for run in stretches]
             if _is_transposition([n for order in orders for n in order], stretches):
                 pieces = _transposed(value.split(len(stretches)))
             else:
-                pieces = [value.pick(order) for order in orders]
+                pieces = [value.shuffle(order) for order in orders]
             for run, piece in zip(stretches, pieces, strict=True):
                 self.put(access.start + run.start, piece)
 
@@ -171,17 +171,17 @@ class Pointer:
 
     # Words that threads share. Reads acquire and writes release.
 
-    def observe(self, offset: Dim) -> Vector:
+    def load_acquire(self, offset: Dim) -> Vector:
         return self.k.result(f"load atomic i64, {self.at(offset)} acquire, align 8", INT64)
 
-    def publish(self, offset: Dim, value: Vector) -> None:
+    def store_release(self, offset: Dim, value: Vector) -> None:
         self.k.effect(f"store atomic {value}, {self.at(offset)} release, align 8")
 
-    def increment(self, offset: Dim) -> Vector:
+    def fetch_add(self, offset: Dim) -> Vector:
         """Add one to a word, and give what it was."""
         return self.k.result(f"atomicrmw add {self.at(offset)}, i64 1 acq_rel", INT64)
 
-    def replace(self, offset: Dim, old: Vector, new: Vector) -> Vector:
+    def compare_exchange(self, offset: Dim, old: Vector, new: Vector) -> Vector:
         """Change a word from `old` to `new`, and say whether it was `old`."""
         pair = self.k.result(f"cmpxchg {self.at(offset)}, {old}, {new} acq_rel acquire", INT64)
         return self.k.result(f"extractvalue {{ i64, i1 }} {pair.name}, 1", BOOL)
@@ -199,15 +199,15 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
     for bit in (1 << n for n in reversed(range(side.bit_length() - 1))):
         for row in (n for n in range(side) if not n & bit):
             a, b = rows[row], rows[row | bit]
-            rows[row] = a.pick([side + n - bit if n & bit else n for n in range(side)], b)
-            rows[row | bit] = a.pick([side + n if n & bit else n + bit for n in range(side)], b)
+            rows[row] = a.shuffle([side + n - bit if n & bit else n for n in range(side)], b)
+            rows[row | bit] = a.shuffle([side + n if n & bit else n + bit for n in range(side)], b)
     return rows
 
 
 def by_lane(k: Function, dim: Dim) -> Vector:
     """`dim` in int64, in each lane that its lane symbols have."""
     for symbol in symbols_of([dim]):
-        if isinstance(symbol, Lane) and symbol.values:
+        if isinstance(symbol, LaneVariable) and symbol.values:
             k.bind(symbol, Vector.listing(k, np.array(symbol.values, np.int64)))
     return k.integer(dim)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ulna.backends.cpu.isa.base import Dot
+from ulna.backends.cpu.irbuilder.target import Dot
 from ulna.ir.dims import Dim, Expr, Shape, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import Array, DType

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ulna.backends.codegen.packing import with_weights_packed
-from ulna.backends.gpu.anchors import Contract, Depthwise, Normalize
+from ulna.backends.gpu.anchors import Depthwise, Gemm, Normalize
 from ulna.ir.dims import static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
@@ -23,7 +23,7 @@ Sizes = tuple[int, ...]
 _BYTEWISE_DEPTH = 16
 
 
-def prepare(graph: Graph, in_float16: bool) -> Graph:
+def lower_for_gpu(graph: Graph, in_float16: bool) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
         op = node.op
         if isinstance(op, Softmax | LayerNorm):
@@ -92,7 +92,7 @@ def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
     if not in_bytes:
         x, w = _centred(x, op.input_zero), _centred(w, op.weight_zero)
         w = cast(w, FLOAT16) if in_float16 and is_stored and w.dtype == FLOAT32 else w
-        return Contract(*_geometry(node), 0, 0, False)(x, _in_fours(w, -1)), []
+        return Gemm(*_geometry(node), 0, 0, False)(x, _in_fours(w, -1)), []
     # With both signed, (x - a).(w - b) is x.(w - b) - a * sum(w - b). The kernel gives the first.
     zero, shift = op.input_zero - 128 * (x.dtype == UINT8), 128 * (w.dtype == UINT8)
     offsets = []
@@ -101,4 +101,4 @@ def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
         offsets.append(reshape(totals, [-1]) if isinstance(op, Conv) else totals)
     w = _in_fours(_in_fours(Recenter(INT8, -shift)(w) if shift else w, -1), -2)
     w = move_axis(reshape(w, (*w.shape[:-2], w.shape[-2] // 4, 4, w.shape[-1])), -2, -1)
-    return Contract(*_geometry(node), op.input_zero, op.weight_zero - shift, True)(x, w), offsets
+    return Gemm(*_geometry(node), op.input_zero, op.weight_zero - shift, True)(x, w), offsets

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ulna.backends.codegen.buffers import BufferView
 from ulna.backends.codegen.indices import Position, View, source_index, unbroadcast
-from ulna.backends.codegen.places import Place
-from ulna.backends.codegen.symbols import Index, Lane, varies
+from ulna.backends.codegen.symbols import IndexVariable, LaneVariable, varies
 from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.nodes import Layer, Node, Value
 from ulna.ops.indexing import Gather, Scatter
@@ -17,7 +17,7 @@ from ulna.ops.reduction import Reduce
 
 
 @dataclass(eq=False)
-class Task:
+class Fusion:
     """Write `value` to `place`. `fused` values are computed on the way, and others are read.
 
     The `anchor` is the one fused node, if any, that has a kernel of its own. It is computed first,
@@ -25,8 +25,8 @@ class Task:
     """
 
     value: Value
-    place: Place
-    places: Mapping[Value, Place]
+    view: BufferView
+    views: Mapping[Value, BufferView]
     fused: set[Value] = field(default_factory=set)
     anchor: Node | None = None
 
@@ -50,7 +50,7 @@ class Task:
     def indexing_nodes(self) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.op, Gather | Scatter)]
 
-    def reads(self, value: Value, index: Position) -> Iterator[tuple[Place, Position]]:
+    def reads(self, value: Value, index: Position) -> Iterator[tuple[BufferView, Position]]:
         """What is loaded for one element of `value`, apart from the anchor's operands."""
         pending, seen = [(value, index)], set()
         while pending:
@@ -60,14 +60,14 @@ class Task:
             seen.add(item)
             node = value.node
             if value not in self.fused:
-                yield self.places[value], index
+                yield self.views[value], index
             elif node and node is not self.anchor:
                 pending += zip(node.inputs, _operand_indices(node, index), strict=False)
 
 
 def any_index(name: str, shape: Shape) -> Position:
     """An index that stands for every element of `shape`."""
-    return tuple(0 if n == 1 else Index(f"{name}.{a}", n).expr for a, n in enumerate(shape))
+    return tuple(0 if n == 1 else IndexVariable(f"{name}.{a}", n).expr for a, n in enumerate(shape))
 
 
 def _operand_indices(node: Node, index: Position) -> list[Position]:
@@ -85,7 +85,11 @@ def _operand_indices(node: Node, index: Position) -> list[Position]:
         for axis, where in enumerate(wheres, op.axis):
             name, size = f"gathered{node.serial}.{axis}", x.shape[axis]
             found.append(
-                (Lane(name, size, None) if any(map(varies, where)) else Index(name, size)).expr
+                (
+                    LaneVariable(name, size, None)
+                    if any(map(varies, where))
+                    else IndexVariable(name, size)
+                ).expr
             )
         return [(*before, *found, *after), *wheres]
     operands = node.inputs[:1] if isinstance(op, Table) else node.inputs
@@ -101,36 +105,36 @@ def split_gathered(node: Node, index: Position) -> tuple[Position, Position, Pos
 
 
 @dataclass(eq=False)
-class Border:
+class PaddingFill:
     """Fill what a `Pad` adds round its operand, which is written in place."""
 
     node: Node
-    place: Place
+    view: BufferView
 
 
 @dataclass(eq=False)
 class Branch:
-    flag: Place
-    then: list[Step]
-    otherwise: list[Step]
+    flag: BufferView
+    then: list[Statement]
+    otherwise: list[Statement]
 
 
 @dataclass(eq=False)
-class Repeat:
+class ForLoop:
     """Run `body` for each value of `counter` below `length`."""
 
     counter: Expr
     length: Dim
-    body: list[Step]
+    body: list[Statement]
 
 
 @dataclass(eq=False)
-class RepeatWhile:
+class WhileLoop:
     """Run `test`, which sets `flag`, and while that holds, `body` and `test` again."""
 
-    test: list[Step]
-    flag: Place
-    body: list[Step]
+    test: list[Statement]
+    flag: BufferView
+    body: list[Statement]
 
 
-Step: TypeAlias = Task | Border | Branch | Repeat | RepeatWhile
+Statement: TypeAlias = Fusion | PaddingFill | Branch | ForLoop | WhileLoop

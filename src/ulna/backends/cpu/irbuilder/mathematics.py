@@ -18,8 +18,8 @@ from ulna.backends.codegen.mathematics import (
     sine_tail,
     split_exponent,
 )
-from ulna.backends.cpu.vocabulary.function import Variable
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
 
 
@@ -27,9 +27,9 @@ def library(name: str, *operands: Vector) -> Vector:
     first = operands[0]
     lanes = max(operand.lanes for operand in operands)
     name += "f" if first.dtype == FLOAT32 else ""
-    by_lane = zip(*(operand.spread(lanes).split(1) for operand in operands), strict=True)
+    by_lane = zip(*(operand.splat(lanes).split(1) for operand in operands), strict=True)
     k = first.k
-    return join([k.result(k.call_text(name, xs[0].type, xs), first.dtype) for xs in by_lane])
+    return concat([k.result(k.call_text(name, xs[0].type, xs), first.dtype) for xs in by_lane])
 
 
 def _sinusoid(name: str, x: Vector) -> Vector:
@@ -53,7 +53,7 @@ def _sinusoid(name: str, x: Vector) -> Vector:
 def power(x: Vector, y: Vector) -> Vector:
     """Positive bases go through a float64 logarithm, whose error the exponent cannot blow up."""
     lanes = max(x.lanes, y.lanes)
-    x, y = x.spread(lanes), y.spread(lanes)
+    x, y = x.splat(lanes), y.splat(lanes)
     n, mantissa = split_exponent(x)
     wide = mantissa.to(FLOAT64)
     s = (wide - 1) / (wide + 1)

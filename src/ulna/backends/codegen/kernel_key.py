@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulna.backends.codegen.places import Order, Place
-from ulna.backends.codegen.steps import Task, any_index
+from ulna.backends.codegen.buffers import BufferView, Contiguity
+from ulna.backends.codegen.statements import Fusion, any_index
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import INT32, is_float
@@ -21,7 +21,7 @@ from ulna.ops.quantized import Rescale
 from ulna.ops.ranges import magnitude_bound
 
 
-def literal(value: Value) -> Any:
+def inlined_scalar(value: Value) -> Any:
     """A scalar that is worth knowing as code is made, or else None. Others are loaded."""
     if value.data is None or value.data.size != 1:
         return None
@@ -30,7 +30,7 @@ def literal(value: Value) -> Any:
     return None if is_large or (is_float(value.dtype) and number not in range(-8, 9)) else number
 
 
-def stays_below(indices: Value, extent: Dim) -> bool:
+def is_in_bounds(indices: Value, extent: Dim) -> bool:
     """Whether `indices` are known to need no check."""
     data = indices.data
     if data is None or isinstance(extent, Expr):
@@ -66,32 +66,32 @@ def rescale_facts(node: Node) -> RescaleFacts:
     return RescaleFacts(not math.isfinite(size), not size < 0.99 * 2**31)
 
 
-def signature(task: Task) -> tuple[Hashable, list[Place]]:
+def kernel_key(fusion: Fusion) -> tuple[Hashable, list[BufferView]]:
     """What decides a task's kernel, and the places that the kernel may be passed."""
-    places = [task.place]
+    places = [fusion.view]
     numbers: dict[Value, int] = {}
-    parts: list[Hashable] = [_layout(task.place)]
+    parts: list[Hashable] = [_layout(fusion.view)]
 
     def number(value: Value) -> int:
         if value not in numbers:
             numbers[value] = len(numbers)
-            known = literal(value)
+            known = inlined_scalar(value)
             parts.append((value.type, None if known is None else known.tobytes()))
             # What a scatter starts from is in its result's place, and may have no other.
-            if value not in task.fused and value in task.places:
-                places.append(task.places[value])
+            if value not in fusion.fused and value in fusion.views:
+                places.append(fusion.views[value])
                 parts.append((_layout(places[-1]), places.index(places[-1])))
         return numbers[value]
 
-    for node in task.nodes:
+    for node in fusion.nodes:
         parts.append((node.op, *map(number, node.inputs + node.outputs), _node_facts(node)))
-    parts.append(number(task.value))
+    parts.append(number(fusion.value))
     return tuple(parts), places
 
 
-def _layout(place: Place) -> Hashable:
+def _layout(place: BufferView) -> Hashable:
     ring = place.buffer.ring
-    plain = place.order == Order.DENSE and not ring
+    plain = place.order == Contiguity.DENSE and not ring
     # A ring of one row has a whole buffer's offsets, but is passed in another way.
     return place.shape, ring, None if plain else place.offset(any_index("any", place.shape))
 
@@ -100,5 +100,5 @@ def _node_facts(node: Node) -> Hashable:
     op = node.op
     if isinstance(op, Gather | Scatter):
         indices = node.inputs[1 if isinstance(op, Gather) else 2 :]
-        return tuple(map(stays_below, indices, node.inputs[0].shape[op.axis :]))
+        return tuple(map(is_in_bounds, indices, node.inputs[0].shape[op.axis :]))
     return rescale_facts(node) if isinstance(op, Rescale) else None

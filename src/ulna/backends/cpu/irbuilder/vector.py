@@ -16,7 +16,7 @@ import numpy as np
 from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, Array, DType, limits
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.vocabulary.function import Function
+    from ulna.backends.cpu.irbuilder.function import Function
 
 Number: TypeAlias = "Vector | float | np.generic"
 
@@ -110,9 +110,9 @@ class Vector:
     def _with(self, *others: Number) -> list[Vector]:
         vectors = [self, *map(self.like, others)]
         lanes = max([vector.lanes for vector in vectors])
-        return [vector if vector.lanes == lanes else vector.spread(lanes) for vector in vectors]
+        return [vector if vector.lanes == lanes else vector.splat(lanes) for vector in vectors]
 
-    def _pick(self, real: str, signed: str, unsigned: str | None = None) -> str:
+    def _opcode(self, real: str, signed: str, unsigned: str | None = None) -> str:
         return real if self.is_float else signed if self.is_signed else unsigned or signed
 
     def _binary(self, opcode: str, other: Number, dtype: DType | None = None) -> Vector:
@@ -121,27 +121,27 @@ class Vector:
         return self.k.pure(text, a.dtype if dtype is None else dtype, a.lanes, a, b)
 
     def __add__(self, other: Number) -> Vector:
-        return self._binary(self._pick("fadd", "add"), other)
+        return self._binary(self._opcode("fadd", "add"), other)
 
     def __sub__(self, other: Number) -> Vector:
-        return self._binary(self._pick("fsub", "sub"), other)
+        return self._binary(self._opcode("fsub", "sub"), other)
 
     def __rsub__(self, other: float) -> Vector:
         return self.like(other) - self
 
     def __mul__(self, other: Number) -> Vector:
-        return self._binary(self._pick("fmul", "mul"), other)
+        return self._binary(self._opcode("fmul", "mul"), other)
 
     def __truediv__(self, other: Number) -> Vector:
         """Integers round toward zero, and the caller rules out a zero divisor and overflow."""
-        return self._binary(self._pick("fdiv", "sdiv", "udiv"), other)
+        return self._binary(self._opcode("fdiv", "sdiv", "udiv"), other)
 
     def __rtruediv__(self, other: float) -> Vector:
         return self.like(other) / self
 
     def __mod__(self, other: Number) -> Vector:
         """The remainder of `/`."""
-        return self._binary(self._pick("frem", "srem", "urem"), other)
+        return self._binary(self._opcode("frem", "srem", "urem"), other)
 
     def __and__(self, other: Number) -> Vector:
         return self._binary("and", other)
@@ -167,10 +167,10 @@ class Vector:
         return self ^ self.like(np.invert(self.dtype.type(0)))
 
     def __lt__(self, other: Number) -> Vector:
-        return self._binary(self._pick("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
+        return self._binary(self._opcode("fcmp olt", "icmp slt", "icmp ult"), other, BOOL)
 
     def __le__(self, other: Number) -> Vector:
-        return self._binary(self._pick("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
+        return self._binary(self._opcode("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
 
     def __gt__(self, other: Number) -> Vector:
         return self.like(other) < self
@@ -179,10 +179,10 @@ class Vector:
         return self.like(other) <= self
 
     def equals(self, other: Number) -> Vector:
-        return self._binary(self._pick("fcmp oeq", "icmp eq"), other, BOOL)
+        return self._binary(self._opcode("fcmp oeq", "icmp eq"), other, BOOL)
 
     def differs(self, other: Number) -> Vector:
-        return self._binary(self._pick("fcmp une", "icmp ne"), other, BOOL)
+        return self._binary(self._opcode("fcmp une", "icmp ne"), other, BOOL)
 
     def where(self, condition: Vector, other: Number) -> Vector:
         """This where `condition` holds, else `other`."""
@@ -246,7 +246,7 @@ class Vector:
             return self.k.intrinsic(name, dtype, self.lanes, self)
         if real:
             return self.converted(
-                self._pick("fpext" if wider else "fptrunc", "sitofp", "uitofp"), dtype
+                self._opcode("fpext" if wider else "fptrunc", "sitofp", "uitofp"), dtype
             )
         return self.converted(("sext" if self.is_signed else "zext") if wider else "trunc", dtype)
 
@@ -269,20 +269,20 @@ class Vector:
             return same
         return self.converted("bitcast", dtype, self.lanes * self.dtype.itemsize // dtype.itemsize)
 
-    def spread(self, lanes: int) -> Vector:
+    def splat(self, lanes: int) -> Vector:
         if self.lanes == lanes:
             return self
         assert self.lanes == 1, f"{self.lanes} lanes met {lanes}"
         if self.known is not None:
             return Vector.of(self.k, self.known, self.dtype, lanes)
-        return self.pick([0] * lanes)
+        return self.shuffle([0] * lanes)
 
-    def pick(self, order: Iterable[int], second: Vector | None = None) -> Vector:
+    def shuffle(self, order: Iterable[int], second: Vector | None = None) -> Vector:
         """The lanes at `order`, counting on into `second`. -1 is a lane that nothing will read."""
         mask = tuple(order)
         if self.shuffled and second is None:
             source, earlier = self.shuffled
-            return source.pick([n if n < 0 else earlier[n] for n in mask])
+            return source.shuffle([n if n < 0 else earlier[n] for n in mask])
         if _moves_nothing(mask, self.lanes):
             return self
         k = self.k
@@ -298,7 +298,7 @@ class Vector:
             both = k.pure(f"insertelement {pair} poison, {self}, i32 0", self.dtype, 2, self)
             if second:
                 both = k.pure(f"insertelement {both}, {second}, i32 1", self.dtype, 2, both, second)
-            return both.pick(mask)
+            return both.shuffle(mask)
         other = second or f"{self.type} poison"
         text = f"shufflevector {self}, {other}, {_mask(mask)}"
         result = k.pure(text, self.dtype, len(mask), self, second or self)
@@ -308,17 +308,19 @@ class Vector:
     def each(self, function: Callable[[Vector], Vector]) -> Vector:
         """Apply a function of single lanes ahead of a shuffle that may yet merge."""
         if self.shuffled and self.shuffled[0].lanes <= 2 * self.lanes:
-            return function(self.shuffled[0]).pick(self.shuffled[1])
+            return function(self.shuffled[0]).shuffle(self.shuffled[1])
         return function(self)
 
     def first(self, lanes: int) -> Vector:
         """Cut to `lanes`, or extended with lanes that nothing will read."""
-        return self.pick([*range(min(lanes, self.lanes)), *[-1] * (lanes - self.lanes)])
+        return self.shuffle([*range(min(lanes, self.lanes)), *[-1] * (lanes - self.lanes)])
 
     def split(self, lanes: int) -> list[Vector]:
         """Pieces of `lanes` each; the last is extended if need be."""
         starts = range(0, self.lanes, lanes)
-        return [self.pick(n if n < self.lanes else -1 for n in range(s, s + lanes)) for s in starts]
+        return [
+            self.shuffle(n if n < self.lanes else -1 for n in range(s, s + lanes)) for s in starts
+        ]
 
     def any(self) -> Vector:
         if self.lanes == 1:
@@ -326,15 +328,15 @@ class Vector:
         return self.k.intrinsic(f"llvm.vector.reduce.or.{self.suffix}", BOOL, 1, self)
 
 
-def join(parts: Sequence[Vector]) -> Vector:
+def concat(parts: Sequence[Vector]) -> Vector:
     """The lanes of `parts`, end to end."""
     if len(parts) == 1:
         return parts[0]
     half = 1 << (len(parts) - 1).bit_length() - 1
-    left, right = join(parts[:half]), join(parts[half:])
+    left, right = concat(parts[:half]), concat(parts[half:])
     width = max(left.lanes, right.lanes)
     order = [*range(left.lanes), *range(width, width + right.lanes)]
-    return left.first(width).pick(order, right.first(width))
+    return left.first(width).shuffle(order, right.first(width))
 
 
 def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 1) -> Vector:
@@ -353,9 +355,9 @@ def sum_lanes(vectors: Sequence[Vector]) -> Vector:
         low = [n for n in both if n % group < half]
         high = [n + half for n in low]
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, group = [a.pick(low, b) + a.pick(high, b) for a, b in pairs], half
-    total = join(vectors)
+        vectors, group = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs], half
+    total = concat(vectors)
     while group > 1:
         low = [n for n in range(total.lanes) if n % group < group // 2]
-        total, group = total.pick(low) + total.pick(n + group // 2 for n in low), group // 2
+        total, group = total.shuffle(low) + total.shuffle(n + group // 2 for n in low), group // 2
     return total

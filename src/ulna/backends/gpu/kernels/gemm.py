@@ -11,9 +11,9 @@ import math
 from typing import NamedTuple
 
 from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
-from ulna.backends.codegen.steps import Task
-from ulna.backends.gpu.anchors import Contract, Windowed
-from ulna.backends.gpu.kernels.expression import store_four
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.gpu.anchors import Gemm, Windowed
+from ulna.backends.gpu.kernels.evaluator import store_four
 from ulna.backends.gpu.kernels.kernel import Kernel
 from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.kernels.tiles import Problem, choose_tile
@@ -43,9 +43,9 @@ def tap_of(k: Function, op: Windowed, shape: Shape, pixel: Position, tap: Positi
     return Tap((image, *map(k.within, wanted, shape[1:-1])), inside and k.let(inside))
 
 
-class Contraction:
-    def __init__(self, shader: Shader, task: Task, node: Node, op: Contract) -> None:
-        self.shader, self.task, self.op = shader, task, op
+class GemmKernel:
+    def __init__(self, shader: Shader, fusion: Fusion, node: Node, op: Gemm) -> None:
+        self.shader, self.fusion, self.op = shader, fusion, op
         self.x, self.weights = node.inputs
         self.dtype = node.output.dtype
         layout = static(self.weights.shape[: -1 if op.in_bytes else None])
@@ -140,7 +140,7 @@ class Contraction:
 
     def _inputs(self, k: Function, tap: Tap, group: Dim, step: Dim) -> list[str]:
         """The words of one turn."""
-        memory, steps = Memory(k, self.task.places[self.x]), self.problem.steps
+        memory, steps = Memory(k, self.fusion.views[self.x]), self.problem.steps
         if not self.op.in_bytes:
             addresses = memory.run((*tap.position, group * self.depth + step), steps)
             words, fills = [memory.load(at).name for at in addresses], ["0"] * steps
@@ -166,7 +166,7 @@ class Contraction:
 
     def _weights(self, k: Function, step: Position, quad: Dim) -> str:
         """Four columns' weights for one step."""
-        memory = Memory(k, self.task.places[self.weights])
+        memory = Memory(k, self.fusion.views[self.weights])
         if self.op.in_bytes:
             return memory.four_words(memory.address((*step, 4 * quad, 0)))
         if self.weights.dtype == FLOAT16:
@@ -196,5 +196,5 @@ class Contraction:
         with k.when(f"row < {p.rows}u", f"quad < {p.quads}u"):
             pixel = unflatten(index("row", p.rows), self.pixels)
             at = (*outer, *pixel, group * self.columns)
-            store_four(k, self.task, at, 4 * index("quad", p.quads), self.columns, "sums")
+            store_four(k, self.fusion, at, 4 * index("quad", p.quads), self.columns, "sums")
         return k.finish(f"fn finish(copy: u32, row: u32, quad: u32, sums: {self._vector})")

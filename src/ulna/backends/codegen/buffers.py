@@ -10,7 +10,7 @@ from functools import partial
 from ulna.backends.codegen.indices import (
     Position,
     flatten,
-    intricacy,
+    index_complexity,
     recombine,
     result_index,
     source_index,
@@ -47,11 +47,11 @@ class Buffer:
         return self.within[0].owner if self.within else self
 
     @property
-    def place(self) -> Place:
-        return Place(self, self.type.shape, lambda index: index, Order.DENSE, 0)
+    def view(self) -> BufferView:
+        return BufferView(self, self.type.shape, lambda index: index, Contiguity.DENSE, 0)
 
 
-class Order(IntEnum):
+class Contiguity(IntEnum):
     """How much of a tensor is in the usual order in memory."""
 
     ANY = 0
@@ -60,20 +60,20 @@ class Order(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class BufferView:
     """`locate` gives an element's position in the buffer. A dense place begins at `start`."""
 
     buffer: Buffer
     shape: Shape
     locate: Callable[[Position], Position]
-    order: Order
+    order: Contiguity
     start: Dim = 0
-    intricacy: int = 0
+    index_complexity: int = 0
 
     @property
     def origin(self) -> Dim:
         """The element of the buffer whose address a kernel is given."""
-        return self.start if self.order == Order.DENSE and not self.buffer.ring else 0
+        return self.start if self.order == Contiguity.DENSE and not self.buffer.ring else 0
 
     def offset(self, index: Position) -> Dim:
         """In elements, from `origin`."""
@@ -81,7 +81,7 @@ class Place:
         if ring:
             (_, row, *rest), inner = as_images(self.locate(index), 0), as_images(shape)[2:]
             return row % ring * product(inner) + recombine(flatten(rest, inner))
-        if self.order == Order.DENSE:
+        if self.order == Contiguity.DENSE:
             return recombine(flatten(index, self.shape))
         return recombine(flatten(self.locate(index), shape))
 
@@ -89,35 +89,39 @@ class Place:
         self,
         shape: Shape,
         move: Callable[[Position], Position],
-        order: Order,
+        order: Contiguity,
         shift: Dim,
         more: int,
-    ) -> Place:
-        locate, start, total = self.locate, self.start + shift, self.intricacy + more
-        return Place(self.buffer, shape, lambda index: locate(move(index)), order, start, total)
+    ) -> BufferView:
+        locate, start, total = self.locate, self.start + shift, self.index_complexity + more
+        return BufferView(
+            self.buffer, shape, lambda index: locate(move(index)), order, start, total
+        )
 
-    def box(self, corner: Position, shape: Shape) -> Place:
+    def box(self, corner: Position, shape: Shape) -> BufferView:
         """The place of a part that begins at `corner`."""
-        order = min(self.order, Order.DENSE if _is_stretch(shape, self.shape) else Order.ROWS)
+        order = min(
+            self.order, Contiguity.DENSE if _is_stretch(shape, self.shape) else Contiguity.ROWS
+        )
 
         def move(index: Position) -> Position:
             return tuple(a + n for a, n in zip(corner, index, strict=True))
 
         return self._seen(shape, move, order, flatten(corner, self.shape), 1)
 
-    def view(self, node: Node) -> Place:
+    def through(self, node: Node) -> BufferView:
         """The place of a view's result, if this is the place of its operand."""
         shift = flatten(node.op.starts, self.shape) if isinstance(node.op, Slice) else 0
-        order = order_after(node, self.order, self.shape, node.output.shape)
+        order = contiguity_after(node, self.order, self.shape, node.output.shape)
         return self._seen(
-            node.output.shape, partial(source_index, node), order, shift, intricacy(node)
+            node.output.shape, partial(source_index, node), order, shift, index_complexity(node)
         )
 
-    def behind(self, node: Node) -> Place:
+    def behind(self, node: Node) -> BufferView:
         """The place of the operand of a `Reshape` or `Transpose`, if this is that of its result."""
         shape = node.inputs[0].shape
-        order = order_after(node, self.order, self.shape, shape)
-        return self._seen(shape, partial(result_index, node), order, 0, intricacy(node))
+        order = contiguity_after(node, self.order, self.shape, shape)
+        return self._seen(shape, partial(result_index, node), order, 0, index_complexity(node))
 
 
 def as_images(shape: Shape, first: Dim = 1) -> Shape:
@@ -125,21 +129,21 @@ def as_images(shape: Shape, first: Dim = 1) -> Shape:
     return (first, *shape) if len(shape) == 2 else shape
 
 
-def order_after(node: Node, order: Order, before: Shape, after: Shape) -> Order:
+def contiguity_after(node: Node, order: Contiguity, before: Shape, after: Shape) -> Contiguity:
     """What is left of `order` on the other side of a view."""
     op = node.op
     if isinstance(op, Reshape):
         splits_last = before and after and after[-1] != 0 and before[-1] % after[-1] == 0
-        return order if order == Order.DENSE or splits_last else Order.ANY
+        return order if order == Contiguity.DENSE or splits_last else Contiguity.ANY
     if isinstance(op, Transpose):
-        return min(order, Order.ROWS if op.order[-1] == len(before) - 1 else Order.ANY)
+        return min(order, Contiguity.ROWS if op.order[-1] == len(before) - 1 else Contiguity.ANY)
     if isinstance(op, Slice):
         steps = [step if size != 1 else 1 for step, size in zip(op.steps, after, strict=True)]
         if set(steps) <= {1} and _is_stretch(after, before):
             return order
-        return min(order, Order.ROWS if steps[-1] == 1 else Order.ANY)
+        return min(order, Contiguity.ROWS if steps[-1] == 1 else Contiguity.ANY)
     keeps_last = before[-1:] == after[-1:] and getattr(op, "axis", None) != len(before) - 1
-    return min(order, Order.ROWS if keeps_last else Order.ANY)
+    return min(order, Contiguity.ROWS if keeps_last else Contiguity.ANY)
 
 
 def _is_stretch(part: Shape, whole: Shape) -> bool:

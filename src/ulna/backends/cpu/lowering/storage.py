@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ulna.backends.cpu.prepare.tiled import Tiled
+from ulna.backends.cpu.lowering.tiled import Tiled
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value, constant, origin
 from ulna.ir.rewrite import with_operands

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ulna.backends.codegen.arithmetic import recenter
-from ulna.backends.codegen.facts import literal, stays_below
+from ulna.backends.codegen.evaluator import FusionEvaluator
 from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
-from ulna.backends.codegen.steps import Task
-from ulna.backends.codegen.walk import Walk
+from ulna.backends.codegen.kernel_key import inlined_scalar, is_in_bounds
+from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC, rescale
 from ulna.backends.gpu.kernels.kernel import Teams
 from ulna.backends.gpu.kernels.summation import BlockedSums
@@ -25,19 +25,19 @@ from ulna.ops.reduction import Reduce, identity_of
 SHORT_REDUCTION = 9
 
 
-class Expression(Walk[Scalar]):
+class ScalarEvaluator(FusionEvaluator[Scalar]):
     """It must not outlive the scope that it was made in. With `teams`, they share reductions."""
 
     def __init__(
-        self, k: Function, task: Task, anchor: Scalar | None = None, teams: Teams | None = None
+        self, k: Function, fusion: Fusion, anchor: Scalar | None = None, teams: Teams | None = None
     ) -> None:
-        super().__init__(ARITHMETIC, task, anchor)
+        super().__init__(ARITHMETIC, fusion, anchor)
         self.k, self._teams = k, teams
 
     def _load(self, value: Value, index: Position) -> Scalar:
-        if (known := literal(value)) is not None:
+        if (known := inlined_scalar(value)) is not None:
             return number(self.k, known, value.dtype)
-        memory = Memory(self.k, self.task.places[value])
+        memory = Memory(self.k, self.fusion.views[value])
         return memory.load(memory.address(index))
 
     def _count(self, position: Dim, dtype: DType) -> Scalar:
@@ -60,8 +60,8 @@ class Expression(Walk[Scalar]):
             where = unbroadcast(index, tensor.shape)
             if (counted := self._counting(tensor, where, extent)) is None:
                 position = self.at(tensor, where)
-                if not stays_below(tensor, extent):
-                    layers = self.task.indexing_node(tensor, shape).origin
+                if not is_in_bounds(tensor, extent):
+                    layers = self.fusion.indexing_node(tensor, shape).origin
                     position = self._checked(position, IndexCheck(int(extent), layers), wraps)
                 counted = function.index(position.to(UINT32).name, extent)
             found.append(counted)
@@ -87,7 +87,7 @@ class Expression(Walk[Scalar]):
         def term(position: Dim) -> Scalar:
             inner = dict(zip(op.axes, unflatten(position, extents), strict=True))
             at = tuple(inner.get(axis, outer) for axis, outer in enumerate(index))
-            return ARITHMETIC.widen(Expression(self.k, self.task).at(x, at))
+            return ARITHMETIC.widen(ScalarEvaluator(self.k, self.fusion).at(x, at))
 
         dtype = FLOAT32 if is_half(x.dtype) else x.dtype
         total = reduced(self.k, op.function, dtype, int(product(extents)), term, self._teams)
@@ -115,28 +115,30 @@ def reduced(
 
 
 def store(
-    k: Function, task: Task, indices: Sequence[Position], anchors: Sequence[Scalar] = ()
+    k: Function, fusion: Fusion, indices: Sequence[Position], anchors: Sequence[Scalar] = ()
 ) -> None:
     """Compute the task's value at each index, from its anchor's element there, and store them."""
     values = [
-        Expression(k, task, anchors[n] if anchors else None).at(task.value, index)
+        ScalarEvaluator(k, fusion, anchors[n] if anchors else None).at(fusion.value, index)
         for n, index in enumerate(indices)
     ]
-    memory = Memory(k, task.place)
+    memory = Memory(k, fusion.view)
     memory.store([memory.address(index) for index in indices], values)
 
 
-def store_four(k: Function, task: Task, outer: Position, first: Dim, count: int, sums: str) -> None:
+def store_four(
+    k: Function, fusion: Fusion, outer: Position, first: Dim, count: int, sums: str
+) -> None:
     """Finish four elements of the last axis, from a vector of the anchor's sums.
 
     They are those from `first` on in a group of `count`; `outer` ends with the group's start.
     """
-    assert task.anchor
+    assert fusion.anchor
     *rest, start = outer
-    anchors = [Scalar(k, f"{sums}[{n}]", task.anchor.output.dtype) for n in range(min(count, 4))]
+    anchors = [Scalar(k, f"{sums}[{n}]", fusion.anchor.output.dtype) for n in range(min(count, 4))]
     if count % 4 == 0:
-        store(k, task, [(*rest, start + first + n) for n in range(4)], anchors)
+        store(k, fusion, [(*rest, start + first + n) for n in range(4)], anchors)
         return
     for n, anchor in enumerate(anchors):
         with k.when(k.is_within(first + n, count)):
-            store(k, task, [(*rest, start + k.within(first + n, count))], [anchor])
+            store(k, fusion, [(*rest, start + k.within(first + n, count))], [anchor])

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from ulna.backends.cpu.isa.base import Isa
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.vector import Vector
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.irbuilder.vector import Vector
 
 # Characters of IR. A smaller batch would not repay the handing over, and a larger one would only
 # raise LLVM's peak of memory.

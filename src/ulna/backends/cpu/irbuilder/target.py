@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from ulna.backends.codegen.mathematics import ROUNDER
-from ulna.backends.cpu.vocabulary.vector import Vector, join
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.types import INT16, INT32, INT64, DType, limits
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.vocabulary.function import Function
+    from ulna.backends.cpu.irbuilder.function import Function
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Dot:
 
     inputs: DType
     weights: DType
-    total: DType
+    accumulator: DType
     depth: int
     add: Callable[[Vector, Vector, Vector], Vector]
     cycles: float = 0.5
@@ -80,7 +80,7 @@ class Isa:
     # A faster one that saturates if two neighbouring weights of one sign sum to more than 128.
     saturating_dot: ClassVar[Dot | None] = None
     # The same for inputs that `shuffle_bytes` has arranged, and ones that saturate sooner.
-    routed_dots: ClassVar[tuple[Dot, ...]] = ()
+    permuted_dots: ClassVar[tuple[Dot, ...]] = ()
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)
@@ -131,7 +131,7 @@ class Isa:
         return None
 
     def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
-        """The bytes at `places`, which fill a register. Only for `routed_dots`."""
+        """The bytes at `places`, which fill a register. Only for `permuted_dots`."""
         raise NotImplementedError
 
     def pinned(self, x: Vector) -> Vector:
@@ -140,7 +140,7 @@ class Isa:
             return x
         asm = f'asm sideeffect "", "={self.register_class},0"'
         parts = x.split(self.lanes(x.dtype))
-        return join([x.k.result(f"call {p.type} {asm}({p})", p.dtype, p.lanes) for p in parts])
+        return concat([x.k.result(f"call {p.type} {asm}({p})", p.dtype, p.lanes) for p in parts])
 
     def free_registers(self, k: Function) -> None:
         """Keep no vector in a register past here, so that the loop which follows has them all."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulna.backends.codegen.steps import Border
-from ulna.backends.cpu.kernels.kernel import Job, Kernel
-from ulna.backends.cpu.vocabulary.function import Address, Function
-from ulna.backends.cpu.vocabulary.memory import Pointer
-from ulna.backends.cpu.vocabulary.module import Module, once_per_module
+from ulna.backends.codegen.statements import PaddingFill
+from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.module import Module, once_per_module
+from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.types import UINT8
 from ulna.ops.movement import Pad, Pads
@@ -29,7 +29,7 @@ def strips(shape: Shape, pads: Pads) -> Iterator[Strip]:
                 yield start * inner, count, stride, size * inner
 
 
-def pattern(border: Border) -> int:
+def pattern(border: PaddingFill) -> int:
     """Eight bytes of the padding's value."""
     assert isinstance(border.node.op, Pad)
     dtype = border.node.output.dtype
@@ -50,7 +50,7 @@ def _fill_function(module: Module) -> Address:
     widest = k.isa.vector_bytes
     # The widest store that fits, with the last one overlapping. Lengths are whole elements.
     for width in sorted({1 << n for n in range(widest.bit_length())}, reverse=True):
-        bytes_ = word.spread(widest // 8).bits_as(UINT8).first(width)
+        bytes_ = word.splat(widest // 8).bits_as(UINT8).first(width)
         fits = k.integer(length) >= width
         with k.when(fits):
             for n in k.loop(count):
@@ -62,9 +62,9 @@ def _fill_function(module: Module) -> Address:
     return module.add("fill", k)
 
 
-def border_job(border: Border) -> Job:
+def padding_job(border: PaddingFill) -> Job:
     assert isinstance(border.node.op, Pad)
-    place, found = border.place, list(strips(border.place.shape, border.node.op.pads))
+    place, found = border.view, list(strips(border.view.shape, border.node.op.pads))
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
         word = k.index(k.argument(pattern(border)), low=-np.inf)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulna.backends.codegen.symbols import Lane, atom_varies
+from ulna.backends.codegen.symbols import LaneVariable, atom_varies
 from ulna.ir.dims import Atom, Call, Dim, Expr, polynomial
 from ulna.ir.types import Array
 
@@ -26,7 +26,7 @@ def lane(values: Sequence[int]) -> Dim:
     """The index that is `values[n]` in lane `n`."""
     if len(set(values)) == 1:
         return values[0]
-    return Lane(f"lane{next(_serial):06}", max(values) + 1, tuple(values)).expr
+    return LaneVariable(f"lane{next(_serial):06}", max(values) + 1, tuple(values)).expr
 
 
 class Access(NamedTuple):
@@ -45,7 +45,7 @@ class Access(NamedTuple):
 
 
 def _is_known(atom: Atom) -> bool:
-    return all(isinstance(symbol, Lane) and symbol.values for symbol in atom.symbols)
+    return all(isinstance(symbol, LaneVariable) and symbol.values for symbol in atom.symbols)
 
 
 def analyse(offset: Dim) -> Access:
@@ -79,7 +79,7 @@ def _by_lane(dim: Dim) -> Any:
     def value(atom: Atom) -> Array:
         if isinstance(atom, Call):
             return np.asarray(reduce(_UFUNCS[atom.function], map(_by_lane, atom.arguments)))
-        assert isinstance(atom, Lane)
+        assert isinstance(atom, LaneVariable)
         return np.array(atom.values)
 
     if not isinstance(dim, Expr):

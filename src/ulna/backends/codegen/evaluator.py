@@ -8,7 +8,7 @@ from typing import Generic
 from ulna.backends.codegen.arithmetic import Arithmetic, recenter
 from ulna.backends.codegen.indices import Position, View, source_index, unbroadcast
 from ulna.backends.codegen.number import N
-from ulna.backends.codegen.steps import Task, split_gathered
+from ulna.backends.codegen.statements import Fusion, split_gathered
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import INT64, DType
@@ -19,16 +19,16 @@ from ulna.ops.quantized import Recenter, Rescale, Table
 from ulna.ops.reduction import Reduce
 
 
-class Walk(ABC, Generic[N]):
+class FusionEvaluator(ABC, Generic[N]):
     """Makes each element once. `anchor` is the element that the task's tiled kernel computed."""
 
-    def __init__(self, arithmetic: Arithmetic[N], task: Task, anchor: N | None) -> None:
-        self.arithmetic, self.task, self._anchor = arithmetic, task, anchor
+    def __init__(self, arithmetic: Arithmetic[N], fusion: Fusion, anchor: N | None) -> None:
+        self.arithmetic, self.fusion, self._anchor = arithmetic, fusion, anchor
         self._made: dict[tuple[Value, Position], N] = {}
 
     def at(self, value: Value, index: Position) -> N:
         if (value, index) not in self._made:
-            node = value.node if value in self.task.fused else None
+            node = value.node if value in self.fusion.fused else None
             self._made[value, index] = (
                 self._compute(node, index) if node else self._load(value, index)
             )
@@ -39,7 +39,7 @@ class Walk(ABC, Generic[N]):
 
     def _compute(self, node: Node, index: Position) -> N:
         op = node.op
-        if node is self.task.anchor:
+        if node is self.fusion.anchor:
             assert self._anchor
             return self._anchor
         if isinstance(op, View):
@@ -66,7 +66,7 @@ class Walk(ABC, Generic[N]):
 
     def _counting(self, tensor: Value, index: Position, extent: Dim) -> Dim | None:
         """The element of a fused `Iota` that counts through the very axis that it indexes."""
-        node = tensor.node if tensor in self.task.fused else None
+        node = tensor.node if tensor in self.fusion.fused else None
         if node and isinstance(node.op, View):
             return self._counting(node.inputs[0], source_index(node, index), extent)
         return index[0] if node and node.op == Iota(extent, INT64) else None

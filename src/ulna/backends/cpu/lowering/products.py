@@ -12,21 +12,21 @@ from functools import partial
 
 import numpy as np
 
-from ulna.backends.cpu.isa.base import Dot, Isa, plain_dot
-from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.paired import paired_product
-from ulna.backends.cpu.prepare.product import Product, span, stored
-from ulna.backends.cpu.prepare.routed import Layout, choose_routed_dot, routed_product
-from ulna.backends.cpu.prepare.tiled import (
+from ulna.backends.cpu.irbuilder.target import Dot, Isa, plain_dot
+from ulna.backends.cpu.lowering.paired import paired_product
+from ulna.backends.cpu.lowering.product import Product, span, stored
+from ulna.backends.cpu.lowering.routed import Layout, choose_routed_dot, routed_product
+from ulna.backends.cpu.lowering.tiled import (
     Contract,
     Depthwise,
     in_panels,
     interleaved_order,
     panel_vectors,
     tap_groups,
-    typical,
+    typical_size,
 )
-from ulna.backends.cpu.prepare.winograd import lower_winograd
+from ulna.backends.cpu.lowering.winograd import lower_winograd
+from ulna.backends.cpu.machine import Machine
 from ulna.ir.dims import Expr, ceil_div, is_static, static
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, DType, is_float, limits
@@ -96,7 +96,7 @@ def _lower(p: Product, isa: Isa) -> Value:
 def _is_narrow(p: Product, lanes: int) -> bool:
     """Whether vectors are better filled along the sums than with the few columns."""
     columns = p.shape[-1]
-    is_deep = typical(p.weights.shape[-1]) >= lanes and typical(p.depth) >= 4 * lanes
+    is_deep = typical_size(p.weights.shape[-1]) >= lanes and typical_size(p.depth) >= 4 * lanes
     return p.groups == 1 and is_deep and not isinstance(columns, Expr) and 4 * columns <= lanes
 
 
@@ -116,7 +116,7 @@ def _as_reduction(p: Product) -> Value:
 
 def _if_suited(dot: Dot | None, p: Product) -> Dot | None:
     """A product that is deeper or taller than the usual one, if `p` can fill it."""
-    if dot is None or p.is_depthwise or typical(p.weights.shape[-1]) < 2 * dot.depth:
+    if dot is None or p.is_depthwise or typical_size(p.weights.shape[-1]) < 2 * dot.depth:
         return None
     if dot.rows > 1 and (p.groups > 1 or isinstance(p.run, Expr)):
         return None
@@ -189,7 +189,7 @@ def _row_sums(p: Product, dot: Dot, isa: Isa) -> Value:
     """The sum of the centred inputs that each pixel is made from."""
     centring = full((1,), p.depth * -p.input_zero, INT32)
     rows = (*(p.shape if p.window else p.x.shape)[:-1], 1)
-    if rows[:-1] == p.x.shape[:-1] and typical(p.depth) >= 4 * isa.lanes(INT32):
+    if rows[:-1] == p.x.shape[:-1] and typical_size(p.depth) >= 4 * isa.lanes(INT32):
         return reduce("add", Recenter(INT32)(p.x), [-1]) + centring
     ones = full((1, *p.window, p.weights.shape[-1]), 1, p.weights.dtype)
     return _tiled(replace(p, weights=ones, bias=centring, shape=rows), dot, isa)
@@ -198,7 +198,7 @@ def _row_sums(p: Product, dot: Dot, isa: Isa) -> Value:
 def _tiled(p: Product, dot: Dot, isa: Isa) -> Value:
     bias = p.bias or full(p.shape[-1:], 0, p.total)
     if p.is_depthwise and is_static(p.shape[-1:]):
-        block, pixels = _depthwise_vector(p, isa.lanes(dot.total) * dot.depth)
+        block, pixels = _depthwise_vector(p, isa.lanes(dot.accumulator) * dot.depth)
         op = Depthwise(*p.tiling(dot), block, pixels)
         return op(_repeat_channels(p), *_pack_depthwise(op, p.weights, bias, isa))
     x, w = p.padded, p.weights
@@ -207,8 +207,8 @@ def _tiled(p: Product, dot: Dot, isa: Isa) -> Value:
     run, joins_row = replace(p, weights=w).run, p.joins_row
     batch, columns = (() if p.window else w.shape[:-2]), p.shape[-1] // p.groups
     taps = math.prod(p.window) // (p.window[1] if joins_row else 1)
-    vectors = panel_vectors(isa, dot, typical(columns), p.pixels, typical(p.depth))
-    panel = vectors * isa.lanes(dot.total)
+    vectors = panel_vectors(isa, dot, typical_size(columns), p.pixels, typical_size(p.depth))
+    panel = vectors * isa.lanes(dot.accumulator)
     w = _in_steps(reshape(w, (*batch, p.groups, columns, taps, run)), dot.depth)
     w = move_axis(in_panels(w, len(batch), panel), -4, -2)
     bias = in_panels(reshape(bias, (p.groups, columns)), 0, panel)

@@ -17,16 +17,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.magnitudes import (
+from ulna.backends.cpu.lowering.magnitudes import (
     UNLUCKY_TERMS,
     WeightMagnitudes,
     inverse,
     power_of_two,
     weight_magnitudes,
 )
-from ulna.backends.cpu.prepare.product import Product, stored
-from ulna.backends.cpu.prepare.tiled import Contract, in_panels
+from ulna.backends.cpu.lowering.product import Product, stored
+from ulna.backends.cpu.lowering.tiled import Contract, in_panels
+from ulna.backends.cpu.machine import Machine
 from ulna.ir.dims import Expr
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, Array

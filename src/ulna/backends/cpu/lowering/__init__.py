@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
+from ulna.backends.cpu.lowering.coded import lower_coded
+from ulna.backends.cpu.lowering.columns import lower_column_reduction
+from ulna.backends.cpu.lowering.products import lower_products
+from ulna.backends.cpu.lowering.rescales import lower_rescale
+from ulna.backends.cpu.lowering.storage import choose_storage
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.prepare.coded import lower_coded
-from ulna.backends.cpu.prepare.columns import lower_column_reduction
-from ulna.backends.cpu.prepare.products import lower_products
-from ulna.backends.cpu.prepare.rescales import lower_rescale
-from ulna.backends.cpu.prepare.storage import choose_storage
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewrite, with_operands

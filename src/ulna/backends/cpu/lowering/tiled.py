@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from ulna.backends.codegen.anchor import Anchor
-from ulna.backends.codegen.places import Order
-from ulna.backends.cpu.isa.base import Dot, Isa
+from ulna.backends.codegen.buffers import Contiguity
+from ulna.backends.cpu.irbuilder.target import Dot, Isa
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, substitute, symbols_of
 from ulna.ir.nodes import Value
 from ulna.ir.types import TensorType
@@ -19,7 +19,7 @@ from ulna.ops.movement import padded_to, reshape
 _TYPICAL = 48
 
 
-def typical(size: Dim) -> int:
+def typical_size(size: Dim) -> int:
     if not isinstance(size, Expr):
         return size
     return max(1, int(substitute(size, dict.fromkeys(symbols_of([size]), _TYPICAL))))
@@ -39,7 +39,7 @@ class Tiled(Anchor):
     multiply_adds: Dim
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(self.shape, self.dot.total)
+        return TensorType(self.shape, self.dot.accumulator)
 
 
 class Contract(Tiled):
@@ -54,8 +54,8 @@ class Contract(Tiled):
     joins_row: bool
     panel: int
 
-    def operand_order(self, position: int) -> Order:
-        return Order.DENSE if self.joins_row else super().operand_order(position)
+    def operand_contiguity(self, position: int) -> Contiguity:
+        return Contiguity.DENSE if self.joins_row else super().operand_contiguity(position)
 
 
 class Depthwise(Tiled):
@@ -75,7 +75,7 @@ def tile_rows(
     """The cycles that a panel of `vectors` takes for all `pixels`, and the tile height for it."""
     varies = isinstance(pixels, Expr)
     # Strides leave almost nothing of a typical size, but real inputs are that much larger.
-    count = max(typical(pixels), _TYPICAL * varies)
+    count = max(typical_size(pixels), _TYPICAL * varies)
     return _tile_rows(isa, dot, vectors, count, depth, most, varies)
 
 
@@ -104,7 +104,7 @@ def _tile_rows(
 
 def panel_vectors(isa: Isa, dot: Dot, columns: int, pixels: Dim, depth: int) -> int:
     """How many vectors wide the panels of weights should be."""
-    needed = math.ceil(columns / isa.lanes(dot.total))
+    needed = math.ceil(columns / isa.lanes(dot.accumulator))
 
     def cycles(vectors: int) -> float:
         panels, rest = divmod(needed, vectors)
@@ -148,7 +148,7 @@ def zip_order(lanes: int, itemsize: int, high: bool) -> tuple[int, ...]:
 
 def interleaved_order(isa: Isa, dot: Dot) -> list[int]:
     """For each lane of the totals, end to end, the input lane that interleaving puts there."""
-    lanes = np.arange(isa.lanes(dot.total) * dot.depth)
+    lanes = np.arange(isa.lanes(dot.accumulator) * dot.depth)
     if dot.depth == 1:
         return list(lanes.tolist())
     return list(lanes.reshape(-1, dot.depth, 4).swapaxes(0, 1).ravel().tolist())

@@ -15,14 +15,14 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from ulna.backends.codegen.arithmetic import divide_flooring
-from ulna.backends.codegen.symbols import Index
-from ulna.backends.cpu.vocabulary.vector import Vector, vector_type
+from ulna.backends.codegen.symbols import IndexVariable
+from ulna.backends.cpu.irbuilder.vector import Vector, vector_type
 from ulna.errors import UndecidedError
 from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
 from ulna.ir.types import FLOAT32, INT64, UINT64, DType
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.isa.base import Isa
+    from ulna.backends.cpu.irbuilder.target import Isa
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Variable:
         return self.value
 
     def set(self, value: Vector) -> None:
-        self.value = value.spread(self.get().lanes)
+        self.value = value.splat(self.get().lanes)
 
 
 class Function:
@@ -218,7 +218,7 @@ class Function:
 
     def index(self, value: Vector, extent: Dim | None = None, low: float = 0) -> Expr:
         """A symbol for a run-time integer that is known to be from `low` up to `extent`."""
-        symbol = Index(f"i{next(self._serial)}", extent, low)
+        symbol = IndexVariable(f"i{next(self._serial)}", extent, low)
         self.bind(symbol, value.to(INT64))
         return symbol.expr
 
