@@ -18,7 +18,6 @@ import torch
 from torch.nn import functional
 
 import ulna
-from ulna.formats.armnn.writer.legalize import tidied
 from ulna.ir.dims import as_atom, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
@@ -29,7 +28,7 @@ from ulna.ops.movement import Pads
 from ulna.ops.normalization import LayerNorm
 from ulna.options import Options
 from ulna.passes.optimizer import Optimizer
-from ulna.passes.pipeline import EXACT, INEXACT
+from ulna.passes.pipeline import EXACT, INEXACT, Purpose, canonicalize
 
 # A torch.fx proxy, or a constant tensor.
 Traced = Any
@@ -71,7 +70,9 @@ def _layers(path: Path, arrays: Sequence[Array]) -> Graph:
         for dim, size in zip(value.shape, array.shape, strict=True)
         if (symbol := as_atom(dim))
     }
-    return Optimizer(Options()).simplify(tidied(specialize(graph, sizes)), EXACT + INEXACT)
+    optimizer = Optimizer(Options(rounding="reference"))
+    graph = canonicalize(specialize(graph, sizes), optimizer, Purpose.KEEP_LAYERS)
+    return optimizer.simplify(graph, EXACT + INEXACT)
 
 
 def _torch_pads(pads: Pads) -> tuple[int, ...]:

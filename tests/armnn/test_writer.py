@@ -112,6 +112,13 @@ def test_bytes_that_change_their_scale_run_in_arm_nn(tmp_path):
         np.testing.assert_array_equal(result, (x[:, 1:, 1:] - 7.0) * 2)
 
 
+def test_a_bias_that_the_old_release_cannot_embed_is_refused_by_name(tmp_path):
+    b = ulna.Builder()
+    y = b.fully_connected(b.input("x", [2, 3]), noise(4, 3), b.input("bias", [4]), name="dense")
+    with pytest.raises(ulna.UnsupportedError, match=r"dense .*constants"):
+        ulna.write(b.build(y), tmp_path / "model.armnn", release="20.08")
+
+
 def test_one_error_lists_all_that_cannot_be_expressed_and_the_old_file_stays(tmp_path):
     b, path = ulna.Builder(), tmp_path / "model.armnn"
     x = b.input("x", [3])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 from ulna.ir.graph import Graph
@@ -33,7 +34,7 @@ from ulna.passes.fold_affine import (
 )
 from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
-from ulna.passes.fuse_qdq import EXACT_QDQ_FUSIONS, QDQ_FUSIONS
+from ulna.passes.fuse_qdq import EXACT_QDQ_FUSIONS, QDQ_FUSIONS, sink_dequantize
 from ulna.passes.hoist_elementwise import hoist_elementwise
 from ulna.passes.keep_blocks import keep_blocks
 from ulna.passes.litert_floats import quantizes_floats, with_litert_floats
@@ -115,61 +116,79 @@ INEXACT = (
 )
 
 
-def optimize(
-    graph: Graph,
-    options: Options,
-    keeps: Callable[[Node], bool],
-    lowerings: Lowerings | None = None,
-    for_export: bool = False,
-) -> Graph:
-    """A graph with no quantized types, in which all that `keeps` rejects is a primitive.
+class Purpose(Enum):
+    """What a canonical graph is for, which decides how far `canonicalize` goes."""
 
-    `lowerings` are tried on quantized operators before those of the rounding.
-    `for_export` keeps float
-    layers whole, where reference rounding would spell out the order of their sums.
-    """
-    return _run_passes(graph, Optimizer(options), keeps, lowerings, for_export)
+    RUN = auto()
+    # As RUN, but float layers stay whole where reference rounding would turn their sums into loops.
+    EXPORT = auto()
+    # For a format with high-level layers of its own: no widening of float16, and no fusion.
+    KEEP_LAYERS = auto()
+
+
+def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> Graph:
+    """Canonicalize and lower `graph`, for backends that run what `keeps` accepts whole."""
+    optimizer = Optimizer(options)
+    return lower(canonicalize(graph, optimizer), optimizer, keeps)
 
 
 def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
     """The rewrites that `optimize` applies, in order. `rewrite_limit=n` keeps the first `n`."""
     optimizer = Optimizer(options)
-    _run_passes(graph, optimizer, keeps)
+    lower(canonicalize(graph, optimizer), optimizer, keeps)
     return optimizer.applied
 
 
-def _run_passes(
-    graph: Graph,
-    optimizer: Optimizer,
-    keeps: Callable[[Node], bool],
-    lowerings: Lowerings | None = None,
-    for_export: bool = False,
-) -> Graph:
+def canonicalize(graph: Graph, optimizer: Optimizer, purpose: Purpose = Purpose.RUN) -> Graph:
+    """The folded, channels-last graph, in which quantized tensors still have quantized types.
+
+    It does not depend on any backend, and its operators are still defined on real numbers.
+    """
     run, simplify, sweep = optimizer.run, optimizer.simplify, optimizer.sweep
+    keeps_layers = purpose is Purpose.KEEP_LAYERS
     graph = run("read", graph, _detached)
-    graph = run("widen", graph, widen_halves)
+    if not keeps_layers:
+        graph = run("widen", graph, widen_halves)
     kinds = operators_in(graph)
-    if DecodeBlocks in kinds:
+    if DecodeBlocks in kinds and not keeps_layers:
         graph = run("blocks", graph, partial(sweep, rewrites=(keep_blocks,)))
+    clean = partial(simplify, rewrites=CLEANING)
     if Convert in kinds or Transpose in kinds:
-        graph = run("clean", graph, partial(simplify, rewrites=CLEANING, sweeps=1))
+        # One sweep exposes the patterns that qdq and layout look for, and fuse cleans up the rest.
+        graph = run("clean", graph, clean if keeps_layers else partial(clean, sweeps=1))
     keeps_float_bits = optimizer.options.rounding == "reference" and quantizes_floats(graph)
     if keeps_float_bits:
-        graph = run("qdq", graph, partial(sweep, rewrites=EXACT_QDQ_FUSIONS))
-        graph = graph if for_export else run("floats", graph, with_litert_floats)
+        fusions = (sink_dequantize,) if keeps_layers else EXACT_QDQ_FUSIONS
+        graph = run("qdq", graph, partial(sweep, rewrites=fusions))
+        if purpose is Purpose.RUN:
+            graph = run("floats", graph, with_litert_floats)
     elif Convert in kinds:
         graph = run("qdq", graph, partial(sweep, rewrites=QDQ_FUSIONS))
     if Transpose in kinds:
         graph = run("layout", graph, partial(sweep, rewrites=SINKING, revisit=False))
-    graph = run(
-        "fuse", graph, partial(simplify, rewrites=EXACT if keeps_float_bits else EXACT + INEXACT)
-    )
-    lower = partial(lower_quantization, rounding=optimizer.options.rounding, preferred=lowerings)
-    graph = run("lower", graph, lower)
-    if Pool in kinds and Transpose in kinds:
-        graph = run("pools", graph, partial(sweep, rewrites=(pooling_in_place(keeps),)))
+    if keeps_layers:
+        return run("clean", graph, clean)
+    rewrites = EXACT if keeps_float_bits else EXACT + INEXACT
+    return run("fuse", graph, partial(simplify, rewrites=rewrites))
+
+
+def lower(
+    graph: Graph,
+    optimizer: Optimizer,
+    keeps: Callable[[Node], bool],
+    lowerings: Lowerings | None = None,
+) -> Graph:
+    """Turn a canonical graph into one with no quantized types, which backends can compile.
+
+    A node that `keeps` rejects is decomposed into primitives. For a quantized operator, its entry
+    of `lowerings` is tried before the lowerings of the rounding mode.
+    """
+    run, rounding = optimizer.run, optimizer.options.rounding
+    graph = run("lower", graph, partial(lower_quantization, rounding=rounding, preferred=lowerings))
+    if {Pool, Transpose} <= operators_in(graph):
+        graph = run("pools", graph, partial(optimizer.sweep, rewrites=(pooling_in_place(keeps),)))
     graph = run("decompose", graph, partial(decompose, keeps=keeps))
-    graph = run("tidy", graph, partial(simplify, rewrites=EXACT + AFTER_LOWERING))
+    graph = run("tidy", graph, partial(optimizer.simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)
 
 

@@ -12,8 +12,8 @@ from ulna.builder import Builder
 from ulna.errors import ModelError, UnsupportedError
 from ulna.flatbuffers import damaged, element
 from ulna.formats.armnn import schema
-from ulna.formats.armnn.layers import COPYING, LAYERS
-from ulna.formats.armnn.layers.site import Site
+from ulna.formats.armnn.layers import COPYING_LAYERS, LAYERS
+from ulna.formats.armnn.layers.context import LayerContext
 from ulna.formats.armnn.schema import TensorInfo
 from ulna.formats.armnn.tensors import (
     DTYPES,
@@ -167,12 +167,12 @@ class _Reader:
         wanted: list[Quantization | None] = []
 
         def compute() -> list[Value]:
-            site = Site(
+            layer = LayerContext(
                 self.builder, entry.table, self._operands(entry), entry.declared, self.features
             )
             results = []
-            for result, info in zip(site.run(LAYERS[kind]), declared, strict=True):
-                result, quantization = _as_declared(result, info, kind in COPYING)
+            for result, info in zip(layer.run(LAYERS[kind]), declared, strict=True):
+                result, quantization = _as_declared(result, info, kind in COPYING_LAYERS)
                 results.append(result)
                 wanted.append(quantization)
             return results

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ulna.errors import UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.options import Options
-from ulna.passes.pipeline import optimize
+from ulna.passes.optimizer import Optimizer
+from ulna.passes.pipeline import Purpose, canonicalize, lower
 from ulna.tosa.mapping import RULES, map_graph, refusals
 from ulna.tosa.mapping.complex import without_complex_numbers
 from ulna.tosa.mapping.lowerings import LOWERINGS
@@ -13,10 +14,9 @@ from ulna.tosa.serialize import serialize
 
 
 def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
-    graph, options = without_complex_numbers(graph), Options(rounding="reference")
-    mapped = map_graph(
-        optimize(graph, options, lambda node: type(node.op) in RULES, LOWERINGS, for_export=True)
-    )
+    optimizer = Optimizer(Options(rounding="reference"))
+    graph = canonicalize(without_complex_numbers(graph), optimizer, Purpose.EXPORT)
+    mapped = map_graph(lower(graph, optimizer, lambda node: type(node.op) in RULES, LOWERINGS))
     found = list(refusals(mapped))
     reasons: dict[str, str] = {}
     # A node that belongs to no layer, such as a random generator's state, exists only for one that

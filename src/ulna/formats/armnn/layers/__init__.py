@@ -11,7 +11,7 @@ from ulna.builder.operands import channels_first
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.descriptors import Origins
 from ulna.formats.armnn.layers import images, recurrent
-from ulna.formats.armnn.layers.site import Meaning, Site
+from ulna.formats.armnn.layers.context import LayerContext, Translation
 from ulna.formats.armnn.tensors import DTYPES, computed_quantization, fixed_shape_of, present
 from ulna.ir.conditions import require
 from ulna.ir.dims import Shape
@@ -22,7 +22,15 @@ from ulna.ops.normalization import L2Normalize
 from ulna.ops.quantized import Convert, reinterpreted
 
 # These copy bytes, whatever quantization their result is said to have.
-COPYING = {"Cast", "DepthToSpace", "Permute", "Reshape", "Slice", "StridedSlice", "Transpose"}
+COPYING_LAYERS = {
+    "Cast",
+    "DepthToSpace",
+    "Permute",
+    "Reshape",
+    "Slice",
+    "StridedSlice",
+    "Transpose",
+}
 
 ACTIVATIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
     "Sigmoid": lambda builder, x, a, b: builder.sigmoid(x),
@@ -65,27 +73,29 @@ BINARY = {
 REDUCTIONS = {"Sum": "add", "Max": "max", "Mean": "mean", "Min": "min", "Prod": "mul"}
 
 
-def _operation(site: Site) -> str:
-    return str(site.d.operation if "descriptor" in site.table.fields else site.table.kind)
+def _operation(layer: LayerContext) -> str:
+    return str(
+        layer.descriptor.operation if "descriptor" in layer.table.fields else layer.table.kind
+    )
 
 
-def _unary(site: Site) -> Value:
-    return site.builder.unary(UNARY[_operation(site)], site.x)
+def _unary(layer: LayerContext) -> Value:
+    return layer.builder.unary(UNARY[_operation(layer)], layer.x)
 
 
-def _binary(site: Site) -> Value:
-    return site.builder.binary(BINARY[_operation(site)], *site.operands(2))
+def _binary(layer: LayerContext) -> Value:
+    return layer.builder.binary(BINARY[_operation(layer)], *layer.operands(2))
 
 
-def _position(site: Site) -> Value:
-    find = site.builder.arg_max if site.d.function == "Max" else site.builder.arg_min
-    return find(site.x, site.d.axis)
+def _position(layer: LayerContext) -> Value:
+    find = layer.builder.arg_max if layer.descriptor.function == "Max" else layer.builder.arg_min
+    return find(layer.x, layer.descriptor.axis)
 
 
-def _batch_matmul(site: Site) -> Value:
-    d, builder, sides = site.d, site.builder, []
+def _batch_matmul(layer: LayerContext) -> Value:
+    d, builder, sides = layer.descriptor, layer.builder, []
     for x, layout, transposes, adjoint in zip(
-        site.operands(2),
+        layer.operands(2),
         (d.data_layout_x, d.data_layout_y),
         (d.transpose_x, d.transpose_y),
         (d.adjoint_x, d.adjoint_y),
@@ -99,65 +109,68 @@ def _batch_matmul(site: Site) -> Value:
     return product if channels_first(d.data_layout_x) else move_axis(product, -3, -1)
 
 
-def _fully_connected(site: Site) -> Value:
-    x, weights, bias = site.weighted()
+def _fully_connected(layer: LayerContext) -> Value:
+    x, weights, bias = layer.weighted()
     require(weights.rank == 2, "the weights must be a matrix")
-    weights = weights if site.d.transpose_weight_matrix else transposed(weights, (1, 0))
-    rows = site.builder.reshape(x, (-1, weights.shape[1]))
-    result = site.builder.fully_connected(rows, weights, bias)
-    return site.builder.reshape(result, site.shape or result.shape)
+    weights = weights if layer.descriptor.transpose_weight_matrix else transposed(weights, (1, 0))
+    rows = layer.builder.reshape(x, (-1, weights.shape[1]))
+    result = layer.builder.fully_connected(rows, weights, bias)
+    return layer.builder.reshape(result, layer.shape or result.shape)
 
 
 def _origins(table: Origins | None) -> list[tuple[int, ...]]:
     return [origin.data for origin in present(table, "a list of origins").view_origins]
 
 
-def in_a_row(parts: Sequence[Value], axis: int) -> list[Shape]:
+def consecutive_origins(parts: Sequence[Value], axis: int) -> list[Shape]:
     """The origins of parts that follow each other along `axis`."""
     starts = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     return [replaced((0,) * x.rank, axis, start) for x, start in zip(parts, starts, strict=False)]
 
 
-def _concat(site: Site) -> Value:
-    origins, axis = _origins(site.d), site.d.concat_axis
-    parts = site.operands(len(origins))
+def _concat(layer: LayerContext) -> Value:
+    origins, axis = _origins(layer.descriptor), layer.descriptor.concat_axis
+    parts = layer.operands(len(origins))
     has_axis = parts and all(part.rank > axis for part in parts)
     # A file whose sizes are not specified cannot know the origins.
-    are_unknown = site.shape is None and not any(map(any, origins))
-    if has_axis and (are_unknown or origins == in_a_row(parts, axis)):
-        return site.builder.concat(parts, axis)
-    return site.builder.join_views(parts, origins)
+    are_unknown = layer.shape is None and not any(map(any, origins))
+    if has_axis and (are_unknown or origins == consecutive_origins(parts, axis)):
+        return layer.builder.concat(parts, axis)
+    return layer.builder.join_views(parts, origins)
 
 
-def _splitter(site: Site) -> Sequence[Value]:
-    sizes = [view.data for view in site.d.view_sizes]
-    return site.builder.split_views(site.x, _origins(site.d.origins), sizes)
+def _splitter(layer: LayerContext) -> Sequence[Value]:
+    sizes = [view.data for view in layer.descriptor.view_sizes]
+    return layer.builder.split_views(layer.x, _origins(layer.descriptor.origins), sizes)
 
 
-def _pad(site: Site) -> Value:
+def _pad(layer: LayerContext) -> Value:
     """On a quantized tensor, the value to pad with is a stored one."""
-    value, quantization = site.d.pad_value, site.x.quantization
+    value, quantization = layer.descriptor.pad_value, layer.x.quantization
     if quantization and quantization.axis is None:
         value = (value - quantization.zero_point) * quantization.scale
-    return site.builder.pad(
-        site.x, images.pairs(site.d.pad_list), site.d.padding_mode.lower(), value
+    return layer.builder.pad(
+        layer.x,
+        images.pairs(layer.descriptor.pad_list),
+        layer.descriptor.padding_mode.lower(),
+        value,
     )
 
 
-def _quantize(s: Site) -> Value:
+def _quantize(layer: LayerContext) -> Value:
     """The reader goes on to quantize the result as its slot declares."""
-    return Convert(literal=True)(s.x) if s.x.dtype == FLOAT32 else s.x
+    return Convert(literal=True)(layer.x) if layer.x.dtype == FLOAT32 else layer.x
 
 
-def _permute(site: Site) -> Value:
+def _permute(layer: LayerContext) -> Value:
     """Entry `n` is where axis `n` goes: the inverse of `Transpose`'s order."""
-    places = site.d.dim_mappings
-    require(sorted(places) == list(range(site.x.rank)), f"{places} is no permutation")
-    return transposed(site.x, map(places.index, range(len(places))))
+    places = layer.descriptor.dim_mappings
+    require(sorted(places) == list(range(layer.x.rank)), f"{places} is no permutation")
+    return transposed(layer.x, map(places.index, range(len(places))))
 
 
-def _strided_slice(site: Site) -> Value:
-    d = site.d
+def _strided_slice(layer: LayerContext) -> Value:
+    d = layer.descriptor
     require(len(d.begin) == len(d.end) == len(d.stride), "begin, end and stride differ in length")
     key: list[Any] = []
     for n, (begin, end, stride) in enumerate(zip(d.begin, d.end, d.stride, strict=True)):
@@ -169,51 +182,53 @@ def _strided_slice(site: Site) -> Value:
         else:
             key.append(start or 0 if d.shrink_axis_mask >> n & 1 else slice(start, stop, stride))
     require(key.count(...) < 2, "it has two ellipses")
-    return site.x[tuple(key)]
+    return layer.x[tuple(key)]
 
 
-def _l2_normalization(site: Site) -> Value:
+def _l2_normalization(layer: LayerContext) -> Value:
     """Over the channels of a tensor that is first given four axes, by adding them in front."""
-    x = site.x
-    axis = x.rank - (3 if channels_first(site.d.data_layout) else 1)
-    return L2Normalize((axis,) if axis >= 0 else (), site.d.eps)(x)
+    x = layer.x
+    axis = x.rank - (3 if channels_first(layer.descriptor.data_layout) else 1)
+    return L2Normalize((axis,) if axis >= 0 else (), layer.descriptor.eps)(x)
 
 
-def _fill(site: Site) -> Value:
-    shape = site.x if site.shape is None else site.shape
-    return site.builder.full(shape, site.d.value)
+def _fill(layer: LayerContext) -> Value:
+    shape = layer.x if layer.shape is None else layer.shape
+    return layer.builder.full(shape, layer.descriptor.value)
 
 
-def _scatter(site: Site) -> Value:
-    if site.d.axis_enabled:
+def _scatter(layer: LayerContext) -> Value:
+    if layer.descriptor.axis_enabled:
         raise UnsupportedError("Arm NN defines no meaning for scattering along an axis")
-    target, indices, updates = site.operands(3)
-    if not site.d.input_enabled:
-        shape = target if site.shape is None else site.shape
-        target = site.builder.full(shape, 0, updates.type.real.dtype)
-    combine: Any = "set" if site.d.function == "Update" else site.d.function.lower()
-    return site.builder.scatter_nd(target, indices, updates, combine)
+    target, indices, updates = layer.operands(3)
+    if not layer.descriptor.input_enabled:
+        shape = target if layer.shape is None else layer.shape
+        target = layer.builder.full(shape, 0, updates.type.real.dtype)
+    combine: Any = (
+        "set" if layer.descriptor.function == "Update" else layer.descriptor.function.lower()
+    )
+    return layer.builder.scatter_nd(target, indices, updates, combine)
 
 
-def _cast(site: Site) -> Value:
+def _cast(layer: LayerContext) -> Value:
     """Of the stored numbers: scales play no part."""
-    return site.builder.cast(reinterpreted(site.x, None), site.dtype or FLOAT32)
+    return layer.builder.cast(reinterpreted(layer.x, None), layer.dtype or FLOAT32)
 
 
-def _stand_in(site: Site) -> Sequence[Value]:
+def _stand_in(layer: LayerContext) -> Sequence[Value]:
     types = []
-    for info in site.declared:
+    for info in layer.declared:
         if info is None or (shape := fixed_shape_of(info)) is None:
             raise UnsupportedError("its outputs' shapes are not specified")
         types.append(TensorType(shape, DTYPES[info.data_type], computed_quantization(info)))
-    return site.builder.stand_in(site.inputs, types, site.table.base.name)
+    return layer.builder.stand_in(layer.inputs, types, layer.table.base.name)
 
 
-def _reduce(site: Site, function: str, axes: Sequence[int]) -> Value:
-    return site.builder.reduce(function, site.x, axes or None, site.d.keep_dims)
+def _reduce(layer: LayerContext, function: str, axes: Sequence[int]) -> Value:
+    return layer.builder.reduce(function, layer.x, axes or None, layer.descriptor.keep_dims)
 
 
-LAYERS: dict[str, Meaning] = {
+LAYERS: dict[str, Translation] = {
     **dict.fromkeys(("ElementwiseUnary", "Abs", "Rsqrt", "Floor"), _unary),
     **dict.fromkeys(
         ("ElementwiseBinary", "Comparison", "LogicalBinary", "Equal", "Greater"), _binary
@@ -223,37 +238,53 @@ LAYERS: dict[str, Meaning] = {
     **dict.fromkeys(("Concat", "Merger"), _concat),
     **images.LAYERS,
     **recurrent.LAYERS,
-    "Activation": lambda s: ACTIVATIONS[s.d.function](s.builder, s.x, s.d.a, s.d.b),
+    "Activation": lambda layer: ACTIVATIONS[layer.descriptor.function](
+        layer.builder, layer.x, layer.descriptor.a, layer.descriptor.b
+    ),
     "ArgMinMax": _position,
     "BatchMatMul": _batch_matmul,
     "Cast": _cast,
-    "ChannelShuffle": lambda s: s.builder.channel_shuffle(s.x, s.d.num_groups, s.d.axis),
-    "Dequantize": lambda s: s.builder.dequantize(s.x),
+    "ChannelShuffle": lambda layer: layer.builder.channel_shuffle(
+        layer.x, layer.descriptor.num_groups, layer.descriptor.axis
+    ),
+    "Dequantize": lambda layer: layer.builder.dequantize(layer.x),
     "Fill": _fill,
     "FullyConnected": _fully_connected,
-    "Gather": lambda s: s.builder.gather(s.operands(2)[0], s.inputs[1], s.d.axis),
-    "GatherNd": lambda s: s.builder.gather_nd(*s.operands(2)),
+    "Gather": lambda layer: layer.builder.gather(
+        layer.operands(2)[0], layer.inputs[1], layer.descriptor.axis
+    ),
+    "GatherNd": lambda layer: layer.builder.gather_nd(*layer.operands(2)),
     "L2Normalization": _l2_normalization,
-    "LogSoftmax": lambda s: s.builder.log_softmax(s.x, s.d.axis, s.d.beta),
-    "Mean": lambda s: _reduce(s, "mean", s.d.axis),
-    "Merge": lambda s: s.builder.merge(*s.operands(2)),
+    "LogSoftmax": lambda layer: layer.builder.log_softmax(
+        layer.x, layer.descriptor.axis, layer.descriptor.beta
+    ),
+    "Mean": lambda layer: _reduce(layer, "mean", layer.descriptor.axis),
+    "Merge": lambda layer: layer.builder.merge(*layer.operands(2)),
     "Pad": _pad,
     "Permute": _permute,
-    "Prelu": lambda s: s.builder.prelu(*s.operands(2)),
+    "Prelu": lambda layer: layer.builder.prelu(*layer.operands(2)),
     "Quantize": _quantize,
-    "Rank": lambda s: s.builder.rank(s.x),
-    "Reduce": lambda s: _reduce(s, REDUCTIONS[s.d.reduce_operation], s.d.v_axis),
-    "Reshape": lambda s: s.builder.reshape(s.x, s.d.target_shape),
-    "ReverseV2": lambda s: s.builder.reverse(*s.operands(2)),
+    "Rank": lambda layer: layer.builder.rank(layer.x),
+    "Reduce": lambda layer: _reduce(
+        layer, REDUCTIONS[layer.descriptor.reduce_operation], layer.descriptor.v_axis
+    ),
+    "Reshape": lambda layer: layer.builder.reshape(layer.x, layer.descriptor.target_shape),
+    "ReverseV2": lambda layer: layer.builder.reverse(*layer.operands(2)),
     "ScatterNd": _scatter,
-    "Shape": lambda s: s.builder.shape(s.x),
-    "Slice": lambda s: Slice(s.d.begin, s.d.size, (1,) * s.x.rank)(s.x),
-    "Softmax": lambda s: s.builder.softmax(s.x, s.d.axis, s.d.beta),
+    "Shape": lambda layer: layer.builder.shape(layer.x),
+    "Slice": lambda layer: Slice(
+        layer.descriptor.begin, layer.descriptor.size, (1,) * layer.x.rank
+    )(layer.x),
+    "Softmax": lambda layer: layer.builder.softmax(
+        layer.x, layer.descriptor.axis, layer.descriptor.beta
+    ),
     "Splitter": _splitter,
-    "Stack": lambda s: s.builder.stack(s.operands(s.d.num_inputs), s.d.axis),
+    "Stack": lambda layer: layer.builder.stack(
+        layer.operands(layer.descriptor.num_inputs), layer.descriptor.axis
+    ),
     "StandIn": _stand_in,
     "StridedSlice": _strided_slice,
-    "Switch": lambda s: s.builder.switch(*s.operands(2)),
-    "Tile": lambda s: s.builder.tile(s.x, s.d.multiples),
-    "Transpose": lambda s: s.builder.transpose(s.x, s.d.dim_mappings),
+    "Switch": lambda layer: layer.builder.switch(*layer.operands(2)),
+    "Tile": lambda layer: layer.builder.tile(layer.x, layer.descriptor.multiples),
+    "Transpose": lambda layer: layer.builder.transpose(layer.x, layer.descriptor.dim_mappings),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from ulna.builder.operands import channels_first, spatial_axes
 from ulna.errors import UnsupportedError
-from ulna.formats.armnn.layers.site import Meaning, Site
+from ulna.formats.armnn.layers.context import LayerContext, Translation
 from ulna.formats.armnn.tensors import array_of, present, quantization_of
 from ulna.ir.conditions import require
 from ulna.ir.dims import ceil_div
@@ -21,61 +21,61 @@ def pairs(numbers: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def _geometry(site: Site, count: int) -> dict[str, Any]:
-    steps = {"strides": site.along("stride", count), "padding": site.pads(count)}
-    if "dilation_x" in site.d.fields:
-        steps["dilations"] = site.along("dilation", count)
-    return {**steps, "layout": site.d.data_layout}
+def _geometry(layer: LayerContext, count: int) -> dict[str, Any]:
+    steps = {"strides": layer.along("stride", count), "padding": layer.pads(count)}
+    if "dilation_x" in layer.descriptor.fields:
+        steps["dilations"] = layer.along("dilation", count)
+    return {**steps, "layout": layer.descriptor.data_layout}
 
 
-def _convolution(site: Site) -> Value:
-    return site.builder.conv(*site.weighted(), **_geometry(site, 2))
+def _convolution(layer: LayerContext) -> Value:
+    return layer.builder.conv(*layer.weighted(), **_geometry(layer, 2))
 
 
-def _convolution_3d(site: Site) -> Value:
+def _convolution_3d(layer: LayerContext) -> Value:
     """The weights are `[depth, height, width, inputs, outputs]` in either layout."""
-    x, weights, bias = site.weighted()
-    order = (4, 3, 0, 1, 2) if channels_first(site.d.data_layout) else (4, 0, 1, 2, 3)
-    return site.builder.conv(x, transposed(weights, order), bias, **_geometry(site, 3))
+    x, weights, bias = layer.weighted()
+    order = (4, 3, 0, 1, 2) if channels_first(layer.descriptor.data_layout) else (4, 0, 1, 2, 3)
+    return layer.builder.conv(x, transposed(weights, order), bias, **_geometry(layer, 3))
 
 
-def _depthwise(site: Site) -> Value:
-    geometry = _geometry(site, 2)
-    if site.features.weights_layout_scheme:
-        return site.builder.depthwise_conv(*site.weighted(), **geometry)
-    if site.table.weights is None:
-        x, weights, bias = site.weighted()
+def _depthwise(layer: LayerContext) -> Value:
+    geometry = _geometry(layer, 2)
+    if layer.features.weights_layout_scheme:
+        return layer.builder.depthwise_conv(*layer.weighted(), **geometry)
+    if layer.table.weights is None:
+        x, weights, bias = layer.weighted()
         weights = transposed(weights, (2, 3, 1, 0))
         weights = reshape(weights, (1, *weights.shape[:2], -1))
-        return site.builder.depthwise_conv(x, weights, bias, **geometry)
+        return layer.builder.depthwise_conv(x, weights, bias, **geometry)
     # Old weights have a scale for each output channel, though no one axis counts those.
-    array = array_of(site.table.weights)
+    array = array_of(layer.table.weights)
     require(array.ndim == 4, "the weights need four axes")
     multiplier, inputs, height, width = array.shape
     array = array.transpose(2, 3, 1, 0).reshape(1, height, width, inputs * multiplier)
-    quantization = quantization_of(present(site.table.weights.info, "a type"), axis=3)
-    bias = site.held("biases") if site.d.bias_enabled else None
+    quantization = quantization_of(present(layer.table.weights.info, "a type"), axis=3)
+    bias = layer.embedded_tensor("biases") if layer.descriptor.bias_enabled else None
     weights = constant(array, quantization=quantization)
-    return site.builder.depthwise_conv(site.x, weights, bias, **geometry)
+    return layer.builder.depthwise_conv(layer.x, weights, bias, **geometry)
 
 
-def _transpose_convolution(site: Site) -> Value:
+def _transpose_convolution(layer: LayerContext) -> Value:
     """The file has no field for the descriptor's output shape, but the output slot has it."""
-    x, weights, bias = site.weighted()
-    shape, layout, size = site.shape, site.d.data_layout, None
+    x, weights, bias = layer.weighted()
+    shape, layout, size = layer.shape, layer.descriptor.data_layout, None
     if shape and len(shape) == x.rank:
         size = [shape[axis] for axis in spatial_axes(x, layout)]
-    return site.builder.conv_transpose(x, weights, bias, size=size, **_geometry(site, 2))
+    return layer.builder.conv_transpose(x, weights, bias, size=size, **_geometry(layer, 2))
 
 
-def _pooling(site: Site, count: int) -> Value:
-    d, x, geometry = site.d, site.x, _geometry(site, count)
-    window, axes = site.along("pool", count), spatial_axes(x, d.data_layout)
+def _pooling(layer: LayerContext, count: int) -> Value:
+    d, x, geometry = layer.descriptor, layer.x, _geometry(layer, count)
+    window, axes = layer.along("pool", count), spatial_axes(x, d.data_layout)
     require(len(axes) == count, f"it needs {count + 2} axes")
     if not any(geometry["strides"]):
         # No strides ask for one window.
-        return site.builder.pool(d.pool_type.lower(), x, layout=d.data_layout)
-    result = site.builder.pool(
+        return layer.builder.pool(d.pool_type.lower(), x, layout=d.data_layout)
+    result = layer.builder.pool(
         d.pool_type.lower(),
         x,
         window,
@@ -97,10 +97,10 @@ def _pooling(site: Site, count: int) -> Value:
     return result
 
 
-def _resize(site: Site) -> Value:
-    d = site.d
-    return site.builder.resize(
-        site.x,
+def _resize(layer: LayerContext) -> Value:
+    d = layer.descriptor
+    return layer.builder.resize(
+        layer.x,
         (d.target_height, d.target_width),
         "nearest" if getattr(d, "method", None) == "NearestNeighbor" else "linear",
         align_corners=d.align_corners,
@@ -109,12 +109,12 @@ def _resize(site: Site) -> Value:
     )
 
 
-def _normalization(site: Site) -> Value:
-    d = site.d
+def _normalization(layer: LayerContext) -> Value:
+    d = layer.descriptor
     if d.norm_method_type == "LocalContrast":
         raise UnsupportedError("Arm NN defines no meaning for LocalContrast")
-    return site.builder.local_response_norm(
-        site.x,
+    return layer.builder.local_response_norm(
+        layer.x,
         d.norm_size // 2,
         alpha=d.alpha,
         beta=d.beta,
@@ -124,22 +124,26 @@ def _normalization(site: Site) -> Value:
     )
 
 
-def _batch_normalization(site: Site) -> Value:
-    vectors = map(site.held, ("gamma", "beta", "mean", "variance"))
-    return site.builder.batch_norm(site.x, *vectors, epsilon=site.d.eps, layout=site.d.data_layout)
+def _batch_normalization(layer: LayerContext) -> Value:
+    vectors = map(layer.embedded_tensor, ("gamma", "beta", "mean", "variance"))
+    return layer.builder.batch_norm(
+        layer.x, *vectors, epsilon=layer.descriptor.eps, layout=layer.descriptor.data_layout
+    )
 
 
-def _instance_normalization(site: Site) -> Value:
-    d = site.d
-    return site.builder.instance_norm(site.x, d.gamma, d.beta, epsilon=d.eps, layout=d.data_layout)
+def _instance_normalization(layer: LayerContext) -> Value:
+    d = layer.descriptor
+    return layer.builder.instance_norm(
+        layer.x, d.gamma, d.beta, epsilon=d.eps, layout=d.data_layout
+    )
 
 
-def _detection(site: Site) -> Sequence[Value]:
-    d, (encodings, scores) = site.d, site.operands(2)
-    return site.builder.detection_post_process(
+def _detection(layer: LayerContext) -> Sequence[Value]:
+    d, (encodings, scores) = layer.descriptor, layer.operands(2)
+    return layer.builder.detection_post_process(
         encodings,
         scores,
-        site.held("anchors"),
+        layer.embedded_tensor("anchors"),
         classes=d.num_classes,
         max_detections=d.max_detections,
         score_threshold=d.nms_score_threshold,
@@ -151,14 +155,19 @@ def _detection(site: Site) -> Sequence[Value]:
     )
 
 
-LAYERS: dict[str, Meaning] = {
+LAYERS: dict[str, Translation] = {
     "BatchNormalization": _batch_normalization,
-    "BatchToSpaceNd": lambda s: s.builder.batch_to_space(
-        s.x, s.d.block_shape, pairs(s.d.crops), layout=s.d.data_layout
+    "BatchToSpaceNd": lambda layer: layer.builder.batch_to_space(
+        layer.x,
+        layer.descriptor.block_shape,
+        pairs(layer.descriptor.crops),
+        layout=layer.descriptor.data_layout,
     ),
     "Convolution2d": _convolution,
     "Convolution3d": _convolution_3d,
-    "DepthToSpace": lambda s: s.builder.depth_to_space(s.x, s.d.block_size, layout=s.d.data_layout),
+    "DepthToSpace": lambda layer: layer.builder.depth_to_space(
+        layer.x, layer.descriptor.block_size, layout=layer.descriptor.data_layout
+    ),
     "DepthwiseConvolution2d": _depthwise,
     "DetectionPostProcess": _detection,
     "InstanceNormalization": _instance_normalization,
@@ -167,9 +176,14 @@ LAYERS: dict[str, Meaning] = {
     "Pooling3d": partial(_pooling, count=3),
     "Resize": _resize,
     "ResizeBilinear": _resize,
-    "SpaceToBatchNd": lambda s: s.builder.space_to_batch(
-        s.x, s.d.block_shape, pairs(s.d.pad_list), layout=s.d.data_layout
+    "SpaceToBatchNd": lambda layer: layer.builder.space_to_batch(
+        layer.x,
+        layer.descriptor.block_shape,
+        pairs(layer.descriptor.pad_list),
+        layout=layer.descriptor.data_layout,
     ),
-    "SpaceToDepth": lambda s: s.builder.space_to_depth(s.x, s.d.block_size, layout=s.d.data_layout),
+    "SpaceToDepth": lambda layer: layer.builder.space_to_depth(
+        layer.x, layer.descriptor.block_size, layout=layer.descriptor.data_layout
+    ),
     "TransposeConvolution2d": _transpose_convolution,
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from ulna.builder.operands import TensorLike
 from ulna.builder.recurrent import CellActivation
-from ulna.formats.armnn.layers.site import Meaning, Site
+from ulna.formats.armnn.layers.context import LayerContext, Translation
 from ulna.formats.armnn.tensors import present, value_of
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, constant
@@ -36,60 +36,64 @@ def gate_fields(gate: str) -> Gate[str]:
     )
 
 
-def _parameter(site: Site, name: str) -> Value:
-    tensor = getattr(present(site.table.parameters, "the table of weights"), name)
+def _parameter(layer: LayerContext, name: str) -> Value:
+    tensor = getattr(present(layer.table.parameters, "the table of weights"), name)
     value = value_of(present(tensor, name))
     # The scale of an integer bias follows from the other tensors', whatever it is said to be.
     plain = name.endswith("bias") and is_integer(value.dtype) and value.data is not None
     return constant(value.data) if plain else value  # type: ignore[arg-type]
 
 
-def _gates(site: Site, coupled: bool, peephole: bool, norm: bool) -> list[Gate[TensorLike] | None]:
+def _gates(
+    layer: LayerContext, coupled: bool, peephole: bool, norm: bool
+) -> list[Gate[TensorLike] | None]:
     def gate(name: str) -> Gate[TensorLike]:
         wanted = zip(gate_fields(name), (True, True, True, peephole, norm), strict=True)
-        parts: list[Any] = [_parameter(site, f) if f and used else None for f, used in wanted]
+        parts: list[Any] = [_parameter(layer, f) if f and used else None for f, used in wanted]
         return Gate(*parts)
 
     return [None if coupled and name == "input" else gate(name) for name in GATES]
 
 
-def _lstm(site: Site, cell_clip: float, projection_clip: float, **more: Any) -> Sequence[Value]:
+def _lstm(
+    layer: LayerContext, cell_clip: float, projection_clip: float, **more: Any
+) -> Sequence[Value]:
     """Every step's hidden state, the last one, and the last cell state."""
-    d, (x, hidden, cell) = site.d, site.operands(3)
-    gates = _gates(site, d.cifg_enabled, d.peephole_enabled, d.layer_norm_enabled)
+    d, (x, hidden, cell) = layer.descriptor, layer.operands(3)
+    gates = _gates(layer, d.cifg_enabled, d.peephole_enabled, d.layer_norm_enabled)
     if d.projection_enabled:
-        more["projection"] = _parameter(site, "projection_weights")
-        if site.table.parameters.projection_bias:
-            more["projection_bias"] = _parameter(site, "projection_bias")
+        more["projection"] = _parameter(layer, "projection_weights")
+        if layer.table.parameters.projection_bias:
+            more["projection_bias"] = _parameter(layer, "projection_bias")
     clips = {"cell_clip": cell_clip, "projection_clip": projection_clip}
     limits: dict[str, Any] = {name: clip if clip > 0 else math.inf for name, clip in clips.items()}
-    return site.builder.lstm(x, hidden, cell, gates, **limits, **more)
+    return layer.builder.lstm(x, hidden, cell, gates, **limits, **more)
 
 
-def _activated(site: Site, time_major: bool = False) -> Sequence[Value]:
-    d, number = site.d, site.d.activation_func
+def _activated(layer: LayerContext, time_major: bool = False) -> Sequence[Value]:
+    d, number = layer.descriptor, layer.descriptor.activation_func
     require(number in CELL_ACTIVATIONS, f"the activation must be in {list(CELL_ACTIVATIONS)}")
     clips = d.clipping_thres_cell, d.clipping_thres_proj
-    return _lstm(site, *clips, activation=CELL_ACTIVATIONS[number], time_major=time_major)
+    return _lstm(layer, *clips, activation=CELL_ACTIVATIONS[number], time_major=time_major)
 
 
-def _step(site: Site) -> Sequence[Value]:
+def _step(layer: LayerContext) -> Sequence[Value]:
     """The first result is Arm NN's scratch buffer, which here holds zeros."""
-    output, hidden, cell = _activated(site)
-    width = cell.shape[1] * (3 if site.d.cifg_enabled else 4)
-    return site.builder.full((cell.shape[0], width), 0), hidden, cell, output
+    output, hidden, cell = _activated(layer)
+    width = cell.shape[1] * (3 if layer.descriptor.cifg_enabled else 4)
+    return layer.builder.full((cell.shape[0], width), 0), hidden, cell, output
 
 
-def _sequence(site: Site) -> Sequence[Value]:
+def _sequence(layer: LayerContext) -> Sequence[Value]:
     """In early files it has only the last of its three results."""
-    output, hidden, cell = _activated(site, site.d.time_major)
-    return [output] if len(site.declared) == 1 else [hidden, cell, output]
+    output, hidden, cell = _activated(layer, layer.descriptor.time_major)
+    return [output] if len(layer.declared) == 1 else [hidden, cell, output]
 
 
-def _integer_step(site: Site) -> Sequence[Value]:
-    d = site.d
+def _integer_step(layer: LayerContext) -> Sequence[Value]:
+    d = layer.descriptor
     output, hidden, cell = _lstm(
-        site,
+        layer,
         d.cell_clip,
         d.projection_clip,
         gate_scales=tuple(getattr(d, f"{gate}_intermediate_scale") for gate in GATES),
@@ -98,15 +102,15 @@ def _integer_step(site: Site) -> Sequence[Value]:
     return hidden, cell, output
 
 
-def _byte_step(site: Site) -> Sequence[Value]:
+def _byte_step(layer: LayerContext) -> Sequence[Value]:
     """Unlike the others, it has the cell state before the hidden one."""
-    x, cell, hidden = site.operands(3)
-    gates = _gates(site, coupled=False, peephole=False, norm=False)
-    _, hidden, cell = site.builder.lstm(x, hidden, cell, gates)
+    x, cell, hidden = layer.operands(3)
+    gates = _gates(layer, coupled=False, peephole=False, norm=False)
+    _, hidden, cell = layer.builder.lstm(x, hidden, cell, gates)
     return cell, hidden
 
 
-LAYERS: dict[str, Meaning] = {
+LAYERS: dict[str, Translation] = {
     "Lstm": _step,
     "QLstm": _integer_step,
     "QuantizedLstm": _byte_step,

@@ -8,33 +8,36 @@ from typing import Any
 from ulna.errors import InputError
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.tensors import info_of, tensor_of
+from ulna.formats.armnn.writer import downgrade
+from ulna.formats.armnn.writer.context import ArmnnLayer
 from ulna.formats.armnn.writer.legalize import legalize
-from ulna.formats.armnn.writer.source import OLD_RELEASE, Written
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 
-RELEASES = ("latest", OLD_RELEASE)
+RELEASES = ("latest", downgrade.RELEASE)
 
 
 def to_network(graph: Graph, release: str) -> schema.Network:
     if release not in RELEASES:
         raise InputError(f"the release must be one of {RELEASES}; got {release!r}")
-    old = release == OLD_RELEASE
+    is_latest = release == "latest"
     bindings = graph.metadata.get("bindings", {})
-    graph, layers = legalize(graph, old), _Layers()
+    graph = legalize(graph) if is_latest else downgrade.legalize_downgraded(graph)
+    layers = _Layers()
     input_ids = _binding_ids(graph.inputs, bindings.get("inputs", {}))
     output_ids = _binding_ids(graph.outputs, bindings.get("outputs", {}))
     for (name, value), number in zip(graph.inputs.items(), input_ids, strict=True):
         layers.add("Input", name, [], [value], binding_id=number)
     for node in graph.nodes:
-        assert isinstance(node.op, Written)
+        assert isinstance(node.op, ArmnnLayer)
         name = node.origin[-1].name if node.origin else ""
         layers.add(node.op.kind, name, node.inputs, node.outputs, **node.op.fields)
     for (name, value), number in zip(graph.outputs.items(), output_ids, strict=True):
         layers.add("Output", name, [value], [], binding_id=number)
-    recent = int(not old)
     features = schema.Features(
-        binding_ids_scheme=1, weights_layout_scheme=recent, constant_tensors_as_inputs=recent
+        binding_ids_scheme=1,
+        weights_layout_scheme=int(is_latest),
+        constant_tensors_as_inputs=int(is_latest),
     )
     return schema.Network(
         layers=layers.tables, input_ids=input_ids, output_ids=output_ids, features=features

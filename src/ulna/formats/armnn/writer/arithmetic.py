@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.layers import BINARY, REDUCTIONS, UNARY
 from ulna.formats.armnn.schema import KINDS
-from ulna.formats.armnn.writer.source import Source, Translation
-from ulna.ir.dims import product
+from ulna.formats.armnn.writer.context import NodeContext, Translation
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, is_float
 from ulna.ops import activations, normalization
@@ -60,7 +59,6 @@ def _erf(x: Value) -> Value:
 
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "erf": _erf,
-    "exp": lambda x: unary("sigmoid", x) / unary("sigmoid", -x),
     "expm1": lambda x: unary("exp", x) - 1,
     "log1p": lambda x: unary("log", x + 1),
 }
@@ -75,151 +73,148 @@ def _is_real(x: Value) -> bool:
     return is_float(x.type.real.dtype)
 
 
-def _activation(source: Source, function: str, a: float = 0, b: float = 0) -> Value | None:
-    return source.layer("Activation", function=function, a=a, b=b) if _is_real(source.x) else None
+def _activation(context: NodeContext, function: str, a: float = 0, b: float = 0) -> Value | None:
+    return context.layer("Activation", function=function, a=a, b=b) if _is_real(context.x) else None
 
 
-def _clamp(source: Source) -> Value | None:
-    low, high = source.op.low, source.op.high
-    if not _is_real(source.x):
-        low, high = source.op.within(source.x.dtype)
-        return minimum(maximum(source.x, low), high)
+def _clamp(context: NodeContext) -> Value | None:
+    low, high = context.op.low, context.op.high
+    if not _is_real(context.x):
+        low, high = context.op.within(context.x.dtype)
+        return minimum(maximum(context.x, low), high)
     if (low, high) == (0, math.inf):
-        return _activation(source, "ReLu")
-    return _activation(source, "BoundedReLu", high, low)
+        return _activation(context, "ReLu")
+    return _activation(context, "BoundedReLu", high, low)
 
 
-def _gelu(source: Source) -> Value | None:
-    return None if source.op.approximate or source.old else _activation(source, "Gelu")
+def _gelu(context: NodeContext) -> Value | None:
+    return None if context.op.approximate else _activation(context, "Gelu")
 
 
-def _unary(source: Source, function: str) -> Value | None:
-    x, name = source.x, _name_of(function, UNARY)
+def _unary(context: NodeContext, function: str) -> Value | None:
+    x, name = context.x, _name_of(function, UNARY)
     if not (x.dtype == BOOL if function == "not" else _is_real(x)):
         return None
     if function in _AS_ACTIVATION:
-        return _activation(source, *_AS_ACTIVATION[function])
-    if name and name != "Floor" and not source.old:
-        return source.layer("ElementwiseUnary", operation=name)
-    if source.node.is_quantized:
+        return _activation(context, *_AS_ACTIVATION[function])
+    if name and name != "Floor":
+        return context.layer("ElementwiseUnary", operation=name)
+    if context.node.is_quantized:
         return None
-    # Release 20.08 has ElementwiseUnary, but cannot read it from a file.
-    if name in ("Floor", "Rsqrt"):
-        return source.layer(name)
-    if name and function not in _FORMULAS:
-        source.require_recent(name)
+    if name == "Floor":
+        return context.layer(name)
     return _FORMULAS[function](x) if function in _FORMULAS else None
 
 
-def _of_one_rank(source: Source) -> list[Value]:
-    rank = source.result.rank
-    return [reshape(x, (1,) * (rank - x.rank) + x.shape) for x in source.inputs]
+def _of_one_rank(context: NodeContext) -> list[Value]:
+    rank = context.result.rank
+    return [reshape(x, (1,) * (rank - x.rank) + x.shape) for x in context.inputs]
 
 
-def _binary(source: Source, function: str) -> Value | None:
-    name, dtype = _name_of(function, BINARY), source.x.dtype
+def _binary(context: NodeContext, function: str) -> Value | None:
+    name, dtype = _name_of(function, BINARY), context.x.dtype
     logical = function in ("and", "or")
-    if name is None or not (dtype == BOOL if logical else dtype == INT32 or _is_real(source.x)):
+    if name is None or not (dtype == BOOL if logical else dtype == INT32 or _is_real(context.x)):
         return None
-    if isinstance(source.op, Compare) or logical:
+    if isinstance(context.op, Compare) or logical:
         kind = "LogicalBinary" if logical else "Comparison"
-        return source.layer(kind, _of_one_rank(source), operation=name)
-    exponent = source.inputs[1].data
+        return context.layer(kind, _of_one_rank(context), operation=name)
+    exponent = context.inputs[1].data
     if function == "pow" and exponent is not None and exponent.tolist() in (2, [2]):
         return (
-            None if source.node.is_quantized else reshape(source.x * source.x, source.result.shape)
+            None
+            if context.node.is_quantized
+            else reshape(context.x * context.x, context.result.shape)
         )
     if name in KINDS:
-        return source.layer(name, _of_one_rank(source))
-    return source.layer("ElementwiseBinary", _of_one_rank(source), operation=name)
+        return context.layer(name, _of_one_rank(context))
+    return context.layer("ElementwiseBinary", _of_one_rank(context), operation=name)
 
 
-def _convert(source: Source) -> Value:
-    held = source.x.quantization, source.result.quantization
+def _convert(context: NodeContext) -> Value:
+    held = context.x.quantization, context.result.quantization
     if any(q and (q.axis is not None or q.dtype.itemsize > 2) for q in held):
         raise UnsupportedError("only a constant can have wide integers or several scales")
     if held[0] == held[1]:
-        return source.x
-    return source.layer("Quantize" if held[1] else "Dequantize")
+        return context.x
+    return context.layer("Quantize" if held[1] else "Dequantize")
 
 
-def _reinterpret(source: Source) -> Value:
+def _reinterpret(context: NodeContext) -> Value:
     """A Slice copies bytes. So does a Reshape, but Arm NN reads it with its input's scale."""
-    size = int(source.result.size)
-    flat, result = reshape(source.x, [size]), source.result.with_shape((size,))
-    return reshape(source.layer("Slice", [flat], result, begin=[0], size=[size]), source.x.shape)
+    size = int(context.result.size)
+    flat, result = reshape(context.x, [size]), context.result.with_shape((size,))
+    return reshape(context.layer("Slice", [flat], result, begin=[0], size=[size]), context.x.shape)
 
 
-def _cast(source: Source) -> Value | None:
-    if source.result.dtype == BOOL:
-        return binary("not_equal", source.x, 0)
-    return None if source.node.is_quantized else source.layer("Cast")
+def _cast(context: NodeContext) -> Value | None:
+    if context.result.dtype == BOOL:
+        return binary("not_equal", context.x, 0)
+    return None if context.node.is_quantized else context.layer("Cast")
 
 
-def _reduce(source: Source, function: str) -> Value | None:
-    x, axes = source.x, source.op.axes
+def _reduce(context: NodeContext, function: str) -> Value | None:
+    x, axes = context.x, context.op.axes
     if not (_is_real(x) or (x.dtype == INT32 and function != "mean")):
         return None
     if not axes:
-        return None if source.node.is_quantized else x
+        return None if context.node.is_quantized else x
     if x.rank > 4:
-        return _reduce_merged(source)
+        return _reduce_merged(context)
     if function == "mean":
-        return source.layer("Mean", axis=axes, keep_dims=True)
-    if function == "add" and source.old and is_float(x.dtype):
-        return source.layer("Mean", axis=axes, keep_dims=True) * product(x.shape[n] for n in axes)
+        return context.layer("Mean", axis=axes, keep_dims=True)
     operation = _name_of(function, REDUCTIONS)
-    return source.layer("Reduce", v_axis=axes, keep_dims=True, reduce_operation=operation)
+    return context.layer("Reduce", v_axis=axes, keep_dims=True, reduce_operation=operation)
 
 
-def _reduce_merged(source: Source) -> Value:
+def _reduce_merged(context: NodeContext) -> Value:
     """As the rows of a matrix, since Arm NN reduces no tensor of more than four axes."""
-    x, axes, result = source.x, source.op.axes, source.result
+    x, axes, result = context.x, context.op.axes, context.result
     kept = [axis for axis in range(x.rank) if axis not in axes]
     rows = reshape(transpose(x, (*kept, *axes)), (result.size, -1))
-    op = dataclasses.replace(source.op, axes=(1,))
+    op = dataclasses.replace(context.op, axes=(1,))
     return reshape(op(rows, quantization=result.quantization), result.shape)
 
 
-def _position(source: Source) -> Value | None:
-    op, result = source.op, source.result
+def _position(context: NodeContext) -> Value | None:
+    op, result = context.op, context.result
     if op.last or result.dtype not in (INT32, INT64):
         return None
     flat = result.with_shape(replaced(result.shape, op.axis) or (1,))
-    found = source.layer("ArgMinMax", result=flat, function=op.function.title(), axis=op.axis)
+    found = context.layer("ArgMinMax", result=flat, function=op.function.title(), axis=op.axis)
     return reshape(found, result.shape)
 
 
-def _softmax(source: Source) -> Value | None:
+def _softmax(context: NodeContext) -> Value | None:
     """Along the last axis, since early releases read no other from a file."""
-    if source.node.is_quantized and isinstance(source.op, normalization.LogSoftmax):
+    if context.node.is_quantized and isinstance(context.op, normalization.LogSoftmax):
         return None
-    x = move_axis(source.x, source.op.axis, -1)
-    result = source.layer(
-        source.op.name, [x], source.result.with_shape(x.shape), beta=source.op.beta
+    x = move_axis(context.x, context.op.axis, -1)
+    result = context.layer(
+        context.op.name, [x], context.result.with_shape(x.shape), beta=context.op.beta
     )
-    return move_axis(result, -1, source.op.axis)
+    return move_axis(result, -1, context.op.axis)
 
 
-def _l2_normalize(source: Source) -> Value | None:
-    x = source.x
-    if source.op.axes != (x.rank - 1,):
+def _l2_normalize(context: NodeContext) -> Value | None:
+    x = context.x
+    if context.op.axes != (x.rank - 1,):
         return None
     rows = reshape(x, (1, 1, -1, x.shape[-1]))
-    type, epsilon = source.result.with_shape(rows.shape), source.op.epsilon
-    result = source.layer("L2Normalization", [rows], type, eps=epsilon, data_layout="NHWC")
+    type, epsilon = context.result.with_shape(rows.shape), context.op.epsilon
+    result = context.layer("L2Normalization", [rows], type, eps=epsilon, data_layout="NHWC")
     return reshape(result, x.shape)
 
 
-def _local_response(source: Source) -> Value | None:
-    op = source.op
+def _local_response(context: NodeContext) -> Value | None:
+    op = context.op
     layout = {(3,): "NHWC", (1,): "NCHW", (2, 3): "NCHW"}.get(op.axes)
-    if layout is None or source.x.rank != 4 or op.before != op.after:
+    if layout is None or context.x.rank != 4 or op.before != op.after:
         return None
-    if source.x.quantization != source.result.quantization:
+    if context.x.quantization != context.result.quantization:
         # Arm NN would store the result with the input's scale.
         return None
-    return source.layer(
+    return context.layer(
         "Normalization",
         norm_channel_type="Across" if len(op.axes) == 1 else "Within",
         norm_size=2 * op.before + 1,
@@ -232,23 +227,23 @@ def _local_response(source: Source) -> Value | None:
 
 # Softplus is left to its decomposition, since Arm NN reads SoftReLu from a file as Sigmoid.
 TRANSLATIONS: dict[type[Op], Translation] = {
-    Unary: lambda source: _unary(source, source.op.function),
-    Binary: lambda source: _binary(source, source.op.function),
-    Compare: lambda source: _binary(source, source.op.function),
+    Unary: lambda context: _unary(context, context.op.function),
+    Binary: lambda context: _binary(context, context.op.function),
+    Compare: lambda context: _binary(context, context.op.function),
     Clamp: _clamp,
     Cast: _cast,
     Convert: _convert,
     Reinterpret: _reinterpret,
-    Reduce: lambda source: _reduce(source, source.op.function),
-    Mean: lambda source: _reduce(source, "mean"),
+    Reduce: lambda context: _reduce(context, context.op.function),
+    Mean: lambda context: _reduce(context, "mean"),
     ArgExtreme: _position,
-    activations.Elu: lambda source: _activation(source, "Elu", source.op.alpha),
+    activations.Elu: lambda context: _activation(context, "Elu", context.op.alpha),
     activations.Gelu: _gelu,
-    activations.HardSwish: lambda source: _activation(source, "HardSwish"),
-    activations.LeakyRelu: lambda source: _activation(source, "LeakyReLu", source.op.alpha),
-    activations.Prelu: lambda source: source.layer("Prelu", _of_one_rank(source)),
-    activations.Rsqrt: lambda source: _unary(source, "rsqrt"),
-    activations.SquaredDifference: lambda source: _binary(source, "squared_difference"),
+    activations.HardSwish: lambda context: _activation(context, "HardSwish"),
+    activations.LeakyRelu: lambda context: _activation(context, "LeakyReLu", context.op.alpha),
+    activations.Prelu: lambda context: context.layer("Prelu", _of_one_rank(context)),
+    activations.Rsqrt: lambda context: _unary(context, "rsqrt"),
+    activations.SquaredDifference: lambda context: _binary(context, "squared_difference"),
     normalization.L2Normalize: _l2_normalize,
     normalization.LocalResponseNormalize: _local_response,
     normalization.LogSoftmax: _softmax,

@@ -12,10 +12,9 @@ import numpy as np
 from ulna.builder.recurrent import ACTIVATIONS
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.layers.recurrent import CELL_ACTIVATIONS, GATES, gate_fields
-from ulna.formats.armnn.tensors import const_tensor, info_of, tensor_of
+from ulna.formats.armnn.tensors import tensor_of
+from ulna.formats.armnn.writer.context import NodeContext, Translation
 from ulna.formats.armnn.writer.images import geometry
-from ulna.formats.armnn.writer.source import Source, Translation
-from ulna.ir.dims import static
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, INT32, TensorType, is_float
 from ulna.ops import recurrent
@@ -25,12 +24,12 @@ from ulna.ops.movement import concat, expand_dims, reshape, squeeze, transposed
 from ulna.ops.rearrange import split
 
 
-def _is_expressible(source: Source, channel_axis: int | None) -> bool:
+def _is_expressible(context: NodeContext, channel_axis: int | None) -> bool:
     """All floats; or bytes in and out, with a bias in steps of the accumulator."""
-    x, weights, *bias = source.inputs
-    if not source.node.is_quantized:
+    x, weights, *bias = context.inputs
+    if not context.node.is_quantized:
         return is_float(x.dtype)
-    given, held, result = x.quantization, weights.quantization, source.result.quantization
+    given, held, result = x.quantization, weights.quantization, context.result.quantization
     if not (given and held and result) or given.axis is not None or result.axis is not None:
         return False
     if given.dtype != result.dtype or max(given.dtype.itemsize, held.dtype.itemsize) > 1:
@@ -48,98 +47,83 @@ def _is_expressible(source: Source, channel_axis: int | None) -> bool:
 
 
 def _weighted(
-    source: Source,
-    kind: str,
-    x: Value,
-    weights: Value,
-    result: TensorType,
-    holds: bool,
-    **descriptor: Any,
+    context: NodeContext, kind: str, x: Value, weights: Value, result: TensorType, **descriptor: Any
 ) -> Value:
-    """A layer that `holds` its weights and bias, or else reads them."""
-    bias = source.inputs[2:]
-    descriptor["bias_enabled"] = bool(bias)
-    if not holds:
-        return source.layer(kind, [x, weights, *bias], result, **descriptor)
-    held = dict(zip(("weights", "biases"), map(tensor_of, (weights, *bias)), strict=False))
-    if kind == "DepthwiseConvolution2d":
-        held["weights"] = _old_depthwise_weights(weights, int(x.shape[-1]))
-    return source.layer(kind, [x], result, held, **descriptor)
+    """A layer whose inputs are `x`, `weights` and the node's bias, if it has one."""
+    bias = context.inputs[2:]
+    return context.layer(kind, [x, weights, *bias], result, bias_enabled=bool(bias), **descriptor)
 
 
-def _old_depthwise_weights(weights: Value, channels: int) -> schema.ConstTensor:
-    array = np.reshape(weights.data, (*static(weights.shape[1:3]), channels, -1))  # type: ignore[arg-type]
-    array, info = array.transpose(3, 2, 0, 1), info_of(weights.type)
-    info.dimensions, info.quantization_dim = array.shape, 0
-    return const_tensor(array, info)
-
-
-def _convolution(source: Source) -> Value | None:
-    op, (x, weights, *bias), result = source.op, source.inputs, source.result
-    if not _is_expressible(source, 0):
+def _convolution(context: NodeContext) -> Value | None:
+    op, (x, weights, *bias), result = context.op, context.inputs, context.result
+    if not _is_expressible(context, 0):
         return None
     if x.rank == 3:
-        return _in_two_dimensions(source)
+        return _in_two_dimensions(context)
     fields = {**geometry(op.strides, op.pads, op.dilations), "data_layout": "NHWC"}
     if x.rank == 4 and op.groups == 1:
-        return _weighted(source, "Convolution2d", x, weights, result, source.old, **fields)
+        return _weighted(context, "Convolution2d", x, weights, result, **fields)
     if x.rank == 4 and weights.shape[-1] == 1:
         weights = transposed(weights, (3, 1, 2, 0))
-        return _weighted(source, "DepthwiseConvolution2d", x, weights, result, source.old, **fields)
-    if x.rank == 5 and op.groups == 1 and not (source.old or source.node.is_quantized):
+        return _weighted(context, "DepthwiseConvolution2d", x, weights, result, **fields)
+    if x.rank == 5 and op.groups == 1 and not context.node.is_quantized:
         weights, fields["data_layout"] = transposed(weights, (1, 2, 3, 4, 0)), "NDHWC"
-        return _weighted(source, "Convolution3d", x, weights, result, False, **fields)
-    if op.groups == 1 or source.node.is_quantized:
+        return _weighted(context, "Convolution3d", x, weights, result, **fields)
+    if op.groups == 1 or context.node.is_quantized:
         return None
     cut = (split(x, op.groups, -1), *(split(v, op.groups, 0) for v in (weights, *bias)))
     single = dataclasses.replace(op, groups=1)
     return concat([single(*group) for group in zip(*cut, strict=True)], -1)
 
 
-def _in_two_dimensions(source: Source) -> Value:
-    op, (x, weights, *bias) = source.op, source.inputs
+def _in_two_dimensions(context: NodeContext) -> Value:
+    op, (x, weights, *bias) = context.op, context.inputs
     flat = type(op)((1, *op.strides), ((0, 0), *op.pads), (1, *op.dilations), op.groups)
     operands = expand_dims(x, 1), expand_dims(weights, 1), *bias
-    return squeeze(flat(*operands, quantization=source.result.quantization), 1)
+    return squeeze(flat(*operands, quantization=context.result.quantization), 1)
 
 
-def _transpose_convolution(source: Source) -> Value | None:
-    op, (x, weights, *bias) = source.op, source.inputs
+def fits_transpose_convolution(context: NodeContext) -> bool:
+    """Whether a TransposeConvolution2d layer can express the node."""
+    op = context.op
     plain = op.groups == 1 and op.dilations == (1, 1) and min(map(min, op.pads)) >= 0
-    if not (plain and _is_expressible(source, None)):
+    return plain and _is_expressible(context, None)
+
+
+def _transpose_convolution(context: NodeContext) -> Value | None:
+    """In every release, this layer has its weights and bias in its own table."""
+    if not fits_transpose_convolution(context):
         return None
-    if source.old and x.shape[0] != 1:
-        # That release infers the wrong shape for a larger batch.
-        images, held = split(x, int(x.shape[0]), 0), source.result.quantization
-        return concat([op(image, weights, *bias, quantization=held) for image in images], 0)
-    fields = {**geometry(op.strides, op.pads), "data_layout": "NHWC"}
-    return _weighted(source, "TransposeConvolution2d", x, weights, source.result, True, **fields)
+    op, (x, weights, *bias) = context.op, context.inputs
+    tensors = dict(zip(("weights", "biases"), map(tensor_of, (weights, *bias)), strict=False))
+    fields = {**geometry(op.strides, op.pads), "data_layout": "NHWC", "bias_enabled": bool(bias)}
+    return context.layer("TransposeConvolution2d", [x], context.result, tensors, **fields)
 
 
-def _fully_connected(source: Source) -> Value | None:
-    x, weights, *_ = source.inputs
-    if x.dtype != weights.dtype or not _is_expressible(source, None if source.old else 0):
+def _fully_connected(context: NodeContext) -> Value | None:
+    x, weights, *_ = context.inputs
+    if x.dtype != weights.dtype or not _is_expressible(context, 0):
         return None
     rows = reshape(x, (-1, weights.shape[1]))
-    result = source.result.with_shape((rows.shape[0], weights.shape[0]))
+    result = context.result.with_shape((rows.shape[0], weights.shape[0]))
     fields = {"transpose_weight_matrix": True, "constant_weights": weights.data is not None}
-    product = _weighted(source, "FullyConnected", rows, weights, result, source.old, **fields)
-    return reshape(product, source.result.shape)
+    product = _weighted(context, "FullyConnected", rows, weights, result, **fields)
+    return reshape(product, context.result.shape)
 
 
-def _matmul(source: Source) -> Value | None:
-    a, b, *bias = source.inputs
-    if b.rank == 2 and b.data is not None and (source.node.is_quantized or is_float(a.dtype)):
+def _matmul(context: NodeContext) -> Value | None:
+    a, b, *bias = context.inputs
+    if b.rank == 2 and b.data is not None and (context.node.is_quantized or is_float(a.dtype)):
         weights = transposed(b, (1, 0))
-        return FullyConnected()(a, weights, *bias, quantization=source.result.quantization)
-    if not _is_expressible(source, None) or a.dtype != b.dtype or (bias and a.quantization):
+        return FullyConnected()(a, weights, *bias, quantization=context.result.quantization)
+    if not _is_expressible(context, None) or a.dtype != b.dtype or (bias and a.quantization):
         return None
-    return sum(bias, source.layer("BatchMatMul", [a, b]))
+    return sum(bias, context.layer("BatchMatMul", [a, b]))
 
 
-def _lstm_parameters(source: Source) -> dict[str, Value] | None:
+def _lstm_parameters(context: NodeContext) -> dict[str, Value] | None:
     """An LSTM's tensors under Arm NN's names, if it has names for them all."""
-    gates, named = source.op.by_role(source.inputs[3:])
+    gates, named = context.op.by_role(context.inputs[3:])
     if "forget" not in gates or "lengths" in named or gates["candidate"].peephole:
         return None
     tensors: dict[Any, Value | None] = {"projection_weights": named.get("projection")}
@@ -156,13 +140,13 @@ def _lstm_parameters(source: Source) -> dict[str, Value] | None:
     return {name: value for name, value in tensors.items() if value}
 
 
-def _lstm(source: Source) -> Sequence[Value] | None:
+def _lstm(context: NodeContext) -> Sequence[Value] | None:
     """One layer for each step, since Arm NN's sequence layer does not fill in its last states."""
-    op, (x, hidden, cell, *_), tensors = source.op, source.inputs, _lstm_parameters(source)
+    op, (x, hidden, cell, *_), tensors = context.op, context.inputs, _lstm_parameters(context)
     numbers = {ACTIVATIONS[name]: number for number, name in CELL_ACTIVATIONS.items()}
     usual = (op.reverse, op.gate_clip, op.gate_activation) == (False, math.inf, recurrent.SIGMOID)
     one_activation = op.cell_activation == op.candidate_activation and op.cell_activation in numbers
-    if not (tensors and usual and one_activation) or source.node.is_quantized:
+    if not (tensors and usual and one_activation) or context.node.is_quantized:
         return None
     held = {"parameters": schema.LstmParameters(**{n: tensor_of(v) for n, v in tensors.items()})}
     coupled = "input_to_input_weights" not in tensors
@@ -179,7 +163,7 @@ def _lstm(source: Source) -> Sequence[Value] | None:
     types, outputs = [scratch, hidden.type, cell.type, hidden.type], []
     for step in range(int(x.shape[0])):
         operands = [x[step], hidden, cell]
-        _, hidden, cell, output = source.layer_results("Lstm", operands, types, held, **fields)
+        _, hidden, cell, output = context.layer_results("Lstm", operands, types, held, **fields)
         outputs.append(output[None])
     return concat(outputs, 0), hidden, cell
 

@@ -11,13 +11,12 @@ import numpy as np
 from ulna.builder.images import tensorflow_resize
 from ulna.formats.armnn.descriptors import AXES
 from ulna.formats.armnn.tensors import tensor_of
-from ulna.formats.armnn.writer.source import Source, Translation
+from ulna.formats.armnn.writer.context import NodeContext, Translation
 from ulna.ir.dims import Shape, static
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT8, UINT8, Array, is_float
 from ulna.ops import rearrange
 from ulna.ops.detection import DetectionPostProcess
-from ulna.ops.elementwise import unary
 from ulna.ops.indexing import take
 from ulna.ops.known import known_numbers
 from ulna.ops.movement import Pads, expand_dims, squeeze
@@ -38,21 +37,24 @@ def geometry(
     return fields
 
 
-def _pool(source: Source) -> Value | None:
-    op, x = source.op, source.x
+def fits_pooling(context: NodeContext) -> bool:
+    """Whether a Pooling2d or Pooling3d layer can express the node."""
+    op, x = context.op, context.x
     real = is_float(x.type.real.dtype) or (op.function == "max" and x.dtype in (INT8, UINT8))
     if op.function == "add" or set(op.dilations) != {1} or x.rank > 5 or not real:
+        return False
+    return not any(max(pair) >= taps for pair, taps in zip(op.pads, op.window, strict=True))
+
+
+def _pool(context: NodeContext) -> Value | None:
+    if not fits_pooling(context):
         return None
-    if any(max(pair) >= taps for pair, taps in zip(op.pads, op.window, strict=True)):
-        return None
-    if op.function == "l2" and source.old:
-        mean = dataclasses.replace(op, function="average")
-        return None if source.node.is_quantized else unary("sqrt", mean(x * x))
+    op, x = context.op, context.x
     if x.rank == 3:
         geometry_2d = {"window": (1, *op.window), "strides": (1, *op.strides), "dilations": (1, 1)}
         flat = dataclasses.replace(op, pads=((0, 0), *op.pads), **geometry_2d)
-        return squeeze(flat(expand_dims(x, 1), quantization=source.result.quantization), 1)
-    return source.layer(
+        return squeeze(flat(expand_dims(x, 1), quantization=context.result.quantization), 1)
+    return context.layer(
         f"Pooling{x.rank - 2}d",
         pool_type=op.function.title(),
         output_shape_rounding="Ceiling" if op.rounds_up else "Floor",
@@ -69,9 +71,9 @@ def _samples(op: Resize, shape: Shape) -> Array:
     return np.concatenate([known_numbers(each, "a position") for each in places])
 
 
-def _resize(source: Source) -> Value | None:
+def _resize(context: NodeContext) -> Value | None:
     """By whichever of Arm NN's three conventions samples the same places."""
-    op, x = source.op, source.x
+    op, x = context.op, context.x
     layout = {(1, 2): "NHWC", (2, 3): "NCHW"}.get(op.axes)
     plain = op.method != "cubic" and not op.antialias and op.convention != "tf_crop_and_resize"
     if not (layout and plain and x.rank == 4 and is_float(x.type.real.dtype)):
@@ -79,7 +81,7 @@ def _resize(source: Source) -> Value | None:
     for corners, centres in ((False, False), (False, True), (True, False)):
         theirs = tensorflow_resize(op.axes, op.sizes, op.method, corners, centres)
         if np.allclose(_samples(theirs, x.shape), _samples(op, x.shape), rtol=1e-6, atol=1e-6):
-            return source.layer(
+            return context.layer(
                 "Resize",
                 target_height=int(op.sizes[0]),
                 target_width=int(op.sizes[1]),
@@ -96,32 +98,32 @@ def _channel_order(x: Value, groups: int) -> Value:
     return take(x, constant(np.arange(int(x.shape[3])).reshape(groups, -1).T.ravel()), 3)
 
 
-def _depth_to_space(source: Source) -> Value:
-    x, depth = source.x, int(source.result.shape[3])
-    x = _channel_order(x, depth) if source.op.channel_major else x
-    return source.layer("DepthToSpace", [x], block_size=source.op.block)
+def _depth_to_space(context: NodeContext) -> Value:
+    x, depth = context.x, int(context.result.shape[3])
+    x = _channel_order(x, depth) if context.op.channel_major else x
+    return context.layer("DepthToSpace", [x], block_size=context.op.block)
 
 
-def _space_to_depth(source: Source) -> Value:
-    result = source.layer("SpaceToDepth", block_size=source.op.block)
-    return _channel_order(result, source.op.block**2) if source.op.channel_major else result
+def _space_to_depth(context: NodeContext) -> Value:
+    result = context.layer("SpaceToDepth", block_size=context.op.block)
+    return _channel_order(result, context.op.block**2) if context.op.channel_major else result
 
 
-def _batch(source: Source, margins: str) -> Value | None:
-    if (source.x.rank, len(source.op.blocks)) != (4, 2):
+def _batch(context: NodeContext, margins: str) -> Value | None:
+    if (context.x.rank, len(context.op.blocks)) != (4, 2):
         return None
-    fields = {"block_shape": source.op.blocks, margins: (0,) * 4}
-    return source.layer(f"{source.op.name}Nd", **fields)
+    fields = {"block_shape": context.op.blocks, margins: (0,) * 4}
+    return context.layer(f"{context.op.name}Nd", **fields)
 
 
-def _detection(source: Source) -> Sequence[Value] | None:
-    op, (encodings, scores, anchors) = source.op, source.inputs
+def _detection(context: NodeContext) -> Sequence[Value] | None:
+    op, (encodings, scores, anchors) = context.op, context.inputs
     if (encodings.shape[0], encodings.shape[2], scores.shape[2]) != (1, 4, op.classes + 1):
         return None
-    return source.layer_results(
+    return context.layer_results(
         "DetectionPostProcess",
         [encodings, scores],
-        [value.type for value in source.node.outputs],
+        [value.type for value in context.node.outputs],
         {"anchors": tensor_of(anchors)},
         max_detections=op.max_detections,
         max_classes_per_detection=op.classes_per_detection,
@@ -140,6 +142,6 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     DetectionPostProcess: _detection,
     rearrange.DepthToSpace: _depth_to_space,
     rearrange.SpaceToDepth: _space_to_depth,
-    rearrange.BatchToSpace: lambda source: _batch(source, "crops"),
-    rearrange.SpaceToBatch: lambda source: _batch(source, "pad_list"),
+    rearrange.BatchToSpace: lambda context: _batch(context, "crops"),
+    rearrange.SpaceToBatch: lambda context: _batch(context, "pad_list"),
 }

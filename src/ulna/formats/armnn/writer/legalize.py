@@ -7,28 +7,27 @@ Arm NN's reference backend does too, and any other is decomposed; the parts are 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ulna.builder.operands import folded
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn.tensors import info_of
 from ulna.formats.armnn.writer import arithmetic, contraction, images, movement
-from ulna.formats.armnn.writer.source import Source, Translation, Written
+from ulna.formats.armnn.writer.context import ArmnnLayer, NodeContext, Translation
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value, as_tuple
 from ulna.ir.rewrite import Replacement, Uses, rewrite
-from ulna.ir.types import FLOAT32
+from ulna.ir.types import FLOAT32, is_float
+from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Clamp
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Concat
 from ulna.ops.placeholders import StandIn
 from ulna.ops.quantized import Convert, RawIntegers, Reinterpret, dequantize, quantize
 from ulna.options import Options
-from ulna.passes.fuse_qdq import QDQ_FUSIONS, sink_dequantize
-from ulna.passes.litert_floats import quantizes_floats
 from ulna.passes.optimizer import Optimizer
-from ulna.passes.pipeline import CLEANING, SINKING
+from ulna.passes.pipeline import Purpose, canonicalize
 
 _TRANSLATIONS: dict[type[Op], Translation] = {
     **arithmetic.TRANSLATIONS,
@@ -40,11 +39,16 @@ _TRANSLATIONS: dict[type[Op], Translation] = {
 _CONVERSIONS = (Convert, Reinterpret, StandIn)
 
 
-def legalize(graph: Graph, old: bool) -> Graph:
-    """`graph` as `Written` nodes; or one error that lists all that Arm NN cannot express."""
+def translate(context: NodeContext) -> Value | Sequence[Value] | None:
+    """The node as layers of the latest release, and perhaps simpler operators; or None."""
+    return _TRANSLATIONS[type(context.op)](context)
+
+
+def legalize(graph: Graph, translation: Translation = translate) -> Graph:
+    """`graph` as `ArmnnLayer` nodes; or one error that lists all that Arm NN cannot express."""
     if vague := {n: list(v.shape) for n, v in graph.inputs.items() if not is_static(v.shape)}:
         raise UnsupportedError(f"Arm NN's format needs fixed shapes; give input_shapes for {vague}")
-    legalizer = _Legalizer(old)
+    legalizer = _Legalizer(translation)
     problems = legalizer.problems
     problems.update({f"the state {s.name!r}": "a network keeps none" for s in graph.states})
     for name, value in (*graph.inputs.items(), *graph.outputs.items()):
@@ -52,39 +56,22 @@ def legalize(graph: Graph, old: bool) -> Graph:
             info_of(value.type)
         except UnsupportedError as error:
             problems[f"the tensor {name!r}"] = str(error)
-    graph = rewrite(tidied(graph), legalizer)
+    # As under reference rounding, floats that the source model quantizes itself stay floats.
+    optimizer = Optimizer(Options(rounding="reference"))
+    graph = rewrite(canonicalize(graph, optimizer, Purpose.KEEP_LAYERS), legalizer)
     if problems:
         listed = "".join(f"\n  {what}: {why}" for what, why in problems.items())
         raise UnsupportedError(f"Arm NN's format cannot express:{listed}")
-    outputs = _for_old_reader(graph.outputs) if old else graph.outputs
-    return dataclasses.replace(graph, outputs=outputs, definitions=())
-
-
-def tidied(graph: Graph) -> Graph:
-    """Without the conversions and transposes that ONNX has round each layer."""
-    optimizer = Optimizer(Options())
-    graph = optimizer.simplify(graph, CLEANING)
-    graph = optimizer.sweep(graph, [sink_dequantize] if quantizes_floats(graph) else QDQ_FUSIONS)
-    return optimizer.simplify(optimizer.sweep(graph, SINKING, revisit=False), CLEANING)
-
-
-def _for_old_reader(outputs: Mapping[str, Value]) -> dict[str, Value]:
-    """Release 20.08 takes the type of output `n` from slot `n` of the layer that gives it."""
-    result = {}
-    for n, (name, value) in enumerate(outputs.items()):
-        slots = value.node.outputs if value.node else (value,)
-        found = n < len(slots) and slots[n].type == value.type
-        result[name] = value if found else movement.with_slots(value, n + 1)
-    return result
+    return dataclasses.replace(graph, definitions=())
 
 
 class _Legalizer:
-    def __init__(self, old: bool) -> None:
-        self.old = old
+    def __init__(self, translation: Translation) -> None:
+        self.translation = translation
         self.problems: dict[str, str] = {}
 
     def __call__(self, node: Node, uses: Uses) -> Replacement:
-        if isinstance(node.op, Written):
+        if isinstance(node.op, ArmnnLayer):
             return None
         try:
             parts = as_tuple(self._parts(node))
@@ -100,9 +87,9 @@ class _Legalizer:
         if isinstance(node.op, RawIntegers):
             return node.op.op(*node.inputs, quantization=node.output.quantization)
         reason = UnsupportedError(f"no layer computes this {node.op.name}")
-        if (translate := _TRANSLATIONS.get(type(node.op))) and _is_held_alike(node):
+        if type(node.op) in _TRANSLATIONS and _is_held_alike(node):
             try:
-                if (parts := translate(Source(node, self.old))) is not None:
+                if (parts := self.translation(NodeContext(node))) is not None:
                     return parts
             except UnsupportedError as error:
                 reason = error
@@ -110,9 +97,16 @@ class _Legalizer:
             raise reason
         if node.is_quantized and not (_only_moves(node) and not node.op.is_primitive):
             return _in_floats(node)
-        if (parts := node.op.decompose(*node.inputs)) is None:
+        if _decomposes_into_itself(node) or (parts := node.op.decompose(*node.inputs)) is None:
             raise reason
         return parts
+
+
+def _decomposes_into_itself(node: Node) -> bool:
+    """A FullyConnected decomposes into a MatMul, which constant float weights turn back again."""
+    if not isinstance(node.op, FullyConnected):
+        return False
+    return node.inputs[1].data is not None and is_float(node.inputs[0].dtype)
 
 
 def _is_constant(node: Node) -> bool:

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ulna.formats.armnn.descriptors import Coordinates, Origins, Views
-from ulna.formats.armnn.layers import in_a_row
-from ulna.formats.armnn.writer.source import Source, Translation, Written
+from ulna.formats.armnn.descriptors import Coordinates, Origins
+from ulna.formats.armnn.layers import consecutive_origins
+from ulna.formats.armnn.writer.context import NodeContext, Translation
 from ulna.ir.dims import Shape, product, static
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32
@@ -32,18 +32,20 @@ from ulna.ops.placeholders import StandIn
 from ulna.passes.quantization.conversion import quantize_number
 
 
-def _slice(source: Source) -> Value:
-    starts, sizes, steps = static(source.op.starts), static(source.op.sizes), source.op.steps
+def _slice(context: NodeContext) -> Value:
+    starts, sizes, steps = static(context.op.starts), static(context.op.sizes), context.op.steps
     if set(steps) == {1}:
-        return source.layer("Slice", begin=starts, size=sizes)
+        return context.layer("Slice", begin=starts, size=sizes)
     ends = [
         a + (n - 1) * s + (1 if s > 0 else -1) for a, n, s in zip(starts, sizes, steps, strict=True)
     ]
     to_the_front = sum(1 << axis for axis, end in enumerate(ends) if end < 0)
-    return source.layer("StridedSlice", begin=starts, end=ends, stride=steps, end_mask=to_the_front)
+    return context.layer(
+        "StridedSlice", begin=starts, end=ends, stride=steps, end_mask=to_the_front
+    )
 
 
-def _origins(origins: Sequence[Shape], axis: int = 0) -> dict[str, Any]:
+def origins_fields(origins: Sequence[Shape], axis: int = 0) -> dict[str, Any]:
     return {
         "concat_axis": axis,
         "num_views": len(origins),
@@ -52,118 +54,102 @@ def _origins(origins: Sequence[Shape], axis: int = 0) -> dict[str, Any]:
     }
 
 
-def _concat(source: Source) -> Value:
-    parts, axis = [part for part in source.inputs if part.type.size != 0], source.op.axis
-    return source.layer("Concat", parts, **_origins(in_a_row(parts, axis), axis))
+def _concat(context: NodeContext) -> Value:
+    parts, axis = [part for part in context.inputs if part.type.size != 0], context.op.axis
+    return context.layer("Concat", parts, **origins_fields(consecutive_origins(parts, axis), axis))
 
 
-def _split(source: Source) -> Sequence[Value]:
-    types = [value.type for value in source.node.outputs]
+def _split(context: NodeContext) -> Sequence[Value]:
+    types = [value.type for value in context.node.outputs]
     sizes = [Coordinates(data=static(type.shape)) for type in types]
-    table = Origins(**_origins(in_a_row(source.node.outputs, source.op.axis)))
-    return source.layer_results("Splitter", source.inputs, types, origins=table, view_sizes=sizes)
+    table = Origins(**origins_fields(consecutive_origins(context.node.outputs, context.op.axis)))
+    return context.layer_results("Splitter", context.inputs, types, origins=table, view_sizes=sizes)
 
 
-def with_slots(x: Value, count: int) -> Value:
-    """`x` from a layer that has `count` outputs of its type."""
-    sizes = [Coordinates(data=static(x.shape))] * count
-    table = Views(origins=Origins(**_origins([(0,) * x.rank] * count)), view_sizes=sizes)
-    return Written("Splitter", {"descriptor": table}, (x.type,) * count).apply([x]).outputs[0]
+def _pad(context: NodeContext) -> Value:
+    held, pads = context.result.quantization, static(itertools.chain(*context.op.pads))
+    value = quantize_number(context.op.value, held, "reference") if held else context.op.value
+    return context.layer("Pad", pad_list=pads, pad_value=value)
 
 
-def _pad(source: Source) -> Value:
-    held, pads = source.result.quantization, static(itertools.chain(*source.op.pads))
-    value = quantize_number(source.op.value, held, "reference") if held else source.op.value
-    return source.layer("Pad", pad_list=pads, pad_value=value)
-
-
-def _extend(source: Source) -> Value | None:
-    op = source.op
+def _extend(context: NodeContext) -> Value | None:
+    op = context.op
     reach = (max(pair) + (op.mode == "reflect") for pair in op.pads)
-    fits = all(far <= size for far, size in zip(reach, source.x.shape, strict=True))
-    if source.old or op.mode not in ("reflect", "symmetric") or not fits:
+    fits = all(far <= size for far, size in zip(reach, context.x.shape, strict=True))
+    if op.mode not in ("reflect", "symmetric") or not fits:
         return None
     pads = static(itertools.chain(*op.pads))
-    return source.layer("Pad", pad_list=pads, padding_mode=op.mode.title())
+    return context.layer("Pad", pad_list=pads, padding_mode=op.mode.title())
 
 
-def _tile(source: Source, x: Value, multiples: Sequence[int]) -> Value:
-    if not source.old:
-        return source.layer("Tile", [x], multiples=multiples)
-    for axis, (count, size) in enumerate(zip(multiples, static(x.shape), strict=True)):
-        x = take(x, iota(count * size, INT32) % size, axis) if count > 1 else x
-    return x
+def _broadcast(context: NodeContext) -> Value:
+    shape = context.result.shape
+    x = reshape(context.x, (1,) * (len(shape) - context.x.rank) + context.x.shape)
+    multiples = static(size // given for size, given in zip(shape, x.shape, strict=True))
+    return context.layer("Tile", [x], multiples=multiples)
 
 
-def _broadcast(source: Source) -> Value:
-    shape = source.result.shape
-    x = reshape(source.x, (1,) * (len(shape) - source.x.rank) + source.x.shape)
-    return _tile(
-        source, x, static(size // given for size, given in zip(shape, x.shape, strict=True))
-    )
+def _windows(context: NodeContext) -> Value:
+    op = context.op
+    starts = iota(context.result.shape[op.axis], INT32, 1) * op.stride
+    return take(context.x, starts + iota(op.size, INT32) * op.dilation, op.axis)
 
 
-def _windows(source: Source) -> Value:
-    op = source.op
-    starts = iota(source.result.shape[op.axis], INT32, 1) * op.stride
-    return take(source.x, starts + iota(op.size, INT32) * op.dilation, op.axis)
-
-
-def _indices(source: Source, indices: Sequence[Value]) -> list[Value]:
+def _indices(context: NodeContext, indices: Sequence[Value]) -> list[Value]:
     """As int32, and counted from the front where they are constants."""
     return [
         cast(index, INT32) if index.data is None else constant(index.data % int(size), INT32)
-        for index, size in zip(indices, source.x.shape[source.op.axis :], strict=False)
+        for index, size in zip(indices, context.x.shape[context.op.axis :], strict=False)
     ]
 
 
-def _coordinates(source: Source, indices: Sequence[Value]) -> Value:
+def _coordinates(context: NodeContext, indices: Sequence[Value]) -> Value:
     """A matrix with a row for each place."""
     shape = broadcast_shapes(*(index.shape for index in indices))
-    columns = [reshape(broadcast_to(index, shape), [-1]) for index in _indices(source, indices)]
+    columns = [reshape(broadcast_to(index, shape), [-1]) for index in _indices(context, indices)]
     return rearrange.stack(columns, 1)
 
 
-def _gather(source: Source) -> Value | None:
+def _gather(context: NodeContext) -> Value | None:
     """Whole rows of a matrix, which every release can gather."""
-    (x, *indices), axis, result = source.inputs, source.op.axis, source.result
+    (x, *indices), axis, result = context.inputs, context.op.axis, context.result
     if len(indices) > 1:
-        return _gather_nd(source) if axis == 0 else None
+        return _gather_nd(context) if axis == 0 else None
     outer, inner = product(x.shape[:axis]), product(x.shape[axis + 1 :])
     cube = move_axis(reshape(x, (outer, x.shape[axis], inner)), 1, 0)
-    operands = [reshape(cube, (x.shape[axis], -1)), reshape(_indices(source, indices)[0], [-1])]
+    operands = [reshape(cube, (x.shape[axis], -1)), reshape(_indices(context, indices)[0], [-1])]
     count = operands[1].shape[0]
-    rows = source.layer("Gather", operands, result.with_shape((count, outer * inner)))
+    rows = context.layer("Gather", operands, result.with_shape((count, outer * inner)))
     return reshape(move_axis(reshape(rows, (count, outer, inner)), 0, 1), result.shape)
 
 
-def _gather_nd(source: Source) -> Value:
-    x, *indices = source.inputs
-    places = _coordinates(source, indices)
-    rows = source.result.with_shape((places.shape[0], *x.shape[len(indices) :]))
-    return reshape(source.layer("GatherNd", [x, places], rows), source.result.shape)
+def _gather_nd(context: NodeContext) -> Value:
+    x, *indices = context.inputs
+    places = _coordinates(context, indices)
+    rows = context.result.with_shape((places.shape[0], *x.shape[len(indices) :]))
+    return reshape(context.layer("GatherNd", [x, places], rows), context.result.shape)
 
 
-def _scatter(source: Source) -> Value | None:
-    op, (x, updates, *indices) = source.op, source.inputs
+def _scatter(context: NodeContext) -> Value | None:
+    op, (x, updates, *indices) = context.op, context.inputs
     if op.axis or op.combine == "mul":
         return None
-    places = _coordinates(source, indices)
+    places = _coordinates(context, indices)
     rows = reshape(updates, (places.shape[0], *x.shape[len(indices) :]))
     function = "Update" if op.combine == "set" else op.combine.title()
-    return source.layer("ScatterNd", [x, places, rows], function=function)
+    return context.layer("ScatterNd", [x, places, rows], function=function)
 
 
-def _stack(source: Source) -> Value | None:
-    shape, count = static(source.x.shape), len(source.inputs)
+def _stack(context: NodeContext) -> Value | None:
+    shape, count = static(context.x.shape), len(context.inputs)
     if not shape:
         return None
-    return source.layer("Stack", axis=source.op.axis, num_inputs=count, input_shape=shape)
+    return context.layer("Stack", axis=context.op.axis, num_inputs=count, input_shape=shape)
 
 
-def _stand_in(source: Source) -> Sequence[Value]:
-    counts = {"num_inputs": len(source.inputs), "num_outputs": len(source.op.results)}
-    return source.layer_results("StandIn", source.inputs, source.op.results, None, **counts)
+def _stand_in(context: NodeContext) -> Sequence[Value]:
+    counts = {"num_inputs": len(context.inputs), "num_outputs": len(context.op.results)}
+    return context.layer_results("StandIn", context.inputs, context.op.results, None, **counts)
 
 
 TRANSLATIONS: dict[type[Op], Translation] = {
@@ -183,5 +169,5 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     rearrange.Extend: _extend,
     rearrange.Split: _split,
     rearrange.Stack: _stack,
-    rearrange.Tile: lambda s: _tile(s, s.x, static(s.op.multiples)),
+    rearrange.Tile: lambda s: s.layer("Tile", multiples=static(s.op.multiples)),
 }

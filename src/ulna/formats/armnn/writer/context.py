@@ -6,20 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ulna.errors import UnsupportedError
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.tensors import info_of
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.types import TensorType
 
-OLD_RELEASE = "20.08"
-_OLD_KINDS = set(list(schema.KINDS)[: list(schema.KINDS).index("Rank") + 1])
-
 # Gives the same results from layers and simpler operators, or None if it has no way to.
-Translation: TypeAlias = "Callable[[Source], Value | Sequence[Value] | None]"
+Translation: TypeAlias = "Callable[[NodeContext], Value | Sequence[Value] | None]"
 
 
-class Written(Op):
+class ArmnnLayer(Op):
     """A layer of the file. `fields` are those of its table, but for its base."""
 
     kind: str
@@ -32,9 +28,8 @@ class Written(Op):
 
 
 @dataclass
-class Source:
+class NodeContext:
     node: Node
-    old: bool
 
     @property
     def op(self) -> Any:
@@ -52,10 +47,6 @@ class Source:
     def result(self) -> TensorType:
         return self.node.outputs[0].type
 
-    def require_recent(self, what: str) -> None:
-        if self.old:
-            raise UnsupportedError(f"release {OLD_RELEASE} has no {what}")
-
     def layer_results(
         self,
         kind: str,
@@ -65,14 +56,11 @@ class Source:
         **descriptor: Any,
     ) -> Sequence[Value]:
         """The results of a layer that holds the tables `held`, and whose descriptor is as given."""
-        if kind not in _OLD_KINDS:
-            self.require_recent(kind)
         for type in (*(value.type for value in operands), *results):
-            if info_of(type).data_type == "Signed64":
-                self.require_recent("int64")
+            info_of(type)  # Raises if a file cannot hold such a tensor.
         table = schema.descriptor_of(kind)
         fields = {**(held or {}), **({"descriptor": table(**descriptor)} if table else {})}
-        return Written(kind, fields, tuple(results)).apply(operands).outputs
+        return ArmnnLayer(kind, fields, tuple(results)).apply(operands).outputs
 
     def layer(
         self,

@@ -14,24 +14,24 @@ from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, as_tuple
 from ulna.ir.types import DType
 
-Meaning: TypeAlias = "Callable[[Site], Value | Sequence[Value]]"
+Translation: TypeAlias = "Callable[[LayerContext], Value | Sequence[Value]]"
 
 
 @dataclass
-class Site:
+class LayerContext:
     builder: Builder
     table: Any
     inputs: Sequence[Value]
     declared: Sequence[schema.TensorInfo | None]
     features: schema.Features
 
-    def run(self, meaning: Meaning) -> Sequence[Value]:
-        results, slots = as_tuple(meaning(self)), len(self.declared)
+    def run(self, translation: Translation) -> Sequence[Value]:
+        results, slots = as_tuple(translation(self)), len(self.declared)
         require(len(results) == slots, f"it has {slots} output slots for {len(results)} results")
         return results
 
     @property
-    def d(self) -> Any:
+    def descriptor(self) -> Any:
         """The descriptor. Early files have none for some layers, which means its defaults."""
         return self.table.descriptor or schema.descriptor_of(self.table.kind)()
 
@@ -43,25 +43,31 @@ class Site:
     def x(self) -> Value:
         return self.operands(1)[0]
 
-    def held(self, name: str) -> Value:
+    def embedded_tensor(self, name: str) -> Value:
         return value_of(present(getattr(self.table, name), f"the {name} tensor"))
 
     def weighted(self) -> tuple[Value, Value, Value | None]:
         """The input, the weights and the bias. Weights held by the layer win over any flag."""
-        biased = self.d.bias_enabled
+        biased = self.descriptor.bias_enabled
         if getattr(self.table, "weights", None):
             require(self.inputs, "it has no input")
-            return self.inputs[0], self.held("weights"), self.held("biases") if biased else None
+            return (
+                self.inputs[0],
+                self.embedded_tensor("weights"),
+                self.embedded_tensor("biases") if biased else None,
+            )
         x, weights, *bias = self.operands(3 if biased else 2)
         return x, weights, next(iter(bias), None)
 
     def along(self, prefix: str, count: int) -> list[int]:
         """The descriptor's "pool", "stride" or "dilation" for each of `count` spatial axes."""
         suffixes = [axis[0 if prefix == "pool" else 1] for axis in AXES[-count:]]
-        return [getattr(self.d, f"{prefix}_{suffix}") for suffix in suffixes]
+        return [getattr(self.descriptor, f"{prefix}_{suffix}") for suffix in suffixes]
 
     def pads(self, count: int) -> list[list[int]]:
-        return [[getattr(self.d, f"pad_{side}") for side in axis[2:]] for axis in AXES[-count:]]
+        return [
+            [getattr(self.descriptor, f"pad_{side}") for side in axis[2:]] for axis in AXES[-count:]
+        ]
 
     @property
     def dtype(self) -> DType | None:
