@@ -7,8 +7,8 @@ import pytest
 
 from tests.passes.helpers import channels_first, conv, floats, names, noise, of, optimized
 from tests.support.graphs import random_case
-from ulna.ir.graph import Graph, State, sort_nodes
-from ulna.ir.nodes import Layer, Value, origin
+from ulna.ir.graph import Graph, State
+from ulna.ir.nodes import Layer, Value, origin, sort_nodes
 from ulna.ir.rewrite import rewrite
 from ulna.ops.activations import Gelu
 from ulna.ops.elementwise import Clamp, Unary

@@ -7,8 +7,7 @@ from typing import Unpack
 
 from ulna.builder.core import BuilderBase, LayerOptions, layer
 from ulna.ir.conditions import require
-from ulna.ir.graph import sort_nodes
-from ulna.ir.nodes import Value
+from ulna.ir.nodes import Value, sort_nodes
 from ulna.ir.types import TensorType
 from ulna.ops.elementwise import Select, cast
 from ulna.ops.movement import reshape

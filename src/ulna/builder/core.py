@@ -13,8 +13,8 @@ from ulna.builder.operands import TensorLike, checked_dtype, make_constant, oper
 from ulna.errors import ModelError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, symbol
-from ulna.ir.graph import Graph, State, sort_nodes
-from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple
+from ulna.ir.graph import Graph, State
+from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, sort_nodes
 from ulna.ir.types import FLOAT32, Quantization, TensorType
 from ulna.ir.verify import verify
 from ulna.ops.host import collect_definitions

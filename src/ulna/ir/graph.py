@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ulna.errors import InputError
 from ulna.ir.conditions import Condition
-from ulna.ir.importer import Importer
-from ulna.ir.nodes import Layer, Node, Value, as_tuple
+from ulna.ir.nodes import Layer, Node, Value, as_tuple, sort_nodes
 from ulna.ir.types import Array, TensorType
 
 
@@ -21,6 +20,17 @@ class State(NamedTuple):
     current: Value
     next: Value
     initial: Array
+
+
+class Rebuilder(Protocol):
+    """What a graph knows of the `Importer` that made it: that it can make the graph again."""
+
+    def build(
+        self,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        outputs: Sequence[str] = (),
+        signature: str | None = None,
+    ) -> Graph: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +52,7 @@ class Graph:
     tensors: Mapping[str, Value] = field(default_factory=dict)
     default_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    importer: Importer | None = None
+    importer: Rebuilder | None = None
     cacheable: bool = True
 
     @staticmethod
@@ -107,18 +117,6 @@ class Graph:
             types = ", ".join(str(value.type) for value in node.outputs)
             lines.append(f"{results} = {node.op}({operands}) : {types}")
         return "\n".join([*lines, f"return {', '.join(map(show, self.results))}"])
-
-
-def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
-    """The nodes that compute `results` from `given` values, in the order they were made."""
-    found: set[Node] = set()
-    pending = list(results)
-    while pending:
-        value = pending.pop()
-        if value.node and value.node not in found and value not in given:
-            found.add(value.node)
-            pending += value.node.inputs
-    return sorted(found, key=lambda node: node.serial)
 
 
 def checked_graph(graph: object) -> Graph:

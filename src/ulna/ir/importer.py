@@ -6,14 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 from weakref import WeakSet
 
 from ulna.errors import InputError
+from ulna.ir.graph import Graph
 from ulna.limits import bounded
-
-if TYPE_CHECKING:
-    from ulna.ir.graph import Graph
 
 _built: WeakSet[Graph] = WeakSet()
 

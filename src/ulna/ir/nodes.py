@@ -7,10 +7,12 @@ afterwards: a rewrite makes new nodes. So a value is all that is needed to reach
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from functools import cache
+from importlib import import_module
 from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
@@ -51,9 +53,20 @@ def origin(*layers: Layer) -> Iterator[None]:
         _origin.reset(token)
 
 
+@cache
+def _syntax() -> Mapping[str, Callable[..., Value]]:
+    """The functions behind `+`, `@`, `[]` and the rest, loaded when one is first used.
+
+    They make operators, which are defined on top of this module. Finding them by name lets a
+    model that comes from the cache use `Value` without importing any operator.
+    """
+    functions: Mapping[str, Callable[..., Value]] = import_module("ulna.ops.syntax").FUNCTIONS
+    return functions
+
+
 def _overload(name: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
-        return Value.syntax[name](other, self) if swapped else Value.syntax[name](self, other)
+        return _syntax()[name](other, self) if swapped else _syntax()[name](self, other)
 
     return method
 
@@ -66,8 +79,6 @@ class Value:
 
     __slots__ = ("__weakref__", "data", "node", "type")
     __array_ufunc__ = None
-    # Filled by `ulna.ops`, which defines the operators that this syntax stands for.
-    syntax: ClassVar[dict[str, Callable[..., Value]]] = {}
 
     def __init__(self, type: TensorType, node: Node | None = None, data: Array | None = None):
         self.type, self.node, self.data = type, node, data
@@ -105,13 +116,13 @@ class Value:
     __matmul__ = _overload("matmul")
 
     def __neg__(self) -> Value:
-        return Value.syntax["neg"](self)
+        return _syntax()["neg"](self)
 
     def __invert__(self) -> Value:
-        return Value.syntax["not"](self)
+        return _syntax()["not"](self)
 
     def __getitem__(self, key: Any) -> Value:
-        return Value.syntax["subscript"](self, key)
+        return _syntax()["subscript"](self, key)
 
     def __repr__(self) -> str:
         source = self.node.op.name if self.node else "input" if self.data is None else "constant"
@@ -235,8 +246,6 @@ class Op:
 
     def infer(self, *operands: Any) -> TensorType | Sequence[TensorType]:
         """The types of the results; a `ModelError` if the operands' types break a rule."""
-        from ulna.ir.graph import sort_nodes
-
         results = as_tuple(self.decompose(*map(Value, operands)))
         for node in sort_nodes(results):
             conditions.recorded.get([]).extend(node.conditions)
@@ -288,6 +297,18 @@ class Op:
             elif given and not self.takes_quantized_types:
                 raise ModelError(f"{self.name}: a result of {type.dtype} cannot be quantized")
         return Node(self, operands, types, found)
+
+
+def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
+    """The nodes that compute `results` from `given` values, in the order they were made."""
+    found: set[Node] = set()
+    pending = list(results)
+    while pending:
+        value = pending.pop()
+        if value.node and value.node not in found and value not in given:
+            found.add(value.node)
+            pending += value.node.inputs
+    return sorted(found, key=lambda node: node.serial)
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from ulna.errors import UndecidedError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, Symbol, fresh_symbol, symbols_of
-from ulna.ir.graph import Graph, sort_nodes
-from ulna.ir.nodes import Node, Value
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value, sort_nodes
 from ulna.ir.rewrite import parameters
 from ulna.ir.types import Array, TensorType
 from ulna.ops.host import DefineSizes, Host, HostOp

@@ -17,8 +17,7 @@ import numpy as np
 from ulna.errors import UndecidedError
 from ulna.ir import dims
 from ulna.ir.dims import Call, Dim, Expr, Shape
-from ulna.ir.graph import sort_nodes
-from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.nodes import Node, Value, constant, sort_nodes
 from ulna.ir.types import Array, is_integer
 from ulna.limits import spend_memory
 from ulna.ops.control import While

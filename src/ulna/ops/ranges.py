@@ -16,8 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ulna.ir.dims import static
-from ulna.ir.graph import sort_nodes
-from ulna.ir.nodes import Node, Value
+from ulna.ir.nodes import Node, Value, sort_nodes
 from ulna.ir.types import INT32, INT64, Array, DType, is_float, is_integer, limits
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.conv_transpose import ConvTranspose

@@ -17,9 +17,9 @@ import numpy as np
 
 from ulna.errors import UnsupportedError
 from ulna.ir.dims import Symbol, fresh_symbol
-from ulna.ir.graph import Graph, State, sort_nodes
+from ulna.ir.graph import Graph, State
 from ulna.ir.importer import Importer, is_as_built
-from ulna.ir.nodes import Node, Op, Value
+from ulna.ir.nodes import Node, Op, Value, sort_nodes
 from ulna.ir.types import as_dtype
 from ulna.pickling import names
 
@@ -27,7 +27,7 @@ _CHOICES = ("external", "shapes", "outputs", "signature", "unshared_dims")
 
 
 def encode(graph: Graph) -> dict[str, Any]:
-    importer = graph.importer and _encode_importer(graph.importer)
+    importer = _encode_importer(graph.importer) if isinstance(graph.importer, Importer) else None
     # Translating the file again would need the operators that this program has registered.
     needs_registry = not graph.cacheable and not _holds_functions(graph)
     if is_as_built(graph) and not needs_registry:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ulna.ir.dims import Symbol, symbols_of
-from ulna.ir.graph import Graph, sort_nodes
-from ulna.ir.nodes import Node, Value
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value, sort_nodes
 from ulna.ops.host import DefineSizes, Dispatch, HostOp
 from ulna.runtime.contents import all_nodes, bodies, mentioned, symbols_in
 from ulna.runtime.partition import subgraph

@@ -9,7 +9,7 @@ import stat
 import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from ulna.errors import InputError
 from ulna.runtime.cache import Cache
@@ -17,6 +17,7 @@ from ulna.runtime.identity import content_digest, stamp
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
+    from ulna.ir.importer import Importer
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Source"
 
@@ -104,8 +105,7 @@ class ApartSource(Source):
         self.can_be_read_again = source.can_be_read_again
 
     def read(self) -> Graph:
-        importer = self._source.read().importer
-        assert importer is not None
+        importer = cast("Importer", self._source.read().importer)
         return dataclasses.replace(importer, unshared_dims=True).build()
 
     def digest(self, cache: Cache) -> str | None:

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from ulna.errors import ModelError, UndecidedError, UnsupportedError
 from ulna.ir.dims import Dim, is_static, static
-from ulna.ir.graph import Graph, sort_nodes
-from ulna.ir.nodes import Node, Op, Operand, Value, as_tuple, constant, origin
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Op, Operand, Value, as_tuple, constant, origin, sort_nodes
 from ulna.ir.types import (
     INT8,
     INT16,
