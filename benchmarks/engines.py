@@ -10,6 +10,7 @@ from typing import Any
 import ulna
 from ulna.ir.types import Array
 from ulna.tools.peers import OWN_ENGINES, LiteRT, OnnxRuntime, Peer
+from ulna.tools.performance.latency import prepare_for
 
 
 class Ulna(Peer):
@@ -20,7 +21,9 @@ class Ulna(Peer):
         self.options = options
 
     def bind(self, arrays: Sequence[Array]) -> Callable[[], Any]:
-        return partial(ulna.load(self.path, threads=self.threads, **self.options).run, *arrays)
+        model = ulna.load(self.path, threads=self.threads, **self.options)
+        prepare_for(model, arrays)
+        return partial(model.run, *arrays)
 
 
 class OpenVINO(Peer):

@@ -56,6 +56,7 @@ def as_onnxruntime(entry: Entry, threads: int) -> Front:
     options = onnxruntime.SessionOptions(intra_op_num_threads=threads)
     session = onnxruntime.InferenceSession(entry.path, options)
     feed = {arg.name: x for arg, x in zip(session.get_inputs(), entry.arrays, strict=True)}
+    session.ulna_model.prepare(feed)
     return partial(session.run, None, feed), session.ulna_model
 
 

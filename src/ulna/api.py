@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulna.errors import InputError
-from ulna.limits import out_of_memory
+from ulna.logs import log
+from ulna.runtime.compiling.graphs import building
+from ulna.runtime.context import Context
 from ulna.runtime.engine import Engine
 from ulna.runtime.model import Model
 from ulna.runtime.settings import Settings
@@ -20,7 +24,7 @@ if TYPE_CHECKING:
 
 def read(source: Location) -> Graph:
     """The layers of a model, as its file has them. `source` is as for `load`."""
-    return open_source(source).read()
+    return building(lambda: open_source(source).read())
 
 
 def write(
@@ -37,28 +41,25 @@ def write(
     """
     from ulna import formats
     from ulna.ir.graph import checked_graph
-    from ulna.runtime.selection import select
+    from ulna.runtime.compiling.selection import select
 
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path to write to, but got a {type(path).__name__}")
     given = Settings.parse({"input_shapes": input_shapes}).input_shapes
     shapes = {**checked_graph(graph).default_shapes, **given}
-    fixed = select(graph, Settings.parse({"input_shapes": shapes}))
-    return formats.write(fixed, Path(path), **options)
+    settings = Settings.parse({"input_shapes": shapes})
+    return building(lambda: formats.write(select(graph, settings), Path(path), **options))
 
 
 def compile(graph: Graph, **options: Any) -> Model:
     """A model that runs `graph`. The options are those of `load`."""
     from ulna.ir.graph import checked_graph
 
-    return _model(GraphSource(checked_graph(graph)), Settings.parse(options))
+    return building(lambda: _model(GraphSource(checked_graph(graph)), Settings.parse(options)))
 
 
 def _model(source: Source, settings: Settings) -> Model:
-    try:
-        return Model(Engine(source, settings))
-    except MemoryError as error:
-        raise out_of_memory(error) from None
+    return Model(Engine(source, Context(settings)))
 
 
 def load(source: Location, **options: Any) -> Model:
@@ -76,10 +77,47 @@ def load(source: Location, **options: Any) -> Model:
         input_shapes: shapes by name, to fix dynamic inputs.
         outputs: the names of any tensors, to have in place of the model's outputs.
         backend_options: a dict of options for each backend's name.
+        specialize: False compiles nothing in the background, so results keep the same bits.
         cache_dir: where compiled code is kept, or False for nowhere.
         dump_dir: where to write the graph after each pass, and the generated code.
         allocator: an object with `allocate` and `free`, which gives the working memory.
         rewrite_limit, verify_passes: stop the optional rewrites early; check each pass's result.
     """
+
+    def load_model() -> Model:
+        settings = Settings.parse(options)
+        return _model(open_source(source), settings)
+
+    return building(load_model)
+
+
+def fill_cache(source: Location, **options: Any) -> Path:
+    """Compile all that a later `load` with these options needs, and give the cache's folder.
+
+    `isa` and `threads` describe the machine that will run it, and may exceed this one. Code for
+    `input_shapes` serves both a load with that option, and a load without it that meets them.
+    """
     settings = Settings.parse(options)
-    return _model(open_source(source), settings)
+    threads = options.get("threads") or settings.options.threads
+    target = dataclasses.replace(settings.options, threads=threads, ahead_of_time=True)
+    fixed = dataclasses.replace(settings, options=target)
+    file, shapes = open_source(source), settings.input_shapes
+    if Context(fixed).cache.folder is None:
+        raise InputError("there is no cache to fill: it is off or unsafe, or the backend has none")
+    model = building(lambda: _model(file, dataclasses.replace(fixed, input_shapes={})))
+    model.prepare()
+    engine = model._engine
+    if shapes:
+        building(lambda: _model(file, fixed))
+        # These shapes may resize a static input, which only the option can do.
+        with suppress(InputError):
+            sizes = engine.sizes(model._zeros(shapes))
+            building(lambda: engine.serving(sizes).code.prepare(sizes))
+    if engine.has_deferred_layers:
+        log(__name__).warning("some layers depend on a run, and are compiled by the first")
+    if not engine.context.cache.has(engine.key):
+        raise InputError(
+            "the model cannot be cached: it is not repeatable, or the cache is unwritable"
+        )
+    assert target.cache_dir is not None
+    return target.cache_dir

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+from ulna.signals import stop_if_abandoned
 from ulna.system import usable_memory
 
 
@@ -32,6 +33,7 @@ class Limit:
 
     def spend(self, amount: int, what: str) -> None:
         """Add `amount` to the total of the enclosing `bounded` block, and `check` that total."""
+        stop_if_abandoned()
         if (spent := _spent.get()) is not None:
             spent[self] = amount = spent[self] + amount
         if amount > self.value:

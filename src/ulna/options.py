@@ -29,3 +29,5 @@ class Options:
     rewrite_limit: int | None = None
     verify_passes: bool = False
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # The code is for the cache and will not run here, so it may need more than this machine has.
+    ahead_of_time: bool = False

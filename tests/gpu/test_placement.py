@@ -24,7 +24,7 @@ from ulna.ir.nodes import Layer, Value, constant, origin
 from ulna.ir.types import FLOAT32, FLOAT64, INT64, TensorType, is_half
 from ulna.ops.elementwise import cast, unary
 from ulna.ops.indexing import Gather
-from ulna.runtime import variants
+from ulna.runtime.executing import table
 
 DEMO = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
 X = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
@@ -102,7 +102,7 @@ def of_any_batch(weights):
 
 
 def test_weights_are_uploaded_once_for_all_shapes_and_freed_with_the_model(monkeypatch):
-    monkeypatch.setattr(variants, "SPECIAL_BYTES", 200_000)
+    monkeypatch.setattr(table, "SPECIALIZED_BYTES", 200_000)
     weights, copies, real = np.tile(WEIGHTS, (1, 8)), [], Device.buffer
 
     def noting(device, size, *arguments, **options):

@@ -10,7 +10,7 @@ from tests.support.onnx_operator import Operator, integers, normal, stored
 from tests.support.onnx_text import load, parsed
 from ulna.ops.contraction import MatMul
 from ulna.ops.reduction import Reduce
-from ulna.runtime.contents import all_nodes
+from ulna.runtime.compiling.contents import all_nodes
 
 IMAGE = normal(2, 4, 7, 9)
 LAST = 2**63 - 1

@@ -36,7 +36,7 @@ def test_one_sliced_place_broadcasts_in_generic_code(start, end):
         y = Sub (x, row)
     }}"""
     model = check(text, *([normal(n, 3)] for n in (2, 3, 5, 9)))
-    assert model.compilations == 2
+    assert model.compilations == 1
     assert model.run(normal(0, 3))["y"].shape == (0, 3)
 
 

@@ -66,6 +66,19 @@ def accumulator(shape=(3,)):
     return Graph({"x": x}, {"y": y}, (State("total", total, y, np.zeros(shape, FLOAT32)),))
 
 
+def dense_file(folder, seed=0, external=False, size=300):
+    """An ONNX file for `x @ weights` with any number of rows, and those weights."""
+    import onnx.parser
+
+    text = f"g (float[n, {size}] x) => (float[n, {size}] y) {{ y = MatMul(x, w) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    weights = floats(size, size, seed=seed)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="model.data")
+    return folder / "model.onnx", weights
+
+
 def python(code, *arguments, **environment):
     """What `code` prints in a process of its own."""
     paths = [str(ROOT / "src"), str(ROOT), *environment.pop("PYTHONPATH", [])]

@@ -13,8 +13,9 @@ import pytest
 import ulna
 from tests.runtime.helpers import RESNET, TINY, backend_named, floats, noise, only, python, taking
 from tests.support.resources import model_path
-from ulna.runtime import cache, identity, progress
-from ulna.runtime.cache import Cache
+from ulna.runtime.caching import digests, files
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.compiling import progress
 
 
 def compilations(file=TINY, **options):
@@ -56,22 +57,26 @@ def test_the_key_has_the_options_the_backend_and_the_source(tmp_path, monkeypatc
     ]:
         monkeypatch.setenv("MARK", mark)
         assert [compilations(cache_dir=tmp_path, **options) for _ in range(2)] == [1, 0]
-    monkeypatch.setattr(identity, "_package_digest", lambda name: "another version")
+    monkeypatch.setattr(digests.ULNA, "_digest", "another version")
     assert compilations(cache_dir=tmp_path) == 1
 
 
-def test_a_change_to_any_source_file_changes_the_digest(tmp_path, monkeypatch):
+def test_a_packages_digest_follows_its_content_and_not_its_times(tmp_path, monkeypatch):
     (tmp_path / "inner").mkdir()
     monkeypatch.setitem(sys.modules, "package", type("Package", (), {"__path__": [str(tmp_path)]}))
-    digests = set()
-    for text in ("x = 1", "x = 22"):
-        (tmp_path / "inner" / "module.py").write_text(text)
-        digests.add(identity._package_digest.__wrapped__("package"))
-    assert len(digests) == 2
+    found, path = [], tmp_path / "inner" / "module.py"
+    for text, time in [("x = 1", 0), ("x = 2", 0), ("x = 1", 5)]:
+        path.write_text(text)
+        os.utime(path, (time, time))
+        found.append(digests.Package("package").digest(Cache(None)))
+    assert found[0] == found[2] != found[1]
+    upgraded = digests.Package("package")
+    path.write_text("x = 333")
+    assert upgraded.digest(Cache(None)) is None
 
 
 def test_the_key_has_the_content_and_not_the_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(digests, "_SETTLED_NANOSECONDS", 0)
     options = {"backends": ["spy"], "cache_dir": tmp_path / "cache"}
     path = shutil.copy(model_path(RESNET), tmp_path / "model")
     assert ulna.load(path, **options).compilations == 1
@@ -112,11 +117,12 @@ def test_the_stages_of_a_model_with_sizes_from_data_are_cached(tmp_path):
     assert [bool(model.compilations) for model in models] == [True, False]
 
 
-def test_a_new_first_size_starts_on_cached_generic_code(tmp_path):
+def test_generic_code_and_prepared_shapes_are_cached(tmp_path):
     path = onnx_file(tmp_path, "(float[N] x) => (float[N] y) { y = Mul(x, x) }")
-    for sizes, compiled in [((1, 2), 2), ((3, 4, 3, 1), 0), ((5, 5, 5), 1), ((5,), 0)]:
+    for prepared, compiled in [(2, 2), (2, 0), (3, 1)]:
         model = ulna.load(path, backends=["spy"], cache_dir=tmp_path)
-        for size in sizes:
+        model.prepare({"x": (prepared,)})
+        for size in (1, 2, 3):
             np.testing.assert_array_equal(only(model.run(x := floats(size))), x * x)
         assert model.compilations == compiled
 
@@ -217,7 +223,7 @@ def test_a_load_survives_a_cache_that_cannot_be_made_or_written(tmp_path, monkey
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(cache, "_checksum", full)
+    monkeypatch.setattr(files, "_checksum", full)
     assert compilations(cache_dir=tmp_path / "full") == 1
     assert not list((tmp_path / "full").iterdir())
 
@@ -239,17 +245,21 @@ def test_the_least_recently_used_entries_make_room(tmp_path, monkeypatch):
     assert (killed.exists(), foreign.exists()) == (False, True)
 
 
-def test_large_buffers_are_mapped_on_page_boundaries_and_checked(tmp_path):
-    weights = floats(100_001)
-    stored = Cache(tmp_path).store("key", ["code", weights[:3], weights])
+def test_large_arrays_come_back_aligned_and_read_only_and_are_checked(tmp_path):
+    weights, cache = floats(100_001), Cache(tmp_path)
+    assert cache.store("key", ["code", weights[:3], weights])
+    stored = cache.load("key")
     np.testing.assert_array_equal(stored[2], weights)
-    assert stored[2].ctypes.data % 4096 == 0
+    assert stored[2].ctypes.data % 64 == 0
     assert not stored[2].flags.writeable
-    (entry,) = tmp_path.iterdir()
-    data = bytearray(entry.read_bytes())
+    del stored
+    pack = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
+    data = bytearray(pack.read_bytes())
     data[-200_000] ^= 1
-    entry.write_bytes(data)
-    assert Cache(tmp_path).load("key") is None
+    pack.write_bytes(data)
+    assert cache.load("key") is None
+    assert cache.store("key", [weights])
+    np.testing.assert_array_equal(cache.load("key")[0], weights)
 
 
 def test_readers_see_whole_entries_while_many_write(tmp_path, caplog):
@@ -260,7 +270,7 @@ def test_readers_see_whole_entries_while_many_write(tmp_path, caplog):
     with ThreadPoolExecutor(8) as pool, caplog.at_level(logging.WARNING, "ulna"):
         assert set(pool.map(write_and_read, range(40))) == {1}
     assert not caplog.text
-    assert len(list(tmp_path.iterdir())) == 1
+    assert not list(tmp_path.glob("*-partial"))
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

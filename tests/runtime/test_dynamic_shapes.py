@@ -1,91 +1,81 @@
-import gc
-import itertools
 import tracemalloc
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ulna
 from tests.runtime.helpers import chain, floats, graph_of, only
+from tests.support.onnx_text import parsed
 from tests.support.resources import model_path
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
 from ulna.ops.movement import reshape
-from ulna.runtime import variants
-from ulna.runtime.conditions import solve
-from ulna.runtime.contents import symbols_in
+from ulna.runtime.compiling.conditions import solve
+from ulna.runtime.compiling.contents import symbols_in
 
 N, M = symbol("n"), symbol("m")
 TABLE = floats(8)
-
-
-@pytest.fixture(autouse=True)
-def _nothing_repays(monkeypatch):
-    """So that the tests do not depend on how long anything takes."""
-    monkeypatch.setattr(variants, "PAYBACK", float("inf"))
 
 
 def spied(function, **shapes):
     return ulna.compile(graph_of(function, **shapes), backends=["spy"])
 
 
-def test_the_first_size_is_specialised_and_the_others_share_one_compilation(spy):
+def test_load_compiles_generic_code_and_no_run_compiles(spy):
     model = spied(lambda x: {"y": x * x}, x=(N, 2))
-    for size in (3, 3, 3, 3, 3):
-        model.run(floats(size, 2))
     assert model.compilations == 1
-    for size in (4, 0, 9, 3, 1):
+    for size in (3, 3, 3, 4, 0, 9, 3, 1):
         np.testing.assert_array_equal(only(model.run(x := floats(size, 2))), x * x)
+    assert ["[n, 2]" in text for text in spy.graphs] == [True]
+
+
+def test_a_files_default_shape_is_specialized_and_prepare_adds_the_generic_code(spy):
+    graph = graph_of(lambda x: {"y": x * x}, x=(N, 2))
+    model = ulna.compile(replace(graph, default_shapes={"x": (1, 2)}), backends=["spy"])
+    assert ["[1, 2]" in text for text in spy.graphs] == [True]
+    model.prepare()
     assert ["[n, 2]" in text for text in spy.graphs] == [False, True]
+    assert [only(model.run(floats(size, 2))).shape[0] for size in (1, 2, 3)] == [1, 2, 3]
+    assert model.compilations == 2
 
 
-def test_three_runs_warm_up_a_model_whose_length_is_dynamic_even_at_one_length():
-    model = spied(lambda x: {"y": x * x}, x=(1, N))
-    counts = []
-    for size in (5, 5, 5, 6, 7):
-        model.run(floats(1, size))
-        counts.append(model.compilations)
-    assert counts == [1, 1, 2, 2, 2]
+def test_prepare_specializes_shapes_that_have_run_and_checks_its_argument(spy):
+    model = spied(lambda x, k: {"y": x * k}, x=(N, 2), k=(2,))
+    x, k, out = floats(3, 2), floats(2), floats(3, 2)
+    bound = model.bind(x, k, out=[out])
+    bound(), bound()
+    for _ in range(2):
+        model.prepare({"x": (3, 2)})
+    assert ["[3, 2]" in text for text in spy.graphs] == [False, True]
+    assert model.optimized_graph().graph.outputs["y"].shape == (3, 2)
+    x += 1
+    bound()
+    np.testing.assert_array_equal([out, only(model.run(x, k))], [x * k] * 2)
+    for wrong in ({"x": (3, 5)}, {"z": (3, 2)}, {}, {"x": "3, 2"}, [(3, 2)]):
+        with pytest.raises(ulna.InputError):
+            model.prepare(wrong)
 
 
-def test_a_size_that_recurs_is_specialised_behind_a_bounded_cache(spy, monkeypatch):
-    model = spied(lambda x: {"y": x * x}, x=(N,))
-    monkeypatch.setattr(variants, "PAYBACK", 0)
-    monkeypatch.setattr(variants, "MOST_SPECIAL", 3)
-    gc.collect()
-    spy.closed.clear()
-    for size in (1, 2, 2, 2, 3, 4, 5, 5):
-        np.testing.assert_array_equal(only(model.run(x := floats(size))), x * x)
-    assert [text.split("\n")[0][-3:] for text in spy.graphs] == [f"[{n}]" for n in "1n2345"]
-    assert len(spy.closed) == 2
-
-
-def test_sizes_that_were_seen_before_are_still_checked_counted_and_specialised(spy, monkeypatch):
+def test_sizes_that_were_seen_before_are_still_checked():
     model = spied(lambda x: {"y": x * x}, x=(N, 2))
-    monkeypatch.setattr(variants.Variants, "_allowance", lambda self, values: 5.5)
-    ticks = itertools.count()
-    monkeypatch.setattr(variants, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    compilations = []
-    for _ in range(8):
+    for _ in range(3):
         for x in (floats(3, 2), floats(4, 2), floats(2, 3).T):
             np.testing.assert_array_equal(only(model.run(x)), x * x)
-        compilations.append(model.compilations)
-    assert (compilations, model.copies) == ([2] * 6 + [3] * 2, 8)
+    assert model.copies == 3
     with pytest.raises(ulna.InputError, match="must be float32"):
         model.run(floats(4, 2).view(np.int32))
 
 
-def test_sizes_that_take_turns_stop_pushing_each_other_out(monkeypatch):
-    ticks = itertools.count()
-    monkeypatch.setattr(variants, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    monkeypatch.setattr(variants, "_LEAST_COMPILE_SECONDS", 5)
-    monkeypatch.setattr(variants, "PAYBACK", 2)
-    monkeypatch.setattr(variants, "MOST_SPECIAL", 2)
-    model = spied(lambda x: {"y": x * x}, x=(N,))
-    for run in range(2000):
-        model.run(floats(run % 10))
-    assert 3 < model.compilations < 10
+def test_prepare_compiles_a_structure_that_depends_on_a_run():
+    text = "g (float[n, 3] x, int64[1] a) => (float[] y) { y = ReduceSum<keepdims=0>(x, a) }"
+    model, x = ulna.load(parsed(text), backends=["spy"], cache_dir=False), floats(2, 3)
+    model.prepare({"x": x, "a": np.array([1])})
+    model.prepare({"x": (2, 3)})
+    compilations = model.compilations
+    for axis, rows in [(0, 2), (1, 2), (1, 1), (0, 1)]:
+        np.testing.assert_allclose(only(model.run(x[:rows], [axis])), x[:rows].sum(axis), 1e-5)
+    assert model.compilations == compilations
 
 
 def test_equal_sizes_are_solved_before_the_generic_compilation():
@@ -100,9 +90,9 @@ def test_equal_sizes_are_solved_before_the_generic_compilation():
     assert holds == [True, True, False, False]
 
 
-def test_sizes_outside_the_conditions_are_specialised_or_explained():
+def test_sizes_outside_the_conditions_are_specialized_or_explained():
     model = spied(lambda a, b: {"y": a + b + constant(TABLE)[:N]}, a=(N,), b=(M,))
-    for n, m, compilations in [(2, 2, 1), (3, 3, 2), (8, 8, 2), (4, 1, 3), (1, 5, 4), (5, 5, 4)]:
+    for n, m, compilations in [(2, 2, 1), (3, 3, 1), (8, 8, 1), (4, 1, 2), (1, 5, 3), (5, 5, 3)]:
         a, b = floats(n), floats(m, seed=1)
         np.testing.assert_allclose(only(model.run(a, b)), a + b + TABLE[:n], 1e-6)
         assert model.compilations == compilations
@@ -162,13 +152,14 @@ def test_memory_stays_bounded_over_thousands_of_shapes():
             model.run(x[: rows * columns].reshape(rows, columns))
         used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert max(used[50:]) < 1.25 * max(used[:30])
-    assert model.compilations == 2
+    assert max(used[50:]) < 1.25 * max(used[:40])
+    assert model.compilations == 1
 
 
-def test_minilm_compiles_nothing_after_three_sentences(monkeypatch):
-    monkeypatch.undo()
-    model = ulna.load(model_path("minilm_l6_fp32.onnx"), backends=["cpu"], cache_dir=False)
+def test_minilm_compiles_nothing_after_load():
+    model = ulna.load(
+        model_path("minilm_l6_fp32.onnx"), backends=["cpu"], specialize=False, cache_dir=False
+    )
     rng = np.random.default_rng(0)
 
     def embed(tokens):
@@ -176,7 +167,7 @@ def test_minilm_compiles_nothing_after_three_sentences(monkeypatch):
 
     sentences = [rng.integers(1000, 20000, (1, n)) for n in [9, 9, 9, *rng.integers(4, 129, 60)]]
     first, _, _ = map(embed, sentences[:3])
-    assert model.compilations == 2
+    assert model.compilations == 1
     assert all(embed(tokens).shape == (*tokens.shape, 384) for tokens in sentences[3:])
     np.testing.assert_allclose(embed(np.concatenate(sentences[:3]))[:1], first, atol=1e-4)
-    assert model.compilations == 2
+    assert model.compilations == 1

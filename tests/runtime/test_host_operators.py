@@ -28,7 +28,7 @@ def test_a_node_waits_for_the_symbols_that_it_mentions():
         outputs = model.run([n])
         assert outputs["y"].tolist() == list(range(0, 2 * n + 2, 2))
         assert outputs["size"] == n + 1
-    assert model.compilations == 3
+    assert model.compilations == 2
     with pytest.raises(ulna.InputError, match="0 or more, not -4"):
         model.run([-5])
 

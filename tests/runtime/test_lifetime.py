@@ -122,6 +122,7 @@ def test_workloads_are_closed_with_the_last_clone_and_need_no_collector(spy):
         spy.closed.clear()
         with ulna.compile(graph, backends=["spy"]) as model:
             clone = model.clone()
+            model.prepare({"x": (1,)})
             for size in (1, 2, 1):
                 model.run(floats(size))
         with pytest.raises(ulna.InputError, match="closed"):

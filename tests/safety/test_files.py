@@ -14,7 +14,7 @@ from tests.safety import extremes
 from tests.safety.confinement import confined
 from tests.support.command import AWKWARD, SHAPES
 from tests.support.gpu import require_gpu
-from ulna.runtime import cache
+from ulna.runtime.caching import files as cache
 
 ONNX = extremes.dense_chain(4)
 X = extremes.noise(1, 16)
@@ -61,6 +61,7 @@ def test_names_reach_neither_the_generated_code_nor_a_file_name(backend, suffix,
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
     proto.graph.input[0].name = proto.graph.node[0].input[0] = proto.graph.node[0].name = name
     model = ulna.load(proto.SerializeToString(), backends=[backend], dump_dir=tmp_path / "dumps")
+    model.prepare({name: X.repeat(2, 0).shape})
     for rows in (2, 3, 1):
         result = model.run({name: X.repeat(rows, 0)})["y"]
     np.testing.assert_allclose(result, ulna.load(ONNX).run(X)["y"], rtol=1e-4)

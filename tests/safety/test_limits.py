@@ -141,7 +141,7 @@ def test_a_limit_is_read_from_the_environment(monkeypatch):
 
 
 def test_what_no_check_foresaw_is_still_our_error(monkeypatch):
-    monkeypatch.setattr("ulna.runtime.compiler.optimize", lambda *arguments: 1 // 0)
+    monkeypatch.setattr("ulna.runtime.compiling.compiler.optimize", lambda *arguments: 1 // 0)
     with pytest.raises(ulna.ModelError, match=r"compiling the model .* ZeroDivisionError"):
         load(negating([3]))
 
@@ -248,7 +248,7 @@ def test_many_inputs_whose_sizes_all_have_names_of_their_own():
     loaded = load(proto.SerializeToString())
     for size in (2, 3, 4):
         assert loaded.run(*np.ones((251, size), np.float32))["y"].tolist() == [251] * size
-    assert loaded.compilations == 2
+    assert loaded.compilations == 1
 
 
 @in_a_child

@@ -25,7 +25,7 @@ from ulna.backends.cpu.irbuilder import module
 from ulna.backends.cpu.isa import host
 from ulna.backends.cpu.native.workload import CpuWorkload
 from ulna.files import replacing
-from ulna.runtime.variants import Variants
+from ulna.runtime.executing import table
 
 SECONDS, SECONDS_TO_RUN = 3, 0.3
 LARGEST_INPUT = 16 << 20
@@ -65,17 +65,17 @@ def _guarded(at_start):
 
 def _timed_apart(announce):
     """Gives what is compiled in the middle of a run the time of a load."""
-    compile = Variants._compile
+    compile = table.obtain
 
-    def compile_timed(variants, values):
+    def compile_timed(job, context):
         announce("compile")
         try:
             with allowing(SECONDS):
-                return compile(variants, values)
+                return compile(job, context)
         finally:
             announce("run")
 
-    return mock.patch.object(Variants, "_compile", compile_timed)
+    return mock.patch.object(table, "obtain", compile_timed)
 
 
 def _keeping_objects():

@@ -123,6 +123,11 @@ class Backend(ABC):
         """All that compiled workloads depend on, beside the graph, the options and Ulna itself."""
         return ""
 
+    @property
+    def tuning(self) -> str:
+        """What its workloads are tuned for but do not need, such as the sizes of caches."""
+        return ""
+
     @abstractmethod
     def declines(self, node: Node) -> str | None:
         """Why this backend cannot run `node`, or None if it can.

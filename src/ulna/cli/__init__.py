@@ -23,6 +23,7 @@ COMMANDS = (
     "profile",
     "compare",
     "convert",
+    "compile",
     "export",
     "exec",
     "execute-network",

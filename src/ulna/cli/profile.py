@@ -16,6 +16,7 @@ from ulna.runtime.settings import Settings
 from ulna.tools.inputs.feed import arrays_of
 from ulna.tools.outputs.formatting import elide_middle, format_count, format_seconds, pluralize
 from ulna.tools.outputs.overwriting import refuse_overwriting
+from ulna.tools.performance.latency import prepare_for
 from ulna.tools.performance.profiling import chrome_trace, describe_kernel, kernel_share
 
 
@@ -38,6 +39,7 @@ def profile(
     loaded = ulna.load(model, **keywords)
     refuse_overwriting([trace], [model, *inputs.runs(loaded).contents])
     feed = inputs.one_feed(loaded)
+    prepare_for(loaded, arrays_of(feed))
     kernels = loaded.profile(*arrays_of(feed), repeats=repeats)
     total = sum(kernel.seconds for kernel in kernels)
     if trace:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import InputError
 from ulna.ir.types import Array, as_dtype
+from ulna.signals import reraise_from_handler
 
 # NumPy's flags for C-contiguous and for aligned.
 _PLAIN = 0x001 | 0x100
@@ -40,6 +41,7 @@ def map_memory(memory: Any, shape: Sequence[int], dtype: DTypeLike, offset: int 
         buffer = _map_descriptor(memory, end) if isinstance(memory, int) else _buffer_of(memory)
         return np.frombuffer(buffer, element, count, offset).reshape(shape)
     except (BufferError, OSError, TypeError, ValueError) as error:
+        reraise_from_handler(error)
         raise InputError(
             f"expected memory of at least {end} bytes for {element}{list(shape)}, "
             f"but the {type(memory).__name__} cannot be used: {error}"
@@ -61,6 +63,7 @@ def view_of(memory: Any) -> Array:
             return np.from_dlpack(memory)
         return np.asarray(memory)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reraise_from_handler(error)
         raise InputError(f"expected an array, but got a {type(memory).__name__}: {error}") from None
 
 

@@ -11,14 +11,15 @@ from ulna.errors import InputError
 from ulna.ir.types import UINT8, Array
 from ulna.memory.external import map_memory
 from ulna.memory.plan import ALIGNMENT
+from ulna.signals import reraise_from_handler
 
 
-def _aligned_bytes(size: int) -> Array:
+def aligned_bytes(size: int) -> Array:
     room = np.empty(size + ALIGNMENT, UINT8)
     return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
-_NOTHING = _aligned_bytes(0)
+_NOTHING = aligned_bytes(0)
 
 
 class Allocator(Protocol):
@@ -55,7 +56,8 @@ class MemoryManager:
         """An arena of at least `size` bytes: the one that was used last, if any is idle."""
         try:
             arena = self.idle.pop()
-        except IndexError:
+        except IndexError as error:
+            reraise_from_handler(error)
             arena = Arena()
         self.enlarge(arena, size)
         return arena
@@ -77,7 +79,7 @@ class MemoryManager:
 
     def _allocate(self, size: int) -> Array:
         if self._allocator is None:
-            return _aligned_bytes(size)
+            return aligned_bytes(size)
         buffer = self._allocator.allocate(size, ALIGNMENT)
         memory = map_memory(buffer, (size,), UINT8)
         # Every view of an array refers to its first, so `free` waits for the last of them.

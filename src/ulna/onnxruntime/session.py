@@ -28,7 +28,7 @@ from ulna.onnxruntime.options import (
 )
 from ulna.onnxruntime.values import IOBinding, OrtValue
 from ulna.runtime.model import Model
-from ulna.runtime.sources import BytesSource, Source, open_source
+from ulna.runtime.sources import FileSource, open_source
 
 # How many variants of the model a session keeps. See `_load_variant`.
 _KEPT_VARIANTS = 16
@@ -63,7 +63,7 @@ class InferenceSession:
             from ulna.onnxruntime.model_files import with_initializers
 
             content = with_initializers(self.__source.content(), options)
-            self.__source = BytesSource(content, self.__source.path)
+            self.__source = self.__source.with_content(content)
         self.__load(providers or options.providers, provider_options)
         if options.enable_profiling:
             warnings.warn("no profile is written; use session.ulna_model.profile", stacklevel=2)
@@ -242,7 +242,7 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
 
-def _open(location: str | bytes | os.PathLike[str], data_folder: str | None) -> Source:
+def _open(location: str | bytes | os.PathLike[str], data_folder: str | None) -> FileSource:
     """The model's source, which variants are loaded from even if the file changes or goes."""
     if not isinstance(location, bytes) and not Path(location).exists():
         raise errors.NoSuchFile.because(f"Load model from {location} failed: File doesn't exist")
@@ -253,10 +253,10 @@ def _open(location: str | bytes | os.PathLike[str], data_folder: str | None) -> 
     if not data_folder:
         return source
     # External data is found beside a source's path, and no file need exist at that path.
-    return BytesSource(source.content(), Path(data_folder, "model in memory").absolute())
+    return FileSource.of_bytes(source.content(), Path(data_folder, "model in memory").absolute())
 
 
-def _load(source: Source, options: Mapping[str, Any]) -> Model:
+def _load(source: FileSource, options: Mapping[str, Any]) -> Model:
     try:
         model = load(source, **options)
     except UnsupportedError as error:
@@ -272,7 +272,7 @@ def _load(source: Source, options: Mapping[str, Any]) -> Model:
 
 
 def _load_variant(
-    source: Source,
+    source: FileSource,
     options: Mapping[str, Any],
     shapes: Sequence[tuple[str, tuple[int, ...]]],
     omitted: Sequence[str],
@@ -281,7 +281,7 @@ def _load_variant(
     if omitted:
         from ulna.onnxruntime.model_files import without_inputs
 
-        source = BytesSource(without_inputs(source.content(), omitted), source.path)
+        source = source.with_content(without_inputs(source.content(), omitted))
     try:
         return _seeded(load(source, input_shapes=dict(shapes), **options))
     except ModelError as error:
@@ -298,7 +298,7 @@ def _seeded(model: Model) -> Model:
     return model
 
 
-def _save(source: Source, target: Path, entries: Mapping[str, str]) -> None:
+def _save(source: FileSource, target: Path, entries: Mapping[str, str]) -> None:
     """Write `optimized_model_filepath`. It gets the model unoptimized: compiled code is cached."""
     from ulna.onnxruntime.model_files import save_copy
 
@@ -309,7 +309,7 @@ def _save(source: Source, target: Path, entries: Mapping[str, str]) -> None:
     save_copy(source.content(), source.path, target, entries.get(_SAVED_DATA_NAME), smallest)
 
 
-def _parses(source: Source) -> bool:
+def _parses(source: FileSource) -> bool:
     from ulna.formats.onnx.messages import ModelProto
 
     try:

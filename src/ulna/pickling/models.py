@@ -12,7 +12,7 @@ from typing import Any
 
 from ulna import api
 from ulna.runtime.model import Model
-from ulna.runtime.sources import BytesSource, FileSource
+from ulna.runtime.sources import FileSource
 
 
 def encode(model: Model) -> dict[str, Any]:
@@ -23,17 +23,18 @@ def encode(model: Model) -> dict[str, Any]:
         if name != "allocator"
     }
     stored: dict[str, Any] = {"options": options, "state": model.state}
-    if not isinstance(source, BytesSource | FileSource):
+    if not isinstance(source, FileSource):
         return stored | {"graph": source.read()}
     path = source.path and os.fspath(source.path)
-    return stored | {"file": source.content(), "path": path, "external": {}}
+    return stored | {"file": source.content(), "path": path, "external": source.external_contents()}
 
 
 def decode(stored: Mapping[str, Any]) -> Model:
     if "graph" in stored:
         model = api.compile(stored["graph"], **stored["options"])
     else:
-        source = BytesSource(stored["file"], stored["path"] and Path(stored["path"]))
+        path = stored["path"] and Path(stored["path"])
+        source = FileSource.of_bytes(stored["file"], path, stored["external"])
         model = api.load(source, **stored["options"])
     model.set_state(stored["state"])
     return model

@@ -1,15 +1,15 @@
-"""What all the compiled forms of one model have in common."""
+"""What all the programs of one model have in common."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any
 
-from ulna.backends.registry import create_backends
+from ulna.backends.registry import BUILT_IN, create_backends
 from ulna.memory.handles import FactoryRegistry
 from ulna.memory.manager import MemoryManager
-from ulna.runtime.cache import Cache
-from ulna.runtime.locks import new_lock
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.forks import new_lock
 from ulna.runtime.settings import Settings
 
 
@@ -33,12 +33,17 @@ class Context:
         for backend in self.backends:
             self.factories.register(backend.name, backend.handle_factory())
         self.memory = MemoryManager(settings.allocator)
-        # What is to be dumped must be compiled.
+        # What is to be dumped must be compiled, and in this process.
         uses_cache = self.backends[0].capabilities.cacheable and self.options.dump_dir is None
         self.cache = Cache(self.options.cache_dir if uses_cache else None)
+        # Whether programs are known to survive pickling, and another process can compile them.
+        self.is_transferable = uses_cache and all(
+            each.name in BUILT_IN and (each.capabilities.cacheable or each.name == "reference")
+            for each in self.backends
+        )
         self.counts = Counts()
-        # The way to the code for each kind of inputs. Whatever replaces or drops code clears it.
-        self.shortcuts: dict[object, Any] = {}
+        # `Model.run` remembers here what each kind of inputs led to. Dropping code clears it.
+        self.fast_paths: dict[object, Any] = {}
 
     def rank(self, backend: str) -> int:
         return self.settings.backends.index(backend)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ulna.backends.interface import Sizes
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Value
-    from ulna.runtime.runner import KernelProfile
+    from ulna.runtime.executing.interpreter import KernelProfile
 
 
 def inputs_by_layer(graph: Graph) -> dict[int, tuple[str, ...]]:

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from ulna.backends.interface import Sizes
 from ulna.ir.dims import Symbol, is_static
 from ulna.ir.nodes import Layer, Value
+from ulna.ir.sizes import bind_symbols, sizes_from
 from ulna.ir.types import Array, TensorType
-from ulna.runtime.arguments import SizesClashError, checked_sizes
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.caching.keys import build_keys
+from ulna.runtime.compiling.graphs import HeldGraph, ModelGraph, building
 from ulna.runtime.context import Context
-from ulna.runtime.executable import HOST, Executable
-from ulna.runtime.graphs import Graphs
-from ulna.runtime.identity import build_key
-from ulna.runtime.program import Assignment
-from ulna.runtime.runner import Runner
-from ulna.runtime.settings import Settings
-from ulna.runtime.signature import Signature
-from ulna.runtime.sizes import bind_symbols
-from ulna.runtime.sources import ApartSource, Source
-from ulna.runtime.variants import Outline, Variants
+from ulna.runtime.executing.arguments import SizesClashError, checked_sizes
+from ulna.runtime.executing.executable import Executable, Unit
+from ulna.runtime.executing.runner import Runner
+from ulna.runtime.executing.table import executable
+from ulna.runtime.program import HOST, Assignment, DispatchStep
+from ulna.runtime.signature import Signature, StateInfo
+from ulna.runtime.sources import FileSource, Source
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -55,66 +54,108 @@ class Exposed(NamedTuple):
     tensors: list[tuple[Layer, int, TensorType]]
 
 
-class _ApartSizes(dict[Symbol, int]):
-    """Sizes in the symbols of `Engine.apart`."""
+class _UnsharedSizes(dict[Symbol, int]):
+    """Sizes in the symbols of `Engine.unshared`."""
 
 
 class Engine:
-    def __init__(self, source: Source, settings: Settings, context: Context | None = None) -> None:
-        self.source, self.context = source, context or Context(settings)
-        self.graphs = graphs = Graphs(source, self.context)
+    """Making one loads the model, so it is done inside `building`.
+
+    With `unshared_dims`, no two input axes need be of one size, though the file names them alike.
+    """
+
+    def __init__(self, source: Source, context: Context, unshared_dims: bool = False) -> None:
+        self.source, self.context = source, context
+        self.graph = ModelGraph(source, context.settings, unshared_dims)
+        self.signature, self.key = self._find_signature(unshared_dims)
+        key = self.key and f"{self.key} {self.signature.external}"
+        self.code = executable(Unit(self.graph, self.signature.outline, key), context)
+        self.state_varies = not all(is_static(state.type.shape) for state in self.signature.states)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
-        cache = self.context.cache
-        build = build_key(self.context) if cache.folder else None
-        digest = build and source.digest(cache)
-        key = digest and f"{digest} {build}"
+        self._unshared: Engine | None = None
+        self._exposed: Exposed | None = None
+        self.code.prepare(self._default_sizes())
+
+    def _find_signature(self, unshared_dims: bool) -> tuple[Signature, str | None]:
+        """The signature, from the cache if it can be, and the model's key there."""
+        source, context = self.source, self.context
+        keys = None
+        if isinstance(source, FileSource) and context.cache.folder:
+            keys = build_keys(context.settings, context.backends, context.cache)
+        if keys is None or not isinstance(source, FileSource):
+            return self._describe(), None
+        digest = source.file.digest(context.cache)
+        cache = context.cache = Cache(context.cache.folder, digest)
+        key, alias = (f"{digest} {unshared_dims} {each}" for each in keys)
+        if context.options.ahead_of_time:
+            cache.store(alias, key)
+        elif not cache.has(key):
+            # `ulna compile` may have built the model on another CPU with this instruction set.
+            key = cache.load(alias) or key
         signature: Signature | None = cache.load(key)
-        if signature is None or not graphs.have_external(signature.external):
-            signature = graphs.describe()
-            key = key if graphs.whole().cacheable else None
+        if signature is None or not source.has_external(signature.external, cache):
+            signature = self._describe()
+            if not self.graph().cacheable:
+                return signature, None
             cache.store(key, signature)
-        self.signature, graphs.external = signature, signature.external
-        self.code = self._executable(key and f"{key} {signature.external}")
-        # If not all could be compiled, the first run is about to need the graph.
-        if self.code.prepare(self._default_sizes()):
-            graphs.forget()
+        return signature, key
 
-    def _executable(self, key: str | None) -> Executable:
-        structure = self.signature.structure
-        if isinstance(structure, Outline):
-            return Variants(self.graphs.whole, structure, self.context, key)
-        if structure is None:
-            from ulna.runtime.dispatch import Dispatcher
+    def _describe(self) -> Signature:
+        from ulna.formats.unranked import is_unranked
+        from ulna.runtime.compiling.host_partition import outline
+        from ulna.runtime.diagnostics import inputs_by_layer
 
-            return Dispatcher(self.graphs.dispatch_step, self.context, key)
-        from ulna.runtime.stages import Stages
-
-        return Stages(structure, self.graphs.part, self.context, key)
+        graph = self.graph()
+        external = self.source.external if isinstance(self.source, FileSource) else {}
+        return Signature(
+            inputs={name: value.type for name, value in graph.inputs.items()},
+            outputs={name: value.type for name, value in graph.outputs.items()},
+            # A copy, since the array may be a view that keeps the whole file in memory.
+            states=tuple(StateInfo(s.name, s.current.type, s.initial.copy()) for s in graph.states),
+            layers=graph.layers,
+            default_shapes=graph.default_shapes,
+            metadata=graph.metadata,
+            outline=outline(graph),
+            external={name: external[name].digest(self.context.cache) for name in sorted(external)},
+            unranked=tuple(name for name, x in graph.inputs.items() if is_unranked(x.type)),
+            dim_names_are_hints=bool(graph.importer and graph.importer.dim_names_are_hints),
+            inputs_by_layer=inputs_by_layer(graph),
+        )
 
     def _default_sizes(self) -> dict[Symbol, int]:
-        sizes: dict[Symbol, int] = {}
-        for name, type in self.signature.inputs.items():
-            default = self.signature.default_shapes.get(name, ())
-            # Converters store 1 for a length or an image's side that they were not told.
-            later = zip(type.shape[1:], default[1:], strict=False)
-            if not any(size == 1 and not isinstance(dim, int) for dim, size in later):
-                bind_symbols(type.shape, default, sizes)
-        return sizes
+        """The sizes in the file's default shapes.
+
+        Converters write 1 for a length that they were not given, so that is not taken as a default.
+        """
+        declared, stored = [], []
+        for name, default in self.signature.default_shapes.items():
+            if name in self.signature.inputs:
+                shape = self.signature.inputs[name].shape
+                later = zip(shape[1:], default[1:], strict=False)
+                if not any(size == 1 and not isinstance(dim, int) for dim, size in later):
+                    declared.append(shape)
+                    stored.append(default)
+        return bind_symbols(declared, stored)
+
+    @property
+    def has_deferred_layers(self) -> bool:
+        """Whether some layers are translated only when a run has their operands."""
+        program = self.signature.outline.host_program
+        return any(isinstance(step, DispatchStep) for step in (program.steps if program else ()))
 
     def sizes(self, inputs: Sequence[Array]) -> Sizes:
         """The values that the inputs' shapes give the symbols; an error if they do not fit."""
         shapes = tuple([array.shape for array in inputs])
         if (sizes := self._sizes.get(shapes)) is None:
             # A vector stands for an input that may have any rank.
-            unranked = self.signature.metadata.get("unranked_inputs", ())
             named = zip(self.signature.inputs, inputs, strict=True)
-            arrays = [array.reshape(-1) if name in unranked else array for name, array in named]
+            arrays = [x.reshape(-1) if name in self.signature.unranked else x for name, x in named]
             try:
                 sizes = checked_sizes(self.signature.inputs, arrays)
             except SizesClashError:
-                if self.signature.metadata.get("format") != "onnx":
+                if not self.signature.dim_names_are_hints:
                     raise
-                sizes = _ApartSizes(self.apart.sizes(inputs))
+                sizes = _UnsharedSizes(self.unshared().sizes(inputs))
             if len(self._sizes) >= _REMEMBERED_SHAPES:
                 self._sizes.clear()
             self._sizes[shapes] = sizes
@@ -124,38 +165,29 @@ class Engine:
         """`sizes`, and those of any state that changes its shape."""
         if not self.state_varies:
             return sizes
-        more = {**sizes}
-        for info, array in zip(self.signature.states, state, strict=True):
-            bind_symbols(info.type.shape, array.shape, more)
-        return more
+        return {**sizes_from([info.type for info in self.signature.states], state), **sizes}
 
-    @cached_property
-    def state_varies(self) -> bool:
-        return not all(is_static(state.type.shape) for state in self.signature.states)
-
-    @cached_property
-    def apart(self) -> Engine:
-        """The same model, for inputs whose axes differ in size though the file names them alike."""
-        return Engine(ApartSource(self.source), self.context.settings, self.context)
+    def unshared(self) -> Engine:
+        if self._unshared is None:
+            self._unshared = building(lambda: Engine(self.source, self.context, unshared_dims=True))
+        return self._unshared
 
     def serving(self, sizes: Sizes) -> Engine:
         """The engine whose code runs at what `sizes` gave."""
-        return self.apart if isinstance(sizes, _ApartSizes) else self
+        return self.unshared() if isinstance(sizes, _UnsharedSizes) else self
 
     def runners(self) -> list[Runner]:
-        runners = list(self.code.runners())
-        self.graphs.forget()
-        return runners
+        return building(lambda: list(self.code.runners()))
 
     def placement(self) -> list[Placement]:
-        """A layer that left no node of its own is where the nearest layer before it is."""
+        """A layer that was optimized away is placed with the nearest layer before it."""
         found: dict[int, Assignment] = {}
         for runner in self.runners():
             for index, assignment in runner.program.assignments.items():
                 both = (found.get(index, assignment), assignment)
                 found[index] = max(both, key=lambda each: self.context.rank(each.backend))
         backend = found[min(found)].backend if found else self.context.settings.backends[0]
-        is_guess = not found and self.signature.structure is None and len(self.context.backends) > 1
+        is_guess = not found and self.has_deferred_layers and len(self.context.backends) > 1
         remark = ONLY_EXPECTED if is_guess else None
         placements = []
         for layer in self.signature.layers:
@@ -170,8 +202,7 @@ class Engine:
         declared = [*signature.inputs.values(), *(state.type for state in signature.states)]
         arguments = [Value(type.stored) for type in declared]
         backends: dict[Node, str] = {}
-        results = self.code.placed(arguments, backends)
-        self.graphs.forget()
+        results = building(lambda: self.code.placed(arguments, backends))
         inputs, outputs = len(signature.inputs), len(signature.outputs)
         states = zip(signature.states, arguments[inputs:], results[outputs:], strict=True)
         graph = Graph(
@@ -183,12 +214,15 @@ class Engine:
         )
         return PlacedGraph(graph, backends)
 
-    @cached_property
-    def exposed(self) -> Exposed:
-        from ulna.runtime.stages import executable
+    def exposed(self, sizes: Sizes) -> Exposed:
+        """It is specialized for the `sizes` of the first call, which is often the only one."""
+        self._exposed = self._exposed or building(lambda: self._expose(sizes))
+        return self._exposed
 
-        graph = self.graphs.whole()
-        self.graphs.forget()
+    def _expose(self, sizes: Sizes) -> Exposed:
+        from ulna.runtime.compiling.host_partition import outline
+
+        graph = self.graph()
         tensors = [
             (layer, slot, graph.tensors[name])
             for layer in graph.layers
@@ -197,7 +231,6 @@ class Engine:
         ]
         results = [*(value for _, _, value in tensors), *graph.outputs.values()]
         graph = dataclasses.replace(graph, outputs={str(n): v for n, v in enumerate(results)})
-        return Exposed(
-            executable(graph, self.context, None),
-            [(layer, slot, value.type) for layer, slot, value in tensors],
-        )
+        code = executable(Unit(HeldGraph(graph), outline(graph), None), self.context)
+        code.prepare(sizes)
+        return Exposed(code, [(layer, slot, value.type) for layer, slot, value in tensors])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter, is_
 from typing import Any, NamedTuple, Self
 
@@ -11,20 +12,24 @@ import numpy as np
 from numpy import empty
 
 from ulna.backends.interface import Sizes
-from ulna.errors import IndexRangeError, InputError
-from ulna.ir.dims import substitute
+from ulna.errors import IndexRangeError, InputError, UlnaError
+from ulna.ir.dims import is_static, static, substitute
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.limits import out_of_memory
 from ulna.memory.handles import Edge
-from ulna.runtime.arguments import Destinations, as_input, in_order, in_place
+from ulna.runtime.compiling.graphs import building
 from ulna.runtime.engine import Engine, PlacedGraph, Placement
-from ulna.runtime.executable import Executable, Settled
-from ulna.runtime.locks import new_lock
-from ulna.runtime.runner import Allocate, KernelProfile, MemoryUse, Runner, allocate_fresh
+from ulna.runtime.executing.arguments import Destinations, as_input, in_order, in_place
+from ulna.runtime.executing.executable import Direct, Entry, Executable
+from ulna.runtime.executing.interpreter import Allocate, KernelProfile, allocate_fresh
+from ulna.runtime.executing.runner import MemoryUse
+from ulna.runtime.forks import new_lock
+from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
+from ulna.signals import reraise_from_handler
 
-_MOST_SHORTCUTS = 512
+_MOST_FAST_PATHS = 512
 # All that the checks on an input look at, so that they need not be made twice for the same.
 _kind = attrgetter("__class__", "shape", "dtype", "flags.num")
 
@@ -40,13 +45,13 @@ class LayerOutput(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class _Shortcut:
+class _FastPath:
     """All that a run needs for inputs like those of an earlier one.
 
-    `runner` is None where code is chosen during the run. `settings` are inputs that must be equal.
+    `entry` is None where code is chosen during the run. `settings` are inputs that must be equal.
     """
 
-    runner: Runner | None
+    entry: Entry | None
     outputs: Sequence[tuple[str, tuple[int, ...], DType]]
     settings: Sequence[tuple[int, bytes]]
     sizes: Sizes
@@ -58,9 +63,9 @@ class _Shortcut:
         return True
 
     def always_takes(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        """Whether the runner can be called on these arrays as they lie, whatever their values."""
-        is_settled = self.runner is not None and not self.settings
-        return is_settled and bool(in_place(outputs, self.outputs, inputs))
+        """Whether `entry` can be called on these arrays as they lie, whatever their values."""
+        is_fixed = self.entry is not None and not self.settings
+        return is_fixed and bool(in_place(outputs, self.outputs, inputs))
 
 
 class Model:
@@ -132,34 +137,36 @@ class Model:
                 kinds = (*map(_kind, arrays),)
             else:
                 kinds = None
-            shortcut: _Shortcut | None = context.shortcuts.get(kinds)
-        except (AttributeError, TypeError):
-            kinds = shortcut = None
-        if shortcut is None:
+            fast_path: _FastPath | None = context.fast_paths.get(kinds)
+        except (AttributeError, TypeError) as error:
+            reraise_from_handler(error)
+            kinds = fast_path = None
+        if fast_path is None:
             return self._run_checked(inputs, out, kinds)
-        runner = shortcut.runner
-        if runner is None or (shortcut.settings and not shortcut.has_settings(arrays)):
-            return self._run_on(arrays, shortcut.sizes, out, kinds)
+        entry = fast_path.entry
+        if entry is None or (fast_path.settings and not fast_path.has_settings(arrays)):
+            return self._run_on(arrays, fast_path.sizes, out, kinds)
         try:
             if out is None:
                 outputs = {}
                 results: tuple[Array, ...] = ()
-                for name, shape, dtype in shortcut.outputs:
+                for name, shape, dtype in fast_path.outputs:
                     outputs[name] = result = empty(shape, dtype)
                     results += (result,)
-            elif outputs := in_place(out, shortcut.outputs, arrays):
+            elif outputs := in_place(out, fast_path.outputs, arrays):
                 results = (*outputs.values(),)
             else:
-                return self._run_on(arrays, shortcut.sizes, out, kinds)
+                return self._run_on(arrays, fast_path.sizes, out, kinds)
             if not self._state:
-                runner.call(arrays + results, context)
+                entry.runner.call(arrays + results, context)
                 return outputs
             with self._turn:
                 state, spare = self._state, self._spare
-                runner.call(arrays + state + results + spare, context)
+                entry.runner.call(arrays + state + results + spare, context)
                 self._state, self._spare = spare, state
             return outputs
         except MemoryError as error:
+            reraise_from_handler(error)
             raise out_of_memory(error) from None
         except IndexRangeError as error:
             raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
@@ -172,40 +179,68 @@ class Model:
         given, wanted = (tuple(x.view(np.ndarray) for x in arrays) for arrays in (inputs, out))
         kinds = _kind(given[0]) if len(given) == 1 else (*map(_kind, given),)
         ends = given + wanted
-        runner: Runner | None = None
+        entry: Entry | None = None
 
         def call() -> None:
-            nonlocal runner
+            nonlocal entry
             context = (self._open or self._engine).context
-            if runner is None:
+            if entry is None:
                 self.run(*given, out=wanted)
-                shortcut = context.shortcuts.get(kinds)
-                if shortcut and shortcut.always_takes(given, wanted):
-                    runner = shortcut.runner
+                fast_path = context.fast_paths.get(kinds)
+                if fast_path and fast_path.always_takes(given, wanted):
+                    entry = fast_path.entry
             elif not self._state:
-                runner.call(ends, context)
+                entry.runner.call(ends, context)
             else:
                 with self._turn:
                     state, spare = self._state, self._spare
-                    runner.call(given + state + wanted + spare, context)
+                    entry.runner.call(given + state + wanted + spare, context)
                     self._state, self._spare = spare, state
 
         return call
 
     def outputs_for(self, input_shapes: Mapping[str, Sequence[int]]) -> list[TensorInfo]:
         """`outputs` at these shapes of the inputs. A size that their values decide stays text."""
-        signature = self._engine.signature
-        shapes = in_order([input_shapes], signature.inputs)
-        arrays = [
-            np.broadcast_to(empty((), type.dtype), shape)
-            for type, shape in zip(signature.inputs.values(), shapes, strict=True)
-        ]
-        sizes = self._engine.sizes(arrays)
+        sizes = self._engine.sizes(self._zeros(input_shapes))
         outputs = self._engine.serving(sizes).signature.outputs
         return [
             TensorInfo.of(name, type.with_shape(tuple(substitute(n, sizes) for n in type.shape)))
             for name, type in outputs.items()
         ]
+
+    def _zeros(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Array]:
+        """Inputs of these shapes that take no memory. A static input may be left out."""
+        types = self._engine.signature.inputs
+        fixed = {name: static(x.shape) for name, x in types.items() if is_static(x.shape)}
+        pairs = zip(types.values(), in_order([{**fixed, **input_shapes}], types), strict=True)
+        return [np.broadcast_to(np.zeros((), type.dtype), shape) for type, shape in pairs]
+
+    def prepare(self, input_shapes: Mapping[str, Sequence[int] | Array] | None = None) -> None:
+        """Compile now: code specialized for these shapes, or with none, code for any shape.
+
+        A static input may be left out. Given a sample array for every input, the model is run on
+        them, without changing its state, and what their values decide is specialized too.
+        """
+        engine = self._engine
+        if input_shapes is None:
+            building(lambda: engine.code.prepare({}))
+            return
+        is_sample = isinstance(input_shapes, Mapping) and any(
+            isinstance(each, np.ndarray | np.generic) for each in input_shapes.values()
+        )
+        if is_sample:
+            arrays, sizes = self._arguments([input_shapes])
+        else:
+            given = Settings.parse({"input_shapes": input_shapes}).input_shapes
+            sizes = engine.sizes(arrays := self._zeros(given))
+        engine, state = engine.serving(sizes), [*self.state.values()]
+        sizes = engine.with_state(sizes, state)
+        building(lambda: engine.code.prepare(sizes))
+        if engine.has_deferred_layers or (is_sample and engine.signature.outline.host_program):
+            # Zeros are enough to choose by shapes, but a model need not accept them as values.
+            with suppress(*() if is_sample else (UlnaError,)):
+                engine.code.run([*(np.array(x, order="C") for x in arrays), *state], sizes)
+                building(engine.code.specialize_latest)
 
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
         arrays, sizes = self._arguments(inputs)
@@ -216,7 +251,7 @@ class Model:
     def _run_on(
         self, arrays: Sequence[Array], sizes: Sizes, out: Any, kinds: object
     ) -> dict[str, Array]:
-        """Run on checked inputs, and leave a shortcut for others of their `kinds`."""
+        """Run on checked inputs, and leave a fast path for others of their `kinds`."""
         engine = self._engine.serving(sizes)
         names = engine.signature.outputs
         if out is None:
@@ -225,13 +260,12 @@ class Model:
             destinations = Destinations(out, names, arrays, engine.context.counts)
             results = self._advance(engine.code, arrays, sizes, destinations)
             destinations.deliver(results)
-        engine.graphs.forget()
         if kinds is not None and not engine.state_varies:
-            settled, shortcuts = engine.code.settled(arrays, sizes), engine.context.shortcuts
-            if settled or kinds not in shortcuts:
-                if len(shortcuts) >= _MOST_SHORTCUTS:
-                    shortcuts.clear()
-                shortcuts[kinds] = _shortcut(names, settled, arrays, sizes)
+            direct, fast_paths = engine.code.direct(arrays, sizes), engine.context.fast_paths
+            if direct or kinds not in fast_paths:
+                if len(fast_paths) >= _MOST_FAST_PATHS:
+                    fast_paths.clear()
+                fast_paths[kinds] = _fast_path(names, direct, arrays, sizes)
         return dict(zip(names, results))  # noqa: B905  # The keyword costs a quarter microsecond.
 
     def _arguments(self, inputs: Sequence[Any]) -> tuple[list[Array], Sizes]:
@@ -257,6 +291,7 @@ class Model:
                 self._state, self._spare = tuple(results[count:]), self._state
             return results[:count]
         except MemoryError as error:
+            reraise_from_handler(error)
             raise out_of_memory(error) from None
         except IndexRangeError as error:
             raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
@@ -310,7 +345,9 @@ class Model:
         if not callable(callback):
             raise InputError(f"expected a callback first, but got a {callback.__class__.__name__}")
         arrays, sizes = self._arguments(inputs)
-        code, tensors = self._engine.serving(sizes).exposed
+        code, tensors = self._engine.serving(sizes).exposed(
+            self._engine.with_state(sizes, self._state)
+        )
         results = self._advance(code, arrays, sizes, allocate_fresh)
         for (layer, slot, type), data in zip(tensors, results, strict=False):
             callback(LayerOutput(layer, slot, layer.outputs[slot], data, type.quantization))
@@ -334,9 +371,7 @@ class Model:
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
             for times in zip(*runs[1:], strict=False)
         ]
-        counted = with_layer_counts(medians, engine.graphs.whole(), sizes)
-        engine.graphs.forget()
-        return counted
+        return building(lambda: with_layer_counts(medians, engine.graph(), sizes))
 
     def optimized_graph(self) -> PlacedGraph:
         """The graph as the backends got it, and each node's backend."""
@@ -396,11 +431,11 @@ class Model:
         return f"<Model: {list(signature.inputs)} -> {list(signature.outputs)}>"
 
 
-def _shortcut(
-    names: Iterable[str], settled: Settled | None, arrays: Sequence[Array], sizes: Sizes
-) -> _Shortcut:
-    if settled is None:
-        return _Shortcut(None, (), (), sizes)
-    outputs = [(name, *settled.runner.results[n]) for n, name in enumerate(names)]
-    settings = [(position, arrays[position].tobytes()) for position in settled.settings]
-    return _Shortcut(settled.runner, outputs, settings, sizes)
+def _fast_path(
+    names: Iterable[str], direct: Direct | None, arrays: Sequence[Array], sizes: Sizes
+) -> _FastPath:
+    if direct is None:
+        return _FastPath(None, (), (), sizes)
+    outputs = [(name, *direct.entry.runner.results[n]) for n, name in enumerate(names)]
+    settings = [(position, arrays[position].tobytes()) for position in direct.settings]
+    return _FastPath(direct.entry, outputs, settings, sizes)

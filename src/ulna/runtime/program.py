@@ -1,30 +1,77 @@
-"""A compiled graph: workloads in order, which pass tensors through numbered slots."""
+"""A compiled graph: steps in order, which pass tensors through numbered slots."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ulna.backends.interface import Workload
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Symbol
+from ulna.ir.dims import Shape, Symbol
 from ulna.ir.nodes import Layer
-from ulna.ir.types import TensorType
+from ulna.ir.types import Array, TensorType
 from ulna.memory.plan import Plan
+
+if TYPE_CHECKING:
+    from ulna.ops.host import HostOp
+
+# Stands for a backend's name where the runtime runs a node itself.
+HOST = "host"
+# A slot's number, or a constant.
+Operand: TypeAlias = "int | Array"
+# The values of a graph's symbols, in the order of `Outline.symbols`.
+SymbolValues: TypeAlias = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Step:
-    workload: Workload
-    backend: str
-    reads: tuple[int, ...]
+    reads: tuple[Operand, ...]
     writes: tuple[int, ...]
     layers: tuple[Layer, ...]
+
+
+@dataclass(eq=False)
+class WorkloadStep(Step):
+    """Runs one backend's compiled code."""
+
+    reads: tuple[int, ...]
+    workload: Workload
+    backend: str
 
     def __del__(self) -> None:
         # Whatever is running the workload holds its step, so this cannot come too early.
         self.workload.close()
+
+
+@dataclass(eq=False)
+class CallStep(Step):
+    """Calls the subgraph between two host operators. It has programs of its own, by its sizes."""
+
+    outline: Outline
+
+
+@dataclass(eq=False)
+class HostStep(Step):
+    """Runs a host operator, whose results have `types`."""
+
+    op: HostOp
+    types: tuple[TensorType, ...]
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(eq=False)
+class SizesStep(Step):
+    """A `DefineSizes`, the commonest host operator. In this form it needs no operator imported."""
+
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(eq=False)
+class DispatchStep(Step):
+    """A `Dispatch`. The operator holds the parsed file and cannot be cached, so it is left out."""
+
+    types: tuple[TensorType, ...]
 
 
 class Assignment(NamedTuple):
@@ -35,27 +82,48 @@ class Assignment(NamedTuple):
 
 
 class Program(NamedTuple):
-    """The slots are the arguments, the results, and then the tensors between steps.
+    """The arguments are in the first slots, and `results` says where the results are.
 
-    `between` plans the memory of those last. The program is right for any values of `symbols`
-    that satisfy `conditions`. `assignments` goes by the index of a layer. `seconds` is how long it
-    took to compile.
+    A graph with host operators becomes a host program: those operators, and calls of the subgraphs
+    between them. Its sizes emerge as it runs, so it needs only the first three fields.
+
+    Any other graph becomes a program of workloads. Its results' slots follow the arguments', and
+    `between` plans the memory of the remaining slots. It is right for all values of `symbols` that
+    satisfy `conditions`, so a specialized program has neither.
     """
 
     steps: tuple[Step, ...]
-    types: tuple[TensorType, ...]
     argument_count: int
-    result_count: int
-    between: Plan
-    symbols: tuple[Symbol, ...]
-    conditions: tuple[Condition, ...]
-    assignments: Mapping[int, Assignment]
-    constant_bytes: int
-    seconds: float
-    had_failure: bool
+    results: tuple[Operand, ...]
+    types: tuple[TensorType, ...] = ()
+    between: Plan | None = None
+    symbols: tuple[Symbol, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    # By the index of a layer.
+    assignments: Mapping[int, Assignment] = {}
+    constant_bytes: int = 0
+    compile_seconds: float = 0
+    # A backend raised an exception, and the next one took its part.
+    had_failure: bool = False
+
+    @property
+    def workloads(self) -> list[WorkloadStep]:
+        return [step for step in self.steps if isinstance(step, WorkloadStep)]
 
     @property
     def held_bytes(self) -> int:
-        """About how much memory keeping it takes."""
-        known = [size for step in self.steps if (size := step.workload.held_bytes) is not None]
+        """At most about this much memory is freed by dropping it."""
+        known = [size for s in self.workloads if (size := s.workload.held_bytes) is not None]
         return sum(known) + (self.constant_bytes if len(known) < len(self.steps) else 0)
+
+
+class Outline(NamedTuple):
+    """What the runtime must know of a graph to run it from the cache, without building the graph.
+
+    Symbols for sizes that come from data get other names each time that a file is read. So a
+    program's symbols are matched with these by position.
+    """
+
+    symbols: tuple[Symbol, ...]
+    argument_shapes: tuple[Shape, ...]
+    host_program: Program | None

@@ -28,12 +28,14 @@ class Settings:
     outputs: tuple[str, ...] | None
     signature: str | None
     allocator: Allocator | None
+    specialize: bool
     keywords: Mapping[str, Any]
 
     @staticmethod
     def parse(keywords: Mapping[str, Any]) -> Settings:
         """None stands for any option's default."""
         of_backends = [field.name for field in dataclasses.fields(Options)]
+        of_backends.remove("ahead_of_time")
         known = sorted({*of_backends, *_CHECKS})
         if unknown := [name for name in keywords if name not in known]:
             raise InputError(f"expected options from {known}, but got {unknown}")
@@ -53,6 +55,7 @@ class Settings:
             tuple(given["outputs"]) if "outputs" in given else None,
             given.get("signature"),
             given.get("allocator"),
+            given.get("specialize", True),
             {name: value for name, value in keywords.items() if value is not None},
         )
 
@@ -114,6 +117,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "cache_dir": ("a path, or False for no cache", lambda value: value is False or _is_path(value)),
     "dump_dir": ("a path", _is_path),
     "rewrite_limit": ("a whole number from 0 up", _is_count),
+    "specialize": ("True or False", lambda value: isinstance(value, bool)),
     "allocator": (
         "an object with allocate and free",
         lambda value: hasattr(value, "allocate") and hasattr(value, "free"),

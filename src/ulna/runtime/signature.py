@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization, TensorType
-
-if TYPE_CHECKING:
-    from ulna.runtime.stages import Cut
-    from ulna.runtime.variants import Outline
+from ulna.runtime.program import Outline
 
 
 class TensorInfo(NamedTuple):
@@ -34,9 +31,10 @@ class StateInfo(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """`structure` is None for a model that is one `Dispatch`.
+    """`external` has the digest of each file beside the model that holds some of its data.
 
-    `external` has the digest of each file beside the model that holds some of its data.
+    `unranked` names the inputs that may have any rank. With `dim_names_are_hints`, input axes that
+    have one name may still differ in size.
     """
 
     inputs: Mapping[str, TensorType]
@@ -45,6 +43,8 @@ class Signature(NamedTuple):
     layers: tuple[Layer, ...]
     default_shapes: Mapping[str, tuple[int, ...]]
     metadata: Mapping[str, Any]
-    structure: Outline | Cut | None
-    external: Mapping[str, str | None]
+    outline: Outline
+    external: Mapping[str, str]
+    unranked: tuple[str, ...]
+    dim_names_are_hints: bool
     inputs_by_layer: Mapping[int, tuple[str, ...]]

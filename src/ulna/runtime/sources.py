@@ -1,51 +1,29 @@
-"""Where a model's graph comes from. A file is read again when needed, and not kept in memory."""
+"""Where a model's graph comes from: a graph that the program made, or a model file."""
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import os
-import stat
-import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ulna.errors import InputError
-from ulna.runtime.cache import Cache
-from ulna.runtime.identity import content_digest, stamp
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.caching.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
-    from ulna.ir.importer import Importer
 
-Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Source"
-
-# A smaller file is kept in memory; a larger one is kept open.
-_LARGEST_KEPT = 256 << 10
-# One read gives less than 2 GiB.
-_CHUNK = 1 << 30
+Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | FileSource"
 
 
 class Source(ABC):
-    path: Path | None = None
-    can_be_read_again = True
-
     @abstractmethod
     def read(self) -> Graph: ...
 
-    def content(self) -> bytes:
-        """The bytes of the model's file."""
-        raise InputError("the model was not loaded from a file")
-
-    def digest(self, cache: Cache) -> str | None:
-        """What identifies the content, if anything does."""
-        return None
-
 
 class GraphSource(Source):
-    can_be_read_again = False
-
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
@@ -53,81 +31,71 @@ class GraphSource(Source):
         return self._graph
 
 
-class BytesSource(Source):
-    def __init__(self, data: bytes, path: Path | None = None) -> None:
-        self._data, self.path = data, path
-
-    def content(self) -> bytes:
-        return self._data
-
-    def read(self) -> Graph:
-        from ulna import formats
-
-        return formats.importer_for(self._data, self.path).build()
-
-    def digest(self, cache: Cache) -> str:
-        return hashlib.sha256(self._data).hexdigest()
-
-
 class FileSource(Source):
-    """The file stays open, so the model outlives its deletion or its replacement by another."""
+    """A model file and its external data, which give the same graph each time or else an error.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
-        self._status = os.fstat(self._file.fileno())
+    External data is looked for beside `path` until it has been read once.
+    """
 
-    def read(self) -> Graph:
-        return BytesSource(self.content(), self.path).read()
+    def __init__(
+        self, file: Snapshot, path: Path | None, external: Mapping[str, Snapshot] | None = None
+    ) -> None:
+        self.file, self.path, self.external = file, path, dict(external or {})
 
-    def digest(self, cache: Cache) -> str:
-        return content_digest(
-            self._status, lambda: BytesSource(self.content()).digest(cache), cache
-        )
+    @staticmethod
+    def of_bytes(
+        data: bytes, path: Path | None = None, external: Mapping[str, bytes] | None = None
+    ) -> FileSource:
+        snapshots = {name: Snapshot(content) for name, content in (external or {}).items()}
+        return FileSource(Snapshot(data), path, snapshots)
+
+    def with_content(self, data: bytes) -> FileSource:
+        """An edited model, with the same external data."""
+        return FileSource(Snapshot(data), self.path, self.external)
 
     def content(self) -> bytes:
-        # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
-        descriptor, size = self._file.fileno(), self._status.st_size
-        data = b"".join(
-            os.pread(descriptor, min(_CHUNK, size - at), at) for at in range(0, size, _CHUNK)
-        )
-        if stamp(os.fstat(descriptor)) != stamp(self._status):
-            raise InputError(f"{self.path} has changed since it was loaded; load it again")
-        return data
+        return self.file.read()
 
-
-class ApartSource(Source):
-    """An ONNX model, read so that no two of its inputs' axes need be of one size."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self.path = source, source.path
-        self.can_be_read_again = source.can_be_read_again
+    def external_contents(self) -> dict[str, bytes]:
+        return {name: snapshot.read() for name, snapshot in self.external.items()}
 
     def read(self) -> Graph:
-        importer = cast("Importer", self._source.read().importer)
-        return dataclasses.replace(importer, unshared_dims=True).build()
+        from ulna.formats import importer_for
 
-    def digest(self, cache: Cache) -> str | None:
-        digest = self._source.digest(cache)
-        return digest and f"{digest} apart"
+        external = self.external_contents()
+        graph = importer_for(self.content(), self.path, external=external).build()
+        for name in external.keys() - self.external.keys():
+            assert self.path is not None
+            self.external[name] = Snapshot.of_read_file(self.path.parent / name, external[name])
+        return graph
+
+    def has_external(self, digests: Mapping[str, str], cache: Cache) -> bool:
+        """Whether the external data files have these digests. If so, they are held from now on."""
+        held = dict(self.external)
+        try:
+            for name in digests.keys() - held.keys():
+                if self.path is None or not (self.path.parent / name).is_file():
+                    return False
+                held[name] = Snapshot.of_file(self.path.parent / name)
+        except OSError:
+            return False
+        if matches := all(held[name].digest(cache) == digests[name] for name in digests):
+            self.external = held
+        return matches
 
 
-def open_source(location: Location) -> Source:
-    if isinstance(location, Source):
+def open_source(location: Location) -> FileSource:
+    if isinstance(location, FileSource):
         return location
-    if hasattr(location, "SerializeToString"):
-        return BytesSource(_serialized(location))
     if isinstance(location, bytes | bytearray | memoryview):
-        return BytesSource(bytes(location))
+        return FileSource.of_bytes(bytes(location))
+    if hasattr(location, "SerializeToString"):
+        return FileSource.of_bytes(_serialized(location))
     if not isinstance(location, str | os.PathLike):
         raise InputError(f"expected a model's path or bytes, but got a {type(location).__name__}")
     path = local_path(location)
     try:
-        status = path.stat()
-        if stat.S_ISREG(status.st_mode) and status.st_size > _LARGEST_KEPT:
-            return FileSource(path)
-        return BytesSource(path.read_bytes(), path)
+        return FileSource(Snapshot.of_file(path), path)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot read the model {os.fspath(location)!r}: {reason}") from None

@@ -8,7 +8,7 @@ from typing import Any
 from ulna.api import read
 from ulna.ir.dims import is_static, static
 from ulna.ir.graph import Graph
-from ulna.runtime.selection import select
+from ulna.runtime.compiling.selection import select
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
 

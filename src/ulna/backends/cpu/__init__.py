@@ -27,7 +27,12 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._why_unusable = host.why_unusable()
-        self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
+        # Ahead of time, any instruction set of this CPU's architecture may be the target.
+        is_arm = host.architecture() == "aarch64"
+        if options.ahead_of_time and options.isa and options.isa.startswith("neon") == is_arm:
+            self.isa = options.isa
+        else:
+            self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
         self.in_bfloat16 = options.precision == "bfloat16" and host.has_bfloat16(self.isa)
 
     @staticmethod
@@ -45,8 +50,11 @@ class CpuBackend(Backend):
         if self._why_unusable:
             # A key of its own keeps cached machine code from being loaded.
             return self._why_unusable
-        core = host.caches(), host.has_spare_adders(self.isa)
-        return f"{host.architecture()} {self.isa} {self.in_bfloat16} {core}"
+        return f"{host.architecture()} {self.isa} {self.in_bfloat16}"
+
+    @property
+    def tuning(self) -> str:
+        return f"{host.caches()} {host.has_spare_adders(self.isa)}"
 
     @property
     def machine(self) -> Machine:

@@ -23,8 +23,8 @@ from ulna.ir.dims import static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, Array, DType
+from ulna.runtime.compiling.selection import with_outputs
 from ulna.runtime.model import LayerOutput, Model
-from ulna.runtime.selection import with_outputs
 from ulna.tools.armnn.backends import choose_backends
 from ulna.tools.armnn.profile import Profile
 from ulna.tools.armnn.shapes import with_fixed_shapes

@@ -14,7 +14,7 @@ from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.types import Array, is_float, is_integer
 from ulna.ops.host import HostOp
 from ulna.ops.multiply_adds import node_multiply_adds, varying_nodes
-from ulna.runtime.selection import with_outputs
+from ulna.runtime.compiling.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.tools.comparison.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
 from ulna.tools.peers import Peer, peer_errors

@@ -15,9 +15,9 @@ from ulna.ir.types import Array
 from ulna.ops.multiply_adds import varying_nodes
 from ulna.passes.optimizer import Applied
 from ulna.passes.pipeline import list_rewrites
-from ulna.runtime.contents import has_host_nodes
-from ulna.runtime.partition import keeps_whole, subgraph
-from ulna.runtime.selection import with_outputs
+from ulna.runtime.compiling.contents import has_host_nodes
+from ulna.runtime.compiling.partition import keeps_whole, subgraph
+from ulna.runtime.compiling.selection import with_outputs
 from ulna.runtime.settings import Settings
 from ulna.tools.comparison.layers import Comparison, ComparisonSide, Tensors, UlnaSide, measure
 

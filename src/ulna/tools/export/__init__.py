@@ -17,8 +17,8 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.ops.host import HostOp
 from ulna.passes.pipeline import optimize
-from ulna.runtime.contents import all_nodes
-from ulna.runtime.partition import keeps_whole
+from ulna.runtime.compiling.contents import all_nodes
+from ulna.runtime.compiling.partition import keeps_whole
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
 from ulna.tools.export.header import FIRST_WORDS, header

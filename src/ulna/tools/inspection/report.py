@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ulna.ir.dims import is_static
 from ulna.ir.graph import Graph
 from ulna.ops.multiply_adds import layer_multiply_adds
+from ulna.runtime.executing.runner import MemoryUse
 from ulna.runtime.model import Model
-from ulna.runtime.runner import MemoryUse
 from ulna.runtime.signature import TensorInfo
 from ulna.tools.outputs.formatting import format_type
 

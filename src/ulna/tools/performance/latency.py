@@ -15,13 +15,16 @@ from ulna.tools.performance.timing import Timing, time_batch, time_interleaved
 _BUDGET_SECONDS, _MAX_RUNS = 0.03, 25
 
 
+def prepare_for(model: Model, arrays: Sequence[Array]) -> None:
+    """Compile the specialized code that a long-running program would come to use on `arrays`."""
+    model.prepare({info.name: array for info, array in zip(model.inputs, arrays, strict=True)})
+
+
 def warm_latency(model: Model, arrays: Sequence[Array]) -> float:
     """The median seconds of a few runs. They use a clone, so the model's state is unchanged."""
-    # More runs would make a model with dynamic sizes compile again, so it gets only one.
-    is_fixed = all(isinstance(size, int) for info in model.inputs for size in info.shape[1:])
     run = partial(model.clone().run, *arrays)
     times = [time_batch(run, 1)]
-    while is_fixed and len(times) < _MAX_RUNS and sum(times) < _BUDGET_SECONDS:
+    while len(times) < _MAX_RUNS and sum(times) < _BUDGET_SECONDS:
         times.append(time_batch(run, 1))
     return statistics.median_low(times)
 
@@ -38,6 +41,7 @@ def benchmark(
     """Time `model.run` and each of `peers` on the same arrays, in alternating rounds."""
     calls: dict[str, Callable[[], object]] = {"Ulna": partial(model.run, *arrays)}
     first = time_batch(calls["Ulna"], 1)
+    prepare_for(model, arrays)
     for peer in peers:
         with peer_errors(peer):
             calls[peer.name] = peer.bind(arrays)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.options import Options
-from ulna.runtime.runner import KernelProfile
+from ulna.runtime.executing.interpreter import KernelProfile
 
 # Which peak rate applies to a kernel, by the dtype of its operands.
 _PEAK_DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}

@@ -16,7 +16,9 @@ from ulna.backends.cpu.native.workers import Workers, workers
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
 from ulna.errors import IndexRangeError, UlnaError
 from ulna.ir.dims import Dim, Symbol, substitute
+from ulna.ir.sizes import Evaluator
 from ulna.ir.types import Array
+from ulna.memory.manager import aligned_bytes
 
 if TYPE_CHECKING:
     from ulna.ir.nodes import Layer
@@ -28,15 +30,10 @@ _new_function = ctypes.PYFUNCTYPE(
 _NAME = ctypes.create_string_buffer(b"call")
 
 
-def _empty_aligned(size: int) -> Array:
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
-
-
 def _aligned(block: Array) -> Array:
     if block.ctypes.data % 64 == 0:
         return block
-    copy = _empty_aligned(block.size)
+    copy = aligned_bytes(block.size)
     copy[:] = block
     return copy
 
@@ -79,7 +76,7 @@ class CpuWorkload(Workload):
         return np.array([block.ctypes.data for block in blocks], np.uint64), blocks
 
     def arena_bytes(self, sizes: Sizes) -> int:
-        return int(substitute(self.arena_size, sizes))
+        return Evaluator(sizes).size(self.arena_size)
 
     def live_bytes(self, sizes: Sizes) -> int:
         return int(substitute(self.live_size, sizes))
@@ -112,7 +109,7 @@ class CpuWorkload(Workload):
             raise self.error(status)
 
     def _bind_afresh(self, sizes: Sizes, times: Array | None = None) -> Call:
-        return self.bind(_empty_aligned(self.arena_bytes(sizes)), sizes, times)
+        return self.bind(aligned_bytes(self.arena_bytes(sizes)), sizes, times)
 
     def profile(
         self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes

@@ -1,4 +1,4 @@
-"""What a graph with symbolic sizes takes for granted, and the simpler graph that follows."""
+"""The conditions on sizes under which generic code is right, and simplifying a graph by them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ulna.ir.conditions import Condition
 from ulna.ir.dims import Atom, Call, Dim, Expr, as_atom, bounds, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
-from ulna.runtime.contents import all_nodes
+from ulna.runtime.compiling.contents import all_nodes
 
 # One substitution can bring another to light, but seldom many times over.
 _ROUNDS = 8

@@ -1,4 +1,4 @@
-"""Cutting a graph into parts, and giving each to the first backend that will have it."""
+"""Partitioning a graph among the backends: each part goes to the first that accepts it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from ulna.backends.interface import Backend, Workload
 from ulna.errors import UndecidedError, UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, as_tuple
-from ulna.ir.rewrite import rewrite
+from ulna.ir.rewrite import detach
 from ulna.ir.types import TensorType
 from ulna.ops.host import HostOp
 from ulna.passes.decompose import decompose
-from ulna.runtime.contents import bodies, symbols_in
+from ulna.runtime.compiling.contents import bodies, symbols_in
+from ulna.signals import stop_if_abandoned
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +38,7 @@ class CompiledPart(NamedTuple):
 def subgraph(arguments: Sequence[Value], results: Iterable[Value]) -> Graph:
     """What computes `results` from `arguments`, with no way back to what came before them."""
     graph = Graph.between(arguments, results)
-    if not any(value.node for value in arguments):
-        return graph
-    return rewrite(graph, lambda node, uses: None, [Value(value.type) for value in arguments])
+    return detach(graph) if any(value.node for value in arguments) else graph
 
 
 def why_declined(backend: Backend, node: Node) -> str | None:
@@ -53,7 +52,10 @@ def why_declined(backend: Backend, node: Node) -> str | None:
 
 
 def keeps_whole(backends: Sequence[Backend]) -> Callable[[Node], bool]:
-    """A node stays whole for a backend that takes it, unless those before it take all its parts."""
+    """The test for whether the optimizer must leave a node undecomposed.
+
+    It must if a backend accepts the node, unless preferred backends accept all of its parts.
+    """
 
     def keeps(node: Node) -> bool:
         if isinstance(node.op, HostOp):
@@ -78,7 +80,7 @@ def _takes_all_parts(backends: Sequence[Backend], node: Node) -> bool:
 class Partitioner:
     """Compiles one optimized graph, whose arguments and then results take the first slots.
 
-    `reasons` tells, by the index of a layer, why backends passed it by.
+    `reasons` tells, by the index of a layer, why preferred backends declined it.
     """
 
     def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
@@ -122,9 +124,10 @@ class Partitioner:
     def _try(self, graph: Graph, backend: Backend, is_last: bool) -> Workload | None:
         if not backend.capabilities.dynamic_shapes and symbols_in(graph):
             raise UndecidedError(f"the backend {backend.name!r} needs to know every size")
+        stop_if_abandoned()
         try:
             return backend.compile(graph)
-        except UndecidedError:
+        except (MemoryError, UndecidedError):
             raise
         except Exception as error:
             reason = f"it failed to compile: {type(error).__name__}: {error}"
@@ -148,7 +151,7 @@ class Partitioner:
         return lines or [f"{node.op.name}: {reason}"]
 
     def _split(self, whole: Part, declined: Mapping[Node, str]) -> Iterator[tuple[Part, bool]]:
-        """Parts that are accepted and declined by turns, as few as can be."""
+        """As few parts as possible, alternately accepted and declined, with which each is."""
         graph = whole.graph
         if len(declined) in (0, len(graph.nodes)):
             yield whole, not declined
@@ -182,7 +185,7 @@ class Partitioner:
 
 
 def _turns(graph: Graph, declined: Mapping[Node, str], first: int) -> dict[Node, int]:
-    """The earliest turn of each node, from `first` on. The odd turns are for declined nodes."""
+    """The number of the earliest part that can hold each node. Odd parts hold declined nodes."""
     turns: dict[Node, int] = {}
     for node in graph.nodes:
         ready = max((turns[value.node] for value in node.inputs if value.node), default=first)

@@ -15,11 +15,11 @@ from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.rewrite import specialize
 from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
-from ulna.runtime.conditions import conditions_of, solve
-from ulna.runtime.contents import all_nodes, symbols_in
+from ulna.runtime.compiling.conditions import conditions_of, solve
+from ulna.runtime.compiling.contents import all_nodes, symbols_in
+from ulna.runtime.compiling.partition import Partitioner, join_reasons, keeps_whole
 from ulna.runtime.context import Context
-from ulna.runtime.partition import Partitioner, join_reasons, keeps_whole
-from ulna.runtime.program import Assignment, Program, Step
+from ulna.runtime.program import Assignment, Program, WorkloadStep
 
 _log = logging.getLogger(__name__)
 _dumps = itertools.count()
@@ -35,7 +35,7 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, values: Sequence[int] | None, context: Context) -> Lowered:
-    """Optimize `graph` for these values of its symbols, or with None for all that it can take."""
+    """Optimize `graph` for these values of its symbols, or with None for any values."""
     started, symbols = time.perf_counter(), symbols_in(graph)
     assumed: set[Condition] = set()
     if values is None:
@@ -61,7 +61,7 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
     if lowered.symbols:
         conditions.update(*(conditions_of(compiled.part.graph) for compiled in parts))
     steps = tuple(
-        Step(workload, backend, part.reads, part.writes, _layers(part.graph))
+        WorkloadStep(part.reads, part.writes, _layers(part.graph), workload, backend)
         for part, backend, workload in parts
     )
     ends = len(graph.arguments) + len(graph.results)
@@ -73,9 +73,9 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
     _log.info("compiled %r into %d workloads in %.2f s", graph, len(steps), seconds)
     return Program(
         steps,
-        types,
         len(graph.arguments),
-        len(graph.results),
+        tuple(range(len(graph.arguments), ends)),
+        types,
         plan([Block(types[n].nbytes, first[n], last[n]) for n in range(ends, len(types))]),
         lowered.symbols,
         tuple(conditions),
@@ -108,7 +108,7 @@ def _layers(graph: Graph) -> tuple[Layer, ...]:
 
 
 def _assignments(
-    steps: Sequence[Step], reasons: Mapping[int, Mapping[str, str]], context: Context
+    steps: Sequence[WorkloadStep], reasons: Mapping[int, Mapping[str, str]], context: Context
 ) -> dict[int, Assignment]:
     assignments = {}
     for step in sorted(steps, key=lambda step: context.rank(step.backend)):

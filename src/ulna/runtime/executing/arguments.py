@@ -9,10 +9,10 @@ import numpy as np
 
 from ulna.errors import InputError
 from ulna.ir.dims import Shape, Symbol, is_static, product, static, substitute
+from ulna.ir.sizes import sizes_from
 from ulna.ir.types import Array, DType, TensorType, is_integer
 from ulna.memory.external import as_plain, is_plain, map_memory, raw_size, view_of
 from ulna.runtime.context import Counts
-from ulna.runtime.sizes import sizes_from
 
 
 class SizesClashError(InputError):
@@ -100,8 +100,8 @@ def _by_name(out: Any, names: Collection[str]) -> Mapping[str, Any]:
 def _overlaps(array: Array, others: Sequence[Array]) -> bool:
     for other in others:
         # Two arrays that each own their memory need no closer look.
-        apart = array is not other and array.flags.owndata and other.flags.owndata
-        if not apart and np.may_share_memory(array, other):
+        distinct = array is not other and array.flags.owndata and other.flags.owndata
+        if not distinct and np.may_share_memory(array, other):
             return True
     return False
 
@@ -136,7 +136,7 @@ class Destinations:
         return np.empty(shape, dtype)
 
     def deliver(self, results: list[Array]) -> None:
-        """Copy the results that could not be written in place, and put `out` in their stead."""
+        """Copy the results that could not be written in place, and put `out` in their place."""
         for position, target in self._targets.items():
             if results[position] is not target:
                 target[...] = results[position]

@@ -11,17 +11,17 @@ from ulna.formats.unranked import is_unranked
 from ulna.ir.dims import Symbol, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
+from ulna.ir.sizes import bind_symbols
 from ulna.ops.host import Dispatch
 from ulna.runtime.settings import Settings
-from ulna.runtime.sizes import bind_symbols
 
 
 def select(graph: Graph, settings: Settings) -> Graph:
-    """The file's tensors stay within reach, even those that no output needs."""
+    """`outputs` may name any of the file's tensors, even one that no output of its own needs."""
     if settings.signature is not None:
         graph = _with_signature(graph, settings.signature)
     if settings.outputs:
-        graph = _within_reach(graph, settings.outputs)
+        graph = _with_deferred_tensors(graph, settings.outputs)
     if settings.input_shapes:
         graph = _with_shapes(graph, settings.input_shapes)
     if settings.outputs:
@@ -38,7 +38,7 @@ def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
     return dataclasses.replace(graph, outputs={name: tensors[name] for name in names})
 
 
-def _within_reach(graph: Graph, names: Sequence[str]) -> Graph:
+def _with_deferred_tensors(graph: Graph, names: Sequence[str]) -> Graph:
     """A layer that is translated during a run has no tensors until they are asked for."""
     later = {name for layer in graph.layers for name in layer.outputs} - graph.tensors.keys()
     if graph.importer is None or later.isdisjoint(names):
@@ -63,9 +63,7 @@ def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         graph = graph.importer.build(unshaped)
     if unknown := [name for name in shapes if name not in graph.inputs]:
         raise InputError(f"input_shapes: expected names from {list(graph.inputs)}, got {unknown}")
-    sizes: dict[Symbol, int] = {}
-    for name, shape in shapes.items():
-        bind_symbols(graph.inputs[name].shape, shape, sizes)
+    sizes = bind_symbols([graph.inputs[name].shape for name in shapes], shapes.values())
     misfits = [
         name
         for name, shape in shapes.items()
@@ -79,12 +77,12 @@ def _with_shapes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> Graph:
         for name in misfits:
             if (declared := list(graph.inputs[name].shape)) != (given := list(shapes[name])):
                 raise InputError(f"input_shapes: {name!r} is {declared}, but got {given}")
-        return _specialised(graph, sizes, shapes)
+        return _specialized(graph, sizes, shapes)
     except ModelError as error:
         raise InputError(f"input_shapes: the model cannot run with {shapes}: {error}") from None
 
 
-def _specialised(
+def _specialized(
     graph: Graph, sizes: Mapping[Symbol, int], shapes: Mapping[str, tuple[int, ...]]
 ) -> Graph:
     defaults = {name: shape for name, shape in graph.default_shapes.items() if name not in shapes}

@@ -1,22 +1,56 @@
-"""Cutting a graph at its host operators, into as few stages as can be."""
+"""Partitioning a graph at its host operators, into as few stages as possible.
+
+A stage is one subgraph for the backends to compile, and then the host operators that waited for it.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from ulna.ir.dims import Symbol, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, sort_nodes
 from ulna.ops.host import DefineSizes, Dispatch, HostOp
-from ulna.runtime.contents import all_nodes, bodies, mentioned, symbols_in
-from ulna.runtime.partition import subgraph
-from ulna.runtime.stages import Cut, HostStep, Operand, SizesStep, Stage
-from ulna.runtime.variants import Outline
+from ulna.runtime.compiling.contents import all_nodes, bodies, has_host_nodes, mentioned, symbols_in
+from ulna.runtime.compiling.partition import subgraph
+from ulna.runtime.program import (
+    CallStep,
+    DispatchStep,
+    HostStep,
+    Operand,
+    Outline,
+    Program,
+    SizesStep,
+    Step,
+)
 
 
-def cut(graph: Graph) -> tuple[Cut, list[Graph]]:
-    """The stages of `graph`, and the graph to compile for each."""
+class HostPartition(NamedTuple):
+    """A host program, and by the number of a step, what the program leaves out to be cacheable."""
+
+    program: Program
+    subgraphs: dict[int, Graph]
+    dispatches: dict[int, Dispatch]
+
+
+_partitions: WeakKeyDictionary[Graph, HostPartition] = WeakKeyDictionary()
+
+
+def outline(graph: Graph) -> Outline:
+    program = partition_at_host_nodes(graph).program if has_host_nodes(graph) else None
+    return Outline(symbols_in(graph), tuple(value.shape for value in graph.arguments), program)
+
+
+def partition_at_host_nodes(graph: Graph) -> HostPartition:
+    if graph not in _partitions:
+        _partitions[graph] = _partition(graph)
+    return _partitions[graph]
+
+
+def _partition(graph: Graph) -> HostPartition:
     stage_of = _schedule(graph)
     # What comes from constants alone is made again by each stage that reads it, and folded.
     derived = _derived_from_constants(graph)
@@ -41,42 +75,33 @@ def cut(graph: Graph) -> tuple[Cut, list[Graph]]:
         # A copy, since a constant may be a view that keeps the whole file in memory.
         return tuple(slots[v] if v.data is None else v.data.copy() for v in values)
 
-    def host_step(node: Node) -> HostStep | SizesStep:
+    steps: list[Step] = []
+    subgraphs: dict[int, Graph] = {}
+    dispatches: dict[int, Dispatch] = {}
+
+    def host_step(node: Node) -> Step:
         assert isinstance(node.op, HostOp)
         types = tuple(value.type for value in node.outputs)
-        reads, writes = operands(node.inputs), place(node.outputs)
+        common = operands(node.inputs), place(node.outputs), node.origin
         if isinstance(node.op, DefineSizes):
-            symbols = tuple(symbol for dim in node.op.symbols for symbol in symbols_of([dim]))
-            return SizesStep(symbols, reads, writes, types, node.origin)
-        return HostStep(node.op, reads, writes, types, node.conditions, node.origin)
+            return SizesStep(
+                *common, tuple(s for dim in node.op.symbols for s in symbols_of([dim]))
+            )
+        if isinstance(node.op, Dispatch):
+            dispatches[len(steps)] = node.op
+            return DispatchStep(*common, types)
+        return HostStep(*common, node.op, types, node.conditions)
 
-    stages, parts = [], []
     for number in sorted({*wanted, *hosts}):
-        results = list(wanted[number])
-        used = (value for node in sort_nodes(results, given) for value in node.inputs)
-        arguments = [value for value in dict.fromkeys(used) if value in given]
-        parts.append(subgraph(arguments, results))
-        reads, writes = place(arguments), place(results)
-        steps = tuple(map(host_step, hosts[number]))
-        stages.append(Stage(outline(parts[-1]), reads, writes, steps))
-    return Cut(tuple(stages), operands(graph.results)), parts
-
-
-def only_dispatch(cut: Cut, arguments: int) -> HostStep | None:
-    """The one step of `cut`, if it is a `Dispatch` from all the arguments to all the results."""
-    if len(cut.stages) != 1 or cut.stages[0].writes or len(cut.stages[0].steps) != 1:
-        return None
-    (step,) = cut.stages[0].steps
-    if not all(isinstance(slot, int) for slot in step.reads + cut.results):
-        return None
-    whole = step.reads == tuple(range(arguments)) and step.writes == cut.results
-    return step if whole and isinstance(step, HostStep) and isinstance(step.op, Dispatch) else None
-
-
-def outline(graph: Graph) -> Outline:
-    # Many files declare a batch that never changes, but few a length or an image size.
-    varies = any(symbols_of(value.shape[1:]) for value in graph.arguments)
-    return Outline(symbols_in(graph), varies)
+        if results := list(wanted[number]):
+            used = (value for node in sort_nodes(results, given) for value in node.inputs)
+            arguments = [value for value in dict.fromkeys(used) if value in given]
+            called = subgraphs[len(steps)] = subgraph(arguments, results)
+            steps.append(CallStep(place(arguments), place(results), (), outline(called)))
+        for node in hosts[number]:
+            steps.append(host_step(node))
+    program = Program(tuple(steps), len(graph.arguments), operands(graph.results))
+    return HostPartition(program, subgraphs, dispatches)
 
 
 def _is_host(node: Node) -> bool:

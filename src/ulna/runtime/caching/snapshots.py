@@ -1,0 +1,121 @@
+"""A file's content as it was at load, for the compilations that come later.
+
+A large file is kept open and not in memory. So it may be deleted, replaced or touched, and only
+overwriting it in place loses the content, which its digest then shows.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from ulna.errors import InputError
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.caching.digests import Stamp, keeps_true_times, remembered
+
+# A smaller file is kept in memory. So is any file, once this share of the descriptors is in use.
+LARGEST_COPIED = 256 << 10
+_DESCRIPTOR_SHARE = 1 / 8
+# Linux reads no more at once.
+_LONGEST_READ = 0x7FFFF000
+_CHUNK = 1 << 20
+
+
+class Snapshot:
+    """Content that is in memory."""
+
+    descriptor: int | None = None
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._digest: str | None = None
+
+    @staticmethod
+    def of_file(path: Path) -> Snapshot:
+        return _OpenFile(path) if _is_kept_open(path) else Snapshot(path.read_bytes())
+
+    @staticmethod
+    def of_read_file(path: Path, content: bytes) -> Snapshot:
+        """For a file from which `content` was read, and which may have changed since."""
+        with suppress(OSError):
+            if _is_kept_open(path):
+                return _OpenFile(path, _digest(content))
+        return Snapshot(content)
+
+    def read(self) -> bytes:
+        return self._content
+
+    def digest(self, cache: Cache) -> str:
+        self._digest = self._digest or _digest(self._content)
+        return self._digest
+
+
+class _OpenFile(Snapshot):
+    """It can be pickled for a child process that inherits `descriptor`."""
+
+    descriptor: int
+
+    def __init__(self, path: Path, digest: str | None = None) -> None:
+        self._path, self._digest = path, digest
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        _open_files.add(self)
+        self._stamp = Stamp.of(os.fstat(self.descriptor))
+        # Whether the content is sure to be as it was, for as long as the stamp is.
+        self._trusts_stamp = not digest and self._stamp.is_telling
+        self._trusts_stamp &= keeps_true_times(self.descriptor)
+
+    def read(self) -> bytes:
+        # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
+        size = self._stamp.size
+        if size <= _LONGEST_READ:
+            content = os.pread(self.descriptor, size, 0)
+        else:
+            content = bytearray(size)  # type: ignore[assignment]  # Joining parts would double it.
+            for start in range(0, size, _LONGEST_READ):
+                os.preadv(self.descriptor, [memoryview(content)[start:]], start)
+        if not (self._digest and self._is_untouched()):
+            found = _digest(content)
+            if found != (self._digest or found):
+                raise InputError(f"{self._path} has changed since it was loaded; load it again")
+            self._digest = found
+        return content
+
+    def digest(self, cache: Cache) -> str:
+        if self._digest is None and self._is_untouched():
+            self._digest = remembered(self._stamp, self._hash_if_untouched, cache)
+        self._digest = self._digest or self._hash()
+        return self._digest
+
+    def _is_untouched(self) -> bool:
+        return self._trusts_stamp and Stamp.of(os.fstat(self.descriptor)) == self._stamp
+
+    def _hash_if_untouched(self) -> str | None:
+        digest = self._hash()
+        return digest if self._is_untouched() else None
+
+    def _hash(self) -> str:
+        digest, size = hashlib.sha256(), self._stamp.size
+        for start in range(0, size, _CHUNK):
+            digest.update(os.pread(self.descriptor, min(_CHUNK, size - start), start))
+        return digest.hexdigest()
+
+
+_open_files: weakref.WeakSet[_OpenFile] = weakref.WeakSet()
+
+
+def _is_kept_open(path: Path) -> bool:
+    status = path.stat()
+    if sys.platform == "win32" or not stat.S_ISREG(status.st_mode):
+        return False
+    has_room = len(_open_files) < os.sysconf("SC_OPEN_MAX") * _DESCRIPTOR_SHARE
+    return has_room and status.st_size > LARGEST_COPIED
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,107 @@
+"""Compiling in a child process, which holds no GIL, frees all its memory and cannot abort Ulna.
+
+The parent pickles a job to the child's standard input. The child puts the program in the cache and
+replies with None, or if it cannot, replies with the program. `child_start.py` is its first code.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ulna.errors import UlnaError, UnsupportedError
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.caching.digests import ULNA
+from ulna.runtime.compiling.graphs import HeldGraph, building
+from ulna.runtime.compiling.jobs import Job
+from ulna.runtime.context import Context
+from ulna.runtime.program import Program
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
+
+_START = Path(__file__).with_name("child_start.py")
+
+
+class NoChildError(UnsupportedError):
+    """No child process can do the job, though this process might."""
+
+
+def compile_in_child(job: Job, context: Context, in_background: bool) -> Program | Graph:
+    """As `Job.compile`. The system kills the child if this thread ends first."""
+    # In a frozen or embedding application, `sys.executable` would start the application again.
+    is_python = Path(sys.executable or "").name.startswith("python")
+    if sys.platform != "linux" or getattr(sys, "frozen", False) or not is_python:
+        raise NoChildError("there is no Python interpreter to start")
+    request, descriptors = _request(job, context)
+    # -S skips the site's start-up hooks, which may print. The child is given this process's path.
+    command = [sys.executable, "-S", "-P", str(_START), str(os.getpid()), str(int(in_background))]
+    try:
+        done = subprocess.run(
+            [*command, *map(str, sys.path), str(_START.parents[3])],
+            input=request,
+            capture_output=True,
+            pass_fds=descriptors,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            # The terminal's Ctrl-C is for the program to handle.
+            start_new_session=True,
+        )
+    except Exception as error:
+        raise NoChildError(f"no child process can be started: {error}") from error
+    if done.returncode or not done.stdout:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UnsupportedError(
+            f"the compiler's process ended with status {done.returncode}, perhaps because there "
+            f"is not enough memory for the model. {last_words}".strip()
+        )
+    reply = pickle.loads(done.stdout)
+    if isinstance(reply, UlnaError):
+        raise reply
+    compiled: Program | Graph | None = (
+        context.cache.with_shared_weights(reply) if reply else context.cache.load(job.key)
+    )
+    if compiled is None:
+        raise NoChildError("the child's program has left the cache")
+    return compiled
+
+
+def _request(job: Job, context: Context) -> tuple[bytes, list[int]]:
+    """The pickled job, and the descriptors of the model's open files, which the child inherits."""
+    file = job.graph.file
+    snapshots = [file.file, *file.external.values()] if file else []
+    job = job if file else job._replace(graph=HeldGraph(job.graph()))
+    settings = dataclasses.replace(context.settings, allocator=None, keywords={})
+    try:
+        request = pickle.dumps((ULNA.version, job, settings, context.cache.model_key))
+    except Exception as error:
+        raise NoChildError(f"the graph cannot be pickled: {error}") from error
+    return request, [each.descriptor for each in snapshots if each.descriptor is not None]
+
+
+def serve() -> None:
+    """The child's side."""
+    reply: object
+    try:
+        reply = building(_do_job)
+    except UlnaError as error:
+        reply = error
+    pickle.dump(reply, sys.stdout.buffer, 5)
+    sys.stdout.flush()
+
+
+def _do_job() -> Program | Graph | None:
+    try:
+        version, job, settings, model_key = pickle.load(sys.stdin.buffer)
+    except (AttributeError, ImportError) as error:
+        raise NoChildError(f"the graph needs the program's own classes: {error}") from None
+    if version != ULNA.version:
+        raise NoChildError("Ulna's files have changed since the program imported them")
+    context = Context(settings)
+    context.cache = Cache(context.cache.folder, model_key)
+    compiled: Program | Graph = job.compile(context)
+    return None if job.store(compiled, context) else compiled

@@ -1,0 +1,134 @@
+"""Graphs that are built only when a compilation needs them.
+
+A graph holds the model's weights as its file has them. So it is let go when the load or the
+compilation that needed it ends, and built again for the next.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ulna.limits import bounded, out_of_memory
+from ulna.runtime.forks import importing_lazily
+from ulna.runtime.settings import Settings
+from ulna.runtime.sources import FileSource, Source
+from ulna.signals import shielded
+
+if TYPE_CHECKING:
+    from ulna.ir.graph import Graph
+
+T = TypeVar("T")
+
+# Nodes and their values refer to each other, so only the cycle collector frees a graph. For this
+# many bytes of weights, that is worth asking for.
+WORTH_COLLECTING = 4 << 20
+_in_use: ContextVar[list[Graph] | None] = ContextVar("in_use", default=None)
+
+
+def building(work: Callable[[], T]) -> T:
+    """Do `work` that may read or compile a model. It keeps the graphs that it builds until it ends.
+
+    It is shielded from the program's signal handlers, and a fork in the middle of it is safe.
+    """
+    if _in_use.get() is not None:
+        return work()
+
+    def scoped() -> T:
+        graphs: list[Graph] = []
+        token = _in_use.set(graphs)
+        try:
+            with importing_lazily():
+                return work()
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        finally:
+            _in_use.reset(token)
+            weights = sum(v.data.nbytes for g in graphs for v in g.readers if v.data is not None)
+            graphs.clear()
+            if weights >= WORTH_COLLECTING:
+                gc.collect()
+
+    return shielded(scoped)
+
+
+class LazyGraph(ABC):
+    """Calling it gives the graph.
+
+    If it has a `file`, it pickles as a recipe, which a child process follows to build the graph.
+    """
+
+    file: FileSource | None = None
+
+    @abstractmethod
+    def __call__(self) -> Graph: ...
+
+    def if_built(self) -> Graph | None:
+        """The graph, if it is in memory anyway."""
+        return None
+
+
+@dataclasses.dataclass
+class HeldGraph(LazyGraph):
+    graph: Graph
+
+    def __call__(self) -> Graph:
+        return self.graph
+
+
+class ModelGraph(LazyGraph):
+    """A model's whole graph, with the signature, shapes and outputs that `settings` ask for."""
+
+    def __init__(self, source: Source, settings: Settings, unshared_dims: bool = False) -> None:
+        self._source, self._unshared_dims = source, unshared_dims
+        self._settings = dataclasses.replace(settings, allocator=None, keywords={})
+        self.file = source if isinstance(source, FileSource) else None
+        self._built: Callable[[], Graph | None] = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelGraph, (self._source, self._settings, self._unshared_dims)
+
+    def if_built(self) -> Graph | None:
+        return self._built()
+
+    def __call__(self) -> Graph:
+        from ulna.runtime.compiling.selection import select
+
+        if (graph := self._built()) is not None:
+            return graph
+        with bounded("reading the model"):
+            built = self._source.read()
+            if self._unshared_dims and built.importer:
+                built = dataclasses.replace(built.importer, unshared_dims=True).build()
+            built = select(built, self._settings)
+        if self.file and built.cacheable:
+            self._built = weakref.ref(built)
+            if (in_use := _in_use.get()) is not None:
+                in_use.append(built)
+        else:
+            # There is no file, or another reading of it might give another graph.
+            self.file, self._built = None, lambda: built
+        return built
+
+
+class DerivedGraph(LazyGraph):
+    """The graph that `derive(parent(), *arguments)` gives. `derive` is a module's own function."""
+
+    def __init__(self, parent: LazyGraph, derive: Callable[..., Graph], *arguments: Any) -> None:
+        self._parent, self._derive, self._arguments = parent, derive, arguments
+        self.file = parent.file
+
+    def __call__(self) -> Graph:
+        return self._derive(self._parent(), *self._arguments)
+
+
+def called_graph(graph: Graph, step: int) -> Graph:
+    """The subgraph that a step of `graph`'s host program calls."""
+    from ulna.runtime.compiling.host_partition import partition_at_host_nodes
+
+    return partition_at_host_nodes(graph).subgraphs[step]

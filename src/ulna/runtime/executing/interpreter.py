@@ -1,0 +1,89 @@
+"""The interpreter of a `Program`: it passes tensors from step to step through the slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ulna.backends.interface import KernelTime
+from ulna.ir.dims import Symbol
+from ulna.ir.nodes import Layer
+from ulna.ir.types import Array, DType
+from ulna.runtime.program import Program, Step
+
+# Gives the array for the result at a position.
+Allocate: TypeAlias = Callable[[int, tuple[int, ...], DType], Array]
+
+
+def allocate_fresh(position: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.empty(shape, dtype)
+
+
+class KernelProfile(NamedTuple):
+    """One kernel as it was really fused, and how many `threads` it ran on.
+
+    `multiply_adds` is what its layers define, as `ulna inspect` counts. Its algorithm did
+    `executed_multiply_adds`, for `gemm_layers`, on operands of the dtype `numbers`.
+    """
+
+    backend: str
+    name: str
+    layers: tuple[Layer, ...]
+    seconds: float
+    multiply_adds: int = 0
+    numbers: str = "float32"
+    threads: int = 1
+    gemm_layers: tuple[Layer, ...] = ()
+    executed_multiply_adds: int = 0
+
+    @staticmethod
+    def of(backend: str, kernel: KernelTime) -> KernelProfile:
+        kernel = kernel._replace(gemm_layers=kernel.gemm_layers or kernel.layers)
+        return KernelProfile(backend, *kernel, kernel.multiply_adds)
+
+
+class Frame(NamedTuple):
+    """One run of a program. Host steps add to `sizes`, and kernels' times go to `profile`."""
+
+    sizes: dict[Symbol, int]
+    profile: list[KernelProfile] | None
+    # The staging buffers that already hold this run's tensor.
+    staged: set[object]
+
+
+# Does one step: from its operands, and a way to allocate its results, to those results. A tensor
+# is an array, unless a workload wrote it for another workload.
+Action: TypeAlias = Callable[[list[Any], Frame, Allocate], Sequence[Any]]
+
+
+class Interpreter:
+    """`actions` has one for each step of `program`."""
+
+    def __init__(self, program: Program, actions: Sequence[Action]) -> None:
+        self._steps = list(zip(program.steps, actions, strict=True))
+        self._results = program.results
+        self._positions = {s: n for n, s in enumerate(program.results) if isinstance(s, int)}
+
+    def run(self, arguments: Sequence[Array], frame: Frame, allocate: Allocate) -> list[Array]:
+        slots: dict[int, Any] = dict(enumerate(arguments))
+        allocated: dict[int, Array] = {}
+        step: Step
+
+        def allocate_for_step(n: int, shape: tuple[int, ...], dtype: DType) -> Array:
+            if (position := self._positions.get(step.writes[n])) is None:
+                return np.empty(shape, dtype)
+            array = allocated[position] = allocate(position, shape, dtype)
+            return array
+
+        for step, action in self._steps:
+            operands = [slots[each] if type(each) is int else each for each in step.reads]
+            slots.update(zip(step.writes, action(operands, frame, allocate_for_step)))  # noqa: B905
+        # A result that no step wrote in place may be an input or a weight, so it is copied.
+        for position, operand in enumerate(self._results):
+            if position not in allocated:
+                array = slots[operand] if isinstance(operand, int) else operand
+                allocated[position] = allocate(position, array.shape, array.dtype)
+                allocated[position][...] = array
+        return [allocated[position] for position in range(len(self._results))]

@@ -1,0 +1,179 @@
+"""A program of workloads at one set of sizes, which fixes its shapes and its working memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.backends.interface import Call
+from ulna.ir.dims import Symbol
+from ulna.ir.sizes import Evaluator
+from ulna.ir.types import Array
+from ulna.limits import MEMORY_BYTES, check_tensor
+from ulna.memory.handles import HOST, Edge, FactoryRegistry
+from ulna.memory.manager import Arena
+from ulna.memory.plan import aligned
+from ulna.runtime.context import Context
+from ulna.runtime.executing.interpreter import (
+    Allocate,
+    Frame,
+    Interpreter,
+    KernelProfile,
+    allocate_fresh,
+)
+from ulna.runtime.executing.transfers import Transfers
+from ulna.runtime.program import Program
+from ulna.signals import reraise_from_handler
+
+CALLER = FactoryRegistry.CALLER
+# An arena forgets its bound calls when it has this many.
+_BOUND_CALLS = 256
+# Two programs are compared by the fastest of so many runs.
+TIMED_RUNS = 16
+# Numbers the runs, to tell which code was used most recently.
+ticks = itertools.count(1)
+
+
+class MemoryUse(NamedTuple):
+    """Bytes: a run's working memory, the most of it that is live at once, and the constants."""
+
+    arena: int
+    live: int
+    constants: int
+
+
+class Runner:
+    """`layouts` has each slot's shape and dtype. The arena starts with the slots between steps."""
+
+    def __init__(self, program: Program, sizes: dict[Symbol, int]) -> None:
+        assert program.between is not None
+        self.program, self.sizes, self.used = program, sizes, 0
+        self._steps, self._between = program.workloads, program.between
+        numbers = Evaluator(sizes)
+        self.layouts = [(numbers.shape(type.shape), type.dtype) for type in program.types]
+        self._ends = program.argument_count + len(program.results)
+        self.arguments = self.layouts[: program.argument_count]
+        self.results = self.layouts[program.argument_count : self._ends]
+        self._offsets = numbers.shape(self._between.offsets)
+        self._scratch = int(aligned(numbers.size(self._between.size)))
+        self._needs = [step.workload.arena_bytes(sizes) for step in self._steps]
+        self.arena_bytes = self._scratch + max(self._needs)
+        outputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
+        MEMORY_BYTES.check(self.arena_bytes + outputs, "a run needs")
+        for shape, dtype in self.layouts:
+            check_tensor(shape, dtype.itemsize)
+
+    def call(self, arrays: tuple[Array, ...], context: Context) -> None:
+        """Run on the arguments and then the results, which are plain and fit `layouts`."""
+        idle, self.used = context.memory.idle, next(ticks)
+        try:
+            arena = idle.pop()
+        except IndexError as error:
+            reraise_from_handler(error)
+            arena = context.memory.take(self.arena_bytes)
+        call = arena.calls.get(self) or self._bind(arena, context)
+        status = call(arrays)
+        idle.append(arena)
+        if status:
+            raise self._steps[0].workload.error(status)
+
+    def run(
+        self,
+        arguments: Sequence[Array],
+        context: Context,
+        allocate: Allocate,
+        profile: list[KernelProfile] | None,
+    ) -> list[Array]:
+        if allocate is allocate_fresh:
+            results = [*itertools.starmap(np.empty, self.results)]
+        else:
+            results = [allocate(n, *layout) for n, layout in enumerate(self.results)]
+        if profile is None:
+            self.call((*arguments, *results), context)
+        else:
+            arena = context.memory.take(self.arena_bytes)
+            self._interpreted(arena.memory, context, profile)((*arguments, *results))
+            context.memory.idle.append(arena)
+            self.used = next(ticks)
+        return results
+
+    def _bind(self, arena: Arena, context: Context) -> Call:
+        context.memory.enlarge(arena, self.arena_bytes)
+        if len(arena.calls) >= _BOUND_CALLS:
+            arena.calls = {}
+        # A lone workload on the caller's own memory needs no interpreter.
+        step, call = self._steps[0], None
+        if len(self._steps) == 1 and context.factories[step.backend] is HOST:
+            call = step.workload.bind(arena.memory[: self.arena_bytes], self.sizes)
+        call = arena.calls[self] = call or self._interpreted(arena.memory, context, None)
+        return call
+
+    def _interpreted(
+        self, memory: Array, context: Context, profile: list[KernelProfile] | None
+    ) -> Call:
+        transfers, actions = Transfers(self.layouts, context), []
+        for step, size in zip(self._steps, self._needs, strict=True):
+            for slot in (slot for slot in step.writes if slot >= self._ends):
+                transfers.place(slot, step.backend, memory, self._offsets[slot - self._ends])
+            bound = step.workload.bind(memory[self._scratch :][:size], self.sizes)
+            actions.append(transfers.action(step, bound))
+        interpreter, sizes = Interpreter(self.program, actions), self.sizes
+        count = self.program.argument_count
+
+        def call(arrays: tuple[Array, ...]) -> None:
+            frame = Frame(sizes, profile, set())
+            interpreter.run(arrays[:count], frame, lambda n, shape, dtype: arrays[count + n])
+
+        return call
+
+    def memory_use(self) -> MemoryUse:
+        live = max(step.workload.live_bytes(self.sizes) for step in self._steps)
+        between = int(self._between.at(self.sizes).peak)
+        return MemoryUse(self.arena_bytes, live + between, self.program.constant_bytes)
+
+    def edges(self, factories: FactoryRegistry) -> Iterator[Edge]:
+        producers = dict.fromkeys(range(self.program.argument_count), CALLER)
+        for step in self._steps:
+            for slot in step.reads:
+                # A result lies in the caller's memory, whoever wrote it.
+                owner = CALLER if slot < self._ends else producers[slot]
+                strategy = factories.strategy(owner, step.backend)
+                yield Edge(self._describe(slot), producers[slot], step.backend, strategy)
+            for slot in step.writes:
+                producers[slot] = step.backend
+                if slot < self._ends:
+                    strategy = factories.strategy(CALLER, step.backend)
+                    yield Edge(self._describe(slot), step.backend, CALLER, strategy)
+
+    def _describe(self, slot: int) -> str:
+        shape, dtype = self.layouts[slot]
+        return f"{dtype}{list(shape)}"
+
+
+class TimedRunner(Runner):
+    """Times its runs, and calls `when_due` after each that leaves `seconds` past `allowance`."""
+
+    def __init__(
+        self,
+        program: Program,
+        sizes: dict[Symbol, int],
+        allowance: float,
+        when_due: Callable[[TimedRunner], None],
+    ) -> None:
+        super().__init__(program, sizes)
+        self.seconds, self.allowance, self._when_due = 0.0, allowance, when_due
+        self.latest: deque[float] = deque(maxlen=TIMED_RUNS)
+
+    def call(self, arrays: tuple[Array, ...], context: Context) -> None:
+        started = time.perf_counter()
+        Runner.call(self, arrays, context)
+        self.latest.append(seconds := time.perf_counter() - started)
+        self.seconds += seconds
+        if self.seconds > self.allowance:
+            self._when_due(self)

@@ -1,0 +1,295 @@
+"""The table that picks the code for a call, by the values of a graph's symbols.
+
+A size that the table lacks gets the generic program, and its runs are timed. Once they have taken
+longer than a compilation would, a specialized program is built in the background. That replaces the
+generic one for this size, unless its first runs are slower.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
+
+from ulna.backends.interface import Sizes
+from ulna.errors import InputError, ModelError, UlnaError
+from ulna.ir.nodes import Node, Value
+from ulna.ir.sizes import Evaluator
+from ulna.ir.types import Array
+from ulna.logs import log
+from ulna.runtime.compiling import background
+from ulna.runtime.compiling.foreground import obtain
+from ulna.runtime.compiling.graphs import HeldGraph, building
+from ulna.runtime.compiling.jobs import Job
+from ulna.runtime.context import Context
+from ulna.runtime.executing.executable import Direct, Entry, Executable, Unit
+from ulna.runtime.executing.interpreter import Allocate, KernelProfile, allocate_fresh
+from ulna.runtime.executing.runner import TIMED_RUNS, Runner, TimedRunner, ticks
+from ulna.runtime.forks import new_lock
+from ulna.runtime.program import Program, SymbolValues
+from ulna.signals import reraise_from_handler
+
+# A size is specialized once it has run for this many times as long as a compilation takes.
+PAYBACK = 2.0
+# The same for a size whose program is in the cache, and need only be loaded.
+_CACHED_PAYBACK = 0.01
+# A child process takes about this long to start, however small its job is.
+_CHILD_SECONDS = 0.25
+# A specialized program may pack weights in layouts of its own, so their size limits the number.
+SPECIALIZED_BYTES = 256 << 20
+FEWEST_SPECIALIZED, MOST_SPECIALIZED = 2, 32
+MOST_GENERIC_SIZES = 1024
+# To say where layers run before any run, sizes that the model accepts are sought among these.
+_TYPICAL_SIZES = (1, 32, 3, 64, 224)
+_MOST_GUESSES = 1000
+_layout = attrgetter("shape", "dtype")
+
+
+def executable(unit: Unit, context: Context) -> Executable:
+    if unit.outline.host_program is None:
+        return CodeTable(unit, context)
+    from ulna.runtime.executing.host import HostRunner
+
+    return HostRunner(unit, context, executable)
+
+
+class CodeTable(Executable):
+    def __init__(self, unit: Unit, context: Context) -> None:
+        self._unit, self._symbols, self._context = unit, unit.outline.symbols, context
+        # An `Executable` is for a size at which an operator decomposed into a host operator.
+        self._entries: dict[SymbolValues, Entry | Executable] = {}
+        # The sizes that `prepare` was asked for, which are never evicted.
+        self._pinned: set[SymbolValues] = set()
+        self._generic: Program | None = None
+        self._tried_generic = not self._symbols
+        # Doubles with each eviction, so that sizes which take turns stop pushing each other out.
+        self._patience = 1.0
+        # Runs at sizes that have code go on while another size is being compiled.
+        self._changing, self._compiling = new_lock(), new_lock()
+
+    def run(
+        self,
+        arguments: Sequence[Array],
+        sizes: Sizes,
+        allocate: Allocate = allocate_fresh,
+        profile: list[KernelProfile] | None = None,
+    ) -> list[Array]:
+        values = self._values(sizes)
+        entry = self._entries.get(values) or self._on_generic(values) or self._specialized(values)
+        if not isinstance(entry, Entry):
+            return entry.run(arguments, sizes, allocate, profile)
+        runner = entry.runner
+        if [*map(_layout, arguments)] != runner.arguments:
+            given = [f"{array.dtype}{list(array.shape)}" for array in arguments]
+            expected = [f"{dtype}{list(shape)}" for shape, dtype in runner.arguments]
+            raise InputError(f"part of the model expected {expected}, but got {given}")
+        return runner.run(arguments, self._context, allocate, profile)
+
+    def prepare(self, sizes: Sizes) -> None:
+        if all(symbol in sizes for symbol in self._symbols):
+            self._specialized(self._values(sizes), pin=True)
+        else:
+            self._generic_program()
+
+    def specialize_latest(self) -> None:
+        if (values := self._latest()) is not None:
+            self._specialized(values, pin=True)
+
+    def direct(self, arguments: Sequence[Array], sizes: Sizes) -> Direct | None:
+        entry = self._entries.get(self._values(sizes))
+        return Direct(entry) if isinstance(entry, Entry) else None
+
+    def runners(self) -> Iterator[Runner]:
+        _, entry = self._representative()
+        return iter([entry.runner]) if isinstance(entry, Entry) else entry.runners()
+
+    def placed(self, arguments: Sequence[Value], backends: dict[Node, str]) -> list[Value]:
+        from ulna.runtime.compiling.compiler import lower, place_nodes
+
+        values, entry = self._representative()
+        if not isinstance(entry, Entry):
+            return entry.placed(arguments, backends)
+        known = None if self._is_generic(entry) else values
+        lowered = lower(self._unit.graph(), known, self._context)
+        return place_nodes(lowered.graph, arguments, self._context, backends)
+
+    def _values(self, sizes: Sizes) -> SymbolValues:
+        try:
+            return tuple(map(sizes.__getitem__, self._symbols)) if self._symbols else ()
+        except KeyError as error:
+            reraise_from_handler(error)
+            raise ModelError(f"nothing in the model gives the size {error} a value") from None
+
+    def _is_generic(self, entry: Entry | Executable) -> bool:
+        return isinstance(entry, Entry) and entry.runner.program is self._generic
+
+    def _job(self, values: SymbolValues | None) -> Job:
+        return Job(self._unit.graph, values, self._unit.subkey(f"at {values}"))
+
+    def _latest(self) -> SymbolValues | None:
+        used = {values: tick for values, e in self._entries.copy().items() if (tick := _used(e))}
+        return max(used, key=used.__getitem__, default=None)
+
+    def _representative(self) -> tuple[SymbolValues, Entry | Executable]:
+        latest = self._latest()
+        if latest is not None and (entry := self._entries.get(latest)):
+            return latest, entry
+        choices = [[int(max(size, s.low)) for size in _TYPICAL_SIZES] for s in self._symbols]
+        alike = list(zip(*choices, strict=True)) or [()]
+        for values in [*alike, *itertools.islice(itertools.product(*choices), _MOST_GUESSES)]:
+            if entry := self._on_generic(values):
+                return values, entry
+        for values in alike:
+            with suppress(InputError):
+                return values, self._specialized(values)
+        raise InputError(f"run the model first, or give input_shapes, to fix {list(self._symbols)}")
+
+    # Compiling while the caller waits.
+
+    def _generic_program(self) -> Program | None:
+        if not self._tried_generic:
+            building(self._compile_generic)
+        return self._generic
+
+    def _compile_generic(self) -> None:
+        with self._compiling:
+            if self._tried_generic:
+                return
+            try:
+                program = obtain(self._job(None), self._context)
+                assert isinstance(program, Program)
+                self._generic = program
+            except UlnaError as error:
+                log(__name__).info("each size will be compiled on its own: %s", error)
+            self._tried_generic = True
+
+    def _on_generic(self, values: SymbolValues) -> Entry | Executable | None:
+        """None if there is no generic program, or if these sizes break its conditions."""
+        if (program := self._generic_program()) is None:
+            return None
+        sizes = dict(zip(program.symbols, values, strict=True))
+        in_range = all(symbol.low <= size <= symbol.high for symbol, size in sizes.items())
+        if not (in_range and Evaluator(sizes).satisfies(program.conditions)):
+            return None
+        if self._context.settings.specialize:
+            allowance = _CACHED_PAYBACK * self._patience * program.compile_seconds
+            runner: Runner = TimedRunner(program, sizes, allowance, _weakly(self._when_hot, values))
+        else:
+            runner = Runner(program, sizes)
+        with self._changing:
+            if len(self._entries) >= MOST_GENERIC_SIZES + len(self._pinned):
+                generic = [each for each, e in self._entries.items() if self._is_generic(e)]
+                self._evict(generic, len(generic) // 2)
+            return self._entries.setdefault(values, Entry(runner))
+
+    def _specialized(self, values: SymbolValues, pin: bool = False) -> Entry | Executable:
+        return building(lambda: self._compile_specialized(values, pin))
+
+    def _compile_specialized(self, values: SymbolValues, pin: bool) -> Entry | Executable:
+        with self._compiling:
+            entry = self._entries.get(values)
+            if entry is None or self._is_generic(entry):
+                code = self._code_for(self._job(values))
+            else:
+                # Code that is asked for is kept without a trial.
+                code = Runner(entry.runner.program, {}) if isinstance(entry, Entry) else entry
+            if pin:
+                self._pinned.add(values)
+            return self._install(values, code)
+
+    def _code_for(self, job: Job) -> Runner | Executable:
+        try:
+            compiled = obtain(job, self._context)
+        except ModelError as error:
+            if not job.values:
+                raise
+            sizes = dict(zip(self._symbols, job.values, strict=True))
+            raise InputError(f"the model cannot run with {sizes}: {error}") from None
+        if isinstance(compiled, Program):
+            return Runner(compiled, {})
+        from ulna.runtime.compiling.host_partition import outline
+
+        code = executable(Unit(HeldGraph(compiled), outline(compiled), job.key), self._context)
+        code.prepare({})
+        return code
+
+    def _install(self, values: SymbolValues, code: Runner | Executable) -> Entry | Executable:
+        weight = code.program.held_bytes if isinstance(code, Runner) else 0
+        room = min(max(SPECIALIZED_BYTES // (weight + 1), FEWEST_SPECIALIZED), MOST_SPECIALIZED)
+        with self._changing:
+            entry = self._entries.get(values)
+            if isinstance(code, Runner):
+                code.used = next(ticks)
+            if isinstance(code, Runner) and isinstance(entry, Entry):
+                entry.runner = code
+            else:
+                entry = self._entries[values] = Entry(code) if isinstance(code, Runner) else code
+            others = [
+                each
+                for each, other in self._entries.items()
+                if each != values and each not in self._pinned and not self._is_generic(other)
+            ]
+            if len(others) >= room:
+                self._evict(others, room - 1)
+                self._patience *= 2
+        return entry
+
+    def _evict(self, candidates: list[SymbolValues], kept: int) -> None:
+        """Drop all of `candidates` but the `kept` that were used most recently."""
+        candidates.sort(key=lambda values: _used(self._entries[values]), reverse=True)
+        for values in candidates[kept:]:
+            del self._entries[values]
+        self._context.fast_paths.clear()
+        self._context.memory.unbind()
+
+    # Specializing in the background.
+
+    def _when_hot(self, values: SymbolValues, generic: TimedRunner) -> None:
+        job = self._job(values)
+        cost = PAYBACK * self._patience * (generic.program.compile_seconds + _CHILD_SECONDS)
+        if generic.seconds < cost and not self._context.cache.has(job.key):
+            generic.allowance = cost
+        else:
+            # It is asked for again later, since a forked child inherits no jobs.
+            generic.allowance = 2 * generic.seconds
+            background.submit(job, self._context, self._begin_trial)
+
+    def _begin_trial(self, job: Job, program: Program | None) -> None:
+        assert job.values is not None
+        with self._changing:
+            entry = self._entries.get(job.values)
+            generic = entry.runner if isinstance(entry, Entry) and self._is_generic(entry) else None
+            if isinstance(generic, TimedRunner):
+                generic.allowance = math.inf
+                if program is not None and not program.had_failure:
+                    judge = _weakly(self._judge, job.values, generic)
+                    self._install(job.values, TimedRunner(program, {}, -1, judge))
+
+    def _judge(self, values: SymbolValues, generic: TimedRunner, trial: TimedRunner) -> None:
+        if len(trial.latest) < TIMED_RUNS:
+            return
+        with self._changing:
+            entry, trial.allowance = self._entries.get(values), math.inf
+            if isinstance(entry, Entry) and entry.runner is trial:
+                best = trial if min(trial.latest.copy()) < min(generic.latest.copy()) else generic
+                entry.runner = Runner(best.program, best.sizes)
+                entry.runner.used = trial.used
+                self._context.memory.unbind()
+
+
+def _used(entry: Entry | Executable) -> int:
+    return entry.runner.used if isinstance(entry, Entry) else 1
+
+
+def _weakly(method: Callable[..., None], *arguments: object) -> Callable[[TimedRunner], None]:
+    """A callback that does not keep the table alive, so that a dropped model is freed at once."""
+    reference = weakref.WeakMethod(method)
+
+    def callback(runner: TimedRunner) -> None:
+        if alive := reference():
+            alive(*arguments, runner)
+
+    return callback

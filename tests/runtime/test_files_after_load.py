@@ -1,0 +1,150 @@
+"""After a load, nothing that happens to a file changes a result, and weights are held once."""
+
+import os
+import pickle
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.runtime.helpers import dense_file, floats, only, python
+from tests.support.command import run_command
+from ulna.runtime.caching import digests
+from ulna.runtime.caching import weights as store
+
+
+def assert_right(model, weights, rows=2):
+    x = floats(rows, len(weights))
+    np.testing.assert_allclose(only(model.run(x)), x @ weights, atol=2e-3)
+
+
+def blocks(model):
+    """The address and size of each large block of weights, for the latest run's code."""
+    (runner,) = model._engine.runners()
+    return [(x.ctypes.data, x.nbytes) for x in runner.program.steps[0].workload.weights[1:]]
+
+
+HARMLESS = {
+    "touch": lambda path: os.utime(path, (0, 0)),
+    "delete": lambda path: path.unlink(),
+    "replace": lambda path: shutil.copy(__file__, path.with_name("new")).replace(path),
+    "rewrite": lambda path: path.write_bytes(path.read_bytes()),
+}
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("change", HARMLESS)
+def test_a_late_compilation_needs_only_the_content_to_survive(change, external, tmp_path):
+    path, weights = dense_file(tmp_path / "model", external=external)
+    cold, warm = (ulna.load(path, cache_dir=tmp_path / "cache") for _ in range(2))
+    for each in list(path.parent.iterdir()):
+        HARMLESS[change](each)
+    for rows, model in enumerate([cold, warm], 1):
+        model.prepare({"x": (rows, len(weights))})
+        assert_right(model, weights, rows)
+    assert_right(pickle.loads(pickle.dumps(warm)), weights)
+    assert (cold.compilations, warm.compilations) == (2, 1)
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("is_truncated", [False, True])
+def test_overwritten_weights_change_no_result_and_spoil_no_cache(is_truncated, external, tmp_path):
+    path, weights = dense_file(tmp_path / "model", external=external)
+    untouched = shutil.copytree(path.parent, tmp_path / "copy") / path.name
+    other, _ = dense_file(tmp_path / "other", seed=1, external=external)
+    cold, warm = (ulna.load(path, cache_dir=tmp_path / "cache") for _ in range(2))
+    name = "model.data" if external else path.name
+    path.with_name(name).write_bytes(b"" if is_truncated else other.with_name(name).read_bytes())
+    for model in (cold, warm):
+        assert_right(model, weights)
+        with pytest.raises(ulna.InputError, match="has changed since it was loaded"):
+            model.prepare({"x": (2, len(weights))})
+    again = ulna.load(untouched, cache_dir=tmp_path / "cache")
+    again.prepare({"x": (2, len(weights))})
+    assert_right(again, weights)
+
+
+@pytest.mark.parametrize("size", [300, 1100])
+def test_a_cache_that_is_truncated_while_in_use_changes_no_result(size, tmp_path):
+    path, weights = dense_file(tmp_path, size=size)
+    ulna.load(path, cache_dir=tmp_path / "cache")
+    model = ulna.load(path, cache_dir=tmp_path / "cache")
+    for entry in (tmp_path / "cache").iterdir():
+        os.truncate(entry, 0)
+    assert_right(model, weights)
+    del model
+    assert_right(ulna.load(path, cache_dir=tmp_path / "cache"), weights)
+
+
+@pytest.mark.parametrize("image", ["fixed times", "unknown file system"])
+def test_a_files_times_stand_for_its_content_only_where_they_are_true(image, tmp_path, monkeypatch):
+    changed = 10**9 if image == "fixed times" else time.time_ns() - 10**10 | 1
+    monkeypatch.setattr(digests.Stamp, "of", lambda s: digests.Stamp(1, 1, s.st_size, 0, changed))
+    monkeypatch.setattr(digests.ULNA, "_digest", "this version")
+    if image == "unknown file system":
+        monkeypatch.setattr(digests, "_LOCAL_FILE_SYSTEMS", ())
+    for seed in range(2):
+        path, weights = dense_file(tmp_path, seed)
+        assert_right(ulna.load(path, cache_dir=tmp_path / "cache"), weights)
+
+
+def test_more_models_load_than_there_are_descriptors(tmp_path):
+    code = """
+import resource, sys, numpy as np, ulna
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+models = [ulna.load(sys.argv[1], cache_dir=sys.argv[2]) for _ in range(100)]
+models[-1].prepare({"x": (1, 300)})
+print(len({model.run(np.eye(300, dtype="f")[:1])["y"].tobytes() for model in models}))
+"""
+    assert python(code, dense_file(tmp_path, external=True)[0], tmp_path / "cache") == "1"
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_compilations_with_one_layout_share_one_copy_of_the_weights(is_cached, tmp_path):
+    path, weights = dense_file(tmp_path)
+    model, found = ulna.load(path, cache_dir=is_cached and tmp_path / "cache"), []
+    for rows in (64, 128, 256):
+        model.prepare({"x": (rows, len(weights))})
+        assert_right(model, weights, rows)
+        found.append(blocks(model))
+    assert found[0] == found[1] == found[2] != []
+    if is_cached:
+        packs = list((tmp_path / "cache").glob("*-*"))
+        assert sum(pack.stat().st_size > weights.nbytes for pack in packs) <= 2
+
+
+def test_processes_share_one_copy_of_the_weights(tmp_path):
+    path, weights = dense_file(tmp_path, size=1100)
+    assert weights.nbytes > store.SMALLEST_SHARED
+    model = ulna.load(path, cache_dir=tmp_path / "cache")
+    code = """
+import sys, ulna
+model = ulna.load(sys.argv[1], cache_dir=sys.argv[2])
+print(*[line.split()[4] for line in open("/proc/self/maps") if "SYSV" in line])
+"""
+    with open("/proc/self/maps") as maps:  # noqa: PTH123
+        segments = {line.split()[4] for line in maps if "SYSV" in line}
+    assert python(code, path, tmp_path / "cache") in segments
+    assert_right(model, weights)
+
+
+def test_a_cache_filled_on_another_machine_is_used_read_only(tmp_path, monkeypatch, capsys):
+    from ulna.backends.cpu import CpuBackend
+    from ulna.runtime.caching import files
+
+    path, weights = dense_file(tmp_path)
+    monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path / "cache"))
+    isa = CpuBackend.choose_isa(None)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("ulna.backends.cpu.isa.host.instruction_sets", lambda: ("generic",))
+        elsewhere.setattr(CpuBackend, "tuning", "other caches")
+        target = ["--isa", isa, "--threads", 1, "--input-shape", "x=3,300"]
+        run_command(capsys, ["compile", path, *target], 0)
+    monkeypatch.setattr(files, "write", lambda *arguments: os.stat("/read/only"))  # noqa: PTH116
+    model, fixed = (ulna.load(path, threads=1, input_shapes=s) for s in (None, {"x": (3, 300)}))
+    model.prepare({"x": (3, 300)})
+    for each, rows in [(model, 2), (model, 3), (fixed, 3)]:
+        assert_right(each, weights, rows)
+    assert (model.compilations, fixed.compilations) == (0, 0)
