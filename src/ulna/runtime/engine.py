@@ -102,10 +102,12 @@ class Engine:
 
     def _describe(self) -> Signature:
         from ulna.formats.unranked import is_unranked
+        from ulna.ir.importer import Importer
         from ulna.runtime.compiling.host_partition import outline
         from ulna.runtime.diagnostics import inputs_by_layer
 
         graph = self.graph()
+        importer = graph.importer
         external = self.source.external if isinstance(self.source, FileSource) else {}
         return Signature(
             inputs={name: value.type for name, value in graph.inputs.items()},
@@ -118,7 +120,7 @@ class Engine:
             outline=outline(graph),
             external={name: external[name].digest(self.context.cache) for name in sorted(external)},
             unranked=tuple(name for name, x in graph.inputs.items() if is_unranked(x.type)),
-            dim_names_are_hints=bool(graph.importer and graph.importer.dim_names_are_hints),
+            dim_names_are_hints=isinstance(importer, Importer) and importer.dim_names_are_hints,
             inputs_by_layer=inputs_by_layer(graph),
         )
 

@@ -97,13 +97,14 @@ class ModelGraph(LazyGraph):
         return self._built()
 
     def __call__(self) -> Graph:
+        from ulna.ir.importer import Importer
         from ulna.runtime.compiling.selection import select
 
         if (graph := self._built()) is not None:
             return graph
         with bounded("reading the model"):
             built = self._source.read()
-            if self._unshared_dims and built.importer:
+            if self._unshared_dims and isinstance(built.importer, Importer):
                 built = dataclasses.replace(built.importer, unshared_dims=True).build()
             built = select(built, self._settings)
         if self.file and built.cacheable:
