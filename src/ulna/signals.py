@@ -11,7 +11,6 @@ import signal
 import threading
 from collections.abc import Callable
 from itertools import pairwise
-from traceback import walk_tb
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -79,7 +78,10 @@ def stop_if_abandoned() -> None:
 
 def reraise_from_handler(error: BaseException) -> None:
     """Raise `error` again if a signal handler raised it. For code that is too quick to shield."""
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    frames, trace = [], error.__traceback__
+    while trace:
+        frames.append(trace.tb_frame)
+        trace = trace.tb_next
     for caller, frame in pairwise(frames):
         # A handler is given the frame that it interrupted, perhaps within `*args`.
         for value in frame.f_locals.values():

@@ -11,7 +11,7 @@ import pytest
 import ulna
 from tests.runtime.helpers import dense_file, floats, only, python
 from tests.support.command import run_command
-from ulna.runtime.caching import digests
+from ulna.runtime.caching import digests, snapshots
 from ulna.runtime.caching import weights as store
 
 
@@ -81,7 +81,7 @@ def test_a_cache_that_is_truncated_while_in_use_changes_no_result(size, tmp_path
 @pytest.mark.parametrize("image", ["fixed times", "unknown file system"])
 def test_a_files_times_stand_for_its_content_only_where_they_are_true(image, tmp_path, monkeypatch):
     changed = 10**9 if image == "fixed times" else time.time_ns() - 10**10 | 1
-    monkeypatch.setattr(digests.Stamp, "of", lambda s: digests.Stamp(1, 1, s.st_size, 0, changed))
+    monkeypatch.setattr(snapshots, "stamp_of", lambda s: (1, 1, s.st_size, 0, changed))
     monkeypatch.setattr(digests.ULNA, "_digest", "this version")
     if image == "unknown file system":
         monkeypatch.setattr(digests, "_LOCAL_FILE_SYSTEMS", ())

@@ -233,6 +233,13 @@ class Model:
         else:
             given = Settings.parse({"input_shapes": input_shapes}).input_shapes
             sizes = engine.sizes(arrays := self._zeros(given))
+            # An input that selects the model's structure keeps the value that it had in a run.
+            for fast_path in engine.context.fast_paths.copy().values():
+                for n, elements in fast_path.settings:
+                    if len(elements) == arrays[n].nbytes:
+                        arrays[n] = np.frombuffer(elements, arrays[n].dtype).reshape(
+                            arrays[n].shape
+                        )
         engine, state = engine.serving(sizes), [*self.state.values()]
         sizes = engine.with_state(sizes, state)
         building(lambda: engine.code.prepare(sizes))

@@ -24,14 +24,14 @@ Operand: TypeAlias = "int | Array"
 SymbolValues: TypeAlias = tuple[int, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step:
     reads: tuple[Operand, ...]
     writes: tuple[int, ...]
     layers: tuple[Layer, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class WorkloadStep(Step):
     """Runs one backend's compiled code."""
 
@@ -44,14 +44,14 @@ class WorkloadStep(Step):
         self.workload.close()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CallStep(Step):
     """Calls the subgraph between two host operators. It has programs of its own, by its sizes."""
 
     outline: Outline
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class HostStep(Step):
     """Runs a host operator, whose results have `types`."""
 
@@ -60,14 +60,14 @@ class HostStep(Step):
     conditions: tuple[Condition, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SizesStep(Step):
     """A `DefineSizes`, the commonest host operator. In this form it needs no operator imported."""
 
     symbols: tuple[Symbol, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class DispatchStep(Step):
     """A `Dispatch`. The operator holds the parsed file and cannot be cached, so it is left out."""
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import marshal
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeAlias
 
 from ulna.runtime.caching.cache import Cache
 
@@ -30,24 +32,20 @@ _LOCAL_FILE_SYSTEMS = (
 )
 
 
-class Stamp(NamedTuple):
-    """What changes when a file is written to."""
+# What changes when a file is written to. The last is the time at which it did.
+Stamp: TypeAlias = tuple[int, int, int, int, int]
+stamp_of: Callable[[os.stat_result], Stamp] = attrgetter(
+    "st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
+)
 
-    device: int
-    inode: int
-    size: int
-    modified: int
-    changed: int
 
-    @staticmethod
-    def of(status: os.stat_result) -> Stamp:
-        times = status.st_mtime_ns, status.st_ctime_ns
-        return Stamp(status.st_dev, status.st_ino, status.st_size, *times)
+def are_telling(stamps: Iterable[Stamp]) -> bool:
+    """Whether a further write is sure to change them.
 
-    @property
-    def is_telling(self) -> bool:
-        """An image that is built to be reproducible gives every file a time in whole seconds."""
-        return self.changed % 10**9 != 0 and time.time_ns() - self.changed > _SETTLED_NANOSECONDS
+    It is not in a reproducible image, which gives every file a fixed time in whole seconds.
+    """
+    settled = time.time_ns() - _SETTLED_NANOSECONDS
+    return all(stamp[-1] % 10**9 and stamp[-1] < settled for stamp in stamps)
 
 
 def keeps_true_times(file: int | str) -> bool:
@@ -84,12 +82,12 @@ class Package:
     @functools.cached_property
     def version(self) -> str:
         """Differs for another process that imported other files."""
-        return hashlib.sha256(ascii([stamp for _, stamp in self._stamps]).encode()).hexdigest()
+        return hashlib.sha256(marshal.dumps([stamp for _, stamp in self._stamps], 2)).hexdigest()
 
     def digest(self, cache: Cache) -> str | None:
         """None if the files have changed since, as in an upgrade under a running program."""
         if self._digest is None:
-            is_telling = all(stamp.is_telling for _, stamp in self._stamps)
+            is_telling = are_telling(stamp for _, stamp in self._stamps)
             if is_telling and all(map(keeps_true_times, self._roots)):
                 self._digest = remembered(self.version, self._hash, cache)
             else:
@@ -99,9 +97,10 @@ class Package:
     def _hash(self) -> str | None:
         digest = hashlib.sha256()
         with suppress(OSError):
-            for path, stamp in self._stamps:
-                digest.update(ascii((Path(path).name, stamp.size)).encode())
-                digest.update(Path(path).read_bytes())
+            for path in (Path(name) for name, _ in self._stamps):
+                digest.update(
+                    ascii((path.name, len(source := path.read_bytes()))).encode() + source
+                )
         return digest.hexdigest() if self._scan() == self._stamps else None
 
     def _scan(self) -> list[tuple[str, Stamp]]:
@@ -111,10 +110,14 @@ class Package:
 def _python_files(path: str) -> Iterator[tuple[str, Stamp]]:
     with suppress(OSError):
         if path.endswith(".py"):
-            yield path, Stamp.of(os.stat(path))  # noqa: PTH116  # This is on the path of an import.
+            yield path, stamp_of(Path(path).stat())
             return
         for entry in os.scandir(path):
-            if entry.name.endswith(".py") or (entry.name != "__pycache__" and entry.is_dir()):
+            if entry.name.endswith(".py"):
+                # An editor's lock file may be a link to nowhere.
+                if entry.is_file():
+                    yield entry.path, stamp_of(entry.stat())
+            elif entry.name != "__pycache__" and entry.is_dir():
                 yield from _python_files(entry.path)
 
 

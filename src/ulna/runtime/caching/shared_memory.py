@@ -8,9 +8,9 @@ that is marked for removal can still be attached, and is freed when its last use
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
@@ -20,20 +20,22 @@ import numpy as np
 
 from ulna.ir.types import Array
 
-_PRIVATE_KEY, _REMOVE, _READ_ONLY, _OWNER_ONLY = 0, 0, 0o10000, 0o600
+# From <sys/ipc.h>, <sys/shm.h> and <sys/mman.h>.
+_IPC_PRIVATE, _IPC_RMID, _SHM_RDONLY, _SHM_REMAP, _MADV_COLLAPSE = 0, 0, 0o10000, 0o40000, 25
+_OWNER_ONLY = 0o600
+_HUGE_PAGE = 2 << 20
 _LONGEST_WAIT_SECONDS = 5
 
 
-class _Segment:
-    """Stays attached for as long as an array refers to it."""
-
-    def __init__(self, libc: ctypes.CDLL, number: int, size: int, flags: int) -> None:
-        libc.shmat.restype = ctypes.c_ssize_t
-        if (address := libc.shmat(number, None, flags)) == -1:
-            raise OSError("the segment cannot be attached")
-        weakref.finalize(self, libc.shmdt, ctypes.c_void_p(address)).atexit = False
-        data = (address, bool(flags & _READ_ONLY))
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "u1", "data": data}
+def _attach(number: int, size: int, flags: int) -> Array:
+    """The segment, at an address that allows huge pages. Freeing the array detaches it."""
+    room = np.frombuffer(mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory = room[-room.ctypes.data % _HUGE_PAGE :][:size]
+    shmat = ctypes.CDLL(None).shmat
+    shmat.restype = ctypes.c_ssize_t
+    if shmat(number, ctypes.c_void_p(memory.ctypes.data), flags | _SHM_REMAP) == -1:
+        raise OSError("the segment cannot be attached")
+    return memory
 
 
 def existing(size: int) -> Iterator[Array]:
@@ -44,18 +46,23 @@ def existing(size: int) -> Iterator[Array]:
             is_own = int(owner) == int(creator) == os.geteuid()
             if is_own and int(length) == size and int(mode, 8) & 0o777 == _OWNER_ONLY:
                 with suppress(OSError):
-                    yield np.asarray(_Segment(ctypes.CDLL(None), int(number), size, _READ_ONLY))
+                    yield _attach(int(number), size, _SHM_RDONLY)
 
 
 def create(size: int) -> Array:
     """A new segment. Raises an `OSError` where the system gives none."""
     libc = ctypes.CDLL(None)
-    if (number := libc.shmget(_PRIVATE_KEY, ctypes.c_size_t(size), _OWNER_ONLY)) == -1:
+    if (number := libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _OWNER_ONLY)) == -1:
         raise OSError("the system gives no shared memory")
     try:
-        return np.asarray(_Segment(libc, number, size, 0))
+        memory = _attach(number, size, 0)
     finally:
-        libc.shmctl(number, _REMOVE, None)
+        libc.shmctl(number, _IPC_RMID, None)
+    # Huge pages fill several times faster. Linux 6.1 gives them on request, around a page in use.
+    memory[::_HUGE_PAGE] = 0
+    whole = ctypes.c_size_t(size - size % _HUGE_PAGE)
+    libc.madvise(ctypes.c_void_p(memory.ctypes.data), whole, _MADV_COLLAPSE)
+    return memory
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ulna.errors import InputError
 from ulna.runtime.caching.cache import Cache
-from ulna.runtime.caching.digests import Stamp, keeps_true_times, remembered
+from ulna.runtime.caching.digests import are_telling, keeps_true_times, remembered, stamp_of
 
 # A smaller file is kept in memory. So is any file, once this share of the descriptors is in use.
 LARGEST_COPIED = 256 << 10
@@ -65,14 +65,15 @@ class _OpenFile(Snapshot):
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         _open_files.add(self)
-        self._stamp = Stamp.of(os.fstat(self.descriptor))
+        status = os.fstat(self.descriptor)
+        self._stamp, self._size = stamp_of(status), status.st_size
         # Whether the content is sure to be as it was, for as long as the stamp is.
-        self._trusts_stamp = not digest and self._stamp.is_telling
+        self._trusts_stamp = not digest and are_telling([self._stamp])
         self._trusts_stamp &= keeps_true_times(self.descriptor)
 
     def read(self) -> bytes:
         # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
-        size = self._stamp.size
+        size = self._size
         if size <= _LONGEST_READ:
             content = os.pread(self.descriptor, size, 0)
         else:
@@ -93,14 +94,14 @@ class _OpenFile(Snapshot):
         return self._digest
 
     def _is_untouched(self) -> bool:
-        return self._trusts_stamp and Stamp.of(os.fstat(self.descriptor)) == self._stamp
+        return self._trusts_stamp and stamp_of(os.fstat(self.descriptor)) == self._stamp
 
     def _hash_if_untouched(self) -> str | None:
         digest = self._hash()
         return digest if self._is_untouched() else None
 
     def _hash(self) -> str:
-        digest, size = hashlib.sha256(), self._stamp.size
+        digest, size = hashlib.sha256(), self._size
         for start in range(0, size, _CHUNK):
             digest.update(os.pread(self.descriptor, min(_CHUNK, size - start), start))
         return digest.hexdigest()
