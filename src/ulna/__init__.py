@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ulna import pickling as pickling
 from ulna.api import compile, load, read, write
 from ulna.backends.registry import available_backends, register_backend
-from ulna.errors import InputError, ModelError, UlnaError, UnsupportedError
+from ulna.errors import ContextFullError, InputError, ModelError, UlnaError, UnsupportedError
 from ulna.ir.nodes import Value
 from ulna.ir.types import Quantization, TensorType
 from ulna.memory.external import map_memory
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ulna.builder import walk as walk
     from ulna.formats.tflite.custom import register_custom_operator as register_custom_operator
     from ulna.ir.graph import Graph as Graph
+    from ulna.language.model import LanguageModel as LanguageModel
     from ulna.ops.recurrent import Gate as Gate
     from ulna.substitution import stand_in as stand_in
 
@@ -34,6 +35,7 @@ _HOMES = {
     "Builder": "ulna.builder",
     "Gate": "ulna.ops.recurrent",
     "Graph": "ulna.ir.graph",
+    "LanguageModel": "ulna.language.model",
     "dequantize": "ulna.arrays",
     "quantize": "ulna.arrays",
     "register_custom_operator": "ulna.formats.tflite.custom",
@@ -41,6 +43,7 @@ _HOMES = {
     "walk": "ulna.builder",
 }
 __all__ = [
+    "ContextFullError",
     "InputError",
     "Model",
     "ModelError",

@@ -22,6 +22,10 @@ class InputError(UlnaError):
     """An array or an option is not what was expected."""
 
 
+class ContextFullError(InputError):
+    """A language model's context has no room for more tokens."""
+
+
 class IndexRangeError(InputError):
     """An index that a run computed is outside its axis.
 

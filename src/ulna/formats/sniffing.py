@@ -15,7 +15,7 @@ _DESCRIPTIONS_BY_MAGIC = {
     rb"\x89HDF": "is an HDF5 file, such as a Keras model; export it to TFLite or ONNX",
     rb"\x80[\x02-\x05]": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
     rb'(?s).{4}\0{4}\{"': "is a safetensors file, which holds weights but no graph",
-    rb"GGUF": "is a GGUF file, which holds weights but no graph",
+    rb"GGUF": "is a GGUF file, which holds no graph; use ulna.LanguageModel or `ulna chat`",
     rb"(?s).{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb"\x89PNG|\xff\xd8\xff": "is a picture; the model comes first, and then its inputs",
 }

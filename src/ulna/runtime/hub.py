@@ -3,39 +3,75 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from ulna.errors import InputError, ModelError
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
-def download(address: str) -> Path:
-    """The local copy of `hf://[datasets/|spaces/]owner/repo[@revision]/file`."""
+_EXPECTED = "expected hf://owner/repo/file, but got"
+
+
+def is_address(location: str) -> bool:
+    # `pathlib` turns the two slashes into one.
+    return location.startswith("hf:/")
+
+
+def parse(address: str) -> HfUri:
+    """The parts of `hf://[datasets/|spaces/]owner/repo[@revision][/path]`."""
     try:
-        from huggingface_hub import hf_hub_download, parse_hf_uri
+        from huggingface_hub import parse_hf_uri
     except ImportError:
         raise InputError(
             "hf:// paths need the extra `hub`: pip install 'huggingface_hub>=1.16'"
         ) from None
-    expected = f"expected hf://owner/repo/file, but got {address!r}"
     try:
-        # `pathlib` turns the two slashes into one.
-        uri = parse_hf_uri("hf://" + address.removeprefix("hf:").lstrip("/"))
+        uri = parse_hf_uri("hf://" + address.removeprefix("hf:").strip("/"))
     except ValueError as error:
-        raise InputError(f"{expected}: {error}") from None
-    if not uri.path_in_repo or not uri.is_repo:
-        raise InputError(expected)
+        raise InputError(f"{_EXPECTED} {address!r}: {error}") from None
+    if not uri.is_repo:
+        raise InputError(f"{_EXPECTED} {address!r}")
+    return uri
 
-    def fetch(file: str) -> Path:
-        try:
-            return Path(hf_hub_download(uri.id, file, repo_type=uri.type, revision=uri.revision))
-        except Exception as error:
-            raise InputError(f"cannot download {file!r} for {address!r}: {error}") from None
 
-    path = fetch(uri.path_in_repo)
+def fetch(address: str, file: str) -> Path:
+    """The local copy of a file in the repository of `address`."""
+    uri = parse(address)
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(uri.id, file, repo_type=uri.type, revision=uri.revision))
+    except Exception as error:
+        raise InputError(f"cannot download {file!r} for {address!r}: {error}") from None
+
+
+def fetch_folder(address: str, names: Iterable[str]) -> Path:
+    """A local copy of the folder at `address`, with those of the files `names` that it has."""
+    uri = parse(address)
+    from huggingface_hub import snapshot_download
+
+    files = [str(PurePosixPath(uri.path_in_repo, name)) for name in names]
+    try:
+        root = snapshot_download(
+            uri.id, repo_type=uri.type, revision=uri.revision, allow_patterns=files
+        )
+    except Exception as error:
+        raise InputError(f"cannot download {address!r}: {error}") from None
+    return Path(root, uri.path_in_repo)
+
+
+def download(address: str) -> Path:
+    """The local copy of a model's file, with its external data beside it."""
+    if not (file := parse(address).path_in_repo):
+        raise InputError(f"{_EXPECTED} {address!r}")
+    path = fetch(address, file)
     for name in map(PurePosixPath, _external_files(path)):
         if name.is_absolute() or ".." in name.parts:
             raise ModelError(f"the external data {str(name)!r} is outside the model's folder")
-        fetch(str(PurePosixPath(uri.path_in_repo).parent / name))
+        fetch(address, str(PurePosixPath(file).parent / name))
     return path
 
 

@@ -1,0 +1,1 @@
+"""Language models: from a checkpoint to a decoder graph, and from a prompt to text."""

@@ -1,0 +1,74 @@
+"""Rendering a model's chat template, which is an untrusted program.
+
+Jinja's sandbox keeps a template from Python's internals, but bounds neither time nor memory. So
+the template runs in a child process, under limits on both.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ulna.errors import InputError, ModelError, UnsupportedError
+from ulna.language.extra import missing_extra
+from ulna.language.tokenizer import Escaper, Vocabulary
+
+TIMEOUT_SECONDS = 5.0
+_WORKER = Path(__file__).with_name("template_worker.py")
+
+
+def render_chat(
+    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> str:
+    """The prompt for the assistant's next turn. Only the template can write special tokens."""
+    if not vocabulary.template:
+        raise UnsupportedError("the model has no chat template; `generate` continues plain text")
+    is_list = isinstance(messages, Sequence) and all(isinstance(x, Mapping) for x in messages)
+    if not is_list or not messages or not all("role" in message for message in messages):
+        expected = 'a list such as [{"role": "user", "content": "Hello"}]'
+        raise InputError(f"messages: expected {expected}, but got {messages!r:.80}")
+    if importlib.util.find_spec("jinja2") is None:
+        raise missing_extra("jinja2")
+    given = _escaped({**variables, "messages": messages}, Escaper(vocabulary))
+    request = {
+        "template": vocabulary.template,
+        "variables": {"add_generation_prompt": True, **vocabulary.named, **given},
+        "path": list(map(str, sys.path)),
+    }
+    try:
+        worker = subprocess.run(
+            [sys.executable, "-I", "-S", _WORKER],
+            input=json.dumps(request).encode(),
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"the chat template ran for over {TIMEOUT_SECONDS:g} seconds") from None
+    except OSError as error:
+        raise UnsupportedError(f"cannot start a process for the chat template: {error}") from None
+    if worker.returncode:
+        raise ModelError(f"the chat template's process ended with status {worker.returncode}")
+    reply = json.loads(worker.stdout)
+    if "refusal" in reply:
+        raise InputError(f"the chat template refuses these messages: {reply['refusal']}")
+    if "error" in reply:
+        raise ModelError(f"the chat template failed: {reply['error']}")
+    return str(reply["text"])
+
+
+def _escaped(item: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(item, str):
+        return escape(item)
+    if isinstance(item, Mapping):
+        return {escape(str(key)): _escaped(value, escape) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_escaped(value, escape) for value in item]
+    if item is None or isinstance(item, int | float):
+        return item
+    raise InputError(f"messages can hold only what JSON can, not a {type(item).__name__}")
