@@ -1,7 +1,8 @@
-"""What a type rule asks of its operands' sizes.
+"""The checks with which type rules constrain their operands' sizes.
 
-On integers a demand is checked at once. On symbols it is kept with the node as a `Condition`,
-and must be checked against a run's sizes before code that was compiled for the symbols may run.
+A constraint on integers is checked at once. One that involves symbolic sizes is stored with the
+node as a `Condition`. The runtime must check the conditions against the actual sizes before it runs
+code that was compiled for symbolic ones.
 """
 
 from __future__ import annotations
@@ -25,11 +26,15 @@ class Condition(NamedTuple):
         return value == 0 if self.exact else value >= 0
 
 
+# The conditions that the type rule now running has assumed. `Op.apply` collects them.
 recorded: ContextVar[list[Condition]] = ContextVar("recorded")
 
 
 def require(truth: object, rule: str, *details: object) -> None:
-    """`details` fill the braces in `rule`, for what takes longer to spell than to check."""
+    """Raise a `ModelError` with the message `rule`, unless `truth` holds.
+
+    `details` fill the braces in `rule`. They are only formatted on failure, which saves time.
+    """
     if not truth:
         raise ModelError(rule.format(*details) if details else rule)
 

@@ -14,7 +14,10 @@ from ulna.ir.types import Array, TensorType
 
 
 class State(NamedTuple):
-    """A tensor kept between runs: it is `current` during one run, and `next` for the next."""
+    """A tensor that persists between runs.
+
+    A run reads `current` and computes `next`, which the following run reads as `current`.
+    """
 
     name: str
     current: Value
@@ -35,13 +38,19 @@ class Rebuilder(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """What the outputs and states need is in the graph; all else is dead, and is not.
+    """Named inputs and outputs, and the nodes that compute the outputs and the states.
 
-    `definitions` keeps alive the nodes that give symbols their values, since a reader of a symbol
-    need not read a tensor. `layers` and `tensors` are the file's own, under its names.
-    `default_shapes` holds the shape to use for a dynamic input when one must be chosen.
-    `metadata` only describes the model. `importer` can build the graph again, if it is a file's.
-    A graph is not `cacheable` if building it again might give another, as a random seed would.
+    There is no list of nodes to edit: `nodes` is found by walking back from the results, so dead
+    code is never part of a graph.
+
+    `definitions` are extra roots for that walk. They are the results of host operators that give
+    symbols their values, which other nodes may use in their shapes without reading any tensor.
+
+    `layers` and `tensors` are those of the model file, under the file's names. `default_shapes` has
+    the shape to use for a dynamic input when one must be chosen. `metadata` only describes the
+    model, and does not affect how it runs. If the graph came from a file, `importer` can build it
+    again. `cacheable` is false if building it again might give a different graph, as with a random
+    seed.
     """
 
     inputs: Mapping[str, Value]
@@ -57,7 +66,7 @@ class Graph:
 
     @staticmethod
     def between(arguments: Iterable[Value], results: Iterable[Value]) -> Graph:
-        """A graph whose ends are known by position."""
+        """The graph from `arguments` to `results`. Their names are "0", "1" and so on."""
         return Graph(
             {str(n): value for n, value in enumerate(arguments)},
             {str(n): value for n, value in enumerate(results)},
@@ -65,28 +74,28 @@ class Graph:
 
     @staticmethod
     def trace(function: Callable[..., Any], types: Iterable[TensorType]) -> Graph:
-        """The graph that `function` makes from arguments of these types."""
+        """The graph that `function` builds when it is called on new values of `types`."""
         arguments = [Value(type) for type in types]
         return Graph.between(arguments, as_tuple(function(*arguments)))
 
     @property
     def arguments(self) -> tuple[Value, ...]:
-        """All that a run is given: the inputs, then the states."""
+        """The inputs, followed by the states' current values."""
         return (*self.inputs.values(), *(state.current for state in self.states))
 
     @property
     def results(self) -> tuple[Value, ...]:
-        """All that a run gives: the outputs, then the states for the next run."""
+        """The outputs, followed by the states' next values."""
         return (*self.outputs.values(), *(state.next for state in self.states))
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """Every node, each after those that it reads."""
+        """Every node, in topological order."""
         return tuple(sort_nodes(self.results + self.definitions, set(self.arguments)))
 
     @cached_property
     def readers(self) -> Mapping[Value, Sequence[Node]]:
-        """The nodes that read each value; a node is listed once for each time that it does."""
+        """The consumers of each value. A node that reads a value twice is listed twice."""
         readers: dict[Value, list[Node]] = {}
         for node in self.nodes:
             for value in node.inputs:
@@ -95,7 +104,7 @@ class Graph:
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
-        """What the nodes' type rules took for granted about symbolic sizes."""
+        """The constraints on symbolic sizes that the nodes' type rules assumed."""
         return tuple(dict.fromkeys(c for node in self.nodes for c in node.conditions))
 
     def __repr__(self) -> str:

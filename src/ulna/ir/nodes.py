@@ -1,7 +1,8 @@
 """Operators, the nodes that apply them, and the values that flow between nodes.
 
-Calling an operator on values makes a node, and returns its result. Nothing is ever changed
-afterwards: a rewrite makes new nodes. So a value is all that is needed to reach its history.
+Calling an operator on values makes a node and returns its result. Nodes are immutable: a rewrite
+makes new ones. Each value points to the node that computes it, so a value leads to the whole
+subgraph behind it.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ OpT = TypeVar("OpT", bound="Op")
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer of a file or a builder: its place, its own names, and its output tensors'."""
+    """A layer as the model file or the builder names it, for messages and profiles.
+
+    `index` is its position among the layers, and `outputs` are the names of its output tensors.
+    """
 
     index: int
     name: str
@@ -45,7 +49,7 @@ _origin: ContextVar[tuple[Layer, ...]] = ContextVar("origin", default=())
 
 @contextmanager
 def origin(*layers: Layer) -> Iterator[None]:
-    """Nodes made inside remember that they came from `layers`."""
+    """Record `layers` as the `origin` of every node that is made inside this block."""
     token = _origin.set(layers)
     try:
         yield
@@ -72,9 +76,10 @@ def _overload(name: str, swapped: bool = False) -> Callable[[Value, Operand], Va
 
 
 class Value:
-    """A tensor: the result of `node`, a constant with `data`, or else an input.
+    """A tensor in a graph: the result of `node`, a constant with `data`, or else an input.
 
-    Arithmetic, ordering and indexing make nodes, as in NumPy. `==` is identity.
+    Arithmetic, `<`, `>` and indexing add nodes to the graph, and mean what they do in NumPy. `==`
+    does not: it compares the objects' identity.
     """
 
     __slots__ = ("__weakref__", "data", "node", "type")
@@ -100,7 +105,7 @@ class Value:
         return self.type.quantization
 
     def made_by(self, kind: type[OpT]) -> tuple[OpT, tuple[Value, ...]] | None:
-        """The operator and the operands that gave this value, if the operator is a `kind`."""
+        """The operator and operands of the node that computes this value, if it is a `kind`."""
         node = self.node
         return (node.op, node.inputs) if node and isinstance(node.op, kind) else None
 
@@ -132,14 +137,19 @@ class Value:
 def constant(
     data: ArrayLike, dtype: DTypeLike | None = None, quantization: Quantization | None = None
 ) -> Value:
-    """A value that holds `data`, which is not copied and must not change."""
+    """A constant value. `data` is not copied, so the caller must not change it afterwards."""
     dtype = quantization.dtype if quantization else dtype
     array = np.asarray(data, None if dtype is None else as_dtype(dtype))
     return Value(TensorType(array.shape, array.dtype, quantization), data=array)
 
 
 class Node:
-    """One use of an operator. `serial` orders nodes so that each follows its operands."""
+    """An operator applied to operands.
+
+    `serial` counts nodes as they are made, so sorting by it gives a topological order. `origin`
+    lists the model's layers whose work the node does. `conditions` are the constraints on symbolic
+    sizes that the operator's type rule assumed.
+    """
 
     __slots__ = ("conditions", "inputs", "op", "origin", "outputs", "serial")
     _serials = itertools.count()
@@ -160,7 +170,7 @@ class Node:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for name, part in state[1].items():
             setattr(self, name, part)
-        # The serials of another process say nothing about the nodes of this one.
+        # A serial from the process that wrote the pickle would not order correctly here.
         self.serial = Node.next_serial()
 
     @staticmethod
@@ -183,29 +193,32 @@ class Node:
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """An operator. Each subclass is a frozen dataclass of its parameters.
+    """An operator. Each subclass is a frozen dataclass whose fields are its parameters.
 
-    A primitive defines `infer` and `evaluate`. Any other operator defines `decompose`, from
-    which its type rule follows.
+    A primitive defines `infer`, its type rule, and `evaluate`, its reference implementation. Any
+    other operator defines `decompose`, and its type rule is derived from the decomposition.
 
-    Operators are defined on real numbers. A quantized operand counts as float32, and a result
-    is quantized when the call says how; quantization lowering supplies the integer arithmetic.
+    Operators are defined on real numbers. The type rule sees a quantized operand as float32, and
+    the caller says how each result is quantized. The quantization passes supply the integer
+    arithmetic.
     """
 
-    # The result's elements are elements of the first operand, so it keeps that quantization.
+    # Whether the result's elements are picked from the first operand, as by a slice or a gather.
+    # The result then inherits that operand's quantization.
     copies_elements: ClassVar[bool] = False
-    # Each element of the result depends only on the same element of the broadcast operands.
+    # Whether each result element depends only on the matching elements of the broadcast operands.
     elementwise: ClassVar[bool] = False
-    # The type rule is given quantized types as they are.
+    # Whether `infer` is given quantized types as they are, and not as float32.
     takes_quantized_types: ClassVar[bool] = False
-    # Pairs of another name that a parameter answers to, and the parameter.
+    # Other names for parameters, as (alias, parameter) pairs.
     parameter_aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
     _parameters: ClassVar[tuple[str, ...]]
     _defaults: ClassVar[dict[str, Any]]
     _key: ClassVar[attrgetter[Any]]
 
     def __init_subclass__(cls) -> None:
-        # Making these methods for each class anew would be a third of the time that imports take.
+        # `Op` has one __init__, __eq__ and __repr__ for all subclasses. Letting dataclass generate
+        # them for each class would take a third of the import time.
         cls.__doc__ = cls.__doc__ or cls.__name__
         dataclass(init=False, eq=False, repr=False)(cls)
         declared = fields(cls)  # type: ignore[arg-type]
@@ -245,22 +258,22 @@ class Op:
         return type(self).__name__
 
     def infer(self, *operands: Any) -> TensorType | Sequence[TensorType]:
-        """The types of the results; a `ModelError` if the operands' types break a rule."""
+        """The type rule: the results' types, or a `ModelError` if the operands are invalid."""
         results = as_tuple(self.decompose(*map(Value, operands)))
         for node in sort_nodes(results):
             conditions.recorded.get([]).extend(node.conditions)
         return [value.type for value in results]
 
     def evaluate(self, *operands: Any) -> Any:
-        """The results on NumPy arrays. Only primitives have this; it is their specification."""
+        """Compute the results with NumPy. Only primitives have this; it specifies them."""
         raise NotImplementedError
 
     def decompose(self, *operands: Any) -> Value | Sequence[Value] | None:
-        """The same results from simpler operators, or None if there are none."""
+        """Build the same results from simpler operators, or return None if that is impossible."""
         return None
 
     def inherited_quantization(self, operand: TensorType) -> Quantization | None:
-        """The quantization that a result takes from the first operand, unless told another."""
+        """The result's quantization if the caller gives none, from the first operand's type."""
         quantization = operand.quantization
         return (
             quantization
@@ -278,7 +291,7 @@ class Op:
     def apply(
         self, operands: Sequence[Value], quantizations: Sequence[Quantization | None] = ()
     ) -> Node:
-        """A node of this operator. Each result is quantized as `quantizations` says."""
+        """Check the operands' types and make a node. `quantizations` are those of its results."""
         found: list[Condition] = []
         token = conditions.recorded.set(found)
         try:
@@ -300,7 +313,7 @@ class Op:
 
 
 def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:
-    """The nodes that compute `results` from `given` values, in the order they were made."""
+    """The nodes that compute `results`, in topological order. The search stops at `given`."""
     found: set[Node] = set()
     pending = list(results)
     while pending:

@@ -1,4 +1,4 @@
-"""Making one graph from another, node by node."""
+"""The machinery for passes: making a new graph from an old one, node by node."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ Rule: TypeAlias = "Callable[[Node, Uses], Replacement]"
 
 
 class Uses:
-    """How often each value is read, as an operand or a result, while a graph is rewritten.
+    """Use counts of the values in a graph, kept up to date while the graph is rewritten.
 
-    The counts are exact: a node that loses its last reader stops counting as one itself.
+    A use is a read by a node, or being a result of the graph. The counts are exact: when a node
+    loses its last reader, its own reads of its operands stop counting. The class also tracks which
+    nodes took over the work of deleted ones, so that they can inherit their `origin`.
     """
 
     def __init__(self, graph: Graph, arguments: Iterable[Value]) -> None:
@@ -33,18 +35,18 @@ class Uses:
         self._absorbed: dict[Node, list[Node]] = {}
 
     def once(self, value: Value) -> bool:
-        """Whether `value` has one reader, which reads it once."""
+        """Whether `value` has exactly one use."""
         return self._counts.get(value) == 1
 
     def absorb(self, heir: Node, node: Node) -> None:
-        """`heir`, a node that the rule was shown earlier, now also does the work of `node`."""
+        """Record that `heir`, a node that the rule has already seen, replaces `node` too."""
         self._absorbed.setdefault(heir, []).append(node)
 
     def _move(self, old: Value, new: Value) -> None:
         self._counts[new] = self._counts.get(new, 0) + self._counts.pop(old, 0)
 
-    def _succeed(self, old: Node, new: Node) -> None:
-        """`new` is `old` on the operands that `old`'s own were already replaced by."""
+    def _transfer(self, old: Node, new: Node) -> None:
+        """Transfer the counts from `old` to `new`, its copy on the rewritten operands."""
         self._live.discard(old)
         self._live.add(new)
         for before, after in zip(old.outputs, new.outputs, strict=True):
@@ -53,7 +55,7 @@ class Uses:
             self._absorbed[new] = self._absorbed.pop(old)
 
     def _replace(self, node: Node, results: Sequence[Value], mark: int) -> list[Node]:
-        """Give `results` the readers of `node`. Returns the nodes made for them since `mark`."""
+        """Redirect the uses of `node` to `results`. Returns the new nodes, those after `mark`."""
         readers = [self._counts.pop(value, 0) for value in node.outputs]
         read = [value for value, count in zip(results, readers, strict=True) if count]
         made = [other for other in self._retain(read) if other.serial > mark]
@@ -63,30 +65,31 @@ class Uses:
         made.sort(key=lambda other: other.serial)
         dead = self._release(node)
         if made:
-            # Layers go to the node that was moved with them, or is alike, or else computes.
-            chief = next(
+            # A deleted node's layers go to the new node that was given the same origin. Failing
+            # that, they go to one with the same operator, or else to the last one that computes.
+            main = next(
                 (other for other in reversed(made) if not other.op.copies_elements), made[-1]
             )
             moved = {id(other.origin): other for other in made if other.origin is not node.origin}
             alike = {type(other.op): other for other in made}
             for other in dead:
-                self.absorb(moved.get(id(other.origin)) or alike.get(type(other.op), chief), other)
+                self.absorb(moved.get(id(other.origin)) or alike.get(type(other.op), main), other)
         return made
 
     def _retain(self, values: Iterable[Value]) -> list[Node]:
-        """Count a reader of each of `values`. Returns the nodes that this brings to life."""
-        pending, born = list(values), []
+        """Add one use of each of `values`. Returns the nodes that become live as a result."""
+        pending, revived = list(values), []
         while pending:
             value = pending.pop()
             self._counts[value] = self._counts.get(value, 0) + 1
             if value.node and value.node not in self._live and value not in self._given:
                 self._live.add(value.node)
-                born.append(value.node)
+                revived.append(value.node)
                 pending += value.node.inputs
-        return born
+        return revived
 
     def _release(self, first: Node) -> list[Node]:
-        """Drop `first` if nothing reads it, and all that only it needed. Returns those nodes."""
+        """Delete `first` if it has no uses, then the nodes that only it used. Returns them all."""
         pending, dead = [first], []
         while pending:
             node = pending.pop()
@@ -99,7 +102,8 @@ class Uses:
         return dead
 
     def _origins(self) -> dict[Node, tuple[Layer, ...]]:
-        # Left until the end, so that a long chain that merges into one node takes linear time.
+        # Origins are merged once, at the end, so that a long chain of nodes that is folded into one
+        # takes linear time.
         origins = {}
         for heir in self._absorbed.keys() & self._live:
             layers: set[Layer] = set()
@@ -116,12 +120,12 @@ class Uses:
 def rewrite(
     graph: Graph, rule: Rule, arguments: Sequence[Value] | None = None, revisit: bool = False
 ) -> Graph:
-    """`graph` with each node replaced by what `rule` returns for it, unless that is None.
+    """A graph in which each node is replaced by what `rule` returns for it, unless that is None.
 
-    The rule sees each node with its operands already rewritten, and with `revisit` it also sees
-    the nodes that it makes. These inherit the origin of the node that they replace and of those
-    that they absorb. `arguments`, if given, stand in for the graph's own. The same graph is
-    returned if nothing changed, and it is never altered.
+    The rule visits the nodes in order, and sees each with its operands already rewritten. With
+    `revisit`, it also visits the nodes that it makes. New nodes inherit the origins of the nodes
+    that they replace. `arguments`, if given, take the place of the graph's own. `graph` is never
+    modified, and is returned itself if nothing changed.
     """
     changed = arguments is not None
     stand_ins = graph.arguments if arguments is None else arguments
@@ -132,10 +136,10 @@ def rewrite(
         for node in nodes:
             _origin.set(node.origin)
             current = node
-            # After the first change every node is made again, which keeps them in order.
+            # After the first change every node is copied, so that the serials stay in order.
             if changed:
                 current = _copy(node, [new.get(value, value) for value in node.inputs])
-                uses._succeed(node, current)
+                uses._transfer(node, current)
             mark = Node.next_serial()
             replacement = rule(current, uses)
             results = current.outputs if replacement is None else as_tuple(replacement)
@@ -165,7 +169,7 @@ def rewrite(
 
 
 def detach(graph: Graph) -> Graph:
-    """`graph` with new values for its arguments, so that nothing leads back to a larger graph."""
+    """A copy of `graph` with new values as arguments, which lead back to no enclosing graph."""
     return rewrite(graph, lambda node, uses: None, [Value(v.type) for v in graph.arguments])
 
 
@@ -194,10 +198,10 @@ def _copy(node: Node, operands: Sequence[Value]) -> Node:
 
 
 def with_operands(node: Node, operands: Sequence[Value], op: Op | None = None) -> Node:
-    """`node` on other operands, or with another operator, and its results quantized as before.
+    """A copy of `node` with other operands or another operator, and the same result quantization.
 
-    It is a new node even if nothing differs, so that a graph made again keeps its order. Only
-    that order puts the reader of a symbol after the node that defines it.
+    The node is new even if nothing differs, so that a rebuilt graph keeps its order of nodes. A
+    node that uses a symbol has no edge to the node that defines it; only that order sequences them.
     """
     if (op is None or op is node.op) and len(operands) == len(node.inputs):
         return _copy(node, operands)
@@ -205,7 +209,10 @@ def with_operands(node: Node, operands: Sequence[Value], op: Op | None = None) -
 
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> tuple[Value, ...]:
-    """The results of `graph`, computed from `arguments`. Nodes keep an origin of their own."""
+    """Copy the nodes of `graph` onto `arguments`, and return the results.
+
+    A copy keeps its node's origin, if that has one.
+    """
     new = _copies(graph, arguments, {})
     return tuple(new.get(value, value) for value in graph.results)
 
@@ -222,7 +229,7 @@ def _copies(
 
 
 def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
-    """An operator, or a parameter of one, with `function` applied to each `kind` within it."""
+    """Apply `function` to each instance of `kind` in an operator or a parameter, at any depth."""
     if isinstance(item, kind):
         return function(item)
     if not parameters(item, kind):
@@ -237,10 +244,10 @@ def map_parameters(item: Any, kind: type | tuple[type, ...], function: Callable[
 
 
 def parameters(item: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
-    """Each `kind` within an operator, or a parameter of one."""
+    """Each instance of `kind` in an operator or a parameter, at any depth."""
     found, pending = [], [item]
     for part in pending:
-        # Every pass asks this of every node, and nearly all parameters are plain numbers.
+        # A fast path: every pass calls this for every node, and most parameters are integers.
         if type(part) is int:
             continue
         if isinstance(part, kind):

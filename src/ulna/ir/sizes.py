@@ -1,4 +1,4 @@
-"""Giving symbolic dimensions numbers, and evaluating shapes and conditions once they have them."""
+"""Binding symbolic sizes to numbers, and evaluating shapes and conditions with them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ _ON_INTEGERS: Mapping[str, Callable[..., Any]] = {**FUNCTIONS, "min": min, "max"
 
 
 def bind_symbols(declared: Iterable[Shape], actual: Iterable[Iterable[int]]) -> dict[Symbol, int]:
-    """The value of each symbol that is a whole dimension of `declared`. Its first use decides."""
+    """Read the symbols' values off the `actual` shapes.
+
+    Only a dimension of `declared` that is a bare symbol binds it, and the first such dimension
+    wins.
+    """
     sizes: dict[Symbol, int] = {}
     for dims, shape in zip(declared, actual, strict=True):
         for dim, size in zip(dims, shape, strict=False):
@@ -27,7 +31,7 @@ def sizes_from(declared: Iterable[Any], arrays: Iterable[Any]) -> dict[Symbol, i
 
 
 class Evaluator(dict[Atom, int]):
-    """Starts with the symbols' values, and remembers each function of them that it works out."""
+    """Evaluates dimensions for given values of the symbols, and caches common subexpressions."""
 
     def __init__(self, sizes: Mapping[Symbol, int]) -> None:
         super().__init__(sizes.items())

@@ -1,4 +1,4 @@
-"""Tensor types: a shape, a NumPy dtype and, for integers that stand for reals, a quantization."""
+"""Tensor types: a shape, a NumPy dtype and, for a quantized tensor, a `Quantization`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 
 def is_half(dtype: DType) -> bool:
-    """Whether `dtype` is a 16-bit float, which is computed in float32 and rounded after."""
+    """Whether `dtype` is float16 or bfloat16. Both are computed in float32 and then rounded."""
     return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
@@ -152,12 +152,12 @@ class TensorType:
 
     @property
     def real(self) -> TensorType:
-        """The type of the numbers that this one stands for."""
+        """This type once it is dequantized: float32 if it is quantized, and otherwise itself."""
         return self if self.quantization is None else TensorType(self.shape, FLOAT32)
 
     @property
     def stored(self) -> TensorType:
-        """The type of the numbers in memory."""
+        """This type without its quantization: the plain integers that are in memory."""
         return self if self.quantization is None else TensorType(self.shape, self.dtype)
 
     def with_shape(self, shape: Shape) -> TensorType:

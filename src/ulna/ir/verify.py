@@ -1,4 +1,4 @@
-"""The verifier: what must hold of any graph, whoever made it."""
+"""The IR verifier: checks that every value is defined and every node has the right types."""
 
 from ulna.errors import ModelError
 from ulna.ir.graph import Graph

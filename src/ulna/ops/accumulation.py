@@ -1,4 +1,4 @@
-"""Reductions and running totals of more than one step."""
+"""Reductions and cumulative operations that are built from several primitives."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ulna.ops.reduction import Cumulative, Reduce, identity_of
 
 
 def norm_term(x: Value, order: float) -> Value:
-    """What `x` adds to the sum under a norm's root."""
+    """`|x| ^ order`: the term that each element adds to the sum in an Lp norm."""
     require(order > 0, f"a norm cannot have the order {order}")
     if order == 2:
         return x * x
@@ -30,24 +30,25 @@ def norm_root(total: Value, order: float) -> Value:
 
 
 def norm(x: Value, order: float, axes: tuple[int, ...]) -> Value:
-    """`sum(|x| ^ order) ^ (1 / order)` over `axes`, which stay."""
+    """`sum(|x| ^ order) ^ (1 / order)` over `axes`, which are kept with size 1."""
     return cast(norm_root(Reduce("add", axes)(norm_term(widen(x), order)), order), x.dtype)
 
 
 def log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
-    """`log(sum(exp(x)))` over `axes`, which stay."""
+    """`log(sum(exp(x)))` over `axes`, which are kept with size 1."""
     peak = Reduce("max", axes)(x)
     shift = where(unary("abs", peak) < math.inf, peak, 0)
     return unary("log", Reduce("add", axes)(unary("exp", x - shift))) + shift
 
 
 class LogCumSumExp(Op):
-    """`log(sum(exp(x)))` of each element and all before it on `axis`."""
+    """`log(cumsum(exp(x)))` along `axis`."""
 
     axis: int
 
     def decompose(self, x: Value) -> Value:
-        # No one shift suits every prefix, so this is no `Cumulative`.
+        # No single shift keeps `exp` in range for every prefix, so this is a loop and not a
+        # `Cumulative`.
         steps = move_axis(widen(x), self.axis, 0)
         start = full(steps.shape[1:], -math.inf, steps.dtype)
         _, totals = scan(lambda total, step: [LogAddExp()(total, step)] * 2, [start], [steps])
@@ -62,7 +63,10 @@ def accumulate(
     reverse: bool,
     quantization: Quantization | None = None,
 ) -> Value:
-    """`Cumulative`, without each element itself if `exclusive`, and from the end if `reverse`."""
+    """`Cumulative`, with the two options that ONNX and TFLite give it.
+
+    With `exclusive`, each result leaves out its own element. With `reverse`, it runs from the end.
+    """
     axis = check_axis(axis, x.rank)
     x = Reverse((axis,))(x) if reverse else x
     if exclusive:

@@ -1,4 +1,4 @@
-"""Activation functions. ReLU and its bounded forms are `Clamp`; sigmoid and tanh are `Unary`."""
+"""Activation functions. ReLU and ReLU6 are `Clamp`; sigmoid and tanh are `Unary`."""
 
 from __future__ import annotations
 
@@ -79,7 +79,8 @@ class Swish(Activation):
 
 class Mish(Activation):
     def decompose(self, x: Value) -> Value:
-        # tanh(softplus(x)) is n / (n + 2), which needs one exponential; past 20 it is 1.
+        # tanh(softplus(x)) equals n / (n + 2), which needs only one exponential. For x > 20 it is
+        # 1.
         power = unary("exp", minimum(x, 20))
         n = power * (power + 2)
         return x * (n / (n + 2))

@@ -1,4 +1,4 @@
-"""Numbers that have a scale and a zero for each block of a row, as language models' weights do."""
+"""Block quantization, as in language models: each block of a row has a scale and a zero point."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from ulna.ops.movement import broadcast_to, expand_dims, narrow, replaced, resha
 
 
 class DecodeBlocks(Op):
-    """`(codes - zeros) * scales` in float32, with a scale for each `block` of `axis`."""
+    """Dequantize to float32: `(codes - zeros) * scales`.
+
+    Each run of `block` elements along `axis` has its own scale. `zeros` is shaped like `scales`, or
+    is a scalar.
+    """
 
     axis: int
     block: int
@@ -22,15 +26,15 @@ class DecodeBlocks(Op):
         require(scales.rank == codes.rank, "it needs a scale for each block")
         require(zeros.rank in (0, codes.rank), "it needs one zero, or one for each block")
 
-        def spread(x: Value) -> Value:
+        def per_element(x: Value) -> Value:
             x = cast(x, FLOAT32)
             return repeat_blocks(x, self.axis, self.block, codes.shape[self.axis]) if x.rank else x
 
-        return (cast(codes, FLOAT32) - spread(zeros)) * spread(scales)
+        return (cast(codes, FLOAT32) - per_element(zeros)) * per_element(scales)
 
 
 class BlockProduct(Op):
-    """`FullyConnected` on weights that are still in blocks along their rows."""
+    """`FullyConnected` on block-quantized weights: those of `DecodeBlocks` on axis 1."""
 
     block: int
 
@@ -39,7 +43,7 @@ class BlockProduct(Op):
 
 
 def repeat_blocks(x: Value, axis: int, times: int, size: Dim) -> Value:
-    """Each element along `axis` `times` over, up to `size` in all."""
+    """Repeat each element along `axis` `times` times, and cut the result to `size` elements."""
     require_equal(x.shape[axis], ceil_div(size, times), "each block needs one parameter")
     times = min(times, size) if isinstance(size, int) else times
     blocks = x.shape[axis]

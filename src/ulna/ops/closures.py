@@ -1,4 +1,4 @@
-"""Making the body of a control-flow operator from code that reads the values around it."""
+"""Closure conversion: turning the outer values that a loop body or branch reads into arguments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ulna.ir.rewrite import detach
 
 
 def captured_by(results: Sequence[Value], arguments: Sequence[Value], first: int) -> list[Value]:
-    """What `results` need beside `arguments`, constants, and nodes from the serial `first` on."""
+    """The outer values that a body reads, apart from constants and its own `arguments`.
+
+    The body consists of the nodes behind `results` whose serial is at least `first`.
+    """
     captured: dict[Value, None] = {}
     visited: set[Node] = set()
     pending = list(reversed(results))
@@ -27,6 +30,6 @@ def captured_by(results: Sequence[Value], arguments: Sequence[Value], first: int
 def closed(
     arguments: Sequence[Value], results: Sequence[Value], definitions: Sequence[Value] = ()
 ) -> Graph:
-    """The graph from `arguments` to `results`, with inputs of its own in place of `arguments`."""
+    """The graph from `arguments` to `results`, detached from the graph around it."""
     ends = Graph.between(arguments, results)
     return detach(Graph(ends.inputs, ends.outputs, definitions=tuple(definitions)))

@@ -1,4 +1,4 @@
-"""complex64, which backends only move: arithmetic takes its bits apart into two float32."""
+"""Arithmetic on complex64. Backends can only copy that type, so it is bitcast to two float32."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ def from_parts(real: Value, imaginary: Value) -> Value:
 
 
 def magnitude(z: Value) -> Value:
-    # In float64 no square overflows or vanishes.
+    # In float64 the squares neither overflow nor underflow.
     real, imaginary = (cast(part, FLOAT64) for part in parts(z))
     return cast(unary("sqrt", real * real + imaginary * imaginary), FLOAT32)
 
 
 def multiply(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
-    """The product of two numbers that are given by their parts."""
+    """The complex product of two (real, imaginary) pairs."""
     return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]

@@ -1,7 +1,8 @@
-"""Convolutions and matrix products.
+"""Convolutions and matrix products, which together are called contractions.
 
-On integers of up to 16 bits they subtract the zero points and accumulate in the bias's dtype, or
-in int32 if there is no bias. Other dtypes give their own.
+On integers of up to 16 bits, they subtract the zero points `input_zero` and `weight_zero`, and
+accumulate in the bias's dtype, or in int32 if there is no bias. For other dtypes the result has the
+operands' dtype.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def _accumulator(x: TensorType, w: TensorType, bias: TensorType | None, columns:
 
 
 def _centred(x: Array, zero: int) -> Array:
-    # float64 holds every sum of narrow integers exactly, and has the fast matrix product.
+    # Sums of 8 and 16-bit products are exact in float64, for which NumPy has a fast matrix product.
     return x if is_integer(x.dtype) and x.itemsize > 2 else x.astype(np.float64) - zero
 
 
@@ -92,7 +93,7 @@ class FullyConnected(Op):
 
 
 class ConvBase(Op):
-    """The parameters of a convolution, plain or transposed."""
+    """The parameters that `Conv` and `ConvTranspose` share."""
 
     strides: tuple[int, ...]
     pads: Pads
@@ -112,11 +113,12 @@ class ConvBase(Op):
 
 
 class Conv(ConvBase):
-    """Convolution over any number of axes, channels last.
+    """Convolution over any number of spatial axes, channels last.
 
     `x` is `[batch, *size, channels]` and the weights are `[outputs, *kernel, channels / groups]`.
-    Padding counts as `input_zero`. A depthwise convolution has a group for each channel. With
-    `direct`, a float result's error may depend on its own terms alone, so it is summed plainly.
+    The input is padded with `input_zero`. A depthwise convolution has one group for each channel.
+    `direct` forbids algorithms such as Winograd's, in which a float result's rounding error depends
+    on more than its own terms.
     """
 
     def infer(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> TensorType:
@@ -143,7 +145,7 @@ class Conv(ConvBase):
         return _with_bias(total.reshape(len(x), *size, len(w)), x, bias)
 
     def decompose(self, x: Value, w: Value, *bias: Value) -> Value | None:
-        """In two dimensions, and in at least 32 bits if in floats."""
+        """Reduce to a 2-D convolution, and compute 16-bit floats in float32."""
         if is_half(x.dtype):
             return _in_float32(self, (x, w, *bias))
         rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
@@ -152,7 +154,8 @@ class Conv(ConvBase):
             return squeeze(op(expand_dims(x, 1), expand_dims(w, 1), *bias), 1)
         if x.rank == 4:
             return None
-        # The first axis's positions join the batch, and its taps join each group's channels.
+        # Remove the first spatial axis: fold its output positions into the batch, and its kernel
+        # taps into each group's channels.
         x = pad(x, ((0, 0), self.pads[0], *[(0, 0)] * (x.rank - 2)), self.input_zero)
         x = Windows(1, w.shape[1], self.strides[0], self.dilations[0])(x)
         x = move_axis(reshape(x, (*x.shape[:-1], self.groups, w.shape[-1])), 2, -2)
@@ -166,7 +169,7 @@ class Conv(ConvBase):
 def same_pads(
     sizes: Sequence[Dim], kernel: Sequence[Dim], strides: Sequence[int], dilations: Sequence[int]
 ) -> Pads:
-    """The pads that give `ceil(size / stride)` windows; an odd one out goes after."""
+    """ "SAME" padding, which gives `ceil(size / stride)` outputs. An odd extra pad goes last."""
     require(min(strides, default=1) > 0, "strides must be positive")
     totals = (
         dims.maximum((ceil_div(size, stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
@@ -176,6 +179,6 @@ def same_pads(
 
 
 def matmul(a: Value, b: Value, multiply: Callable[[Value, Value], Value] | None = None) -> Value:
-    """NumPy's `@`, vectors included. `multiply` stands in for `MatMul()`."""
+    """NumPy's `@`, which also takes vectors. `multiply`, if given, replaces `MatMul()`."""
     result = (multiply or MatMul())(a[None] if a.rank == 1 else a, b[:, None] if b.rank == 1 else b)
     return squeeze(result, *[axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

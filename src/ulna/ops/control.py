@@ -1,6 +1,7 @@
-"""Control flow over fixed types, which a backend can run inside one workload.
+"""Control flow in which shapes do not change, so that a backend can compile it whole.
 
-A body reads nothing but its arguments and constants. Flow that changes shapes is in `host_flow`.
+A body may read only its own arguments and constants. `host_flow` has the control flow in which
+shapes do change.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def _require_flag(type: TensorType) -> None:
 
 
 class If(Op):
-    """Operands: a flag, then the arguments that both branches take."""
+    """Run `then` or `otherwise`. The operands are a bool, followed by the branches' arguments."""
 
     then: Graph
     otherwise: Graph
@@ -50,7 +51,11 @@ class If(Op):
 
 
 class While(Op):
-    """Both graphs take all the operands. `body` gives new values of the first few: the results."""
+    """Run `body` for as long as `condition` gives true.
+
+    Both graphs take all the operands. If `body` has `n` results, the first `n` operands are
+    loop-carried, and their last values are the results. The other operands do not change.
+    """
 
     condition: Graph
     body: Graph
@@ -75,9 +80,10 @@ class While(Op):
 class Scan(Op):
     """Run `body` `length` times.
 
-    Operands: `carries` carried values, then `scanned` tensors, of which step `n` sees element `n`
-    of the first axis, then any that do not change. The body gives the next carried values, and
-    then others, which are stacked on a new first axis.
+    The first `carries` operands are loop-carried. The next `scanned` operands are sequences: step
+    `n` sees element `n` of their first axis. Any further operands are the same at every step. The
+    body's first `carries` results are the next carried values, and its other results are stacked
+    along a new first axis.
     """
 
     body: Graph

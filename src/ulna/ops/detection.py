@@ -1,4 +1,4 @@
-"""Object detection: non-maximum suppression, and the last stage of an SSD."""
+"""Object detection: non-maximum suppression (NMS), and the post-processing of an SSD."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ from ulna.ops.movement import broadcast_to, concat, full, iota, pad, reshape, tr
 from ulna.ops.reduction import ArgExtreme, reduce
 
 # The score of a box that is no longer a candidate.
-_OUT = -math.inf
-# A key that is below every box's, and the number of keys whose greatest is remembered.
+_DROPPED = -math.inf
+# A sort key below that of any box, and the number of keys in a row whose maximum is cached.
 _NO_KEY, _BLOCK = -(1 << 63), 64
 
 
 class NonMaxSuppression(Op):
-    """For each class, take the best box, drop those that overlap it, and repeat `count` times.
+    """Greedy NMS: for each class, select the best box, drop those that overlap it, and repeat.
 
-    Operands: boxes `[batch, n, 4]`, as two opposite corners; scores `[batch, classes, n]`; and the
-    scalars `iou_threshold`, `score_threshold` and, for soft suppression, `sigma`. A positive sigma
-    scales the score of each box that stays by `exp(-iou^2 / (2 * sigma))`.
+    The operands are the boxes `[batch, n, 4]`, each as two opposite corners; the scores
+    `[batch, classes, n]`; and the scalars `iou_threshold`, `score_threshold` and, for Soft-NMS,
+    `sigma`. A positive sigma multiplies the score of each remaining box by
+    `exp(-iou^2 / (2 * sigma))`.
 
-    Results: int32 indices and float32 scores, `[batch, classes, count]` and zero past the last box
-    taken; and the int32 number taken, `[batch, classes]`. Of equal scores the first box wins.
+    At most `count` boxes are selected for a class. The results are their int32 indices and float32
+    scores, both `[batch, classes, count]` and padded with zeros, and the int32 number selected,
+    `[batch, classes]`. If scores are equal, the earlier box wins.
     """
 
     count: Dim
@@ -56,25 +58,25 @@ class NonMaxSuppression(Op):
         return _for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
 
     def _select(self, scores: Value, *fixed: Value) -> Sequence[Value]:
-        """Each box that is taken costs a pass over all the others."""
+        """The general algorithm. Each box that it selects costs a pass over all the boxes."""
         lowest = float(np.finfo(np.float32).min)
-        live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _OUT)
+        live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _DROPPED)
         lists = full([2, self.count], 0, INT32)
         operands = [lists, constant(0, INT32), live, _best(live), *fixed]
         types = [operand.type for operand in operands]
-        loop = While(Graph.trace(self._goes_on, types), Graph.trace(self._take_best, types))
+        loop = While(Graph.trace(self._continues, types), Graph.trace(self._take_best, types))
         lists, taken, *_ = loop.apply(operands).outputs
         return lists[0], Bitcast(FLOAT32)(lists[1]), taken
 
     def _qualifies(self, scores: Value, threshold: Value) -> Value:
         return scores >= threshold if self.keeps_score_at_threshold else scores > threshold
 
-    def _too_close(self, iou: Value, threshold: Value) -> Value:
+    def _suppresses(self, iou: Value, threshold: Value) -> Value:
         return iou >= threshold if self.drops_overlap_at_threshold else iou > threshold
 
-    def _goes_on(self, *state: Value) -> Value:
+    def _continues(self, *state: Value) -> Value:
         taken, _, best = state[1:4]
-        return (taken < self.count) & (best > _OUT)
+        return (taken < self.count) & (best > _DROPPED)
 
     def _take_best(
         self,
@@ -87,16 +89,16 @@ class NonMaxSuppression(Op):
         score_threshold: Value,
         sigma: Value | None = None,
     ) -> Sequence[Value]:
-        """`lists` has the indices that were taken, and the bits of their scores."""
+        """One step. `lists` has two rows: the selected indices, and their scores' bits."""
         (size,) = live.shape
-        places = iota(size, INT32)
-        index = reduce("min", where(equal(live, best), places, size), keep=False)
-        iou = _overlaps(boxes, take(boxes, index, 1))
-        dropped = self._too_close(iou, iou_threshold)
+        positions = iota(size, INT32)
+        index = reduce("min", where(equal(live, best), positions, size), keep=False)
+        iou = _iou(boxes, take(boxes, index, 1))
+        dropped = self._suppresses(iou, iou_threshold)
         if sigma is not None:
             live *= unary("exp", where(sigma > 0, -0.5 / sigma, 0) * iou * iou)
             dropped |= ~self._qualifies(live, score_threshold)
-        live = where(dropped | equal(places, index), _OUT, live)
+        live = where(dropped | equal(positions, index), _DROPPED, live)
         entry = where(constant([[True], [False]]), index, Bitcast(INT32)(best))
         lists = where(equal(iota(self.count, INT32), taken), entry, lists)
         return lists, taken + 1, live, _best(live)
@@ -104,19 +106,27 @@ class NonMaxSuppression(Op):
     def _select_few(
         self, scores: Value, boxes: Value, iou_threshold: Value, score_threshold: Value
     ) -> Sequence[Value]:
-        """Boxes are tried from the best down, each against only those that have been taken."""
+        """For a small `count`: test boxes in order of score, against the selected ones only."""
         (size,), rows = scores.shape, ceil_div(scores.shape[0], _BLOCK)
         keys = where(self._qualifies(scores, score_threshold), _keys(scores), _NO_KEY)
         keys = reshape(pad(keys, [(0, rows * _BLOCK - size)], _NO_KEY), (rows, _BLOCK))
-        heads = reduce("max", keys, [1], keep=False)
+        row_maxima = reduce("max", keys, [1], keep=False)
         lists = full([self.count], 0, INT32), full([5, self.count], 0, FLOAT32)
-        operands = [*lists, constant(0, INT32), heads, _best(heads), keys, boxes, iou_threshold]
+        operands = [
+            *lists,
+            constant(0, INT32),
+            row_maxima,
+            _best(row_maxima),
+            keys,
+            boxes,
+            iou_threshold,
+        ]
         types = [operand.type for operand in operands]
 
-        def goes_on(*state: Value) -> Value:
+        def continues(*state: Value) -> Value:
             return (state[2] < self.count) & (state[4] > _NO_KEY)
 
-        loop = While(Graph.trace(goes_on, types), Graph.trace(self._try_best, types))
+        loop = While(Graph.trace(continues, types), Graph.trace(self._try_best, types))
         indices, _, taken, *_ = loop.apply(operands).outputs
         used = iota(self.count, INT32) < taken
         return where(used, indices, 0), where(used, take(scores, indices, 0), 0), taken
@@ -126,27 +136,27 @@ class NonMaxSuppression(Op):
         indices: Value,
         kept: Value,
         taken: Value,
-        heads: Value,
+        row_maxima: Value,
         best: Value,
         keys: Value,
         boxes: Value,
         iou_threshold: Value,
     ) -> Sequence[Value]:
-        """`heads` has the greatest key in each row of `keys` that has not been tried."""
+        """One step. For each row of `keys`, `row_maxima` has the greatest key not yet tested."""
         index = ~cast(best, INT32)
         box, slots = take(boxes, index, 1), iota(self.count, INT32)
-        clashes = self._too_close(_overlaps(kept, box), iou_threshold) & (slots < taken)
-        # The box goes to the first free slot in any case, but counts only if it stays.
+        clashes = self._suppresses(_iou(kept, box), iou_threshold) & (slots < taken)
+        # The box is always written to the first free slot, but `taken` only advances if it is kept.
         free = equal(slots, taken)
         indices, kept = where(free, index, indices), where(free, box[:, None], kept)
         row = take(keys, index // _BLOCK, 0)
-        head = _best(where(row < best, row, _NO_KEY))
-        heads = where(equal(heads, best), head, heads)
-        return indices, kept, taken + 1 - _best(cast(clashes, INT32)), heads, _best(heads)
+        row_max = _best(where(row < best, row, _NO_KEY))
+        row_maxima = where(equal(row_maxima, best), row_max, row_maxima)
+        return indices, kept, taken + 1 - _best(cast(clashes, INT32)), row_maxima, _best(row_maxima)
 
 
 def _keys(scores: Value) -> Value:
-    """Distinct integers that order as the scores do, with the inverted index in the low half."""
+    """Unique int64 sort keys: the score's order in the high half, the inverted index in the low."""
     bits = Bitcast(INT32)(scores)
     ordered = where(bits < 0, -(bits & 0x7FFFFFFF), bits)
     return cast(ordered, INT64) * (1 << 32) + (0xFFFFFFFF - iota(scores.shape[0], INT64))
@@ -157,14 +167,14 @@ def _best(scores: Value) -> Value:
 
 
 def _edges_and_areas(boxes: Value) -> Value:
-    """Five rows, along which a pass is vectorised: top, left, bottom, right and area."""
+    """The boxes as five rows, so that passes vectorize: top, left, bottom, right and area."""
     corners = transpose(boxes, (1, 0))
     low, high = minimum(corners[:2], corners[2:]), maximum(corners[:2], corners[2:])
     sides = high - low
     return concat([low, high, sides[:1] * sides[1:]], 0)
 
 
-def _overlaps(boxes: Value, box: Value) -> Value:
+def _iou(boxes: Value, box: Value) -> Value:
     """The intersection over the union of `box` with each of `boxes`; zero if either is empty."""
     height, width = (
         maximum(minimum(boxes[n + 2], box[n + 2]) - maximum(boxes[n], box[n]), 0) for n in (0, 1)
@@ -186,16 +196,18 @@ def _for_each(
 
 
 class DetectionPostProcess(Op):
-    """Decode an SSD's boxes from their anchors, and keep the best that do not overlap.
+    """Decode an SSD's boxes from their anchors, and apply non-maximum suppression.
 
-    Operands: encodings `[batch, n, 4 or more]` and anchors `[n, 4]`, both as y, x, height and
-    width, the order of `scales` too; between them, scores `[batch, n, classes]`, with perhaps a
-    background class first. Results, all float32: boxes `[batch, m, 4]` as top, left, bottom and
-    right; classes and scores `[batch, m]`; and the number of detections `[batch]`. `m` is
-    `max_detections * classes_per_detection`, and places that are not used hold zero.
+    The operands are the box encodings `[batch, n, 4 or more]`; the scores `[batch, n, classes]`,
+    which may have an extra background class first; and the anchors `[n, 4]`. Encodings, anchors and
+    `scales` are in the order y, x, height, width.
 
-    With `regular`, each class is suppressed by itself. Otherwise each box competes once, with its
-    best score, and reports its best `classes_per_detection`.
+    The results are all float32: the boxes `[batch, m, 4]`, as top, left, bottom and right; the
+    classes and the scores, both `[batch, m]`; and the number of detections, `[batch]`. `m` is
+    `max_detections * classes_per_detection`, and unused entries are zero.
+
+    With `regular`, NMS runs for each class separately. Otherwise it runs once, on each box's best
+    score, and each selected box reports its best `classes_per_detection` classes.
     """
 
     max_detections: int
@@ -235,7 +247,8 @@ class DetectionPostProcess(Op):
         require(0 < self.iou_threshold <= 1, "the IoU threshold must be above 0 and at most 1")
 
     def _decoded(self, encodings: Value, anchors: Value) -> Value:
-        # In float64, as in LiteRT, so that an overlap at the threshold falls on the same side.
+        # In float64, as in LiteRT, so that an overlap right at the threshold is decided the same
+        # way.
         scales = np.array(self.scales, np.float32)[:, None]
         offsets = cast(transpose(encodings[..., :4], (0, 2, 1)), FLOAT64) / scales
         anchors = cast(transpose(anchors, (1, 0)), FLOAT64)
@@ -251,12 +264,12 @@ class DetectionPostProcess(Op):
     def _each_class(self, boxes: Value, scores: Value) -> Sequence[Value]:
         each = min(self.detections_per_class, self.max_detections)
         indices, scores, numbers = self._suppressed(boxes, transpose(scores, (0, 2, 1)), each)
-        scores = where(iota(each, INT32) < numbers[..., None], scores, _OUT)
+        scores = where(iota(each, INT32) < numbers[..., None], scores, _DROPPED)
         indices, scores = (reshape(x, (x.shape[0], self.classes * each)) for x in (indices, scores))
         order = ArgSort(min(self.max_detections, self.classes * each), descending=True)(scores)
         indices, scores = (take_along_axis(x, order, 1) for x in (indices, scores))
         number = minimum(reduce("add", numbers, [1], keep=False), self.max_detections)
-        return indices, order // each, scores, scores > _OUT, number
+        return indices, order // each, scores, scores > _DROPPED, number
 
     def _best_class(self, boxes: Value, scores: Value) -> Sequence[Value]:
         best = reduce("max", scores, [2], keep=False)[:, None]

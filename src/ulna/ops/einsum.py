@@ -32,17 +32,17 @@ class _Term(NamedTuple):
         return [self.value.shape[self.labels.index(label)] for label in labels]
 
     def without_repeats(self) -> _Term:
-        """The diagonal of the axes that share a label."""
+        """Where several axes have the same label, take their diagonal."""
         distinct = tuple(dict.fromkeys(self.labels))
         if distinct == self.labels:
             return self
-        places = {
+        positions = {
             label: iota(size, INT32, len(distinct) - 1 - n)
             for n, (label, size) in enumerate(zip(distinct, self.sizes(distinct), strict=True))
         }
         for label, size in zip(self.labels, self.value.shape, strict=True):
-            require_equal(size, places[label].shape[0], f"the axes labelled {label} must match")
-        return _Term(Gather()(self.value, *(places[label] for label in self.labels)), distinct)
+            require_equal(size, positions[label].shape[0], f"the axes labelled {label} must match")
+        return _Term(Gather()(self.value, *(positions[label] for label in self.labels)), distinct)
 
     def summed(self, kept: Collection[str]) -> _Term:
         axes = [n for n, label in enumerate(self.labels) if label not in kept]
@@ -63,7 +63,7 @@ class Einsum(Op):
         ]
         result = terms.pop(0)
         while terms:
-            # The term that shares most axes comes next, which keeps outer products for the end.
+            # Contract with the term that shares the most axes, so that outer products come last.
             shared = [len({*term.labels} & {*result.labels}) for term in terms]
             other = terms.pop(shared.index(max(shared)))
             needed = {*output, *(label for term in terms for label in term.labels)}
@@ -87,7 +87,7 @@ class Einsum(Op):
 
 
 def _labels(subscripts: str, rank: int) -> tuple[str, ...]:
-    """A label for each axis. Those of an ellipsis are numbers that count from its end."""
+    """A label for each axis. The axes of an ellipsis are numbered, counting from its end."""
     head, dots, tail = subscripts.partition("...")
     unnamed = rank - len(head + tail)
     require(unnamed >= 0 if dots else unnamed == 0, f"{subscripts!r} does not fit {rank} axes")

@@ -1,6 +1,7 @@
-"""Elementwise primitives. Operands have one dtype and broadcast as in NumPy.
+"""Elementwise primitives. The operands have the same dtype, and broadcast as in NumPy.
 
-Integers wrap round, and dividing one by zero gives zero. 16-bit floats compute in float32.
+Integer overflow wraps around, and integer division by zero gives zero. 16-bit floats are computed
+in float32.
 """
 
 from __future__ import annotations
@@ -62,30 +63,31 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _power(a: Array, b: Array) -> Any:
     if not is_integer(a.dtype):
-        # NumPy takes a square root if the exponent is one number, and then this case differs.
+        # For a scalar exponent of 0.5 NumPy takes a square root, which gives NaN for -inf and not
+        # inf.
         return np.where((a == -np.inf) & (b == 0.5), -a, np.power(a, b))
     return np.where(b < 0, np.where((a == 1) | (a == -1), a ** (b & 1), 0), a ** np.maximum(b, 0))
 
 
-def _number(dtype: DType) -> bool:
+def _is_number(dtype: DType) -> bool:
     return is_float(dtype) or is_integer(dtype)
 
 
-def _bits(dtype: DType) -> bool:
+def _is_bool_or_integer(dtype: DType) -> bool:
     return dtype == BOOL or is_integer(dtype)
 
 
-def _ordered(dtype: DType) -> bool:
-    return dtype == BOOL or _number(dtype)
+def _is_ordered(dtype: DType) -> bool:
+    return dtype == BOOL or _is_number(dtype)
 
 
 _Function = tuple[Callable[..., Any], Callable[[DType], bool]]
 
 UNARY: dict[str, _Function] = {
-    "abs": (np.abs, _number),
-    "neg": (np.negative, _number),
-    "sign": (np.sign, _number),
-    "not": (np.invert, _bits),
+    "abs": (np.abs, _is_number),
+    "neg": (np.negative, _is_number),
+    "sign": (np.sign, _is_number),
+    "not": (np.invert, _is_bool_or_integer),
     "leading_zeros": (_leading_zeros, is_integer),
     "round": (np.rint, is_float),
     "sigmoid": (_sigmoid, is_float),
@@ -101,31 +103,31 @@ UNARY: dict[str, _Function] = {
 }
 
 BINARY: dict[str, _Function] = {
-    "add": (np.add, _number),
-    "sub": (np.subtract, _number),
-    "mul": (np.multiply, _number),
-    "div": (_divide, _number),  # Integers round toward zero.
-    "rem": (np.fmod, _number),  # Has the sign of the dividend.
-    "floor_div": (lambda a, b: a // b if is_integer(a.dtype) else np.floor(a / b), _number),
-    "mod": (np.mod, _number),  # Has the sign of the divisor.
-    "min": (np.minimum, _ordered),
-    "max": (np.maximum, _ordered),
-    "pow": (_power, _number),
+    "add": (np.add, _is_number),
+    "sub": (np.subtract, _is_number),
+    "mul": (np.multiply, _is_number),
+    "div": (_divide, _is_number),  # Integers round toward zero.
+    "rem": (np.fmod, _is_number),  # Has the sign of the dividend.
+    "floor_div": (lambda a, b: a // b if is_integer(a.dtype) else np.floor(a / b), _is_number),
+    "mod": (np.mod, _is_number),  # Has the sign of the divisor.
+    "min": (np.minimum, _is_ordered),
+    "max": (np.maximum, _is_ordered),
+    "pow": (_power, _is_number),
     "atan2": (np.arctan2, is_float),
-    "and": (np.bitwise_and, _bits),
-    "or": (np.bitwise_or, _bits),
-    "xor": (np.bitwise_xor, _bits),
+    "and": (np.bitwise_and, _is_bool_or_integer),
+    "or": (np.bitwise_or, _is_bool_or_integer),
+    "xor": (np.bitwise_xor, _is_bool_or_integer),
     "shift_left": (np.left_shift, is_integer),  # A count outside the width shifts all bits out.
     "shift_right": (np.right_shift, is_integer),
 }
 
 COMPARISONS: dict[str, _Function] = {
-    name: (getattr(np, name), _ordered) for name in ("equal", "not_equal", "less", "less_equal")
+    name: (getattr(np, name), _is_ordered) for name in ("equal", "not_equal", "less", "less_equal")
 }
 
 
-class _Applied(Op):
-    """One of a table of functions."""
+class _NamedFunction(Op):
+    """The base of the operators that apply the entry `function` of the table `functions`."""
 
     function: str
     elementwise = True
@@ -148,18 +150,22 @@ class _Applied(Op):
         return self.functions[self.function][0](*map(widened, operands))
 
 
-class Unary(_Applied):
+class Unary(_NamedFunction):
     functions, arity = UNARY, 1
 
 
-class Binary(_Applied):
-    """With `through_floats`, a quantized sum rounds as its real value does: ties go to even."""
+class Binary(_NamedFunction):
+    """One of the `BINARY` functions.
+
+    `through_floats` matters for a quantized sum. It must then round like dequantizing, adding and
+    quantizing, with ties to even, and not like the fixed-point kernel.
+    """
 
     through_floats: bool = False
     functions, arity = BINARY, 2
 
 
-class Compare(_Applied):
+class Compare(_NamedFunction):
     functions, arity = COMPARISONS, 2
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -188,7 +194,7 @@ class Clamp(Op):
     elementwise = copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
-        require(_number(x.dtype), "it is not defined on {}", x.dtype)
+        require(_is_number(x.dtype), "it is not defined on {}", x.dtype)
         require(not (math.isnan(self.low) or math.isnan(self.high)), "a bound is NaN")
         return x
 
@@ -205,13 +211,13 @@ class Clamp(Op):
 
 
 class Cast(Op):
-    """Convert. Floats become integers toward zero, saturating, and NaN becomes zero."""
+    """Convert to `dtype`. Float to integer truncates and saturates, and NaN gives zero."""
 
     dtype: DType
     elementwise = True
 
     def infer(self, x: TensorType) -> TensorType:
-        require(_ordered(x.dtype) and _ordered(self.dtype), "it cannot give {}", self.dtype)
+        require(_is_ordered(x.dtype) and _is_ordered(self.dtype), "it cannot give {}", self.dtype)
         return TensorType(x.shape, self.dtype)
 
     def evaluate(self, x: Array) -> Array:
@@ -225,7 +231,7 @@ class Cast(Op):
 
 
 class Bitcast(Op):
-    """The same bits as another type of the same width."""
+    """Reinterpret the bits as another dtype of the same width."""
 
     dtype: DType
     elementwise = True
@@ -240,7 +246,7 @@ class Bitcast(Op):
 
 
 class Size(Op):
-    """A dimension as an int64 scalar."""
+    """The value of a dimension, which may be symbolic, as an int64 scalar."""
 
     dim: Dim
 
@@ -264,7 +270,7 @@ def as_value(operand: Operand, dtype: DTypeLike) -> Value:
 
 
 def promote(*operands: Operand) -> list[Value]:
-    """Values for `operands`; those that are numbers take the dtype of the first that is not."""
+    """Turn numbers among `operands` into constants, with the dtype of the first `Value` there."""
     dtype = next((x.type.real.dtype for x in operands if isinstance(x, Value)), FLOAT32)
     return [as_value(operand, dtype) for operand in operands]
 

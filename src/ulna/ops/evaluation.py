@@ -1,4 +1,4 @@
-"""Running nodes on NumPy arrays, through their primitives' own definitions."""
+"""An interpreter for graphs, which runs each primitive's NumPy reference implementation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
         given = [Value(value.type, data=value.data) for value in node.inputs]
         return evaluate(Graph.between(given, as_tuple(node.op.decompose(*given))), operands)
     if all(0 in value.shape for value in node.outputs):
-        # The other axes may be vast, and a definition may count along them.
+        # An empty tensor's other axes may be huge, and `evaluate` might iterate over them.
         return [np.empty(static(value.shape), value.dtype) for value in node.outputs]
     with np.errstate(all="ignore"):
         results = as_tuple(node.op.evaluate(*operands))

@@ -1,4 +1,4 @@
-"""Fourier transforms, as matrix products. A complex tensor is a pair: real and imaginary."""
+"""Fourier transforms, built from matrix products. A complex tensor is a (real, imaginary) pair."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, replac
 
 Pair = tuple[Value, Value]
 
-# Up to these lengths one product with the whole matrix is quickest; the second is for primes.
+# Up to these lengths, one product with the whole DFT matrix is fastest. The second is for primes.
 _DIRECT, _DIRECT_PRIME = 128, 600
 _LONGEST = 1 << 22
 
 
 class Dft(Op):
-    """The first `bins` terms of the discrete Fourier transform of the last axis.
+    """The first `bins` terms of the discrete Fourier transform along the last axis.
 
-    Operands: the real part and, unless it is zero, the imaginary part. Results: both parts.
-    The inverse is divided by the length.
+    The operands are the real part and, optionally, the imaginary part. The results are both parts.
+    The inverse transform is divided by the length.
     """
 
     bins: Dim
@@ -54,8 +54,8 @@ def _transform(x: tuple[Value, ...], bins: Dim, sign: int) -> Pair:
         return _direct(x, bins, sign)
     factor = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     if factor > 1:
-        return _factored(x, factor, bins, sign)
-    return _direct(x, bins, sign) if length <= _DIRECT_PRIME else _as_convolution(x, bins, sign)
+        return _cooley_tukey(x, factor, bins, sign)
+    return _direct(x, bins, sign) if length <= _DIRECT_PRIME else _bluestein(x, bins, sign)
 
 
 def _split(table: Array, dtype: DType) -> Pair:
@@ -68,7 +68,8 @@ def _roots(rows: Dim, columns: Dim, length: Dim, sign: int, dtype: DType) -> Pai
         check_table(rows, columns)
         turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
         roots = np.exp(sign * 2j * np.pi * turns)
-        # Exact at quarter turns, so that a real signal's last bin has no phase made of noise.
+        # Make multiples of a quarter turn exact. Otherwise the last bin of a real signal would have
+        # a tiny imaginary part, and so a meaningless phase.
         return _split(np.where(turns * 4 % 1 == 0, roots.round(), roots), dtype)
     steps = iota(rows, INT64, 1) * iota(columns, INT64) % length
     angles = cast(steps, FLOAT64) * (sign * 2 * math.pi / as_value(length, FLOAT64))
@@ -84,20 +85,20 @@ def _direct(x: tuple[Value, ...], bins: Dim, sign: int) -> Pair:
     return narrow(both, -1, 0, bins), narrow(both, -1, bins, bins)
 
 
-def _factored(x: tuple[Value, ...], factor: int, bins: int, sign: int) -> Pair:
-    """Cooley and Tukey: transform the columns of a matrix, turn them, and transform its rows."""
+def _cooley_tukey(x: tuple[Value, ...], factor: int, bins: int, sign: int) -> Pair:
+    """Cooley-Tukey: transform a matrix's columns, apply twiddle factors, and transform its rows."""
     *batch, length = x[0].shape
     rest, needed = length // factor, ceil_div(bins, factor)
     columns = tuple(move_axis(reshape(part, (*batch, factor, rest)), -1, -2) for part in x)
     turns = _roots(rest, factor, length, sign, x[0].dtype)
-    turned = multiply(_transform(columns, factor, sign), turns)
-    rows = _transform(tuple(move_axis(part, -1, -2) for part in turned), needed, sign)
+    twiddled = multiply(_transform(columns, factor, sign), turns)
+    rows = _transform(tuple(move_axis(part, -1, -2) for part in twiddled), needed, sign)
     real, imaginary = (reshape(move_axis(p, -1, -2), (*batch, needed * factor)) for p in rows)
     return narrow(real, -1, 0, bins), narrow(imaginary, -1, 0, bins)
 
 
-def _as_convolution(x: tuple[Value, ...], bins: int, sign: int) -> Pair:
-    """Bluestein: a prime length is a convolution with a chirp, done at a power of two."""
+def _bluestein(x: tuple[Value, ...], bins: int, sign: int) -> Pair:
+    """Bluestein's algorithm for prime lengths: convolve with a chirp, using power-of-two FFTs."""
     length, dtype = int(x[0].shape[-1]), x[0].dtype
     size = 1 << (2 * length - 2).bit_length()
     check_table(size)
@@ -126,9 +127,9 @@ def dft(
     inverse: bool = False,
     onesided: bool = False,
 ) -> Pair:
-    """The transform of `axis`, once it is cut or padded to `length`.
+    """The transform along `axis`, which is first cut or zero-padded to `length`.
 
-    A `onesided` result has only the `length // 2 + 1` terms that tell all of a real signal.
+    A `onesided` result has only the first `length // 2 + 1` terms, which determine a real signal.
     """
     given = [move_axis(part, axis, -1) for part in (real, imaginary) if part is not None]
     length = given[0].shape[-1] if length is None else length

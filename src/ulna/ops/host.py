@@ -1,6 +1,7 @@
-"""Operators that the runtime runs itself, between workloads, because they decide sizes.
+"""Host operators: the runtime runs these itself, between workloads, since they determine sizes.
 
-Each cuts the graph. Its results' types may hold fresh symbols, which its run gives values to.
+The graph is partitioned at each one. Its result types may contain new symbols, which get their
+values when it runs.
 """
 
 from __future__ import annotations
@@ -19,13 +20,13 @@ from ulna.limits import OPERANDS
 
 
 class Host(Protocol):
-    """What the runtime offers to a host operator."""
+    """The services that the runtime gives to a host operator."""
 
     def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
-        """Run `graph` on the model's backends. Its compilation is kept while the graph lives."""
+        """Run `graph` on the model's backends. It is compiled once for as long as it is alive."""
 
     def define(self, symbol: Expr, size: int) -> None:
-        """Give a fresh symbol its value for the rest of this run."""
+        """Set the value of a symbol from `fresh_symbol`, for the rest of this run."""
 
 
 _definitions: ContextVar[list[Value]] = ContextVar("definitions")
@@ -33,7 +34,7 @@ _definitions: ContextVar[list[Value]] = ContextVar("definitions")
 
 @contextmanager
 def collect_definitions() -> Iterator[list[Value]]:
-    """Gather what `Graph.definitions` must hold for the host nodes that are made inside."""
+    """Collect the `Graph.definitions` for the host nodes that are made inside this block."""
     found: list[Value] = []
     token = _definitions.set(found)
     try:
@@ -43,7 +44,10 @@ def collect_definitions() -> Iterator[list[Value]]:
 
 
 class HostOp(Op):
-    """A symbol that is a whole dimension of a result is defined by the array that `run` gives."""
+    """The base of the host operators.
+
+    If a dimension of a result is a bare symbol, the array that `run` returns sets its value.
+    """
 
     takes_quantized_types = True
 
@@ -88,10 +92,11 @@ class Python(HostOp):
 
 
 class Choice(NamedTuple):
-    """The graph for one run of a `Dispatch`. `key` tells it from the others, in any process.
+    """The graph that a `Dispatch` chose for one run. `key` identifies it, in any process.
 
-    Unless `settings` is None, it is also the choice for all operands that have the same shapes,
-    and at those positions the same elements.
+    `settings` are the positions of the operands whose values decided the choice. The choice can be
+    reused whenever all shapes, and the values of those operands, are the same. If `settings` is
+    None, it cannot be reused.
     """
 
     graph: Graph
@@ -100,10 +105,10 @@ class Choice(NamedTuple):
 
 
 class Dispatch(HostOp):
-    """Run the graph that `choose(host, operands)` gives.
+    """Run the graph that `choose(host, operands)` returns.
 
-    Its results must be outputs of the model and nothing more, for `results` only suggests their
-    types: each graph may give its own.
+    Each graph may have its own result types, so `results` is only a hint. For that reason the
+    results must be outputs of the model, and no node may read them.
     """
 
     choose: Callable[[Host, Sequence[Array]], Choice]
@@ -117,7 +122,7 @@ class Dispatch(HostOp):
 
 
 def define_sizes(sizes: Value, low: float = 0) -> Shape:
-    """Fresh symbols, each at least `low`, for the elements of `sizes`."""
+    """New symbols, each at least `low`, that take the values of the tensor `sizes` at run time."""
     OPERANDS.check(int(sizes.type.size), "sizes that come from data describe")
     symbols = tuple(fresh_symbol(low) for _ in range(int(sizes.type.size)))
     DefineSizes(symbols)(sizes)

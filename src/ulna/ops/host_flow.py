@@ -1,4 +1,4 @@
-"""Control flow whose sizes change, which the host runs one body at a time."""
+"""Control flow in which shapes change. The runtime drives it, and runs one body at a time."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Flow(HostOp):
 
 
 class HostIf(_Flow):
-    """As `If`, for branches that give different sizes or decide sizes."""
+    """As `If`, for branches whose result shapes differ or depend on data."""
 
     then: Graph
     otherwise: Graph
@@ -32,7 +32,7 @@ class HostIf(_Flow):
 
 
 class HostWhile(_Flow):
-    """As `While`, for a body that changes sizes or decides them."""
+    """As `While`, for a body whose shapes change between steps or depend on data."""
 
     condition: Graph
     body: Graph
@@ -45,7 +45,11 @@ class HostWhile(_Flow):
 
 
 def covering_type(before: TensorType, after: TensorType, loose: set[Dim]) -> TensorType:
-    """A type that fits both. Where they differ it has a symbol of `loose`, which it adds to."""
+    """A type for a loop-carried value that is `before` on entry and `after` one step later.
+
+    Each dimension that differs becomes a new symbol, which is added to `loose`, unless it is
+    already in that set.
+    """
     require(before.dtype == after.dtype, "a carried {} comes back as {}", before, after)
     if before.rank != after.rank:
         raise UndecidedError("a carried value changes its rank")
@@ -58,7 +62,7 @@ def covering_type(before: TensorType, after: TensorType, loose: set[Dim]) -> Ten
 
 
 def needed_definitions(definitions: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
-    """`definitions` without the sizes that nothing on the way to `results` mentions."""
+    """`definitions`, without each `DefineSizes` whose symbols `results` do not depend on."""
     kept: list[Value] = []
     seen: set[Value] = set()
     mentioned: set[Symbol] = set()

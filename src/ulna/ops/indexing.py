@@ -1,4 +1,4 @@
-"""Primitives whose addresses come from data. An index out of range is an `InputError`."""
+"""Primitives that index with tensors. An index that is out of range raises an `InputError`."""
 
 from __future__ import annotations
 
@@ -33,9 +33,10 @@ def _checked(x: Array, axis: int, indices: Sequence[Array], wraps: bool) -> tupl
 
 
 class Gather(Op):
-    """`x[:, ..., i, j, ...]`: one tensor of indices for each axis from `axis`, broadcast together.
+    """NumPy's advanced indexing, `x[:, ..., i, j, ...]`, starting at `axis`.
 
-    With `wraps`, a negative index counts from the end.
+    The operands after `x` are index tensors for consecutive axes, and are broadcast together. With
+    `wraps`, a negative index counts from the end.
     """
 
     axis: int = 0
@@ -50,9 +51,9 @@ class Gather(Op):
 
 
 class Scatter(Op):
-    """A copy of `x` with `updates` put, in order, where `Gather` would read.
+    """A copy of `x` with `updates` written, in order, at the positions that `Gather` would read.
 
-    `combine` is "set", or a binary function of the old element and the update.
+    `combine` is "set", or the name of a binary function of the old element and the update.
     """
 
     axis: int = 0
@@ -73,19 +74,19 @@ class Scatter(Op):
         is_sum = self.combine in ("add", "sub") and is_float(x.dtype)
         is_long = is_sum and np.broadcast(*indices).size > LONGEST_PLAIN_SUM
         result = x.astype(np.float64 if is_long else x.dtype)
-        updates, places = updates.astype(result.dtype), _checked(x, self.axis, indices, self.wraps)
+        updates, positions = (
+            updates.astype(result.dtype),
+            _checked(x, self.axis, indices, self.wraps),
+        )
         if self.combine == "set":
-            result[places] = updates
+            result[positions] = updates
         else:
-            BINARY[self.combine][0].at(result, places, updates)  # type: ignore[attr-defined]
+            BINARY[self.combine][0].at(result, positions, updates)  # type: ignore[attr-defined]
         return result
 
 
 class ArgSort(Op):
-    """The positions of the `count` first elements of the last axis, once it is sorted.
-
-    Equal elements keep their order, and NaN is greater than any number.
-    """
+    """The first `count` indices of a stable sort along the last axis. NaN is the greatest value."""
 
     count: Dim
     descending: bool = False
@@ -109,7 +110,7 @@ def take(x: Value, indices: Value, axis: int, wraps: bool = False) -> Value:
 
 
 def along_axis(indices: Value, axis: int) -> tuple[Value, ...]:
-    """Indices for every axis that keep each element's own position, except on `axis`."""
+    """`Gather`'s indices for `take_along_axis`: `indices` on `axis`, an iota on the others."""
     rank = indices.rank
     positions = [iota(size, INT64, rank - 1 - n) for n, size in enumerate(indices.shape)]
     return replaced(positions, check_axis(axis, rank), indices)
@@ -120,7 +121,10 @@ def take_along_axis(x: Value, indices: Value, axis: int, wraps: bool = False) ->
 
 
 def coordinates(indices: Value, rank: int) -> list[Value]:
-    """One tensor of indices for each entry of the tuples on the last axis, which index `rank`."""
+    """Split GatherND's `indices` along their last axis, into one tensor for each indexed axis.
+
+    `rank` is that of the tensor that they index.
+    """
     require(indices.rank, "the indices need an axis")
     count = int(indices.shape[-1])
     require(count <= rank, f"{count} coordinates cannot index {rank} axes")

@@ -1,6 +1,7 @@
-"""What is known of a value before a run: its elements, as numbers or as symbolic dimensions.
+"""Partial evaluation: the elements of a tensor that are known at load time.
 
-Files compute shapes with tensors. This is how such a tensor becomes an operator's parameter.
+Model files compute shapes with tensors. Readers use this module to turn such a tensor into an
+operator's parameter. An element is a number, or a symbolic dimension.
 """
 
 from __future__ import annotations
@@ -34,20 +35,23 @@ _known: WeakKeyDictionary[Value, Array | None] = WeakKeyDictionary()
 
 
 def known(value: Value) -> Array | None:
-    """The stored elements of `value`, or None. The dtype is `object` if any is symbolic."""
+    """The elements of `value`, or None if only a run can tell. Quantized ones are as stored.
+
+    The array's dtype is `object` if any element is symbolic.
+    """
     for node in sort_nodes([value], _known):
         _known.update(itertools.zip_longest(node.outputs, _results(node) or ()))
     return _lookup(value)
 
 
 def precomputed(value: Value) -> Value:
-    """`value` as a constant, if all its numbers are known."""
+    """`value` folded to a constant if all its elements are known numbers, or else unchanged."""
     array = known(value)
     return value if array is None or array.dtype == object else constant(array)
 
 
 def known_numbers(value: Value, role: str) -> Array:
-    """The elements of `value`, which the graph's structure depends on."""
+    """The elements of `value`, or an `UndecidedError` that names it as `role` if unknown."""
     array = known(value)
     if array is None or array.dtype == object:
         raise UndecidedError(f"{role} is not a constant")
@@ -55,7 +59,7 @@ def known_numbers(value: Value, role: str) -> Array:
 
 
 def sizes_in(value: Value, low: float = -math.inf) -> Shape:
-    """The elements of an integer tensor as dimensions; fresh ones, if only a run can tell."""
+    """The elements of an integer tensor as dimensions. Unknown ones become new symbols."""
     array = known(value)
     return define_sizes(value, low) if array is None else tuple(array.ravel().tolist())
 
@@ -91,16 +95,16 @@ def _equal(a: Dim, b: Dim) -> bool:
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
-    """Toward zero, whatever the sign of `a`."""
+    """`a / b` rounded toward zero, even if the sign of `a` is unknown."""
     if b < 0:
         return _divide(-a, -b)
-    if _least(a) >= 0:
+    if _lower_bound(a) >= 0:
         return a // b
     return dims.maximum(a, 0) // b - dims.maximum(-a, 0) // b
 
 
-def _least(dim: Dim) -> float:
-    """A lower bound that knows `n - n // k * k` for a remainder, which is how files write one."""
+def _lower_bound(dim: Dim) -> float:
+    """A lower bound on `dim` that recognizes `n - n // k * k`, which files write for `n % k`."""
     plain = dim
     for (atom, *others), factor in dim.terms.items() if isinstance(dim, Expr) else ():
         if not others and isinstance(atom, Call) and atom.function == "floordiv":
@@ -135,8 +139,8 @@ def _symbolic(node: Node, operands: list[Array]) -> Any:
     if isinstance(op, Reshape | Transpose | Slice | Broadcast | Concat | Pad):
         return op.evaluate(*(array.astype(object) for array in operands))
     if isinstance(op, Select | Gather):
-        steering = operands[:1] if isinstance(op, Select) else operands[1:]
-        if not any(isinstance(item, Expr) for array in steering for item in array.flat):
+        selectors = operands[:1] if isinstance(op, Select) else operands[1:]
+        if not any(isinstance(item, Expr) for array in selectors for item in array.flat):
             return op.evaluate(*operands)
     if isinstance(op, Unary | Binary | Compare) and op.function in _FUNCTIONS:
         function = np.frompyfunc(_FUNCTIONS[op.function], len(operands), 1)

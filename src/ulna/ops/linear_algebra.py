@@ -31,7 +31,7 @@ class Determinant(Op):
 
 
 class Inverse(Op):
-    """Gauss and Jordan: what turns a matrix into the identity turns the identity into this."""
+    """Gauss-Jordan elimination with partial pivoting, on the matrix joined with the identity."""
 
     def decompose(self, x: Value) -> Value:
         matrices = _square_matrices(x)
@@ -60,9 +60,9 @@ def _square_matrices(x: Value) -> Value:
 
 
 def _eliminated(matrices: Value, unused: Value, step: Value) -> tuple[Value, Value, Value]:
-    """Clear a column by its greatest pivot among the `unused` rows, which stay where they are.
+    """Eliminate the column `step`, using the largest pivot in the `unused` rows.
 
-    Gives the matrices, the pivots' rows and the pivots.
+    Rows are not swapped. Returns the matrices, the pivots' row numbers and the pivots.
     """
     column, batch = take(matrices, step, 2), iota(matrices.shape[0], INT32, 1)
     chosen = ArgExtreme("max", 1, INT32)(where(unused, unary("abs", column), -1))
@@ -79,7 +79,8 @@ class GroupedMatMul(Op):
         require(ranks == (2, 3, 2), "the rows and the groups need two axes, the weights three")
         require_equal(rows.shape[1], weights.shape[1], "the inner sizes must match")
         require_equal(rows.shape[0], groups.shape[0], "each row needs its groups")
-        # A matrix product is about eight times as quick as a sum that gathers its weights.
+        # A matrix product is about eight times as fast as a sum over gathered weights. So with few
+        # experts, it is faster to multiply by them all and gather the results.
         if provably_below(weights.shape[0], 8 * groups.shape[1] + 1):
             return Gather()(rows @ weights, groups, iota(rows.shape[0], INT32, 1))
         terms = widen(rows)[:, None, :, None] * widen(take(weights, groups, 0))

@@ -1,4 +1,4 @@
-"""Attention as a recurrence over a matrix that remembers values by their keys."""
+"""Linear attention: a recurrence whose state is a matrix that maps keys to values."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from ulna.ops.reduction import reduce
 
 
 class LinearAttention(Op):
-    """For each token: decay the state, add `outer(key, value)`, and give `query @ state`.
+    """For each token: decay the state, add `outer(key, value)`, and output `query @ state`.
 
-    The state is `[batch, heads, key size, value size]`. The key and the value are `[batch, length,
-    heads, size]`, and the query has an axis of the heads that share a state before its last. If
-    `gated`, logarithms of the decay come next, to broadcast over the key. If `corrects`, a rate
-    comes last, to broadcast over the value; what is added is then that share of the value's
-    difference from what the state recalls.
+    The state is `[batch, heads, key size, value size]`. The key and the value are
+    `[batch, length, heads, size]`. The query is `[batch, length, heads, group, size]`, where a
+    group's query heads share one state.
+
+    If `gated`, the next operand is the logarithm of the decay, which broadcasts against the key.
+    `corrects` selects the delta rule. The last operand is then a rate, which broadcasts against the
+    value, and `rate * (value - key @ state)` takes the place of the value.
 
     The results are the outputs, the last state and, if `keeps_states`, the state after each token.
     """

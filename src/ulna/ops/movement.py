@@ -1,4 +1,4 @@
-"""Primitives that move elements and change none. They work on any dtype."""
+"""Data-movement primitives, which copy elements without changing them and take any dtype."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ Pads = tuple[tuple[Dim, Dim], ...]
 
 
 def check_axis(axis: int, rank: int) -> int:
-    """`axis` counted from the front."""
+    """`axis` as a non-negative number, or a `ModelError` if it is out of range."""
     require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
 
 
 def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
+    """`items`, with the one at `position` replaced by zero or more `new` ones."""
     return (*items[:position], *new, *items[position + 1 :])
 
 
@@ -139,7 +140,7 @@ class Concat(Op):
 
 
 class Pad(Op):
-    """Put `value` before and after each axis."""
+    """Pad with the constant `value`. `pads` has a (before, after) pair for each axis."""
 
     pads: Pads
     value: float = 0
@@ -161,7 +162,7 @@ class Pad(Op):
 
 
 class Windows(Op):
-    """Sliding windows: `axis` becomes two, the window's position and the place within it."""
+    """Sliding windows, as in `torch.unfold`. `axis` becomes two: the window, and the tap in it."""
 
     axis: int
     size: Dim
@@ -236,7 +237,7 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
 
 
 def transposed(x: Value, order: Iterable[int]) -> Value:
-    """`transpose`, by which a constant stays a constant."""
+    """`transpose`, but a constant is folded at once, so that the result has `data` too."""
     axes = tuple(order)
     result = transpose(x, axes)
     return result if x.data is None else Value(result.type, data=x.data.transpose(axes))
@@ -265,7 +266,7 @@ def vector_of(sizes: Sequence[Dim], dtype: DTypeLike = INT64) -> Value:
 
 
 def iota(size: Dim, dtype: DTypeLike = INT64, trailing: int = 0) -> Value:
-    """Positions along an axis that has `trailing` axes after it."""
+    """`0, 1, ..., size - 1`, followed by `trailing` axes of size 1 for broadcasting."""
     return reshape(Iota(size, as_dtype(dtype))(), (size,) + (1,) * trailing)
 
 
@@ -285,7 +286,7 @@ def padded_to(x: Value, axis: int, size: Dim, value: float = 0) -> Value:
 
 
 def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
-    """`pad` with a value that only a run will tell."""
+    """`pad`, with a scalar tensor as the value to pad with."""
     padded = pad(x, pads)
     if padded is x:
         return x
@@ -294,7 +295,7 @@ def pad_with(x: Value, pads: Pads, filling: Value) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
-    """`size` elements of one axis. Unlike a subscript, it does not clip the range."""
+    """`size` elements along `axis`, from `start`. Unlike `x[a:b]`, it does not clip the range."""
     axis = check_axis(axis, x.rank)
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
@@ -303,10 +304,10 @@ def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
 
 
 def _position(index: Dim, extent: Dim, low: int, high: Dim) -> Dim:
-    """A Python index counted from the front and clipped to `low..high`."""
+    """A slice bound, with a negative one counted from the end, clipped to `low..high`."""
     (index,) = as_dims([index])
     least, greatest = dims.bounds(index)
-    # Files write "to the end" as the largest integer, and no axis is that long.
+    # Files write "to the end" as the largest integer. No real axis is that long.
     if least >= 2**31 - 1 or greatest <= 1 - 2**31:
         return high if least > 0 else low
     if least < 0:
@@ -315,7 +316,7 @@ def _position(index: Dim, extent: Dim, low: int, high: Dim) -> Dim:
 
 
 def slice_range(key: slice, extent: Dim) -> tuple[Dim, Dim, int]:
-    """The start, size and step that a Python slice of `Dim`s takes from an axis."""
+    """The start, size and step that a Python slice selects. Its bounds may be symbolic."""
     step = 1 if key.step is None else int(key.step)
     require(step, "a slice's step is zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
@@ -323,16 +324,18 @@ def slice_range(key: slice, extent: Dim) -> tuple[Dim, Dim, int]:
     start = first if key.start is None else _position(key.start, extent, low, high)
     stop = last if key.stop is None else _position(key.stop, extent, low, high)
     distance = stop - start if step > 0 else start - stop
-    is_one_place = _is_one_place(key)
-    if step > 0 and isinstance(key.start, int) and 0 < key.start < 2**31 - 1 and not is_one_place:
-        # A start past the end gives nothing either way, and so a crop names the extent only once.
+    is_one_element = _is_one_element(key)
+    if step > 0 and isinstance(key.start, int) and 0 < key.start < 2**31 - 1 and not is_one_element:
+        # Use the unclipped start. The slice is empty either way if that is past the end, and the
+        # size formula then mentions the extent only once, which keeps it short.
         distance = stop - key.start
     size = dims.maximum(ceil_div(distance, abs(step)), 0)
-    # The formula hides that `x[-1:]` is at most one element, which may go on to be broadcast.
-    return start, dims.minimum(size, 1) if is_one_place else size, step
+    # Make it provable that a slice such as `x[-1:]` has at most one element, since it may be
+    # broadcast later.
+    return start, dims.minimum(size, 1) if is_one_element else size, step
 
 
-def _is_one_place(key: slice) -> bool:
+def _is_one_element(key: slice) -> bool:
     if not isinstance(key.start, int | np.integer) or key.step not in (None, 1):
         return False
     return bool(key.start == -1 or (key.stop is not None and key.stop == int(key.start) + 1))

@@ -1,4 +1,4 @@
-"""Counting a graph's multiply-adds as its layers define them, whatever algorithm runs them."""
+"""Counting multiply-adds (MACs) as the layers define them, whatever algorithm runs them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def varying_nodes(graph: Graph) -> list[Node]:
 
 
 def multiply_adds(graph: Graph) -> Dim:
-    """The multiply-adds of a run's convolutions and matrix products: a symbol if data decide."""
+    """The multiply-adds in one run's convolutions and matrix products. It may be symbolic."""
     return sum(map(node_multiply_adds, varying_nodes(graph)))
 
 

@@ -23,8 +23,8 @@ class Softmax(Op):
 
     def decompose(self, x: Value) -> Value:
         scaled = _scaled(x, self.beta)
-        powers = unary("exp", scaled - Reduce("max", (self.axis,))(scaled))
-        return cast(powers * (1 / Reduce("add", (self.axis,))(powers)), x.dtype)
+        exponentials = unary("exp", scaled - Reduce("max", (self.axis,))(scaled))
+        return cast(exponentials * (1 / Reduce("add", (self.axis,))(exponentials)), x.dtype)
 
 
 class LogSoftmax(Op):
@@ -33,17 +33,21 @@ class LogSoftmax(Op):
 
     def decompose(self, x: Value) -> Value:
         scaled, total = _scaled(x, self.beta), Reduce("add", (self.axis,))
-        peak = Reduce("max", (self.axis,))(scaled)
-        # One peak's own 1 stays out of the sum, or a probability near 1 would round to it.
-        lesser = total(where(scaled < peak, unary("exp", scaled - peak), 0))
-        ties = total(cast(scaled >= peak, peak.dtype)) - 1
-        others = lesser + ties * unary("exp", peak - peak)  # NaN if the peak is infinite.
+        row_max = Reduce("max", (self.axis,))(scaled)
+        # The maximum adds exactly 1 to the sum. That 1 is left to log1p, since otherwise the
+        # logarithm of a probability near 1 would round to 0.
+        lesser = total(where(scaled < row_max, unary("exp", scaled - row_max), 0))
+        ties = total(cast(scaled >= row_max, row_max.dtype)) - 1
+        others = lesser + ties * unary("exp", row_max - row_max)  # NaN if the peak is infinite.
         # No full-size value is read twice, so none has to be stored.
-        return cast(-unary("log1p", others) - (peak - scaled), x.dtype)
+        return cast(-unary("log1p", others) - (row_max - scaled), x.dtype)
 
 
 class LayerNorm(Op):
-    """`(x - mean) / sqrt(variance + epsilon)` over `axes`: layer, instance and group norm."""
+    """`(x - mean) / sqrt(variance + epsilon)` over `axes`, with no scale or offset.
+
+    With other `axes`, it is also instance normalization and group normalization.
+    """
 
     axes: tuple[int, ...]
     epsilon: float
@@ -52,7 +56,8 @@ class LayerNorm(Op):
         wide = widen(x)
         mean: Callable[[Value], Value] = Mean(self.axes)
         if x.rank - 1 in self.axes[1:] and x.rank - 2 not in self.axes:
-            # Groups are narrow, so each pass over the image takes all channels as one axis.
+            # Group normalization. A group has few channels, too few to vectorize over, so each pass
+            # over the image treats all the channels as one axis.
             wide = reshape(wide, (*x.shape[:-2], product(x.shape[-2:])))
             mean = partial(self._group_means, grouping=x.shape[-2:])
         centred = wide - mean(wide)
@@ -116,10 +121,10 @@ class BatchNormalize(Op):
 
 
 class LocalResponseNormalize(Op):
-    """`x / (bias + alpha * sum(x^2)) ^ beta`, summed over a window on each of `axes`.
+    """`x / (bias + alpha * sum(x^2)) ^ beta`, where the sum is over a window on each of `axes`.
 
-    The window reaches `before` elements back and `after` on. It is across channels if `axes` is
-    the channel axis, and within them if they are the image's.
+    The window extends `before` elements back and `after` elements forward. With the channel axis as
+    `axes` this is LRN across channels, and with the spatial axes it is LRN within a channel.
     """
 
     axes: tuple[int, ...]
@@ -142,7 +147,7 @@ class LocalResponseNormalize(Op):
         limit = size if isinstance(size, int) else max(self.before, self.after)
         before, after = min(self.before, limit), min(self.after, limit)
         padded = pad(x, [(before, after) if n == axis else (0, 0) for n in range(x.rank)])
-        # With the taps outside the positions, the sum is over whole vectors.
+        # With the taps on an outer axis, the sum adds whole vectors.
         windows = move_axis(Windows(axis, before + 1 + after)(padded), axis + 1, axis)
         return reduce("add", windows, [axis], keep=False)
 

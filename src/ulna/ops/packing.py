@@ -1,6 +1,7 @@
-"""Small codes packed into words along the last axis, least significant first.
+"""Bit-packing of small integer codes into words along the last axis, least significant first.
 
-Each `group` codes, as digits in `radix`, make one number. Numbers follow each other bit by bit.
+Each run of `group` codes is read as the digits of one number in base `radix`. These numbers are
+stored one after another, each in the fewest bits that can hold it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ class _Packing(Op):
     group: int
 
     def layout(self, count: Dim, word: DType) -> tuple[int, int, Dim]:
-        """The bits in a number and in a word, and the words that `count` codes take."""
+        """The bits in one number, the bits in one word, and the words that `count` codes need."""
         require(2 <= self.radix <= 256, f"the radix {self.radix} is not from 2 to 256")
         fits = 0 < self.group < 64 and self.radix**self.group < 2**63
         require(fits, f"groups of {self.group} codes do not fit in 63 bits")
@@ -61,7 +62,7 @@ class Unpack(_Packing):
 
 
 def _in_runs(x: Value, length: int) -> Value:
-    """The last axis cut into runs of `length`, the last of which is filled with zeros."""
+    """Split the last axis into runs of `length`. The last run is padded with zeros."""
     runs = ceil_div(x.shape[-1], length)
     padded = pad(x, [*[(0, 0)] * (x.rank - 1), (0, -x.shape[-1] % length)])
     return reshape(padded, (*x.shape[:-1], runs, length))
@@ -72,7 +73,7 @@ def _flattened(x: Value) -> Value:
 
 
 def _regrouped(x: Value, width: int, new_width: int, dtype: DType) -> Value:
-    """The same stream of bits, in numbers of `new_width`."""
+    """Repack a stream of `width`-bit numbers as one of `new_width`-bit numbers."""
     unit = math.gcd(width, new_width)
     pieces = (x[..., None] >> iota(width // unit, x.dtype) * unit) & (2**unit - 1)
     runs = _in_runs(cast(_flattened(pieces), dtype), new_width // unit)

@@ -1,4 +1,4 @@
-"""Operators that mark a place in a graph and compute nothing themselves."""
+"""Placeholder operators, which compute nothing themselves."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ulna.ir.types import TensorType
 
 
 class StandIn(Op):
-    """An operator that only a plug-in backend can run. `label` tells it which."""
+    """A placeholder for an operator that only a plug-in backend can run, identified by `label`."""
 
     results: tuple[TensorType, ...]
     label: str = ""
@@ -21,7 +21,7 @@ class StandIn(Op):
 
 
 class Switch(Op):
-    """`x` twice: where the branches for a false and for a true `predicate` begin."""
+    """Arm NN's Switch: `x` twice, for the branches of a false and of a true `predicate`."""
 
     copies_elements = True
 

@@ -1,4 +1,4 @@
-"""Between quantized tensors and reals, and the integer primitives that lowering leaves."""
+"""Conversions between quantized and float tensors, and the integer primitives for lowering them."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ Scheme = Literal["float", "double", "single", "float64"]
 
 
 class Convert(Op):
-    """The same real numbers, held another way: quantize, dequantize or requantize.
+    """Quantize, dequantize or requantize: the operand's and the result's types say which.
 
-    With `through_floats`, it requantizes to the very bits of dequantizing and then quantizing.
-    With `literal`, it quantizes floats that the file's own engine really computes, as in TFLite. In
-    ONNX the floats between two conversions are only a notation for an integer operator.
+    With `through_floats`, requantizing must give the same bits as dequantizing and then quantizing.
+
+    `literal` marks the quantization of floats that the model's own engine really computes, as in
+    TFLite. It is false in ONNX's QDQ format, where the floats between two conversions are only a
+    notation for an integer operator.
     """
 
     through_floats: bool = False
@@ -42,10 +44,11 @@ class Convert(Op):
 
 
 class RawIntegers(Op):
-    """The elementwise `op`, where LiteRT's kernel for it does not rescale its operands.
+    """The elementwise `op`, in the cases where LiteRT's kernel does not rescale its operands.
 
-    It compares the stored integers whatever their scales, or adds int16 on power-of-two scales
-    after a rounding shift. Only reference rounding does the same.
+    That kernel compares the stored integers whatever their scales, or adds int16 tensors with
+    power-of-two scales after a rounding shift. Reference rounding does the same. Nearest rounding
+    just computes `op`.
     """
 
     op: Op
@@ -56,7 +59,7 @@ class RawIntegers(Op):
 
 
 class Reinterpret(Op):
-    """The same stored integers under another quantization, or under none."""
+    """Attach another quantization to the same stored integers, or remove it."""
 
     quantization: Quantization | None
     takes_quantized_types = True
@@ -69,7 +72,7 @@ class Reinterpret(Op):
 
 
 class Recenter(Op):
-    """The integers `x + offset` as `dtype`, which the caller knows to hold them all."""
+    """`x + offset` as `dtype`, to add or remove a zero point. The caller ensures that it fits."""
 
     dtype: DType
     offset: int = 0
@@ -89,7 +92,7 @@ class Recenter(Op):
 
 
 class Rescale(Op):
-    """Scale `a`, round it, add `zero_point`, and clamp to `bounds`, by default those of `dtype`.
+    """Requantize `a`: scale it, round it, add `zero_point`, and clamp to `bounds` or to `dtype`.
 
     | Scheme  | Operands after `a`    | Rounded value, for a scale of `M * 2^(e-31)`       |
     |---------|-----------------------|----------------------------------------------------|
@@ -99,8 +102,9 @@ class Rescale(Op):
     | double  | int32 `M`, int32 `e`  | `((a << max(e,0)) * M + 2^30) >> 31`, then divided |
     |         |                       | by `2^max(-e,0)`, ties away from zero              |
 
-    `a` is int32 or int64, or float32 in the float schemes, where NaN counts as zero. Integer
-    schemes compute in wrapping int64 and need `-31 <= e <= 30`.
+    `a` is int32 or int64. The two float schemes also take float32, and treat NaN as zero. The
+    integer schemes, "single" and "double", are named for how often they round. They compute in
+    wrapping int64, and need `-31 <= e <= 30`.
     """
 
     scheme: Scheme
@@ -145,7 +149,7 @@ class Rescale(Op):
 
 
 class Table(Op):
-    """`table[x - least]`, where the table has an entry for every value of an 8 or 16-bit `x`."""
+    """A lookup table with an entry for every value of an 8 or 16-bit `x`, from the lowest up."""
 
     def infer(self, x: TensorType, table: TensorType) -> TensorType:
         require(is_integer(x.dtype) and x.dtype.itemsize <= 2, "it needs 8 or 16-bit integers")
@@ -165,7 +169,7 @@ def dequantize(x: Value) -> Value:
 
 
 def reinterpreted(x: Value, quantization: Quantization | None) -> Value:
-    """The same stored numbers under another quantization. A constant stays a constant."""
+    """`Reinterpret`, but a constant is folded at once, so that the result has `data` too."""
     if x.quantization == quantization:
         return x
     if x.data is None:

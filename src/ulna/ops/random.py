@@ -1,7 +1,8 @@
-"""Random numbers, from the Philox 4x32 counter generator.
+"""Random numbers, from the counter-based generator Philox 4x32.
 
-A generator is a uint64 vector of a position, a stream and a key. It is kept as a hidden `State`,
-so each run draws new numbers, nothing can be folded or merged, and `reset()` starts again.
+A generator is a uint64 vector of a counter, a stream number and a key. The graph keeps it as a
+hidden `State`. So each run draws new numbers, passes can neither fold nor merge the draws, and
+`reset()` restarts the sequence.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 class RandomBits(Op):
-    """`[blocks, 4]` uniform uint32 from a generator, and the generator after them."""
+    """`[blocks, 4]` uniform uint32 numbers from a generator, and the advanced generator."""
 
     blocks: Dim
 
@@ -52,19 +53,19 @@ class RandomBits(Op):
 
 
 def seeded(seed: int | None, stream: int = 0) -> Array:
-    """A generator at its start. Without a seed, the system draws one."""
+    """A generator's initial state. Without a seed, the key comes from the operating system."""
     key = int.from_bytes(os.urandom(8)) if seed is None else seed
     return np.array([0, stream % 2**64, key % 2**64], UINT64)
 
 
 class Random:
-    """Draws from a generator, which is `self.generator` after the draws so far."""
+    """Builds a sequence of draws. `generator` is the generator's state after the draws so far."""
 
     def __init__(self, generator: Value | None = None) -> None:
         self._first = self.generator = generator or Value(GENERATOR)
 
     def state(self, name: str, initial: Array) -> State:
-        """What `Graph.states` needs, once all is drawn from a generator that this object made."""
+        """The entry for `Graph.states`. Call it after the last draw, if no generator was given."""
         return State(name, self._first, self.generator, initial)
 
     def _fractions(self, count: Dim) -> Value:
@@ -78,7 +79,7 @@ class Random:
         return _first(self._fractions(product(sizes)), sizes)
 
     def normal(self, shape: Iterable[Dim]) -> Value:
-        """float32 with mean 0 and deviation 1, by the method of Box and Muller."""
+        """float32 with mean 0 and standard deviation 1, by the Box-Muller transform."""
         sizes = as_dims(shape)
         fractions = self._fractions(product(sizes))
         pairs = reshape(fractions, (2 * fractions.shape[0], 2))
@@ -87,7 +88,7 @@ class Random:
         return _first(stack([radius * unary(f, angle) for f in ("sin", "cos")], 1), sizes)
 
     def multinomial(self, logits: Value, count: Dim) -> Value:
-        """`[batch, count]` int64 classes, as likely as the softmax of `[batch, classes]` says."""
+        """`[batch, count]` int64 classes, sampled from the softmax of `[batch, classes]` logits."""
         require(logits.rank == 2, "the logits must be [batch, classes]")
         batch, classes = logits.shape
         require_at_most(1, classes, "there must be a class")

@@ -1,4 +1,4 @@
-"""Operators that put elements in other places. Images have their channels last."""
+"""Data-movement operators that decompose into those of `movement`. Images are channels-last."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Rearrangement(Op):
 
 
 class Stack(Rearrangement):
-    """Operands of one shape, side by side on a new `axis`."""
+    """Stack operands of the same shape along a new `axis`."""
 
     axis: int
 
@@ -63,7 +63,10 @@ class Split(Rearrangement):
 
 
 class SplitViews(Rearrangement):
-    """One result for each box of `x`. Boxes may overlap, and need not cover it."""
+    """Arm NN's Splitter: one slice of `x` for each origin and size.
+
+    The slices may overlap, and need not cover `x`.
+    """
 
     origins: tuple[Shape, ...]
     sizes: tuple[Shape, ...]
@@ -75,7 +78,10 @@ class SplitViews(Rearrangement):
 
 
 class JoinViews(Rearrangement):
-    """Each operand at its origin. They must leave no gap; where they overlap, the last wins."""
+    """Arm NN's Concat: place each operand at its origin in the result.
+
+    The operands must leave no gap. Where they overlap, the last one wins.
+    """
 
     origins: tuple[Shape, ...]
 
@@ -87,10 +93,10 @@ class JoinViews(Rearrangement):
             require_at_most(0, start, "an origin is negative")
         views = list(zip(self.origins, parts, strict=True))
         ends = [[a + n for a, n in zip(origin, p.shape, strict=True)] for origin, p in views]
-        return _joined(views, [dims.maximum(*axis) for axis in zip(*ends, strict=True)], 0)
+        return _join_views(views, [dims.maximum(*axis) for axis in zip(*ends, strict=True)], 0)
 
 
-def _joined(views: Sequence[tuple[Shape, Value]], shape: Sequence[Dim], axis: int) -> Value:
+def _join_views(views: Sequence[tuple[Shape, Value]], shape: Sequence[Dim], axis: int) -> Value:
     """Cut `axis` at every edge of a view, and fill each slab from the views that span it."""
     require(views, "the views leave a gap")
     if axis == len(shape):
@@ -105,17 +111,17 @@ def _joined(views: Sequence[tuple[Shape, Value]], shape: Sequence[Dim], axis: in
             for origin, part in views
             if _at_most(origin[axis], start) and _at_most(end, origin[axis] + part.shape[axis])
         ]
-        slabs.append(_joined(spanning, shape, axis + 1))
+        slabs.append(_join_views(spanning, shape, axis + 1))
     return concat(slabs, axis)
 
 
 def _at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` at every size."""
+    """Whether `a <= b` for every value of the symbols."""
     return dims.provably_below(a, b + 1)
 
 
 class Tile(Rearrangement):
-    """`x` repeated whole along each axis."""
+    """`numpy.tile`: repeat the whole of `x` `multiples[n]` times along each axis `n`."""
 
     multiples: Shape
 
@@ -137,7 +143,8 @@ class Reverse(Rearrangement):
         return x
 
 
-def _share(size: Dim, parts: int, what: str) -> Dim:
+def _divide_exactly(size: Dim, parts: int, what: str) -> Dim:
+    """`size / parts`, which must be a whole number."""
     require(parts > 0, f"{what} cannot be cut into {parts} parts")
     require_equal(size % parts, 0, f"{what} ({size}) must leave no remainder by {parts}")
     return size // parts
@@ -156,11 +163,11 @@ class DepthToSpace(Rearrangement):
     def decompose(self, x: Value) -> Value:
         require(x.rank == 4 and self.block > 0, "it needs four axes and a positive block")
         (batch, height, width, channels), block = x.shape, self.block
-        depth = _share(channels, block * block, "the channels")
+        depth = _divide_exactly(channels, block * block, "the channels")
         cut: Shape = (depth, block, block) if self.channel_major else (block, block, depth)
         order = (0, 1, 4, 2, 5, 3) if self.channel_major else (0, 1, 3, 2, 4, 5)
-        woven = transpose(reshape(x, (batch, height, width, *cut)), order)
-        return reshape(woven, (batch, height * block, width * block, depth))
+        interleaved = transpose(reshape(x, (batch, height, width, *cut)), order)
+        return reshape(interleaved, (batch, height * block, width * block, depth))
 
 
 class SpaceToDepth(Rearrangement):
@@ -172,25 +179,25 @@ class SpaceToDepth(Rearrangement):
     def decompose(self, x: Value) -> Value:
         require(x.rank == 4, "it needs four axes")
         batch, depth, block = x.shape[0], x.shape[3], self.block
-        rows, columns = (_share(size, block, "the image's size") for size in x.shape[1:3])
+        rows, columns = (_divide_exactly(size, block, "the image's size") for size in x.shape[1:3])
         order = (0, 1, 3, 5, 2, 4) if self.channel_major else (0, 1, 3, 2, 4, 5)
         squares = transpose(reshape(x, (batch, rows, block, columns, block, depth)), order)
         return reshape(squares, (batch, rows, columns, block * block * depth))
 
 
 class BatchToSpace(Rearrangement):
-    """The batch, read as `[*blocks, batch]`, is interleaved into the axes that follow it."""
+    """Read axis 0 as `[*blocks, batch]`, and interleave the blocks into the spatial axes."""
 
     blocks: tuple[int, ...]
 
     def decompose(self, x: Value) -> Value:
         count = _check_blocks(self.blocks, x)
-        batch = _share(x.shape[0], math.prod(self.blocks), "the batch")
+        batch = _divide_exactly(x.shape[0], math.prod(self.blocks), "the batch")
         cut = reshape(x, (*self.blocks, batch, *x.shape[1:]))
         pairs = itertools.chain(*((count + 1 + n, n) for n in range(count)))
-        woven = transpose(cut, (count, *pairs, *range(2 * count + 1, cut.rank)))
+        interleaved = transpose(cut, (count, *pairs, *range(2 * count + 1, cut.rank)))
         fine = [size * block for size, block in zip(x.shape[1:], self.blocks, strict=False)]
-        return reshape(woven, (batch, *fine, *x.shape[count + 1 :]))
+        return reshape(interleaved, (batch, *fine, *x.shape[count + 1 :]))
 
 
 class SpaceToBatch(Rearrangement):
@@ -201,12 +208,14 @@ class SpaceToBatch(Rearrangement):
     def decompose(self, x: Value) -> Value:
         count = _check_blocks(self.blocks, x)
         spatial = zip(x.shape[1:], self.blocks, strict=False)
-        coarse = [_share(size, block, "a spatial size") for size, block in spatial]
+        coarse = [_divide_exactly(size, block, "a spatial size") for size, block in spatial]
         batch, rest = x.shape[0], x.shape[count + 1 :]
         cut = reshape(x, (batch, *itertools.chain(*zip(coarse, self.blocks, strict=True)), *rest))
         end = 2 * count + 1
-        apart = transpose(cut, (*range(2, end, 2), 0, *range(1, end, 2), *range(end, cut.rank)))
-        return reshape(apart, (batch * math.prod(self.blocks), *coarse, *rest))
+        deinterleaved = transpose(
+            cut, (*range(2, end, 2), 0, *range(1, end, 2), *range(end, cut.rank))
+        )
+        return reshape(deinterleaved, (batch * math.prod(self.blocks), *coarse, *rest))
 
 
 def _check_blocks(blocks: tuple[int, ...], x: Value) -> int:
@@ -216,21 +225,21 @@ def _check_blocks(blocks: tuple[int, ...], x: Value) -> int:
 
 
 class ChannelShuffle(Rearrangement):
-    """`axis`, read as `[groups, size]`, becomes `[size, groups]`."""
+    """Read `axis` as `[groups, size]`, and transpose it to `[size, groups]`."""
 
     groups: int
     axis: int
 
     def decompose(self, x: Value) -> Value:
         axis = check_axis(self.axis, x.rank)
-        size = _share(x.shape[axis], self.groups, "the channels")
+        size = _divide_exactly(x.shape[axis], self.groups, "the channels")
         cut = reshape(x, replaced(x.shape, axis, self.groups, size))
         order = (*range(axis), axis + 1, axis, *range(axis + 2, cut.rank))
         return reshape(transpose(cut, order), x.shape)
 
 
 class Extend(Rearrangement):
-    """Pad `x` with its own elements, by one of `numpy.pad`'s modes. Pads may be of any length."""
+    """Reflect, symmetric, edge or wrap padding, as in `numpy.pad`. Pads may exceed the axis."""
 
     pads: Pads
     mode: PadMode
@@ -266,12 +275,12 @@ class Extend(Rearrangement):
         return head, narrow(x, axis, size - 1 - skip, after, -1)
 
     def _sources(self, size: Dim, before: Dim, after: Dim) -> Value:
-        """Where each element of a padded axis comes from."""
-        places = iota(before + size + after, INT32) - before
+        """For each position on the padded axis, the index of the element to copy there."""
+        positions = iota(before + size + after, INT32) - before
         if self.mode == "wrap":
-            return places % size
+            return positions % size
         period = dims.maximum(2 * size - 2, 1) if self.mode == "reflect" else 2 * size
-        phase = places % period
+        phase = positions % period
         return minimum(phase, period - int(self.mode == "symmetric") - phase)
 
 
@@ -281,11 +290,11 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 
 
 def split(x: Value, sizes: int | Iterable[Dim], axis: int) -> tuple[Value, ...]:
-    """Parts of the given sizes, of which one may be -1; or that many equal parts."""
+    """Split into parts of `sizes`, of which one may be -1, or into that many equal parts."""
     axis = check_axis(axis, x.rank)
     if isinstance(sizes, int):
         OPERANDS.check(sizes, "a split gives")
-        sizes = [_share(x.shape[axis], sizes, f"axis {axis}")] * sizes
+        sizes = [_divide_exactly(x.shape[axis], sizes, f"axis {axis}")] * sizes
     parts = as_dims(sizes)
     if -1 in parts:
         parts = replaced(parts, parts.index(-1), x.shape[axis] - sum(parts) - 1)
@@ -293,7 +302,7 @@ def split(x: Value, sizes: int | Iterable[Dim], axis: int) -> tuple[Value, ...]:
 
 
 def batch_to_space(x: Value, blocks: Iterable[int], crops: Iterable[Iterable[Dim]]) -> Value:
-    """`BatchToSpace`, less `crops` before and after each of the blocks' axes."""
+    """`BatchToSpace`, followed by cropping each spatial axis by its (before, after) `crops`."""
     op, pairs = BatchToSpace(tuple(map(int, blocks))), list(map(as_dims, crops))
     require(len(pairs) == len(op.blocks), "it needs a pair of crops for each block")
     x = op(x)
@@ -303,7 +312,7 @@ def batch_to_space(x: Value, blocks: Iterable[int], crops: Iterable[Iterable[Dim
 
 
 def space_to_batch(x: Value, blocks: Iterable[int], pads: Iterable[Iterable[Dim]]) -> Value:
-    """`SpaceToBatch` of `x` with zeros before and after each of the blocks' axes."""
+    """Zero-pad each spatial axis by its (before, after) `pads`, and apply `SpaceToBatch`."""
     op, pairs = SpaceToBatch(tuple(map(int, blocks))), list(pads)
     require(len(pairs) == len(op.blocks), "it needs a pair of pads for each block")
     return op(pad(x, [(0, 0), *pairs, *[(0, 0)] * (x.rank - 1 - len(pairs))]))

@@ -1,7 +1,8 @@
-"""Recurrent layers. A sequence is `[time, batch, features]`, and a state `[batch, features]`.
+"""Recurrent layers. A sequence is `[time, batch, features]`, and a state is `[batch, features]`.
 
-Weights are `[outputs, inputs]`. An activation is any elementwise operator of one operand; `Clamp()`
-is none. With `lengths`, int32 `[batch]`, the steps past a length keep the state and give zeros.
+Weights are `[outputs, inputs]`. An activation is any elementwise operator with one operand, and
+`Clamp()` means no activation. `lengths` is an optional int32 `[batch]` operand: steps past a
+sequence's length leave its state unchanged and output zeros.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ GATES = ("input", "forget", "candidate", "output")
 def scan(
     step: Callable[..., Sequence[Value]], carried: Sequence[Value], scanned: Sequence[Value]
 ) -> Sequence[Value]:
-    """`Scan` over a function, which may also read any value that was made before."""
+    """Build a `Scan` from `step(*carried, *elements)`, which may also read outer values."""
     length, count = scanned[0].shape[0], len(carried)
     if length == 1:
         results = step(*carried, *(x[0] for x in scanned))
@@ -48,7 +49,7 @@ def scan(
 
 
 def concat_gates(parts: Sequence[Value]) -> Value:
-    """The gates' weights or biases as one. Constants give a constant, which a loop can hold."""
+    """Concatenate the gates' weights or biases. Constants are folded, for use inside a loop."""
     whole = concat(parts, 0)
     data = [part.data for part in parts if part.data is not None]
     return constant(np.concatenate(data)) if len(data) == len(parts) > 1 else whole
@@ -64,7 +65,7 @@ def _clipped(x: Value, limit: float) -> Value:
 
 
 class Recurrent(Op):
-    """`gate_clip` bounds what each gate's activation is given."""
+    """The base of the recurrent layers. `gate_clip` bounds the input of each gate's activation."""
 
     reverse: bool = False
     gate_clip: float = math.inf
@@ -77,7 +78,11 @@ class Recurrent(Op):
         lengths: Value | None = None,
         blank: float = 0,
     ) -> tuple[Value, ...]:
-        """The first state at every step, then the last states, from `step(element, *states)`."""
+        """Run `step(element, *states)`, which returns the new states, along `sequence`.
+
+        The first state is the layer's output. Returns that output for every step, followed by the
+        final states. Past a sequence's length the output is `blank`.
+        """
         require(sequence.rank == 3, "the input must be [time, batch, features]")
         for state in states:
             require(state.rank == 2, "a state must be [batch, features]")
@@ -103,7 +108,7 @@ class Recurrent(Op):
 
 
 class Rnn(Recurrent):
-    """`h = activation(weights x + recurrence h + bias)`. Gives every `h`, and the last."""
+    """`h = activation(weights @ x + recurrence @ h + bias)`. Returns every `h` and the last."""
 
     activation: Op = TANH
 
@@ -116,17 +121,20 @@ class Rnn(Recurrent):
         bias: Value,
         lengths: Value | None = None,
     ) -> Sequence[Value]:
-        def step(given: Value, hidden: Value) -> list[Value]:
-            return [self.activated(self.activation, FullyConnected()(hidden, recurrence) + given)]
+        def step(input_part: Value, hidden: Value) -> list[Value]:
+            return [
+                self.activated(self.activation, FullyConnected()(hidden, recurrence) + input_part)
+            ]
 
         return self.over_time(step, [hidden], FullyConnected()(x, weights, bias), lengths)
 
 
 class Gru(Recurrent):
-    """A gated recurrent unit. Gives every hidden state, and the last.
+    """A gated recurrent unit. Returns every hidden state, and the last one.
 
-    Weights and biases hold the update, reset and candidate gates' rows, in that order. With
-    `linear_before_reset` the reset gate scales the candidate's recurrent product, not its operand.
+    The weights and biases have the rows of the update, reset and candidate gates, in that order.
+    With `linear_before_reset`, the reset gate multiplies the result of the candidate's recurrent
+    matrix product. Otherwise it multiplies the hidden state before that product.
     """
 
     gate_activation: Op = SIGMOID
@@ -150,25 +158,27 @@ class Gru(Recurrent):
         first = [_rows(value, 0, first_rows) for value in (recurrence, recurrent_bias)]
         second = [_rows(value, 2 * size, size) for value in (recurrence, recurrent_bias)]
 
-        def step(given: Value, hidden: Value) -> list[Value]:
-            fed_back = FullyConnected()(hidden, *first)
-            gates = given[:, : 2 * size] + fed_back[:, : 2 * size]
+        def step(input_part: Value, hidden: Value) -> list[Value]:
+            recurrent_part = FullyConnected()(hidden, *first)
+            gates = input_part[:, : 2 * size] + recurrent_part[:, : 2 * size]
             update, reset = (self.activated(self.gate_activation, g) for g in split(gates, 2, 1))
             if self.linear_before_reset:
-                recalled = reset * fed_back[:, 2 * size :]
+                recurrent_term = reset * recurrent_part[:, 2 * size :]
             else:
-                recalled = FullyConnected()(reset * hidden, *second)
-            candidate = self.activated(self.candidate_activation, given[:, 2 * size :] + recalled)
+                recurrent_term = FullyConnected()(reset * hidden, *second)
+            candidate = self.activated(
+                self.candidate_activation, input_part[:, 2 * size :] + recurrent_term
+            )
             return [candidate + update * (hidden - candidate)]
 
         return self.over_time(step, [hidden], FullyConnected()(x, weights, bias), lengths)
 
 
 class Gate(NamedTuple, Generic[T]):
-    """One gate of an `Lstm`. A `recurrence` that is a vector is the diagonal of the matrix.
+    """The tensors of one gate of an `Lstm`. If `recurrence` is a vector, it is a diagonal matrix.
 
-    `peephole` weighs the cell state. With `norm`, the gate's sum is standardized and multiplied by
-    it before the bias is added.
+    `peephole` multiplies the cell state. With `norm`, the gate's sum is layer-normalized and
+    multiplied by `norm` before the bias is added.
     """
 
     weights: T
@@ -183,11 +193,14 @@ def normalize_gate(gate: str, total: Value) -> Value:
 
 
 class Lstm(Recurrent):
-    """Long short-term memory. Gives every hidden state, the last one, and the last cell state.
+    """Long short-term memory. Returns every hidden state, the last one, and the last cell state.
 
-    Make a node with `on`, which fills `roles`. If the input gate or the forget gate is absent, it
-    is one less the other. On integers, `gate_scales` are those of the sums that are standardized,
-    in the order of `GATES`, and `unprojected` is how the operand of the projection is held.
+    Many operands are optional, so make a node with `on`, which lists those that are present in
+    `roles`. If the input gate or the forget gate is absent, it is 1 minus the other (CIFG).
+
+    Two parameters are for quantized LSTMs. `gate_scales` are the scales of the gates' sums before
+    layer normalization, in the order of `GATES`. `unprojected` is the quantization of the hidden
+    state before the projection.
     """
 
     gate_activation: Op = SIGMOID
@@ -209,17 +222,17 @@ class Lstm(Recurrent):
         projection_bias: Value | None = None,
         lengths: Value | None = None,
     ) -> tuple[Value, ...]:
-        """`gates` are in the order of `GATES`. The results are quantized as the states are."""
+        """Make a node. `gates` are in the order of `GATES`. Results are quantized as the states."""
         named = {"projection": projection, "projection_bias": projection_bias, "lengths": lengths}
         for name, gate in zip(GATES, gates, strict=True):
             named |= {f"{name}.{part}": v for part, v in (gate._asdict() if gate else {}).items()}
         present = {role: value for role, value in named.items() if value}
         op = dataclasses.replace(self, roles=tuple(present))
-        held = (hidden.quantization, hidden.quantization, cell.quantization)
-        return op.apply([x, hidden, cell, *present.values()], held).outputs
+        quantizations = (hidden.quantization, hidden.quantization, cell.quantization)
+        return op.apply([x, hidden, cell, *present.values()], quantizations).outputs
 
     def by_role(self, operands: Sequence[T]) -> tuple[dict[str, Gate[T]], Mapping[str, T]]:
-        """The gates that are present, and every operand after the states, by name."""
+        """Sort the operands that follow the states: into gates by name, and all of them by role."""
         named = dict(zip(self.roles, operands, strict=True))
         gates: dict[str, Gate[T]] = {}
         for name in GATES:
@@ -244,24 +257,24 @@ class Lstm(Recurrent):
         weights = concat_gates([gate.weights for gate in gates.values()])
         recurrence = concat_gates([gate.recurrence for gate in gates.values()])
 
-        def step(given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+        def step(input_part: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
             if recurrence.rank == 1:
-                fed_back = concat([hidden] * len(gates), 1) * recurrence
+                recurrent_part = concat([hidden] * len(gates), 1) * recurrence
             else:
-                fed_back = FullyConnected()(hidden, recurrence)
-            shown, cell = self.advance(gates, fed_back + given, cell)
-            return self._projected(shown, named), cell
+                recurrent_part = FullyConnected()(hidden, recurrence)
+            output, cell = self.advance(gates, recurrent_part + input_part, cell)
+            return self._projected(output, named), cell
 
         sequence = FullyConnected()(x, weights, self.gate_bias(gates))
         return self.over_time(step, [hidden, cell], sequence, named.get("lengths"))
 
     def gate_quantization(self, name: str) -> Quantization:
         scale = dict(zip(GATES, self.gate_scales or (), strict=False)).get(name, 0)
-        require(scale > 0, f"the standardized {name} gate of an integer LSTM needs a scale")
+        require(scale > 0, f"the layer-normalized {name} gate of an integer LSTM needs a scale")
         return Quantization(INT16, scale)
 
     def gate_bias(self, gates: Mapping[str, Gate[Value]]) -> Value:
-        """The biases that are added to the products, and zeros for the other gates."""
+        """The matrix product's bias: zeros for a gate that has none or is normalized."""
         weights = gates["output"].weights
         zeros = constant(np.zeros(int(weights.shape[0]), weights.dtype))
         return concat_gates([g.bias if g.bias and not g.norm else zeros for g in gates.values()])
@@ -276,7 +289,7 @@ class Lstm(Recurrent):
         """The hidden state before any projection, and the next cell state, from the gates' sums."""
         totals = dict(zip(gates, split(sums, len(gates), 1), strict=True))
 
-        def opened(name: str, cell: Value) -> Value:
+        def gate_value(name: str, cell: Value) -> Value:
             gate, total = gates[name], totals[name]
             if gate.peephole:
                 total += cell * gate.peephole
@@ -286,11 +299,11 @@ class Lstm(Recurrent):
             activation = self.candidate_activation if name == "candidate" else self.gate_activation
             return self.activated(activation, total)
 
-        early = {name: opened(name, cell) for name in gates if name != "output"}
-        admitted = early.get("input") or 1 - early["forget"]
-        kept = early.get("forget") or 1 - admitted
-        cell = _clipped(kept * cell + admitted * early["candidate"], self.cell_clip)
-        return opened("output", cell) * self.cell_activation(cell), cell
+        early = {name: gate_value(name, cell) for name in gates if name != "output"}
+        input_gate = early.get("input") or 1 - early["forget"]
+        kept = early.get("forget") or 1 - input_gate
+        cell = _clipped(kept * cell + input_gate * early["candidate"], self.cell_clip)
+        return gate_value("output", cell) * self.cell_activation(cell), cell
 
     def _projected(self, x: Value, named: Mapping[str, Value]) -> Value:
         if "projection" not in named:
@@ -300,17 +313,17 @@ class Lstm(Recurrent):
 
 
 class Svdf(Op):
-    """One step of a filter over features, and then over the last few steps' features.
+    """One step of an SVDF layer: a filter over the features, followed by a filter over time.
 
     `x` is `[batch, inputs]`, `features` is `[filters, inputs]` and `times` is `[filters, memory]`.
-    `state` is `[batch, filters * memory]`, oldest first. Each unit sums `rank` filters. Gives the
-    units, and the next state.
+    `state` is `[batch, filters * memory]`, oldest first. Each output unit is the sum of `rank`
+    filters. Returns the units and the next state.
     """
 
     rank: int
 
-    def remembered(self, state: Value, newest: Value, times: Value) -> Value:
-        """`[batch, filters, memory]`: the state without its oldest features, and with `newest`."""
+    def shifted_state(self, state: Value, newest: Value, times: Value) -> Value:
+        """Shift `newest` into the state, dropping the oldest step: `[batch, filters, memory]`."""
         require(newest.rank == times.rank == 2, "the input and the weights must be matrices")
         history = reshape(state, (newest.shape[0], *times.shape))
         return concat([history[:, :, 1:], newest[:, :, None]], 2)
@@ -325,5 +338,5 @@ class Svdf(Op):
     def decompose(
         self, x: Value, state: Value, features: Value, times: Value, *bias: Value
     ) -> tuple[Value, Value]:
-        history = self.remembered(state, FullyConnected()(x, features), times)
+        history = self.shifted_state(state, FullyConnected()(x, features), times)
         return self.summed(history * times, *bias), reshape(history, state.shape)

@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions and cumulative operations."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ulna.ops.movement import check_axis, iota, move_axis, squeeze
 
 
 def identity_of(function: str, dtype: DType) -> Any:
-    """What a reduction of nothing gives."""
+    """The identity element of a reduction, which is its result for an empty input."""
     low, high = limits(dtype)
     return {"add": 0, "mul": 1, "max": low, "min": high}[function]
 
@@ -29,7 +29,7 @@ def _check(function: str, x: TensorType, axes: tuple[int, ...]) -> None:
 
 
 class Reduce(Op):
-    """Combine the elements along `axes`, which are ascending and stay, with size 1."""
+    """Reduce over `axes`, which must be in ascending order, and are kept with size 1."""
 
     function: str
     axes: tuple[int, ...]
@@ -46,7 +46,7 @@ class Reduce(Op):
 
 
 class Cumulative(Op):
-    """Each element combined with all before it on `axis`."""
+    """An inclusive prefix scan along `axis`, such as `cumsum` for the function "add"."""
 
     function: str
     axis: int
@@ -71,7 +71,10 @@ class Mean(Op):
 
 
 class ArgExtreme(Op):
-    """Where the "max" or "min" of `axis` is: the first such place, or the last. NaN wins."""
+    """Argmax or argmin along `axis`, for the function "max" or "min".
+
+    A tie gives the first index, or with `last` the last. NaN counts as the extreme value.
+    """
 
     function: str
     axis: int
@@ -83,8 +86,10 @@ class ArgExtreme(Op):
         if is_float(x.dtype):
             found |= ~equal(x, x)
         size = x.shape[self.axis]
-        places = where(found, iota(size, INT32, x.rank - 1 - self.axis), 0 if self.last else size)
-        return cast(Reduce("max" if self.last else "min", (self.axis,))(places), self.dtype)
+        positions = where(
+            found, iota(size, INT32, x.rank - 1 - self.axis), 0 if self.last else size
+        )
+        return cast(Reduce("max" if self.last else "min", (self.axis,))(positions), self.dtype)
 
 
 class TopK(Op):
@@ -102,7 +107,7 @@ class TopK(Op):
 
 
 def sorted_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
-    """`axes` as `Reduce` takes them; None is all."""
+    """`axes` made non-negative and sorted, as `Reduce` needs them. None means all axes."""
     return tuple(range(rank) if axes is None else sorted({check_axis(a, rank) for a in axes}))
 
 

@@ -1,4 +1,7 @@
-"""Selections whose sizes come from data. Each defines a fresh symbol, and so cuts the graph."""
+"""NonZero, Compress and Unique, whose result sizes depend on data.
+
+Each defines a new symbol for its size with a host operator, so the graph is partitioned there.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,8 @@ def flat_nonzero(x: Value) -> Value:
     chosen = cast(reshape(x, [size]), BOOL)
     if (mask := known(chosen)) is not None and mask.dtype == BOOL:
         return constant(np.flatnonzero(mask), INT32)
-    # Each place is written to the first free slot, where it stays only if it is chosen.
+    # Stream compaction: every position is written to the next free slot, and is then overwritten
+    # unless its element is non-zero.
     totals = Cumulative("add", 0)(pad(cast(chosen, INT32), [(1, 0)]))
     packed = Scatter()(totals, iota(size, INT32), narrow(totals, 0, 0, size))
     (count,) = define_sizes(narrow(totals, 0, size, 1))
@@ -34,32 +38,32 @@ def flat_nonzero(x: Value) -> Value:
 
 
 def nonzero(x: Value, axis: int = 0) -> Value:
-    """The int64 coordinates of what is not zero: `[rank, count]`, or for `axis` 1 the transpose."""
-    places = flat_nonzero(x)
+    """The non-zero elements' int64 coordinates: `[rank, count]`, or transposed if `axis` is 1."""
+    positions = flat_nonzero(x)
     if not x.rank:
-        return move_axis(full((0, *places.shape), 0, INT64), 0, axis)
+        return move_axis(full((0, *positions.shape), 0, INT64), 0, axis)
     coordinates = []
     for size in x.shape[:0:-1]:
-        outer = _quotient(places, size)
-        coordinates.append(places - outer * size)
-        places = outer
-    return stack([cast(each, INT64) for each in (places, *coordinates[::-1])], axis)
+        outer = _quotient(positions, size)
+        coordinates.append(positions - outer * size)
+        positions = outer
+    return stack([cast(each, INT64) for each in (positions, *coordinates[::-1])], axis)
 
 
-def _quotient(places: Value, size: Dim) -> Value:
-    """Vectors have no integer division, and float64 is exact for these."""
-    return cast(cast(places, FLOAT64) / size, INT32)
+def _quotient(positions: Value, size: Dim) -> Value:
+    """`positions // size` in float64, which is exact here. SIMD units have no integer division."""
+    return cast(cast(positions, FLOAT64) / size, INT32)
 
 
 def compress(x: Value, condition: Value, axis: int | None = None) -> Value:
-    """The slices of `axis`, or the elements, at which the vector `condition` holds."""
+    """The slices along `axis` where `condition` is true. With no axis, `x` is flattened."""
     require(condition.rank == 1, "the condition must be a vector")
     source = reshape(x, [x.type.size]) if axis is None else x
     return take(source, flat_nonzero(condition), axis or 0)
 
 
 class Unique(NamedTuple):
-    """`values[inverse]` is the input. The last three are int64 vectors."""
+    """The results of `unique`. `values[inverse]` is the input. The others are int64 vectors."""
 
     values: Value
     first_places: Value
@@ -68,7 +72,10 @@ class Unique(NamedTuple):
 
 
 def unique(x: Value, axis: int | None = None, ascending: bool = False) -> Unique:
-    """The distinct slices of `axis`, or elements: in ascending order, or as they first occur."""
+    """The distinct slices along `axis`, sorted if `ascending`, or else by first occurrence.
+
+    With no axis, `x` is flattened.
+    """
     if axis is None:
         x, axis = reshape(x, [x.type.size]), 0
     leading = move_axis(x, check_axis(axis, x.rank), 0)
@@ -82,20 +89,20 @@ def unique(x: Value, axis: int | None = None, ascending: bool = False) -> Unique
     (count,) = starts.shape
     counts = narrow(concat([starts, as_value(size, INT64)[None]], 0), 0, 1, count) - starts
     first_places = take(order, starts, 0)
-    inverse = _placed(Cumulative("add", 0)(cast(is_new, INT64)) - 1, order)
+    inverse = _scattered(Cumulative("add", 0)(cast(is_new, INT64)) - 1, order)
     if not ascending:
-        by_place = ArgSort(count)(first_places)
-        first_places, counts = (take(vector, by_place, 0) for vector in (first_places, counts))
-        inverse = take(_placed(iota(count), by_place), inverse, 0)
+        by_position = ArgSort(count)(first_places)
+        first_places, counts = (take(vector, by_position, 0) for vector in (first_places, counts))
+        inverse = take(_scattered(iota(count), by_position), inverse, 0)
     return Unique(take(x, first_places, axis), first_places, inverse, counts)
 
 
-def _placed(values: Value, permutation: Value) -> Value:
+def _scattered(values: Value, permutation: Value) -> Value:
     return Scatter()(values, values, permutation)
 
 
 def _row_order(rows: Value) -> Value:
-    """Rows in dictionary order: a stable sort by each column, from the last."""
+    """The indices that sort rows lexicographically: a stable sort by each column, last first."""
     size, width = rows.shape
     if width == 1:
         return ArgSort(size)(rows[:, 0])

@@ -1,6 +1,7 @@
-"""Floats of 8 bits or fewer and integers of 4 or fewer, held one to a byte.
+"""The small types: floats of up to 8 bits and integers of up to 4, stored one to a byte.
 
-No primitive computes on them. They are read through a table, and written with integer arithmetic.
+No primitive computes on them. They are decoded with a lookup table, and encoded with integer
+arithmetic.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def small_type_info(dtype: DType) -> Any:
 
 
 class Decode(Op):
-    """A small type's numbers, exactly, as int8 or float32."""
+    """Convert from a small type to int8 or float32, which is exact."""
 
     elementwise = True
 
@@ -43,11 +44,12 @@ class Decode(Op):
 
 
 class Encode(Op):
-    """Numbers as the small type `dtype`.
+    """Convert to the small type `dtype`.
 
-    For an integer type, integers wrap round, and floats out of range give zero, as in ml_dtypes.
-    For a float type, ties go to even, and a number past the greatest becomes the greatest if
-    `saturates`, or else what infinity becomes. `power_rounding` is for float8_e8m0fnu.
+    For an integer type, integers wrap around and floats that are out of range give zero, as in
+    ml_dtypes. For a float type, ties round to even. A number that is too large gives the largest
+    finite value if `saturates`, and otherwise whatever infinity converts to. `power_rounding`
+    applies to float8_e8m0fnu, which holds only powers of two.
     """
 
     dtype: DType
@@ -91,7 +93,8 @@ class Encode(Op):
         return where(negative, codes | 2 ** (small.bits - 1), codes)
 
     def _power(self, x: Value) -> Value:
-        # The least power is subnormal in float32, and normal in float64.
+        # The smallest float8_e8m0fnu is subnormal in float32, so its exponent is read from a
+        # float64.
         bits, double = _bits(unary("abs", cast(x, FLOAT64))), np.finfo(FLOAT64)
         carry = {"up": 2**double.nmant - 1, "nearest": 2 ** (double.nmant - 1), "down": 0}
         exponent = ((bits + carry[self.power_rounding]) >> double.nmant) - (double.maxexp - 1)
@@ -110,7 +113,7 @@ def decode(x: Value) -> Value:
 def convert(
     x: Value, dtype: DType, saturates: bool = True, power_rounding: PowerRounding = "up"
 ) -> Value:
-    """`cast`, from and to the small types too."""
+    """Like `cast`, but either dtype may be a small type."""
     if x.type.real.dtype == dtype:
         return x
     if is_small_type(dtype):

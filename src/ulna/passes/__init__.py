@@ -1,1 +1,1 @@
-"""Rewrites, one to a file. `pipeline` puts them in order."""
+"""The graph optimizer. Each file has a few related rewrites, and `pipeline` puts them in order."""

@@ -1,4 +1,4 @@
-"""The graphs inside control flow."""
+"""Passes and rewrites for the subgraphs, or bodies, of `If`, `While` and `Scan`."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _CONTROL = (If, While, Scan)
 
 
 def operators_in(graph: Graph) -> set[type[Op]]:
-    """The kinds of operator in `graph` and its bodies."""
+    """The operator classes that occur in `graph` and in its bodies."""
     kinds = {type(node.op) for node in graph.nodes}
     for node in graph.nodes if kinds.intersection(_CONTROL) else ():
         kinds.update(*map(operators_in, parameters(node.op, Graph)))
@@ -22,10 +22,10 @@ def operators_in(graph: Graph) -> set[type[Op]]:
 def with_bodies(
     node: Node, function: Callable[[Graph], Graph], finished: set[Graph]
 ) -> tuple[Value, ...] | None:
-    """`node`'s results with `function` applied to its bodies, or None if none of them changes.
+    """Apply `function` to the bodies of `node`. Returns the new results, or None if none changed.
 
-    `finished` gathers the graphs that `function` gave, which are not given to it again. A host
-    operator's graphs are left alone: they are optimized when it runs them.
+    `finished` collects the graphs that `function` has returned, so that none is processed twice.
+    The graphs of host operators are skipped, since they are optimized when the host runs them.
     """
     if not isinstance(node.op, _CONTROL):
         return None
@@ -47,7 +47,7 @@ def take_constant_branch(op: If, node: Node, uses: Uses) -> Replacement:
 
 @on(*_CONTROL)
 def bind_constants(op: If | While | Scan, node: Node, uses: Uses) -> Replacement:
-    """A constant that is the same at every step moves into the bodies, as weights must."""
+    """Move loop-invariant constant operands into the bodies, where weights can be packed."""
     flags = node.inputs[: isinstance(op, If)]
     operands = node.inputs[len(flags) :]
     varying = op.carries + op.scanned if isinstance(op, Scan) else 0

@@ -9,7 +9,7 @@ from ulna.passes.bodies import with_bodies
 
 
 def decompose(graph: Graph, keeps: Callable[[Node], bool]) -> Graph:
-    """`graph`, bodies included, with all that `keeps` rejects decomposed as far as it goes."""
+    """Decompose each node that `keeps` rejects, repeatedly, in `graph` and in its bodies."""
     finished: set[Graph] = set()
 
     def rule(node: Node, uses: Uses) -> Replacement:

@@ -1,4 +1,4 @@
-"""`SpaceToBatch`, `Conv`, `BatchToSpace`: how TensorFlow spells a dilated convolution."""
+"""Recognize TensorFlow's dilated convolution: `SpaceToBatch`, `Conv` and `BatchToSpace`."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from ulna.passes.rules import match_producer, on, preserves_quantization
 
 
 def _convolution_for(movement: Node, uses: Uses) -> tuple[Conv, Node] | None:
-    """The convolution whose result `movement` alone reads, and does not convert."""
+    """The convolution that feeds `movement` and nothing else, if `movement` does not requantize."""
     (y,) = movement.inputs
     if y.node and isinstance(y.node.op, Conv) and uses.once(y) and preserves_quantization(movement):
         return y.node.op, y.node
@@ -36,7 +36,7 @@ def dilate_convolution(op: BatchToSpace, node: Node, uses: Uses) -> Replacement:
 
 @on(Slice)
 def crop_padding(op: Slice, node: Node, uses: Uses) -> Replacement:
-    """Rows that a convolution's padding adds, only for a slice to cut them, are not computed."""
+    """If a slice removes outputs that exist only because of padding, pad less instead."""
     if not (found := _convolution_for(node, uses)):
         return None
     (conv, inner), (y,) = found, node.inputs

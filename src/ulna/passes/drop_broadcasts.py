@@ -1,4 +1,4 @@
-"""Elementwise nodes broadcast their operands themselves."""
+"""Remove a `Broadcast` that feeds an elementwise node, which broadcasts implicitly."""
 
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, with_operands
@@ -8,7 +8,7 @@ from ulna.passes.rules import constant_data, match_producer, on
 
 @on(Op)
 def drop_broadcasts(op: Op, node: Node, uses: Uses) -> Replacement:
-    """Work on the operands as they were before a `Broadcast`, and spread the result if need be."""
+    """Compute on the operands before they are broadcast, and broadcast the result if needed."""
     if not op.elementwise:
         return None
     operands = tuple(map(_before_broadcast, node.inputs))
@@ -24,6 +24,6 @@ def _before_broadcast(value: Value) -> Value:
     data = constant_data(value)
     if data is None or 0 not in data.strides or not data.size:
         return value
-    # A folded `Broadcast` is a view that repeats its elements.
+    # A constant-folded `Broadcast` is a NumPy view with strides of zero.
     distinct = data[tuple(slice(None if stride else 1) for stride in data.strides)]
     return value if distinct.shape == data.shape else constant(distinct)

@@ -1,4 +1,4 @@
-"""Nodes that give their operand back."""
+"""Remove nodes whose result equals one of their operands."""
 
 import math
 
@@ -14,7 +14,7 @@ from ulna.passes.rules import both_orders, on, splat_value
 
 @on(Reshape, Broadcast, Pad, Concat, Cast, Bitcast, Convert, Reinterpret, Reduce, Mean)
 def drop_same_type(op: Op, node: Node, uses: Uses) -> Replacement:
-    """These change nothing unless they change the type."""
+    """Each of these operators is the identity if its result has its operand's type."""
     x = node.inputs[0]
     return x if x.type == node.output.type else None
 
@@ -44,7 +44,7 @@ _COMMUTATIVE = ("mul", "add", "or", "xor")
 
 @on(Binary)
 def drop_neutral_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """`x * 1` and its kin. For floats `x + 0` stays, since it turns -0 into 0."""
+    """Remove `x * 1`, `x - 0` and the like. For floats `x + 0` stays, since it turns -0 into 0."""
     if op.function not in _NEUTRAL or node.is_quantized:
         return None
     for x, other in both_orders(node.inputs)[: 2 if op.function in _COMMUTATIVE else 1]:
@@ -57,7 +57,7 @@ def drop_neutral_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 
 @on(Select)
-def drop_decided_select(op: Select, node: Node, uses: Uses) -> Replacement:
+def drop_constant_select(op: Select, node: Node, uses: Uses) -> Replacement:
     condition, chosen, other = node.inputs
     decision = True if chosen is other else splat_value(condition)
     if decision is None or node.is_quantized:

@@ -1,7 +1,7 @@
-"""Constant factors and offsets move into the weights and bias of a float contraction.
+"""Fold constant scales and offsets into the weights and bias of a float convolution or matmul.
 
-These change the order of roundings, so they run only before quantization is lowered. They leave
-whole-number weights alone unless they are exact, since such a layer promises exact sums.
+These rewrites change the order of roundings, so they run only before quantization is lowered. A
+layer whose weights are whole numbers promises exact sums, so only exact folds are applied to it.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from ulna.ops.contraction import ConvBase, MatMul
 from ulna.ops.elementwise import Binary, cast
 from ulna.ops.movement import check_axis, full, reshape
 from ulna.ops.normalization import BatchNormalize
-from ulna.passes.hoist_elementwise import moves_behind
+from ulna.passes.hoist_elementwise import movement_chain
 from ulna.passes.rules import (
     CONTRACTIONS,
     are_powers_of_two,
@@ -24,22 +24,24 @@ from ulna.passes.rules import (
     on,
 )
 
-# A mean within this many standard deviations of zero costs a batch norm at most four bits.
+# If the mean is within this many standard deviations of zero, folding it into the offset loses at
+# most four bits of precision.
 _NEAR_DEVIATIONS = 16
 
 
 @on(BatchNormalize)
 def open_batch_norm(op: BatchNormalize, node: Node, uses: Uses) -> Replacement:
-    """A factor and an offset, after subtracting the mean if that may be far from zero.
+    """Decompose a batch norm into a multiplication and an addition, which can then be folded.
 
-    Were a timestamp scaled first, its rounding error would outweigh its distance from the mean.
+    If the mean may be far from zero, it is subtracted first. For an input such as a timestamp, the
+    rounding error of scaling first would be larger than the input's distance from the mean.
     """
     x, scale, offset, mean, variance = node.inputs
     if node.is_quantized:
         return None
     if mean.data is not None and variance.data is not None:
-        spread = variance.data.astype(FLOAT64) + op.epsilon
-        if np.all(mean.data.astype(FLOAT64) ** 2 <= _NEAR_DEVIATIONS**2 * spread):
+        padded_variance = variance.data.astype(FLOAT64) + op.epsilon
+        if np.all(mean.data.astype(FLOAT64) ** 2 <= _NEAR_DEVIATIONS**2 * padded_variance):
             is_stored = scale.data is not None and offset.data is not None
             return op.decompose(*node.inputs) if is_stored else None
     column = mean.shape + (1,) * (x.rank - 1 - check_axis(op.axis, x.rank))
@@ -49,7 +51,7 @@ def open_batch_norm(op: BatchNormalize, node: Node, uses: Uses) -> Replacement:
 
 @on(Binary)
 def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """`contraction(x) * c`, or with `/`, `+` or `-`, where `c` varies only with the channel."""
+    """Fold `contraction(x) * c`, or `/`, `+` or `-`, where `c` is a scalar or per-channel."""
     if op.function not in ("mul", "div", "add", "sub"):
         return None
     for y, other in both_orders(node.inputs)[: 2 if op.function in ("mul", "add") else 1]:
@@ -78,13 +80,14 @@ def fold_into_weights(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 @on(*CONTRACTIONS)
 def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
-    """`contraction(x * c)`, or with `/`, where `c` is one number."""
+    """Fold `contraction(x * c)` or `contraction(x / c)`, where `c` is a scalar."""
     x, weights, *bias = node.inputs
     found = match_scaling(x)
     if not found or not uses.once(x) or not _is_float_contraction(node):
         return None
     factor = np.array(found[1]).astype(x.dtype)
-    # Without a window, the scaled input may be one-hot, and must then pick the weights exactly.
+    # The input of a matmul or a 1x1 convolution may be one-hot, and the result must then be exactly
+    # a row of the weights.
     has_window = isinstance(op, ConvBase) and product(weights.shape[1:-1]) != 1
     if not are_powers_of_two(factor) and (not has_window or _has_whole_weights(node)):
         return None
@@ -93,20 +96,25 @@ def fold_input_scale(op: Op, node: Node, uses: Uses) -> Replacement:
 
 
 @on(Binary)
-def scale_an_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """`(a @ b) * c` as `(a * c) @ b`, where weights behind `a`, a query say, will take `c` in."""
+def move_scale_to_operand(op: Binary, node: Node, uses: Uses) -> Replacement:
+    """Rewrite `(a @ b) * c` as `(a * c) @ b`, if `c` then folds into the layer that makes `a`.
+
+    The usual case is attention's scale, which is folded into the query projection.
+    """
     found = match_scaling(node.output)
     made = found and found[0].made_by(MatMul)
     if not found or not made or not uses.once(found[0]) or len(made[1]) > 2:
         return None
     a, b = made[1]
-    moves, source = moves_behind(a)
-    feeder = source.node
-    if not feeder or not _is_float_contraction(feeder):
+    moves, source = movement_chain(a)
+    producer = source.node
+    if not producer or not _is_float_contraction(producer):
         return None
     alone = uses.once(source) and all(uses.once(move.output) for move in moves)
-    stored = all(value.data is not None for value in feeder.inputs[1:])
-    return made[0](a * found[1], b) if alone and stored and not _has_whole_weights(feeder) else None
+    stored = all(value.data is not None for value in producer.inputs[1:])
+    return (
+        made[0](a * found[1], b) if alone and stored and not _has_whole_weights(producer) else None
+    )
 
 
 def _is_float_contraction(node: Node) -> bool:
@@ -117,12 +125,12 @@ def _is_float_contraction(node: Node) -> bool:
 
 
 def _has_whole_weights(node: Node) -> bool:
-    """Whether some output channel has stored weights that are all whole, and not all zero."""
+    """Whether some output channel's constant weights are all whole numbers, and not all zero."""
     data = node.inputs[1].data
     if data is None or not data.size:
         return False
     channels = np.moveaxis(data, -1, 0) if isinstance(node.op, MatMul) else data
-    # Nearly every trained channel is ruled out by its first weight.
+    # Checking only the first weight rules out nearly every channel of a trained layer.
     first = channels[..., 0].reshape(len(channels), -1)[:, 0]
     candidates = channels[first == np.rint(first)]
     axes = tuple(range(1, data.ndim))
@@ -130,7 +138,10 @@ def _has_whole_weights(node: Node) -> bool:
 
 
 def _per_channel(value: Value, result: Value) -> Array | None:
-    """A constant's entry for each position on the last axis of `result`, if that is all it has."""
+    """`value` as a vector, if it is a finite constant with an entry per channel of `result`.
+
+    A scalar is broadcast to such a vector.
+    """
     data, channels = constant_data(value), result.shape[-1]
     if data is None or not isinstance(channels, int) or any(n != 1 for n in data.shape[:-1]):
         return None
@@ -140,7 +151,7 @@ def _per_channel(value: Value, result: Value) -> Array | None:
 
 
 def _combined(op: Binary, value: Value, other: Array) -> Value | None:
-    """The constant `op(value, other)`, unless it is not finite."""
+    """The constant `op(value, other)`, or None if it is not constant or not finite."""
     if value.data is None:
         return None
     with np.errstate(all="ignore"):

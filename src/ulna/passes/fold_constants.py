@@ -1,4 +1,4 @@
-"""Compute at load time what does not depend on the inputs."""
+"""Constant folding: compute at load time what does not depend on the inputs."""
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
 from ulna.ops.quantized import Reinterpret
 from ulna.passes.rules import on, preserves_quantization
 
-# A result may outgrow its operands by this many elements; past that it is cheaper to compute.
+# A folded result may have this many elements more than four times its operands'. A larger one is
+# cheaper to compute at run time than to store.
 _GROWTH = 1 << 16
+# How many unfolded broadcasts, reshapes and slices to look through for a constant.
 _MOST_UNFOLDED = 3
 
 
@@ -34,7 +36,7 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
     stored = sum(value.data.size for value in graph.readers if value.data is not None)
     if any(int(v.type.size) > 4 * stored + _GROWTH for n in graph.nodes for v in n.outputs):
         return None
-    # Each fold is modest, but a chain of them can double a constant again and again.
+    # One fold cannot grow a constant much, but a chain of them can double it again and again.
     largest = max((int(value.type.nbytes) for value in node.inputs), default=0)
     spend_memory(max(sum(int(value.type.nbytes) for value in node.outputs) - largest, 0))
     try:
@@ -45,7 +47,10 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
 
 
 def _is_constant(value: Value, depth: int) -> bool:
-    """Whether `value` is stored, or is a stored one spread out, as blocks' scales are."""
+    """Whether `value` is a constant, or a broadcast of one that was too large to fold.
+
+    The scales of block-quantized weights are an example of the latter.
+    """
     node = value.node
     if node is None or not depth or not isinstance(node.op, (Broadcast, Reshape, Slice)):
         return value.data is not None
@@ -63,7 +68,7 @@ def _moves_stored_numbers(node: Node) -> bool:
 
 @on(Op)
 def fold_empty(op: Op, node: Node, uses: Uses) -> Replacement:
-    """A tensor with no elements needs no computing."""
+    """Replace a tensor that has no elements by a constant."""
     if 0 not in node.outputs[0].type.shape or isinstance(op, HostOp):
         return None
     if not all(is_static(value.shape) and 0 in value.shape for value in node.outputs):

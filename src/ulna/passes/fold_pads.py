@@ -1,4 +1,4 @@
-"""A `Pad` becomes the padding of the convolution or pooling that reads it."""
+"""Fold a `Pad` into the padding of the convolution or pooling that reads it."""
 
 import dataclasses
 
@@ -15,9 +15,11 @@ from ulna.passes.rules import match_producer, on
 
 def _spatial_pad(value: Value) -> tuple[Pad, Value] | None:
     made = match_producer(value, Pad)
-    if (turned := match_producer(value, Transpose)) and (made := match_producer(turned[1], Pad)):
-        pads = tuple(made[0].pads[axis] for axis in turned[0].order)
-        made = Pad(pads, made[0].value), turned[0](made[1])
+    if (transposition := match_producer(value, Transpose)) and (
+        made := match_producer(transposition[1], Pad)
+    ):
+        pads = tuple(made[0].pads[axis] for axis in transposition[0].order)
+        made = Pad(pads, made[0].value), transposition[0](made[1])
     return made if made and made[0].pads[0] == made[0].pads[-1] == (0, 0) else None
 
 
@@ -42,7 +44,7 @@ def fold_pad_into_pool(op: Pool, node: Node, uses: Uses) -> Replacement:
     pad, x = made
     padded = dataclasses.replace(op, pads=_added(pad, op.pads))
     if op.function == "max":
-        fits = _never_wins(pad.value, x, padded)
+        fits = _is_neutral_for_max(pad.value, x, padded)
     else:
         unpadded = all(pair == (0, 0) for pair in op.pads)
         fits = pad.value == 0 and (op.counts_padding or unpadded or op.function == "add")
@@ -50,14 +52,14 @@ def fold_pad_into_pool(op: Pool, node: Node, uses: Uses) -> Replacement:
     return with_operands(node, [x], padded).output if fits else None
 
 
-def _never_wins(value: float, x: Value, pool: Pool) -> bool:
-    """Whether padding with `value` gives the maxima that `pool`'s own padding gives."""
+def _is_neutral_for_max(value: float, x: Value, pool: Pool) -> bool:
+    """Whether padding with `value` gives the same maxima as `pool`, which ignores padding."""
     least = limits(x.dtype)[0]
     if x.quantization:
         least = (least - x.quantization.zero_point) * x.quantization.scale
     if value <= least:
         return True
-    # After a ReLU zeros are as good, if no window holds only padding.
+    # After a ReLU, padding with zeros is equivalent too, unless a window holds only padding.
     clamp = x.made_by(Clamp)
     if not clamp or x.quantization or value > min(clamp[0].low, clamp[0].high):
         return False

@@ -1,4 +1,4 @@
-"""Arithmetic on symbolic sizes whose result is the same at every size becomes a constant."""
+"""Fold arithmetic on symbolic sizes to a constant, where the result is the same for all sizes."""
 
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses
@@ -10,7 +10,7 @@ _LONGEST_SHAPE = 64
 
 
 def size_folding() -> Rewrite:
-    """The rewrite, for one sweep over a graph."""
+    """Make the rewrite. It keeps state, so each sweep over a graph needs a new one."""
     from_sizes: set[Value] = set()
 
     @on(Op)

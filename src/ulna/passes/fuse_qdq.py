@@ -1,7 +1,8 @@
-"""Dequantize, an operator, and Quantize become the operator on quantized tensors.
+"""QDQ fusion: Dequantize, an operator and Quantize become that operator on quantized tensors.
 
-Dequantizing moves down, past operators that only pick elements. Quantizing then looks up, past
-those and past clamps, for an operator whose operands are all dequantized.
+First each Dequantize sinks toward the outputs, past operators that only copy elements. Then each
+Quantize looks back, past reshapes, transposes and clamps, for an operator whose operands are all
+dequantized, and fuses with it.
 """
 
 from __future__ import annotations
@@ -24,17 +25,17 @@ from ulna.passes.quantization.site import is_8_or_16_bit
 from ulna.passes.quantization.tables import evaluate_function, every_value, look_up
 from ulna.passes.rules import CONTRACTIONS, on
 
-# How many clamps and movements quantizing looks past.
-_MOST_PASSED = 32
+# The most nodes to look back through from a Quantize.
+_MOST_NODES = 32
 
 
-def _encoded(value: Value) -> Value | None:
-    """The quantized tensor that `value` is the real numbers of."""
+def _quantized_source(value: Value) -> Value | None:
+    """The quantized tensor, if `value` is the result of dequantizing one."""
     source = value.made_by(Convert)
     return source[1][0] if source and source[1][0].quantization and not value.quantization else None
 
 
-def _only_picks(op: Op) -> bool:
+def _only_copies(op: Op) -> bool:
     if isinstance(op, Pool):
         return op.function == "max"
     if isinstance(op, Pad):
@@ -44,10 +45,10 @@ def _only_picks(op: Op) -> bool:
 
 @on(Concat, Gather, Pad, Pool, Rearrangement, Reshape, Slice, Transpose)
 def sink_dequantize(op: Op, node: Node, uses: Uses) -> Replacement:
-    first = _encoded(node.inputs[0])
-    if not first or node.is_quantized or not _only_picks(op):
+    first = _quantized_source(node.inputs[0])
+    if not first or node.is_quantized or not _only_copies(op):
         return None
-    operands = [_encoded(value) or value for value in node.inputs]
+    operands = [_quantized_source(value) or value for value in node.inputs]
     reals = [value for value in operands if value.type.real.dtype == FLOAT32]
     if any(value.quantization != first.quantization for value in reals):
         return None
@@ -58,11 +59,11 @@ def sink_dequantize(op: Op, node: Node, uses: Uses) -> Replacement:
 
 
 @on(*CONTRACTIONS)
-def multiply_integers(op: Op, node: Node, uses: Uses) -> Replacement:
-    """A product of two quantized tensors is worth doing on integers even for a float result."""
-    if node.is_quantized or not all(map(_encoded, node.inputs[:2])):
+def fuse_dequantized_operands(op: Op, node: Node, uses: Uses) -> Replacement:
+    """Multiply two quantized tensors on integers, which pays even if the result is a float."""
+    if node.is_quantized or not all(map(_quantized_source, node.inputs[:2])):
         return None
-    return op(*(_encoded(value) or value for value in node.inputs))
+    return op(*(_quantized_source(value) or value for value in node.inputs))
 
 
 @on(Convert)
@@ -70,21 +71,23 @@ def fuse_quantize(op: Convert, node: Node, uses: Uses) -> Replacement:
     (real,), target = node.inputs, node.output.quantization
     if target is None or target.axis is not None or not target.scale or real.quantization:
         return None
-    return _computed_as(real, target, uses, _MOST_PASSED)
+    return _fuse_into(real, target, uses, _MOST_NODES)
 
 
-def _computed_as(real: Value, target: Quantization, uses: Uses, depth: int) -> Value | None:
-    """`real` quantized to `target` with no float tensor on the way, if that can be done."""
-    if encoded := _encoded(real):
-        is_same = encoded.quantization == target
-        return encoded if is_same else Convert(through_floats=True)(encoded, quantization=target)
+def _fuse_into(real: Value, target: Quantization, uses: Uses, depth: int) -> Value | None:
+    """`real` computed directly in `target`, or None if that would need a float tensor."""
+    if quantized := _quantized_source(real):
+        is_same = quantized.quantization == target
+        return (
+            quantized if is_same else Convert(through_floats=True)(quantized, quantization=target)
+        )
     node = real.node
     if not node or not uses.once(real) or len(node.outputs) > 1 or node.op.takes_quantized_types:
         return None
     if isinstance(node.op, Clamp | Reshape | Transpose) and not node.is_quantized:
-        inner = _computed_as(node.inputs[0], target, uses, depth - 1) if depth else None
-        return inner and _on_grid(node.op, target)(inner)
-    operands = [_encoded(value) or value for value in node.inputs]
+        inner = _fuse_into(node.inputs[0], target, uses, depth - 1) if depth else None
+        return inner and _after_rounding(node.op, target)(inner)
+    operands = [_quantized_source(value) or value for value in node.inputs]
     reals = [v for v in operands if v.type.real.dtype == FLOAT32 and v.data is None]
     if not reals or not all(value.quantization for value in reals):
         return None
@@ -92,8 +95,11 @@ def _computed_as(real: Value, target: Quantization, uses: Uses, depth: int) -> V
     return op(*operands, quantization=target)
 
 
-def _on_grid(op: Op, target: Quantization) -> Op:
-    """Rounding keeps order, so a clamp can follow it, with its bounds rounded the same way."""
+def _after_rounding(op: Op, target: Quantization) -> Op:
+    """`op`, for use after quantizing to `target` and not before it.
+
+    Rounding is monotonic, so a clamp can move after it if its bounds are rounded the same way.
+    """
     if not isinstance(op, Clamp):
         return op
     with np.errstate(over="ignore"):
@@ -102,17 +108,17 @@ def _on_grid(op: Op, target: Quantization) -> Op:
 
 
 @on(Convert)
-def tabulate_floats(op: Convert, node: Node, uses: Uses) -> Replacement:
-    """A float function of one dequantized tensor, quantized again, becomes a table of its bits."""
+def floats_as_lookup_table(op: Convert, node: Node, uses: Uses) -> Replacement:
+    """Replace Dequantize, an elementwise function and Quantize by a bit-exact lookup table."""
     (real,), target = node.inputs, node.output.quantization
     source = None if real.quantization or not is_8_or_16_bit(target) else _only_source(real)
-    encoded = source and _encoded(source)
-    if not source or not encoded or not is_8_or_16_bit(encoded.quantization):
+    quantized = source and _quantized_source(source)
+    if not source or not quantized or not is_8_or_16_bit(quantized.quantization):
         return None
-    if encoded.shape != real.shape:
+    if quantized.shape != real.shape:
         return None
-    assert encoded.quantization
-    reals = dequantize_array(every_value(encoded.dtype), encoded.quantization)
+    assert quantized.quantization
+    reals = dequantize_array(every_value(quantized.dtype), quantized.quantization)
     function = Graph.between([source], [real])
 
     def stored_results(x: Value) -> Value:
@@ -120,15 +126,15 @@ def tabulate_floats(op: Convert, node: Node, uses: Uses) -> Replacement:
         return to_stored(with_litert_floats(chain).results[0], target, "reference")
 
     table = evaluate_function(stored_results, reals).ravel()
-    return reinterpreted(look_up(reinterpreted(encoded, None), table), target)
+    return reinterpreted(look_up(reinterpreted(quantized, None), table), target)
 
 
 def _only_source(real: Value) -> Value | None:
-    """The dequantized tensor from which elementwise nodes and scalars alone compute `real`."""
+    """The one dequantized tensor that `real` is an elementwise function of, apart from scalars."""
     sources, pending = set(), [real]
-    for _ in range(_MOST_PASSED):
+    for _ in range(_MOST_NODES):
         value = pending.pop()
-        if _encoded(value):
+        if _quantized_source(value):
             sources.add(value)
         elif value.node and value.node.op.elementwise and not value.node.is_quantized:
             pending += value.node.inputs
@@ -139,6 +145,6 @@ def _only_source(real: Value) -> Value | None:
     return None
 
 
-QDQ_FUSIONS = (sink_dequantize, multiply_integers, fuse_quantize)
-# These keep the bits that reference rounding gives the float operators as they are written.
-EXACT_QDQ_FUSIONS = (sink_dequantize, tabulate_floats)
+QDQ_FUSIONS = (sink_dequantize, fuse_dequantized_operands, fuse_quantize)
+# These fusions do not change the bits that reference rounding gives for the unfused operators.
+EXACT_QDQ_FUSIONS = (sink_dequantize, floats_as_lookup_table)

@@ -1,6 +1,7 @@
-"""An elementwise node moves above reshapes and transposes, to the contraction that feeds it.
+"""Move an elementwise node above reshapes and transposes, next to the contraction that feeds it.
 
-There it has the contraction's own shape, and a backend can do it before the result is stored.
+There it has the same shape as the convolution or matrix product, so a backend can fuse it into that
+kernel's epilogue.
 """
 
 from __future__ import annotations
@@ -11,19 +12,19 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ops.movement import Reshape, Transpose, broadcast_to, reshape
 from ulna.ops.reshape_groups import reshape_groups
 from ulna.passes.layouts import (
-    as_part_of,
-    in_shapes,
     is_per_tensor,
     pointwise_operands,
     untransposed,
+    with_layout,
+    with_origin_of,
 )
 from ulna.passes.rules import CONTRACTIONS, match_producer, on, preserves_quantization
 
-# How far back a rewrite looks, which keeps a sweep linear.
+# Limits on how far back the rewrite looks, which keep a sweep's time linear.
 _MOST_MOVES = 4
 _MOST_NODES = 24
-# The most elements that a constant is spread to, so that it can follow a reshape.
-_MOST_SPREAD = 1 << 14
+# The most elements that a constant may be broadcast to, so that it can move above a reshape.
+_MOST_BROADCAST = 1 << 14
 
 
 @on(Op)
@@ -31,25 +32,25 @@ def hoist_elementwise(op: Op, node: Node, uses: Uses) -> Replacement:
     pointwise = pointwise_operands(node)
     if not any(map(_is_moved, pointwise)) or not is_per_tensor(node) or node.output.type.size == 1:
         return None
-    # Only the contraction that runs last can take the node in, since it needs all the operands.
+    # The node needs all its operands, so it can only fuse with the contraction that runs last.
     latest, other, moves = -1, -1, list[Node]()
     for value in pointwise:
-        path, source = moves_behind(value)
-        feeder = contraction_behind(source) if value.shape == node.output.shape else None
-        if feeder and (feeder.serial, -len(path)) > (latest, -len(moves)):
-            latest, moves = feeder.serial, path
-        elif source.node and not feeder:
+        path, source = movement_chain(value)
+        producer = producing_contraction(source) if value.shape == node.output.shape else None
+        if producer and (producer.serial, -len(path)) > (latest, -len(moves)):
+            latest, moves = producer.serial, path
+        elif source.node and not producer:
             other = max(other, source.node.serial)
     if not moves or other > latest:
         return None
-    operands = [_before(value, moves) for value in pointwise]
+    operands = [_in_earlier_layout(value, moves) for value in pointwise]
     found = [value for value in operands if value is not None]
     if len(found) < len(operands):
         return None
     shape = moves[-1].inputs[0].shape
-    y = in_shapes(node, op, [*found, *node.inputs[len(found) :]], [shape]).output
+    y = with_layout(node, op, [*found, *node.inputs[len(found) :]], [shape]).output
     for move in reversed(moves):
-        y = as_part_of(move, move.op(y), y)
+        y = with_origin_of(move, move.op(y), y)
     return y
 
 
@@ -62,8 +63,8 @@ def _is_moved(value: Value) -> bool:
     )
 
 
-def moves_behind(value: Value) -> tuple[list[Node], Value]:
-    """The reshapes and transposes that gave `value`, last first, and what they started from."""
+def movement_chain(value: Value) -> tuple[list[Node], Value]:
+    """The reshapes and transposes that lead to `value`, last first, and the input of that chain."""
     moves: list[Node] = []
     while value.node and _is_moved(value) and len(moves) < _MOST_MOVES:
         moves.append(value.node)
@@ -71,8 +72,8 @@ def moves_behind(value: Value) -> tuple[list[Node], Value]:
     return moves, value
 
 
-def contraction_behind(value: Value) -> Node | None:
-    """The latest contraction from which elementwise nodes of one shape lead to `value`."""
+def producing_contraction(value: Value) -> Node | None:
+    """The last contraction that reaches `value` through elementwise nodes of the same shape."""
     found, pending = None, [value]
     for _ in range(_MOST_NODES):
         if not pending:
@@ -85,8 +86,8 @@ def contraction_behind(value: Value) -> Node | None:
     return found
 
 
-def _before(value: Value, moves: list[Node]) -> Value | None:
-    """`value` as it broadcasts before `moves`, if that needs no new transpose at run time."""
+def _in_earlier_layout(value: Value, moves: list[Node]) -> Value | None:
+    """`value` in the layout before `moves`, or None if that needs a run-time transpose."""
     if value.type.size == 1:
         return reshape(value, ())
     is_constant, start = value.data is not None, Node.next_serial()
@@ -112,11 +113,13 @@ def _unreshaped(value: Value, before: Shape, after: Shape, is_constant: bool) ->
         return None
     own = (1,) * (len(after) - value.rank) + value.shape
     varying = [group for group in groups if any(own[axis] != 1 for axis in group.after)]
-    spread = [size if any(n in g.after for g in varying) else 1 for n, size in enumerate(after)]
-    if tuple(spread) != own:
-        size = product(spread)
-        if not is_constant or not isinstance(size, int) or size > _MOST_SPREAD:
+    broadcast_shape = [
+        size if any(n in g.after for g in varying) else 1 for n, size in enumerate(after)
+    ]
+    if tuple(broadcast_shape) != own:
+        size = product(broadcast_shape)
+        if not is_constant or not isinstance(size, int) or size > _MOST_BROADCAST:
             return None
-        value = broadcast_to(value, spread)
+        value = broadcast_to(value, broadcast_shape)
     shape = [size if any(n in g.before for g in varying) else 1 for n, size in enumerate(before)]
     return reshape(value, shape[varying[0].before[0] :] if varying else ())

@@ -1,4 +1,4 @@
-"""What the rewrites that move transposes and reshapes have in common."""
+"""Helpers for the rewrites that move transposes and reshapes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def inverse(order: Order) -> list[int]:
 
 
 def with_unit_axes(order: Iterable[int], rank: int) -> list[int]:
-    """An order of all axes from one of those that are not of size 1; the others stay in place."""
+    """Complete `order`, which omits the axes of size 1, to a permutation that keeps them."""
     listed = list(order)
     for axis in sorted(set(range(rank)) - set(listed)):
         listed.insert(axis, axis)
@@ -32,7 +32,7 @@ def moves_elements(order: Order, shape: Shape) -> bool:
 
 
 def untransposed(value: Value, order: Order) -> Value:
-    """What, transposed by `order`, broadcasts as `value` does."""
+    """The tensor that gives `value` when it is transposed by `order`, allowing for broadcasting."""
     if value.type.size == 1:
         return value
     value = reshape(value, (1,) * (len(order) - value.rank) + value.shape)
@@ -42,26 +42,26 @@ def untransposed(value: Value, order: Order) -> Value:
 
 
 def is_per_tensor(node: Node) -> bool:
-    """Whether no operand or result has a quantization that is tied to an axis."""
+    """Whether none of the operands and results has a per-axis quantization."""
     encodings = (value.type.quantization for value in node.inputs + node.outputs)
     return all(encoding is None or encoding.axis is None for encoding in encodings)
 
 
 def pointwise_operands(node: Node) -> tuple[Value, ...]:
-    """The first operands, of which each result element reads just the element in its place."""
+    """The leading operands that `node` reads elementwise. A lookup table, for one, is left out."""
     if node.op.elementwise:
         return node.inputs
     return node.inputs[:1] if isinstance(node.op, Table | Reinterpret) else ()
 
 
-def in_shapes(node: Node, op: Op, operands: Sequence[Value], shapes: Iterable[Shape]) -> Node:
-    """`node` in another layout, where its results have `shapes`. No type rule is run again."""
+def with_layout(node: Node, op: Op, operands: Sequence[Value], shapes: Iterable[Shape]) -> Node:
+    """A copy of `node` with `op`, `operands` and result `shapes`. The type rule is skipped."""
     types = [v.type.with_shape(shape) for v, shape in zip(node.outputs, shapes, strict=True)]
     return Node(op, operands, types, node.conditions)
 
 
-def as_part_of(movement: Node, value: Value, operand: Value) -> Value:
-    """`value`, a movement of `operand`, marked as coming from the layers that `movement` did."""
+def with_origin_of(movement: Node, value: Value, operand: Value) -> Value:
+    """Attribute `value`, a transpose or reshape of `operand`, to the layers of `movement`."""
     if value is not operand and value.node:
         value.node.origin = movement.origin
     return value

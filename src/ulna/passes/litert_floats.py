@@ -1,7 +1,7 @@
-"""Float operators with the formulas, and the order of sums, of LiteRT's reference kernels.
+"""Float operators with the formulas and the summation order of LiteRT's reference kernels.
 
-Reference rounding needs this in a model that quantizes the floats it has computed: a result that is
-one ulp away can fall on the other side of a tie. Each sum becomes a loop, which is slow.
+Reference rounding needs these in a model that quantizes floats that it has computed, because a
+float that is off by one ulp can round to another integer. Each sum becomes a loop, which is slow.
 """
 
 from __future__ import annotations
@@ -25,16 +25,16 @@ from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Cumulative, Mean, Reduce
 from ulna.ops.resize import Resize
 from ulna.passes.bodies import with_bodies
-from ulna.passes.quantization.nearest.reduction import factors_first
+from ulna.passes.quantization.nearest.reduction import reduced_axes_first
 from ulna.passes.quantization.reference.resize import bilinear_in_floats, is_bilinear
 from ulna.passes.rules import splat_value
 
-# Above this LiteRT's sigmoid is 1, and below the other it is the exponential.
+# LiteRT's sigmoid is 1 above the first threshold, and `exp(x)` below the second.
 _SIGMOID_HIGH, _SIGMOID_LOW = 16.619047164916992, -9
 
 
 def quantizes_floats(graph: Graph) -> bool:
-    """Whether `graph`, or a body in it, has a literal quantization of floats that it computes."""
+    """Whether `graph`, or a body in it, quantizes computed floats with a `literal` `Convert`."""
     for node in graph.nodes:
         if isinstance(node.op, Convert) and node.op.literal and node.inputs[0].node:
             return True
@@ -49,22 +49,22 @@ def with_litert_floats(graph: Graph) -> Graph:
             return results
         if node.is_quantized or node.outputs[0].dtype != FLOAT32:
             return None
-        return _function(node.op, *node.inputs) or _summing(node.op, *node.inputs)
+        return _function(node.op, *node.inputs) or _with_ordered_sums(node.op, *node.inputs)
 
     return rewrite(graph, rule)
 
 
-def _library(op: Op, *operands: Value) -> Value:
-    """`op` in float64, rounded once. The C library is taken to round correctly."""
+def _as_libm(op: Op, *operands: Value) -> Value:
+    """`op` as the C library computes it, assuming correct rounding: in float64, rounded once."""
     return cast(op(*(cast(x, FLOAT64) for x in operands)), FLOAT32)
 
 
 def _exp(x: Value) -> Value:
-    return _library(Unary("exp"), x)
+    return _as_libm(Unary("exp"), x)
 
 
-def _is_small_count(exponent: Value, x: Value) -> bool:
-    """LiteRT multiplies, in place of calling `pow`, if it broadcasts one whole exponent."""
+def _is_repeated_product(exponent: Value, x: Value) -> bool:
+    """Whether LiteRT multiplies and does not call `pow`: for a broadcast scalar from 1 to 64."""
     is_broadcast = exponent.type.size == 1 and exponent.rank <= x.rank and exponent.shape != x.shape
     return is_broadcast and splat_value(exponent) in range(1, 65)
 
@@ -78,12 +78,12 @@ def _whole_power(x: Value, exponent: int) -> Value:
 
 def _function(op: Op, *operands: Value) -> Value | None:
     match op, operands:
-        case Binary("pow"), (x, exponent) if _is_small_count(exponent, x):
+        case Binary("pow"), (x, exponent) if _is_repeated_product(exponent, x):
             return _whole_power(x, int(splat_value(exponent)))
         case Unary("exp" | "log" | "sin" | "cos" | "tanh") | Elu(), _:
-            return _library(op, *operands)
+            return _as_libm(op, *operands)
         case Binary("pow" | "atan2" | "floor_div"), _:
-            return _library(op, *operands)
+            return _as_libm(op, *operands)
         case Unary("sigmoid"), (x,):
             inside = where(x < _SIGMOID_LOW, _exp(x), 1 / (_exp(-x) + 1))
             return where(x > _SIGMOID_HIGH, 1, inside)
@@ -91,7 +91,7 @@ def _function(op: Op, *operands: Value) -> Value | None:
             return x * Clamp(0, 6)(x + 3) / 6
         case Gelu(approximate=True), (x,):
             inner = (x + x * 0.044715 * x * x) * math.sqrt(2 / math.pi)
-            return x * 0.5 * (_library(Unary("tanh"), inner) + 1)
+            return x * 0.5 * (_as_libm(Unary("tanh"), inner) + 1)
         case Gelu(), (x,):
             complement = 1 - unary("erf", cast(x * -math.sqrt(0.5), FLOAT64))
             return x * 0.5 * cast(complement, FLOAT32)
@@ -100,7 +100,7 @@ def _function(op: Op, *operands: Value) -> Value | None:
     return None
 
 
-def _summing(op: Op, *operands: Value) -> Value | None:
+def _with_ordered_sums(op: Op, *operands: Value) -> Value | None:
     match op, operands:
         case Reduce("add" | "mul" as function, axes), (x,):
             return _in_order(x, axes, function)
@@ -111,11 +111,11 @@ def _summing(op: Op, *operands: Value) -> Value | None:
             _, totals = scan(lambda a, b: [a + b] * 2, [full(terms.shape[1:], 0, FLOAT32)], [terms])
             return move_axis(totals, 0, axis)
         case Softmax(axis, beta), (x,):
-            powers = _exp((x - Reduce("max", (axis,))(x)) * beta)
-            return powers / _in_order(powers, (axis,))
+            exponentials = _exp((x - Reduce("max", (axis,))(x)) * beta)
+            return exponentials / _in_order(exponentials, (axis,))
         case LogSoftmax(axis, 1), (x,):
-            below = x - Reduce("max", (axis,))(x)
-            return below - _library(Unary("log"), _in_order(_exp(below), (axis,)))
+            shifted = x - Reduce("max", (axis,))(x)
+            return shifted - _as_libm(Unary("log"), _in_order(_exp(shifted), (axis,)))
         case L2Normalize(axes, epsilon), (x,):
             return x / maximum(unary("sqrt", _in_order(x * x, axes)), math.sqrt(epsilon))
         case Pool("average" | "l2") as pool, (x,):
@@ -133,8 +133,8 @@ def _summing(op: Op, *operands: Value) -> Value | None:
 
 
 def _in_order(x: Value, axes: tuple[int, ...], function: str = "add") -> Value:
-    """The sum or the product over `axes`, one element after another. The axes stay."""
-    terms = factors_first(x, axes)
+    """The sum or product over `axes`, accumulated sequentially. The axes are kept with size 1."""
+    terms = reduced_axes_first(x, axes)
     start = full(terms.shape[1:], int(function == "mul"), FLOAT32)
     (total,) = scan(lambda a, b: [Binary(function)(a, b)], [start], [terms])
     return reshape(total, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
@@ -154,12 +154,12 @@ def _pooled(pool: Pool, x: Value) -> Value:
 
 
 def _convolved(conv: Conv, x: Value, weights: Value) -> Value:
-    """Each output's terms go tap by tap, and within a tap channel by channel."""
+    """Sum in LiteRT's order: kernel taps in the outer loop, and channels in the inner one."""
     outputs, depth = weights.shape[0], weights.shape[-1]
     geometry = Pool("add", weights.shape[1:-1], conv.strides, conv.pads, conv.dilations)
     windows = geometry.windows(x, 0)
     grouped = reshape(windows, (*windows.shape[:-1], conv.groups, depth))
-    inputs = factors_first(grouped, (*range(2, windows.rank - 1, 2), windows.rank))
+    inputs = reduced_axes_first(grouped, (*range(2, windows.rank - 1, 2), windows.rank))
     filters = reshape(weights, (conv.groups, outputs // conv.groups, inputs.shape[0]))
     total = _sum_of_products(inputs[..., None], move_axis(filters, 2, 0))
     return reshape(total, (*total.shape[:-2], outputs))

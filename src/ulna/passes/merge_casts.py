@@ -1,4 +1,4 @@
-"""A cast that loses nothing is skipped by the cast that reads it."""
+"""Merge two casts in a row into one, if the first is lossless."""
 
 import numpy as np
 
@@ -18,7 +18,8 @@ def merge_casts(op: Cast, node: Node, uses: Uses) -> Replacement:
 
 
 def _widens(narrow: DType, wide: DType) -> bool:
-    # An integer made a float is no such case: the next cast would saturate it, not wrap it.
+    # Integer to float does not count: a second cast to an integer would then saturate, while the
+    # merged cast would wrap around.
     if is_integer(narrow):
         return is_integer(wide) and np.can_cast(narrow, wide)
     return narrow == BOOL or wide == FLOAT64 or (is_half(narrow) and wide == FLOAT32)

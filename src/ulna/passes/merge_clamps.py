@@ -1,4 +1,4 @@
-"""Bounds on a value become one `Clamp`."""
+"""Merge minimums, maximums and clamps with constant bounds into one `Clamp`."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Nodes that apply one operator to the same operands become one."""
+"""Common subexpression elimination (CSE): merge nodes with the same operator and operands."""
 
 from collections.abc import Hashable
 
@@ -7,12 +7,15 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ops.host import HostOp
 from ulna.passes.rules import Rewrite, on
 
-# Constants of up to this many bytes are the same if their contents are.
+# Constants of up to this many bytes are compared by content, and larger ones by identity.
 _SMALL = 256
 
 
 def duplicate_merging() -> Rewrite:
-    """The rewrite, for one sweep. It must come last, so that the nodes it remembers are final."""
+    """Make the rewrite, which keeps state for one sweep.
+
+    It must be the last in its list, so that no other rewrite replaces a node that it has recorded.
+    """
     seen: dict[Hashable, Node] = {}
 
     @on(Op)

@@ -1,4 +1,4 @@
-"""Two movements of one kind in a row become one."""
+"""Merge consecutive reshapes, transposes, broadcasts, slices, pads and concatenations."""
 
 import math
 
@@ -19,7 +19,7 @@ from ulna.ops.movement import (
 from ulna.passes.layouts import moves_elements
 from ulna.passes.rules import match_producer, on, preserves_quantization
 
-# Past this a chain of concatenations stays a chain, so that merging it takes linear time.
+# Concatenations are merged only up to this many parts, so that a long chain takes linear time.
 _MOST_PARTS = 64
 
 
@@ -63,7 +63,8 @@ def merge_slices(op: Slice, node: Node, uses: Uses) -> Replacement:
         return None
     first, x = made
     starts = [a + b * step for a, b, step in zip(first.starts, op.starts, first.steps, strict=True)]
-    # One element has no step, and dropping it keeps the product of a long chain small.
+    # The step is irrelevant for a single element. Resetting it keeps steps from multiplying up
+    # along a chain of slices.
     steps = [
         a * b if n != 1 else 1 for a, b, n in zip(first.steps, op.steps, op.sizes, strict=True)
     ]
@@ -71,7 +72,7 @@ def merge_slices(op: Slice, node: Node, uses: Uses) -> Replacement:
 
 
 @on(Slice)
-def slice_one_part(op: Slice, node: Node, uses: Uses) -> Replacement:
+def forward_slice_of_concat(op: Slice, node: Node, uses: Uses) -> Replacement:
     """A slice that lies within one part of a concatenation reads that part."""
     joined = node.inputs[0].node
     if not joined or not isinstance(joined.op, Concat) or len(joined.inputs) > _MOST_PARTS:
@@ -105,14 +106,14 @@ def _same_number(a: float, b: float) -> bool:
 
 @on(Concat)
 def merge_concats(op: Concat, node: Node, uses: Uses) -> Replacement:
-    """Parts that are concatenations on the same axis are opened, and empty ones dropped."""
+    """Flatten nested concatenations on the same axis, and drop empty parts."""
     if not preserves_quantization(node):
         return None
     parts: list[Value] = []
     for part in node.inputs:
         inner = part.node
-        opens = inner and inner.op == op and uses.once(part) and preserves_quantization(inner)
-        if inner and opens and len(parts) + len(inner.inputs) < _MOST_PARTS:
+        is_nested = inner and inner.op == op and uses.once(part) and preserves_quantization(inner)
+        if inner and is_nested and len(parts) + len(inner.inputs) < _MOST_PARTS:
             parts += inner.inputs
         elif part.shape[op.axis] != 0:
             parts.append(part)

@@ -1,4 +1,7 @@
-"""Running rewrites: one sweep for all of them, each use numbered, each pass checked and shown."""
+"""The driver that applies rewrites to a graph, numbers them, and dumps and verifies each pass.
+
+A sweep visits every node once, and applies the first rewrite in a list that matches it.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,13 @@ from ulna.passes.rules import Function, Rewrite
 
 logger = logging.getLogger(__name__)
 
-# A sweep follows up its own changes, so another is needed only where a value lost a reader
-# after it was passed. The bound keeps the time linear whatever the graph.
+# A sweep revisits the nodes that it makes. Another sweep is needed only if a value lost a reader
+# after its node was visited. This limit keeps the time linear for any graph.
 _MOST_SWEEPS = 6
 
 
-class Applied(NamedTuple):
-    """One use of a rewrite: its name, and the operator and layers of the node that it replaced."""
+class AppliedRewrite(NamedTuple):
+    """One application of a rewrite: its name, and the operator and layers of the replaced node."""
 
     rewrite: str
     operator: str
@@ -33,11 +36,11 @@ class Applied(NamedTuple):
 
 
 class Optimizer:
-    """The passes of one compilation. Rewrite number `n`, from 1, is `applied[n - 1]`."""
+    """Runs the passes of one compilation. Rewrite number `n`, from 1, is `applied[n - 1]`."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.applied: list[Applied] = []
+        self.applied: list[AppliedRewrite] = []
         self._passes = 0
 
     @property
@@ -46,7 +49,7 @@ class Optimizer:
         return limit is not None and len(self.applied) >= limit
 
     def run(self, name: str, graph: Graph, function: Callable[[Graph], Graph]) -> Graph:
-        """One pass, after which the graph is dumped and verified if the options ask for it."""
+        """Run `function` as the pass `name`. Dump and verify the result if the options ask."""
         graph = function(graph)
         logger.debug("pass %s: %r", name, graph)
         if folder := self.options.dump_dir:
@@ -58,7 +61,7 @@ class Optimizer:
     def simplify(
         self, graph: Graph, rewrites: Sequence[Rewrite], sweeps: int = _MOST_SWEEPS
     ) -> Graph:
-        """Sweep until nothing changes. Sizes are folded and duplicates merged on the way."""
+        """Sweep until nothing changes, with size folding and CSE in addition to `rewrites`."""
         finished: set[Graph] = set()
         on_body = partial(self.simplify, rewrites=rewrites, sweeps=sweeps)
         for _ in range(sweeps):
@@ -97,9 +100,10 @@ class Optimizer:
             if replacement is None:
                 continue
             results = as_tuple(replacement)
-            # Symbolic sizes can be equal and yet be written differently; then the node stays.
+            # Equal symbolic sizes can have different formulas. If the types differ so, the node
+            # stays.
             if [v.type for v in results] == [v.type for v in node.outputs]:
-                self.applied.append(Applied(function.__name__, node.op.name, node.origin))
+                self.applied.append(AppliedRewrite(function.__name__, node.op.name, node.origin))
                 logger.debug("rewrite %d: %s on %s", len(self.applied), function.__name__, node)
                 return results
         return None

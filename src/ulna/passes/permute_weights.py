@@ -1,4 +1,4 @@
-"""A transposed tensor that is flattened for a matrix product: the weights are permuted instead."""
+"""If a matmul's input is transposed and then flattened, permute its constant weights instead."""
 
 import numpy as np
 
@@ -30,6 +30,8 @@ def permute_weights(op: MatMul | FullyConnected, node: Node, uses: Uses) -> Repl
         return None
     if not is_static(inner):
         return None
-    places = np.arange(int(product(inner))).reshape(static(inner)).transpose(inverse(order[first:]))
-    permuted = Value(weights.type, data=weights.data.take(places.ravel(), summed))
+    permutation = (
+        np.arange(int(product(inner))).reshape(static(inner)).transpose(inverse(order[first:]))
+    )
+    permuted = Value(weights.type, data=weights.data.take(permutation.ravel(), summed))
     return with_operands(node, [reshape(x, rows.shape), permuted, *bias]).output

@@ -1,4 +1,8 @@
-"""The order of the passes, and the rewrites that each one uses."""
+"""The order of the passes, and the rewrites that each one uses.
+
+`canonicalize` simplifies a graph without regard to any backend, and file writers start from its
+result. `lower` then turns that into the primitives and integer arithmetic that backends compile.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,11 @@ from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert
 from ulna.options import Options
 from ulna.passes.bodies import bind_constants, operators_in, take_constant_branch
-from ulna.passes.cheapen_arithmetic import divide_as_multiply, power_as_product
 from ulna.passes.decompose import decompose
 from ulna.passes.dilate_convolutions import crop_padding, dilate_convolution
 from ulna.passes.drop_broadcasts import drop_broadcasts
 from ulna.passes.drop_identities import (
-    drop_decided_select,
+    drop_constant_select,
     drop_neutral_operand,
     drop_neutral_parameters,
     drop_same_type,
@@ -29,35 +32,36 @@ from ulna.passes.drop_identities import (
 from ulna.passes.fold_affine import (
     fold_input_scale,
     fold_into_weights,
+    move_scale_to_operand,
     open_batch_norm,
-    scale_an_operand,
 )
 from ulna.passes.fold_constants import fold_constants, fold_empty
 from ulna.passes.fold_pads import fold_pad_into_conv, fold_pad_into_pool
+from ulna.passes.fuse_block_weights import fuse_block_weights
 from ulna.passes.fuse_qdq import EXACT_QDQ_FUSIONS, QDQ_FUSIONS, sink_dequantize
 from ulna.passes.hoist_elementwise import hoist_elementwise
-from ulna.passes.keep_blocks import keep_blocks
 from ulna.passes.litert_floats import quantizes_floats, with_litert_floats
 from ulna.passes.merge_casts import merge_casts
 from ulna.passes.merge_clamps import extreme_as_clamp, merge_clamps
 from ulna.passes.merge_movement import (
+    forward_slice_of_concat,
     merge_broadcasts,
     merge_concats,
     merge_pads,
     merge_reshapes,
     merge_slices,
     merge_transposes,
-    slice_one_part,
     transpose_as_reshape,
 )
-from ulna.passes.optimizer import Applied, Optimizer
+from ulna.passes.optimizer import AppliedRewrite, Optimizer
 from ulna.passes.permute_weights import permute_weights
-from ulna.passes.pool_in_place import pooling_in_place
+from ulna.passes.pool_channels_first import channels_first_pooling
 from ulna.passes.quantization import AFTER_LOWERING, Lowerings, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
 from ulna.passes.recognise_attention import recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
 from ulna.passes.recognise_softmax import recognise_softmax
+from ulna.passes.reduce_strength import divide_as_multiply, power_as_product
 from ulna.passes.sink_transposes import (
     merge_across_reshape,
     sink_through_gather,
@@ -66,7 +70,8 @@ from ulna.passes.sink_transposes import (
 )
 from ulna.passes.widen_halves import widen_halves
 
-# These remove nodes, and leave transposes as they are for the layout pass to find.
+# These only remove nodes. They do not turn transposes into reshapes, which would hide them from the
+# layout pass.
 CLEANING = (
     fold_constants,
     fold_empty,
@@ -75,13 +80,13 @@ CLEANING = (
     drop_same_type,
     drop_neutral_parameters,
     drop_neutral_operand,
-    drop_decided_select,
+    drop_constant_select,
     drop_broadcasts,
     merge_reshapes,
     merge_transposes,
     merge_broadcasts,
     merge_slices,
-    slice_one_part,
+    forward_slice_of_concat,
     merge_pads,
     merge_concats,
     merge_casts,
@@ -89,7 +94,7 @@ CLEANING = (
     merge_clamps,
 )
 SINKING = (merge_transposes, sink_transpose, sink_through_reshape, sink_through_gather)
-# These keep every bit, so they may also run on lowered integer arithmetic.
+# These are bit-exact, so they may also run after quantization is lowered.
 EXACT = (
     *CLEANING,
     transpose_as_reshape,
@@ -100,12 +105,12 @@ EXACT = (
     merge_across_reshape,
     hoist_elementwise,
 )
-# These may round floats differently, so they must not see lowered arithmetic.
+# These may change how floats round, so they must run before quantization is lowered.
 INEXACT = (
     open_batch_norm,
     fold_into_weights,
     fold_input_scale,
-    scale_an_operand,
+    move_scale_to_operand,
     permute_weights,
     recognise_gated_activation,
     recognise_norm,
@@ -132,7 +137,9 @@ def optimize(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> G
     return lower(canonicalize(graph, optimizer), optimizer, keeps)
 
 
-def list_rewrites(graph: Graph, options: Options, keeps: Callable[[Node], bool]) -> list[Applied]:
+def list_rewrites(
+    graph: Graph, options: Options, keeps: Callable[[Node], bool]
+) -> list[AppliedRewrite]:
     """The rewrites that `optimize` applies, in order. `rewrite_limit=n` keeps the first `n`."""
     optimizer = Optimizer(options)
     lower(canonicalize(graph, optimizer), optimizer, keeps)
@@ -151,7 +158,7 @@ def canonicalize(graph: Graph, optimizer: Optimizer, purpose: Purpose = Purpose.
         graph = run("widen", graph, widen_halves)
     kinds = operators_in(graph)
     if DecodeBlocks in kinds and not keeps_layers:
-        graph = run("blocks", graph, partial(sweep, rewrites=(keep_blocks,)))
+        graph = run("blocks", graph, partial(sweep, rewrites=(fuse_block_weights,)))
     clean = partial(simplify, rewrites=CLEANING)
     if Convert in kinds or Transpose in kinds:
         # One sweep exposes the patterns that qdq and layout look for, and fuse cleans up the rest.
@@ -186,20 +193,22 @@ def lower(
     run, rounding = optimizer.run, optimizer.options.rounding
     graph = run("lower", graph, partial(lower_quantization, rounding=rounding, preferred=lowerings))
     if {Pool, Transpose} <= operators_in(graph):
-        graph = run("pools", graph, partial(optimizer.sweep, rewrites=(pooling_in_place(keeps),)))
+        graph = run(
+            "pools", graph, partial(optimizer.sweep, rewrites=(channels_first_pooling(keeps),))
+        )
     graph = run("decompose", graph, partial(decompose, keeps=keeps))
     graph = run("tidy", graph, partial(optimizer.simplify, rewrites=EXACT + AFTER_LOWERING))
     return _without_dead_tensors(graph)
 
 
 def _detached(graph: Graph) -> Graph:
-    """`graph` with inputs of its own, if it was cut from another: no rewrite may look past them."""
+    """Detach a graph that was cut from a larger one, so that no rewrite looks past its inputs."""
     if all(value.node is None and value.data is None for value in graph.arguments):
         return graph
     return detach(graph)
 
 
 def _without_dead_tensors(graph: Graph) -> Graph:
-    """Names must not keep alive the weights that were folded into others."""
+    """Drop the unused entries of `Graph.tensors`, which would keep folded weights in memory."""
     live = {*graph.arguments, *graph.results, *graph.readers}
     return dataclasses.replace(graph, tensors={n: v for n, v in graph.tensors.items() if v in live})

@@ -1,7 +1,8 @@
-"""GELU and hard-swish, however they are spelled: `x` times a gate that `x` opens.
+"""Recognize GELU and hard-swish that are written out in simpler operators.
 
-Exporters order and group the factors in many ways, so the arithmetic on each side of the gate is
-multiplied out, and the polynomials are compared.
+Each is `x` times a gate function of `x`, such as erf, tanh or a clamp. Exporters order and group
+the factors in many ways. So the arithmetic before and after the gate is expanded into polynomials,
+and their coefficients are compared.
 """
 
 from __future__ import annotations
@@ -18,27 +19,27 @@ from ulna.ops.activations import Gelu, HardSigmoid, HardSwish
 from ulna.ops.elementwise import Binary, Clamp, Unary
 from ulna.passes.rules import applied, match_scaling, on, splat_value
 
-# The coefficient of each power of `x`, and of the gate.
+# Maps (power of `x`, power of the gate's result) to a coefficient.
 Polynomial = dict[tuple[int, int], float]
 
 
-class Spelling(NamedTuple):
-    """`activation(x)` is `outside` of `x` and `gate(inside of x)`."""
+class Pattern(NamedTuple):
+    """`activation(x)` equals `outside(x, gate(inside(x)))`, for two polynomials."""
 
     activation: Op
     inside: Polynomial
     outside: Polynomial
 
 
-_HALF_OPEN = {(1, 0): 0.5, (1, 1): 0.5}
+_GELU_OUTSIDE = {(1, 0): 0.5, (1, 1): 0.5}
 _SLOPE = math.sqrt(2 / math.pi)
-_SPELLINGS: dict[Op, Spelling] = {
-    Unary("erf"): Spelling(Gelu(), {(1, 0): math.sqrt(0.5)}, _HALF_OPEN),
-    Unary("tanh"): Spelling(Gelu(True), {(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}, _HALF_OPEN),
-    Clamp(0, 6): Spelling(HardSwish(), {(1, 0): 1, (0, 0): 3}, {(1, 1): 1 / 6}),
-    Clamp(0, 1): Spelling(HardSwish(), {(1, 0): 1 / 6, (0, 0): 0.5}, {(1, 1): 1}),
+_PATTERNS: dict[Op, Pattern] = {
+    Unary("erf"): Pattern(Gelu(), {(1, 0): math.sqrt(0.5)}, _GELU_OUTSIDE),
+    Unary("tanh"): Pattern(Gelu(True), {(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}, _GELU_OUTSIDE),
+    Clamp(0, 6): Pattern(HardSwish(), {(1, 0): 1, (0, 0): 3}, {(1, 1): 1 / 6}),
+    Clamp(0, 1): Pattern(HardSwish(), {(1, 0): 1 / 6, (0, 0): 0.5}, {(1, 1): 1}),
 }
-_HARD_SIGMOID = Spelling(HardSwish(), {(1, 0): 1}, {(1, 1): 1})
+_HARD_SIGMOID = Pattern(HardSwish(), {(1, 0): 1}, {(1, 1): 1})
 _DEPTH = 5
 
 
@@ -48,26 +49,26 @@ def recognise_gated_activation(op: Binary, node: Node, uses: Uses) -> Replacemen
         return None
     terms = _terms(node.output, 3)
     for gate in (value.node for value in terms):
-        spelling = gate and not gate.is_quantized and _spelling(gate.op)
-        if not gate or not spelling:
+        pattern = gate and not gate.is_quantized and _pattern_for(gate.op)
+        if not gate or not pattern:
             continue
         for x in terms:
             inside = _expanded(gate.inputs[0], x, gate.output, _DEPTH)
-            if not _matches(inside, spelling.inside):
+            if not _matches(inside, pattern.inside):
                 continue
-            if _matches(_expanded(node.output, x, gate.output, _DEPTH), spelling.outside):
-                return spelling.activation(x)
+            if _matches(_expanded(node.output, x, gate.output, _DEPTH), pattern.outside):
+                return pattern.activation(x)
     return None
 
 
-def _spelling(op: Op) -> Spelling | None:
+def _pattern_for(op: Op) -> Pattern | None:
     if isinstance(op, HardSigmoid):
         return _HARD_SIGMOID if _close(op.alpha, 1 / 6) and op.beta == 0.5 else None
-    return _SPELLINGS.get(op) if isinstance(op, Unary | Clamp) else None
+    return _PATTERNS.get(op) if isinstance(op, Unary | Clamp) else None
 
 
 def _terms(value: Value, depth: int) -> list[Value]:
-    """The computed values that up to `depth` levels of arithmetic make `value` from."""
+    """The non-constant values in the expression for `value`, down to `depth` binary operators."""
     made = value.made_by(Binary) if depth else None
     operands = [operand for operand in made[1] if operand.data is None] if made else []
     return [term for operand in operands for term in (operand, *_terms(operand, depth - 1))]

@@ -1,4 +1,4 @@
-"""Attention, spelled out: `softmax(query @ key.T * scale + mask) @ value`."""
+"""Recognize attention that is written out as `softmax(query @ key.T * scale + mask) @ value`."""
 
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses
@@ -22,13 +22,13 @@ def recognise_attention(op: MatMul, node: Node, uses: Uses) -> Replacement:
     if not softmax or softmax[0] != Softmax(3):
         return None
     scores = softmax[1]
-    readings = [(scores, []), *((a, [b]) for a, b in both_orders(applied(scores, "add")))]
-    for unmasked, masks in readings:
+    candidates = [(scores, []), *((a, [b]) for a, b in both_orders(applied(scores, "add")))]
+    for unmasked, masks in candidates:
         products, scale = match_scaling(unmasked) or (unmasked, 1.0)
         pair = _factors(products)
         alone = all(map(uses.once, (guarded, scores, unmasked, products)))
         if pair and alone and products.shape == scores.shape:
-            # Spelled out, a query that sees no key gives NaN.
+            # In the written-out formula, a query whose keys are all masked gives NaN.
             attention = Attention(
                 scale, zero_masked_rows=False, zero_nan_weights=weights is not guarded
             )

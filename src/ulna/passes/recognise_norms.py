@@ -1,4 +1,7 @@
-"""Layer norm and RMS norm, spelled out: a value over the root of its mean square plus epsilon."""
+"""Recognize layer norm and RMS norm that are written out as `x / sqrt(mean(x * x) + epsilon)`.
+
+It is a layer norm if `x` is a tensor minus its own mean.
+"""
 
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses
@@ -14,7 +17,7 @@ from ulna.passes.rules import applied, both_orders, match_producer, on, splat_va
 def recognise_norm(op: Binary, node: Node, uses: Uses) -> Replacement:
     if node.output.dtype not in (FLOAT32, FLOAT64):
         return None
-    for x, radicand in _over_roots(node.output):
+    for x, radicand in _match_division_by_sqrt(node.output):
         for mean_square, other in both_orders(applied(radicand, "add")):
             mean, epsilon = match_producer(mean_square, Mean), splat_value(other)
             if not mean or epsilon is None or applied(mean[1], "mul") != (x, x):
@@ -26,7 +29,7 @@ def recognise_norm(op: Binary, node: Node, uses: Uses) -> Replacement:
     return None
 
 
-def _over_roots(value: Value) -> list[tuple[Value, Value]]:
+def _match_division_by_sqrt(value: Value) -> list[tuple[Value, Value]]:
     """Each `x` and `y` for which `value` is `x / sqrt(y)`."""
     found = []
     if (quotient := applied(value, "div")) and (root := applied(quotient[1], "sqrt")):
@@ -35,5 +38,5 @@ def _over_roots(value: Value) -> list[tuple[Value, Value]]:
         if made := match_producer(factor, Rsqrt):
             found.append((x, made[1]))
         elif applied(factor, "div"):
-            found += [(x, y) for one, y in _over_roots(factor) if splat_value(one) == 1]
+            found += [(x, y) for one, y in _match_division_by_sqrt(factor) if splat_value(one) == 1]
     return found

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm, spelled out from `exp(x - max(x))` and the sum of that."""
+"""Recognize softmax and log-softmax that are written out with `exp(x - max(x))` and its sum."""
 
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses
@@ -26,6 +26,9 @@ def _source(shifted: Value, total: Value) -> tuple[int, Value] | None:
     difference, summed = applied(shifted, "sub"), match_producer(total, Reduce)
     if not difference or not summed or applied(summed[1], "exp") != (shifted,):
         return None
-    (x, peak), axes = difference, summed[0].axes
-    fits = summed[0].function == "add" and match_producer(peak, Reduce) == (Reduce("max", axes), x)
+    (x, maximum), axes = difference, summed[0].axes
+    fits = summed[0].function == "add" and match_producer(maximum, Reduce) == (
+        Reduce("max", axes),
+        x,
+    )
     return (axes[0], x) if fits and len(axes) == 1 else None

@@ -1,6 +1,7 @@
-"""How a rewrite is declared, and what several of them ask about a graph.
+"""How to declare a rewrite, and the pattern-matching helpers that rewrites share.
 
-A rewrite is a function of a node that gives values of the same types to use instead, or None.
+A rewrite is a function of a node. It returns replacements for the node's results, which must have
+the same types, or None if it does not apply.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def on(*kinds: type[Op]) -> Callable[[Function], Rewrite]:
 
 
 def preserves_quantization(node: Node) -> bool:
-    """Whether the operands and results are all unquantized, or share one per-tensor encoding."""
+    """Whether operands and results are all unquantized, or share a per-tensor quantization."""
     first = node.inputs[0].type.quantization
     for value in node.inputs[1:] + node.outputs:
         if value.type.quantization is not first and value.type.quantization != first:
@@ -45,7 +46,10 @@ def preserves_quantization(node: Node) -> bool:
 
 
 def match_producer(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
-    """The `kind` of movement that gave `value`, and its operand, if it did not also convert."""
+    """The operator and first operand of the node behind `value`, if that operator is a `kind`.
+
+    Unlike `Value.made_by`, it does not match a node that also requantizes.
+    """
     node = value.node
     if node and isinstance(node.op, kind) and preserves_quantization(node):
         return node.op, node.inputs[0]
@@ -53,7 +57,7 @@ def match_producer(value: Value, kind: type[OpT]) -> tuple[OpT, Value] | None:
 
 
 def applied(value: Value, function: str) -> Operands | None:
-    """The operands of the unquantized elementwise `function` that gave `value`."""
+    """The operands, if `value` is the result of the unquantized unary or binary `function`."""
     node = value.node
     if node and isinstance(node.op, Unary | Binary) and node.op.function == function:
         return None if node.is_quantized else node.inputs
@@ -66,7 +70,7 @@ def constant_data(value: Value) -> Array | None:
 
 
 def splat_value(value: Value) -> Any:
-    """The number that every element of an unquantized constant is, or None."""
+    """The number in an unquantized constant whose elements are all the same, or else None."""
     data = constant_data(value)
     if data is None or not data.size or data.dtype.kind == "c":
         return None
@@ -81,17 +85,17 @@ def _bits(data: Any) -> Any:
 
 
 def are_powers_of_two(data: Array) -> bool:
-    """Whether multiplying by these floats, or dividing by them, rounds nothing."""
+    """Whether all elements are powers of two, so that multiplying or dividing by them is exact."""
     return bool(np.all(np.abs(np.frexp(data)[0]) == 0.5))
 
 
 def both_orders(operands: Operands | None) -> list[tuple[Value, Value]]:
-    """Two operands in both orders; nothing for None."""
+    """A pair of operands in both orders, to match a commutative operator. None gives no pairs."""
     return [(operands[0], operands[1]), (operands[1], operands[0])] if operands else []
 
 
 def match_scaling(value: Value) -> tuple[Value, float] | None:
-    """`x` and `c`, if `value` is `x * c` or `x / (1 / c)` for one finite number other than 0."""
+    """`x` and `c`, if `value` is `x * c` or `x / (1 / c)` for a finite, non-zero scalar `c`."""
     for function, orders in (("mul", 2), ("div", 1)):
         for x, other in both_orders(applied(value, function))[:orders]:
             number = splat_value(other)

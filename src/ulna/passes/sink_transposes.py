@@ -1,8 +1,9 @@
-"""Transposes move toward the outputs, until they meet their inverses and vanish.
+"""Layout propagation: move transposes toward the outputs, until they cancel with their inverses.
 
-A channels-first file has a transpose on each side of every convolution and pooling. A node that
-reads one is done in the layout before it, and the transpose is put after. Each node is moved once,
-in one sweep, since two operands that disagree could otherwise swap their layouts for ever.
+Convolutions and pools are channels-last, so a channels-first model has a transpose on each side of
+every one. A node that reads a transposed tensor is rewritten to read the tensor before the
+transpose, and its result is transposed instead. This is done in a single sweep, since a node with
+two operands in different layouts could otherwise switch between them for ever.
 """
 
 from __future__ import annotations
@@ -31,18 +32,18 @@ from ulna.ops.reshape_groups import reshape_groups
 from ulna.ops.resize import Resize
 from ulna.passes.layouts import (
     Order,
-    as_part_of,
-    in_shapes,
     inverse,
     is_per_tensor,
     moves_elements,
     pointwise_operands,
     untransposed,
+    with_layout,
+    with_origin_of,
     with_unit_axes,
 )
 from ulna.passes.rules import match_producer, on, preserves_quantization
 
-# Operators whose only tie to a layout is a parameter called `axis`, or `axes`.
+# Operators that depend on the layout only through a parameter called `axis` or `axes`.
 _ON_ONE_AXIS = (
     *(Concat, Split, ChannelShuffle, Cumulative, ArgExtreme, TopK),
     *(Softmax, LogSoftmax, BatchNormalize),
@@ -73,23 +74,27 @@ def sink_transpose(op: Op, node: Node, uses: Uses) -> Replacement:
         return None
     operands = [untransposed(value, order) for value in laid_out]
     if order != (0, len(order) - 1, *range(1, len(order) - 1)):
-        # Only channels-last is worth a new transpose, since the next convolution will cancel it.
+        # Transposing another operand only pays if that makes it channels-last, since the next
+        # convolution's transpose will then cancel this one.
         pairs = zip(laid_out, operands, strict=True)
         if any(old.data is None and _is_new_transpose(new, node) for old, new in pairs):
             return None
-    shapes = [_entries(value.shape, order) for value in node.outputs]
-    made = in_shapes(node, moved, [*operands, *node.inputs[len(operands) :]], shapes)
-    return [as_part_of(leader, transpose(value, order), value) for value in made.outputs]
+    shapes = [_untransposed_entries(value.shape, order) for value in node.outputs]
+    made = with_layout(node, moved, [*operands, *node.inputs[len(operands) :]], shapes)
+    return [with_origin_of(leader, transpose(value, order), value) for value in made.outputs]
 
 
 def _leading_transpose(node: Node, operands: Sequence[Value]) -> Node | None:
-    """The transpose to follow: the first that is not broadcast, and by choice moves something."""
+    """The transpose to sink: the first among the operands that are not broadcast.
+
+    One that really moves elements is preferred to one that only moves axes of size 1.
+    """
     found = None
     for value in operands:
         made = match_producer(value, Transpose)
         if not made or value.rank != node.outputs[0].rank:
             continue
-        # Two formulas may stand for one size, so only an axis of 1 is known to be broadcast.
+        # Different symbolic sizes may be equal, so only an axis of size 1 is known to be broadcast.
         sizes = zip(value.shape, node.outputs[0].shape, strict=True)
         if not node.op.elementwise or all(own != 1 or size == 1 for own, size in sizes):
             if moves_elements(made[0].order, made[1].shape):
@@ -104,21 +109,24 @@ def _is_new_transpose(value: Value, reader: Node) -> bool:
     return bool(is_new and made and moves_elements(made[0].order, made[1][0].shape))
 
 
-def _entries(per_axis: Sequence[Any], order: Order) -> Shape:
+def _untransposed_entries(per_axis: Sequence[Any], order: Order) -> Shape:
     return tuple(per_axis[axis] for axis in inverse(order))
 
 
 def _before_transpose(op: Any, order: Order) -> Op | None:
-    """The operator that does to a tensor what `op` does to its transpose."""
+    """`op` with its axes renumbered, so that it can run before the transpose by `order`."""
     changes: dict[str, Any]
     if isinstance(op, _ON_ONE_AXIS):
         changes = {"axis": order[op.axis]}
     elif isinstance(op, _ON_SOME_AXES):
         axes = [order[axis] for axis in op.axes]
-        # A resize has other parameters in step with its axes, and works through them in turn.
+        # A resize's other parameters are listed in the order of its axes, so those are not sorted.
         changes = {"axes": tuple(axes if isinstance(op, Resize) else sorted(axes))}
     elif type(op) in _ON_EVERY_AXIS:
-        changes = {name: _entries(getattr(op, name), order) for name in _ON_EVERY_AXIS[type(op)]}
+        changes = {
+            name: _untransposed_entries(getattr(op, name), order)
+            for name in _ON_EVERY_AXIS[type(op)]
+        }
     else:
         return None
     moved: Op = dataclasses.replace(op, **changes)
@@ -135,34 +143,39 @@ def sink_through_gather(op: Gather, node: Node, uses: Uses) -> Replacement:
     y = Gather(source, op.wraps)(made[1], indices, quantization=node.output.quantization)
     axes = [axis if axis < source else axis + indices.rank - 1 for axis in order]
     axes[op.axis : op.axis + 1] = range(source, source + indices.rank)
-    return as_part_of(x.node, transpose(y, axes), y)
+    return with_origin_of(x.node, transpose(y, axes), y)
 
 
 @on(Reshape)
 def sink_through_reshape(op: Reshape, node: Node, uses: Uses) -> Replacement:
-    """Where the axes that are merged were already neighbours, as in a channel shuffle."""
+    """Applies if the axes that the reshape merges were adjacent before the transpose too.
+
+    A channel shuffle is an example.
+    """
     (y,) = node.inputs
     made = match_producer(y, Transpose)
     groups = reshape_groups(y.shape, op.shape) if made and preserves_quantization(node) else None
     if not made or not y.node or groups is None:
         return None
     order, x = made[0].order, made[1]
-    settled = sorted(groups, key=lambda group: order[group.before[0]])
-    sources = [[order[axis] for axis in group.before] for group in settled]
+    in_source_order = sorted(groups, key=lambda group: order[group.before[0]])
+    sources = [[order[axis] for axis in group.before] for group in in_source_order]
     ascending = [axis for axes in sources for axis in sorted(axes)]
     within = [axis for axes in sources for axis in axes]
-    if ascending != sorted(ascending) or (settled == groups and within != ascending):
+    if ascending != sorted(ascending) or (in_source_order == groups and within != ascending):
         return None
     if within != ascending:
-        x = as_part_of(y.node, transpose(x, with_unit_axes(within, x.rank)), x)
-    layout = with_unit_axes((axis for group in settled for axis in group.after), len(op.shape))
+        x = with_origin_of(y.node, transpose(x, with_unit_axes(within, x.rank)), x)
+    layout = with_unit_axes(
+        (axis for group in in_source_order for axis in group.after), len(op.shape)
+    )
     x = reshape(x, [op.shape[axis] for axis in layout])
-    return as_part_of(y.node, transpose(x, inverse(layout)), x)
+    return with_origin_of(y.node, transpose(x, inverse(layout)), x)
 
 
 @on(Transpose)
 def merge_across_reshape(op: Transpose, node: Node, uses: Uses) -> Replacement:
-    """Two transposes with a reshape between that only merges axes, as in a pixel shuffle."""
+    """Merge two transposes around a reshape that only merges axes, as in a pixel shuffle."""
     (y,) = node.inputs
     merge = match_producer(y, Reshape)
     first = match_producer(merge[1], Transpose) if merge else None

@@ -1,7 +1,7 @@
-"""16-bit floats are how a model is stored: it computes in float32.
+"""Compute a float16 or bfloat16 model in float32, treating 16 bits as a storage format only.
 
-A value is rounded where the model casts it, gives it out or hands it to a subgraph, and not
-between one layer and the next. So the other passes, and the kernels, see a float32 model.
+A value is rounded to 16 bits where the model casts it, outputs it or passes it to a subgraph, but
+not between one layer and the next. So later passes and kernels see a float32 model.
 """
 
 from ulna.ir.graph import Graph
@@ -22,7 +22,7 @@ def widen_halves(graph: Graph) -> Graph:
         halves = [value for value in node.inputs if is_half(value.dtype)]
         if not halves or op.takes_quantized_types or isinstance(op, Cast | Bitcast | Encode):
             return None
-        # Moving elements loses nothing, and a table that is gathered from stays half the size.
+        # Data movement is exact in 16 bits, and this keeps an embedding table at half the size.
         if op.copies_elements and not any(value in unrounded for value in halves):
             return None
         wide = with_operands(node, [unrounded.get(x) or widen(x) for x in node.inputs]).outputs

@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
 IDENTIFIER = b"ARMN"
-# A FlatBuffers writer puts the root table just after its header and its directory.
+# A FlatBuffers writer puts the root table right after the header and the root's vtable.
 _LATEST_ROOT = 64
 
 
 def recognizes(data: bytes) -> bool:
-    """Arm NN leaves its identifier out, so a file is also known by the shape of its root."""
+    """Whether `data` is a `.armnn` file.
+
+    Arm NN does not write the file identifier, so the fields of the root table are checked too.
+    """
     if has_identifier(data, IDENTIFIER):
         return True
     if int.from_bytes(data[:4], "little") > _LATEST_ROOT:
@@ -42,7 +45,7 @@ class FormatImporter(Importer):
 def write(
     graph: Graph, release: str | float = "latest", **unknown: object
 ) -> tuple[bytes, dict[str, list[str]]]:
-    """The file for `graph`. With `release="20.08"` it has only what that release can read."""
+    """Serialize `graph`. With `release="20.08"`, the file uses only what that release can read."""
     from ulna.formats.armnn.writer import to_network
 
     if unknown:

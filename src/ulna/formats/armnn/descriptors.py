@@ -1,4 +1,4 @@
-"""The tables of layers' parameters. A field is named as Arm NN's C++ member is, in snake case."""
+"""The tables of the layers' parameters. Fields have Arm NN's C++ member names, in snake case."""
 
 from __future__ import annotations
 
@@ -216,7 +216,7 @@ class Reduce(Table):
 
 
 class Reshape(Table):
-    # Signed, since a size that is left to be inferred is stored as the bits of -1.
+    # Signed, because a size that is to be inferred is stored as -1.
     target_shape = Numbers("i")
 
 

@@ -1,4 +1,4 @@
-"""From a network's tables to a graph. `layers` says what each kind of layer computes."""
+"""Builds a graph from the tables of a `.armnn` file. `layers` translates each kind of layer."""
 
 from __future__ import annotations
 
@@ -60,11 +60,13 @@ def to_graph(network: schema.Network) -> Graph:
 def _entries(network: schema.Network) -> dict[int, _Entry]:
     entries: dict[int, _Entry] = {}
     limits.LAYERS.check(len(network.layers), "the model has")
-    newer = [n for n, held in enumerate(network.layers) if not isinstance(held.layer, schema.Layer)]
+    newer = [
+        n for n, wrapper in enumerate(network.layers) if not isinstance(wrapper.layer, schema.Layer)
+    ]
     if newer:
         raise UnsupportedError(f"layers {newer} of the file are of no kind that Ulna knows")
-    for held in network.layers:
-        table: Any = held.layer
+    for wrapper in network.layers:
+        table: Any = wrapper.layer
         owner = present(table.binding, "a binding") if "binding" in table.fields else table
         entry = _Entry(table, present(owner.base, "a layer's base"), [])
         limits.OPERANDS.check(max(len(entry.slots), len(entry.declared)), "a layer has")
@@ -77,7 +79,7 @@ def _entries(network: schema.Network) -> dict[int, _Entry]:
 
 
 def _in_order(entries: dict[int, _Entry]) -> list[int]:
-    """The file's order, if each layer there follows those that it reads; else one that does."""
+    """The layers' indices in topological order: the file's own order, if that is one."""
     sources = {index: [layer for layer, _ in entry.sources] for index, entry in entries.items()}
     if missing := {layer for layers in sources.values() for layer in layers} - entries.keys():
         raise damaged(f"it refers to layer {min(missing)}, which it lacks")
@@ -100,8 +102,8 @@ class _Reader:
         self.used = {source for entry in self.entries.values() for source in entry.sources}
 
     def graph(self) -> Graph:
-        inputs = self._ends("Input", self.network.input_ids)
-        outputs = self._ends("Output", self.network.output_ids)
+        inputs = self._bound_layers("Input", self.network.input_ids)
+        outputs = self._bound_layers("Output", self.network.output_ids)
         for name, entry in inputs.items():
             self.values[entry.base.index] = [self._input(name, entry)]
         unsupported = []
@@ -120,14 +122,14 @@ class _Reader:
         for name, entry in outputs.items():
             self.builder.output(element(self._operands(entry), 0, "an output's slot"), name)
         bindings = [
-            {name: entry.table.binding.binding_id for name, entry in ends.items()}
-            for ends in (inputs, outputs)
+            {name: entry.table.binding.binding_id for name, entry in bound.items()}
+            for bound in (inputs, outputs)
         ]
         metadata = {"format": "armnn", "bindings": {"inputs": bindings[0], "outputs": bindings[1]}}
         return replace(self.builder.build(), metadata=metadata)
 
-    def _ends(self, kind: str, ids: Sequence[int]) -> dict[str, _Entry]:
-        """The inputs or the outputs, in the order of `ids`, under names that differ."""
+    def _bound_layers(self, kind: str, ids: Sequence[int]) -> dict[str, _Entry]:
+        """The Input or Output layers, in the order of `ids`, under unique names."""
         place = {number: n for n, number in enumerate(ids)}
 
         def position(entry: _Entry) -> int:
@@ -135,12 +137,12 @@ class _Reader:
             number = entry.table.binding.binding_id if by_binding else entry.base.index
             return place.get(number, len(place))
 
-        ends: dict[str, _Entry] = {}
+        bound: dict[str, _Entry] = {}
         for entry in sorted(
             (e for e in self.entries.values() if e.table.kind == kind), key=position
         ):
-            ends[f"{entry.name}_{entry.base.index}" if entry.name in ends else entry.name] = entry
-        return ends
+            bound[f"{entry.name}_{entry.base.index}" if entry.name in bound else entry.name] = entry
+        return bound
 
     def _input(self, name: str, entry: _Entry) -> Value:
         info = element(entry.declared, 0, "an input's slot")
@@ -162,7 +164,7 @@ class _Reader:
 
     def _layer(self, entry: _Entry) -> Sequence[Value]:
         kind, index = entry.table.kind, entry.base.index
-        # What nothing reads is often declared carelessly.
+        # Files often declare wrong types for outputs that nothing reads, so those are ignored.
         declared = [i if (index, n) in self.used else None for n, i in enumerate(entry.declared)]
         wanted: list[Quantization | None] = []
 
@@ -195,9 +197,9 @@ def _relabelled(value: Value, info: TensorInfo) -> Value:
 def _as_declared(
     value: Value, info: TensorInfo | None, copies: bool
 ) -> tuple[Value, Quantization | None]:
-    """A result with the shape and dtype that its slot declares, and how to quantize it.
+    """Give a result the shape and dtype that its slot declares. Also returns its quantization.
 
-    The sizes come from our own rules. The file only says where axes of size 1 are.
+    Ulna's type rules decide the sizes. The declared shape may only add or remove axes of size 1.
     """
     if info is None:
         return value, None

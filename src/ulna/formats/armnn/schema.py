@@ -1,4 +1,4 @@
-"""The tables of a `.armnn` file. The enums here do not count as Arm NN's C++ enums do."""
+"""The FlatBuffers tables of a `.armnn` file. Its enums' values differ from Arm NN's C++ enums."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class TensorInfo(Table):
     is_constant = Bool()
 
 
-# Elements are held as integers of their own width.
+# A constant's elements are stored as integers of the same width, whatever their type.
 DATA: dict[int, type[Table]] = {
     width: type(f"Data{width}", (Table,), {"data": Vector(code, align=max(width, 4))})
     for width, code in ((1, "b"), (2, "h"), (4, "i"), (8, "q"))
@@ -48,7 +48,7 @@ DATA: dict[int, type[Table]] = {
 
 class _Data(Union):
     def tag(self, table: Table) -> int:
-        """Release 20.08 leaves the tag out for QAsymmS8, whose data are bytes."""
+        """Release 20.08 omits the union's tag for QAsymmS8, so a missing tag means bytes."""
         return super().tag(table) or 1
 
 
@@ -118,7 +118,11 @@ QuantizedLstmParameters = _lstm_parameters(
 
 
 class Layer(Table):
-    """Each kind has a `base`, or a `binding` round one, then any `descriptor` and tensors."""
+    """The base of the layers' tables, which `_kind` makes.
+
+    Each has a `base`, or for Input and Output a `binding` that contains one. Any `descriptor` and
+    embedded tensors follow.
+    """
 
     kind: ClassVar[str]
 
@@ -136,7 +140,7 @@ def _kind(
     return type(f"{name}Layer", (Layer,), {"kind": name, **fields})
 
 
-# In the order of the union, to which each release only added.
+# In the order of the schema's union. Releases have only ever appended to it.
 _UNION = (
     _kind("Activation", d.Activation),
     _kind("Addition"),
@@ -203,7 +207,7 @@ _UNION = (
 )
 KINDS = {layer.kind: layer for layer in _UNION}
 
-# `Base.layer_type` counts the same kinds in another order, until the two agree from Abs on.
+# `Base.layer_type` numbers the same kinds in another order. From Abs on, the two orders agree.
 _FIRST_TYPES = """
     Addition Input Multiplication Output Pooling2d Reshape Softmax Convolution2d
     DepthwiseConvolution2d Activation Permute FullyConnected Constant SpaceToBatchNd BatchToSpaceNd
@@ -220,10 +224,11 @@ class AnyLayer(Table):
 
 
 class Features(Table):
-    """Each is 1 in recent files.
+    """The version of each of three features of the format. All are 1 in recent files.
 
-    At 0: the ids of a network are layer indices, not binding ids; depthwise weights are
-    `[multiplier, inputs, height, width]`; and weights are held by their layer, not read by it.
+    At version 0, respectively: the network's input and output ids are layer indices and not binding
+    ids; depthwise weights are `[multiplier, inputs, height, width]`; and weights are embedded in
+    their layer's table and are not its inputs.
     """
 
     binding_ids_scheme = Int("I")

@@ -1,4 +1,4 @@
-"""Between Arm NN's tensor descriptions and Ulna's types."""
+"""Conversions between Arm NN's tensor descriptions and Ulna's types."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ def present(item: T | None, what: str) -> T:
 
 
 def shape_of(info: TensorInfo) -> tuple[int | None, ...] | None:
-    """None stands for a size, or for a rank, that is not specified."""
+    """The shape, with None for each unspecified size. None if even the rank is unspecified."""
     if info.dimensionality == schema.SCALAR:
         return ()
     if info.dimensionality == schema.UNSPECIFIED or not info.dimensions:
         return None
-    vague = {axis for axis, given in enumerate(info.dimension_specificity) if not given}
-    return tuple(None if axis in vague else size for axis, size in enumerate(info.dimensions))
+    unspecified = {axis for axis, given in enumerate(info.dimension_specificity) if not given}
+    return tuple(None if axis in unspecified else size for axis, size in enumerate(info.dimensions))
 
 
 def fixed_shape_of(info: TensorInfo | None) -> tuple[int, ...] | None:
@@ -70,7 +70,10 @@ def fixed_shape_of(info: TensorInfo | None) -> tuple[int, ...] | None:
 
 
 def quantization_of(info: TensorInfo, axis: int | None = None) -> Quantization | None:
-    """A scale of 0 was never set. Wide integers are plain, unless constant and really scaled."""
+    """The quantization of a constant, or None.
+
+    A scale of 0 means that none was set. For 32 and 64-bit integers, so does a scale of 1.
+    """
     dtype = DTYPES[info.data_type]
     scales = info.quantization_scales or (info.quantization_scale,)
     if not is_integer(dtype) or not any(scales) or (dtype.itemsize > 2 and scales == (1,)):
@@ -80,7 +83,10 @@ def quantization_of(info: TensorInfo, axis: int | None = None) -> Quantization |
 
 
 def computed_quantization(info: TensorInfo) -> Quantization | None:
-    """That of a tensor that is not a constant: parsers leave stray scales on wide integers."""
+    """The quantization of a tensor that is not a constant, or None.
+
+    Arm NN's parsers leave stray scales on 32 and 64-bit integers, and those are ignored.
+    """
     return quantization_of(info) if DTYPES[info.data_type].itemsize <= 2 else None
 
 
@@ -88,8 +94,8 @@ def array_of(tensor: ConstTensor) -> Array:
     """The elements, as a view of the file."""
     info = present(tensor.info, "a constant's type")
     dtype, shape = DTYPES[info.data_type], shape_of(info)
-    held: Any = getattr(tensor.data, "data", None)
-    raw = present(held, "a constant's data").view(UINT8)
+    elements: Any = getattr(tensor.data, "data", None)
+    raw = present(elements, "a constant's data").view(UINT8)
     sizes = [size or 0 for size in shape or ()]
     if raw.size != math.prod(sizes) * dtype.itemsize:
         raise damaged(f"a constant of {dtype}{sizes} has {raw.size} bytes")

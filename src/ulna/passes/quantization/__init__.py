@@ -1,7 +1,10 @@
-"""Quantization lowering: operators on real numbers become arithmetic on stored integers.
+"""Quantization lowering: operators on quantized tensors become arithmetic on plain integers.
 
-A *form* is one way to compute an operator. `forms` lists them by operator and rounding, and each
-family has a file. `docs/arithmetic.md` states what they compute.
+A *lowering* is a function that does this for one node, or declines. `lowerings` lists those to try
+for each operator and rounding mode. `docs/arithmetic.md` states what they compute.
+
+A *step* is one unit of a quantized tensor, whose real size is the scale. *Centred* integers have
+had their zero point subtracted.
 """
 
 from ulna.passes.quantization.lower import lower_quantization

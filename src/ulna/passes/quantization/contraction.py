@@ -1,4 +1,4 @@
-"""Convolutions and matrix products: an integer accumulator, and one `Rescale`."""
+"""Quantized convolutions and matrix products: an integer accumulator, followed by a `Rescale`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_1
 from ulna.passes.quantization.tables import evaluate_function
 
 Contraction: TypeAlias = Conv | ConvTranspose | FullyConnected | MatMul
-# So many products of centred bytes always fit int32.
+# A sum of this many products of centred 8-bit integers always fits in int32.
 _LONGEST_BYTE_SUM = 2**15
 
 
@@ -55,12 +55,16 @@ def summed_axes(op: Contraction, weights: StoredTensor) -> tuple[int, ...]:
 
 
 def are_integer_weights(op: Contraction, weights: StoredTensor) -> bool:
-    """Whether they are narrow, with one zero point, and at most a scale for each channel."""
-    held = weights.quantization
-    if held is None or held.dtype.itemsize > 2:
+    """Whether integer kernels can use the weights.
+
+    They must have at most 16 bits and one zero point, and one scale in all or for each output
+    channel.
+    """
+    quantization = weights.quantization
+    if quantization is None or quantization.dtype.itemsize > 2:
         return False
-    return held.axis is None or (
-        held.axis == channel_axis(op, weights) and len(set(weights.zero)) == 1
+    return quantization.axis is None or (
+        quantization.axis == channel_axis(op, weights) and len(set(weights.zero)) == 1
     )
 
 
@@ -69,16 +73,21 @@ def weight_zero(weights: StoredTensor) -> int:
 
 
 def _with_one_zero(weights: StoredTensor) -> StoredTensor:
-    """Bytes that have a zero point for each channel are centred, in 16 bits."""
-    held = weights.quantization
-    if not held or held.axis is None or held.dtype.itemsize > 1 or len(set(held.zero_point)) == 1:
+    """Convert 8-bit weights with per-channel zero points to int16 with a zero point of 0."""
+    quantization = weights.quantization
+    if (
+        not quantization
+        or quantization.axis is None
+        or quantization.dtype.itemsize > 1
+        or len(set(quantization.zero_point)) == 1
+    ):
         return weights
-    centred = cast(weights.value, INT16) - held.arrays(weights.value.rank)[1]
-    return StoredTensor(centred, Quantization(INT16, held.scale, 0, held.axis))
+    centred = cast(weights.value, INT16) - quantization.arrays(weights.value.rank)[1]
+    return StoredTensor(centred, Quantization(INT16, quantization.scale, 0, quantization.axis))
 
 
-def bias_in_steps(bias: StoredTensor, steps: Array) -> Value | None:
-    """The bias in units of the accumulator, if that can hold it."""
+def quantized_bias(bias: StoredTensor, steps: Array) -> Value | None:
+    """The bias as integers of the accumulator's scale, `steps`, or None if it does not fit."""
     integral = bias.quantization and bias.value.dtype in (INT32, INT64) and not np.any(bias.zero)
     if integral and np.allclose(bias.scale, steps, rtol=1e-4, atol=0):
         return bias.value
@@ -93,7 +102,7 @@ def bias_in_steps(bias: StoredTensor, steps: Array) -> Value | None:
 def _largest_sums(op: Contraction, x: StoredTensor, weights: StoredTensor, room: float) -> Array:
     """A bound on the magnitude of each output channel's sum of products, for any input.
 
-    The weights are read only if the bound that follows from their dtype is not below `room`.
+    A cheap bound from the dtypes is returned if it is below `room`. Otherwise the weights are read.
     """
     axes = summed_axes(op, weights)
     depth = dims.bounds(product(weights.value.shape[axis] for axis in axes))[1]
@@ -106,10 +115,10 @@ def _largest_sums(op: Contraction, x: StoredTensor, weights: StoredTensor, room:
     )
 
 
-def largest_total(
+def accumulator_bound(
     op: Contraction, x: StoredTensor, weights: StoredTensor, bias: Value | None = None
 ) -> float:
-    """A bound on the magnitude of what `accumulate` gives."""
+    """A bound on the magnitude of the result of `accumulate`."""
     offsets = largest_elements(bias) if bias else np.zeros(())
     sums = _largest_sums(op, x, weights, 2**31 - offsets.max(initial=0))
     return float((sums + offsets).max(initial=0))
@@ -124,10 +133,10 @@ def accumulate(
     summed in int32 where possible, since only those kernels are fast.
     """
     op = dataclasses.replace(op, input_zero=x.zero, weight_zero=weight_zero(weights))
-    if largest_total(op, x, weights, bias) < 2**31:
+    if accumulator_bound(op, x, weights, bias) < 2**31:
         return op(x.value, weights.value, *([cast(bias, INT32)] if bias else []))
     on_bytes = x.value.dtype.itemsize == weights.value.dtype.itemsize == 1
-    if on_bytes and largest_total(op, x, weights) < 2**31:
+    if on_bytes and accumulator_bound(op, x, weights) < 2**31:
         sums = cast(op(x.value, weights.value), INT64)
     elif on_bytes and isinstance(op, FullyConnected | MatMul):
         sums = _in_blocks(op, x.value, weights.value)
@@ -138,9 +147,9 @@ def accumulate(
 
 
 def _in_blocks(op: FullyConnected | MatMul, a: Value, b: Value) -> Value:
-    """A product of bytes in int64, from int32 products over equal blocks of its depth.
+    """An 8-bit matrix product with an int64 result, summed from int32 products over blocks of K.
 
-    A depth that is only known at run time, as in attention, nearly always makes a single block.
+    If K is dynamic, as in attention, there is nearly always just one block.
     """
     if isinstance(op, FullyConnected):
         as_matmul = MatMul(op.input_zero, op.weight_zero)
@@ -155,7 +164,7 @@ def _in_blocks(op: FullyConnected | MatMul, a: Value, b: Value) -> Value:
 
 
 def _requantized(site: Site[Contraction], total: Value, largest: float) -> Value:
-    """The result, from accumulators whose magnitude is at most `largest`."""
+    """Requantize the accumulators `total`, whose magnitude is at most `largest`, to the result."""
     op, (x, weights, *bias), target = site.op, site.operands, site.target
     steps = x.scale * np.array(weights.scale)
     if site.rounding == "nearest":
@@ -171,13 +180,13 @@ def _requantized(site: Site[Contraction], total: Value, largest: float) -> Value
 
 
 def _within_int32(site: Site[Contraction], weights: StoredTensor, bias: Value) -> Value:
-    """`bias`, moved far enough toward zero that the sums fit int32, if that changes no result.
+    """Clip `bias` so that the accumulators fit in int32, in the channels where no result changes.
 
-    Quantizers give a channel whose weights are all but zero a bias at the very end of int32. Such
-    a channel's result is nearly always the same for every input.
+    If a channel's weights are almost zero, quantizers give it a bias near the limit of int32. Such
+    a channel nearly always has the same result for every input.
     """
     op, x, data = site.op, site.operands[0], known(bias)
-    if data is None or bias.dtype != INT32 or largest_total(op, x, weights, bias) < 2**31:
+    if data is None or bias.dtype != INT32 or accumulator_bound(op, x, weights, bias) < 2**31:
         return bias
     sums = _largest_sums(op, x, weights, 0)
     if sums.ndim > 1 or sums.max() >= 2**30:
@@ -196,10 +205,10 @@ def contraction(site: Site[Contraction]) -> Lowered:
     if not (is_8_or_16_bit(x.quantization) and are_integer_weights(op, weights)):
         return None
     steps = x.scale * np.array(weights.scale)
-    offsets = [bias_in_steps(vector, steps) for vector in bias]
+    offsets = [quantized_bias(vector, steps) for vector in bias]
     if not is_8_or_16_bit(target) or None in offsets:
         real = cast(accumulate(op, x, weights), FLOAT32) * constant(steps, FLOAT32)
         return to_stored(sum(map(to_real, bias), real), target, site.rounding)
     offset = _within_int32(site, weights, offsets[0]) if offsets and offsets[0] else None
     total = accumulate(op, x, weights, offset)
-    return _requantized(site, total, largest_total(op, x, weights, offset))
+    return _requantized(site, total, accumulator_bound(op, x, weights, offset))

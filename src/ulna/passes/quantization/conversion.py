@@ -22,7 +22,7 @@ from ulna.passes.quantization.tables import (
 
 
 def to_real(x: StoredTensor) -> Value:
-    """The real numbers that `x` stands for."""
+    """Dequantize `x` to float32. A tensor that is not quantized is returned as it is."""
     if x.quantization is None:
         return x.value
     if x.value.data is not None:
@@ -34,7 +34,10 @@ def to_real(x: StoredTensor) -> Value:
 
 
 def to_stored(real: Value, target: Quantization | None, rounding: Rounding) -> Value:
-    """`real`, stored as `target` says. Ties go to even, or in reference rounding away from zero."""
+    """Quantize `real` to `target`, if that is not None, and return the plain integers.
+
+    Ties round to even in nearest rounding, and away from zero in reference rounding.
+    """
     if target is None:
         return real
     scales, zeros = target.arrays(real.rank)
@@ -54,7 +57,7 @@ def round_away(x: Value) -> Value:
 
 
 def quantize_number(real: float, target: Quantization, rounding: Rounding) -> int:
-    """A bound or a filling as `target` stores it."""
+    """Quantize one number, such as a clamp's bound or a pad's value, to `target`."""
     with np.errstate(all="ignore"):
         steps = float(np.nan_to_num(np.float32(real) / np.float32(target.scale)))
     whole = round(steps) if rounding == "nearest" else int(steps + math.copysign(0.5, steps))
@@ -69,7 +72,7 @@ def _is_rescalable(quantization: Quantization) -> bool:
 
 
 def convert(x: StoredTensor, target: Quantization | None, rounding: Rounding) -> Value:
-    """The same real numbers, stored as `target` says."""
+    """Quantize, dequantize or requantize `x` to `target`."""
     source = x.quantization
     if source == target:
         return x.value
@@ -101,7 +104,7 @@ def conversion(site: Site[Convert]) -> Value:
 
 
 def float_fallback(site: Site[Op]) -> list[Value]:
-    """The form of last resort: decode the operands, compute in float32, and encode the results."""
+    """The lowering of last resort: dequantize, compute in float32, and quantize the results."""
     results = site.op.apply([to_real(x) for x in site.operands]).outputs
     return [
         to_stored(real, type.quantization, site.rounding)

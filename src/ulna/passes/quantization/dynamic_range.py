@@ -1,4 +1,4 @@
-"""Float activations with 8-bit weights: the activations are quantized at run time, row by row."""
+"""Dynamic-range quantization: with 8-bit weights, float activations are quantized at run time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _BYTES = Quantization(UINT8, 1)
 _LEAST_WEIGHTS, _LEAST_OUTPUTS = 1 << 14, 64
 
 
-def gains_from_integers(op: Conv | FullyConnected | MatMul, weights: StoredTensor) -> bool:
+def is_worth_quantizing(op: Conv | FullyConnected | MatMul, weights: StoredTensor) -> bool:
     if not are_integer_weights(op, weights) or weights.value.dtype.itemsize > 1:
         return False
     if known(weights.value) is None:
@@ -42,7 +42,10 @@ def gains_from_integers(op: Conv | FullyConnected | MatMul, weights: StoredTenso
 
 
 def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: StoredTensor) -> Value:
-    """Each row, or each image, gets a scale and a zero point that span its elements and zero."""
+    """The product, with each row or image of `x` quantized to uint8 by its own range.
+
+    That range is widened to include zero.
+    """
     axes = tuple(range(1, x.rank)) if isinstance(op, Conv) else (x.rank - 1,)
     low, high = minimum(Reduce("min", axes)(x), 0), maximum(Reduce("max", axes)(x), 0)
     scale = maximum((high - low) * (1 / 255), np.finfo(FLOAT32).tiny)
@@ -63,7 +66,7 @@ def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: Store
 
 def dynamic_range(site: Site[Conv | FullyConnected | MatMul]) -> Lowered:
     x, weights, *bias = site.operands
-    if x.quantization or not gains_from_integers(site.op, weights):
+    if x.quantization or not is_worth_quantizing(site.op, weights):
         return None
     real = sum(map(to_real, bias), dynamic_product(site.op, x.value, weights))
     return to_stored(real, site.results[0].quantization, site.rounding)

@@ -1,4 +1,4 @@
-"""The pass: each quantized node is replaced by the first form that takes it."""
+"""The pass that replaces each quantized node with the result of the first lowering that applies."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from ulna.passes.quantization.site import Lowerings, Site, StoredTensor
 def lower_quantization(
     graph: Graph, rounding: Rounding, preferred: Lowerings | None = None
 ) -> Graph:
-    """`graph` on stored numbers only, with the arithmetic that `rounding` names spelled out."""
+    """`graph` without quantized types, in the integer arithmetic of the mode `rounding`.
+
+    An operator's entry in `preferred` is tried before the usual lowerings.
+    """
     lowerer = _Lowerer(rounding, preferred or {})
     for node in graph.nodes:
         with origin(*node.origin):
@@ -45,14 +48,14 @@ class _Lowerer:
             return op.apply(operands).outputs
         if not node.is_quantized and not isinstance(node.op, Convert):
             return with_operands(node, operands).outputs
-        held = [
+        stored_operands = [
             StoredTensor(new, old.quantization)
             for new, old in zip(operands, node.inputs, strict=True)
         ]
         op = node.op
         if isinstance(op, RawIntegers) and self.rounding == "nearest":
             op = op.op
-        site = Site(op, held, [value.type for value in node.outputs], self.rounding)
+        site = Site(op, stored_operands, [value.type for value in node.outputs], self.rounding)
         attempts = (lowering(site) for lowering in lowerings_for(op, self.rounding, self.preferred))
         return as_tuple(next(results for results in attempts if results is not None))
 

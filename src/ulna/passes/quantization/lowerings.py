@@ -1,4 +1,4 @@
-"""Which forms are tried for which operator. The entry for `Op` serves all that have none."""
+"""The lowerings to try for each operator, in order. The entry for `Op` is the default."""
 
 from __future__ import annotations
 
@@ -25,29 +25,33 @@ from ulna.passes.quantization.recurrent import svdf
 from ulna.passes.quantization.site import Lowering, Lowerings
 
 _NEAREST: Mapping[type[Op], Sequence[Lowering]] = {
-    Op: [selection.selection, nearest.functions.function],
-    ArgExtreme: [selection.position],
-    Binary: [selection.extreme_of_two, nearest.arithmetic.arithmetic],
+    Op: [selection.movement, nearest.functions.function],
+    ArgExtreme: [selection.arg_extreme],
+    Binary: [selection.min_or_max, nearest.arithmetic.arithmetic],
     Clamp: [selection.clamp],
     Compare: [nearest.arithmetic.comparison],
-    Concat: [selection.among_several],
+    Concat: [selection.on_requantized_operands],
     Conv: [contraction, dynamic_range],
     ConvTranspose: [contraction],
     Convert: [conversion.conversion],
     FullyConnected: [contraction, dynamic_range],
-    Gather: [selection.selection, selection.lookup],
+    Gather: [selection.movement, selection.per_axis_gather],
     L2Normalize: [nearest.normalization.l2_normalize],
     LogSoftmax: [nearest.normalization.softmax],
     Lstm: [nearest.recurrent.lstm],
     MatMul: [contraction, dynamic_range],
     Mean: [nearest.reduction.mean],
     Pad: [selection.padding],
-    Pool: [selection.extreme, nearest.reduction.pool],
+    Pool: [selection.reduce_min_or_max, nearest.reduction.pool],
     Prelu: [nearest.arithmetic.prelu],
-    Reduce: [selection.extreme, nearest.reduction.total, nearest.reduction.running_product],
-    Resize: [selection.selection, nearest.arithmetic.interpolation],
+    Reduce: [
+        selection.reduce_min_or_max,
+        nearest.reduction.reduce_sum,
+        nearest.reduction.reduce_product,
+    ],
+    Resize: [selection.movement, nearest.arithmetic.interpolation],
     Scatter: [selection.scatter],
-    Select: [selection.among_several],
+    Select: [selection.on_requantized_operands],
     Softmax: [nearest.normalization.softmax],
     SquaredDifference: [nearest.arithmetic.squared_difference],
     Svdf: [svdf],
@@ -68,16 +72,16 @@ _REFERENCE: Mapping[type[Op], Sequence[Lowering]] = {
     Pool: [reference.reduction.average_pool],
     Prelu: [reference.arithmetic.prelu],
     RawIntegers: [reference.arithmetic.raw_integers],
-    Reduce: [reference.reduction.total, reference.reduction.running_product],
+    Reduce: [reference.reduction.reduce_sum, reference.reduction.reduce_product],
     Resize: [reference.resize.bilinear],
     Softmax: [reference.normalization.softmax],
     SquaredDifference: [reference.arithmetic.squared_difference],
-    Unary: [reference.arithmetic.magnitude, reference.functions.function],
+    Unary: [reference.arithmetic.absolute, reference.functions.function],
 }
 
 
 def lowerings_for(op: Op, rounding: Rounding, preferred: Lowerings) -> Iterator[Lowering]:
-    """The last form takes any site."""
+    """The lowerings to try for `op`. The last one, the float fallback, never declines."""
     if type(op) in preferred:
         yield preferred[type(op)]
     for lowerings in (_REFERENCE, _NEAREST) if rounding == "reference" else (_NEAREST,):

@@ -1,4 +1,4 @@
-"""Rewrites that tidy what the forms leave. None changes a result."""
+"""Bit-exact rewrites that clean up after quantization is lowered."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ulna.passes.rules import on
 
 @on(Clamp)
 def clamp_as_bounds(op: Clamp, node: Node, uses: Uses) -> Replacement:
-    """An integer `Clamp` becomes the bounds of the `Rescale` before it, or nothing."""
+    """Fold an integer `Clamp` into the `Rescale` before it, or remove it if it has no effect."""
     if not is_integer(node.output.dtype):
         return None
     (x,), (low, high) = node.inputs, map(int, op.within(node.output.dtype))
@@ -34,7 +34,7 @@ def clamp_as_bounds(op: Clamp, node: Node, uses: Uses) -> Replacement:
 
 @on(Table, Clamp)
 def merge_tables(op: Table | Clamp, node: Node, uses: Uses) -> Replacement:
-    """A `Table` takes in the `Table` or `Clamp` that reads it."""
+    """Fold a `Table` or a `Clamp` into the `Table` that it reads."""
     x, *rest = node.inputs
     made = x.made_by(Table)
     if not made or not uses.once(x):

@@ -14,12 +14,15 @@ from ulna.ops.known import known
 from ulna.ops.quantized import Rescale, Scheme
 from ulna.ops.ranges import magnitude
 
-# The target of a result that stays an accumulator.
+# The `target` for a rescaled value that stays in int32, for further arithmetic.
 ACCUMULATOR = Quantization(INT32, 1)
 
 
 def quantize_multiplier(factor: ArrayLike) -> tuple[Array, Array]:
-    """`M` and `e` of `M * 2^(e-31)`. A factor too small for them is 0; one too large saturates."""
+    """The int32 `M` and `e` such that `factor = M * 2^(e-31)`, as TFLite computes them.
+
+    A factor that is too small for them gives 0, and one that is too large saturates.
+    """
     fraction, exponent = np.frexp(np.asarray(factor, np.float64))
     multiplier = np.trunc(fraction * 2**31 + np.copysign(0.5, fraction))
     carries = np.abs(multiplier) == 2**31
@@ -46,7 +49,7 @@ def rescale(
 
 
 def rescale_sum(total: Value, largest: float, factor: ArrayLike, target: Quantization) -> Value:
-    """`rescale` in the double scheme, for a `total` whose magnitude may reach `largest`."""
+    """`rescale` with double rounding, for an accumulator whose magnitude may reach `largest`."""
     fixed, limit = rescale(total, factor, target, "double"), double_scheme_limit(factor)
     fits = largest < limit.min(initial=2**32)
     return fixed if fits else with_float_fallback(limit, fixed, total, factor, target)
@@ -60,21 +63,21 @@ def double_scheme_limit(factor: ArrayLike) -> Array:
 def with_float_fallback(
     limit: Operand, fixed: Value, total: Value, factor: ArrayLike | Value, target: Quantization
 ) -> Value:
-    """`fixed` where `total` is below `limit` in magnitude, and elsewhere the float scheme.
+    """`fixed` where the magnitude of `total` is below `limit`, and elsewhere a float rescale.
 
-    LiteRT's own arithmetic has overflowed by then, so there are no bits of its to match.
+    Beyond the limit LiteRT's own arithmetic overflows, so there is no result of LiteRT's to match.
     """
     fits = unary("abs", cast(total, INT64)) < limit
     return where(fits, fixed, rescale(total, factor, target))
 
 
 def reduce_multiplier(multiplier: Array) -> Array:
-    """A multiplier with 15 bits of fraction in place of 31."""
+    """Round a multiplier from 31 fractional bits to 15."""
     return np.asarray(np.minimum((multiplier.astype(INT64) + 2**15) >> 16, 2**15 - 1), INT32)
 
 
 def rescale_wide(a: Value, factor: ArrayLike, target: Quantization = ACCUMULATOR) -> Value:
-    """`rescale` for up to 48 bits, which leave room for a multiplier of only 16."""
+    """`rescale` for values of up to 48 bits, which leave room for only a 16-bit multiplier."""
     multiplier, exponent = quantize_multiplier(factor)
     op = Rescale("single", target.dtype, target.zero_point)
     return op(a, constant(reduce_multiplier(multiplier)), constant(np.minimum(exponent + 16, 30)))
@@ -87,7 +90,7 @@ def float32_product(*factors: ArrayLike, over: float = 1) -> Array:
 
 
 def saturate(x: Value, dtype: DType) -> Value:
-    """Integers as `dtype`, or the nearest that it holds."""
+    """Convert integers to `dtype`, with saturation."""
     return cast(Clamp(*limits(dtype))(x), dtype)
 
 
@@ -107,6 +110,6 @@ def largest_centred(dtype: DType, zero_point: int) -> int:
 
 
 def largest_elements(x: Value) -> Array:
-    """The magnitudes of a constant's elements, or else the greatest that its dtype holds."""
+    """The magnitude of each element if `x` is a constant, or else the largest in its dtype."""
     data = known(x)
     return np.asarray(np.abs(np.asarray(limits(x.dtype)[0] if data is None else data, FLOAT64)))

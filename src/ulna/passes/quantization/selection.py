@@ -1,4 +1,4 @@
-"""Operators that only choose among elements, and so can work on the stored integers."""
+"""Lowerings of operators that only copy or compare elements, and so can use the stored integers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ulna.passes.quantization.conversion import convert, quantize_number, to_sto
 from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_16_bit
 
 
-def _is_whole(quantization: Quantization | None) -> bool:
+def _is_per_tensor(quantization: Quantization | None) -> bool:
     return quantization is not None and quantization.axis is None
 
 
@@ -21,59 +21,59 @@ def _is_real(x: StoredTensor) -> bool:
     return x.type.real.dtype == FLOAT32
 
 
-def selection(site: Site[Op]) -> Lowered:
-    """Select first and convert after, which is the less work when few elements are taken."""
+def movement(site: Site[Op]) -> Lowered:
+    """Move the elements first and requantize after, which is less work if few of them are taken."""
     x, *others = site.operands
-    carried = site.op.inherited_quantization(x.type)
-    if carried is None:
+    inherited = site.op.inherited_quantization(x.type)
+    if inherited is None:
         return None
     if any(map(_is_real, others)):
-        return among_several(site)
+        return on_requantized_operands(site)
     results = site.op.apply([operand.value for operand in site.operands]).outputs
     return [
-        convert(StoredTensor(value, carried), type.quantization, site.rounding)
+        convert(StoredTensor(value, inherited), type.quantization, site.rounding)
         if type.real.dtype == FLOAT32
         else value
         for value, type in zip(results, site.results, strict=True)
     ]
 
 
-def among_several(site: Site[Op], op: Op | None = None) -> Lowered:
-    """Hold all the real operands as the result is held, and then apply `op` or the site's own."""
-    if not _is_whole(site.results[0].quantization):
+def on_requantized_operands(site: Site[Op], op: Op | None = None) -> Lowered:
+    """Convert every real operand to the result's quantization, and apply `op` or the site's own."""
+    if not _is_per_tensor(site.results[0].quantization):
         return None
-    held = [
+    operands = [
         convert(x, site.target, site.rounding) if _is_real(x) else x.value for x in site.operands
     ]
-    return (op or site.op).apply(held).outputs
+    return (op or site.op).apply(operands).outputs
 
 
 def clamp(site: Site[Clamp]) -> Lowered:
-    if not _is_whole(site.results[0].quantization):
+    if not _is_per_tensor(site.results[0].quantization):
         return None
     bounds = (
         quantize_number(end, site.target, site.rounding) for end in (site.op.low, site.op.high)
     )
-    return among_several(site, Clamp(*bounds))
+    return on_requantized_operands(site, Clamp(*bounds))
 
 
 def padding(site: Site[Pad]) -> Lowered:
-    if not _is_whole(site.results[0].quantization):
+    if not _is_per_tensor(site.results[0].quantization):
         return None
     filling = quantize_number(site.op.value, site.target, site.rounding)
-    return among_several(site, Pad(site.op.pads, filling))
+    return on_requantized_operands(site, Pad(site.op.pads, filling))
 
 
-def extreme_of_two(site: Site[Binary]) -> Lowered:
-    return among_several(site) if site.op.function in ("min", "max") else None
+def min_or_max(site: Site[Binary]) -> Lowered:
+    return on_requantized_operands(site) if site.op.function in ("min", "max") else None
 
 
 def scatter(site: Site[Scatter]) -> Lowered:
-    return among_several(site) if site.op.combine in ("set", "min", "max") else None
+    return on_requantized_operands(site) if site.op.combine in ("set", "min", "max") else None
 
 
-def lookup(site: Site[Gather]) -> Lowered:
-    """Decode only what is taken from a table that has a scale for each row or column."""
+def per_axis_gather(site: Site[Gather]) -> Lowered:
+    """Gather from a table with per-axis scales, and dequantize only the gathered elements."""
     table, *indices = (x.value for x in site.operands)
     quantization = site.operands[0].quantization
     if quantization is None or quantization.axis is None:
@@ -87,14 +87,14 @@ def lookup(site: Site[Gather]) -> Lowered:
     return to_stored(centred * taken(constant(scales)), site.results[0].quantization, site.rounding)
 
 
-def extreme(site: Site[Reduce | Pool]) -> Lowered:
+def reduce_min_or_max(site: Site[Reduce | Pool]) -> Lowered:
     (x,) = site.operands
-    if site.op.function not in ("min", "max") or not _is_whole(x.quantization):
+    if site.op.function not in ("min", "max") or not _is_per_tensor(x.quantization):
         return None
     found = StoredTensor(site.op(x.value), x.quantization)
     return convert(found, site.results[0].quantization, site.rounding)
 
 
-def position(site: Site[ArgExtreme]) -> Lowered:
+def arg_extreme(site: Site[ArgExtreme]) -> Lowered:
     (x,) = site.operands
     return site.op(x.value) if is_8_or_16_bit(x.quantization) else None

@@ -1,4 +1,4 @@
-"""What a form is shown: one use of an operator, on tensors that are already in stored form."""
+"""The interface of a lowering: its argument, a `Site`, and its result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ OpT_co = TypeVar("OpT_co", bound=Op, covariant=True)
 
 
 class StoredTensor(NamedTuple):
-    """A tensor as it is in memory, and how to read it, if it is quantized."""
+    """A tensor as plain numbers in memory, and its quantization if it has one."""
 
     value: Value
     quantization: Quantization | None
@@ -38,7 +38,7 @@ class StoredTensor(NamedTuple):
         return self.quantization.zero_point
 
     def centred(self, dtype: DType = FLOAT32) -> Value:
-        """`stored - zero_point`, of a tensor that is quantized as a whole."""
+        """`stored - zero_point` as `dtype`, for a per-tensor quantization."""
         return Recenter(dtype, -self.zero)(self.value)
 
     def summed(self, axes: tuple[int, ...]) -> tuple[Value, Dim]:
@@ -50,7 +50,7 @@ class StoredTensor(NamedTuple):
 
 
 def is_8_or_16_bit(quantization: Quantization | None) -> bool:
-    """Whether this is one scale, not zero, over integers of up to 16 bits."""
+    """Whether this is a per-tensor quantization to 8 or 16 bits, with a scale that is not zero."""
     if quantization is None or quantization.axis is not None:
         return False
     return quantization.dtype.itemsize <= 2 and bool(quantization.scale)
@@ -58,6 +58,8 @@ def is_8_or_16_bit(quantization: Quantization | None) -> bool:
 
 @dataclass(frozen=True)
 class Site(Generic[OpT_co]):
+    """A node to lower: its operator, its operands as stored, and its quantized result types."""
+
     op: OpT_co
     operands: Sequence[StoredTensor]
     results: Sequence[TensorType]
@@ -72,12 +74,12 @@ class Site(Generic[OpT_co]):
 
     @property
     def is_8_or_16_bit(self) -> bool:
-        """Whether the operands and the first result all are."""
+        """Whether `is_8_or_16_bit` holds for every operand and for the first result."""
         operands = all(is_8_or_16_bit(x.quantization) for x in self.operands)
         return operands and is_8_or_16_bit(self.results[0].quantization)
 
 
 Lowered: TypeAlias = "Value | Sequence[Value] | None"
-# Gives the stored results, or None to leave the site to the next form.
+# A lowering returns the results as they are stored, or None to let the next lowering try.
 Lowering: TypeAlias = "Callable[[Site[Any]], Lowered]"
 Lowerings: TypeAlias = "Mapping[type[Op], Lowering]"

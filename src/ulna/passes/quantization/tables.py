@@ -1,4 +1,4 @@
-"""Working tables out at load time."""
+"""Computing lookup tables at load time."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def every_value(dtype: DType) -> Array:
 
 
 def evaluate_function(function: Callable[[Value], Value], x: Array) -> Array:
-    """What the nodes that `function` makes give for `x`."""
+    """Trace `function` into a graph, and evaluate that graph on the array `x`."""
     return evaluate(Graph.trace(function, [TensorType(x.shape, x.dtype)]), [x])[0]
 
 
 def saturate_steps(steps: Array, target: Quantization) -> Array:
-    """Whole numbers of steps from zero, as `target` stores them. NaN counts as zero."""
+    """Add the zero point of `target` to `steps`, and saturate to its dtype. NaN counts as zero."""
     stored = np.nan_to_num(steps.astype(FLOAT64)) + target.zero_point
     return np.asarray(np.clip(stored, *limits(target.dtype)).astype(target.dtype))
 
@@ -37,11 +37,11 @@ def look_up(x: Value, table: Array) -> Value:
 
 
 def fits_lookup_table(site: Site[Op]) -> bool:
-    """Whether the site is a function of one narrow tensor."""
+    """Whether the site is an elementwise function of one tensor, from and to 8 or 16 bits."""
     return site.op.elementwise and len(site.operands) == 1 and site.is_8_or_16_bit
 
 
 def distance_from_max(x: Value, axis: int) -> Value:
-    """How far each element is below the greatest, unsigned, and as wide as `x`."""
+    """`max(x) - x` along `axis`, as unsigned integers of the same width as `x`."""
     distance, unsigned = Reduce("max", (axis,))(x) - x, as_dtype(f"u{x.dtype.itemsize}")
     return distance if x.dtype == unsigned else Bitcast(unsigned)(distance)

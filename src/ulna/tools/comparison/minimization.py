@@ -13,7 +13,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import Array
 from ulna.ops.multiply_adds import varying_nodes
-from ulna.passes.optimizer import Applied
+from ulna.passes.optimizer import AppliedRewrite
 from ulna.passes.pipeline import list_rewrites
 from ulna.runtime.compiling.contents import has_host_nodes
 from ulna.runtime.compiling.partition import keeps_whole, subgraph
@@ -35,7 +35,7 @@ class Bisection(NamedTuple):
 
     number: int
     total: int
-    rewrite: Applied | None
+    rewrite: AppliedRewrite | None
 
 
 class Reproducer(NamedTuple):

@@ -1,4 +1,4 @@
-"""What each of Arm NN's layers computes, in the builder's terms."""
+"""The translation of each of Arm NN's layers into calls of the `Builder`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ulna.ops.movement import Slice, move_axis, replaced, transposed
 from ulna.ops.normalization import L2Normalize
 from ulna.ops.quantized import Convert, reinterpreted
 
-# These copy bytes, whatever quantization their result is said to have.
+# These layers copy bytes and never requantize, whatever quantization their output declares.
 COPYING_LAYERS = {
     "Cast",
     "DepthToSpace",
@@ -48,7 +48,7 @@ ACTIVATIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
     "Gelu": lambda builder, x, a, b: builder.gelu(x),
 }
 
-# Ulna's function for each operation of a descriptor, and for each layer that is one operation.
+# Ulna's function name for each `operation` of a descriptor, and for each single-operation layer.
 UNARY = {
     name: name.lower() for name in ("Abs", "Exp", "Sqrt", "Rsqrt", "Neg", "Log", "Sin", "Ceil")
 }
@@ -87,7 +87,7 @@ def _binary(layer: LayerContext) -> Value:
     return layer.builder.binary(BINARY[_operation(layer)], *layer.operands(2))
 
 
-def _position(layer: LayerContext) -> Value:
+def _arg_min_max(layer: LayerContext) -> Value:
     find = layer.builder.arg_max if layer.descriptor.function == "Max" else layer.builder.arg_min
     return find(layer.x, layer.descriptor.axis)
 
@@ -132,7 +132,7 @@ def _concat(layer: LayerContext) -> Value:
     origins, axis = _origins(layer.descriptor), layer.descriptor.concat_axis
     parts = layer.operands(len(origins))
     has_axis = parts and all(part.rank > axis for part in parts)
-    # A file whose sizes are not specified cannot know the origins.
+    # If the file does not specify the shapes, its origins are all zero and mean nothing.
     are_unknown = layer.shape is None and not any(map(any, origins))
     if has_axis and (are_unknown or origins == consecutive_origins(parts, axis)):
         return layer.builder.concat(parts, axis)
@@ -145,7 +145,7 @@ def _splitter(layer: LayerContext) -> Sequence[Value]:
 
 
 def _pad(layer: LayerContext) -> Value:
-    """On a quantized tensor, the value to pad with is a stored one."""
+    """On a quantized tensor, the file's padding value is a stored integer and not a real number."""
     value, quantization = layer.descriptor.pad_value, layer.x.quantization
     if quantization and quantization.axis is None:
         value = (value - quantization.zero_point) * quantization.scale
@@ -158,15 +158,15 @@ def _pad(layer: LayerContext) -> Value:
 
 
 def _quantize(layer: LayerContext) -> Value:
-    """The reader goes on to quantize the result as its slot declares."""
+    """This only marks the value. The reader then quantizes it as the output slot declares."""
     return Convert(literal=True)(layer.x) if layer.x.dtype == FLOAT32 else layer.x
 
 
 def _permute(layer: LayerContext) -> Value:
-    """Entry `n` is where axis `n` goes: the inverse of `Transpose`'s order."""
-    places = layer.descriptor.dim_mappings
-    require(sorted(places) == list(range(layer.x.rank)), f"{places} is no permutation")
-    return transposed(layer.x, map(places.index, range(len(places))))
+    """Entry `n` is the destination of axis `n`: the inverse of a transpose's order."""
+    destinations = layer.descriptor.dim_mappings
+    require(sorted(destinations) == list(range(layer.x.rank)), f"{destinations} is no permutation")
+    return transposed(layer.x, map(destinations.index, range(len(destinations))))
 
 
 def _strided_slice(layer: LayerContext) -> Value:
@@ -186,7 +186,7 @@ def _strided_slice(layer: LayerContext) -> Value:
 
 
 def _l2_normalization(layer: LayerContext) -> Value:
-    """Over the channels of a tensor that is first given four axes, by adding them in front."""
+    """Normalize over the channels. Arm NN finds them after adding leading axes up to rank 4."""
     x = layer.x
     axis = x.rank - (3 if channels_first(layer.descriptor.data_layout) else 1)
     return L2Normalize((axis,) if axis >= 0 else (), layer.descriptor.eps)(x)
@@ -211,7 +211,7 @@ def _scatter(layer: LayerContext) -> Value:
 
 
 def _cast(layer: LayerContext) -> Value:
-    """Of the stored numbers: scales play no part."""
+    """Cast the stored numbers, ignoring any quantization."""
     return layer.builder.cast(reinterpreted(layer.x, None), layer.dtype or FLOAT32)
 
 
@@ -241,7 +241,7 @@ LAYERS: dict[str, Translation] = {
     "Activation": lambda layer: ACTIVATIONS[layer.descriptor.function](
         layer.builder, layer.x, layer.descriptor.a, layer.descriptor.b
     ),
-    "ArgMinMax": _position,
+    "ArgMinMax": _arg_min_max,
     "BatchMatMul": _batch_matmul,
     "Cast": _cast,
     "ChannelShuffle": lambda layer: layer.builder.channel_shuffle(

@@ -1,4 +1,4 @@
-"""One layer of a network, as the function that builds it sees it."""
+"""The argument of the functions that translate Arm NN's layers."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Translation: TypeAlias = "Callable[[LayerContext], Value | Sequence[Value]]"
 
 @dataclass
 class LayerContext:
+    """One layer of the file: its table, its input values, and the types of its output slots."""
+
     builder: Builder
     table: Any
     inputs: Sequence[Value]
@@ -32,7 +34,7 @@ class LayerContext:
 
     @property
     def descriptor(self) -> Any:
-        """The descriptor. Early files have none for some layers, which means its defaults."""
+        """The layer's parameters. If an early file omits them, they have their defaults."""
         return self.table.descriptor or schema.descriptor_of(self.table.kind)()
 
     def operands(self, count: int) -> Sequence[Value]:
@@ -44,10 +46,11 @@ class LayerContext:
         return self.operands(1)[0]
 
     def embedded_tensor(self, name: str) -> Value:
+        """A constant that is stored in the layer's own table, and is not one of its inputs."""
         return value_of(present(getattr(self.table, name), f"the {name} tensor"))
 
     def weighted(self) -> tuple[Value, Value, Value | None]:
-        """The input, the weights and the bias. Weights held by the layer win over any flag."""
+        """The input, weights and bias. Embedded weights win over the file's feature flags."""
         biased = self.descriptor.bias_enabled
         if getattr(self.table, "weights", None):
             require(self.inputs, "it has no input")

@@ -1,4 +1,4 @@
-"""What Arm NN's layers over images compute."""
+"""The translations of Arm NN's layers on images: convolution, pooling, resizing and the like."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ def _depthwise(layer: LayerContext) -> Value:
         weights = transposed(weights, (2, 3, 1, 0))
         weights = reshape(weights, (1, *weights.shape[:2], -1))
         return layer.builder.depthwise_conv(x, weights, bias, **geometry)
-    # Old weights have a scale for each output channel, though no one axis counts those.
+    # In the old layout, the output channels are spread over two axes, yet each has its own scale.
+    # So the quantization is attached only after the weights are rearranged.
     array = array_of(layer.table.weights)
     require(array.ndim == 4, "the weights need four axes")
     multiplier, inputs, height, width = array.shape
@@ -60,7 +61,7 @@ def _depthwise(layer: LayerContext) -> Value:
 
 
 def _transpose_convolution(layer: LayerContext) -> Value:
-    """The file has no field for the descriptor's output shape, but the output slot has it."""
+    """The file does not store the descriptor's output shape, so the output slot's shape is used."""
     x, weights, bias = layer.weighted()
     shape, layout, size = layer.shape, layer.descriptor.data_layout, None
     if shape and len(shape) == x.rank:
@@ -73,7 +74,7 @@ def _pooling(layer: LayerContext, count: int) -> Value:
     window, axes = layer.along("pool", count), spatial_axes(x, d.data_layout)
     require(len(axes) == count, f"it needs {count + 2} axes")
     if not any(geometry["strides"]):
-        # No strides ask for one window.
+        # Strides of zero mean global pooling.
         return layer.builder.pool(d.pool_type.lower(), x, layout=d.data_layout)
     result = layer.builder.pool(
         d.pool_type.lower(),
@@ -83,7 +84,8 @@ def _pooling(layer: LayerContext, count: int) -> Value:
         rounds_up=d.output_shape_rounding == "Ceiling",
         **geometry,
     )
-    # Windows that hold only padding give zero, but the last is dropped if it starts in it.
+    # In Arm NN, a window that holds only padding gives zero, and the last window is dropped if it
+    # starts in the padding.
     for axis, taps, stride, (before, after) in zip(
         axes, window, geometry["strides"], geometry["padding"], strict=True
     ):

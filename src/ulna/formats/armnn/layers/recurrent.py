@@ -1,4 +1,4 @@
-"""What Arm NN's four LSTM layers compute."""
+"""The translations of Arm NN's four LSTM layers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def gate_fields(gate: str) -> Gate[str]:
 def _parameter(layer: LayerContext, name: str) -> Value:
     tensor = getattr(present(layer.table.parameters, "the table of weights"), name)
     value = value_of(present(tensor, name))
-    # The scale of an integer bias follows from the other tensors', whatever it is said to be.
+    # An integer bias's scale follows from the other tensors' scales, so the declared one is
+    # ignored.
     plain = name.endswith("bias") and is_integer(value.dtype) and value.data is not None
     return constant(value.data) if plain else value  # type: ignore[arg-type]
 
@@ -58,7 +59,7 @@ def _gates(
 def _lstm(
     layer: LayerContext, cell_clip: float, projection_clip: float, **more: Any
 ) -> Sequence[Value]:
-    """Every step's hidden state, the last one, and the last cell state."""
+    """Returns every step's hidden state, the last one, and the last cell state."""
     d, (x, hidden, cell) = layer.descriptor, layer.operands(3)
     gates = _gates(layer, d.cifg_enabled, d.peephole_enabled, d.layer_norm_enabled)
     if d.projection_enabled:
@@ -78,19 +79,19 @@ def _activated(layer: LayerContext, time_major: bool = False) -> Sequence[Value]
 
 
 def _step(layer: LayerContext) -> Sequence[Value]:
-    """The first result is Arm NN's scratch buffer, which here holds zeros."""
+    """The Lstm layer, which is one time step. Its first result, a scratch buffer, is zeros here."""
     output, hidden, cell = _activated(layer)
     width = cell.shape[1] * (3 if layer.descriptor.cifg_enabled else 4)
     return layer.builder.full((cell.shape[0], width), 0), hidden, cell, output
 
 
 def _sequence(layer: LayerContext) -> Sequence[Value]:
-    """In early files it has only the last of its three results."""
+    """UnidirectionalSequenceLstm. In early files it has only the last of its three results."""
     output, hidden, cell = _activated(layer, layer.descriptor.time_major)
     return [output] if len(layer.declared) == 1 else [hidden, cell, output]
 
 
-def _integer_step(layer: LayerContext) -> Sequence[Value]:
+def _qlstm(layer: LayerContext) -> Sequence[Value]:
     d = layer.descriptor
     output, hidden, cell = _lstm(
         layer,
@@ -102,8 +103,8 @@ def _integer_step(layer: LayerContext) -> Sequence[Value]:
     return hidden, cell, output
 
 
-def _byte_step(layer: LayerContext) -> Sequence[Value]:
-    """Unlike the others, it has the cell state before the hidden one."""
+def _quantized_lstm(layer: LayerContext) -> Sequence[Value]:
+    """The QuantizedLstm layer. Unlike the others, it has the cell state before the hidden state."""
     x, cell, hidden = layer.operands(3)
     gates = _gates(layer, coupled=False, peephole=False, norm=False)
     _, hidden, cell = layer.builder.lstm(x, hidden, cell, gates)
@@ -112,7 +113,7 @@ def _byte_step(layer: LayerContext) -> Sequence[Value]:
 
 LAYERS: dict[str, Translation] = {
     "Lstm": _step,
-    "QLstm": _integer_step,
-    "QuantizedLstm": _byte_step,
+    "QLstm": _qlstm,
+    "QuantizedLstm": _quantized_lstm,
     "UnidirectionalSequenceLstm": _sequence,
 }

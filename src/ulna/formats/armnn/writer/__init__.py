@@ -1,4 +1,4 @@
-"""From a graph to a network's tables."""
+"""Builds the tables of a `.armnn` file from a graph."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def to_network(graph: Graph, release: str) -> schema.Network:
 
 
 def _binding_ids(ends: Mapping[str, Value], known: Mapping[str, int]) -> list[int]:
-    """The ids that the graph was read with, or else positions."""
+    """The binding ids from the file that the graph was read from, or else 0, 1, 2 and so on."""
     return [known[name] for name in ends] if known.keys() >= ends.keys() else list(range(len(ends)))
 
 

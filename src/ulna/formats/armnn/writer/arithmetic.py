@@ -36,7 +36,8 @@ _AS_ACTIVATION: dict[str, tuple[str, float, float]] = {
     "sqrt": ("Sqrt", 0, 0),
     "tanh": ("TanH", 1, 1),
 }
-# Of `P` in `tanh(x * P(x^2))`, highest first: a minimax fit to erf on -4..4, within 6e-8.
+# The coefficients of `P`, highest first. `tanh(x * P(x^2))` is a minimax fit to erf on -4..4,
+# within 6e-8.
 _ERF = (
     1.58960257e-7,
     -5.98569131e-6,
@@ -106,7 +107,7 @@ def _unary(context: NodeContext, function: str) -> Value | None:
     return _FORMULAS[function](x) if function in _FORMULAS else None
 
 
-def _of_one_rank(context: NodeContext) -> list[Value]:
+def _with_equal_ranks(context: NodeContext) -> list[Value]:
     rank = context.result.rank
     return [reshape(x, (1,) * (rank - x.rank) + x.shape) for x in context.inputs]
 
@@ -118,7 +119,7 @@ def _binary(context: NodeContext, function: str) -> Value | None:
         return None
     if isinstance(context.op, Compare) or logical:
         kind = "LogicalBinary" if logical else "Comparison"
-        return context.layer(kind, _of_one_rank(context), operation=name)
+        return context.layer(kind, _with_equal_ranks(context), operation=name)
     exponent = context.inputs[1].data
     if function == "pow" and exponent is not None and exponent.tolist() in (2, [2]):
         return (
@@ -127,21 +128,21 @@ def _binary(context: NodeContext, function: str) -> Value | None:
             else reshape(context.x * context.x, context.result.shape)
         )
     if name in KINDS:
-        return context.layer(name, _of_one_rank(context))
-    return context.layer("ElementwiseBinary", _of_one_rank(context), operation=name)
+        return context.layer(name, _with_equal_ranks(context))
+    return context.layer("ElementwiseBinary", _with_equal_ranks(context), operation=name)
 
 
 def _convert(context: NodeContext) -> Value:
-    held = context.x.quantization, context.result.quantization
-    if any(q and (q.axis is not None or q.dtype.itemsize > 2) for q in held):
+    quantizations = context.x.quantization, context.result.quantization
+    if any(q and (q.axis is not None or q.dtype.itemsize > 2) for q in quantizations):
         raise UnsupportedError("only a constant can have wide integers or several scales")
-    if held[0] == held[1]:
+    if quantizations[0] == quantizations[1]:
         return context.x
-    return context.layer("Quantize" if held[1] else "Dequantize")
+    return context.layer("Quantize" if quantizations[1] else "Dequantize")
 
 
 def _reinterpret(context: NodeContext) -> Value:
-    """A Slice copies bytes. So does a Reshape, but Arm NN reads it with its input's scale."""
+    """Use a Slice, which copies bytes. Arm NN would give a Reshape's result the input's scale."""
     size = int(context.result.size)
     flat, result = reshape(context.x, [size]), context.result.with_shape((size,))
     return reshape(context.layer("Slice", [flat], result, begin=[0], size=[size]), context.x.shape)
@@ -168,7 +169,7 @@ def _reduce(context: NodeContext, function: str) -> Value | None:
 
 
 def _reduce_merged(context: NodeContext) -> Value:
-    """As the rows of a matrix, since Arm NN reduces no tensor of more than four axes."""
+    """Reduce the rows of a matrix, since Arm NN cannot reduce a tensor of more than four axes."""
     x, axes, result = context.x, context.op.axes, context.result
     kept = [axis for axis in range(x.rank) if axis not in axes]
     rows = reshape(transpose(x, (*kept, *axes)), (result.size, -1))
@@ -176,7 +177,7 @@ def _reduce_merged(context: NodeContext) -> Value:
     return reshape(op(rows, quantization=result.quantization), result.shape)
 
 
-def _position(context: NodeContext) -> Value | None:
+def _arg_min_max(context: NodeContext) -> Value | None:
     op, result = context.op, context.result
     if op.last or result.dtype not in (INT32, INT64):
         return None
@@ -186,7 +187,7 @@ def _position(context: NodeContext) -> Value | None:
 
 
 def _softmax(context: NodeContext) -> Value | None:
-    """Along the last axis, since early releases read no other from a file."""
+    """Move the axis last, since early releases do not read the axis from a file."""
     if context.node.is_quantized and isinstance(context.op, normalization.LogSoftmax):
         return None
     x = move_axis(context.x, context.op.axis, -1)
@@ -236,12 +237,12 @@ TRANSLATIONS: dict[type[Op], Translation] = {
     Reinterpret: _reinterpret,
     Reduce: lambda context: _reduce(context, context.op.function),
     Mean: lambda context: _reduce(context, "mean"),
-    ArgExtreme: _position,
+    ArgExtreme: _arg_min_max,
     activations.Elu: lambda context: _activation(context, "Elu", context.op.alpha),
     activations.Gelu: _gelu,
     activations.HardSwish: lambda context: _activation(context, "HardSwish"),
     activations.LeakyRelu: lambda context: _activation(context, "LeakyReLu", context.op.alpha),
-    activations.Prelu: lambda context: context.layer("Prelu", _of_one_rank(context)),
+    activations.Prelu: lambda context: context.layer("Prelu", _with_equal_ranks(context)),
     activations.Rsqrt: lambda context: _unary(context, "rsqrt"),
     activations.SquaredDifference: lambda context: _binary(context, "squared_difference"),
     normalization.L2Normalize: _l2_normalize,

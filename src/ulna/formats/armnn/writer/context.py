@@ -1,4 +1,4 @@
-"""A node on its way into a file, and the operator that stands for one of Arm NN's layers."""
+"""What the writer's translations are given, and the operator that they produce."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from ulna.formats.armnn.tensors import info_of
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.types import TensorType
 
-# Gives the same results from layers and simpler operators, or None if it has no way to.
+# A translation builds the node's results from layers and simpler operators, or returns None if it
+# cannot.
 Translation: TypeAlias = "Callable[[NodeContext], Value | Sequence[Value] | None]"
 
 
 class ArmnnLayer(Op):
-    """A layer of the file. `fields` are those of its table, but for its base."""
+    """A layer of the file, as an operator. `fields` are its table's fields, except `base`."""
 
     kind: str
     fields: Mapping[str, Any]
@@ -29,6 +30,8 @@ class ArmnnLayer(Op):
 
 @dataclass
 class NodeContext:
+    """A node that is being translated, with methods that make layers for it."""
+
     node: Node
 
     @property
@@ -52,14 +55,14 @@ class NodeContext:
         kind: str,
         operands: Sequence[Value],
         results: Sequence[TensorType],
-        held: Mapping[str, Any] | None = None,
+        embedded: Mapping[str, Any] | None = None,
         **descriptor: Any,
     ) -> Sequence[Value]:
-        """The results of a layer that holds the tables `held`, and whose descriptor is as given."""
+        """Make a layer, with the `embedded` tensors in its own table. Returns its results."""
         for type in (*(value.type for value in operands), *results):
             info_of(type)  # Raises if a file cannot hold such a tensor.
         table = schema.descriptor_of(kind)
-        fields = {**(held or {}), **({"descriptor": table(**descriptor)} if table else {})}
+        fields = {**(embedded or {}), **({"descriptor": table(**descriptor)} if table else {})}
         return ArmnnLayer(kind, fields, tuple(results)).apply(operands).outputs
 
     def layer(
@@ -67,9 +70,11 @@ class NodeContext:
         kind: str,
         operands: Sequence[Value] | None = None,
         result: TensorType | None = None,
-        held: Mapping[str, Any] | None = None,
+        embedded: Mapping[str, Any] | None = None,
         **descriptor: Any,
     ) -> Value:
         """A layer with one result. By default it has the node's operands and result."""
         operands = self.inputs if operands is None else operands
-        return self.layer_results(kind, operands, [result or self.result], held, **descriptor)[0]
+        return self.layer_results(kind, operands, [result or self.result], embedded, **descriptor)[
+            0
+        ]

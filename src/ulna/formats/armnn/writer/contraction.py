@@ -25,19 +25,26 @@ from ulna.ops.rearrange import split
 
 
 def _is_expressible(context: NodeContext, channel_axis: int | None) -> bool:
-    """All floats; or bytes in and out, with a bias in steps of the accumulator."""
+    """Whether Arm NN supports the node's types.
+
+    They must be all floats, or 8-bit integers with an int32 bias that has the accumulator's scale.
+    """
     x, weights, *bias = context.inputs
     if not context.node.is_quantized:
         return is_float(x.dtype)
-    given, held, result = x.quantization, weights.quantization, context.result.quantization
-    if not (given and held and result) or given.axis is not None or result.axis is not None:
+    input_q, weights_q, result = x.quantization, weights.quantization, context.result.quantization
+    if (
+        not (input_q and weights_q and result)
+        or input_q.axis is not None
+        or result.axis is not None
+    ):
         return False
-    if given.dtype != result.dtype or max(given.dtype.itemsize, held.dtype.itemsize) > 1:
+    if input_q.dtype != result.dtype or max(input_q.dtype.itemsize, weights_q.dtype.itemsize) > 1:
         return False
-    symmetric = held.dtype == INT8 and not np.any(held.zero_point)
-    if held.axis is not None and not (held.axis == channel_axis and symmetric):
+    symmetric = weights_q.dtype == INT8 and not np.any(weights_q.zero_point)
+    if weights_q.axis is not None and not (weights_q.axis == channel_axis and symmetric):
         return False
-    steps = np.multiply(held.scale, given.scale)
+    steps = np.multiply(weights_q.scale, input_q.scale)
     return all(
         q
         and (q.dtype, np.shape(q.scale)) == (INT32, steps.shape)
@@ -133,7 +140,7 @@ def _lstm_parameters(context: NodeContext) -> dict[str, Value] | None:
             if gate.recurrence.rank != 2:
                 return None
             zeros = constant(np.zeros(int(gate.weights.shape[0]), gate.weights.dtype))
-            # Arm NN reads the input gate's peephole from a file, even if it is not enabled.
+            # Arm NN reads the input gate's peephole from a file even if peepholes are not enabled.
             peephole = gate.peephole or (zeros if ours == "input" else None)
             filled = gate._replace(bias=gate.bias or zeros, peephole=peephole)
             tensors.update(zip(gate_fields(theirs), filled, strict=True))
@@ -148,7 +155,9 @@ def _lstm(context: NodeContext) -> Sequence[Value] | None:
     one_activation = op.cell_activation == op.candidate_activation and op.cell_activation in numbers
     if not (tensors and usual and one_activation) or context.node.is_quantized:
         return None
-    held = {"parameters": schema.LstmParameters(**{n: tensor_of(v) for n, v in tensors.items()})}
+    embedded = {
+        "parameters": schema.LstmParameters(**{n: tensor_of(v) for n, v in tensors.items()})
+    }
     coupled = "input_to_input_weights" not in tensors
     fields = {
         "activation_func": numbers[op.cell_activation],
@@ -163,7 +172,7 @@ def _lstm(context: NodeContext) -> Sequence[Value] | None:
     types, outputs = [scratch, hidden.type, cell.type, hidden.type], []
     for step in range(int(x.shape[0])):
         operands = [x[step], hidden, cell]
-        _, hidden, cell, output = context.layer_results("Lstm", operands, types, held, **fields)
+        _, hidden, cell, output = context.layer_results("Lstm", operands, types, embedded, **fields)
         outputs.append(output[None])
     return concat(outputs, 0), hidden, cell
 

@@ -65,14 +65,14 @@ def _pool(context: NodeContext) -> Value | None:
 
 
 def _samples(op: Resize, shape: Shape) -> Array:
-    """Where each row and column of the result is read from."""
-    place = op.nearest if op.method == "nearest" else op.coordinates
-    places = (place(n, shape[axis]) for n, axis in enumerate(op.axes))
-    return np.concatenate([known_numbers(each, "a position") for each in places])
+    """The input coordinate of each row and each column of the result."""
+    locate = op.nearest if op.method == "nearest" else op.coordinates
+    positions = (locate(n, shape[axis]) for n, axis in enumerate(op.axes))
+    return np.concatenate([known_numbers(each, "a position") for each in positions])
 
 
 def _resize(context: NodeContext) -> Value | None:
-    """By whichever of Arm NN's three conventions samples the same places."""
+    """Use whichever of Arm NN's three coordinate conventions samples the same positions."""
     op, x = context.op, context.x
     layout = {(1, 2): "NHWC", (2, 3): "NCHW"}.get(op.axes)
     plain = op.method != "cubic" and not op.antialias and op.convention != "tf_crop_and_resize"
@@ -94,7 +94,7 @@ def _resize(context: NodeContext) -> Value | None:
 
 
 def _channel_order(x: Value, groups: int) -> Value:
-    """The channels, read as `[groups, size]`, in the order `[size, groups]`."""
+    """Shuffle the channels from the order `[groups, size]` to `[size, groups]`."""
     return take(x, constant(np.arange(int(x.shape[3])).reshape(groups, -1).T.ravel()), 3)
 
 

@@ -1,7 +1,8 @@
-"""Rewrite a graph until each node is one of Arm NN's layers.
+"""Legalization: rewrite a graph until each node is one of Arm NN's layers.
 
-A node is translated if it can be. Otherwise a quantized one is computed in floats, which is what
-Arm NN's reference backend does too, and any other is decomposed; the parts are then tried in turn.
+Each node is translated directly if possible. If not, a quantized node is computed in floats, as Arm
+NN's reference backend does too, and any other node is decomposed. The resulting nodes are then
+legalized in turn.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _TRANSLATIONS: dict[type[Op], Translation] = {
     **images.TRANSLATIONS,
     **movement.TRANSLATIONS,
 }
-# These are translated however their operands are held.
+# These are translated whatever their operands' quantization.
 _CONVERSIONS = (Convert, Reinterpret, StandIn)
 
 
@@ -45,9 +46,11 @@ def translate(context: NodeContext) -> Value | Sequence[Value] | None:
 
 
 def legalize(graph: Graph, translation: Translation = translate) -> Graph:
-    """`graph` as `ArmnnLayer` nodes; or one error that lists all that Arm NN cannot express."""
-    if vague := {n: list(v.shape) for n, v in graph.inputs.items() if not is_static(v.shape)}:
-        raise UnsupportedError(f"Arm NN's format needs fixed shapes; give input_shapes for {vague}")
+    """`graph` as `ArmnnLayer` nodes. One error lists everything that Arm NN cannot express."""
+    if dynamic := {n: list(v.shape) for n, v in graph.inputs.items() if not is_static(v.shape)}:
+        raise UnsupportedError(
+            f"Arm NN's format needs fixed shapes; give input_shapes for {dynamic}"
+        )
     legalizer = _Legalizer(translation)
     problems = legalizer.problems
     problems.update({f"the state {s.name!r}": "a network keeps none" for s in graph.states})
@@ -87,7 +90,7 @@ class _Legalizer:
         if isinstance(node.op, RawIntegers):
             return node.op.op(*node.inputs, quantization=node.output.quantization)
         reason = UnsupportedError(f"no layer computes this {node.op.name}")
-        if type(node.op) in _TRANSLATIONS and _is_held_alike(node):
+        if type(node.op) in _TRANSLATIONS and _has_compatible_types(node):
             try:
                 if (parts := self.translation(NodeContext(node))) is not None:
                     return parts
@@ -123,16 +126,16 @@ def _only_moves(node: Node) -> bool:
     return node.op.copies_elements and len({value.quantization for value in _reals(node)}) == 1
 
 
-def _is_held_alike(node: Node) -> bool:
-    """Whether a node's real numbers are all of one storage type, as Arm NN's layers need."""
+def _has_compatible_types(node: Node) -> bool:
+    """Whether the node's real-valued tensors are quantized compatibly, as Arm NN's layers need."""
     if not node.is_quantized or isinstance(node.op, (*_CONVERSIONS, *contraction.TRANSLATIONS)):
         return True
-    held = [value.quantization for value in _reals(node)]
-    if not all(q and q.axis is None and q.dtype.itemsize <= 2 for q in held):
+    quantizations = [value.quantization for value in _reals(node)]
+    if not all(q and q.axis is None and q.dtype.itemsize <= 2 for q in quantizations):
         return False
     if node.op.copies_elements and not isinstance(node.op, Clamp | Concat):
         return _only_moves(node)
-    return len({q.dtype for q in held if q}) == 1
+    return len({q.dtype for q in quantizations if q}) == 1
 
 
 def _in_floats(node: Node) -> list[Value]:

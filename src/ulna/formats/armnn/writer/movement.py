@@ -67,8 +67,12 @@ def _split(context: NodeContext) -> Sequence[Value]:
 
 
 def _pad(context: NodeContext) -> Value:
-    held, pads = context.result.quantization, static(itertools.chain(*context.op.pads))
-    value = quantize_number(context.op.value, held, "reference") if held else context.op.value
+    quantization, pads = context.result.quantization, static(itertools.chain(*context.op.pads))
+    value = (
+        quantize_number(context.op.value, quantization, "reference")
+        if quantization
+        else context.op.value
+    )
     return context.layer("Pad", pad_list=pads, pad_value=value)
 
 
@@ -96,7 +100,7 @@ def _windows(context: NodeContext) -> Value:
 
 
 def _indices(context: NodeContext, indices: Sequence[Value]) -> list[Value]:
-    """As int32, and counted from the front where they are constants."""
+    """The indices as int32. Negative ones are made non-negative, if they are constants."""
     return [
         cast(index, INT32) if index.data is None else constant(index.data % int(size), INT32)
         for index, size in zip(indices, context.x.shape[context.op.axis :], strict=False)
@@ -104,14 +108,14 @@ def _indices(context: NodeContext, indices: Sequence[Value]) -> list[Value]:
 
 
 def _coordinates(context: NodeContext, indices: Sequence[Value]) -> Value:
-    """A matrix with a row for each place."""
+    """The indices as a matrix with one row of coordinates for each position."""
     shape = broadcast_shapes(*(index.shape for index in indices))
     columns = [reshape(broadcast_to(index, shape), [-1]) for index in _indices(context, indices)]
     return rearrange.stack(columns, 1)
 
 
 def _gather(context: NodeContext) -> Value | None:
-    """Whole rows of a matrix, which every release can gather."""
+    """Express it as a gather of whole rows of a matrix, which every release supports."""
     (x, *indices), axis, result = context.inputs, context.op.axis, context.result
     if len(indices) > 1:
         return _gather_nd(context) if axis == 0 else None
@@ -125,19 +129,19 @@ def _gather(context: NodeContext) -> Value | None:
 
 def _gather_nd(context: NodeContext) -> Value:
     x, *indices = context.inputs
-    places = _coordinates(context, indices)
-    rows = context.result.with_shape((places.shape[0], *x.shape[len(indices) :]))
-    return reshape(context.layer("GatherNd", [x, places], rows), context.result.shape)
+    coordinates = _coordinates(context, indices)
+    rows = context.result.with_shape((coordinates.shape[0], *x.shape[len(indices) :]))
+    return reshape(context.layer("GatherNd", [x, coordinates], rows), context.result.shape)
 
 
 def _scatter(context: NodeContext) -> Value | None:
     op, (x, updates, *indices) = context.op, context.inputs
     if op.axis or op.combine == "mul":
         return None
-    places = _coordinates(context, indices)
-    rows = reshape(updates, (places.shape[0], *x.shape[len(indices) :]))
+    coordinates = _coordinates(context, indices)
+    rows = reshape(updates, (coordinates.shape[0], *x.shape[len(indices) :]))
     function = "Update" if op.combine == "set" else op.combine.title()
-    return context.layer("ScatterNd", [x, places, rows], function=function)
+    return context.layer("ScatterNd", [x, coordinates, rows], function=function)
 
 
 def _stack(context: NodeContext) -> Value | None:

@@ -1,7 +1,7 @@
-"""The forms of `rounding="nearest"`, which are shaped for speed.
+"""The lowerings for `rounding="nearest"`, which are designed for speed.
 
-Sums are of integers. All else is float32 addition, multiplication, division and square root, which
-every machine rounds alike, and then one `Rescale`.
+They sum only integers, and end in one `Rescale`. All their other steps are float32 additions,
+multiplications, divisions and square roots, which give the same bits on every machine.
 """
 
 from ulna.passes.quantization.nearest import (

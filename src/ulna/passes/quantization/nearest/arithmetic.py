@@ -1,4 +1,4 @@
-"""Arithmetic on two tensors, and resampling: float32 on the centred integers."""
+"""Binary arithmetic and resizing, computed in float32 on the centred integers."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def _in_steps_of_second(a: StoredTensor, b: StoredTensor) -> tuple[Value, Value]
 
 
 def _sum(site: Site[Binary], a: StoredTensor, b: StoredTensor) -> Value:
-    """Bytes are summed in 21-bit fixed point, with ties up, which gives XNNPACK's very bits.
+    """Add or subtract. 8-bit operands use 21-bit fixed point with ties up, bit-exact with XNNPACK.
 
-    A deep network turns a rare step of difference into a visibly different result.
+    Matching it matters because a deep network amplifies rare one-step differences until they show.
     """
     target = site.target
     factors = float32_product([a.scale, b.scale], over=target.scale)

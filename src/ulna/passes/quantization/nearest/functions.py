@@ -1,4 +1,4 @@
-"""Functions of one narrow tensor: a table, or a little arithmetic that gives the same table."""
+"""Unary functions on 8 or 16 bits: a lookup table, or arithmetic that gives the same results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ulna.passes.quantization.tables import (
 
 
 def _with_arithmetic(op: Op, x: StoredTensor, target: Quantization) -> Value | None:
-    """`op` in a few exactly rounded operations, which vector units do faster than a lookup."""
+    """`op` as a few correctly rounded operations, which SIMD units do faster than a lookup."""
     steps, factor = x.centred(), x.scale / target.scale
     match op:
         case HardSwish():
@@ -37,12 +37,13 @@ def _with_arithmetic(op: Op, x: StoredTensor, target: Quantization) -> Value | N
 
 
 def function(site: Site[Op]) -> Lowered:
-    """The function in float64 at every input, rounded to the nearest step."""
+    """Evaluate the function in float64 for every possible input, and round to the nearest step."""
     if not fits_lookup_table(site):
         return None
     op, (x,), target = site.op, site.operands, site.target
     inputs, direct = every_value(x.value.dtype), _with_arithmetic(op, x, target)
-    # Among 65,536 entries some always lie too near a tie, so there the arithmetic is the rule.
+    # Among 65,536 inputs, some are always so near a tie that the two methods disagree. So for 16
+    # bits the arithmetic defines the result.
     if direct and x.value.dtype.itemsize == 2:
         return direct
     exact = evaluate_function(op, (inputs.astype(FLOAT64) - x.zero) * x.scale)

@@ -1,4 +1,4 @@
-"""Softmax and its kin: a table of powers, or squares, and an integer sum."""
+"""Softmax, log-softmax and normalizations. Each sums exponentials or squares as integers."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def softmax(site: Site[Softmax | LogSoftmax]) -> Lowered:
     one, step = 2**20 if target.dtype.itemsize == 1 else 2**30, site.op.beta * x.scale
     table = np.rint(one * np.exp(-step * np.arange(dtype_span(x.value.dtype) + 1)))
     distance = distance_from_max(x.value, axis)
-    powers = look_up(distance, table.astype(INT32))
-    total = Reduce("add", (axis,))(cast(powers, sum_dtype(one, x.value.shape[axis])))
+    exponentials = look_up(distance, table.astype(INT32))
+    total = Reduce("add", (axis,))(cast(exponentials, sum_dtype(one, x.value.shape[axis])))
     if isinstance(site.op, Softmax):
-        return rescale(powers, 1 / target.scale / cast(total, FLOAT32), target)
-    fall = cast(distance, FLOAT32) * step + logarithm(cast(total, FLOAT32) * (1 / one))
-    return rescale(fall, -1 / target.scale, target)
+        return rescale(exponentials, 1 / target.scale / cast(total, FLOAT32), target)
+    negative_log = cast(distance, FLOAT32) * step + logarithm(cast(total, FLOAT32) * (1 / one))
+    return rescale(negative_log, -1 / target.scale, target)
 
 
 def sum_of_squares(centred: Value, axes: tuple[int, ...], largest: int) -> Value:
@@ -46,9 +46,11 @@ def l2_normalize(site: Site[L2Normalize]) -> Lowered:
     return rescale(x.centred(), 1 / site.target.scale / length, site.target)
 
 
-def standardized(whole: Value) -> Value:
-    """The rows of a matrix of int16, with a mean of zero and a variance of one."""
+def layer_norm_int16(whole: Value) -> Value:
+    """Normalize each row of an int16 matrix to mean 0 and variance 1, with exact integer sums."""
     wide, count = cast(whole, INT64), whole.shape[1]
     total = Reduce("add", (1,))(wide)
-    spread = Reduce("add", (1,))(wide * wide) * count - total * total
-    return cast(wide * count - total, FLOAT32) / unary("sqrt", cast(maximum(spread, 1), FLOAT32))
+    scaled_variance = Reduce("add", (1,))(wide * wide) * count - total * total
+    return cast(wide * count - total, FLOAT32) / unary(
+        "sqrt", cast(maximum(scaled_variance, 1), FLOAT32)
+    )

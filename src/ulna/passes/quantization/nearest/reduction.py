@@ -17,7 +17,7 @@ from ulna.passes.quantization.scaling import dtype_span, rescale, sum_dtype
 from ulna.passes.quantization.site import Lowered, Site
 
 
-def total(site: Site[Reduce]) -> Lowered:
+def reduce_sum(site: Site[Reduce]) -> Lowered:
     if not site.is_8_or_16_bit or site.op.function != "add":
         return None
     (x,) = site.operands
@@ -43,17 +43,17 @@ def pool(site: Site[Pool]) -> Lowered:
     return rescale(dataclasses.replace(op, function="add")(terms), factor, site.target)
 
 
-def factors_first(x: Value, axes: tuple[int, ...]) -> Value:
-    """`x` with `axes` made into one, in front."""
+def reduced_axes_first(x: Value, axes: tuple[int, ...]) -> Value:
+    """Merge `axes` into one axis, and move it to the front."""
     others = [axis for axis in range(x.rank) if axis not in axes]
     shape = (product(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others))
     return reshape(transpose(x, (*axes, *others)), shape)
 
 
-def running_product(site: Site[Reduce]) -> Lowered:
-    """The factors are taken in order, since another order would round another way."""
+def reduce_product(site: Site[Reduce]) -> Lowered:
+    """Multiply sequentially, since another order would round differently."""
     if not site.is_8_or_16_bit or site.op.function != "mul":
         return None
-    factors = factors_first(to_real(site.operands[0]), site.op.axes)
+    factors = reduced_axes_first(to_real(site.operands[0]), site.op.axes)
     (result,) = scan(lambda a, b: [a * b], [full(factors.shape[1:], 1, FLOAT32)], [factors])
     return reshape(to_stored(result, site.target, "nearest"), site.results[0].shape)

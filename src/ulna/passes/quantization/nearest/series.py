@@ -1,4 +1,4 @@
-"""Transcendental functions from operations that every machine rounds alike."""
+"""Approximations of transcendental functions that give the same bits on every machine."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ class RationalTanh(Op):
     def decompose(self, x: Value) -> Value:
         x = Clamp(-4.97, 4.97)(x)
         square = x * x
-        above = ((square + 378) * square + 17325) * square + 135135
-        below = ((square * 28 + 3150) * square + 62370) * square + 135135
-        return x * above / below
+        numerator = ((square + 378) * square + 17325) * square + 135135
+        denominator = ((square * 28 + 3150) * square + 62370) * square + 135135
+        return x * numerator / denominator
 
 
 class RationalSigmoid(Op):
@@ -26,7 +26,10 @@ class RationalSigmoid(Op):
 
 
 def logarithm(x: Value) -> Value:
-    """Of a positive float32, within 0.00001: its exponent, and a series in its mantissa."""
+    """The natural logarithm of a positive float32, within 0.00001.
+
+    It adds the exponent times log(2) to a series in the mantissa.
+    """
     bits = Bitcast(INT32)(x)
     mantissa = Bitcast(FLOAT32)((bits & 0x7FFFFF) | (127 << 23))
     ratio = (mantissa - 1) / (mantissa + 1)

@@ -1,7 +1,7 @@
-"""The forms of `rounding="reference"`, which give the bits of LiteRT's reference kernels.
+"""The lowerings for `rounding="reference"`, which are bit-exact with LiteRT's reference kernels.
 
-They follow LiteRT in where it rounds, and in whether it works a factor out in float32 or float64.
-What LiteRT has no kernel for is left to the nearest forms.
+They round where LiteRT does, and compute each scale factor in float32 or float64 as it does. A case
+for which LiteRT has no kernel falls through to the lowerings of nearest rounding.
 """
 
 from ulna.passes.quantization.reference import (

@@ -1,4 +1,4 @@
-"""Arithmetic on two tensors, and the piecewise linear functions."""
+"""Binary arithmetic, comparisons, concatenation and piecewise linear activations."""
 
 from __future__ import annotations
 
@@ -32,17 +32,21 @@ from ulna.passes.quantization.site import Lowered, Site, StoredTensor, is_8_or_1
 
 
 def _scaled(a: Value, *factors: float, target: Quantization) -> Value:
-    """`a` times `factors`, in the double scheme. If it is a `Recenter`, it has at most 17 bits."""
+    """Requantize `a` times `factors` to `target`, with double rounding.
+
+    The scheme's left shift cannot overflow for the result of a `Recenter`, which has at most 17
+    bits, unless the factor is huge. Other values are clamped first if the factor is at least 1.
+    """
     factor = math.prod(factors) / target.scale
     if factor >= 2**14 or (factor >= 1 and not a.made_by(Recenter)):
-        # The result has saturated well before the scheme's left shift would overflow.
+        # The clamp changes no result, which saturates well before the left shift would overflow.
         limit = int(double_scheme_limit(factor)) // 2
         a = Clamp(-limit, limit)(a)
     return rescale(a, factor, target, "double")
 
 
 def _on_one_scale(a: StoredTensor, b: StoredTensor, headroom: int) -> tuple[Value, Value, float]:
-    """Both tensors in units of one step, and that step."""
+    """Shift both tensors left by `headroom` and give them one scale. Returns that scale too."""
     twice = 2 * max(a.scale, b.scale)
     first, second = (
         rescale(x.centred(INT32) << headroom, x.scale / twice, ACCUMULATOR, "double")
@@ -94,7 +98,7 @@ def squared_difference(site: Site[SquaredDifference]) -> Lowered:
 
 
 def raw_integers(site: Site[RawIntegers]) -> Lowered:
-    """Each operand of a sum is shifted to the result's scale. Others are taken as they are."""
+    """For a sum, shift each operand to the result's scale. Otherwise ignore the scales."""
     op = site.op.op
     if not (isinstance(op, Binary) and op.function in ("add", "sub")):
         return op(*(x.value for x in site.operands))
@@ -104,7 +108,10 @@ def raw_integers(site: Site[RawIntegers]) -> Lowered:
 
 
 def comparison(site: Site[Compare]) -> Lowered:
-    """The real numbers are compared in steps of 1/256. LiteRT has no scaled order on int16."""
+    """Compare the real values in units of 1/256.
+
+    LiteRT's less-than and greater-than do not rescale int16, so this declines those.
+    """
     if site.op.function.startswith("less") and site.operands[0].value.dtype.itemsize > 1:
         return None
     if not all(is_8_or_16_bit(x.quantization) and x.scale < 1 for x in site.operands):
@@ -121,8 +128,8 @@ def prelu(site: Site[Prelu]) -> Lowered:
     if math.prod(largest_centred(t.value.dtype, t.zero) for t in (x, alpha)) >= 2**31:
         return None
     steps = x.centred(INT32)
-    below = _scaled(steps * alpha.centred(INT32), x.scale, alpha.scale, target=target)
-    return where(steps < 0, below, _scaled(steps, x.scale, target=target))
+    negative_part = _scaled(steps * alpha.centred(INT32), x.scale, alpha.scale, target=target)
+    return where(steps < 0, negative_part, _scaled(steps, x.scale, target=target))
 
 
 def leaky_relu(site: Site[LeakyRelu]) -> Lowered:
@@ -131,11 +138,11 @@ def leaky_relu(site: Site[LeakyRelu]) -> Lowered:
     (x,), alpha, target = site.operands, site.op.alpha, site.target
     steps = x.centred(INT32)
     size = rescale(steps, x.scale * abs(alpha) / target.scale, ACCUMULATOR, "double")
-    below = saturate((-size if alpha < 0 else size) + target.zero_point, target.dtype)
-    return where(steps < 0, below, _scaled(steps, x.scale, target=target))
+    negative_part = saturate((-size if alpha < 0 else size) + target.zero_point, target.dtype)
+    return where(steps < 0, negative_part, _scaled(steps, x.scale, target=target))
 
 
-def magnitude(site: Site[Unary]) -> Lowered:
+def absolute(site: Site[Unary]) -> Lowered:
     if not site.is_8_or_16_bit or site.op.function != "abs":
         return None
     (x,) = site.operands
@@ -151,13 +158,15 @@ def relu(site: Site[Clamp]) -> Lowered:
 
 
 def concatenation(site: Site[Concat]) -> Lowered:
-    """Unsigned bytes are requantized in float32."""
+    """LiteRT requantizes the parts of a uint8 concatenation in float32."""
     if not site.is_8_or_16_bit or any(x.value.dtype != UINT8 for x in site.operands):
         return None
 
-    def held(x: StoredTensor) -> Value:
+    def requantized(x: StoredTensor) -> Value:
         factor = np.float32(x.scale) * (1 / np.float32(site.target.scale))
         steps = cast(x.value, FLOAT32) * factor + -x.zero * factor
         return rescale(steps, 1, site.target, "float64")
 
-    return site.op(*(x.value if x.quantization == site.target else held(x) for x in site.operands))
+    return site.op(
+        *(x.value if x.quantization == site.target else requantized(x) for x in site.operands)
+    )

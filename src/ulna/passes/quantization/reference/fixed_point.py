@@ -1,7 +1,7 @@
-"""gemmlowp's fixed-point functions, on int32 tensors that hold numbers of 16 or 32 bits.
+"""gemmlowp's fixed-point functions, on int32 tensors that hold 16 or 32-bit numbers.
 
-A number with `n` integer bits has a sign, `n` bits before the point, and the rest after it. A
-product has the integer bits of both its factors.
+A number with `n` integer bits has a sign bit, `n` bits before the binary point, and the rest after
+it. The integer bits of a product are the sum of those of its factors.
 """
 
 from __future__ import annotations
@@ -35,9 +35,12 @@ def leading_zeros(x: Value) -> Value:
 
 @dataclass(frozen=True)
 class FixedPoint:
+    """Arithmetic on fixed-point numbers that are `bits` wide."""
+
     bits: int
 
     def number(self, real: float, integer_bits: int = 0) -> int:
+        """The constant `real` as a fixed-point number with `integer_bits`."""
         fine, cut = round(math.ldexp(abs(real), 31 - integer_bits)), 32 - self.bits
         magnitude = min((fine + (1 << cut >> 1)) >> cut, (1 << self.bits - 1) - 1)
         return magnitude if real >= 0 else -magnitude
@@ -48,6 +51,7 @@ class FixedPoint:
         return op(a, as_value(multiplier, INT32), as_value(exponent, INT32))
 
     def multiply(self, a: Value, b: Operand) -> Value:
+        """The saturating, rounding, doubling high multiply."""
         return self._scaled(a, b, 32 - self.bits)
 
     def shift_left(self, x: Value, count: Value | int) -> Value:
@@ -55,7 +59,11 @@ class FixedPoint:
         return self._scaled(x, 2**30, count + 1)
 
     def exp(self, x: Value, integer_bits: int) -> Value:
-        """Of `x <= 0`, with no integer bits: a series within a quarter, times the other bits'."""
+        """`exp(x)` for `x <= 0`. The result has no integer bits.
+
+        A series covers the part of `x` within -1/4..0, and each higher bit multiplies in a
+        constant.
+        """
         fraction_bits = self.bits - 1 - integer_bits
         quarter = 1 << fraction_bits - 2
         rest = (x & quarter - 1) - quarter
@@ -76,7 +84,7 @@ class FixedPoint:
         return minimum(self.multiply(series, base), self.number(1) - base) + base
 
     def _two_over_one_plus(self, x: Value) -> Value:
-        """With two integer bits, for `x` in 0..1, by three steps of Newton's method."""
+        """`2 / (1 + x)` for `x` in 0..1, with two integer bits, by three Newton-Raphson steps."""
         half = (x >> 1) + self.number(0.5)
         guess = self.multiply(half, self.number(-32 / 17, 2)) + self.number(48 / 17, 2)
         for _ in range(3):
@@ -101,13 +109,13 @@ Q15, Q31 = FixedPoint(16), FixedPoint(32)
 
 
 def reciprocal(x: Value) -> tuple[Value, Value]:
-    """`M` and `e` of `1 / x = M * 2^(e-31)`, for a positive integer."""
+    """`M` and `e` such that `1 / x = M * 2^(e-31)`, for a positive integer `x`."""
     zeros = leading_zeros(x)
     return Q31.one_over_one_plus((x << zeros) & 2**31 - 1), zeros - 31
 
 
-def inverse_root(x: Value) -> tuple[Value, Value]:
-    """`M` and `e` of `1 / sqrt(x) = M * 2^(e-31)`, for an integer. Below 1 it counts as 1."""
+def inverse_sqrt(x: Value) -> tuple[Value, Value]:
+    """`M` and `e` such that `1 / sqrt(x) = M * 2^(e-31)`. An integer `x` below 1 counts as 1."""
     pairs = ((leading_zeros(x) - 1) >> 1) - 1
     normal = where(pairs < 0, x >> 2, x << pairs * 2)
     half, guess = shift_right(normal >> 1, 1), constant(Q31.number(1, 3), INT32)
@@ -120,7 +128,7 @@ def inverse_root(x: Value) -> tuple[Value, Value]:
 
 
 def logarithm(x: Value) -> Value:
-    """Of `x >= 1` with 12 integer bits. The result has 5, and is worked out with 6."""
+    """`log(x)` for `x >= 1` with 12 integer bits. The result has 5, and intermediates have 6."""
     multiply, number = Q31.multiply, Q31.number
     root, fourth_root = number(math.sqrt(0.5)), 2**0.25
     # Two ways to write x as a power of two times a mantissa; the smaller mantissa is taken.
@@ -132,12 +140,12 @@ def logarithm(x: Value) -> Value:
     centre = number(1 / fourth_root)
     mean, gap = (mantissa >> 1) + (centre + 1) // 2, (mantissa - centre) * 2
     square = multiply(gap, gap)
-    above = multiply(gap, mantissa) + multiply(
+    numerator = multiply(gap, mantissa) + multiply(
         multiply(gap, square), number(11 / 240 * fourth_root)
     )
     series = (
         gap + multiply(square, number(fourth_root / 20)) + number(2 / fourth_root - fourth_root)
     )
-    below = multiply(mean, series) + multiply(gap, number(fourth_root / 4))
-    fraction = multiply(shift_right(above, 6), Q31.one_over_one_plus(below))
+    denominator = multiply(mean, series) + multiply(gap, number(fourth_root / 4))
+    fraction = multiply(shift_right(numerator, 6), Q31.one_over_one_plus(denominator))
     return Q31.shift_left(multiply(power, number(math.log(2))) + fraction, 1)

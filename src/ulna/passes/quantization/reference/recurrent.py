@@ -1,4 +1,7 @@
-"""The integer LSTMs. Gates' sums are int16 with 3 integer bits, and open gates have none."""
+"""LiteRT's integer LSTMs.
+
+A gate's sum is int16 with 3 integer bits (Q3.12), and its activation has none (Q0.15).
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,9 @@ from ulna.ops.movement import full
 from ulna.ops.rearrange import split
 from ulna.ops.recurrent import SIGMOID, TANH, Gate, Lstm, concat_gates
 from ulna.ops.reduction import Reduce
-from ulna.passes.quantization.contraction import accumulate, largest_total
-from ulna.passes.quantization.recurrent import DENSE, is_integer_lstm, joined_weights
-from ulna.passes.quantization.reference.fixed_point import Q15, inverse_root, scale_by, shift_right
+from ulna.passes.quantization.contraction import accumulate, accumulator_bound
+from ulna.passes.quantization.recurrent import DENSE, concat_weights, is_integer_lstm
+from ulna.passes.quantization.reference.fixed_point import Q15, inverse_sqrt, scale_by, shift_right
 from ulna.passes.quantization.scaling import (
     ACCUMULATOR,
     dtype_span,
@@ -51,21 +54,21 @@ def _normalized(total: Value, norm: StoredTensor, bias: StoredTensor | None) -> 
     mean = Reduce("add", (1,))(wide) * 1024 / count
     variance = (Reduce("add", (1,))(wide * wide) * (2**20 // count) - mean * mean) / 2**20
     guarded = where(variance < 1, max(1, int(float32_product(10000, norm.scale))), variance)
-    standard = scale_by(
-        total * 1024 - cast(mean, INT32), *inverse_root(cast(guarded, INT32)), ACCUMULATOR
+    normalized = scale_by(
+        total * 1024 - cast(mean, INT32), *inverse_sqrt(cast(guarded, INT32)), ACCUMULATOR
     )
     # No element is more than sqrt(count) deviations from the mean; 2048 allows for rounding.
     largest = 2048 * math.sqrt(count) * dtype_span(norm.value.dtype) / 2
     dtype = (
         INT32 if largest + (largest_elements(bias.value).max() if bias else 0) < 2**31 else INT64
     )
-    weighed = cast(standard, dtype) * norm.centred(dtype)
-    weighed = weighed + cast(bias.value, dtype) if bias else weighed
-    return _saturated(rescale(shift_right(weighed, 10), norm.scale * 2**12, ACCUMULATOR, "double"))
+    weighted = cast(normalized, dtype) * norm.centred(dtype)
+    weighted = weighted + cast(bias.value, dtype) if bias else weighted
+    return _saturated(rescale(shift_right(weighted, 10), norm.scale * 2**12, ACCUMULATOR, "double"))
 
 
-class _Layer:
-    """An LSTM whose matrices are joined."""
+class _IntegerLstm:
+    """The base of the two LSTM kernels. The gates' matrices are concatenated."""
 
     def __init__(self, site: Site[Lstm], weights: StoredTensor, recurrence: StoredTensor) -> None:
         self.op, (self.x, self.hidden, self.cell, *rest) = site.op, site.operands
@@ -75,48 +78,52 @@ class _Layer:
         zeros = full([self.cell.value.shape[1]], 0, INT32)
         biases = [g.bias.value if g.bias and not g.norm else zeros for g in self.gates.values()]
         self.bias = concat_gates(biases)
-        self.largest_given = largest_total(DENSE, self.x, weights, self.bias)
-        self.largest_fed_back = largest_total(DENSE, self.hidden, recurrence)
+        self.input_bound = accumulator_bound(DENSE, self.x, weights, self.bias)
+        self.recurrent_bound = accumulator_bound(DENSE, self.hidden, recurrence)
 
-    def given(self) -> Value:
-        """The input's products, and the biases that do not wait for normalization."""
+    def input_part(self) -> Value:
+        """The input's matrix product, plus the biases of the gates without layer normalization."""
         return accumulate(DENSE, self.x, self.weights, self.bias)
 
-    def fed_back(self, hidden: Value) -> Value:
+    def recurrent_part(self, hidden: Value) -> Value:
         return accumulate(DENSE, self.hidden._replace(value=hidden), self.recurrence)
 
     def by_gate(self, sums: Value) -> Mapping[str, Value]:
         return dict(zip(self.gates, split(sums, len(self.gates), 1), strict=True))
 
-    def step(self, given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+    def step(self, input_part: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
         raise NotImplementedError
 
     def results(self) -> tuple[Value, ...]:
         states, lengths = [self.hidden.value, self.cell.value], self.named.get("lengths")
         return self.op.over_time(
-            self.step, states, self.given(), lengths.value if lengths else None, self.hidden.zero
+            self.step,
+            states,
+            self.input_part(),
+            lengths.value if lengths else None,
+            self.hidden.zero,
         )
 
 
-class _Unsigned(_Layer):
-    """On uint8: both products have one scale, and share an accumulator."""
+class _Uint8Lstm(_IntegerLstm):
+    """The uint8 kernel: the input and recurrent products have one scale and one accumulator."""
 
-    def step(self, given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+    def step(self, input_part: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
         bias = self.gates["output"].bias
         unit = bias.scale if bias else self.x.scale * np.array(self.weights.scale)
-        largest = self.largest_given + self.largest_fed_back
+        largest = self.input_bound + self.recurrent_bound
         dtype = INT32 if largest < 2**31 else INT64
-        total = cast(self.fed_back(hidden), dtype) + cast(given, dtype)
+        total = cast(self.recurrent_part(hidden), dtype) + cast(input_part, dtype)
         sums = self.by_gate(rescale_sum(total, largest, unit * 4096, Quantization(INT16, 1)))
-        opened = {name: _activated(total, name == "candidate") for name, total in sums.items()}
-        admitted = shift_right(Q15.multiply(opened["input"], opened["candidate"]), 4)
-        state = _saturated(admitted + Q15.multiply(opened["forget"], cast(cell, INT32)))
-        shown = Q15.multiply(opened["output"], _activated(Q15.shift_left(state, 1), True))
-        return saturate(shift_right(shown, 8) + 128, UINT8), cast(state, INT16)
+        gate_values = {name: _activated(total, name == "candidate") for name, total in sums.items()}
+        update = shift_right(Q15.multiply(gate_values["input"], gate_values["candidate"]), 4)
+        state = _saturated(update + Q15.multiply(gate_values["forget"], cast(cell, INT32)))
+        output = Q15.multiply(gate_values["output"], _activated(Q15.shift_left(state, 1), True))
+        return saturate(shift_right(output, 8) + 128, UINT8), cast(state, INT16)
 
 
-class _Signed(_Layer):
-    """On int8: each product is scaled, and then added with saturation."""
+class _Int8Lstm(_IntegerLstm):
+    """The int8 kernel: the input and recurrent products are rescaled and added, saturating."""
 
     def _unit(self, name: str) -> float:
         return float((self.op.gate_quantization(name) if self.gates[name].norm else _SUMS).scale)
@@ -130,54 +137,62 @@ class _Signed(_Layer):
         # An int16 is added next, and that sum must not overflow either.
         return scaled if largest * factors.max() < 2**30 else Clamp(-(2**30), 2**30)(scaled)
 
-    def given(self) -> Value:
-        return _saturated(self._in_units(super().given(), self.largest_given, self.x, self.weights))
+    def input_part(self) -> Value:
+        return _saturated(
+            self._in_units(super().input_part(), self.input_bound, self.x, self.weights)
+        )
 
-    def _opened(self, name: str, total: Value, cell: Value) -> Value:
+    def _gate_value(self, name: str, total: Value, cell: Value) -> Value:
         gate: Gate[StoredTensor] = self.gates[name]
         if gate.peephole:
             factor = float32_product(
                 2.0 ** (self.cell_bits - 15), gate.peephole.scale, over=self._unit(name)
             )
-            seen = rescale(cell * gate.peephole.centred(INT32), factor, ACCUMULATOR, "double")
-            total = _saturated(total + seen)
+            peephole_term = rescale(
+                cell * gate.peephole.centred(INT32), factor, ACCUMULATOR, "double"
+            )
+            total = _saturated(total + peephole_term)
         if gate.norm:
             total = _normalized(total, gate.norm, gate.bias)
         return _activated(total, name == "candidate")
 
-    def step(self, given: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
-        fed_back = self._in_units(
-            self.fed_back(hidden), self.largest_fed_back, self.hidden, self.recurrence
+    def step(self, input_part: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+        recurrent_part = self._in_units(
+            self.recurrent_part(hidden), self.recurrent_bound, self.hidden, self.recurrence
         )
-        sums, state = self.by_gate(_saturated(fed_back + given)), cast(cell, INT32)
-        opened = {n: self._opened(n, total, state) for n, total in sums.items() if n != "output"}
-        admitted = (opened.get("input") or 32767 - opened["forget"]) * opened["candidate"]
-        state = shift_right(opened["forget"] * state, 15) + shift_right(
-            admitted, 15 + self.cell_bits
+        sums, state = self.by_gate(_saturated(recurrent_part + input_part)), cast(cell, INT32)
+        gate_values = {
+            n: self._gate_value(n, total, state) for n, total in sums.items() if n != "output"
+        }
+        update = (gate_values.get("input") or 32767 - gate_values["forget"]) * gate_values[
+            "candidate"
+        ]
+        state = shift_right(gate_values["forget"] * state, 15) + shift_right(
+            update, 15 + self.cell_bits
         )
         state = _clipped(_saturated(state), self.op.cell_clip, self.cell.scale)
-        shown = self._opened("output", sums["output"], state) * _activated(
+        output = self._gate_value("output", sums["output"], state) * _activated(
             state, True, self.cell_bits
         )
-        return self._projected(shown), cast(state, INT16)
+        return self._projected(output), cast(state, INT16)
 
-    def _projected(self, shown: Value) -> Value:
-        held = self.op.unprojected or self.hidden.quantization
-        assert held
+    def _projected(self, output: Value) -> Value:
+        quantization = self.op.unprojected or self.hidden.quantization
+        assert quantization
         projection, bias = self.named.get("projection"), self.named.get("projection_bias")
-        factor = float32_product(2.0**-30, over=held.scale)
+        factor = float32_product(2.0**-30, over=quantization.scale)
         if not projection:
-            return rescale(shown, factor, Quantization(INT8, 1, held.zero_point), "double")
+            return rescale(output, factor, Quantization(INT8, 1, quantization.zero_point), "double")
         # LiteRT stores this tensor under the negative of its zero point.
-        opposite = Quantization(INT16, held.scale, -held.zero_point)
+        opposite = Quantization(INT16, quantization.scale, -quantization.zero_point)
         inner = StoredTensor(
-            Clamp(*limits(INT8))(rescale(shown, factor, opposite, "double")), opposite
+            Clamp(*limits(INT8))(rescale(output, factor, opposite, "double")), opposite
         )
         product = DENSE, inner, projection, bias.value if bias else None
-        factor = float32_product(projection.scale, held.scale, over=self.hidden.scale)
+        factor = float32_product(projection.scale, quantization.scale, over=self.hidden.scale)
         result = rescale_sum(
             accumulate(*product),
-            largest_total(*product),
+            accumulator_bound(*product),
             factor,
             Quantization(INT8, 1, self.hidden.zero),
         )
@@ -185,7 +200,7 @@ class _Signed(_Layer):
 
 
 def _clipped(x: Value, clip: float, scale: float) -> Value:
-    """The stored integers within `clip`, which is cut to whole steps. No steps is no clip."""
+    """Clamp the integers `x` to `clip`, truncated to whole steps. Zero steps means no clipping."""
     greatest = 127 if x.dtype == INT8 else 32767
     limit = 0 if clip == math.inf else int(min(float(float32_product(clip, over=scale)), greatest))
     return Clamp(-limit, limit)(x) if limit else x
@@ -222,11 +237,11 @@ def lstm(site: Site[Lstm]) -> Lowered:
     if not _is_litert_lstm(site):
         return None
     gates = site.op.by_role(site.operands[3:])[0].values()
-    weights = joined_weights([gate.weights for gate in gates])
-    recurrence = joined_weights([gate.recurrence for gate in gates])
+    weights = concat_weights([gate.weights for gate in gates])
+    recurrence = concat_weights([gate.recurrence for gate in gates])
     if not (weights and recurrence):
         return None
     if site.operands[0].value.dtype == INT8:
-        return _Signed(site, weights, recurrence).results()
+        return _Int8Lstm(site, weights, recurrence).results()
     alike = weights.quantization == recurrence.quantization
-    return _Unsigned(site, weights, recurrence).results() if alike else None
+    return _Uint8Lstm(site, weights, recurrence).results() if alike else None

@@ -14,7 +14,7 @@ from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Mean, Reduce
-from ulna.passes.quantization.nearest.reduction import factors_first
+from ulna.passes.quantization.nearest.reduction import reduced_axes_first
 from ulna.passes.quantization.reference.fixed_point import leading_zeros
 from ulna.passes.quantization.scaling import (
     double_scheme_limit,
@@ -32,7 +32,7 @@ def _largest_sum(x: StoredTensor, count: Dim) -> float:
     return largest_centred(x.value.dtype, x.zero) * dims.bounds(count)[1]
 
 
-def total(site: Site[Reduce]) -> Lowered:
+def reduce_sum(site: Site[Reduce]) -> Lowered:
     if not site.is_8_or_16_bit or site.op.function != "add":
         return None
     (x,), target = site.operands, site.target
@@ -41,7 +41,7 @@ def total(site: Site[Reduce]) -> Lowered:
 
 
 def mean(site: Site[Mean]) -> Lowered:
-    """The count divides the multiplier, which is first shifted left to keep its precision."""
+    """As LiteRT: divide the multiplier by the count, shifted left first to keep precision."""
     if not site.is_8_or_16_bit:
         return None
     (x,), target = site.operands, site.target
@@ -59,12 +59,12 @@ def mean(site: Site[Mean]) -> Lowered:
     return with_float_fallback(limit, fixed, sums, factor, target)
 
 
-def running_product(site: Site[Reduce]) -> Lowered:
-    """Each factor is followed by an equal share of the scaling."""
+def reduce_product(site: Site[Reduce]) -> Lowered:
+    """As LiteRT: rescale after each multiplication, by an equal share of the whole scale."""
     if not site.is_8_or_16_bit or site.op.function != "mul":
         return None
     (x,), target = site.operands, site.target
-    factors = factors_first(x.centred(INT32), site.op.axes)
+    factors = reduced_axes_first(x.centred(INT32), site.op.axes)
     count = factors.shape[0]
     if not isinstance(count, int) or count == 0:
         return None
@@ -93,7 +93,7 @@ def average_pool(site: Site[Pool]) -> Lowered:
     if dtype_span(stored.dtype) * dims.bounds(product(op.window))[1] >= 2**28:
         sums, divisor = add(Recenter(INT64)(stored)), cast(counts, INT64)
         return cast((sums + unary("sign", sums) * (divisor >> 1)) / divisor, stored.dtype)
-    # The multiplier is a little more than the count's inverse, which tips only the ties.
+    # The multiplier is slightly above 1 / count, which changes only the ties, to away from zero.
     bits = 32 - leading_zeros(counts - 1)
     multiplier = (as_value(2**30 + 1, INT64) << cast(bits, INT64)) / cast(counts, INT64)
     sums = add(Recenter(INT32)(stored))

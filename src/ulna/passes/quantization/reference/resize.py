@@ -1,4 +1,4 @@
-"""Bilinear resizing: in float32 on unsigned bytes, and otherwise with 10 bits of fraction."""
+"""Bilinear resizing: in float32 for uint8, and otherwise in fixed point with 10 fractional bits."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def bilinear_in_floats(op: Resize, x: Value) -> Value:
     """The four weighted neighbours, added in LiteRT's order."""
     taps = []
     for n, axis in enumerate(op.axes):
-        place = op.coordinates(n, x.shape[axis])
-        lower, upper = (_within(unary(way, place), x.shape[axis]) for way in ("floor", "ceil"))
-        past = _along(place - cast(lower, FLOAT32), axis, x.rank)
-        taps.append([(lower, 1 - past), (upper, past)])
+        position = op.coordinates(n, x.shape[axis])
+        lower, upper = (_within(unary(way, position), x.shape[axis]) for way in ("floor", "ceil"))
+        fraction = _along(position - cast(lower, FLOAT32), axis, x.rank)
+        taps.append([(lower, 1 - fraction), (upper, fraction)])
     first, *others = (
         cast(take(take(x, column, op.axes[1]), row, op.axes[0]), FLOAT32) * down * across
         for column, across in taps[1]
@@ -39,21 +39,21 @@ def bilinear_in_floats(op: Resize, x: Value) -> Value:
 
 
 def fixed_point_grid(op: Resize, n: int, extent: Dim) -> tuple[Dim, Dim]:
-    """The step between the places at which an axis is read, and the first, in 1024ths."""
+    """The step between the input coordinates of `op.axes[n]`, and the first one, in 1024ths."""
     ends = int(op.convention == "align_corners")
     gaps = dims.maximum(op.sizes[n] - ends, 1)
     step = (1024 * (extent - ends) + gaps // 2) // gaps
     return step, step // 2 - 512 if op.convention == "half_pixel" else 0
 
 
-def _mixed(op: Resize, x: Value, n: int) -> Value:
-    """One axis resized, and 1024 times too large."""
+def _interpolate(op: Resize, x: Value, n: int) -> Value:
+    """Interpolate along `op.axes[n]`. The result is scaled by 1024."""
     axis, extent = op.axes[n], x.shape[op.axes[n]]
     step, first = fixed_point_grid(op, n, extent)
-    place = iota(op.sizes[n], INT32) * step + first
-    lower, upper = _within(place >> 10, extent), _within((place + 1023) >> 10, extent)
-    past = _along(cast(place - (lower << 10), x.dtype), axis, x.rank)
-    return take(x, lower, axis) * (1024 - past) + take(x, upper, axis) * past
+    position = iota(op.sizes[n], INT32) * step + first
+    lower, upper = _within(position >> 10, extent), _within((position + 1023) >> 10, extent)
+    fraction = _along(cast(position - (lower << 10), x.dtype), axis, x.rank)
+    return take(x, lower, axis) * (1024 - fraction) + take(x, upper, axis) * fraction
 
 
 def is_bilinear(op: Resize) -> bool:
@@ -70,4 +70,4 @@ def bilinear(site: Site[Resize]) -> Lowered:
     if x.value.dtype == UINT8:
         return cast(bilinear_in_floats(op, x.value) + 0.5, UINT8)
     wide = cast(x.value, INT32 if x.value.dtype.itemsize == 1 else INT64)
-    return cast(shift_right(_mixed(op, _mixed(op, wide, 1), 0), 20), x.value.dtype)
+    return cast(shift_right(_interpolate(op, _interpolate(op, wide, 1), 0), 20), x.value.dtype)

@@ -1,4 +1,7 @@
-"""Join a product with the decoding of its weights, before folding makes them all floats."""
+"""Fuse a matrix product with the dequantization of its block-quantized weights.
+
+This must run before constant folding, which would expand the weights to floats.
+"""
 
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses
@@ -11,11 +14,11 @@ from ulna.passes.rules import on
 
 
 @on(FullyConnected, MatMul)
-def keep_blocks(op: FullyConnected | MatMul, node: Node, uses: Uses) -> Replacement:
+def fuse_block_weights(op: FullyConnected | MatMul, node: Node, uses: Uses) -> Replacement:
     x, weights, *bias = node.inputs
     if node.is_quantized or x.dtype != FLOAT32 or weights.rank != 2:
         return None
-    decoded = _unrounded(weights).made_by(DecodeBlocks)
+    decoded = _before_float_casts(weights).made_by(DecodeBlocks)
     if not decoded or decoded[0].axis != isinstance(op, FullyConnected):
         return None
     blocks, stored = decoded
@@ -24,8 +27,8 @@ def keep_blocks(op: FullyConnected | MatMul, node: Node, uses: Uses) -> Replacem
     return BlockProduct(blocks.block)(x, *stored, *bias)
 
 
-def _unrounded(weights: Value) -> Value:
-    """A model in 16-bit floats computes in float32, so its weights need not pass through them."""
+def _before_float_casts(weights: Value) -> Value:
+    """Skip casts of the weights to 16-bit floats, since such a model computes in float32 anyway."""
     while (converted := weights.made_by(Cast)) and is_float(weights.dtype):
         (weights,) = converted[1]
     return weights

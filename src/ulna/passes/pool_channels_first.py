@@ -1,4 +1,4 @@
-"""A pool between two transposes, with no convolution to share them, stays channels-first."""
+"""Run a pool channels-first if it is left between two transposes that no convolution needs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,11 +10,11 @@ from ulna.ops.pooling import Pool
 from ulna.passes.rules import Rewrite, match_producer, on
 
 
-def pooling_in_place(keeps: Callable[[Node], bool]) -> Rewrite:
-    """A backend that `keeps` the pool whole gets it as it is."""
+def channels_first_pooling(keeps: Callable[[Node], bool]) -> Rewrite:
+    """Make the rewrite. It skips a pool that a backend runs whole, as `keeps` says."""
 
     @on(Transpose)
-    def pool_in_place(op: Transpose, node: Node, uses: Uses) -> Replacement:
+    def pool_channels_first(op: Transpose, node: Node, uses: Uses) -> Replacement:
         (pooled,) = node.inputs
         made, rank = pooled.node, pooled.rank
         if not made or not isinstance(made.op, Pool) or not uses.once(pooled) or keeps(made):
@@ -23,9 +23,9 @@ def pooling_in_place(keeps: Callable[[Node], bool]) -> Rewrite:
         to_last, to_first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
         if not before or (before[0].order, op.order) != (to_last, to_first):
             return None
-        # The channels become a first axis, whose window is one element.
+        # Treat the channels as an extra spatial axis, on which the window has size 1.
         pool = replace(pool, window=(1, *pool.window), pads=((0, 0), *pool.pads))
         pool = replace(pool, strides=(1, *pool.strides), dilations=(1, *pool.dilations))
         return reshape(pool(before[1][..., None]), node.output.shape)
 
-    return pool_in_place
+    return pool_channels_first

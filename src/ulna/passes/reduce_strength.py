@@ -1,4 +1,4 @@
-"""Powers and divisions by constants become multiplications. Floats only, before lowering."""
+"""Strength reduction: float powers and divisions by constants become multiplications."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def power_as_product(op: Binary, node: Node, uses: Uses) -> Replacement:
 
 @on(Binary)
 def divide_as_multiply(op: Binary, node: Node, uses: Uses) -> Replacement:
-    """Only by a power of two. With any other divisor `41 * (1 / 41)` would fall short of 1."""
+    """Only for powers of two, whose reciprocal is exact. `41 * (1 / 41)` is less than 1."""
     if op.function != "div" or not _is_float(node):
         return None
     x, divisor = node.inputs
