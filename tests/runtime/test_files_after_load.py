@@ -1,5 +1,6 @@
 """After a load, nothing that happens to a file changes a result, and weights are held once."""
 
+import mmap
 import os
 import pickle
 import shutil
@@ -148,3 +149,23 @@ def test_a_cache_filled_on_another_machine_is_used_read_only(tmp_path, monkeypat
     for each, rows in [(model, 2), (model, 3), (fixed, 3)]:
         assert_right(each, weights, rows)
     assert (model.compilations, fixed.compilations) == (0, 0)
+
+
+def test_a_large_models_packed_weights_wait_on_disk_while_it_compiles(tmp_path, monkeypatch):
+    from ulna.runtime.compiling import jobs
+
+    monkeypatch.setattr(jobs, "SPILLED_FROM", 0)
+    seen, store_job = [], jobs.Job.store
+
+    def storing(job, program, context):
+        seen.extend(program.steps[0].workload.weights)
+        return store_job(job, program, context)
+
+    monkeypatch.setattr(jobs.Job, "store", storing)
+    path, weights = dense_file(tmp_path)
+    assert_right(ulna.load(path, cache_dir=tmp_path / "cache"), weights)
+    owner = max(seen, key=np.size)
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner.obj, mmap.mmap)
+    assert all(each.suffix == ".ulna" for each in (tmp_path / "cache").iterdir())

@@ -7,13 +7,18 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, rewrite
 from ulna.limits import check_array
+from ulna.memory.spill import spilled
 from ulna.ops.evaluation import evaluate_node
 
 
 def with_weights_packed(node: Node, result: Value) -> Replacement:
     """`result`, which replaces `node`, with all that its constant operands decide computed."""
     operands = dict.fromkeys(value for value in node.inputs if value.data is None)
-    return rewrite(Graph.between(operands, [result]), _pack).results
+    packed = rewrite(Graph.between(operands, [result]), _pack)
+    for value in packed.readers:
+        if value.data is not None and value not in node.inputs:
+            value.data = spilled(value.data)
+    return packed.results
 
 
 def _pack(node: Node, uses: Uses) -> Replacement:

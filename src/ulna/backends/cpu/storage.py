@@ -12,6 +12,7 @@ from ulna.ir.dims import Dim, maximum
 from ulna.ir.types import Array
 from ulna.limits import MEMORY_BYTES
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
+from ulna.memory.spill import spilled
 
 # A constant of this many bytes is worth sharing with the model's other compilations.
 _OWN_BLOCK_BYTES = 4096
@@ -74,7 +75,7 @@ class Storage:
         """The bytes of each block."""
         total = sum(data.nbytes for block in self._contents for data in block)
         MEMORY_BYTES.check(total, "the constants need")
-        return tuple(map(_joined, self._contents))
+        return tuple(spilled(_joined(block)) for block in self._contents)
 
 
 def _joined(constants: Sequence[Array]) -> Array:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ulna.files import system_text
-from ulna.runtime.compiling.graphs import WORTH_COLLECTING
+from ulna.runtime.compiling.graphs import WORTH_COLLECTING, reclaim_memory
 from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.compiling.progress import show_progress
 from ulna.runtime.context import Context
@@ -40,7 +39,7 @@ def obtain(job: Job, context: Context) -> Program | Graph:
         if job.store(compiled, context) and compiled.constant_bytes >= WORTH_COLLECTING:
             # The compiler's copy of the weights goes before the store's is read.
             del compiled
-            gc.collect()
+            reclaim_memory()
             return context.cache.load(job.key) or job.compile(context)
         return context.cache.with_shared_weights(compiled) if context.is_transferable else compiled
 

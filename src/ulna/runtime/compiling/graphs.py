@@ -6,8 +6,10 @@ compilation that needed it ends, and built again for the next.
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import gc
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -40,21 +42,37 @@ def building(work: Callable[[], T]) -> T:
         return work()
 
     def scoped() -> T:
-        graphs: list[Graph] = []
-        token = _in_use.set(graphs)
+        token = _in_use.set([])
         try:
             with importing_lazily():
                 return work()
         except MemoryError as error:
             raise out_of_memory(error) from None
         finally:
+            if release_graphs():
+                reclaim_memory()
             _in_use.reset(token)
-            weights = sum(v.data.nbytes for g in graphs for v in g.readers if v.data is not None)
-            graphs.clear()
-            if weights >= WORTH_COLLECTING:
-                gc.collect()
 
     return shielded(scoped)
+
+
+def weight_bytes(graph: Graph) -> int:
+    return sum(value.data.nbytes for value in graph.readers if value.data is not None)
+
+
+def release_graphs() -> bool:
+    """Let go of the graphs that `building` keeps, and say whether their memory is worth a pause."""
+    graphs = _in_use.get() or []
+    is_large = sum(map(weight_bytes, graphs)) >= WORTH_COLLECTING
+    graphs.clear()
+    return is_large
+
+
+def reclaim_memory() -> None:
+    gc.collect()
+    # glibc keeps what was freed for the process's later use, unless it is asked to give it back.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class LazyGraph(ABC):
