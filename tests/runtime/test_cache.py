@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,17 @@ import onnx
 import pytest
 
 import ulna
-from tests.runtime.helpers import RESNET, TINY, backend_named, floats, noise, only, python, taking
+from tests.runtime.helpers import (
+    RESNET,
+    TINY,
+    Spy,
+    backend_named,
+    floats,
+    noise,
+    only,
+    python,
+    taking,
+)
 from tests.support.resources import model_path
 from ulna.runtime.caching import digests, files
 from ulna.runtime.caching.cache import Cache
@@ -279,6 +290,14 @@ def test_a_long_compilation_shows_progress_on_a_terminal(is_terminal, monkeypatc
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "_SECONDS", 0.001)
+    compile = Spy.compile
+
+    def slow(backend, graph):
+        while is_terminal and not screen.getvalue():
+            time.sleep(0.001)
+        return compile(backend, graph)
+
+    monkeypatch.setattr(Spy, "compile", slow)
     compilations(cache_dir=False)
     assert ("Compiling the model" in screen.getvalue()) == is_terminal
     assert screen.getvalue().endswith(" \r") == is_terminal
