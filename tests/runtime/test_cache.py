@@ -1,4 +1,5 @@
 import errno
+import gc
 import io
 import logging
 import os
@@ -76,9 +77,9 @@ def test_a_packages_digest_follows_its_content_and_not_its_times(tmp_path, monke
     (tmp_path / "inner").mkdir()
     monkeypatch.setitem(sys.modules, "package", type("Package", (), {"__path__": [str(tmp_path)]}))
     found, path = [], tmp_path / "inner" / "module.py"
-    for text, time in [("x = 1", 0), ("x = 2", 0), ("x = 1", 5)]:
+    for text, when in [("x = 1", 0), ("x = 2", 0), ("x = 1", 5)]:
         path.write_text(text)
-        os.utime(path, (time, time))
+        os.utime(path, (when, when))
         found.append(digests.Package("package").digest(Cache(None)))
     assert found[0] == found[2] != found[1]
     upgraded = digests.Package("package")
@@ -198,6 +199,8 @@ def test_an_unseeded_generator_starts_afresh_on_each_load(tmp_path):
 )
 def test_damaged_entries_are_built_again(damage, tmp_path):
     compilations(cache_dir=tmp_path)
+    # Weights that are still in memory are not read from the disk.
+    gc.collect()
     for path in list(tmp_path.iterdir()):
         data = damage(path.read_bytes().ljust(201))
         path.unlink()
