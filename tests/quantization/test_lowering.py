@@ -1,4 +1,4 @@
-"""The pass as a whole, its tidying rules, and the forms that no TFLite file reaches."""
+"""The pass as a whole, its clean-up rewrites, and the lowerings that no TFLite file reaches."""
 
 import numpy as np
 import pytest

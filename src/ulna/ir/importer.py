@@ -33,7 +33,7 @@ class Importer(ABC):
     # Give each open input axis its own symbol, even where the file gives two of them one name.
     unshared_dims: bool = False
 
-    # Whether two axes that the file names alike may still differ in size, as ONNX allows.
+    # Whether two axes with the same name in the file may still differ in size, as ONNX allows.
     dim_names_are_hints: ClassVar[bool] = False
 
     def build(

@@ -1,4 +1,4 @@
-"""The blocks in which GGUF files quantize weights. A format is a function of a block's fields."""
+"""GGUF's block quantization formats. Each is a function from a block's fields to its numbers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _signed(field: Value) -> Value:
 
 
 def _planes(field: Value, bits: int, run: int) -> Value:
-    """Codes of `bits`. Each `run` of bytes gives the lowest code of each byte, then the next."""
+    """Unpack `bits`-wide codes from bytes, in GGUF's order.
+
+    Each group of `run` bytes yields the lowest code of every byte, then the next lowest, and so on.
+    """
     blocks, size = field.shape
     runs = reshape(field, (blocks, size // run, 1, run))
     codes = runs >> iota(8 // bits, INT32, 1) * bits & 2**bits - 1
@@ -36,7 +39,7 @@ def _planes(field: Value, bits: int, run: int) -> Value:
 
 
 def _scaled(codes: Value, scale: Value, offset: Value | None = None) -> Value:
-    """Each of `scale` and `offset` serves an equal run of the codes."""
+    """`codes * scale + offset`, where each scale and offset applies to an equal run of codes."""
     blocks, runs = scale.shape
     result = (
         reshape(cast(codes, FLOAT32), (blocks, runs, codes.shape[1] // runs)) * scale[..., None]
@@ -62,7 +65,7 @@ def _q3_k(high: Value, low: Value, factors_low: Value, factors_high: Value, scal
 
 
 def _q4_k(scale: Value, least: Value, factors: Value, *fields: Value) -> Value:
-    """Eight scales and eight offsets of six bits each are spread over twelve bytes."""
+    """Q4_K and Q5_K. `factors` packs eight 6-bit scales and eight 6-bit offsets in 12 bytes."""
     first, second, shared = split(factors, 3, 1)
     scales = concat([first & 63, shared & 15 | first >> 6 << 4], 1)
     offsets = concat([second & 63, shared >> 4 | second >> 6 << 4], 1)
@@ -100,7 +103,7 @@ def _mxfp4(exponent: Value, codes: Value) -> Value:
 
 
 class Format(NamedTuple):
-    """How many numbers a block holds, the bytes in each of its fields, and what they mean."""
+    """The numbers in a block, the size in bytes of each field, and the decoding function."""
 
     numbers: int
     fields: tuple[int, ...]
@@ -128,7 +131,7 @@ FORMATS = {
 
 
 class DequantizeBlocks(Op):
-    """The float32 numbers in a vector of bytes that holds blocks of one of `FORMATS`."""
+    """Dequantize a vector of bytes, which holds blocks in one of `FORMATS`, to float32."""
 
     format: str
 
