@@ -55,7 +55,7 @@ class Unpack(_Packing):
         width, word_width, length = self.layout(self.count, words.dtype)
         require_equal(words.shape[-1], length, f"{self.count} codes take another number of words")
         powers = self.powers()
-        codes = _regrouped(words, word_width, width, powers.dtype)
+        codes = _regrouped(words, word_width, width, powers.dtype if self.group > 1 else UINT8)
         if self.group > 1:
             codes = _flattened(codes[..., None] // powers % self.radix)
         return cast(narrow(codes, -1, 0, self.count), UINT8)
@@ -76,5 +76,8 @@ def _regrouped(x: Value, width: int, new_width: int, dtype: DType) -> Value:
     """Repack a stream of `width`-bit numbers as one of `new_width`-bit numbers."""
     unit = math.gcd(width, new_width)
     pieces = (x[..., None] >> iota(width // unit, x.dtype) * unit) & (2**unit - 1)
-    runs = _in_runs(cast(_flattened(pieces), dtype), new_width // unit)
+    flat = cast(_flattened(pieces), dtype)
+    if new_width == unit:
+        return flat
+    runs = _in_runs(flat, new_width // unit)
     return reduce("add", runs << iota(new_width // unit, dtype) * unit, [-1], keep=False)

@@ -11,6 +11,7 @@ from ulna.limits import spend_memory
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
+from ulna.ops.packing import Unpack
 from ulna.ops.quantized import Reinterpret
 from ulna.passes.rules import on, preserves_quantization
 
@@ -28,7 +29,8 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
             return None
     if isinstance(op, HostOp) or (node.is_quantized and not _moves_stored_numbers(node)):
         return None
-    if not op.is_primitive:
+    # Unpacking weights in one step frees its large intermediates at once.
+    if not op.is_primitive and not isinstance(op, Unpack):
         return op.decompose(*node.inputs)
     graph = Graph.between([], node.outputs)
     if any(parameters(n.op, (Expr, Graph)) for n in graph.nodes):
