@@ -5,10 +5,12 @@ from xml.etree import ElementTree
 import pytest
 
 import ulna
-from benchmarks import common, engines, large, lengths, loading, models, networks, report
+from benchmarks import common, engines, large, lengths, loading, models, networks, report, serving
 from benchmarks.catalog import read_catalog
+from tests.runtime.helpers import backend_named
 from tests.support.command import save_onnx
 from tests.support.resources import SHARED, model_path
+from ulna.backends.interface import Capabilities
 from ulna.tools.performance import timing
 
 ONCE = ["--rounds", "1", "--json", "results.json"]
@@ -87,6 +89,16 @@ def test_lengths_vary_from_call_to_call():
     Path("catalog.json").write_text(json.dumps([entry]))
     lengths.main([".", "--only", "m.onnx", "--sentences", "5", *ONCE])
     assert set(results()["models"][0]["seconds"]) == {"Ulna", "ONNX Runtime"}
+
+
+def test_serving_counts_the_calls_that_wait_for_the_compiler():
+    save_onnx("m.onnx", [("Neg", ["x"], "y")], {"x": ("int64", [1, "length"])}, ["y"])
+    found = serving.main(["--encoder", "m.onnx", "--seconds", "0"])["encoder"]
+    assert (found["calls"], found["calls that waited for the compiler"]) == (1, 0)
+    assert found["cache, MB"] > 0
+    exact = backend_named("exact", capabilities=Capabilities(dynamic_shapes=False))
+    found = serving.serve("encoder", Path("m.onnx"), 0, {"backends": [exact]})
+    assert found["calls that waited for the compiler"] == 1
 
 
 def test_large_work_is_made_once_and_checked(monkeypatch):
