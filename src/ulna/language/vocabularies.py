@@ -13,6 +13,7 @@ from ulna.language.tokenizer import SPACE_MARK, Vocabulary, make_vocabulary
 
 # GGUF's token types.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_TURN_TOKENS = ("<start_of_turn>", "<end_of_turn>", "<|im_start|>", "<|im_end|>", "<|endoftext|>")
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -61,6 +62,9 @@ def from_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
         raise ModelError(f"the special tokens {ids} are not all among the {len(tokens)} tokens")
 
     vocab = {text: token for token, text in enumerate(tokens)}
+    # Some converters leave these marked as ordinary text.
+    for token in (*ids.values(), *(vocab[text] for text in _TURN_TOKENS if text in vocab)):
+        types[token] = _CONTROL
     definition = _byte_level(fields, vocab) if kind == "gpt2" else _sentencepiece(fields, vocab)
     # Phi-3's tokens take up the whitespace that follows them, which GGUF has no key for.
     is_phi3 = kind == "llama" and str(metadata.get("general.architecture")) == "phi3"
