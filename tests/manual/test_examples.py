@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.language.models import save_random_model
 from tests.manual.pages import PAGES, blocks_of
 from tests.support.command import SHAPES, STAR, save_onnx
 from tests.support.resources import ROOT, model_path, sample_path, tool_path, tosa_environment
@@ -57,6 +58,7 @@ FILES = {
         copy_of(Path, SHAPES),
     ),
     "model.onnx": image_model,
+    "smollm2.gguf": save_random_model,
     "minilm.onnx": text_model,
     "speech.tflite": speech_model,
     "input.txt": lambda path: path.write_text("0 " * 32 * 32 * 3),

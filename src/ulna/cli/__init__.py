@@ -18,6 +18,7 @@ from ulna.errors import UlnaError
 
 COMMANDS = (
     "run",
+    "chat",
     "inspect",
     "bench",
     "profile",

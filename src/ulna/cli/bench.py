@@ -1,24 +1,30 @@
 """`ulna bench`."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import ulna
 from ulna.cli.console import show, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, InputOptions, LoadOptions, ModelPath
+from ulna.cli.parameters import AsJson, InputOptions, LanguageOptions, LoadOptions, ModelPath
+from ulna.errors import InputError
+from ulna.language.locations import is_language_model
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import local_path
 from ulna.tools.inputs.feed import arrays_of
 from ulna.tools.outputs.formatting import format_count, format_seconds, pluralize
 from ulna.tools.peers import find_peer
 from ulna.tools.performance.latency import benchmark
+from ulna.tools.performance.tokens import DECODED_TOKENS, median_rates
+
+_PROMPT_TOKENS = 512
 
 
 def bench(
     model: ModelPath,
     inputs: InputOptions,
     loading: LoadOptions,
+    language: LanguageOptions,
     seconds: Annotated[
         float, Option(min=0, max=3600, metavar="S", help="How long to time each engine.")
     ] = 1.0,
@@ -26,9 +32,20 @@ def bench(
         str | None,
         Option(metavar="ENGINE", help="Also time litert or onnxruntime."),
     ] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="A language model's prompt. Default: 512.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a model, including passing its inputs and outputs."""
+    if is_language_model(model):
+        if against or inputs.files:
+            raise InputError("a language model is timed alone, with no --against and no inputs")
+        given = {name: x for name, x in loading.keywords(model).items() if x not in (None, {})}
+        _bench_language_model(model, given | language.keywords(), prompt_tokens, seconds, as_json)
+        return
+    if prompt_tokens or language.keywords():
+        raise InputError("--prompt-tokens, --weights and --context-length are for language models")
     if against:
         loading.require_whole_model(against)
     options = loading.keywords(model)
@@ -67,3 +84,27 @@ def bench(
     for peer in peers:
         ratio = found.timings[peer.name].median / found.timings["Ulna"].median
         show_sections([f"Ulna has {ratio:.2f} times the speed of {peer.name}."])
+
+
+def _bench_language_model(
+    model: str, options: dict[str, Any], prompt_tokens: int | None, seconds: float, as_json: bool
+) -> None:
+    start = time.perf_counter()
+    lm = ulna.LanguageModel(model, **options)
+    load_seconds = time.perf_counter() - start
+    length = prompt_tokens or max(min(_PROMPT_TOKENS, lm.context_length - DECODED_TOKENS), 1)
+    rates = median_rates(lm, length, seconds)
+    threads = Settings.parse({"threads": options.get("threads")}).options.threads
+    if as_json:
+        named = {f"{phase}_tokens_per_second": rate for phase, rate in rates._asdict().items()}
+        show_json(
+            {"threads": threads, "load_seconds": load_seconds, "prompt_tokens": length} | named
+        )
+        return
+    origin = "compiled" if lm.model.compilations else "from the cache"
+    show(f"Load: {format_seconds(load_seconds)} ({origin}). With {pluralize(threads, 'thread')}.")
+    rows = [
+        [phase, str(count), styled(f"{rate:,.1f}", "bold")]
+        for phase, count, rate in zip(rates._fields, (length, DECODED_TOKENS), rates, strict=True)
+    ]
+    show_sections([table(["phase", ">tokens", ">tokens/s"], rows)])

@@ -124,6 +124,20 @@ class LoadOptions(SelectionOptions):
 
 
 @dataclasses.dataclass(frozen=True)
+class LanguageOptions:
+    weights: Annotated[
+        str | None, _loading(metavar="TYPE", help="Quantize a language model: int8 or int4.")
+    ] = None
+    context_length: Annotated[
+        int | None, _loading(metavar="N", help="A language model's most tokens. Default: 4096.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The options that were given, as keyword arguments for `ulna.LanguageModel`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
 class InputOptions:
     files: Annotated[
         list[str] | None,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import cycle, islice
+
 _NGRAM = 3
 _SHORTEST, _LONGEST = 1, 7
 
@@ -20,7 +22,8 @@ class PromptLookup:
             self._continuations[tuple(sequence[end - _NGRAM : end])] = end
         self._indexed = max(self._indexed, len(sequence))
         start = self._continuations.get(tuple(sequence[-_NGRAM:]), len(sequence))
-        return sequence[start : start + self._length]
+        # A repeat may be shorter than the draft.
+        return list(islice(cycle(sequence[start : start + self._length]), self._length))
 
     def learn(self, was_right: bool) -> None:
         self._length = min(2 * self._length + 1, _LONGEST) if was_right else _SHORTEST
