@@ -69,14 +69,14 @@ class _Decoder:
             # After the last attention, no token affects another.
             if index == len(model.layers) - 1:
                 x, attended = b.gather(x, self.wanted), b.gather(attended, self.wanted)
-            (update,) = self.project(attended, {f"{block}.attn_output": model.width})
+            update = self.linear(f"{block}.attn_output", attended, model.width)
             x = x + self.post_norm(f"{block}.post_attention_norm", update)
             update = self.mlp(block, self.norm(f"{block}.ffn_norm", x))
             x = x + self.post_norm(f"{block}.post_ffw_norm", update)
 
         x = self.norm("output_norm", x)
         if "output.weight" in self.unused:
-            (logits,) = self.project(x, {"output": embeddings.shape[0]})
+            logits = self.linear("output", x, embeddings.shape[0])
         else:
             logits = self.product("output", x, embeddings.format, table)
         if model.logit_softcap:
@@ -94,7 +94,7 @@ class _Decoder:
         length, size = x.shape[0], model.head_size
         widths = [heads * size for heads in (model.heads, model.kv_heads, model.kv_heads)]
         if f"{block}.attn_qkv.weight" in self.unused:
-            parts = _columns(*self.project(x, {f"{block}.attn_qkv": sum(widths)}), widths)
+            parts = _columns(self.linear(f"{block}.attn_qkv", x, sum(widths)), widths)
         else:
             parts = self.project(x, {f"{block}.attn_{'qkv'[n]}": widths[n] for n in range(3)})
         query, key, value = (b.reshape(p, (length, p.shape[1] // size, size)) for p in parts)
@@ -118,17 +118,16 @@ class _Decoder:
         return b.reshape(attended, (length, widths[0]))
 
     def mlp(self, block: str, x: Value) -> Value:
-        down = self.find(f"{block}.ffn_down.weight")
-        hidden = down.shape[-1]
+        hidden = self.find(f"{block}.ffn_down.weight").shape[-1]
         if f"{block}.ffn_gate.weight" in self.unused:
             gate, up = self.project(x, {f"{block}.ffn_gate": hidden, f"{block}.ffn_up": hidden})
         else:
-            gate, up = _columns(*self.project(x, {f"{block}.ffn_up": 2 * hidden}), [hidden] * 2)
+            gate, up = _columns(self.linear(f"{block}.ffn_up", x, 2 * hidden), [hidden] * 2)
         if self.architecture.gelu:
             gate = self.b.gelu(gate, approximate=True)
         else:
             gate = self.b.apply(Swish(), gate)
-        return self.project(gate * up, {f"{block}.ffn_down": self.model.width})[0]
+        return self.linear(f"{block}.ffn_down", gate * up, self.model.width)
 
     def angles(self, rotary: Rotary) -> tuple[Value, Value]:
         """The cosines and sines at the tokens' positions, as `[length, 1, pairs]`."""
@@ -146,6 +145,9 @@ class _Decoder:
 
     def post_norm(self, name: str, x: Value) -> Value:
         return self.norm(name, x) if self.architecture.post_norms else x
+
+    def linear(self, name: str, x: Value, width: int) -> Value:
+        return self.project(x, {name: width})[0]
 
     def project(self, x: Value, outputs: Mapping[str, int]) -> list[Value]:
         """Linear layers of `x`, given by name and width. Neighbours in one format are one GEMM."""
