@@ -71,7 +71,7 @@ def _resident_megabytes() -> float:
 
 
 def _peak_megabytes() -> float:
-    """This process's peak plus its largest finished child's. Only one child runs at a time."""
+    """An upper bound: this process's peak plus its largest child's, which may not coincide."""
     status = Path("/proc/self/status").read_text()
     own = int(status.partition("VmHWM:")[2].split()[0])
     return (own + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6

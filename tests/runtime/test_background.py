@@ -14,6 +14,7 @@ import pytest
 
 import ulna
 from tests.runtime.helpers import dense_file, floats, graph_of, only, python
+from tests.support.onnx_text import parsed
 from ulna.ir.dims import symbol
 from ulna.runtime.compiling import background, child
 from ulna.runtime.executing import runner, table
@@ -63,6 +64,19 @@ def test_a_shape_that_recurs_is_specialized_behind_the_runs(source, tmp_path, mo
     assert model.compilations == 2
 
 
+def test_stages_and_graphs_that_a_run_chose_are_specialized_from_the_file(tmp_path):
+    text = """g (float[n, 3] x, int64[1] a) => (int64[1, m] y) {
+        s = ReduceSum<keepdims=0>(x, a)  i = NonZero(s)  y = Add(i, i) }"""
+    x = np.array([[0, 1, 2], [0, 3, 4]], np.float32)
+    for is_warm in (False, True):
+        model = ulna.load(parsed(text), cache_dir=tmp_path)
+        for _ in range(2):
+            assert only(model.run(x, [0])).tolist() == [[2, 4]]
+            settle()
+        assert is_specialized(model)
+        assert bool(model.compilations) != is_warm
+
+
 def test_a_cached_shape_needs_no_child_and_is_kept_only_if_it_is_faster(tmp_path, monkeypatch):
     path, weights = dense_file(tmp_path)
     x = floats(3, len(weights))
@@ -101,6 +115,7 @@ def forbidden(*arguments, **options):
 
 HINDRANCES = {
     "specialize=False": lambda patch: None,
+    "large weights": lambda patch: patch.setattr(table, "SPECIALIZED_BYTES", -1),
     "frozen": lambda patch: patch.setattr(sys, "frozen", True, raising=False),
     "embedded": lambda patch: patch.setattr(sys, "executable", "/usr/bin/uwsgi"),
     "sandbox": lambda patch: patch.setattr(child.subprocess, "run", forbidden),

@@ -184,6 +184,7 @@ def test_a_model_on_two_backends_is_cached(tmp_path):
 def test_an_unseeded_generator_starts_afresh_on_each_load(tmp_path):
     path = onnx_file(tmp_path, "(float[8] x) => (float[8] y) { y = RandomUniformLike(x) }")
     first, second = (ulna.load(path, backends=["spy"], cache_dir=tmp_path) for _ in range(2))
+    assert (first.compilations, second.compilations) == (1, 0)
     assert not np.array_equal(only(first.run(floats(8))), only(second.run(floats(8))))
 
 

@@ -49,8 +49,8 @@ class Graph:
     `layers` and `tensors` are those of the model file, under the file's names. `default_shapes` has
     the shape to use for a dynamic input when one must be chosen. `metadata` only describes the
     model, and does not affect how it runs. If the graph came from a file, `importer` can build it
-    again. `cacheable` is false if building it again might give a different graph, as with a random
-    seed.
+    again. `cacheable` is false if building it again might give a different graph, as with a custom
+    operator.
     """
 
     inputs: Mapping[str, Value]
@@ -63,6 +63,8 @@ class Graph:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     importer: Rebuilder | None = None
     cacheable: bool = True
+    # The states whose last element is a random key, which each load of the file must draw anew.
+    random_states: tuple[str, ...] = ()
 
     @staticmethod
     def between(arguments: Iterable[Value], results: Iterable[Value]) -> Graph:

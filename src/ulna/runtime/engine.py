@@ -98,7 +98,7 @@ class Engine:
             if not self.graph().cacheable:
                 return signature, None
             cache.store(key, signature)
-        return signature, key
+        return signature._replace(states=tuple(s.reseeded() for s in signature.states)), key
 
     def _describe(self) -> Signature:
         from ulna.formats.unranked import is_unranked
@@ -113,7 +113,10 @@ class Engine:
             inputs={name: value.type for name, value in graph.inputs.items()},
             outputs={name: value.type for name, value in graph.outputs.items()},
             # A copy, since the array may be a view that keeps the whole file in memory.
-            states=tuple(StateInfo(s.name, s.current.type, s.initial.copy()) for s in graph.states),
+            states=tuple(
+                StateInfo(s.name, s.current.type, s.initial.copy(), s.name in graph.random_states)
+                for s in graph.states
+            ),
             layers=graph.layers,
             default_shapes=graph.default_shapes,
             metadata=graph.metadata,

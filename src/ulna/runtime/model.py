@@ -189,13 +189,17 @@ class Model:
                 fast_path = context.fast_paths.get(kinds)
                 if fast_path and fast_path.always_takes(given, wanted):
                     entry = fast_path.entry
-            elif not self._state:
-                entry.runner.call(ends, context)
-            else:
+                return
+            try:
+                if not self._state:
+                    entry.runner.call(ends, context)
+                    return
                 with self._turn:
                     state, spare = self._state, self._spare
                     entry.runner.call(given + state + wanted + spare, context)
                     self._state, self._spare = spare, state
+            except IndexRangeError as error:
+                raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
 
         return call
 

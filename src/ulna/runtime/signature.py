@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,6 +29,15 @@ class StateInfo(NamedTuple):
     name: str
     type: TensorType
     initial: Array
+    # The last element of `initial` is a random key, of 64 bits.
+    is_random: bool
+
+    def reseeded(self) -> StateInfo:
+        if not self.is_random:
+            return self
+        initial = self.initial.copy()
+        initial[-1] = int.from_bytes(os.urandom(8))
+        return self._replace(initial=initial)
 
 
 class Signature(NamedTuple):

@@ -40,8 +40,7 @@ def with_generator(graph: Graph, generator: Value | None) -> Graph:
         return graph
     following = generator + constant([0, 1, 0], UINT64)
     state = State("random", generator, following, seeded(None))
-    # A cached model would start from the same key in every process.
-    return replace(graph, states=(state,), cacheable=False)
+    return replace(graph, states=(state,), random_states=(state.name,))
 
 
 def for_iteration(generator: Value | None, count: Value) -> Value | None:

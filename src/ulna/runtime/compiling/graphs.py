@@ -141,9 +141,14 @@ class DerivedGraph(LazyGraph):
     def __init__(self, parent: LazyGraph, derive: Callable[..., Graph], *arguments: Any) -> None:
         self._parent, self._derive, self._arguments = parent, derive, arguments
         self.file = parent.file
+        # It may be set where the graph is at hand anyway. It is not pickled.
+        self.built: Graph | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DerivedGraph, (self._parent, self._derive, *self._arguments)
 
     def __call__(self) -> Graph:
-        return self._derive(self._parent(), *self._arguments)
+        return self.built or self._derive(self._parent(), *self._arguments)
 
 
 def called_graph(graph: Graph, step: int) -> Graph:

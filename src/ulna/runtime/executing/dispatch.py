@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ulna.errors import UnsupportedError
 from ulna.ir.dims import Symbol
 from ulna.ir.sizes import bind_symbols
 from ulna.ir.types import Array, DType
@@ -123,8 +124,10 @@ class Dispatcher:
             if built and (decision.settings is None or self._unit.graph.file is None):
                 graph = HeldGraph(built)
             else:
-                recipe = self._step, decision.layouts, decision.settings
-                graph = DerivedGraph(self._unit.graph, _chosen_graph, *recipe)
+                graph = derived = DerivedGraph(
+                    self._unit.graph, _chosen_graph, self._step, decision
+                )
+                derived.built = built
             unit = Unit(graph, decision.outline, self._key(decision.graph_key))
             known = decision.outline, self._make(unit, self._context)
             if len(self._code) >= MOST_GRAPHS:
@@ -141,9 +144,13 @@ def _operator(graph: Graph, step: int) -> Dispatch:
     return partition_at_host_nodes(graph).dispatches[step]
 
 
-def _chosen_graph(graph: Graph, step: int, layouts: Any, settings: dict[int, bytes]) -> Graph:
+def _chosen_graph(graph: Graph, step: int, decision: _Decision) -> Graph:
     """Make a remembered choice again. It reads only shapes and settings, so it needs no host."""
-    operands = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in layouts]
-    for n, elements in settings.items():
+    operands = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in decision.layouts]
+    for n, elements in (decision.settings or {}).items():
         operands[n] = np.frombuffer(elements, operands[n].dtype).reshape(operands[n].shape)
-    return _operator(graph, step).choose(None, operands).graph  # type: ignore[arg-type]
+    choice = _operator(graph, step).choose(None, operands)  # type: ignore[arg-type]
+    # Code for another graph must not be stored under this one's key.
+    if choice.key != decision.graph_key:
+        raise UnsupportedError("the model's structure differs from the cache's; clear the cache")
+    return choice.graph

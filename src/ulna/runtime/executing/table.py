@@ -250,7 +250,11 @@ class CodeTable(Executable):
     def _when_hot(self, values: SymbolValues, generic: TimedRunner) -> None:
         job = self._job(values)
         cost = PAYBACK * self._patience * (generic.program.compile_seconds + _CHILD_SECONDS)
-        if generic.seconds < cost and not self._context.cache.has(job.key):
+        is_cached = self._context.cache.has(job.key)
+        if not is_cached and generic.program.constant_bytes > SPECIALIZED_BYTES:
+            # The child would hold the weights too, and might pack them in a second layout.
+            generic.allowance = math.inf
+        elif not is_cached and generic.seconds < cost:
             generic.allowance = cost
         else:
             # It is asked for again later, since a forked child inherits no jobs.
