@@ -90,6 +90,12 @@ def test_a_damaged_tokenizer_is_a_model_error():
         Tokenizer(vocabulary(merges=["no such"]))
 
 
+def test_a_vocabulary_with_too_many_merges_is_refused():
+    tokens = ["a" * n for n in range(1, 2000)]
+    with pytest.raises(ulna.UnsupportedError, match="merges may take"):
+        sentencepiece(tokens=tokens, scores=None, token_type=None)
+
+
 def render(source, messages=HELLO, **variables):
     return render_chat(vocabulary()._replace(template=source), messages, variables)
 

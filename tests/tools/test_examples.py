@@ -50,3 +50,9 @@ def test_the_kitten_is_nearest_to_the_cat():
     assert "kitten" in ranked[1][1]
     assert "bank" in ranked[-1][1]
     assert float(ranked[1][0]) > 0.5 > float(ranked[2][0])
+
+
+def test_whisper_hears_yes():
+    # A machine that has this model can reach the hub.
+    model_path("minilm_l6_fp32.onnx")
+    assert run_example("transcribe.py", sample_path("yes_1000ms.wav")) == ["Yes."]

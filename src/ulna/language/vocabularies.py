@@ -10,6 +10,7 @@ import numpy as np
 from ulna.errors import ModelError, UnsupportedError
 from ulna.language.fields import Fields
 from ulna.language.tokenizer import SPACE_MARK, Vocabulary, make_vocabulary
+from ulna.limits import DESCRIPTION_BYTES
 
 # GGUF's token types.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -116,6 +117,8 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int]) -> dict[str, Any]:
     tokens = fields.texts("tokens")
     scores = fields.numbers("scores", len(tokens)) if "scores" in fields else np.zeros(len(tokens))
     lengths = sorted(set(map(len, vocab)) - {0})
+    most = sum(len(text) * min(len(text), len(lengths)) for text in tokens)
+    DESCRIPTION_BYTES.check(most, "the tokenizer's merges may take")
     merges = []
     for token in np.argsort(-scores.astype(float), kind="stable").tolist():
         text = tokens[token]
