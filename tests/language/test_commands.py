@@ -70,3 +70,8 @@ def test_bench_gives_both_rates(capsys, random_file):
     assert min(found["prompt_tokens_per_second"], found["decoding_tokens_per_second"]) > 0
     assert "decoding" in run_command(capsys, [*arguments, "--prompt-tokens", 8], 0).out
     assert "language models" in run_command(capsys, ["bench", SHAPES, "--weights", "int8"], 2).err
+
+
+def test_compile_fills_the_cache(capsys, random_file):
+    run_command(capsys, ["compile", random_file, "--context-length", 77], 0)
+    assert ulna.LanguageModel(random_file, context_length=77).model.compilations == 0

@@ -41,11 +41,12 @@ def bench(
     if is_language_model(model):
         if against or inputs.files:
             raise InputError("a language model is timed alone, with no --against and no inputs")
-        given = {name: x for name, x in loading.keywords(model).items() if x not in (None, {})}
-        _bench_language_model(model, given | language.keywords(), prompt_tokens, seconds, as_json)
+        given = loading.keywords(model) | language.keywords()
+        _bench_language_model(model, given, prompt_tokens, seconds, as_json)
         return
-    if prompt_tokens or language.keywords():
-        raise InputError("--prompt-tokens, --weights and --context-length are for language models")
+    language.require_none()
+    if prompt_tokens:
+        raise InputError("--prompt-tokens is for language models")
     if against:
         loading.require_whole_model(against)
     options = loading.keywords(model)

@@ -136,6 +136,10 @@ class LanguageOptions:
         """The options that were given, as keyword arguments for `ulna.LanguageModel`."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
+    def require_none(self) -> None:
+        if self.keywords():
+            raise InputError("--weights and --context-length are for language models")
+
 
 @dataclasses.dataclass(frozen=True)
 class InputOptions:

@@ -14,15 +14,12 @@ from ulna.api import load
 from ulna.errors import ContextFullError, InputError, UlnaError
 from ulna.ir.types import Array
 from ulna.language.drafting import PromptLookup
-from ulna.language.locations import model_files
 from ulna.language.prefix_cache import CachedDecoder
 from ulna.language.sampling import Sampler, check_count
-from ulna.language.source import DecoderSource
+from ulna.language.source import open_decoder
 from ulna.language.streaming import stream_text
 from ulna.language.tokenizer import Tokenizer, Vocabulary
-from ulna.runtime.caching.cache import Cache
 from ulna.runtime.forks import new_lock
-from ulna.runtime.settings import Settings
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -67,20 +64,10 @@ class LanguageModel:
         context_length: int | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise InputError(f"expected a model's path, but got a {type(source).__name__}")
-        if weights not in (None, "int8", "int4"):
-            raise InputError(f"weights: expected 'int8' or 'int4', but got {weights!r}")
-        check_count("context_length", context_length, 1)
-        if fixed := options.keys() & {"input_shapes", "outputs", "signature"}:
-            raise InputError(f"a language model has no option {min(fixed)}")
-        cache = Cache(Settings.parse(options).options.cache_dir)
-        try:
-            capacity = context_length and int(context_length)
-            files = DecoderSource(model_files(source), weights, capacity, cache)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read the model {os.fspath(source)!r}: {error}") from None
-        self.architecture, self.context_length, self._text = files.describe(cache)
+        files, description = open_decoder(
+            source, weights=weights, context_length=context_length, **options
+        )
+        self.architecture, self.context_length, self._text = description
         # Without specialized code swapping in, a seed always gives the same text.
         self.model = load(files, **{"specialize": False, **options})
         files.parsed = None

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ulna.errors import InputError, UlnaError
-from ulna.language.locations import CONFIG
+from ulna.language.locations import CONFIG, model_files
+from ulna.language.sampling import check_count
 from ulna.language.tokenizer import Vocabulary
 from ulna.limits import bounded
 from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.digests import ULNA
 from ulna.runtime.caching.snapshots import Snapshot
+from ulna.runtime.settings import Settings
 from ulna.runtime.sources import FileSource
 
 if TYPE_CHECKING:
@@ -108,3 +111,27 @@ class DecoderSource(FileSource):
                 f"but got {self._context}"
             )
         return self._context or min(trained, DEFAULT_CONTEXT)
+
+
+def open_decoder(
+    source: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    context_length: int | None = None,
+    **options: Any,
+) -> tuple[DecoderSource, Description]:
+    """What to give `load`, and what the model is. The arguments are those of `LanguageModel`."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected a model's path, but got a {type(source).__name__}")
+    if weights not in (None, "int8", "int4"):
+        raise InputError(f"weights: expected 'int8' or 'int4', but got {weights!r}")
+    check_count("context_length", context_length, 1)
+    if fixed := [name for name in ("input_shapes", "outputs", "signature") if options.get(name)]:
+        raise InputError(f"a language model has no option {fixed[0]}")
+    cache = Cache(Settings.parse(options).options.cache_dir)
+    try:
+        capacity = context_length and int(context_length)
+        files = DecoderSource(model_files(source), weights, capacity, cache)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the model {os.fspath(source)!r}: {error}") from None
+    return files, files.describe(cache)
