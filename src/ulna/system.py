@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use, with its cgroups' limits applied."""
+"""What this process may use: cores and memory within its cgroups' limits, and an interpreter."""
 
 from __future__ import annotations
 
@@ -7,11 +7,23 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from ulna.files import system_text
 
 _MOUNTS = "/sys/fs/cgroup"
 _MEMBERSHIP = "/proc/self/cgroup"
+
+
+def python_interpreter() -> str | None:
+    """A Python like this one to start as a child process, if there is any."""
+    if getattr(sys, "frozen", False):
+        return None
+    # In an application that embeds Python, such as uWSGI, `sys.executable` is the application.
+    if Path(sys.executable or "").name.startswith("python"):
+        return sys.executable
+    installed = Path(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+    return str(installed) if installed.is_file() else None
 
 
 def usable_cores() -> int:

@@ -150,3 +150,9 @@ def test_a_template_cannot_hang(monkeypatch):
     monkeypatch.setattr(template, "TIMEOUT_SECONDS", 0.5)
     with pytest.raises(ulna.ModelError, match="ran for over"):
         render("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}")
+
+
+def test_a_frozen_application_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(ulna.UnsupportedError, match="needs a Python interpreter"):
+        render("a")

@@ -17,6 +17,7 @@ from typing import Any
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.language.extra import missing_extra
 from ulna.language.tokenizer import Escaper, Vocabulary
+from ulna.system import python_interpreter
 
 TIMEOUT_SECONDS = 5.0
 _WORKER = Path(__file__).with_name("template_worker.py")
@@ -34,6 +35,10 @@ def render_chat(
         raise InputError(f"messages: expected {expected}, but got {messages!r:.80}")
     if importlib.util.find_spec("jinja2") is None:
         raise missing_extra("jinja2")
+    if (python := python_interpreter()) is None:
+        raise UnsupportedError(
+            "a chat template needs a Python interpreter to run in; there is none"
+        )
     given = _escaped({**variables, "messages": messages}, Escaper(vocabulary))
     request = {
         "template": vocabulary.template,
@@ -42,7 +47,7 @@ def render_chat(
     }
     try:
         worker = subprocess.run(
-            [sys.executable, "-I", "-S", _WORKER],
+            [python, "-I", "-S", _WORKER],
             input=json.dumps(request).encode(),
             capture_output=True,
             timeout=TIMEOUT_SECONDS,
