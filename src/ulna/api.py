@@ -111,8 +111,7 @@ def fill_cache(source: Location, **options: Any) -> Path:
         building(lambda: _model(file, fixed))
         # These shapes may resize a static input, which only the option can do.
         with suppress(InputError):
-            sizes = engine.sizes(model._zeros(shapes))
-            building(lambda: engine.serving(sizes).code.prepare(sizes))
+            engine.specialize(engine.zeros(shapes), [*model.state.values()])
     if engine.has_deferred_layers:
         log(__name__).warning("some layers depend on a run, and are compiled by the first")
     if not engine.context.cache.has(engine.key):

@@ -1,6 +1,7 @@
 """Shapes that recur are specialized in a child process, and nothing depends on its success."""
 
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -178,17 +179,19 @@ def test_the_child_is_of_low_priority_and_neither_delays_nor_outlives_its_parent
     pytest.fail("the child outlived its parent")
 
 
-def test_of_the_workers_that_share_a_cache_only_one_compiles_a_shape(tmp_path):
+def test_of_the_daemonic_workers_that_share_a_cache_only_one_compiles_a_shape(tmp_path):
     path, weights = dense_file(tmp_path)
-    model, workers = ulna.load(path, cache_dir=tmp_path / "cache"), []
-    for _ in range(3):
-        if not (worker := os.fork()):
-            try:
-                model.run(floats(3, len(weights)))
-                settle()
-                os._exit(model.compilations if is_specialized(model) else 9)
-            finally:
-                os._exit(8)
-        workers.append(worker)
-    statuses = [os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) for worker in workers]
-    assert sorted(statuses) == [1, 1, 2]
+    model = ulna.load(path, cache_dir=tmp_path / "cache")
+
+    def work():
+        model.run(floats(3, len(weights)))
+        settle()
+        sys.exit(10 + model.compilations if is_specialized(model) else 0)
+
+    forking = multiprocessing.get_context("fork")
+    workers = [forking.Process(target=work, daemon=True) for _ in range(3)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert sorted(worker.exitcode for worker in workers) == [11, 11, 12]

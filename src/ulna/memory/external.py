@@ -20,7 +20,7 @@ _PLAIN = 0x001 | 0x100
 
 
 def is_plain(array: Array) -> bool:
-    """Whether a workload can use `array` as it lies."""
+    """Whether a workload can use `array` without a copy."""
     return array.flags.num & _PLAIN == _PLAIN and array.dtype.isnative
 
 
@@ -57,7 +57,7 @@ def raw_size(memory: Any) -> int | None:
 
 
 def view_of(memory: Any) -> Array:
-    """An array over anything that tells its own type and shape."""
+    """An array over any object that describes its own dtype and shape."""
     try:
         if hasattr(memory, "__dlpack__") and not isinstance(memory, np.ndarray):
             return np.from_dlpack(memory)

@@ -33,7 +33,7 @@ class Allocator(Protocol):
 
 
 class Arena:
-    """Working memory, and the calls that are bound to it, by whoever bound them."""
+    """Working memory, and the calls that are bound to it, keyed by the runner that bound each."""
 
     __slots__ = ("calls", "memory")
 

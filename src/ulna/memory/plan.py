@@ -70,7 +70,7 @@ def plan(blocks: Sequence[Block]) -> Plan:
 
 
 def validate(plan: Plan, sizes: Mapping[Symbol, int] | None = None) -> None:
-    """Raise a `ValueError` unless the blocks are aligned, inside the arena, and apart while live.
+    """Raise a `ValueError` unless the blocks are aligned, in the arena, and disjoint while live.
 
     A symbolic plan is checked at `sizes`.
     """
@@ -131,7 +131,7 @@ def _arrangements(blocks: Sequence[Block], sizes: Sequence[int]) -> Iterator[lis
     yield _lowest_first(sorted(numbers, key=lambda n: -sizes[n] * lives[n]), sizes, neighbours)
     yield _lowest_first(sorted(numbers, key=lambda n: (-lives[n], -sizes[n])), sizes, neighbours)
     for _ in range(16):
-        # What stuck out last time chooses its place first.
+        # The blocks that reached the top last time are placed first.
         offsets = _lowest_first(order, sizes, neighbours)
         yield offsets
         top = max(offset + size for offset, size in zip(offsets, sizes, strict=True))

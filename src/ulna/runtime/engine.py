@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ulna.backends.interface import Sizes
-from ulna.ir.dims import Symbol, is_static
+from ulna.errors import UlnaError
+from ulna.ir.dims import Symbol, is_static, static
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.sizes import bind_symbols, sizes_from
 from ulna.ir.types import Array, TensorType
@@ -15,7 +19,7 @@ from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.keys import build_keys
 from ulna.runtime.compiling.graphs import HeldGraph, ModelGraph, building
 from ulna.runtime.context import Context
-from ulna.runtime.executing.arguments import SizesClashError, checked_sizes
+from ulna.runtime.executing.arguments import SizesClashError, checked_sizes, in_order
 from ulna.runtime.executing.executable import Executable, Unit
 from ulna.runtime.executing.runner import Runner
 from ulna.runtime.executing.table import executable
@@ -165,6 +169,29 @@ class Engine:
                 self._sizes.clear()
             self._sizes[shapes] = sizes
         return sizes
+
+    def zeros(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Array]:
+        """Inputs of these shapes that take no memory. A static input may be left out."""
+        types = self.signature.inputs
+        fixed = {name: static(x.shape) for name, x in types.items() if is_static(x.shape)}
+        pairs = zip(types.values(), in_order([{**fixed, **input_shapes}], types), strict=True)
+        return [np.broadcast_to(np.zeros((), type.dtype), shape) for type, shape in pairs]
+
+    def specialize(self, inputs: Sequence[Array], state: Sequence[Array]) -> tuple[Engine, Sizes]:
+        """Compile for the shapes of `inputs`. Gives the engine with the code, and its sizes."""
+        engine = self.serving(sizes := self.sizes(inputs))
+        sizes = engine.with_state(sizes, state)
+        building(lambda: engine.code.prepare(sizes))
+        return engine, sizes
+
+    def prepare(self, inputs: Sequence[Array], state: Sequence[Array], are_samples: bool) -> None:
+        """As `specialize`. Code that only a run can reach is found by running on `inputs`."""
+        engine, sizes = self.specialize(inputs, state)
+        if engine.has_deferred_layers or (are_samples and engine.signature.outline.host_program):
+            # Zeros are enough to choose by shapes, but a model need not accept them as values.
+            with nullcontext() if are_samples else suppress(UlnaError):
+                engine.code.run([*(np.array(x, order="C") for x in inputs), *state], sizes)
+                building(engine.code.specialize_latest)
 
     def with_state(self, sizes: Sizes, state: Sequence[Array]) -> Sizes:
         """`sizes`, and those of any state that changes its shape."""

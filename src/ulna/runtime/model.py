@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from operator import attrgetter, is_
 from typing import Any, NamedTuple, Self
 
@@ -12,8 +11,8 @@ import numpy as np
 from numpy import empty
 
 from ulna.backends.interface import Sizes
-from ulna.errors import IndexRangeError, InputError, UlnaError
-from ulna.ir.dims import is_static, static, substitute
+from ulna.errors import IndexRangeError, InputError
+from ulna.ir.dims import substitute
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
 from ulna.limits import out_of_memory
@@ -30,7 +29,7 @@ from ulna.runtime.signature import TensorInfo
 from ulna.signals import reraise_from_handler
 
 _MOST_FAST_PATHS = 512
-# All that the checks on an input look at, so that they need not be made twice for the same.
+# All that the checks on an input depend on. Inputs of a kind that has passed are not checked again.
 _kind = attrgetter("__class__", "shape", "dtype", "flags.num")
 
 
@@ -46,25 +45,26 @@ class LayerOutput(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class _FastPath:
-    """All that a run needs for inputs like those of an earlier one.
+    """What a run can reuse from an earlier one whose inputs had the same shapes and dtypes.
 
-    `entry` is None where code is chosen during the run. `settings` are inputs that must be equal.
+    `entry` is None where the code is chosen during the run. `selectors` has the position and bytes
+    of each small input that selects the model's structure, such as a sample rate.
     """
 
     entry: Entry | None
     outputs: Sequence[tuple[str, tuple[int, ...], DType]]
-    settings: Sequence[tuple[int, bytes]]
+    selectors: Sequence[tuple[int, bytes]]
     sizes: Sizes
 
-    def has_settings(self, arrays: Sequence[Array]) -> bool:
-        for position, elements in self.settings:  # noqa: SIM110  # A generator is slower.
+    def has_selectors(self, arrays: Sequence[Array]) -> bool:
+        for position, elements in self.selectors:  # noqa: SIM110  # A generator is slower.
             if arrays[position].tobytes() != elements:
                 return False
         return True
 
     def always_takes(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        """Whether `entry` can be called on these arrays as they lie, whatever their values."""
-        is_fixed = self.entry is not None and not self.settings
+        """Whether `entry` can be called on these very arrays, whatever their values."""
+        is_fixed = self.entry is not None and not self.selectors
         return is_fixed and bool(in_place(outputs, self.outputs, inputs))
 
 
@@ -74,8 +74,8 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._open: Engine | None = engine
         self._names = list(engine.signature.inputs)
-        self._turn = new_lock()
-        # A run reads one set of state and writes the other, and then they change places.
+        self._state_lock = new_lock()
+        # A run reads one set of state and writes the other, and then the two are swapped.
         self._state: tuple[Array, ...] = ()
         self._spare: tuple[Array, ...] = ()
         self.reset()
@@ -144,7 +144,7 @@ class Model:
         if fast_path is None:
             return self._run_checked(inputs, out, kinds)
         entry = fast_path.entry
-        if entry is None or (fast_path.settings and not fast_path.has_settings(arrays)):
+        if entry is None or (fast_path.selectors and not fast_path.has_selectors(arrays)):
             return self._run_on(arrays, fast_path.sizes, out, kinds)
         try:
             if out is None:
@@ -160,7 +160,7 @@ class Model:
             if not self._state:
                 entry.runner.call(arrays + results, context)
                 return outputs
-            with self._turn:
+            with self._state_lock:
                 state, spare = self._state, self._spare
                 entry.runner.call(arrays + state + results + spare, context)
                 self._state, self._spare = spare, state
@@ -194,7 +194,7 @@ class Model:
                 if not self._state:
                     entry.runner.call(ends, context)
                     return
-                with self._turn:
+                with self._state_lock:
                     state, spare = self._state, self._spare
                     entry.runner.call(given + state + wanted + spare, context)
                     self._state, self._spare = spare, state
@@ -205,19 +205,12 @@ class Model:
 
     def outputs_for(self, input_shapes: Mapping[str, Sequence[int]]) -> list[TensorInfo]:
         """`outputs` at these shapes of the inputs. A size that their values decide stays text."""
-        sizes = self._engine.sizes(self._zeros(input_shapes))
+        sizes = self._engine.sizes(self._engine.zeros(input_shapes))
         outputs = self._engine.serving(sizes).signature.outputs
         return [
             TensorInfo.of(name, type.with_shape(tuple(substitute(n, sizes) for n in type.shape)))
             for name, type in outputs.items()
         ]
-
-    def _zeros(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Array]:
-        """Inputs of these shapes that take no memory. A static input may be left out."""
-        types = self._engine.signature.inputs
-        fixed = {name: static(x.shape) for name, x in types.items() if is_static(x.shape)}
-        pairs = zip(types.values(), in_order([{**fixed, **input_shapes}], types), strict=True)
-        return [np.broadcast_to(np.zeros((), type.dtype), shape) for type, shape in pairs]
 
     def prepare(self, input_shapes: Mapping[str, Sequence[int] | Array] | None = None) -> None:
         """Compile now: code specialized for these shapes, or with none, code for any shape.
@@ -229,33 +222,22 @@ class Model:
         if input_shapes is None:
             building(lambda: engine.code.prepare({}))
             return
-        is_sample = isinstance(input_shapes, Mapping) and any(
-            isinstance(each, np.ndarray | np.generic) for each in input_shapes.values()
-        )
-        if is_sample:
-            arrays, sizes = self._arguments([input_shapes])
-        else:
-            given = Settings.parse({"input_shapes": input_shapes}).input_shapes
-            sizes = engine.sizes(arrays := self._zeros(given))
-            # An input that selects the model's structure keeps the value that it had in a run.
-            for fast_path in engine.context.fast_paths.copy().values():
-                for n, elements in fast_path.settings:
-                    if len(elements) == arrays[n].nbytes:
-                        arrays[n] = np.frombuffer(elements, arrays[n].dtype).reshape(
-                            arrays[n].shape
-                        )
-        engine, state = engine.serving(sizes), [*self.state.values()]
-        sizes = engine.with_state(sizes, state)
-        building(lambda: engine.code.prepare(sizes))
-        if engine.has_deferred_layers or (is_sample and engine.signature.outline.host_program):
-            # Zeros are enough to choose by shapes, but a model need not accept them as values.
-            with suppress(*() if is_sample else (UlnaError,)):
-                engine.code.run([*(np.array(x, order="C") for x in arrays), *state], sizes)
-                building(engine.code.specialize_latest)
+        state = [*self.state.values()]
+        given = input_shapes.values() if isinstance(input_shapes, Mapping) else ()
+        if any(isinstance(each, np.ndarray | np.generic) for each in given):
+            engine.prepare(self._arguments([input_shapes])[0], state, are_samples=True)
+            return
+        arrays = engine.zeros(Settings.parse({"input_shapes": input_shapes}).input_shapes)
+        # An input that selects the model's structure keeps the value that it had in a run.
+        for fast_path in engine.context.fast_paths.copy().values():
+            for n, content in fast_path.selectors:
+                if len(content) == arrays[n].nbytes:
+                    arrays[n] = np.frombuffer(content, arrays[n].dtype).reshape(arrays[n].shape)
+        engine.prepare(arrays, state, are_samples=False)
 
     def _run_checked(self, inputs: Sequence[Any], out: Any, kinds: object) -> dict[str, Array]:
         arrays, sizes = self._arguments(inputs)
-        # Inputs that had to be converted stand for no others.
+        # A fast path is only for inputs that needed no conversion.
         as_given = all(map(is_, arrays, in_order(inputs, self._names)))
         return self._run_on(arrays, sizes, out, kinds if as_given else None)
 
@@ -295,7 +277,7 @@ class Model:
         try:
             if not self._state:
                 return code.run(inputs, sizes, allocate)
-            with self._turn:
+            with self._state_lock:
                 sizes = self._engine.with_state(sizes, self._state)
                 results = code.run([*inputs, *self._state], sizes, allocate)
                 count = len(results) - len(self._state)
@@ -310,13 +292,13 @@ class Model:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of what the model keeps between runs."""
-        with self._turn:
+        with self._state_lock:
             return self._named_copies(self._state)
 
     @property
     def previous_state(self) -> dict[str, Array]:
         """A copy of the state that the latest run began with, from which it can be repeated."""
-        with self._turn:
+        with self._state_lock:
             return self._named_copies(self._spare)
 
     def _named_copies(self, arrays: Sequence[Array]) -> dict[str, Array]:
@@ -343,7 +325,7 @@ class Model:
 
     def _set_state(self, arrays: Sequence[Array]) -> None:
         states = zip(self._engine.signature.states, arrays, strict=True)
-        with self._turn:
+        with self._state_lock:
             self._state = tuple(np.array(x, info.type.dtype, order="C") for info, x in states)
             self._spare = tuple(map(np.copy, self._state))
 
@@ -356,9 +338,8 @@ class Model:
         if not callable(callback):
             raise InputError(f"expected a callback first, but got a {callback.__class__.__name__}")
         arrays, sizes = self._arguments(inputs)
-        code, tensors = self._engine.serving(sizes).exposed(
-            self._engine.with_state(sizes, self._state)
-        )
+        engine = self._engine.serving(sizes)
+        code, tensors = engine.exposed(engine.with_state(sizes, self._state))
         results = self._advance(code, arrays, sizes, allocate_fresh)
         for (layer, slot, type), data in zip(tensors, results, strict=False):
             callback(LayerOutput(layer, slot, layer.outputs[slot], data, type.quantization))
@@ -373,7 +354,7 @@ class Model:
         arrays, sizes = self._arguments(inputs)
         engine = self._engine.serving(sizes)
         runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
-        with self._turn:
+        with self._state_lock:
             sizes = self._engine.with_state(sizes, self._state)
             for kernels in runs:
                 engine.code.run([*arrays, *self._state], sizes, profile=kernels)
@@ -426,7 +407,7 @@ class Model:
         manager.idle.append(arena)
 
     def close(self) -> None:
-        """Let go of the code, threads and memory, which are freed once no clone or run has them."""
+        """Release the code, threads and memory. They are freed once no clone or run uses them."""
         self._open = None
 
     def __enter__(self) -> Self:
@@ -448,5 +429,5 @@ def _fast_path(
     if direct is None:
         return _FastPath(None, (), (), sizes)
     outputs = [(name, *direct.entry.runner.results[n]) for n, name in enumerate(names)]
-    settings = [(position, arrays[position].tobytes()) for position in direct.settings]
-    return _FastPath(direct.entry, outputs, settings, sizes)
+    selectors = [(position, arrays[position].tobytes()) for position in direct.selectors]
+    return _FastPath(direct.entry, outputs, selectors, sizes)

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ class _Request(NamedTuple):
 # The first request is being served. While there is one, so is there a thread.
 _requests: dict[Hashable, _Request] = {}
 _lock = new_lock()
+# The descriptor through which that thread locks a folder, while it does.
+_folder_locks: list[int] = []
 
 
 def submit(job: Job, context: Context, deliver: Callable[[Job, Program | None], None]) -> None:
@@ -93,15 +95,25 @@ def _one_child_at_a_time(folder: Path) -> Iterator[None]:
     """Among all the processes that use `folder`. It need not be writable."""
     import fcntl
 
-    with ExitStack() as stack:
+    try:
         with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # Closing would not unlock it, if a child that was forked meanwhile has it open too.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            _folder_locks.append(os.open(folder, os.O_RDONLY))
+            fcntl.flock(_folder_locks[0], fcntl.LOCK_EX)
         yield
+    finally:
+        _unlock_folder()
+
+
+def _unlock_folder() -> None:
+    while _folder_locks:
+        os.close(_folder_locks.pop())
+
+
+def _after_fork() -> None:
+    """The child has no thread to serve the requests, and must not keep its parent's lock alive."""
+    _requests.clear()
+    _unlock_folder()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_requests.clear)
+    os.register_at_fork(after_in_child=_after_fork)

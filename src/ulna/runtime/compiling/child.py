@@ -42,15 +42,20 @@ def compile_in_child(job: Job, context: Context, in_background: bool) -> Program
     # -S skips the site's start-up hooks, which may print. The child is given this process's path.
     command = [sys.executable, "-S", "-P", str(_START), str(os.getpid()), str(int(in_background))]
     try:
-        done = subprocess.run(
-            [*command, *map(str, sys.path), str(_START.parents[3])],
-            input=request,
-            capture_output=True,
-            pass_fds=descriptors,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            # The terminal's Ctrl-C is for the program to handle.
-            start_new_session=True,
-        )
+        # Writing to a pipe would raise SIGPIPE if the child died, which some programs make fatal.
+        with open(os.memfd_create("ulna-job"), "w+b") as job_file:  # noqa: PTH123
+            job_file.write(request)
+            job_file.seek(0)
+            done = subprocess.run(
+                [*command, *map(str, sys.path), str(_START.parents[3])],
+                stdin=job_file,
+                capture_output=True,
+                pass_fds=descriptors,
+                # Further threads and heaps would only take address space, which may be limited.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"},
+                # The terminal's Ctrl-C is for the program to handle.
+                start_new_session=True,
+            )
     except Exception as error:
         raise NoChildError(f"no child process can be started: {error}") from error
     if done.returncode or not done.stdout:

@@ -10,7 +10,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
 from ulna.runtime.compiling.contents import all_nodes
 
-# One substitution can bring another to light, but seldom many times over.
+# Substituting one equation can reveal another, but a few rounds find nearly all.
 _ROUNDS = 8
 
 
@@ -62,7 +62,7 @@ def _isolate(zero: Dim) -> dict[Atom, Dim]:
         rest = zero - atom.expr * factor
         value = -rest // factor
         divides = value * factor == -rest
-        # A function may give way to its own arguments, but nothing to what contains it.
+        # A call may be replaced by its own arguments, but no atom by a formula that contains it.
         independent = substitute(value, {atom: 0}) == value
         if divides and independent and (isinstance(atom, Call) or not _has_calls(value)):
             return {atom: value}

@@ -52,7 +52,7 @@ def partition_at_host_nodes(graph: Graph) -> HostPartition:
 
 def _partition(graph: Graph) -> HostPartition:
     stage_of = _schedule(graph)
-    # What comes from constants alone is made again by each stage that reads it, and folded.
+    # A value that depends only on constants is folded anew in each stage that uses it.
     derived = _derived_from_constants(graph)
     wanted: dict[int, dict[Value, None]] = defaultdict(dict)
     for value, by_code, number in _uses(graph, stage_of):
@@ -125,7 +125,7 @@ def _schedule(graph: Graph) -> dict[Node, int]:
     for node in graph.nodes:
         symbols = _symbols(node)
         sources = [value.node for value in node.inputs] + [definer.get(s) for s in symbols]
-        # Host nodes follow one another within a stage, but code waits for the next.
+        # A host node can read another in the same stage, but compiled code waits for the next.
         waits = not _is_host(node)
         earliest[node] = max(
             (earliest[each] + (waits and _is_host(each)) for each in sources if each),

@@ -52,7 +52,7 @@ def checked_sizes(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> d
     for (name, type), array in zip(types.items(), arrays, strict=True):
         shape = tuple([substitute(dim, sizes) for dim in type.shape])
         if shape != array.shape:
-            # What other inputs have made of the symbols is part of what was expected.
+            # The message also shows the values that other inputs have given the symbols.
             shared = len(types) > 1 and len(shape) == array.ndim and shape != type.shape
             error = _mismatch(name, type, array, f", here {list(shape)}" if shared else "")
             pairs = zip(type.shape, array.shape, strict=False)

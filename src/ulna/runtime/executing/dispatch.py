@@ -1,7 +1,7 @@
 """Running a `Dispatch`, whose graph is translated from the file only when a run has its operands.
 
-Most choices depend only on the operands' shapes and on a few small settings, such as a sample rate.
-Such a choice is remembered, also in the cache, so a later process need not parse the file for it.
+Most choices depend only on the operands' shapes and on selectors: small operands, such as a sample
+rate. Such a choice is remembered, also in the cache, so a later process need not parse the file.
 """
 
 from __future__ import annotations
@@ -31,19 +31,21 @@ MOST_GRAPHS, MOST_SHAPES = 32, 4096
 
 
 class _Decision(NamedTuple):
-    """Operands of these `layouts`, with these bytes at the positions of `settings`, get a graph.
+    """Operands of these `layouts`, with these bytes at the positions of `selectors`, get a graph.
 
-    `settings` is None if the choice looked at more than that, and so must be made in each run.
+    `selectors` is None if the choice looked at more than that, and so must be made in each run.
     """
 
     layouts: tuple[tuple[tuple[int, ...], DType], ...]
-    settings: dict[int, bytes] | None
+    selectors: dict[int, bytes] | None
     graph_key: str
     outline: Outline
 
     def holds_for(self, operands: Sequence[Array]) -> bool:
-        settings = self.settings
-        return settings is not None and all(operands[n].tobytes() == settings[n] for n in settings)
+        selectors = self.selectors
+        return selectors is not None and all(
+            operands[n].tobytes() == selectors[n] for n in selectors
+        )
 
 
 class _Chosen(NamedTuple):
@@ -89,7 +91,7 @@ class Dispatcher:
         if chosen is None or not chosen.decision.holds_for(operands):
             return None
         inner = chosen.code.direct(operands, chosen.sizes)
-        return inner and Direct(inner.entry, (*(chosen.decision.settings or ()), *inner.settings))
+        return inner and Direct(inner.entry, (*(chosen.decision.selectors or ()), *inner.selectors))
 
     def latest(self) -> Executable | None:
         """The code of the latest run. Before any, that of an earlier process stands for it."""
@@ -109,11 +111,11 @@ class Dispatcher:
 
         choice = self.operator().choose(host, operands)
         positions, known = choice.settings, self._code.get(choice.key)
-        settings = None if positions is None else {n: operands[n].tobytes() for n in positions}
+        selectors = None if positions is None else {n: operands[n].tobytes() for n in positions}
         decision = _Decision(
-            layouts, settings, choice.key, known[0] if known else outline(choice.graph)
+            layouts, selectors, choice.key, known[0] if known else outline(choice.graph)
         )
-        if known is None and settings is not None:
+        if known is None and selectors is not None:
             for key in (self._key(layouts), self._key("latest")):
                 cache.store(key, decision)
         return self._adopt(decision, choice.graph)
@@ -121,7 +123,7 @@ class Dispatcher:
     def _adopt(self, decision: _Decision, built: Graph | None) -> _Chosen:
         if (known := self._code.get(decision.graph_key)) is None:
             graph: LazyGraph
-            if built and (decision.settings is None or self._unit.graph.file is None):
+            if built and (decision.selectors is None or self._unit.graph.file is None):
                 graph = HeldGraph(built)
             else:
                 graph = derived = DerivedGraph(
@@ -145,9 +147,9 @@ def _operator(graph: Graph, step: int) -> Dispatch:
 
 
 def _chosen_graph(graph: Graph, step: int, decision: _Decision) -> Graph:
-    """Make a remembered choice again. It reads only shapes and settings, so it needs no host."""
+    """Make a remembered choice again. It reads only shapes and selectors, so it needs no host."""
     operands = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in decision.layouts]
-    for n, elements in (decision.settings or {}).items():
+    for n, elements in (decision.selectors or {}).items():
         operands[n] = np.frombuffer(elements, operands[n].dtype).reshape(operands[n].shape)
     choice = _operator(graph, step).choose(None, operands)  # type: ignore[arg-type]
     # Code for another graph must not be stored under this one's key.

@@ -35,10 +35,10 @@ class Entry:
 
 
 class Direct(NamedTuple):
-    """A run may call `entry` itself, if it has the same sizes and equal arguments at `settings`."""
+    """A run with the same sizes, and equal arguments at `selectors`, may call `entry` itself."""
 
     entry: Entry
-    settings: tuple[int, ...] = ()
+    selectors: tuple[int, ...] = ()
 
 
 class Executable(ABC):

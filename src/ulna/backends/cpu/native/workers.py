@@ -1,7 +1,7 @@
 """The process's worker threads. They are native threads that never enter Python.
 
-A call that finds the pool taken by another runs on its own thread alone, and a call whose workers
-are slow to come does their share itself. So nothing waits for a worker that has not begun.
+A call that finds the pool in use runs on its own thread alone. A caller also steals the work of any
+worker that has not woken yet, so it never waits for one that has not begun.
 """
 
 from __future__ import annotations
