@@ -118,7 +118,9 @@ HINDRANCES = {
     "specialize=False": lambda patch: None,
     "large weights": lambda patch: patch.setattr(table, "SPECIALIZED_BYTES", -1),
     "frozen": lambda patch: patch.setattr(sys, "frozen", True, raising=False),
-    "embedded": lambda patch: patch.setattr(sys, "executable", "/usr/bin/uwsgi"),
+    "embedded": lambda patch: [
+        patch.setattr(sys, name, "/absent/uwsgi") for name in ("executable", "base_exec_prefix")
+    ],
     "sandbox": lambda patch: patch.setattr(child.subprocess, "run", forbidden),
     "child dies": lambda patch: patch.setattr(child, "_START", child._START.with_name("absent")),
     "upgrade": lambda patch: patch.setattr(child.ULNA, "version", "another"),

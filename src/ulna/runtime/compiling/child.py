@@ -21,6 +21,7 @@ from ulna.runtime.compiling.graphs import HeldGraph, building
 from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.context import Context
 from ulna.runtime.program import Program
+from ulna.system import python_interpreter
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -34,13 +35,11 @@ class NoChildError(UnsupportedError):
 
 def compile_in_child(job: Job, context: Context, in_background: bool) -> Program | Graph:
     """As `Job.compile`. The system kills the child if this thread ends first."""
-    # In a frozen or embedding application, `sys.executable` would start the application again.
-    is_python = Path(sys.executable or "").name.startswith("python")
-    if sys.platform != "linux" or getattr(sys, "frozen", False) or not is_python:
+    if sys.platform != "linux" or (python := python_interpreter()) is None:
         raise NoChildError("there is no Python interpreter to start")
     request, descriptors = _request(job, context)
     # -S skips the site's start-up hooks, which may print. The child is given this process's path.
-    command = [sys.executable, "-S", "-P", str(_START), str(os.getpid()), str(int(in_background))]
+    command = [python, "-S", "-P", str(_START), str(os.getpid()), str(int(in_background))]
     try:
         # Writing to a pipe would raise SIGPIPE if the child died, which some programs make fatal.
         with open(os.memfd_create("ulna-job"), "w+b") as job_file:  # noqa: PTH123
