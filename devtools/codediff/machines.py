@@ -1,7 +1,7 @@
 """Simulated machines, so that the generated code does not depend on the real one.
 
-Ulna learns about a CPU from /proc, /sys and `getauxval`, and about a GPU from wgpu. `simulate`
-replaces those for the rest of the process. No generated code may run after that.
+Ulna learns about a CPU from CPUID (once from /proc), /sys and `getauxval`, and about a GPU from
+wgpu. `simulate` replaces those for the rest of the process. No generated code may run after that.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, NamedTuple
 
 CORES = 8
@@ -48,6 +50,10 @@ def simulate(machine: Machine, on_upload: Callable[[Any], None]) -> None:
     platform.machine = lambda: machine.architecture
     os.sched_getaffinity = lambda _: set(range(CORES))
     ctypes.CDLL.getauxval = staticmethod(lambda word: _ARM_CAPABILITIES.get(word, 0))
+    with suppress(ImportError):
+        import_module("ulna.backends.cpu.isa.cpuid").features = lambda: set(
+            machine.cpu_flags.split()
+        )
     _replace_system_files(machine)
     _replace_wgpu(machine, on_upload)
 
