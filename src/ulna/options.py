@@ -9,10 +9,6 @@ from typing import Any, Literal
 
 Rounding = Literal["nearest", "reference"]
 Precision = Literal["float32", "bfloat16", "float16"]
-INSTRUCTION_SETS = (
-    *("generic", "avx2", "avx2-vnni", "avx512", "avx512-vnni"),
-    *("neon", "neon-dot", "neon-i8mm"),
-)
 
 
 @dataclass(frozen=True)

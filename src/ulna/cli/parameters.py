@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import ulna
 from ulna.cli.declarations import Argument, Option
 from ulna.errors import InputError
-from ulna.options import INSTRUCTION_SETS
 
 if TYPE_CHECKING:
     from ulna.tools.inputs.arguments import RunPlan
@@ -87,7 +86,7 @@ class LoadOptions(SelectionOptions):
     ] = None
     isa: Annotated[
         str | None,
-        _loading(metavar="NAME", help=f"{', '.join(INSTRUCTION_SETS)}. Default: this CPU's best."),
+        _loading(metavar="NAME", help="Such as avx2 or neon-dot. Default: this CPU's best."),
     ] = None
     backend_option: Annotated[
         list[str] | None,

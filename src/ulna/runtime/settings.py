@@ -14,7 +14,7 @@ from typing import Any, get_args
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
 from ulna.memory.manager import Allocator
-from ulna.options import INSTRUCTION_SETS, Options, Precision, Rounding
+from ulna.options import Options, Precision, Rounding
 from ulna.system import usable_cores
 
 
@@ -109,7 +109,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "threads": ("a whole number from 1 up", lambda value: _is_count(value, 1)),
     "rounding": _one_of(get_args(Rounding)),
     "precision": _one_of(get_args(Precision)),
-    "isa": _one_of(INSTRUCTION_SETS),
+    "isa": ("a name", lambda value: isinstance(value, str)),
     "input_shapes": ("a dict of shapes by input name", _by_name(_is_shape)),
     "outputs": ("a list of one or more tensor names", _is_names),
     "signature": ("a name", lambda value: isinstance(value, str)),

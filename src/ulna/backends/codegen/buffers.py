@@ -21,7 +21,7 @@ from ulna.ir.types import Array, TensorType
 from ulna.ops.movement import Reshape, Slice, Transpose
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """Memory in the arena, unless it is one of the caller's `slot`s, `data`, or `within` another.
 

@@ -87,6 +87,12 @@ def unbroadcast(index: Position, shape: Shape) -> Position:
     return tuple(0 if size == 1 else position for position, size in zip(own, shape, strict=True))
 
 
+def within_reduction(index: Position, axes: Sequence[int], inner: Position) -> Position:
+    """The term at `inner` on the reduced `axes`, of the reduction's result at `index`."""
+    reduced = dict(zip(axes, inner, strict=True))
+    return tuple(reduced.get(axis, position) for axis, position in enumerate(index))
+
+
 def source_index(node: Node, index: Position) -> Position:
     """Where the element of a view is in its operand."""
     op, shape = node.op, node.inputs[0].shape

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ulna.backends.codegen.number import N
+from ulna.backends.codegen.number import ROUNDER, N
 from ulna.ir.types import FLOAT32, INT32
 
-# Adding this to a float32 rounds it to an integer, which then is in the low bits.
-ROUNDER = 1.5 * 2**23
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH

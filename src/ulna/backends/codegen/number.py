@@ -6,6 +6,9 @@ from typing import Any, Protocol, Self, TypeVar
 
 from ulna.ir.types import DType
 
+# Adding this to a float32 rounds it to an integer, which then is in the low bits.
+ROUNDER = 1.5 * 2**23
+
 
 class Number(Protocol):
     """A value in generated code; `known` is set if it is a constant.

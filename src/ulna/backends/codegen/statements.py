@@ -12,6 +12,7 @@ from ulna.backends.codegen.symbols import IndexVariable, LaneVariable, varies
 from ulna.ir.dims import Dim, Expr, Shape
 from ulna.ir.nodes import Layer, Node, Value
 from ulna.ops.indexing import Gather, Scatter
+from ulna.ops.movement import Pad
 from ulna.ops.quantized import Table
 from ulna.ops.reduction import Reduce
 
@@ -37,6 +38,12 @@ class Fusion:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return tuple(dict.fromkeys(layer for node in self.nodes for layer in node.origin))
+
+    @property
+    def operand_views(self) -> dict[Value, BufferView]:
+        """The views of what the fusion reads from memory."""
+        read = (*(value for node in self.nodes for value in node.inputs), self.value)
+        return {value: self.views[value] for value in read if value in self.views}
 
     def indexing_node(self, indices: Value, shape: Shape) -> Node:
         """The gather or scatter that applies `indices` to trailing axes of this `shape`."""
@@ -110,6 +117,11 @@ class PaddingFill:
 
     node: Node
     view: BufferView
+
+    @property
+    def op(self) -> Pad:
+        assert isinstance(self.node.op, Pad)
+        return self.node.op
 
 
 @dataclass(eq=False)

@@ -1,21 +1,29 @@
 """The cpu backend: it compiles a whole graph to one function of vector code for the host CPU.
 
-`prepare` lowers the operators, `schedule` orders and chains them, `kernels` generate code with the
-IR builder in `vocabulary` for an instruction set in `isa`, `program` assembles the function, and
-`native` links and runs it. LLVM and the operators are imported only when there is something to
-compile.
+    generate    the steps below, in order
+    lowering    turns convolutions and products into tiled operators with packed weights
+    gemm        their algorithms, schedules and kernels
+    schedule    all other choices: loop nests, row chaining and the thread split
+    cores       the table of fitted numbers that those choices are estimated from
+    kernels     the other kernel generators
+    launcher    the main function, threads and signal checks
+    irbuilder   the IR builder, in which all of those are written
+    isa         the instruction sets
+    native      links, maps and runs the code
+
+LLVM and the operators are imported only when there is something to compile.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ulna.backends.cpu.isa import host, instruction_set
+from ulna.backends.cpu.isa import host, registry
+from ulna.backends.cpu.machine import Machine
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.machine import Machine
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
     from ulna.options import Options
@@ -27,19 +35,21 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._why_unusable = host.why_unusable()
+        architecture = host.architecture()
         # Ahead of time, any instruction set of this CPU's architecture may be the target.
-        is_arm = host.architecture() == "aarch64"
-        if options.ahead_of_time and options.isa and options.isa.startswith("neon") == is_arm:
-            self.isa = options.isa
+        if options.ahead_of_time and options.isa in registry.names(architecture):
+            self.isa = str(options.isa)
         else:
             self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
-        self.in_bfloat16 = options.precision == "bfloat16" and host.has_bfloat16(self.isa)
+        variant = registry.instruction_set(self.isa, architecture, options.precision == "bfloat16")
+        self.in_bfloat16 = bool(variant.bfloat16_dot()) and registry.can_run(variant)
 
     @staticmethod
     def choose_isa(name: str | None) -> str:
-        available = host.instruction_sets()
+        available = registry.available()
         if name is not None and name not in available:
-            problem = "this CPU lacks" if name in host.REQUIREMENTS else "there is no"
+            exists = any(isa.name == name for isa in registry.all_instruction_sets())
+            problem = "this CPU lacks" if exists else "there is no"
             raise InputError(
                 f"{problem} instruction set {name!r}; this CPU has {', '.join(available)}"
             )
@@ -54,14 +64,12 @@ class CpuBackend(Backend):
 
     @property
     def tuning(self) -> str:
-        return f"{host.caches()} {host.has_spare_adders(self.isa)}"
+        return f"{host.caches()} {host.core().name}"
 
     @property
     def machine(self) -> Machine:
-        from ulna.backends.cpu.machine import Machine
-
-        isa = instruction_set(self.isa, host.architecture(), self.in_bfloat16)
-        return Machine(isa, self.options.threads, host.caches(), host.has_spare_adders(self.isa))
+        isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
+        return Machine(isa, self.options.threads, host.caches(), host.core())
 
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines

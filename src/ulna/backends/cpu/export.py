@@ -9,26 +9,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.generate import GeneratedCode, generate_code
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
 from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.irbuilder.target import Isa
-from ulna.backends.cpu.isa import host, instruction_set
-from ulna.backends.cpu.isa.arm32 import Armv7Neon
+from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa.registry import all_instruction_sets, instruction_set, names
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.backends.cpu.program import Program, build_program
 from ulna.errors import InputError, UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.ir.types import INT32, INT64, UINT8, Array
 from ulna.memory.plan import ALIGNMENT, aligned
 
+
+def _targets() -> dict[str, tuple[str, ...]]:
+    architectures = {isa.architecture.name: isa.architecture for isa in all_instruction_sets()}
+    return {
+        f"{name}-linux": tuple(dict.fromkeys([architecture.baseline, *reversed(names(name))]))
+        for name, architecture in architectures.items()
+    }
+
+
 # Each target's instruction sets. The first, which all of its CPUs have, is the default.
-TARGETS = {
-    "x86_64-linux": ("generic", "avx2", "avx2-vnni", "avx512", "avx512-vnni"),
-    "aarch64-linux": ("neon", "neon-dot", "neon-i8mm", "generic"),
-    "armv7-linux": ("neon",),
-}
+TARGETS = _targets()
 # Code reaches its constants by offsets of 32 bits.
 MOST_WEIGHT_BYTES = 2**31 - 2**26
 
@@ -44,9 +50,7 @@ class Target(NamedTuple):
             raise InputError(f"expected a target from {list(TARGETS)}, but got {name!r}")
         if (isa := isa or TARGETS[name][0]) not in TARGETS[name]:
             raise InputError(f"{name} has the instruction sets {list(TARGETS[name])}, not {isa!r}")
-        architecture = name.removesuffix("-linux")
-        is_32_bit = architecture == Armv7Neon.architecture.name
-        return Target(name, Armv7Neon() if is_32_bit else instruction_set(isa, architecture))
+        return Target(name, instruction_set(isa, name.removesuffix("-linux")))
 
 
 class Exported(NamedTuple):
@@ -64,8 +68,8 @@ def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
     If it has state, there is also `PREFIX_reset(state)`.
     """
     ends = Graph.between(graph.arguments, graph.results)
-    program = build_program(ends, Machine(target.isa), standalone=True)
-    module, (weights,) = program.module, program.storage.weights()
+    generated = generate_code(ends, Machine(target.isa), standalone=True)
+    module, (weights,) = generated.module, generated.storage.weights()
     if weights.nbytes > MOST_WEIGHT_BYTES:
         raise UnsupportedError(f"an object holds at most {MOST_WEIGHT_BYTES} bytes of weights")
     sizes = (int(aligned(int(state.current.type.nbytes))) for state in graph.states)
@@ -75,7 +79,7 @@ def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
         data = np.array(state.initial, state.current.dtype).tobytes()
         first_state[offset : offset + len(data)] = memoryview(data)
     constants = _Constants(module)
-    _add_run(program, graph, f"{prefix}_run", constants.add(weights), offsets, state_bytes)
+    _add_run(generated, graph, f"{prefix}_run", constants.add(weights), offsets, state_bytes)
     if graph.states:
         k = Function(module.isa, "p")
         _copy(k, _aligned(k, k.parameters[0]).address, constants.add(first_state), state_bytes)
@@ -83,14 +87,14 @@ def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
     (code,) = module.object_files()
     return Exported(
         constants.filled(code),
-        state_bytes + int(program.storage.arena_bytes) + ALIGNMENT,
+        state_bytes + int(generated.storage.arena_bytes) + ALIGNMENT,
         state_bytes + ALIGNMENT if graph.states else 0,
         weights.nbytes,
     )
 
 
 def _add_run(
-    program: Program,
+    generated: GeneratedCode,
     graph: Graph,
     name: str,
     weights: Address,
@@ -99,7 +103,7 @@ def _add_run(
 ) -> None:
     """The next state is made at the start of the arena, and kept only if the run succeeds."""
     own = 2 if graph.states else 1
-    k = Function(program.module.isa, "p" * (own + len(graph.inputs) + len(graph.outputs)), True)
+    k = Function(generated.module.isa, "p" * (own + len(graph.inputs) + len(graph.outputs)), True)
     arena, state = _aligned(k, k.parameters[0]), _aligned(k, k.parameters[own - 1])
     inputs, outputs = (
         k.parameters[own:][: len(graph.inputs)],
@@ -112,12 +116,12 @@ def _add_run(
     context.put(0, k.constant(0, INT64, int(Context.SIZES)))
     context.put_address(Context.ARENA, arena.at(state_bytes))
     context.put_address(Context.WEIGHTS, weights)
-    status = k.result(k.call_text(program.run, "i64", [context.address, addresses.address]), INT64)
+    status = k.call_for(INT64, generated.run, context.address, addresses.address)
     failed = status.differs(Status.DONE)
     if graph.states:
         with k.when(~failed):
             _copy(k, state.address, arena.address, state_bytes)
-    program.module.add(name, k, failed.to(INT64), exported=True)
+    generated.module.add(name, k, failed.to(INT64), exported=True)
 
 
 def _aligned(k: Function, address: Address) -> Pointer:

@@ -1,19 +1,21 @@
-"""What every kernel has: its parameters, and a description for whoever launches it."""
+"""What all kernels share: how they are passed their parameters, and how they are launched."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from ulna.backends.codegen.buffers import BufferView
-from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.native.layout import Context, Status
-from ulna.ir.dims import Dim, Expr, Symbol
+from ulna.backends.cpu.schedule.base import Schedule
+from ulna.ir.dims import Dim, Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.types import INT32, INT64, UINT8, limits
 
@@ -22,12 +24,12 @@ class Special(Enum):
     CONTEXT = "the caller's context"
 
 
-# A place is passed as its address, or as its offset if it is a ring in scratch memory.
+# A view is passed as its address, or as its offset if it is a ring in a thread's scratch memory.
 Parameter: TypeAlias = "BufferView | Dim | Special"
 
 
 class Kernel(Function):
-    """`kernel(parameters, begin, end, scratch)` does a range of a job's units.
+    """`kernel(parameters, begin, end, scratch)` does the work items from `begin` up to `end`.
 
     All that it needs comes in the block of parameters, so layers of one shape share their code.
     """
@@ -35,18 +37,19 @@ class Kernel(Function):
     def __init__(self, module: Module) -> None:
         super().__init__(module.isa, "piip")
         self.module = module
-        self.block = Pointer(self, self.parameters[0], INT64)
+        self.parameter_block = Pointer(self, self.parameters[0], INT64)
         self.scratch = Pointer(self, self.parameters[3], UINT8)
+        # What the caller must put in each word of the block.
         self.needs: list[Parameter] = []
         self._addresses: dict[BufferView | Special, Address] = {}
 
-    def _slot(self, parameter: Parameter, kind: str) -> str:
+    def _slot(self, parameter: Parameter) -> int:
         self.needs.append(parameter)
-        return self.named(f"load {kind}, {self.block.at(len(self.needs) - 1)}", 0)
+        return len(self.needs) - 1
 
     def argument(self, parameter: Parameter) -> Vector:
-        """A number that is passed, though it may be known, so that more launches share the code."""
-        return Vector(self, self._slot(parameter, "i64"), INT64, 1, 0)
+        """A number that is passed even if it is known, so that more launches share the code."""
+        return self.parameter_block.invariant(self._slot(parameter))
 
     def unbound(self, symbol: Symbol) -> Vector:
         return self.argument(symbol.expr)
@@ -56,18 +59,18 @@ class Kernel(Function):
             if isinstance(of, BufferView) and of.buffer.ring:
                 self._addresses[of] = self.scratch.at(self.index(self.argument(of)))
             else:
-                self._addresses[of] = Address(self._slot(of, "ptr"), 0)
+                self._addresses[of] = self.parameter_block.invariant_address(self._slot(of))
         return self._addresses[of]
 
-    def reading(self, place: BufferView) -> Pointer:
+    def reading(self, view: BufferView) -> Pointer:
         """For elements that this kernel does not write. Equal loads in one scope are made once."""
-        return Pointer(self, self._address(place), place.buffer.type.dtype, unchanging=True)
+        return Pointer(self, self._address(view), view.buffer.type.dtype, unchanging=True)
 
-    def writing(self, place: BufferView) -> Pointer:
-        return Pointer(self, self._address(place), place.buffer.type.dtype)
+    def writing(self, view: BufferView) -> Pointer:
+        return Pointer(self, self._address(view), view.buffer.type.dtype)
 
     def fail_on_index(self, outside: Vector, index: Vector, extent: Dim, node: int) -> None:
-        """End the run if any lane is `outside`. `node` counts the task's `indexing_nodes`."""
+        """End the run if any lane is `outside`. `node` counts the fusion's `indexing_nodes`."""
         failed = outside.any()
         with self.when(failed):
             culprit, *others = index.split(1)
@@ -84,36 +87,32 @@ class Kernel(Function):
 
 @dataclass(frozen=True)
 class Job:
-    """Work for one launch. Its `units` are independent, and take about `cycles` in all.
+    """A kernel that is ready to be generated. `name` and `layers` are what a profile shows.
 
-    A part that begins anywhere but at the start repeats the work of `overlap` units.
+    `generate(k, begin, end)` emits the code for a range of the schedule's work items.
     """
 
     name: str
     layers: tuple[Layer, ...]
-    units: Dim
-    cycles: Dim
+    schedule: Schedule
     generate: Callable[[Kernel, Dim, Dim], None]
     multiply_adds: Dim = 0
+    # The operands' type, whose peak rate the multiply-adds are compared with.
     numbers: str = "float32"
-    overlap: float = 0
 
     def build(self, module: Module) -> Launch:
-        k = Kernel(module)
-        if self.units == 1:
+        k, items = Kernel(module), self.schedule.work_items
+        if items == 1:
             self.generate(k, 0, 1)
         else:
             begin, end = k.parameters[1:3]
-            self.generate(k, k.index(begin, self.units), k.index(end, self.units + 1))
+            self.generate(k, k.index(begin, items), k.index(end, items + 1))
         return Launch(self, module.add(self.name.split()[0].lower(), k), k.needs)
 
 
 class Launch(NamedTuple):
+    """A generated kernel, and what its block of parameters must hold for one statement."""
+
     job: Job
     kernel: Address
     needs: list[Parameter]
-
-
-def units(k: Function, begin: Dim, end: Dim, count: Dim) -> Iterator[Dim]:
-    """The units of a launch, of which there is at least one."""
-    return k.between(begin, end, count, some=True) if isinstance(end, Expr) else k.loop(end)

@@ -1,9 +1,10 @@
-"""The target of code generation: instruction set, thread count and properties of the core."""
+"""The target of code generation: instruction set, thread count, caches and core."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ulna.backends.cpu.cores import GENERIC, Core
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.isa.host import Caches
 
@@ -13,4 +14,8 @@ class Machine:
     isa: Isa
     threads: int = 1
     caches: Caches = field(default_factory=Caches)
-    has_spare_adders: bool = False
+    core: Core = GENERIC
+
+    def level2_bytes(self, share: float) -> int:
+        """That fraction of one core's L2 cache."""
+        return int(self.caches.level2 * share)

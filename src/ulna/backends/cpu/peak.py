@@ -12,7 +12,8 @@ from ulna.backends.cpu import CpuBackend
 from ulna.backends.cpu.irbuilder.function import Function, Variable
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module
-from ulna.backends.cpu.isa import host, instruction_set
+from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa.registry import instruction_set
 from ulna.backends.cpu.native.image import Code, link
 from ulna.ir.types import as_dtype
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ulna.backends.cpu.lowering.coded import can_stay_coded
+from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half
@@ -15,7 +15,7 @@ def declines(node: Node) -> str | None:
     op = node.op
     if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
         return None
-    if isinstance(op, BlockProduct) and can_stay_coded(node):
+    if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

@@ -1,1 +1,1 @@
-"""The typed vector vocabulary that kernels are written in. Only it and `isa` know LLVM."""
+"""The IR builder, in which kernels are written. Only it and `isa` contain LLVM's syntax."""

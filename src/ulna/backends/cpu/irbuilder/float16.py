@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ulna.backends.codegen.float16 import REBIAS, round_to_half
-from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.irbuilder.function import function_of
+from ulna.backends.cpu.irbuilder.vector import Vector, as_float_type, reinterpret
 from ulna.ir.types import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_half
 
 
@@ -11,7 +12,7 @@ def widen(x: Vector) -> Vector:
     """`x` in float32 if it is a 16-bit float; otherwise as it is."""
     if not is_half(x.dtype):
         return x
-    if x.dtype == FLOAT16 and x.k.isa.converts_float16:
+    if x.dtype == FLOAT16 and function_of(x).isa.converts_float16:
         return as_float_type(x, "half").converted("fpext", FLOAT32)
     bits = x.bits_as(UINT16).to(UINT32)
     if x.dtype != FLOAT16:
@@ -27,19 +28,8 @@ def narrow(x: Vector, dtype: DType) -> Vector:
     if not is_half(dtype):
         return x.to(dtype)
     x = x.to(FLOAT32)
-    if dtype == FLOAT16 and x.k.isa.converts_float16:
+    if dtype == FLOAT16 and function_of(x).isa.converts_float16:
         half_type = x.type.replace("float", "half")
         half = x.k.pure(f"fptrunc {x} to {half_type}", FLOAT16, x.lanes, x)
-        return _reinterpret(half, half_type, half.type)
+        return reinterpret(half, half_type, half.type)
     return round_to_half(x, dtype)
-
-
-def as_float_type(x: Vector, name: str) -> Vector:
-    """The bits of 16-bit floats as LLVM's "half" or "bfloat", for an instruction to take."""
-    return _reinterpret(x, x.type, x.type.replace("i16", name))
-
-
-def _reinterpret(x: Vector, source: str, target: str) -> Vector:
-    result = x.k.pure(f"bitcast {source} {x.name} to {target}", FLOAT16, x.lanes, x)
-    result.type = target
-    return result

@@ -1,47 +1,25 @@
 """A native function under construction: its scopes, loops, variables and index arithmetic.
 
-LLVM's middle end is never run, because it costs more load time than all the rest. So its work is
-done here as code is made: an instruction without effects is made once, in the outermost scope
-that has its operands, and variables live in phi nodes from the start.
+LLVM's optimizer is never run, because it would cost more load time than all the rest. Its main jobs
+are done as the code is built: CSE and loop-invariant code motion in `instructions`, and SSA
+construction here, where a `Variable` becomes phi nodes.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ulna.backends.codegen.arithmetic import divide_flooring
 from ulna.backends.codegen.symbols import IndexVariable
-from ulna.backends.cpu.irbuilder.vector import Vector, vector_type
+from ulna.backends.cpu.irbuilder.instructions import Address, Scope
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, vector_type
 from ulna.errors import UndecidedError
 from ulna.ir.dims import Atom, Call, Dim, Expr, Monomial, Symbol, bounds
 from ulna.ir.types import FLOAT32, INT64, UINT64, DType
-
-if TYPE_CHECKING:
-    from ulna.backends.cpu.irbuilder.target import Isa
-
-
-@dataclass
-class Address:
-    name: str
-    depth: int
-
-    def __str__(self) -> str:
-        return f"ptr {self.name}"
-
-
-@dataclass
-class _Scope:
-    label: str
-    repeats: bool = False
-    lines: list[str] = field(default_factory=list)
-    made: dict[Any, Any] = field(default_factory=dict)
-    # For each outer variable that is used inside: its value on entry, and its phi in a loop.
-    entered: dict[Variable, tuple[Vector, Vector]] = field(default_factory=dict)
 
 
 class Variable:
@@ -64,26 +42,17 @@ class Variable:
         self.value = value.splat(self.get().lanes)
 
 
-class Function:
+class Function(Emitter):
     """`parameters` spells the signature: "p" for an address, "i" for an int64."""
 
     def __init__(self, isa: Isa, parameters: str, returns: bool = False) -> None:
+        super().__init__()
         self.isa, self._returns = isa, returns
-        self.scopes = [_Scope("start")]
-        self.declarations: dict[str, str] = {}
-        self._serial = itertools.count()
         self._bound: dict[Atom, Vector] = {}
         self.parameters: list[Any] = [
             Address(self.fresh(), 0) if kind == "p" else Vector(self, self.fresh(), INT64, 1, 0)
             for kind in parameters
         ]
-
-    @property
-    def depth(self) -> int:
-        return len(self.scopes) - 1
-
-    def fresh(self) -> str:
-        return f"%v{next(self._serial)}"
 
     def finish(self, result: Vector | None = None) -> tuple[str, str]:
         """The text of the parameters, and of the body."""
@@ -94,52 +63,23 @@ class Function:
     def return_type(self) -> str:
         return "i64" if self._returns else "void"
 
-    # Instructions
-
-    def effect(self, text: str) -> None:
-        self.scopes[-1].lines.append(text)
-
-    def result(self, text: str, dtype: DType, lanes: int = 1) -> Vector:
-        """An instruction that stays where it is made."""
-        vector = Vector(self, self.fresh(), dtype, lanes, self.depth)
-        self.effect(f"{vector.name} = {text}")
-        return vector
-
-    def named(self, text: str, depth: int) -> str:
-        """The name of an instruction that is made once, at `depth`."""
-        scope = self.scopes[depth]
-        if text not in scope.made:
-            scope.made[text] = self.fresh()
-            scope.lines.append(f"{scope.made[text]} = {text}")
-        name: str = scope.made[text]
-        return name
-
-    def pure(self, text: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
-        depth = min(max([operand.depth for operand in operands]), len(self.scopes) - 1)
-        return Vector(self, self.named(text, depth), dtype, lanes, depth)
-
-    def call_text(self, callee: str | Address, returned: str, operands: Sequence[Any]) -> str:
-        """A call of an address, or of a function by name, which is declared if need be."""
-        listed = ", ".join(map(str, operands))
-        if isinstance(callee, Address):
-            return f"call {returned} {callee.name}({listed})"
-        if callee not in self.declarations:
-            types = ", ".join("ptr" if isinstance(x, Address) else x.type for x in operands)
-            self.declarations[callee] = f"declare {returned} @{callee}({types})"
-        return f"call {returned} @{callee}({listed})"
-
-    def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
-        """A call that has no effects."""
-        text = self.call_text(name, vector_type(dtype, lanes), operands)
-        return self.pure(text, dtype, lanes, *operands)
-
     def call(self, callee: str | Address, *operands: Address | Vector | Dim) -> None:
-        """Call for the effects. Dimensions are passed as int64."""
-        given = [x if isinstance(x, Address | Vector) else self.integer(x) for x in operands]
-        self.effect(self.call_text(callee, "void", given))
+        """Call an address, or a function by its name. Dimensions are passed as int64."""
+        self.effect(self.call_text(callee, "void", self._arguments(operands)))
 
-    def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Vector:
-        return Vector.of(self, value, dtype, lanes)
+    def call_for(
+        self, dtype: DType, callee: str | Address, *operands: Address | Vector | Dim
+    ) -> Vector:
+        """The same for a function that returns a `dtype`."""
+        return self.result(
+            self.call_text(callee, vector_type(dtype, 1), self._arguments(operands)), dtype
+        )
+
+    def _arguments(self, operands: Sequence[Address | Vector | Dim]) -> list[Address | Vector]:
+        return [x if isinstance(x, Address | Vector) else self.integer(x) for x in operands]
+
+    def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
+        return self.isa.float_bound(x, bound, greater)
 
     # Control
 
@@ -153,7 +93,7 @@ class Function:
     @contextmanager
     def when(self, condition: Vector) -> Iterator[None]:
         start, after = self._label(), self._label()
-        self.scopes.append(scope := _Scope(start))
+        self.scopes.append(scope := Scope(start))
         yield
         self.scopes.pop()
         outer = self.scopes[-1]
@@ -172,7 +112,7 @@ class Function:
     def repeat(self) -> Iterator[list[Vector]]:
         """Run the body, and again while the condition that it puts in the list holds."""
         start, after = self._label(), self._label()
-        self.scopes.append(scope := _Scope(start, repeats=True))
+        self.scopes.append(scope := Scope(start, repeats=True))
         again: list[Vector] = []
         yield again
         self.scopes.pop()
@@ -280,6 +220,12 @@ class Function:
             return (a / b if call.function == "floordiv" else a % b).bits_as(INT64)
         quotient, rest = divide_flooring(a, b)
         return quotient if call.function == "floordiv" else rest
+
+
+def function_of(x: Vector) -> Function:
+    """The function that `x` was computed in."""
+    assert isinstance(x.k, Function)
+    return x.k
 
 
 def _check_width(dim: Dim) -> None:

@@ -18,7 +18,7 @@ from ulna.backends.codegen.mathematics import (
     sine_tail,
     split_exponent,
 )
-from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.function import Variable, function_of
 from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
 
@@ -28,8 +28,8 @@ def library(name: str, *operands: Vector) -> Vector:
     lanes = max(operand.lanes for operand in operands)
     name += "f" if first.dtype == FLOAT32 else ""
     by_lane = zip(*(operand.splat(lanes).split(1) for operand in operands), strict=True)
-    k = first.k
-    return concat([k.result(k.call_text(name, xs[0].type, xs), first.dtype) for xs in by_lane])
+    k = function_of(first)
+    return concat([k.call_for(first.dtype, name, *xs) for xs in by_lane])
 
 
 def _sinusoid(name: str, x: Vector) -> Vector:
@@ -45,7 +45,7 @@ def _sinusoid(name: str, x: Vector) -> Vector:
     odd = rounded.bits_as(INT64).to(INT32) << 31
     result = Variable((sine.bits_as(INT32) ^ odd).bits_as(FLOAT32))
     huge = x.apply("fabs") > 1e6
-    with x.k.when(huge.any()):
+    with function_of(x).when(huge.any()):
         result.set(library(name, x).where(huge, result.get()))
     return result.get()
 
@@ -65,7 +65,7 @@ def power(x: Vector, y: Vector) -> Vector:
     usual = (x >= SMALLEST) & (x < math.inf) & (rounded.apply("fabs") < 87)
     vanishes = x.equals(0) & (y > 0) & x.bits_as(INT32).equals(0)
     result.set(x.where(vanishes, result.get()))
-    with x.k.when((~(usual | vanishes)).any()):
+    with function_of(x).when((~(usual | vanishes)).any()):
         result.set(result.get().where(usual, library("pow", x, y)))
     return result.get()
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.backends.codegen.symbols import LaneVariable
-from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.lanes import analyse, runs
 from ulna.backends.cpu.irbuilder.vector import Vector, concat, vector_type
 from ulna.ir.dims import Dim, Expr, symbols_of
@@ -160,6 +161,14 @@ class Pointer:
         name = k.fresh()
         k.effect(f"{name} = load ptr, {self.at(offset)}")
         return Address(name, k.depth)
+
+    def invariant(self, offset: int) -> Vector:
+        """An int64 that does not change during the call, so it is loaded once, on entry."""
+        return Vector(self.k, self.k.named(f"load i64, {self.at(offset)}", 0), INT64, 1, 0)
+
+    def invariant_address(self, offset: int) -> Address:
+        """The same for a stored address."""
+        return Address(self.k.named(f"load ptr, {self.at(offset)}", 0), 0)
 
     def put_address(self, offset: Dim, address: Address) -> None:
         self.k.effect(f"store {address}, {self.at(offset)}")

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector
 

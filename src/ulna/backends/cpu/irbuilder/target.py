@@ -1,19 +1,16 @@
-"""What kernels need to know of an instruction set, and the portable form of each operation."""
+"""The base class of instruction sets: what kernels must know of one, and portable defaults."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from ulna.backends.codegen.mathematics import ROUNDER
-from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.codegen.number import ROUNDER
+from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, concat
 from ulna.ir.types import INT16, INT32, INT64, DType, limits
-
-if TYPE_CHECKING:
-    from ulna.backends.cpu.irbuilder.function import Function
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,11 @@ class Architecture:
     triple: str
     relocations: Mapping[int, Callable[[int, int, int], int]]
     stub: bytes
+    # The instruction set that every CPU of this architecture has, and so the default for export.
+    baseline: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Dot:
     """A multiply-add: each lane of `total` gains `depth` products of neighbouring elements.
 
@@ -50,6 +49,9 @@ class Dot:
     temporaries: int = 0
     rows: int = 1
 
+    def __repr__(self) -> str:
+        return f"<{self.depth} x {self.inputs} x {self.weights} into {self.accumulator}>"
+
 
 def plain_dot(dtype: DType, total: DType | None = None) -> Dot:
     """One product to a lane, which every instruction set has for every type."""
@@ -62,7 +64,12 @@ def _multiply_add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
 
 
 class Isa:
+    """A subclass in `isa/` that sets its own `name` or `requires` is an instruction set."""
+
     name: ClassVar[str]
+    # The CPU features that it needs, under Linux's names. Of those that a CPU can run, the one
+    # that needs most is the default.
+    requires: ClassVar[frozenset[str]] = frozenset()
     architecture: ClassVar[Architecture]
     llvm_cpu: ClassVar[str]
     llvm_features: ClassVar[str] = ""
@@ -71,6 +78,7 @@ class Isa:
     # Inline assembly's letter for a vector register.
     register_class: ClassVar[str] = ""
     converts_float16: ClassVar[bool] = True
+    has_fma: ClassVar[bool] = True
     # Whether a multiply-add can take one lane of a register in place of a broadcast.
     multiplies_by_lane: ClassVar[bool] = False
     # Products into int32, fastest first. The last takes 16-bit operands.
@@ -142,8 +150,8 @@ class Isa:
         parts = x.split(self.lanes(x.dtype))
         return concat([x.k.result(f"call {p.type} {asm}({p})", p.dtype, p.lanes) for p in parts])
 
-    def free_registers(self, k: Function) -> None:
+    def free_registers(self, k: Emitter) -> None:
         """Keep no vector in a register past here, so that the loop which follows has them all."""
 
-    def pause(self, k: Function) -> None:
+    def pause(self, k: Emitter) -> None:
         """Tell the core that this thread is waiting for another."""

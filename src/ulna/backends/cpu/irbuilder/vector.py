@@ -7,16 +7,15 @@ bits depend only on what it spells out.
 from __future__ import annotations
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, Array, DType, limits
-
-if TYPE_CHECKING:
-    from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import InstructionStream
+from ulna.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Array, DType, limits
 
 Number: TypeAlias = "Vector | float | np.generic"
 
@@ -56,19 +55,46 @@ def _moves_nothing(order: tuple[int, ...], lanes: int) -> bool:
     return len(order) == lanes and all(n in (-1, lane) for lane, n in enumerate(order))
 
 
+class Emitter(InstructionStream, ABC):
+    """The part of a function that emits straight-line instructions on vectors."""
+
+    def result(self, text: str, dtype: DType, lanes: int = 1) -> Vector:
+        """The result of an instruction that stays where it is emitted."""
+        vector = Vector(self, self.fresh(), dtype, lanes, self.depth)
+        self.effect(f"{vector.name} = {text}")
+        return vector
+
+    def pure(self, text: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
+        """The result of an instruction that has no effects, and so is shared and hoisted."""
+        depth = min(max([operand.depth for operand in operands]), len(self.scopes) - 1)
+        return Vector(self, self.named(text, depth), dtype, lanes, depth)
+
+    def intrinsic(self, name: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
+        """The result of a call that has no effects."""
+        text = self.call_text(name, vector_type(dtype, lanes), operands)
+        return self.pure(text, dtype, lanes, *operands)
+
+    def constant(self, value: Any, dtype: DType = INT64, lanes: int = 1) -> Vector:
+        return Vector.of(self, value, dtype, lanes)
+
+    @abstractmethod
+    def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
+        """The instruction set's way to take the greater or the lesser; see `Isa.float_bound`."""
+
+
 class Vector:
     """`depth` is that of the scope that defines it; `known` is its value, if it is a constant."""
 
     __slots__ = ("depth", "dtype", "k", "known", "lanes", "name", "shuffled", "type")
 
-    def __init__(self, k: Function, name: str, dtype: DType, lanes: int, depth: int) -> None:
+    def __init__(self, k: Emitter, name: str, dtype: DType, lanes: int, depth: int) -> None:
         self.k, self.name, self.dtype, self.lanes, self.depth = k, name, dtype, lanes, depth
         self.type = vector_type(dtype, lanes)
         self.known: Any = None
         self.shuffled: tuple[Vector, tuple[int, ...]] | None = None
 
     @staticmethod
-    def of(k: Function, value: Any, dtype: DType, lanes: int = 1) -> Vector:
+    def of(k: Emitter, value: Any, dtype: DType, lanes: int = 1) -> Vector:
         """A constant that is the same in every lane."""
         text = _literal(value, dtype)
         text = text if lanes == 1 else f"splat ({element_type(dtype)} {text})"
@@ -77,7 +103,7 @@ class Vector:
         return vector
 
     @staticmethod
-    def listing(k: Function, values: Array) -> Vector:
+    def listing(k: Emitter, values: Array) -> Vector:
         """A constant with a value for each lane."""
         if len(values) == 1:
             return Vector.of(k, values[0], values.dtype)
@@ -222,7 +248,7 @@ class Vector:
 
     def _bounded(self, bound: Number, greater: bool) -> Vector:
         x, limit = self._with(bound)
-        return self.k.isa.float_bound(x, limit, greater)
+        return self.k.float_bound(x, limit, greater)
 
     def to(self, dtype: DType) -> Vector:
         """Convert as C does. Floats saturate as they become integers, and NaN becomes zero."""
@@ -361,3 +387,14 @@ def sum_lanes(vectors: Sequence[Vector]) -> Vector:
         low = [n for n in range(total.lanes) if n % group < group // 2]
         total, group = total.shuffle(low) + total.shuffle(n + group // 2 for n in low), group // 2
     return total
+
+
+def as_float_type(x: Vector, name: str) -> Vector:
+    """The bits of 16-bit floats as LLVM's "half" or "bfloat", for an instruction to take."""
+    return reinterpret(x, x.type, x.type.replace("i16", name))
+
+
+def reinterpret(x: Vector, source: str, target: str) -> Vector:
+    result = x.k.pure(f"bitcast {source} {x.name} to {target}", FLOAT16, x.lanes, x)
+    result.type = target
+    return result

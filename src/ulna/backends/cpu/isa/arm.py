@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
-from ulna.backends.cpu.irbuilder.float16 import as_float_type
-from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.target import Architecture, Dot, Isa, plain_dot
-from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, as_float_type, concat
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
 
 
@@ -37,6 +35,7 @@ AARCH64 = Architecture(
         283: _branch,  # CALL26
     },
     stub=bytes.fromhex("50000058 00021fd6"),  # ldr x16, .+8; br x16
+    baseline="neon",
 )
 
 
@@ -74,12 +73,13 @@ class Armv8(Isa):
     registers = 32
     register_class = "w"
 
-    def pause(self, k: Function) -> None:
-        k.call("llvm.aarch64.isb", k.constant(15, INT32))
+    def pause(self, k: Emitter) -> None:
+        k.effect(k.call_text("llvm.aarch64.isb", "void", [k.constant(15, INT32)]))
 
 
 class Neon(Armv8):
     name = "neon"
+    requires = frozenset({"asimd"})
     multiplies_by_lane = True
     integer_dots: ClassVar[tuple[Dot, ...]] = (Dot(INT16, INT16, INT32, 1, plain_dot(INT16).add),)
 
@@ -113,17 +113,20 @@ class Neon(Armv8):
 
 class NeonDot(Neon):
     name = "neon-dot"
+    requires = Neon.requires | {"asimddp"}
     llvm_features = Neon.llvm_features + ",+dotprod"
     integer_dots = (Dot(INT8, INT8, INT32, 4, _signed_dot), *Neon.integer_dots)
 
 
 class NeonI8mm(NeonDot):
     name = "neon-i8mm"
+    requires = NeonDot.requires | {"i8mm"}
     llvm_features = NeonDot.llvm_features + ",+i8mm"
     matrix_dot = Dot(INT8, INT8, INT32, 8, _by_blocks(_multiply_bytes), temporaries=1, rows=2)
 
 
 class NeonBfloat16(NeonI8mm):
+    requires = NeonI8mm.requires | {"bf16"}
     llvm_features = NeonI8mm.llvm_features + ",+bf16"
 
     def bfloat16_dot(self) -> Dot:

@@ -9,7 +9,7 @@ class Armv7Neon(Isa):
     """A Cortex-A7 or any later core, through LLVM's portable operations alone."""
 
     name = "neon"
-    architecture = Architecture("armv7", "armv7-unknown-linux-gnueabihf", {}, b"")
+    architecture = Architecture("armv7", "armv7-unknown-linux-gnueabihf", {}, b"", "neon")
     llvm_cpu = "generic"
     llvm_features = "+neon,+vfp3"
     converts_float16 = False

@@ -34,7 +34,16 @@ _EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x8000_0000
 # For each leaf and subleaf: the register and bit of each feature, under Linux's name for it.
 _BITS = {
-    (1, 0): {"fma": (_ECX, 12), "movbe": (_ECX, 22), "osxsave": (_ECX, 27), "f16c": (_ECX, 29)},
+    (1, 0): {
+        "ssse3": (_ECX, 9),
+        "fma": (_ECX, 12),
+        "sse4_1": (_ECX, 19),
+        "sse4_2": (_ECX, 20),
+        "movbe": (_ECX, 22),
+        "osxsave": (_ECX, 27),
+        "avx": (_ECX, 28),
+        "f16c": (_ECX, 29),
+    },
     (7, 0): {
         "bmi1": (_EBX, 3),
         "avx2": (_EBX, 5),

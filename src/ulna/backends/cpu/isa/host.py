@@ -1,4 +1,4 @@
-"""Detecting the host CPU's instruction sets and cache sizes, without importing LLVM."""
+"""Detecting the host CPU's features, core and cache sizes, without importing LLVM."""
 
 from __future__ import annotations
 
@@ -8,27 +8,10 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
+from ulna.backends.cpu.cores import GENERIC, ZEN, Core
 from ulna.backends.cpu.isa import cpuid
 from ulna.backends.cpu.native.image import Code, Image
 from ulna.files import system_text
-
-_AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
-_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-# The CPU features that each instruction set needs, under Linux's names. The fastest is first.
-REQUIREMENTS: dict[str, set[str]] = {
-    "avx512-vnni": _AVX512 | {"avx512_vnni"},
-    "avx512": _AVX512,
-    "avx2-vnni": _AVX2 | {"avx_vnni"},
-    "avx2": _AVX2,
-    "neon-i8mm": {"asimd", "asimddp", "i8mm"},
-    "neon-dot": {"asimd", "asimddp"},
-    "neon": {"asimd"},
-    "generic": set(),
-}
-
-
-# The instruction sets that may have bfloat16 dot products, and the feature that indicates them.
-BFLOAT16 = {"avx512-vnni": "avx512_bf16", "neon-i8mm": "bf16"}
 
 
 class Caches(NamedTuple):
@@ -66,7 +49,8 @@ def why_unusable() -> str | None:
 
 
 @cache
-def _features() -> set[str]:
+def features() -> set[str]:
+    """This CPU's features, under Linux's names."""
     if architecture() == "aarch64":
         if sys.platform != "linux":
             return {"asimd"}
@@ -78,20 +62,10 @@ def _features() -> set[str]:
     return set() if why_unusable() else cpuid.features()
 
 
-@cache
-def instruction_sets() -> tuple[str, ...]:
-    """The instruction sets that this CPU can run, best first."""
-    features = _features()
-    return tuple(name for name, needed in REQUIREMENTS.items() if needed <= features)
-
-
-def has_bfloat16(isa: str) -> bool:
-    return BFLOAT16.get(isa) in _features()
-
-
-def has_spare_adders(isa: str) -> bool:
-    """Whether float additions have pipes of their own: AMD's do from Zen 3, which brought VAES."""
-    return isa != "generic" and {"sse4a", "vaes"} <= _features()
+def core() -> Core:
+    """The cost model's table for this CPU."""
+    # SSE4a is AMD's alone, and VAES came with Zen 3.
+    return ZEN if {"sse4a", "vaes"} <= features() else GENERIC
 
 
 @cache

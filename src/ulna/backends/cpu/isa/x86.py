@@ -8,10 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ulna.backends.cpu.irbuilder.float16 import as_float_type
-from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.target import Architecture, Dot, Isa
-from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, as_float_type, concat
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType, as_dtype
 
 
@@ -24,6 +22,7 @@ X86_64 = Architecture(
     "x86_64-unknown-linux-gnu",
     relocations={2: _relative, 4: _relative},  # PC32, PLT32
     stub=b"\xff\x25\x02\0\0\0\xcc\xcc",  # jmp *2(%rip)
+    baseline="generic",
 )
 
 _FAMILIES = {16: ("sse2", ""), 32: ("avx2", ""), 64: ("avx512", ".512")}
@@ -131,8 +130,10 @@ class X86(Isa):
         parts = source.split(lanes)
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         packed = concat([x.k.intrinsic(name, dtype, 2 * lanes, a, b) for a, b in pairs])
-        places = np.arange(packed.lanes).reshape(-1, width // 16, 2, 16 // x.dtype.itemsize)
-        return packed.shuffle(places.swapaxes(1, 2).ravel()[: source.lanes].tolist()).shuffle(order)
+        positions = np.arange(packed.lanes).reshape(-1, width // 16, 2, 16 // x.dtype.itemsize)
+        return packed.shuffle(positions.swapaxes(1, 2).ravel()[: source.lanes].tolist()).shuffle(
+            order
+        )
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
         width = self._width(index.lanes)
@@ -148,17 +149,17 @@ class X86(Isa):
             return None
         return concat([look_up(part) for part in index.split(width)]).first(index.lanes)
 
-    def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
-        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[places.lanes]
-        repeated = sixteen.shuffle(list(range(16)) * (places.lanes // 16))
-        return places.k.intrinsic(f"llvm.x86.{name}", UINT8, places.lanes, repeated, places)
+    def shuffle_bytes(self, sixteen: Vector, order: Vector) -> Vector:
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[order.lanes]
+        repeated = sixteen.shuffle(list(range(16)) * (order.lanes // 16))
+        return order.k.intrinsic(f"llvm.x86.{name}", UINT8, order.lanes, repeated, order)
 
-    def free_registers(self, k: Function) -> None:
+    def free_registers(self, k: Emitter) -> None:
         clobbered = ",".join(f"~{{xmm{n}}}" for n in range(self.registers))
         k.effect(f'call void asm sideeffect "", "{clobbered}"()')
 
-    def pause(self, k: Function) -> None:
-        k.call("llvm.x86.sse2.pause")
+    def pause(self, k: Emitter) -> None:
+        k.effect(k.call_text("llvm.x86.sse2.pause", "void", []))
 
 
 class Sse2(X86):
@@ -166,7 +167,7 @@ class Sse2(X86):
 
     name = "generic"
     llvm_cpu = "x86-64"
-    converts_float16 = False
+    converts_float16 = has_fma = False
 
     def float_dot(self, dtype: DType) -> Dot:
         fused = super().float_dot(dtype)
@@ -183,6 +184,7 @@ class Sse2(X86):
 
 class Avx2(X86):
     name = "avx2"
+    requires = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
     llvm_cpu = "x86-64-v3"
     vector_bytes = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
@@ -191,6 +193,7 @@ class Avx2(X86):
 
 class Avx2Vnni(Avx2):
     name = "avx2-vnni"
+    requires = Avx2.requires | {"avx_vnni"}
     llvm_features = "+avxvnni"
     integer_dots = VNNI
     saturating_dot = None
@@ -199,6 +202,7 @@ class Avx2Vnni(Avx2):
 
 class Avx512(X86):
     name = "avx512"
+    requires = Avx2.requires | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
     llvm_cpu = "x86-64-v4"
     llvm_features = "-prefer-256-bit"
     vector_bytes = 64
@@ -209,6 +213,7 @@ class Avx512(X86):
 
 class Avx512Vnni(Avx512):
     name = "avx512-vnni"
+    requires = Avx512.requires | {"avx512_vnni"}
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
     saturating_dot = None
@@ -216,6 +221,7 @@ class Avx512Vnni(Avx512):
 
 
 class Avx512Bfloat16(Avx512Vnni):
+    requires = Avx512Vnni.requires | {"avx512_bf16"}
     llvm_features = Avx512Vnni.llvm_features + ",+avx512bf16"
 
     def bfloat16_dot(self) -> Dot:

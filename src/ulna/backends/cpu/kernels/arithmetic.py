@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ulna.backends.codegen.arithmetic import Arithmetic
 from ulna.backends.cpu.irbuilder import float16, mathematics
-from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.function import Variable, function_of
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir.types import FLOAT32, DType
 
@@ -25,10 +25,10 @@ class VectorArithmetic(Arithmetic[Vector]):
 
     def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
         lanes = max(a.lanes, b.lanes)
-        return a.k.isa.float_extreme(a.splat(lanes), b.splat(lanes), greater)
+        return function_of(a).isa.float_extreme(a.splat(lanes), b.splat(lanes), greater)
 
     def wrapping_power(self, base: Vector, exponent: Vector, bits: int) -> Vector:
-        k, lanes = base.k, max(base.lanes, exponent.lanes)
+        k, lanes = function_of(base), max(base.lanes, exponent.lanes)
         result, square = Variable(k.constant(1, base.dtype, lanes)), Variable(base)
         for bit in k.loop(bits):
             is_set = (exponent >> k.integer(bit).to(base.dtype) & 1).differs(0)

@@ -1,80 +1,93 @@
-"""The kernel of a chain: for each last row, call each member for the rows that it newly needs."""
+"""The kernel of a chain: for each row of the last stage, call each stage for the rows it needs."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.kernel import Job, Kernel, Launch
-from ulna.backends.cpu.kernels.padding import fill, pattern, strips
-from ulna.backends.cpu.lowering.tiled import typical_size
-from ulna.backends.cpu.schedule.chains import Chain, Rows, rows_of
+from ulna.backends.cpu.kernels.padding import fill, fill_pattern, strips
+from ulna.backends.cpu.schedule.base import Schedule, typical_size
+from ulna.backends.cpu.schedule.chains import Chain
+from ulna.backends.cpu.schedule.row_dependences import RowRange, chain_rows
 from ulna.ir import dims
 from ulna.ir.dims import Dim, ceil_div, product
-from ulna.ops.movement import Pad
 
 
-def chain_job(chain: Chain, members: Sequence[Launch]) -> Job:
-    images, height = rows_of(chain.stages[-1].fusion)
-    every = [stage.rows for stage in chain.stages] + [rows for rows, _ in chain.rings.values()]
-    # A stretch begins this many turns early, while the first stages get ahead of the last.
-    lead = max(math.ceil((high - low + 1) / rate) - 1 for rate, low, high in every)
-
-    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-        blocks = []
-        for member in members:
-            blocks.append(k.block.at(len(k.needs)))
-            k.needs += member.needs
-        _fill_sides(k, chain)
-        for image in (
-            k.loop(1) if images == 1 else k.between(begin // height, ceil_div(end, height), images)
-        ):
-            first = dims.maximum(begin - image * height, 0)
-            stop = dims.minimum(end - image * height, height)
-            for turn in k.between(first, stop + lead, None, some=True):
-
-                def new(
-                    rows: Rows, low: Dim, high: Dim, turn: Dim = turn, first: Dim = first
-                ) -> tuple[Dim, Dim]:
-                    after = rows.rate * (turn - lead) + rows.high + 1
-                    start = dims.maximum(after - rows.rate, rows.rate * first + rows.low, low)
-                    return start, dims.minimum(after, high)
-
-                for border in chain.borders:
-                    assert isinstance(border.node.op, Pad)
-                    (rows, size), shape = chain.rings[border.view.buffer], border.view.shape
-                    (above, below), length = border.node.op.pads[1], product(shape[2:])
-                    for low, high in ((0, above), (shape[1] - below, shape[1])):
-                        for row in k.between(*new(rows, low, high), None) if low != high else ():
-                            strip = (row % size * length, 1, 0, length)
-                            fill(k, k.writing(border.view), strip, pattern(border))
-                for (fusion, rows), member, block in zip(
-                    chain.stages, members, blocks, strict=True
-                ):
-                    start, after = (
-                        n + image * rows_of(fusion)[1] for n in new(rows, 0, rows_of(fusion)[1])
-                    )
-                    with k.when(k.integer(start) < k.integer(after)):
-                        k.call(member.kernel, block, start, after, k.scratch.address)
-
-    jobs = [member.job for member in members]
-    heaviest = max(jobs, key=lambda job: typical_size(job.multiply_adds))
+def chain_job(chain: Chain, stages: Sequence[Launch]) -> Job:
+    """`stages` are the kernels of the chain's fusions. A work item is a row of the last."""
+    jobs = [stage.job for stage in stages]
+    schedule = Schedule(
+        work_items=product(chain_rows(chain.stages[-1].fusion)),
+        cycles=sum(job.schedule.cycles for job in jobs),
+        by_rows=True,
+        overlap=chain.lead / 2,
+    )
     return Job(
         "Chain " + ", ".join(job.name for job in jobs),
         tuple(dict.fromkeys(layer for job in jobs for layer in job.layers)),
-        images * height,
-        sum(job.cycles for job in jobs),
-        generate,
+        schedule,
+        _ChainKernel(chain, stages).generate,
         sum(job.multiply_adds for job in jobs),
-        heaviest.numbers,
-        overlap=lead / 2,
+        max(jobs, key=lambda job: typical_size(job.multiply_adds)).numbers,
     )
 
 
-def _fill_sides(k: Kernel, chain: Chain) -> None:
-    """Nothing overwrites a ring's side borders, so they are filled once."""
-    for border in chain.borders:
-        assert isinstance(border.node.op, Pad)
-        _, size = chain.rings[border.view.buffer]
-        for strip in strips((size, *border.view.shape[2:]), ((0, 0), *border.node.op.pads[2:])):
-            fill(k, k.writing(border.view), strip, pattern(border))
+class _ChainKernel:
+    def __init__(self, chain: Chain, stages: Sequence[Launch]) -> None:
+        self._chain, self._stages, self._lead = chain, stages, chain.lead
+
+    def generate(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        # Each stage's parameters are a part of the chain's own.
+        parameters = []
+        for stage in self._stages:
+            parameters.append(k.parameter_block.at(len(k.needs)))
+            k.needs += stage.needs
+        self._fill_side_borders(k)
+        images, height = chain_rows(self._chain.stages[-1].fusion)
+        touched = (
+            k.loop(1) if images == 1 else k.between(begin // height, ceil_div(end, height), images)
+        )
+        for image in touched:
+            first = dims.maximum(begin - image * height, 0)
+            stop = dims.minimum(end - image * height, height)
+            for turn in k.between(first, stop + self._lead, None, some=True):
+                self._fill_border_rows(k, first, turn)
+                self._call_stages(k, parameters, image, first, turn)
+
+    def _new_rows(
+        self, rows: RowRange, first: Dim, turn: Dim, low: Dim, high: Dim
+    ) -> tuple[Dim, Dim]:
+        """The rows within `low` and `high` that `turn` adds, in a stretch that began at `first`."""
+        end = rows.rate * (turn - self._lead) + rows.high + 1
+        start = dims.maximum(end - rows.rate, rows.rate * first + rows.low, low)
+        return start, dims.minimum(end, high)
+
+    def _call_stages(
+        self, k: Kernel, parameters: Sequence[Address], image: Dim, first: Dim, turn: Dim
+    ) -> None:
+        for (fusion, rows), stage, own in zip(
+            self._chain.stages, self._stages, parameters, strict=True
+        ):
+            height = chain_rows(fusion)[1]
+            start, end = (n + image * height for n in self._new_rows(rows, first, turn, 0, height))
+            with k.when(k.integer(start) < k.integer(end)):
+                k.call(stage.kernel, own, start, end, k.scratch.address)
+
+    def _fill_border_rows(self, k: Kernel, first: Dim, turn: Dim) -> None:
+        """The rows above and below an image take their turns in the ring like any others."""
+        for padding in self._chain.paddings:
+            (rows, size), shape = self._chain.rings[padding.view.buffer], padding.view.shape
+            (above, below), length = padding.op.pads[1], product(shape[2:])
+            for low, high in ((0, above), (shape[1] - below, shape[1])):
+                if low != high:
+                    for row in k.between(*self._new_rows(rows, first, turn, low, high), None):
+                        strip = (row % size * length, 1, 0, length)
+                        fill(k, k.writing(padding.view), strip, fill_pattern(padding))
+
+    def _fill_side_borders(self, k: Kernel) -> None:
+        """Nothing overwrites a ring's left and right borders, so they are filled once."""
+        for padding in self._chain.paddings:
+            size = self._chain.rings[padding.view.buffer].size
+            for strip in strips((size, *padding.view.shape[2:]), ((0, 0), *padding.op.pads[2:])):
+                fill(k, k.writing(padding.view), strip, fill_pattern(padding))

@@ -1,4 +1,4 @@
-"""What a tiled kernel does with its sums."""
+"""The epilogue: the elementwise nodes that a tiled kernel applies to its sums, and the store."""
 
 from __future__ import annotations
 
@@ -11,44 +11,38 @@ from ulna.backends.cpu.irbuilder.lanes import analyse
 from ulna.backends.cpu.irbuilder.memory import stack_memory
 from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.backends.cpu.kernel import Kernel
-from ulna.backends.cpu.kernels.evaluator import VectorEvaluator, operations
-from ulna.backends.cpu.kernels.sweep import VectorIndex
+from ulna.backends.cpu.kernels.evaluator import VectorEvaluator
+from ulna.backends.cpu.schedule.base import Schedule
+from ulna.backends.cpu.schedule.loop_nest import VectorIndex
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32
 from ulna.ops.quantized import Table
 
-_LONG = 12
-
-
-def has_long_epilogue(fusion: Fusion) -> bool:
-    return operations(fusion) > _LONG
-
 
 def finish_tile(
     k: Kernel,
     fusion: Fusion,
+    schedule: Schedule,
     rows: int,
     sums: Iterator[Vector],
-    element_sets: Callable[[Dim], VectorIndex],
+    elements_of: Callable[[Dim], VectorIndex],
 ) -> None:
-    """Run the epilogue on each of the `rows` that `sums` gives, at the spot for its number."""
+    """Run the epilogue on a tile. `sums` gives its `rows`, and `elements_of` their indices."""
 
     def finish(first: Dim, count: int, totals: Vector) -> None:
-        _BatchedEvaluator(
-            [VectorEvaluator(k, fusion, element_sets(first + n)) for n in range(count)], totals
-        ).store()
+        parts = [VectorEvaluator(k, fusion, elements_of(first + n)) for n in range(count)]
+        _BatchedEvaluator(parts, totals).store()
 
-    lanes, is_long = element_sets(0).lanes, has_long_epilogue(fusion)
-    # A short epilogue takes as many rows as narrow into one vector.
-    wanted = 4 * k.isa.lanes(FLOAT32) if is_long else k.isa.lanes(fusion.value.dtype)
+    lanes, is_loop = elements_of(0).lanes, schedule.loops_epilogue
+    # Inline, as many rows go together as narrow into one register; in a loop, as fill four.
+    wanted = 4 * k.isa.lanes(FLOAT32) if is_loop else k.isa.lanes(fusion.value.dtype)
     together = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
-    if not is_long:
+    if not is_loop:
         for first in range(0, rows, together):
             count = min(together, rows - first)
             finish(first, count, concat(list(itertools.islice(sums, count))))
         return
-    # A long one is a loop, which leaves it all the registers and is compiled only once.
     assert fusion.anchor
     tile = stack_memory(k, fusion.anchor.output.dtype, rows * lanes)
     for row, total in enumerate(sums):
@@ -62,7 +56,7 @@ def finish_tile(
 
 
 class _BatchedEvaluator(VectorEvaluator):
-    """Several spots as one long vector, whose chains of instructions a core can then overlap."""
+    """Evaluates several rows as one long vector, so that the core overlaps their instructions."""
 
     def __init__(self, parts: Sequence[VectorEvaluator], anchor: Vector) -> None:
         first = parts[0]
@@ -84,13 +78,13 @@ class _BatchedEvaluator(VectorEvaluator):
         return concat([vector.splat(self.elements.lanes) for vector in vectors])
 
     def put(self, result: Vector) -> None:
-        place, lanes = self.fusion.view, self.elements.lanes
+        view, lanes = self.fusion.view, self.elements.lanes
         offsets = [
-            place.offset(part.elements.index) - n * lanes for n, part in enumerate(self._parts)
+            view.offset(part.elements.index) - n * lanes for n, part in enumerate(self._parts)
         ]
         access = analyse(offsets[0])
         if len(set(offsets)) == 1 and access.is_contiguous and not self.elements.mask:
-            self.k.writing(place).put(access.start, result)
+            self.k.writing(view).put(access.start, result)
             return
         for part, piece in zip(self._parts, result.split(lanes), strict=True):
             part.put(piece)

@@ -13,100 +13,91 @@ from ulna.backends.cpu.irbuilder import float16
 from ulna.backends.cpu.irbuilder.function import Variable
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.vector import Vector
-from ulna.backends.cpu.kernel import Job, Kernel, units
+from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.kernels.arithmetic import binary
-from ulna.backends.cpu.kernels.evaluator import VectorEvaluator, nested
+from ulna.backends.cpu.kernels.evaluator import VectorEvaluator
+from ulna.backends.cpu.kernels.iteration import nested, row_vectors, work_items
 from ulna.backends.cpu.kernels.summation import REDUCTION_BLOCK, BlockedSums
-from ulna.backends.cpu.kernels.sweep import LoopNest, VectorIndex
-from ulna.backends.cpu.lowering.tiled import typical_size
-from ulna.ir.dims import Dim, Shape, product
-from ulna.ir.nodes import Node
+from ulna.backends.cpu.schedule.loop_nest import VectorIndex
+from ulna.backends.cpu.schedule.loops import LoopSchedule, SortSchedule
+from ulna.ir.dims import Dim
+from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT64, TensorType, is_half, limits
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.movement import replaced
 from ulna.ops.reduction import Cumulative, identity_of
 
 
-def _along_last(k: Kernel, shape: Shape, vectorised: bool) -> LoopNest:
-    if vectorised:
-        return LoopNest(shape, len(shape) - 1, 2 * k.isa.lanes(FLOAT32))
-    return LoopNest(shape, len(shape), 1)
+def _operands(fusion: Fusion) -> tuple[Value, ...]:
+    assert fusion.anchor
+    return fusion.anchor.inputs
 
 
-def scatter_job(fusion: Fusion, node: Node, op: Scatter) -> Job:
-    """The operand is in the result's place already."""
-    x, updates, *indices = node.inputs
-    end = op.axis + max(index.rank for index in indices)
+def scatter_job(fusion: Fusion, op: Scatter, schedule: LoopSchedule) -> Job:
+    """The tensor that is updated has already been written to the result's buffer."""
+    (x, updates, *indices), view = _operands(fusion), fusion.view
+    indexed_end = op.axis + max(index.rank for index in indices)
 
     def generate(k: Kernel, _begin: Dim, _end: Dim) -> None:
-        result, nest = (
-            k.writing(fusion.view),
-            _along_last(k, updates.shape, end < updates.rank),
-        )
-        for outer in nested(k, nest.outer):
-            at = VectorEvaluator(k, fusion, VectorIndex(outer, 1))
-            found = at.positions(indices, outer[op.axis : end], x.shape[op.axis :], op.wraps)
-            for elements in nest.row(k, outer):
-                offset = fusion.view.offset(
-                    (*elements.index[: op.axis], *found, *elements.index[end:])
-                )
-                new = VectorEvaluator(k, fusion, elements).at(updates, elements.index)
+        result = k.writing(view)
+        for outer in nested(k, schedule.nest.outer):
+            row = VectorEvaluator(k, fusion, VectorIndex(outer, 1))
+            found = row.positions(
+                indices, outer[op.axis : indexed_end], x.shape[op.axis :], op.wraps
+            )
+            for elements in row_vectors(k, schedule.nest, outer):
+                index = elements.index
+                offset = view.offset((*index[: op.axis], *found, *index[indexed_end:]))
+                new = VectorEvaluator(k, fusion, elements).at(updates, index)
                 if op.combine != "set":
                     old = float16.widen(result.load(offset, elements.mask))
                     new = float16.narrow(binary(op.combine, old, float16.widen(new)), x.dtype)
                 result.store(offset, new, elements.mask)
 
-    return Job("Scatter", fusion.layers, 1, updates.type.size, generate)
+    return Job("Scatter", fusion.layers, schedule, generate)
 
 
-def cumulative_job(fusion: Fusion, node: Node, op: Cumulative) -> Job:
-    (x,) = node.inputs
-    dtype = FLOAT32 if is_half(x.dtype) else x.dtype
-    before, after = x.shape[: op.axis], x.shape[op.axis + 1 :]
-    terms = x.shape[op.axis] if op.function == "add" else 0
+def cumulative_job(fusion: Fusion, op: Cumulative, schedule: LoopSchedule) -> Job:
+    (x,), view, nest = _operands(fusion), fusion.view, schedule.nest
+    dtype, length = FLOAT32 if is_half(x.dtype) else x.dtype, x.shape[op.axis]
+
+    def scan(k: Kernel, elements: VectorIndex) -> None:
+        total = Variable(k.constant(identity_of(op.function, dtype), dtype, elements.lanes))
+        blocked = BlockedSums(k, [total], length if op.function == "add" else 0, REDUCTION_BLOCK)
+        for position in blocked.loop(length):
+            index = replaced(elements.index, op.axis, position)
+            term = float16.widen(VectorEvaluator(k, fusion, elements).at(x, index))
+            total.set(binary(op.function, total.get(), term))
+            result = float16.narrow(blocked.so_far(0), x.dtype)
+            k.writing(view).store(view.offset(index), result, elements.mask)
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-        nest = _along_last(k, (*before, 1, *after), product(after) != 1)
-        for unit in units(k, begin, end, product(before)):
+        for item in work_items(k, begin, end, schedule.work_items):
             for rest in nested(k, nest.outer[op.axis :]):
-                for elements in nest.row(k, (*unflatten(unit, before), *rest)):
-                    total = Variable(
-                        k.constant(identity_of(op.function, dtype), dtype, elements.lanes)
-                    )
-                    blocked = BlockedSums(k, [total], terms, REDUCTION_BLOCK)
-                    for position in blocked.loop(x.shape[op.axis]):
-                        index = replaced(elements.index, op.axis, position)
-                        term = float16.widen(VectorEvaluator(k, fusion, elements).at(x, index))
-                        total.set(binary(op.function, total.get(), term))
-                        result = float16.narrow(blocked.so_far(0), x.dtype)
-                        k.writing(fusion.view).store(
-                            fusion.view.offset(index), result, elements.mask
-                        )
+                for elements in row_vectors(k, nest, (*unflatten(item, x.shape[: op.axis]), *rest)):
+                    scan(k, elements)
 
-    return Job("Cumulative", fusion.layers, product(before), x.type.size, generate)
+    return Job("Cumulative", fusion.layers, schedule, generate)
 
 
-def sort_job(fusion: Fusion, node: Node, op: ArgSort) -> Job:
+def sort_job(fusion: Fusion, op: ArgSort, schedule: SortSchedule) -> Job:
     """Each row becomes int64 keys that order as its elements should, and those are sorted."""
-    (x,) = node.inputs
+    (x,), view = _operands(fusion), fusion.view
     rows, length = x.shape[:-1], x.shape[-1]
     # For each row, two halves to merge between, each of (key, position) pairs.
     work = Buffer(TensorType((*rows, 2, length, 2), INT64)).view
-    few = isinstance(op.count, int) and op.count * 8 <= min(typical_size(length), 1024)
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-        for unit in units(k, begin, end, product(rows)):
-            row = unflatten(unit, rows)
-            pairs = k.writing(work) + unit * length * 4
+        for item in work_items(k, begin, end, schedule.work_items):
+            row = unflatten(item, rows)
+            pairs = k.writing(work) + item * length * 4
 
             def key(position: Dim, row: Position = row) -> Vector:
-                index = (*row, position)
-                ascending = _sort_key(
-                    VectorEvaluator(k, fusion, VectorIndex(index, 1)).at(x, index)
-                )
+                at = VectorIndex((*row, position), 1)
+                ascending = _sort_key(VectorEvaluator(k, fusion, at).at(x, at.index))
                 return ~ascending if op.descending else ascending
 
-            if few:
+            if schedule.by_insertion:
                 _keep_least(k, pairs, key, length, op.count)
             else:
                 for position in k.loop(length):
@@ -114,11 +105,9 @@ def sort_job(fusion: Fusion, node: Node, op: ArgSort) -> Job:
                     pairs.put(2 * position + 1, k.integer(position))
                 pairs += _merge_sort(k, pairs, length)
             for rank in k.loop(op.count):
-                k.writing(fusion.view).put(
-                    fusion.view.offset((*row, rank)), pairs.vector(2 * rank + 1)
-                )
+                k.writing(view).put(view.offset((*row, rank)), pairs.vector(2 * rank + 1))
 
-    return Job("Sort", fusion.layers, product(rows), x.type.size * (2 if few else 40), generate)
+    return Job("Sort", fusion.layers, schedule, generate)
 
 
 def _sort_key(x: Vector) -> Vector:

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ulna.backends.codegen.statements import PaddingFill
-from ulna.backends.cpu.irbuilder.function import Address, Function
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module, once_per_module
 from ulna.backends.cpu.kernel import Job, Kernel
+from ulna.backends.cpu.schedule.base import Schedule
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.types import UINT8
-from ulna.ops.movement import Pad, Pads
+from ulna.ops.movement import Pads
 
 # Where a series of stretches starts, how many there are, how far apart and how long.
 Strip = tuple[Dim, Dim, Dim, Dim]
@@ -29,11 +31,10 @@ def strips(shape: Shape, pads: Pads) -> Iterator[Strip]:
                 yield start * inner, count, stride, size * inner
 
 
-def pattern(border: PaddingFill) -> int:
+def fill_pattern(padding: PaddingFill) -> int:
     """Eight bytes of the padding's value."""
-    assert isinstance(border.node.op, Pad)
-    dtype = border.node.output.dtype
-    return int(np.full(8 // dtype.itemsize, border.node.op.value, dtype).view(np.int64)[0])
+    dtype = padding.node.output.dtype
+    return int(np.full(8 // dtype.itemsize, padding.op.value, dtype).view(np.int64)[0])
 
 
 def fill(k: Kernel, memory: Pointer, strip: Strip, word: Dim) -> None:
@@ -62,14 +63,13 @@ def _fill_function(module: Module) -> Address:
     return module.add("fill", k)
 
 
-def padding_job(border: PaddingFill) -> Job:
-    assert isinstance(border.node.op, Pad)
-    place, found = border.view, list(strips(border.view.shape, border.node.op.pads))
+def padding_job(padding: PaddingFill) -> Job:
+    view, found = padding.view, list(strips(padding.view.shape, padding.op.pads))
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
-        word = k.index(k.argument(pattern(border)), low=-np.inf)
+        word = k.index(k.argument(fill_pattern(padding)), low=-np.inf)
         for start, *sizes in found:
             first, count, stride, length = (k.index(k.argument(n)) for n in (start, *sizes))
-            fill(k, k.writing(place), (first, count, stride, length), word)
+            fill(k, k.writing(view), (first, count, stride, length), word)
 
-    return Job("Border", border.node.origin, 1, 0, generate)
+    return Job("Border", padding.node.origin, Schedule(work_items=1, cycles=0), generate)

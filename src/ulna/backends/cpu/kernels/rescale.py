@@ -7,6 +7,7 @@ from functools import partial
 
 from ulna.backends.codegen.arithmetic import clamp, fixed_point
 from ulna.backends.codegen.kernel_key import rescale_facts
+from ulna.backends.cpu.irbuilder.function import function_of
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16
@@ -25,7 +26,7 @@ def rescale(node: Node, operands: Sequence[Vector]) -> Vector:
     if rounded is None:
         return (rescale_centred(node, operands) + zero).to(op.dtype)
     # Saturating packs do the clamping, on half and then a quarter as many registers.
-    isa = operands[0].k.isa
+    isa = function_of(operands[0]).isa
     if (op.dtype, zero, low) == (INT16, 0, 0):
         return isa.narrow(rounded, UINT16).each(lambda x: x.at_most(high)).bits_as(INT16)
     x = isa.narrow(rounded, INT16)
@@ -71,7 +72,7 @@ def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
     a = (a << exponent.at_least(0) if facts.shifts_left else a).splat(
         max(x.lanes for x in operands)
     )
-    multiply = partial(a.k.isa.multiply_high, a, multiplier, is_double)
+    multiply = partial(function_of(a).isa.multiply_high, a, multiplier, is_double)
     if is_double and facts.is_small and node.op.range[0] >= node.op.zero_point:
         # Negative results are clamped away, so ties may as well go up.
         shift = (-1 - exponent).at_least(1)
@@ -97,4 +98,4 @@ def _rounded(node: Node, a: Vector, scale: Vector) -> Vector:
         scaled = scaled.where(scaled.equals(scaled), 0)
     if facts.may_overflow:
         scaled = clamp(scaled, -_EXACT, _EXACT)
-    return a.k.isa.round_to_int32(scaled).to(INT32)
+    return function_of(a).isa.round_to_int32(scaled).to(INT32)

@@ -4,38 +4,49 @@ from __future__ import annotations
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
-from ulna.backends.cpu.lowering.coded import lower_coded
-from ulna.backends.cpu.lowering.columns import lower_column_reduction
-from ulna.backends.cpu.lowering.products import lower_products
+from ulna.backends.cpu.gemm.algorithms import all_algorithms
+from ulna.backends.cpu.gemm.problem import problem_of
+from ulna.backends.cpu.gemm.schedule import rank_algorithms
+from ulna.backends.cpu.lowering.column_reductions import lower_column_reduction
 from ulna.backends.cpu.lowering.rescales import lower_rescale
-from ulna.backends.cpu.lowering.storage import choose_storage
+from ulna.backends.cpu.lowering.storage_types import choose_storage_types
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewrite, with_operands
 from ulna.ir.types import FLOAT64
 from ulna.ops.elementwise import cast
+from ulna.ops.movement import full
 
 
-def prepare(graph: Graph, machine: Machine) -> Graph:
+def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
     def lower(node: Node, uses: Uses) -> Replacement:
-        if not parameters(node.op, Graph):
-            result = (
-                lower_products(node, machine)
-                or lower_coded(node, machine.isa)
-                or lower_column_reduction(node)
-                or lower_rescale(node)
-                or _scatter_in_float64(node)
-            )
-            return result and with_weights_packed(node, result)
-        op = map_parameters(node.op, Graph, lambda body: prepare(body, machine))
-        return with_operands(node, node.inputs, op).outputs
+        if parameters(node.op, Graph):
+            op = map_parameters(node.op, Graph, lambda body: lower_for_cpu(body, machine))
+            return with_operands(node, node.inputs, op).outputs
+        result = (
+            _lower_gemm(node, machine)
+            or lower_column_reduction(node)
+            or lower_rescale(node)
+            or _scatter_in_float64(node)
+        )
+        return result and with_weights_packed(node, result)
 
-    return choose_storage(rewrite(graph, lower))
+    return choose_storage_types(rewrite(graph, lower))
+
+
+def _lower_gemm(node: Node, machine: Machine) -> Value | None:
+    """A convolution or matrix product, by the fastest algorithm that accepts its weights."""
+    if (problem := problem_of(node)) is None:
+        return None
+    if problem.x.type.size == 0 or node.output.type.size == 0:
+        return full(problem.shape, problem.bias or 0, problem.accumulator)
+    candidates = rank_algorithms(all_algorithms(), problem, machine)
+    return next(filter(None, (candidate.lower(problem, machine) for candidate in candidates)))
 
 
 def _scatter_in_float64(node: Node) -> Value | None:
-    """Sums in memory cannot be blocked, so long ones are made in a wider type."""
+    """Sums that are kept in memory cannot be blocked, so long ones are made in a wider type."""
     if not may_sum_many(node):
         return None
     x, updates, *indices = node.inputs

@@ -1,0 +1,184 @@
+"""The cost model's table: every fitted number that a schedule's estimate or choice depends on.
+
+The defaults were fitted on an AMD Zen 3. The cost of each dot-product instruction is with its
+instruction set, in `isa`, and cache sizes are read from the machine.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Core:
+    """Times are in cycles. A `share` is a fraction of the L2 cache, unless it says otherwise."""
+
+    name: str = "generic"
+
+    # Memory.
+    loads_per_cycle: float = 2
+    # What a load costs even when it is not the bottleneck.
+    load_cycles: float = 1 / 8
+    # Reading weights from memory, and from the L2 cache.
+    memory_bytes_per_cycle: float = 5
+    level2_bytes_per_cycle: float = 20
+    # The part of the shorter of arithmetic and memory traffic that the longer does not hide.
+    unhidden_fraction: float = 1 / 4
+    # The rate at which a GEMM's weights add to its time, beyond its arithmetic.
+    weight_bytes_per_cycle: int = 32
+
+    # A GEMM's register tile.
+    tile_setup_cycles: float = 10
+    # Starting one accumulator from the bias, and storing it.
+    accumulator_cycles: float = 1.5
+    # Finding one row's address, where the rows are not evenly spaced.
+    row_address_cycles: float = 1.5
+    max_tile_rows: int = 14
+    # Unevenly spaced rows need a general-purpose register each.
+    max_uneven_tile_rows: int = 8
+    max_panel_vectors: int = 8
+    # A narrower last panel is more code to compile, and keeps the other panels' tile height.
+    narrow_panel_penalty: float = 0.15
+    # Multiply-adds in a fully unrolled depth loop, and in the body of a partly unrolled one.
+    max_straight_multiplies: int = 32
+    max_unrolled_multiplies: int = 16
+    # So many independent sums hide the multiplier's latency.
+    independent_sums: int = 8
+    epilogue_operations_per_cycle: float = 3
+    # An epilogue of more operations runs as a loop, which leaves it all the registers.
+    max_inline_epilogue: int = 12
+
+    # A GEMM's cache blocking.
+    input_block_share: float = 1 / 2
+    # So many tiles repay reading the weights again, even if the tiles overflow that share.
+    min_block_tiles: int = 16
+    # Weights up to this size stay cached while each tile passes by all of them.
+    resident_weights_share: float = 1 / 4
+    # Larger weights than this are prefetched, if at most so many tiles use each panel.
+    prefetched_weights_share: float = 1 / 8
+    max_prefetching_tiles: int = 48
+    # With at most so many tiles, prefetched weights are read once, a panel at a time.
+    max_streaming_tiles: int = 32
+    # Tiles that share the prefetching, when their number is unknown. Short inputs gain most.
+    assumed_prefetching_tiles: int = 8
+    # With fewer tiles for each further thread, threads share the panels too.
+    min_tiles_per_thread: int = 4
+    # With at most so many rows, reading the weights takes longer than multiplying by them.
+    memory_bound_rows: int = 3
+    # The same for a layer of more weights than `huge_weights`, as language models have.
+    huge_memory_bound_rows: int = 8
+    huge_weights: int = 1 << 22
+
+    # Winograd's convolution. It must take at most this fraction of the direct one's time.
+    winograd_max_ratio: float = 0.85
+    # Transforming one vector of a tile; an output vector counts for so many input vectors.
+    winograd_vector_cycles: float = 2.5
+    winograd_output_weight: float = 1.5
+    winograd_setup_cycles: float = 1000
+    # The same two transforms, as the thread split and chaining count them.
+    winograd_input_cycles: int = 3
+    winograd_output_cycles: int = 12
+    winograd_block_share: float = 1 / 2
+    # The fewest tiles in a block: if the weights are cached, if not, and for one thread's share.
+    winograd_min_cached_tiles: int = 12
+    winograd_min_streamed_tiles: int = 48
+    winograd_min_thread_tiles: int = 8
+    # A block may be this much smaller than wanted, if that divides the rows more evenly.
+    winograd_block_slack: float = 0.6
+    # Starting a block, in the time of a row of tiles.
+    winograd_block_overhead: float = 0.1
+
+    # Winograd's inner product needs float adders that do not share the multipliers' pipes.
+    has_separate_adders: bool = False
+    # Its time over the direct GEMM's is the loop's ratio, plus packing over the number of columns,
+    # plus finishing over the depth. That must not exceed the last of these.
+    inner_product_loop_ratio: float = 0.83
+    inner_product_packing: float = 12
+    inner_product_finishing: float = 7
+    inner_product_max_ratio: float = 0.93
+    # The throughput and latency of one of its multiply-adds, on average.
+    inner_product_cycles: float = 0.4
+    inner_product_latency: float = 3.3
+    # Fewer rows wait for their weights, whatever the algorithm.
+    inner_product_min_rows: int = 16
+    # Each thread packs every block that it works on, so they divide the first of these.
+    inner_product_block_tiles: int = 40
+    inner_product_min_block_tiles: int = 10
+
+    # Permuted maddubs: the part of a last panel's unused columns that still costs time.
+    unused_columns_fraction: float = 0.4
+
+    # Depthwise convolution.
+    depthwise_operations_per_cycle: float = 1.5
+    # Starting a tile, in the time of one of its vectors.
+    depthwise_tile_overhead: float = 0.8
+    # The extra time of a vector, for each further pixel whose channels need a load of their own.
+    depthwise_split_load_penalty: float = 0.2
+    # Limits on an integer tile: its vectors, and its dot products in all.
+    depthwise_max_integer_vectors: int = 8
+    depthwise_max_dots: int = 192
+    # Registers that the sums leave free, and that the weights must leave free to stay loaded.
+    depthwise_input_registers: int = 8
+    depthwise_working_registers: int = 20
+    # A taller window is a loop over its rows.
+    depthwise_max_unrolled_rows: int = 3
+
+    # Elementwise loops and reductions.
+    operations_per_cycle: float = 2
+    # What a transcendental function or a table lookup, and a requantization, count for.
+    function_operations: int = 20
+    rescale_operations: int = 4
+    # A body of at most so many operations is unrolled four times, or twice.
+    unroll_by_4_operations: int = 32
+    unroll_by_2_operations: int = 96
+    row_setup_cycles: float = 3
+    # A partial vector at the end of a row costs its own fraction of a whole one, plus this.
+    tail_penalty: float = 0.3
+    gather_lane_cycles: float = 3
+    # One vector of an access that is one stretch of memory, or several; and a shuffle's factor.
+    contiguous_access_cycles: float = 0.5
+    split_access_cycles: float = 0.8
+    shuffled_access_factor: float = 2.5
+    # A loop whose accesses cost more than this for each element may be better as a transposition.
+    min_transposed_cycles: float = 0.4
+    # Each halving of a reduction's vector, at its end.
+    fold_cycles: float = 2
+    # TopK by insertion keeps at most so many, of a row that is at least so many times as long.
+    max_insertion_count: int = 128
+    min_insertion_ratio: int = 8
+    insertion_cycles: int = 2
+    merge_sort_cycles: int = 40
+
+    # Row chaining.
+    max_chain_length: int = 12
+    # Beyond what arithmetic hides: to the shared cache and back, and from one core to another.
+    shared_cache_bytes_per_cycle: float = 24
+    cross_core_bytes_per_cycle: float = 8
+    # A plain loop has no arithmetic to hide its traffic, which costs this many times as much.
+    exposed_traffic_factor: float = 3
+    row_call_cycles: float = 60
+    # A chain's rings and weights must fit in this share. They may take the next, if that is at
+    # most the given fraction of the tensors that the rings replace.
+    chain_share: float = 0.6
+    chain_overflow_share: float = 4
+    chain_overflow_fraction: float = 1 / 16
+
+    # Threads.
+    barrier_cycles: float = 2500
+    # Less work than this is over before another core could have its inputs.
+    min_thread_cycles: int = 6000
+    # A run with less parallel work than this does not repay waking the workers.
+    min_threaded_run_cycles: int = 600_000
+    # A thread's share of more than this is cut into parts, for faster threads to steal.
+    min_stolen_cycles: int = 200_000
+    max_parts_per_thread: int = 4
+    # A part is at least so many times as long as the work that it repeats.
+    min_part_over_overlap: float = 40
+    loop_items_per_thread: int = 8
+    # The fewest elements of one row that a thread takes.
+    min_row_part: int = 2048
+
+
+GENERIC = Core()
+# AMD's cores from Zen 3 on.
+ZEN = Core("zen", has_separate_adders=True)

@@ -1,0 +1,97 @@
+"""Which schedule and which generator each statement gets, and that no kernel is generated twice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.codegen.kernel_key import kernel_key
+from ulna.backends.codegen.statements import Fusion, PaddingFill
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.kernel import Job, Launch
+from ulna.backends.cpu.kernels.chain import chain_job
+from ulna.backends.cpu.kernels.loops import loop_job
+from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
+from ulna.backends.cpu.kernels.padding import fill_pattern, padding_job
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule import loops
+from ulna.backends.cpu.schedule.base import Schedule
+from ulna.backends.cpu.schedule.chains import Chain
+from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.ir.nodes import Layer
+from ulna.ops.indexing import ArgSort, Scatter
+from ulna.ops.reduction import Cumulative
+
+
+def schedule_of(fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
+    """The best schedule for a fusion: on its own, or with `by_rows` as a stage of a chain."""
+    if (node := fusion.anchor) is None:
+        return loops.schedule_loop(fusion, machine, by_rows)
+    if isinstance(node.op, Scatter):
+        return loops.schedule_scatter(node, node.op, machine)
+    if isinstance(node.op, Cumulative):
+        return loops.schedule_cumulative(node, node.op, machine)
+    if isinstance(node.op, ArgSort):
+        return loops.schedule_sort(node, node.op, machine)
+    assert isinstance(node.op, TiledOp)
+    return node.op.schedule(fusion, machine, by_rows)
+
+
+def job_of(fusion: Fusion, schedule: Schedule, isa: Isa) -> Job:
+    op = fusion.anchor.op if fusion.anchor else None
+    if isinstance(op, TiledOp):
+        return op.job(fusion, schedule, isa)
+    if isinstance(op, ArgSort):
+        assert isinstance(schedule, loops.SortSchedule)
+        return sort_job(fusion, op, schedule)
+    assert isinstance(schedule, loops.LoopSchedule)
+    if isinstance(op, Scatter):
+        return scatter_job(fusion, op, schedule)
+    if isinstance(op, Cumulative):
+        return cumulative_job(fusion, op, schedule)
+    return loop_job(fusion, schedule)
+
+
+class KernelCache:
+    """The kernels of one module. Statements that differ only in their buffers share one."""
+
+    def __init__(self, module: Module, machine: Machine) -> None:
+        self._module, self._machine = module, machine
+        self._generated: dict[Hashable, tuple[Launch, list[BufferView]]] = {}
+
+    def launch(self, statement: Fusion | PaddingFill | Chain) -> Launch:
+        if isinstance(statement, PaddingFill):
+            node = statement.node
+            key = (node.op, node.output.type, fill_pattern(statement))
+            return self._shared(key, [statement.view], node.origin, lambda: padding_job(statement))
+        if isinstance(statement, Chain):
+            stages = [self._for_fusion(stage.fusion, by_rows=True) for stage in statement.stages]
+            return chain_job(statement, stages).build(self._module)
+        return self._for_fusion(statement, by_rows=False)
+
+    def _for_fusion(self, fusion: Fusion, by_rows: bool) -> Launch:
+        def make_job() -> Job:
+            return job_of(fusion, schedule_of(fusion, self._machine, by_rows), self._machine.isa)
+
+        key, views = kernel_key(fusion)
+        return self._shared((key, by_rows), views, fusion.layers, make_job)
+
+    def _shared(
+        self,
+        key: Hashable,
+        views: list[BufferView],
+        layers: tuple[Layer, ...],
+        make_job: Callable[[], Job],
+    ) -> Launch:
+        if key not in self._generated:
+            self._generated[key] = make_job().build(self._module), views
+            return self._generated[key][0]
+        (job, kernel, needs), first_views = self._generated[key]
+        own = dict(zip(first_views, views, strict=True))
+        # A view that is not the statement's is the kernel's working memory, which is made anew.
+        needs = [
+            own.get(n) or replace(n.buffer).view if isinstance(n, BufferView) else n for n in needs
+        ]
+        return Launch(replace(job, layers=layers), kernel, needs)

@@ -1,0 +1,268 @@
+"""Depthwise convolution: vectors run along the channels, and neighbouring outputs share loads.
+
+Integers use the dot-product instruction too. Several taps' inputs are interleaved, so that each
+lane holds one channel of them all, and one interleaving serves every output that covers it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import numpy as np
+
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm
+from ulna.backends.cpu.gemm.interleaving import interleave, interleaved_order, tap_groups
+from ulna.backends.cpu.gemm.operands import usual_dot, with_converted_operands
+from ulna.backends.cpu.gemm.problem import GemmProblem
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.lanes import lane
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
+from ulna.backends.cpu.kernel import Job, Kernel
+from ulna.backends.cpu.kernels.epilogue import finish_tile
+from ulna.backends.cpu.kernels.iteration import work_items
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.base import (
+    Schedule,
+    has_long_epilogue,
+    typical_size,
+    vector_operations,
+)
+from ulna.backends.cpu.schedule.loop_nest import VectorIndex
+from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, is_static, product
+from ulna.ir.nodes import Value, constant
+from ulna.limits import check_table
+from ulna.ops.indexing import take
+from ulna.ops.movement import broadcast_to, pad, padded_to, reshape, transpose
+
+# Taps of the window, each as its row and column.
+_Taps = tuple[tuple[Dim, int], ...]
+
+
+@dataclass(frozen=True)
+class Depthwise(GemmAlgorithm):
+    """One load of inputs holds `channels` channels of each of `pixels` pixels."""
+
+    channels: int
+    pixels: int
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem, machine: Machine) -> Iterator[Self]:
+        if not (problem.is_depthwise and is_static(problem.shape[-1:])):
+            return
+        dot, width = usual_dot(problem, machine.isa), problem.shape[2]
+        lanes = machine.isa.lanes(dot.accumulator) * dot.depth
+        for parts in (1, 2, 4):
+            channels = min(int(problem.shape[-1]), max(lanes // parts, 1))
+            yield cls(
+                dot, channels, min(lanes // channels, 1 if isinstance(width, Expr) else width)
+            )
+
+    def cycles(self, problem: GemmProblem, machine: Machine) -> float:
+        all_channels = int(problem.shape[-1])
+        further_loads = (self.pixels - 1) * (self.channels < all_channels)
+        penalty = 1 + machine.core.depthwise_split_load_penalty * further_loads
+        per_pixel = math.ceil(all_channels / self.channels) / self.pixels * penalty
+        return per_pixel * typical_size(problem.rows * problem.depth) * self.dot.cycles
+
+    def lower(self, problem: GemmProblem, machine: Machine) -> Value:
+        def multiply(converted: GemmProblem) -> Value:
+            op = DepthwiseConv(**converted.op_fields(self.dot), algorithm=self)
+            return op(_padded_input(converted), *self._pack(converted, machine.isa))
+
+        return with_converted_operands(problem, self.dot, machine, multiply)
+
+    def _pack(self, problem: GemmProblem, isa: Isa) -> tuple[Value, Value]:
+        channels, (height, width), depth = int(problem.shape[-1]), problem.window, self.dot.depth
+        check_table(channels // self.channels, len(order := interleaved_order(isa, self.dot)))
+        # The last block of channels overlaps the one before.
+        starts = np.minimum(np.arange(0, channels, self.channels), channels - self.channels)
+        by_lane = constant(starts[:, None] + np.array(order) % self.channels)
+        no_tap = height * width
+        slots = [
+            [row * width + column if column < width else no_tap for row, column in group]
+            + [no_tap] * (depth - len(group))
+            for group in tap_groups(problem.window, depth)
+        ]
+        taps = padded_to(reshape(problem.weights, (channels, no_tap)), 1, no_tap + 1)
+        packed = take(take(taps, constant(slots), 1), by_lane, 0)
+        return transpose(packed, (0, 2, 1, 3)), take(problem.bias_or_zeros, by_lane, 0)
+
+
+def _padded_input(problem: GemmProblem) -> Value:
+    """The padded input, with each channel once for every output channel that it feeds."""
+    x, channels = problem.x, int(problem.shape[-1])
+    if channels != problem.groups:
+        repeated = broadcast_to(x[..., None], (*x.shape, channels // problem.groups))
+        x = reshape(repeated, (*x.shape[:-1], channels))
+    # Pixels that are a multiple of four cache lines apart would crowd into a few of the cache's
+    # sets. An input that is padded anyway gets a spare line after each pixel.
+    is_crowded = channels >= 256 and channels * x.dtype.itemsize % 256 == 0
+    spare = 64 // x.dtype.itemsize if is_crowded and problem.pads != ((0, 0),) * 2 else 0
+    return pad(x, ((0, 0), *problem.pads, (0, spare)), problem.input_zero)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseSchedule(Schedule):
+    """A work item is one row of the result, which is cut into tiles of `tile_vectors` vectors."""
+
+    tile_vectors: int
+    # So many of a tile's vectors are summed at once, sharing each load of weights.
+    vectors_together: int
+    # Whether a block's weights stay in registers for the whole tile.
+    holds_weights: bool
+    # Whether the window's rows are a loop, in place of straight code.
+    loops_over_window: bool
+
+
+class DepthwiseConv(TiledOp):
+    """Weights are `[channel block, tap group, lane, dot.depth]`; the bias `[channel block, lane]`.
+
+    Their lanes are in the order that interleaving leaves the inputs in.
+    """
+
+    algorithm: Depthwise
+
+    def schedule(self, fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
+        isa, core, depth, pixels = machine.isa, machine.core, self.dot.depth, self.algorithm.pixels
+        groups, width = len(tap_groups(self.window, depth)), self.shape[2]
+        # An interleaved vector already has `depth` independent sums, which hide the latency.
+        together = 1 if depth > 1 else isa.registers - core.depthwise_input_registers
+        most = min(core.depthwise_max_integer_vectors, core.depthwise_max_dots // (groups * depth))
+        tile_vectors = max(most, 1) if depth > 1 else min(together, core.max_tile_rows)
+        if not isinstance(width, Expr):
+            tile_vectors = min(
+                range(1, min(tile_vectors, width // pixels) + 1),
+                key=lambda n: math.ceil(width / (n * pixels)) * (n + core.depthwise_tile_overhead),
+            )
+        vectors = product(self.shape) // isa.lanes(self.dot.accumulator)
+        operations = vectors * (groups + vector_operations(fusion, core) + 2)
+        return DepthwiseSchedule(
+            work_items=product(self.shape[:2]),
+            cycles=operations * 2 // round(2 * core.depthwise_operations_per_cycle),
+            by_rows=by_rows,
+            loops_epilogue=has_long_epilogue(fusion, core),
+            tile_vectors=tile_vectors,
+            vectors_together=together,
+            holds_weights=groups * depth <= isa.registers - core.depthwise_working_registers,
+            loops_over_window=depth == 1 and self.window[0] > core.depthwise_max_unrolled_rows,
+        )
+
+    def job(self, fusion: Fusion, schedule: DepthwiseSchedule, isa: Isa) -> Job:
+        name = f"Depthwise {self.window[0]}x{self.window[1]}"
+        generate = _DepthwiseKernel(self, fusion, schedule, isa).generate
+        return Job(name, fusion.layers, schedule, generate, self.multiply_adds, self.operand_kind)
+
+
+class _DepthwiseKernel:
+    def __init__(
+        self, op: DepthwiseConv, fusion: Fusion, schedule: DepthwiseSchedule, isa: Isa
+    ) -> None:
+        assert fusion.anchor
+        self.op, self.fusion, self.schedule, self.isa = op, fusion, schedule, isa
+        self.x, self.weights, self.bias = (fusion.views[value] for value in fusion.anchor.inputs)
+        self.channels, self.pixels = op.algorithm.channels, op.algorithm.pixels
+        self.lanes = isa.lanes(op.dot.accumulator)
+
+    def generate(self, k: Kernel, begin: Dim, end: Dim) -> None:
+        for item in work_items(k, begin, end, self.schedule.work_items):
+            image, row = unflatten(item, self.op.shape[:2])
+            for left, vectors in self._tiles(k):
+                for block in k.loop(math.ceil(int(self.op.shape[-1]) / self.channels)):
+                    self._tile(k, image, row, left, vectors, block)
+
+    def _tiles(self, k: Kernel) -> Iterator[tuple[Dim, int]]:
+        """Where each tile of a row begins, and how many vectors it has."""
+        width, vectors = self.op.shape[2], self.schedule.tile_vectors
+        if isinstance(width, Expr):
+            yield from ((tile * vectors, vectors) for tile in k.loop(width // vectors))
+            yield from ((width // vectors * vectors + n, 1) for n in k.loop(width % vectors))
+            return
+        span = vectors * self.pixels
+        for tile in k.loop(math.ceil(width / span)):
+            left = tile * span
+            if width % span:
+                # The last tile overlaps the one before.
+                left = k.index(k.integer(left).at_most(width - span), width - span + 1)
+            yield left, vectors
+
+    def _tile(self, k: Kernel, image: Dim, row: Dim, left: Dim, vectors: int, block: Dim) -> None:
+        op, dot, lanes, channels = self.op, self.op.dot, self.lanes, self.channels
+        first_channel = dims.minimum(block * channels, op.shape[-1] - channels)
+        # A vector's pixels are neighbours if that makes its loads contiguous. Otherwise they are a
+        # tile apart, which lets the next vector share those loads.
+        is_whole_pixels = channels == op.shape[-1] and op.strides[1] == 1
+        is_adjacent = is_whole_pixels and (dot.depth == 1 or self.pixels > 4)
+        advance, spacing = (self.pixels, 1) if is_adjacent else (1, vectors)
+        filled = np.arange(self.pixels * channels)
+        last_column = (vectors - 1) * advance * op.strides[1] + (op.window[1] - 1) * op.dilations[1]
+
+        def columns_and_channels(order: np.ndarray, stride: int) -> tuple[Dim, Dim]:
+            pixel = lane(tuple((order // channels * spacing * stride).tolist()))
+            return left * stride + pixel, first_channel + lane(tuple((order % channels).tolist()))
+
+        input_columns, input_channels = columns_and_channels(filled, op.strides[1])
+
+        def load(tap_row: Dim, column: int) -> Vector:
+            y = row * op.strides[0] + tap_row * op.dilations[0]
+            index = (image, y, input_columns + min(column, last_column), input_channels)
+            loaded = k.reading(self.x).load(self.x.offset(index))
+            return loaded.splat(len(filled)).first(lanes * dot.depth).to(dot.inputs)
+
+        @cache
+        def inputs(taps: _Taps) -> list[Vector]:
+            return interleave([load(*tap) for tap in taps], dot.depth)
+
+        order = np.array(interleaved_order(self.isa, dot))
+        is_full = len(filled) == len(order)
+        kept = np.arange(len(order)) if is_full else np.argsort(order)[: len(filled)]
+        output_columns, output_channels = columns_and_channels(order[kept], 1)
+        outputs, together = range(0, vectors * advance, advance), self.schedule.vectors_together
+        batches = (outputs[n : n + together] for n in range(0, vectors, together))
+        sums = (each for batch in batches for each in self._sums(k, batch, block, inputs))
+
+        def elements_of(n: Dim) -> VectorIndex:
+            return VectorIndex(
+                (image, row, output_columns + n * advance, output_channels), len(kept)
+            )
+
+        totals = (concat(each).shuffle(kept.tolist()) for each in sums)
+        finish_tile(k, self.fusion, self.schedule, vectors, totals, elements_of)
+
+    def _sums(
+        self, k: Kernel, outputs: Sequence[int], block: Dim, inputs: Callable[[_Taps], list[Vector]]
+    ) -> list[list[Vector]]:
+        """The microkernel: the accumulators of the vectors whose first columns are `outputs`."""
+        op, dot, lanes, schedule = self.op, self.op.dot, self.lanes, self.schedule
+        weights = (k.reading if schedule.holds_weights else k.writing)(self.weights)
+        bias = k.writing(self.bias)
+        if schedule.vectors_together == 1 and not schedule.holds_weights:
+            weights, bias = weights.for_rereading(), bias.for_rereading()
+        weights += self.weights.offset((block, 0, 0, 0))
+        bias += self.bias.offset((block, 0))
+        start = [bias.vector(n * lanes, lanes) for n in range(dot.depth)]
+        sums = [[Variable(total) for total in start] for _ in outputs]
+        (height, width), groups = op.window, tap_groups(op.window, dot.depth)
+        for top in k.loop(height if schedule.loops_over_window else 1):
+            for number, group in enumerate(
+                groups[:width] if schedule.loops_over_window else groups
+            ):
+                first, size = (top * width + number) * dot.depth, lanes * dot.depth
+                factors = [
+                    weights.vector((first + n) * size, size).to(dot.weights)
+                    for n in range(dot.depth)
+                ]
+                for output, totals in zip(outputs, sums, strict=True):
+                    column = output * op.strides[1]
+                    taps = tuple((top + y, column + x * op.dilations[1]) for y, x in group)
+                    for total, vector, factor in zip(totals, inputs(taps), factors, strict=True):
+                        total.set(dot.add(total.get(), vector, factor))
+        return [[total.get() for total in totals] for totals in sums]

@@ -1,0 +1,58 @@
+"""Interleaving a depthwise convolution's taps, so that one dot product takes several of them."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from ulna.backends.cpu.irbuilder.target import Dot, Isa
+from ulna.backends.cpu.irbuilder.vector import Vector
+
+
+def tap_groups(window: tuple[int, ...], depth: int) -> list[list[tuple[int, int]]]:
+    """The window's taps, as (row, column), in groups of up to `depth`.
+
+    Groups run down columns where they can, so that neighbouring outputs share their interleaving.
+    A group may reach past the last column; such taps have a weight of zero.
+    """
+    height, width = window
+    groups = []
+    for top in range(0, height, depth):
+        rows = range(top, min(top + depth, height))
+        across = depth // len(rows)
+        for left in range(0, width, across):
+            groups.append([(row, left + n) for n in range(across) for row in rows])
+    return groups
+
+
+def interleave(vectors: list[Vector], depth: int) -> list[Vector]:
+    """`depth` vectors, in which each run of `depth` elements has one lane of each of `vectors`."""
+    if depth == 1:
+        return vectors
+    dtype = vectors[0].dtype
+    vectors = vectors + vectors[-1:] * (depth - len(vectors))
+    if depth == 2:
+        return _zipped(*vectors)
+    pair = np.dtype(f"i{2 * dtype.itemsize}")
+    halves = zip(_zipped(*vectors[:2]), _zipped(*vectors[2:]), strict=True)
+    return [v.bits_as(dtype) for a, b in halves for v in _zipped(a.bits_as(pair), b.bits_as(pair))]
+
+
+def interleaved_order(isa: Isa, dot: Dot) -> list[int]:
+    """For each accumulator lane, end to end, the input lane that `interleave` puts there."""
+    lanes = np.arange(isa.lanes(dot.accumulator) * dot.depth)
+    if dot.depth == 1:
+        return list(lanes.tolist())
+    return list(lanes.reshape(-1, dot.depth, 4).swapaxes(0, 1).ravel().tolist())
+
+
+def _zipped(a: Vector, b: Vector) -> list[Vector]:
+    return [a.shuffle(_zip_order(a.lanes, a.dtype.itemsize, high), b) for high in (False, True)]
+
+
+@cache
+def _zip_order(lanes: int, itemsize: int, high: bool) -> tuple[int, ...]:
+    """The shuffle that alternates two vectors' low or high halves, within each 16 bytes."""
+    order = np.arange(2 * lanes).reshape(2, -1, 2, 8 // itemsize)[:, :, int(high)]
+    return tuple(order.transpose(1, 2, 0).ravel().tolist())

@@ -1,0 +1,252 @@
+"""The schedule of a convolution or matrix product. Every choice is made here, in two steps.
+
+1. Before fusion, `rank_algorithms` lists each algorithm's candidates and sorts them by estimated
+   time. The winner fixes the dot-product instruction and the width of the register tile, since the
+   packed weights depend on those.
+2. After fusion, when the buffers' layouts are known, `schedule_gemm` adds the tile's height, the
+   cache blocking, the loop order, the unrolling and the work items for threads.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from ulna.backends.codegen.buffers import BufferView, Contiguity
+from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
+from ulna.backends.codegen.statements import Fusion, any_index
+from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm, PanelAlgorithm
+from ulna.backends.cpu.gemm.problem import GemmProblem
+from ulna.backends.cpu.gemm.tile_cost import best_tile_rows
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.kernel import Job
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.base import (
+    Schedule,
+    has_long_epilogue,
+    typical_size,
+    vector_operations,
+)
+from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
+
+_log = logging.getLogger(__name__)
+
+
+def rank_algorithms(
+    algorithms: Iterable[type[GemmAlgorithm]], problem: GemmProblem, machine: Machine
+) -> list[GemmAlgorithm]:
+    """Every candidate for `problem`, the fastest first."""
+    estimates = [
+        (candidate.cycles(problem, machine), candidate)
+        for algorithm in algorithms
+        if algorithm.problem_type is type(problem)
+        for candidate in algorithm.candidates(problem, machine)
+    ]
+    order = ["Winograd", "WinogradInnerProduct", "DotReduction", "PermutedMaddubs", "Mmla"]
+    estimates.sort(key=lambda e: ([*order, type(e[1]).__name__].index(type(e[1]).__name__), e[0]))
+    for cycles, candidate in estimates:
+        _log.debug(
+            "%s by %s: %.0f cycles with %s", problem.x.type, problem.weights.type, cycles, candidate
+        )
+    return [candidate for _, candidate in estimates]
+
+
+class LoopOrder(Enum):
+    # Each tile of rows stays in the L1 cache while every panel of weights passes by it.
+    TILES_OUTER = "tiles outer"
+    # Each panel is read once for a block of tiles, which stays in the L2 cache.
+    PANELS_OUTER = "panels outer"
+
+
+class RegisterTile(NamedTuple):
+    """One version of the microkernel: its accumulators, and the steps in a turn of its loop."""
+
+    rows: int
+    vectors: int
+    unroll: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmSchedule(Schedule):
+    """The result's axes from `first_row_axis` up to the last are taken as one axis of rows."""
+
+    algorithm: PanelAlgorithm
+    first_row_axis: int
+    # The first is the main tile. Others are for a narrower last panel, and for an input that turns
+    # out to have a single row, such as a language model's new token.
+    tiles: tuple[RegisterTile, ...]
+    loop_order: LoopOrder
+    # The tiles are cut into so many blocks, of at most `block_tiles` each.
+    blocks: Dim
+    block_tiles: int
+    # So many tiles each prefetch a part of the next panel. With 0, nothing is prefetched.
+    prefetch_parts: int
+
+
+class PackedGemm(TiledOp):
+    """A GEMM whose weights are packed as `[*batch, panel, tap, step, column, dot.depth]`.
+
+    The bias is `[panel, column]`, and an algorithm may add operands of its own. Each tap reads
+    `tap_depth` consecutive inputs: one group's channels or, with `merges_row_taps`, those of a
+    whole row of the window. If that is no multiple of `dot.depth`, the last step overlaps the one
+    before, with zeros for weights where it does.
+    """
+
+    algorithm: PanelAlgorithm
+    groups: int
+    tap_depth: Dim
+    merges_row_taps: bool
+
+    @staticmethod
+    def of(problem: GemmProblem, algorithm: PanelAlgorithm) -> PackedGemm:
+        return PackedGemm(
+            **problem.op_fields(algorithm.dot),
+            algorithm=algorithm,
+            groups=problem.groups,
+            tap_depth=problem.tap_depth,
+            merges_row_taps=problem.merges_row_taps,
+        )
+
+    @property
+    def columns(self) -> Dim:
+        """The output channels of one group."""
+        return self.shape[-1] // self.groups
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The extents of the loops over taps."""
+        return (self.window[0], 1) if self.merges_row_taps else self.window
+
+    def input_offset(
+        self, x: BufferView, row: Position, tap: Position = (0, 0), group: Dim = 0
+    ) -> Dim:
+        """Where the inputs of one tap begin, for the result's row at the index `row`."""
+        if not self.window:
+            return x.offset((*unbroadcast(row, x.shape[:-1]), 0))
+        axes = zip(row[1:], self.strides, tap, self.dilations, strict=True)
+        pixel = (position * stride + n * dilation for position, stride, n, dilation in axes)
+        return x.offset((row[0], *pixel, group * (x.shape[-1] // self.groups)))
+
+    def operand_contiguity(self, position: int) -> Contiguity:
+        return Contiguity.DENSE if self.merges_row_taps else super().operand_contiguity(position)
+
+    def operand_index(self, position: int, shape: Shape, index: Position) -> Position:
+        if self.window or position > 1:
+            return super().operand_index(position, shape, index)
+        # A chain's rows are a batch axis of a matrix product, which either operand may have.
+        own = 5 if position else 2
+        return (*unbroadcast(index[:-2], shape[:-own]), *any_index("operand", shape)[-own:])
+
+    def schedule(self, fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
+        return schedule_gemm(self, fusion, machine, by_rows)
+
+    def job(self, fusion: Fusion, schedule: GemmSchedule, isa: Isa) -> Job:
+        return self.algorithm.job(fusion, schedule, isa)
+
+
+def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: bool) -> GemmSchedule:
+    assert fusion.anchor
+    core, algorithm, weights = machine.core, op.algorithm, fusion.anchor.inputs[1]
+    panel_cycles, first_row_axis, tile_rows = min(_row_tilings(op, fusion, machine, by_rows))
+    outer, rows = op.shape[:first_row_axis], product(op.shape[first_row_axis:-1])
+    tiles, weight_bytes = ceil_div(rows, tile_rows), typical_size(weights.type.nbytes)
+
+    tile_bytes = tile_rows * typical_size(op.tap_depth) * op.dot.inputs.itemsize
+    cached_tiles = machine.level2_bytes(core.input_block_share) // tile_bytes
+    block_tiles = max(cached_tiles, algorithm.min_block_tiles(machine))
+    blocks = ceil_div(tiles, block_tiles)
+
+    # Weights that few tiles use are met only once, on their way from memory.
+    tiles_per_panel = math.ceil(typical_size(tiles) / typical_size(blocks))
+    if isinstance(tiles, Expr) and not op.window:
+        tiles_per_panel = min(tiles_per_panel, core.assumed_prefetching_tiles)
+    is_large = weight_bytes > machine.level2_bytes(core.prefetched_weights_share)
+    prefetches = is_large and tiles_per_panel <= core.max_prefetching_tiles
+
+    matrix_bytes = weight_bytes // typical_size(product(weights.shape[:-5]))
+    is_resident = matrix_bytes <= machine.level2_bytes(core.resident_weights_share)
+    is_streamed = prefetches and typical_size(tiles) <= core.max_streaming_tiles
+    enough_tiles = core.min_tiles_per_thread * (machine.threads - 1)
+    shares_panels = not by_rows and typical_size(product(outer) * tiles) < enough_tiles
+    panels_outer = algorithm.needs_panels_outer or not is_resident or is_streamed or shares_panels
+
+    panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
+    space = (*outer, blocks, panels) if panels_outer else (*outer, tiles)
+    return GemmSchedule(
+        work_items=product(space[:2] if by_rows else space),
+        cycles=_estimate(op, fusion, machine, panel_cycles, weight_bytes),
+        by_rows=by_rows,
+        # A range of work items that begins within a block packs that block's inputs again.
+        overlap=0.5 * (algorithm.packs_inputs and panels_outer),
+        loops_epilogue=has_long_epilogue(fusion, core),
+        algorithm=algorithm,
+        first_row_axis=first_row_axis,
+        tiles=_register_tiles(op, machine, rows, tile_rows),
+        loop_order=LoopOrder.PANELS_OUTER if panels_outer else LoopOrder.TILES_OUTER,
+        blocks=blocks,
+        block_tiles=block_tiles if isinstance(tiles, Expr) else min(block_tiles, tiles),
+        prefetch_parts=tiles_per_panel if prefetches and tiles_per_panel > 1 else 0,
+    )
+
+
+def _row_tilings(
+    op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: bool
+) -> Iterator[tuple[float, int, int]]:
+    """For each axis at which rows may begin: one panel's cycles, the axis and the tile height."""
+    assert fusion.anchor
+    core, x = machine.core, fusion.views[fusion.anchor.inputs[0]]
+    rank, batch = len(op.shape), fusion.anchor.inputs[1].shape[:-5]
+    depth = typical_size(op.tap_depth) * math.prod(op.taps)
+    # All rows of a tile share their weights, and in a chain they lie in one row of the image.
+    own_weights = [rank - 1 - len(batch) + axis for axis, size in enumerate(batch) if size != 1]
+    for axis in range(max([2 if by_rows else 0, *own_weights]), rank - 1):
+        outer, row_shape = op.shape[:axis], op.shape[axis:-1]
+        rows = product(row_shape)
+        (first,) = any_index("pixel", (rows,))
+        pair = [(*any_index("outer", outer), *unflatten(first + n, row_shape)) for n in (0, 1)]
+        input_stride = op.input_offset(x, pair[1]) - op.input_offset(x, pair[0])
+        output_stride = fusion.view.offset((*pair[1], 0)) - fusion.view.offset((*pair[0], 0))
+        is_uneven = [isinstance(n, Expr) and rows != 1 for n in (input_stride, output_stride)]
+        needs_registers = (is_uneven[0] or isinstance(rows, Expr)) and op.dot.rows == 1
+        limit = core.max_uneven_tile_rows if needs_registers else core.max_tile_rows
+        cycles, height = best_tile_rows(
+            machine, op.dot, op.algorithm.panel_vectors, rows, depth, limit
+        )
+        addressing = typical_size(rows) * core.row_address_cycles * sum(is_uneven)
+        yield typical_size(product(outer)) * (cycles + addressing), axis, height
+
+
+def _register_tiles(
+    op: PackedGemm, machine: Machine, rows: Dim, tile_rows: int
+) -> tuple[RegisterTile, ...]:
+    algorithm, lanes = op.algorithm, machine.isa.lanes(op.dot.accumulator)
+    heights, widths = [tile_rows], [algorithm.panel_vectors]
+    if not op.window and isinstance(rows, Expr):
+        heights.append(op.dot.rows)
+    if not isinstance(rest := op.columns % algorithm.panel_width(machine.isa), Expr) and rest:
+        widths.append(math.ceil(rest / lanes))
+    taps = math.prod(op.taps)
+    return tuple(
+        RegisterTile(
+            height, width, algorithm.unrolling(machine, taps, op.tap_depth, height * width)
+        )
+        for height in dict.fromkeys(heights)
+        for width in dict.fromkeys(widths)
+    )
+
+
+def _estimate(
+    op: PackedGemm, fusion: Fusion, machine: Machine, panel_cycles: float, weight_bytes: int
+) -> Dim:
+    """The kernel's cycles, as a formula of its sizes."""
+    core, elements = machine.core, product(op.shape)
+    panels = typical_size(op.groups * op.columns) / op.algorithm.panel_width(machine.isa)
+    epilogue = vector_operations(fusion, core) / machine.isa.lanes(op.dot.accumulator)
+    each = panel_cycles * panels / typical_size(elements)
+    each += epilogue / core.epilogue_operations_per_cycle
+    return elements * math.ceil(64 * each) // 64 + weight_bytes // core.weight_bytes_per_cycle

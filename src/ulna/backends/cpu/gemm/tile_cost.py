@@ -1,0 +1,72 @@
+"""The estimated time of a register tile: so many rows by so many vectors of columns."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from ulna.backends.cpu.gemm.problem import GemmProblem
+from ulna.backends.cpu.irbuilder.target import Dot
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.base import ASSUMED_SIZE, typical_size
+from ulna.ir.dims import Dim, Expr, product
+
+
+def gemm_cycles(problem: GemmProblem, machine: Machine, dot: Dot, panel_vectors: int) -> float:
+    """The whole problem's time with panels of this width, and the best tile height for them."""
+    columns = typical_size(problem.columns)
+    panels, rest = divmod(math.ceil(columns / machine.isa.lanes(dot.accumulator)), panel_vectors)
+    last_panel = rest / panel_vectors + machine.core.narrow_panel_penalty if rest else 0
+    cycles, _ = best_tile_rows(
+        machine, dot, panel_vectors, problem.rows, typical_size(problem.depth)
+    )
+    matrices = max(typical_size(product(problem.shape[:-1])) // typical_size(problem.rows), 1)
+    return cycles * (panels + last_panel) * (matrices * problem.groups)
+
+
+def panel_widths(problem: GemmProblem, machine: Machine, dot: Dot) -> range:
+    """The candidates for a panel's width, in vectors."""
+    needed = math.ceil(typical_size(problem.columns) / machine.isa.lanes(dot.accumulator))
+    return range(1, min(needed, machine.core.max_panel_vectors) + 1)
+
+
+def direct_cycles(problem: GemmProblem, machine: Machine, dot: Dot) -> float:
+    """The time of the best direct GEMM, for algorithms that estimate theirs as a ratio to it."""
+    return min(gemm_cycles(problem, machine, dot, n) for n in panel_widths(problem, machine, dot))
+
+
+def best_tile_rows(
+    machine: Machine, dot: Dot, vectors: int, rows: Dim, depth: int, max_rows: int | None = None
+) -> tuple[float, int]:
+    """The cycles that one panel of `vectors` takes for all `rows`, and the tile height for that."""
+    is_dynamic = isinstance(rows, Expr)
+    # Strides leave almost nothing of an assumed size, but real inputs are that much larger.
+    count = max(typical_size(rows), ASSUMED_SIZE * is_dynamic)
+    limit = max_rows or machine.core.max_tile_rows
+    return _best_tile_rows(machine, dot, vectors, count, depth, limit, is_dynamic)
+
+
+@cache
+def _best_tile_rows(
+    machine: Machine, dot: Dot, vectors: int, rows: int, depth: int, max_rows: int, is_dynamic: bool
+) -> tuple[float, int]:
+    isa, core = machine.isa, machine.core
+    by_lane = isa.multiplies_by_lane and dot.rows == 1
+
+    def fits_registers(height: int) -> bool:
+        inputs = height if by_lane else 1
+        weights = vectors * dot.rows if height > 1 else 1
+        return height * vectors + weights + inputs + dot.temporaries <= isa.registers
+
+    def cycles(height: int) -> float:
+        # By lane, one load gives a row's inputs for four steps.
+        loads = vectors * dot.rows + height / (4 if by_lane else dot.rows)
+        step = max(height * vectors * dot.cycles, loads / core.loads_per_cycle, dot.latency)
+        step += loads * core.load_cycles
+        # On average, half of a last tile is wasted.
+        tiles = rows / height + 0.5 if is_dynamic else math.ceil(rows / height)
+        accumulators = height * vectors * core.accumulator_cycles
+        return tiles * (step * math.ceil(depth / dot.depth) + accumulators + core.tile_setup_cycles)
+
+    heights = filter(fits_registers, range(dot.rows, min(rows, max_rows) + 1, dot.rows))
+    return min(((cycles(height), height) for height in heights), default=(math.inf, dot.rows))

@@ -1,0 +1,93 @@
+"""From an optimized graph to an LLVM module: lower, fuse, chain, then generate each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ulna.backends.codegen.buffers import Buffer, BufferView
+from ulna.backends.codegen.fusion import fuse
+from ulna.backends.codegen.statements import Branch, ForLoop, Statement, WhileLoop
+from ulna.backends.cpu.dispatch import KernelCache, schedule_of
+from ulna.backends.cpu.irbuilder.instructions import Address
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.kernel import Job, Launch
+from ulna.backends.cpu.launcher.main import MainFunction
+from ulna.backends.cpu.launcher.python_entry import add_python_entry
+from ulna.backends.cpu.launcher.threads import add_worker
+from ulna.backends.cpu.lowering import lower_for_cpu
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.chains import Chain, form_chains
+from ulna.backends.cpu.schedule.threads import split_among_threads
+from ulna.backends.cpu.storage import Storage
+from ulna.ir.dims import Symbol
+from ulna.ir.graph import Graph
+
+
+@dataclass
+class GeneratedCode:
+    """A module whose function `run(context, addresses)` does one inference.
+
+    Unless it is standalone, the module also exports `call(context, tuple of arrays)` for Python.
+    """
+
+    module: Module
+    run: Address
+    storage: Storage
+    # The sizes that a run is given, in the order in which the context holds them.
+    symbols: list[Symbol]
+    jobs: dict[Statement | Chain, Job]
+    threads: int
+
+
+def generate_code(graph: Graph, machine: Machine, standalone: bool = False) -> GeneratedCode:
+    """With `standalone`, the module is for the system's linker, and needs no Python."""
+    graph = lower_for_cpu(graph, machine)
+    ends = [Buffer(v.type, slot).view for slot, v in enumerate(graph.arguments + graph.results)]
+    fused = fuse(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
+    statements = form_chains(
+        fused, machine, lambda fusion, by_rows: schedule_of(fusion, machine, by_rows).cycles
+    )
+    module = Module(machine.isa, standalone)
+    kernels = _Kernels(KernelCache(module, machine))
+    kernels.add(statements)
+    jobs = {statement: launch.job for statement, launch in kernels.launches.items()}
+    schedules = [job.schedule for job in jobs.values()]
+    threads, splits = split_among_threads(schedules, machine, has_loops=bool(kernels.loops))
+    storage = Storage(kernels.uses, kernels.loops, threads, one_block=standalone)
+    main = MainFunction(module, storage, kernels.launches, splits, is_threaded=threads > 1)
+    main.emit(statements)
+    run = module.add(
+        "run", main, main.status(), exported=not standalone, runs_once=not kernels.loops
+    )
+    if not standalone:
+        add_python_entry(module, run, len(ends), threads > 1, main.poller.is_used)
+    if threads > 1:
+        add_worker(module)
+    return GeneratedCode(module, run, storage, main.symbols, jobs, threads)
+
+
+class _Kernels:
+    """Generates the statements' kernels, and records when each buffer is used, for `Storage`."""
+
+    def __init__(self, cache: KernelCache) -> None:
+        self._cache = cache
+        self.launches: dict[Statement | Chain, Launch] = {}
+        self.uses: list[list[Buffer]] = []
+        self.loops: list[range] = []
+
+    def add(self, statements: Sequence[Statement | Chain]) -> None:
+        for statement in statements:
+            first = len(self.uses)
+            if isinstance(statement, Branch):
+                self.uses.append([statement.flag.buffer])
+                self.add(statement.then + statement.otherwise)
+            elif isinstance(statement, ForLoop | WhileLoop):
+                if isinstance(statement, WhileLoop):
+                    self.add(statement.test)
+                    self.uses.append([statement.flag.buffer])
+                self.add(statement.body)
+                self.loops.append(range(first, len(self.uses)))
+            else:
+                launch = self.launches[statement] = self._cache.launch(statement)
+                self.uses.append([n.buffer for n in launch.needs if isinstance(n, BufferView)])

@@ -1,0 +1,77 @@
+"""The loops that kernels are made of."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulna.backends.codegen.indices import Position
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.schedule.loop_nest import LoopNest, VectorIndex
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product
+from ulna.ir.types import FLOAT32, INT32
+
+
+def work_items(k: Function, begin: Dim, end: Dim, count: Dim) -> Iterator[Dim]:
+    """The work items of one call of a kernel, which has at least one."""
+    return k.between(begin, end, count, some=True) if isinstance(end, Expr) else k.loop(end)
+
+
+def nested(k: Function, shape: Shape, unroll: int = 1) -> Iterator[Position]:
+    """Every index of `shape`: in loops, or as straight code if there are at most `unroll`."""
+    if is_static(shape) and product(shape) <= unroll:
+        yield from itertools.product(*(range(int(size)) for size in shape))
+        return
+    for position in k.loop(shape[0]):
+        for rest in nested(k, shape[1:], unroll):
+            yield (position, *rest)
+
+
+def row_vectors(
+    k: Function, nest: LoopNest, outer: Position, part: Dim = 0, parts: Dim = 1
+) -> Iterator[VectorIndex]:
+    """The vectors of the row of `nest` at `outer`, or of one of its `parts`."""
+    steps, rest = nest.length // nest.width, nest.length % nest.width
+    if parts == 1:
+        chosen = k.loop(steps)
+    else:
+        chosen = k.between(steps * part // parts, steps * (part + 1) // parts, steps)
+    for step in chosen:
+        yield nest.vector_at(outer, step * nest.width, nest.width)
+    if rest != 0 and parts == 1:
+        yield from _tail(k, nest, outer, steps * nest.width, rest)
+    elif rest != 0:
+        with k.when(k.integer(part).equals(k.integer(parts - 1))):
+            yield from _tail(k, nest, outer, steps * nest.width, rest)
+
+
+def _tail(
+    k: Function, nest: LoopNest, outer: Position, start: Dim, rest: Dim
+) -> Iterator[VectorIndex]:
+    """The last `rest` elements of a row: masked if their number is unknown."""
+    if isinstance(rest, Expr):
+        width = min(nest.width, k.isa.lanes(FLOAT32))
+        for step in k.loop(ceil_div(rest, width)):
+            mask = first_lanes(k, rest - step * width, width)
+            yield nest.vector_at(outer, start + step * width, width, mask)
+        return
+    # An odd length takes several instructions to load, so a whole register overlaps where it may.
+    register = k.isa.lanes(FLOAT32)
+    while register > 4 and (register >= 2 * rest or register > start + rest):
+        register //= 2
+    can_overlap = nest.may_repeat and register <= min(start + rest, nest.width)
+    odd = rest % register if can_overlap else 0
+    if rest > odd:
+        yield nest.vector_at(outer, start, rest - odd)
+    if odd:
+        yield nest.vector_at(outer, start + rest - register, register)
+
+
+def first_lanes(k: Function, count: Dim, lanes: int) -> Vector:
+    """A mask of the first `count` of so many lanes."""
+    numbers = Vector.listing(k, np.arange(lanes, dtype=np.int32))
+    return numbers < k.integer(dims.minimum(count, lanes)).to(INT32)

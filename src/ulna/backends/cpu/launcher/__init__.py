@@ -1,0 +1,1 @@
+"""The generated code round the kernels: the main function, Python's way in, threads and signals."""

@@ -1,0 +1,59 @@
+"""The function that Python calls: it releases the GIL, takes the worker pool, and runs."""
+
+from __future__ import annotations
+
+from ulna.backends.cpu.irbuilder.function import Function
+from ulna.backends.cpu.irbuilder.instructions import Address
+from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.launcher.clock import clock_function
+from ulna.backends.cpu.launcher.interrupts import signal_check_function
+from ulna.backends.cpu.native.layout import Context, Pool, Status
+from ulna.ir.types import INT64, UINT8
+
+
+def add_python_entry(
+    module: Module, run: Address, count: int, is_threaded: bool, is_long: bool
+) -> None:
+    """Export `call`, a CPython built-in function whose one argument is a tuple of `count` arrays.
+
+    Its `self` is a tuple that starts with the context. This takes a microsecond less for each
+    array than passing addresses through ctypes. A run that `is_long` checks for signals.
+    """
+    k = Function(module.isa, "pp", returns=True)
+    held, items = (
+        (Pointer(k, each, UINT8) + tuple.__basicsize__).as_type(INT64) for each in k.parameters
+    )
+
+    def data_of(array: Address) -> Address:
+        return Pointer(k, array, UINT8).address_at(object.__basicsize__)
+
+    context = Pointer(k, data_of(held.address_at(0)), INT64)
+    addresses = stack_memory(k, INT64, count)
+    for n in k.loop(count):
+        addresses.put_address(n, data_of(items.address_at(n)))
+    thread = k.call_for(INT64, "PyEval_SaveThread")
+    if is_long:
+        context.put_address(Context.CHECK_SIGNALS, signal_check_function(module))
+        context.put(Context.SIGNALS_CHECKED_AT, k.constant(0))
+        context.put(Context.PYTHON_THREAD, thread)
+    if is_threaded:
+        pool = Pointer(k, context.address_at(Context.POOL), INT64)
+        is_held = pool.compare_exchange(Pool.TAKEN, k.constant(0), k.constant(1))
+        context.put(Context.HELD_POOL, context.vector(Context.POOL).where(is_held, 0))
+    with k.when(context.vector(Context.TIMES).differs(0)):
+        k.call(clock_function(module), context.address, -1, 0)
+    status = k.call_for(INT64, run, context.address, addresses.address)
+    if is_threaded:
+        with k.when(is_held):
+            pool.store_release(Pool.TAKEN, k.constant(0))
+    k.call("PyEval_RestoreThread", thread)
+    if is_long:
+        k.leave_if(status.equals(Status.INTERRUPTED), k.constant(0))
+    with k.when(status.differs(Status.DONE)):
+        # The context's words say where the run failed, and the next run will overwrite them.
+        report = k.call_for(INT64, "PyBytes_FromStringAndSize", context.address, 8 * Context.SIZES)
+        k.leave_if(report.differs(0), report)
+    module.add(
+        "call", k, k.call_for(INT64, "PyLong_FromLongLong", status), exported=True, runs_once=True
+    )
