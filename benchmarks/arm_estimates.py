@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ulna.backends.cpu.isa import instruction_set
+from ulna.backends.cpu.generate import generate_code
+from ulna.backends.cpu.isa.registry import instruction_set
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.program import build_program
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, INT8, DType, TensorType
@@ -34,7 +34,7 @@ def inner_loop(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
     op = Conv((stride, stride), ((0, 0), (0, 0)), (1, 1))
     image = TensorType((1, side, side, inputs), dtype)
     graph = Graph.trace(lambda x: op(x, constant(weights, dtype)), [image])
-    assembly = build_program(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
+    assembly = generate_code(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
     return max(_loops(assembly), key=lambda loop: len(_MULTIPLY.findall(loop)))
 
 

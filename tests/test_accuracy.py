@@ -23,11 +23,11 @@ from ulna.ops.reduction import Cumulative, Mean, Reduce
 
 SAME = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))
 # Where a layer is compiled: the backend, its options, and whether sizes are left open.
-# The test machines with AVX pair their large products, and the others do not.
+# Only the test machines with AVX use Winograd's inner product.
 TARGETS = {
     "avx2": (AnyCpu, {"isa": "avx2"}, False),
     "avx512": (AnyCpu, {"isa": "avx512", "threads": 2}, False),
-    "unpaired": (AnyCpu, {"isa": "generic"}, False),
+    "sse2": (AnyCpu, {"isa": "generic"}, False),
     "any size": (AnyCpu, {"isa": "avx2"}, True),
     "gpu": ("gpu", {}, False),
     "reference": ("reference", {}, False),
@@ -91,7 +91,7 @@ def test_awkward_inputs_and_weights_keep_the_bound(seed, weights, kind):
 
 
 @pytest.mark.parametrize("kind", ["3x3", "dense"])
-@pytest.mark.parametrize("target", ["unpaired", "any size", "gpu", "reference"])
+@pytest.mark.parametrize("target", ["sse2", "any size", "gpu", "reference"])
 def test_other_targets_keep_the_bound(target, kind):
     rng = np.random.default_rng(len(target))
     assert_within_bound(target, *draw_layer(kind, "some zeros", rng), rng)

@@ -44,9 +44,6 @@ def find_cycle(graph):
 
 def test_no_modules_import_each_other():
     graph = import_graph(Path(ulna.__file__).parent)
-    # The IR builder's modules still import each other for their annotations.
-    builder = {module for module in graph if module.startswith("ulna.backends.cpu.irbuilder.")}
-    graph |= {module: set(graph[module]) - builder for module in builder}
     cycle = find_cycle(graph)
     assert cycle is None, " imports ".join(cycle)
 

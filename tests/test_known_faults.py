@@ -13,7 +13,7 @@ from tests.support import onnx_operator, tflite_files
 from tests.support.backends import WITH_GPU, assert_same, run
 from tests.support.gpu import require_gpu
 from tests.support.tflite_files import Operator, Subgraph, Tensor, one_operator, options
-from ulna.backends.cpu.isa.host import instruction_sets
+from ulna.backends.cpu.isa.registry import available as instruction_sets
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant

@@ -17,15 +17,19 @@ from tests.cpu.x86_models import with_models
 from tests.support.resources import ROOT, missing, tool_path
 from ulna.backends.cpu import CpuBackend
 from ulna.backends.cpu.compiler import compile_graph
+from ulna.backends.cpu.cores import GENERIC, ZEN
 from ulna.backends.cpu.irbuilder.module import Module
-from ulna.backends.cpu.isa import host, instruction_set
+from ulna.backends.cpu.isa import host, registry
+from ulna.backends.cpu.isa.registry import instruction_set
+from ulna.backends.cpu.lowering import lower_for_cpu
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.interface import Workload
 
 AARCH64_ROOT = Path(os.environ.get("ULNA_AARCH64", ROOT / "build" / "aarch64"))
 # The oldest core with each instruction set, on which a newer instruction is illegal.
 QEMU_CORES = {"neon": "cortex-a53", "neon-dot": "cortex-a76", "neon-i8mm": "max"}
-INSTRUCTION_SETS = list(host.REQUIREMENTS)
+INSTRUCTION_SETS = [*registry.names("x86_64")[:-1], *registry.names("aarch64")]
+WITH_BFLOAT16 = [isa.name for isa in registry.all_instruction_sets() if isa.bfloat16_dot()]
 
 
 def aarch64_python(core):
@@ -58,6 +62,12 @@ def _run_under_qemu(core, *request):
     return answer
 
 
+def algorithms_for(graph, isa, core=GENERIC):
+    """The classes of the GEMM algorithms that a graph of primitives gets, on x86."""
+    lowered = lower_for_cpu(graph, Machine(instruction_set(isa, "x86_64"), core=core))
+    return [type(node.op.algorithm) for node in lowered.nodes if hasattr(node.op, "algorithm")]
+
+
 class Elsewhere(Workload):
     def __init__(self, workload, core=None):
         self.workload, self.core = workload, core
@@ -74,18 +84,20 @@ class AnyCpu(CpuBackend):
 
     @staticmethod
     def choose_isa(name):
-        return name or host.instruction_sets()[0]
+        return name or registry.available()[0]
 
     def compile(self, graph):
         bfloat16 = self.options.precision == "bfloat16"
         isa = instruction_set(self.isa, host.architecture(), bfloat16)
-        machine = Machine(isa, self.options.threads, has_spare_adders=self.isa.startswith("avx"))
+        machine = Machine(
+            isa, self.options.threads, core=ZEN if self.isa.startswith("avx") else GENERIC
+        )
         workload = compile_graph(graph, machine)
-        if self.isa in host.instruction_sets() and bfloat16 == self.in_bfloat16:
+        if self.isa in registry.available() and bfloat16 == self.in_bfloat16:
             return Elsewhere(workload)
         if self.isa in QEMU_CORES:
             return Elsewhere(workload, QEMU_CORES[self.isa])
-        if "avx2" not in host.instruction_sets():
+        if "avx2" not in registry.available():
             missing("AVX2, which the models of other x86 instructions run on")
         # The compilation above has shown that LLVM takes the real instructions.
         on_avx2 = replace(machine, isa=_modelled(type(machine.isa))())

@@ -13,7 +13,7 @@ import pytest
 import ulna
 from tests.support.command import SHAPES, save_identity
 from tests.support.resources import ROOT, require
-from ulna.backends.cpu.isa import cpuid, host
+from ulna.backends.cpu.isa import cpuid, host, registry
 from ulna.tools.export import export
 
 IMAGE = np.arange(32 * 32 * 3).astype(np.int8).reshape(1, 32, 32, 3)
@@ -46,7 +46,7 @@ def python(script, *arguments, under=()):
 def test_cpuid_agrees_with_the_kernel():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     flags = set(next(line for line in lines if line.startswith("flags")).split())
-    wanted = {"sse4a", "vaes"}.union(host.BFLOAT16.values(), *host.REQUIREMENTS.values())
+    wanted = {"sse4a", "vaes"}.union(*(isa.requires for isa in registry.all_instruction_sets()))
     assert cpuid.features() & wanted == flags & wanted
 
 
@@ -58,7 +58,7 @@ def test_an_emulated_cpu_gets_only_its_own_instructions(core, isa, monkeypatch):
     require(shutil.which("qemu-x86_64"), "qemu-x86_64")
     # It would make NumPy's own library use the real CPU's instructions.
     monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
-    script = "from ulna.backends.cpu.isa import host; print(f'\"{host.instruction_sets()[0]}\"')"
+    script = "from ulna.backends.cpu.isa import registry; print(f'\"{registry.available()[0]}\"')"
     assert python(script, under=["qemu-x86_64", "-cpu", core]) == isa
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.cpu.targets import INSTRUCTION_SETS, QEMU_CORES, AnyCpu, aarch64_python
+from tests.cpu.targets import INSTRUCTION_SETS, QEMU_CORES, WITH_BFLOAT16, AnyCpu, aarch64_python
 from tests.operators.cases import all_cases
 from tests.support.backends import Compiled, assert_same, check, expected
 from tests.support.graphs import random_array, random_case
 from tests.support.resources import ROOT, model_path
-from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa import registry
 from ulna.errors import InputError
 from ulna.ir.dims import symbols_of
 from ulna.ir.graph import Graph
@@ -82,7 +82,7 @@ def test_float_models_agree(file, isa):
         assert np.linalg.norm(result - array) <= 1e-4 * np.linalg.norm(array)
 
 
-@pytest.mark.parametrize("isa", host.BFLOAT16)
+@pytest.mark.parametrize("isa", WITH_BFLOAT16)
 def test_bfloat16_rounds_the_operands_of_products_and_nothing_else(isa):
     rng, half = np.random.default_rng(0), as_dtype("bfloat16")
     x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((13, 50), (50, 37)))
@@ -92,7 +92,7 @@ def test_bfloat16_rounds_the_operands_of_products_and_nothing_else(isa):
     assert np.abs(y - rounded).max() < 1e-4 < np.abs(y - (x @ w + 1)).max()
 
 
-@pytest.mark.parametrize("isa", host.BFLOAT16)
+@pytest.mark.parametrize("isa", WITH_BFLOAT16)
 def test_a_model_in_bfloat16_is_close(isa):
     graph, arrays, wanted = model_case("mediapipe_face_landmark.tflite")
     results = Compiled(graph, AnyCpu, isa=isa, precision="bfloat16")(*arrays)
@@ -111,7 +111,7 @@ def test_bytes_are_multiplied_directly_only_where_they_cannot_saturate(isa, pair
 @pytest.mark.parametrize(("isa", "core"), QEMU_CORES.items())
 def test_an_arm_core_gets_its_best_instruction_set(isa, core):
     command, environment = aarch64_python(core)
-    script = "from ulna.backends.cpu.isa import host; print(host.instruction_sets()[0])"
+    script = "from ulna.backends.cpu.isa import registry; print(registry.available()[0])"
     found = subprocess.check_output([*command, "-c", script], env=environment, text=True)
     assert found.strip() == isa
 
@@ -136,7 +136,7 @@ def test_the_whole_of_ulna_runs_on_aarch64(tmp_path):
 
 def test_an_instruction_set_that_is_not_here_is_refused():
     model = ROOT / "examples" / "shapes" / "shapes_int8.tflite"
-    absent = next(isa for isa in INSTRUCTION_SETS if isa not in host.instruction_sets())
+    absent = next(isa for isa in INSTRUCTION_SETS if isa not in registry.available())
     with pytest.raises(InputError, match=f"{absent}.*this CPU has.*generic"):
         ulna.load(model, isa=absent)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cpu.targets import INSTRUCTION_SETS, AnyCpu
 from tests.support.backends import Case, Compiled, check
-from ulna.backends.cpu.lowering.winograd import WinogradInput
+from ulna.backends.cpu.gemm.winograd_transforms import WinogradInput
 from ulna.backends.cpu.schedule import chains
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
@@ -206,10 +206,10 @@ def test_a_ring_of_one_row_shares_no_kernel_with_a_whole_buffer(monkeypatch):
     def gain(finder, chain):
         # Only the first convolution's products go to a ring.
         begins = getattr(chain.stages[0].fusion.anchor, "op", None)
-        is_last = chain.stages[-1].fusion is finder.order[-1]
+        is_last = chain.stages[-1].fusion is finder.statements[-1]
         return len(chain.stages) if isinstance(begins, WinogradInput) and not is_last else -1
 
-    monkeypatch.setattr(chains._Finder, "_gain", gain)
+    monkeypatch.setattr(chains.ChainSearch, "gain", gain)
     net = Net(0, FLOAT32)
     case = net.case((1, 10, 10, 64), lambda x: net.conv(net.conv(x, 64, 3), 64, 3))
     assert "Chain Winograd input, MatMul" in kernels(case, threads=1)

@@ -10,14 +10,14 @@ import ulna
 from tests.support.command import AWKWARD, run_command, save_identity
 from tests.support.onnx_text import parsed
 from tests.support.resources import model_path, tool_path
-from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa import registry
 from ulna.tools.export import export
 from ulna.tools.inputs.noise import noise
 
 # Each target's compiler, and what runs its programs on the oldest core that has the instructions.
 MACHINES = {
     "native": (None, None, "gcc", []),
-    "native, best": (None, host.instruction_sets()[0], "gcc", []),
+    "native, best": (None, registry.available()[0], "gcc", []),
     "aarch64": ("aarch64-linux", None, "aarch64-linux-gnu-gcc", ["qemu-aarch64", "cortex-a53"]),
     "aarch64, dot": (
         "aarch64-linux",

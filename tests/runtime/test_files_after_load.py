@@ -139,7 +139,7 @@ def test_a_cache_filled_on_another_machine_is_used_read_only(tmp_path, monkeypat
     monkeypatch.setenv("ULNA_CACHE_DIR", str(tmp_path / "cache"))
     isa = CpuBackend.choose_isa(None)
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("ulna.backends.cpu.isa.host.instruction_sets", lambda: ("generic",))
+        elsewhere.setattr("ulna.backends.cpu.isa.registry.available", lambda: ("generic",))
         elsewhere.setattr(CpuBackend, "tuning", "other caches")
         target = ["--isa", isa, "--threads", 1, "--input-shape", "x=3,300"]
         run_command(capsys, ["compile", path, *target], 0)

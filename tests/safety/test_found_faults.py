@@ -7,7 +7,7 @@ import ulna
 from tests.safety.confinement import in_a_child
 from tests.safety.extremes import model, node
 from tests.support.onnx_text import parsed
-from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa import registry
 
 
 def load(text, **options):
@@ -15,7 +15,7 @@ def load(text, **options):
     return ulna.load(data, backends=["cpu"], cache_dir=False, threads=1, **options)
 
 
-@pytest.mark.parametrize("isa", host.instruction_sets())
+@pytest.mark.parametrize("isa", registry.available())
 def test_the_largest_of_a_few_wide_integers(isa):
     text = """main (int64[5] a, int64[7] b) => (int64[1] y) {
         high = ReduceMax(a)  low = ReduceMin(b)  y = Sub(high, low)

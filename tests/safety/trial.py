@@ -22,7 +22,7 @@ from tests.safety.confinement import OverTime, allowing, confined
 from tests.safety.mutations import changed_array
 from tests.support.resources import ROOT
 from ulna.backends.cpu.irbuilder import module
-from ulna.backends.cpu.isa import host
+from ulna.backends.cpu.isa import registry
 from ulna.backends.cpu.native.workload import CpuWorkload
 from ulna.files import replacing
 from ulna.runtime.executing import table
@@ -138,7 +138,7 @@ def _attempt(case, item, announce):
         chooser = random if random.random() < 0.15 else Random(seed.name)
         options = {
             "rounding": chooser.choice(("nearest", "nearest", "reference")),
-            "isa": chooser.choice(host.instruction_sets()),
+            "isa": chooser.choice(registry.available()),
             "threads": chooser.choice((1, 2)),
         }
         with _guarded(at_start=random.random() < 0.25):

@@ -1,14 +1,12 @@
-"""Winograd's paired form of a float product is as good as the plain one."""
+"""Winograd's inner product is as accurate as the direct sum."""
 
 import numpy as np
 import pytest
 
-from tests.cpu.targets import AnyCpu
+from tests.cpu.targets import AnyCpu, algorithms_for
 from tests.support.backends import Compiled
-from ulna.backends.cpu.isa import instruction_set
-from ulna.backends.cpu.lowering import prepare
-from ulna.backends.cpu.lowering.paired import PairedContract
-from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.cores import ZEN
+from ulna.backends.cpu.gemm.algorithms.winograd_inner_product import WinogradInnerProduct
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
@@ -27,9 +25,8 @@ def product(w, shape=(ROWS, DEPTH), bias=None):
     return Graph.trace(lambda x: MatMul()(x, *operands), [TensorType(shape, FLOAT32)])
 
 
-def is_paired(graph):
-    machine = Machine(instruction_set("avx2", "x86_64"), has_spare_adders=True)
-    return any(isinstance(node.op, PairedContract) for node in prepare(graph, machine).nodes)
+def uses_inner_product(graph):
+    return algorithms_for(graph, "avx2", ZEN) == [WinogradInnerProduct]
 
 
 def assert_accurate(y, x, w, bias=0):
@@ -49,14 +46,14 @@ def test_rows_inputs_and_columns_may_each_have_any_scale(isa):
     w[:, 5], w[7], x[:, 7] = 0, 0, 1e30
     bias = normal(COLUMNS) * (np.arange(COLUMNS) % 2)
     graph = product(w, bias=bias)
-    assert is_paired(graph)
+    assert uses_inner_product(graph)
     assert_accurate(Compiled(graph, AnyCpu, isa=isa)(x)[0], x, w, bias)
 
 
 def test_huge_inputs_do_not_overflow_on_the_way_to_a_finite_result():
     x, w = normal(ROWS, DEPTH) * 3e37, normal(DEPTH, COLUMNS, seed=1) / 1000
     x[0, :40] = np.finfo(np.float32).min
-    assert is_paired(product(w))
+    assert uses_inner_product(product(w))
     assert_accurate(Compiled(product(w), AnyCpu, isa="avx2")(x)[0], x, w)
 
 
@@ -89,11 +86,11 @@ def test_a_row_s_bits_do_not_depend_on_how_many_others_there_are(threads):
 
 
 @pytest.mark.parametrize(("window", "dilation"), [((1, 1), 1), ((3, 3), 1), ((2, 3), 2)])
-def test_a_convolution_is_paired(window, dilation):
+def test_a_convolution_uses_it_too(window, dilation):
     x, w = normal(2, 7, 9, DEPTH), normal(COLUMNS, *window, DEPTH, seed=1)
     op = Conv((2, 2), ((0, 1), (1, 0)), (1, dilation))
     graph = Graph.trace(lambda x: op(x, constant(w)), [TensorType(x.shape, FLOAT32)])
-    assert is_paired(graph)
+    assert uses_inner_product(graph)
     error = np.abs(Compiled(graph, AnyCpu, isa="avx2")(x)[0] - op.evaluate(x, w))
     assert (error <= 1e-6 * op.evaluate(np.abs(x), np.abs(w))).all()
 
@@ -108,5 +105,5 @@ def test_a_convolution_is_paired(window, dilation):
     ],
     ids=["banded", "whole", "infinite", "nan"],
 )
-def test_weights_that_it_might_harm_get_the_plain_product(change):
-    assert not is_paired(product(change(normal(DEPTH, COLUMNS))))
+def test_weights_that_it_might_harm_get_the_direct_sum(change):
+    assert not uses_inner_product(product(change(normal(DEPTH, COLUMNS))))

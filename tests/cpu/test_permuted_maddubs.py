@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.cpu.targets import AnyCpu
+from tests.cpu.targets import AnyCpu, algorithms_for
 from tests.support.backends import Compiled, assert_same, expected
-from ulna.backends.cpu.isa import instruction_set
-from ulna.backends.cpu.lowering import prepare
-from ulna.backends.cpu.lowering.routed import RoutedContract
-from ulna.backends.cpu.lowering.routes import arrange
-from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.gemm.algorithms.permuted_maddubs import PermutedMaddubs
+from ulna.backends.cpu.gemm.permutation_search import arrange
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import TensorType
@@ -32,7 +29,7 @@ def test_steps_add_up_to_the_weights_and_no_sum_can_overflow(depth, used, deviat
     steps = arrange(wanted, depth, used)
     total = np.zeros(wanted.shape, int)
     lanes = np.arange(8)[:, None]
-    np.add.at(total, (steps.windows[:, None, None], lanes, steps.routes), steps.weights)
+    np.add.at(total, (steps.windows[:, None, None], lanes, steps.permutations), steps.weights)
     assert (total == wanted).all()
     sums = steps.weights.reshape(-1, depth // 2, 2).astype(int) * 255
     assert np.maximum(sums, 0).sum(axis=1).max() < 2**15
@@ -68,8 +65,7 @@ def test_the_worst_inputs_do_not_saturate(isa, name):
     w.flat[:: w.size // 7] = 127
     w = constant(np.clip(w, -128, 127).astype(np.int8))
     graph = Graph.trace(lambda x: op(x, w), [TensorType(shape, np.dtype(np.int8))])
-    prepared = prepare(graph, Machine(instruction_set(isa, "x86_64")))
-    assert any(isinstance(node.op, RoutedContract) for node in prepared.nodes)
+    assert algorithms_for(graph, isa) == [PermutedMaddubs]
     compiled = Compiled(graph, AnyCpu, isa=isa)
     for values in ([127], [-128, 127, 127], range(-128, 128)):
         x = rng.choice(np.array(values, np.int8), shape)

@@ -1,4 +1,4 @@
-"""Weights in blocks stay coded, and give what their decoded floats give."""
+"""Block-quantized weights stay packed, and give what their decoded floats give."""
 
 import numpy as np
 import pytest
