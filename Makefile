@@ -6,14 +6,17 @@ SOURCES := pyproject.toml benchmarks devtools docs examples src tests
 # Tests start many Pythons, and without bytecode each would compile Ulna's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/.base
 	$(BIN)/ulna run examples/shapes/shapes_int8.tflite examples/shapes/sample.png \
 		--labels examples/shapes/labels.txt
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 --durations 30
+	$(BIN)/pytest -n 2 --durations 30 -m "not slow"
+
+test-slow: .venv/.test
+	$(BIN)/pytest -n 2 --durations 30 -m slow
 
 lint: .venv/.lint
 	$(BIN)/ruff check $(SOURCES)

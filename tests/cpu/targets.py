@@ -10,6 +10,7 @@ import subprocess
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from unittest import mock
 
 from tests.cpu.remote import run_guarded
@@ -81,6 +82,8 @@ class Elsewhere(Workload):
 
 class AnyCpu(CpuBackend):
     name = "any-cpu"
+    # Entries of the core's table that a test replaces.
+    core_changes = MappingProxyType({})
 
     @staticmethod
     def choose_isa(name):
@@ -89,9 +92,8 @@ class AnyCpu(CpuBackend):
     def compile(self, graph):
         bfloat16 = self.options.precision == "bfloat16"
         isa = instruction_set(self.isa, host.architecture(), bfloat16)
-        machine = Machine(
-            isa, self.options.threads, core=ZEN if self.isa.startswith("avx") else GENERIC
-        )
+        core = replace(ZEN if self.isa.startswith("avx") else GENERIC, **self.core_changes)
+        machine = Machine(isa, self.options.threads, core=core)
         workload = compile_graph(graph, machine)
         if self.isa in registry.available() and bfloat16 == self.in_bfloat16:
             return Elsewhere(workload)

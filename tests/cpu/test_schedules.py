@@ -94,7 +94,7 @@ def kernels(case, **options):
 @pytest.mark.parametrize("seed", range(8))
 def test_chains_of_rows(seed, dtype, monkeypatch):
     # With barriers this dear, threads make every chain that can be made.
-    monkeypatch.setattr(chains, "_BARRIER", 10**9)
+    monkeypatch.setattr(AnyCpu, "core_changes", {"barrier_cycles": 10**9})
     net, isa = Net(seed, dtype), INSTRUCTION_SETS[seed]
     batch = net.pick(1, 2, symbol("n"))
     shape = (batch, net.pick(61, 64, 75), net.pick(57, 64), net.pick(8, 19))

@@ -10,7 +10,7 @@ from tests.operators.cases.common import on_arrays, sums
 from tests.support.backends import assert_same, check
 from tests.support.graphs import random_array
 from ulna.backends.gpu.device.adapters import open_device
-from ulna.backends.gpu.kernels import contraction, tiles
+from ulna.backends.gpu.kernels import gemm, tiles
 from ulna.ir.nodes import constant
 from ulna.ir.types import TensorType, as_dtype
 from ulna.ops.contraction import Conv
@@ -54,7 +54,7 @@ def check_as_hardware(monkeypatch):
     ],
 )
 def test_tiles_that_do_not_divide_the_layer(check_as_hardware, monkeypatch, dtype, tile):
-    monkeypatch.setattr(contraction, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr(gemm, "choose_tile", lambda *_: tile)
     op = Conv(*SAME, 1, *((3, 140) if dtype == "uint8" else (0, 0)))
     weights, x = constant(noise((20, 3, 3, 64), dtype)), noise((2, 5, 7, 64), dtype)
     check_as_hardware(on_arrays("conv", lambda x: op(x, weights), x, **sums("float32")))
