@@ -17,7 +17,7 @@ from tests.manual.pages import PAGES, blocks_of, commands_in
 
 # These install, test or benchmark. `test_references.py` checks what they name.
 _NOT_RUN = re.compile(
-    r"make |\.ci/|export |.*(pip install|pytest |python -m (benchmarks|tests)\b)",
+    r"make |\.ci/|export |.*(pip install|pytest |python -m (benchmarks|devtools|tests)\b)",
 )
 # A cluster takes long to start, and `tests/fronts/test_clients.py` has one.
 _NEEDS_A_CLUSTER = "import ray\n"

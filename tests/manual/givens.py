@@ -30,6 +30,7 @@ tokens = np.int32([1, 2])
 
 AFTER = {
     "extending.md": """
+from pathlib import Path
 from tests.support.onnx_text import parsed
 text = "g (float[2] x) => (float[2] y) { y = com.example.TanhShrink<alpha = 2.0>(x) }"
 model = ulna.load(parsed(text).SerializeToString(), backends=["cpu"], cache_dir=False)
@@ -37,12 +38,23 @@ np.testing.assert_allclose(model.run([0, 1])["y"], [0, 1 - 2 * np.tanh(1)], rtol
 
 from tests.support.command import SHAPES
 from ulna.backends import cpu
+from ulna.backends.cpu import lowering
+usual = lowering.all_algorithms()
+lowering.all_algorithms = lambda: (*usual, Textbook)
+x, weights = np.arange(35, dtype="f").reshape(5, 7), np.arange(140, dtype="f").reshape(7, 20)
+b = ulna.Builder()
+model = ulna.compile(b.build(y=b.input("x", [5, 7]) @ b.constant(weights)), dump_dir="dump")
+np.testing.assert_array_equal(model.run(x)["y"], x @ weights)
+assert any("Textbook" in path.read_text() for path in Path("dump").glob("*.schedules"))
+
 if cpu.host.architecture() == "x86_64":
     graph = ulna.read(SHAPES)
     image = np.random.default_rng(0).integers(-128, 128, (1, 32, 32, 3), np.int8)
     expected = ulna.compile(graph, outputs=["conv3"], backends=["reference"]).run(image)
-    cpu.instruction_set = lambda *chosen: Sse4()
-    found = ulna.compile(graph, outputs=["conv3"], backends=["cpu"]).run(image)
+    cpu.registry.instruction_set = lambda *chosen: Sse4()
+    model = ulna.compile(graph, outputs=["conv3"], backends=["cpu"], dump_dir="sse4")
+    assert "ymm" not in next(Path("sse4").glob("*.s")).read_text()
+    found = model.run(image)
     np.testing.assert_equal(found, expected)
 """,
     "onnx.md": """

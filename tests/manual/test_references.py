@@ -42,13 +42,18 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_scripts_and_settings_exist(page):
     text = text_of(page)
-    for module, rest in re.findall(r"python -m ((?:benchmarks|tests|docs)[\w.]*)([^`\n]*)", text):
+    for module, rest in re.findall(
+        r"python -m ((?:benchmarks|devtools|tests|docs)[\w.]*)([^`\n]*)", text
+    ):
         path = ROOT / module.replace(".", "/")
         assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
         for flag in re.findall(r"--[\w-]+", rest):
             assert f'"{flag}"' in code_in(module.partition(".")[0]), flag
     for path in re.findall(r"(?<![\w/])(?:tests|examples|src|\.ci)/[\w./-]*\w", text):
         assert (ROOT / path).exists(), path
+    if page in ("architecture.md", "extending.md"):
+        for path in re.findall(r"`((?!src/|tests/|build/|\.ci/)\w+/[\w./]*)`", text):
+            assert (ROOT / "src" / "ulna" / path).exists(), path
     for variable in re.findall(r"ULNA_[A-Z_]+", text):
         assert variable in code_in("src", "tests", "benchmarks"), variable
     for target in re.findall(r"(?:^|`)make (\w+)(?:`| *#|$)", text, re.M):
