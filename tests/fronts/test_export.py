@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import ulna
+from tests.support.accuracy import INPUTS, TOLERANCE, layer_graph, worst_error
 from tests.support.command import AWKWARD, run_command, save_identity
 from tests.support.onnx_text import parsed
 from tests.support.resources import model_path, tool_path
 from ulna.backends.cpu.isa import registry
+from ulna.ops.contraction import Conv, MatMul
 from ulna.tools.export import export
 from ulna.tools.inputs.noise import noise
 
@@ -101,6 +103,28 @@ def test_models_link_into_one_program_and_give_python_s_results(tmp_path, machin
         else:
             np.testing.assert_array_equal(found, array.ravel())
     assert not rest
+
+
+@pytest.mark.parametrize("machine", ["native, best", "armv7"])
+def test_exported_layers_keep_the_float32_bound(tmp_path, machine):
+    rng = np.random.default_rng(0)
+    layers = [
+        (Conv((1, 1), ((1, 1), (1, 1)), (1, 1)), (1, 12, 13, 36), (24, 3, 3, 36)),
+        (MatMul(), (17, 2060), (2060, 150)),
+    ]
+    for op, shape, weight_shape in layers:
+        weights = rng.normal(0, 0.03, weight_shape)
+        graph = layer_graph(op, shape, weights, None)
+        ulna.write(graph, tmp_path / "layer.armnn")
+        done = export(tmp_path / "layer.armnn", tmp_path, "layer", *MACHINES[machine][:2])
+        model = ulna.compile(graph, backends=["reference"])
+        command = compiled(tmp_path, c_program([done], [model]), [done.object], machine)
+        kinds = ("constant", "outliers", "sentinels", "zero regions", "one-hot", "not finite")
+        inputs = np.float32([INPUTS[kind](rng, rng.standard_normal(shape)) for kind in kinds])
+        printed = subprocess.run(command, input=inputs.tobytes(), capture_output=True).stdout
+        outputs = np.frombuffer(printed, np.float32).reshape(-1, *graph.results[0].shape)
+        for kind, x, y in zip(kinds, inputs, outputs, strict=True):
+            assert worst_error(y, op, x, weights) <= TOLERANCE, kind
 
 
 def shape_of(model, info):
