@@ -19,6 +19,6 @@ def test_no_spills(isa, dtype, layer):
 
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
-def test_products_fill_the_pipes(dtype, core):
+def test_multiply_adds_saturate_the_pipelines(dtype, core):
     loop = inner_loop(CORES[core][0], dtype, LAYERS[1])
     assert share_of_pipes(loop, core, tool_path("llvm-mca-22")) >= 0.85

@@ -1,4 +1,4 @@
-"""Every instruction set gives the reference's results, and its very bits on integers."""
+"""Every instruction set gives the reference's results, bit for bit on integers."""
 
 import subprocess
 from functools import cache
@@ -21,7 +21,8 @@ from ulna.ir.rewrite import specialize
 from ulna.ir.types import TensorType, as_dtype
 
 CASES = all_cases()
-# The operator suite runs whole on this CPU's own. Each of the others takes a different share.
+# The whole operator suite runs on this CPU's own instruction set. Each other one runs a different
+# part.
 SHARES = [
     pytest.param(isa, case, id=f"{isa}-{case.name.partition(':')[0]}")
     for number, isa in enumerate(INSTRUCTION_SETS)
@@ -101,7 +102,7 @@ def test_a_model_in_bfloat16_is_close(isa):
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 @pytest.mark.parametrize("pair", [(64, 64), (127, 1), (-128, 0), (127, -128), (65, 64), (-64, -65)])
-def test_bytes_are_multiplied_directly_only_where_they_cannot_saturate(isa, pair):
+def test_maddubs_is_used_unpermuted_only_where_it_cannot_saturate(isa, pair):
     w = np.tile(np.array(pair, np.int8)[:, None], (32, 19))
     graph = Graph.trace(lambda x: x @ constant(w), [TensorType((5, 64), as_dtype("uint8"))])
     (y,) = Compiled(graph, AnyCpu, isa=isa)(np.full((5, 64), 255, np.uint8))
@@ -143,6 +144,6 @@ def test_an_instruction_set_that_is_not_here_is_refused():
 
 @pytest.mark.parametrize("isa", ["generic", "neon"])
 @pytest.mark.parametrize("case", CASES[::60], ids=lambda case: case.name.partition(":")[0])
-def test_code_that_is_too_long_to_tune_is_still_right(isa, case, monkeypatch):
-    monkeypatch.setattr("ulna.backends.cpu.irbuilder.module._LONGEST_TUNED", 0)
+def test_code_that_is_too_long_to_optimize_is_still_right(isa, case, monkeypatch):
+    monkeypatch.setattr("ulna.backends.cpu.irbuilder.module._LONGEST_OPTIMIZED", 0)
     check(case, AnyCpu, isa=isa)

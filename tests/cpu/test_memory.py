@@ -28,7 +28,8 @@ def two(x):
     return [dense(x), dense(x, seed=1)]
 
 
-# Each has products on both sides of the move: how many, and the parts that lie between them.
+# Each case has GEMMs before and after a data-movement operator: how many, and the tensors between
+# them.
 MOVES = {
     "reshape": (lambda x: dense(reshape(dense(x), (8, 64))), 2, 1),
     "split rows": (lambda x: [dense(part) for part in split(dense(x), 2, 0)], 3, 1),
@@ -42,10 +43,10 @@ MOVES = {
 
 
 @pytest.mark.parametrize("name", MOVES)
-def test_a_move_has_no_kernel_and_no_memory_of_its_own(name):
+def test_data_movement_has_no_kernel_and_no_memory_of_its_own(name):
     function, products, parts = MOVES[name]
     graph = Graph.trace(function, [floats(ROWS, WIDTH)])
-    # With no rewrite, the backend is given the move itself.
+    # With rewrites off, the data-movement operator itself reaches the backend.
     model = ulna.compile(graph, backends=["cpu"], threads=1, rewrite_limit=0)
     x = noise(ROWS, WIDTH).data
     for actual, wanted in zip(model.run(x).values(), expected(graph, [x]), strict=True):

@@ -1,4 +1,4 @@
-"""Products of bytes are exact on CPUs whose byte instruction saturates."""
+"""8-bit GEMMs are exact on CPUs whose byte dot product (maddubs) saturates."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def test_steps_add_up_to_the_weights_and_no_sum_can_overflow(depth, used, deviat
     assert np.minimum(sums, 0).sum(axis=1).min() >= -(2**15)
 
 
-def test_weights_of_the_usual_spread_seldom_need_a_further_step():
+def test_typical_weights_seldom_need_an_extra_step():
     wanted = weights(np.random.default_rng(0), (200, 8, 16, 2), 45)
     assert len(arrange(wanted, 4).windows) <= 1.01 * 4 * len(wanted)
 

@@ -1,4 +1,4 @@
-"""Chains of random layers, large enough for every form of product, against the reference."""
+"""Chains of random layers, large enough for every GEMM algorithm, against the reference."""
 
 import numpy as np
 import pytest

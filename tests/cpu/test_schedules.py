@@ -93,7 +93,7 @@ def kernels(case, **options):
 @pytest.mark.parametrize("dtype", [FLOAT32, INT8, UINT8], ids=str)
 @pytest.mark.parametrize("seed", range(8))
 def test_chains_of_rows(seed, dtype, monkeypatch):
-    # With barriers this dear, threads make every chain that can be made.
+    # With barriers this expensive, the scheduler forms every chain that it can.
     monkeypatch.setattr(AnyCpu, "core_changes", {"barrier_cycles": 10**9})
     net, isa = Net(seed, dtype), INSTRUCTION_SETS[seed]
     batch = net.pick(1, 2, symbol("n"))
@@ -119,7 +119,7 @@ def test_winograd(shape, outputs, dtype):
         check(case, AnyCpu, isa=isa, threads=threads)
 
 
-def test_winograd_keeps_what_is_not_finite_in_its_place():
+def test_winograd_does_not_leak_nan_or_infinity_to_other_outputs():
     net = Net(0, FLOAT32)
     case = net.case((1, 18, 21, 40), lambda x: net.conv(x, 43, 3))
     x = case.runs[0][0]

@@ -1,4 +1,4 @@
-"""What a run leaves to the rest of the process."""
+"""A model releases the GIL while it runs, and its threads sleep while it is idle."""
 
 import os
 import sys
@@ -32,7 +32,7 @@ def test_a_run_holds_no_gil():
             model.run(X)
         gave_up.extend(wanted)
 
-    # Python takes the GIL from no one now, so this thread goes on only if a run lets go of it.
+    # Python no longer preempts threads, so this one continues only if a run releases the GIL.
     interval, thread = sys.getswitchinterval(), threading.Thread(target=keep_running)
     sys.setswitchinterval(100)
     try:

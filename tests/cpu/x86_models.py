@@ -23,7 +23,7 @@ _HALVES = {
 
 
 def with_models(module):
-    # What only steers the use of registers would name ones that AVX2 lacks.
+    # Inline assembly that only guides register allocation would name registers that AVX2 lacks.
     module = re.sub(
         r"call void asm .*", "", re.sub(r'call <.*?> asm .*"\((.*)\)', r"freeze \1", module)
     )

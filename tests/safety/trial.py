@@ -83,11 +83,11 @@ def _keeping_objects():
     compile = module._compile
     _OBJECTS.mkdir(parents=True, exist_ok=True)
 
-    def compile_once(text, isa, tunes=True):
-        key = repr((llvmlite.__version__, isa.llvm_cpu, isa.llvm_features, tunes, text))
+    def compile_once(text, isa, optimize=True):
+        key = repr((llvmlite.__version__, isa.llvm_cpu, isa.llvm_features, optimize, text))
         path = _OBJECTS / hashlib.sha256(key.encode()).hexdigest()
         if not path.exists():
-            code = compile(text, isa, tunes)
+            code = compile(text, isa, optimize)
             with replacing(path) as file:
                 file.write(code)
         return path.read_bytes()

@@ -1,1 +1,1 @@
-"""What the backends that generate code share: fusion, places, and the arithmetic of elements."""
+"""Shared by the code-generating backends: operator fusion, buffer views and elementwise math."""

@@ -1,4 +1,4 @@
-"""The base of operators that a backend computes a tile at a time, in a kernel of their own."""
+"""The base class of tiled operators, such as GEMM, that a fusion is built around."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from ulna.ir.nodes import Op
 
 
 class Anchor(Op):
-    """Its operands are read from memory, and the elementwise nodes after it are its epilogue."""
+    """An operator that has its own tiled kernel.
+
+    It reads its operands from memory, and the elementwise nodes after it are fused as its epilogue.
+    """
 
     def operand_contiguity(self, position: int) -> Contiguity:
-        """How an operand must lie in memory."""
+        """The memory layout that the kernel requires of the operand at `position`."""
         return Contiguity.DENSE if position else Contiguity.ROWS

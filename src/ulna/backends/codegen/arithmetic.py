@@ -1,4 +1,4 @@
-"""The elementwise primitives in generated code. They give what `ulna.ops.elementwise` defines."""
+"""Generates code for the elementwise primitives, as `ulna.ops.elementwise` defines them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PLAIN: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Arithmetic(ABC, Generic[N]):
-    """A target supplies the abstract methods."""
+    """The backend-independent part. Each backend implements the abstract methods for its values."""
 
     @abstractmethod
     def widen(self, x: N) -> N:
@@ -41,11 +41,11 @@ class Arithmetic(ABC, Generic[N]):
 
     @abstractmethod
     def float_extreme(self, a: N, b: N, greater: bool) -> N:
-        """The greater or the lesser; NaN if either is."""
+        """The maximum (if `greater`) or the minimum. It is NaN if either operand is."""
 
     @abstractmethod
     def wrapping_power(self, base: N, exponent: N, bits: int) -> N:
-        """An integer to the power of the low `bits` of another."""
+        """Integer `base ** exponent`, wrapping. Only the exponent's low `bits` are used."""
 
     def elementwise(self, op: Op, operands: Sequence[N], dtype: DType) -> N:
         if isinstance(op, Bitcast):
@@ -82,8 +82,8 @@ class Arithmetic(ABC, Generic[N]):
         if function in ("min", "max"):
             return self._extreme(a, b, function == "max")
         if a.is_float:
-            return self._real(function, a, b)
-        return self._power(a, b) if function == "pow" else _integer(function, a, b)
+            return self._float_binary(function, a, b)
+        return self._power(a, b) if function == "pow" else _integer_binary(function, a, b)
 
     def _extreme(self, a: N, b: N, greater: bool) -> N:
         if a.dtype == BOOL:
@@ -94,7 +94,7 @@ class Arithmetic(ABC, Generic[N]):
             return self.float_extreme(a, b, greater)
         return a.at_least(b) if greater else a.at_most(b)
 
-    def _real(self, function: str, a: N, b: N) -> N:
+    def _float_binary(self, function: str, a: N, b: N) -> N:
         if function in ("div", "floor_div"):
             return a / b if function == "div" else (a / b).apply("floor")
         if function in ("rem", "mod"):
@@ -129,6 +129,7 @@ def clamp(x: N, low: float, high: float) -> N:
 
 
 def recenter(x: N, dtype: DType, offset: int) -> N:
+    """`x + offset`, converted to `dtype`."""
     if dtype == FLOAT32:
         return recenter(x, INT64 if x.dtype.name == "uint32" else INT32, offset).to(dtype)
     span = 256**dtype.itemsize
@@ -143,7 +144,7 @@ def _integer_power(x: N, exponent: int) -> N:
     return root * root * x if exponent % 2 else root * root
 
 
-def _integer(function: str, a: N, b: N) -> N:
+def _integer_binary(function: str, a: N, b: N) -> N:
     width = 8 * a.dtype.itemsize
     if function in ("shift_left", "shift_right"):
         within = (b >= 0) & (b < width)
@@ -151,7 +152,7 @@ def _integer(function: str, a: N, b: N) -> N:
         shifted = a << count if function == "shift_left" else a >> count
         return shifted if function == "shift_right" and a.is_signed else shifted.where(within, 0)
     if b.known not in (None, 0, -1):
-        # LLVM turns a division by what it can see into a product, which has a vector form.
+        # LLVM turns division by a constant into multiplication, which can be vectorized.
         floors = a.is_signed and function in ("floor_div", "mod")
         quotient, rest = _floored(a / b, a % b, b) if floors else (a / b, a % b)
         return rest if function in ("rem", "mod") else quotient
@@ -162,7 +163,7 @@ def _integer(function: str, a: N, b: N) -> N:
     elif function in ("floor_div", "mod"):
         quotient, rest = divide_flooring(a, divisor)
     else:
-        # The least integer over -1 would trap.
+        # Dividing the most negative integer by -1 would trap.
         negates = b.equals(-1)
         divisor = b.like(1).where(negates, divisor)
         quotient, rest = (-a).where(negates, a / divisor), a % divisor
@@ -177,8 +178,8 @@ def divide_flooring(a: N, b: N) -> tuple[N, N]:
 
 
 def _floored(quotient: N, rest: N, b: N) -> tuple[N, N]:
-    behind = rest.differs(0) & ((rest ^ b) < 0)
-    return quotient - behind.to(rest.dtype), (rest + b).where(behind, rest)
+    needs_adjusting = rest.differs(0) & ((rest ^ b) < 0)
+    return quotient - needs_adjusting.to(rest.dtype), (rest + b).where(needs_adjusting, rest)
 
 
 def fixed_point(scheme: str, operands: Sequence[N], shifts_left: bool) -> N:
@@ -191,6 +192,6 @@ def fixed_point(scheme: str, operands: Sequence[N], shifts_left: bool) -> N:
     if shifts_left:
         a <<= exponent.at_least(0)
     x, shift = (a * multiplier + 2**30) >> 31, (-exponent).at_least(0)
-    # Taking one off a negative number first turns rounding up into rounding away from zero.
+    # Subtracting 1 from negative numbers turns "ties up" into "ties away from zero".
     nudged = x + ((one << shift) >> 1) - ((x < 0) & (shift > 0)).to(INT64)
     return nudged >> shift

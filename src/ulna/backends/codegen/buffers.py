@@ -1,4 +1,4 @@
-"""Where tensors live. A place is a way to address a buffer, so many views need no copy."""
+"""Buffers and views of them. A view maps indices to offsets, so most data movement is free."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ from ulna.ops.movement import Reshape, Slice, Transpose
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory in the arena, unless it is one of the caller's `slot`s, `data`, or `within` another.
+    """The memory of a tensor. By default it is a temporary in the arena.
 
-    A buffer with a `ring` holds only that many rows at a time, in a thread's scratch.
+    With `slot`, it is that input or output of the caller. With `data`, it is a constant. With
+    `within`, it is a part of another buffer, from the given element on. With `ring`, it is a ring
+    buffer in a thread's scratch memory that holds only that many rows at a time.
     """
 
     type: TensorType
@@ -52,7 +54,7 @@ class Buffer:
 
 
 class Contiguity(IntEnum):
-    """How much of a tensor is in the usual order in memory."""
+    """How much of a tensor is laid out in row-major order without gaps."""
 
     ANY = 0
     ROWS = 1  # The last axis is contiguous.
@@ -61,7 +63,11 @@ class Contiguity(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class BufferView:
-    """`locate` gives an element's position in the buffer. A dense place begins at `start`."""
+    """A tensor of `shape` whose elements are stored in `buffer`.
+
+    `locate` maps an index of the view to an index of the buffer. A dense view begins at element
+    `start` of the buffer.
+    """
 
     buffer: Buffer
     shape: Shape
@@ -76,7 +82,7 @@ class BufferView:
         return self.start if self.order == Contiguity.DENSE and not self.buffer.ring else 0
 
     def offset(self, index: Position) -> Dim:
-        """In elements, from `origin`."""
+        """The distance in elements from `origin` to the element at `index`."""
         shape, ring = self.buffer.type.shape, self.buffer.ring
         if ring:
             (_, row, *rest), inner = as_images(self.locate(index), 0), as_images(shape)[2:]
@@ -85,52 +91,57 @@ class BufferView:
             return recombine(flatten(index, self.shape))
         return recombine(flatten(self.locate(index), shape))
 
-    def _seen(
+    def _derived(
         self,
         shape: Shape,
-        move: Callable[[Position], Position],
+        to_parent: Callable[[Position], Position],
         order: Contiguity,
         shift: Dim,
-        more: int,
+        added_complexity: int,
     ) -> BufferView:
-        locate, start, total = self.locate, self.start + shift, self.index_complexity + more
+        locate, start, total = (
+            self.locate,
+            self.start + shift,
+            self.index_complexity + added_complexity,
+        )
         return BufferView(
-            self.buffer, shape, lambda index: locate(move(index)), order, start, total
+            self.buffer, shape, lambda index: locate(to_parent(index)), order, start, total
         )
 
     def box(self, corner: Position, shape: Shape) -> BufferView:
-        """The place of a part that begins at `corner`."""
+        """The view of the sub-tensor of `shape` that begins at index `corner`."""
         order = min(
-            self.order, Contiguity.DENSE if _is_stretch(shape, self.shape) else Contiguity.ROWS
+            self.order,
+            Contiguity.DENSE if _is_contiguous_part(shape, self.shape) else Contiguity.ROWS,
         )
 
-        def move(index: Position) -> Position:
+        def to_parent(index: Position) -> Position:
             return tuple(a + n for a, n in zip(corner, index, strict=True))
 
-        return self._seen(shape, move, order, flatten(corner, self.shape), 1)
+        return self._derived(shape, to_parent, order, flatten(corner, self.shape), 1)
 
     def through(self, node: Node) -> BufferView:
-        """The place of a view's result, if this is the place of its operand."""
+        """Given this view of the operand of the `View` operator `node`, the view of its result."""
         shift = flatten(node.op.starts, self.shape) if isinstance(node.op, Slice) else 0
         order = contiguity_after(node, self.order, self.shape, node.output.shape)
-        return self._seen(
+        return self._derived(
             node.output.shape, partial(source_index, node), order, shift, index_complexity(node)
         )
 
     def behind(self, node: Node) -> BufferView:
-        """The place of the operand of a `Reshape` or `Transpose`, if this is that of its result."""
+        """Given this view of the result of a `Reshape` or `Transpose`, the view of its operand."""
         shape = node.inputs[0].shape
         order = contiguity_after(node, self.order, self.shape, shape)
-        return self._seen(shape, partial(result_index, node), order, 0, index_complexity(node))
+        return self._derived(shape, partial(result_index, node), order, 0, index_complexity(node))
 
 
 def as_images(shape: Shape, first: Dim = 1) -> Shape:
-    """A shape, or with `first=0` an index, as `[image, row, ...]`. A matrix is one image."""
+    """A shape, or with `first=0` an index, as `[image, row, ...]`. A matrix counts as one image."""
     return (first, *shape) if len(shape) == 2 else shape
 
 
 def contiguity_after(node: Node, order: Contiguity, before: Shape, after: Shape) -> Contiguity:
-    """What is left of `order` on the other side of a view."""
+    """How much of the contiguity `order` survives the `View` operator `node`."""
     op = node.op
     if isinstance(op, Reshape):
         splits_last = before and after and after[-1] != 0 and before[-1] % after[-1] == 0
@@ -139,14 +150,14 @@ def contiguity_after(node: Node, order: Contiguity, before: Shape, after: Shape)
         return min(order, Contiguity.ROWS if op.order[-1] == len(before) - 1 else Contiguity.ANY)
     if isinstance(op, Slice):
         steps = [step if size != 1 else 1 for step, size in zip(op.steps, after, strict=True)]
-        if set(steps) <= {1} and _is_stretch(after, before):
+        if set(steps) <= {1} and _is_contiguous_part(after, before):
             return order
         return min(order, Contiguity.ROWS if steps[-1] == 1 else Contiguity.ANY)
     keeps_last = before[-1:] == after[-1:] and getattr(op, "axis", None) != len(before) - 1
     return min(order, Contiguity.ROWS if keeps_last else Contiguity.ANY)
 
 
-def _is_stretch(part: Shape, whole: Shape) -> bool:
-    """Whether a box of shape `part` is one stretch of a dense `whole`."""
+def _is_contiguous_part(part: Shape, whole: Shape) -> bool:
+    """Whether a sub-tensor of shape `part` is contiguous within a dense tensor of shape `whole`."""
     cut = [axis for axis, (a, b) in enumerate(zip(part, whole, strict=True)) if a != b]
     return not cut or product(part[: cut[-1]]) == 1

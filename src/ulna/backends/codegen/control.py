@@ -1,4 +1,7 @@
-"""Control flow as steps. A loop's carried values live in its results from the start."""
+"""Lowers `If`, `While` and `Scan` to statements.
+
+Loop-carried values are kept in the buffers of the loop's results from the first iteration on.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +25,10 @@ def carried_count(node: Node) -> int:
     return node.op.carries if isinstance(node.op, Scan) else len(node.outputs)
 
 
-def steps(
+def lower(
     node: Node, operands: list[BufferView], results: list[BufferView], fuse: Fuser
 ) -> list[Statement]:
-    """`operands` are those that are not carried."""
+    """The statements that run `node`. `operands` leaves out the loop-carried ones."""
     op = node.op
     if isinstance(op, If):
         flag, *arguments = operands
@@ -42,8 +45,8 @@ def steps(
         test = fuse(op.condition, current + operands, [flag])
         return [WhileLoop(test, flag, fuse(op.body, current + operands, following) + advance)]
     counter = IndexVariable(f"step{node.serial}", op.length).expr
-    scanned = [_element(place, counter) for place in operands[: op.scanned]]
-    stacked = [_element(place, counter) for place in results[count:]]
+    scanned = [_element(view, counter) for view in operands[: op.scanned]]
+    stacked = [_element(view, counter) for view in results[count:]]
     body = fuse(op.body, current + scanned + operands[op.scanned :], following + stacked)
     return [ForLoop(counter, op.length, body + advance)]
 
@@ -53,6 +56,6 @@ def _copy(source: BufferView, destination: BufferView) -> Statement:
     return Fusion(value, destination, {value: source})
 
 
-def _element(place: BufferView, position: Dim) -> BufferView:
-    type = TensorType(place.shape[1:], place.buffer.type.dtype)
-    return Buffer(type, within=(place.buffer, place.start + position * type.size)).view
+def _element(view: BufferView, position: Dim) -> BufferView:
+    type = TensorType(view.shape[1:], view.buffer.type.dtype)
+    return Buffer(type, within=(view.buffer, view.start + position * type.size)).view

@@ -13,9 +13,9 @@ from ulna.ops.quantized import Table
 
 
 class AnchorSource(NamedTuple):
-    """The latest tiled node that a value comes from element by element.
+    """The last `Anchor` node from which a value derives through elementwise operators alone.
 
-    `narrowest` is the least item size among the values between the two.
+    `narrowest` is the smallest element size, in bytes, among the values between the two.
     """
 
     anchor: Node
@@ -26,13 +26,15 @@ def anchor_sources(graph: Graph) -> dict[Value, AnchorSource]:
     found: dict[Value, AnchorSource] = {}
     results = set(graph.results)
 
-    def in_step(reader: Node, value: Value) -> bool:
+    def reads_elementwise(reader: Node, value: Value) -> bool:
         by_element = reader.op.elementwise or isinstance(reader.op, Table)
         return by_element and reader.output.shape == value.shape
 
     @cache
     def may_stay_in_registers(value: Value) -> bool:
-        return value not in results and all(in_step(r, value) for r in graph.readers[value])
+        return value not in results and all(
+            reads_elementwise(r, value) for r in graph.readers[value]
+        )
 
     for node in graph.nodes:
         if isinstance(node.op, Anchor):

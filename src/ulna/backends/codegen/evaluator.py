@@ -1,4 +1,4 @@
-"""The fused nodes of a task, at any index. This is every loop's body and every epilogue."""
+"""Evaluates a fusion's nodes at an index. This generates every loop body and every epilogue."""
 
 from __future__ import annotations
 
@@ -20,19 +20,22 @@ from ulna.ops.reduction import Reduce
 
 
 class FusionEvaluator(ABC, Generic[N]):
-    """Makes each element once. `anchor` is the element that the task's tiled kernel computed."""
+    """Generates the code for each element once, and remembers the result.
+
+    `anchor` is the element that the fusion's tiled kernel has already computed, if it has one.
+    """
 
     def __init__(self, arithmetic: Arithmetic[N], fusion: Fusion, anchor: N | None) -> None:
         self.arithmetic, self.fusion, self._anchor = arithmetic, fusion, anchor
-        self._made: dict[tuple[Value, Position], N] = {}
+        self._computed: dict[tuple[Value, Position], N] = {}
 
     def at(self, value: Value, index: Position) -> N:
-        if (value, index) not in self._made:
+        if (value, index) not in self._computed:
             node = value.node if value in self.fusion.fused else None
-            self._made[value, index] = (
+            self._computed[value, index] = (
                 self._compute(node, index) if node else self._load(value, index)
             )
-        return self._made[value, index]
+        return self._computed[value, index]
 
     def _operands(self, node: Node, index: Position) -> list[N]:
         return [self.at(value, unbroadcast(index, value.shape)) for value in node.inputs]
@@ -65,7 +68,10 @@ class FusionEvaluator(ABC, Generic[N]):
         return recenter(self.at(x, index), op.dtype, op.offset)
 
     def _counting(self, tensor: Value, index: Position, extent: Dim) -> Dim | None:
-        """The element of a fused `Iota` that counts through the very axis that it indexes."""
+        """The index itself, if `tensor` is a fused `Iota` over an axis of `extent`.
+
+        Such an index needs neither a load nor a bounds check.
+        """
         node = tensor.node if tensor in self.fusion.fused else None
         if node and isinstance(node.op, View):
             return self._counting(node.inputs[0], source_index(node, index), extent)
@@ -75,7 +81,7 @@ class FusionEvaluator(ABC, Generic[N]):
     def positions(
         self, tensors: list[Value], index: Position, shape: Shape, wraps: bool
     ) -> Position:
-        """The indices that `tensors` hold at `index`, checked against `shape`."""
+        """The gather or scatter indices in `tensors` at `index`, bounds-checked against `shape`."""
 
     @abstractmethod
     def _load(self, value: Value, index: Position) -> N: ...

@@ -1,8 +1,12 @@
-"""Decide which values are written to memory, and where; each of those is one task.
+"""Operator fusion: decides which values are written to memory, and where.
 
-Nodes are visited last to first, so all that is asked of a value is known when it is reached. A
-value may be asked to appear at some place (a result, or a part of a concatenation or padding), to
-be in memory for a tiled kernel, or just to be read by tasks, which may compute it on the way.
+Each value that is written becomes one `Fusion`, which computes the unwritten values that it needs
+on the fly.
+
+Nodes are visited from last to first, so every demand on a value is known when its node is reached.
+A value may have to be stored in a given view (a graph result, or a part of a concatenation or a
+padded tensor), to be somewhere in memory for a tiled kernel, or only to be readable by later
+fusions.
 """
 
 from __future__ import annotations
@@ -33,7 +37,10 @@ _MOST_FUSED = 96
 
 
 class Target(NamedTuple):
-    """A place that must hold a value by `time`. If it is `private`, it is then overwritten."""
+    """A view that must hold a value before the node numbered `time` runs.
+
+    If it is `private`, that node overwrites it, so nothing else may read the value from there.
+    """
 
     view: BufferView
     time: int
@@ -41,7 +48,10 @@ class Target(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """A task that reads a value through the views in `path`, and each element once or `often`."""
+    """A fusion that reads a value through the index-changing nodes in `path`.
+
+    `often` is set if it reads some element more than once.
+    """
 
     fusion: Fusion
     path: tuple[Node, ...] = ()
@@ -53,7 +63,7 @@ class Demand:
     targets: list[Target] = field(default_factory=list)
     order: Contiguity | None = None
     readers: dict[Reader, None] = field(default_factory=dict)
-    # That of the views which will share the value's memory.
+    # The greatest index complexity among the views that will alias the value's memory.
     index_complexity: int = 0
 
     def in_memory(self, order: Contiguity) -> None:
@@ -63,7 +73,7 @@ class Demand:
 def fuse(
     graph: Graph, arguments: Sequence[BufferView], results: Sequence[BufferView]
 ) -> list[Statement]:
-    """The steps that compute `graph` between dense places, none of which overlap."""
+    """The statements that compute `graph`. The views must be dense and must not overlap."""
     return _Fuser(graph, arguments).run(results)
 
 
@@ -75,14 +85,15 @@ class _Fuser:
         self.anchor_sources = anchor_sources(graph)
         self.along_rows = _best_along_rows(graph)
         self.aliases: list[Node] = []
-        # Steps by time. Control flow is scheduled last, when its operands have their places.
-        self.steps: dict[float, list[Statement]] = defaultdict(list)
-        self.later: dict[float, Callable[[], list[Statement]]] = {}
+        # Statements by the time at which they run. Control flow is lowered last, once its operands
+        # have been assigned views.
+        self.statements: dict[float, list[Statement]] = defaultdict(list)
+        self.control_flow: dict[float, Callable[[], list[Statement]]] = {}
 
     def run(self, results: Sequence[BufferView]) -> list[Statement]:
         nodes = self.graph.nodes
-        for value, place in zip(self.graph.results, results, strict=True):
-            self.demands[value].targets.append(Target(place, len(nodes)))
+        for value, view in zip(self.graph.results, results, strict=True):
+            self.demands[value].targets.append(Target(view, len(nodes)))
         for time, node in reversed(list(enumerate(nodes))):
             self._visit(node, time)
         arguments = set(self.graph.arguments)
@@ -91,8 +102,10 @@ class _Fuser:
             self._copy(value, self.demands[value].targets)
         for node in reversed(self.aliases):
             self.views[node.output] = self.views[node.inputs[0]].through(node)
-        self.steps.update({time: make() for time, make in self.later.items()})
-        return [step for time in sorted(self.steps) for step in self.steps[time]]
+        self.statements.update({time: make() for time, make in self.control_flow.items()})
+        return [
+            statement for time in sorted(self.statements) for statement in self.statements[time]
+        ]
 
     def _visit(self, node: Node, time: int) -> None:
         op = node.op
@@ -109,40 +122,43 @@ class _Fuser:
         elif isinstance(op, Concat | Pad):
             self._assemble(node, time)
         elif isinstance(op, Scatter | ArgSort | Cumulative):
-            self._alone(node, time)
+            self._standalone(node, time)
         elif not demand.targets and demand.order is None and self._fusible(node, demand):
             self._fuse(node, list(demand.readers))
         else:
-            self._compute(node, self._home(value, Contiguity.ANY).view, time)
+            self._compute(node, self._assign_storage(value, Contiguity.ANY).view, time)
         return None
 
-    def _fusion(self, value: Value, place: BufferView, time: float) -> Fusion:
-        fusion = Fusion(value, place, self.views)
+    def _fusion(self, value: Value, view: BufferView, time: float) -> Fusion:
+        fusion = Fusion(value, view, self.views)
         if value.type.size != 0:
-            self.steps[time].append(fusion)
+            self.statements[time].append(fusion)
         return fusion
 
-    def _compute(self, node: Node, place: BufferView, time: int) -> None:
-        self._fuse(node, [Reader(self._fusion(node.output, place, time))])
+    def _compute(self, node: Node, view: BufferView, time: int) -> None:
+        self._fuse(node, [Reader(self._fusion(node.output, view, time))])
 
     def _copy(self, value: Value, targets: Sequence[Target]) -> list[Reader]:
         return [Reader(self._fusion(value, target.view, target.time - 0.5)) for target in targets]
 
-    def _home(self, value: Value, order: Contiguity) -> Target:
-        """Give `value` a place: one of its targets if one will do. The others get copies."""
+    def _assign_storage(self, value: Value, order: Contiguity) -> Target:
+        """Choose where `value` is stored: in a suitable one of its targets, or in a new buffer.
+
+        Its other targets receive copies.
+        """
         demand = self.demands[value]
         shared = len(demand.targets) > 1 or demand.readers or demand.order is not None
         order = max(order, demand.order or Contiguity.ANY)
         plain = (t for t in demand.targets if t.view.index_complexity < MAX_INDEX_COMPLEXITY)
         suitable = (t for t in plain if t.view.order >= order and not (t.private and shared))
-        home = next(suitable, None) or Target(Buffer(value.type).view, 0)
-        self.views[value] = home.view
-        self._copy(value, [target for target in demand.targets if target is not home])
-        return home
+        storage = next(suitable, None) or Target(Buffer(value.type).view, 0)
+        self.views[value] = storage.view
+        self._copy(value, [target for target in demand.targets if target is not storage])
+        return storage
 
     def _view(self, node: Node, demand: Demand, time: int) -> None:
         value, (source,) = node.output, node.inputs
-        if _turns(node) and any(reader.often for reader in demand.readers):
+        if _moves_inner_axis(node) and any(reader.often for reader in demand.readers):
             demand.in_memory(Contiguity.ROWS)
         paths = (sum(map(index_complexity, reader.path)) for reader in demand.readers)
         is_complex = max([demand.index_complexity, *paths]) >= MAX_INDEX_COMPLEXITY
@@ -151,62 +167,68 @@ class _Fuser:
         if demand.order is not None:
             for order in () if is_complex else Contiguity:
                 if contiguity_after(node, order, source.shape, value.shape) >= demand.order:
-                    below = self.demands[source]
-                    below.in_memory(order)
-                    below.index_complexity = max(
-                        below.index_complexity, demand.index_complexity + index_complexity(node)
+                    source_demand = self.demands[source]
+                    source_demand.in_memory(order)
+                    source_demand.index_complexity = max(
+                        source_demand.index_complexity,
+                        demand.index_complexity + index_complexity(node),
                     )
                     self.aliases.append(node)
                     self._copy(value, demand.targets)
                     return
-            home = self._home(value, Contiguity.ANY)
-            demand = Demand([home._replace(time=time)])
+            storage = self._assign_storage(value, Contiguity.ANY)
+            demand = Demand([storage._replace(time=time)])
         if isinstance(node.op, Reshape | Transpose):
-            # The operand can be written straight to where the view must appear.
+            # The operand can be written directly into the target of the reshape or transpose.
             for target in list(demand.targets):
-                behind = target.view.behind(node)
+                operand_view = target.view.behind(node)
                 if (
-                    behind.order >= Contiguity.ROWS
-                    and behind.index_complexity < MAX_INDEX_COMPLEXITY
+                    operand_view.order >= Contiguity.ROWS
+                    and operand_view.index_complexity < MAX_INDEX_COMPLEXITY
                 ):
                     demand.targets.remove(target)
-                    self.demands[source].targets.append(target._replace(view=behind))
+                    self.demands[source].targets.append(target._replace(view=operand_view))
         self._fuse(node, [*demand.readers, *self._copy(value, demand.targets)])
 
     def _assemble(self, node: Node, time: int) -> None:
+        """Have the operands of a `Concat` or `Pad` written directly into its result."""
         op = node.op
-        home = self._home(node.output, Contiguity.DENSE if isinstance(op, Pad) else Contiguity.ROWS)
+        storage = self._assign_storage(
+            node.output, Contiguity.DENSE if isinstance(op, Pad) else Contiguity.ROWS
+        )
         corner: tuple[Dim, ...] = (0,) * node.output.rank
         if isinstance(op, Pad):
-            self.steps[time].append(PaddingFill(node, home.view))
+            self.statements[time].append(PaddingFill(node, storage.view))
             corner = tuple(before for before, _ in op.pads)
         for part in node.inputs:
-            box = home.view.box(corner, part.shape)
-            self.demands[part].targets.append(Target(box, time, home.private))
+            box = storage.view.box(corner, part.shape)
+            self.demands[part].targets.append(Target(box, time, storage.private))
             if isinstance(op, Concat):
                 corner = replaced(corner, op.axis, corner[op.axis] + part.shape[op.axis])
 
-    def _alone(self, node: Node, time: int) -> None:
-        """A kernel that has no epilogue. It may compute its operands as it reads them."""
-        place = self._home(node.output, Contiguity.DENSE).view
-        fusion = self._fusion(node.output, place, time)
+    def _standalone(self, node: Node, time: int) -> None:
+        """Give `node` its own kernel, with no epilogue. Its operands may be fused into it."""
+        view = self._assign_storage(node.output, Contiguity.DENSE).view
+        fusion = self._fusion(node.output, view, time)
         fusion.anchor, fusion.fused = node, {node.output}
         operands = node.inputs
         if isinstance(node.op, Scatter):
-            self.demands[operands[0]].targets.append(Target(place, time, private=True))
+            self.demands[operands[0]].targets.append(Target(view, time, private=True))
             operands = operands[1:]
         for value in operands:
             self.demands[value].readers[Reader(fusion, (node,), often=True)] = None
 
     def _control(self, node: Node, time: int) -> None:
-        homes = [self._home(value, Contiguity.DENSE).view for value in node.outputs]
+        result_views = [
+            self._assign_storage(value, Contiguity.DENSE).view for value in node.outputs
+        ]
         carried = control.carried_count(node)
-        for value, home in zip(node.inputs[:carried], homes, strict=False):
-            self.demands[value].targets.append(Target(home, time, private=True))
+        for value, storage in zip(node.inputs[:carried], result_views, strict=False):
+            self.demands[value].targets.append(Target(storage, time, private=True))
         for value in node.inputs[carried:]:
             self.demands[value].in_memory(Contiguity.DENSE)
-        self.later[time] = lambda: control.steps(
-            node, [self.views[value] for value in node.inputs[carried:]], homes, fuse
+        self.control_flow[time] = lambda: control.lower(
+            node, [self.views[value] for value in node.inputs[carried:]], result_views, fuse
         )
 
     def _fusible(self, node: Node, demand: Demand) -> bool:
@@ -217,13 +239,14 @@ class _Fuser:
             return False
         fusion, source = reader.fusion, self.anchor_sources.get(value)
         once = not others and not reader.often
-        if value in self.along_rows and any(map(_turns, reader.path)):
+        if value in self.along_rows and any(map(_moves_inner_axis, reader.path)):
             return False
         if isinstance(op, Reduce):
             busy = fusion.anchor or any(isinstance(n.op, Reduce) for n in fusion.nodes)
             return once and not busy and fusion.value not in self.anchor_sources
         if source and not (once and not reader.path and self._is_epilogue(source, fusion)):
-            # It belongs in another kernel's epilogue, which should end where it is narrowest.
+            # The value belongs in another kernel's epilogue, which should end at its narrowest type
+            # so as to store the fewest bytes.
             return source.narrowest < value.dtype.itemsize and (once or _is_cheap(node))
         return once or _is_cheap(node)
 
@@ -232,7 +255,7 @@ class _Fuser:
         return own is not None and own.anchor is source.anchor
 
     def _fuse(self, node: Node, readers: Sequence[Reader]) -> None:
-        """Let `readers` compute `node`, and so read its operands."""
+        """Fuse `node` into each of `readers`, which thereby become readers of its operands."""
         op, value = node.op, node.output
         for reader in readers:
             reader.fusion.fused.add(value)
@@ -246,16 +269,19 @@ class _Fuser:
             if isinstance(op, Table) and position:
                 demand.in_memory(Contiguity.DENSE)
                 continue
-            in_step = (op.elementwise or isinstance(op, Table)) and operand.shape == value.shape
-            often = not in_step and _repeats(node, position)
+            same_index = (op.elementwise or isinstance(op, Table)) and operand.shape == value.shape
+            often = not same_index and _repeats(node, position)
             for fusion, path, was_often in readers:
                 demand.readers[
-                    Reader(fusion, path if in_step else (*path, node), often or was_often)
+                    Reader(fusion, path if same_index else (*path, node), often or was_often)
                 ] = None
 
 
 def _best_along_rows(graph: Graph) -> set[Value]:
-    """Values that reduce, or gather whole rows. Reading them across would undo their vectors."""
+    """Results of reductions and of gathers of whole rows, and elementwise functions of those.
+
+    They vectorize only along their rows, so they are not fused into a transposed read.
+    """
     found: set[Value] = set()
     for node in graph.nodes:
         op, operands = node.op, node.inputs
@@ -268,8 +294,8 @@ def _best_along_rows(graph: Graph) -> set[Value]:
     return found
 
 
-def _turns(node: Node) -> bool:
-    """Whether `node` is a transposition that reads across the rows of its operand."""
+def _moves_inner_axis(node: Node) -> bool:
+    """Whether `node` is a transpose that changes the innermost axis."""
     if not isinstance(node.op, Transpose):
         return False
     moved = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
@@ -283,8 +309,8 @@ def _repeats(node: Node, position: int) -> bool:
         return True
     if isinstance(op, Windows):
         return op.size != op.stride
-    spreads = op.elementwise or isinstance(op, Broadcast | Gather)
-    return spreads and node.inputs[position].type.size != node.output.type.size
+    broadcasts = op.elementwise or isinstance(op, Broadcast | Gather)
+    return broadcasts and node.inputs[position].type.size != node.output.type.size
 
 
 def _is_cheap(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Which elements of its operands an element of a node's result is made from."""
+"""Index maps: from an element of a node's result to the elements of its operands."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from ulna.ops.reshape_groups import matching_axes
 Position: TypeAlias = "tuple[Dim, ...]"
 View = Reshape | Transpose | Slice | Broadcast | Windows
 
-# Views that are seen through each other make a formula, which can double with each reshape. Past
-# this much `index_complexity`, the tensor is copied, and the formula starts afresh.
+# Composed views give one index expression, whose size can double with each reshape. Beyond this
+# `index_complexity`, the tensor is copied to a dense buffer, which resets the expression.
 MAX_INDEX_COMPLEXITY = 96
-_OF_A_RESHAPE = 16
+_RESHAPE_COMPLEXITY = 16
 
 
 def index_complexity(node: Node) -> int:
-    """How much reading through `node` adds to the formula for an element's place."""
+    """How much reading through `node` adds to the size of an index expression."""
     if not isinstance(node.op, Reshape):
         return 1
     before, after = ([n for n in x.shape if n != 1] for x in (*node.inputs, node.output))
-    return 1 if before == after else _OF_A_RESHAPE
+    return 1 if before == after else _RESHAPE_COMPLEXITY
 
 
 def flatten(index: Sequence[Dim], shape: Shape) -> Dim:
@@ -50,7 +50,10 @@ def unflatten(offset: Dim, shape: Shape) -> Position:
 
 
 def recombine(offset: Dim) -> Dim:
-    """`offset` with each `a // b * b + a % b` in it put back together as `a`."""
+    """`offset` with each `a
+
+    b * b + a % b` in it simplified to `a`.
+    """
     while isinstance(offset, Expr):
         for monomial, coefficient in offset.terms.items():
             rest = next((a for a in monomial if isinstance(a, Call) and a.function == "mod"), None)
@@ -68,7 +71,7 @@ def recombine(offset: Dim) -> Dim:
 
 
 def _divisions(dim: Dim) -> int:
-    """How many divisions `dim` spells out, those within others included."""
+    """The number of divisions in `dim`, including nested ones."""
     if not isinstance(dim, Expr):
         return 0
     calls = (atom for monomial in dim.terms for atom in monomial if isinstance(atom, Call))
@@ -76,7 +79,7 @@ def _divisions(dim: Dim) -> int:
 
 
 def reshaped(index: Position, shape: Shape, target: Shape) -> Position:
-    """The same element in another shape. Axes that a reshape leaves alone keep their indices."""
+    """The index in `target` of the element at `index` in `shape`. Unchanged axes keep theirs."""
     groups = matching_axes(shape, target)
     parts = (unflatten(recombine(flatten(index[a], shape[a])), target[b]) for a, b in groups)
     return tuple(itertools.chain.from_iterable(parts))
@@ -88,13 +91,13 @@ def unbroadcast(index: Position, shape: Shape) -> Position:
 
 
 def within_reduction(index: Position, axes: Sequence[int], inner: Position) -> Position:
-    """The term at `inner` on the reduced `axes`, of the reduction's result at `index`."""
+    """The operand index of one term of a reduction: `index`, with `inner` on the reduced `axes`."""
     reduced = dict(zip(axes, inner, strict=True))
     return tuple(reduced.get(axis, position) for axis, position in enumerate(index))
 
 
 def source_index(node: Node, index: Position) -> Position:
-    """Where the element of a view is in its operand."""
+    """For a `View` operator, the operand index that result element `index` is read from."""
     op, shape = node.op, node.inputs[0].shape
     if isinstance(op, Reshape):
         return reshaped(index, op.shape, shape)
@@ -109,7 +112,7 @@ def source_index(node: Node, index: Position) -> Position:
 
 
 def result_index(node: Node, index: Position) -> Position:
-    """Where an element of the operand of a `Reshape` or `Transpose` goes."""
+    """For a `Reshape` or `Transpose`, the result index that operand element `index` moves to."""
     if isinstance(node.op, Transpose):
         return tuple(index[axis] for axis in node.op.order)
     return reshaped(index, node.inputs[0].shape, node.output.shape)

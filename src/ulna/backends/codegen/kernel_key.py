@@ -1,6 +1,7 @@
-"""All that a kernel may take from the data of constants, or from nodes outside its task.
+"""The key under which fusions share a kernel.
 
-Tasks that are alike in their nodes, their places and these facts share one kernel.
+This module lists every fact that a kernel may take from the data of constants, or from nodes
+outside its fusion. Fusions with equal nodes, buffer layouts and facts share one kernel.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ulna.ops.ranges import magnitude_bound
 
 
 def inlined_scalar(value: Value) -> Any:
-    """A scalar that is worth knowing as code is made, or else None. Others are loaded."""
+    """The value of a scalar constant that is compiled into the code; None if it is loaded."""
     if value.data is None or value.data.size != 1:
         return None
     number = value.data.flat[0]
@@ -43,7 +44,7 @@ class RescaleFacts(NamedTuple):
     may_overflow: bool = False
     shifts_left: bool = False
     only_shifts: bool = False
-    # Whether no step of an integer scheme needs more than the high half of a 32-bit product.
+    # Whether an integer scheme needs only the high half of a 32-bit by 32-bit product.
     is_narrow: bool = False
     # Whether every scale is under a quarter.
     is_small: bool = False
@@ -67,8 +68,8 @@ def rescale_facts(node: Node) -> RescaleFacts:
 
 
 def kernel_key(fusion: Fusion) -> tuple[Hashable, list[BufferView]]:
-    """What decides a task's kernel, and the places that the kernel may be passed."""
-    places = [fusion.view]
+    """The key of a fusion's kernel, and the buffer views that may be passed to that kernel."""
+    views = [fusion.view]
     numbers: dict[Value, int] = {}
     parts: list[Hashable] = [_layout(fusion.view)]
 
@@ -77,23 +78,24 @@ def kernel_key(fusion: Fusion) -> tuple[Hashable, list[BufferView]]:
             numbers[value] = len(numbers)
             known = inlined_scalar(value)
             parts.append((value.type, None if known is None else known.tobytes()))
-            # What a scatter starts from is in its result's place, and may have no other.
+            # A scatter's initial tensor is already in the result's buffer, and may have no view of
+            # its own.
             if value not in fusion.fused and value in fusion.views:
-                places.append(fusion.views[value])
-                parts.append((_layout(places[-1]), places.index(places[-1])))
+                views.append(fusion.views[value])
+                parts.append((_layout(views[-1]), views.index(views[-1])))
         return numbers[value]
 
     for node in fusion.nodes:
         parts.append((node.op, *map(number, node.inputs + node.outputs), _node_facts(node)))
     parts.append(number(fusion.value))
-    return tuple(parts), places
+    return tuple(parts), views
 
 
-def _layout(place: BufferView) -> Hashable:
-    ring = place.buffer.ring
-    plain = place.order == Contiguity.DENSE and not ring
-    # A ring of one row has a whole buffer's offsets, but is passed in another way.
-    return place.shape, ring, None if plain else place.offset(any_index("any", place.shape))
+def _layout(view: BufferView) -> Hashable:
+    ring = view.buffer.ring
+    plain = view.order == Contiguity.DENSE and not ring
+    # A ring buffer of one row has the same offsets as a whole buffer, but is passed differently.
+    return view.shape, ring, None if plain else view.offset(any_index("any", view.shape))
 
 
 def _node_facts(node: Node) -> Hashable:

@@ -1,4 +1,4 @@
-"""Functions of float32 from plain arithmetic, good to a few ulps."""
+"""Polynomial approximations of float32 functions, accurate to a few ulps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 from ulna.backends.codegen.number import ROUNDER, N
 from ulna.ir.types import FLOAT32, INT32
 
-# ln 2 in two parts, the first so short that its product with an exponent is exact.
+# ln 2 in two parts (Cody-Waite). The first has so few bits that multiplying it by an exponent is
+# exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH
 SMALLEST = float(np.finfo(np.float32).tiny)
@@ -53,12 +54,12 @@ def _reduced_exp(x: N) -> tuple[N, N]:
 
 
 def exp(x: N) -> N:
-    """Results too small to be normal are zero; they would slow all that follows."""
+    """Subnormal results are flushed to zero, because they would slow down later arithmetic."""
     return _exp_in_range(x.at_least(-87.9).at_most(89))
 
 
 def _exp_in_range(x: N) -> N:
-    # Rounding the exponent down puts zero and infinity at the two ends of its range.
+    # With the exponent rounded down, the two ends of its range encode zero and infinity.
     rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)
     n = rounded - (ROUNDER + 127)
     r = n.fma(-LN2_LOW, n.fma(-LN2_HIGH, x))
@@ -103,11 +104,11 @@ def tanh(x: N) -> N:
 def _weighted_fit(
     function: Callable[[float], tuple[float, float]], high: float, degree: int
 ) -> list[float]:
-    """Like `_fit` from zero, for a function that also says how much its error counts."""
+    """Like `_fit` on [0, high], but `function` returns a value and the weight of its error."""
     points = (np.polynomial.chebyshev.chebpts1(100) + 1) * high / 2
     values, weights = np.vectorize(function)(points)
     emphasis = weights
-    # Lawson's method: weigh the worst points more, until the error is level.
+    # Lawson's algorithm: give the worst points more weight until the error is level.
     for _ in range(12):
         coefficients = np.polyfit(points, values, degree, w=emphasis)
         emphasis = emphasis * np.sqrt(weights * np.abs(np.polyval(coefficients, points) - values))
@@ -135,7 +136,7 @@ def _exp2_slope(r: float) -> float:
 
 
 def gelu(x: N) -> N:
-    """Less work than going through `erf`, which must also be accurate near zero."""
+    """GELU computed directly. `erf` would cost more, since it must also be accurate near zero."""
     # At the lower bound the scale has zero's exponent.
     power = _polynomial(
         _weighted_fit(_log2_normal_tail, 5.8, 6), x.apply("fabs").at_most(14)
@@ -156,7 +157,7 @@ def _log_tail(f: float) -> float:
 
 
 def split_exponent(x: N) -> tuple[N, N]:
-    """`n` and `m` with `x = m * 2^n`, and `m` between the roots of a half and of two."""
+    """`n` and `m` such that `x = m * 2^n`, with `m` between sqrt(1/2) and sqrt(2)."""
     bits = x.bits_as(INT32)
     n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     return n, (bits - (n << 23)).bits_as(FLOAT32)

@@ -1,4 +1,4 @@
-"""What the shared arithmetic asks of a target's values."""
+"""The interface that a backend's values must have for the shared arithmetic to use them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from ulna.ir.types import DType
 
-# Adding this to a float32 rounds it to an integer, which then is in the low bits.
+# Adding this to a float32 rounds it to an integer, which ends up in the mantissa's low bits.
 ROUNDER = 1.5 * 2**23
 
 

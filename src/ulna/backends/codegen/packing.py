@@ -1,4 +1,4 @@
-"""Packing is spelled out in ordinary operators. For stored weights they are run at load time."""
+"""Weight packing is written with ordinary operators, and is folded here for constant weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ulna.ops.evaluation import evaluate_node
 
 
 def with_weights_packed(node: Node, result: Value) -> Replacement:
-    """`result`, which replaces `node`, with all that its constant operands decide computed."""
+    """Constant-fold the subgraph of `result`, which replaces `node`."""
     operands = dict.fromkeys(value for value in node.inputs if value.data is None)
     packed = rewrite(Graph.between(operands, [result]), _pack)
     for value in packed.readers:
@@ -22,7 +22,7 @@ def with_weights_packed(node: Node, result: Value) -> Replacement:
 
 
 def _pack(node: Node, uses: Uses) -> Replacement:
-    """Unlike constant folding, this goes ahead however much the padding adds."""
+    """Fold one node. Unlike general constant folding, this does so even if the result is larger."""
     operands = [value.data for value in node.inputs if value.data is not None]
     if len(operands) < len(node.inputs) or not node.op.is_primitive:
         return None

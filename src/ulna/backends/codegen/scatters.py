@@ -1,4 +1,4 @@
-"""Which scatters add so many updates to one element that a plain float32 sum could drift."""
+"""Finds scatters that add so many updates to one element that float32 would lose accuracy."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ulna.ops.indexing import Scatter
 
 
 def may_sum_many(node: Node) -> bool:
-    """Whether `node` is a scatter that may add more updates to one element than its type bears."""
+    """Whether `node` is a scatter that may add too many updates to one element for its dtype."""
     op = node.op
     if not isinstance(op, Scatter) or op.combine not in ("add", "sub"):
         return False

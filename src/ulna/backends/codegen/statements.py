@@ -1,4 +1,4 @@
-"""What a schedule is made of."""
+"""The statements that fusion turns a graph into: fusions, padding fills and control flow."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ from ulna.ops.reduction import Reduce
 
 @dataclass(eq=False)
 class Fusion:
-    """Write `value` to `place`. `fused` values are computed on the way, and others are read.
+    """A group of nodes that runs as one kernel, and writes `value` to `view`.
 
-    The `anchor` is the one fused node, if any, that has a kernel of its own. It is computed first,
-    a tile at a time, and the rest is its epilogue.
+    The values in `fused` are computed on the fly, and all others are read from `views`. The
+    `anchor` is the one fused node, if any, that has its own kernel generator. It is computed first,
+    a tile at a time, and the other nodes are its epilogue.
     """
 
     value: Value
@@ -58,7 +59,7 @@ class Fusion:
         return [node for node in self.nodes if isinstance(node.op, Gather | Scatter)]
 
     def reads(self, value: Value, index: Position) -> Iterator[tuple[BufferView, Position]]:
-        """What is loaded for one element of `value`, apart from the anchor's operands."""
+        """The loads for one element of `value`, apart from those of the anchor's operands."""
         pending, seen = [(value, index)], set()
         while pending:
             value, index = item = pending.pop()
@@ -73,7 +74,7 @@ class Fusion:
 
 
 def any_index(name: str, shape: Shape) -> Position:
-    """An index that stands for every element of `shape`."""
+    """A symbolic index that ranges over every element of `shape`."""
     return tuple(0 if n == 1 else IndexVariable(f"{name}.{a}", n).expr for a, n in enumerate(shape))
 
 
@@ -104,7 +105,7 @@ def _operand_indices(node: Node, index: Position) -> list[Position]:
 
 
 def split_gathered(node: Node, index: Position) -> tuple[Position, Position, Position]:
-    """An index of a `Gather`'s result: the axes before the gathered ones, those, and the rest."""
+    """Split an index of a `Gather`'s result into the axes before, of and after the indices."""
     assert isinstance(node.op, Gather)
     start = node.op.axis
     end = start + max(value.rank for value in node.inputs[1:])
@@ -113,7 +114,7 @@ def split_gathered(node: Node, index: Position) -> tuple[Position, Position, Pos
 
 @dataclass(eq=False)
 class PaddingFill:
-    """Fill what a `Pad` adds round its operand, which is written in place."""
+    """Fills the border of a `Pad`'s result. The operand's producer writes the interior directly."""
 
     node: Node
     view: BufferView

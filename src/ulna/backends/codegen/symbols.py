@@ -1,4 +1,4 @@
-"""The unknowns in the index arithmetic of generated code."""
+"""The variables in the index expressions of generated code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from ulna.ir.dims import Atom, Dim, Expr, Symbol
 
 
 class IndexVariable(Symbol):
-    """A symbol of generated code. Its key cannot be that of a model's symbol, which is quoted."""
+    """A run-time index, such as a loop counter.
+
+    Its key cannot collide with that of a model's symbolic dimension, because those are quoted.
+    """
 
     __slots__ = ()
 
@@ -17,7 +20,10 @@ class IndexVariable(Symbol):
 
 
 class LaneVariable(IndexVariable):
-    """A symbol that is `values[n]` in lane `n`; or, with no values, differs by lane at run time."""
+    """An index that differs between vector lanes.
+
+    It is `values[n]` in lane `n`. If `values` is None, the lanes are known only at run time.
+    """
 
     __slots__ = ("values",)
 

@@ -1,4 +1,4 @@
-"""A graph as one object file for the system's linker, with its weights and a way in for C."""
+"""Exports a graph as one object file, with its weights and C entry points."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _targets() -> dict[str, tuple[str, ...]]:
 
 # Each target's instruction sets. The first, which all of its CPUs have, is the default.
 TARGETS = _targets()
-# Code reaches its constants by offsets of 32 bits.
+# The code addresses its constants with 32-bit offsets.
 MOST_WEIGHT_BYTES = 2**31 - 2**26
 
 
@@ -54,7 +54,7 @@ class Target(NamedTuple):
 
 
 class Exported(NamedTuple):
-    """The arena and the state may lie at any address; their sizes allow for that."""
+    """The arena and the state need no alignment, because their sizes include room to align them."""
 
     code: bytes
     arena_bytes: int
@@ -63,9 +63,9 @@ class Exported(NamedTuple):
 
 
 def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
-    """An optimized graph with static shapes, as `PREFIX_run(arena, [state], inputs, outputs)`.
+    """Export an optimized, static-shape graph as `PREFIX_run(arena, [state], inputs, outputs)`.
 
-    If it has state, there is also `PREFIX_reset(state)`.
+    If the graph has state, the object also defines `PREFIX_reset(state)`.
     """
     ends = Graph.between(graph.arguments, graph.results)
     generated = generate_code(ends, Machine(target.isa), standalone=True)
@@ -101,7 +101,10 @@ def _add_run(
     offsets: Sequence[int],
     state_bytes: int,
 ) -> None:
-    """The next state is made at the start of the arena, and kept only if the run succeeds."""
+    """Define the run function.
+
+    The next state is computed at the start of the arena, and copied back only if the run succeeds.
+    """
     own = 2 if graph.states else 1
     k = Function(generated.module.isa, "p" * (own + len(graph.inputs) + len(graph.outputs)), True)
     arena, state = _aligned(k, k.parameters[0]), _aligned(k, k.parameters[own - 1])
@@ -125,7 +128,7 @@ def _add_run(
 
 
 def _aligned(k: Function, address: Address) -> Pointer:
-    """The first aligned address from this one on. Its low bits are the same on every target."""
+    """Round `address` up to the alignment, using only its low 32 bits, which every target has."""
     word = stack_memory(k, INT64, 1)
     word.put_address(0, address)
     gap = -word.as_type(INT32).vector(0) & ALIGNMENT - 1
@@ -139,7 +142,10 @@ def _copy(k: Function, target: Address, source: Address, size: int) -> None:
 
 
 class _Constants:
-    """Weights would triple in size as LLVM's text, so it only leaves room, marked by a hash."""
+    """Patches weights into the object file, since as LLVM text they would triple in size.
+
+    The module only reserves room for each array, and marks that room with a hash.
+    """
 
     def __init__(self, module: Module) -> None:
         self._module = module

@@ -1,4 +1,4 @@
-"""Offsets for a program's buffers: in the arena, in each thread's scratch, or among the weights."""
+"""Assigns each buffer an offset: in the arena, in each thread's scratch, or among the weights."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ from ulna.limits import MEMORY_BYTES
 from ulna.memory.plan import ALIGNMENT, Block, aligned, plan
 from ulna.memory.spill import spilled
 
-# A constant of this many bytes is worth sharing with the model's other compilations.
+# A constant of at least this size gets its own block, which other compilations of the model share.
 _OWN_BLOCK_BYTES = 4096
 
 
 class Storage:
-    """`uses[n]` holds the buffers that step `n` touches, and `loops` the steps that repeat.
+    """The memory plan of a compiled graph.
 
-    A constant lies at its offset in the block of weights that `blocks` numbers. Block 0 pools the
-    small constants, or with `one_block` all of them. Each other block is one constant.
+    `uses[n]` holds the buffers that statement `n` touches, and `loops` the range of statements in
+    each loop.
+
+    A constant is at `offsets[buffer]` in weight block `blocks[buffer]`. Block 0 pools the small
+    constants, or all of them with `one_block`. Every other block is a single constant.
     """
 
     def __init__(
@@ -36,7 +39,7 @@ class Storage:
         self.scratch_bytes: Dim = 0
         self.blocks: dict[Buffer, int] = {}
         self._one_block = one_block
-        self._places: dict[int, tuple[int, int]] = {}
+        self._locations: dict[int, tuple[int, int]] = {}
         self._contents: list[list[Array]] = [[]]
         self._pooled_bytes = 0
         for buffers in uses:
@@ -60,16 +63,16 @@ class Storage:
         self.scratch_bytes = maximum(self.scratch_bytes, end)
 
     def _place_constant(self, buffer: Buffer, data: Array) -> None:
-        """Weights lie in the order in which they are used, which the hardware prefetches."""
-        if id(data) not in self._places:
+        """Weights are laid out in order of use, so that the hardware prefetches them."""
+        if id(data) not in self._locations:
             if self._one_block or data.nbytes < _OWN_BLOCK_BYTES:
-                self._places[id(data)] = 0, self._pooled_bytes
+                self._locations[id(data)] = 0, self._pooled_bytes
                 self._contents[0].append(data)
                 self._pooled_bytes += int(aligned(data.nbytes))
             else:
-                self._places[id(data)] = len(self._contents), 0
+                self._locations[id(data)] = len(self._contents), 0
                 self._contents.append([data])
-        self.blocks[buffer], self.offsets[buffer] = self._places[id(data)]
+        self.blocks[buffer], self.offsets[buffer] = self._locations[id(data)]
 
     def weights(self) -> tuple[Array, ...]:
         """The bytes of each block."""
@@ -79,7 +82,7 @@ class Storage:
 
 
 def _joined(constants: Sequence[Array]) -> Array:
-    """The bytes of `constants`, each padded to the alignment. A lone one may be a view."""
+    """The bytes of `constants`, each padded to the alignment. A single one may not need a copy."""
     parts = [np.ascontiguousarray(data).reshape(-1).view(np.uint8) for data in constants]
     if len(parts) == 1 and parts[0].size % ALIGNMENT == 0:
         return parts[0]

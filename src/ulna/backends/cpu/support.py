@@ -1,4 +1,4 @@
-"""Which nodes the cpu backend takes: primitives that do not decompose, and two others."""
+"""The nodes that the cpu backend accepts: most primitives, `Gelu` and `BlockProduct`."""
 
 from __future__ import annotations
 

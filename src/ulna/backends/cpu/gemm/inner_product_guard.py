@@ -16,10 +16,12 @@ from ulna.backends.cpu.irbuilder.vector import Vector, fold_lanes
 from ulna.ir.types import FLOAT32, Array
 from ulna.ops.error_bound import ROUNDING, TOLERANCE
 
-# No scaled input counts as more than this, so that a few large ones cannot carry a row.
+# Scaled inputs are clipped to this in the estimate, so that a few large ones cannot make a row
+# pass.
 _CLIP = 3.0
-# A column whose typical weight is under this fraction of its mean, or that has more than that
-# fraction of negligible weights, would fail nearly every row. It must owe its accuracy to its bias.
+# A column is uneven if its typical weight is under `_MIN_TYPICAL` of its mean, or more than
+# `_MAX_NEGLIGIBLE` of its weights are negligible. It would fail on nearly every row, so its bias
+# must be large enough to keep it within the error bound.
 _MIN_TYPICAL, _MAX_NEGLIGIBLE = 1 / 16, 1 / 12
 
 
@@ -32,9 +34,9 @@ def limits(magnitudes: WeightMagnitudes, scales: Array, terms: Array) -> Array |
     scales, negligible = scales[is_live].astype(np.float64), magnitudes.negligible[is_live, 0]
     typical = magnitudes.typical[is_live] / scales
     credit = magnitudes.bias_credit[is_live] / scales
-    # A partial sum holds some of the column's term, which may end smaller than it was on the way.
+    # A partial sum includes part of the column's term, and that part may exceed the final term.
     terms = np.abs(terms[is_live]) + math.sqrt(depth)
-    # Roundings are independent, so their sum grows only as the root of the depth.
+    # Rounding errors are independent, so their sum grows only as the square root of the depth.
     error = ROUNDING / TOLERANCE * math.sqrt(depth)
     is_even = (typical >= _MIN_TYPICAL) & (negligible <= _MAX_NEGLIGIBLE * depth)
     if not is_even.any():
@@ -55,12 +57,12 @@ def clipped(scaled: Vector) -> Vector:
 
 
 def passes(constants: Pointer, clipped_sums: Vector, terms: Vector, scale: Vector) -> Vector:
-    """Whether a row keeps the bound in every column. It is false for NaN.
+    """Whether a row is within the error bound in every column. It is false for NaN.
 
-    `terms` has the sums of the products of neighbouring inputs, and `scale` undoes their scaling.
+    `terms` holds the sums of the products of adjacent inputs, and `scale` undoes their scaling.
     """
     slope, least, uneven_terms, room = (constants.vector(n) for n in range(4))
-    # Lanes have each of the two pairs twice over. Their sizes bound the partial sums.
+    # The lanes hold each of the two pairs twice. Their magnitudes bound the partial sums.
     size = fold_lanes(terms.apply("fabs"), Vector.__add__) / 4
     is_dense = fold_lanes(clipped_sums, Vector.__add__) > size.fma(slope, least)
     return is_dense & (scale * (size + uneven_terms) < room)

@@ -27,7 +27,7 @@ def tap_groups(window: tuple[int, ...], depth: int) -> list[list[tuple[int, int]
 
 
 def interleave(vectors: list[Vector], depth: int) -> list[Vector]:
-    """`depth` vectors, in which each run of `depth` elements has one lane of each of `vectors`."""
+    """Interleave `vectors`, so that each `depth` consecutive elements hold one lane of each."""
     if depth == 1:
         return vectors
     dtype = vectors[0].dtype
@@ -40,7 +40,7 @@ def interleave(vectors: list[Vector], depth: int) -> list[Vector]:
 
 
 def interleaved_order(isa: Isa, dot: Dot) -> list[int]:
-    """For each accumulator lane, end to end, the input lane that `interleave` puts there."""
+    """For each lane of the concatenated accumulators, the input lane that `interleave` gives it."""
     lanes = np.arange(isa.lanes(dot.accumulator) * dot.depth)
     if dot.depth == 1:
         return list(lanes.tolist())

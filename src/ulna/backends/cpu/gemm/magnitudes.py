@@ -1,9 +1,11 @@
-"""What the guards of the fast float algorithms need to know about a layer's weights.
+"""Weight statistics for the run-time accuracy guards of the Winograd float algorithms.
 
-A float result must be within `TOLERANCE` times the sum of the magnitudes of its own terms. A fast
-algorithm's rounding error also follows other terms, so its kernel compares that error with a cheap
-lower estimate of the sum: the inputs' magnitudes times a typical weight. The estimate leaves out as
-many of the largest inputs as the output has negligible weights, since they might meet just those.
+A float result must be within `TOLERANCE` times the sum of the magnitudes of its own terms. A
+Winograd algorithm's rounding error also depends on other terms. So its kernel compares that error
+with a cheap lower estimate of the sum: the inputs' magnitudes times a typical weight.
+
+For each negligible weight of an output, the estimate leaves out one of the largest inputs, in case
+those inputs are multiplied by exactly those weights.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import numpy as np
 from ulna.ir.types import FLOAT32, Array
 from ulna.ops.error_bound import ROUNDING, TOLERANCE
 
-# So many more inputs are left out, since a few terms may all have small weights by chance.
+# This many more inputs are left out, since a few terms may all have small weights by chance.
 UNLUCKY_TERMS = 4
 # A weight is negligible below this fraction of its output's typical one.
 _NEGLIGIBLE = 1 / 64
@@ -35,11 +37,12 @@ class WeightMagnitudes(NamedTuple):
     input_scales: Array
     mean: Array
     typical: Array
-    # By output and tap, how many weights are far below the typical one. Whole numbers count too,
-    # since a result that has no other terms must be exact.
+    # For each output and tap, the number of weights that are far below the typical one. Integer
+    # weights are counted too, because a result whose only terms have integer weights must be exact.
     negligible: Array
-    # What each output's bias adds to the lower estimate. Training leaves some outputs with little
-    # else. If the result may have to be exact, the error must vanish in the bias's rounding.
+    # What each output's bias adds to the lower estimate. After training, some outputs consist of
+    # little but their bias. If the result may have to be exact, the credit is reduced so that the
+    # error vanishes when the bias is added and rounded.
     bias_credit: Array
 
 
@@ -82,7 +85,7 @@ def _equilibrate(sizes: Array, taps: int) -> tuple[Array, Array]:
 def _typical(sizes: Array, is_used: Array) -> Array:
     """Each row's median; or less, if an eighth of the row is much smaller than that."""
     columns = np.flatnonzero(is_used)
-    # A fixed stride could fall in step with a pattern in the weights.
+    # Sample at random, since a fixed stride could coincide with a pattern in the weights.
     sample = np.random.default_rng(0).permutation(columns)[:_SAMPLE]
     ordered = np.sort(sizes[:, np.sort(sample)], axis=1)
     typical: Array = np.minimum(ordered[:, len(sample) // 2], 4 * ordered[:, len(sample) // 8])

@@ -1,8 +1,9 @@
 """Permutes 8-bit weights so that their products can be summed in 16 bits, whatever the inputs.
 
-Such a sum is exact if its positive weights add up to at most 128, and its negative ones too. So
-each lane takes the inputs of a window in an order of its own, which puts weights that offset each
-other together. What still does not fit is left for an extra step on the same window.
+Such a sum cannot saturate if its positive weights add up to at most 128, and its negative ones to
+at least -128. So each lane reads a window of 16 inputs in its own order, chosen to put weights of
+opposite signs in the same sum. Any excess that still does not fit is applied by an extra step (one
+more dot-product instruction) on the same window.
 """
 
 from __future__ import annotations
@@ -18,14 +19,14 @@ from ulna.ir.types import Array
 WINDOW, COLUMNS = 16, 2
 _LIMIT = 128
 _MOST_SWAPS = 8
-# So many windows at a time keep the working arrays in the cache.
-_TOGETHER = 256
+# Processing this many windows at a time keeps the working arrays in the cache.
+_WINDOWS_PER_BATCH = 256
 
 
 class PermutedSteps(NamedTuple):
-    """Each step's window, `[step, lane, slot]` permutation, and weights for each slot's columns.
+    """For each step: its window, its `[lane, slot]` permutation, and each slot's weights.
 
-    Each half of a lane's slots is one 16-bit sum.
+    A slot is one input of a lane's dot product. Each half of a lane's slots is one 16-bit sum.
     """
 
     windows: Array
@@ -34,26 +35,26 @@ class PermutedSteps(NamedTuple):
 
 
 def arrange(weights: Array, depth: int, used: int = WINDOW) -> PermutedSteps:
-    """Steps of `depth` slots whose weights add up to int16 `[window, lane, input, column]`.
+    """Split int16 `[window, lane, input, column]` weights into steps of `depth` slots.
 
-    Only the last `used` inputs have weights.
+    The steps' weights add up to the given ones. Only the last `used` inputs have weights.
     """
     made = []
-    for first in range(0, len(weights), _TOGETHER):
-        for steps in _rounds(weights[first : first + _TOGETHER], depth, used):
+    for first in range(0, len(weights), _WINDOWS_PER_BATCH):
+        for steps in _rounds(weights[first : first + _WINDOWS_PER_BATCH], depth, used):
             made.append(steps._replace(windows=steps.windows + first))
     return PermutedSteps(*map(np.concatenate, zip(*made, strict=True)))
 
 
 def extra_steps(weights: Array, depth: int) -> float:
-    """About how many steps `arrange` adds for each window, because its sums are too full."""
+    """An estimate of the extra steps per window that `arrange` needs to avoid saturation."""
     loads = _loads(np.ascontiguousarray(weights).view(np.int32)[..., 0]).sum(axis=-1)
     fullest = loads.view(np.int16).max(axis=-1) / (2 * _LIMIT)
     return float(np.maximum(np.ceil(fullest - 0.92 * WINDOW / depth), 0).mean())
 
 
 def _rounds(weights: Array, depth: int, used: int) -> Iterator[PermutedSteps]:
-    """The first round takes every input. Later ones take the largest of what is left."""
+    """The first round covers every input. Later ones take the largest remaining weights."""
     left, numbers, slots = weights, np.arange(len(weights)), -(-used // depth) * depth
     inputs = np.broadcast_to(np.arange(WINDOW - slots, WINDOW), (*weights.shape[:2], slots))
     while True:
@@ -93,14 +94,14 @@ def _by_step(x: Array) -> Array:
 
 
 def _loads(words: Array) -> Array:
-    """Each column's positive and negative part, in the four quarters of one word."""
+    """The positive and negative parts of both columns' weights, as four 16-bit fields of a word."""
     both = words.view(np.int16)
     positive, negative = (np.maximum(x, 0).view(np.uint32) for x in (both, -both))
     return negative.astype(np.uint64) << 32 | positive
 
 
 def _excess(loads: Array) -> Array:
-    """How far the quarters of each word are over the limit in all, plus a constant."""
+    """The total by which each word's four fields exceed the limit, plus a constant."""
     capped = np.maximum(loads.view(np.int16), _LIMIT).view(np.uint64)
     capped *= 0x0001_0001_0001_0001
     capped >>= 48
@@ -108,9 +109,9 @@ def _excess(loads: Array) -> Array:
 
 
 def _balance(words: Array, permutations: Array, size: int) -> Array:
-    """Swap inputs between sums of `size`, in place, while that helps. Gives the rows still over.
+    """Greedily swap inputs between sums of `size`, in place. Returns the rows still too large.
 
-    Rows are the last axis of the working arrays, which is the one that NumPy is fast along.
+    Rows are the last axis of the working arrays, because NumPy is fastest along that axis.
     """
     rows, slots = np.arange(len(words)), words.shape[1]
     loads: Array = _loads(np.ascontiguousarray(words.T)).reshape(-1, size, len(words))
@@ -134,13 +135,13 @@ def _balance(words: Array, permutations: Array, size: int) -> Array:
         for x, at in ((words, rows), (permutations, rows), (loads.T, np.arange(len(rows)))):
             x[at, ours], x[at, theirs] = x[at, theirs], x[at, ours]
         loads = loads.reshape(slots // size, size, -1)
-    # A lone 128 is within the limit, but is no int8.
+    # A single weight of 128 is within the limit, but does not fit in int8.
     is_over[np.flatnonzero(words.view(np.int16) == _LIMIT) // (COLUMNS * slots)] = True
     return np.flatnonzero(is_over)
 
 
 def _greatest(x: Array) -> tuple[Array, Array]:
-    """The greatest along the first axis, and its place. `argmax` is slow on a short axis."""
+    """The maximum along the first axis, and its index. `argmax` is slow on a short axis."""
     found = (x << 8 | np.arange(len(x), dtype=np.uint64)[:, None]).max(axis=0).view(np.int64)
     return found >> 8, found & 255
 

@@ -1,8 +1,8 @@
 """Keeps a float Winograd convolution within the error bound, tile by tile.
 
-An output's rounding error follows the largest products of its whole tile. The bound follows only
-its own terms. Where the first may exceed the second, as beside an outlier, a NaN or a region of
-zeros, the outputs are computed again by the direct sum.
+An output's rounding error depends on the largest products in its whole tile, but its error bound
+depends only on its own terms. Where the error may exceed the bound, as next to an outlier, a NaN or
+a region of zeros, the outputs are recomputed by direct convolution.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32, Array
 from ulna.ops.error_bound import ROUNDING, TOLERANCE
 
-# The error stays below this many roundings of the norm of a tile's products, times the root of the
-# number of inputs. Roundings are independent, and this is about six standard deviations.
-_ERROR_SPREAD = 2.0
-# Products can be small only because large terms cancelled on the way. So their norm is taken to be
-# at least this many times that of the tile's inputs, in units of a typical weight.
+# The error stays below this factor * ROUNDING * the norm of a tile's products * sqrt(input
+# channels). Rounding errors are independent, and this is about six standard deviations.
+_ERROR_FACTOR = 2.0
+# Products may be small only because large terms cancelled. So their norm is taken to be at least
+# this factor times the norm of the tile's inputs, in units of a typical weight.
 _UNCANCELLED = 3.0
-# Squares this small may have underflowed.
+# An energy (a sum of squares) this small may have underflowed.
 _LEAST_ENERGY = 1e-30
-# With a greater fraction of negligible weights, an output fails on most activations.
+# With a greater fraction of negligible weights, an output would fail the guard on most inputs.
 _MAX_NEGLIGIBLE = 1 / 12
 # The inputs' scales are read in whole vectors, of up to so many lanes.
 _WIDEST_VECTOR = 16
@@ -45,7 +45,8 @@ class GuardConstants(NamedTuple):
     """See `magnitudes` for what these mean."""
 
     input_scales: Array
-    # `[3, output]`: its scale, the root of the number of inputs left out, and its bias's credit.
+    # Three rows with a column for each output: its scale, the square root of the number of inputs
+    # that the estimate leaves out, and its bias credit.
     by_output: Array
 
     @property
@@ -79,8 +80,9 @@ def sum_of_squares(values: Sequence[Vector]) -> Vector:
 class TileGuard:
     """Measures the inputs of the tile whose first pixel is at `corner` of the padded image.
 
-    A tile's outputs fall into squares of 2x2. The four inputs under a square are in the window of
-    each of its outputs, so their norms give a lower estimate of all four sums of magnitudes.
+    A tile's outputs are divided into quads of 2x2. The four input pixels at a quad's centre are in
+    the window of each of its outputs, so their norms give a lower estimate of all four outputs'
+    sums of magnitudes.
     """
 
     def __init__(
@@ -91,33 +93,34 @@ class TileGuard:
         self._inputs = int(self._x.shape[-1])
         sums, energies, border = self._measure(side)
         self._least_sum = fold_lanes(sums, Vector.at_most)
-        # The L2 norm over the L1 norm: one over the root of the number of inputs that matter.
-        # A square of zeros makes it NaN.
+        # The L2 norm over the L1 norm is 1 / sqrt(the effective number of nonzero inputs). It is
+        # NaN for a quad of zeros.
         ratios = energies.apply("sqrt") / sums
         self._unevenness = fold_lanes(ratios, lambda a, b: k.isa.float_extreme(a, b, True))
         energy = fold_lanes(energies, Vector.__add__) + border
         self._least_energy = energy.fma(_UNCANCELLED**2, _LEAST_ENERGY)
 
     def _measure(self, side: int) -> tuple[Vector, Vector, Vector]:
-        """A lane for each square with its L1 norm, the same for L2 squared, and the border's."""
+        """The quads' L1 and squared L2 norms, a lane each, and the border's squared L2 norm."""
         k = self._k
         lanes = min(k.isa.lanes(FLOAT32), 1 << (self._inputs - 1).bit_length())
-        squares = [
+        quads = [
             list(itertools.product((y, y + 1), (x, x + 1)))
             for y, x in itertools.product(range(1, side, 2), repeat=2)
         ]
-        # A corner of the tile reaches only the one output that has it in its window.
+        # The tile's corner pixels are left out: each affects only the one output whose window has
+        # it.
         inner, edges = range(1, side + 1), (0, side + 1)
         border = [*itertools.product(inner, edges), *itertools.product(edges, inner)]
         zero = k.constant(0, FLOAT32, lanes)
-        sums, energies = ([Variable(zero) for _ in squares] for _ in range(2))
+        sums, energies = ([Variable(zero) for _ in quads] for _ in range(2))
         border_energy = Variable(zero)
         # The last vector may run on into the next pixel, where its scales are zero. There always is
         # a next pixel, since the tile's corners are not read.
         for step in k.loop(math.ceil(self._inputs / lanes)):
             x = k.reading(self._x) + step * lanes
             scale = k.reading(self._input_scales).vector(step * lanes, lanes)
-            for pixels, total, energy in zip(squares, sums, energies, strict=True):
+            for pixels, total, energy in zip(quads, sums, energies, strict=True):
                 values = [x.vector(self._offset(*pixel), lanes) for pixel in pixels]
                 sizes = [value.apply("fabs") for value in values]
                 total.set((sizes[0] + sizes[1] + (sizes[2] + sizes[3])).fma(scale, total.get()))
@@ -125,7 +128,7 @@ class TileGuard:
             values = [x.vector(self._offset(*pixel), lanes) for pixel in border]
             halves = sum_of_squares(values[::2]) + sum_of_squares(values[1::2])
             border_energy.set(halves.fma(scale * scale, border_energy.get()))
-        both = sum_lanes([each.get() for each in (*sums, *energies)]).split(len(squares))
+        both = sum_lanes([each.get() for each in (*sums, *energies)]).split(len(quads))
         return both[0], both[1], fold_lanes(border_energy.get(), Vector.__add__)
 
     def _offset(self, row: Dim, column: Dim) -> Dim:
@@ -136,17 +139,17 @@ class TileGuard:
         return self._k.reading(self._constants).load(self._constants.offset((row, outputs)))
 
     def fails(self, energy: Vector, outputs: Dim) -> Vector:
-        """Whether any of these outputs may be out of bounds. `energy` sums its squared products."""
+        """Whether any of `outputs` may exceed the error bound, given its products' `energy`."""
         share = self._constant(1, outputs).fma(-self._unevenness, 1).at_least(0)
         terms = share.fma(self._least_sum, self._constant(2, outputs))
-        error = _ERROR_SPREAD * ROUNDING / TOLERANCE * math.sqrt(self._inputs + 6)
+        error = _ERROR_FACTOR * ROUNDING / TOLERANCE * math.sqrt(self._inputs + 6)
         # The comparison is false for NaN, and for an energy that has overflowed.
         return (~((energy + self._least_energy) * error**2 < terms * terms)).any()
 
     def finish_row(
         self, sums: Sequence[Vector], bias: Vector, fails: Vector, row: Dim, outputs: Dim
     ) -> Iterator[Vector]:
-        """One row of the tile's results: `sums` scaled back, or else the direct sums."""
+        """One row of results: `sums` scaled back, or direct convolution if the tile `fails`."""
         k = self._k
         x, weights = k.reading(self._x), k.reading(self._weights)
         results = [Variable(total.fma(self._constant(0, outputs), bias)) for total in sums]

@@ -34,7 +34,8 @@ from ulna.ir import dims
 from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.types import INT32, UINT32, Array, DType, TensorType
 
-# For each side: the matrix that turns three taps into `side + 2`, times `INTEGER_SCALES[side]`.
+# For each output tile side: the filter transform from 3 taps to `side + 2`, multiplied by
+# `INTEGER_SCALES[side]`.
 INTEGER_FILTERS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]),
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 6]]),
@@ -44,7 +45,7 @@ _NEAR, _FAR = 0.75, 1.375
 
 
 def float_filter(side: int) -> Array:
-    """The filter transform. Its rows are scaled so that no output weighs a product by over 1."""
+    """The filter transform, scaled so that no output transform coefficient exceeds 1."""
     if side == 2:
         return np.asarray(INTEGER_FILTERS[side] / INTEGER_SCALES[side])
     points = np.array([0, _NEAR, -_NEAR, _FAR, -_FAR])
@@ -110,11 +111,11 @@ class TransformSchedule(Schedule):
 
 
 class _Tile(NamedTuple):
-    # Its image, its block, and its number in the block.
+    # The tile's image, its block, and its number within the block.
     number: Position
     top: Dim
     left: Dim
-    # How many of its rows the tile above has already given.
+    # How many of its rows overlap the tile above, which has already computed them.
     rows_done: Dim
 
 
@@ -226,7 +227,7 @@ class WinogradOutput(_Transform):
         assert fusion.anchor
         sums, bias, *for_guard = (fusion.views[value] for value in fusion.anchor.inputs)
         side, span, width = self.side, self.side + 2, schedule.channels.width
-        # A tile once its columns have been transformed.
+        # Holds a tile between the column transform and the row transform.
         halfway = stack_memory(k, self.dtype, side * span * width)
         for tile in self._tiles(k, schedule.by_rows, begin, end):
             corner = (tile.number[0], tile.top, tile.left)
@@ -242,7 +243,7 @@ class WinogradOutput(_Transform):
                         energy.set(energy.get() + sum_of_squares(products))
                 start = k.reading(bias).load(bias.offset(channels.index))
                 fails = guard.fails(energy.get(), *channels.index) if guard else None
-                # Two tiles round differently, so a row that they share is left to the first.
+                # Overlapping tiles round differently, so only the first writes a shared row.
                 for row in k.between(dims.minimum(tile.rows_done, side), side, side):
                     values = _output_transform(
                         [

@@ -1,4 +1,4 @@
-"""float16 and bfloat16, which registers hold as bits, to and from float32."""
+"""Converts float16 and bfloat16 to and from float32. Registers hold them as 16-bit integers."""
 
 from __future__ import annotations
 

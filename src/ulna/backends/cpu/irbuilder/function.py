@@ -23,7 +23,7 @@ from ulna.ir.types import FLOAT32, INT64, UINT64, DType
 
 
 class Variable:
-    """A register that loops and branches may change."""
+    """A mutable value, which loops and branches may assign to."""
 
     def __init__(self, value: Vector) -> None:
         self._k, self.value, self._depth = value.k, value, value.k.depth
@@ -43,7 +43,7 @@ class Variable:
 
 
 class Function(Emitter):
-    """`parameters` spells the signature: "p" for an address, "i" for an int64."""
+    """A function being built. `parameters` has a letter for each: "p" pointer, "i" int64."""
 
     def __init__(self, isa: Isa, parameters: str, returns: bool = False) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Function(Emitter):
     def call_for(
         self, dtype: DType, callee: str | Address, *operands: Address | Vector | Dim
     ) -> Vector:
-        """The same for a function that returns a `dtype`."""
+        """Like `call`, for a function that returns a `dtype`."""
         return self.result(
             self.call_text(callee, vector_type(dtype, 1), self._arguments(operands)), dtype
         )
@@ -103,14 +103,14 @@ class Function(Emitter):
         self._continue_at(after)
         for variable, (before, _) in scope.entered.items():
             if variable.value is not before:
-                ways = f"[{before.name}, %{skipped}], [{variable.value.name}, %{scope.label}]"
+                incoming = f"[{before.name}, %{skipped}], [{variable.value.name}, %{scope.label}]"
                 variable.value = self.result(
-                    f"phi {before.type} {ways}", before.dtype, before.lanes
+                    f"phi {before.type} {incoming}", before.dtype, before.lanes
                 )
 
     @contextmanager
     def repeat(self) -> Iterator[list[Vector]]:
-        """Run the body, and again while the condition that it puts in the list holds."""
+        """A do-while loop. The body appends the condition for repeating to the yielded list."""
         start, after = self._label(), self._label()
         self.scopes.append(scope := Scope(start, repeats=True))
         again: list[Vector] = []
@@ -120,8 +120,8 @@ class Function(Emitter):
         outer.lines += [f"br label %{start}", f"{start}:"]
         for variable, (before, phi) in scope.entered.items():
             last = variable.value
-            ways = f"[{before.name}, %{outer.label}], [{last.name}, %{scope.label}]"
-            outer.lines.append(f"{phi.name} = phi {phi.type} {ways}")
+            incoming = f"[{before.name}, %{outer.label}], [{last.name}, %{scope.label}]"
+            outer.lines.append(f"{phi.name} = phi {phi.type} {incoming}")
             variable.value = Vector(self, last.name, last.dtype, last.lanes, self.depth)
         outer.lines += [*scope.lines, f"br {again[0]}, label %{start}, label %{after}"]
         self._continue_at(after)
@@ -133,7 +133,7 @@ class Function(Emitter):
         self._continue_at(stay)
 
     def loop(self, count: Dim, unroll: int = 1) -> Iterator[Dim]:
-        """The indices below `count`. A count of up to `unroll` makes straight code."""
+        """A loop over the indices below `count`. It is fully unrolled if `count <= unroll`."""
         if not isinstance(count, Expr) and count <= unroll:
             yield from range(count)
         else:
@@ -142,7 +142,10 @@ class Function(Emitter):
     def between(
         self, begin: Dim, end: Dim, extent: Dim | None, some: bool = False
     ) -> Iterator[Dim]:
-        """The indices from `begin` up to `end`, all below `extent`. `some` promises one."""
+        """A loop from `begin` up to `end`, whose indices are known to be below `extent`.
+
+        `some` promises at least one iteration, which saves the test on entry.
+        """
         first, last = self.integer(begin), self.integer(end)
         if not some:
             with self.when(first < last):
@@ -166,11 +169,11 @@ class Function(Emitter):
         self._bound[symbol] = value
 
     def unbound(self, symbol: Symbol) -> Vector:
-        """The value of a symbol that was not made here."""
+        """The value of a symbol that `bind` was not called for. Subclasses supply those."""
         raise KeyError(symbol)
 
     def integer(self, dim: Dim) -> Vector:
-        """`dim` in int64. It has lanes if any of its symbols has."""
+        """`dim` as an int64 value. It is a vector if any of its symbols is bound to one."""
         _check_width(dim)
         if not isinstance(dim, Expr):
             return self.constant(dim)
@@ -179,7 +182,7 @@ class Function(Emitter):
         return total + dim.constant if dim.constant else total
 
     def terms(self, dim: Expr) -> list[Vector]:
-        """The terms of `dim`, less its constant, with those that change most slowly first."""
+        """The non-constant terms of `dim`, those of the outermost loops first."""
         terms = [self._term(monomial, factor) for monomial, factor in dim.terms.items()]
         return sorted(terms, key=lambda term: (term.lanes, term.depth))
 
@@ -213,7 +216,7 @@ class Function(Emitter):
         a, b = operands
         (least_a, _), (least_b, _) = map(bounds, call.arguments)
         if least_b <= 0:
-            # Hoisted code runs even for an empty tensor, whose sizes may be divisors.
+            # Hoisted code runs even when a tensor is empty, so the divisor may be a size of zero.
             b = b.where(b.differs(0), 1)
         if least_a >= 0 and least_b >= 0:
             a, b = a.bits_as(UINT64), b.bits_as(UINT64)
@@ -229,7 +232,7 @@ def function_of(x: Vector) -> Function:
 
 
 def _check_width(dim: Dim) -> None:
-    """A formula that might wrap round is left for Python to work out, once the sizes are known."""
+    """Refuse an expression that might overflow int64. Python evaluates it once sizes are known."""
     if isinstance(dim, Expr):
         fits = -(2**63) <= dim.constant < 2**62 and all(abs(n) < 2**48 for n in dim.terms.values())
     else:

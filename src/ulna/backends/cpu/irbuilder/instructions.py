@@ -30,7 +30,7 @@ class Scope:
     label: str
     repeats: bool = False
     lines: list[str] = field(default_factory=list)
-    # What was already computed here, by the text of its instruction or by another key.
+    # The CSE table: the values computed in this scope, by instruction text or another key.
     made: dict[Any, Any] = field(default_factory=dict)
     # For each outer variable that is used inside: its value on entry, and its phi in a loop.
     entered: dict[Any, tuple[Any, Any]] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class InstructionStream:
         return f"%v{next(self._serial)}"
 
     def effect(self, text: str) -> None:
-        """Emit an instruction here and now."""
+        """Emit an instruction at the current position. It is never hoisted or merged."""
         self.scopes[-1].lines.append(text)
 
     def named(self, text: str, depth: int) -> str:

@@ -1,8 +1,8 @@
-"""Which elements a vector's lanes stand for.
+"""Analyses the memory access pattern of a vector's lanes.
 
-Indices are `Dim`s, and may hold lane symbols, which have a known value in each lane. So one
-address expression describes a whole vector access, and the pattern of its offsets picks the
-instructions: a plain load, a broadcast, a few loads and a shuffle, or a gather.
+Indices are `Dim`s and may contain `LaneVariable`s, which have a known value in each lane. One
+address expression thus describes a whole vector access, and the pattern of its offsets selects the
+instructions: a plain load, a splat, a few loads and a shuffle, or a gather.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def lane(values: Sequence[int]) -> Dim:
 
 
 class Access(NamedTuple):
-    """Element offsets `start + pattern[n]`. With no pattern, `start` itself differs by lane."""
+    """Lane `n` accesses element `start + pattern[n]`. With no pattern, `start` differs by lane."""
 
     start: Dim
     pattern: tuple[int, ...] | None
@@ -90,7 +90,7 @@ def _by_lane(dim: Dim) -> Any:
 
 @cache
 def runs(pattern: tuple[int, ...], gap: int) -> tuple[range, ...]:
-    """The stretches of memory that hold `pattern`, bridging holes of up to `gap` elements."""
+    """The contiguous ranges that cover `pattern`, spanning holes of up to `gap` elements."""
     offsets = sorted(set(pattern))
     breaks = [n for n in range(1, len(offsets)) if offsets[n] - offsets[n - 1] > gap + 1]
     ends = zip([0, *breaks], [*breaks, len(offsets)], strict=True)

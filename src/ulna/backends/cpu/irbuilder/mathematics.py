@@ -1,6 +1,6 @@
-"""Functions of floats. The common ones are float32 vector code, good to a few ulps.
+"""Float functions. The common ones are vectorized for float32, and accurate to a few ulps.
 
-The rest, and all in float64, call the C library for each lane.
+The others, and all of them in float64, call the C library once for each lane.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def library(name: str, *operands: Vector) -> Vector:
 
 
 def _sinusoid(name: str, x: Vector) -> Vector:
-    """The argument is reduced in float64, which is exact enough up to a million."""
+    """Sine or cosine. Range reduction is in float64, which is accurate enough up to a million."""
     shift = 0.5 if name == "cos" else 0.0
     wide, rounder = x.to(FLOAT64), 1.5 * 2**52
     rounded = wide.fma(1 / math.pi, shift) + rounder
@@ -51,7 +51,7 @@ def _sinusoid(name: str, x: Vector) -> Vector:
 
 
 def power(x: Vector, y: Vector) -> Vector:
-    """Positive bases go through a float64 logarithm, whose error the exponent cannot blow up."""
+    """`x ** y`. Positive bases use a float64 logarithm, since `y` magnifies its error."""
     lanes = max(x.lanes, y.lanes)
     x, y = x.splat(lanes), y.splat(lanes)
     n, mantissa = split_exponent(x)

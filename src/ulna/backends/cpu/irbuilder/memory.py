@@ -1,4 +1,4 @@
-"""Loads and stores. None touches memory beyond the first and last element that it is asked for."""
+"""Loads and stores. None touches memory outside the span of the elements that it accesses."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from ulna.backends.cpu.irbuilder.vector import Vector, concat, vector_type
 from ulna.ir.dims import Dim, Expr, symbols_of
 from ulna.ir.types import BOOL, INT32, INT64, UINT8, DType
 
-# Elements this close together are loaded as one stretch and then picked out.
+# Elements with at most this many between them are read by one load and extracted by a shuffle.
 BRIDGED_GAP = 3
 
 
 class Pointer:
-    """Memory that holds `dtype`, from `offset` elements after `base`.
+    """A pointer to elements of `dtype`, `offset` elements after `base`.
 
-    Loads from `unchanging` memory are shared within a scope. An address is hidden from LLVM's
-    strength reduction, whose time grows steeply with their number, unless the pointer is `stepped`
-    through by an innermost loop, where every instruction counts.
+    Loads from `unchanging` memory are subject to CSE within a scope.
+
+    Addresses are hidden from LLVM's loop strength reduction, whose compile time grows steeply with
+    their number. The exception is a `stepped` pointer: one that an innermost loop advances, where
+    every instruction counts.
     """
 
     def __init__(self, k: Function, base: Address, dtype: DType, unchanging: bool = False) -> None:
@@ -50,14 +52,14 @@ class Pointer:
         return self._changed(base=self.at(-shift), offset=shift, stepped=True)
 
     def for_rereading(self) -> Pointer:
-        """Each load is made again, as an instruction's operand, and so holds no register."""
+        """A pointer whose loads are repeated at each use, as memory operands, to save registers."""
         return self._changed(unchanging=False, rereads=True)
 
     def __add__(self, offset: Dim) -> Pointer:
         return self._changed(offset=self.offset + offset)
 
     def at(self, offset: Dim) -> Address:
-        """The address of an element, built up so that each loop adds only its own part."""
+        """An element's address. Each term of the offset is added in the outermost loop possible."""
         address, k, offset = self.base, self.k, self.offset + offset
         if isinstance(offset, Expr):
             key = (address.name, self.dtype.itemsize, *offset.terms.items())
@@ -76,7 +78,7 @@ class Pointer:
         return Address(self.k.named(text, depth), depth)
 
     @property
-    def _held(self) -> DType:
+    def _storage_dtype(self) -> DType:
         return UINT8 if self.dtype == BOOL else self.dtype
 
     def _read(self, text: str, dtype: DType, lanes: int) -> Vector:
@@ -86,18 +88,18 @@ class Pointer:
         return k.result(text, dtype, lanes)
 
     def vector(self, offset: Dim, lanes: int = 1, dtype: DType | None = None) -> Vector:
-        """Consecutive elements; or the bytes there, taken as another `dtype`."""
-        held = self._held if dtype is None else dtype
+        """Load consecutive elements. With `dtype`, reinterpret the bytes there as that type."""
+        held = self._storage_dtype if dtype is None else dtype
         opcode = "load volatile" if self.rereads else "load"
         text = f"{opcode} {vector_type(held, lanes)}, {self.at(offset)}, align 1"
         return self._read(text, held, lanes).to(self.dtype if dtype is None else dtype)
 
     def put(self, offset: Dim, value: Vector) -> None:
         """Store consecutive elements."""
-        self.k.effect(f"store {value.to(self._held)}, {self.at(offset)}, align 1")
+        self.k.effect(f"store {value.to(self._storage_dtype)}, {self.at(offset)}, align 1")
 
     def load(self, offset: Dim, mask: Vector | None = None) -> Vector:
-        """The element at `offset` for each lane; zero, and no access, outside `mask`."""
+        """Load each lane's element at `offset`. Lanes outside `mask` are zero and read nothing."""
         access = analyse(offset)
         if access.is_uniform:
             return self.vector(access.start)
@@ -105,17 +107,17 @@ class Pointer:
             return self.vector(access.start, len(access.pattern))
         if access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "load", "gather")
-            zeros = self.k.constant(0, self._held, lanes)
+            zeros = self.k.constant(0, self._storage_dtype, lanes)
             operands = [target, *self._masking(mask, lanes), zeros]
             text = self.k.call_text(kind.format(zeros.suffix), zeros.type, operands)
-            return self._read(text, self._held, lanes).to(self.dtype)
-        stretches = runs(access.pattern, BRIDGED_GAP)
-        loaded = [self.vector(access.start + run.start, len(run)) for run in stretches]
-        places = {at: n for n, at in enumerate(at for run in stretches for at in run)}
-        order = [places[at] for at in access.pattern]
+            return self._read(text, self._storage_dtype, lanes).to(self.dtype)
+        ranges = runs(access.pattern, BRIDGED_GAP)
+        loaded = [self.vector(access.start + run.start, len(run)) for run in ranges]
+        lane_of = {at: n for n, at in enumerate(at for run in ranges for at in run)}
+        order = [lane_of[at] for at in access.pattern]
         return (
             concat(_transposed(loaded))
-            if _is_transposition(order, stretches)
+            if _is_transposition(order, ranges)
             else concat(loaded).shuffle(order)
         )
 
@@ -125,38 +127,44 @@ class Pointer:
             self.put(access.start, value)
         elif access.pattern is None or mask:
             target, kind, lanes = self._target(offset, "store", "scatter")
-            value = value.to(self._held).splat(lanes)
+            value = value.to(self._storage_dtype).splat(lanes)
             operands = [value, target, *self._masking(mask, lanes)]
             self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
         else:
             value = value.splat(len(access.pattern))
             lanes_at = {at: n for n, at in enumerate(access.pattern)}
-            stretches = runs(access.pattern, 0)
-            orders = [[lanes_at[at] for at in run] for run in stretches]
-            if _is_transposition([n for order in orders for n in order], stretches):
-                pieces = _transposed(value.split(len(stretches)))
+            ranges = runs(access.pattern, 0)
+            orders = [[lanes_at[at] for at in run] for run in ranges]
+            if _is_transposition([n for order in orders for n in order], ranges):
+                pieces = _transposed(value.split(len(ranges)))
             else:
                 pieces = [value.shuffle(order) for order in orders]
-            for run, piece in zip(stretches, pieces, strict=True):
+            for run, piece in zip(ranges, pieces, strict=True):
                 self.put(access.start + run.start, piece)
 
     def _masking(self, mask: Vector | None, lanes: int) -> tuple[Vector, Vector]:
-        """The alignment and the mask, as LLVM 20 wants them. Later ones upgrade that form."""
+        """The alignment and mask operands in LLVM 20's signature, which later versions upgrade."""
         return self.k.constant(1, INT32), mask or self.k.constant(True, BOOL, lanes)
 
-    def _target(self, offset: Dim, together: str, apart: str) -> tuple[object, str, int]:
+    def _target(
+        self, offset: Dim, contiguous_name: str, scattered_name: str
+    ) -> tuple[object, str, int]:
         """The address operand of a masked access, the intrinsic's name, and the lane count."""
         k, access = self.k, analyse(offset)
         if access.pattern and access.is_contiguous:
-            return self.at(access.start), f"llvm.masked.{together}.{{}}.p0", len(access.pattern)
+            return (
+                self.at(access.start),
+                f"llvm.masked.{contiguous_name}.{{}}.p0",
+                len(access.pattern),
+            )
         offsets = by_lane(k, offset)
         text = f"getelementptr [{self.dtype.itemsize} x i8], {self.address}, {offsets}"
         target = Vector(k, k.named(text, k.depth), INT64, offsets.lanes, k.depth)
         target.type = f"<{offsets.lanes} x ptr>"
-        return target, f"llvm.masked.{apart}.{{}}.v{offsets.lanes}p0", offsets.lanes
+        return target, f"llvm.masked.{scattered_name}.{{}}.v{offsets.lanes}p0", offsets.lanes
 
     def address_at(self, offset: Dim) -> Address:
-        """The address that is stored in an element."""
+        """Load the pointer that is stored at `offset`."""
         k = self.k
         name = k.fresh()
         k.effect(f"{name} = load ptr, {self.at(offset)}")
@@ -167,18 +175,18 @@ class Pointer:
         return Vector(self.k, self.k.named(f"load i64, {self.at(offset)}", 0), INT64, 1, 0)
 
     def invariant_address(self, offset: int) -> Address:
-        """The same for a stored address."""
+        """Like `invariant`, for a stored pointer."""
         return Address(self.k.named(f"load ptr, {self.at(offset)}", 0), 0)
 
     def put_address(self, offset: Dim, address: Address) -> None:
         self.k.effect(f"store {address}, {self.at(offset)}")
 
     def prefetch(self, offset: Dim) -> None:
-        """Ask for a cache line. The address need not be valid."""
+        """Prefetch a cache line. The address need not be valid."""
         read, keep_near, data = (self.k.constant(n, np.dtype(np.int32)) for n in (0, 2, 1))
         self.k.call("llvm.prefetch.p0", self.at(offset), read, keep_near, data)
 
-    # Words that threads share. Reads acquire and writes release.
+    # Atomic operations on 64-bit words that threads share
 
     def load_acquire(self, offset: Dim) -> Vector:
         return self.k.result(f"load atomic i64, {self.at(offset)} acquire, align 8", INT64)
@@ -187,23 +195,23 @@ class Pointer:
         self.k.effect(f"store atomic {value}, {self.at(offset)} release, align 8")
 
     def fetch_add(self, offset: Dim) -> Vector:
-        """Add one to a word, and give what it was."""
+        """Atomically add one to a word, and return its previous value."""
         return self.k.result(f"atomicrmw add {self.at(offset)}, i64 1 acq_rel", INT64)
 
     def compare_exchange(self, offset: Dim, old: Vector, new: Vector) -> Vector:
-        """Change a word from `old` to `new`, and say whether it was `old`."""
+        """Atomically set a word to `new` if it is `old`, and return whether it was."""
         pair = self.k.result(f"cmpxchg {self.at(offset)}, {old}, {new} acq_rel acquire", INT64)
         return self.k.result(f"extractvalue {{ i64, i1 }} {pair.name}, 1", BOOL)
 
 
-def _is_transposition(order: list[int], stretches: Sequence[range]) -> bool:
-    side = len(stretches)
-    is_square = side in (4, 8) and all(len(run) == side for run in stretches)
+def _is_transposition(order: list[int], ranges: Sequence[range]) -> bool:
+    side = len(ranges)
+    is_square = side in (4, 8) and all(len(run) == side for run in ranges)
     return is_square and order == [n % side * side + n // side for n in range(side * side)]
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:
-    """Each round exchanges one bit of the row's number with the same bit of the lane's."""
+    """Transpose a square matrix. Each round swaps one bit of the row and lane numbers."""
     side, rows = len(rows), list(rows)
     for bit in (1 << n for n in reversed(range(side.bit_length() - 1))):
         for row in (n for n in range(side) if not n & bit):
@@ -214,7 +222,7 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
 
 
 def by_lane(k: Function, dim: Dim) -> Vector:
-    """`dim` in int64, in each lane that its lane symbols have."""
+    """`dim` as an int64 vector, with each `LaneVariable` replaced by its values."""
     for symbol in symbols_of([dim]):
         if isinstance(symbol, LaneVariable) and symbol.values:
             k.bind(symbol, Vector.listing(k, np.array(symbol.values, np.int64)))

@@ -1,6 +1,6 @@
-"""Functions gathered into a module, and compiled to object files.
+"""A module of functions, and its compilation to object files.
 
-LLVM works on what is ready, in another thread, while Python goes on making more.
+LLVM compiles batches of finished functions in a background thread while Python generates more.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector
 
-# Characters of IR. A smaller batch would not repay the handing over, and a larger one would only
-# raise LLVM's peak of memory.
+# Batch sizes in characters of IR. A smaller batch would cost more to submit than it saves, and a
+# larger one would only raise LLVM's peak memory.
 _LEAST_BATCH, _LARGEST_BATCH = 60_000, 600_000
-# The time of LLVM's best register allocator grows with the square of a function's length. Only
-# the one that launches thousands of kernels is this long, and it gains nothing from tuning.
-_LONGEST_TUNED = 1_000_000
+# LLVM's optimizing register allocator takes time quadratic in a function's length. Only a main
+# function that launches thousands of kernels is this long, and optimizing it gains nothing.
+_LONGEST_OPTIMIZED = 1_000_000
 
-# A child that was forked from the middle of LLVM's work would find its locks held for ever.
+# A process forked while LLVM is running would inherit LLVM's locks held, and deadlock.
 _in_llvm = threading.RLock()
 os.register_at_fork(
     before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
@@ -42,7 +42,7 @@ class _Definition(NamedTuple):
 
 
 class Module:
-    """One that is `standalone` is for the system's linker: one object, which hides the rest."""
+    """A `standalone` module is for the system's linker: one object, with only exports visible."""
 
     def __init__(self, isa: Isa, standalone: bool = False) -> None:
         self.isa, self.standalone = isa, standalone
@@ -51,7 +51,7 @@ class Module:
         self._definitions: list[_Definition] = []
         self._compiler: futures.Executor | None = None
         self._objects: list[futures.Future[bytes]] = []
-        self._handed_over = self._waiting = 0
+        self._submitted = self._waiting = 0
 
     def add(
         self,
@@ -61,16 +61,16 @@ class Module:
         exported: bool = False,
         runs_once: bool = False,
     ) -> Address:
-        """Define `function`, unless an equal one is here. Code that `runs_once` is not tuned."""
+        """Define `function`, or reuse an identical one. Code that `runs_once` is not optimized."""
         parameters, body = function.finish(result)
         if (key := parameters + body) not in self._names:
             name = self._names[key] = name if exported else f"{name}.{len(self._names)}"
             linkage = ("dso_local" if exported else "internal") if self.standalone else "hidden"
             head = f"{linkage} {function.return_type} @{name}({parameters})"
             text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
-            is_huge = len(text) > _LONGEST_TUNED and not self.standalone
+            is_huge = len(text) > _LONGEST_OPTIMIZED and not self.standalone
             if is_huge:
-                self._hand_over()
+                self._submit_batch()
             self._definitions.append(
                 _Definition(name, text, f"declare {head}", function.declarations)
             )
@@ -78,7 +78,7 @@ class Module:
             is_idle = not self._objects or self._objects[-1].done()
             is_due = self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH)
             if is_huge or (is_due and not self.standalone):
-                self._hand_over(tunes=not is_huge)
+                self._submit_batch(optimize=not is_huge)
         return Address(f"@{self._names[key]}", 0)
 
     def add_constant(self, start: bytes, size: int) -> Address:
@@ -90,19 +90,19 @@ class Module:
         self._definitions.append(_Definition(name, text, "", {}))
         return Address(f"@{name}", 0)
 
-    def _hand_over(self, tunes: bool = True) -> None:
+    def _submit_batch(self, optimize: bool = True) -> None:
         batch = self._next_batch()
         try:
             self._compiler = self._compiler or futures.ThreadPoolExecutor(1, "ulna-compiler")
-            piece = self._compiler.submit(_compile, batch, self.isa, tunes)
+            piece = self._compiler.submit(_compile, batch, self.isa, optimize)
         except RuntimeError:
-            # Python has no pool for a thread that outlives the main one.
+            # Python refuses to use a thread pool once the main thread has exited.
             piece = futures.Future()
-            piece.set_result(_compile(batch, self.isa, tunes))
+            piece.set_result(_compile(batch, self.isa, optimize))
         self._objects.append(piece)
 
     def _next_batch(self) -> str:
-        first, self._handed_over, self._waiting = self._handed_over, len(self._definitions), 0
+        first, self._submitted, self._waiting = self._submitted, len(self._definitions), 0
         return self.text(self._definitions[first:], self._definitions[:first])
 
     def text(self, definitions: Sequence[_Definition], elsewhere: Sequence[_Definition]) -> str:
@@ -122,7 +122,7 @@ class Module:
         return self.text(self._definitions, ())
 
     def object_files(self) -> list[bytes]:
-        """The compiled module, in pieces to be linked. Nothing can be added after this."""
+        """The compiled module, as object files to be linked. Nothing can be added after this."""
         last = _compile(self._next_batch(), self.isa)
         if self._compiler:
             self._compiler.shutdown()
@@ -147,25 +147,25 @@ def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Add
 @contextmanager
 def _parsed(text: str) -> Iterator[Any]:
     with _in_llvm, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        # Code generation aborts the process on what the verifier would have raised.
+        # Invalid IR would abort the process during code generation. The verifier raises instead.
         module.verify()
         yield module
 
 
-def _compile(text: str, isa: Isa, tunes: bool = True) -> bytes:
+def _compile(text: str, isa: Isa, optimize: bool = True) -> bytes:
     with _parsed(text) as module:
-        code: bytes = _machine(isa, tunes).emit_object(module)
+        code: bytes = _machine(isa, optimize).emit_object(module)
     return code
 
 
 @cache
-def _machine(isa: Isa, tunes: bool = True) -> Any:
+def _machine(isa: Isa, optimize: bool = True) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(isa.architecture.triple).create_target_machine(
         cpu=isa.llvm_cpu,
         features=isa.llvm_features,
-        opt=2 if tunes else 0,
+        opt=2 if optimize else 0,
         reloc="pic",
         codemodel="small",
     )

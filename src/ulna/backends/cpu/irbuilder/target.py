@@ -15,10 +15,11 @@ from ulna.ir.types import INT16, INT32, INT64, DType, limits
 
 @dataclass(frozen=True)
 class Architecture:
-    """How object code for a family of CPUs is linked.
+    """How to link object code for a family of CPUs.
 
-    A relocation takes the four bytes to patch, the target's address and its own. `stub` is code
-    that jumps to the address in the eight bytes after it.
+    `relocations` maps each ELF relocation type to a function of the four bytes to patch, the
+    target's address and the address of those bytes. `stub` is code that jumps to the address stored
+    in the eight bytes after it.
     """
 
     name: str
@@ -31,12 +32,13 @@ class Architecture:
 
 @dataclass(frozen=True, repr=False)
 class Dot:
-    """A multiply-add: each lane of `total` gains `depth` products of neighbouring elements.
+    """A dot-product instruction: each lane of `total` gains `depth` products of adjacent elements.
 
-    `add(total, inputs, weights)` emits it. A core starts one every `cycles`, has its result after
-    `latency`, and needs `temporaries` registers meanwhile.
+    `add(total, inputs, weights)` emits it. A core issues one every `cycles`, and has its result
+    after `latency` cycles. It needs `temporaries` extra registers.
 
-    With two `rows`, `inputs` holds two pixels, and `total` holds 2x2 blocks of pixels by columns.
+    With two `rows` it is a matrix multiply (mmla): `inputs` holds two pixels, and `total` holds 2x2
+    blocks of pixels by columns.
     """
 
     inputs: DType
@@ -54,7 +56,7 @@ class Dot:
 
 
 def plain_dot(dtype: DType, total: DType | None = None) -> Dot:
-    """One product to a lane, which every instruction set has for every type."""
+    """An ordinary multiply-add, which every instruction set has for every type."""
     wide = dtype if total is None else total
     return Dot(dtype, dtype, wide, 1, _multiply_add, temporaries=int(wide.kind != "f"))
 
@@ -81,13 +83,15 @@ class Isa:
     has_fma: ClassVar[bool] = True
     # Whether a multiply-add can take one lane of a register in place of a broadcast.
     multiplies_by_lane: ClassVar[bool] = False
-    # Products into int32, fastest first. The last takes 16-bit operands.
+    # Dot products into int32, fastest first. The last takes 16-bit operands.
     integer_dots: ClassVar[tuple[Dot, ...]] = (plain_dot(INT16, INT32),)
-    # A faster product of bytes, for tiles of at least two rows.
+    # A faster 8-bit matrix multiply (mmla), for tiles of at least two rows.
     matrix_dot: ClassVar[Dot | None] = None
-    # A faster one that saturates if two neighbouring weights of one sign sum to more than 128.
+    # A faster 8-bit dot product (maddubs). It can saturate if the magnitudes of two adjacent
+    # weights of the same sign sum to more than 128.
     saturating_dot: ClassVar[Dot | None] = None
-    # The same for inputs that `shuffle_bytes` has arranged, and ones that saturate sooner.
+    # Variants of `saturating_dot` for inputs that `shuffle_bytes` has permuted. The deeper ones sum
+    # more products in 16 bits, and so saturate sooner.
     permuted_dots: ClassVar[tuple[Dot, ...]] = ()
 
     def __eq__(self, other: object) -> bool:
@@ -103,22 +107,22 @@ class Isa:
         return plain_dot(dtype)
 
     def bfloat16_dot(self) -> Dot | None:
-        """A product into float32, where the user has asked for bfloat16 and the CPU has it."""
+        """A bfloat16 dot product into float32. Only the bfloat16 variant of a set has one."""
         return None
 
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
-        """The greater or the lesser, and `x` if that is NaN. `bound` is not NaN."""
+        """The maximum (if `greater`) or minimum. A NaN `x` propagates; `bound` must not be NaN."""
         return bound.where(x < bound if greater else bound < x, x)
 
     def float_extreme(self, a: Vector, b: Vector, greater: bool) -> Vector:
-        """The greater or the lesser, and NaN if either is."""
+        """The maximum (if `greater`) or the minimum. It is NaN if either operand is."""
         bits = np.dtype(f"i{a.dtype.itemsize}")
         # All ones is a NaN.
         extreme = self.float_bound(a, b, greater).bits_as(bits)
         return (extreme | -b.differs(b).to(bits)).bits_as(a.dtype)
 
     def round_to_int32(self, x: Vector) -> Vector:
-        """float32 to the nearest integer, ties to even. The caller keeps it below 2^31 in size."""
+        """Round float32 to the nearest integer, ties to even. Its magnitude must be below 2^31."""
         return (x.at_least(-(2.0**22)).at_most(2.0**22) + ROUNDER).bits_as(INT32) - 0x4B400000
 
     def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
@@ -127,23 +131,26 @@ class Isa:
         return ((wide + 2**30 if rounding else wide) >> shift).to(INT32)
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
-        """Signed integers as a type of half their width, saturating."""
+        """Convert signed integers to a type of half their width, with saturation."""
         low, high = limits(dtype)
         return x.at_least(low).at_most(high).to(dtype)
 
     def lookup(self, table: Callable[[int, int], Vector], index: Vector) -> Vector | None:
-        """Bytes from a table of 256, if that can be done in registers.
+        """Look up bytes in a 256-entry table by shuffles. None if this instruction set cannot.
 
-        `table(start, count)` loads a piece of it, and `index` is uint8.
+        `table(start, count)` loads a part of the table, and `index` is uint8.
         """
         return None
 
-    def shuffle_bytes(self, sixteen: Vector, places: Vector) -> Vector:
-        """The bytes at `places`, which fill a register. Only for `permuted_dots`."""
+    def shuffle_bytes(self, sixteen: Vector, order: Vector) -> Vector:
+        """Select bytes of `sixteen` by `order`, a full register. Needed for `permuted_dots`."""
         raise NotImplementedError
 
     def pinned(self, x: Vector) -> Vector:
-        """Whole registers of `x`. LLVM keeps what is pinned in the order in which it is written."""
+        """`x`, through empty inline assembly, so that LLVM keeps pinned values in program order.
+
+        `x` must fill whole registers.
+        """
         if not self.register_class:
             return x
         asm = f'asm sideeffect "", "={self.register_class},0"'
@@ -151,7 +158,7 @@ class Isa:
         return concat([x.k.result(f"call {p.type} {asm}({p})", p.dtype, p.lanes) for p in parts])
 
     def free_registers(self, k: Emitter) -> None:
-        """Keep no vector in a register past here, so that the loop which follows has them all."""
+        """Clobber all vector registers, so that the loop that follows can use every one."""
 
     def pause(self, k: Emitter) -> None:
-        """Tell the core that this thread is waiting for another."""
+        """Emit the hint for a spin-wait loop."""

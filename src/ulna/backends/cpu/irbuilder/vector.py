@@ -1,7 +1,7 @@
-"""Values in registers: a dtype and a number of lanes. One lane is a scalar, and spreads as needed.
+"""Values in registers: a dtype and a lane count. A scalar has one lane, and is splat as needed.
 
-Integer arithmetic wraps, and float arithmetic is never contracted or reordered, so a kernel's
-bits depend only on what it spells out.
+Integer arithmetic wraps. Float arithmetic is never contracted or reassociated, so a kernel's
+results depend only on the operations that its generator emits.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Emitter(InstructionStream, ABC):
         return vector
 
     def pure(self, text: str, dtype: DType, lanes: int, *operands: Vector) -> Vector:
-        """The result of an instruction that has no effects, and so is shared and hoisted."""
+        """The result of an instruction with no side effects, subject to CSE and hoisting."""
         depth = min(max([operand.depth for operand in operands]), len(self.scopes) - 1)
         return Vector(self, self.named(text, depth), dtype, lanes, depth)
 
@@ -79,11 +79,11 @@ class Emitter(InstructionStream, ABC):
 
     @abstractmethod
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
-        """The instruction set's way to take the greater or the lesser; see `Isa.float_bound`."""
+        """The instruction set's float maximum or minimum; see `Isa.float_bound`."""
 
 
 class Vector:
-    """`depth` is that of the scope that defines it; `known` is its value, if it is a constant."""
+    """An SSA value. `depth` is the nesting depth of its scope; `known` is its value if constant."""
 
     __slots__ = ("depth", "dtype", "k", "known", "lanes", "name", "shuffled", "type")
 
@@ -236,7 +236,7 @@ class Vector:
         return self.k.intrinsic(name, self.dtype, self.lanes, self, defined_on_zero)
 
     def at_least(self, bound: Number) -> Vector:
-        """The greater. A NaN here stays; `bound` is none."""
+        """The maximum of this and `bound`. A NaN in `self` propagates; `bound` must not be NaN."""
         if self.is_float:
             return self._bounded(bound, greater=True)
         return self.apply("smax" if self.is_signed else "umax", bound)
@@ -263,7 +263,7 @@ class Vector:
             bounded = self.where(self.equals(self), 0).at_least(least).at_most(greatest)
             return bounded.truncated(INT32).to(dtype)
         if self.is_float and dtype == INT32:
-            # Some targets would take LLVM's saturating conversion apart, lane by lane.
+            # Some targets would scalarize LLVM's saturating conversion.
             bounded = self.where(self.equals(self), 0).at_least(-(2.0**31)).truncated(dtype)
             return bounded.like(2**31 - 1).where(self >= 2.0**31, bounded)
         if self.is_float and not real:
@@ -277,7 +277,7 @@ class Vector:
         return self.converted(("sext" if self.is_signed else "zext") if wider else "trunc", dtype)
 
     def truncated(self, dtype: DType) -> Vector:
-        """Floats as signed integers, toward zero. The caller knows that they fit."""
+        """Convert floats to signed integers, rounding toward zero. They must be in range."""
         return self.converted("fptosi", dtype)
 
     def converted(self, opcode: str, dtype: DType, lanes: int | None = None) -> Vector:
@@ -304,7 +304,7 @@ class Vector:
         return self.shuffle([0] * lanes)
 
     def shuffle(self, order: Iterable[int], second: Vector | None = None) -> Vector:
-        """The lanes at `order`, counting on into `second`. -1 is a lane that nothing will read."""
+        """Select the lanes in `order` from `self` followed by `second`. -1 means "don't care"."""
         mask = tuple(order)
         if self.shuffled and second is None:
             source, earlier = self.shuffled
@@ -332,17 +332,20 @@ class Vector:
         return result
 
     def each(self, function: Callable[[Vector], Vector]) -> Vector:
-        """Apply a function of single lanes ahead of a shuffle that may yet merge."""
+        """Apply elementwise `function` before the shuffle that produced `self` if there is one.
+
+        That leaves the shuffle last, where it can merge with the next one.
+        """
         if self.shuffled and self.shuffled[0].lanes <= 2 * self.lanes:
             return function(self.shuffled[0]).shuffle(self.shuffled[1])
         return function(self)
 
     def first(self, lanes: int) -> Vector:
-        """Cut to `lanes`, or extended with lanes that nothing will read."""
+        """The first `lanes` lanes, padded with undefined ones if there are too few."""
         return self.shuffle([*range(min(lanes, self.lanes)), *[-1] * (lanes - self.lanes)])
 
     def split(self, lanes: int) -> list[Vector]:
-        """Pieces of `lanes` each; the last is extended if need be."""
+        """Split into vectors of `lanes` each. The last is padded with undefined lanes."""
         starts = range(0, self.lanes, lanes)
         return [
             self.shuffle(n if n < self.lanes else -1 for n in range(s, s + lanes)) for s in starts
@@ -366,7 +369,7 @@ def concat(parts: Sequence[Vector]) -> Vector:
 
 
 def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 1) -> Vector:
-    """Combine the halves of `x`, whose length is a power of two, until `lanes` are left."""
+    """Horizontal reduction: combine halves of `x` (a power of two) until `lanes` are left."""
     while x.lanes > lanes:
         x = combine(*x.split(x.lanes // 2))
     return x
@@ -376,7 +379,7 @@ def sum_lanes(vectors: Sequence[Vector]) -> Vector:
     """Lane `n` is the sum of all lanes of `vectors[n]`. Both counts are powers of two."""
     group = vectors[0].lanes
     while len(vectors) > 1 and group > 1:
-        # Each round halves the lanes of every sum, and puts two vectors' sums in one.
+        # Each round halves the lanes of each partial sum, and packs two vectors into one.
         half, both = group // 2, range(2 * vectors[0].lanes)
         low = [n for n in both if n % group < half]
         high = [n + half for n in low]
@@ -390,7 +393,7 @@ def sum_lanes(vectors: Sequence[Vector]) -> Vector:
 
 
 def as_float_type(x: Vector, name: str) -> Vector:
-    """The bits of 16-bit floats as LLVM's "half" or "bfloat", for an instruction to take."""
+    """Bitcast 16-bit floats to LLVM's "half" or "bfloat", for an instruction that needs it."""
     return reinterpret(x, x.type, x.type.replace("i16", name))
 
 

@@ -10,24 +10,24 @@ from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, as_float_type, c
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
 
 
-def _page(word: int, target: int, place: int) -> int:
-    pages = (target >> 12) - (place >> 12)
+def _page(word: int, target: int, patch_address: int) -> int:
+    pages = (target >> 12) - (patch_address >> 12)
     return word | (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
 
 
 def _within_page(scale: int) -> Callable[[int, int, int], int]:
-    return lambda word, target, place: word | (target & 0xFFF) >> scale << 10
+    return lambda word, target, patch_address: word | (target & 0xFFF) >> scale << 10
 
 
-def _branch(word: int, target: int, place: int) -> int:
-    return word | (target - place) >> 2 & 0x3FFFFFF
+def _branch(word: int, target: int, patch_address: int) -> int:
+    return word | (target - patch_address) >> 2 & 0x3FFFFFF
 
 
 AARCH64 = Architecture(
     "aarch64",
     "aarch64-unknown-linux-gnu",
     relocations={
-        261: lambda word, target, place: target - place,  # PREL32
+        261: lambda word, target, patch_address: target - patch_address,  # PREL32
         275: _page,  # ADR_PREL_PG_HI21
         277: _within_page(0),  # ADD_ABS_LO12_NC
         **{kind: _within_page(n) for n, kind in enumerate((278, 284, 285, 286, 299))},  # LDSTn
@@ -63,7 +63,7 @@ def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector
 
 
 class Armv8(Isa):
-    """What every AArch64 has, through LLVM's portable operations alone."""
+    """The AArch64 baseline, using only LLVM's target-independent operations."""
 
     name = "generic"
     architecture = AARCH64

@@ -1,4 +1,4 @@
-"""32-bit Arm, which is only ever exported for: the system's linker places its code."""
+"""32-bit Arm. It is only an export target, so the system's linker relocates its code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from ulna.backends.cpu.irbuilder.target import Architecture, Isa
 
 
 class Armv7Neon(Isa):
-    """A Cortex-A7 or any later core, through LLVM's portable operations alone."""
+    """A Cortex-A7 or any later core, using only LLVM's target-independent operations."""
 
     name = "neon"
     architecture = Architecture("armv7", "armv7-unknown-linux-gnueabihf", {}, b"", "neon")

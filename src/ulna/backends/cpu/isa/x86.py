@@ -13,8 +13,8 @@ from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, as_float_type, c
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType, as_dtype
 
 
-def _relative(word: int, target: int, place: int) -> int:
-    return target - place
+def _relative(word: int, target: int, patch_address: int) -> int:
+    return target - patch_address
 
 
 X86_64 = Architecture(
@@ -42,7 +42,7 @@ def _multiply_pairs(total: Vector, inputs: Vector, weights: Vector) -> Vector:
 def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
     def add(total: Vector, inputs: Vector, weights: Vector) -> Vector:
         name = f"llvm.x86.avx512.{instruction}.{8 * _size(total)}"
-        # LLVM 20 wants the factors as words, and later ones upgrade that form.
+        # LLVM 20's signature takes the factors as int32 lanes. Later versions upgrade it.
         factors = inputs.bits_as(INT32), weights.bits_as(INT32)
         return total.k.intrinsic(name, INT32, total.lanes, total, *factors)
 
@@ -95,7 +95,8 @@ class X86(Isa):
         return concat(parts).first(x.lanes)
 
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
-        # LLVM finds the instruction itself, but for a bound of zero it makes a mask.
+        # LLVM normally selects maxps or minps itself, but for a bound of zero it compares and
+        # masks.
         if bound.known != 0 or x.dtype != FLOAT32 or self.vector_bytes != 32 or x.lanes % 8:
             return super().float_bound(x, bound, greater)
         name, zero = (
@@ -107,7 +108,7 @@ class X86(Isa):
     def multiply_high(self, a: Vector, b: Vector, rounding: bool, shift: int) -> Vector:
         if a.lanes % 2:
             return super().multiply_high(a, b, rounding, shift)
-        # The widening product takes every other lane, so odd ones are moved down for a second.
+        # pmuldq multiplies only the even lanes, so the odd ones are moved down for a second one.
         odd = [n | 1 for n in range(a.lanes)]
         halves = []
         for x, y in ((a, b), (a.shuffle(odd), b if b.lanes == 1 else b.shuffle(odd))):
@@ -117,8 +118,8 @@ class X86(Isa):
         return halves[0].shuffle([(n | 1) + a.lanes * (n & 1) for n in range(a.lanes)], halves[1])
 
     def narrow(self, x: Vector, dtype: DType) -> Vector:
-        # A pack works within each 16 bytes. The shuffle that undoes that is left for last, where
-        # it merges with the next pack's or with the store's.
+        # Pack instructions work within each 16 bytes. The shuffle that restores the order is
+        # emitted last, so that it merges with the shuffle of the next pack or of the store.
         source, order = x.shuffled or (x, range(x.lanes))
         if source.lanes > 2 * x.lanes:
             source, order = x, range(x.lanes)
@@ -139,7 +140,8 @@ class X86(Isa):
         width = self._width(index.lanes)
 
         def look_up(part: Vector) -> Vector:
-            # A shuffle gives zero where the top bit is set, which the sum does outside the row.
+            # pshufb gives zero where an index has its top bit set. The saturating add sets that bit
+            # for indices outside these 16 entries.
             found = part.like(0)
             for start in range(0, 256, 16):
                 found |= self.shuffle_bytes(table(start, 16), (part ^ start).add_saturating(0x70))
@@ -163,7 +165,7 @@ class X86(Isa):
 
 
 class Sse2(X86):
-    """What every x86-64 has."""
+    """The x86-64 baseline."""
 
     name = "generic"
     llvm_cpu = "x86-64"

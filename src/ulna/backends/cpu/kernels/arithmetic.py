@@ -1,4 +1,4 @@
-"""The elementwise primitives on vectors: what the shared arithmetic leaves to each target."""
+"""The cpu backend's implementation of `codegen.arithmetic`, on vectors."""
 
 from __future__ import annotations
 

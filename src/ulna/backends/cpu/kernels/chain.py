@@ -1,4 +1,4 @@
-"""The kernel of a chain: for each row of the last stage, call each stage for the rows it needs."""
+"""The kernel of a chain: for each output row, it runs each stage on the rows that are needed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ulna.ir.dims import Dim, ceil_div, product
 
 
 def chain_job(chain: Chain, stages: Sequence[Launch]) -> Job:
-    """`stages` are the kernels of the chain's fusions. A work item is a row of the last."""
+    """`stages` are the kernels of the chain's fusions. A work item is a row of the last stage."""
     jobs = [stage.job for stage in stages]
     schedule = Schedule(
         work_items=product(chain_rows(chain.stages[-1].fusion)),
@@ -51,37 +51,42 @@ class _ChainKernel:
         for image in touched:
             first = dims.maximum(begin - image * height, 0)
             stop = dims.minimum(end - image * height, height)
-            for turn in k.between(first, stop + self._lead, None, some=True):
-                self._fill_border_rows(k, first, turn)
-                self._call_stages(k, parameters, image, first, turn)
+            for iteration in k.between(first, stop + self._lead, None, some=True):
+                self._fill_border_rows(k, first, iteration)
+                self._call_stages(k, parameters, image, first, iteration)
 
     def _new_rows(
-        self, rows: RowRange, first: Dim, turn: Dim, low: Dim, high: Dim
+        self, rows: RowRange, first: Dim, iteration: Dim, low: Dim, high: Dim
     ) -> tuple[Dim, Dim]:
-        """The rows within `low` and `high` that `turn` adds, in a stretch that began at `first`."""
-        end = rows.rate * (turn - self._lead) + rows.high + 1
+        """The range of a stage's rows, within `low` and `high`, that `iteration` computes.
+
+        `first` is the first row of the last stage that this call computes.
+        """
+        end = rows.rate * (iteration - self._lead) + rows.high + 1
         start = dims.maximum(end - rows.rate, rows.rate * first + rows.low, low)
         return start, dims.minimum(end, high)
 
     def _call_stages(
-        self, k: Kernel, parameters: Sequence[Address], image: Dim, first: Dim, turn: Dim
+        self, k: Kernel, parameters: Sequence[Address], image: Dim, first: Dim, iteration: Dim
     ) -> None:
         for (fusion, rows), stage, own in zip(
             self._chain.stages, self._stages, parameters, strict=True
         ):
             height = chain_rows(fusion)[1]
-            start, end = (n + image * height for n in self._new_rows(rows, first, turn, 0, height))
+            start, end = (
+                n + image * height for n in self._new_rows(rows, first, iteration, 0, height)
+            )
             with k.when(k.integer(start) < k.integer(end)):
                 k.call(stage.kernel, own, start, end, k.scratch.address)
 
-    def _fill_border_rows(self, k: Kernel, first: Dim, turn: Dim) -> None:
-        """The rows above and below an image take their turns in the ring like any others."""
+    def _fill_border_rows(self, k: Kernel, first: Dim, iteration: Dim) -> None:
+        """Write the padding rows above and below an image, which also use the ring buffer."""
         for padding in self._chain.paddings:
             (rows, size), shape = self._chain.rings[padding.view.buffer], padding.view.shape
             (above, below), length = padding.op.pads[1], product(shape[2:])
             for low, high in ((0, above), (shape[1] - below, shape[1])):
                 if low != high:
-                    for row in k.between(*self._new_rows(rows, first, turn, low, high), None):
+                    for row in k.between(*self._new_rows(rows, first, iteration, low, high), None):
                         strip = (row % size * length, 1, 0, length)
                         fill(k, k.writing(padding.view), strip, fill_pattern(padding))
 

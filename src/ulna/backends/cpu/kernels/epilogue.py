@@ -28,30 +28,32 @@ def finish_tile(
     sums: Iterator[Vector],
     elements_of: Callable[[Dim], VectorIndex],
 ) -> None:
-    """Run the epilogue on a tile. `sums` gives its `rows`, and `elements_of` their indices."""
+    """Run the epilogue on a tile of `rows` rows.
+
+    `sums` yields each row's accumulators, and `elements_of(row)` gives their indices in the result.
+    """
 
     def finish(first: Dim, count: int, totals: Vector) -> None:
         parts = [VectorEvaluator(k, fusion, elements_of(first + n)) for n in range(count)]
         _BatchedEvaluator(parts, totals).store()
 
     lanes, is_loop = elements_of(0).lanes, schedule.loops_epilogue
-    # Inline, as many rows go together as narrow into one register; in a loop, as fill four.
+    # Rows are batched. An unrolled epilogue takes as many as fill one register of the result's
+    # type, and a looped one as many as fill four float32 registers.
     wanted = 4 * k.isa.lanes(FLOAT32) if is_loop else k.isa.lanes(fusion.value.dtype)
-    together = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
+    batch = max(1, min(wanted // lanes, rows)) if lanes in (4, 8, 16, 32) else 1
     if not is_loop:
-        for first in range(0, rows, together):
-            count = min(together, rows - first)
+        for first in range(0, rows, batch):
+            count = min(batch, rows - first)
             finish(first, count, concat(list(itertools.islice(sums, count))))
         return
     assert fusion.anchor
     tile = stack_memory(k, fusion.anchor.output.dtype, rows * lanes)
     for row, total in enumerate(sums):
         tile.put(row * lanes, total)
-    for number in k.loop(rows // together):
-        finish(
-            number * together, together, tile.vector(number * together * lanes, together * lanes)
-        )
-    if rest := rows % together:
+    for number in k.loop(rows // batch):
+        finish(number * batch, batch, tile.vector(number * batch * lanes, batch * lanes))
+    if rest := rows % batch:
         finish(rows - rest, rest, tile.vector((rows - rest) * lanes, rest * lanes))
 
 
@@ -65,10 +67,10 @@ class _BatchedEvaluator(VectorEvaluator):
 
     def at(self, value: Value, index: Position) -> Vector:
         node = value.node if value in self.fusion.fused else None
-        in_step = node and (
+        same_index = node and (
             node.op.elementwise or isinstance(node.op, Table) or node is self.fusion.anchor
         )
-        if in_step and value.shape == self.fusion.value.shape:
+        if same_index and value.shape == self.fusion.value.shape:
             return super().at(value, index)
         vectors = [
             part.at(value, unbroadcast(part.elements.index, value.shape)) for part in self._parts

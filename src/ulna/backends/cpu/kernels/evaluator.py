@@ -26,14 +26,15 @@ from ulna.ir.types import FLOAT32, INT8, INT64, UINT8, UINT64, DType, is_half, l
 from ulna.ops.quantized import Recenter, Rescale
 from ulna.ops.reduction import Reduce, identity_of
 
-# A reduction of at most so many terms is straight code.
+# A reduction of at most this many terms is fully unrolled.
 _UNROLLED_TERMS = 9
 
 
 class VectorEvaluator(FusionEvaluator[Vector]):
-    """Evaluates one vector of `elements`. It must not outlive the scope that it was made in.
+    """Evaluates one vector of `elements`. It must not be used outside the scope that made it.
 
-    `anchor` is the anchor's result there, and `reduction` the nest of a fused reduction.
+    `anchor` is the anchor's result for those elements, and `reduction` is the loop nest of a fused
+    reduction.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class VectorEvaluator(FusionEvaluator[Vector]):
             and isinstance(source.op, Rescale)
             and op.dtype.itemsize > 2
         ):
-            # Narrowing, only to widen again, would be wasted.
+            # Skip narrowing the rescaled value, since it would be widened again at once.
             centred = rescale_centred(source, self._operands(source, index))
             return recenter(centred, op.dtype, op.offset + source.op.zero_point)
         return super()._recenter(op, x, index)
@@ -121,7 +122,8 @@ class VectorEvaluator(FusionEvaluator[Vector]):
         dtype = FLOAT32 if is_half(x.dtype) else x.dtype
         identity = k.constant(identity_of(op.function, dtype), dtype)
         extents = tuple(x.shape[axis] for axis in op.axes)
-        # Each lane reduces for its own element; but if there is only one, lanes are its terms.
+        # Normally each lane accumulates its own output element. For a single output element, the
+        # lanes run along the reduced axis instead, and are combined at the end.
         nest = None if self.elements.lanes > 1 or 0 in extents else self._reduction
         lanes = nest.width if nest else self.elements.lanes
         count = product(nest.outer) * ceil_div(nest.length, lanes) if nest else product(extents)

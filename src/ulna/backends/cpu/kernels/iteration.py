@@ -17,12 +17,12 @@ from ulna.ir.types import FLOAT32, INT32
 
 
 def work_items(k: Function, begin: Dim, end: Dim, count: Dim) -> Iterator[Dim]:
-    """The work items of one call of a kernel, which has at least one."""
+    """A loop over the work items of one call of a kernel. A call always has at least one."""
     return k.between(begin, end, count, some=True) if isinstance(end, Expr) else k.loop(end)
 
 
 def nested(k: Function, shape: Shape, unroll: int = 1) -> Iterator[Position]:
-    """Every index of `shape`: in loops, or as straight code if there are at most `unroll`."""
+    """A loop nest over every index of `shape`, fully unrolled if there are at most `unroll`."""
     if is_static(shape) and product(shape) <= unroll:
         yield from itertools.product(*(range(int(size)) for size in shape))
         return
@@ -34,7 +34,7 @@ def nested(k: Function, shape: Shape, unroll: int = 1) -> Iterator[Position]:
 def row_vectors(
     k: Function, nest: LoopNest, outer: Position, part: Dim = 0, parts: Dim = 1
 ) -> Iterator[VectorIndex]:
-    """The vectors of the row of `nest` at `outer`, or of one of its `parts`."""
+    """Loop over the vectors of the row of `nest` at `outer`, or of one of its `parts`."""
     steps, rest = nest.length // nest.width, nest.length % nest.width
     if parts == 1:
         chosen = k.loop(steps)
@@ -52,14 +52,15 @@ def row_vectors(
 def _tail(
     k: Function, nest: LoopNest, outer: Position, start: Dim, rest: Dim
 ) -> Iterator[VectorIndex]:
-    """The last `rest` elements of a row: masked if their number is unknown."""
+    """The last `rest` elements of a row. They are masked if `rest` is known only at run time."""
     if isinstance(rest, Expr):
         width = min(nest.width, k.isa.lanes(FLOAT32))
         for step in k.loop(ceil_div(rest, width)):
             mask = first_lanes(k, rest - step * width, width)
             yield nest.vector_at(outer, start + step * width, width, mask)
         return
-    # An odd length takes several instructions to load, so a whole register overlaps where it may.
+    # A partial vector takes several instructions to load. So where elements may be computed twice,
+    # the tail is a whole register that overlaps the previous one.
     register = k.isa.lanes(FLOAT32)
     while register > 4 and (register >= 2 * rest or register > start + rest):
         register //= 2
@@ -72,6 +73,6 @@ def _tail(
 
 
 def first_lanes(k: Function, count: Dim, lanes: int) -> Vector:
-    """A mask of the first `count` of so many lanes."""
+    """A mask of `lanes` lanes, of which the first `count` are set."""
     numbers = Vector.listing(k, np.arange(lanes, dtype=np.int32))
     return numbers < k.integer(dims.minimum(count, lanes)).to(INT32)

@@ -1,4 +1,4 @@
-"""Kernels in which order matters: scatter, running totals and sorting."""
+"""Kernels in which the order of elements matters: scatter, cumulative reductions and sorting."""
 
 from __future__ import annotations
 
@@ -81,10 +81,10 @@ def cumulative_job(fusion: Fusion, op: Cumulative, schedule: LoopSchedule) -> Jo
 
 
 def sort_job(fusion: Fusion, op: ArgSort, schedule: SortSchedule) -> Job:
-    """Each row becomes int64 keys that order as its elements should, and those are sorted."""
+    """Maps each row to int64 keys that have the same order as its elements, and sorts those."""
     (x,), view = _operands(fusion), fusion.view
     rows, length = x.shape[:-1], x.shape[-1]
-    # For each row, two halves to merge between, each of (key, position) pairs.
+    # For each row, two arrays of (key, position) pairs that the merge sort alternates between.
     work = Buffer(TensorType((*rows, 2, length, 2), INT64)).view
 
     def generate(k: Kernel, begin: Dim, end: Dim) -> None:
@@ -124,7 +124,7 @@ def _sort_key(x: Vector) -> Vector:
 def _keep_least(
     k: Kernel, pairs: Pointer, key: Callable[[Dim], Vector], length: Dim, count: Dim
 ) -> None:
-    """Insertion into a short sorted list, which most elements of a long row never enter."""
+    """Top-k by insertion into a sorted list of `count`, which most of a long row never enters."""
     for position in k.loop(length):
         new, seen = key(position), k.integer(position)
         filling = seen < k.integer(count)
@@ -141,7 +141,10 @@ def _keep_least(
 
 
 def _merge_sort(k: Kernel, pairs: Pointer, length: Dim) -> Dim:
-    """Sort the first half, stably and without branches on data. Gives the half that it ends in."""
+    """A stable, branchless merge sort of the first of the two arrays at `pairs`.
+
+    Returns the offset of the array that holds the result.
+    """
     total = k.integer(length)
     width, source = Variable(k.constant(1)), Variable(k.constant(0))
     with k.repeat() as doubling:

@@ -17,7 +17,7 @@ from ulna.ir.dims import Dim, Shape, product
 from ulna.ir.types import UINT8
 from ulna.ops.movement import Pads
 
-# Where a series of stretches starts, how many there are, how far apart and how long.
+# Equally spaced contiguous runs of elements: (start, count, stride, length).
 Strip = tuple[Dim, Dim, Dim, Dim]
 
 
@@ -32,7 +32,7 @@ def strips(shape: Shape, pads: Pads) -> Iterator[Strip]:
 
 
 def fill_pattern(padding: PaddingFill) -> int:
-    """Eight bytes of the padding's value."""
+    """The padding value, repeated to fill 64 bits."""
     dtype = padding.node.output.dtype
     return int(np.full(8 // dtype.itemsize, padding.op.value, dtype).view(np.int64)[0])
 
@@ -49,16 +49,17 @@ def _fill_function(module: Module) -> Address:
     start, *sizes, word = k.parameters
     count, stride, length = map(k.index, sizes)
     widest = k.isa.vector_bytes
-    # The widest store that fits, with the last one overlapping. Lengths are whole elements.
+    # Use the widest store that fits, and let the last one overlap. Lengths are whole elements, so
+    # the pattern stays in phase.
     for width in sorted({1 << n for n in range(widest.bit_length())}, reverse=True):
         bytes_ = word.splat(widest // 8).bits_as(UINT8).first(width)
         fits = k.integer(length) >= width
         with k.when(fits):
             for n in k.loop(count):
-                stretch = Pointer(k, start, UINT8) + n * stride
+                run = Pointer(k, start, UINT8) + n * stride
                 for step in k.loop(length // width if width == widest else 1):
-                    stretch.put(step * width, bytes_)
-                stretch.put(length - width, bytes_)
+                    run.put(step * width, bytes_)
+                run.put(length - width, bytes_)
         k.leave_if(fits)
     return module.add("fill", k)
 

@@ -13,7 +13,7 @@ from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16
 from ulna.ops.quantized import Rescale
 
-# Every instruction set rounds floats up to this size exactly.
+# `Isa.round_to_int32` is exact up to this magnitude on every instruction set.
 _EXACT = 2**22
 
 
@@ -25,7 +25,8 @@ def rescale(node: Node, operands: Sequence[Vector]) -> Vector:
     rounded = _in_32_bits(node, operands) if packs and abs(zero) < 2**15 else None
     if rounded is None:
         return (rescale_centred(node, operands) + zero).to(op.dtype)
-    # Saturating packs do the clamping, on half and then a quarter as many registers.
+    # Saturating packs do the clamping, so later operations need a half or a quarter of the
+    # registers.
     isa = function_of(operands[0]).isa
     if (op.dtype, zero, low) == (INT16, 0, 0):
         return isa.narrow(rounded, UINT16).each(lambda x: x.at_most(high)).bits_as(INT16)
@@ -38,7 +39,7 @@ def rescale(node: Node, operands: Sequence[Vector]) -> Vector:
 
 
 def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
-    """The result less its zero point, as a wide integer."""
+    """The result minus its zero point, as a wide integer."""
     op = node.op
     assert isinstance(op, Rescale)
     low, high = (bound - op.zero_point for bound in op.range)
@@ -57,7 +58,10 @@ def rescale_centred(node: Node, operands: Sequence[Vector]) -> Vector:
 
 
 def _in_32_bits(node: Node, operands: Sequence[Vector]) -> Vector | None:
-    """The rounded value, where no step needs more bits. In floats, right up to `_EXACT`."""
+    """The rounded value using only 32-bit lanes, or None if that is not enough.
+
+    In the float scheme it is correct for magnitudes up to `_EXACT`.
+    """
     assert isinstance(node.op, Rescale)
     if node.op.scheme == "float":
         return _rounded(node, *operands)

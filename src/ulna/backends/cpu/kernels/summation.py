@@ -1,7 +1,7 @@
 """Blocked summation, which keeps the error of a float32 sum from growing with its length.
 
-Terms are added in registers a block at a time. Each block's sum then moves to a running total on
-the stack, and what that addition rounds off starts the next block, as in Kahan's summation.
+Terms are added in registers a block at a time. Each block's sum is then added to a running total on
+the stack. The rounding error of that addition starts the next block, as in Kahan summation.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from ulna.ir.types import BOOL, FLOAT32
 from ulna.ops.error_bound import LONGEST_PLAIN_SUM
 
 PRODUCT_BLOCK = LONGEST_PLAIN_SUM
-# Normalizations subtract a sum from numbers of its own size, so reductions get shorter blocks.
+# Normalizations subtract a mean from values of similar size, which magnifies its error. So
+# reductions use shorter blocks.
 REDUCTION_BLOCK = 256
 
 
 class BlockedSums:
-    """Accumulators that each take `terms` terms in all, and never more than `block` in a row.
+    """Blocks the accumulators `sums`: each gets `terms` terms, at most `block` between flushes.
 
     It emits no code for sums that are short, or are not float32.
     """
@@ -42,7 +43,7 @@ class BlockedSums:
         return self._totals.vector(n * self._lanes, self._lanes).where(self._has_totals.get(), 0)
 
     def make_room(self, terms: Dim) -> None:
-        """Call this before adding so many more terms, which must fit in one block."""
+        """Call this before adding `terms` more terms, at most a block. It flushes if needed."""
         if not self._is_active:
             return
         k, count = self._k, self._in_block
@@ -54,7 +55,7 @@ class BlockedSums:
                 after = before + partial.get()
                 self._totals.put(n * self._lanes, after)
                 lost = partial.get() - (after - before)
-                # An infinite total loses nothing, and must not turn into NaN.
+                # An infinite total has no rounding error to carry, and must not turn into NaN.
                 partial.set(lost.where(lost.apply("fabs") < math.inf, 0))
             self._has_totals.set(k.constant(True, BOOL))
 
@@ -62,7 +63,7 @@ class BlockedSums:
         """The indices below `count`, for a loop whose body adds `terms_each` terms to every sum."""
         k, most = self._k, max(self._block // terms_each, 1)
         if not self._is_active or bounds(count)[1] <= most:
-            # The extra turn covers the few terms that the caller may add after the loop.
+            # Reserve one extra iteration, for the few terms that the caller may add after the loop.
             self.make_room((count + 1) * terms_each)
             yield from k.loop(count)
             return
@@ -74,7 +75,7 @@ class BlockedSums:
                 yield block * size + n
 
     def so_far(self, n: int) -> Vector:
-        """The whole of sum `n`."""
+        """The current value of sum `n`, including the blocks already flushed."""
         partial = self._sums[n].get()
         return self._total(n) + partial if self._is_active else partial
 

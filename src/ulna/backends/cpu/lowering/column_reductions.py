@@ -1,7 +1,7 @@
-"""Reduce the columns of a wide matrix a few rows at a time.
+"""Reduces the columns of a wide matrix a few rows at a time.
 
-Going down a whole column of vectors would touch a new page at every step, and crowd a few of the
-cache's sets. A few rows are a few streams, which the hardware prefetches.
+Walking down a whole column would touch a new page for every row, and cause conflict misses in a few
+cache sets. A few rows are a few sequential streams, which the hardware prefetches.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""An integer rescale as float arithmetic, where that is shown to give every one of its results.
+"""Replaces a fixed-point rescale by float arithmetic, where every result is provably the same.
 
-Both are staircases that never go down. If they agree on each side of each step, they are equal.
+Both are non-decreasing step functions of the accumulator. If they agree on each side of every step,
+they are equal.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from ulna.ir.types import FLOAT32, INT32, Array
 from ulna.ops.elementwise import cast, where
 from ulna.ops.quantized import Rescale
 
-# How many floats on each side of the scale are tried.
+# The number of neighbouring float32 values on each side of the scale that are tried as the slope.
 _NEIGHBOURS = 4
 
 
@@ -30,9 +31,9 @@ def lower_rescale(node: Node) -> Value | None:
     low, high = (bound - op.zero_point for bound in op.range)
     if not (low <= 0 < high and multiplier >= 2**30 and 1 <= shift <= 16):
         return None
-    # Ties go away from zero, so negative sums have a line of their own.
+    # Ties round away from zero, so negative accumulators need a different offset.
     sides = [(np.arange(1, high + 1), 2**30), (np.arange(low + 1, 1), -(2**30))][: 1 + (low < 0)]
-    # The least sum that gives each level.
+    # The smallest accumulator that gives each output level.
     steps = [-(((2**30 << shift) + nudge - (n << 31 + shift)) // multiplier) for n, nudge in sides]
     nearest = np.float32(multiplier / 2 ** (31 + shift)).view(np.int32)
     for slope in (nearest + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1, dtype=INT32)).view(FLOAT32):
@@ -47,7 +48,7 @@ def lower_rescale(node: Node) -> Value | None:
 
 
 def _offset(slope: np.float32, steps: Array, levels: Array) -> np.float32 | None:
-    """That of a line which rounds to zero at zero, and first to each level at its step."""
+    """An offset with which the line rounds to 0 at 0 and first reaches each level at its step."""
     above, below = ((steps - n).astype(FLOAT32) * slope for n in (0, 1))
     offset = np.float32(((levels - 0.5 - above).max() + (levels - 0.5 - below).min()) / 2)
     fits = (np.rint(above + offset) >= levels).all() and (np.rint(below + offset) < levels).all()

@@ -1,8 +1,9 @@
-"""Keep each integer tensor in the type that the kernel reading it wants.
+"""Stores each integer tensor in the type that the kernel reading it needs.
 
-A dot-product instruction takes unsigned bytes, signed bytes or 16 bits, so products are given a
-`Recenter` of their input. Here that moves up, past whatever only moves elements, and into the
-`Rescale` or `Table` that makes them. Other readers get a `Recenter` back, which fuses for free.
+A dot-product instruction takes unsigned bytes, signed bytes or 16-bit integers, so each GEMM's
+input is converted by a `Recenter`. This pass hoists that conversion above operators that only move
+elements, and folds it into the `Rescale` or `Table` that produces them. Other readers get the
+inverse `Recenter`, which costs nothing once fused.
 """
 
 from __future__ import annotations
@@ -62,12 +63,12 @@ def _widens(node: Node) -> bool:
 
 def _wanted_encodings(graph: Graph) -> dict[Value, Encoding]:
     wanted: dict[Value, Encoding] = {}
-    for_products: set[Value] = set()
+    gemm_inputs: set[Value] = set()
     for node in reversed(graph.nodes):
         op, result = node.op, node.outputs[0]
-        if isinstance(op, TiledOp) or (isinstance(op, Pad | Reshape) and result in for_products):
-            for_products.add(node.inputs[0])
-        if isinstance(op, Recenter) and (result in for_products or result in wanted):
+        if isinstance(op, TiledOp) or (isinstance(op, Pad | Reshape) and result in gemm_inputs):
+            gemm_inputs.add(node.inputs[0])
+        if isinstance(op, Recenter) and (result in gemm_inputs or result in wanted):
             dtype, offset = wanted.get(result, (op.dtype, 0))
             encoding, sources = (dtype, offset + op.offset), node.inputs
         elif result in wanted:
@@ -102,7 +103,8 @@ def _with_encoding(op: Op, encoding: Encoding) -> Op | None:
     if isinstance(op, Clamp):
         return Clamp(op.low + offset, op.high + offset)
     moves = isinstance(op, Reshape | Transpose | Slice | Broadcast | Windows | Concat | Gather)
-    # Bytes can be looked up in registers, and are widened after.
+    # Only a table of bytes can be looked up in registers, so wider encodings are applied
+    # afterwards.
     looks_up = isinstance(op, Table) and dtype.itemsize == 1
     if moves or looks_up or (isinstance(op, Reduce) and op.function in ("min", "max")):
         return op

@@ -15,7 +15,7 @@ _SYMBOL_TABLE, _RELOCATIONS, _ALLOCATED = 2, 4, 2
 
 
 class Image(NamedTuple):
-    """`imports` says where each C library function's address must be written."""
+    """Linked code. `imports` gives the offset at which to write each C function's address."""
 
     code: bytes
     exports: dict[str, int]
@@ -71,10 +71,12 @@ class _Object:
             if patches.kind == _RELOCATIONS and patches.info in self._starts:
                 entries = struct.iter_unpack("<QIIq", self._contents(patches))
                 for offset, kind, symbol, addend in entries:
-                    place = self._starts[patches.info] + offset
-                    (word,) = struct.unpack_from("<I", code, place)
-                    word = architecture.relocations[kind](word, addresses[symbol] + addend, place)
-                    struct.pack_into("<I", code, place, word & 0xFFFFFFFF)
+                    patch_offset = self._starts[patches.info] + offset
+                    (word,) = struct.unpack_from("<I", code, patch_offset)
+                    word = architecture.relocations[kind](
+                        word, addresses[symbol] + addend, patch_offset
+                    )
+                    struct.pack_into("<I", code, patch_offset, word & 0xFFFFFFFF)
 
 
 def _append(code: bytearray, data: bytes, alignment: int) -> int:
@@ -109,9 +111,9 @@ class Code:
         self._exports = image.exports
         self._memory = mmap.mmap(-1, len(image.code), mmap.MAP_PRIVATE)
         self._memory.write(image.code)
-        for name, place in image.imports.items():
+        for name, patch_offset in image.imports.items():
             function = ctypes.cast(libc[name], ctypes.c_void_p)
-            struct.pack_into("<Q", self._memory, place, function.value)
+            struct.pack_into("<Q", self._memory, patch_offset, function.value)
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         span = ctypes.c_void_p(self._start), ctypes.c_size_t(len(image.code))
         if libc.mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):

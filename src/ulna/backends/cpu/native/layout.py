@@ -1,10 +1,10 @@
-"""The words that Python and generated code share. Each name is an index of 64-bit words."""
+"""The layout of the structs that Python and generated code share, as indices of 64-bit words."""
 
 from enum import IntEnum
 
 
 class Context(IntEnum):
-    """One caller's view of a workload. The symbols' values follow, from `SIZES`."""
+    """The state of one caller of a workload. The symbolic dimensions' values start at `SIZES`."""
 
     STATUS = 0
     CYCLES = 1  # Roughly, the work done since the clock was read.
@@ -13,7 +13,7 @@ class Context(IntEnum):
     ARENA = 4
     WEIGHTS = 5  # A table of the weight blocks' addresses; in exported code, the one block.
     POOL = 6  # The workers, or 0.
-    HELD_POOL = 7  # The same while this call has them, else 0.
+    HELD_POOL = 7  # `POOL` while this call has acquired it, else 0.
     TIMES = 8  # A `Tally` whose first word is the clock, then one for each kernel; or 0.
     PYTHON_THREAD = 9
     SCRATCH = 11
@@ -32,18 +32,18 @@ class Tally(IntEnum):
 
 
 class Status(IntEnum):
-    """For a bad index, the high half is the index, and the low half its extent plus `BAD_INDEX`."""
+    """A call's result. A bad index is in the high half, its extent + `BAD_INDEX` in the low."""
 
     DONE = 0
     INTERRUPTED = 1  # A signal handler has raised an exception.
     BAD_INDEX = 2
 
 
-LINE = 16  # Words that different threads write stay this far apart, so that they share no line.
+LINE = 16  # Words that different threads write are this far apart, to avoid false sharing.
 
 
 class Pool(IntEnum):
-    """The worker threads. Each thread's `Seat` follows, from `SEATS`."""
+    """The thread pool's shared state. A `Seat` for each thread follows, starting at `SEATS`."""
 
     TAKEN = 0
     STOPPING = LINE + 1
@@ -60,7 +60,7 @@ class Pool(IntEnum):
 
 
 class Seat(IntEnum):
-    """One thread's line."""
+    """One thread's state in the pool, on a cache line of its own."""
 
     TICKET = 0
     ASLEEP = 1

@@ -60,7 +60,7 @@ _lock = threading.Lock()
 
 
 def workers(threads: int, code: Code) -> Workers:
-    """The pool of that size, which all workloads share."""
+    """The process-wide pool with that many threads, which all workloads share."""
     with _lock:
         pool = _pools[threads] = _pools.get(threads) or Workers(threads, code)
         return pool

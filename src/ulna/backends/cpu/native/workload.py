@@ -91,7 +91,7 @@ class CpuWorkload(Workload):
         context[Context.SIZES :] = [sizes[symbol] for symbol in self.symbols]
         # A `PyMethodDef`.
         method = np.array([ctypes.addressof(_NAME), code.address("call"), _METH_O, 0], np.uint64)
-        # The call keeps alive all that its context points to, even past `close`.
+        # The callable keeps everything that its context points to alive, even after `close`.
         held = (context, method, arena, times, code, pool, addresses, blocks)
         call: Call = _new_function(method.ctypes.data, held, None)
         return call
@@ -116,7 +116,8 @@ class CpuWorkload(Workload):
     ) -> Sequence[KernelTime]:
         times = np.zeros((1 + len(self.kernels), len(Tally)), np.int64)
         call = self._bind_afresh(sizes, times)
-        # The first run touches the arena's pages, which a model in use has done long ago.
+        # The first run is a warm-up: it takes the arena's page faults, as a model in use already
+        # has.
         for _ in range(2):
             times[:] = 0
             if status := call((*arguments, *results)):
