@@ -47,8 +47,7 @@ def rank_algorithms(
         if algorithm.problem_type is type(problem)
         for candidate in algorithm.candidates(problem, machine)
     ]
-    order = ["Winograd", "WinogradInnerProduct", "DotReduction", "PermutedMaddubs", "Mmla"]
-    estimates.sort(key=lambda e: ([*order, type(e[1]).__name__].index(type(e[1]).__name__), e[0]))
+    estimates.sort(key=lambda estimate: estimate[0])
     for cycles, candidate in estimates:
         _log.debug(
             "%s by %s: %.0f cycles with %s", problem.x.type, problem.weights.type, cycles, candidate
