@@ -61,10 +61,10 @@ def _tail(
         return
     # A partial vector takes several instructions to load. So where elements may be computed twice,
     # the tail is a whole register that overlaps the previous one.
-    register = k.isa.lanes(FLOAT32)
-    while register > 4 and (register >= 2 * rest or register > start + rest):
+    register, shortest_row = k.isa.lanes(FLOAT32), max(dims.bounds(start)[0], 0) + rest
+    while register > 4 and (register >= 2 * rest or register > shortest_row):
         register //= 2
-    can_overlap = nest.may_repeat and register <= min(start + rest, nest.width)
+    can_overlap = nest.may_repeat and register <= min(shortest_row, nest.width)
     odd = rest % register if can_overlap else 0
     if rest > odd:
         yield nest.vector_at(outer, start, rest - odd)
