@@ -22,6 +22,22 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def graph_digest():
+    """Tests compile one graph under many patches, so only those that undo this cache a graph."""
+    from ulna.runtime.sources import GraphSource
+
+    digest = GraphSource.digest
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GraphSource, "digest", lambda *_: None)
+        yield digest
+
+
+@pytest.fixture
+def caches_graphs(graph_digest, monkeypatch):
+    monkeypatch.setattr("ulna.runtime.sources.GraphSource.digest", graph_digest)
+
+
 @pytest.fixture
 def cpu_plans(monkeypatch):
     """Each plan of an arena that the cpu backend makes."""

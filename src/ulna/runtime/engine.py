@@ -25,7 +25,7 @@ from ulna.runtime.executing.runner import Runner
 from ulna.runtime.executing.table import executable
 from ulna.runtime.program import HOST, Assignment, DispatchStep
 from ulna.runtime.signature import Signature, StateInfo
-from ulna.runtime.sources import FileSource, Source
+from ulna.runtime.sources import Source
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -83,12 +83,11 @@ class Engine:
     def _find_signature(self, unshared_dims: bool) -> tuple[Signature, str | None]:
         """The signature, from the cache if it can be, and the model's key there."""
         source, context = self.source, self.context
-        keys = None
-        if isinstance(source, FileSource) and context.cache.folder:
-            keys = build_keys(context.settings, context.backends, context.cache)
-        if keys is None or not isinstance(source, FileSource):
+        keys = context.cache.folder and build_keys(
+            context.settings, context.backends, context.cache
+        )
+        if not keys or (digest := source.digest(context.cache)) is None:
             return self._describe(), None
-        digest = source.file.digest(context.cache)
         cache = context.cache = Cache(context.cache.folder, digest)
         key, alias = (f"{digest} {unshared_dims} {each}" for each in keys)
         if context.options.ahead_of_time:
@@ -112,7 +111,6 @@ class Engine:
 
         graph = self.graph()
         importer = graph.importer
-        external = self.source.external if isinstance(self.source, FileSource) else {}
         return Signature(
             inputs={name: value.type for name, value in graph.inputs.items()},
             outputs={name: value.type for name, value in graph.outputs.items()},
@@ -125,7 +123,7 @@ class Engine:
             default_shapes=graph.default_shapes,
             metadata=graph.metadata,
             outline=outline(graph),
-            external={name: external[name].digest(self.context.cache) for name in sorted(external)},
+            external=self.source.external_digests(self.context.cache),
             unranked=tuple(name for name, x in graph.inputs.items() if is_unranked(x.type)),
             dim_names_are_hints=isinstance(importer, Importer) and importer.dim_names_are_hints,
             inputs_by_layer=inputs_by_layer(graph),

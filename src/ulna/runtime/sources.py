@@ -20,15 +20,43 @@ Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview |
 
 class Source(ABC):
     @abstractmethod
-    def read(self) -> Graph: ...
+    def read(self) -> Graph:
+        """The graph that `digest` stands for, or else an error."""
+
+    @abstractmethod
+    def digest(self, cache: Cache) -> str | None:
+        """A hash of the model's content; or None if it has none, and so cannot be cached."""
+
+    def external_digests(self, cache: Cache) -> dict[str, str]:
+        """The digests of the files beside the model that `read` has needed."""
+        return {}
+
+    def has_external(self, digests: Mapping[str, str], cache: Cache) -> bool:
+        """Whether the external data files have these digests. If so, they are held from now on."""
+        return True
 
 
 class GraphSource(Source):
+    """The graph's constants are the program's own arrays, which it might change by mistake."""
+
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self.graph = graph
+        self._digest: str | None = None
+
+    def digest(self, cache: Cache) -> str | None:
+        if self._digest is None and self.graph.cacheable:
+            self._digest = self._hash()
+        return self._digest
 
     def read(self) -> Graph:
-        return self._graph
+        if self._digest and self._hash() != self._digest:
+            raise InputError("the graph's constants have changed since it was compiled")
+        return self.graph
+
+    def _hash(self) -> str | None:
+        from ulna.runtime.caching.graph_digest import graph_digest
+
+        return graph_digest(self.graph)
 
 
 class FileSource(Source):
@@ -69,8 +97,13 @@ class FileSource(Source):
             self.external[name] = Snapshot.of_read_file(self.path.parent / name, external[name])
         return graph
 
+    def digest(self, cache: Cache) -> str:
+        return self.file.digest(cache)
+
+    def external_digests(self, cache: Cache) -> dict[str, str]:
+        return {name: self.external[name].digest(cache) for name in sorted(self.external)}
+
     def has_external(self, digests: Mapping[str, str], cache: Cache) -> bool:
-        """Whether the external data files have these digests. If so, they are held from now on."""
         held = dict(self.external)
         try:
             for name in digests.keys() - held.keys():

@@ -42,7 +42,7 @@ class CpuBackend(Backend):
         else:
             self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
         variant = registry.instruction_set(self.isa, architecture, options.precision == "bfloat16")
-        self.in_bfloat16 = bool(variant.bfloat16_dot()) and registry.can_run(variant)
+        self.in_bfloat16 = variant.has_bfloat16 and registry.can_run(variant)
 
     @staticmethod
     def choose_isa(name: str | None) -> str:

@@ -125,12 +125,14 @@ class ModelGraph(LazyGraph):
             if self._unshared_dims and isinstance(built.importer, Importer):
                 built = dataclasses.replace(built.importer, unshared_dims=True).build()
             built = select(built, self._settings)
-        if self.file and built.cacheable:
+        if built.cacheable:
+            # The program's own graph outlives this use, and the next must read its source again.
+            built = built if self.file else dataclasses.replace(built)
             self._built = weakref.ref(built)
             if (in_use := _in_use.get()) is not None:
                 in_use.append(built)
         else:
-            # There is no file, or another reading of it might give another graph.
+            # Another reading of the file might give another graph.
             self.file, self._built = None, lambda: built
         return built
 

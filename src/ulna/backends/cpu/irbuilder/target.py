@@ -106,6 +106,11 @@ class Isa:
     def float_dot(self, dtype: DType) -> Dot:
         return plain_dot(dtype)
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Asking `bfloat16_dot` itself would import ml_dtypes, which is slow."""
+        return type(self).bfloat16_dot is not Isa.bfloat16_dot
+
     def bfloat16_dot(self) -> Dot | None:
         """A bfloat16 dot product into float32. Only the bfloat16 variant of a set has one."""
         return None

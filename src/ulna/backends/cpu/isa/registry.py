@@ -24,13 +24,13 @@ def all_instruction_sets() -> tuple[Isa, ...]:
 def names(architecture: str) -> list[str]:
     """The names of an architecture's instruction sets, the best first."""
     own = (isa for isa in all_instruction_sets() if isa.architecture.name == architecture)
-    return [isa.name for isa in own if not isa.bfloat16_dot()]
+    return [isa.name for isa in own if not isa.has_bfloat16]
 
 
 def instruction_set(name: str, architecture: str, bfloat16: bool = False) -> Isa:
     """The instruction set called `name`. `architecture` decides where several have that name."""
     named = [isa for isa in all_instruction_sets() if isa.name == name]
-    variants = [isa for isa in named if bool(isa.bfloat16_dot()) == bfloat16] or named
+    variants = [isa for isa in named if isa.has_bfloat16 == bfloat16] or named
     return max(variants, key=lambda isa: isa.architecture.name == architecture)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from ml_dtypes import finfo
-
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.attention import append_to_past, per_batch_item, rotated
 from ulna.formats.onnx.registry import MICROSOFT, operator
@@ -35,6 +33,8 @@ def _attend(
     op = Attention(node.real("scale", 0) or None)
     scores = None
     if node.wants(3):
+        from ml_dtypes import finfo  # Slow to import, and seldom needed.
+
         # ONNX Runtime writes the lowest finite number where the causal mask hides a key.
         lowest = float(finfo(query.dtype).min)  # type: ignore[no-untyped-call]
         scores = cast(Clamp(lowest)(op.scores(query, key, *masks)), query.dtype)
