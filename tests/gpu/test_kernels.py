@@ -1,4 +1,4 @@
-"""The code that real GPUs get, which a software driver is otherwise spared."""
+"""Forces the kernels for real GPUs, which a software driver would not otherwise be given."""
 
 import dataclasses
 
@@ -79,8 +79,8 @@ def test_a_small_network_within_a_raspberry_pis_limits(check_as_hardware, lanes)
 
 def test_every_tile_fits_a_raspberry_pi():
     limits = dataclasses.replace(open_device(None, RASPBERRY_PI_5).limits, is_software=False)
-    for rows, quads, turns in np.random.default_rng(0).geometric(0.01, (200, 3)).tolist():
-        tile = tiles.choose_tile(tiles.Problem(1, rows, quads, 9, turns, 4), limits)
+    for rows, quads, iterations in np.random.default_rng(0).geometric(0.01, (200, 3)).tolist():
+        tile = tiles.choose_tile(tiles.Problem(1, rows, quads, 9, iterations, 4), limits)
         assert tile.per_group * tile.splits <= 256
         assert (
             tile.splits == 1 or 16 * tile.rows * tile.quads * tile.per_group * tile.splits <= 16384

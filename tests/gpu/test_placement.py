@@ -1,4 +1,4 @@
-"""What the gpu backend declines, what crosses its edges, and how it fails."""
+"""What the gpu backend declines, which tensors are copied to and from it, and how it fails."""
 
 import gc
 import json
@@ -146,7 +146,7 @@ def test_state_is_kept_reset_and_cloned():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no timer signals")
-def test_an_interrupt_ends_a_run_and_spoils_no_other():
+def test_an_interrupt_ends_a_run_and_affects_no_other():
     model, x = on("gpu", graph=of_any_batch(WEIGHTS)), np.tile(X, (256, 1))
     wanted = model.run(x)["y"]
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -161,7 +161,7 @@ def test_an_interrupt_ends_a_run_and_spoils_no_other():
         signal.signal(signal.SIGALRM, earlier)
 
 
-def test_a_bad_index_spoils_only_its_own_run():
+def test_a_bad_index_fails_only_its_own_run():
     graph = Graph.trace(lambda i: Gather(0)(constant(WEIGHTS), i), [TensorType((3,), INT64)])
     model = on("gpu", graph=graph)
     with pytest.raises(ulna.UlnaError, match="index -5 is out of range for an axis of 64"):

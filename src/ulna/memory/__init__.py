@@ -1,1 +1,1 @@
-"""Where tensors live: arena plans, tensor handles, and the manager of working memory."""
+"""Tensor memory: arena planning, tensor handles, and the manager of working memory."""

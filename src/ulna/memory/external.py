@@ -49,7 +49,7 @@ def map_memory(memory: Any, shape: Sequence[int], dtype: DTypeLike, offset: int 
 
 
 def raw_size(memory: Any) -> int | None:
-    """The size of `memory` if it is bare bytes, with no type or shape of its own."""
+    """The size of `memory` if it is raw bytes, with no dtype or shape; otherwise None."""
     buffer = _buffer_of(memory)
     if isinstance(buffer, memoryview):
         return buffer.nbytes if (buffer.format, buffer.strides) == ("B", (1,)) else None

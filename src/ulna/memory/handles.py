@@ -31,7 +31,7 @@ class TensorHandle(ABC):
 
     @abstractmethod
     def map(self, write: bool = False) -> Array:
-        """The elements, on the host until `unmap`. With `write`, all of them will be replaced."""
+        """Map the elements into host memory until `unmap`. With `write`, all must be replaced."""
 
     def unmap(self) -> None:  # noqa: B027
         """End the mapping, and pass on what was written."""
@@ -49,7 +49,7 @@ class TensorHandle(ABC):
         raise NotImplementedError
 
     def sub_tensor(self, origin: Sequence[int], shape: Sequence[int]) -> TensorHandle | None:
-        """A box of this tensor that shares its memory, or None if the layout does not allow it."""
+        """A part of this tensor that shares its memory, or None if the layout forbids it."""
         return None
 
 
@@ -91,7 +91,7 @@ class HostHandle(TensorHandle):
 
 
 class HostFactory(TensorHandleFactory):
-    """NumPy arrays: the caller's memory, and that of any backend that names no other."""
+    """NumPy arrays: the caller's memory, and that of backends with no factory of their own."""
 
     name = "host"
     imports = MemorySource.MALLOC | MemorySource.DMA_BUF
@@ -140,7 +140,7 @@ class FactoryRegistry:
         return self._factories[backend]
 
     def strategy(self, owner: str, user: str) -> EdgeStrategy:
-        """How the backend `user` gets at a tensor whose memory is `owner`'s."""
+        """How backend `user` accesses a tensor in the memory of backend `owner`."""
         if self[owner].name == self[user].name:
             return EdgeStrategy.DIRECT
         shared = self[owner].exports & self[user].imports

@@ -1,4 +1,4 @@
-"""The working memory of a model: one arena for each run that is under way at once."""
+"""The working memory of a model: one arena for each concurrent run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NOTHING = aligned_bytes(0)
 
 
 class Allocator(Protocol):
-    """Where a caller wants working memory to come from."""
+    """A user-supplied allocator for working memory."""
 
     def allocate(self, size: int, alignment: int) -> Any:
         """A writable buffer of at least `size` bytes, at a multiple of `alignment`."""
@@ -46,7 +46,7 @@ class Arena:
 
 
 class MemoryManager:
-    """A run pops an arena from `idle` and appends it again, which needs no lock."""
+    """A pool of arenas. A run pops one from `idle` and appends it afterwards, without a lock."""
 
     def __init__(self, allocator: Allocator | None = None) -> None:
         self.idle: list[Arena] = []
@@ -64,7 +64,7 @@ class MemoryManager:
 
     def enlarge(self, arena: Arena, size: int) -> None:
         if arena.memory.size < size:
-            # The old memory goes first, so that the two are never held at once.
+            # Free the old memory first, so that the two are never held at once.
             arena.empty()
             arena.memory = self._allocate(size)
 
@@ -82,7 +82,8 @@ class MemoryManager:
             return aligned_bytes(size)
         buffer = self._allocator.allocate(size, ALIGNMENT)
         memory = map_memory(buffer, (size,), UINT8)
-        # Every view of an array refers to its first, so `free` waits for the last of them.
+        # Every view keeps the base array alive, so `free` is called only when the last view is
+        # gone.
         weakref.finalize(memory.base, self._allocator.free, buffer).atexit = False
         if memory.ctypes.data % ALIGNMENT or not memory.flags.writeable:
             raise InputError(f"the allocator must give writable memory aligned to {ALIGNMENT}")

@@ -1,4 +1,4 @@
-"""Offsets in one arena for blocks with known lifetimes, and the proof that they are safe."""
+"""The arena planner: it assigns offsets to blocks with known lifetimes, and can check a plan."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TIGHT = 1.03
 # These bound the work for each block, however many are alive at once.
 _HOLES_TRIED = 32
 _NEIGHBOURS = 100
-# What each symbol is taken to be where sizes must be ranked.
+# The value assumed for each symbolic dimension when sizes must be compared.
 _TYPICAL_SIZE = 128
 
 
@@ -58,7 +58,7 @@ def aligned(size: Dim) -> Dim:
 
 
 def plan(blocks: Sequence[Block]) -> Plan:
-    """Blocks of static sizes are packed at the front, and the symbolic ones behind them."""
+    """Assign offsets. Blocks of static size are packed first, and those of symbolic size follow."""
     padded = [block._replace(size=aligned(block.size)) for block in blocks]
     fixed = [n for n, block in enumerate(padded) if isinstance(block.size, int) and block.size]
     symbolic = [n for n, block in enumerate(padded) if not isinstance(block.size, int)]
@@ -82,14 +82,14 @@ def validate(plan: Plan, sizes: Mapping[Symbol, int] | None = None) -> None:
             raise ValueError(f"block {n}, at {start}..{end}, is misaligned or outside the arena")
         if start == end:
             continue
-        place = bisect.bisect_left(live, (start, end, n))
+        position = bisect.bisect_left(live, (start, end, n))
         if not begins:
-            del live[place]
+            del live[position]
             continue
-        for other_start, other_end, other in live[max(place - 1, 0) : place + 1]:
+        for other_start, other_end, other in live[max(position - 1, 0) : position + 1]:
             if other_start < end and start < other_end:
                 raise ValueError(f"blocks {other} and {n} overlap at step {plan.blocks[n].first}")
-        live.insert(place, (start, end, n))
+        live.insert(position, (start, end, n))
 
 
 def _events(blocks: Sequence[Block]) -> Iterator[tuple[int, bool]]:
@@ -108,7 +108,7 @@ def _peak(blocks: Sequence[Block]) -> Dim:
 
 
 def _pack(blocks: Sequence[Block]) -> tuple[list[int], int]:
-    """The first tight arrangement, or else the smallest, and the arena that it needs."""
+    """The offsets and arena size of the first arrangement near the peak, or else the smallest."""
     sizes, peak = static(block.size for block in blocks), int(_peak(blocks))
     tried: list[tuple[int, list[int]]] = []
     for offsets in _arrangements(blocks, sizes):
@@ -131,7 +131,7 @@ def _arrangements(blocks: Sequence[Block], sizes: Sequence[int]) -> Iterator[lis
     yield _lowest_first(sorted(numbers, key=lambda n: -sizes[n] * lives[n]), sizes, neighbours)
     yield _lowest_first(sorted(numbers, key=lambda n: (-lives[n], -sizes[n])), sizes, neighbours)
     for _ in range(16):
-        # The blocks that reached the top last time are placed first.
+        # The blocks that ended at the top of the arena in the last attempt are placed first.
         offsets = _lowest_first(order, sizes, neighbours)
         yield offsets
         top = max(offset + size for offset, size in zip(offsets, sizes, strict=True))
@@ -169,7 +169,7 @@ def _in_order_of_time(blocks: Sequence[Block], sizes: Sequence[int]) -> list[int
 
 
 def _neighbours(blocks: Sequence[Block]) -> list[list[int]] | None:
-    """For each block, those that are alive with it; None if there are too many to look at."""
+    """The interference graph: the blocks live together with each. None if it is too large."""
     neighbours: list[list[int]] = [[] for _ in blocks]
     live: set[int] = set()
     budget = _NEIGHBOURS * len(blocks)
@@ -189,7 +189,7 @@ def _neighbours(blocks: Sequence[Block]) -> list[list[int]] | None:
 def _lowest_first(
     order: Sequence[int], sizes: Sequence[int], neighbours: Sequence[Sequence[int]]
 ) -> list[int]:
-    """Put each block in turn as low as the neighbours that came before it allow."""
+    """First fit: give each block in `order` the lowest offset that its neighbours leave free."""
     offsets = [-1] * len(sizes)
     for n in order:
         offset = 0
@@ -206,7 +206,7 @@ def _estimate(size: Dim) -> int:
 
 
 def _pack_multiples(blocks: Sequence[Block], start: Dim) -> tuple[list[Dim], Dim]:
-    """Sizes that are multiples of one expression, such as the batch, pack as static ones do."""
+    """Pack sizes that are multiples of one expression, such as the batch, by their factors."""
     groups: dict[Dim, dict[int, Block]] = defaultdict(dict)
     for n, block in enumerate(blocks):
         assert isinstance(block.size, Expr)

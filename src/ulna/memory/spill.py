@@ -1,7 +1,8 @@
-"""Moving packed weights out of memory as they are made, while a large model is compiled.
+"""Spills packed weights to disk as they are made, while a large model is compiled.
 
-Otherwise the file's weights and the packed ones would all be in memory together. They go to a file
-that has no name, so no other program can truncate it, and it is gone when its last array is.
+Otherwise the original and the packed weights would all be in memory together. They go to an unnamed
+temporary file, so no other program can truncate it, and it is deleted with the last array that maps
+it.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ _file: ContextVar[_SpillFile | None] = ContextVar("spill_file", default=None)
 
 @contextmanager
 def spilling(folder: Path, capacity: int) -> Iterator[None]:
-    """Inside, `spilled` moves up to `capacity` bytes to `folder`, if that can be written."""
+    """In this context, `spilled` moves up to `capacity` bytes to `folder`, if it is writable."""
     with ExitStack() as stack:
         with suppress(OSError):
             file = stack.enter_context(tempfile.TemporaryFile(dir=folder))

@@ -1,6 +1,11 @@
-"""The gpu backend: a whole graph as one submission of WGSL shaders, through wgpu.
+"""The gpu backend: it runs a whole graph as one submission of WGSL shaders, through wgpu.
 
-    prepare -> the shared schedule -> kernels, written in wgsl -> program -> device
+    lowering    turns convolutions, products and normalizations into the operators in `anchors`
+    program     fuses the graph, with `ulna.backends.codegen`, and lists its dispatches
+    heaps       assigns each tensor an offset in a device buffer
+    kernels     the shader generators
+    wgsl        the WGSL builder, in which those are written
+    device      compiles, binds and submits the shaders
 
 Nothing here imports wgpu until a model asks for this backend.
 """
@@ -46,7 +51,7 @@ class GpuBackend(Backend):
 
     @cached_property
     def _uploaded(self) -> WeakValueDictionary[bytes, Heap]:
-        """Which heap has each of the model's constants, by digest, while a workload uses it."""
+        """The heap that holds each uploaded constant, by digest, while some workload uses it."""
         return WeakValueDictionary()
 
     @property

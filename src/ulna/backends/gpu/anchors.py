@@ -1,4 +1,4 @@
-"""The operators that have kernels of their own, with the nodes after them as epilogues."""
+"""The operators that have their own kernels. The nodes after them are fused as epilogues."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from ulna.ops.normalization import LayerNorm, Softmax
 
 
 class Windowed(Anchor):
-    """A sum of products. The input counts as `fill` in the `pads` before it, and after its end.
+    """A convolution, or with an empty `window` a matrix product.
 
-    A matrix product has no window. The weights' last axis is padded to a multiple of four columns.
+    Positions outside the input read as `fill`. `pads` gives the padding before each spatial axis;
+    the padding after it follows from `shape`. The weights' last axis is padded to a multiple of
+    four columns.
     """
 
     shape: Shape
@@ -27,10 +29,11 @@ class Windowed(Anchor):
 
 
 class Gemm(Windowed):
-    """Weights are `[*batch, group, tap, step, column]`, and a step is one word of the input.
+    """Weights are `[*batch, group, tap, step, column]`. A step consumes one 32-bit input word.
 
-    If that is four bytes, the weights have a last axis of four too. Both then count as signed, a
-    uint8 being 128 less, and each weight is `excess` too large.
+    With `in_bytes`, that word is four bytes, and the weights have an extra last axis of four. Both
+    operands are then treated as signed, with 128 subtracted from a uint8, and `excess` is the zero
+    point of the signed weights.
     """
 
     excess: int
@@ -45,7 +48,7 @@ class Depthwise(Windowed):
 
 
 class Normalize(Anchor):
-    """`whole`, over the last axis."""
+    """The softmax or layer normalization `whole`, over the last axis and not decomposed."""
 
     whole: Softmax | LayerNorm
 

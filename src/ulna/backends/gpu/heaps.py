@@ -1,4 +1,4 @@
-"""Where a program's buffers lie: in a few device buffers, none larger than can be bound."""
+"""Lays out tensors in heaps: a few device buffers, each within the binding size limit."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from ulna.errors import UnsupportedError
 from ulna.ir.types import Array
 from ulna.memory.plan import Block, aligned, plan
 
-# Smaller constants are not looked for on the device: each heap that a shader reads takes a binding.
+# Smaller constants are uploaded again rather than shared, because each heap that a shader reads
+# uses up a binding.
 _SHARED_BYTES = 16384
 
 
 @dataclass(eq=False)
 class Heap:
-    """Working memory, or weights. Until it has its device `buffer`, they are `pending`, by offset.
+    """One device buffer, of working memory or of weights.
 
-    `offsets` has those that other programs may share, by their digests.
+    Until `buffer` is allocated, the weights to upload wait in `pending`, with their offsets.
+    `offsets` locates, by digest, the weights that other compilations of the model may share.
     """
 
     is_constant: bool
@@ -34,19 +36,20 @@ class Heap:
 
 
 class Heaps:
-    """`uses[n]` holds the buffers that step `n` touches. `spots` has each one's heap and offset.
+    """The memory plan. `locations` gives each buffer's heap number and offset.
 
-    Constants stay where they are if they are `uploaded` already, as for another input shape.
+    `uses[n]` holds the buffers that statement `n` touches. Constants that are already `uploaded`,
+    such as for another input shape, stay where they are.
     """
 
     def __init__(
         self, uses: Sequence[Sequence[Buffer]], largest: int, uploaded: Mapping[bytes, Heap]
     ) -> None:
         self.heaps: list[Heap] = []
-        self.spots: dict[Buffer, tuple[int, int]] = {}
+        self.locations: dict[Buffer, tuple[int, int]] = {}
         self._uploaded, self._filling = uploaded, Heap(is_constant=True)
         self._largest = largest
-        buffers = dict.fromkeys(buffer for step in uses for buffer in step)
+        buffers = dict.fromkeys(buffer for touched in uses for buffer in touched)
         for buffer in buffers:
             if reason := too_large(int(buffer.type.nbytes), largest):
                 raise UnsupportedError(reason)
@@ -55,7 +58,9 @@ class Heaps:
         placed: dict[int, tuple[int, int]] = {}
         for buffer in buffers:
             if (data := buffer.data) is not None:
-                self.spots[buffer] = placed[id(data)] = placed.get(id(data)) or self._place(data)
+                self.locations[buffer] = placed[id(data)] = placed.get(id(data)) or self._place(
+                    data
+                )
 
     def _plan(self, blocks: Mapping[Buffer, Block]) -> None:
         planned = plan(list(blocks.values()))
@@ -64,7 +69,7 @@ class Heaps:
                 self._plan(dict(list(blocks.items())[start::2]))
             return
         for buffer, offset in zip(blocks, planned.offsets, strict=True):
-            self.spots[buffer] = len(self.heaps), int(offset)
+            self.locations[buffer] = len(self.heaps), int(offset)
         self.heaps.append(Heap(is_constant=False, size=int(planned.size)))
 
     def _place(self, data: Array) -> tuple[int, int]:

@@ -1,20 +1,21 @@
-"""What the generators need to know of an adapter."""
+"""What the shader generators need to know about an adapter."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-# The most turns of one invocation's loop. More would be slower than a CPU, and Mesa's software
-# driver cuts a shader short after four times as many.
+# The most iterations of one invocation's loop. More would be slower than a CPU, and Mesa's software
+# driver aborts a shader after four times as many.
 LONGEST_LOOP = 16384
 LARGEST_TEAM = 256
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`lanes` is a guess at how many invocations run at once; WebGPU does not tell.
+    """An adapter's WebGPU limits, and what else decides the code that it gets.
 
-    A software driver has no latency to hide and compiles slowly, so it is given short code.
+    `lanes` is an estimate of how many invocations run at once, which WebGPU does not report. A
+    software driver has no latency to hide and compiles slowly, so it gets less unrolled code.
     """
 
     invocations: int

@@ -1,4 +1,4 @@
-"""Convolutions, matrix products and normalizations as anchors. A bias joins the epilogue."""
+"""Lowers convolutions, matrix products and normalizations to `anchors`. Biases are epilogues."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ulna.ops.quantized import Recenter
 from ulna.ops.reduction import reduce
 
 Sizes = tuple[int, ...]
-# Up to this depth, bytes that do not fill whole words are loaded one by one, in straight code.
+# Up to this depth, bytes that do not fill whole words are loaded one by one, fully unrolled.
 _BYTEWISE_DEPTH = 16
 
 
@@ -34,7 +34,7 @@ def lower_for_gpu(graph: Graph, in_float16: bool) -> Graph:
         if x.type.size == 0 or result.type.size == 0:
             return full(result.shape, bias[0] if bias else 0, result.dtype)
         is_depthwise = isinstance(op, Conv) and op.groups > 1 and weights.shape[-1] == 1
-        sums, offsets = _depthwise(node) if is_depthwise else _contraction(node, in_float16)
+        sums, offsets = _depthwise(node) if is_depthwise else _gemm(node, in_float16)
         addends = [*bias, *offsets]
         return with_weights_packed(node, sums + sum(addends[1:], addends[0]) if addends else sums)
 
@@ -49,7 +49,7 @@ def _geometry(node: Node) -> tuple[Sizes, Sizes, Sizes, Sizes, Sizes]:
     return shape, window, op.strides, op.dilations, pads
 
 
-def _in_fours(x: Value, axis: int, fill: int = 0) -> Value:
+def _pad_to_four(x: Value, axis: int, fill: int = 0) -> Value:
     return pad(x, [(0, -n % 4 if a == axis % x.rank else 0) for a, n in enumerate(x.shape)], fill)
 
 
@@ -62,23 +62,23 @@ def _depthwise(node: Node) -> tuple[Value, list[Value]]:
     op, (x, weights, *_) = node.op, node.inputs
     assert isinstance(op, Conv)
     taps = transpose(reshape(_centred(weights, op.weight_zero), (weights.shape[0], -1)), (1, 0))
-    sums = Depthwise(*_geometry(node), op.input_zero)(x, _in_fours(taps, -1))
+    sums = Depthwise(*_geometry(node), op.input_zero)(x, _pad_to_four(taps, -1))
     return sums, [reduce("add", taps, [0], keep=False) * -op.input_zero] if op.input_zero else []
 
 
 def _in_whole_words(op: Conv | MatMul, x: Value, w: Value) -> tuple[Value, Value]:
-    """The operands with a depth that is a multiple of four, unless it is short."""
+    """Pad the operands' depth to a multiple of four bytes, unless it is short."""
     groups, axis = (op.groups, -1) if isinstance(op, Conv) else (1, -2)
     depth = int(w.shape[axis])
     if depth % 4 == 0 or depth <= _BYTEWISE_DEPTH:
         return x, w
     if groups == 1:
-        return _in_fours(x, -1), _in_fours(w, axis, op.weight_zero)
-    padded = _in_fours(reshape(x, (*x.shape[:-1], groups, depth)), -1)
-    return reshape(padded, (*x.shape[:-1], -1)), _in_fours(w, axis, op.weight_zero)
+        return _pad_to_four(x, -1), _pad_to_four(w, axis, op.weight_zero)
+    padded = _pad_to_four(reshape(x, (*x.shape[:-1], groups, depth)), -1)
+    return reshape(padded, (*x.shape[:-1], -1)), _pad_to_four(w, axis, op.weight_zero)
 
 
-def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
+def _gemm(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
     op, (x, w, *_) = node.op, node.inputs
     assert isinstance(op, Conv | MatMul)
     is_stored, in_bytes = w.data is not None, x.dtype.itemsize == w.dtype.itemsize == 1
@@ -92,13 +92,14 @@ def _contraction(node: Node, in_float16: bool) -> tuple[Value, list[Value]]:
     if not in_bytes:
         x, w = _centred(x, op.input_zero), _centred(w, op.weight_zero)
         w = cast(w, FLOAT16) if in_float16 and is_stored and w.dtype == FLOAT32 else w
-        return Gemm(*_geometry(node), 0, 0, False)(x, _in_fours(w, -1)), []
-    # With both signed, (x - a).(w - b) is x.(w - b) - a * sum(w - b). The kernel gives the first.
+        return Gemm(*_geometry(node), 0, 0, False)(x, _pad_to_four(w, -1)), []
+    # With signed operands and zero points a and b, (x - a).(w - b) = x.(w - b) - a * sum(w - b).
+    # The kernel computes the first term.
     zero, shift = op.input_zero - 128 * (x.dtype == UINT8), 128 * (w.dtype == UINT8)
     offsets = []
     if zero:
         totals = reduce("add", _centred(w, op.weight_zero), [-3, -2], keep=False) * -zero
         offsets.append(reshape(totals, [-1]) if isinstance(op, Conv) else totals)
-    w = _in_fours(_in_fours(Recenter(INT8, -shift)(w) if shift else w, -1), -2)
+    w = _pad_to_four(_pad_to_four(Recenter(INT8, -shift)(w) if shift else w, -1), -2)
     w = move_axis(reshape(w, (*w.shape[:-2], w.shape[-2] // 4, 4, w.shape[-1])), -2, -1)
     return Gemm(*_geometry(node), op.input_zero, op.weight_zero - shift, True)(x, w), offsets

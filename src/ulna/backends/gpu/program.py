@@ -20,7 +20,7 @@ from ulna.backends.gpu.kernels.ordered import cumulative_kernel, scatter_kernel,
 from ulna.backends.gpu.kernels.rows import rows_kernel
 from ulna.backends.gpu.limits import Limits
 from ulna.backends.gpu.lowering import lower_for_gpu
-from ulna.backends.gpu.wgsl.function import Home, IndexCheck, Shader
+from ulna.backends.gpu.wgsl.function import IndexCheck, Shader, ViewBinding
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer
 from ulna.ir.types import INT64, TensorType
@@ -29,7 +29,10 @@ from ulna.ops.reduction import Cumulative
 
 
 class Code(NamedTuple):
-    """A shader. `bindings` says which of a dispatch's own heaps each binding after the first is."""
+    """A shader. `bindings` gives the heap of each binding after the first.
+
+    Those numbers count only the heaps that the dispatch uses, so other dispatches can reuse it.
+    """
 
     name: str
     source: str
@@ -48,7 +51,10 @@ class Dispatch(NamedTuple):
 
 @dataclass
 class DispatchList:
-    """Ends are a heap and an offset. `status` has a bad index and its check's number from 1."""
+    """A compiled graph. Each argument and result, and `status`, is a heap number and an offset.
+
+    After a failed index check, `status` holds the bad index and the check's number, counted from 1.
+    """
 
     dispatches: list[Dispatch]
     heaps: list[Heap]
@@ -66,83 +72,83 @@ def build_program(
         [Buffer(v.type).view for v in vs] for vs in (graph.arguments, graph.results)
     )
     status = Buffer(TensorType((2,), INT64)).view
-    steps = fuse(graph, arguments, results)
-    described = [_describe(step) for step in steps]
-    touched = [[status, *arguments], *(places for _, places in described), [status, *results]]
-    uses = [[place.buffer for place in each] for each in touched]
+    statements = fuse(graph, arguments, results)
+    described = [_describe(statement) for statement in statements]
+    touched = [[status, *arguments], *(views for _, views in described), [status, *results]]
+    uses = [[view.buffer for view in each] for each in touched]
     heaps = Heaps(uses, limits.binding_bytes, uploaded)
-    made: dict[Hashable, Code] = {}
+    shaders: dict[Hashable, Code] = {}
     checks: list[IndexCheck] = []
     dispatches = []
-    for step, (key, places) in zip(steps, described, strict=True):
-        homes, numbers, parameters = _homes([*places, status], heaps)
-        key = (key, *homes.values())
-        if (code := made.get(key)) is None:
+    for statement, (key, views) in zip(statements, described, strict=True):
+        view_bindings, numbers, parameters = _bind_views([*views, status], heaps)
+        key = (key, *view_bindings.values())
+        if (code := shaders.get(key)) is None:
             earlier_checks = len(checks)
-            code = _generate(Shader(homes, status, limits, checks), step)
+            code = _generate(Shader(view_bindings, status, limits, checks), statement)
             # A shader that checks indices has its own layers' check numbers built in.
             if len(checks) == earlier_checks:
-                made[key] = code
-        layers = step.layers if isinstance(step, Fusion) else step.node.origin  # type: ignore[union-attr]
+                shaders[key] = code
+        layers = statement.layers if isinstance(statement, Fusion) else statement.node.origin  # type: ignore[union-attr]
         dispatches.append(Dispatch(code, [numbers[n] for n in code.bindings], parameters, layers))
     return DispatchList(
         dispatches,
         heaps.heaps,
-        [heaps.spots[place.buffer] for place in arguments],
-        [heaps.spots[place.buffer] for place in results],
-        heaps.spots[status.buffer] if checks else None,
+        [heaps.locations[view.buffer] for view in arguments],
+        [heaps.locations[view.buffer] for view in results],
+        heaps.locations[status.buffer] if checks else None,
         checks,
     )
 
 
-def _describe(step: Statement) -> tuple[Hashable, list[BufferView]]:
-    """What decides a step's shader, and the places that it may touch."""
-    if isinstance(step, PaddingFill):
-        return (step.node.op, step.node.inputs[0].type), [step.view]
-    assert isinstance(step, Fusion)
-    return kernel_key(step)
+def _describe(statement: Statement) -> tuple[Hashable, list[BufferView]]:
+    """The key of a statement's shader, and the buffer views that the shader may touch."""
+    if isinstance(statement, PaddingFill):
+        return (statement.node.op, statement.node.inputs[0].type), [statement.view]
+    assert isinstance(statement, Fusion)
+    return kernel_key(statement)
 
 
-def _homes(
-    places: Sequence[BufferView], heaps: Heaps
-) -> tuple[dict[BufferView, Home], list[int], list[int]]:
-    """Each place as a shader sees it, the heaps that they are in, and the shader's parameters."""
-    homes: dict[BufferView, Home] = {}
+def _bind_views(
+    views: Sequence[BufferView], heaps: Heaps
+) -> tuple[dict[BufferView, ViewBinding], list[int], list[int]]:
+    """How the shader addresses each view, the heaps that hold them, and the shader's parameters."""
+    view_bindings: dict[BufferView, ViewBinding] = {}
     numbers: dict[int, int] = {}
     parameters = [0]
-    for place in dict.fromkeys(places):
-        buffer = place.buffer
-        heap, offset = heaps.spots[buffer]
-        unit, skew = divmod(offset + int(place.origin) * buffer.type.dtype.itemsize, 16)
+    for view in dict.fromkeys(views):
+        buffer = view.buffer
+        heap, offset = heaps.locations[buffer]
+        unit, skew = divmod(offset + int(view.origin) * buffer.type.dtype.itemsize, 16)
         own = numbers.setdefault(heap, len(numbers))
-        homes[place] = Home(own, buffer.data is not None, len(parameters), skew)
+        view_bindings[view] = ViewBinding(own, buffer.data is not None, len(parameters), skew)
         parameters.append(unit)
-    return homes, list(numbers), parameters
+    return view_bindings, list(numbers), parameters
 
 
-def _generate(shader: Shader, step: Statement) -> Code:
-    name, main, multiply_adds, numbers = _kernel(shader, step)
+def _generate(shader: Shader, statement: Statement) -> Code:
+    name, main, multiply_adds, numbers = _kernel(shader, statement)
     source = main.close()
     bindings = tuple(heap for heap, _ in shader.views)
     return Code(name, source, main.grid, bindings, multiply_adds, numbers)
 
 
-def _kernel(shader: Shader, step: Statement) -> Kernel:
-    if isinstance(step, PaddingFill):
-        return border_kernel(shader, step)
-    assert isinstance(step, Fusion)
-    if (node := step.anchor) is None:
-        return loop_kernel(shader, step)
+def _kernel(shader: Shader, statement: Statement) -> Kernel:
+    if isinstance(statement, PaddingFill):
+        return border_kernel(shader, statement)
+    assert isinstance(statement, Fusion)
+    if (node := statement.anchor) is None:
+        return loop_kernel(shader, statement)
     op = node.op
     if isinstance(op, Gemm):
-        return GemmKernel(shader, step, node, op).kernel()
+        return GemmKernel(shader, statement, node, op).kernel()
     if isinstance(op, Depthwise):
-        return depthwise_kernel(shader, step, node, op)
+        return depthwise_kernel(shader, statement, node, op)
     if isinstance(op, Normalize):
-        return rows_kernel(shader, step, op, *node.inputs)
+        return rows_kernel(shader, statement, op, *node.inputs)
     if isinstance(op, Scatter):
-        return scatter_kernel(shader, step, node, op)
+        return scatter_kernel(shader, statement, node, op)
     if isinstance(op, Cumulative):
-        return cumulative_kernel(shader, step, node, op)
+        return cumulative_kernel(shader, statement, node, op)
     assert isinstance(op, ArgSort)
-    return sort_kernel(shader, step, node, op)
+    return sort_kernel(shader, statement, node, op)

@@ -39,7 +39,7 @@ def declines(node: Node, limits: Limits) -> str | None:
         return "convolutions are computed in two dimensions"
     if may_sum_many(node):
         return "it may add too many updates to one element for float32"
-    if _serial_steps(node) > LONGEST_LOOP:
+    if _serial_iterations(node) > LONGEST_LOOP:
         return f"it takes more than {LONGEST_LOOP} steps in order"
     return None
 
@@ -60,8 +60,8 @@ def _computes(node: Node) -> bool:
     return by_element or isinstance(op, Reduce | Cumulative | ArgSort | Iota)
 
 
-def _serial_steps(node: Node) -> float:
-    """About how many turns one invocation's loop would take."""
+def _serial_iterations(node: Node) -> float:
+    """An estimate of the loop iterations that one invocation would run in sequence."""
     op, x = node.op, node.inputs[0].shape if node.inputs else ()
     if isinstance(op, Scatter):
         return bounds(product(broadcast_shapes(*(each.shape for each in node.inputs[2:]))))[0]

@@ -1,1 +1,1 @@
-"""All that touches wgpu: adapters, device tensors and submissions."""
+"""The code that calls wgpu: adapters, device tensors and submissions."""

@@ -15,7 +15,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from ulna.backends.gpu.limits import Limits
 from ulna.errors import InputError, UnsupportedError
 
-# By kind, best first: how many invocations are taken to run at once.
+# For each kind of adapter, best first: an estimate of how many invocations run at once.
 _LANES = {"DiscreteGPU": 16384, "IntegratedGPU": 1024, "Unknown": 1024, "CPU": 64}
 _FEATURES = {"shader-f16", "timestamp-query"}
 _devices: dict[Any, Device] = {}
@@ -55,7 +55,7 @@ class Device:
 
     @contextmanager
     def using(self) -> Iterator[None]:
-        """Hold the lock, and give wgpu's failures as Ulna's."""
+        """Hold the lock, and translate wgpu's errors into Ulna's."""
         if os.getpid() != self._process:
             raise UnsupportedError(_FORKED)
         if self.loss:
@@ -65,7 +65,8 @@ class Device:
                 yield
         except wgpu.GPUError as error:
             cause = str(error).strip().splitlines()[-1].strip()
-            # wgpu has no class of error for the first, and seldom uses its class for the second.
+            # wgpu has no error class for a lost device, and seldom uses its out-of-memory class, so
+            # the messages are matched.
             if "device is lost" in cause:
                 raise self.lose(cause) from error
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "Not enough memory" in cause:
@@ -91,7 +92,7 @@ def describe(adapter: Any) -> str:
 
 @cache
 def adapters() -> tuple[int, list[Any]]:
-    """The process that found them, and the adapters, best first."""
+    """The id of the process that enumerated the adapters, and the adapters, best first."""
     # Starting OpenGL is slow, and it is never chosen. The program may have started wgpu already.
     with suppress(RuntimeError):
         set_instance_extras(backends=["Primary"])
@@ -100,7 +101,7 @@ def adapters() -> tuple[int, list[Any]]:
 
 
 def open_device(choice: Any, lowered: Any) -> Device:
-    """`choice` is a position among the adapters, or part of a name. `lowered` has limits."""
+    """`choice` is an adapter's position or part of its name. `lowered` overrides its limits."""
     if not isinstance(choice, str | int | None):
         raise InputError(f"the gpu's adapter: expected a name or a number, but got {choice!r}")
     process, found = adapters()

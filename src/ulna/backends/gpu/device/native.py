@@ -1,7 +1,8 @@
-"""Calls straight to wgpu's C library. This is the only file that reaches behind wgpu's wrappers.
+"""Direct calls to wgpu's C library. Only this file bypasses wgpu's Python wrappers.
 
-Those take longer over a dispatch than a small kernel runs, and wait for a mapping on another
-thread. Calls through `libf` raise wgpu's errors; the others' come when commands are finished.
+The wrappers take longer to record a dispatch than a small kernel takes to run, and they wait for a
+buffer mapping on another thread. Calls through `libf` raise wgpu's errors at once. Errors of calls
+through `lib` are raised when the command encoder is finished.
 """
 
 from __future__ import annotations
@@ -41,20 +42,21 @@ class Staging:
         )
         self._mode = lib.WGPUMapMode_Write if is_upload else lib.WGPUMapMode_Read
         self._statuses: list[int] = []
-        # Ctrl-C would be raised in a callback that ran Python code, and be lost with the status.
+        # The callback is a builtin method. In Python code, a Ctrl-C could be raised inside the
+        # callback, and both it and the status would be lost.
         self._on_mapped = ffi.callback("void(WGPUMapAsyncStatus)", self._statuses.append)
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
         self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._callback.callback = ffi.cast("WGPUBufferMapCallback", self._on_mapped)
 
     def map(self) -> Array:
-        """The bytes, once all that was submitted is done with them."""
+        """Wait until all submitted work is done with the buffer, and return its bytes."""
         handle, gpu = self.buffer._internal, self._device.wgpu._internal
         self._statuses.clear()
         try:
             libf.wgpuBufferMapAsync(handle, self._mode, 0, self._size, self._callback[0])
         finally:
-            # The callback must not be left to come after it has been freed.
+            # Poll even after an error, so that the callback cannot fire after it has been freed.
             lib.wgpuDevicePoll(gpu, True, ffi.NULL)
         while not self._statuses:
             lib.wgpuDevicePoll(gpu, True, ffi.NULL)
@@ -112,7 +114,7 @@ class Submission:
 
 
 def shader_module(device: Device, source: str) -> Any:
-    """Our loops all end, so wgpu is told not to add the 64-bit counter that would make sure."""
+    """Compile WGSL. Ulna's loops all terminate, so wgpu's 64-bit loop counters are disabled."""
     text = ffi.new("char[]", source.encode())
     chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
     wgsl = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": (text, len(text) - 1)})

@@ -1,7 +1,7 @@
-"""Tensors on the device, at a workload's edges.
+"""A workload's input and output tensors on the device.
 
-The host's side of a transfer is a staging buffer. The GPU's side is a copy within the workload's
-own submission, so a transfer needs no submission of its own.
+The host reads and writes a staging buffer. The copy to or from that buffer is part of the
+workload's own submission, so a transfer needs no separate one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ulna.memory.handles import TensorHandle, TensorHandleFactory
 
 
 class DeviceTensor(TensorHandle):
-    """It is its own `tensor`. A workload reads its `source`, and writes all of its `targets`."""
+    """A handle that is its own `tensor`. Workloads read `source` and write all `targets`."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: DType) -> None:
         self.shape, self.dtype, self._device = shape, dtype, device

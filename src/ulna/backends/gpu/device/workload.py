@@ -61,10 +61,10 @@ class GpuWorkload(Workload):
     def _copies(
         self, tensors: Sequence[Any], status: DeviceTensor
     ) -> tuple[list[Copy], list[Copy]]:
-        """What comes before and after the dispatches, for the arguments and then the results."""
+        """The copies before the dispatches (arguments) and after them (results)."""
         program, count = self._program, len(self._program.arguments)
         given = zip(tensors[:count], program.arguments, strict=True)
-        read = [(tensor.source, tensor.size, spot) for tensor, spot in given]
+        read = [(tensor.source, tensor.size, location) for tensor, location in given]
         written = list(zip(tensors[count:], program.results, strict=True))
         if program.status:
             read.append((self._clear_status, status.size, program.status))
@@ -79,7 +79,7 @@ class GpuWorkload(Workload):
         return before, after
 
     def _conclude(self, tensors: Sequence[Any], status: DeviceTensor) -> None:
-        """Note that a run was submitted. If it checks indices, wait for it and see."""
+        """Record that a run was submitted. If it checks indices, wait and raise on a bad one."""
         for tensor in tensors[len(self._program.arguments) :]:
             tensor.is_from_host = False
         if self._program.status:

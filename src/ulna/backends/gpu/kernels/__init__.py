@@ -1,1 +1,1 @@
-"""One generator for each kind of task."""
+"""The shader generators, one for each kind of statement."""

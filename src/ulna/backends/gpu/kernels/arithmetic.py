@@ -1,4 +1,4 @@
-"""The elementwise primitives in WGSL: what the shared arithmetic leaves to each target."""
+"""The gpu backend's implementation of `codegen.arithmetic`, in WGSL."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ulna.ir.types import FLOAT16, FLOAT32, INT32, INT64, UINT32, DType, is_half
 from ulna.ops.quantized import Rescale
 
 _EXACT_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sqrt")
-# Floats hold every integer up to this size.
+# float32 holds every integer up to this magnitude exactly.
 _WHOLE = 2**24
 
 
@@ -29,7 +29,7 @@ class ScalarArithmetic(Arithmetic[Scalar]):
         return round_to_half(x.to(FLOAT32), dtype) if is_half(dtype) else x.to(dtype)
 
     def function(self, name: str, x: Scalar, *others: Scalar) -> Scalar:
-        """WGSL's own functions are too rough, and need not respect NaN or infinity."""
+        """WGSL's built-in functions are too inaccurate, and need not respect NaN or infinity."""
         if name in _EXACT_FUNCTIONS:
             return x.apply(name)
 

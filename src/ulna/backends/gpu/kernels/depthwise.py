@@ -1,4 +1,4 @@
-"""Depthwise convolution. An invocation has four channels of a few pixels in a row."""
+"""Depthwise convolution. Each invocation computes four channels of one or two adjacent pixels."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.anchors import Depthwise
 from ulna.backends.gpu.kernels.evaluator import store_four
 from ulna.backends.gpu.kernels.gemm import tap_of
-from ulna.backends.gpu.kernels.kernel import Kernel, one_each
+from ulna.backends.gpu.kernels.kernel import Kernel, invocation_per_item
 from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl.function import Shader
 from ulna.backends.gpu.wgsl.memory import Memory
@@ -18,18 +18,19 @@ from ulna.ir.dims import static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32
 
-# A window's rows are straight code, while they have at most this many taps in all.
+# The loops over the window are unrolled up to this many taps in all.
 _UNROLLED_TAPS = 25
 
 
 def depthwise_kernel(shader: Shader, fusion: Fusion, node: Node, op: Depthwise) -> Kernel:
     (x, weights), (images, height, width, channels) = node.inputs, static(op.shape)
     quads, multiplier = math.ceil(channels / 4), channels // int(x.shape[-1])
-    # Neighbouring pixels share loads, but only a GPU that is full can spare the invocations.
+    # Two pixels per invocation share loads but halve the parallelism, so that needs a saturated
+    # GPU.
     is_full = images * height * width * quads >= 8 * shader.limits.lanes
     pixels = 2 if is_full and width % 2 == 0 else 1
     grid = (images, height, width // pixels, quads)
-    k, item = one_each(shader, math.prod(grid))
+    k, item = invocation_per_item(shader, math.prod(grid))
     image, row, block, quad = unflatten(item, grid)
     inputs, filters = Memory(k, fusion.views[x]), Memory(k, fusion.views[weights])
     own = [k.within(4 * quad + n, channels) // multiplier for n in range(4)]

@@ -1,4 +1,4 @@
-"""The fused nodes of a task, one element at a time."""
+"""Evaluates a fusion's nodes, one element at a time."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT32, UINT64, DType, is_half, limits
 from ulna.ops.reduction import Reduce, identity_of
 
-# A reduction of this many terms is straight code.
+# A reduction of at most this many terms is fully unrolled.
 SHORT_REDUCTION = 9
 
 
 class ScalarEvaluator(FusionEvaluator[Scalar]):
-    """It must not outlive the scope that it was made in. With `teams`, they share reductions."""
+    """It must not be used outside the scope that made it. `teams` parallelizes reductions."""
 
     def __init__(
         self, k: Function, fusion: Fusion, anchor: Scalar | None = None, teams: Teams | None = None
@@ -68,7 +68,7 @@ class ScalarEvaluator(FusionEvaluator[Scalar]):
         return tuple(found)
 
     def _checked(self, position: Scalar, check: IndexCheck, wraps: bool) -> Scalar:
-        """An index that is out of range is put in the status, and zero is used in its place."""
+        """Bounds-check an index. A bad one is recorded in the status and replaced by zero."""
         k, extent, wraps = self.k, check.extent, wraps and position.is_signed
         given = position = position.to(INT64)
         if wraps:
@@ -117,7 +117,7 @@ def reduced(
 def store(
     k: Function, fusion: Fusion, indices: Sequence[Position], anchors: Sequence[Scalar] = ()
 ) -> None:
-    """Compute the task's value at each index, from its anchor's element there, and store them."""
+    """Compute and store the fusion's value at each of `indices`, given the anchor's elements."""
     values = [
         ScalarEvaluator(k, fusion, anchors[n] if anchors else None).at(fusion.value, index)
         for n, index in enumerate(indices)
@@ -129,9 +129,10 @@ def store(
 def store_four(
     k: Function, fusion: Fusion, outer: Position, first: Dim, count: int, sums: str
 ) -> None:
-    """Finish four elements of the last axis, from a vector of the anchor's sums.
+    """Run the epilogue on four elements of the last axis, from the vector `sums`.
 
-    They are those from `first` on in a group of `count`; `outer` ends with the group's start.
+    They start at column `first` of a group of `count` columns. The last entry of `outer` is the
+    position at which that group starts.
     """
     assert fusion.anchor
     *rest, start = outer

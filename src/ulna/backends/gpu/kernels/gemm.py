@@ -1,7 +1,7 @@
-"""Convolutions and matrix products. Each invocation keeps a tile of sums in registers.
+"""Convolutions and matrix products. Each invocation keeps a tile of accumulators in registers.
 
-Where the tiles alone would leave the GPU idle, several invocations split the depth of each, and
-add their sums through workgroup memory.
+Where there are too few tiles to fill the GPU, several invocations split the depth of each tile
+(split-K), and add their partial sums through workgroup memory.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from ulna.ir.types import FLOAT16, FLOAT32, UINT8
 
 
 class Tap(NamedTuple):
-    """Where an input is, but for its channel. If `inside` is false, padding takes its place."""
+    """The index of an input pixel, without the channel. If `inside` is false, it is padding."""
 
     position: Position
     inside: str | None
 
 
 def tap_of(k: Function, op: Windowed, shape: Shape, pixel: Position, tap: Position) -> Tap:
-    """The input that a result's `pixel` has at one place in its window."""
+    """The input pixel that output `pixel` reads at position `tap` of its window."""
     if not op.window:
         return Tap(unbroadcast(pixel, shape[:-1]), None)
     image, *outputs = pixel
@@ -116,12 +116,12 @@ class GemmKernel:
         batch = unbroadcast(tuple(outer), self.batch) if outer else (0,) * len(self.batch)
         sums = [[k.variable(f"{self._vector}()") for _ in quads] for _ in pixels]
         input_sums = [k.variable("0i") for _ in pixels if op.excess]
-        terms = p.taps * math.ceil(p.turns / tile.splits) * p.steps * (self.dtype == FLOAT32)
+        terms = p.taps * math.ceil(p.iterations / tile.splits) * p.steps * (self.dtype == FLOAT32)
         blocked = BlockedSums(k, [total for own in sums for total in own], "vec4f()", terms)
-        for tap in k.loop(p.taps, unroll=max(tile.unroll * tile.splits // p.turns, 1)):
+        for tap in k.loop(p.taps, unroll=max(tile.unroll * tile.splits // p.iterations, 1)):
             taps = [tap_of(k, op, self.x.shape, at, unflatten(tap, op.window)) for at in pixels]
-            for turn in k.loop(p.turns, split, tile.splits, tile.unroll):
-                step = turn * p.steps
+            for iteration in k.loop(p.iterations, split, tile.splits, tile.unroll):
+                step = iteration * p.steps
                 inputs = [self._inputs(k, each, group, step) for each in taps]
                 weights = [
                     [self._weights(k, (*batch, group, tap, step + n), at) for n in range(p.steps)]
@@ -139,7 +139,7 @@ class GemmKernel:
         return [total for own in sums for total in own]
 
     def _inputs(self, k: Function, tap: Tap, group: Dim, step: Dim) -> list[str]:
-        """The words of one turn."""
+        """The input words that one loop iteration consumes."""
         memory, steps = Memory(k, self.fusion.views[self.x]), self.problem.steps
         if not self.op.in_bytes:
             addresses = memory.run((*tap.position, group * self.depth + step), steps)
@@ -182,7 +182,7 @@ class GemmKernel:
             )
             return call("vec4", list(lanes))
         if self.weights.dtype == FLOAT16:
-            # Only a turn's few products are summed in float16.
+            # Only the few products of one iteration are summed in float16.
             return f"{total} + vec4f({' + '.join(f'f16({x}) * {w}' for x, w in pairs)})"
         for x, w in pairs:
             total = (

@@ -1,4 +1,4 @@
-"""What a generator gives, and the ways in which invocations share a task."""
+"""The result of a shader generator, and the ways of dividing work among invocations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ulna.backends.gpu.wgsl.scalar import Scalar, type_of
 from ulna.ir.dims import Dim, ceil_div
 
 WORKGROUP = 128
-# A team's results meet in rounds of this many.
+# A team's partial results are combined in a tree with this fan-in.
 _FAN_IN = 16
 
 
@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
     numbers: str = "float32"
 
 
-def one_each(shader: Shader, count: int) -> tuple[Main, Dim]:
+def invocation_per_item(shader: Shader, count: int) -> tuple[Main, Dim]:
     """A kernel with an invocation for each of `count` items, and the item's number."""
     size = min(WORKGROUP, shader.limits.invocations, count)
     k = Main(shader, size, int(ceil_div(count, size)))
@@ -43,9 +43,10 @@ def team_size(limits: Limits, items: int, terms: int) -> int:
 
 
 class Teams:
-    """A kernel in which `size` invocations work on each item.
+    """A kernel in which each item is computed by a team of `size` invocations of one workgroup.
 
-    All must reach every barrier, so those past the last item repeat it, and `is_wanted` is false.
+    Every invocation must reach every barrier. So teams beyond the last item compute that item
+    again, and `is_wanted` is false for them.
     """
 
     def __init__(self, shader: Shader, items: int, size: int, are_neighbours: bool) -> None:
@@ -60,7 +61,7 @@ class Teams:
         self.item, self.is_wanted = k.within(item, items), k.is_within(item, items)
 
     def combine(self, function: str, x: Scalar) -> Scalar:
-        """The reduction of what each of the team has, for all of them."""
+        """All-reduce `x` over the team: every member gets the result."""
         k, done = self.k, 1
         while done < self.size:
             shared = k.shader.workgroup_array(type_of(x.dtype), k.size)

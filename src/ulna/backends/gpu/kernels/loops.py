@@ -1,11 +1,11 @@
-"""Tasks with no anchor: any run of elementwise nodes, movement, gathers and one reduction."""
+"""The kernel for fusions with no anchor: elementwise nodes, views, gathers and one reduction."""
 
 from __future__ import annotations
 
 from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.statements import Fusion, PaddingFill
 from ulna.backends.gpu.kernels.evaluator import SHORT_REDUCTION, ScalarEvaluator, store
-from ulna.backends.gpu.kernels.kernel import Kernel, Teams, one_each, team_size
+from ulna.backends.gpu.kernels.kernel import Kernel, Teams, invocation_per_item, team_size
 from ulna.backends.gpu.wgsl.function import Shader, all_of
 from ulna.backends.gpu.wgsl.memory import Memory
 from ulna.backends.gpu.wgsl.scalar import number
@@ -23,10 +23,11 @@ def loop_kernel(shader: Shader, fusion: Fusion) -> Kernel:
             terms = int(product(node.inputs[0].shape[axis] for axis in node.op.axes))
             if terms > SHORT_REDUCTION:
                 return _in_teams(shader, fusion, node, terms)._replace(name=name)
-    # Four at a time make whole words of bytes, and wider loads once the GPU is full.
+    # Four elements per invocation fill whole words of bytes, and give wider loads on a saturated
+    # GPU.
     in_fours = size % 4 == 0 and (fusion.value.dtype.itemsize < 4 or size > shader.limits.lanes)
     each = 4 if in_fours else 1
-    k, item = one_each(shader, size // each)
+    k, item = invocation_per_item(shader, size // each)
     store(k, fusion, [unflatten(item * each + n, shape) for n in range(each)])
     return Kernel(name, k)
 
@@ -34,7 +35,7 @@ def loop_kernel(shader: Shader, fusion: Fusion) -> Kernel:
 def _in_teams(shader: Shader, fusion: Fusion, node: Node, terms: int) -> Kernel:
     assert isinstance(node.op, Reduce)
     size, after = int(fusion.value.type.size), node.inputs[0].shape[node.op.axes[-1] + 1 :]
-    # Neighbouring invocations should read neighbouring elements.
+    # For coalesced loads, adjacent invocations should read adjacent elements.
     along_rows = product(after) == 1
     members = team_size(shader.limits, size, terms)
     if along_rows and terms >= 64:
@@ -52,7 +53,7 @@ def border_kernel(shader: Shader, border: PaddingFill) -> Kernel:
     op, (x,), shape = border.node.op, border.node.inputs, border.view.shape
     assert isinstance(op, Pad)
     each = 4 if all(size % 4 == 0 for size in (x.shape[-1], *op.pads[-1])) else 1
-    k, item = one_each(shader, int(product(shape)) // each)
+    k, item = invocation_per_item(shader, int(product(shape)) // each)
     index = unflatten(item * each, shape)
     axes = zip(index, op.pads, x.shape, strict=True)
     inside = all_of(*(k.is_within(at - before, size) for at, (before, _), size in axes))

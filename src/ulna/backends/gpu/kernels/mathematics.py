@@ -1,6 +1,6 @@
-"""The functions of float32 that the cpu backend takes from float64 or from the C library.
+"""The float32 functions that the cpu backend computes in float64 or with the C library.
 
-WGSL has neither. These are good to a few ulps, whether or not the driver's `fma` rounds once.
+WGSL has neither. These are accurate to a few ulps, whether or not the driver's `fma` is fused.
 """
 
 from __future__ import annotations
@@ -28,14 +28,14 @@ _LARGE = 2.0**13
 
 
 def _exact_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
-    """The rounded sum, and what the rounding lost."""
+    """TwoSum: the rounded sum, and its rounding error."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def _exact_product(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
-    """The rounded product, and what the rounding lost. Halves of 12 bits multiply exactly."""
+    """Dekker's product: the rounded product, and its error. 12-bit halves multiply exactly."""
     a_high, b_high = ((x.bits_as(UINT32) & 0xFFFFF000).bits_as(FLOAT32) for x in (a, b))
     a_low, b_low, product = a - a_high, b - b_high, a * b
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
@@ -64,7 +64,7 @@ def _long_log(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _long_exp(high: Scalar, low: Scalar, halvings: int = 0) -> Scalar:
-    """`exp(high + low) / 2^halvings`, so closely that a result which is a float is exact."""
+    """`exp(high + low) / 2^halvings`, accurate enough that a representable result is exact."""
     bounded = high.at_least(-110).at_most(110)
     n = (bounded * (1 / math.log(2))).apply("round")
     r, lost = _exact_sum(bounded - n * LN2_HIGH, low.where(bounded.equals(high), 0) - n * LN2_LOW)
@@ -120,7 +120,7 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     rise, run = y.apply("fabs"), x.apply("fabs")
     is_steep = rise > run
     slope = run.where(is_steep, rise) / rise.where(is_steep, run)
-    # Two zeros count as level, and two infinities as diagonal.
+    # Two zeros have slope 0, and two infinities slope 1.
     slope = (rise > 0).to(FLOAT32).where(rise.equals(run), slope)
     square = slope * slope
     angle = (slope * square).fma(approximate(_atan_tail, square, 0, 1, 8), slope)

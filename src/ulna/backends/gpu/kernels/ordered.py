@@ -1,4 +1,4 @@
-"""Primitives whose results depend on the order along an axis: scatters, running totals, sorts."""
+"""Kernels in which the order of elements matters: scatter, cumulative reductions and sorting."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.gpu.kernels.arithmetic import ARITHMETIC
 from ulna.backends.gpu.kernels.evaluator import ScalarEvaluator
-from ulna.backends.gpu.kernels.kernel import Kernel, one_each
+from ulna.backends.gpu.kernels.kernel import Kernel, invocation_per_item
 from ulna.backends.gpu.kernels.summation import BlockedSums
 from ulna.backends.gpu.wgsl import function
 from ulna.backends.gpu.wgsl.function import Shader
@@ -22,17 +22,17 @@ from ulna.ops.reduction import Cumulative, identity_of
 
 
 def scatter_kernel(shader: Shader, fusion: Fusion, node: Node, op: Scatter) -> Kernel:
-    """An invocation for each position on the axes that are not indexed applies the updates."""
+    """Each invocation applies all updates, in order, at one position of the non-indexed axes."""
     x, updates, *indices = node.inputs
     kept = x.shape[: op.axis] + x.shape[op.axis + len(indices) :]
     middle = updates.shape[op.axis : op.axis + max(index.rank for index in indices)]
-    k, item = one_each(shader, int(product(kept)))
+    k, item = invocation_per_item(shader, int(product(kept)))
     position, memory = unflatten(item, kept), Memory(k, fusion.view)
     before, after = position[: op.axis], position[op.axis :]
     for update in k.loop(int(product(middle))):
-        expression, where = ScalarEvaluator(k, fusion), unflatten(update, middle)
-        found = expression.positions(indices, where, x.shape[op.axis :], op.wraps)
-        value = expression.at(updates, (*before, *where, *after))
+        evaluator, where = ScalarEvaluator(k, fusion), unflatten(update, middle)
+        found = evaluator.positions(indices, where, x.shape[op.axis :], op.wraps)
+        value = evaluator.at(updates, (*before, *where, *after))
         address = memory.address((*before, *found, *after))
         if op.combine != "set":
             operands = [memory.reload(address), value]
@@ -44,7 +44,7 @@ def scatter_kernel(shader: Shader, fusion: Fusion, node: Node, op: Scatter) -> K
 def cumulative_kernel(shader: Shader, fusion: Fusion, node: Node, op: Cumulative) -> Kernel:
     (x,) = node.inputs
     lines = replaced(x.shape, op.axis, 1)
-    k, item = one_each(shader, int(product(lines)))
+    k, item = invocation_per_item(shader, int(product(lines)))
     dtype, memory = FLOAT32 if is_half(x.dtype) else x.dtype, Memory(k, fusion.view)
     total = Variable(number(k, identity_of(op.function, dtype), dtype))
     length, is_float_sum = int(x.shape[op.axis]), op.function == "add" and dtype == FLOAT32
@@ -60,9 +60,9 @@ def cumulative_kernel(shader: Shader, fusion: Fusion, node: Node, op: Cumulative
 
 
 def sort_kernel(shader: Shader, fusion: Fusion, node: Node, op: ArgSort) -> Kernel:
-    """Each element counts those that come before it."""
+    """Rank sort: each invocation counts the elements that sort before its own."""
     (x,) = node.inputs
-    k, item = one_each(shader, int(x.type.size))
+    k, item = invocation_per_item(shader, int(x.type.size))
     *row, own = unflatten(item, x.shape)
 
     def key(position: Dim) -> Scalar:
@@ -73,10 +73,10 @@ def sort_kernel(shader: Shader, fusion: Fusion, node: Node, op: ArgSort) -> Kern
         a, b = (mine, key(other)) if op.descending else (key(other), mine)
         is_earlier = Scalar(k, k.let(f"{k.integer(other)} < {k.integer(own)}"), BOOL)
         rank.set(rank.get() + (_below(a, b) | (~_below(b, a) & is_earlier)).to(UINT32))
-    place = function.index(rank.get().name, x.shape[-1])
-    with k.when(k.is_within(place, op.count)):
+    sorted_position = function.index(rank.get().name, x.shape[-1])
+    with k.when(k.is_within(sorted_position, op.count)):
         memory = Memory(k, fusion.view)
-        address = memory.address((*row, k.within(place, op.count)))
+        address = memory.address((*row, k.within(sorted_position, op.count)))
         memory.store([address], [Scalar(k, k.integer(own), UINT32).to(INT64)])
     return Kernel("ArgSort", k)
 

@@ -1,7 +1,7 @@
 """Blocked summation, which keeps the error of a long float32 sum within the bound.
 
 A shader compiler may reassociate additions, which would undo Kahan's compensation. But no loop has
-more than `LONGEST_LOOP` turns, so adding the blocks' sums plainly is accurate enough.
+more than `LONGEST_LOOP` iterations, so an uncompensated sum of the blocks is accurate enough.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ _BLOCK = 256
 
 
 class BlockedSums:
-    """Float variables that each take `terms` terms in all. It emits no code for short sums."""
+    """Blocks the accumulators `sums`, which get `terms` terms each. Short sums emit no code."""
 
     def __init__(self, k: Function, sums: Sequence[str], zero: str, terms: int) -> None:
         self._k, self._zero = k, zero
@@ -24,7 +24,7 @@ class BlockedSums:
         self._in_block = k.variable("0u") if self._totals else None
 
     def added(self, terms: int) -> None:
-        """Call this after adding so many terms to each sum."""
+        """Call this after adding `terms` terms to each sum."""
         k, count = self._k, self._in_block
         if count:
             k.add(f"{count} += {terms}u;")
@@ -34,7 +34,7 @@ class BlockedSums:
                     k.add(f"{total} += {name}; {name} = {self._zero};")
 
     def so_far(self, name: str) -> str:
-        """The whole of a sum."""
+        """The current value of a sum, including the blocks already flushed."""
         return self._k.read(f"{self._totals[name]} + {name}" if self._totals else name)
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""How a contraction is shared among invocations, from a model of its cost."""
+"""Chooses a GEMM's tile and depth split with a cost model."""
 
 from __future__ import annotations
 
@@ -12,29 +12,34 @@ from ulna.backends.gpu.limits import LONGEST_LOOP, Limits
 
 _SHAPES = ((1, 1), (2, 1), (4, 1), (4, 2), (8, 2))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-# In the cycles of one multiply-add: waiting for a load, issuing one, and finishing four sums.
+# In units of one multiply-add: the latency of a load, the cost of issuing one, and the cost of the
+# epilogue on four sums.
 _LATENCY, _LOAD, _EPILOGUE = 350, 12, 60
-# The loads that one turn of a loop may have in flight.
+# The loads that one iteration of a loop may have in flight.
 _IN_FLIGHT = 24
-# About how much workgroup memory a GPU has for each lane. It limits how many can wait at once.
+# An estimate of a GPU's workgroup memory per lane, which limits occupancy.
 _BYTES_PER_LANE = 512
 
 
 class Problem(NamedTuple):
-    """`copies` products, whose sums take `turns` of `steps` words at each of `taps`."""
+    """`copies` independent GEMMs, each of `rows` rows and `quads` groups of four columns.
+
+    For each of the window's `taps`, the depth takes `iterations` loop iterations of `steps` words.
+    """
 
     copies: int
     rows: int
     quads: int
     taps: int
-    turns: int
+    iterations: int
     steps: int
 
 
 class Tile(NamedTuple):
-    """An invocation sums `rows` by `quads` fours of columns, over one of `splits` of the depth.
+    """An invocation computes `rows` rows of `4 * quads` columns, over 1 / `splits` of the depth.
 
-    A workgroup has `per_group` tiles, `across` to a row. A loop does `unroll` turns as one.
+    A workgroup has `per_group` tiles, in rows of `across`. The depth loop is unrolled `unroll`
+    times.
     """
 
     rows: int
@@ -56,7 +61,7 @@ def choose_tile(p: Problem, limits: Limits) -> Tile:
     options = (
         _tile(p, limits, rows, quads, splits)
         for (rows, quads), splits in itertools.product(shapes, _SPLITS)
-        if rows <= p.rows and quads <= p.quads and splits <= min(p.turns, limits.invocations)
+        if rows <= p.rows and quads <= p.quads and splits <= min(p.iterations, limits.invocations)
     )
     fitting = (tile for tile in options if _workgroup_bytes(tile) <= limits.workgroup_bytes)
     return min(fitting, key=lambda tile: (_overrun(p, tile), _cycles(p, tile, limits)))
@@ -74,19 +79,21 @@ def _workgroup_bytes(tile: Tile) -> int:
 
 
 def _overrun(p: Problem, tile: Tile) -> int:
-    return max(p.taps * math.ceil(p.turns / tile.splits) - LONGEST_LOOP, 0)
+    return max(p.taps * math.ceil(p.iterations / tile.splits) - LONGEST_LOOP, 0)
 
 
 def _cycles(p: Problem, tile: Tile, limits: Limits) -> float:
-    """The longest chain of waits in one invocation, and the work of all of them."""
-    sums, turns = tile.rows * tile.quads, math.ceil(p.turns / tile.splits)
-    turn = 4 * sums * p.steps + _LOAD * (tile.rows + tile.quads * p.steps)
+    """The estimated time: one invocation's chain of load latencies, plus the work of all."""
+    sums, iterations = tile.rows * tile.quads, math.ceil(p.iterations / tile.splits)
+    iteration = 4 * sums * p.steps + _LOAD * (tile.rows + tile.quads * p.steps)
     ending = sums * _EPILOGUE
     if tile.splits > 1:
         ending = math.ceil(sums / tile.splits) * (_EPILOGUE + 4 * tile.splits) + _LOAD * sums
-    work = p.taps * (turns * turn + 8 * tile.rows) + ending + 40
-    together = 1 if p.turns % tile.splits else math.gcd(turns, math.factorial(tile.unroll))
-    waits = p.taps * turns / min(together, tile.unroll) * _LATENCY + 150 * (tile.splits > 1)
+    work = p.taps * (iterations * iteration + 8 * tile.rows) + ending + 40
+    together = (
+        1 if p.iterations % tile.splits else math.gcd(iterations, math.factorial(tile.unroll))
+    )
+    waits = p.taps * iterations / min(together, tile.unroll) * _LATENCY + 150 * (tile.splits > 1)
     invocations = math.prod(tile.grid(p)) * tile.splits
     needed = invocations / (tile.splits * tile.per_group) * _workgroup_bytes(tile)
     waves = max(needed / (_BYTES_PER_LANE * limits.lanes), 1)

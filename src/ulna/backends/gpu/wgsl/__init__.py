@@ -1,1 +1,1 @@
-"""The vocabulary that kernels are written in. No other package spells out WGSL types."""
+"""The WGSL builder, in which kernels are written: functions, scalars and memory accesses."""

@@ -22,8 +22,12 @@ from ulna.ir.nodes import Layer
 _ELEMENTS = {"words": "u32", "quads": "vec4u", "atoms": "atomic<u32>", "halves": "vec4<f16>"}
 
 
-class Home(NamedTuple):
-    """A place begins `skew` bytes after the 16-byte unit that its `parameter` counts in `heap`."""
+class ViewBinding(NamedTuple):
+    """Where a shader finds a buffer view.
+
+    The shader's parameter number `parameter` holds an offset into `heap`, in units of 16 bytes. The
+    view begins `skew` bytes after that offset.
+    """
 
     heap: int
     is_constant: bool
@@ -45,16 +49,19 @@ def _library() -> dict[str, str]:
 
 
 class Shader:
-    """Binding 0 has the parameters, of which the first is zero. `views` are bound after it."""
+    """A shader being built. Binding 0 holds the parameters, and `views` are bound after it.
+
+    The first parameter is always zero, which the driver cannot know; see `fence` in `library.wgsl`.
+    """
 
     def __init__(
         self,
-        homes: Mapping[BufferView, Home],
+        view_bindings: Mapping[BufferView, ViewBinding],
         status: BufferView,
         limits: Limits,
         index_checks: list[IndexCheck],
     ) -> None:
-        self.homes, self.status, self.limits = homes, status, limits
+        self.view_bindings, self.status, self.limits = view_bindings, status, limits
         self.views: dict[tuple[int, str], bool] = {}
         # All of a program's shaders append to one list, so the status can name a check by number.
         self.index_checks = index_checks
@@ -64,10 +71,10 @@ class Shader:
     def fresh(self) -> str:
         return f"v{next(self._serial)}"
 
-    def view(self, home: Home, kind: str) -> str:
+    def view(self, binding: ViewBinding, kind: str) -> str:
         """The name of a heap, as an array of one kind of element."""
-        self.views[home.heap, kind] = home.is_constant
-        return f"{kind}{home.heap}"
+        self.views[binding.heap, kind] = binding.is_constant
+        return f"{kind}{binding.heap}"
 
     def declare(self, name: str, make: Callable[[], str]) -> str:
         if name not in self._declarations:
@@ -88,7 +95,7 @@ class Shader:
         return self.declare(name, lambda: f"var<workgroup> {name}: array<{type}, {length}>;")
 
     def source(self) -> str:
-        count = ceil_div(max(home.parameter for home in self.homes.values()) + 1, 4)
+        count = ceil_div(max(binding.parameter for binding in self.view_bindings.values()) + 1, 4)
         lines = ["enable f16;"] if any(kind == "halves" for _, kind in self.views) else []
         lines.append(f"@group(0) @binding(0) var<uniform> parameters: array<vec4u, {count}>;")
         for number, ((heap, kind), is_constant) in enumerate(self.views.items(), 1):
@@ -109,7 +116,7 @@ class Function:
         self._lines.append("    " * len(self._scopes) + statement)
 
     def let(self, expression: str) -> str:
-        """The name of an expression's value. It is computed once, so it must read no variable."""
+        """Name an expression's value, with CSE. The expression must not read a mutable variable."""
         for scope in self._scopes:
             if name := scope.get(expression):
                 return name
@@ -117,7 +124,7 @@ class Function:
         return name
 
     def read(self, expression: str) -> str:
-        """The name of the value that an expression has at this point."""
+        """Name the value that an expression has at this point, without CSE."""
         name = self.shader.fresh()
         self.add(f"let {name} = {expression};")
         return name
@@ -137,7 +144,7 @@ class Function:
 
     @contextmanager
     def when(self, *conditions: str | None) -> Iterator[None]:
-        """Do what is inside if all hold. None stands for a condition that always does."""
+        """Run the body if all `conditions` hold. None stands for one that is always true."""
         if test := all_of(*conditions):
             with self.block(f"if {test}"):
                 yield
@@ -145,17 +152,17 @@ class Function:
             yield
 
     def loop(self, extent: int, start: Dim = 0, step: int = 1, unroll: int = 1) -> Iterator[Dim]:
-        """`range(start, extent, step)`, for a start below the step.
+        """A loop over `range(start, extent, step)`, where `start < step`.
 
-        Up to `unroll` turns are made one, so that their loads can be in flight together.
+        It is unrolled up to `unroll` times, so that several loads can be in flight together.
         """
-        turns, rest = divmod(extent, step)
+        iterations, rest = divmod(extent, step)
         if rest:
             yield from self._counted(extent, start, step)
             return
         unroll = 1 if self.shader.limits.is_software else unroll
-        together = max(n for n in range(1, unroll + 1) if turns % n == 0)
-        for outer in self._counted(turns // together, 0, 1):
+        together = max(n for n in range(1, unroll + 1) if iterations % n == 0)
+        for outer in self._counted(iterations // together, 0, 1):
             for inner in range(together):
                 yield (outer * together + inner) * step + start
 
@@ -199,7 +206,7 @@ class Function:
         return self.let(f"{self.integer(position)} < {extent}u")
 
     def within(self, position: Dim, extent: Dim) -> Dim:
-        """`position` if it is within `extent`, and otherwise some position that is."""
+        """`position` if it is within `extent`, and otherwise some valid position."""
         if self.is_within(position, extent) is None:
             return position
         if not isinstance(position, Expr):
@@ -211,7 +218,11 @@ class Function:
 
 
 class Main(Function):
-    """The entry point, for `count` workgroups. `group` may run past that, to fill a last row."""
+    """The entry point, dispatched as `count` workgroups of `size` invocations.
+
+    `group` is the workgroup's number. It may reach past `count` in the last row of a 2-D grid.
+    `member` is the invocation's number within its workgroup.
+    """
 
     def __init__(self, shader: Shader, size: int, count: int) -> None:
         super().__init__(shader)
@@ -236,7 +247,7 @@ class Main(Function):
 
 
 def index(name: str, extent: Dim) -> Dim:
-    """The u32 of this name, which is below `extent`."""
+    """A symbolic index for the WGSL u32 called `name`, which is below `extent`."""
     return 0 if extent == 1 else IndexVariable(name, extent).expr
 
 

@@ -1,5 +1,5 @@
-// The result passes through a word that the driver cannot know to be zero. So the driver can
-// neither fuse the operation that made it with the next, nor reorder the two.
+// An optimization barrier: x is XORed with a zero that the driver cannot know. So the driver can
+// neither fuse the operation that produced x with the next one, nor reassociate the two.
 fn fence(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) ^ parameters[0].x);
 }
@@ -12,7 +12,8 @@ fn copysign(size: f32, sign: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(size) & 0x7fffffffu) | (bitcast<u32>(sign) & 0x80000000u));
 }
 
-// A GPU's quotient may be a few ulps off. The remainder, in integers, says by how many.
+// Correctly rounded division. A GPU's own may be a few ulps off, so an integer remainder corrects
+// it.
 fn divide(a: f32, b: f32) -> f32 {
     let x = bitcast<u32>(a);
     let y = bitcast<u32>(b);
@@ -33,12 +34,12 @@ fn divide(a: f32, b: f32) -> f32 {
     return select(plain, exact, upper - 1u < 254u && lower - 1u < 254u);
 }
 
-// A negative quotient that is too small to be normal is still below zero.
+// floor, which also gives -1 for a negative subnormal that the GPU would flush to zero.
 fn round_down(x: f32) -> f32 {
     return select(floor(x), -1.0, bitcast<u32>(x) - 0x80000001u < 0x7fffffu);
 }
 
-// As for division. One step of Newton's method leaves the root right, or one too large.
+// Correctly rounded, like `divide`. After one Newton step the root is exact or one too large.
 fn square_root(a: f32) -> f32 {
     let x = bitcast<u32>(a);
     let exponent = x >> 23u;
@@ -65,7 +66,7 @@ fn remainder(a: f32, b: f32) -> f32 {
     return select(nan, select(copysign(size, a), a, x < y), is_defined);
 }
 
-// WGSL's own unpacking may take a subnormal for zero, and need not respect NaN or infinity.
+// float16 to float32. WGSL's own unpacking may flush subnormals, and need not keep NaN or infinity.
 fn widen_half(bits: u32) -> f32 {
     let size = bits & 0x7fffu;
     let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
@@ -73,7 +74,7 @@ fn widen_half(bits: u32) -> f32 {
     return bitcast<f32>(select(normal, subnormal, size < 0x400u) | ((bits & 0x8000u) << 16u));
 }
 
-// WGSL has no 64-bit integers. Here one is a low word and a high word.
+// WGSL has no 64-bit integers. These functions hold one as vec2u(low word, high word).
 fn add64(a: vec2u, b: vec2u) -> vec2u {
     let low = a.x + b.x;
     return vec2u(low, a.y + b.y + u32(low < a.x));
@@ -102,7 +103,7 @@ fn shift_left64(a: vec2u, count: u32) -> vec2u {
     return select(near, vec2u(0u, near.x), count >= 32u);
 }
 
-// `fill` is what comes in from above: all ones or all zeros.
+// `fill` supplies the bits that are shifted in: all ones or all zeros.
 fn shift_right64(a: vec2u, count: u32, fill: u32) -> vec2u {
     let n = count & 31u;
     let near = (a >> vec2u(n)) | (vec2u(a.y, fill) << vec2u(1u) << vec2u(31u - n));
@@ -127,14 +128,14 @@ fn divide64(a: vec2u, b: vec2u) -> vec2u {
     return quotient;
 }
 
-// Unsigned. The lowest bit that is kept stands for all below it, so there is one rounding.
+// Unsigned. The discarded bits are ORed into a sticky bit, so the value is rounded only once.
 fn float_from64(a: vec2u) -> f32 {
     let zeros = countLeadingZeros(a.y);
     let top = shift_left64(a, zeros);
     return f32(top.y | u32(top.x != 0u)) * bitcast<f32>((159u - zeros) << 23u);
 }
 
-// The whole part of a float's size, which is below 2^64.
+// The integer part of |a|, which must be below 2^64.
 fn truncate64(a: f32) -> vec2u {
     let x = bitcast<u32>(a);
     let exponent = extractBits(x, 23u, 8u);
@@ -142,8 +143,8 @@ fn truncate64(a: f32) -> vec2u {
     return select(shift_right64(top, 190u - exponent, 0u), vec2u(), exponent < 127u);
 }
 
-// An angle's size, from a half on, as a fraction of a whole turn. The exponent chooses the 96 bits
-// of 1 / (2 pi) that matter, so a large angle loses nothing.
+// Payne-Hanek range reduction: |angle|, at least 0.5, as a 64-bit fraction of a full turn. The
+// exponent selects the 96 bits of 1 / (2 pi) that matter, so a large angle loses no accuracy.
 fn turns64(angle: f32) -> vec2u {
     var digits = array(
         0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau

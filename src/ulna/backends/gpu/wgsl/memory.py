@@ -1,4 +1,4 @@
-"""Loads and stores of a place's elements, in the widest units that their offsets prove aligned."""
+"""Loads and stores through a buffer view, in the widest units that are provably aligned."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from ulna.ir.dims import Dim, Expr
 
 
 class Memory:
-    """Addresses count bytes. What a kernel loads, it must not store, apart from `reload`."""
+    """Addresses are in bytes. Loads undergo CSE, so use `reload` for memory that is also stored."""
 
-    def __init__(self, k: Function, place: BufferView) -> None:
-        self.k, self.view, self.home = k, place, k.shader.homes[place]
-        self.dtype = place.buffer.type.dtype
+    def __init__(self, k: Function, view: BufferView) -> None:
+        self.k, self.view, self.binding = k, view, k.shader.view_bindings[view]
+        self.dtype = view.buffer.type.dtype
         self._size = self.dtype.itemsize
 
     def address(self, index: Position) -> Dim:
-        return self.view.offset(index) * self._size + self.home.skew
+        return self.view.offset(index) * self._size + self.binding.skew
 
     def run(self, index: Position, count: int) -> list[Dim]:
         """The addresses of `count` elements along the last axis, from `index` on."""
@@ -30,15 +30,15 @@ class Memory:
         return [self.address((*index[:-1], index[-1] + n)) for n in range(count)]
 
     def is_unit(self, addresses: Sequence[Dim]) -> bool:
-        """Whether these elements are all of one aligned unit of memory, in order."""
+        """Whether these elements, in order, make up one aligned unit of 4, 8 or 16 bytes."""
         first, span = addresses[0], len(addresses) * self._size
         in_order = all(at == first + n * self._size for n, at in enumerate(addresses))
         return in_order and span in (4, 8, 16) and first % span == 0
 
     def _element(self, kind: str, address: Dim, unit: int) -> str:
-        k, parameter = self.k, self.home.parameter
+        k, parameter = self.k, self.binding.parameter
         base = k.let(f"parameters[{parameter // 4}][{parameter % 4}] * {16 // unit}u")
-        return f"{k.shader.view(self.home, kind)}[{base} + {k.integer(address // unit)}]"
+        return f"{k.shader.view(self.binding, kind)}[{base} + {k.integer(address // unit)}]"
 
     def word(self, address: Dim) -> str:
         """The u32 that holds the byte at `address`."""
@@ -63,8 +63,8 @@ class Memory:
             return k.let(call("vec4", [self.load(address).name for address in addresses]))
         if self._size == 4:
             return k.let(f"bitcast<vec4<{held}>>({self.four_words(addresses[0])})")
-        spread = f"vec4({self.word(addresses[0])}) << vec4u(24, 16, 8, 0)"
-        return k.let(f"bitcast<vec4<{held}>>({spread}) >> vec4u(24)")
+        shifted = f"vec4({self.word(addresses[0])}) << vec4u(24, 16, 8, 0)"
+        return k.let(f"bitcast<vec4<{held}>>({shifted}) >> vec4u(24)")
 
     def four_words(self, address: Dim) -> str:
         if address % 16 == 0:
@@ -103,14 +103,14 @@ class Memory:
         return [" | ".join(parts[n : n + each]) for n in range(0, len(parts), each)]
 
     def _store_part(self, address: Dim, value: Scalar) -> None:
-        """Other invocations may be writing the rest of the word."""
+        """Store part of a word with atomics, since other invocations may be writing the rest."""
         word, shift = self._element("atoms", address, 4), self._shift(address)
         mask = 256**self._size - 1
         self.k.add(f"atomicAnd(&{word}, ~({mask}u << {shift}));")
         self.k.add(f"atomicOr(&{word}, ({value.bits} & {mask}u) << {shift});")
 
     def reload(self, address: Dim) -> Scalar:
-        """An element that this invocation may have stored, one at a time."""
+        """Load, without CSE, an element that this invocation may have stored by itself."""
         if self._size < 4:
             bits = f"atomicLoad(&{self._element('atoms', address, 4)})"
         else:

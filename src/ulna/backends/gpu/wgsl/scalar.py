@@ -33,7 +33,8 @@ def number(k: Function, value: Any, dtype: DType) -> Scalar:
     elif dtype == FLOAT32 and np.isfinite(held) and held != 0:
         text = f"{float(held)!r}f"
     elif dtype == FLOAT32:
-        # WGSL cannot spell infinity or NaN, and drivers take `x * 0` to be zero.
+        # WGSL has no literal for infinity or NaN, and drivers fold `x * 0` to zero. So such
+        # constants are hidden behind a run-time zero.
         text = f"bitcast<f32>({bits}u | parameters[0].x)"
     elif dtype.itemsize == 8:
         text = f"vec2u({bits % 2**32}u, {bits >> 32}u)"
@@ -43,7 +44,7 @@ def number(k: Function, value: Any, dtype: DType) -> Scalar:
 
 
 def from_bits(k: Function, bits: str, dtype: DType, start: str = "0u") -> Scalar:
-    """The value in a word's bits from `start` up, or in two words."""
+    """The value held in the word `bits` from bit `start` up; or in two words, for 8 bytes."""
     held = type_of(dtype)
     if held in ("i32", "f32"):
         bits = f"bitcast<{held}>({bits})"
@@ -77,7 +78,7 @@ class Scalar:
 
     @property
     def bits(self) -> str:
-        """As a u32, in which the bits above a narrow value are any; or as two."""
+        """The bits as a u32, or as two for 8 bytes. Those above a narrow value are unspecified."""
         held = type_of(self.dtype)
         if held in ("u32", "vec2u"):
             return self.name
@@ -93,7 +94,7 @@ class Scalar:
         return call(self.k.shader.library(name), [self.name, *map(str, others)])
 
     def _result(self, expression: str) -> Scalar:
-        """What an operation gave, rounded or wrapped as the dtype demands."""
+        """The result of an operation, rounded or wrapped as the dtype requires."""
         if self.is_float:
             return self.made(call(self.k.shader.library("fence"), [expression]))
         if self.dtype.itemsize < 4 and self.dtype != BOOL:
@@ -123,7 +124,7 @@ class Scalar:
             return self.made(self.library("divide", divisor))
         if not self.is_wide:
             return self._result(f"{self} / {divisor}")
-        quotient = self.made(self._size().library("divide64", divisor._size()))
+        quotient = self.made(self._magnitude().library("divide64", divisor._magnitude()))
         return (-quotient).where((self ^ divisor) < 0, quotient) if self.is_signed else quotient
 
     def __rtruediv__(self, other: float) -> Scalar:
@@ -161,7 +162,7 @@ class Scalar:
         return self._result(f"!{self}" if self.dtype == BOOL else f"~{self}")
 
     def _compared(self, operator: str, other: Scalar) -> Scalar:
-        """A driver may assume that there is no NaN, as Metal's does, so the bits are asked."""
+        """A driver may assume that there are no NaNs, as Metal's does, so the bits are tested."""
         holds = self.made(f"{self} {operator} {other}", BOOL)
         for x in (self, other) if self.is_float else ():
             if x.known is None or x.known != x.known:
@@ -218,7 +219,7 @@ class Scalar:
         return self.made(zeros, UINT32).to(self.dtype)
 
     def at_least(self, bound: Operand) -> Scalar:
-        """The greater. A NaN here stays; `bound` is none."""
+        """The maximum of this and `bound`. A NaN in `self` propagates; `bound` must not be NaN."""
         return self._bounded("max", self.like(bound))
 
     def at_most(self, bound: Operand) -> Scalar:
@@ -230,7 +231,7 @@ class Scalar:
         bounded = self.made(f"{function}({self}, {bound})")
         return self.where(self.is_nan(), bounded) if self.is_float else bounded
 
-    def _size(self) -> Scalar:
+    def _magnitude(self) -> Scalar:
         return (-self).where(self < 0, self) if self.is_signed else self
 
     def to(self, dtype: DType) -> Scalar:
@@ -242,7 +243,7 @@ class Scalar:
         if self.is_float:
             return self._saturated(dtype)
         if dtype == FLOAT32 and self.is_wide:
-            size = self.made(self._size().library("float_from64"), dtype)
+            size = self.made(self._magnitude().library("float_from64"), dtype)
             return (-size).where(self < 0, size) if self.is_signed else size
         if dtype == FLOAT32:
             return self.made(f"f32({self})", dtype)
