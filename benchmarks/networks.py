@@ -18,7 +18,7 @@ class Network:
 
     input = "image"
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int | str]) -> None:
         declared = helper.make_tensor_value_info(self.input, onnx.TensorProto.FLOAT, shape)
         self.graph = helper.make_graph([], "network", [declared], [])
         self.random = np.random.default_rng(0)
@@ -42,6 +42,11 @@ class Network:
         name = f"constant_{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
         return name
+
+
+def _image(side: int | None) -> tuple[int | str, ...]:
+    """The shape of one square image; with None, of a batch of images of any size."""
+    return (1, 3, side, side) if side else ("batch", 3, "height", "width")
 
 
 def vision_transformer(side: int = 224, width: int = 768, depth: int = 12) -> onnx.ModelProto:
@@ -83,9 +88,9 @@ def vision_transformer(side: int = 224, width: int = 768, depth: int = 12) -> on
     return net.model(dense(layer("Gather", normalized(x), np.array(0), axis=1), width, 1000))
 
 
-def detector(side: int = 640, width: int = 32) -> onnx.ModelProto:
+def detector(side: int | None = 640, width: int = 32) -> onnx.ModelProto:
     """Residual 3x3 stages under a feature pyramid, with a prediction at each of three scales."""
-    net = Network((1, 3, side, side))
+    net = Network(_image(side))
     layer = net.layer
 
     def conv(x: str, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> str:
@@ -111,3 +116,26 @@ def detector(side: int = 640, width: int = 32) -> onnx.ModelProto:
         width //= 2
         predictions.append(conv(x, width, 255, size=1))
     return net.model(*predictions)
+
+
+def unet(side: int | None = 256, width: int = 16, depth: int = 4) -> onnx.ModelProto:
+    """Pairs of 3x3 convolutions, pooled on the way down, and joined to those on the way up."""
+    net = Network(_image(side))
+    layer = net.layer
+
+    def pair(x: str, inputs: int, outputs: int) -> str:
+        for channels in (inputs, outputs):
+            filters = net.weights(outputs, channels, 3, 3, fan_in=channels * 4.5)
+            x = layer("Relu", layer("Conv", x, filters, net.weights(outputs), pads=[1] * 4))
+        return x
+
+    x, skips, halving = pair(net.input, 3, width), [], {"kernel_shape": [2, 2], "strides": [2, 2]}
+    for _ in range(depth):
+        skips.append(x)
+        x = pair(layer("MaxPool", x, **halving), width, 2 * width)
+        width *= 2
+    for skip in reversed(skips):
+        x = layer("ConvTranspose", x, net.weights(width, width // 2, 2, 2, fan_in=width), **halving)
+        x = pair(layer("Concat", skip, x, axis=1), width, width // 2)
+        width //= 2
+    return net.model(layer("Conv", x, net.weights(2, width, 1, 1, fan_in=width)))

@@ -119,6 +119,36 @@ def test_winograd(shape, outputs, dtype):
         check(case, AnyCpu, isa=isa, threads=threads)
 
 
+def at_any_size(net, channels, function, sizes):
+    """A case whose batch, height and width are symbols, with a run at each of `sizes`."""
+    shape = (symbol("n"), symbol("h"), symbol("w"), channels)
+    graph = Graph.trace(function, [TensorType(shape, net.dtype, net.encoding())])
+    runs = [net.case((*size, channels), lambda x: x).runs[0] for size in sizes]
+    return Case("any size", graph, runs, 512, True)
+
+
+@pytest.mark.parametrize(("dtype", "threads"), [(FLOAT32, 1), (FLOAT32, 3), (INT8, 2)], ids=str)
+def test_generic_code_has_winograd_at_every_size(dtype, threads):
+    net = Net(0, dtype)
+    small = [(1, 1, 1), (2, 3, 2), (1, 2, 9), (1, 7, 3), (1, 4, 4), (1, 0, 5), (1, 5, 0), (0, 5, 5)]
+    sizes = [*small, (2, 13, 18), (1, 45, 39)]
+    case = at_any_size(net, 48, lambda x: net.add(net.conv(x, 56, 3), net.conv(x, 56)), sizes)
+    assert any("Winograd" in name for name in kernels(case, isa="avx2", threads=threads))
+    check(case, AnyCpu, isa="avx2", threads=threads)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
+)
+def test_generic_code_has_chains_at_every_size(seed, monkeypatch):
+    monkeypatch.setattr(AnyCpu, "core_changes", {"barrier_cycles": 10**9})
+    net = Net(seed, (FLOAT32, INT8)[seed % 2])
+    sizes = [(1, 9, 9), (2, 10, 31), (1, 37, 12), (0, 9, 9), (3, 24, 17)]
+    case = at_any_size(net, 8, lambda x: net.block(net.block(net.conv(x, 16, 3, 1, 2))), sizes)
+    assert any(name.startswith("Chain") for name in kernels(case, threads=3))
+    check(case, AnyCpu, threads=3)
+
+
 def test_winograd_does_not_leak_nan_or_infinity_to_other_outputs():
     net = Net(0, FLOAT32)
     case = net.case((1, 18, 21, 40), lambda x: net.conv(x, 43, 3))

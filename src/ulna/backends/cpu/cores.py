@@ -15,6 +15,11 @@ class Core:
 
     name: str = "generic"
 
+    # Generic code is scheduled for an input at which the convolutions' smallest and largest results
+    # have at least these extents: along each side of an image, and along a one-dimensional signal.
+    assumed_image_extents: tuple[int, int] = (12, 192)
+    assumed_signal_extents: tuple[int, int] = (96, 96)
+
     # Memory.
     loads_per_cycle: float = 2
     # What a load costs even when it is not the bottleneck.

@@ -17,6 +17,7 @@ from ulna.backends.cpu.launcher.python_entry import add_python_entry
 from ulna.backends.cpu.launcher.threads import add_worker
 from ulna.backends.cpu.lowering import lower_for_cpu
 from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.assumed_sizes import assuming_sizes
 from ulna.backends.cpu.schedule.chains import Chain, form_chains
 from ulna.backends.cpu.schedule.threads import split_among_threads
 from ulna.backends.cpu.storage import Storage
@@ -42,7 +43,11 @@ class GeneratedCode:
 
 def generate_code(graph: Graph, machine: Machine, standalone: bool = False) -> GeneratedCode:
     """With `standalone`, the module is for the system's linker, and needs no Python."""
-    graph = lower_for_cpu(graph, machine)
+    with assuming_sizes(graph, machine.core):
+        return _generate(lower_for_cpu(graph, machine), machine, standalone)
+
+
+def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode:
     ends = [Buffer(v.type, slot).view for slot, v in enumerate(graph.arguments + graph.results)]
     fused = fuse(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
     statements = form_chains(

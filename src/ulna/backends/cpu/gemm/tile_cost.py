@@ -8,7 +8,8 @@ from functools import cache
 from ulna.backends.cpu.gemm.problem import GemmProblem
 from ulna.backends.cpu.irbuilder.target import Dot
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.schedule.base import ASSUMED_SIZE, typical_size
+from ulna.backends.cpu.schedule.assumed_sizes import ASSUMED_SIZE
+from ulna.backends.cpu.schedule.base import typical_size
 from ulna.ir.dims import Dim, Expr, product
 
 
@@ -40,7 +41,7 @@ def best_tile_rows(
 ) -> tuple[float, int]:
     """The cycles that one panel of `vectors` takes for all `rows`, and the tile height for that."""
     is_dynamic = isinstance(rows, Expr)
-    # Strides leave almost nothing of an assumed size, but real inputs are that much larger.
+    # The tile must suit long inputs too, however short the assumed one is.
     count = max(typical_size(rows), ASSUMED_SIZE * is_dynamic)
     limit = max_rows or machine.core.max_tile_rows
     return _best_tile_rows(machine, dot, vectors, count, depth, limit, is_dynamic)

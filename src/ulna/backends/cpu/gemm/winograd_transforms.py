@@ -6,7 +6,6 @@ place of those, which makes their worst rounding error over three times smaller.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +30,7 @@ from ulna.backends.cpu.schedule.base import Schedule, has_long_epilogue, vector_
 from ulna.backends.cpu.schedule.loop_nest import LoopNest, VectorIndex
 from ulna.backends.cpu.schedule.tiled_op import TiledOp
 from ulna.ir import dims
-from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.dims import Dim, Shape, ceil_div, product
 from ulna.ir.types import INT32, UINT32, Array, DType, TensorType
 
 # For each output tile side: the filter transform from 3 taps to `side + 2`, multiplied by
@@ -105,30 +104,36 @@ def _unscaled(x: Vector, side: int) -> Vector:
 
 @dataclass(frozen=True, kw_only=True)
 class TransformSchedule(Schedule):
-    """A work item is a row of tiles; or, in a chain, a block of them."""
+    """A work item is a tile; or, in a chain, a block of them."""
 
     channels: LoopNest
 
 
 class _Tile(NamedTuple):
-    # The tile's image, its block, and its number within the block.
+    # Its image, its block, and its number in the block.
     number: Position
+    # Its first row and column in the padded input.
     top: Dim
     left: Dim
-    # How many of its rows overlap the tile above, which has already computed them.
-    rows_done: Dim
+    # The same in the result. They are negative if the result is smaller than a tile.
+    result_top: Dim
+    result_left: Dim
+    # The first row and column of the result that no other tile gives.
+    own_top: Dim
+    own_left: Dim
 
 
 class _Transform(TiledOp):
-    """Tiles are stored as `[image, block, tile, product, channel]`.
+    """Tiles are stored as `[image, block, tile, product, channel]`, and go row by row.
 
-    A block is `block_rows` whole rows of tiles. The last tile of a row or a column overlaps the one
-    before. `size` is the height and width of the convolution's result.
+    The last tile of a row or a column overlaps the one before, and the last block may end with
+    tiles that give nothing. `size` is the height and width of the convolution's result.
     """
 
     side: int
-    size: tuple[int, int]
-    block_rows: int
+    size: tuple[Dim, Dim]
+    blocks: Dim
+    block_tiles: Dim
     dtype: DType
 
     has_cache_sized_rows = True
@@ -137,20 +142,26 @@ class _Transform(TiledOp):
         return TensorType(self.shape, self.dtype)
 
     def _item_space(self, by_rows: bool) -> Shape:
-        blocks = math.ceil(self.size[0] / self.side / self.block_rows)
-        return (self.shape[0], blocks, 1 if by_rows else self.block_rows)
+        return (self.shape[0], self.blocks, 1 if by_rows else self.block_tiles)
 
     def _tiles(self, k: Kernel, by_rows: bool, begin: Dim, end: Dim) -> Iterator[_Tile]:
-        (height, width), side, space = self.size, self.side, self._item_space(by_rows)
-        across = math.ceil(width / side)
+        side, space = self.side, self._item_space(by_rows)
+        grid = tuple(ceil_div(size, side) for size in self.size)
         for item in work_items(k, begin, end, product(space)):
             image, block, first = unflatten(item, space)
-            for more in k.loop(self.block_rows if by_rows else 1):
-                row = (block * self.block_rows + first + more) * side
-                top = dims.minimum(row, height - side)
-                for column in k.loop(across):
-                    number = (image, block, (first + more) * across + column)
-                    yield _Tile(number, top, dims.minimum(column * side, width - side), row - top)
+            for more in k.loop(self.block_tiles if by_rows else 1):
+                number = k.index(k.integer(block * self.block_tiles + first + more))
+                row = number // grid[1]
+                column = k.index(k.integer(number - row * grid[1]), grid[1])
+                corners = zip(self._along(k, 0, row), self._along(k, 1, column), strict=True)
+                yield _Tile((image, block, first + more), *(n for pair in corners for n in pair))
+
+    def _along(self, k: Kernel, axis: int, position: Dim) -> tuple[Dim, Dim, Dim]:
+        """A tile's start on one axis: in the input, in the result, and that of its own part."""
+        size, own = self.size[axis], position * self.side
+        padded = dims.maximum(size, self.side)
+        start = k.index(k.integer(dims.minimum(own, padded - self.side)), padded - self.side + 1)
+        return start, start + size - padded, own
 
 
 class WinogradInput(_Transform):
@@ -244,7 +255,7 @@ class WinogradOutput(_Transform):
                 start = k.reading(bias).load(bias.offset(channels.index))
                 fails = guard.fails(energy.get(), *channels.index) if guard else None
                 # Overlapping tiles round differently, so only the first writes a shared row.
-                for row in k.between(dims.minimum(tile.rows_done, side), side, side):
+                for row in k.between(tile.own_top - tile.result_top, side, side):
                     values = _output_transform(
                         [
                             halfway.vector((row * span + n) * width, channels.lanes)
@@ -255,9 +266,13 @@ class WinogradOutput(_Transform):
                         totals = guard.finish_row(values, start, fails, row, *channels.index)
                     else:
                         totals = (_unscaled(value, side) + start for value in values)
-                    first = (tile.number[0], tile.top + row, tile.left)
-                    finish_tile(k, fusion, schedule, side, totals, partial(_pixel, first, channels))
+                    y = k.index(k.integer(tile.result_top + row), self.size[0])
+                    pixel = partial(self._pixel, tile, y, channels)
+                    finish_tile(k, fusion, schedule, side, totals, pixel)
 
-
-def _pixel(first: Position, channels: VectorIndex, column: Dim) -> VectorIndex:
-    return VectorIndex((*first[:2], first[2] + column, *channels.index), channels.lanes)
+    def _pixel(self, tile: _Tile, y: Dim, channels: VectorIndex, column: Dim) -> VectorIndex:
+        """Columns that are not the tile's own go to the first that is, which is stored later."""
+        x = tile.result_left + column
+        if self.size[1] % self.side != 0:
+            x = dims.maximum(x, tile.own_left)
+        return VectorIndex((tile.number[0], y, x, *channels.index), channels.lanes)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from ulna.backends.codegen.indices import View
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.cores import Core
-from ulna.ir.dims import Dim, Expr, substitute, symbols_of
+from ulna.backends.cpu.schedule.assumed_sizes import size_of
+from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node
 from ulna.ops.activations import Gelu
 from ulna.ops.elementwise import Unary
 from ulna.ops.quantized import Rescale, Table
 
-# Estimates take a size that is known only at run time to be this.
-ASSUMED_SIZE = 48
 _ONE_INSTRUCTION = ("abs", "neg", "not", "sign", "floor", "ceil", "round", "trunc")
 
 
@@ -35,10 +34,8 @@ class Schedule:
 
 
 def typical_size(size: Dim) -> int:
-    """`size`, with `ASSUMED_SIZE` for each of its symbols."""
-    if not isinstance(size, Expr):
-        return size
-    return max(1, int(substitute(size, dict.fromkeys(symbols_of([size]), ASSUMED_SIZE))))
+    """`size` for estimates: a symbolic one is evaluated at the assumed sizes."""
+    return max(1, size_of(size)) if isinstance(size, Expr) else size
 
 
 def vector_operations(fusion: Fusion, core: Core) -> int:

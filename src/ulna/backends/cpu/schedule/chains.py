@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from ulna.backends.codegen.buffers import Buffer, BufferView, as_images
+from ulna.backends.codegen.buffers import Buffer, BufferView
 from ulna.backends.codegen.statements import Fusion, PaddingFill, Statement
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import typical_size
@@ -24,7 +24,7 @@ from ulna.backends.cpu.schedule.row_dependences import (
     row_accesses,
     tiled_op,
 )
-from ulna.ir.dims import Dim, is_static, product
+from ulna.ir.dims import Dim, product
 from ulna.ops.movement import Pad
 
 # A fusion's estimated cycles: on its own, or with `by_rows` in a chain.
@@ -108,7 +108,7 @@ def _can_run_by_rows(fusion: Fusion) -> bool:
     shape = fusion.value.shape
     if fusion.anchor and not (tiled_op(fusion) and len(shape) >= 4):
         return False
-    return len(shape) >= 2 and is_static(as_images(shape)[1:])
+    return len(shape) >= 2
 
 
 class ChainSearch:
@@ -185,7 +185,7 @@ class ChainSearch:
             for other in _buffers_of(fusion)
             if other.data is None
         )
-        if not is_large or not is_static(as_images(shape)[1:]):
+        if not is_large:
             return False
         return all(
             len(shape) > 2
@@ -223,7 +223,9 @@ class ChainSearch:
         if any((op := tiled_op(fusion)) and op.has_cache_sized_rows for fusion, _ in chain.stages):
             return True
         core, level2 = self.machine.core, self.machine.caches.level2
-        rings = sum(ring.size * int(buffer.row_bytes) for buffer, ring in chain.rings.items())
+        rings = sum(
+            ring.size * typical_size(buffer.row_bytes) for buffer, ring in chain.rings.items()
+        )
         read = {b for fusion, _ in chain.stages for b, _ in self._accesses_of(fusion).read}
         weights = sum(buffer.data.nbytes for buffer in read if buffer.data is not None)
         replaced = sum(typical_size(buffer.type.nbytes) for buffer in chain.rings)

@@ -30,7 +30,7 @@ from ulna.backends.cpu.gemm.winograd_transforms import (
 from ulna.backends.cpu.irbuilder.target import Dot, Isa
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import typical_size
-from ulna.ir.dims import is_static, static
+from ulna.ir.dims import Dim, ceil_div, is_static, maximum, product, static
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT16, INT32, Array
 from ulna.ops.movement import transpose
@@ -54,13 +54,13 @@ class Winograd(GemmAlgorithm):
         is_float = problem.accumulator == FLOAT32 and not problem.needs_direct_sum
         itemsizes = (problem.x.dtype.itemsize, problem.weights.dtype.itemsize)
         is_bytes = problem.accumulator == INT32 and itemsizes == (1, 1)
-        if not (is_float or is_bytes) or not is_static(problem.shape[1:]):
+        if not (is_float or is_bytes) or not is_static(problem.shape[-1:]):
             return
         # Transformed bytes need 16 bits.
         dot = machine.isa.float_dot(FLOAT32) if is_float else machine.isa.integer_dots[-1]
         for side in INTEGER_FILTERS:
             candidate = cls(dot, side)
-            fits = side <= min(static(problem.shape[1:3]))
+            fits = side <= min(map(typical_size, problem.shape[1:3]))
             gains = (
                 fits and candidate._time_ratio(problem, machine) <= machine.core.winograd_max_ratio
             )
@@ -74,8 +74,8 @@ class Winograd(GemmAlgorithm):
     def _time_ratio(self, problem: GemmProblem, machine: Machine) -> float:
         """Its time over the direct convolution's. Both count reading the weights."""
         core, isa, side = machine.core, machine.isa, self.side
-        (height, width, outputs), inputs = static(problem.shape[1:]), int(problem.x.shape[-1])
-        images, products = typical_size(problem.shape[0]), (side + 2) ** 2
+        images, height, width, outputs = map(typical_size, problem.shape)
+        inputs, products = typical_size(problem.x.shape[-1]), (side + 2) ** 2
         tiles = images * math.ceil(height / side) * math.ceil(width / side)
         vectors = math.ceil(outputs / isa.lanes(self.dot.accumulator))
         moved = (
@@ -92,26 +92,33 @@ class Winograd(GemmAlgorithm):
         side, weights = self.side, _centred_weights(problem)
         if problem.accumulator != FLOAT32:
             x = Recenter(INT16, -problem.input_zero)(problem.x)
-            x = replace(problem, x=x, input_zero=0).padded_input
+            x = self._padded_input(replace(problem, x=x, input_zero=0))
             return self._convolve(problem, machine, x, _transformed(weights, INTEGER_FILTERS[side]))
         bias = problem.bias.data if problem.bias else None
         if not (constants := winograd_guard.guard_constants(weights, bias)):
             return None
         weights /= constants.output_scales[:, None, None, None]
-        x, plain_weights = problem.padded_input, transpose(problem.weights, (1, 2, 3, 0))
+        x, plain_weights = self._padded_input(problem), transpose(problem.weights, (1, 2, 3, 0))
         for_guard = (x, plain_weights, *map(constant, constants))
         return self._convolve(
             problem, machine, x, _transformed(weights, float_filter(side)), *for_guard
         )
 
+    def _padded_input(self, problem: GemmProblem) -> Value:
+        """An image that turns out smaller than a tile gets more padding, above and to its left."""
+        sizes, pads = problem.shape[1:3], problem.pads or ((0, 0), (0, 0))
+        wider = tuple(
+            (before + maximum(size, self.side) - size, after)
+            for size, (before, after) in zip(sizes, pads, strict=True)
+        )
+        return replace(problem, pads=wider).padded_input
+
     def _convolve(
         self, problem: GemmProblem, machine: Machine, x: Value, filters: Array, *for_guard: Value
     ) -> Value:
-        side, dot, (height, width, outputs) = self.side, self.dot, static(problem.shape[1:])
-        block_rows = self._block_rows(problem, machine)
-        blocks, tiles = math.ceil(height / side / block_rows), block_rows * math.ceil(width / side)
-        images, products = problem.shape[0], (side + 2) ** 2
-        fields = (dot, (), (), (), 0, side, (height, width), block_rows)
+        side, dot, (images, height, width, outputs) = self.side, self.dot, problem.shape
+        (blocks, tiles), products = self._blocks(problem, machine), (side + 2) ** 2
+        fields = (dot, (), (), (), 0, side, (height, width), blocks, tiles)
         tiled_shape = (images, blocks, tiles, products, x.shape[-1])
         inputs = WinogradInput(tiled_shape, *fields, dot.inputs)(x)
         batch = GemmProblem(
@@ -125,11 +132,26 @@ class Winograd(GemmAlgorithm):
         output = WinogradOutput(problem.shape, *fields, problem.accumulator)
         return output(sums, problem.bias_or_zeros, *for_guard)
 
-    def _block_rows(self, problem: GemmProblem, machine: Machine) -> int:
-        """Rows of tiles in a block: few enough to stay cached, and enough to repay the weights."""
+    def _blocks(self, problem: GemmProblem, machine: Machine) -> tuple[Dim, Dim]:
+        """The number of blocks in an image, and of tiles in each."""
+        core, wanted = machine.core, self._wanted_tiles(problem, machine)
+        grid = tuple(ceil_div(size, self.side) for size in problem.shape[1:3])
+        if not is_static(grid):
+            # The blocks are equal, so that the last is not mostly empty.
+            blocks = maximum((product(grid) + wanted // 2) // wanted, 1)
+            return blocks, ceil_div(product(grid), blocks)
+        rows, across = static(grid)
+        if rows * across < 2 * wanted:
+            return 1, rows * across
+        fewest = math.ceil(wanted / across * core.winograd_block_slack)
+        sizes = range(fewest, 2 * fewest + 1)
+        size = min(sizes, key=lambda n: math.ceil(rows / n) * (n + core.winograd_block_overhead))
+        return math.ceil(rows / size), size * across
+
+    def _wanted_tiles(self, problem: GemmProblem, machine: Machine) -> int:
+        """The tiles in a block: few enough to stay cached, and enough to repay the weights."""
         core, dot, products = machine.core, self.dot, (self.side + 2) ** 2
-        height, width, outputs = static(problem.shape[1:])
-        rows, across = math.ceil(height / self.side), math.ceil(width / self.side)
+        height, width, outputs = map(typical_size, problem.shape[1:])
         tile_bytes = products * (int(problem.x.shape[-1]) * dot.inputs.itemsize + outputs * 4)
         room = machine.level2_bytes(core.winograd_block_share)
         is_cached = _weight_bytes(problem, dot, products) <= room
@@ -137,14 +159,9 @@ class Winograd(GemmAlgorithm):
         wanted = max(room // tile_bytes, least)
         if is_cached and machine.threads > 1:
             # A block is then also what one thread takes through all three kernels.
-            wanted = min(
-                wanted, max(rows * across // machine.threads, core.winograd_min_thread_tiles)
-            )
-        if rows * across < 2 * wanted:
-            return rows
-        fewest = math.ceil(wanted / across * core.winograd_block_slack)
-        sizes = range(fewest, 2 * fewest + 1)
-        return min(sizes, key=lambda n: math.ceil(rows / n) * (n + core.winograd_block_overhead))
+            tiles = math.ceil(height / self.side) * math.ceil(width / self.side)
+            return min(wanted, max(tiles // machine.threads, core.winograd_min_thread_tiles))
+        return wanted
 
 
 def _direct_dot(problem: GemmProblem, isa: Isa) -> Dot:
