@@ -56,7 +56,9 @@ class Recorder:
     def _intercept_llvm(self) -> None:
         """Note each module's text and target machine, and give LLVM an empty module instead."""
         parse, create = llvm.parse_assembly, llvm.Target.create_target_machine
-        emit = llvm.TargetMachine.emit_object
+        # Every way to generate code ends in this function of llvmlite's C library.
+        wrapper = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        emit = wrapper._cfn
 
         def parse_assembly(text: str, *arguments: Any) -> Any:
             module = parse("", *arguments)
@@ -68,11 +70,12 @@ class Recorder:
             machine.description = f"; {target.triple} {dict(sorted(settings.items()))}"
             return machine
 
-        def emit_object(machine: Any, module: Any) -> bytes:
-            self._modules.append((module.original_text, machine.description))
-            return emit(machine, module)
+        def emit_object(machine: Any, module: Any, is_object: int, error: Any) -> Any:
+            if is_object:
+                self._modules.append((module.original_text, machine.description))
+            return emit(machine, module, is_object, error)
 
-        llvm.parse_assembly, llvm.TargetMachine.emit_object = parse_assembly, emit_object
+        llvm.parse_assembly, wrapper._cfn = parse_assembly, emit_object
         llvm.Target.create_target_machine = create_target_machine
 
     def _intercept(self, backend_class: type[Backend], describe: Any) -> None:

@@ -146,4 +146,5 @@ def test_an_instruction_set_that_is_not_here_is_refused():
 @pytest.mark.parametrize("case", CASES[::60], ids=lambda case: case.name.partition(":")[0])
 def test_code_that_is_too_long_to_optimize_is_still_right(isa, case, monkeypatch):
     monkeypatch.setattr("ulna.backends.cpu.irbuilder.module._LONGEST_OPTIMIZED", 0)
+    monkeypatch.setattr("ulna.backends.cpu.irbuilder.module._LONGEST_OPTIMIZED_ONCE", 0)
     check(case, AnyCpu, isa=isa)

@@ -50,10 +50,10 @@ model = product()
 assert corner(model) == 256 and (workers._pools or len(os.sched_getaffinity(0)) < 2)
 """
 _KEEP_LLVM_BUSY = """
-texts, compile = [], module._compile
-module._compile = lambda *given: texts.append(given) or compile(*given)
+texts, compile = [], module.object_file_task
+module.object_file_task = lambda *given: texts.append(given) or compile(*given)
 product()
-for_ever(lambda: compile(*texts[0]))
+for_ever(lambda: compile(*texts[0])())
 """
 ENDINGS = {
     "workers, at work on a daemon thread, and idle after a fork": _WITH_WORKERS
@@ -68,7 +68,7 @@ in_a_child(lambda: corner(model))
     "a load after the main thread's end": """
 def late():
     threading.main_thread().join()
-    module._LEAST_BATCH = 1
+    module._BATCH = 1
     print(corner(product()))
 threading.Thread(target=late).start()
 """,

@@ -80,19 +80,19 @@ def _timed_apart(announce):
 
 def _keeping_objects():
     """LLVM takes half of a trial's time, and most changes to a model leave its IR as it was."""
-    compile = module._compile
+    compile = module.object_file_task
     _OBJECTS.mkdir(parents=True, exist_ok=True)
 
     def compile_once(text, isa, optimize=True):
         key = repr((llvmlite.__version__, isa.llvm_cpu, isa.llvm_features, optimize, text))
         path = _OBJECTS / hashlib.sha256(key.encode()).hexdigest()
         if not path.exists():
-            code = compile(text, isa, optimize)
+            code = compile(text, isa, optimize)()
             with replacing(path) as file:
                 file.write(code)
-        return path.read_bytes()
+        return path.read_bytes
 
-    return mock.patch.object(module, "_compile", compile_once)
+    return mock.patch.object(module, "object_file_task", compile_once)
 
 
 def _inputs(model, examples, random):

@@ -1,37 +1,29 @@
 """A module of functions, and its compilation to object files.
 
-LLVM compiles batches of finished functions in a background thread while Python generates more.
+LLVM compiles batches of finished functions on other threads while Python generates more.
 """
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
-from contextlib import contextmanager
-from functools import cache, wraps
-from typing import Any, NamedTuple
-
-import llvmlite.binding as llvm
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import NamedTuple
 
 from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.instructions import Address
+from ulna.backends.cpu.irbuilder.objects import assembly, object_file_task
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.parallel import Tasks
 
-# Batch sizes in characters of IR. A smaller batch would cost more to submit than it saves, and a
-# larger one would only raise LLVM's peak memory.
-_LEAST_BATCH, _LARGEST_BATCH = 60_000, 600_000
+# Characters of IR. A smaller batch would not repay LLVM's setup for each, and a larger one would
+# leave the other threads idle at the end.
+_BATCH = 40_000
 # LLVM's optimizing register allocator takes time quadratic in a function's length. Only a main
 # function that launches thousands of kernels is this long, and optimizing it gains nothing.
 _LONGEST_OPTIMIZED = 1_000_000
-
-# A process forked while LLVM is running would inherit LLVM's locks held, and deadlock.
-_in_llvm = threading.RLock()
-os.register_at_fork(
-    before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
-)
+# The same limit for code that runs once in an inference, and so takes a negligible share of it.
+_LONGEST_OPTIMIZED_ONCE = 40_000
 
 
 class _Definition(NamedTuple):
@@ -49,8 +41,7 @@ class Module:
         self.helpers: dict[object, Address] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[_Definition] = []
-        self._compiler: futures.Executor | None = None
-        self._objects: list[futures.Future[bytes]] = []
+        self._objects: Tasks[bytes] = Tasks()
         self._submitted = self._waiting = 0
 
     def add(
@@ -68,16 +59,15 @@ class Module:
             linkage = ("dso_local" if exported else "internal") if self.standalone else "hidden"
             head = f"{linkage} {function.return_type} @{name}({parameters})"
             text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
-            is_huge = len(text) > _LONGEST_OPTIMIZED and not self.standalone
+            longest = _LONGEST_OPTIMIZED_ONCE if runs_once else _LONGEST_OPTIMIZED
+            is_huge = len(text) > longest and not self.standalone
             if is_huge:
                 self._submit_batch()
             self._definitions.append(
                 _Definition(name, text, f"declare {head}", function.declarations)
             )
             self._waiting += len(text)
-            is_idle = not self._objects or self._objects[-1].done()
-            is_due = self._waiting >= (_LEAST_BATCH if is_idle else _LARGEST_BATCH)
-            if is_huge or (is_due and not self.standalone):
+            if is_huge or (self._waiting >= _BATCH and not self.standalone):
                 self._submit_batch(optimize=not is_huge)
         return Address(f"@{self._names[key]}", 0)
 
@@ -90,20 +80,11 @@ class Module:
         self._definitions.append(_Definition(name, text, "", {}))
         return Address(f"@{name}", 0)
 
-    def _submit_batch(self, optimize: bool = True) -> None:
-        batch = self._next_batch()
-        try:
-            self._compiler = self._compiler or futures.ThreadPoolExecutor(1, "ulna-compiler")
-            piece = self._compiler.submit(_compile, batch, self.isa, optimize)
-        except RuntimeError:
-            # Python refuses to use a thread pool once the main thread has exited.
-            piece = futures.Future()
-            piece.set_result(_compile(batch, self.isa, optimize))
-        self._objects.append(piece)
-
-    def _next_batch(self) -> str:
+    def _submit_batch(self, optimize: bool = True, in_background: bool = True) -> None:
         first, self._submitted, self._waiting = self._submitted, len(self._definitions), 0
-        return self.text(self._definitions[first:], self._definitions[:first])
+        if first < self._submitted:
+            batch = self.text(self._definitions[first:], self._definitions[:first])
+            self._objects.add(object_file_task(batch, self.isa, optimize), in_background)
 
     def text(self, definitions: Sequence[_Definition], elsewhere: Sequence[_Definition]) -> str:
         externals = {line: None for each in definitions for line in each.externals.values()}
@@ -123,15 +104,11 @@ class Module:
 
     def object_files(self) -> list[bytes]:
         """The compiled module, as object files to be linked. Nothing can be added after this."""
-        last = _compile(self._next_batch(), self.isa)
-        if self._compiler:
-            self._compiler.shutdown()
-        return [*(piece.result() for piece in self._objects), last]
+        self._submit_batch(in_background=False)
+        return self._objects.results()
 
     def assembly(self) -> str:
-        with _parsed(str(self)) as module:
-            text: str = _machine(self.isa).emit_assembly(module)
-        return text
+        return assembly(str(self), self.isa)
 
 
 def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Address]:
@@ -142,30 +119,3 @@ def once_per_module(make: Callable[[Module], Address]) -> Callable[[Module], Add
         return module.helpers[make]
 
     return helper
-
-
-@contextmanager
-def _parsed(text: str) -> Iterator[Any]:
-    with _in_llvm, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        # Invalid IR would abort the process during code generation. The verifier raises instead.
-        module.verify()
-        yield module
-
-
-def _compile(text: str, isa: Isa, optimize: bool = True) -> bytes:
-    with _parsed(text) as module:
-        code: bytes = _machine(isa, optimize).emit_object(module)
-    return code
-
-
-@cache
-def _machine(isa: Isa, optimize: bool = True) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(isa.architecture.triple).create_target_machine(
-        cpu=isa.llvm_cpu,
-        features=isa.llvm_features,
-        opt=2 if optimize else 0,
-        reloc="pic",
-        codemodel="small",
-    )

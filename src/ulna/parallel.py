@@ -1,0 +1,77 @@
+"""Using the other cores at load time, for work that releases the GIL: LLVM, hashing and copying."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Generic, TypeVar
+
+from ulna.system import usable_cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Further threads would wait for the GIL or for memory, and each takes a heap of its own.
+_MOST_THREADS = 6
+
+
+class Tasks(Generic[R]):
+    """Other threads start on each task as it is added, and `results` does those that are left.
+
+    Unlike a `ThreadPoolExecutor`, it works where no thread can be started, and while Python exits.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[int, Callable[[], R]]] = deque()
+        self._results: dict[int, R] = {}
+        self._errors: list[Exception] = []
+        self._threads: list[threading.Thread] = []
+        self._count = 0
+
+    @cached_property
+    def _most_threads(self) -> int:
+        return min(cores, _MOST_THREADS) if (cores := usable_cores()) > 1 else 0
+
+    def add(self, task: Callable[[], R], in_background: bool = True) -> None:
+        self._waiting.append((self._count, task))
+        self._count += 1
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if in_background and len(self._threads) < self._most_threads:
+            thread = threading.Thread(target=self._work, name="ulna-task", daemon=False)
+            with suppress(RuntimeError):
+                thread.start()
+                self._threads.append(thread)
+
+    def results(self) -> list[R]:
+        """In the order of the tasks. It raises the first exception of any."""
+        try:
+            self._work()
+        finally:
+            self._waiting.clear()
+            for thread in self._threads:
+                thread.join()
+        if self._errors:
+            raise self._errors.pop(0)
+        return [self._results[number] for number in range(self._count)]
+
+    def _work(self) -> None:
+        while not self._errors:
+            try:
+                number, task = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._results[number] = task()
+            except Exception as error:
+                self._errors.append(error)
+
+
+def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """A single item starts no thread."""
+    tasks: Tasks[R] = Tasks()
+    for number, item in enumerate(items):
+        tasks.add(partial(function, item), in_background=number > 0)
+    return tasks.results()
