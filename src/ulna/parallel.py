@@ -29,17 +29,22 @@ class Tasks(Generic[R]):
         self._results: dict[int, R] = {}
         self._errors: list[Exception] = []
         self._threads: list[threading.Thread] = []
-        self._count = 0
+        self.count = 0
 
     @cached_property
     def _most_threads(self) -> int:
         return min(cores, _MOST_THREADS) if (cores := usable_cores()) > 1 else 0
 
     def add(self, task: Callable[[], R], in_background: bool = True) -> None:
-        self._waiting.append((self._count, task))
-        self._count += 1
+        self._waiting.append((self.count, task))
+        self.count += 1
+        if in_background:
+            self.start_threads(1)
+
+    def start_threads(self, count: int) -> None:
+        """Up to `count` more. Each ends when it finds no task waiting."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if in_background and len(self._threads) < self._most_threads:
+        for _ in range(count > 0 and min(count, self._most_threads - len(self._threads))):
             thread = threading.Thread(target=self._work, name="ulna-task", daemon=False)
             with suppress(RuntimeError):
                 thread.start()
@@ -55,7 +60,7 @@ class Tasks(Generic[R]):
                 thread.join()
         if self._errors:
             raise self._errors.pop(0)
-        return [self._results[number] for number in range(self._count)]
+        return [self._results[number] for number in range(self.count)]
 
     def _work(self) -> None:
         while not self._errors:
@@ -70,8 +75,9 @@ class Tasks(Generic[R]):
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """A single item starts no thread."""
+    """The caller takes a share of the items, so a single one starts no thread."""
     tasks: Tasks[R] = Tasks()
-    for number, item in enumerate(items):
-        tasks.add(partial(function, item), in_background=number > 0)
+    for item in items:
+        tasks.add(partial(function, item), in_background=False)
+    tasks.start_threads(tasks.count - 1)
     return tasks.results()

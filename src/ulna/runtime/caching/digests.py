@@ -62,7 +62,7 @@ def keeps_true_times(file: int | str) -> bool:
 
 def remembered(stamps: object, compute: Callable[[], str | None], cache: Cache) -> str | None:
     """The digest that `compute` gave for files with these stamps, in this process or another."""
-    key = f"digest of {stamps}"
+    key = f"content of {stamps}"
     digest: str | None = cache.load(key)
     if digest is None and (digest := compute()):
         cache.store(key, digest)

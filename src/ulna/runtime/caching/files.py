@@ -1,6 +1,6 @@
 """The files of the cache: checksummed, written atomically, and evicted when least recently used.
 
-A file is a header, a pickled description, and blocks of data, each aligned to 64 bytes.
+A file is a header, a pickled description, and blocks of data, each padded to whole kilobytes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 from ulna.logs import log
-from ulna.memory.plan import ALIGNMENT
 
 DEFAULT_LIMIT = 4 << 30
 MOST_FILES = 2048
@@ -25,7 +24,8 @@ SUFFIX, _PARTIAL = ".ulna", ".ulna-partial"
 _ABANDONED_SECONDS = 3600
 # The checksum, and the length of the description.
 _HEADER = struct.Struct("<32sQ")
-_SUMMED_BYTES = 1024
+# Blocks are summed in rows of this many bytes before they are hashed, at the speed of memory.
+_ROW = 1024
 
 
 def usable_folder(folder: Path) -> bool:
@@ -49,22 +49,25 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def padded(size: int) -> int:
-    return size + -size % ALIGNMENT
+    return size + -size % _ROW
 
 
 def data_start(description: bytes | memoryview) -> int:
     return padded(_HEADER.size + len(description))
 
 
-def _checksum(name: str, description: bytes | memoryview, blocks: Sequence[memoryview]) -> bytes:
-    """Blocks are summed a kilobyte at a time before they are hashed, at the speed of memory."""
+def row_sums(data: memoryview) -> bytes:
+    """The sum of each row's words, as if `data` were padded with zeros."""
+    whole = len(data) - len(data) % _ROW
+    rest = bytes(data[whole:]).ljust(padded(len(data)) - whole, b"\0")
+    parts = (np.frombuffer(part, np.uint64).reshape(-1, _ROW // 8) for part in (data[:whole], rest))
+    return b"".join(np.einsum("rw->r", rows).tobytes() for rows in parts)
+
+
+def _checksum(name: str, description: bytes | memoryview, sums: bytes) -> bytes:
     digest = hashlib.sha256(name.encode())
     digest.update(description)
-    for block in blocks:
-        whole = len(block) - len(block) % _SUMMED_BYTES
-        words = np.frombuffer(block[:whole], np.uint64).reshape(-1, _SUMMED_BYTES // 8)
-        digest.update(words.sum(1).tobytes())
-        digest.update(block[whole:])
+    digest.update(sums)
     return digest.digest()
 
 
@@ -78,10 +81,11 @@ def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> 
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             _make_room(path.parent, limit - size)
-            file.write(_HEADER.pack(_checksum(path.name, description, blocks), len(description)))
+            checksum = _checksum(path.name, description, b"".join(map(row_sums, blocks)))
+            file.write(_HEADER.pack(checksum, len(description)))
             for part in (memoryview(description), *blocks):
                 file.write(part)
-                file.write(bytes(-file.tell() % ALIGNMENT))
+                file.write(bytes(-file.tell() % _ROW))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -112,11 +116,11 @@ def description_in(content: memoryview) -> memoryview:
     return content[_HEADER.size : _HEADER.size + length]
 
 
-def check(name: str, content: memoryview, blocks: Sequence[memoryview] = ()) -> None:
-    """Raises a `ValueError` unless `content`, with these `blocks` in it, is what was written."""
+def check(name: str, content: memoryview, sums: bytes | None = None) -> None:
+    """Raises a `ValueError` unless `content` is what was written. `sums` are its `row_sums`."""
     description = description_in(content)
-    size = data_start(description) + sum(padded(len(block)) for block in blocks)
-    if len(content) != size or content[:32] != _checksum(name, description, blocks):
+    of_blocks = (sums or row_sums(content))[data_start(description) // _ROW * 8 :]
+    if len(content) % _ROW or content[:32] != _checksum(name, description, of_blocks):
         raise ValueError("it is damaged")
 
 

@@ -8,6 +8,7 @@ that is marked for removal can still be attached, and is freed when its last use
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import time
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,14 +25,14 @@ from ulna.ir.types import Array
 # From <sys/ipc.h>, <sys/shm.h> and <sys/mman.h>.
 _IPC_PRIVATE, _IPC_RMID, _SHM_RDONLY, _SHM_REMAP, _MADV_COLLAPSE = 0, 0, 0o10000, 0o40000, 25
 _OWNER_ONLY = 0o600
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _LONGEST_WAIT_SECONDS = 5
 
 
 def _attach(number: int, size: int, flags: int) -> Array:
     """The segment, at an address that allows huge pages. Freeing the array detaches it."""
-    room = np.frombuffer(mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
-    memory = room[-room.ctypes.data % _HUGE_PAGE :][:size]
+    room = np.frombuffer(mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE), np.uint8)
+    memory = room[-room.ctypes.data % HUGE_PAGE :][:size]
     shmat = ctypes.CDLL(None).shmat
     shmat.restype = ctypes.c_ssize_t
     if shmat(number, ctypes.c_void_p(memory.ctypes.data), flags | _SHM_REMAP) == -1:
@@ -55,14 +57,22 @@ def create(size: int) -> Array:
     if (number := libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _OWNER_ONLY)) == -1:
         raise OSError("the system gives no shared memory")
     try:
-        memory = _attach(number, size, 0)
+        return _attach(number, size, 0)
     finally:
         libc.shmctl(number, _IPC_RMID, None)
-    # Huge pages fill several times faster. Linux 6.1 gives them on request, around a page in use.
-    memory[::_HUGE_PAGE] = 0
-    whole = ctypes.c_size_t(size - size % _HUGE_PAGE)
-    libc.madvise(ctypes.c_void_p(memory.ctypes.data), whole, _MADV_COLLAPSE)
-    return memory
+
+
+def make_huge(page: Array) -> None:
+    """A huge page fills several times faster. Linux 6.1 gives one on request, round a used page."""
+    page[0] = 0
+    _madvise()(page.ctypes.data, page.size, _MADV_COLLAPSE)
+
+
+@functools.cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
 
 
 @contextmanager

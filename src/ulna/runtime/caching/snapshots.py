@@ -11,10 +11,13 @@ import os
 import stat
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ulna.errors import InputError
+from ulna.parallel import parallel_map
 from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.digests import are_telling, keeps_true_times, remembered, stamp_of
 
@@ -23,7 +26,8 @@ LARGEST_COPIED = 256 << 10
 _DESCRIPTOR_SHARE = 1 / 8
 # Linux reads no more at once.
 _LONGEST_READ = 0x7FFFF000
-_CHUNK = 1 << 20
+# Content is hashed in chunks of this size, on all the cores, and then their hashes are.
+_CHUNK = 2 << 20
 
 
 class Snapshot:
@@ -101,10 +105,7 @@ class _OpenFile(Snapshot):
         return digest if self._is_untouched() else None
 
     def _hash(self) -> str:
-        digest, size = hashlib.sha256(), self._size
-        for start in range(0, size, _CHUNK):
-            digest.update(os.pread(self.descriptor, min(_CHUNK, size - start), start))
-        return digest.hexdigest()
+        return _digest_of_chunks(self._size, partial(os.pread, self.descriptor))
 
 
 _open_files: weakref.WeakSet[_OpenFile] = weakref.WeakSet()
@@ -119,4 +120,11 @@ def _is_kept_open(path: Path) -> bool:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    return _digest_of_chunks(len(content), lambda size, start: memoryview(content)[start:][:size])
+
+
+def _digest_of_chunks(size: int, read: Callable[[int, int], bytes | memoryview]) -> str:
+    def chunk_digest(start: int) -> bytes:
+        return hashlib.sha256(read(min(_CHUNK, size - start), start)).digest()
+
+    return hashlib.sha256(b"".join(parallel_map(chunk_digest, range(0, size, _CHUNK)))).hexdigest()

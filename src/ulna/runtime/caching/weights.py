@@ -22,6 +22,7 @@ import numpy as np
 
 from ulna.ir.types import Array
 from ulna.memory.manager import aligned_bytes
+from ulna.parallel import parallel_map
 from ulna.runtime.caching import files, shared_memory
 
 # A pack's name, and the digest of a block in it.
@@ -69,7 +70,7 @@ class WeightStore:
     def save(self, blocks: Sequence[memoryview]) -> list[BlockAddress]:
         """See that `blocks` are in the cache. Raises an `OSError` if they cannot be written."""
         assert self._folder is not None
-        digests = [hashlib.sha256(block).digest() for block in blocks]
+        digests = _digests(blocks)
         new, homes = dict(zip(digests, blocks, strict=True)), {}
         for name, pack in self._reusable(new) if new else ():
             held = pack.blocks()
@@ -87,7 +88,7 @@ class WeightStore:
 
     def share(self, blocks: Sequence[memoryview]) -> list[memoryview]:
         """Blocks equal to `blocks`, in this process's packs. The cache is not touched."""
-        digests = [hashlib.sha256(block).digest() for block in blocks]
+        digests = _digests(blocks)
         held = {
             d: block for pack in self._in_memory().values() for d, block in pack.blocks().items()
         }
@@ -136,31 +137,47 @@ class WeightStore:
         return pack
 
 
+def _digests(blocks: Sequence[memoryview]) -> list[bytes]:
+    is_large = sum(map(len, blocks)) >= SMALLEST_SHARED
+    hashes = (parallel_map if is_large else map)(hashlib.sha256, blocks)
+    return [each.digest() for each in hashes]
+
+
 def _read(name: str, file: FileIO) -> Pack:
     size = os.fstat(file.fileno()).st_size
     if size < SMALLEST_SHARED or sys.platform != "linux":
-        return _checked(name, _filled(aligned_bytes(size), file))
+        memory, done = aligned_bytes(size), 0
+        while count := file.readinto(memory[done:].data):
+            done += count
+        return _checked(name, memory, files.row_sums(memory.data))
     with shared_memory.taking_turns(file):
         for memory in shared_memory.existing(size):
             with suppress(ValueError, struct.error):
-                return _checked(name, memory)
+                return _checked(name, memory, _sums_by_page(memory, None))
         try:
             memory = shared_memory.create(size)
         except OSError:
             memory = aligned_bytes(size)
-        _filled(memory, file)
-    return _checked(name, memory)
+        return _checked(name, memory, _sums_by_page(memory, file))
 
 
-def _filled(memory: Array, file: FileIO) -> Array:
-    done = 0
-    while count := file.readinto(memory[done:].data):
-        done += count
-    return memory
+def _sums_by_page(memory: Array, file: FileIO | None) -> bytes:
+    """The `row_sums` of `memory`, which is first filled from any `file`, on all the cores.
+
+    Each page is cleared, filled and summed while it is in the CPU's cache.
+    """
+
+    def sums(start: int) -> bytes:
+        page = memory[start : start + shared_memory.HUGE_PAGE]
+        if file:
+            shared_memory.make_huge(page)
+            os.preadv(file.fileno(), [page.data], start)
+        return files.row_sums(page.data)
+
+    return b"".join(parallel_map(sums, range(0, memory.size, shared_memory.HUGE_PAGE)))
 
 
-def _checked(name: str, memory: Array) -> Pack:
+def _checked(name: str, memory: Array, sums: bytes) -> Pack:
+    files.check(name, memory.data, sums)
     index = files.description_in(memory.data)
-    pack = Pack(index, memory, files.data_start(index))
-    files.check(name, memory.data, [*pack.blocks().values()])
-    return pack
+    return Pack(index, memory, files.data_start(index))

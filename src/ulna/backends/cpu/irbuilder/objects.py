@@ -11,12 +11,16 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-import llvmlite.binding as llvm
-from llvmlite.binding import ffi
-
 from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.errors import UnsupportedError
 
-# A target machine serves one thread at a time. These are idle, by instruction set and whether they optimize.
+try:
+    import llvmlite.binding as llvm
+    from llvmlite.binding import ffi
+except OSError as error:
+    raise UnsupportedError(f"LLVM cannot be loaded, perhaps for lack of memory: {error}") from None
+
+# A target machine serves one thread at a time. These are idle, by `isa` and `optimize`.
 _machines: dict[tuple[Isa, bool], list[Any]] = defaultdict(list)
 # A child that was forked from the middle of LLVM's work would find its locks held for ever. So a
 # fork takes `_in_llvm`, and waits for the threads that each hold one of `_generating` instead.
