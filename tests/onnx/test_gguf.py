@@ -11,8 +11,8 @@ from ulna.ops.gguf import FORMATS
 
 @pytest.mark.parametrize("name", PACKED_FORMATS)
 def test_random_blocks(name):
-    numbers, fields, _ = FORMATS[name]
-    data = integers(0, 255, 3 * sum(fields), dtype=np.uint8)
+    numbers = FORMATS[name].length
+    data = integers(0, 255, 3 * FORMATS[name].size, dtype=np.uint8)
     operator = Operator("DequantizePacked", 29, data, format=f"gguf:{name}", shape=[3, numbers])
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(operator.model()).run(None, operator.feed)

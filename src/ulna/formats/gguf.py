@@ -173,9 +173,9 @@ def _row_bytes(name: str, format: str, columns: int) -> int:
     if format == "f32":
         return 4 * columns
     block = FORMATS[format]
-    if columns % block.numbers:
-        raise ModelError(f"the rows of {name!r} are not whole blocks of {block.numbers} numbers")
-    return columns // block.numbers * sum(block.fields)
+    if columns % block.length:
+        raise ModelError(f"the rows of {name!r} are not whole blocks of {block.length} numbers")
+    return columns // block.length * block.size
 
 
 def _add(table: dict[str, Any], name: str, item: Any) -> None:

@@ -34,9 +34,13 @@ class DecodeBlocks(Op):
 
 
 class BlockProduct(Op):
-    """`FullyConnected` on block-quantized weights: those of `DecodeBlocks` on axis 1."""
+    """`FullyConnected` on block-quantized weights: those of `DecodeBlocks` on axis 1.
+
+    With `int8_inputs`, a backend may round `x` to int8 in blocks.
+    """
 
     block: int
+    int8_inputs: bool = False
 
     def decompose(self, x: Value, codes: Value, scales: Value, zeros: Value, *bias: Value) -> Value:
         return FullyConnected()(x, DecodeBlocks(1, self.block)(codes, scales, zeros), *bias)

@@ -1,133 +1,114 @@
-"""GGUF's block quantization formats. Each is a function from a block's fields to its numbers."""
+"""GGUF's block quantization formats, and the operators on tensors that are stored in them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import numpy as np
 
-from ulna.ir.conditions import require, require_equal
-from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, as_dtype
+from ulna.ir.conditions import require
+from ulna.ir.nodes import Op, Value
+from ulna.ir.types import UINT8, Array
+from ulna.ops.block_formats import BlockFormat, Numbers, fields, planes, scalar
 from ulna.ops.contraction import FullyConnected
-from ulna.ops.elementwise import Bitcast, cast
 from ulna.ops.indexing import take
-from ulna.ops.movement import concat, iota, reshape
-from ulna.ops.rearrange import split
-from ulna.ops.small_types import decode
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-def _half(pair: Value) -> Value:
-    bits = cast(pair[:, :1] | pair[:, 1:] << 8, UINT16)
-    return cast(Bitcast(FLOAT16)(bits), FLOAT32)
+def _joined(low: Array, high: Array, zero: int = 0) -> Numbers:
+    """Numbers whose low and high bits are stored apart."""
+    return Numbers(np.hstack([low, high]), zero=zero)
 
 
-def _signed(field: Value) -> Value:
-    return cast(cast(field, INT8), INT32)
+def _q4_0(scale: Array, codes: Array) -> BlockFormat:
+    return BlockFormat(Numbers(planes(codes, 4, 16), zero=8), (scalar(scale),))
 
 
-def _planes(field: Value, bits: int, run: int) -> Value:
-    """Unpack `bits`-wide codes from bytes, in GGUF's order.
-
-    Each group of `run` bytes yields the lowest code of every byte, then the next lowest, and so on.
-    """
-    blocks, size = field.shape
-    runs = reshape(field, (blocks, size // run, 1, run))
-    codes = runs >> iota(8 // bits, INT32, 1) * bits & 2**bits - 1
-    return reshape(codes, (blocks, size * 8 // bits))
+def _q4_1(scale: Array, least: Array, codes: Array) -> BlockFormat:
+    return BlockFormat(Numbers(planes(codes, 4, 16)), (scalar(scale),), (scalar(least),))
 
 
-def _scaled(codes: Value, scale: Value, offset: Value | None = None) -> Value:
-    """`codes * scale + offset`, where each scale and offset applies to an equal run of codes."""
-    blocks, runs = scale.shape
-    result = (
-        reshape(cast(codes, FLOAT32), (blocks, runs, codes.shape[1] // runs)) * scale[..., None]
+def _q5_0(scale: Array, high: Array, low: Array) -> BlockFormat:
+    return BlockFormat(_joined(planes(low, 4, 16), planes(high, 1, 1), 16), (scalar(scale),))
+
+
+def _q5_1(scale: Array, least: Array, high: Array, low: Array) -> BlockFormat:
+    codes = _joined(planes(low, 4, 16), planes(high, 1, 1))
+    return BlockFormat(codes, (scalar(scale),), (scalar(least),))
+
+
+def _q8(scale: Array, *rest: Array) -> BlockFormat:
+    """Q8_0, and Q8_1, which also stores the sum of its weights."""
+    return BlockFormat(Numbers(rest[-1], "int8"), (scalar(scale),))
+
+
+def _q2_k(factors: Array, codes: Array, scale: Array, least: Array) -> BlockFormat:
+    scales, offsets = Numbers(factors[:, :4]), Numbers(factors[:, 4:])
+    return BlockFormat(
+        Numbers(planes(codes, 2, 32)), (scalar(scale), scales), (scalar(least), offsets), -1
     )
-    return reshape(result if offset is None else result + offset[..., None], codes.shape)
 
 
-def _times(pair: Value, factors: Value) -> Value:
-    return _half(pair) * cast(factors, FLOAT32)
+def _q3_k(
+    high: Array, low: Array, factors_low: Array, factors_high: Array, scale: Array
+) -> BlockFormat:
+    scales = _joined(planes(factors_low, 4, 8), planes(factors_high, 2, 4), 32)
+    codes = _joined(planes(low, 2, 32), planes(high, 1, 32), 4)
+    return BlockFormat(codes, (scalar(scale), scales))
 
 
-def _five_bits(high: Value, low: Value) -> Value:
-    return _planes(low, 4, 16) | _planes(high, 1, 1) << 4
-
-
-def _q2_k(factors: Value, codes: Value, scale: Value, least: Value) -> Value:
-    return _scaled(_planes(codes, 2, 32), _times(scale, factors & 15), -_times(least, factors >> 4))
-
-
-def _q3_k(high: Value, low: Value, factors_low: Value, factors_high: Value, scale: Value) -> Value:
-    factors = (_planes(factors_low, 4, 8) | _planes(factors_high, 2, 4) << 4) - 32
-    return _scaled((_planes(low, 2, 32) | _planes(high, 1, 32) << 2) - 4, _times(scale, factors))
-
-
-def _q4_k(scale: Value, least: Value, factors: Value, *fields: Value) -> Value:
+def _q4_k(scale: Array, least: Array, factors: Array, *codes: Array) -> BlockFormat:
     """Q4_K and Q5_K. `factors` packs eight 6-bit scales and eight 6-bit offsets in 12 bytes."""
-    first, second, shared = split(factors, 3, 1)
-    scales = concat([first & 63, shared & 15 | first >> 6 << 4], 1)
-    offsets = concat([second & 63, shared >> 4 | second >> 6 << 4], 1)
-    codes = _planes(fields[-1], 4, 32)
-    if len(fields) == 2:
-        codes |= _planes(fields[0], 1, 32) << 4
-    return _scaled(codes, _times(scale, scales), -_times(least, offsets))
+    first, second, shared = np.split(factors, 3)
+    scales = Numbers(np.block([[first[:, :6]], [shared[:, :4], first[:, 6:]]]))
+    offsets = Numbers(np.block([[second[:, :6]], [shared[:, 4:], second[:, 6:]]]))
+    low = planes(codes[-1], 4, 32)
+    whole = _joined(low, planes(codes[0], 1, 32)) if len(codes) == 2 else Numbers(low)
+    return BlockFormat(whole, (scalar(scale), scales), (scalar(least), offsets), -1)
 
 
-def _q6_k(low: Value, high: Value, factors: Value, scale: Value) -> Value:
-    codes = _planes(low, 4, 64) | _planes(high, 2, 32) << 4
-    return _scaled(codes - 32, _times(scale, _signed(factors)))
+def _q6_k(low: Array, high: Array, factors: Array, scale: Array) -> BlockFormat:
+    codes = _joined(planes(low, 4, 64), planes(high, 2, 32), 32)
+    return BlockFormat(codes, (scalar(scale), Numbers(factors, "int8")))
 
 
-def _iq4_nl(scale: Value, codes: Value) -> Value:
-    return _scaled(take(constant(_NONLINEAR, FLOAT32), _planes(codes, 4, 16), 0), _half(scale))
+def _iq4_nl(scale: Array, codes: Array) -> BlockFormat:
+    return BlockFormat(Numbers(planes(codes, 4, 16), levels=_NONLINEAR), (scalar(scale),))
 
 
-def _iq4_xs(scale: Value, factors_high: Value, factors_low: Value, codes: Value) -> Value:
-    factors = (_planes(factors_low, 4, 1) | _planes(factors_high, 2, 1) << 4) - 32
-    numbers = take(constant(_NONLINEAR, FLOAT32), _planes(codes, 4, 16), 0)
-    return _scaled(numbers, _times(scale, factors))
+def _iq4_xs(scale: Array, factors_high: Array, factors_low: Array, codes: Array) -> BlockFormat:
+    scales = _joined(planes(factors_low, 4, 1), planes(factors_high, 2, 1), 32)
+    return BlockFormat(Numbers(planes(codes, 4, 16), levels=_NONLINEAR), (scalar(scale), scales))
 
 
-def _bfloat16(pair: Value) -> Value:
-    return Bitcast(FLOAT32)(pair[:, :1] << 16 | pair[:, 1:] << 24)
-
-
-def _mxfp4(exponent: Value, codes: Value) -> Value:
-    power, numbers = (
-        decode(Bitcast(as_dtype(name))(cast(field, UINT8)))
-        for name, field in (("float8_e8m0fnu", exponent), ("float4_e2m1fn", _planes(codes, 4, 16)))
-    )
-    return _scaled(numbers, power)
-
-
-class Format(NamedTuple):
-    """The numbers in a block, the size in bytes of each field, and the decoding function."""
-
-    numbers: int
-    fields: tuple[int, ...]
-    meaning: Callable[..., Value]
+def _mxfp4(exponent: Array, codes: Array) -> BlockFormat:
+    numbers = Numbers(planes(codes, 4, 16), "float4_e2m1fn")
+    return BlockFormat(numbers, (scalar(exponent, "float8_e8m0fnu"),))
 
 
 FORMATS = {
-    "q4_0": Format(32, (2, 16), lambda d, q: _scaled(_planes(q, 4, 16) - 8, _half(d))),
-    "q4_1": Format(32, (2, 2, 16), lambda d, m, q: _scaled(_planes(q, 4, 16), _half(d), _half(m))),
-    "q5_0": Format(32, (2, 4, 16), lambda d, *q: _scaled(_five_bits(*q) - 16, _half(d))),
-    "q5_1": Format(32, (2, 2, 4, 16), lambda d, m, *q: _scaled(_five_bits(*q), _half(d), _half(m))),
-    "q8_0": Format(32, (2, 32), lambda d, q: _scaled(_signed(q), _half(d))),
-    "q8_1": Format(32, (2, 2, 32), lambda d, total, q: _scaled(_signed(q), _half(d))),
-    "q2_k": Format(256, (16, 64, 2, 2), _q2_k),
-    "q3_k": Format(256, (32, 64, 8, 4, 2), _q3_k),
-    "q4_k": Format(256, (2, 2, 12, 128), _q4_k),
-    "q5_k": Format(256, (2, 2, 12, 32, 128), _q4_k),
-    "q6_k": Format(256, (128, 64, 16, 2), _q6_k),
-    "iq4_nl": Format(32, (2, 16), _iq4_nl),
-    "iq4_xs": Format(256, (2, 2, 4, 128), _iq4_xs),
-    "mxfp4": Format(32, (1, 16), _mxfp4),
-    "f16": Format(1, (2,), _half),
-    "bf16": Format(1, (2,), _bfloat16),
+    "q4_0": _q4_0(*fields(2, 16)),
+    "q4_1": _q4_1(*fields(2, 2, 16)),
+    "q5_0": _q5_0(*fields(2, 4, 16)),
+    "q5_1": _q5_1(*fields(2, 2, 4, 16)),
+    "q8_0": _q8(*fields(2, 32)),
+    "q8_1": _q8(*fields(2, 2, 32)),
+    "q2_k": _q2_k(*fields(16, 64, 2, 2)),
+    "q3_k": _q3_k(*fields(32, 64, 8, 4, 2)),
+    "q4_k": _q4_k(*fields(2, 2, 12, 128)),
+    "q5_k": _q4_k(*fields(2, 2, 12, 32, 128)),
+    "q6_k": _q6_k(*fields(128, 64, 16, 2)),
+    "iq4_nl": _iq4_nl(*fields(2, 16)),
+    "iq4_xs": _iq4_xs(*fields(2, 2, 4, 128)),
+    "mxfp4": _mxfp4(*fields(1, 16)),
+    "f16": BlockFormat(scalar(fields(2)[0])),
+    "bf16": BlockFormat(scalar(fields(2)[0], "bfloat16")),
 }
+
+
+def _dequantize(format: str, rows: Value) -> Value:
+    require(format in FORMATS, f"the format must be in {list(FORMATS)}")
+    require(rows.dtype == UINT8, "it needs uint8")
+    return FORMATS[format].dequantize(rows)
 
 
 class DequantizeBlocks(Op):
@@ -136,22 +117,8 @@ class DequantizeBlocks(Op):
     format: str
 
     def decompose(self, data: Value) -> Value:
-        require(self.format in FORMATS, f"the format must be in {list(FORMATS)}")
         require((data.rank, data.dtype) == (1, UINT8), "it needs a vector of uint8")
-        numbers, fields, meaning = FORMATS[self.format]
-        require_equal(data.shape[0] % sum(fields), 0, f"a block has {sum(fields)} bytes")
-        count = data.shape[0] // sum(fields)
-        blocks = reshape(cast(data, INT32), (count, sum(fields)))
-        return reshape(meaning(*split(blocks, fields, 1)), [count * numbers])
-
-
-def _dequantize_rows(format: str, rows: Value) -> Value:
-    """The float32 numbers of `rows`, whose last axis is the bytes of a whole number of blocks."""
-    require(format in FORMATS, f"the format must be in {list(FORMATS)}")
-    numbers, fields, _ = FORMATS[format]
-    require_equal(rows.shape[-1] % sum(fields), 0, f"a block has {sum(fields)} bytes")
-    flat = DequantizeBlocks(format)(reshape(rows, [rows.type.size]))
-    return reshape(flat, (*rows.shape[:-1], rows.shape[-1] // sum(fields) * numbers))
+        return _dequantize(self.format, data)
 
 
 class GgufProduct(Op):
@@ -164,7 +131,7 @@ class GgufProduct(Op):
 
     def decompose(self, x: Value, weights: Value, *bias: Value) -> Value:
         require(weights.rank == 2, "the weights need two axes")
-        return FullyConnected()(x, _dequantize_rows(self.format, weights), *bias)
+        return FullyConnected()(x, _dequantize(self.format, weights), *bias)
 
 
 class GgufLookup(Op):
@@ -174,4 +141,4 @@ class GgufLookup(Op):
 
     def decompose(self, table: Value, indices: Value) -> Value:
         require(table.rank == 2, "the table needs two axes")
-        return _dequantize_rows(self.format, take(table, indices, 0))
+        return _dequantize(self.format, take(table, indices, 0))

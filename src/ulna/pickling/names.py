@@ -46,7 +46,7 @@ STORED = {
     "thresholded_relu": "ulna.ops.activations.ThresholdedRelu alpha",
     "attention": "ulna.ops.attention.Attention scale softcap zero_masked_rows zero_nan_weights",
     "rotary_embedding": "ulna.ops.attention.RotaryEmbedding interleaved",
-    "block_product": "ulna.ops.blocks.BlockProduct block",
+    "block_product": "ulna.ops.blocks.BlockProduct block int8_inputs",
     "decode_blocks": "ulna.ops.blocks.DecodeBlocks axis block",
     "conv": "ulna.ops.contraction.Conv strides pads dilations groups input_zero weight_zero direct",
     "fully_connected": "ulna.ops.contraction.FullyConnected input_zero weight_zero",

@@ -113,6 +113,15 @@ class Core:
     # Permuted maddubs: the part of a last panel's unused columns that still costs time.
     unused_columns_fraction: float = 0.4
 
+    # Block-quantized weights times int8 inputs.
+    # One vector of columns times four inputs of one row, with its share of the scaling.
+    block_step_cycles: float = 0.7
+    block_quantizing_cycles: int = 1
+    # The fewest rows that repay unpacking a panel again, even if they overflow the L2 cache.
+    block_min_rows: int = 64
+    # How far ahead of its use a weight is prefetched, in bytes.
+    block_prefetch_distance: int = 2048
+
     # Depthwise convolution.
     depthwise_operations_per_cycle: float = 1.5
     # Starting a tile, in the time of one of its vectors.

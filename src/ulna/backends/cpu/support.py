@@ -1,8 +1,9 @@
-"""The nodes that the cpu backend accepts: most primitives, `Gelu` and `BlockProduct`."""
+"""The nodes that the cpu backend accepts: most primitives, `Gelu` and block-quantized layers."""
 
 from __future__ import annotations
 
 from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
+from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table, rounds_inputs
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half
@@ -14,6 +15,8 @@ from ulna.ops.contraction import Conv, MatMul
 def declines(node: Node) -> str | None:
     op = node.op
     if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
+        return None
+    if rounds_inputs(node) or reads_packed_table(node):
         return None
     if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None

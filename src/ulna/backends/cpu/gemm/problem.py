@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ulna.backends.cpu.cores import Core
+from ulna.backends.cpu.gemm.blocks.operators import stored_blocks
 from ulna.backends.cpu.irbuilder.target import Dot
 from ulna.ir.dims import Dim, Expr, Shape, product, static
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import FLOAT32, Array, DType
+from ulna.ops.block_formats import BlockFormat
 from ulna.ops.blocks import BlockProduct
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.movement import Pads, Transpose, full, move_axis, pad
@@ -110,9 +112,25 @@ class BlockGemmProblem(GemmProblem):
     block: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Int8BlockProblem(GemmProblem):
+    """Each row of the weights is the bytes of blocks in `format`. `x` may be rounded to int8."""
+
+    format: BlockFormat
+
+    @property
+    def depth(self) -> Dim:
+        return self.weights.shape[-1] // self.format.size * self.format.length
+
+
 def problem_of(node: Node) -> GemmProblem | None:
     """None if `node` is no convolution or matrix product."""
     op = node.op
+    if stored := stored_blocks(node):
+        format, weights, bias_or_none = stored
+        return Int8BlockProblem(
+            node.inputs[0], weights, bias_or_none, node.output.shape, FLOAT32, format=format
+        )
     if isinstance(op, BlockProduct):
         x, codes, scales, zeros, *bias = node.inputs
         blocks: dict[str, Any] = {"scales": scales, "zeros": zeros, "block": op.block}

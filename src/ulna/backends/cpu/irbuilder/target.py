@@ -10,7 +10,7 @@ import numpy as np
 
 from ulna.backends.codegen.number import ROUNDER
 from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, concat
-from ulna.ir.types import INT16, INT32, INT64, DType, limits
+from ulna.ir.types import INT16, INT32, INT64, UINT16, DType, limits
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,22 @@ class Isa:
         return None
 
     def shuffle_bytes(self, sixteen: Vector, order: Vector) -> Vector:
-        """Select bytes of `sixteen` by `order`, a full register. Needed for `permuted_dots`."""
-        raise NotImplementedError
+        """Select bytes of `sixteen` by `order`, a full register of numbers below 16."""
+        options = [byte.splat(order.lanes) for byte in sixteen.split(1)]
+        for bit in (1, 2, 4, 8):
+            is_odd = (order & bit).differs(0)
+            options = [b.where(is_odd, a) for a, b in zip(options[::2], options[1::2], strict=True)]
+        return options[0]
+
+    def multiply_byte_pairs(self, unsigned: Vector, signed: Vector) -> Vector:
+        """The int16 sums of each two adjacent products (maddubs). They must fit in 16 bits."""
+        u, s = unsigned.bits_as(UINT16), signed.bits_as(INT16)
+        return (u & 255).bits_as(INT16) * (s << 8 >> 8) + (u >> 8).bits_as(INT16) * (s >> 8)
+
+    def multiply_pairs(self, a: Vector, b: Vector) -> Vector:
+        """The int32 sums of each two adjacent products of int16 (pmaddwd)."""
+        a, b = a.bits_as(INT32), b.bits_as(INT32)
+        return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
     def pinned(self, x: Vector) -> Vector:
         """`x`, through empty inline assembly, so that LLVM keeps pinned values in program order.

@@ -110,6 +110,13 @@ class Neon(Armv8):
 
         return concat([look_up(part) for part in index.split(16)]).first(index.lanes)
 
+    def shuffle_bytes(self, sixteen: Vector, order: Vector) -> Vector:
+        return order.k.intrinsic("llvm.aarch64.neon.tbl1.v16i8", UINT8, 16, sixteen, order)
+
+    def multiply_pairs(self, a: Vector, b: Vector) -> Vector:
+        halves = (a.to(INT32) * b.to(INT32)).split(4)
+        return a.k.intrinsic("llvm.aarch64.neon.addp.v4i32", INT32, 4, *halves)
+
 
 class NeonDot(Neon):
     name = "neon-dot"

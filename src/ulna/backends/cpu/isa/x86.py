@@ -33,10 +33,20 @@ def _size(x: Vector) -> int:
     return x.lanes * x.dtype.itemsize
 
 
-def _multiply_pairs(total: Vector, inputs: Vector, weights: Vector) -> Vector:
-    family, width = _FAMILIES[_size(total)]
+def _pmaddwd(a: Vector, b: Vector) -> Vector:
+    family, width = _FAMILIES[_size(a)]
     name = f"llvm.x86.{family}." + (f"pmaddw.d{width}" if width else "pmadd.wd")
-    return total + total.k.intrinsic(name, INT32, total.lanes, inputs, weights)
+    return a.k.intrinsic(name, INT32, a.lanes // 2, a, b)
+
+
+def _maddubs(unsigned: Vector, signed: Vector) -> Vector:
+    family, width = _FAMILIES[_size(signed)]
+    name = f"llvm.x86.{family}." + (f"pmaddubs.w{width}" if width else "pmadd.ub.sw")
+    return signed.k.intrinsic(name, INT16, signed.lanes // 2, unsigned, signed)
+
+
+def _multiply_pairs(total: Vector, inputs: Vector, weights: Vector) -> Vector:
+    return total + _pmaddwd(inputs, weights)
 
 
 def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
@@ -50,12 +60,8 @@ def _vnni(instruction: str) -> Callable[[Vector, Vector, Vector], Vector]:
 
 
 def _multiply_bytes(total: Vector, inputs: Vector, weights: Vector) -> Vector:
-    family, width = _FAMILIES[_size(total)]
-    name = f"llvm.x86.{family}." + (f"pmaddubs.w{width}" if width else "pmadd.ub.sw")
     factors = zip(inputs.split(_size(total)), weights.split(_size(total)), strict=True)
-    pairs = reduce(
-        Vector.__add__, (x.k.intrinsic(name, INT16, x.lanes // 2, x, w) for x, w in factors)
-    )
+    pairs = reduce(Vector.__add__, (_maddubs(x, w) for x, w in factors))
     return _multiply_pairs(total, pairs, pairs.like(1))
 
 
@@ -156,6 +162,12 @@ class X86(Isa):
         repeated = sixteen.shuffle(list(range(16)) * (order.lanes // 16))
         return order.k.intrinsic(f"llvm.x86.{name}", UINT8, order.lanes, repeated, order)
 
+    def multiply_byte_pairs(self, unsigned: Vector, signed: Vector) -> Vector:
+        return _maddubs(unsigned, signed)
+
+    def multiply_pairs(self, a: Vector, b: Vector) -> Vector:
+        return _pmaddwd(a, b)
+
     def free_registers(self, k: Emitter) -> None:
         clobbered = ",".join(f"~{{xmm{n}}}" for n in range(self.registers))
         k.effect(f'call void asm sideeffect "", "{clobbered}"()')
@@ -170,6 +182,9 @@ class Sse2(X86):
     name = "generic"
     llvm_cpu = "x86-64"
     converts_float16 = has_fma = False
+    # Their instructions came with SSSE3.
+    shuffle_bytes = Isa.shuffle_bytes
+    multiply_byte_pairs = Isa.multiply_byte_pairs
 
     def float_dot(self, dtype: DType) -> Dot:
         fused = super().float_dot(dtype)

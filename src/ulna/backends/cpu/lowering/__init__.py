@@ -8,6 +8,7 @@ from ulna.backends.cpu.gemm.algorithms import all_algorithms
 from ulna.backends.cpu.gemm.problem import problem_of
 from ulna.backends.cpu.gemm.schedule import rank_algorithms
 from ulna.backends.cpu.lowering.column_reductions import lower_column_reduction
+from ulna.backends.cpu.lowering.lookups import lower_lookup
 from ulna.backends.cpu.lowering.rescales import lower_rescale
 from ulna.backends.cpu.lowering.storage_types import choose_storage_types
 from ulna.backends.cpu.machine import Machine
@@ -26,6 +27,7 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
             return with_operands(node, node.inputs, op).outputs
         result = (
             _lower_gemm(node, machine)
+            or lower_lookup(node, machine)
             or lower_column_reduction(node)
             or lower_rescale(node)
             or _scatter_in_float64(node)

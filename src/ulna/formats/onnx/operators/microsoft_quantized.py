@@ -35,7 +35,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT32, INT64, UINT8, Quantization
-from ulna.ops.blocks import DecodeBlocks, repeat_blocks
+from ulna.ops.blocks import BlockProduct, DecodeBlocks, repeat_blocks
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
@@ -192,7 +192,8 @@ def _block_zeros(zeros: Value | None, scales: Value, bits: int) -> Value:
 
 @operator("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(node: OnnxNode) -> Value:
-    node.ignore("accuracy_level")  # It permits lower precision, but does not require it.
+    # The lower levels permit 16-bit floats, but do not require them.
+    int8_inputs = node.integer("accuracy_level", 0) == 4
     node.only_default(weight_prepacked=0)  # The other layouts are for CUDA kernels.
     x, depth, columns = node.input(0), node.integer("K"), node.integer("N")
     bits, block = node.integer("bits", 4), node.integer("block_size")
@@ -205,6 +206,10 @@ def _matmul_n_bits(node: OnnxNode) -> Value:
             1,
             [take(p, narrow(groups, 0, 0, depth), 1) if p.rank else p for p in parameters],
         )
+    if int8_inputs:
+        bias = [cast(given, FLOAT32)] if (given := node.optional(5)) else []
+        product = BlockProduct(block, int8_inputs=True)
+        return cast(product(cast(x, FLOAT32), codes, *parameters, *bias), x.dtype)
     weights = cast(DecodeBlocks(1, block)(codes, *parameters), x.dtype)
     return FullyConnected()(*filter(None, (x, weights, node.optional(5))))
 

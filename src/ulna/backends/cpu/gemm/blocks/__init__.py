@@ -1,0 +1,8 @@
+"""The parts of `algorithms/block_int8`, which multiplies block-quantized weights by int8 inputs.
+
+operators    which nodes it takes, and their weights as rows of blocks
+packing      the weights' layout in panels
+decoding     reading codes and scales from a panel, for any block format
+inputs       quantizing the inputs
+microkernel  the products of a register tile
+"""
