@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.indices import unflatten
@@ -70,11 +70,12 @@ class BlockInt8(GemmAlgorithm):
 
         def quantize() -> Value:
             row_bytes = depth // self.inputs.run * self.inputs.size + FLOAT32.itemsize
-            own = fields | {"shape": (rows, row_bytes), "multiply_adds": 0}
+            own: dict[str, Any] = fields | {"shape": (rows, row_bytes), "multiply_adds": 0}
             return QuantizeInputs(**own, format=self.inputs)(padded_to(problem.x, -1, depth))
 
         x = made_once(problem.x, (self.inputs, self.dot, depth), quantize)
-        op = BlockGemm(**fields | {"shape": shape}, algorithm=self)
+        fields["shape"] = shape
+        op = BlockGemm(**fields, algorithm=self)
         result = op(x, self.layout.pack(problem.weights))
         return reshape(result + problem.bias if problem.bias else result, problem.shape)
 

@@ -89,7 +89,7 @@ class PanelBlock:
                 return stored
             shift = int(field.shift[0]) - field.first
             moved = stored >> shift if shift > 0 else stored << -shift if shift else stored
-            return moved & 2**field.width - 1 << field.first
+            return moved & (1 << field.width) - 1 << field.first
 
         return reduce(Vector.__or__, map(part, number.bit_fields()))
 
