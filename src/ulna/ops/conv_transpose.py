@@ -14,6 +14,7 @@ from ulna.ops.movement import (
     broadcast_to,
     concat,
     expand_dims,
+    move_axis,
     narrow,
     padded_to,
     replaced,
@@ -114,3 +115,11 @@ class ConvTranspose(ConvBase):
             w = reshape(spaced, (*w.shape[:axis], size, *w.shape[axis + 1 :]))
             w = narrow(w, axis, 0, size - dilation + 1)
         return padded_to(w, axis, length, self.weight_zero)
+
+
+def from_inputs_first(w: Value, groups: int) -> Value:
+    """The weights, from ONNX's and PyTorch's `[inputs, outputs / groups, *kernel]`."""
+    if groups <= 1:
+        return move_axis(w, 0, -1)
+    grouped = move_axis(reshape(w, (groups, w.shape[0] // groups, *w.shape[1:])), 1, -1)
+    return reshape(grouped, (product(grouped.shape[:2]), *grouped.shape[2:]))

@@ -249,6 +249,14 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, order)
 
 
+def channels_last(x: Value) -> Value:
+    return move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return move_axis(x, -1, 1)
+
+
 def broadcast_to(x: Value, shape: Iterable[Dim]) -> Value:
     target = as_dims(shape)
     return x if target == x.shape else Broadcast(target)(x)

@@ -9,7 +9,7 @@ from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Shape, product
 from ulna.ir.nodes import Op, Value
 from ulna.ops.elementwise import binary, cast, maximum, unary, where, widen
-from ulna.ops.movement import Windows, broadcast_to, check_axis, move_axis, pad, reshape
+from ulna.ops.movement import Windows, broadcast_to, check_axis, move_axis, pad, replaced, reshape
 from ulna.ops.reduction import Mean, Reduce, reduce
 
 
@@ -156,3 +156,28 @@ class LocalResponseNormalize(Op):
             return binary("pow", base, -self.beta)
         root = unary("sqrt", base)
         return 1 / (root if self.beta == 0.5 else root * unary("sqrt", root))
+
+
+def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the variance."""
+    mean = reduce("mean", x, axes)
+    centred = x - mean
+    return mean, reduce("mean", centred * centred, axes)
+
+
+def inverse_deviation(variance: Value, epsilon: float) -> Value:
+    return 1 / unary("sqrt", variance + epsilon)
+
+
+def scaled(normal: Value, scale: Value, bias: Value | None) -> Value:
+    """`normal * scale + bias`, in the dtype and shape of `normal`."""
+    result = normal * cast(scale, normal.dtype)
+    return broadcast_to(result if bias is None else result + cast(bias, normal.dtype), normal.shape)
+
+
+def normalized_groups(x: Value, groups: int, epsilon: float) -> Value:
+    """Group normalization of a channels-first `x`, with no scale or offset."""
+    require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
+    require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
+    grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
+    return reshape(LayerNorm(tuple(range(2, grouped.rank)), epsilon)(grouped), x.shape)

@@ -7,8 +7,8 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, ceil_div, is_static, product
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32, Quantization, TensorType
-from ulna.ops.elementwise import as_value, cast, unary, widen
-from ulna.ops.movement import Pads, Windows, iota, pad, reshape, window_count
+from ulna.ops.elementwise import as_value, cast, equal, unary, where, widen
+from ulna.ops.movement import Pads, Windows, expand_dims, iota, pad, reshape, window_count
 from ulna.ops.reduction import identity_of, reduce
 
 
@@ -95,3 +95,12 @@ class Pool(Op):
         if self.function in ("average", "l2"):
             result /= cast(self.counts(x.shape), result.dtype)
         return cast(unary("sqrt", result) if self.function == "l2" else result, x.dtype)
+
+
+def argmax_pixels(pool: Pool, x: Value, maxima: Value) -> Value:
+    """For each window, the row-major pixel index of its first maximum."""
+    pixels, beyond = product(x.shape[1:-1]), identity_of("min", INT32)
+    numbers = pool.windows(reshape(iota(pixels, INT32), (1, *x.shape[1:-1], 1)), beyond)
+    windows, taps = pool.windows(x, identity_of("max", x.dtype)), range(2, numbers.rank - 1, 2)
+    found = equal(windows, expand_dims(maxima, *taps)) | ~equal(windows, windows)
+    return reduce("min", where(found, numbers, beyond), taps, keep=False)

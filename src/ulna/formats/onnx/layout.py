@@ -12,15 +12,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape, is_static
 from ulna.ir.nodes import Value
 from ulna.ops.contraction import same_pads
-from ulna.ops.movement import Pads, move_axis
-
-
-def channels_last(x: Value) -> Value:
-    return move_axis(x, 1, -1)
-
-
-def channels_first(x: Value) -> Value:
-    return move_axis(x, -1, 1)
+from ulna.ops.movement import Pads
 
 
 def pad_pairs(pads: Sequence[Dim], rank: int) -> Pads:

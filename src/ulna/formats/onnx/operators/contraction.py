@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from ulna.formats.onnx.layout import (
     auto_pad,
-    channels_first,
-    channels_last,
     kernel_shape,
     pad_pairs,
     strides_and_dilations,
@@ -15,15 +13,17 @@ from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require, require_equal
-from ulna.ir.dims import Dim, Shape, product
+from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT64, Quantization, is_integer
 from ulna.ops.contraction import Conv, FullyConnected, matmul
-from ulna.ops.conv_transpose import ConvTranspose
+from ulna.ops.conv_transpose import ConvTranspose, from_inputs_first
 from ulna.ops.elementwise import cast, widen
 from ulna.ops.movement import (
     Pads,
     broadcast_to,
+    channels_first,
+    channels_last,
     move_axis,
     reshape,
     transpose,
@@ -65,11 +65,7 @@ def _conv_transpose(node: OnnxNode) -> Value:
         )
     ]
     op = ConvTranspose(strides, _crops(node, x.shape[2:], reach, strides), dilations, groups)
-    if groups > 1:
-        grouped = move_axis(reshape(w, (groups, w.shape[0] // groups, *w.shape[1:])), 1, -1)
-        w = reshape(grouped, (product(grouped.shape[:2]), *grouped.shape[2:]))
-    else:
-        w = move_axis(w, 0, -1)
+    w = from_inputs_first(w, groups)
     return channels_first(op(*filter(None, (channels_last(x), w, node.optional(2)))))
 
 

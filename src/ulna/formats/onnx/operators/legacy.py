@@ -7,14 +7,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.activations import activation
 from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, constant
 from ulna.ops.activations import Affine, ScaledTanh, Softplus
-from ulna.ops.movement import Windows, check_axis, expand_dims, move_axis, narrow, reshape
+from ulna.ops.movement import (
+    Windows,
+    channels_first,
+    channels_last,
+    check_axis,
+    expand_dims,
+    move_axis,
+    narrow,
+    reshape,
+)
 from ulna.ops.selection import unique
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.attention import append_to_past
 from ulna.formats.onnx.registry import MICROSOFT, operator
@@ -19,6 +18,8 @@ from ulna.ops.elementwise import cast, unary, widen
 from ulna.ops.linear_attention import LinearAttention
 from ulna.ops.movement import (
     broadcast_to,
+    channels_first,
+    channels_last,
     expand_dims,
     full,
     narrow,

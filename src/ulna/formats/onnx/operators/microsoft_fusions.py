@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.activations import activation, celu
-from ulna.formats.onnx.operators.normalization import (
-    group_normalized,
-    inverse_deviation,
-    moments,
-    scaled,
-)
+from ulna.formats.onnx.operators.normalization import group_normalized
 from ulna.formats.onnx.registry import MICROSOFT, operator, translate_as
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
@@ -31,8 +25,8 @@ from ulna.ops.activations import (
 )
 from ulna.ops.elementwise import Clamp, cast, equal, unary, widen
 from ulna.ops.indexing import take
-from ulna.ops.movement import full, move_axis, narrow
-from ulna.ops.normalization import LayerNorm, RmsNormalize
+from ulna.ops.movement import channels_first, channels_last, full, move_axis, narrow
+from ulna.ops.normalization import LayerNorm, RmsNormalize, inverse_deviation, moments, scaled
 from ulna.ops.rearrange import split
 from ulna.ops.reduction import reduce
 

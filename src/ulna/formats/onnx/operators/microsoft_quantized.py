@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.contraction import gemm_operands
 from ulna.formats.onnx.operators.microsoft_attention import self_attention
@@ -39,7 +38,15 @@ from ulna.ops.blocks import BlockProduct, DecodeBlocks, repeat_blocks
 from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import Binary, cast, where
 from ulna.ops.indexing import take
-from ulna.ops.movement import broadcast_to, check_axis, concat, narrow, reshape
+from ulna.ops.movement import (
+    broadcast_to,
+    channels_first,
+    channels_last,
+    check_axis,
+    concat,
+    narrow,
+    reshape,
+)
 from ulna.ops.packing import Unpack
 from ulna.ops.rearrange import split
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ulna.formats.onnx.layout import channels_first, channels_last, pad_pairs
+from ulna.formats.onnx.layout import pad_pairs
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
@@ -16,6 +16,8 @@ from ulna.ops.elementwise import Clamp
 from ulna.ops.known import known, sizes_in
 from ulna.ops.movement import (
     Pads,
+    channels_first,
+    channels_last,
     check_axis,
     concat,
     narrow,

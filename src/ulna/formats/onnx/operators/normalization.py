@@ -8,13 +8,13 @@ from __future__ import annotations
 from ulna.errors import UnsupportedError
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
-from ulna.ir.conditions import require, require_equal
+from ulna.ir.conditions import require
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, FLOAT64, INT32
 from ulna.ops.accumulation import norm
 from ulna.ops.elementwise import cast, equal, unary, where, widen
-from ulna.ops.movement import Reshape, broadcast_to, check_axis, iota, replaced, reshape
+from ulna.ops.movement import Reshape, broadcast_to, check_axis, iota, reshape
 from ulna.ops.normalization import (
     BatchNormalize,
     LayerNorm,
@@ -22,6 +22,10 @@ from ulna.ops.normalization import (
     LogSoftmax,
     RmsNormalize,
     Softmax,
+    inverse_deviation,
+    moments,
+    normalized_groups,
+    scaled,
 )
 from ulna.ops.reduction import ArgExtreme, reduce, sorted_axes
 
@@ -38,23 +42,6 @@ def _softmax(node: OnnxNode) -> Value:
     else:
         result = (Softmax if node.operator == "Softmax" else LogSoftmax)(axis)(rows)
     return reshape(result, x.shape)
-
-
-def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
-    """The mean and the variance."""
-    mean = reduce("mean", x, axes)
-    centred = x - mean
-    return mean, reduce("mean", centred * centred, axes)
-
-
-def inverse_deviation(variance: Value, epsilon: float) -> Value:
-    return 1 / unary("sqrt", variance + epsilon)
-
-
-def scaled(normal: Value, scale: Value, bias: Value | None) -> Value:
-    """`normal * scale + bias`, in the dtype and shape of `normal`."""
-    result = normal * cast(scale, normal.dtype)
-    return broadcast_to(result if bias is None else result + cast(bias, normal.dtype), normal.shape)
 
 
 @operator("BatchNormalization")
@@ -110,16 +97,13 @@ def group_normalized(node: OnnxNode, x: Value, groups: int) -> Value:
 
     They have an entry for each channel, or in opset 18 for each group.
     """
-    require(x.rank > 1 and groups > 0, "it needs channels, and a positive number of groups")
-    require_equal(x.shape[1] % groups, 0, f"{groups} groups must divide the channels")
-    grouped = reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
-    normal = LayerNorm(tuple(range(2, grouped.rank)), node.real("epsilon", 1e-5))(grouped)
+    normal = normalized_groups(x, groups, node.real("epsilon", 1e-5))
 
     def by_channel(entries: Value) -> Value:
-        per_channel = broadcast_to(reshape(entries, (groups, -1)), grouped.shape[1:3])
+        per_channel = broadcast_to(reshape(entries, (groups, -1)), (groups, x.shape[1] // groups))
         return reshape(per_channel, (x.shape[1], *[1] * (x.rank - 2)))
 
-    return scaled(reshape(normal, x.shape), by_channel(node.input(1)), by_channel(node.input(2)))
+    return scaled(normal, by_channel(node.input(1)), by_channel(node.input(2)))
 
 
 @operator("GroupNormalization")

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ulna.errors import UnsupportedError
-from ulna.formats.onnx.layout import auto_pad, channels_first, channels_last, window_geometry
+from ulna.formats.onnx.layout import auto_pad, window_geometry
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import product
 from ulna.ir.nodes import Value
-from ulna.ir.types import INT32, INT64
+from ulna.ir.types import INT64
 from ulna.ops.accumulation import norm, norm_root, norm_term
-from ulna.ops.elementwise import cast, equal, where, widen
+from ulna.ops.elementwise import cast, widen
 from ulna.ops.indexing import Scatter
-from ulna.ops.movement import expand_dims, full, iota, pad, reshape
-from ulna.ops.pooling import Pool
-from ulna.ops.reduction import identity_of, reduce
+from ulna.ops.movement import channels_first, channels_last, full, iota, pad, reshape
+from ulna.ops.pooling import Pool, argmax_pixels
+from ulna.ops.reduction import reduce
 
 
 def _pool(node: OnnxNode, function: str, x: Value) -> Pool:
@@ -96,17 +96,8 @@ def _max_pool(node: OnnxNode) -> list[Value]:
     pool = _with_one_window(node, _pool(node, "max", x), x)
     results = [maxima := pool(x)]
     if node.wants(1):
-        results.append(_flat_indices(x, _argmax_pixels(pool, x, maxima), column_major))
+        results.append(_flat_indices(x, argmax_pixels(pool, x, maxima), column_major))
     return [channels_first(result) for result in results]
-
-
-def _argmax_pixels(pool: Pool, x: Value, maxima: Value) -> Value:
-    """For each window, the row-major pixel index of its first maximum."""
-    pixels, beyond = product(x.shape[1:-1]), identity_of("min", INT32)
-    numbers = pool.windows(reshape(iota(pixels, INT32), (1, *x.shape[1:-1], 1)), beyond)
-    windows, taps = pool.windows(x, identity_of("max", x.dtype)), range(2, numbers.rank - 1, 2)
-    found = equal(windows, expand_dims(maxima, *taps)) | ~equal(windows, windows)
-    return reduce("min", where(found, numbers, beyond), taps, keep=False)
 
 
 def _flat_indices(x: Value, pixel: Value, column_major: bool) -> Value:

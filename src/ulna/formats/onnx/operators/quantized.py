@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.operators.contraction import conv_of, convolve
 from ulna.formats.onnx.quantization import (
@@ -24,7 +23,7 @@ from ulna.ir.types import INT16, INT32, UINT8, DType, Quantization, is_integer
 from ulna.ops.contraction import MatMul, matmul
 from ulna.ops.elementwise import cast
 from ulna.ops.known import known
-from ulna.ops.movement import pad_with, reshape
+from ulna.ops.movement import channels_first, channels_last, pad_with, reshape
 from ulna.ops.reduction import reduce
 
 

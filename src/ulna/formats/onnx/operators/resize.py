@@ -8,14 +8,13 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ulna.formats.onnx.layout import channels_first, channels_last
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Shape
 from ulna.ir.nodes import Value
-from ulna.ops.movement import check_axis, narrow, pad
+from ulna.ops.movement import channels_first, channels_last, check_axis, narrow, pad
 from ulna.ops.resize import Convention, Method, Resize, Rounding
 
 _PER_AXIS = ("axes", "sizes", "scales", "regions", "size_changes")

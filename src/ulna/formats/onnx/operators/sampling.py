@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, get_args
 
-from ulna.formats.onnx.layout import channels_first, channels_last, kernel_shape, window_geometry
+from ulna.formats.onnx.layout import kernel_shape, window_geometry
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import MICROSOFT, operator
 from ulna.ir.conditions import require, require_equal
@@ -13,7 +13,7 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32
 from ulna.ops.elementwise import as_value, cast, maximum, unary, where, widen
 from ulna.ops.known import sizes_in
-from ulna.ops.movement import full, iota, reshape
+from ulna.ops.movement import channels_first, channels_last, full, iota, reshape
 from ulna.ops.reduction import reduce
 from ulna.ops.resize import Method
 from ulna.ops.sampling import (
