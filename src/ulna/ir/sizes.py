@@ -1,23 +1,25 @@
-"""Binding symbolic sizes to numbers, and evaluating shapes and conditions with them."""
+"""Binding symbolic sizes to numbers, and evaluating shapes with them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from ulna.ir.conditions import Condition
-from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_atom
+from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_atom, is_static
+
+T = TypeVar("T")
 
 _ON_INTEGERS: Mapping[str, Callable[..., Any]] = {**FUNCTIONS, "min": min, "max": max}
+_OPERATORS = {"floordiv": "//", "mod": "%"}
 
 
-def bind_symbols(declared: Iterable[Shape], actual: Iterable[Iterable[int]]) -> dict[Symbol, int]:
+def bind_symbols(declared: Iterable[Shape], actual: Iterable[Iterable[T]]) -> dict[Symbol, T]:
     """Read the symbols' values off the `actual` shapes.
 
     Only a dimension of `declared` that is a bare symbol binds it, and the first such dimension
     wins.
     """
-    sizes: dict[Symbol, int] = {}
+    sizes: dict[Symbol, T] = {}
     for dims, shape in zip(declared, actual, strict=True):
         for dim, size in zip(dims, shape, strict=False):
             if isinstance(symbol := as_atom(dim), Symbol):
@@ -55,7 +57,59 @@ class Evaluator(dict[Atom, int]):
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple(map(self.size, shape))
 
-    def satisfies(self, conditions: Iterable[Condition]) -> bool:
-        return all(
-            self.size(expr) == 0 if exact else self.size(expr) >= 0 for expr, exact in conditions
-        )
+
+class ShapeFormulas:
+    """Shapes that are evaluated for many values of their symbols. A call gives them as integers.
+
+    On first use they become one straight-line Python function, ten times as fast as an `Evaluator`.
+    """
+
+    def __init__(self, shapes: Iterable[Shape]) -> None:
+        self._shapes = tuple(shapes)
+        self._function: Callable[[Mapping[Symbol, int]], tuple[Any, ...]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShapeFormulas, (self._shapes,)
+
+    def __call__(self, sizes: Mapping[Symbol, int]) -> tuple[tuple[int, ...], ...]:
+        if self._function is None:
+            shapes = self._shapes
+            self._function = (lambda _: shapes) if all(map(is_static, shapes)) else _compile(shapes)
+        return self._function(sizes)
+
+
+def _compile(shapes: Iterable[Shape]) -> Any:
+    """The source text holds only integers and names made here, and nothing of the model's own."""
+    scope: dict[str, Any] = {f"_{name}": function for name, function in _ON_INTEGERS.items()}
+    variables: dict[str, str] = {}
+    atoms: dict[Atom, str] = {}
+
+    def variable(text: str) -> str:
+        return variables.setdefault(text, f"v{len(variables)}")
+
+    def of_atom(atom: Atom) -> str:
+        if atom not in atoms:
+            if not isinstance(atom, Call):
+                scope[name := f"symbol{len(scope)}"] = atom
+                text = f"sizes[{name}]"
+            elif atom.function in _OPERATORS and isinstance(atom.arguments[1], int):
+                text = _OPERATORS[atom.function].join(map(of_dim, atom.arguments))
+            else:
+                text = f"_{atom.function}{of_shape(atom.arguments)}"
+            atoms[atom] = variable(text)
+        return atoms[atom]
+
+    def of_dim(dim: Dim) -> str:
+        if not isinstance(dim, Expr):
+            return str(int(dim))
+        terms = ["*".join([of_dim(c), *map(of_atom, m)]) for m, c in dim.terms.items()]
+        # Python's parser recurses on a chain of additions, but not on a tuple.
+        return variable(f"sum(({','.join(terms)},), {of_dim(dim.constant)})")
+
+    def of_shape(shape: Shape) -> str:
+        return f"({''.join(f'{of_dim(dim)},' for dim in shape)})"
+
+    results = "".join([f"{variable(of_shape(shape))}," for shape in shapes])
+    body = "".join(f" {name} = {text}\n" for text, name in variables.items())
+    exec(f"def evaluate(sizes):\n{body} return ({results})", scope)
+    return scope.pop("evaluate")

@@ -64,6 +64,10 @@ class MemoryManager:
 
     def enlarge(self, arena: Arena, size: int) -> None:
         if arena.memory.size < size:
+            # A length that grows with each run, such as a decoder's past, would otherwise pay for
+            # fresh pages each time. Pages that are never touched cost nothing.
+            if self._allocator is None:
+                size = max(size, arena.memory.size * 5 // 4)
             # Free the old memory first, so that the two are never held at once.
             arena.empty()
             arena.memory = self._allocate(size)

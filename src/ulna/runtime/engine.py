@@ -19,7 +19,7 @@ from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.keys import build_keys
 from ulna.runtime.compiling.graphs import HeldGraph, ModelGraph, building
 from ulna.runtime.context import Context
-from ulna.runtime.executing.arguments import SizesClashError, checked_sizes, in_order
+from ulna.runtime.executing.arguments import SizeBinder, SizesClashError, in_order
 from ulna.runtime.executing.executable import Executable, Unit
 from ulna.runtime.executing.runner import Runner
 from ulna.runtime.executing.table import executable
@@ -75,6 +75,7 @@ class Engine:
         key = self.key and f"{self.key} {self.signature.external}"
         self.code = executable(Unit(self.graph, self.signature.outline, key), context)
         self.state_varies = not all(is_static(state.type.shape) for state in self.signature.states)
+        self._bind_sizes = SizeBinder(self.signature.inputs)
         self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         self._unshared: Engine | None = None
         self._exposed: Exposed | None = None
@@ -154,11 +155,13 @@ class Engine:
         """The values that the inputs' shapes give the symbols; an error if they do not fit."""
         shapes = tuple([array.shape for array in inputs])
         if (sizes := self._sizes.get(shapes)) is None:
-            # A vector stands for an input that may have any rank.
-            named = zip(self.signature.inputs, inputs, strict=True)
-            arrays = [x.reshape(-1) if name in self.signature.unranked else x for name, x in named]
+            arrays = inputs
+            if unranked := self.signature.unranked:
+                # A vector stands for an input that may have any rank.
+                named = zip(self.signature.inputs, inputs, strict=True)
+                arrays = [x.reshape(-1) if name in unranked else x for name, x in named]
             try:
-                sizes = checked_sizes(self.signature.inputs, arrays)
+                sizes = self._bind_sizes(arrays)
             except SizesClashError:
                 if not self.signature.dim_names_are_hints:
                     raise

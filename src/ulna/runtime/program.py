@@ -10,6 +10,7 @@ from ulna.backends.interface import Workload
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Shape, Symbol
 from ulna.ir.nodes import Layer
+from ulna.ir.sizes import ShapeFormulas
 from ulna.ir.types import Array, TensorType
 from ulna.memory.plan import Plan
 
@@ -105,6 +106,13 @@ class Program(NamedTuple):
     compile_seconds: float = 0
     # A backend raised an exception, and the next one took its part.
     had_failure: bool = False
+    # The shape of each of `types`, then the offsets in `between`, and then its size.
+    shapes: ShapeFormulas = ShapeFormulas(())
+    # One row of sizes, none of which is negative if `conditions` and the symbols' ranges hold.
+    margins: ShapeFormulas = ShapeFormulas([()])
+
+    def accepts(self, sizes: Mapping[Symbol, int]) -> bool:
+        return min(self.margins(sizes)[0], default=0) >= 0
 
     @property
     def workloads(self) -> list[WorkloadStep]:

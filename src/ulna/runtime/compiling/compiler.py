@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Symbol
+from ulna.ir.dims import Dim, Symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Layer, Node, Value
 from ulna.ir.rewrite import specialize
+from ulna.ir.sizes import ShapeFormulas
 from ulna.memory.plan import Block, plan
 from ulna.passes.pipeline import optimize
 from ulna.runtime.compiling.conditions import conditions_of, solve
@@ -68,6 +70,7 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
     first = {slot: n for n, step in enumerate(steps) for slot in step.writes}
     last = {slot: n for n, step in enumerate(steps) for slot in step.writes + step.reads}
     types = tuple(partitioner.types)
+    between = plan([Block(types[n].nbytes, first[n], last[n]) for n in range(ends, len(types))])
     constants = {id(v.data): v.data for node in all_nodes(graph) for v in node.inputs}
     seconds = time.perf_counter() - lowered.started
     _log.info("compiled %r into %d workloads in %.2f s", graph, len(steps), seconds)
@@ -76,14 +79,26 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
         len(graph.arguments),
         tuple(range(len(graph.arguments), ends)),
         types,
-        plan([Block(types[n].nbytes, first[n], last[n]) for n in range(ends, len(types))]),
+        between,
         lowered.symbols,
         tuple(conditions),
         _assignments(steps, partitioner.reasons, context),
         sum(data.nbytes for data in constants.values() if data is not None),
         seconds,
         partitioner.failed,
+        ShapeFormulas([*(type.shape for type in types), between.offsets, (between.size,)]),
+        ShapeFormulas([tuple(_margins(lowered.symbols, conditions))]),
     )
+
+
+def _margins(symbols: Iterable[Symbol], conditions: Iterable[Condition]) -> Iterator[Dim]:
+    for symbol in symbols:
+        if math.isfinite(symbol.low):
+            yield symbol.expr - math.ceil(symbol.low)
+        if math.isfinite(symbol.high):
+            yield math.floor(symbol.high) - symbol.expr
+    for expr, exact in conditions:
+        yield from (expr, -expr) if exact else (expr,)
 
 
 def place_nodes(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ulna.errors import InputError
-from ulna.ir.dims import Shape, Symbol, is_static, product, static, substitute
-from ulna.ir.sizes import sizes_from
+from ulna.ir.dims import Shape, Symbol, is_static, product, static, substitute, symbols_of
+from ulna.ir.sizes import ShapeFormulas, bind_symbols, sizes_from
 from ulna.ir.types import Array, DType, TensorType, is_integer
 from ulna.memory.external import as_plain, is_plain, map_memory, raw_size, view_of
 from ulna.runtime.context import Counts
@@ -46,8 +46,30 @@ def as_input(name: str, given: Any, type: TensorType, counts: Counts) -> Array:
     return as_plain(array)
 
 
-def checked_sizes(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[Symbol, int]:
-    """The value of each symbol, or an error if the shapes do not fit `types`."""
+class SizeBinder:
+    """Reads the symbols' values off the inputs' shapes."""
+
+    def __init__(self, types: Mapping[str, TensorType]) -> None:
+        self._types, declared = types, [type.shape for type in types.values()]
+        self._ranks, self._expected = [*map(len, declared)], ShapeFormulas(declared)
+        # For each symbol, the position of an input and an axis that has its size.
+        places = ([(n, axis) for axis in range(len(shape))] for n, shape in enumerate(declared))
+        self._places = bind_symbols(declared, places).items()
+        self._binds_all = len(self._places) == len(symbols_of(n for x in declared for n in x))
+
+    def __call__(self, arrays: Sequence[Array]) -> dict[Symbol, int]:
+        """Raises an `InputError` if the shapes do not fit."""
+        shapes = tuple([array.shape for array in arrays])
+        if [*map(len, shapes)] == self._ranks:
+            sizes = {symbol: shapes[n][axis] for symbol, (n, axis) in self._places}
+            fits = self._binds_all and self._expected(sizes) == shapes
+            if fits and all(size >= symbol.low for symbol, size in sizes.items()):
+                return sizes
+        return _checked_sizes(self._types, arrays)
+
+
+def _checked_sizes(types: Mapping[str, TensorType], arrays: Sequence[Array]) -> dict[Symbol, int]:
+    """The slow way, which finds what is wrong."""
     sizes = sizes_from(types.values(), arrays)
     for (name, type), array in zip(types.items(), arrays, strict=True):
         shape = tuple([substitute(dim, sizes) for dim in type.shape])

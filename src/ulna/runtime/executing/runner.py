@@ -7,13 +7,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from ulna.backends.interface import Call
 from ulna.ir.dims import Symbol
-from ulna.ir.sizes import Evaluator
 from ulna.ir.types import Array
 from ulna.limits import MEMORY_BYTES, check_tensor
 from ulna.memory.handles import HOST, Edge, FactoryRegistry
@@ -38,6 +38,7 @@ _BOUND_CALLS = 256
 TIMED_RUNS = 16
 # Numbers the runs, to tell which code was used most recently.
 ticks = itertools.count(1)
+_dtype = attrgetter("dtype")
 
 
 class MemoryUse(NamedTuple):
@@ -55,18 +56,17 @@ class Runner:
         assert program.between is not None
         self.program, self.sizes, self.used = program, sizes, 0
         self._steps, self._between = program.workloads, program.between
-        numbers = Evaluator(sizes)
-        self.layouts = [(numbers.shape(type.shape), type.dtype) for type in program.types]
+        *shapes, self._offsets, (between_bytes,) = program.shapes(sizes)
+        self.layouts = [*zip(shapes, map(_dtype, program.types), strict=True)]
         self._ends = program.argument_count + len(program.results)
         self.arguments = self.layouts[: program.argument_count]
         self.results = self.layouts[program.argument_count : self._ends]
-        self._offsets = numbers.shape(self._between.offsets)
-        self._scratch = int(aligned(numbers.size(self._between.size)))
+        self._scratch = int(aligned(between_bytes))
         self._needs = [step.workload.arena_bytes(sizes) for step in self._steps]
         self.arena_bytes = self._scratch + max(self._needs)
         outputs = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
         MEMORY_BYTES.check(self.arena_bytes + outputs, "a run needs")
-        for shape, dtype in self.layouts:
+        for shape, dtype in set(self.layouts):
             check_tensor(shape, dtype.itemsize)
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:

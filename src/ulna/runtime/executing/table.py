@@ -17,7 +17,6 @@ from operator import attrgetter
 from ulna.backends.interface import Sizes
 from ulna.errors import InputError, ModelError, UlnaError
 from ulna.ir.nodes import Node, Value
-from ulna.ir.sizes import Evaluator
 from ulna.ir.types import Array
 from ulna.logs import log
 from ulna.runtime.compiling import background
@@ -171,8 +170,7 @@ class CodeTable(Executable):
         if (program := self._generic_program()) is None:
             return None
         sizes = dict(zip(program.symbols, values, strict=True))
-        in_range = all(symbol.low <= size <= symbol.high for symbol, size in sizes.items())
-        if not (in_range and Evaluator(sizes).satisfies(program.conditions)):
+        if not program.accepts(sizes):
             return None
         if self._context.settings.specialize:
             allowance = _CACHED_PAYBACK * self._patience * program.compile_seconds

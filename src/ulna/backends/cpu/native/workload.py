@@ -16,7 +16,7 @@ from ulna.backends.cpu.native.workers import Workers, workers
 from ulna.backends.interface import Call, KernelTime, Sizes, Workload
 from ulna.errors import IndexRangeError, UlnaError
 from ulna.ir.dims import Dim, Symbol, substitute
-from ulna.ir.sizes import Evaluator
+from ulna.ir.sizes import ShapeFormulas
 from ulna.ir.types import Array
 from ulna.memory.manager import aligned_bytes
 
@@ -75,8 +75,12 @@ class CpuWorkload(Workload):
         self.weights = blocks = tuple(map(_aligned, self.weights))
         return np.array([block.ctypes.data for block in blocks], np.uint64), blocks
 
+    @cached_property
+    def _arena_formula(self) -> ShapeFormulas:
+        return ShapeFormulas([(self.arena_size,)])
+
     def arena_bytes(self, sizes: Sizes) -> int:
-        return Evaluator(sizes).size(self.arena_size)
+        return self._arena_formula(sizes)[0][0]
 
     def live_bytes(self, sizes: Sizes) -> int:
         return int(substitute(self.live_size, sizes))
