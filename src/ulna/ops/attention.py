@@ -84,6 +84,43 @@ class Attention(Op):
         )
 
 
+class WindowedAttention(Op):
+    """`Attention` under a causal or sliding window, to keys of which only some may be in use.
+
+    The operands after the query, key and value are `offsets`, `counts`, and any masks. The first
+    two are int32, with an element for each batch item or one for all, and three more axes of size
+    1. Query `i` is at position `offset + i`, and sees the keys that `window_mask` gives it among
+    the first `count`. A query that sees none gives zeros.
+
+    Keys from `count` on, and those before the first query's window, are not in use. They cost no
+    time, and may hold anything, even NaN.
+    """
+
+    scale: float | None = None
+    softcap: float = 0.0
+    before: int | None = None
+    after: int | None = 0
+
+    def decompose(
+        self, query: Value, key: Value, value: Value, offsets: Value, counts: Value, *masks: Value
+    ) -> Value:
+        require(query.rank == key.rank == value.rank == 4, "the first operands need four axes")
+        for numbers in (offsets, counts):
+            is_per_item = numbers.dtype == INT32 and numbers.shape[1:] == (1, 1, 1)
+            require(is_per_item, "offsets and counts are int32[batch, 1, 1, 1]")
+        queries, keys = query.shape[2], key.shape[2]
+        in_use = iota(keys, INT32) < counts
+        if self.before is not None:
+            in_use &= iota(keys, INT32) >= offsets - self.before
+        # A mask alone would let a stale infinity through as NaN.
+        key, value = (where(move_axis(in_use, 3, 2), x, 0) for x in (key, value))
+        masks = tuple(mask if mask.dtype == BOOL else where(in_use, mask, 0) for mask in masks)
+        seen = in_use
+        if (self.before, self.after) != (None, None):
+            seen &= window_mask(queries, keys, offsets, self.before, self.after)
+        return Attention(self.scale, self.softcap)(query, key, value, seen, *masks)
+
+
 def grouped_matmul(rows: Value, shared: Value) -> Value:
     """`rows @ shared`, where consecutive heads of `rows` share one head of `shared`.
 

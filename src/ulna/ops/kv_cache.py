@@ -7,10 +7,10 @@ import numpy as np
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32, Array, DType
-from ulna.ops.attention import Attention, window_mask
-from ulna.ops.elementwise import cast, where
+from ulna.ops.attention import WindowedAttention
+from ulna.ops.elementwise import cast
 from ulna.ops.indexing import Scatter
-from ulna.ops.movement import iota, move_axis
+from ulna.ops.movement import iota, move_axis, reshape
 
 
 class CachedAttention(Op):
@@ -32,18 +32,16 @@ class CachedAttention(Op):
         require(query.rank == key.rank == value.rank == 3, "the tokens' operands need three axes")
         require(keys.rank == values.rank == 3, "the caches need three axes")
         require((position.rank, position.dtype) == (0, INT32), "the position is an int32 scalar")
-        length, capacity = query.shape[0], keys.shape[1]
+        length = query.shape[0]
         slots = iota(length, INT32) + position
         keys, values = (
             Scatter(1)(cache, cast(move_axis(new, 0, 1), cache.dtype), slots)
             for cache, new in ((keys, key), (values, value))
         )
-        # A mask alone would let a stale infinity through as NaN.
-        in_use = iota(capacity, INT32, 1) < position + length
-        used = (where(in_use, cast(cache, query.dtype), 0)[None] for cache in (keys, values))
+        offset = reshape(position, (1, 1, 1, 1))
         before = None if self.window is None else self.window - 1
-        attended = Attention(self.scale, self.softcap, zero_masked_rows=False)(
-            move_axis(query, 0, 1)[None], *used, window_mask(length, capacity, position, before, 0)
+        attended = WindowedAttention(self.scale, self.softcap, before)(
+            move_axis(query, 0, 1)[None], keys[None], values[None], offset, offset + length
         )
         return move_axis(attended[0], 0, 1), keys, values
 

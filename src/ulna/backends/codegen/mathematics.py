@@ -58,6 +58,11 @@ def exp(x: N) -> N:
     return _exp_in_range(x.at_least(-87.9).at_most(89))
 
 
+def exp_of_nonpositive(x: N) -> N:
+    """`exp` for the arguments of a softmax, which are at most zero, or NaN."""
+    return _exp_in_range(x.at_least(-87.9))
+
+
 def _exp_in_range(x: N) -> N:
     # With the exponent rounded down, the two ends of its range encode zero and infinity.
     rounded = x.fma(1 / math.log(2), -0.49999997) + (ROUNDER + 127)

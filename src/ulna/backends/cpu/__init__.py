@@ -3,6 +3,7 @@
     generate    the steps below, in order
     lowering    turns convolutions and products into tiled operators with packed weights
     gemm        their algorithms, schedules and kernels
+    attention   fused attention: its lowering, schedules and kernels
     schedule    all other choices: loop nests, row chaining and the thread split
     cores       the table of fitted numbers that those choices are estimated from
     kernels     the other kernel generators

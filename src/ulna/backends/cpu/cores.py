@@ -137,6 +137,18 @@ class Core:
     # A taller window is a loop over its rows.
     depthwise_max_unrolled_rows: int = 3
 
+    # Fused attention. A key block of the tiled kernel, and the query tiles that share its staging.
+    attention_block_keys: int = 96
+    attention_block_tiles: int = 12
+    # The row kernel's key block, and the part of a query tile up to which that kernel is faster.
+    attention_row_block_keys: int = 128
+    attention_row_fraction: float = 0.5
+    # The softmax of one vector of scores.
+    attention_softmax_cycles: float = 8
+    # What the row kernel's loads and sums across lanes multiply its arithmetic by.
+    attention_row_factor: float = 1.6
+    attention_items_per_thread: int = 4
+
     # Elementwise loops and reductions.
     operations_per_cycle: float = 2
     # What a transcendental function or a table lookup, and a requantization, count for.

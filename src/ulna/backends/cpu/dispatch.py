@@ -19,7 +19,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule import loops
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.backends.cpu.schedule.chains import Chain
-from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.backends.cpu.schedule.tiled_op import ScheduledOp
 from ulna.ir.nodes import Layer
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
@@ -35,13 +35,13 @@ def schedule_of(fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
         return loops.schedule_cumulative(node, node.op, machine)
     if isinstance(node.op, ArgSort):
         return loops.schedule_sort(node, node.op, machine)
-    assert isinstance(node.op, TiledOp)
+    assert isinstance(node.op, ScheduledOp)
     return node.op.schedule(fusion, machine, by_rows)
 
 
 def job_of(fusion: Fusion, schedule: Schedule, isa: Isa) -> Job:
     op = fusion.anchor.op if fusion.anchor else None
-    if isinstance(op, TiledOp):
+    if isinstance(op, ScheduledOp):
         return op.job(fusion, schedule, isa)
     if isinstance(op, ArgSort):
         assert isinstance(schedule, loops.SortSchedule)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ulna.backends.cpu.attention.problem import can_fuse_attention
 from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
 from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table, rounds_inputs
 from ulna.ir.dims import is_static
@@ -19,6 +20,8 @@ def declines(node: Node) -> str | None:
     if rounds_inputs(node) or reads_packed_table(node):
         return None
     if isinstance(op, BlockProduct) and can_keep_codes(node):
+        return None
+    if can_fuse_attention(node):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

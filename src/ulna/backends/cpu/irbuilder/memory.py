@@ -51,6 +51,10 @@ class Pointer:
         shift = self.offset.constant if isinstance(self.offset, Expr) else self.offset
         return self._changed(base=self.at(-shift), offset=shift, stepped=True)
 
+    def for_sharing(self) -> Pointer:
+        """A pointer whose equal loads in one scope are made once. Nothing may write in between."""
+        return self._changed(unchanging=True)
+
     def for_rereading(self) -> Pointer:
         """A pointer whose loads are repeated at each use, as memory operands, to save registers."""
         return self._changed(unchanging=False, rereads=True)

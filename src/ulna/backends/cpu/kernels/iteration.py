@@ -16,7 +16,7 @@ from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product
 from ulna.ir.types import FLOAT32, INT32
 
 
-def work_items(k: Function, begin: Dim, end: Dim, count: Dim) -> Iterator[Dim]:
+def work_items(k: Function, begin: Dim, end: Dim, count: Dim | None) -> Iterator[Dim]:
     """A loop over the work items of one call of a kernel. A call always has at least one."""
     return k.between(begin, end, count, some=True) if isinstance(end, Expr) else k.loop(end)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
+from ulna.backends.cpu.attention.lowering import lower_attention
 from ulna.backends.cpu.gemm.algorithms import all_algorithms
 from ulna.backends.cpu.gemm.problem import problem_of
 from ulna.backends.cpu.gemm.schedule import rank_algorithms
@@ -28,6 +29,7 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
         result = (
             _lower_gemm(node, machine)
             or lower_lookup(node, machine)
+            or lower_attention(node, machine)
             or lower_column_reduction(node)
             or lower_rescale(node)
             or _scatter_in_float64(node)

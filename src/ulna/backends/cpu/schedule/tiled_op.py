@@ -1,4 +1,4 @@
-"""The base of the operators that lowering makes from convolutions and matrix products."""
+"""The bases of the operators that lowering makes, which have kernels of their own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,19 @@ from ulna.ir.dims import Dim, Shape
 from ulna.ir.types import TensorType, is_float
 
 
-class TiledOp(Anchor):
+class ScheduledOp(Anchor):
+    """An operator that brings its own schedule and its own kernel generator."""
+
+    def schedule(self, fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
+        """The best schedule for `fusion`, whose anchor has this operator."""
+        raise NotImplementedError
+
+    def job(self, fusion: Fusion, schedule: Any, isa: Isa) -> Job:
+        """The kernel that follows `schedule`, which is of the class that `self.schedule` gives."""
+        raise NotImplementedError
+
+
+class TiledOp(ScheduledOp):
     """An operator that is computed a tile at a time, from an input that is already padded.
 
     The operands are usually the input, the packed weights and the packed bias. A matrix product
@@ -37,14 +49,6 @@ class TiledOp(Anchor):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(self.shape, self.dot.accumulator)
-
-    def schedule(self, fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
-        """The best schedule for `fusion`, whose anchor has this operator."""
-        raise NotImplementedError
-
-    def job(self, fusion: Fusion, schedule: Any, isa: Isa) -> Job:
-        """The kernel that follows `schedule`, which is of the class that `self.schedule` gives."""
-        raise NotImplementedError
 
     @property
     def operand_kind(self) -> str:

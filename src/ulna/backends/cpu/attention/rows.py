@@ -1,0 +1,224 @@
+"""Attention for a few queries, as in a decoder's step. It is bound by reading the KV cache.
+
+Vectors run along the head size. The query heads that share a KV head go through its keys together,
+so each key and value is read once. The keys are cut into splits for threads to share, and
+`merge_splits` combines their records (flash decoding).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.attention.operands import (
+    Operands,
+    Row,
+    Statistic,
+    padded,
+    record_size,
+    softmax_shift,
+    thread_scratch,
+    weight,
+)
+from ulna.backends.cpu.attention.problem import AttentionProblem
+from ulna.backends.cpu.attention.schedule import RowSchedule
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.vector import Vector, fold_lanes, sum_lanes
+from ulna.backends.cpu.kernel import Kernel
+from ulna.backends.cpu.kernels.iteration import first_lanes, nested
+from ulna.ir import dims
+from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64
+
+_CACHE_LINE = 64
+
+
+class RowKernel:
+    def __init__(
+        self, k: Kernel, fusion: Fusion, problem: AttentionProblem, schedule: RowSchedule
+    ) -> None:
+        self.k, self.problem, self.schedule = k, problem, schedule
+        self.operands, self.records = Operands(k, fusion, problem), fusion.view
+        self.lanes, self.query_size = self.operands.lanes, padded(problem.size, k.isa)
+        # The heads of a group are padded to whole register tiles with copies of the last one.
+        self.queries, self.heads = self.records.shape[3], int(self.records.shape[4])
+        self.scaled = thread_scratch(k, schedule.max_queries * self.heads * self.query_size)
+        # A row for each head of a register tile: a block's scores, and then their weights.
+        self.scores = thread_scratch(k, schedule.heads * schedule.block_keys)
+        self.rescales = thread_scratch(k, schedule.heads)
+        self.bias = thread_scratch(k, schedule.block_keys)
+
+    def attend(self, item: Dim) -> None:
+        """Fill in the records of one split of one KV head."""
+        k, schedule, operands = self.k, self.schedule, self.operands
+        self.batch, self.kv_head, self.split = unflatten(item, self.records.shape[:3])
+        for query, head in nested(k, (self.queries, self.heads)):
+            operands.copy_scaled_query(self._row(query, head), self._scaled_query(query, head))
+            record = self._record(query, head)
+            for start in k.loop(record_size(self.problem, k.isa) // self.lanes):
+                record.put(start * self.lanes, operands.zeros)
+            record.put(operands.statistics + Statistic.MAXIMUM, k.constant(-math.inf, FLOAT32))
+        first, end = map(k.index, operands.keys_in_use(self.batch))
+        in_use = k.index(k.integer(end - first))
+        first, end = (
+            k.index(k.integer(first + in_use * (self.split + n) // schedule.splits)) for n in (0, 1)
+        )
+        for block in k.loop(ceil_div(k.index(k.integer(end - first)), schedule.block_keys)):
+            start = k.index(k.integer(first + block * schedule.block_keys))
+            count = k.integer(end - start).at_most(schedule.block_keys)
+            for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
+                keys = start, k.index(count, schedule.block_keys + 1, low=1)
+                self._score(query, tile * schedule.heads, *keys)
+                for n in k.loop(schedule.heads):
+                    self._softmax(query, tile * schedule.heads + n, n, *keys)
+                self._sum_values(query, tile * schedule.heads, *keys)
+
+    def _row(self, query: Dim, head: Dim) -> Row:
+        group = self.problem.group
+        return Row(self.batch, self.kv_head * group + dims.minimum(head, group - 1), query)
+
+    def _scaled_query(self, query: Dim, head: Dim) -> Pointer:
+        return self.scaled + (query * self.heads + head) * self.query_size
+
+    def _record(self, query: Dim, head: Dim) -> Pointer:
+        index = (self.batch, self.kv_head, self.split, query, head, 0)
+        return self.k.writing(self.records) + self.records.offset(index)
+
+    def _cached(self, view: BufferView, position: Dim) -> Pointer:
+        return self.operands.row(view, self.batch, self.kv_head, position)
+
+    def _score(self, query: Dim, first_head: Dim, start: Dim, count: Dim) -> None:
+        """Score a block of keys for a tile of heads, while the block's values are prefetched."""
+        k, schedule, operands = self.k, self.schedule, self.operands
+        queries = [self._scaled_query(query, first_head + n) for n in range(schedule.heads)]
+        for tile in k.loop(ceil_div(count, schedule.keys)):
+            first = tile * schedule.keys
+            # A last tile that is short repeats its last key.
+            positions = [start + dims.minimum(first + n, count - 1) for n in range(schedule.keys)]
+            keys = [self._cached(operands.key, position) for position in positions]
+            for position in positions:
+                _prefetch(self._cached(operands.value, position), 0, self.problem.value_size)
+            sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
+            for column, length in operands.columns(self.problem.size, unroll=1):
+                parts = [each.vector(column, self.lanes) for each in queries]
+                for n, key in enumerate(keys):
+                    x = operands.load(key, column, length)
+                    for row, part in zip(sums, parts, strict=True):
+                        row[n].set(x.fma(part, row[n].get()))
+            for n, row in enumerate(sums):
+                scores = sum_lanes([total.get() for total in row])
+                self.scores.put(n * schedule.block_keys + first, scores)
+
+    def _softmax(self, query: Dim, head: Dim, row: Dim, start: Dim, count: Dim) -> None:
+        """Turn one row of scores into weights, and update the statistics of its record."""
+        k, operands, lanes = self.k, self.operands, self.lanes
+        scores = self.scores + row * self.schedule.block_keys
+        statistics = self._record(query, head) + operands.statistics
+        if operands.masks:
+            for place, bias in operands.mask_vectors(self._row(query, head), start, count):
+                self.bias.put(place, bias)
+        old_maximum = statistics.vector(Statistic.MAXIMUM)
+        maxima = Variable(old_maximum.splat(lanes))
+        sees = Variable(k.constant(not self.problem.is_masked, BOOL, lanes))
+        for n in k.loop(ceil_div(count, lanes)):
+            is_key = first_lanes(k, count - n * lanes, lanes)
+            x = operands.capped(scores.vector(n * lanes, lanes))
+            if self.problem.is_masked:
+                bias = self._bias(query, start, n * lanes)
+                sees.set(sees.get() | (bias.differs(-math.inf) & is_key))
+                x += bias
+            x = x.where(is_key, -math.inf)
+            scores.put(n * lanes, x)
+            maxima.set(maxima.get().at_least(x))
+        maximum = fold_lanes(maxima.get(), Vector.at_least)
+        shift, sums = softmax_shift(maximum), Variable(operands.zeros)
+        for n in k.loop(ceil_div(count, lanes)):
+            weights = weight(scores.vector(n * lanes, lanes), shift)
+            scores.put(n * lanes, weights)
+            sums.set(sums.get() + weights)
+        rescale = weight(old_maximum, shift)
+        self.rescales.put(row, rescale)
+        total = fold_lanes(sums.get(), Vector.__add__)
+        statistics.put(Statistic.SUM, statistics.vector(Statistic.SUM).fma(rescale, total))
+        statistics.put(Statistic.MAXIMUM, maximum)
+        with k.when(sees.get().any()):
+            statistics.put(Statistic.HAS_SEEN, k.constant(1, FLOAT32))
+
+    def _bias(self, query: Dim, start: Dim, place: Dim) -> Vector:
+        """What the masks and the window add to the vector of scores at `place` of the block."""
+        k, operands = self.k, self.operands
+        bias = self.bias.vector(place, self.lanes) if operands.masks else None
+        if self.problem.window:
+            window = operands.window_of(self.batch, query)
+            first, end = (operands.narrowed(side - k.integer(start)) for side in window)
+            keys = operands.lane_numbers + k.integer(place).to(first.dtype)
+            own = operands.window_bias(keys, first, end)
+            bias = own if bias is None else bias + own
+        assert bias is not None
+        return bias
+
+    def _sum_values(self, query: Dim, first_head: Dim, start: Dim, count: Dim) -> None:
+        """Add a block's weighted values to the records, while the next block's keys are fetched."""
+        k, schedule, operands, lanes = self.k, self.schedule, self.operands, self.lanes
+        size, width = self.problem.value_size, schedule.value_vectors * lanes
+
+        def sum_columns(first: Dim, lengths: Sequence[int]) -> None:
+            sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
+            for key in k.loop(count):
+                ahead = self._cached(operands.key, start + key + schedule.block_keys)
+                _prefetch(ahead, first, sum(lengths))
+                values = self._cached(operands.value, start + key)
+                weights = [
+                    self.scores.vector(n * schedule.block_keys + key) for n in range(schedule.heads)
+                ]
+                for v, length in enumerate(lengths):
+                    x = operands.load(values, first + v * lanes, length)
+                    for row, each in zip(sums, weights, strict=True):
+                        row[v].set(x.fma(each, row[v].get()))
+            for n, row in enumerate(sums):
+                record, rescale = self._record(query, first_head + n), self.rescales.vector(n)
+                for v, total in enumerate(row):
+                    so_far = record.vector(first + v * lanes, lanes)
+                    record.put(first + v * lanes, so_far.fma(rescale, total.get()))
+
+        for n in k.loop(size // width):
+            sum_columns(n * width, [lanes] * schedule.value_vectors)
+        if rest := size % width:
+            sum_columns(size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)])
+
+
+def _prefetch(row: Pointer, first: Dim, count: int) -> None:
+    for offset in range(0, count, _CACHE_LINE // row.dtype.itemsize):
+        row.prefetch(first + offset)
+
+
+def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Dim) -> None:
+    """Finish a batch item's rows from the records of their splits, which are the last operand."""
+    assert fusion.anchor
+    operands, records = Operands(k, fusion, problem), fusion.views[fusion.anchor.inputs[-1]]
+    lanes, statistics = operands.lanes, operands.statistics
+    _, _, splits, queries, _, size = records.shape
+    merged = thread_scratch(k, int(size))
+    for kv_head, query, head in nested(k, (problem.kv_heads, queries, problem.group)):
+        first = k.reading(records) + records.offset((batch, kv_head, 0, query, head, 0))
+        stride = records.offset((0, 0, 1, 0, 0, 0)) - records.offset((0,) * 6)
+        maximum, has_seen = (Variable(k.constant(x, FLOAT32)) for x in (-math.inf, 0))
+        for split in k.loop(splits):
+            own = first + (split * stride + statistics)
+            maximum.set(maximum.get().at_least(own.vector(Statistic.MAXIMUM)))
+            has_seen.set(has_seen.get().at_least(own.vector(Statistic.HAS_SEEN)))
+        shift = softmax_shift(maximum.get())
+        # The vector that holds the statistics is merged for the sake of the sum.
+        for n in k.loop(statistics // lanes + 1):
+            total = Variable(k.constant(0, FLOAT64, lanes))
+            for split in k.loop(splits):
+                own = first + split * stride
+                rescale = weight(own.vector(statistics + Statistic.MAXIMUM), shift)
+                total.set(total.get() + (own.vector(n * lanes, lanes) * rescale).to(FLOAT64))
+            merged.put(n * lanes, total.get().to(FLOAT32))
+        merged.put(statistics + Statistic.HAS_SEEN, has_seen.get())
+        operands.finish(Row(batch, kv_head * problem.group + head, query), merged)

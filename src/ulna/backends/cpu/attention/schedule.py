@@ -1,0 +1,128 @@
+"""The schedules of the two attention kernels, and which one a number of queries gets."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ulna.backends.cpu.attention.problem import AttentionProblem
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.base import Schedule
+from ulna.ir import dims
+from ulna.ir.dims import Dim, Expr, ceil_div
+from ulna.ir.types import FLOAT32
+
+# Each block of keys adds one term to a float32 total. No total takes more terms than this, which
+# keeps it within the error bound; longer sums continue in float64.
+MAX_SUMMED_BLOCKS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSchedule(Schedule):
+    """For at most `max_queries`. A work item is one of the `splits` of a KV head's keys.
+
+    A register tile has `heads` query heads of one query. It scores `keys` keys at a time, and sums
+    `value_vectors` vectors of the values at a time.
+    """
+
+    max_queries: int
+    splits: Dim
+    block_keys: int
+    heads: int
+    keys: int
+    value_vectors: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileSchedule(Schedule):
+    """A query tile is `vectors` registers wide, and a register tile has `rows` rows of those.
+
+    A work item is one of the `blocks` of a KV head's query tiles, which has at most `block_tiles`
+    tiles for each query head. With at most `max_merged_queries`, the row kernel has done the work,
+    and a work item only merges its splits for one batch item.
+    """
+
+    max_merged_queries: int
+    vectors: int
+    rows: int
+    block_keys: int
+    block_tiles: int
+    blocks: Dim
+    unroll: int
+
+
+def max_row_queries(machine: Machine) -> int:
+    """Up to so many queries, too many of a query tile's lanes would be idle."""
+    vectors, _ = _register_tile(machine)
+    return int(vectors * machine.isa.lanes(FLOAT32) * machine.core.attention_row_fraction)
+
+
+def uses_rows(problem: AttentionProblem, machine: Machine) -> Dim:
+    """1 if the row kernel does the work, and 0 if the tiled one does."""
+    return dims.minimum(dims.maximum(max_row_queries(machine) + 1 - problem.queries, 0), 1)
+
+
+def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
+    isa, core = machine.isa, machine.core
+    sums = isa.registers * 3 // 4
+    # Four keys fill a vector of scores quickly, and leave registers for a few heads.
+    head_tiles = math.ceil(problem.group / (sums // 4))
+    heads = math.ceil(problem.group / head_tiles)
+    per_head = min(1 << (sums // heads).bit_length() - 1, core.independent_sums)
+    known_batch = 1 if isinstance(problem.batch, Expr) else problem.batch
+    splits = dims.maximum(
+        machine.threads // math.gcd(machine.threads, known_batch * problem.kv_heads),
+        ceil_div(problem.keys, core.attention_row_block_keys * MAX_SUMMED_BLOCKS),
+    )
+    is_used = uses_rows(problem, machine)
+    return RowSchedule(
+        work_items=is_used * problem.batch * problem.kv_heads * splits,
+        cycles=is_used * _cycles(problem, machine, core.attention_row_factor),
+        max_queries=max_row_queries(machine),
+        splits=splits,
+        block_keys=core.attention_row_block_keys,
+        heads=heads,
+        keys=per_head,
+        value_vectors=per_head,
+    )
+
+
+def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
+    core, (vectors, rows) = machine.core, _register_tile(machine)
+    tiles = ceil_div(problem.queries, vectors * machine.isa.lanes(FLOAT32))
+    block_tiles = max(core.attention_block_tiles // problem.group, 1)
+    blocks = ceil_div(tiles, block_tiles)
+    if machine.threads > 1:
+        known_batch = 1 if isinstance(problem.batch, Expr) else problem.batch
+        wanted = machine.threads * core.attention_items_per_thread
+        enough = math.ceil(wanted / (known_batch * problem.kv_heads))
+        blocks = dims.maximum(blocks, dims.minimum(tiles, enough))
+    merges = uses_rows(problem, machine)
+    return TileSchedule(
+        work_items=problem.batch * (merges + (1 - merges) * problem.kv_heads * blocks),
+        cycles=(1 - merges) * _cycles(problem, machine, 1) + dims.product(problem.shape),
+        max_merged_queries=max_row_queries(machine),
+        vectors=vectors,
+        rows=rows,
+        block_keys=core.attention_block_keys // rows * rows,
+        block_tiles=block_tiles,
+        blocks=blocks,
+        unroll=4,
+    )
+
+
+def _register_tile(machine: Machine) -> tuple[int, int]:
+    """The vectors of queries, and the rows of them, that are summed in registers."""
+    isa = machine.isa
+    if isa.multiplies_by_lane:
+        # One load feeds four rows, or four steps of one row.
+        return 4, 4
+    return 2, 8 if isa.registers >= 32 else 6 - isa.float_dot(FLOAT32).temporaries * 2
+
+
+def _cycles(problem: AttentionProblem, machine: Machine, factor: float) -> Dim:
+    isa = machine.isa
+    products = (problem.size + problem.value_size) * isa.float_dot(FLOAT32).cycles * factor
+    per_score = (products + machine.core.attention_softmax_cycles) / isa.lanes(FLOAT32)
+    # Only a run knows how many keys a window leaves.
+    return problem.scores * math.ceil(per_score / (2 if problem.window else 1))

@@ -1,0 +1,404 @@
+"""Attention for many queries, as in an encoder or a prompt. It is bound by multiply-adds.
+
+Each lane of a vector is a query. So scores are `[key, query]` and records are `[column, query]`,
+the softmax never works across lanes, and both products splat elements of the keys and the values,
+which therefore need no transposing. A block of keys and values is staged once, as float32, for all
+the query tiles of a work item.
+
+Masked keys are skipped only where that cannot change the result. As in the written-out formula, an
+infinity or a NaN under a mask gives NaN, so a block that holds one is computed in full.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.backends.codegen.buffers import BufferView
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.attention.operands import (
+    Operands,
+    Row,
+    Statistic,
+    padded,
+    record_size,
+    softmax_shift,
+    thread_scratch,
+    weight,
+)
+from ulna.backends.cpu.attention.problem import AttentionProblem
+from ulna.backends.cpu.attention.schedule import MAX_SUMMED_BLOCKS, TileSchedule
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.lanes import lane
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.vector import Vector, concat, fold_lanes
+from ulna.backends.cpu.kernel import Kernel
+from ulna.backends.cpu.kernels.iteration import nested
+from ulna.ir import dims
+from ulna.ir.dims import Dim, bounds, ceil_div
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32
+
+# A score this far below the row's maximum has a weight of exactly zero in float32.
+_NEGLIGIBLE = 110
+
+
+class _Tile(NamedTuple):
+    """A tile of queries for one head: its first row, scaled queries and records."""
+
+    row: Row
+    queries: Pointer
+    records: Pointer
+
+
+class _Block(NamedTuple):
+    """A staged block of keys. `magnitude` bounds their elements, or is not finite if a value is."""
+
+    start: Dim
+    count: Dim
+    magnitude: Vector
+
+
+class TileKernel:
+    def __init__(
+        self, k: Kernel, fusion: Fusion, problem: AttentionProblem, schedule: TileSchedule
+    ) -> None:
+        self.k, self.problem, self.schedule = k, problem, schedule
+        self.operands = operands = Operands(k, fusion, problem)
+        self.lanes, self.width = operands.lanes, schedule.vectors * operands.lanes
+        self.key_size, self.value_size = padded(problem.size, k.isa), operands.statistics
+        self.record_size, self.block_keys = record_size(problem, k.isa), schedule.block_keys
+        self.mask_size = padded(self.block_keys, k.isa)
+        self.tiles = ceil_div(problem.queries, self.width)
+        self.masks_vary_by_query = any(len(m.shape) > 1 and m.shape[-2] != 1 for m in operands.masks)
+        self.masks_vary_by_head = any(len(m.shape) > 2 and m.shape[-3] != 1 for m in operands.masks)
+
+        lanes_held = schedule.block_tiles * problem.group * self.width
+        self.queries = thread_scratch(k, lanes_held * self.key_size)
+        self.records = thread_scratch(k, lanes_held * self.record_size)
+        self.keys = thread_scratch(k, self.block_keys * self.key_size)
+        self.values = thread_scratch(k, self.block_keys * self.value_size)
+        self.scores = thread_scratch(k, self.block_keys * self.width)
+        # A tile's queries or records, with a row for each query.
+        self.by_query = thread_scratch(k, self.width * max(self.key_size, self.record_size))
+        if operands.masks:
+            self.mask_rows, self.bias = (thread_scratch(k, self.width * self.mask_size) for _ in "ab")
+        self.is_long = bounds(problem.keys)[1] > MAX_SUMMED_BLOCKS * self.block_keys
+        if self.is_long:
+            self.long_records = thread_scratch(k, lanes_held * self.record_size, FLOAT64)
+
+    def attend(self, item: Dim) -> None:
+        """Compute one block of the query tiles of one KV head."""
+        k, problem, blocks = self.k, self.problem, self.schedule.blocks
+        self.batch, self.kv_head, number = unflatten(item, (problem.batch, problem.kv_heads, blocks))
+        self.first_tile = k.index(k.integer(self.tiles * number // blocks))
+        own_tiles = self.tiles * (number + 1) // blocks - self.first_tile
+        self.own_tiles = k.index(k.integer(own_tiles), self.schedule.block_tiles + 1, low=1)
+        for tile in self._all_tiles():
+            self._begin(tile)
+        first, end = map(k.index, self.operands.keys_in_use(self.batch))
+        key_blocks = ceil_div(k.index(k.integer(end - first)), self.block_keys)
+        for n in k.loop(key_blocks):
+            start = k.index(k.integer(first + n * self.block_keys))
+            count = k.integer(end - start).at_most(self.block_keys)
+            block = self._stage(start, k.index(count, self.block_keys + 1, low=1))
+            for position in k.loop(self.own_tiles):
+                self._attend_with_group(position, block)
+            if self.is_long:
+                self._carry_over(n, key_blocks)
+        for tile in self._all_tiles():
+            self._finish(tile)
+
+    def _tile(self, position: Dim, head: Dim) -> _Tile:
+        group = self.problem.group
+        row = Row(self.batch, self.kv_head * group + head, (self.first_tile + position) * self.width)
+        lanes_before = (position * group + head) * self.width
+        return _Tile(
+            row,
+            self.queries + lanes_before * self.key_size,
+            self.records + lanes_before * self.record_size,
+        )
+
+    def _all_tiles(self) -> Iterator[_Tile]:
+        for position, head in nested(self.k, (self.own_tiles, self.problem.group)):
+            yield self._tile(position, head)
+
+    def _lane_row(self, first: Row, n: Dim) -> Row:
+        """The row of a tile's lane `n`. Lanes past the last query repeat it."""
+        return first._replace(query=dims.minimum(first.query + n, self.problem.queries - 1))
+
+    def _statistic(self, records: Pointer, which: Statistic) -> Pointer:
+        return records + (self.value_size + which) * self.width
+
+    def _begin(self, tile: _Tile) -> None:
+        k, width = self.k, self.width
+        for n in k.loop(width):
+            row = self._lane_row(tile.row, n)
+            self.operands.copy_scaled_query(row, self.by_query + n * self.key_size)
+        self._transpose(self.by_query, tile.queries, width, self.key_size)
+        for n in k.loop(self.record_size):
+            tile.records.put(n * width, k.constant(0, FLOAT32, width))
+        lowest = k.constant(-math.inf, FLOAT32, width)
+        self._statistic(tile.records, Statistic.MAXIMUM).put(0, lowest)
+        if self.problem.is_masked:
+            norm = Variable(k.constant(0, FLOAT32, width))
+            for n in k.loop(self.problem.size):
+                norm.set(norm.get() + tile.queries.vector(n * width, width).apply("fabs"))
+            self._statistic(tile.records, Statistic.NORM).put(0, norm.get())
+
+    def _finish(self, tile: _Tile) -> None:
+        self._transpose(tile.records, self.by_query, self.record_size, self.width)
+        count = dims.minimum(self.problem.queries - tile.row.query, self.width)
+        for n in self.k.between(0, count, self.width, some=True):
+            row = tile.row._replace(query=tile.row.query + n)
+            self.operands.finish(row, self.by_query + n * self.record_size)
+
+    def _transpose(self, source: Pointer, target: Pointer, rows: int, columns: int) -> None:
+        side = min(self.lanes, 8)
+        across, down = np.divmod(np.arange(side * side), side)
+        square = lane(tuple((down * columns + across).tolist()))
+        for i, j in nested(self.k, (rows // side, columns // side)):
+            transposed = source.load((i * columns + j) * side + square)
+            for n, part in enumerate(transposed.split(side)):
+                target.put((j * side + n) * rows + i * side, part)
+
+    # Staging
+
+    def _stage(self, start: Dim, count: Dim) -> _Block:
+        # Keys are scored a whole register tile at a time, so the last one is repeated to fill it.
+        rows = ceil_div(count, self.schedule.rows) * self.schedule.rows
+        keys = self._stage_rows(self.operands.key, self.keys, start, count, rows)
+        values = self._stage_rows(self.operands.value, self.values, start, count, count)
+        return _Block(start, count, keys.where(values < math.inf, values))
+
+    def _stage_rows(
+        self, view: BufferView, target: Pointer, start: Dim, count: Dim, rows: Dim
+    ) -> Vector:
+        """Copy rows as float32. If there are masks, return the largest magnitude among them."""
+        k, operands, size = self.k, self.operands, int(view.shape[3])
+        # As integers, magnitudes keep their order, and NaN is the largest.
+        largest = Variable(k.constant(0, INT32, self.lanes))
+        for n in k.loop(rows):
+            position = start + dims.minimum(n, count - 1)
+            source = operands.row(view, self.batch, self.kv_head, position)
+            for column, length in operands.columns(size):
+                x = operands.load(source, column, length)
+                target.put(n * padded(size, k.isa) + column, x)
+                if self.problem.is_masked:
+                    largest.set(largest.get().at_least(x.apply("fabs").bits_as(INT32)))
+        return fold_lanes(largest.get(), Vector.at_least).bits_as(FLOAT32)
+
+    def _stage_masks(self, first: Row, block: _Block) -> tuple[Vector, Vector]:
+        """Copy a tile's masks. Return their largest element, and whether any is not zero."""
+        k = self.k
+        largest = Variable(k.constant(-math.inf, FLOAT32, self.lanes))
+        bits = Variable(k.constant(0, INT32, self.lanes))
+        for n in k.loop(self.width if self.masks_vary_by_query else 1):
+            row = self._lane_row(first, n)
+            for place, bias in self.operands.mask_vectors(row, block.start, block.count):
+                self.mask_rows.put(n * self.mask_size + place, bias)
+                # A NaN must stop the block from being skipped.
+                largest.set(largest.get().at_least(bias.where(bias.equals(bias), math.inf)))
+                bits.set(bits.get() | bias.bits_as(INT32))
+        # Exporters make a mask's zeros by multiplying a negative number.
+        return fold_lanes(largest.get(), Vector.at_least), (bits.get() << 1).differs(0).any()
+
+    # One block of keys for one tile
+
+    def _attend_with_group(self, position: Dim, block: _Block) -> None:
+        """Attend to a block with the tile of queries at `position`, for each head of the group."""
+        masks = None
+        if self.operands.masks and not self.masks_vary_by_head:
+            masks = self._stage_masks(self._tile(position, 0).row, block)
+        for head in self.k.loop(self.problem.group):
+            tile = self._tile(position, head)
+            if self.masks_vary_by_head:
+                masks = self._stage_masks(tile.row, block)
+            if not self.problem.is_masked:
+                self._attend_to(tile, block, 0, block.count, self.k.constant(False, BOOL))
+                continue
+            first, end, has_bias = self._keys_that_count(tile, block, masks)
+            with self.k.when(first < end):
+                extent = self.block_keys + 1
+                keys = self.k.index(first, extent), self.k.index(end, extent, low=1)
+                self._attend_to(tile, block, *keys, has_bias)
+
+    def _keys_that_count(
+        self, tile: _Tile, block: _Block, masks: tuple[Vector, Vector] | None
+    ) -> tuple[Vector, Vector, Vector]:
+        """The range of the block that cannot be skipped, and whether any of it has a bias."""
+        k, width, rows = self.k, self.width, self.schedule.rows
+        first, end, has_bias = k.constant(0), k.integer(block.count), k.constant(False, BOOL)
+        norm = self._statistic(tile.records, Statistic.NORM).vector(0, width)
+        # No score is larger than this. The factor covers rounding.
+        limit = norm * block.magnitude * 2
+        is_finite = ~(~(limit < math.inf)).any()
+        if self.problem.window:
+            low, high = self._window_in_block(tile, block)
+            first = (low.at_least(0).at_most(end) / rows * rows).where(is_finite, first)
+            end = (high + (width - 1)).at_most(end).where(is_finite, end)
+            has_bias = (first < low + (width - 1)) | (end > high)
+        if masks:
+            largest, is_nonzero = masks
+            maximum = self._statistic(tile.records, Statistic.MAXIMUM).vector(0, width)
+            may_count = ~(limit + largest < maximum - _NEGLIGIBLE)
+            is_skipped = is_finite & (largest.equals(-math.inf) | ~may_count.any())
+            end, has_bias = first.where(is_skipped, end), has_bias | is_nonzero
+        return first, end, has_bias
+
+    def _window_in_block(self, tile: _Tile, block: _Block) -> tuple[Vector, Vector]:
+        """The window of the tile's first query, relative to the block."""
+        low, high = self.operands.window_of(self.batch, tile.row.query)
+        return low - self.k.integer(block.start), high - self.k.integer(block.start)
+
+    def _attend_to(
+        self, tile: _Tile, block: _Block, first: Dim, end: Dim, has_bias: Vector
+    ) -> None:
+        """One step of the online softmax, for the block's keys from `first` up to `end`."""
+        k, width = self.k, self.width
+        maximum, total, has_seen = (
+            self._statistic(tile.records, which)
+            for which in (Statistic.MAXIMUM, Statistic.SUM, Statistic.HAS_SEEN)
+        )
+
+        def keys() -> Iterator[Dim]:
+            return k.between(first, end, self.block_keys, some=True)
+
+        self._score(tile, first, end)
+        if self.problem.softcap > 0:
+            for key in keys():
+                capped = self.operands.capped(self.scores.vector(key * width, width))
+                self.scores.put(key * width, capped)
+        sees = Variable(k.constant(1, FLOAT32, width))
+        if self.problem.is_masked:
+            with k.when(has_bias):
+                sees.set(self._add_bias(tile, block, keys()))
+        has_seen.put(0, has_seen.vector(0, width).at_least(sees.get()))
+
+        maxima = Variable(old_maxima := maximum.vector(0, width))
+        for key in keys():
+            maxima.set(maxima.get().at_least(self.scores.vector(key * width, width)))
+        maximum.put(0, maxima.get())
+        shift, sums = softmax_shift(maxima.get()), Variable(k.constant(0, FLOAT32, width))
+        for key in keys():
+            weights = weight(self.scores.vector(key * width, width), shift)
+            self.scores.put(key * width, weights)
+            sums.set(sums.get() + weights)
+        rescale = weight(old_maxima, shift)
+        total.put(0, total.vector(0, width).fma(rescale, sums.get()))
+        # The microkernel needs every register, so this waits in memory.
+        self.by_query.put(0, rescale)
+        self._sum_values(tile, first, end, self.by_query)
+
+    def _add_bias(self, tile: _Tile, block: _Block, keys: Iterator[Dim]) -> Vector:
+        """Add the masks and the window to the scores. Return 1 for each query that sees a key."""
+        k, operands, width = self.k, self.operands, self.width
+        if self.masks_vary_by_query:
+            self._transpose(self.mask_rows, self.bias, width, self.mask_size)
+        largest = Variable(k.constant(-math.inf, FLOAT32, width))
+        for key in keys:
+            terms = []
+            if self.masks_vary_by_query:
+                terms.append(self.bias.vector(key * width, width))
+            elif operands.masks:
+                terms.append(self.mask_rows.vector(key).splat(width))
+            if self.problem.window:
+                low, high = map(operands.narrowed, self._window_in_block(tile, block))
+                # Each lane's window is one key later than that of the lane before.
+                behind = k.integer(key).to(INT32) - operands.lane_numbers
+                shifts = range(0, width, self.lanes)
+                terms.append(concat([operands.window_bias(behind - n, low, high) for n in shifts]))
+            bias = sum(terms[1:], terms[0])
+            self.scores.put(key * width, self.scores.vector(key * width, width) + bias)
+            largest.set(largest.get().where(bias.equals(-math.inf), 0))
+        return largest.get().equals(0).to(FLOAT32)
+
+    # The two products
+
+    def _score(self, tile: _Tile, first: Dim, end: Dim) -> None:
+        k, rows, size = self.k, self.schedule.rows, self.problem.size
+        unroll = self.schedule.unroll
+        for n in k.between(first // rows, ceil_div(end, rows), self.block_keys // rows, some=True):
+            sums = self._zero_sums(rows)
+            keys = (self.keys + n * rows * self.key_size).for_stepping()
+            queries = tile.queries.for_stepping()
+            for turn in k.loop(size // unroll):
+                self._score_columns(sums, keys, queries, turn * unroll, unroll)
+            self._score_columns(sums, keys, queries, size - size % unroll, size % unroll)
+            for m, row in enumerate(sums):
+                self.scores.put((n * rows + m) * self.width, concat([x.get() for x in row]))
+
+    def _score_columns(
+        self, sums: list[list[Variable]], keys: Pointer, queries: Pointer, first: Dim, count: int
+    ) -> None:
+        for n in range(count):
+            starts = (m * self.key_size + first for m in range(len(sums)))
+            elements = (self._element(keys, start, n, count) for start in starts)
+            self._multiply(sums, elements, queries + (first + n) * self.width)
+
+    def _sum_values(self, tile: _Tile, first: Dim, end: Dim, rescale: Pointer) -> None:
+        """Rescale the records' weighted sums, and add those of the keys from `first` to `end`."""
+        k, size, lanes = self.k, self.problem.value_size, self.lanes
+        # Register tiles of nearly equal heights leave no last one too short to hide the latency.
+        tiles, done = math.ceil(size / self.schedule.rows), 0
+        for rows, repeats in Counter((size + n) // tiles for n in range(tiles)).items():
+            for n in k.loop(repeats):
+                column, sums = done + n * rows, self._zero_sums(rows)
+                values, weights = (self.values + column).for_stepping(), self.scores.for_stepping()
+                for key in k.between(first, end, self.block_keys, some=True):
+                    start = key * self.value_size
+                    elements = (self._element(values, start, m, rows) for m in range(rows))
+                    self._multiply(sums, elements, weights + key * self.width)
+                for v in range(self.schedule.vectors):
+                    factor = rescale.vector(v * lanes, lanes)
+                    for m, row in enumerate(sums):
+                        place = tile.records + ((column + m) * self.width + v * lanes)
+                        place.put(0, place.vector(0, lanes).fma(factor, row[v].get()))
+            done += rows * repeats
+
+    def _zero_sums(self, rows: int) -> list[list[Variable]]:
+        self.k.isa.free_registers(self.k)
+        zeros, vectors = self.operands.zeros, range(self.schedule.vectors)
+        return [[Variable(zeros) for _ in vectors] for _ in range(rows)]
+
+    def _element(self, memory: Pointer, start: Dim, n: int, count: int) -> Vector:
+        """Element `n` of `count` consecutive ones, in every lane."""
+        if self.k.isa.multiplies_by_lane and count == self.lanes:
+            return memory.for_sharing().vector(start, count).shuffle([n] * self.lanes)
+        return memory.vector(start + n).splat(self.lanes)
+
+    def _multiply(
+        self, sums: list[list[Variable]], elements: Iterator[Vector], by_query: Pointer
+    ) -> None:
+        """The microkernel's step: add each row's element times one vector for all the queries."""
+        vectors = [by_query.vector(v * self.lanes, self.lanes) for v in range(len(sums[0]))]
+        for row, element in zip(sums, elements, strict=True):
+            for total, vector in zip(row, vectors, strict=True):
+                total.set(vector.fma(element, total.get()))
+
+    # Very many keys
+
+    def _carry_over(self, block: Dim, blocks: Dim) -> None:
+        """Every so many blocks, move the sums to float64 totals. After the last, move them back."""
+        k, width = self.k, self.width
+        is_last = k.integer(block + 1).equals(k.integer(blocks))
+        has_totals = k.integer(block) >= MAX_SUMMED_BLOCKS
+        is_full = k.integer((block + 1) % MAX_SUMMED_BLOCKS).equals(0)
+        with k.when(has_totals.where(is_last, is_full)):
+            for tile in k.loop(self.own_tiles * self.problem.group):
+                start = tile * width * self.record_size
+                records, totals = self.records + start, self.long_records + start
+                maximum, earlier = (self._statistic(x, Statistic.MAXIMUM) for x in (records, totals))
+                now = maximum.vector(0, width)
+                rescale = weight(earlier.vector(0, width).to(FLOAT32), softmax_shift(now))
+                earlier.put(0, now)
+                # The sum of the weights follows the weighted sums of the values.
+                for n in k.loop(self.value_size + 1):
+                    so_far = totals.vector(n * width, width) * rescale.to(FLOAT64)
+                    total = so_far.where(has_totals, 0) + records.vector(n * width, width).to(FLOAT64)
+                    totals.put(n * width, total)
+                    records.put(n * width, total.to(FLOAT32).where(is_last, 0))
