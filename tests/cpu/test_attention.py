@@ -39,7 +39,10 @@ class Case:
         return self
 
     def arrays(self, queries, keys, batch=2):
-        rng, known = np.random.default_rng(queries + keys), {BATCH: batch, QUERIES: queries, KEYS: keys}
+        rng, known = (
+            np.random.default_rng(queries + keys),
+            {BATCH: batch, QUERIES: queries, KEYS: keys},
+        )
 
         def array(value):
             shape = [known.get(dim, dim) for dim in value.shape]
@@ -69,7 +72,9 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize(("op", "form"), VARIANTS[:2] + [pytest.param(*v, marks=pytest.mark.slow) for v in VARIANTS[2:]])
+@pytest.mark.parametrize(
+    ("op", "form"), VARIANTS[:2] + [pytest.param(*v, marks=pytest.mark.slow) for v in VARIANTS[2:]]
+)
 def test_generic_code_at_any_lengths(op, form):
     case = Case(op, **form).compile(threads=2)
     for lengths in LENGTHS:
@@ -85,7 +90,7 @@ def test_every_instruction_set(number, isa):
         case.check(*case.arrays(*lengths, batch=1))
 
 
-@pytest.mark.parametrize(("queries", "keys", "threads"), [(1, 700, 3), (50, 100, 1)])
+@pytest.mark.parametrize(("queries", "keys", "threads"), [(1, 700, 3), (50, 130, 1)])
 def test_specialized_code(queries, keys, threads):
     op, form = VARIANTS[1]
     case = Case(op, **form, batch=1, queries=queries, keys=keys).compile(threads=threads)
@@ -99,7 +104,14 @@ def test_masks_hide_nothing_that_is_not_finite(zero_masked_rows):
     case = Case(op, masks=[("qk", FLOAT32)]).compile()
     for queries in (2, 20):
         for hidden in (-np.inf, LOWEST, -1e4):
-            for operand, number in [(0, 1), (0, np.inf), (1, np.nan), (1, 3e4), (2, np.inf), (3, np.nan)]:
+            for operand, number in [
+                (0, 1),
+                (0, np.inf),
+                (1, np.nan),
+                (1, 3e4),
+                (2, np.inf),
+                (3, np.nan),
+            ]:
                 arrays = case.arrays(queries, 300, batch=1)
                 arrays[3][:] = np.where(np.arange(300) < 90, 0, hidden)
                 arrays[3][-1] = hidden

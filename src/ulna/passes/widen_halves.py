@@ -5,11 +5,21 @@ not between one layer and the next. So later passes and kernels see a float32 mo
 """
 
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value
+from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
 from ulna.ir.types import is_half
+from ulna.ops.attention import Attention, WindowedAttention
 from ulna.ops.elementwise import Bitcast, Cast, cast, widen
+from ulna.ops.indexing import Scatter
+from ulna.ops.kv_cache import CachedAttention
 from ulna.ops.small_types import Encode
+
+# The operands that these operators read in 16 bits themselves.
+_KV_CACHES: dict[type[Op], tuple[int, ...]] = {
+    Attention: (1, 2),
+    WindowedAttention: (1, 2),
+    CachedAttention: (3, 4),
+}
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -25,10 +35,17 @@ def widen_halves(graph: Graph) -> Graph:
         # Data movement is exact in 16 bits, and this keeps an embedding table at half the size.
         if op.copies_elements and not any(value in unrounded for value in halves):
             return None
-        wide = with_operands(node, [unrounded.get(x) or widen(x) for x in node.inputs]).outputs
+        # Widening a KV cache would cost its whole capacity in every step.
+        if isinstance(op, Scatter) and op.combine == "set" and node.inputs[0] not in unrounded:
+            return None
+        operands = [
+            unrounded.get(x) or (x if n in _KV_CACHES.get(type(op), ()) else widen(x))
+            for n, x in enumerate(node.inputs)
+        ]
+        wide = with_operands(node, operands).outputs
         pairs = zip(wide, node.outputs, strict=True)
         results = [cast(new, old.dtype) if is_half(old.dtype) else new for new, old in pairs]
-        unrounded.update(zip(results, wide, strict=True))
+        unrounded.update((x, new) for x, new in zip(results, wide, strict=True) if x is not new)
         return results
 
     return rewrite(graph, rule)

@@ -59,8 +59,16 @@ def exp(x: N) -> N:
 
 
 def exp_of_nonpositive(x: N) -> N:
-    """`exp` for the arguments of a softmax, which are at most zero, or NaN."""
-    return _exp_in_range(x.at_least(-87.9))
+    """A shorter `exp` for the arguments of a softmax, which are at most zero, or NaN.
+
+    Its range reduction has one step, so its error grows with `-x`, as the result matters less.
+    """
+    # At the lower bound the scale has zero's exponent.
+    x = x.at_least(-88)
+    rounded = x.fma(1 / math.log(2), ROUNDER + 127)
+    r = x.fma(1 / math.log(2), (ROUNDER + 127) - rounded)
+    scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)
+    return approximate(_exp2_slope, r, -0.5, 0.5, 4).fma(r, 1) * scale
 
 
 def _exp_in_range(x: N) -> N:

@@ -75,7 +75,7 @@ class CpuBackend(Backend):
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines
 
-        return self._why_unusable or declines(node)
+        return self._why_unusable or declines(node, host.core())
 
     def compile(self, graph: Graph) -> Workload:
         # A graph that only passes its inputs through has no node to decline.

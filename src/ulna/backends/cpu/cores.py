@@ -137,7 +137,9 @@ class Core:
     # A taller window is a loop over its rows.
     depthwise_max_unrolled_rows: int = 3
 
-    # Fused attention. A key block of the tiled kernel, and the query tiles that share its staging.
+    # Fused attention. With fewer keys than this, two GEMMs and a softmax are faster.
+    attention_min_keys: int = 128
+    # A key block of the tiled kernel, and the query tiles that share its staging.
     attention_block_keys: int = 96
     attention_block_tiles: int = 12
     # The row kernel's key block, and the part of a query tile up to which that kernel is faster.

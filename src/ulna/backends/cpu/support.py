@@ -1,8 +1,9 @@
-"""The nodes that the cpu backend accepts: most primitives, `Gelu` and block-quantized layers."""
+"""The nodes that the cpu backend accepts: most primitives, and a few operators whole."""
 
 from __future__ import annotations
 
-from ulna.backends.cpu.attention.problem import can_fuse_attention
+from ulna.backends.cpu.attention.problem import is_worth_fusing
+from ulna.backends.cpu.cores import GENERIC, Core
 from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
 from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table, rounds_inputs
 from ulna.ir.dims import is_static
@@ -13,7 +14,7 @@ from ulna.ops.blocks import BlockProduct
 from ulna.ops.contraction import Conv, MatMul
 
 
-def declines(node: Node) -> str | None:
+def declines(node: Node, core: Core = GENERIC) -> str | None:
     op = node.op
     if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
         return None
@@ -21,7 +22,7 @@ def declines(node: Node) -> str | None:
         return None
     if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None
-    if can_fuse_attention(node):
+    if is_worth_fusing(node, core):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

@@ -77,7 +77,9 @@ class PartialAttention(_AttentionOp):
                 kernel.attend(item)
 
         is_used = dims.minimum(schedule.work_items, 1)
-        return Job("Attention rows", fusion.layers, schedule, generate, self.multiply_adds * is_used)
+        return Job(
+            "Attention rows", fusion.layers, schedule, generate, self.multiply_adds * is_used
+        )
 
 
 class FusedAttention(_AttentionOp):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ulna.ir.dims import Dim, is_static
+from ulna.backends.cpu.cores import Core
+from ulna.ir.dims import Dim, Expr, is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import BOOL, FLOAT32, is_half
 from ulna.ops.attention import Attention, WindowedAttention
@@ -69,6 +70,18 @@ def can_fuse_attention(node: Node) -> bool:
         and key.shape[1] == value.shape[1]
         and (query.shape[0] != 1 or node.output.shape[0] == 1)
     )
+
+
+def is_worth_fusing(node: Node, core: Core) -> bool:
+    """Whether the fused kernels take `node`, and are no slower than its decomposition.
+
+    The scores of a few keys stay in the cache anyway, and GEMMs of a known size waste no lanes.
+    """
+    if not can_fuse_attention(node):
+        return False
+    keys = node.inputs[1].shape[2]
+    is_few = not isinstance(keys, Expr) and keys < core.attention_min_keys
+    return isinstance(node.op, WindowedAttention) or not is_few
 
 
 def problem_of(node: Node) -> AttentionProblem:

@@ -74,7 +74,9 @@ class TileKernel:
         self.record_size, self.block_keys = record_size(problem, k.isa), schedule.block_keys
         self.mask_size = padded(self.block_keys, k.isa)
         self.tiles = ceil_div(problem.queries, self.width)
-        self.masks_vary_by_query = any(len(m.shape) > 1 and m.shape[-2] != 1 for m in operands.masks)
+        self.masks_vary_by_query = any(
+            len(m.shape) > 1 and m.shape[-2] != 1 for m in operands.masks
+        )
         self.masks_vary_by_head = any(len(m.shape) > 2 and m.shape[-3] != 1 for m in operands.masks)
 
         lanes_held = schedule.block_tiles * problem.group * self.width
@@ -86,7 +88,9 @@ class TileKernel:
         # A tile's queries or records, with a row for each query.
         self.by_query = thread_scratch(k, self.width * max(self.key_size, self.record_size))
         if operands.masks:
-            self.mask_rows, self.bias = (thread_scratch(k, self.width * self.mask_size) for _ in "ab")
+            self.mask_rows, self.bias = (
+                thread_scratch(k, self.width * self.mask_size) for _ in "ab"
+            )
         self.is_long = bounds(problem.keys)[1] > MAX_SUMMED_BLOCKS * self.block_keys
         if self.is_long:
             self.long_records = thread_scratch(k, lanes_held * self.record_size, FLOAT64)
@@ -94,7 +98,9 @@ class TileKernel:
     def attend(self, item: Dim) -> None:
         """Compute one block of the query tiles of one KV head."""
         k, problem, blocks = self.k, self.problem, self.schedule.blocks
-        self.batch, self.kv_head, number = unflatten(item, (problem.batch, problem.kv_heads, blocks))
+        self.batch, self.kv_head, number = unflatten(
+            item, (problem.batch, problem.kv_heads, blocks)
+        )
         self.first_tile = k.index(k.integer(self.tiles * number // blocks))
         own_tiles = self.tiles * (number + 1) // blocks - self.first_tile
         self.own_tiles = k.index(k.integer(own_tiles), self.schedule.block_tiles + 1, low=1)
@@ -115,7 +121,9 @@ class TileKernel:
 
     def _tile(self, position: Dim, head: Dim) -> _Tile:
         group = self.problem.group
-        row = Row(self.batch, self.kv_head * group + head, (self.first_tile + position) * self.width)
+        row = Row(
+            self.batch, self.kv_head * group + head, (self.first_tile + position) * self.width
+        )
         lanes_before = (position * group + head) * self.width
         return _Tile(
             row,
@@ -392,13 +400,17 @@ class TileKernel:
             for tile in k.loop(self.own_tiles * self.problem.group):
                 start = tile * width * self.record_size
                 records, totals = self.records + start, self.long_records + start
-                maximum, earlier = (self._statistic(x, Statistic.MAXIMUM) for x in (records, totals))
+                maximum, earlier = (
+                    self._statistic(x, Statistic.MAXIMUM) for x in (records, totals)
+                )
                 now = maximum.vector(0, width)
                 rescale = weight(earlier.vector(0, width).to(FLOAT32), softmax_shift(now))
                 earlier.put(0, now)
                 # The sum of the weights follows the weighted sums of the values.
                 for n in k.loop(self.value_size + 1):
                     so_far = totals.vector(n * width, width) * rescale.to(FLOAT64)
-                    total = so_far.where(has_totals, 0) + records.vector(n * width, width).to(FLOAT64)
+                    total = so_far.where(has_totals, 0) + records.vector(n * width, width).to(
+                        FLOAT64
+                    )
                     totals.put(n * width, total)
                     records.put(n * width, total.to(FLOAT32).where(is_last, 0))
