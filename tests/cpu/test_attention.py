@@ -1,4 +1,4 @@
-"""The fused attention kernels give what the written-out formula gives, NaN and infinity included."""
+"""The fused attention kernels give what the written-out formula gives, even for NaN."""
 
 import numpy as np
 import pytest
