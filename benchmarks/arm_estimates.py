@@ -16,26 +16,51 @@ from ulna.backends.cpu.isa.registry import instruction_set
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
-from ulna.ir.types import FLOAT32, INT8, DType, TensorType
+from ulna.ir.types import FLOAT16, FLOAT32, INT8, DType, TensorType
 from ulna.ops.contraction import Conv
 
 # Each core's instruction set, and its number of vector pipes.
 CORES = {"neoverse-n1": ("neon-dot", 2), "neoverse-v2": ("neon-i8mm", 4)}
 # Each layer's image side, input channels, output channels, kernel size and stride.
 LAYERS = ((56, 144, 24, 1, 1), (14, 96, 576, 1, 1), (7, 960, 320, 1, 1), (56, 64, 128, 3, 2))
-_MULTIPLY = re.compile(r"^\s*(fmla|sdot|smmla)\b", re.MULTILINE)
+_MULTIPLY = re.compile(r"^\s*(fmla|fmul|sdot|smmla)\b", re.MULTILINE)
 _ITERATIONS = 200
 
 
-def inner_loop(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
-    """The assembly of the loop that has the most multiply-adds."""
+def _assembly(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
+    """For `dtype` float16, that of a float32 layer with `precision="float16"`."""
+    machine = Machine(instruction_set(isa, "aarch64"), allows_float16=dtype == FLOAT16)
+    dtype = FLOAT32 if dtype == FLOAT16 else dtype
     side, inputs, outputs, window, stride = layer
     weights = np.random.default_rng(0).integers(-127, 128, (outputs, window, window, inputs))
     op = Conv((stride, stride), ((0, 0), (0, 0)), (1, 1))
     image = TensorType((1, side, side, inputs), dtype)
     graph = Graph.trace(lambda x: op(x, constant(weights, dtype)), [image])
-    assembly = generate_code(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
+    return generate_code(graph, machine).module.assembly()
+
+
+def inner_loop(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
+    """The assembly of the loop that has the most multiply-adds."""
+    return _busiest_loop(_assembly(isa, dtype, layer))
+
+
+def _busiest_loop(assembly: str) -> str:
     return max(_loops(assembly), key=lambda loop: len(_MULTIPLY.findall(loop)))
+
+
+def float16_gain(core: str, layer: tuple[int, ...], program: str) -> float | None:
+    """The rate of a block of four chains and their widening, over the float32 peak.
+
+    Scaling the inputs is left out. None if the layer stays in float32.
+    """
+    assembly = _assembly(CORES[core][0], FLOAT16, layer)
+    if ".8h" not in (loop := _busiest_loop(assembly)):
+        return None
+    # The widening lies between the loop's own branch and the next.
+    widening = re.split(r"(?m)^\s*(?:b\.\w+|cbnz)\s.*$", assembly.partition(loop)[2])[1]
+    assert "fcvtl" in widening
+    multiplies = 4 * len(_MULTIPLY.findall(loop))
+    return 2 * multiplies / CORES[core][1] / _cycles(4 * loop + widening, core, program)
 
 
 def _loops(assembly: str) -> Iterator[str]:
@@ -45,11 +70,14 @@ def _loops(assembly: str) -> Iterator[str]:
             yield block[: back.start()]
 
 
-def share_of_pipes(loop: str, core: str, program: str) -> float:
+def _cycles(loop: str, core: str, program: str) -> float:
     command = [program, "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
     report = subprocess.run(command, input=loop, capture_output=True, text=True, check=True).stdout
-    cycles = int(re.findall(r"Total Cycles:\s*(\d+)", report)[0])
-    return len(_MULTIPLY.findall(loop)) * _ITERATIONS / CORES[core][1] / cycles
+    return int(re.findall(r"Total Cycles:\s*(\d+)", report)[0]) / _ITERATIONS
+
+
+def share_of_pipes(loop: str, core: str, program: str) -> float:
+    return len(_MULTIPLY.findall(loop)) / CORES[core][1] / _cycles(loop, core, program)
 
 
 def spills(loop: str) -> int:
@@ -66,6 +94,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 loop = inner_loop(isa, dtype, layer)
                 share = share_of_pipes(loop, core, program)
                 print(f"{core:12} {dtype!s:8} {layer!s:24} {share:4.0%}  {spills(loop)} spills")
+        for layer in LAYERS:
+            gain = float16_gain(core, layer, program)
+            words = f"{gain:.2f} times the float32 peak" if gain else "stays in float32"
+            print(f"{core:12} {'float16':8} {layer!s:24} {words}")
     return 0
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ulna
+from ulna.backends.cpu.isa import host
 from ulna.ir.types import Array
 from ulna.tools.peers import OWN_ENGINES, LiteRT, OnnxRuntime, Peer
 from ulna.tools.performance.latency import prepare_for
@@ -28,6 +29,8 @@ class Ulna(Peer):
 
 class OpenVINO(Peer):
     name, module, package = "OpenVINO", "openvino", "openvino"
+    # By default, OpenVINO computes float32 models in bfloat16 on CPUs that have it.
+    precision = "f32"
 
     def compile(self, shapes: Sequence[Sequence[int]] = ()) -> Any:
         import openvino
@@ -36,13 +39,26 @@ class OpenVINO(Peer):
         model = core.read_model(self.path)
         if shapes and model.is_dynamic():
             model.reshape({n: openvino.PartialShape(list(s)) for n, s in enumerate(shapes)})
-        # By default, OpenVINO computes float32 models in bfloat16 on CPUs that have it.
-        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": self.threads}
+        options = {
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "INFERENCE_NUM_THREADS": self.threads,
+        }
         return core.compile_model(model, "CPU", options).create_infer_request()
 
     def bind(self, arrays: Sequence[Array]) -> Callable[[], Any]:
         request = self.compile([array.shape for array in arrays])
         return partial(request.infer, list(arrays), share_inputs=True)
+
+
+class OpenVINOBfloat16(OpenVINO):
+    """The rival of Ulna's lower precisions. It does not count among the float32 peers."""
+
+    name, precision = "OpenVINO in bfloat16", "bf16"
+
+    @staticmethod
+    def is_native() -> bool:
+        """Whether this CPU has bfloat16 instructions, which OpenVINO otherwise only emulates."""
+        return bool({"avx512_bf16", "bf16"} & host.features())
 
 
 ENGINES = {engine.name: engine for engine in (Ulna, LiteRT, OnnxRuntime, OpenVINO)}

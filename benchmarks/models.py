@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import ulna
 from benchmarks import common
 from benchmarks.catalog import Entry, is_float_model
-from benchmarks.engines import ENGINES, Ulna, as_list, peers_for
+from benchmarks.engines import ENGINES, OpenVINO, OpenVINOBfloat16, Ulna, as_list, peers_for
 from ulna.ops.multiply_adds import multiply_adds
 from ulna.options import Options
 from ulna.tools.graphs import with_shapes
@@ -20,6 +21,8 @@ from ulna.tools.performance.profiling import share_of_peak
 from ulna.tools.performance.timing import time_interleaved
 
 Result = dict[str, Any]
+# The engines that may run in a lower precision, and the errors at which they count as wrong.
+_MAX_REDUCED_ERRORS = {Ulna.name: 0.1, OpenVINOBfloat16.name: math.inf}
 
 
 def count_multiply_adds(entry: Entry) -> int | None:
@@ -36,6 +39,10 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
     engines += [
         peer(entry.path, arguments.threads) for peer in peers_for(entry.path, arguments.peer)
     ]
+    is_reduced = arguments.precision != "float32" and is_float_model(entry.numbers)
+    has_openvino = OpenVINO in map(type, engines)
+    if is_reduced and has_openvino and OpenVINOBfloat16.is_native():
+        engines.append(OpenVINOBfloat16(entry.path, arguments.threads))
     calls, errors, faults = {}, {}, {}
     for engine in engines:
         try:
@@ -45,9 +52,9 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
             faults[engine.name] = common.first_line(error)
             continue
         errors[engine.name] = found.error
-        is_reduced = engine.name == Ulna.name and arguments.precision != "float32"
+        is_close = is_reduced and found.error <= _MAX_REDUCED_ERRORS.get(engine.name, 0)
         # The model's own engine is timed even if it is off, as when its int8 kernels saturate.
-        if found.holds or is_reduced or type(engine) is OWN_ENGINES.get(entry.path.suffix):
+        if found.holds or is_close or type(engine) is OWN_ENGINES.get(entry.path.suffix):
             calls[engine.name] = call
         else:
             faults[engine.name] = f"wrong: error {found.error:.3g}, allowed {found.allowed:.3g}"
@@ -55,7 +62,10 @@ def measure(entry: Entry, arguments: argparse.Namespace) -> Result:
     seconds = {name: timing.median for name, timing in timings.items()}
     result = {"file": entry.path.name, "group": entry.group, "numbers": entry.numbers}
     result |= {"seconds": seconds, "errors": errors, "faults": faults}
-    ours, theirs = seconds.get(Ulna.name), [s for name, s in seconds.items() if name != Ulna.name]
+    ours = seconds.get(Ulna.name)
+    theirs = [s for name, s in seconds.items() if name not in _MAX_REDUCED_ERRORS]
+    if ours and OpenVINOBfloat16.name in seconds:
+        result["bfloat16_ratio"] = seconds[OpenVINOBfloat16.name] / ours
     if ours and theirs:
         result["ratio"] = min(theirs) / ours
     if ours and arguments.backend == "cpu" and (count := count_multiply_adds(entry)):
@@ -101,12 +111,28 @@ def measure_all(entries: Iterable[Entry], arguments: argparse.Namespace) -> list
     return results
 
 
+def print_errors(results: Sequence[Result]) -> None:
+    """Each model's error in the lower precision, beside OpenVINO's in bfloat16 if it ran."""
+    print()
+    common.print_row(("model", "error", "bf16 error", "bf16 ratio"))
+    for result in results:
+        errors = (result["errors"].get(engine.name) for engine in (Ulna, OpenVINOBfloat16))
+        ratio = f"{result['bfloat16_ratio']:.2f}x" if "bfloat16_ratio" in result else "-"
+        common.print_row(
+            [result["file"], *("-" if e is None else f"{e:.1e}" for e in errors), ratio]
+        )
+    if ratios := [result["bfloat16_ratio"] for result in results if "bfloat16_ratio" in result]:
+        print(f"Against OpenVINO in bfloat16: {common.capped_mean(ratios):.2f}x")
+
+
 def summarize(results: Sequence[Result], arguments: argparse.Namespace) -> int:
     """Print the means and failures, and save the results. Returns 1 if Ulna failed or was wrong."""
     groups = group_means(results)
     print(f"\nGeometric means, no model counting for more than {common.RATIO_CAP:g}x:")
     for group, mean in groups.items():
         print(f"  {group:<10} {mean['ratio']:.2f}x on {mean['timed']} of {mean['models']} models")
+    if arguments.precision != "float32":
+        print_errors(results)
     for result in results:
         for engine, fault in result["faults"].items():
             print(f"{engine} on {result['file']}: {fault}")

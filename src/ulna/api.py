@@ -71,7 +71,7 @@ def load(source: Location, **options: Any) -> Model:
         backends: names in order of preference; ("cpu", "reference") by default.
         threads: the most that one run may use; by default, the cores that this process may.
         rounding: "nearest", or "reference" for the bits of LiteRT's reference kernels.
-        precision: "float32", "bfloat16" or "float16".
+        precision: "float32", or "float16" or "bfloat16" to trade a little accuracy for speed.
         isa: the instruction set; by default, the best of this CPU.
         signature: which of a TFLite file's signatures to run; by default, its first subgraph.
         input_shapes: shapes by name, to fix dynamic inputs.

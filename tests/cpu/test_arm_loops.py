@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.arm_estimates import CORES, LAYERS, inner_loop, share_of_pipes, spills
+from benchmarks.arm_estimates import CORES, LAYERS, float16_gain, inner_loop, share_of_pipes, spills
 from tests.support.resources import tool_path
-from ulna.ir.types import FLOAT32, INT8
+from ulna.ir.types import FLOAT16, FLOAT32, INT8
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
@@ -22,3 +22,10 @@ def test_no_spills(isa, dtype, layer):
 def test_multiply_adds_saturate_the_pipelines(dtype, core):
     loop = inner_loop(CORES[core][0], dtype, LAYERS[1])
     assert share_of_pipes(loop, core, tool_path("llvm-mca-22")) >= 0.85
+
+
+def test_float16_multiplies_by_lane_and_repays_its_widening():
+    loop = inner_loop("neon-dot", FLOAT16, LAYERS[1])
+    assert ".h[7]" in loop
+    assert spills(loop) == 0
+    assert float16_gain("neoverse-n1", LAYERS[1], tool_path("llvm-mca-22")) >= 1.3

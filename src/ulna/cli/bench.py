@@ -14,7 +14,7 @@ from ulna.runtime.sources import local_path
 from ulna.tools.inputs.feed import arrays_of
 from ulna.tools.outputs.formatting import format_count, format_seconds, pluralize
 from ulna.tools.peers import find_peer
-from ulna.tools.performance.latency import benchmark
+from ulna.tools.performance.latency import FLOAT32_ENGINE, benchmark
 from ulna.tools.performance.tokens import DECODED_TOKENS, median_rates
 
 _PROMPT_TOKENS = 512
@@ -50,7 +50,8 @@ def bench(
     if against:
         loading.require_whole_model(against)
     options = loading.keywords(model)
-    threads = Settings.parse(options).options.threads
+    settings = Settings.parse(options).options
+    threads, precision = settings.threads, settings.precision
     peers = [find_peer(against)(local_path(model), threads)] if against else []
     start = time.perf_counter()
     loaded = ulna.load(model, **options)
@@ -58,7 +59,10 @@ def bench(
     feed = inputs.one_feed(loaded)
     if not as_json:
         show_feed(feed)
-    found = benchmark(loaded, arrays_of(feed), seconds, peers)
+    plain = (
+        None if precision == "float32" else ulna.load(model, **options | {"precision": "float32"})
+    )
+    found = benchmark(loaded, arrays_of(feed), seconds, peers, plain)
     backends = list(dict.fromkeys(place.backend for place in loaded.placement))
     if as_json:
         notes = {name: fed.note for name, fed in feed.items()}
@@ -82,6 +86,10 @@ def bench(
         for name, timing in found.timings.items()
     )
     show_sections([table(["engine", ">median", ">least", ">90%", ">runs/s", ">runs"], rows)])
+    if plain:
+        gain = found.timings[FLOAT32_ENGINE].median / found.timings["Ulna"].median
+        error = f"Its outputs differ by at most {found.error:.2g} of their norms."
+        show_sections([f"{precision} has {gain:.2f} times the speed of float32. {error}"])
     for peer in peers:
         ratio = found.timings[peer.name].median / found.timings["Ulna"].median
         show_sections([f"Ulna has {ratio:.2f} times the speed of {peer.name}."])

@@ -31,13 +31,16 @@ def export(
         Option("--name", metavar="NAME", help="Prefix of the C names. Default: the file's name."),
     ] = None,
     rounding: Annotated[str | None, Option(metavar="NAME", help="nearest or reference.")] = None,
+    precision: Annotated[
+        str | None, Option(metavar="NAME", help="float32, or float16 for speed.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to an object file and a C header."""
     from ulna.backends.cpu.export import TARGETS
     from ulna.tools.export import export
 
-    options = selection.keywords(model) | {"rounding": rounding}
+    options = selection.keywords(model) | {"rounding": rounding, "precision": precision}
     done = export(model, output, name, target, isa, **options)
     if as_json:
         show_json(done._asdict())

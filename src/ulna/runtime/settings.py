@@ -40,6 +40,9 @@ class Settings:
         if unknown := [name for name in keywords if name not in known]:
             raise InputError(f"expected options from {known}, but got {unknown}")
         given = {name: value for name, value in keywords.items() if value is not None}
+        if "precision" not in given and (precision := os.environ.get("ULNA_PRECISION")):
+            check_precision(precision, "ULNA_PRECISION")
+            given["precision"] = precision
         for name, (expected, fits) in _CHECKS.items():
             if name in given and not fits(given[name]):
                 raise InputError(f"{name}: expected {expected}, but got {given[name]!r}")
@@ -58,6 +61,12 @@ class Settings:
             given.get("specialize", True),
             {name: value for name, value in keywords.items() if value is not None},
         )
+
+
+def check_precision(precision: str, source: str) -> None:
+    expected, fits = _CHECKS["precision"]
+    if not fits(precision):
+        raise InputError(f"{source}: expected {expected}, but got {precision!r}")
 
 
 def _cache_folder(given: Any) -> Path | None:

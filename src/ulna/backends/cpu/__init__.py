@@ -70,7 +70,9 @@ class CpuBackend(Backend):
     @property
     def machine(self) -> Machine:
         isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
-        return Machine(isa, self.options.threads, host.caches(), host.core())
+        # On a CPU without bfloat16, the algorithms for float16 are well within its error.
+        allows_float16 = self.options.precision != "float32" and not self.in_bfloat16
+        return Machine(isa, self.options.threads, host.caches(), host.core(), allows_float16)
 
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines

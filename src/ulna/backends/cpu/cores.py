@@ -110,6 +110,16 @@ class Core:
     inner_product_block_tiles: int = 40
     inner_product_min_block_tiles: int = 10
 
+    # Scaling operands into 16 bits, for float16. For each block of a row: finding its norm, and
+    # scaling one float32 vector of it.
+    scaled_norm_cycles: float = 8
+    scaled_input_cycles: float = 2.5
+    # Adding a block's sums to one float32 vector of results: from int32, and from float16.
+    int32_widening_cycles: float = 1.5
+    float16_widening_cycles: float = 2
+    # A further block costs about as much as so many more inputs.
+    scaled_block_inputs: int = 8
+
     # Permuted maddubs: the part of a last panel's unused columns that still costs time.
     unused_columns_fraction: float = 0.4
 

@@ -62,13 +62,16 @@ class Exported(NamedTuple):
     weight_bytes: int
 
 
-def export_graph(graph: Graph, target: Target, prefix: str) -> Exported:
+def export_graph(
+    graph: Graph, target: Target, prefix: str, allows_float16: bool = False
+) -> Exported:
     """Export an optimized, static-shape graph as `PREFIX_run(arena, [state], inputs, outputs)`.
 
     If the graph has state, the object also defines `PREFIX_reset(state)`.
     """
     ends = Graph.between(graph.arguments, graph.results)
-    generated = generate_code(ends, Machine(target.isa), standalone=True)
+    machine = Machine(target.isa, allows_float16=allows_float16)
+    generated = generate_code(ends, machine, standalone=True)
     module, (weights,) = generated.module, generated.storage.weights()
     if weights.nbytes > MOST_WEIGHT_BYTES:
         raise UnsupportedError(f"an object holds at most {MOST_WEIGHT_BYTES} bytes of weights")

@@ -15,6 +15,8 @@ class Machine:
     threads: int = 1
     caches: Caches = field(default_factory=Caches)
     core: Core = GENERIC
+    # Whether the user accepts an error like that of rounding a product's operands to float16.
+    allows_float16: bool = False
 
     def level2_bytes(self, share: float) -> int:
         """That fraction of one core's L2 cache."""

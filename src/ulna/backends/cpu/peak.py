@@ -25,7 +25,8 @@ def multiply_adds_per_second(numbers: str, isa: str | None = None) -> float:
     """The peak rate for operands of the dtype `numbers`: "int8", or a float type's name."""
     target = instruction_set(CpuBackend.choose_isa(isa), host.architecture())
     of_bytes = target.saturating_dot or target.integer_dots[0]
-    dot = of_bytes if numbers == "int8" else target.float_dot(as_dtype(numbers))
+    special = {"int8": of_bytes, "float16": target.float16_dot}
+    dot = special.get(numbers) or target.float_dot(as_dtype(numbers))
     lanes, rows = target.lanes(dot.accumulator), _ROWS * target.registers // 16
     k = Function(target, "p")
     memory = Pointer(k, k.parameters[0], dot.accumulator)

@@ -12,6 +12,8 @@ from ulna.ir.types import Array, is_integer
 
 # The relative error allowed for each kind of model. "dynamic" is dynamic-range or QOperator.
 TOLERANCES = {"float": 0.001, "quantized": 0.05, "dynamic": 0.15}
+# The same for a whole float model, by its precision. Deep models magnify each layer's error.
+PRECISION_TOLERANCES = {"float32": TOLERANCES["float"], "float16": 0.01, "bfloat16": 0.1}
 FORGIVEN_STEPS = 2
 
 

@@ -16,7 +16,13 @@ from ulna.ops.host import HostOp
 from ulna.ops.multiply_adds import node_multiply_adds, varying_nodes
 from ulna.runtime.compiling.selection import with_outputs
 from ulna.runtime.settings import Settings
-from ulna.tools.comparison.agreement import FORGIVEN_STEPS, TOLERANCES, agreement, differences
+from ulna.tools.comparison.agreement import (
+    FORGIVEN_STEPS,
+    PRECISION_TOLERANCES,
+    TOLERANCES,
+    agreement,
+    differences,
+)
 from ulna.tools.peers import Peer, peer_errors
 
 
@@ -32,6 +38,9 @@ class ComparisonSide(Protocol):
 
     @property
     def rounding(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
 
     def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Tensors: ...
 
@@ -56,11 +65,15 @@ class UlnaSide:
 
     def on_reference(self) -> UlnaSide:
         """The reference backend with no optional rewrites, which defines the right results."""
-        return self.with_options(backends=["reference"], precision=None, rewrite_limit=0)
+        return self.with_options(backends=["reference"], precision="float32", rewrite_limit=0)
 
     @property
     def rounding(self) -> str:
         return Settings.parse(self.options).options.rounding
+
+    @property
+    def precision(self) -> str:
+        return Settings.parse(self.options).options.precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +85,10 @@ class PeerSide:
     @property
     def rounding(self) -> str:
         return "reference" if self.peer.plain else self.peer.name
+
+    @property
+    def precision(self) -> str:
+        return "float32"
 
     def outputs(self, graph: Graph, arrays: Sequence[Array]) -> Tensors:
         return self._both(lambda peer: dict(zip(graph.outputs, peer.run(arrays), strict=True)))
@@ -234,4 +251,4 @@ def default_tolerance(graph: Graph, subject: ComparisonSide, baseline: Compariso
     products = (node for node in nodes if node.inputs[1:] and _has_gemm(node))
     if any(not is_float(node.inputs[1].dtype) or node.is_quantized for node in products):
         return TOLERANCES["dynamic"]
-    return TOLERANCES["float"]
+    return max(PRECISION_TOLERANCES[side.precision] for side in (subject, baseline))

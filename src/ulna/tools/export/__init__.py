@@ -61,7 +61,8 @@ def export(
     if header_path.is_file() and not header_path.read_bytes().startswith(FIRST_WORDS.encode()):
         raise InputError(f"{header_path} is not an earlier export's; choose another --name or -o")
     graph = read_selected(model, options)
-    exported = export_graph(_lowered(graph, options), chosen, name)
+    allows_float16 = Settings.parse(options).options.precision != "float32"
+    exported = export_graph(_lowered(graph, options), chosen, name, allows_float16)
     text = header(graph, exported, chosen, name)
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(object_path) as object_file, replacing(header_path) as header_file:

@@ -11,7 +11,13 @@ from ulna.options import Options
 from ulna.runtime.executing.interpreter import KernelProfile
 
 # Which peak rate applies to a kernel, by the dtype of its operands.
-_PEAK_DTYPES = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int8", "uint8": "int8"}
+_PEAK_DTYPES = {
+    "float16": "float16",
+    "float32": "float32",
+    "bfloat16": "bfloat16",
+    "int8": "int8",
+    "uint8": "int8",
+}
 
 
 @functools.cache

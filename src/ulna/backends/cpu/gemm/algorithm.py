@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.problem import GemmProblem
-from ulna.backends.cpu.gemm.tile_cost import gemm_cycles, panel_widths
+from ulna.backends.cpu.gemm.tile_cost import best_tile_rows, gemm_cycles, panel_widths
 from ulna.backends.cpu.irbuilder.target import Dot, Isa
 from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
@@ -68,6 +68,12 @@ class PanelAlgorithm(GemmAlgorithm):
 
     def cycles(self, problem: GemmProblem, machine: Machine) -> float:
         return gemm_cycles(problem, machine, self.dot, self.panel_vectors)
+
+    def best_tile_rows(
+        self, machine: Machine, rows: Dim, depth: int, max_rows: int | None = None
+    ) -> tuple[float, int]:
+        """The cycles that one panel takes for all `rows`, and the tile height for that."""
+        return best_tile_rows(machine, self.dot, self.panel_vectors, rows, depth, max_rows)
 
     def panel_width(self, isa: Isa) -> int:
         """The columns in a panel."""

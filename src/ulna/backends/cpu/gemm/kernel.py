@@ -35,6 +35,8 @@ RowIndices = Callable[[Dim], Position]
 class Tap(NamedTuple):
     """What the microkernel is given for one tap of one tile."""
 
+    # The index of the weights' matrix, if they are a batch of them.
+    batch: Position
     panel: Dim
     number: Dim
     # Where the tap's inputs begin for each row, and where its packed weights do.
@@ -237,7 +239,8 @@ class GemmKernel:
                 prefetched = (own + part).for_stepping()
             inputs = self.tile_inputs(k, rows, position, group, tile_in_block or 0)
             inputs = [x.for_stepping() for x in inputs]
-            tap = Tap(panel_number, number, inputs, own.for_stepping(), unroll, prefetched, blocked)
+            own = own.for_stepping()
+            tap = Tap(batch, panel_number, number, inputs, own, unroll, prefetched, blocked)
             self.accumulate(k, sums, tap)
         blocked.finish()
         totals = [[total.get() for total in row] for row in sums]

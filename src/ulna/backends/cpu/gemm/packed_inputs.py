@@ -20,17 +20,24 @@ from ulna.ir.types import TensorType
 class PackedInputsKernel(GemmKernel, ABC):
     """The copy is `[tile, step, row, input]`, with `depth` inputs in each of the `steps`.
 
+    Each step ends with `spare` more elements for each row, which are the algorithm's to use.
     All taps lie end to end in it, so `accumulate` is called once for a tile. There is one group.
     """
 
     blocks_own_sums = True
 
     def __init__(
-        self, fusion: Fusion, schedule: GemmSchedule, isa: Isa, steps: int, depth: int
+        self,
+        fusion: Fusion,
+        schedule: GemmSchedule,
+        isa: Isa,
+        steps: int,
+        depth: int,
+        spare: int = 0,
     ) -> None:
         super().__init__(fusion, schedule, isa)
         self.looped_taps = ()
-        self._depth, self.step_stride = depth, self.tile_rows * depth
+        self._depth, self.step_stride = depth, self.tile_rows * (depth + spare)
         tiles = schedule.block_tiles if schedule.loop_order is LoopOrder.PANELS_OUTER else 1
         layout = TensorType((tiles, steps * self.step_stride), self.op.dot.inputs)
         # A ring that holds all its rows is simply a buffer in each thread's scratch memory.

@@ -21,7 +21,6 @@ from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
 from ulna.backends.codegen.statements import Fusion, any_index
 from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm, PanelAlgorithm
 from ulna.backends.cpu.gemm.problem import GemmProblem
-from ulna.backends.cpu.gemm.tile_cost import best_tile_rows
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
@@ -40,7 +39,7 @@ _log = logging.getLogger(__name__)
 def rank_algorithms(
     algorithms: Iterable[type[GemmAlgorithm]], problem: GemmProblem, machine: Machine
 ) -> list[GemmAlgorithm]:
-    """Every candidate for `problem`, the fastest first."""
+    """Each algorithm's best candidate for `problem`, the fastest first."""
     estimates = [
         (candidate.cycles(problem, machine), candidate)
         for algorithm in algorithms
@@ -52,7 +51,11 @@ def rank_algorithms(
         _log.debug(
             "%s by %s: %.0f cycles with %s", problem.x.type, problem.weights.type, cycles, candidate
         )
-    return [candidate for _, candidate in estimates]
+    # Weights that one candidate turns out to decline suit no other of the same algorithm.
+    best: dict[type[GemmAlgorithm], GemmAlgorithm] = {}
+    for _, candidate in estimates:
+        best.setdefault(type(candidate), candidate)
+    return list(best.values())
 
 
 class LoopOrder(Enum):
@@ -156,6 +159,9 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
     tiles, weight_bytes = ceil_div(rows, tile_rows), typical_size(weights.type.nbytes)
 
     tile_bytes = tile_rows * typical_size(op.tap_depth) * op.dot.inputs.itemsize
+    if algorithm.packs_inputs:
+        # Neighbouring rows share their taps in the input, but not in a packed copy.
+        tile_bytes *= math.prod(op.taps)
     cached_tiles = machine.level2_bytes(core.input_block_share) // tile_bytes
     block_tiles = max(cached_tiles, algorithm.min_block_tiles(machine))
     blocks = ceil_div(tiles, block_tiles)
@@ -213,9 +219,7 @@ def _row_tilings(
         is_uneven = [isinstance(n, Expr) and rows != 1 for n in (input_stride, output_stride)]
         needs_registers = (is_uneven[0] or isinstance(rows, Expr)) and op.dot.rows == 1
         limit = core.max_uneven_tile_rows if needs_registers else core.max_tile_rows
-        cycles, height = best_tile_rows(
-            machine, op.dot, op.algorithm.panel_vectors, rows, depth, limit
-        )
+        cycles, height = op.algorithm.best_tile_rows(machine, rows, depth, limit)
         addressing = typical_size(rows) * core.row_address_cycles * sum(is_uneven)
         yield typical_size(product(outer)) * (cycles + addressing), axis, height
 

@@ -15,14 +15,18 @@ from ulna.ir.dims import Dim, Expr, product
 
 def gemm_cycles(problem: GemmProblem, machine: Machine, dot: Dot, panel_vectors: int) -> float:
     """The whole problem's time with panels of this width, and the best tile height for them."""
+    depth = typical_size(problem.depth)
+    cycles, _ = best_tile_rows(machine, dot, panel_vectors, problem.rows, depth)
+    return cycles * panel_count(problem, machine, dot, panel_vectors)
+
+
+def panel_count(problem: GemmProblem, machine: Machine, dot: Dot, panel_vectors: int) -> float:
+    """The panels of all the problem's matrices. A narrower last one counts as a part of one."""
     columns = typical_size(problem.columns)
     panels, rest = divmod(math.ceil(columns / machine.isa.lanes(dot.accumulator)), panel_vectors)
     last_panel = rest / panel_vectors + machine.core.narrow_panel_penalty if rest else 0
-    cycles, _ = best_tile_rows(
-        machine, dot, panel_vectors, problem.rows, typical_size(problem.depth)
-    )
     matrices = max(typical_size(product(problem.shape[:-1])) // typical_size(problem.rows), 1)
-    return cycles * (panels + last_panel) * (matrices * problem.groups)
+    return (panels + last_panel) * (matrices * problem.groups)
 
 
 def panel_widths(problem: GemmProblem, machine: Machine, dot: Dot) -> range:

@@ -93,6 +93,8 @@ class Isa:
     # Variants of `saturating_dot` for inputs that `shuffle_bytes` has permuted. The deeper ones sum
     # more products in 16 bits, and so saturate sooner.
     permuted_dots: ClassVar[tuple[Dot, ...]] = ()
+    # The product of 16-bit operands, integer or float, that `precision="float16"` uses.
+    float16_dot: ClassVar[Dot | None] = None
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)

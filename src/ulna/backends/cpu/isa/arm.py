@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import ClassVar
 
+from ulna.backends.cpu.irbuilder.float16_arithmetic import multiply_add
 from ulna.backends.cpu.irbuilder.target import Architecture, Dot, Isa, plain_dot
 from ulna.backends.cpu.irbuilder.vector import Emitter, Vector, as_float_type, concat
-from ulna.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
+from ulna.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, as_dtype
 
 
 def _page(word: int, target: int, patch_address: int) -> int:
@@ -119,9 +120,12 @@ class Neon(Armv8):
 
 
 class NeonDot(Neon):
+    """Armv8.2 as the Cortex-A55 and later cores have it: with dot products and float16."""
+
     name = "neon-dot"
-    requires = Neon.requires | {"asimddp"}
-    llvm_features = Neon.llvm_features + ",+dotprod"
+    requires = Neon.requires | {"asimddp", "asimdhp"}
+    llvm_features = Neon.llvm_features + ",+dotprod,+fullfp16"
+    float16_dot = Dot(FLOAT16, FLOAT16, FLOAT16, 1, multiply_add)
     integer_dots = (Dot(INT8, INT8, INT32, 4, _signed_dot), *Neon.integer_dots)
 
 

@@ -57,7 +57,8 @@ def features() -> set[str]:
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.restype = ctypes.c_ulong
         # Each feature's entry in the auxiliary vector (AT_HWCAP or AT_HWCAP2), and its bit there.
-        bits = {"asimd": (16, 1), "asimddp": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
+        bits = {"asimd": (16, 1), "asimdhp": (16, 10), "asimddp": (16, 20)}
+        bits |= {"i8mm": (26, 13), "bf16": (26, 14)}
         return {name for name, (word, bit) in bits.items() if getauxval(word) >> bit & 1}
     return set() if why_unusable() else cpuid.features()
 

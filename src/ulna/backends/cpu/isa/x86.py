@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import ClassVar
 
@@ -86,6 +87,7 @@ class X86(Isa):
     architecture = X86_64
     register_class = "v"
     integer_dots: ClassVar[tuple[Dot, ...]] = (PAIRS,)
+    float16_dot: ClassVar[Dot | None] = replace(PAIRS, cycles=0.66)
 
     def _width(self, size: int) -> int:
         """The narrowest register that holds `size` bytes, or else the widest."""
@@ -213,6 +215,7 @@ class Avx2Vnni(Avx2):
     requires = Avx2.requires | {"avx_vnni"}
     llvm_features = "+avxvnni"
     integer_dots = VNNI
+    float16_dot = VNNI[-1]
     saturating_dot = None
     permuted_dots = ()
 
@@ -224,6 +227,8 @@ class Avx512(X86):
     llvm_features = "-prefer-256-bit"
     vector_bytes = 64
     registers = 32
+    # The cores that lack VNNI have two ports for both the multiplication and the addition.
+    float16_dot: ClassVar[Dot | None] = replace(PAIRS, cycles=1)
     saturating_dot: ClassVar[Dot | None] = BYTES
     permuted_dots: ClassVar[tuple[Dot, ...]] = PERMUTED
 
@@ -233,6 +238,7 @@ class Avx512Vnni(Avx512):
     requires = Avx512.requires | {"avx512_vnni"}
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
+    float16_dot = VNNI[-1]
     saturating_dot = None
     permuted_dots = ()
 

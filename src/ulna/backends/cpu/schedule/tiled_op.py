@@ -13,7 +13,7 @@ from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.ir.dims import Dim, Shape
-from ulna.ir.types import TensorType, is_float
+from ulna.ir.types import FLOAT16, FLOAT32, INT16, TensorType, is_float
 
 
 class ScheduledOp(Anchor):
@@ -53,6 +53,8 @@ class TiledOp(ScheduledOp):
     @property
     def operand_kind(self) -> str:
         """The kind of multiply-add, for a profile to compare with the peak rate of that kind."""
+        if self.dot.accumulator == FLOAT32 and self.dot.inputs in (INT16, FLOAT16):
+            return "float16"
         return self.dot.accumulator.name if is_float(self.dot.accumulator) else "int8"
 
     def chain_rows(self, fusion: Fusion) -> Shape:

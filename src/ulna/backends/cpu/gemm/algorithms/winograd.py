@@ -84,9 +84,22 @@ class Winograd(GemmAlgorithm):
         transforms = (
             tiles * products * moved * core.winograd_vector_cycles + core.winograd_setup_cycles
         )
-        own = _product_cycles(problem, machine, self.dot, tiles, products) + transforms
+        own = _product_cycles(problem, machine, self.product_dot(machine), tiles, products)
+        own += transforms + tiles * products * self.row_overhead(problem, machine)
         pixels = images * height * width
         return own / _product_cycles(problem, machine, _direct_dot(problem, isa), pixels, 9)
+
+    def product_dot(self, machine: Machine) -> Dot:
+        """The instruction that multiplies the transformed inputs and weights."""
+        return self.dot
+
+    def row_overhead(self, problem: GemmProblem, machine: Machine) -> float:
+        """The cycles that one row of one of those products takes besides."""
+        return 0
+
+    def multiply(self, batch: GemmProblem, machine: Machine) -> Value | None:
+        """Those products. None if the transformed weights do not suit the algorithm."""
+        return Direct.multiply(batch, machine, self.dot)
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value | None:
         side, weights = self.side, _centred_weights(problem)
@@ -115,7 +128,7 @@ class Winograd(GemmAlgorithm):
 
     def _convolve(
         self, problem: GemmProblem, machine: Machine, x: Value, filters: Array, *for_guard: Value
-    ) -> Value:
+    ) -> Value | None:
         side, dot, (images, height, width, outputs) = self.side, self.dot, problem.shape
         (blocks, tiles), products = self._blocks(problem, machine), (side + 2) ** 2
         fields = (dot, (), (), (), 0, side, (height, width), blocks, tiles)
@@ -128,9 +141,10 @@ class Winograd(GemmAlgorithm):
             (images, blocks, products, tiles, outputs),
             problem.accumulator,
         )
-        sums = transpose(Direct.multiply(batch, machine, dot), _BY_PRODUCT)
+        if (by_product := self.multiply(batch, machine)) is None:
+            return None
         output = WinogradOutput(problem.shape, *fields, problem.accumulator)
-        return output(sums, problem.bias_or_zeros, *for_guard)
+        return output(transpose(by_product, _BY_PRODUCT), problem.bias_or_zeros, *for_guard)
 
     def _blocks(self, problem: GemmProblem, machine: Machine) -> tuple[Dim, Dim]:
         """The number of blocks in an image, and of tiles in each."""
@@ -154,7 +168,7 @@ class Winograd(GemmAlgorithm):
         height, width, outputs = map(typical_size, problem.shape[1:])
         tile_bytes = products * (int(problem.x.shape[-1]) * dot.inputs.itemsize + outputs * 4)
         room = machine.level2_bytes(core.winograd_block_share)
-        is_cached = _weight_bytes(problem, dot, products) <= room
+        is_cached = _weight_bytes(problem, self.product_dot(machine), products) <= room
         least = core.winograd_min_cached_tiles if is_cached else core.winograd_min_streamed_tiles
         wanted = max(room // tile_bytes, least)
         if is_cached and machine.threads > 1:

@@ -1,0 +1,179 @@
+"""What the algorithms for `precision="float16"` share: scaling both operands into 16 bits.
+
+The depth is cut into blocks. In each block, every row of inputs and every column of weights is
+scaled to a fixed Euclidean norm. By the Cauchy-Schwarz inequality no sum of their products can then
+exceed the product of the two norms, which is chosen to fit the accumulator. Blocks are scaled back
+and added in float32. `scaled_weights` prepares the weights, and `scaled_kernel` scales the inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ulna.backends.cpu.gemm.algorithm import PanelAlgorithm
+from ulna.backends.cpu.gemm.magnitudes import inverse
+from ulna.backends.cpu.gemm.panels import in_panels
+from ulna.backends.cpu.gemm.problem import GemmProblem, constant_data
+from ulna.backends.cpu.gemm.scaled_weights import balance
+from ulna.backends.cpu.gemm.schedule import PackedGemm
+from ulna.backends.cpu.gemm.tile_cost import panel_count
+from ulna.backends.cpu.machine import Machine
+from ulna.backends.cpu.schedule.base import typical_size
+from ulna.ir.dims import product
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import FLOAT32, INT16, Array
+from ulna.ops.movement import move_axis, reshape
+
+# Until the column's scale is applied, sums are kept this much smaller, so that they stay finite.
+HEADROOM = 2.0**16
+
+
+def accepts(problem: GemmProblem, machine: Machine) -> bool:
+    """Whether the user allows float16, and this is a float32 layer with stored weights."""
+    is_plain = problem.groups == 1 and not problem.needs_direct_sum
+    is_stored = constant_data(problem.weights) is not None
+    return machine.allows_float16 and problem.accumulator == FLOAT32 and is_plain and is_stored
+
+
+class DepthBlocks(NamedTuple):
+    """How the depth is cut into blocks, each of which has its own scale for every row.
+
+    Each tap is cut into `cuts` runs of `run` inputs. The last run of a tap overlaps the one before,
+    and has zero weights where it does. A run is padded with zeros to `stride` inputs, and a block
+    has `runs` runs.
+    """
+
+    blocks: int
+    runs: int
+    cuts: int
+    run: int
+    stride: int
+
+    @property
+    def block_depth(self) -> int:
+        return self.runs * self.stride
+
+    @staticmethod
+    def each(taps: int, depth: int, most: int, step: int, lanes: int) -> Iterator[DepthBlocks]:
+        """The ways to make blocks of at most `most` inputs, in multiples of `step`."""
+        stride = math.ceil(depth / step) * step
+        for runs in range(1, min(taps, most // stride) + 1):
+            if taps % runs == 0:
+                yield DepthBlocks(taps // runs, runs, 1, depth, stride)
+        for run in range(lanes, min(most + 1, depth), lanes):
+            cuts = math.ceil(depth / run)
+            yield DepthBlocks(taps * cuts, 1, cuts, run, run)
+
+    def arranged(self, x: Array, tap_depth: int) -> Array:
+        """`x` with its last axis, the depth, as `[block, input]`."""
+        by_tap = x.reshape(*x.shape[:-1], -1, tap_depth)
+        if self.cuts * self.stride != tap_depth:
+            start = (self.cuts - 1) * self.run
+            padded = np.zeros((*by_tap.shape[:-1], self.cuts * self.stride), x.dtype)
+            padded[..., :start] = by_tap[..., :start]
+            padded[..., self.cuts * self.run - tap_depth + start : self.cuts * self.run] = by_tap[
+                ..., start:
+            ]
+            by_tap = padded
+        return by_tap.reshape(*x.shape[:-1], self.blocks, self.block_depth)
+
+
+@dataclass(frozen=True)
+class ScaledAlgorithm(PanelAlgorithm):
+    """The packed weights have a block where others have a tap.
+
+    The operator's further operands are each input's scale, as `[*batch, block, input]`, and each
+    column's scale, as `[*batch, panel, column]`. `dot` has the float32 of the results for its
+    accumulator.
+    """
+
+    depth_blocks: DepthBlocks
+
+    packs_inputs = True
+    # The norms that a block of a row and of a column are scaled to.
+    input_norm: ClassVar[float]
+    weight_norm: ClassVar[float]
+    # The deepest block that keeps the error bound, and the multiple that a run is padded to.
+    max_block_depth: ClassVar[int]
+    depth_step: ClassVar[int]
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem, machine: Machine) -> Iterator[Self]:
+        if accepts(problem, machine):
+            cut = cls.cut_depth(problem.taps, int(problem.tap_depth), machine, cls.max_block_depth)
+            yield from cls.with_blocks(problem, machine, cut)
+
+    @classmethod
+    def with_blocks(
+        cls, problem: GemmProblem, machine: Machine, cut: DepthBlocks
+    ) -> Iterator[Self]:
+        """A candidate for each width of panel."""
+        assert machine.isa.float16_dot
+        dot = replace(machine.isa.float16_dot, accumulator=FLOAT32)
+        return cls.each_width(problem, machine, dot, cut)
+
+    @classmethod
+    def cut_depth(cls, taps: int, tap_depth: int, machine: Machine, most: int) -> DepthBlocks:
+        """The cheapest blocks of at most `most` inputs."""
+        overhead = machine.core.scaled_block_inputs
+        return min(
+            DepthBlocks.each(taps, tap_depth, most, cls.depth_step, machine.isa.lanes(INT16)),
+            key=lambda each: each.blocks * (each.block_depth + overhead),
+        )
+
+    def cycles(self, problem: GemmProblem, machine: Machine) -> float:
+        cut, rows = self.depth_blocks, typical_size(product(problem.shape[:-1]))
+        panel_cycles, _ = self.best_tile_rows(machine, problem.rows, cut.blocks * cut.block_depth)
+        products = panel_cycles * panel_count(problem, machine, self.dot, self.panel_vectors)
+        return products + rows * self.row_overhead(cut, int(problem.columns), machine)
+
+    @classmethod
+    def row_overhead(cls, cut: DepthBlocks, columns: int, machine: Machine) -> float:
+        """The cycles to scale one row's inputs, and to scale its sums back."""
+        core, lanes = machine.core, machine.isa.lanes(FLOAT32)
+        inputs = cut.runs * math.ceil(cut.run / lanes) * core.scaled_input_cycles
+        sums = math.ceil(columns / lanes) * cls.widening_cycles(machine)
+        return cut.blocks * (core.scaled_norm_cycles + inputs + sums)
+
+    @staticmethod
+    @abstractmethod
+    def widening_cycles(machine: Machine) -> float:
+        """The time to add a block's sums to one float32 vector of the results."""
+
+    @abstractmethod
+    def rounded(self, weights: Array) -> Array:
+        """Scaled weights in the type of `dot.weights`. It may overwrite its argument."""
+
+    def lower(self, problem: GemmProblem, machine: Machine) -> Value | None:
+        cut, tap_depth, columns = self.depth_blocks, int(problem.tap_depth), int(problem.columns)
+        stored = np.asarray(constant_data(problem.weights))
+        if not (balanced := balance(stored.reshape(-1, columns, int(problem.depth)))):
+            return None
+        weights = cut.arranged(balanced.weights, tap_depth)
+        # All blocks of a column share its scale, which leaves one multiplication for each block.
+        norms = np.sqrt(np.einsum("...k,...k->...", weights, weights).max(axis=2))
+        largest = np.maximum(weights.max(axis=(2, 3)), -weights.min(axis=(2, 3)))
+        norms = np.maximum(norms, largest * (self.weight_norm / self.input_norm))
+        weights *= (inverse(norms) * self.weight_norm)[..., None, None]
+        batch, width = () if problem.window else stored.shape[:-2], self.panel_width(machine.isa)
+
+        def by_panel(by_column: Array, *rest: int) -> Value:
+            return in_panels(
+                constant(by_column.reshape(*batch, 1, columns, *rest)), len(batch), width
+            )
+
+        steps = by_panel(self.rounded(weights), cut.blocks, -1, self.dot.depth)
+        input_scales = cut.arranged(balanced.input_scales, tap_depth)
+        return PackedGemm.of(problem, self)(
+            problem.padded_input,
+            move_axis(steps, -4, -2),
+            in_panels(reshape(problem.bias_or_zeros, (1, columns)), 0, width),
+            constant(input_scales.reshape(*batch, cut.blocks, -1)),
+            by_panel(balanced.output_scales * norms * HEADROOM),
+        )
