@@ -129,7 +129,9 @@ class Core:
     block_quantizing_cycles: int = 1
     # The fewest rows that repay unpacking a panel again, even if they overflow the L2 cache.
     block_min_rows: int = 64
-    # How far ahead of its use a weight is prefetched, in bytes.
+    # Reading so many distant streams of weights in turns gets the most from memory.
+    block_streams: int = 4
+    # How far ahead a panel is prefetched while it is unpacked, in bytes.
     block_prefetch_distance: int = 2048
 
     # Depthwise convolution.

@@ -17,7 +17,7 @@ from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm
 from ulna.backends.cpu.gemm.blocks.decoding import unpacked_layout
 from ulna.backends.cpu.gemm.blocks.inputs import InputFormat, QuantizeInputs
-from ulna.backends.cpu.gemm.blocks.microkernel import Microkernel, Unpacker
+from ulna.backends.cpu.gemm.blocks.microkernel import Streaming, Tall, Unpacker
 from ulna.backends.cpu.gemm.blocks.packing import (
     PANEL_VECTORS,
     STEP,
@@ -28,12 +28,12 @@ from ulna.backends.cpu.gemm.blocks.packing import (
 )
 from ulna.backends.cpu.gemm.problem import GemmProblem, Int8BlockProblem
 from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.lanes import lane
 from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.kernels.evaluator import VectorEvaluator
-from ulna.backends.cpu.kernels.iteration import work_items
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.backends.cpu.schedule.loop_nest import VectorIndex
@@ -85,11 +85,13 @@ class BlockSchedule(Schedule):
     """A work item is one panel, for one of so many `row_blocks`."""
 
     row_blocks: Dim
-    # The tallest comes first. Each takes as many of a block's remaining rows as it can.
-    microkernels: tuple[Microkernel, ...]
-    # This makes the panel that the tallest reads, unless that reads the packed one.
+    # This takes as many of a block's rows as it can. `unpacker` makes its panel, if it needs one.
+    tall: Tall | None
     unpacker: Unpacker | None
     prefetch_distance: int
+    # These take the remaining rows, the taller first, and up to so many panels at a time.
+    streaming: tuple[Streaming, ...]
+    streams: int
 
 
 class BlockGemm(TiledOp):
@@ -106,41 +108,31 @@ class BlockGemm(TiledOp):
         rows, (panels, panel_bytes) = x.shape[0], static(weights.shape)
         cached_rows = machine.level2_bytes(core.input_block_share) // int(x.shape[1])
         row_blocks = ceil_div(rows, max(cached_rows, core.block_min_rows))
-        microkernels = tuple(self._microkernels(machine.isa, rows))
-        tallest, layout = microkernels[0], self.algorithm.layout
-        steps = panel_bytes // layout.width // layout.format.size * layout.format.length // STEP
+        layout, inputs, most = self.algorithm.layout, self.algorithm.inputs, bounds(rows)[1]
+        tall = self._tall_microkernel(machine.isa)
+        steps = panel_bytes // layout.block_bytes * layout.format.length // STEP
         row_cycles = math.ceil(panels * PANEL_VECTORS * steps * core.block_step_cycles)
         return BlockSchedule(
             work_items=row_blocks * panels,
             cycles=rows * row_cycles + int(panels * panel_bytes / core.memory_bytes_per_cycle),
             row_blocks=row_blocks,
-            microkernels=microkernels,
-            unpacker=None
-            if tallest.layout == layout
-            else Unpacker(layout, tallest.uses_matrix_dot),
+            tall=tall if most >= tall.rows else None,
+            unpacker=None if tall.layout == layout else Unpacker(layout, tall.uses_matrix_dot),
             prefetch_distance=core.block_prefetch_distance,
+            streaming=tuple(Streaming(layout, inputs, n) for n in (2, 1) if n <= most),
+            streams=core.block_streams,
         )
 
-    def _microkernels(self, isa: Isa, rows: Dim) -> Iterator[Microkernel]:
-        """A tall tile, and tiles of two rows and of one, as far as `rows` may need them."""
+    def _tall_microkernel(self, isa: Isa) -> Tall:
         layout, inputs = self.algorithm.layout, self.algorithm.inputs
-        block_bytes, most = layout.format.size * layout.width, bounds(rows)[1]
-        # A tile's sums take half the registers. On Arm, the rows' inputs stay in some of the rest.
-        height = isa.registers // (2 * PANEL_VECTORS)
-        if isa.multiplies_by_lane:
-            height = 4
-        elif inputs.span < inputs.run and isa.registers < 32:
-            height = 3
-        if most >= height:
-            is_matrix = isa.matrix_dot is not None
-            is_plain = layout.format.codes.bits.shape[1] == 8 and not is_matrix
-            read = layout if is_plain else unpacked_layout(layout)
-            # The first two tiles each prefetch half of the next panel.
-            ahead = block_bytes * read.format.length // layout.format.length // 2
-            yield Microkernel(read, inputs, height, ahead, isa.multiplies_by_lane, is_matrix)
-        if most >= 2:
-            yield Microkernel(layout, inputs, 2, block_bytes, isa.registers >= 32)
-        yield Microkernel(layout, inputs, 1, block_bytes, True)
+        # A tile's sums take half the registers. On Arm, its totals and inputs take the rest.
+        height = 4 if isa.multiplies_by_lane else isa.registers // (2 * PANEL_VECTORS)
+        is_matrix = isa.matrix_dot is not None
+        is_plain = layout.format.codes.bits.shape[1] == 8 and not is_matrix
+        read = layout if is_plain else unpacked_layout(layout)
+        # The first two tiles each prefetch half of the next panel.
+        ahead = layout.block_bytes * read.format.length // layout.format.length // 2
+        return Tall(read, inputs, height, ahead, isa.multiplies_by_lane, is_matrix)
 
     def job(self, fusion: Fusion, schedule: BlockSchedule, isa: Isa) -> Job:
         generate = _BlockKernel(self, fusion, schedule).generate
@@ -150,74 +142,83 @@ class BlockGemm(TiledOp):
 class _BlockKernel:
     def __init__(self, op: BlockGemm, fusion: Fusion, schedule: BlockSchedule) -> None:
         assert fusion.anchor
-        self.op, self.fusion, self.schedule = op, fusion, schedule
+        self.op, self.fusion, self.schedule, self.layout = op, fusion, schedule, op.algorithm.layout
         self.x, self.weights = (fusion.views[value] for value in fusion.anchor.inputs)
-        self.layout, self.tallest = op.algorithm.layout, schedule.microkernels[0]
         self.rows, self.row_bytes = self.x.shape
         self.panels, self.panel_bytes = static(self.weights.shape)
-        self.blocks = self.panel_bytes // (self.layout.width * self.layout.format.size)
+        self.blocks = self.panel_bytes // self.layout.block_bytes
 
     def generate(self, k: Kernel, begin: Dim, end: Dim) -> None:
-        schedule, height = self.schedule, self.tallest.rows
-        totals = stack_memory(k, FLOAT32, height * self.layout.width)
-        tiles = ceil_div(self.rows, height)
-        for item in work_items(k, begin, end, schedule.work_items):
-            block, panel = unflatten(item, (schedule.row_blocks, self.panels))
+        schedule, panels = self.schedule, self.panels
+        height = schedule.tall.rows if schedule.tall else 1
+        tiles, blocks = ceil_div(self.rows, height), schedule.row_blocks
+        for block in k.between(begin // panels, ceil_div(end, panels), blocks, some=True):
             first, last = (
-                dims.minimum(tiles * n // schedule.row_blocks * height, self.rows)
+                _named(k, dims.minimum(tiles * n // blocks * height, self.rows))
                 for n in (block, block + 1)
             )
-            packed = k.reading(self.weights) + panel * self.panel_bytes
-            for_tallest = self._unpack(k, packed, last - first) if schedule.unpacker else packed
-            done = Variable(k.integer(first))
-            with k.repeat() as again:
-                row = k.index(done.get(), self.rows)
-                count = self._multiply(k, row, first, last, (packed, for_tallest), totals)
-                self._finish(k, row, count, panel, totals)
-                done.set(done.get() + k.integer(count))
-                again.append(done.get() < k.integer(last))
+            rest = _named(k, last - (last - first) % height) if schedule.tall else first
+            low = _named(k, dims.maximum(begin - block * panels, 0))
+            count = _named(k, dims.minimum(end - block * panels, panels) - low)
+            # This call's panels are cut into stretches of `stride`, one for each stream.
+            stride = _named(k, ceil_div(count, schedule.streams), low=1)
+            for n in k.loop(stride):
+                streams = _named(k, ceil_div(count - n, stride), low=1)
+                if schedule.tall:
+                    with k.when(k.integer(first) < k.integer(rest)):
+                        for stream in k.loop(streams):
+                            upcoming = (
+                                low + n + (stream + 1) % streams * stride + (stream + 1) // streams
+                            )
+                            self._tall_tiles(k, first, rest, low + n + stream * stride, upcoming)
+                with k.when(k.integer(rest) < k.integer(last)):
+                    self._remaining_rows(k, rest, last, low + n, stride, streams)
 
-    def _blocks_of(self, microkernel: Microkernel) -> int:
-        return self.blocks * self.layout.format.length // microkernel.layout.format.length
+    def _inputs(self, k: Kernel, row: Dim) -> tuple[Address, Dim]:
+        return k.reading(self.x).at(self.x.offset((row, 0))), self.row_bytes
 
-    def _unpack(self, k: Kernel, packed: Pointer, rows: Dim) -> Pointer:
-        assert self.schedule.unpacker
-        size = self._blocks_of(self.tallest) * self.tallest.layout.format.size * self.layout.width
-        unpacked = k.writing(Buffer(TensorType((1, size), UINT8), ring=1).view)
-        with k.when(k.integer(rows) >= self.tallest.rows):
-            upcoming = packed.at(self.schedule.prefetch_distance)
-            unpack = self.schedule.unpacker(k.module)
-            k.call(unpack, packed.address, self.blocks, unpacked.address, upcoming)
-        return unpacked
+    def _tall_tiles(self, k: Kernel, first: Dim, end: Dim, panel: Dim, upcoming: Dim) -> None:
+        """Apply `panel` to these rows, and prefetch the `upcoming` one."""
+        tall, unpacker = self.schedule.tall, self.schedule.unpacker
+        assert tall
+        packed = weights = k.reading(self.weights) + panel * self.panel_bytes
+        blocks = self.blocks * self.layout.format.length // tall.layout.format.length
+        if unpacker:
+            scratch = Buffer(TensorType((1, blocks * tall.layout.block_bytes), UINT8), ring=1)
+            weights, ahead = k.writing(scratch.view), packed.at(self.schedule.prefetch_distance)
+            k.call(unpacker(k.module), packed.address, self.blocks, weights.address, ahead)
+        totals = stack_memory(k, FLOAT32, tall.rows * self.layout.width)
+        for tile in k.between(0, (end - first) // tall.rows, self.rows, some=True):
+            row, half = first + tile * tall.rows, dims.minimum(tile, 1) * (self.panel_bytes // 2)
+            ahead = k.reading(self.weights).at(upcoming * self.panel_bytes + half)
+            arguments = (*self._inputs(k, row), weights.address, blocks, totals.address, ahead)
+            k.call(tall(k.module), *arguments)
+            self._finish(k, row, tall.rows, panel, totals)
 
-    def _multiply(
-        self,
-        k: Kernel,
-        row: Dim,
-        first: Dim,
-        last: Dim,
-        panels: tuple[Pointer, Pointer],
-        totals: Pointer,
-    ) -> Dim:
-        """Run the tallest microkernel that fits from `row` to `last`, and return its height."""
-        packed, for_tallest = panels
-        left, height = k.integer(last - row), k.constant(1)
-        for each in reversed(self.schedule.microkernels[:-1]):
-            height = k.constant(each.rows).where(left >= each.rows, height)
-        inputs = k.reading(self.x).at(self.x.offset((row, 0)))
-        for each in self.schedule.microkernels:
-            panel, upcoming = packed, packed + self.schedule.prefetch_distance
-            if each is self.tallest and each.rows > 2:
-                half = dims.minimum(row - first, 1) * (self.panel_bytes // 2)
-                panel, upcoming = for_tallest, packed + self.panel_bytes + half
-            with k.when(height.equals(each.rows)):
-                arguments = (inputs, self.row_bytes, panel.address, self._blocks_of(each))
-                k.call(each(k.module), *arguments, totals.address, upcoming.address)
-        return k.index(height, self.tallest.rows + 1, low=1)
+    def _remaining_rows(
+        self, k: Kernel, first: Dim, end: Dim, panel: Dim, stride: Dim, streams: Dim
+    ) -> None:
+        """These rows, for so many `streams` of panels that are `stride` apart."""
+        microkernels, width = self.schedule.streaming, self.layout.width
+        totals = stack_memory(k, FLOAT32, self.schedule.streams * microkernels[0].rows * width)
+        weights = k.reading(self.weights).at(panel * self.panel_bytes)
+        done = Variable(k.integer(first))
+        with k.repeat() as again:
+            row = k.index(done.get(), self.rows)
+            height = _named(k, dims.minimum(end - row, microkernels[0].rows), low=1)
+            arguments = (*self._inputs(k, row), weights, self.blocks, totals.address)
+            for each in microkernels:
+                with k.when(k.integer(height).equals(each.rows)):
+                    k.call(each(k.module), *arguments, stride * self.panel_bytes, streams)
+            for n in k.loop(streams):
+                self._finish(k, row, height, panel + n * stride, totals + n * height * width)
+            done.set(done.get() + k.integer(height))
+            again.append(done.get() < k.integer(end))
 
     def _finish(self, k: Kernel, first: Dim, count: Dim, panel: Dim, totals: Pointer) -> None:
         """Scale each row of a tile by its unit, and run the epilogue."""
         width, shape = self.layout.width, self.op.shape
+        panel = k.index(k.integer(panel), self.panels)
         for columns in self._widths(k, panel):
             for n in k.loop(count):
                 row = k.index(k.integer(first + n), self.rows)
@@ -234,3 +235,8 @@ class _BlockKernel:
             if columns:
                 with k.when(condition):
                     yield columns
+
+
+def _named(k: Kernel, size: Dim, low: int = 0) -> Dim:
+    """A new symbol for a size of at least `low`, which keeps the formulas that use it short."""
+    return k.index(k.integer(size), low=low)

@@ -6,11 +6,10 @@ Every tile gives a row the same bits: a run's integer sum is exact, and runs are
 
 from __future__ import annotations
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-
-import numpy as np
 
 from ulna.backends.cpu.gemm.blocks.decoding import PanelBlock, run_length, unpacked_layout
 from ulna.backends.cpu.gemm.blocks.inputs import InputFormat
@@ -19,39 +18,103 @@ from ulna.backends.cpu.irbuilder.function import Function, Variable
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 
 _CACHE_LINE = 64
-_VECTORS = range(PANEL_VECTORS)
-# A row's number, and a value for each of its vectors of columns.
-RowSums = tuple[int, list[Vector]]
+# Integer sums, by row and vector of columns.
+Sums = list[list[Vector]]
 
 
 @dataclass(frozen=True)
-class Microkernel:
-    """`multiply(inputs, row_bytes, panel, blocks, totals, upcoming)`, for a tile of `rows`.
+class Microkernel(ABC):
+    """A function for a tile of `rows`, which writes float32 totals in each row's units.
 
-    It writes float32 `[row, column]` to `totals`, in each row's units. For each block, it
-    prefetches the next `prefetched_bytes` from `upcoming` on.
+    Its first parameters are `inputs, row_bytes, panel, blocks, totals`.
     """
 
     layout: PanelLayout
     inputs: InputFormat
     rows: int
-    prefetched_bytes: int
-    # Otherwise they stay in `totals`, which leaves the registers to the integer sums.
-    totals_in_registers: bool
-    # Whether it takes two rows at a time, with the instruction set's `matrix_dot`.
-    uses_matrix_dot: bool = False
 
     def __call__(self, module: Module) -> Address:
         if self not in module.helpers:
-            k = Function(module.isa, "pipipp")
-            _Tile(k, self).generate()
-            module.helpers[self] = module.add(f"multiply{self.rows}", k)
+            module.helpers[self] = module.add(f"multiply{self.rows}", self._generate(module.isa))
         return module.helpers[self]
+
+    @abstractmethod
+    def _generate(self, isa: Isa) -> Function: ...
+
+    def _runs(self, k: Function) -> Iterator[tuple[Dim, int, list[Pointer]]]:
+        """For each run of the depth: its block, its start there, and each row's record."""
+        row_bytes, blocks = (k.index(k.parameters[n], low=1) for n in (1, 3))
+        first_row = Pointer(k, k.parameters[0], UINT8, unchanging=True)
+        rows = [(first_row + m * row_bytes).for_stepping() for m in range(self.rows)]
+        runs = self.layout.format.length // self.inputs.run
+        for block in k.loop(blocks):
+            for n in range(runs):
+                records = [row + (block * runs + n) * self.inputs.size for row in rows]
+                yield block, n * self.inputs.run, records
+
+
+@dataclass(frozen=True)
+class Streaming(Microkernel):
+    """For so few rows that memory is the limit. Its last parameters are `stride, count`.
+
+    It takes turns among `count` panels that are `stride` bytes apart, since hardware prefetchers
+    read several distant streams much faster than one. The totals are `[panel, row, column]`.
+    """
+
+    def _generate(self, isa: Isa) -> Function:
+        k, layout = Function(isa, "pipipii"), self.layout
+        stride, count = (k.index(k.parameters[n], low=1) for n in (5, 6))
+        totals, size = Pointer(k, k.parameters[4], FLOAT32), self.rows * layout.width
+        for panel in k.loop(count):
+            totals.put(panel * size, k.constant(0, FLOAT32, size))
+        for block, start, records in self._runs(k):
+            first = (_stepped(k, 2) + block * layout.block_bytes).for_stepping()
+            for panel in k.loop(count):
+                run = _Run(self.inputs, PanelBlock(layout, first + panel * stride), start, records)
+                run.add_in_memory(totals.for_stepping() + panel * size, run.sums())
+        return k
+
+
+@dataclass(frozen=True)
+class Tall(Microkernel):
+    """For one panel that is in the cache. The totals are `[row, column]`.
+
+    For each block, it prefetches the next `prefetched_bytes` from its last parameter on.
+    """
+
+    prefetched_bytes: int
+    # Otherwise they stay in memory, which leaves the registers to the integer sums.
+    totals_in_registers: bool
+    # Whether it takes two rows at a time, with the instruction set's `matrix_dot`.
+    uses_matrix_dot: bool
+
+    def _generate(self, isa: Isa) -> Function:
+        k, layout, lanes = Function(isa, "pipipp"), self.layout, isa.lanes(FLOAT32)
+        memory, zeros = Pointer(k, k.parameters[4], FLOAT32), k.constant(0, FLOAT32, lanes)
+        totals = [Variable(zeros) for _ in range(self.rows * PANEL_VECTORS)]
+        if not self.totals_in_registers:
+            _put(memory.as_type(UINT8), [zeros] * len(totals))
+        for block, start, records in self._runs(k):
+            if start == 0:
+                _prefetch(_stepped(k, 5) + block * self.prefetched_bytes, 0, self.prefetched_bytes)
+            weights = PanelBlock(layout, _stepped(k, 2) + block * layout.block_bytes)
+            run = _Run(self.inputs, weights, start, records)
+            sums = run.sums_by_matrix_dot() if self.uses_matrix_dot else run.sums()
+            if self.totals_in_registers:
+                added = run.scaled(sums, (total.get() for total in totals))
+                for total, value in zip(totals, added, strict=True):
+                    total.set(isa.pinned(value))
+            else:
+                run.add_in_memory(memory, sums)
+        if self.totals_in_registers:
+            _put(memory.as_type(UINT8), [total.get() for total in totals])
+        return k
 
 
 @dataclass(frozen=True)
@@ -71,8 +134,8 @@ class Unpacker:
     def _generate(self, k: Function) -> Function:
         layout, run = self.layout, run_length(self.layout)
         panel, target, upcoming = (_stepped(k, n) for n in (0, 2, 3))
-        size, runs = layout.format.size * layout.width, layout.format.length // run
-        unpacked_size = unpacked_layout(layout).format.size * layout.width
+        size, runs = layout.block_bytes, layout.format.length // run
+        unpacked_size = unpacked_layout(layout).block_bytes
         for number in k.loop(k.index(k.parameters[1], low=1)):
             block = PanelBlock(layout, panel + number * size)
             _prefetch(upcoming + number * size, 0, size)
@@ -109,65 +172,36 @@ def _prefetch(memory: Pointer, start: int, end: int) -> None:
         memory.prefetch(offset)
 
 
-class _Tile:
-    def __init__(self, k: Function, plan: Microkernel) -> None:
-        self.k, self.plan, self.isa, self.inputs = k, plan, k.isa, plan.inputs
-        self.lanes = k.isa.lanes(INT32)
-        self.results = Pointer(k, k.parameters[4], FLOAT32)
-        self.zeros = k.constant(0, FLOAT32, self.lanes)
-        self.totals = {(m, v): Variable(self.zeros) for m in range(plan.rows) for v in _VECTORS}
+class _Run:
+    """The products of one run of weights, from `start` in their block, and the rows' `records`."""
 
-    def generate(self) -> None:
-        k, plan, layout, run = self.k, self.plan, self.plan.layout, self.inputs.run
-        row_bytes, blocks = (k.index(k.parameters[n], low=1) for n in (1, 3))
-        first_row = Pointer(k, k.parameters[0], UINT8, unchanging=True)
-        rows = [(first_row + m * row_bytes).for_stepping() for m in range(plan.rows)]
-        runs, ahead = layout.format.length // run, plan.prefetched_bytes
-        if not plan.totals_in_registers:
-            self._store_totals()
-        for number in k.loop(blocks):
-            memory = _stepped(k, 2) + number * (layout.format.size * layout.width)
-            block = PanelBlock(layout, memory)
-            for n in range(runs):
-                _prefetch(_stepped(k, 5) + number * ahead, *(ahead * i // runs for i in (n, n + 1)))
-                records = [row + (number * runs + n) * self.inputs.size for row in rows]
-                self._add_run(block, n * run, records)
-        if plan.totals_in_registers:
-            self._store_totals()
+    def __init__(
+        self, inputs: InputFormat, weights: PanelBlock, start: int, records: list[Pointer]
+    ) -> None:
+        self.inputs, self.weights, self.start, self.records = inputs, weights, start, records
+        self.k = records[0].k
+        self.isa, self.lanes = self.k.isa, self.k.isa.lanes(INT32)
 
-    def _store_totals(self) -> None:
-        for (m, v), total in self.totals.items():
-            self.results.put(self._total_at(m, v), total.get())
+    def sums(self) -> Sums:
+        return self._sums_through_int16() if self.inputs.lane_limit else self._sums_by_dot()
 
-    def _total_at(self, row: int, vector: int) -> Dim:
-        return (row * PANEL_VECTORS + vector) * self.lanes
-
-    def _add_run(self, block: PanelBlock, start: int, records: list[Pointer]) -> None:
-        if self.inputs.lane_limit:
-            by_row = list(self._sums_through_int16(block, start, records))
-        elif self.plan.uses_matrix_dot:
-            by_row = list(self._sums_by_matrix_dot(block, start, records))
-        else:
-            by_row = list(self._sums_by_dot(block, start, records))
-        scales, offsets = block.scale(start), block.offset(start)
-        for m, sums in by_row:
-            for v, integer in enumerate(sums):
-                product, at = integer.to(FLOAT32), self._total_at(m, v)
+    def scaled(self, sums: Sums, totals: Iterator[Vector]) -> Iterator[Vector]:
+        """Each of the float `totals`, by row and vector, with its integer sum scaled and added."""
+        scales, offsets = self.weights.scale(self.start), self.weights.offset(self.start)
+        for row, record in zip(sums, self.records, strict=True):
+            for v, integer in enumerate(row):
+                product = integer.to(FLOAT32)
                 if not self.inputs.lane_limit:
-                    product *= self._word(records[m], self.inputs.run, FLOAT32)
-                in_register = self.plan.totals_in_registers
-                total = (
-                    self.totals[m, v].get() if in_register else self.results.vector(at, self.lanes)
-                )
-                total = product.fma(scales[v], total)
+                    product *= self._word(record, self.inputs.run, FLOAT32)
+                total = product.fma(scales[v], next(totals))
                 if offsets:
-                    total = self._word(records[m], self.inputs.sum_at, FLOAT32).fma(
-                        offsets[v], total
-                    )
-                if in_register:
-                    self.totals[m, v].set(self.isa.pinned(total))
-                else:
-                    self.results.put(at, total)
+                    total = self._word(record, self.inputs.sum_at, FLOAT32).fma(offsets[v], total)
+                yield total
+
+    def add_in_memory(self, totals: Pointer, sums: Sums) -> None:
+        before = (totals.vector(at, self.lanes) for at in itertools.count(0, self.lanes))
+        for n, total in enumerate(self.scaled(sums, before)):
+            totals.put(n * self.lanes, total)
 
     def _word(self, record: Pointer, offset: int, dtype: DType) -> Vector:
         """32 bits of a record, in every lane."""
@@ -186,69 +220,61 @@ class _Tile:
             return self.k.constant(0, INT32, self.lanes)
         return self._word(record, self.inputs.correction_at, INT32)
 
-    def _sums_by_dot(
-        self, block: PanelBlock, start: int, records: list[Pointer]
-    ) -> Iterator[RowSums]:
-        dot, pinned = byte_dot(self.isa), self.isa.pinned
+    def _sums_by_dot(self) -> Sums:
+        dot = byte_dot(self.isa)
         assert dot
-        sums = [[self._correction(record) for _ in _VECTORS] for record in records]
+        sums = [[self._correction(record)] * PANEL_VECTORS for record in self.records]
         for position in range(0, self.inputs.run, STEP):
-            columns = block.codes(start + position)
-            for row, record in zip(sums, records, strict=True):
+            columns = self.weights.codes(self.start + position)
+            for row, record in zip(sums, self.records, strict=True):
                 x = self._step(record, position)
                 for v, codes in enumerate(columns):
                     # On x86 the first factor is the unsigned one, which the codes are.
                     factors = (codes, x) if dot.inputs == UINT8 else (x, codes)
-                    row[v] = pinned(dot.add(row[v], *factors))
-        return enumerate(sums)
+                    row[v] = self.isa.pinned(dot.add(row[v], *factors))
+        return sums
 
-    def _sums_by_matrix_dot(
-        self, block: PanelBlock, start: int, records: list[Pointer]
-    ) -> Iterator[RowSums]:
+    def sums_by_matrix_dot(self) -> Sums:
         """Each accumulator is 2x2 blocks of rows by columns. The panel is `_by_pairs`."""
-        dot, pinned = self.isa.matrix_dot, self.isa.pinned
+        dot, pairs = self.isa.matrix_dot, [*zip(self.records[::2], self.records[1::2], strict=True)]
         assert dot
-        pairs = list(zip(records[::2], records[1::2], strict=True))
-        starts = (
-            self._correction(a).shuffle((0, 1, 4, 5) * 2, self._correction(b)) for a, b in pairs
-        )
-        sums = [[each for _ in _VECTORS] for each in starts]
+        corrections = ([self._correction(record) for record in pair] for pair in pairs)
+        sums = [[a.shuffle((0, 1, 4, 5) * 2, b)] * PANEL_VECTORS for a, b in corrections]
         for position in range(0, self.inputs.run, 2 * STEP):
-            columns = [concat(block.codes(start + position + n)) for n in (0, STEP)]
+            columns = [concat(self.weights.codes(self.start + position + n)) for n in (0, STEP)]
+            half = position // 8 % 2
             for squares, pair in zip(sums, pairs, strict=True):
-                upper, lower = (x.vector(position // 16 * 16, 2, INT64) for x in pair)
-                x = upper.shuffle(np.array([0, 2]) + position // 8 % 2, lower).bits_as(INT8)
+                upper, lower = (record.vector(position // 16 * 16, 2, INT64) for record in pair)
+                x = upper.shuffle((half, 2 + half), lower).bits_as(INT8)
                 for v, codes in enumerate(columns):
-                    squares[v] = pinned(dot.add(squares[v], x, codes))
+                    squares[v] = self.isa.pinned(dot.add(squares[v], x, codes))
         orders = ((0, 1, 4, 5), (2, 3, 6, 7))
-        return enumerate(
-            [x.shuffle(order) for x in squares] for squares in sums for order in orders
-        )
+        return [[x.shuffle(order) for x in squares] for squares in sums for order in orders]
 
-    def _sums_through_int16(
-        self, block: PanelBlock, start: int, records: list[Pointer]
-    ) -> Iterator[RowSums]:
+    def _sums_through_int16(self) -> Sums:
         """A span's products are summed in int16, and widened as they get their multipliers."""
-        isa, run, span = self.isa, self.inputs.run, self.inputs.span
+        run, span = self.inputs.run, self.inputs.span
         # A short span's codes are all loaded at once, so that its int16 sums need no accumulators.
         batch = span if span < run else STEP
-        narrow: dict[tuple[int, int], Vector] = {}
-        wide: dict[tuple[int, int], Vector] = {}
+        narrow: Sums = [[] for _ in self.records]
+        wide: Sums = [[] for _ in self.records]
         for first in range(0, run, batch):
-            steps = {n: block.codes(start + n) for n in range(first, first + batch, STEP)}
-            for m, record in enumerate(records):
-                inputs = {n: self._step(record, n) for n in steps}
-                for v in _VECTORS:
-                    terms = [isa.multiply_byte_pairs(steps[n][v], inputs[n]) for n in steps]
-                    pairs = reduce(Vector.__add__, terms)
-                    pairs = narrow[m, v] + pairs if first % span else pairs
-                    if (first + batch) % span:
-                        narrow[m, v] = isa.pinned(pairs)
-                        continue
-                    words = isa.multiply_pairs(
-                        pairs, self._word(record, run + first // span * 4, INT16)
-                    )
-                    if first >= span or self.inputs.zero:
-                        words += wide[m, v] if first >= span else self._correction(record)
-                    wide[m, v] = isa.pinned(words)
-        return ((m, [wide[m, v] for v in _VECTORS]) for m in range(len(records)))
+            positions = range(first, first + batch, STEP)
+            steps = [self.weights.codes(self.start + position) for position in positions]
+            for m, record in enumerate(self.records):
+                for position, columns in zip(positions, steps, strict=True):
+                    x = self._step(record, position)
+                    pairs = [self.isa.multiply_byte_pairs(codes, x) for codes in columns]
+                    narrow[m] = self._added(narrow[m], pairs)
+                if (first + batch) % span == 0:
+                    multipliers = self._word(record, run + first // span * 4, INT16)
+                    words = [self.isa.multiply_pairs(total, multipliers) for total in narrow[m]]
+                    if first < span and self.inputs.zero:
+                        wide[m] = [self._correction(record)] * PANEL_VECTORS
+                    narrow[m], wide[m] = [], self._added(wide[m], words)
+        return wide
+
+    def _added(self, sums: list[Vector], products: list[Vector]) -> list[Vector]:
+        """Zen runs two products and then two additions a tenth faster than the same in turns."""
+        products = [self.isa.pinned(product) for product in products]
+        return [self.isa.pinned(a + b) for a, b in zip(sums, products, strict=False)] or products

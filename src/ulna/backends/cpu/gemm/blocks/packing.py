@@ -58,6 +58,11 @@ class PanelLayout:
             codes = replace(codes, dtype=dtype, zero=codes.zero + shift)
         return replace(self.source, codes=codes)
 
+    @property
+    def block_bytes(self) -> int:
+        """One block of all the columns."""
+        return self.source.size * self.width
+
     @cached_property
     def units(self) -> tuple[Array, Array]:
         """For each byte of a block: where its unit starts, and the unit's size."""
