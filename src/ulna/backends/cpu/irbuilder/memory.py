@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -109,42 +110,37 @@ class Pointer:
             return self.vector(access.start)
         if access.pattern and access.is_contiguous and not mask:
             return self.vector(access.start, len(access.pattern))
-        if access.pattern is None or mask:
+        if mask or not (found := runs(offset, BRIDGED_GAP)):
             target, kind, lanes = self._target(offset, "load", "gather")
             zeros = self.k.constant(0, self._storage_dtype, lanes)
             operands = [target, *self._masking(mask, lanes), zeros]
             text = self.k.call_text(kind.format(zeros.suffix), zeros.type, operands)
             return self._read(text, self._storage_dtype, lanes).to(self.dtype)
-        ranges = runs(access.pattern, BRIDGED_GAP)
-        loaded = [self.vector(access.start + run.start, len(run)) for run in ranges]
-        lane_of = {at: n for n, at in enumerate(at for run in ranges for at in run)}
-        order = [lane_of[at] for at in access.pattern]
-        return (
-            concat(_transposed(loaded))
-            if _is_transposition(order, ranges)
-            else concat(loaded).shuffle(order)
-        )
+        loaded = list(map(self.vector, found.starts, found.lengths))
+        if _is_transposition(found.order, found.lengths):
+            return concat(_transposed(loaded))
+        return concat(loaded).shuffle(found.order)
 
     def store(self, offset: Dim, value: Vector, mask: Vector | None = None) -> None:
         access = analyse(offset)
         if access.is_uniform:
             self.put(access.start, value)
-        elif access.pattern is None or mask:
+        elif mask or not (found := runs(offset, 0)):
             target, kind, lanes = self._target(offset, "store", "scatter")
             value = value.to(self._storage_dtype).splat(lanes)
             operands = [value, target, *self._masking(mask, lanes)]
             self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
         else:
-            value = value.splat(len(access.pattern))
-            lanes_at = {at: n for n, at in enumerate(access.pattern)}
-            ranges = runs(access.pattern, 0)
-            orders = [[lanes_at[at] for at in run] for run in ranges]
-            if _is_transposition([n for order in orders for n in order], ranges):
-                pieces = _transposed(value.split(len(ranges)))
+            value = value.splat(len(found.order))
+            lane_at = {at: n for n, at in enumerate(found.order)}
+            lanes_in_order = [lane_at[at] for at in range(len(lane_at))]
+            if _is_transposition(lanes_in_order, found.lengths):
+                pieces = _transposed(value.split(len(found.lengths)))
             else:
-                pieces = [value.shuffle(order) for order in orders]
-            for run, piece in zip(ranges, pieces, strict=True):
-                self.put(access.start + run.start, piece)
+                ends = zip(accumulate(found.lengths), found.lengths, strict=True)
+                pieces = [value.shuffle(lanes_in_order[end - n : end]) for end, n in ends]
+            for start, piece in zip(found.starts, pieces, strict=True):
+                self.put(start, piece)
 
     def _masking(self, mask: Vector | None, lanes: int) -> tuple[Vector, Vector]:
         """The alignment and mask operands in LLVM 20's signature, which later versions upgrade."""
@@ -208,10 +204,10 @@ class Pointer:
         return self.k.result(f"extractvalue {{ i64, i1 }} {pair.name}, 1", BOOL)
 
 
-def _is_transposition(order: list[int], ranges: Sequence[range]) -> bool:
-    side = len(ranges)
-    is_square = side in (4, 8) and all(len(run) == side for run in ranges)
-    return is_square and order == [n % side * side + n // side for n in range(side * side)]
+def _is_transposition(order: Sequence[int], lengths: Sequence[int]) -> bool:
+    side = len(lengths)
+    is_square = side in (4, 8) and all(length == side for length in lengths)
+    return is_square and list(order) == [n % side * side + n // side for n in range(side * side)]
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:

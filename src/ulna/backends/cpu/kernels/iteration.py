@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulna.backends.codegen.indices import Position
+from ulna.backends.codegen.indices import Position, unflatten
 from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.schedule.loop_nest import LoopNest, VectorIndex
 from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, is_static, product
 from ulna.ir.types import FLOAT32, INT32
+from ulna.ops.movement import replaced
 
 
 def work_items(k: Function, begin: Dim, end: Dim, count: Dim | None) -> Iterator[Dim]:
@@ -35,12 +36,42 @@ def row_vectors(
     k: Function, nest: LoopNest, outer: Position, part: Dim = 0, parts: Dim = 1
 ) -> Iterator[VectorIndex]:
     """Loop over the vectors of the row of `nest` at `outer`, or of one of its `parts`."""
-    steps, rest = nest.length // nest.width, nest.length % nest.width
+    if not nest.may_be_too_small:
+        yield from _whole_vectors(k, nest, outer, part, parts)
+        return
+    assert nest.across is not None
+    height = nest.shape[nest.across]
+    fits = k.integer(height) >= nest.width
+    if isinstance(nest.length, Expr):
+        fits &= k.integer(nest.length) >= nest.width
+    with k.when(fits):
+        yield from _whole_vectors(k, nest, outer, part, parts)
+    with k.when(~fits):
+        top = outer[nest.across] * nest.width
+        for row in k.between(top, dims.minimum(top + nest.width, height), height):
+            for column in _share(k, nest.length, part, parts):
+                inner = unflatten(column, nest.shape[nest.split :])
+                yield VectorIndex((*replaced(outer, nest.across, row), *inner), 1)
+
+
+def _share(k: Function, count: Dim, part: Dim, parts: Dim) -> Iterator[Dim]:
+    """A loop over one of so many equal `parts` of the indices below `count`."""
     if parts == 1:
-        chosen = k.loop(steps)
-    else:
-        chosen = k.between(steps * part // parts, steps * (part + 1) // parts, steps)
-    for step in chosen:
+        return k.loop(count)
+    return k.between(count * part // parts, count * (part + 1) // parts, count)
+
+
+def _whole_vectors(
+    k: Function, nest: LoopNest, outer: Position, part: Dim, parts: Dim
+) -> Iterator[VectorIndex]:
+    if nest.across is not None and isinstance(nest.length, Expr):
+        # A square cannot be masked cheaply, so the last one overlaps the one before.
+        for step in _share(k, ceil_div(nest.length, nest.width), part, parts):
+            start = dims.minimum(step * nest.width, nest.length - nest.width)
+            yield nest.vector_at(outer, k.index(k.integer(start), nest.length), nest.width)
+        return
+    steps, rest = nest.length // nest.width, nest.length % nest.width
+    for step in _share(k, steps, part, parts):
         yield nest.vector_at(outer, step * nest.width, nest.width)
     if rest != 0 and parts == 1:
         yield from _tail(k, nest, outer, steps * nest.width, rest)

@@ -11,7 +11,7 @@ import numpy as np
 from ulna.backends.codegen.buffers import BufferView
 from ulna.backends.codegen.indices import Position, unflatten
 from ulna.backends.codegen.statements import any_index
-from ulna.backends.cpu.irbuilder.lanes import analyse, lane, runs
+from ulna.backends.cpu.irbuilder.lanes import lane, runs
 from ulna.backends.cpu.irbuilder.memory import BRIDGED_GAP
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.machine import Machine
@@ -63,6 +63,14 @@ class LoopNest:
             for axis, size in enumerate(self.shape[: self.split])
         )
 
+    @property
+    def may_be_too_small(self) -> bool:
+        """Whether it transposes squares, and a run may have too few elements on a side for one."""
+        if self.across is None:
+            return False
+        sides = (self.shape[self.across], self.length)
+        return any(isinstance(n, Expr) and dims.bounds(n)[0] < self.width for n in sides)
+
     def vector_at(
         self, outer: Position, start: Dim, width: int, mask: Vector | None = None
     ) -> VectorIndex:
@@ -87,9 +95,9 @@ def best_loop_nest(
     estimates = [(_estimate(nest, machine, accesses, operations), nest) for nest in nests]
     least, last = min(cycles for cycles, _ in estimates), nests[0].split
     is_slow = least > machine.core.min_transposed_cycles + operations / lanes
-    if is_slow and dims.is_static(shape[last:]):
+    if is_slow:
         side = min(lanes, _MAX_SQUARE)
-        tall = (axis for axis in range(outer_axes, last) if dims.bounds(shape[axis])[0] >= side)
+        tall = (axis for axis in range(outer_axes, last) if typical_size(shape[axis]) >= side)
         squares = (LoopNest(shape, last, side, axis) for axis in tall)
         estimates += [(_estimate(nest, machine, accesses, operations), nest) for nest in squares]
     return min(estimates, key=lambda estimate: estimate[0])
@@ -130,13 +138,11 @@ def _estimate(nest: LoopNest, machine: Machine, accesses: Accesses, operations: 
 
 
 def _access_cycles(machine: Machine, view: BufferView, index: Position, lanes: int) -> float:
-    core, access = machine.core, analyse(view.offset(index))
-    if access.pattern is None:
+    core, found = machine.core, runs(view.offset(index), BRIDGED_GAP)
+    if found is None:
         return core.gather_lane_cycles * lanes
-    stretches, itemsize = runs(access.pattern, BRIDGED_GAP), view.buffer.type.dtype.itemsize
-    loads = sum(math.ceil(len(run) * itemsize / machine.isa.vector_bytes) for run in stretches)
-    is_sorted = sorted(access.pattern) == list(access.pattern)
-    has_no_gaps = sum(map(len, stretches)) == len(access.pattern)
-    needs_shuffle = not (access.is_uniform or (is_sorted and has_no_gaps))
-    each = core.contiguous_access_cycles if len(stretches) == 1 else core.split_access_cycles
-    return loads * (core.shuffled_access_factor if needs_shuffle else 1) * each
+    itemsize, order = view.buffer.type.dtype.itemsize, list(found.order)
+    loads = sum(math.ceil(length * itemsize / machine.isa.vector_bytes) for length in found.lengths)
+    is_in_order = sorted(order) == order and sum(found.lengths) == len(order)
+    each = core.contiguous_access_cycles if len(found.starts) == 1 else core.split_access_cycles
+    return loads * (1 if is_in_order else core.shuffled_access_factor) * each
