@@ -149,6 +149,21 @@ def test_generic_code_has_chains_at_every_size(seed, monkeypatch):
     check(case, AnyCpu, threads=3)
 
 
+@pytest.mark.parametrize("channels", [3, 19])
+@pytest.mark.parametrize("order", [(0, 3, 1, 2), (0, 2, 3, 1)], ids=str)
+def test_generic_code_transposes_images_of_every_size(order, channels):
+    def arranged(batch, height, width):
+        return (
+            (batch, height, width, channels) if order[1] == 3 else (batch, channels, height, width)
+        )
+
+    declared = TensorType(arranged(*map(symbol, "nhw")), FLOAT32)
+    sizes = [(1, 1, 1), (2, 3, 7), (1, 2, 8), (1, 9, 29), (1, 4, 0), (1, 130, 131)]
+    runs = [[np.random.default_rng(0).random(arranged(*size), np.float32)] for size in sizes]
+    case = Case("transpose", Graph.trace(lambda x: transpose(x, order), [declared]), runs)
+    check(case, AnyCpu, threads=2)
+
+
 def test_winograd_does_not_leak_nan_or_infinity_to_other_outputs():
     net = Net(0, FLOAT32)
     case = net.case((1, 18, 21, 40), lambda x: net.conv(x, 43, 3))

@@ -79,25 +79,24 @@ def test_prepare_compiles_a_structure_that_depends_on_a_run():
 
 
 def test_equal_sizes_are_solved_before_the_generic_compilation():
-    graph = graph_of(lambda a, b: {"y": (a + b + constant(TABLE)[:N])[None]}, a=(N,), b=(M,))
+    graph = graph_of(lambda a, b: {"y": (a[None] @ b[:, None]) * a[:1]}, a=(N,), b=(M,))
     solved, conditions = solve(graph)
-    (size,) = {dim for node in solved.nodes for dim in node.output.shape} - {1}
-    assert size in (N, M)
+    assert len(symbols_in(solved)) == 1
     holds = [
         all(c.holds(dict(zip(symbols_in(graph), sizes, strict=True))) for c in conditions)
-        for sizes in ((3, 3), (8, 8), (9, 9), (3, 1))
+        for sizes in ((3, 3), (0, 0), (3, 1))
     ]
-    assert holds == [True, True, False, False]
+    assert holds == [True, True, False]
 
 
-def test_sizes_outside_the_conditions_are_specialized_or_explained():
+def test_generic_code_broadcasts_a_size_of_one_and_other_sizes_are_explained():
     model = spied(lambda a, b: {"y": a + b + constant(TABLE)[:N]}, a=(N,), b=(M,))
-    for n, m, compilations in [(2, 2, 1), (3, 3, 1), (8, 8, 1), (4, 1, 2), (1, 5, 3), (5, 5, 3)]:
+    for n, m in [(2, 2), (8, 8), (4, 1), (1, 5), (0, 1), (1, 1)]:
         a, b = floats(n), floats(m, seed=1)
         np.testing.assert_allclose(only(model.run(a, b)), a + b + TABLE[:n], 1e-6)
-        assert model.compilations == compilations
+    assert model.compilations == 1
     for n, m in [(9, 9), (2, 3)]:
-        with pytest.raises(ulna.InputError, match=f"cannot run with .*n: {n}.*do not broadcast"):
+        with pytest.raises(ulna.InputError, match=f"cannot run with .*n: {n}.*not broadcast"):
             model.run(floats(n), floats(m))
 
 

@@ -305,8 +305,19 @@ def broadcast(*dims: Dim) -> Dim:
     """The size that `dims` broadcast to, if they do: the one that is not 1."""
     kept = tuple(sorted({*_flattened("broadcast", dims)} - {1}, key=_key)) or (1,)
     if fixed := [dim for dim in kept if not isinstance(dim, Expr)]:
-        return fixed[0]
+        # Sizes that clash give the greatest, as they do in generated code.
+        return max(fixed)
+    if settled := [dim for dim in kept if not may_be_one(dim)]:
+        return settled[0]
     return kept[0] if len(kept) == 1 else Call("broadcast", kept, 0, math.inf).expr
+
+
+def may_be_one(dim: Dim) -> bool:
+    """False if the bounds of `dim`, or a factor of all its terms, prove that it is never 1."""
+    if not isinstance(dim, Expr):
+        return dim == 1
+    low, high = bounds(dim)
+    return low <= 1 <= high and (1 - dim.constant) % math.gcd(*dim.terms.values()) == 0
 
 
 def scale(dim: Dim, numerator: int, denominator: int) -> Dim:

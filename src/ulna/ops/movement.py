@@ -12,6 +12,7 @@ from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most, require_equal
 from ulna.ir.dims import Dim, Shape, ceil_div, product, static
 from ulna.ir.nodes import Op, Operand, Value, constant
+from ulna.ir.stretching import may_stretch
 from ulna.ir.types import BOOL, INT64, Array, DType, Quantization, TensorType, as_dtype
 from ulna.limits import check_array
 from ulna.ops.elementwise import as_value, where
@@ -106,15 +107,25 @@ class Slice(Op):
 
 
 class Broadcast(Op):
+    """As in NumPy. A symbolic size of the operand may also turn out to be 1."""
+
     shape: Shape
     copies_elements = True
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank <= len(self.shape), f"{list(self.shape)} has fewer axes")
         for size, target in zip(x.shape[::-1], self.shape[::-1], strict=False):
-            if size != 1:
-                require_equal(size, target, f"it does not broadcast to {list(self.shape)}")
+            rule = f"it does not broadcast to {list(self.shape)}"
+            if may_stretch(size, target):
+                require_equal((size - 1) * (size - target), 0, rule)
+            elif size != 1:
+                require_equal(size, target, rule)
         return x.with_shape(self.shape)
+
+    def run_time_axes(self, operand: Shape) -> list[int]:
+        """The axes of an operand of this shape that only a run can tell whether it stretches."""
+        targets = self.shape[len(self.shape) - len(operand) :]
+        return [axis for axis, size in enumerate(operand) if may_stretch(size, targets[axis])]
 
     def evaluate(self, x: Array) -> Array:
         return np.broadcast_to(x, static(self.shape))

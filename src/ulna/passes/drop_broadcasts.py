@@ -20,7 +20,8 @@ def drop_broadcasts(op: Op, node: Node, uses: Uses) -> Replacement:
 
 def _before_broadcast(value: Value) -> Value:
     if made := match_producer(value, Broadcast):
-        return made[1]
+        op, operand = made
+        return value if op.run_time_axes(operand.shape) else operand
     data = constant_data(value)
     if data is None or 0 not in data.strides or not data.size:
         return value

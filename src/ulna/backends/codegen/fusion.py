@@ -158,7 +158,8 @@ class _Fuser:
 
     def _view(self, node: Node, demand: Demand, time: int) -> None:
         value, (source,) = node.output, node.inputs
-        if _moves_inner_axis(node) and any(reader.often for reader in demand.readers):
+        is_slow = _moves_inner_axis(node) or _may_stretch_inner_axis(node)
+        if is_slow and any(reader.often for reader in demand.readers):
             demand.in_memory(Contiguity.ROWS)
         paths = (sum(map(index_complexity, reader.path)) for reader in demand.readers)
         is_complex = max([demand.index_complexity, *paths]) >= MAX_INDEX_COMPLEXITY
@@ -300,6 +301,12 @@ def _moves_inner_axis(node: Node) -> bool:
         return False
     moved = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
     return bool(moved) and moved[-1] != max(moved)
+
+
+def _may_stretch_inner_axis(node: Node) -> bool:
+    """Whether `node` is a broadcast whose stride along the last axis only a run can tell."""
+    shape = node.inputs[0].shape
+    return isinstance(node.op, Broadcast) and len(shape) - 1 in node.op.run_time_axes(shape)
 
 
 def _repeats(node: Node, position: int) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from ulna.ir.dims import Call, Dim, Expr, Shape
 from ulna.ir.nodes import Node
+from ulna.ir.stretching import stretched_index
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose, Windows
 from ulna.ops.reshape_groups import matching_axes
 
@@ -108,7 +109,12 @@ def source_index(node: Node, index: Position) -> Position:
     if isinstance(op, Windows):
         position = index[op.axis] * op.stride + index[op.axis + 1] * op.dilation
         return (*index[: op.axis], position, *index[op.axis + 2 :])
-    return unbroadcast(index, shape)
+    assert isinstance(op, Broadcast)
+    stretched = op.run_time_axes(shape)
+    return tuple(
+        stretched_index(position, shape[axis]) if axis in stretched else position
+        for axis, position in enumerate(unbroadcast(index, shape))
+    )
 
 
 def result_index(node: Node, index: Position) -> Position:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Atom, Call, Dim, Expr, as_atom, bounds, substitute
+from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, as_atom, bounds, ceil_div, substitute
 from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
+from ulna.ops.contraction import MatMul
+from ulna.ops.movement import Broadcast
+from ulna.passes.explicit_broadcasts import with_explicit_broadcasts
 from ulna.runtime.compiling.contents import all_nodes
 
 # Substituting one equation can reveal another, but a few rounds find nearly all.
@@ -24,14 +27,18 @@ def conditions_of(graph: Graph) -> set[Condition]:
 
 def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
     """`graph` with its equations substituted in, and the conditions under which it is the same."""
+    graph = with_explicit_broadcasts(graph)
     singles = _single_places(graph)
     assumed = {Condition(Expr({(atom,): 1}, -1), True) for atom in singles}
     if singles:
         graph = specialize(graph, dict.fromkeys(singles, 1))
+    raised: set[Symbol] = set()
     for _ in range(_ROUNDS):
         new = conditions_of(graph) - assumed
         assumed |= new
-        solutions = _solutions(expr for expr, exact in new if exact)
+        solutions = _solutions(expr for expr, exact in new if exact) or _lower_bounds(
+            assumed, raised
+        )
         if not solutions:
             break
         graph = specialize(graph, solutions)
@@ -39,9 +46,34 @@ def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
 
 
 def _single_places(graph: Graph) -> set[Atom]:
-    """Sizes such as that of `x[-1:]`. Unless `x` is empty they are 1, and so may broadcast."""
-    atoms = {as_atom(dim) for node in all_nodes(graph) for v in node.outputs for dim in v.shape}
-    return {a for a in atoms if isinstance(a, Call) and a.function == "min" and a.high == 1}
+    """Sizes such as that of `x[-1:]`, which are 1 unless `x` is empty, that equations depend on.
+
+    Such an equation may come from an operator that broadcasts the size in its decomposition.
+    """
+    singles: set[Atom] = set()
+    for node in all_nodes(graph):
+        zeros = [expr for expr, exact in node.conditions if exact]
+        if zeros and not (node.op.elementwise or isinstance(node.op, Broadcast | MatMul)):
+            atoms = {as_atom(dim) for value in node.inputs for dim in value.shape}
+            calls = (a for a in atoms if isinstance(a, Call) and (a.function, a.high) == ("min", 1))
+            singles.update(a for a in calls if any(substitute(z, {a: 1}) != z for z in zeros))
+    return singles
+
+
+def _lower_bounds(conditions: Iterable[Condition], raised: set[Symbol]) -> dict[Atom, Dim]:
+    """Each symbol that the conditions keep above its bound, with that as its new bound.
+
+    Clamps such as `max(n - 1, 0)` then simplify. The symbols are added to `raised`.
+    """
+    least: dict[Symbol, int] = {}
+    for expr, exact in conditions:
+        ((atom, *others), factor), *more = expr.terms.items()
+        if not (exact or others or more) and factor > 0 and isinstance(atom, Symbol):
+            low = ceil_div(-expr.constant, factor)
+            if atom not in raised and low > least.get(atom, atom.low):
+                least[atom] = int(low)
+    raised.update(least)
+    return {atom: Symbol(atom.name, low, atom.extent).expr for atom, low in least.items()}
 
 
 def _solutions(zeros: Iterable[Expr]) -> dict[Atom, Dim]:

@@ -209,7 +209,7 @@ class Function(Emitter):
         if call.function in ("min", "max"):
             return reduce(Vector.at_most if call.function == "min" else Vector.at_least, operands)
         if call.function == "broadcast":
-            return reduce(lambda a, b: b.where(a.equals(1), a), operands)
+            return reduce(_broadcast_size, operands)
         if call.function == "scale":
             size, numerator, denominator = (operand.to(FLOAT32) for operand in operands)
             return (size * (numerator / denominator)).to(INT64)
@@ -229,6 +229,10 @@ def function_of(x: Vector) -> Function:
     """The function that `x` was computed in."""
     assert isinstance(x.k, Function)
     return x.k
+
+
+def _broadcast_size(a: Vector, b: Vector) -> Vector:
+    return (a * b).where(a.equals(1) | b.equals(1), a.at_least(b))
 
 
 def _check_width(dim: Dim) -> None:

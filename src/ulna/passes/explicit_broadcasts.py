@@ -1,0 +1,39 @@
+"""Give a `Broadcast` to each operand with a symbolic size that a run may have to stretch from 1.
+
+Without it, generic code would be right only for runs in which the sizes are equal.
+"""
+
+from __future__ import annotations
+
+from ulna.ir.dims import Shape
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
+from ulna.ir.stretching import may_stretch
+from ulna.ops.contraction import MatMul
+from ulna.ops.movement import broadcast_to
+
+
+def with_explicit_broadcasts(graph: Graph) -> Graph:
+    return rewrite(graph, _broadcast_operands)
+
+
+def _broadcast_operands(node: Node, uses: Uses) -> Replacement:
+    op, operands = map_parameters(node.op, Graph, with_explicit_broadcasts), node.inputs
+    if op.elementwise:
+        operands = tuple(_stretched(value, node.output.shape, 0) for value in operands)
+    elif isinstance(op, MatMul):
+        matrices = (_stretched(value, node.output.shape, 2) for value in operands[:2])
+        operands = (*matrices, *operands[2:])
+    if op is node.op and operands == node.inputs:
+        return None
+    return with_operands(node, operands, op).outputs
+
+
+def _stretched(value: Value, result: Shape, own_axes: int) -> Value:
+    """The last `own_axes` do not broadcast."""
+    shape = list(value.shape)
+    for axis in range(-value.rank, -own_axes):
+        if may_stretch(shape[axis], result[axis]):
+            shape[axis] = result[axis]
+    return broadcast_to(value, shape)

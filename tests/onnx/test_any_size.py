@@ -1,0 +1,170 @@
+"""Random models with dynamic axes: generic code takes every valid size, and nothing compiles.
+
+The oracle is the reference backend at fixed sizes, since ONNX Runtime refuses many empty tensors.
+"""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import ulna
+from tests.support.onnx_cases import assert_matches
+from tests.support.onnx_text import load, parsed
+
+SIZES = (0, 1, 1, 2, 3, 5, 8, 9, 17)
+END = 2**63 - 1
+CHANNELS = 8
+
+
+class RandomModel:
+    """Layers on tensors of `[batch, CHANNELS, length]`. Each input has open axes of its own."""
+
+    def __init__(self, seed):
+        self.rng, self.nodes, self.stored = np.random.default_rng(seed), [], []
+        self.tensors = ["a", "b"]
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
+        for _ in range(self.rng.integers(2, 6)):
+            self.tensors.append(self.pick(*steps)(self.tensors[-1]))
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def layer(self, operator, *operands, **attributes):
+        names = [x if isinstance(x, str) else self.store(x) for x in operands]
+        self.nodes.append(helper.make_node(operator, names, [f"t{len(self.nodes)}"], **attributes))
+        return self.nodes[-1].output[0]
+
+    def store(self, values):
+        self.stored.append(numpy_helper.from_array(np.asarray(values), f"c{len(self.stored)}"))
+        return self.stored[-1].name
+
+    def weights(self, *shape):
+        return self.rng.normal(0, 0.3, shape).astype(np.float32)
+
+    def other(self):
+        return self.pick(*self.tensors)
+
+    def length(self, x):
+        return self.layer("Shape", x, start=2)
+
+    def proto(self):
+        def declared(name, shape):
+            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+        inputs = [declared(name, [f"{name}0", CHANNELS, f"{name}2"]) for name in "ab"]
+        outputs = [declared(self.tensors[-1], None)]
+        graph = helper.make_graph(self.nodes, "random", inputs, outputs, self.stored)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+
+    def step_binary(self, x):
+        return self.layer(self.pick("Add", "Mul", "Max", "Sub"), x, self.other())
+
+    def step_where(self, x):
+        return self.layer("Where", self.layer("Less", self.other(), np.float32(0)), x, self.other())
+
+    def step_table(self, x):
+        return self.layer("Add", x, self.weights(self.pick(3, 8)))
+
+    def step_positions(self, x):
+        return self.layer("Add", x, self.layer("Slice", self.weights(9), [0], self.length(x)))
+
+    def step_expand(self, x):
+        return self.layer("Expand", x, self.layer("Shape", self.other()))
+
+    def step_slice(self, x):
+        step = self.pick(1, 1, 2, 3, -1, -2)
+        start, stop = self.pick(0, 1, 2, 6, -1, -3), self.pick(1, 4, -1, -2, END * np.sign(step))
+        return self.layer("Slice", x, [start], [stop], [self.pick(0, 2, 2)], [step])
+
+    def step_last(self, x):
+        return self.layer("Mul", self.other(), self.layer("Slice", x, [-1], [END], [2]))
+
+    def step_crop(self, x):
+        return self.layer("Slice", x, [0], self.length(self.other()), [2])
+
+    def step_concat(self, x):
+        return self.layer("Concat", x, self.other(), axis=self.pick(0, 2, 2))
+
+    def step_pad(self, x):
+        pads = [0, 0, self.pick(0, 1, 2), 0, 0, self.pick(0, 1, 3)]
+        return self.layer("Pad", x, pads, mode=self.pick("constant", "edge", "reflect"))
+
+    def step_reduce(self, x):
+        return self.layer("ReduceSum", x, [self.pick(0, 2)])
+
+    def step_softmax(self, x):
+        return self.layer("Softmax", x, axis=self.pick(1, 2))
+
+    def step_conv(self, x):
+        size = self.pick(1, 2, 3)
+        padding = self.pick({"pads": [size // 2] * 2}, {"auto_pad": "SAME_UPPER"}, {})
+        filters = self.weights(CHANNELS, CHANNELS, size)
+        return self.layer("Conv", x, filters, strides=[self.pick(1, 2)], **padding)
+
+    def step_pool(self, x):
+        operator, window = (
+            self.pick("MaxPool", "AveragePool"),
+            {"kernel_shape": [2], "strides": [2]},
+        )
+        return self.layer(operator, x, ceil_mode=self.pick(0, 1), **window)
+
+    def step_resize(self, x):
+        return self.layer("Resize", x, "", np.float32([1, 1, self.pick(2, 0.5, 1.5)]))
+
+    def step_attend(self, x):
+        keys = self.other()
+        scores = self.layer("MatMul", self.layer("Transpose", keys, perm=[0, 2, 1]), x)
+        return self.layer("MatMul", keys, self.layer("Tanh", scores))
+
+    def step_flatten(self, x):
+        return self.layer("Reshape", self.layer("Transpose", x, perm=[1, 0, 2]), [1, CHANNELS, -1])
+
+    def step_tile(self, x):
+        return self.layer("Tile", x, [1, 1, 2])
+
+
+def check_any_size(seed, backend):
+    drawn = RandomModel(seed)
+    proto = drawn.proto()
+    try:
+        model = load(proto, backends=[backend], specialize=False)
+    except ulna.ModelError:
+        # Fixed sizes may clash, as 3 and 8 do, so that the model is valid at no size.
+        return
+    for _ in range(24):
+        first = [drawn.pick(0, 1, 1, 2, 3), CHANNELS, drawn.pick(*SIZES)]
+        second = [drawn.pick(first[0], 1, 2), CHANNELS, drawn.pick(first[2], drawn.pick(*SIZES))]
+        feed = {"a": drawn.weights(*first), "b": drawn.weights(*second)}
+        compilations = model.compilations
+        try:
+            (actual,) = model.run(feed).values()
+        except ulna.InputError:
+            continue
+        assert model.compilations == compilations, f"a run compiled for {first} and {second}"
+        (wanted,) = load_static(proto, feed).run(feed).values()
+        assert_matches(actual, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_expanding_to_a_size_that_does_not_fit_is_refused():
+    model = load(
+        parsed("g (float[n] x, float[m] z) => (float[] y) { s = Shape(z) y = Expand(x, s) }")
+    )
+    with pytest.raises(ulna.InputError, match="not broadcast"):
+        model.run(np.zeros(3, np.float32), np.zeros(9, np.float32))
+
+
+def load_static(proto, feed):
+    shapes = {name: array.shape for name, array in feed.items()}
+    return load(proto, backends=["reference"], input_shapes=shapes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_generic_code_takes_every_valid_size(seed):
+    check_any_size(seed, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12, 60))
+def test_more_random_models(seed):
+    check_any_size(seed, "cpu")
