@@ -210,7 +210,8 @@ def test_weights_larger_than_the_cache(rows, threads):
 def test_attention_stays_in_the_cache(threads):
     def attend(x):
         heads = transpose(x, (0, 2, 1, 3))
-        return Softmax(3)(heads @ transpose(heads, (0, 1, 3, 2)) * 0.1) @ heads
+        # The tanh keeps it from the fused attention kernel.
+        return unary("tanh", Softmax(3)(heads @ transpose(heads, (0, 1, 3, 2)) * 0.1)) @ heads
 
     case = Net(0, FLOAT32).case((2, 131, 6, 24), attend)
     assert any(name.startswith("Chain") for name in kernels(case, threads=threads))
