@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from ulna.memory.handles import HOST, TensorHandleFactory
@@ -46,10 +47,13 @@ class Workload(ABC):
 
     # The memory that keeping it takes, if that is not just its graph's constants.
     held_bytes: int | None = None
+    # For each result that may be the very memory of an argument, the position of that argument.
+    # A run must only overwrite elements of it, so that repeating the run changes nothing more.
+    in_place: Mapping[int, int] = MappingProxyType({})
 
     @abstractmethod
     def run(self, arguments: Sequence[Array], results: Sequence[Array], sizes: Sizes) -> None:
-        """Fill `results`, which overlap nothing else.
+        """Fill `results`, which overlap nothing else, except as `in_place` allows.
 
         All arrays are aligned to their dtype, contiguous and of the graph's types. `sizes` gives
         each of the graph's symbols a value under which its conditions hold. A backend with a

@@ -185,15 +185,37 @@ class InferenceSession:
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
         bound = iobinding.outputs
-        results = InferenceSession.run(self, list(bound), iobinding.inputs, run_options)
+        results = self.__run_into(bound, iobinding.inputs, run_options)
+        if results is None:
+            results = InferenceSession.run(self, list(bound), iobinding.inputs, run_options)
         for position, (name, target) in enumerate(bound.items()):
-            if target is not None:
+            if target is not None and target is not results[position]:
                 expected, got = (f"{x.dtype}{list(x.shape)}" for x in (results[position], target))
                 if got != expected:
                     raise errors.UsageError(f"the output {name!r} is {expected}, not {got}")
                 target[...] = results[position]
                 results[position] = target
         iobinding.results = results
+
+    def __run_into(
+        self,
+        bound: Mapping[str, Array | None],
+        feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+    ) -> list[Any] | None:
+        """Run straight into the bound buffers, which updates a shared KV cache in place.
+
+        None means that the run needs conversions, or has an error for `run` to report.
+        """
+        converter = self.__converter
+        is_plain = bound and converter.has_plain_inputs and converter.has_plain_outputs
+        if not is_plain or (run_options is not None and run_options.terminate):
+            return None
+        try:
+            outputs = self.__run(feed, out=bound)
+        except UlnaError:
+            return None
+        return [outputs[name] for name in bound]
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self.__inputs)

@@ -105,9 +105,8 @@ class WindowedAttention(Op):
         self, query: Value, key: Value, value: Value, offsets: Value, counts: Value, *masks: Value
     ) -> Value:
         require(query.rank == key.rank == value.rank == 4, "the first operands need four axes")
-        for numbers in (offsets, counts):
-            is_per_item = numbers.dtype == INT32 and numbers.shape[1:] == (1, 1, 1)
-            require(is_per_item, "offsets and counts are int32[batch, 1, 1, 1]")
+        require_per_batch_item(offsets)
+        require_per_batch_item(counts)
         queries, keys = query.shape[2], key.shape[2]
         in_use = iota(keys, INT32) < counts
         if self.before is not None:
@@ -119,6 +118,11 @@ class WindowedAttention(Op):
         if (self.before, self.after) != (None, None):
             seen &= window_mask(queries, keys, offsets, self.before, self.after)
         return Attention(self.scale, self.softcap)(query, key, value, seen, *masks)
+
+
+def require_per_batch_item(numbers: Value) -> None:
+    is_per_item = numbers.dtype == INT32 and numbers.shape[1:] == (1, 1, 1)
+    require(is_per_item, "offsets and counts must be int32[batch, 1, 1, 1]")
 
 
 def grouped_matmul(rows: Value, shared: Value) -> Value:

@@ -1,16 +1,17 @@
-"""Causal attention over a KV cache of fixed capacity."""
+"""KV caches: attending to one of fixed capacity, and carrying one over to the next step."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ulna.ir.conditions import require
+from ulna.ir.conditions import require, require_at_most
+from ulna.ir.dims import Dim
 from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT32, Array, DType
-from ulna.ops.attention import WindowedAttention
-from ulna.ops.elementwise import cast
+from ulna.ops.attention import WindowedAttention, require_per_batch_item
+from ulna.ops.elementwise import cast, where
 from ulna.ops.indexing import Scatter
-from ulna.ops.movement import iota, move_axis, reshape
+from ulna.ops.movement import broadcast_to, iota, move_axis, pad, replaced, reshape
 
 
 class CachedAttention(Op):
@@ -44,6 +45,27 @@ class CachedAttention(Op):
             move_axis(query, 0, 1)[None], keys[None], values[None], offset, offset + length
         )
         return move_axis(attended[0], 0, 1), keys, values
+
+
+class CarryCache(Op):
+    """The rows of a KV cache that are in use, in a cache with room for `capacity` rows.
+
+    The operands are the cache, `[batch, heads, rows, size]`, and `counts` of the rows in use, as in
+    `WindowedAttention`. The other rows become zeros, unless the cache is updated in place, which
+    leaves them as they are.
+    """
+
+    capacity: Dim
+    copies_elements = True
+
+    def decompose(self, past: Value, counts: Value) -> Value:
+        require(past.rank == 4, "the cache needs four axes")
+        require_per_batch_item(counts)
+        rows = past.shape[2]
+        require_at_most(rows, self.capacity, "a cache cannot shrink")
+        in_use = broadcast_to(where(iota(rows, INT32, 1) < counts, past, 0), past.shape)
+        padded = pad(in_use, [(0, 0), (0, 0), (0, self.capacity - rows), (0, 0)])
+        return reshape(padded, replaced(past.shape, 2, self.capacity))
 
 
 def empty_caches(capacity: int, heads: int, size: int, dtype: DType) -> tuple[Array, Array]:

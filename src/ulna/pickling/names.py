@@ -89,6 +89,7 @@ STORED = {
     "gather": "ulna.ops.indexing.Gather axis wraps",
     "scatter": "ulna.ops.indexing.Scatter axis combine wraps",
     "determinant": "ulna.ops.linear_algebra.Determinant",
+    "carry_cache": "ulna.ops.kv_cache.CarryCache capacity",
     "cached_attention": "ulna.ops.kv_cache.CachedAttention scale softcap window",
     "grouped_mat_mul": "ulna.ops.linear_algebra.GroupedMatMul",
     "inverse": "ulna.ops.linear_algebra.Inverse",

@@ -115,9 +115,8 @@ class Engine:
         return Signature(
             inputs={name: value.type for name, value in graph.inputs.items()},
             outputs={name: value.type for name, value in graph.outputs.items()},
-            # A copy, since the array may be a view that keeps the whole file in memory.
             states=tuple(
-                StateInfo(s.name, s.current.type, s.initial.copy(), s.name in graph.random_states)
+                StateInfo.of(s.name, s.current.type, s.initial, s.name in graph.random_states)
                 for s in graph.states
             ),
             layers=graph.layers,
@@ -241,7 +240,7 @@ class Engine:
         graph = Graph(
             dict(zip(signature.inputs, arguments, strict=False)),
             dict(zip(signature.outputs, results, strict=False)),
-            tuple(State(info.name, now, after, info.initial) for info, now, after in states),
+            tuple(State(info.name, now, after, info.fresh()) for info, now, after in states),
             tuple(node.outputs[0] for node, backend in backends.items() if backend == HOST),
             signature.layers,
         )

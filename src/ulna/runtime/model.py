@@ -23,6 +23,7 @@ from ulna.runtime.executing.arguments import Destinations, as_input, in_order, i
 from ulna.runtime.executing.executable import Direct, Entry, Executable
 from ulna.runtime.executing.interpreter import Allocate, KernelProfile, allocate_fresh
 from ulna.runtime.executing.runner import MemoryUse
+from ulna.runtime.executing.state import StateBuffers
 from ulna.runtime.forks import new_lock
 from ulna.runtime.settings import Settings
 from ulna.runtime.signature import TensorInfo
@@ -75,9 +76,8 @@ class Model:
         self._open: Engine | None = engine
         self._names = list(engine.signature.inputs)
         self._state_lock = new_lock()
-        # A run reads one set of state and writes the other, and then the two are swapped.
-        self._state: tuple[Array, ...] = ()
-        self._spare: tuple[Array, ...] = ()
+        self._state = StateBuffers(())
+        self._has_state = bool(engine.signature.states)
         self.reset()
 
     @property
@@ -157,13 +157,11 @@ class Model:
                 results = (*outputs.values(),)
             else:
                 return self._run_on(arrays, fast_path.sizes, out, kinds)
-            if not self._state:
+            if not self._has_state:
                 entry.runner.call(arrays + results, context)
                 return outputs
             with self._state_lock:
-                state, spare = self._state, self._spare
-                entry.runner.call(arrays + state + results + spare, context)
-                self._state, self._spare = spare, state
+                self._state.call(entry.runner, arrays, results, context)
             return outputs
         except MemoryError as error:
             reraise_from_handler(error)
@@ -191,13 +189,11 @@ class Model:
                     entry = fast_path.entry
                 return
             try:
-                if not self._state:
+                if not self._has_state:
                     entry.runner.call(ends, context)
                     return
                 with self._state_lock:
-                    state, spare = self._state, self._spare
-                    entry.runner.call(given + state + wanted + spare, context)
-                    self._state, self._spare = spare, state
+                    self._state.call(entry.runner, given, wanted, context)
             except IndexRangeError as error:
                 raise error.with_inputs(self._engine.signature.inputs_by_layer) from None
 
@@ -248,10 +244,10 @@ class Model:
         engine = self._engine.serving(sizes)
         names = engine.signature.outputs
         if out is None:
-            results = self._advance(engine.code, arrays, sizes, allocate_fresh)
+            results = self._advance(engine.code, arrays, sizes, len(names), allocate_fresh)
         else:
             destinations = Destinations(out, names, arrays, engine.context.counts)
-            results = self._advance(engine.code, arrays, sizes, destinations)
+            results = self._advance(engine.code, arrays, sizes, len(names), destinations)
             destinations.deliver(results)
         if kinds is not None and not engine.state_varies:
             direct, fast_paths = engine.code.direct(arrays, sizes), engine.context.fast_paths
@@ -271,18 +267,20 @@ class Model:
         return arrays, engine.sizes(arrays)
 
     def _advance(
-        self, code: Executable, inputs: Sequence[Array], sizes: Sizes, allocate: Allocate
+        self,
+        code: Executable,
+        inputs: Sequence[Array],
+        sizes: Sizes,
+        count: int,
+        allocate: Allocate,
     ) -> list[Array]:
-        """Run, keep the new state, and give the other results."""
+        """Run, keep the new state, and give the `count` other results."""
         try:
-            if not self._state:
+            if not self._has_state:
                 return code.run(inputs, sizes, allocate)
             with self._state_lock:
-                sizes = self._engine.with_state(sizes, self._state)
-                results = code.run([*inputs, *self._state], sizes, allocate)
-                count = len(results) - len(self._state)
-                self._state, self._spare = tuple(results[count:]), self._state
-            return results[:count]
+                sizes = self._engine.with_state(sizes, self._state.current)
+                return self._state.run(code, inputs, sizes, count, allocate)
         except MemoryError as error:
             reraise_from_handler(error)
             raise out_of_memory(error) from None
@@ -293,13 +291,16 @@ class Model:
     def state(self) -> dict[str, Array]:
         """A copy of what the model keeps between runs."""
         with self._state_lock:
-            return self._named_copies(self._state)
+            return self._named_copies(self._state.current)
 
     @property
     def previous_state(self) -> dict[str, Array]:
-        """A copy of the state that the latest run began with, from which it can be repeated."""
+        """A copy of the state that the latest run began with, from which it can be repeated.
+
+        A state that is updated in place already has the elements that the run wrote.
+        """
         with self._state_lock:
-            return self._named_copies(self._spare)
+            return self._named_copies(self._state.previous)
 
     def _named_copies(self, arrays: Sequence[Array]) -> dict[str, Array]:
         pairs = zip(self._engine.signature.states, arrays, strict=True)
@@ -317,17 +318,16 @@ class Model:
             if not fits or (array.dtype, array.ndim) != (type.dtype, type.rank):
                 got = f"{array.dtype}{list(array.shape)}"
                 raise InputError(f"the state {name!r} must be {type}, but got {got}")
-        self._set_state(list({**now, **state}.values()))
+        arrays = {**now, **state}
+        self._set_state([np.array(arrays[name], types[name].dtype, order="C") for name in types])
 
     def reset(self) -> None:
         """Put the state back as it was when the model was loaded."""
-        self._set_state([state.initial for state in self._engine.signature.states])
+        self._set_state([state.fresh() for state in self._engine.signature.states])
 
     def _set_state(self, arrays: Sequence[Array]) -> None:
-        states = zip(self._engine.signature.states, arrays, strict=True)
         with self._state_lock:
-            self._state = tuple(np.array(x, info.type.dtype, order="C") for info, x in states)
-            self._spare = tuple(map(np.copy, self._state))
+            self._state = StateBuffers(arrays)
 
     def clone(self) -> Model:
         """Another instance that shares the code and the weights, with a fresh state of its own."""
@@ -339,8 +339,9 @@ class Model:
             raise InputError(f"expected a callback first, but got a {callback.__class__.__name__}")
         arrays, sizes = self._arguments(inputs)
         engine = self._engine.serving(sizes)
-        code, tensors = engine.exposed(engine.with_state(sizes, self._state))
-        results = self._advance(code, arrays, sizes, allocate_fresh)
+        code, tensors = engine.exposed(engine.with_state(sizes, self._state.current))
+        count = len(tensors) + len(self._engine.signature.outputs)
+        results = self._advance(code, arrays, sizes, count, allocate_fresh)
         for (layer, slot, type), data in zip(tensors, results, strict=False):
             callback(LayerOutput(layer, slot, layer.outputs[slot], data, type.quantization))
         return dict(zip(self._engine.signature.outputs, results[len(tensors) :], strict=True))
@@ -354,10 +355,10 @@ class Model:
         arrays, sizes = self._arguments(inputs)
         engine = self._engine.serving(sizes)
         runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
-        with self._state_lock:
-            sizes = self._engine.with_state(sizes, self._state)
-            for kernels in runs:
-                engine.code.run([*arrays, *self._state], sizes, profile=kernels)
+        state, count = [*self.state.values()], len(engine.signature.outputs)
+        sizes = self._engine.with_state(sizes, state)
+        for kernels in runs:
+            StateBuffers(state).run(engine.code, arrays, sizes, count, allocate_fresh, kernels)
         # The first run only warms up.
         medians = [
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization, TensorType
 from ulna.runtime.program import Outline
@@ -26,18 +28,34 @@ class TensorInfo(NamedTuple):
 
 
 class StateInfo(NamedTuple):
+    """A state starts as an array of `shape` that holds `elements`, or with None, zeros."""
+
     name: str
     type: TensorType
-    initial: Array
-    # The last element of `initial` is a random key, of 64 bits.
+    shape: tuple[int, ...]
+    elements: Array | None
+    # The last element is a random key, of 64 bits.
     is_random: bool
+
+    @staticmethod
+    def of(name: str, type: TensorType, initial: Array, is_random: bool) -> StateInfo:
+        distinct = initial[tuple(slice(None if step else 1) for step in initial.strides)]
+        is_zero = not np.frombuffer(distinct.tobytes(), np.uint8).any()
+        # A copy, since the array may be a view that keeps the whole file in memory.
+        return StateInfo(name, type, initial.shape, None if is_zero else initial.copy(), is_random)
+
+    def fresh(self) -> Array:
+        """The initial value in a new array. Zeros take no memory until they are written."""
+        if self.elements is None:
+            return np.zeros(self.shape, self.type.dtype)
+        return np.array(self.elements, self.type.dtype, order="C")
 
     def reseeded(self) -> StateInfo:
         if not self.is_random:
             return self
-        initial = self.initial.copy()
-        initial[-1] = int.from_bytes(os.urandom(8))
-        return self._replace(initial=initial)
+        elements = self.fresh()
+        elements[-1] = int.from_bytes(os.urandom(8))
+        return self._replace(elements=elements)
 
 
 class Signature(NamedTuple):

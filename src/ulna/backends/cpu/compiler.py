@@ -42,6 +42,7 @@ def compile_graph(graph: Graph, machine: Machine, dump_dir: Path | None = None) 
         storage.live_bytes,
         code.threads,
         tuple(_facts(statement, job) for statement, job in code.jobs.items()),
+        code.in_place,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ulna.backends.codegen.buffers import Buffer, BufferView
 from ulna.backends.codegen.fusion import fuse
+from ulna.backends.codegen.in_place import find_in_place
 from ulna.backends.codegen.statements import Branch, ForLoop, Statement, WhileLoop
 from ulna.backends.cpu.dispatch import KernelCache, schedule_of
 from ulna.backends.cpu.irbuilder.instructions import Address
@@ -39,6 +40,8 @@ class GeneratedCode:
     symbols: list[Symbol]
     jobs: dict[Statement | Chain, Job]
     threads: int
+    # As `Workload.in_place`.
+    in_place: dict[int, int]
 
 
 def generate_code(graph: Graph, machine: Machine, standalone: bool = False) -> GeneratedCode:
@@ -61,6 +64,8 @@ def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode
     threads, splits = split_among_threads(schedules, machine, has_loops=bool(kernels.loops))
     storage = Storage(kernels.uses, kernels.loops, threads, one_block=standalone)
     main = MainFunction(module, storage, kernels.launches, splits, is_threaded=threads > 1)
+    in_place = [] if standalone else find_in_place(graph, statements)
+    main.skipped_if_same = {each.copy: ends[each.argument] for each in in_place}
     main.emit(statements)
     run = module.add(
         "run", main, main.status(), exported=not standalone, runs_once=not kernels.loops
@@ -69,7 +74,8 @@ def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode
         add_python_entry(module, run, len(ends), threads > 1, main.poller.is_used)
     if threads > 1:
         add_worker(module)
-    return GeneratedCode(module, run, storage, main.symbols, jobs, threads)
+    pairs = {each.result: each.argument for each in in_place}
+    return GeneratedCode(module, run, storage, main.symbols, jobs, threads, pairs)
 
 
 class _Kernels:

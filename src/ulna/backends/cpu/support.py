@@ -12,6 +12,7 @@ from ulna.ir.types import FLOAT32, is_half
 from ulna.ops.activations import Gelu
 from ulna.ops.blocks import BlockProduct
 from ulna.ops.contraction import Conv, MatMul
+from ulna.ops.kv_cache import CarryCache
 
 
 def declines(node: Node, core: Core = GENERIC) -> str | None:
@@ -22,7 +23,7 @@ def declines(node: Node, core: Core = GENERIC) -> str | None:
         return None
     if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None
-    if is_worth_fusing(node, core):
+    if is_worth_fusing(node, core) or (isinstance(op, CarryCache) and not node.is_quantized):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

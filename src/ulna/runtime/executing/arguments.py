@@ -14,6 +14,9 @@ from ulna.ir.types import Array, DType, TensorType, is_integer
 from ulna.memory.external import as_plain, is_plain, map_memory, raw_size, view_of
 from ulna.runtime.context import Counts
 
+# With fewer arrays in `out`, comparing them in pairs is quicker than finding their addresses.
+_MANY_OUTPUTS = 6
+
 
 class SizesClashError(InputError):
     """An input would fit by itself, but another has given one of its symbols a different size."""
@@ -137,10 +140,12 @@ class Destinations:
         self._given, self._names, self._counts = _by_name(out, names), list(names), counts
         self._inputs = inputs
         self._targets: dict[int, Array] = {}
+        self._known_overlaps = _overlapped_inputs(self._given, inputs)
 
-    def __call__(self, position: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        # The results past the outputs are the state.
-        if position >= len(self._names) or self._given.get(self._names[position]) is None:
+    def __call__(
+        self, position: int, shape: tuple[int, ...], dtype: DType, reusable: Array | None = None
+    ) -> Array:
+        if self._given.get(self._names[position]) is None:
             return np.empty(shape, dtype)
         given = self._given[name := self._names[position]]
         target = _view(given, shape, dtype, f"out[{name!r}]")
@@ -150,12 +155,16 @@ class Destinations:
         is_copy = target is not given and target.flags.owndata and not hasattr(given, "__array__")
         if is_copy or not target.flags.writeable:
             raise InputError(f"out[{name!r}] must be memory that can be written to")
-        if any(np.shares_memory(target, other) for other in self._targets.values()):
-            raise InputError(f"out[{name!r}] overlaps another output")
+        if (overlapped := self._known_overlaps.get(name)) is None:
+            if any(np.shares_memory(target, other) for other in self._targets.values()):
+                raise InputError(f"out[{name!r}] overlaps another output")
+            overlapped = [each for each in self._inputs if _overlaps(target, [each])]
         self._targets[position] = target
-        if is_plain(target) and not _overlaps(target, self._inputs):
-            return target
-        return np.empty(shape, dtype)
+        if len(overlapped) == 1 and (own := overlapped[0]) is reusable:
+            is_usable = own is target or own.ctypes.data == target.ctypes.data
+        else:
+            is_usable = not overlapped
+        return target if is_usable and is_plain(target) else np.empty(shape, dtype)
 
     def deliver(self, results: list[Array]) -> None:
         """Copy the results that could not be written in place, and put `out` in their place."""
@@ -164,6 +173,27 @@ class Destinations:
                 target[...] = results[position]
                 results[position] = target
                 self._counts.add("copies")
+
+
+def _overlapped_inputs(out: Mapping[str, Any], inputs: Sequence[Array]) -> dict[str, list[Array]]:
+    """For each array of `out`, the inputs that it overlaps.
+
+    A decoder has over a hundred arrays, so their spans are compared all at once. The result is
+    empty if `out` has few arrays, any that is not plain, or two that overlap each other.
+    """
+    given = {name: array for name, array in out.items() if array is not None}
+    arrays, count = [*inputs, *given.values()], len(inputs)
+    if len(given) < _MANY_OUTPUTS or not all(type(x) is np.ndarray and is_plain(x) for x in arrays):
+        return {}
+    starts = np.array([array.ctypes.data for array in arrays], np.uint64)
+    ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
+    overlap = (starts[count:, None] < ends) & (starts < ends[count:, None])
+    if np.triu(overlap[:, count:], 1).any():
+        return {}
+    found: list[list[Array]] = [[] for _ in given]
+    for output, position in np.argwhere(overlap[:, :count]).tolist():
+        found[output].append(inputs[position])
+    return dict(zip(given, found, strict=True))
 
 
 def _view(given: Any, shape: Shape, dtype: DType, role: str) -> Array:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,11 +14,22 @@ from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType
 from ulna.runtime.program import Program, Step
 
-# Gives the array for the result at a position.
-Allocate: TypeAlias = Callable[[int, tuple[int, ...], DType], Array]
+
+class Allocate(Protocol):
+    """Gives the array for the result at a position.
+
+    That must overlap no argument, unless it is the memory of `reusable`, an argument of the same
+    shape and dtype that the code can update in place.
+    """
+
+    def __call__(
+        self, position: int, shape: tuple[int, ...], dtype: DType, reusable: Array | None = None, /
+    ) -> Array: ...
 
 
-def allocate_fresh(position: int, shape: tuple[int, ...], dtype: DType) -> Array:
+def allocate_fresh(
+    position: int, shape: tuple[int, ...], dtype: DType, reusable: Array | None = None
+) -> Array:
     return np.empty(shape, dtype)
 
 
@@ -65,16 +77,27 @@ class Interpreter:
         self._steps = list(zip(program.steps, actions, strict=True))
         self._results = program.results
         self._positions = {s: n for n, s in enumerate(program.results) if isinstance(s, int)}
+        operands = [*program.results, *(each for step in program.steps for each in step.reads)]
+        uses = Counter(each for each in operands if isinstance(each, int))
+        self._used_once = [slot for slot in range(program.argument_count) if uses[slot] == 1]
 
     def run(self, arguments: Sequence[Array], frame: Frame, allocate: Allocate) -> list[Array]:
         slots: dict[int, Any] = dict(enumerate(arguments))
         allocated: dict[int, Array] = {}
+        overwritable: set[int] = set()
         step: Step
 
-        def allocate_for_step(n: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        def allocate_for_step(
+            n: int, shape: tuple[int, ...], dtype: DType, reusable: Array | None = None
+        ) -> Array:
             if (position := self._positions.get(step.writes[n])) is None:
                 return np.empty(shape, dtype)
-            array = allocated[position] = allocate(position, shape, dtype)
+            # A step may overwrite only an argument that no other step reads.
+            if reusable is not None:
+                if not overwritable:
+                    overwritable.update(id(arguments[slot]) for slot in self._used_once)
+                reusable = reusable if id(reusable) in overwritable else None
+            array = allocated[position] = allocate(position, shape, dtype, reusable)
             return array
 
         for step, action in self._steps:

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ _BOUND_CALLS = 256
 TIMED_RUNS = 16
 # Numbers the runs, to tell which code was used most recently.
 ticks = itertools.count(1)
+_NOTHING_IN_PLACE: Mapping[int, int] = {}
 _dtype = attrgetter("dtype")
 
 
@@ -61,6 +62,7 @@ class Runner:
         self._ends = program.argument_count + len(program.results)
         self.arguments = self.layouts[: program.argument_count]
         self.results = self.layouts[program.argument_count : self._ends]
+        self.in_place = self._find_in_place()
         self._scratch = int(aligned(between_bytes))
         self._needs = [step.workload.arena_bytes(sizes) for step in self._steps]
         self.arena_bytes = self._scratch + max(self._needs)
@@ -68,6 +70,12 @@ class Runner:
         MEMORY_BYTES.check(self.arena_bytes + outputs, "a run needs")
         for shape, dtype in set(self.layouts):
             check_tensor(shape, dtype.itemsize)
+
+    def _find_in_place(self) -> Mapping[int, int]:
+        """As `Workload.in_place`, for the whole program at these sizes."""
+        if len(self._steps) > 1 or not (pairs := self._steps[0].workload.in_place):
+            return _NOTHING_IN_PLACE
+        return {n: own for n, own in pairs.items() if self.results[n] == self.arguments[own]}
 
     def call(self, arrays: tuple[Array, ...], context: Context) -> None:
         """Run on the arguments and then the results, which are plain and fit `layouts`."""
@@ -93,7 +101,8 @@ class Runner:
         if allocate is allocate_fresh:
             results = [*itertools.starmap(np.empty, self.results)]
         else:
-            results = [allocate(n, *layout) for n, layout in enumerate(self.results)]
+            reusable = {n: arguments[own] for n, own in self.in_place.items()}
+            results = [allocate(n, *each, reusable.get(n)) for n, each in enumerate(self.results)]
         if profile is None:
             self.call((*arguments, *results), context)
         else:
@@ -128,7 +137,7 @@ class Runner:
 
         def call(arrays: tuple[Array, ...]) -> None:
             frame = Frame(sizes, profile, set())
-            interpreter.run(arrays[:count], frame, lambda n, shape, dtype: arrays[count + n])
+            interpreter.run(arrays[:count], frame, lambda n, *_: arrays[count + n])
 
         return call
 

@@ -6,6 +6,7 @@
     operands   what both kernels share: addressing, masks, the online softmax and the last step
     tiles      the kernel for many queries, with a query in each lane
     rows       the kernel for a few queries, with the head size along the lanes
+    cache_copy carries a KV cache over to a new buffer
 
 Both kernels read keys and values in the usual `[keys, size]` order, with any strides between rows,
 so a KV cache is never repacked.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ulna.backends.codegen.buffers import Buffer, BufferView
-from ulna.backends.codegen.statements import Branch, ForLoop, Statement, WhileLoop
+from ulna.backends.codegen.statements import Branch, ForLoop, Fusion, Statement, WhileLoop
 from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
@@ -38,6 +38,8 @@ class MainFunction(Function):
         self.module, self.storage, self.launches = module, storage, launches
         self.context, self.slots = (Pointer(self, address, INT64) for address in self.parameters)
         self.symbols: list[Symbol] = []
+        # Copies into a result, each with the argument that it copies. The two may be one array.
+        self.skipped_if_same: dict[Fusion, BufferView] = {}
         self._numbers = {statement: n for n, statement in enumerate(launches)}
         self._share = threads.share_function(module) if is_threaded else None
         self._splits = splits
@@ -84,6 +86,13 @@ class MainFunction(Function):
                     again.append(self._flag(statement.flag))
                     with self.when(again[0]):
                         self._emit_turn(statement.body)
+            elif isinstance(statement, Fusion) and statement in self.skipped_if_same:
+                views = statement.view, self.skipped_if_same[statement]
+                target, source = (self.slots.vector(view.buffer.slot or 0) for view in views)
+                with self.when(target.differs(source)):
+                    self._launch(
+                        self.launches[statement], self._numbers[statement], is_counted=False
+                    )
             else:
                 self._launch(self.launches[statement], self._numbers[statement])
 
@@ -109,7 +118,7 @@ class MainFunction(Function):
             space = Pointer(self, block, UINT8)
         return space.at(self.storage.offsets[buffer])
 
-    def _launch(self, launch: Launch, number: int) -> None:
+    def _launch(self, launch: Launch, number: int, is_counted: bool = True) -> None:
         job, kernel, needs = launch
         items, split = job.schedule.work_items, self._splits[number]
         for slot, need in enumerate(needs):
@@ -129,7 +138,8 @@ class MainFunction(Function):
             status = self.status()
             self.context.put(Context.FAILED_KERNEL, self.constant(number))
             self.leave_if(status.differs(Status.DONE), status)
-        self.poller.add(job.schedule.cycles)
+        if is_counted:
+            self.poller.add(job.schedule.cycles)
 
     def _pass(self, slot: int, need: Parameter) -> None:
         """Fill one word of the block of parameters."""

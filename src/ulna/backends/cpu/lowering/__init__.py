@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
+from ulna.backends.cpu.attention.cache_copy import lower_carry_cache
 from ulna.backends.cpu.attention.lowering import lower_attention
 from ulna.backends.cpu.gemm.algorithms import all_algorithms
 from ulna.backends.cpu.gemm.problem import problem_of
@@ -30,6 +31,7 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
             _lower_gemm(node, machine)
             or lower_lookup(node, machine)
             or lower_attention(node, machine)
+            or lower_carry_cache(node)
             or lower_column_reduction(node)
             or lower_rescale(node)
             or _scatter_in_float64(node)

@@ -13,6 +13,7 @@ from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from ulna.ops.attention import (
     Attention,
     RotaryEmbedding,
+    WindowedAttention,
     heads_first,
     join_heads,
     split_heads,
@@ -57,7 +58,14 @@ def _attention(node: OnnxNode) -> list[Value | None]:
     wide = [query, key]
     if node.dtype("softmax_precision", FLOAT32) == FLOAT64:
         wide = [cast(x, FLOAT64) for x in wide]
-    output, stage = cast(op(*wide, value, *masks), dtype), node.integer("qk_matmul_output_mode", 0)
+    if (lengths := node.optional(6)) is None:
+        output = cast(op(*wide, value, *masks), dtype)
+    else:
+        # The keys are a cache of fixed capacity, of which only the part in use is read.
+        counts, given = per_batch_item(lengths), masks[: node.optional(3) is not None]
+        windowed = WindowedAttention(op.scale, op.softcap, *_reaches(node))
+        output = cast(windowed(*wide, value, counts - query.shape[2], counts, *given), dtype)
+    stage = node.integer("qk_matmul_output_mode", 0)
     require(0 <= stage <= 3, f"qk_matmul_output_mode is {stage}, not 0 to 3")
     inner = None
     if node.wants(3):
@@ -77,12 +85,16 @@ def _masks(node: OnnxNode, queries: Dim, keys: Dim, past: Dim) -> list[Value]:
     if (lengths := node.optional(6)) is not None:
         masks.append(iota(keys, INT32) < per_batch_item(lengths))
         offset = per_batch_item(lengths) - queries
-    reaches = (node.integer(f"{side}_window_size", -1) for side in ("left", "right"))
-    before, after = (None if reach < 0 else reach for reach in reaches)
-    after = 0 if node.flag("is_causal") else after
-    if (before, after) != (None, None):
-        masks.append(window_mask(queries, keys, offset, before, after))
+    if (reaches := _reaches(node)) != (None, None):
+        masks.append(window_mask(queries, keys, offset, *reaches))
     return masks
+
+
+def _reaches(node: OnnxNode) -> tuple[int | None, int | None]:
+    """How far before and after its own position a query sees."""
+    sizes = (node.integer(f"{side}_window_size", -1) for side in ("left", "right"))
+    before, after = (None if size < 0 else size for size in sizes)
+    return before, 0 if node.flag("is_causal") else after
 
 
 def rotated(node: OnnxNode, x: Value, cos: Value, sin: Value, heads: int) -> Value:

@@ -12,9 +12,17 @@ from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT8, INT32, INT64, UINT8
-from ulna.ops.attention import Attention, RotaryEmbedding, grouped_matmul, heads_first, join_heads
+from ulna.ops.attention import (
+    Attention,
+    RotaryEmbedding,
+    WindowedAttention,
+    grouped_matmul,
+    heads_first,
+    join_heads,
+)
 from ulna.ops.elementwise import Clamp, as_value, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import Gather, Scatter, take
+from ulna.ops.kv_cache import CarryCache
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, reshape
 from ulna.ops.normalization import RmsNormalize
 from ulna.ops.packing import Pack, Unpack
@@ -33,12 +41,14 @@ class _KvCache(NamedTuple):
     """The keys or the values of a KV cache.
 
     `present` is the node's output. `rows` are what this step attends to, and `positions` are their
-    token positions. A row with no token has a position of `_TokenCounts.after` or more.
+    token positions. A row with no token has a position of `_TokenCounts.after` or more. If the rows
+    are `in_order`, each is at its own position, and one with no token may hold anything.
     """
 
     present: Value
     rows: Value
     positions: Value
+    in_order: bool = False
 
 
 @operator("GroupQueryAttention", domain=MICROSOFT)
@@ -59,6 +69,14 @@ def _group_query_attention(node: OnnxNode) -> list[Value | None]:
     sinks, stage = node.optional(11), node.integer("qk_output", 0)
     if node.integer("smooth_softmax", 0) > 0:
         sinks = sinks or full((), 0, FLOAT32)
+    if keys.in_order and sinks is None and stage == 0 and node.optional(16) is None:
+        window = node.integer("local_window_size", -1)
+        reach = window - 1 if window >= 0 else None, 0 if node.flag("causal", True) else None
+        output = WindowedAttention(op.scale, op.softcap, *reach)(
+            query, keys.rows, values.rows, tokens_seen.before, tokens_seen.after, *masks[1:]
+        )
+        return [join_heads(output), keys.present, values.present, None]
+    keys, values = (_without_stale_rows(cache, tokens_seen) for cache in (keys, values))
     if sinks is None:
         weights = op.weights(query, keys.rows, *masks) if stage == 2 else None
         output = op(query, keys.rows, values.rows, *masks)
@@ -73,6 +91,13 @@ def _group_query_attention(node: OnnxNode) -> list[Value | None]:
         values.present,
         weights and cast(weights, query.dtype),
     ]
+
+
+def _without_stale_rows(cache: _KvCache, tokens_seen: _TokenCounts) -> _KvCache:
+    """A caller's buffer may hold NaN beyond its tokens, which no mask would hide."""
+    if not cache.in_order:
+        return cache
+    return cache._replace(rows=where(cache.positions[:, None] < tokens_seen.after, cache.rows, 0))
 
 
 def _projections(node: OnnxNode) -> list[Value]:
@@ -155,10 +180,11 @@ def _append(node: OnnxNode, past: Value | None, new: Value, tokens_seen: _TokenC
         require_at_most(window, past.shape[2], "the cache must hold the window")
         return _append_with_eviction(past, new, tokens_seen, window)
     longest = tokens_seen.longest
+    capacity = dims.maximum(longest, past.shape[2])
     if length != 0:
-        # A caller's buffer may hold NaN beyond its tokens, which no mask would hide.
-        past = where(iota(past.shape[2], INT32, 1) < tokens_seen.before, past, 0)
-    present = pad(past, [(0, 0), (0, 0), (0, dims.maximum(longest - past.shape[2], 0)), (0, 0)])
+        present = CarryCache(capacity)(past, tokens_seen.before)
+    else:
+        present = pad(past, [(0, 0), (0, 0), (0, capacity - past.shape[2]), (0, 0)])
     if node.optional(16) is not None:
         present = _append_with_eviction(present, new, tokens_seen, present.shape[2]).present
     elif length != 0:
@@ -166,7 +192,7 @@ def _append(node: OnnxNode, past: Value | None, new: Value, tokens_seen: _TokenC
         present = Scatter()(
             present, new, iota(batch, INT32, 2), iota(heads, INT32, 1), token_positions
         )
-    return _KvCache(present, narrow(present, 2, 0, longest), iota(longest, INT32))
+    return _KvCache(present, narrow(present, 2, 0, longest), iota(longest, INT32), True)
 
 
 def _append_with_eviction(
