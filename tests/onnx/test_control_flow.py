@@ -170,6 +170,52 @@ def test_a_loop_may_build_a_sequence():
     check(text, [normal(4, 3)], [normal(2, 3)], [normal(4, 3)])
 
 
+APPENDING = """
+main (float[n, 2, 3] x) => ({outputs}) <bool start = {{1}}, int64 zero = {{0}}> {{
+    shape = Shape(x)
+    count = Gather(shape, zero)
+    axes = Constant <value_ints = [0]> ()
+    first = ReduceSum <keepdims = 0> (x, axes)
+    begun = {begun}
+    built, last, sizes = Loop (count, start, begun, first) <
+        body = b (int64 i, bool going, seq(float[]) before, float[] total)
+            => (bool more, seq(float[]) after, float[] next, float[] size) {{
+            row = Gather(x, i)
+            next = Sub(total, row)
+            after = SequenceInsert(before, next)
+            size = Abs(row)
+            more = Identity(going)
+        }}
+    >
+    {use}
+}}"""
+
+
+@pytest.mark.parametrize("begun", ["SequenceEmpty()", "SequenceConstruct(first)"])
+def test_a_loop_that_appends_to_a_sequence_is_compiled_once(begun):
+    outputs = "float[] joined, float[] stacked, int64 length, float[] last, float[] sizes"
+    use = """joined = ConcatFromSequence <axis = -1> (built)
+        stacked = ConcatFromSequence <axis = 1, new_axis = 1> (built)
+        length = SequenceLength(built)"""
+    text = APPENDING.format(outputs=outputs, begun=begun, use=use)
+    runs = [[np.arange(6 * n, dtype=np.float32).reshape(n, 2, 3) % 7] for n in (1, 4, 400, 5000)]
+    assert check(text, *runs).compilations == 1
+
+
+def test_what_a_loop_appended_may_be_indexed_erased_from_or_returned():
+    use = """shorter = SequenceErase(built, zero)
+        y = ConcatFromSequence <axis = 0> (shorter)
+        z = SequenceAt(built, zero)"""
+    text = APPENDING.format(outputs="float[] y, float[] z", begun="SequenceEmpty()", use=use)
+    check(text, [normal(3, 2, 3)], [normal(5, 2, 3)])
+    text = APPENDING.format(outputs="seq(float[]) built", begun="SequenceConstruct(x)", use="")
+    model, x = load(parsed(text)), normal(3, 2, 3)
+    elements, shapes = model.run(x).values()
+    assert shapes.tolist() == [3, 3, 2, 3] + [2, 2, 3] * 3
+    np.testing.assert_allclose(elements, np.append(x, x.sum(0) - x.cumsum(0)), atol=1e-5)
+    assert model.compilations == 1
+
+
 def test_sequences_and_optionals():
     text = """
     main (float[7, 3] x, int64 at) => (float[?, 3] y, bool present) <int64 size = {3}> {

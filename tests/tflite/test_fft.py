@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.backends import BACKENDS, run
+from tests.support.backends import BACKENDS, Compiled, run
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.types import TensorType
@@ -50,6 +50,18 @@ def test_the_inverse_of_half_a_spectrum(backend, length):
 
 
 def test_a_symbolic_length(backend):
-    x, shape = signal(3, 21), (symbol("rows", 1), symbol("length", 1))
-    parts = computed(lambda x: dft(x, None, 1, onesided=True), [x], backend, shape)
-    assert_close(parts, np.fft.rfft(x))
+    declared = TensorType((symbol("rows"), symbol("length", 1)), np.dtype("float32"))
+    real = Compiled(Graph.trace(lambda x: dft(x, None, 1, onesided=True), [declared]), backend)
+    for length in (1, 21, 128, 129, 256, 257, 1000, 12_000):
+        x = signal(3, length)
+        assert_close(real(x), np.fft.rfft(x.astype("float64")))
+
+
+@pytest.mark.slow
+def test_the_inverse_of_a_complex_signal_of_symbolic_length(backend):
+    declared = TensorType((symbol("length", 1), 2), np.dtype("float64"))
+    graph = Graph.trace(lambda a, b: dft(a, b, 0, inverse=True), [declared] * 2)
+    inverse = Compiled(graph, backend)
+    for length in (7, 607, 4097):
+        x = signal(2, length, 2, dtype="float64")
+        assert_close(inverse(*x), np.fft.ifft(x[0] + 1j * x[1], axis=0), 1e-13)

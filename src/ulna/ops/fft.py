@@ -9,10 +9,13 @@ import numpy as np
 from ulna.ir import dims
 from ulna.ir.conditions import require, require_at_most
 from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import FLOAT64, INT64, Array, DType, is_float
 from ulna.limits import check_table
+from ulna.ops.chirp_transform import chirp_transform
 from ulna.ops.complex import multiply
+from ulna.ops.control import If
 from ulna.ops.elementwise import as_value, cast, unary, widen
 from ulna.ops.movement import concat, full, iota, move_axis, narrow, pad, replaced, reshape
 
@@ -50,6 +53,8 @@ class Dft(Op):
 
 def _transform(x: tuple[Value, ...], bins: Dim, sign: int) -> Pair:
     length = x[0].shape[-1]
+    if not isinstance(length, int) and dims.bounds(length)[1] > _DIRECT:
+        return _any_length(x, bins, sign)
     if not isinstance(length, int) or not isinstance(bins, int) or length <= _DIRECT:
         return _direct(x, bins, sign)
     factor = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
@@ -108,6 +113,25 @@ def _bluestein(x: tuple[Value, ...], bins: int, sign: int) -> Pair:
     padded = tuple(_fitted(part, size) for part in multiply(given, _split(chirp, dtype)))
     spectrum = multiply(_transform(padded, size, -1), _split(np.fft.fft(kernel) / size, dtype))
     return multiply(_transform(spectrum, bins, 1), _split(chirp[:bins], dtype))
+
+
+def _any_length(x: tuple[Value, ...], bins: Dim, sign: int) -> Pair:
+    """For a length that only a run can tell: the direct product if it is short, or else an FFT."""
+    length = x[0].shape[-1]
+    require_at_most(length, _LONGEST, "the transform is too long")
+
+    def direct(*parts: Value) -> Pair:
+        # Memory is planned for both branches, so this one's matrix must stay small in every run.
+        short = tuple(_fitted(part, dims.minimum(length, _DIRECT)) for part in parts)
+        real, imaginary = _direct(short, dims.minimum(bins, _DIRECT), sign)
+        return _fitted(real, bins), _fitted(imaginary, bins)
+
+    def fast(*parts: Value) -> Pair:
+        return chirp_transform(parts, bins, sign, _LONGEST)
+
+    branches = (Graph.trace(branch, [part.type for part in x]) for branch in (direct, fast))
+    real, imaginary = If(*branches).apply([as_value(length, INT64) <= _DIRECT, *x]).outputs
+    return real, imaginary
 
 
 def _fitted(x: Value, length: Dim) -> Value:

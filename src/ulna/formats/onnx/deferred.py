@@ -168,7 +168,7 @@ def _tensors_in(item: Item) -> tuple[Value, ...]:
 
 def _replaced(item: Item, new: Mapping[Value, Value]) -> Item:
     if isinstance(item, TensorList):
-        return TensorList(tuple(new.get(tensor, tensor) for tensor in item.tensors))
+        return replace(item, tensors=tuple(new.get(tensor, tensor) for tensor in item.tensors))
     return item and new.get(item, item)
 
 

@@ -31,9 +31,27 @@ _MOST_SIZES = 1 << 16
 
 @dataclass(frozen=True)
 class TensorList:
-    """An ONNX sequence. It exists only in the reader; the IR holds its tensors separately."""
+    """An ONNX sequence. It exists only in the reader; the IR holds its tensors separately.
+
+    If it `ends_in_stack`, the last of `tensors` stands for all its slices along the first axis.
+    That is how a loop gives what it appended, however many times it ran.
+    """
 
     tensors: tuple[Value, ...]
+    ends_in_stack: bool = False
+
+    @property
+    def length(self) -> Dim:
+        if not self.ends_in_stack:
+            return len(self.tensors)
+        return len(self.tensors) - 1 + self.tensors[-1].shape[0]
+
+    def members(self, length: int) -> tuple[Value, ...]:
+        """Each tensor on its own, given the value of `self.length`."""
+        if not self.ends_in_stack:
+            return self.tensors
+        *earlier, stack = self.tensors
+        return (*earlier, *(stack[n] for n in range(length - len(earlier))))
 
 
 # The value of a name in an ONNX graph. None is an omitted input, or an empty optional.

@@ -44,6 +44,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.importer import Importer
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import DType
+from ulna.limits import UNROLLED
 from ulna.ops.host import collect_definitions
 
 NEWEST_OPSET = 29
@@ -160,8 +161,8 @@ def _with_tensor_outputs(layer_list: LayerList, scope: Scope, is_deferred: bool)
         if isinstance(item, Value) or (is_deferred and (not info.type or info.type.tensor_type)):
             outputs.append(info)
             continue
-        if isinstance(item, TensorList) and item.tensors:
-            members = {member_name(info.name, n): x for n, x in enumerate(item.tensors)}
+        if isinstance(item, TensorList) and (tensors := _listed(item)):
+            members = {member_name(info.name, n): x for n, x in enumerate(tensors)}
             scope.names.update(members)
             parts = [message(ValueInfoProto, name=name) for name in members]
         else:
@@ -173,6 +174,14 @@ def _with_tensor_outputs(layer_list: LayerList, scope: Scope, is_deferred: bool)
             raise UnsupportedError(f"the outputs {info.name!r} and {min(clashes)!r} clash in name")
         outputs += parts
     return LayerList(entries, outputs)
+
+
+def _listed(sequence: TensorList) -> Sequence[Value]:
+    """The tensors of a sequence; none if a loop made it too long to list, or of unknown length."""
+    length = sequence.length
+    if not isinstance(length, int) or (sequence.ends_in_stack and length > UNROLLED.value):
+        return ()
+    return sequence.members(length)
 
 
 def _described(proto: GraphProto, names: Sequence[str]) -> list[ValueInfoProto]:

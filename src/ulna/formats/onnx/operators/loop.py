@@ -9,11 +9,14 @@ A body is type-stable if each loop-carried value keeps its shape and element typ
 | is type-stable, with a modest count and early exit  | `Scan` whose body is an `If`        |
 | changes shapes, or has unbounded scan outputs       | `HostLoop`, iterated in Python      |
 | carries sequences, or changes its structure         | unrolled copies of the body         |
+
+A sequence that the body only appends to is not carried. What is appended becomes a scan output.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +24,12 @@ import numpy as np
 from ulna.errors import InputError, UndecidedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.declarations import declared_shape, open_type
-from ulna.formats.onnx.node import Item, OnnxNode
+from ulna.formats.onnx.node import Item, OnnxNode, TensorList
 from ulna.formats.onnx.registry import operator
+from ulna.formats.onnx.structure import names_read
 from ulna.ir import dims
 from ulna.ir.conditions import require
-from ulna.ir.dims import Dim, Expr, fresh_symbol
+from ulna.ir.dims import Dim, Expr, fresh_symbol, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import BOOL, INT64, Array, TensorType, limits
@@ -58,11 +62,43 @@ def _loop(node: OnnxNode) -> Sequence[Item]:
     limit = reshape(node.optional(0) or constant(limits(INT64)[1], INT64), ())
     flag = reshape(node.optional(1) or constant(True), ())
     require((limit.dtype, flag.dtype) == (INT64, BOOL), "it needs an int64 count and a bool")
+    appended = _appended_sequences(node)
+    others = [item for n, item in enumerate(node.items[2:]) if n not in appended]
     try:
-        carried = [constant(0, INT64), flag, *tensors_only(node.items[2:])]
-        body = _trace(node, carried)
+        carried = [constant(0, INT64), flag, *tensors_only(others)]
+        body = _trace(node, carried, appended)
     except UndecidedError:
         return _unrolled(node, limit, flag)
+    outputs = _as_operator(node, body, limit, carried)
+    results: list[Item] = list(outputs[: len(outputs) - len(appended)])
+    for (position, initial), rows in zip(appended.items(), outputs[len(results) :], strict=True):
+        results.insert(position, TensorList((*initial.tensors, rows), ends_in_stack=True))
+    return results
+
+
+def _appended_sequences(node: OnnxNode) -> dict[int, TensorList]:
+    """By position, the carried sequences that the body appends one tensor to and never reads."""
+    body, found = node.graph("body"), {}
+    reads = Counter(name for inner in body.node for name in names_read(inner))
+    reads.update(info.name for info in body.output)
+    appends = {
+        (inner.input[0], *inner.output)
+        for inner in body.node
+        if inner.op_type == "SequenceInsert" and len([*filter(None, inner.input)]) == 2
+    }
+    ends = zip(node.items[2:], body.input[2:], body.output[1:], strict=False)
+    for position, (item, before, after) in enumerate(ends):
+        is_append = (before.name, after.name) in appends
+        is_unread = reads[before.name] == reads[after.name] == 1
+        if isinstance(item, TensorList) and not item.ends_in_stack and is_append and is_unread:
+            found[position] = item
+    return found
+
+
+def _as_operator(
+    node: OnnxNode, body: _LoopBody, limit: Value, carried: list[Value]
+) -> Sequence[Value]:
+    """The last values of the loop-carried tensors, and then the scan outputs."""
     operands, stacks = carried + body.captured, len(body.graph.results) > len(carried)
     counted = body.never_exits_early and node.optional(0) and (stacks or known(limit) is not None)
     if body.is_type_stable and counted:
@@ -91,20 +127,44 @@ def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item])
     return [reshape(tensors_only([condition])[0], ()), *results]
 
 
-def _trace(node: OnnxNode, initial: Sequence[Value]) -> _LoopBody:
+def _iterate_appending(
+    node: OnnxNode, arguments: Sequence[Value], appended: Collection[int]
+) -> list[Value]:
+    """As `_iterate`, with what is appended to the sequences at these positions as last results."""
+    count, flag, *tensors = arguments
+    carried: list[Item] = list(tensors)
+    for position in appended:
+        carried.insert(position, TensorList(()))
+    kept: list[Item] = []
+    rows: list[Item] = []
+    # The condition comes first.
+    for position, item in enumerate(_iterate(node, count, flag, carried), -1):
+        if position in appended and isinstance(item, TensorList):
+            rows += item.tensors
+        else:
+            kept.append(item)
+    return tensors_only([*kept, *rows])
+
+
+def _trace(node: OnnxNode, initial: Sequence[Value], appended: Collection[int]) -> _LoopBody:
     """Translate the body, with a symbol for each size that changes between iterations."""
     types = [value.type for value in initial]
     varying: set[Dim] = set()
     while True:
         first, arguments = Node.next_serial(), [Value(type) for type in types]
-        count, flag, *carried = arguments
+        count, flag, *_ = arguments
         with collect_definitions() as definitions:
-            results = [count + 1, *tensors_only(_iterate(node, count, flag, carried))]
+            results = [count + 1, *_iterate_appending(node, arguments, appended)]
         wider = [covering_type(a, b.type, varying) for a, b in zip(types, results, strict=False)]
         if wider == types:
             break
         types = wider
     captured = captured_by(results + definitions, arguments, first)
+    if varying or definitions:
+        steady = symbols_of(size for x in (*initial, *captured) for size in x.shape)
+        rows = results[len(results) - len(appended) :]
+        if not symbols_of(size for row in rows for size in row.shape) <= steady:
+            raise UndecidedError("a loop appends tensors whose shapes may differ")
     graph = closed(arguments + captured, results, definitions)
     never_exits_early = _is_true(initial[1]) and (
         _source(results[1]) is flag or _is_true(results[1])

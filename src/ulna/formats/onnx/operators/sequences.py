@@ -1,7 +1,8 @@
 """Sequences and optionals.
 
 They exist only during translation: a sequence is a Python tuple of tensors, and an empty optional
-is None. Where the length depends on a run, translation waits for that run.
+is None. Where the length depends on a run, translation waits for that run, unless the sequence is
+what a loop appended and the operator can take that as one stacked tensor.
 """
 
 from __future__ import annotations
@@ -21,16 +22,39 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import ceil_div
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT64
+from ulna.ops.elementwise import as_value
 from ulna.ops.indexing import take
-from ulna.ops.movement import check_axis, concat, narrow, replaced, reshape, squeeze, vector_of
+from ulna.ops.movement import (
+    broadcast_to,
+    check_axis,
+    concat,
+    expand_dims,
+    move_axis,
+    narrow,
+    replaced,
+    reshape,
+    squeeze,
+    vector_of,
+)
 from ulna.ops.rearrange import split, stack
 
 
-def _sequence(node: OnnxNode) -> tuple[Value, ...]:
+def _given(node: OnnxNode) -> TensorList:
     item = next(iter(node.items), None)
     if not isinstance(item, TensorList):
         raise ModelError("input 0 must be a sequence")
-    return item.tensors
+    return item
+
+
+def _members(node: OnnxNode, sequence: TensorList) -> tuple[Value, ...]:
+    length = node.decided(sequence.length)
+    if sequence.ends_in_stack:
+        check_unrolled(length)
+    return sequence.members(length)
+
+
+def _sequence(node: OnnxNode) -> tuple[Value, ...]:
+    return _members(node, _given(node))
 
 
 def _position(node: OnnxNode, operand: int, length: int, last: int) -> int:
@@ -53,11 +77,13 @@ def _construct(node: OnnxNode) -> TensorList:
 
 @operator("SequenceLength")
 def _length(node: OnnxNode) -> Value:
-    return constant(len(_sequence(node)), INT64)
+    return as_value(_given(node).length, INT64)
 
 
 @operator("SequenceAt")
 def _at(node: OnnxNode) -> Value:
+    if (given := _given(node)).ends_in_stack and len(given.tensors) == 1:
+        return take(given.tensors[0], reshape(node.input(1), ()), 0, wraps=True)
     tensors = _sequence(node)
     if node.known(1) is None and len({tensor.type for tensor in tensors}) == 1:
         return take(stack(tensors, 0), reshape(node.input(1), ()), 0, wraps=True)
@@ -94,16 +120,25 @@ def _split_to_sequence(node: OnnxNode) -> TensorList:
 
 @operator("ConcatFromSequence")
 def _concat_from_sequence(node: OnnxNode) -> Value:
-    tensors = _sequence(node)
-    require(tensors, "the sequence is empty")
-    return (stack if node.flag("new_axis") else concat)(tensors, node.integer("axis"))
+    sequence, adds_axis, axis = _given(node), node.flag("new_axis"), node.integer("axis")
+    require(sequence.length != 0, "the sequence is empty")
+    if not sequence.ends_in_stack:
+        return (stack if adds_axis else concat)(sequence.tensors, axis)
+    *earlier, rows = sequence.tensors
+    axis = check_axis(axis, rows.rank - 1 + adds_axis)
+    rows = move_axis(rows, 0, axis)
+    if adds_axis:
+        return concat([*(expand_dims(x, axis) for x in earlier), rows], axis)
+    merged = (*rows.shape[:axis], rows.shape[axis] * rows.shape[axis + 1], *rows.shape[axis + 2 :])
+    return concat([*earlier, reshape(rows, merged)], axis)
 
 
 @operator("SequenceMap")
 def _map(node: OnnxNode) -> list[TensorList]:
     body, length = node.graph("body"), len(_sequence(node))
     columns = [
-        item.tensors if isinstance(item, TensorList) else (item,) * length for item in node.items
+        _members(node, item) if isinstance(item, TensorList) else (item,) * length
+        for item in node.items
     ]
     require({len(column) for column in columns} == {length}, "the sequences differ in length")
     rows = [tensors_only(node.scope.inline(body, row)) for row in zip(*columns, strict=True)]
@@ -137,7 +172,12 @@ def _pack(node: OnnxNode) -> list[Value]:
     if not tensors:
         return [nothing, constant([], INT64)]
     elements = concat([reshape(x, [x.type.size]) for x in tensors], 0)
-    return [elements, vector_of(packed_shapes([x.shape for x in tensors]))]
+    if not (isinstance(item, TensorList) and item.ends_in_stack):
+        return [elements, vector_of(packed_shapes([x.shape for x in tensors]))]
+    earlier, (count, *row) = [x.shape for x in tensors[:-1]], tensors[-1].shape
+    repeated = broadcast_to(vector_of(packed_shapes([row])), (count, 1 + len(row)))
+    shapes = [vector_of(packed_shapes(earlier)), reshape(repeated, [repeated.type.size])]
+    return [elements, concat(shapes, 0)]
 
 
 @operator("UnpackSequence", domain=INTERNAL)
