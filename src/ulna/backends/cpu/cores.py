@@ -113,10 +113,16 @@ class Core:
     # Scaling operands into 16 bits, for float16. For each block of a row: finding its norm, and
     # scaling one float32 vector of it.
     scaled_norm_cycles: float = 8
-    scaled_input_cycles: float = 2.5
+    scaled_input_cycles: float = 3.2
+    # Loading each power-of-two piece of a partial vector.
+    scaled_piece_cycles: float = 2.5
+    # The wait for the first row's scale, which keeps tiny layers in float32.
+    scaled_latency: float = 200
     # Adding a block's sums to one float32 vector of results: from int32, and from float16.
-    int32_widening_cycles: float = 1.5
+    int32_widening_cycles: float = 1.25
     float16_widening_cycles: float = 2
+    # Multiply-adds in a fully unrolled block of int16 products.
+    max_straight_int16_multiplies: int = 192
     # A further block costs about as much as so many more inputs.
     scaled_block_inputs: int = 8
 

@@ -131,15 +131,17 @@ class ScaledAlgorithm(PanelAlgorithm):
         cut, rows = self.depth_blocks, typical_size(product(problem.shape[:-1]))
         panel_cycles, _ = self.best_tile_rows(machine, problem.rows, cut.blocks * cut.block_depth)
         products = panel_cycles * panel_count(problem, machine, self.dot, self.panel_vectors)
-        return products + rows * self.row_overhead(cut, int(problem.columns), machine)
+        scaling = rows * self.row_overhead(cut, int(problem.columns), machine)
+        return products + scaling + machine.core.scaled_latency
 
     @classmethod
     def row_overhead(cls, cut: DepthBlocks, columns: int, machine: Machine) -> float:
         """The cycles to scale one row's inputs, and to scale its sums back."""
         core, lanes = machine.core, machine.isa.lanes(FLOAT32)
-        inputs = cut.runs * math.ceil(cut.run / lanes) * core.scaled_input_cycles
+        run = math.ceil(cut.run / lanes) * core.scaled_input_cycles
+        run += (cut.run % lanes).bit_count() * core.scaled_piece_cycles
         sums = math.ceil(columns / lanes) * cls.widening_cycles(machine)
-        return cut.blocks * (core.scaled_norm_cycles + inputs + sums)
+        return cut.blocks * (core.scaled_norm_cycles + cut.runs * run + sums)
 
     @staticmethod
     @abstractmethod
@@ -149,6 +151,10 @@ class ScaledAlgorithm(PanelAlgorithm):
     @abstractmethod
     def rounded(self, weights: Array) -> Array:
         """Scaled weights in the type of `dot.weights`. It may overwrite its argument."""
+
+    def packed_order(self, machine: Machine) -> Array:
+        """Which of a block's inputs the kernel packs in each place."""
+        return np.arange(self.depth_blocks.block_depth)
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value | None:
         cut, tap_depth, columns = self.depth_blocks, int(problem.tap_depth), int(problem.columns)
@@ -168,7 +174,8 @@ class ScaledAlgorithm(PanelAlgorithm):
                 constant(by_column.reshape(*batch, 1, columns, *rest)), len(batch), width
             )
 
-        steps = by_panel(self.rounded(weights), cut.blocks, -1, self.dot.depth)
+        rounded = np.take(self.rounded(weights), self.packed_order(machine), axis=-1)
+        steps = by_panel(rounded, cut.blocks, -1, self.dot.depth)
         input_scales = cut.arranged(balanced.input_scales, tap_depth)
         return PackedGemm.of(problem, self)(
             problem.padded_input,

@@ -52,8 +52,12 @@ class ScaledKernel(PackedInputsKernel):
         self._unit = 1 / (self.algorithm.input_norm * self.algorithm.weight_norm * HEADROOM)
 
     @abstractmethod
-    def narrowed(self, inputs: Vector) -> Vector:
-        """Scaled float32 inputs, rounded to the type of `dot.inputs`."""
+    def narrowed(self, inputs: Vector, factor: Vector, is_whole: bool) -> Vector:
+        """`inputs * factor` in 16 bits. A whole vector of a run is in the `packed_order`."""
+
+    def packed_place(self, n: Dim) -> Dim:
+        """Where `narrowed` puts input `n` of a run."""
+        return n
 
     @abstractmethod
     def block_sums(
@@ -89,9 +93,9 @@ class ScaledKernel(PackedInputsKernel):
             factors = [row_scales.vector(row) for row in range(len(indices))]
             row_scales.put(0, norms * self._unit)
             width = self.isa.lanes(self.op.dot.inputs)
-            for at, vectors in self._balanced_inputs(k, indices, block, scales, width):
+            for at, vectors, is_whole in self._balanced_inputs(k, indices, block, scales, width):
                 for row, (inputs, factor) in enumerate(zip(vectors, factors, strict=True)):
-                    narrow = self.narrowed(inputs * factor)
+                    narrow = self.narrowed(inputs, factor, is_whole)
                     packed.put(row * self.cut.block_depth + at, narrow)
             with k.when((~(norms < math.inf)).any()):
                 for n in k.loop(self.tile_rows):
@@ -101,7 +105,7 @@ class ScaledKernel(PackedInputsKernel):
 
     def _balanced_inputs(
         self, k: Kernel, rows: Sequence[Position], block: Dim, scales: Pointer, width: int
-    ) -> Iterator[tuple[Dim, list[Vector]]]:
+    ) -> Iterator[tuple[Dim, list[Vector], bool]]:
         """Places in the packed block, each with up to `width` scaled inputs of every row."""
         cut = self.cut
         for run in self._runs(k, block):
@@ -110,16 +114,16 @@ class ScaledKernel(PackedInputsKernel):
             for n in k.loop(cut.run // width):
                 scale = own.vector(n * width, width)
                 inputs = [x.vector(n * width, width) * scale for x in sources]
-                yield run.packed_start + n * width, inputs
+                yield run.packed_start + n * width, inputs, True
             if rest := cut.run % width:
                 at = cut.run - rest
                 inputs = [x.vector(at, rest) * own.vector(at, rest) for x in sources]
-                yield run.packed_start + at, [_padded(x, cut.stride - at) for x in inputs]
+                yield run.packed_start + at, [_padded(x, cut.stride - at) for x in inputs], False
 
     def _norms(self, k: Kernel, rows: Sequence[Position], block: Dim, scales: Pointer) -> Vector:
         """Lane `n` has the norm of row `n`. The last row fills the lanes up to a power of two."""
         sums = [Variable(k.constant(_LEAST_SQUARE, FLOAT32, self.lanes)) for _ in rows]
-        for _, vectors in self._balanced_inputs(k, rows, block, scales, self.lanes):
+        for _, vectors, _ in self._balanced_inputs(k, rows, block, scales, self.lanes):
             for total, inputs in zip(sums, vectors, strict=True):
                 for part in _padded(inputs, -inputs.lanes % self.lanes + inputs.lanes).split(
                     self.lanes
@@ -140,8 +144,8 @@ class ScaledKernel(PackedInputsKernel):
         def elements() -> Iterator[tuple[Dim, Vector]]:
             for run in self._runs(k, block):
                 for n in k.loop(self.cut.run):
-                    at = run.packed_start + n
-                    x = self._inputs(k, row, run).vector(n) * scales.vector(at)
+                    x = self._inputs(k, row, run).vector(n) * scales.vector(run.packed_start + n)
+                    at = run.packed_start + self.packed_place(n)
                     yield at, x.where(k.integer(n) >= k.integer(run.repeated), 0)
 
         squares, infinities = Variable(k.constant(0, FLOAT64)), Variable(k.constant(0))
@@ -152,7 +156,7 @@ class ScaledKernel(PackedInputsKernel):
         factor = (self.algorithm.input_norm / norm).to(FLOAT32)
         for at, x in elements():
             scaled = (x * factor).where(x.apply("fabs") < math.inf, x.like(1).apply("copysign", x))
-            packed.put(at, self.narrowed(scaled.splat(self.lanes)).first(1))
+            packed.put(at, self.narrowed(scaled.splat(self.lanes), x.like(1), False).first(1))
         return (norm * self._unit).to(FLOAT32).where(infinities.get() < 2, math.nan)
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:

@@ -74,8 +74,8 @@ class ScaledFloat16(ScaledAlgorithm):
 
 
 class _Float16Kernel(ScaledKernel):
-    def narrowed(self, inputs: Vector) -> Vector:
-        return float16.narrow(inputs, FLOAT16)
+    def narrowed(self, inputs: Vector, factor: Vector, is_whole: bool) -> Vector:
+        return float16.narrow(inputs * factor, FLOAT16)
 
     def block_sums(
         self, k: Kernel, tap: Tap, block: Dim, inputs: Pointer, vectors: int
