@@ -138,3 +138,14 @@ def test_a_long_sum_keeps_the_error_bound(queries):
     key = np.linspace(0, 0.01, keys, dtype=np.float32).reshape(1, 1, -1, 1)
     (y,) = case.compiled(np.ones((1, 1, queries, 1), np.float32), key, np.full_like(key, 0.1))
     np.testing.assert_allclose(y, 0.1, rtol=1e-5)
+
+
+def test_a_few_queries_get_the_bits_that_each_gets_alone():
+    case = Case(WindowedAttention(before=200), heads=(3, 1), dtype=FLOAT16).compile(threads=2)
+    query, key, value, offsets, _ = case.arrays(8, 400, batch=1)
+    for position in (0, 124, 253, 325):
+        offsets[:] = position
+        (together,) = case.compiled(query, key, value, offsets, offsets + 8)
+        for n in range(8):
+            (alone,) = case.compiled(query[:, :, [n]], key, value, offsets + n, offsets + n + 1)
+            np.testing.assert_array_equal(alone, together[:, :, [n]])

@@ -7,10 +7,11 @@ import pytest
 import ulna
 from tests.passes.helpers import N, floats, names, noise, optimized, rewritten
 from tests.support.resources import model_path
+from ulna.ir.graph import Graph
 from ulna.ops.activations import HardSigmoid, Rsqrt
 from ulna.ops.attention import heads_first, join_heads
 from ulna.ops.elementwise import Clamp, binary, unary, where
-from ulna.ops.movement import transpose
+from ulna.ops.movement import broadcast_to, reshape, transpose
 from ulna.ops.normalization import Softmax
 from ulna.ops.reduction import Mean, reduce
 
@@ -101,6 +102,57 @@ def test_a_query_that_sees_no_key_still_gives_nan():
         return attend(x, where(flags > 0, x[0, 0, 0] * 0, -math.inf))
 
     assert "Attention" in rewritten(blinded, floats(4, 6, 8), floats(6, 1))
+
+
+def attention_in(function, *types):
+    """The one attention node that is left of `function`, once its results are shown to hold."""
+    assert "Softmax" not in rewritten(function, *types)
+    (node,) = (n for n in optimized(Graph.trace(function, types)).nodes if n.op.name == "Attention")
+    return node
+
+
+def repeated(x, axis, spread=1):
+    """Each head three times in a row; with `spread=0`, all the heads three times over."""
+    before, heads, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    pair = (heads, 1) if spread else (1, heads)
+    wide = (heads, 3) if spread else (3, heads)
+    x = broadcast_to(reshape(x, (*before, *pair, *after)), (*before, *wide, *after))
+    return reshape(x, (*before, 3 * heads, *after))
+
+
+@pytest.mark.parametrize(("axis", "spread", "heads"), [(1, 1, 2), (2, 1, 2), (1, 0, 6)])
+def test_attention_takes_over_scales_and_repeated_heads(axis, spread, heads):
+    def grouped(query, *cached):
+        order = (0, axis, 3 - axis, 3)
+        key, value = (transpose(repeated(x, axis, spread), order) for x in cached)
+        return Softmax(3)((query * 0.5) @ (transpose(key, (0, 1, 3, 2)) * 0.25)) @ value
+
+    cache = floats(2, 2, N, 8) if axis == 1 else floats(2, N, 2, 8)
+    node = attention_in(grouped, floats(2, 6, 3, 8), cache, cache)
+    assert (node.op.scale, node.inputs[1].shape[1], node.inputs[2].shape[1]) == (
+        0.125,
+        heads,
+        heads,
+    )
+
+
+def test_attention_is_recognised_with_a_softcap_and_two_masks():
+    def capped(x, bias, padding):
+        scores = unary("tanh", x @ transpose(x, (0, 1, 3, 2)) * 0.5 / 4) * 4
+        return Softmax(3)(padding + (scores + bias)) @ x
+
+    node = attention_in(capped, floats(2, 2, N, 8), floats(2, N, N), floats(2, 1, 1, N))
+    assert (node.op.scale, node.op.softcap, len(node.inputs)) == (0.5, 4, 5)
+
+
+@pytest.mark.parametrize("mask", [floats(2, 1, N, N), floats(6, N, N)])
+def test_attention_is_recognised_with_batch_and_heads_as_one_axis(mask):
+    def batched(x, mask):
+        scores = x @ transpose(x, (0, 2, 1))
+        masked = reshape(scores, (2, 3, N, N) if mask.rank == 4 else scores.shape) + mask
+        return Softmax(2)(reshape(masked, scores.shape)) @ x
+
+    attention_in(batched, floats(6, N, 8), mask)
 
 
 def test_attention_is_recognised_through_the_guard_that_pytorch_exports():

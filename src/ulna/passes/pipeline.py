@@ -58,7 +58,7 @@ from ulna.passes.permute_weights import permute_weights
 from ulna.passes.pool_channels_first import channels_first_pooling
 from ulna.passes.quantization import AFTER_LOWERING, Lowerings, lower_quantization
 from ulna.passes.recognise_activations import recognise_gated_activation
-from ulna.passes.recognise_attention import recognise_attention
+from ulna.passes.recognise_attention import absorb_into_attention, recognise_attention
 from ulna.passes.recognise_norms import recognise_norm
 from ulna.passes.recognise_softmax import recognise_softmax
 from ulna.passes.reduce_strength import divide_as_multiply, power_as_product
@@ -116,6 +116,7 @@ INEXACT = (
     recognise_norm,
     recognise_softmax,
     recognise_attention,
+    absorb_into_attention,
     power_as_product,
     divide_as_multiply,
 )

@@ -3,12 +3,16 @@
 Vectors run along the head size. The query heads that share a KV head go through its keys together,
 so each key and value is read once. The keys are cut into splits for threads to share, and
 `merge_splits` combines their records (flash decoding).
+
+Blocks and splits lie at fixed positions, and a masked key adds exactly zero. So a query's result
+has the same bits whichever other queries share its run, which speculative decoding relies on.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ulna.backends.codegen.buffers import BufferView
 from ulna.backends.codegen.indices import unflatten
@@ -37,6 +41,14 @@ from ulna.ir.types import BOOL, FLOAT32, FLOAT64
 _CACHE_LINE = 64
 
 
+class _Block(NamedTuple):
+    """The keys from `start + unused` up to `start + count`. There is at least one."""
+
+    start: Dim
+    unused: Dim
+    count: Dim
+
+
 class RowKernel:
     def __init__(
         self, k: Kernel, fusion: Fusion, problem: AttentionProblem, schedule: RowSchedule
@@ -63,19 +75,22 @@ class RowKernel:
                 record.put(start * self.lanes, operands.zeros)
             record.put(operands.statistics + Statistic.MAXIMUM, k.constant(-math.inf, FLOAT32))
         first, end = map(k.index, operands.keys_in_use(self.batch))
-        in_use = k.index(k.integer(end - first))
-        first, end = (
-            k.index(k.integer(first + in_use * (self.split + n) // schedule.splits)) for n in (0, 1)
-        )
-        for block in k.loop(ceil_div(k.index(k.integer(end - first)), schedule.block_keys)):
-            start = k.index(k.integer(first + block * schedule.block_keys))
-            count = k.integer(end - start).at_most(schedule.block_keys)
-            for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
-                keys = start, k.index(count, schedule.block_keys + 1, low=1)
-                self._score(query, tile * schedule.heads, *keys)
-                for n in k.loop(schedule.heads):
-                    self._softmax(query, tile * schedule.heads + n, n, *keys)
-                self._sum_values(query, tile * schedule.heads, *keys)
+        size, splits = schedule.block_keys, schedule.splits
+        # This split has every `splits`-th block, counting from the first key of the cache.
+        turns = [k.index(k.integer(x)) for x in (first // size, ceil_div(end, size))]
+        turns = [ceil_div(x - self.split, splits) for x in turns]
+        with k.when(k.integer(first) < k.integer(end)):
+            for turn in k.between(turns[0], turns[1], None):
+                start = k.index(k.integer((turn * splits + self.split) * size))
+                count = k.index(k.integer(end - start).at_most(size), size + 1, low=1)
+                unused = k.index(k.integer(first - start).at_least(0), size)
+                has_window = self.problem.window and self.problem.window.before is not None
+                block = _Block(start, unused if has_window else 0, count)
+                for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
+                    self._score(query, tile * schedule.heads, block)
+                    for n in k.loop(schedule.heads):
+                        self._softmax(query, tile * schedule.heads + n, n, block)
+                    self._sum_values(query, tile * schedule.heads, block)
 
     def _row(self, query: Dim, head: Dim) -> Row:
         group = self.problem.group
@@ -91,14 +106,17 @@ class RowKernel:
     def _cached(self, view: BufferView, position: Dim) -> Pointer:
         return self.operands.row(view, self.batch, self.kv_head, position)
 
-    def _score(self, query: Dim, first_head: Dim, start: Dim, count: Dim) -> None:
+    def _score(self, query: Dim, first_head: Dim, block: _Block) -> None:
         """Score a block of keys for a tile of heads, while the block's values are prefetched."""
         k, schedule, operands = self.k, self.schedule, self.operands
         queries = [self._scaled_query(query, first_head + n) for n in range(schedule.heads)]
-        for tile in k.loop(ceil_div(count, schedule.keys)):
+        start, unused, count = block
+        tiles = unused // schedule.keys, ceil_div(count, schedule.keys)
+        for tile in k.between(*tiles, schedule.block_keys // schedule.keys, some=True):
             first = tile * schedule.keys
-            # A last tile that is short repeats its last key.
-            positions = [start + dims.minimum(first + n, count - 1) for n in range(schedule.keys)]
+            # A tile that is short repeats the key at its edge.
+            places = (dims.maximum(first + n, unused) for n in range(schedule.keys))
+            positions = [start + dims.minimum(place, count - 1) for place in places]
             keys = [self._cached(operands.key, position) for position in positions]
             for position in positions:
                 _prefetch(self._cached(operands.value, position), 0, self.problem.value_size)
@@ -113,9 +131,10 @@ class RowKernel:
                 scores = sum_lanes([total.get() for total in row])
                 self.scores.put(n * schedule.block_keys + first, scores)
 
-    def _softmax(self, query: Dim, head: Dim, row: Dim, start: Dim, count: Dim) -> None:
+    def _softmax(self, query: Dim, head: Dim, row: Dim, block: _Block) -> None:
         """Turn one row of scores into weights, and update the statistics of its record."""
         k, operands, lanes = self.k, self.operands, self.lanes
+        start, unused, count = block
         scores = self.scores + row * self.schedule.block_keys
         statistics = self._record(query, head) + operands.statistics
         if operands.masks:
@@ -126,6 +145,8 @@ class RowKernel:
         sees = Variable(k.constant(not self.problem.is_masked, BOOL, lanes))
         for n in k.loop(ceil_div(count, lanes)):
             is_key = first_lanes(k, count - n * lanes, lanes)
+            if unused != 0:
+                is_key &= ~first_lanes(k, unused - n * lanes, lanes)
             x = operands.capped(scores.vector(n * lanes, lanes))
             if self.problem.is_masked:
                 bias = self._bias(query, start, n * lanes)
@@ -161,15 +182,18 @@ class RowKernel:
         assert bias is not None
         return bias
 
-    def _sum_values(self, query: Dim, first_head: Dim, start: Dim, count: Dim) -> None:
+    def _sum_values(self, query: Dim, first_head: Dim, block: _Block) -> None:
         """Add a block's weighted values to the records, while the next block's keys are fetched."""
         k, schedule, operands, lanes = self.k, self.schedule, self.operands, self.lanes
         size, width = self.problem.value_size, schedule.value_vectors * lanes
+        start, unused, count = block
 
         def sum_columns(first: Dim, lengths: Sequence[int]) -> None:
             sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
-            for key in k.loop(count):
-                ahead = self._cached(operands.key, start + key + schedule.block_keys)
+            for key in k.between(unused, count, schedule.block_keys, some=True):
+                ahead = self._cached(
+                    operands.key, start + key + schedule.block_keys * schedule.splits
+                )
                 _prefetch(ahead, first, sum(lengths))
                 values = self._cached(operands.value, start + key)
                 weights = [

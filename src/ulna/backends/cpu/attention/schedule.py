@@ -15,6 +15,8 @@ from ulna.ir.types import FLOAT32
 # Each block of keys adds one term to a float32 total. No total takes more terms than this, which
 # keeps it within the error bound; longer sums continue in float64.
 MAX_SUMMED_BLOCKS = 512
+# Up to so many queries always get the row kernel, and so the bits that each would get alone.
+BATCH_INVARIANT_QUERIES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,8 @@ class TileSchedule(Schedule):
 def max_row_queries(machine: Machine) -> int:
     """Up to so many queries, too many of a query tile's lanes would be idle."""
     vectors, _ = _register_tile(machine)
-    return int(vectors * machine.isa.lanes(FLOAT32) * machine.core.attention_row_fraction)
+    lanes = vectors * machine.isa.lanes(FLOAT32)
+    return max(int(lanes * machine.core.attention_row_fraction), BATCH_INVARIANT_QUERIES)
 
 
 def uses_rows(problem: AttentionProblem, machine: Machine) -> Dim:
