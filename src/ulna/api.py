@@ -32,12 +32,21 @@ def write(
     path: str | os.PathLike[str],
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    channels_last: bool = False,
+    ends: str = "keep",
+    state: str = "keep",
     **options: Any,
 ) -> dict[str, list[str]]:
-    """Save `graph` in the format that the suffix of `path` names, with that format's `options`.
+    """Save `graph` as .tflite, .onnx, .tosa or .armnn, by the suffix of `path`.
 
-    Dynamic inputs get `input_shapes`, or else the shapes that the graph's own file suggests.
-    Returns what the file needs of its reader: for TOSA, the `profiles` and `extensions`.
+    Returns what a user of the file must know, such as TOSA's `profiles` and `extensions`.
+
+    Options, beside those of each format:
+        input_shapes: shapes by name, to fix dynamic inputs. Without one, an input stays dynamic in
+            TFLite and ONNX, and otherwise gets the shape that the graph's own file suggests.
+        channels_last: make the inputs and outputs that are channels-first images channels-last.
+        ends: "integer" or "float" gives a quantized model inputs and outputs of that kind.
+        state: "explicit" makes each state an input and an output.
     """
     from ulna import formats
     from ulna.ir.graph import checked_graph
@@ -46,9 +55,12 @@ def write(
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected a path to write to, but got a {type(path).__name__}")
     given = Settings.parse({"input_shapes": input_shapes}).input_shapes
-    shapes = {**checked_graph(graph).default_shapes, **given}
+    defaults, file = checked_graph(graph).default_shapes, Path(path)
+    shapes = given if formats.written_format(file) in formats.DYNAMIC else {**defaults, **given}
     settings = Settings.parse({"input_shapes": shapes})
-    return building(lambda: formats.write(select(graph, settings), Path(path), **options))
+    return building(
+        lambda: formats.write(select(graph, settings), file, channels_last, ends, state, **options)
+    )
 
 
 def compile(graph: Graph, **options: Any) -> Model:

@@ -115,7 +115,7 @@ def test_bytes_that_change_their_scale_run_in_arm_nn(tmp_path):
 def test_a_bias_that_the_old_release_cannot_embed_is_refused_by_name(tmp_path):
     b = ulna.Builder()
     y = b.fully_connected(b.input("x", [2, 3]), noise(4, 3), b.input("bias", [4]), name="dense")
-    with pytest.raises(ulna.UnsupportedError, match=r"dense .*constants"):
+    with pytest.raises(ulna.UnsupportedError, match=r"'dense' .*constants"):
         ulna.write(b.build(y), tmp_path / "model.armnn", release="20.08")
 
 
@@ -126,7 +126,7 @@ def test_one_error_lists_all_that_cannot_be_expressed_and_the_old_file_stays(tmp
     graph = b.build(b.unary("cos", b.unary("atan", x, name="first"), name="second"))
     path.write_bytes(b"before")
     with pytest.raises(
-        ulna.UnsupportedError, match=r"(?s)'memory'.*first \(Atan\).*second \(Cos\)"
+        ulna.UnsupportedError, match=r"(?s)'memory'.*'first' \(Atan\).*'second' \(Cos\)"
     ):
         ulna.write(graph, path)
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [

@@ -23,6 +23,8 @@ ENUMS = {
     "LSHProjectionOptions.type": "LSHProjectionType",
     "fused_activation_function": "ActivationFunctionType",
     "padding": "Padding",
+    "output_type": "TensorType",
+    "out_type": "TensorType",
     "format": "DimensionType",
     "weights_format": "FullyConnectedOptionsWeightsFormat",
     "kernel_type": "LSTMKernelType",

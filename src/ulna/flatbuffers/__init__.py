@@ -28,6 +28,7 @@ from ulna.limits import DESCRIPTION_BYTES
 
 T = TypeVar("T")
 TableT = TypeVar("TableT", bound="Table")
+FieldT = TypeVar("FieldT", bound="Field[Any]")
 
 _OFFSET, _SIGNED_OFFSET, _SHORT = struct.Struct("<I"), struct.Struct("<i"), struct.Struct("<H")
 _NUMBER_BYTES, _TABLE_BYTES = 40, 300
@@ -118,6 +119,7 @@ class Table:
             name
             for name, field in self.fields.items()
             if name not in vars(self)
+            and not field.is_ignored
             and self.has(name)
             and field.is_significant(getattr(self, name))
         ]
@@ -140,6 +142,7 @@ class Field(Generic[T]):
     slot: int
     slots = 1
     default: Any = None
+    is_ignored = False
 
     @overload
     def __get__(self, table: None, owner: type) -> Self: ...
@@ -173,6 +176,12 @@ class Unused(Field[None]):
 
     def load(self, table: Table, position: int) -> None:
         return None
+
+
+def ignored(field: FieldT) -> FieldT:
+    """Mark a field that writers fill in, but that a reader need not look at."""
+    field.is_ignored = True
+    return field
 
 
 class _Scalar(Field[T]):

@@ -53,9 +53,9 @@ class NonMaxSuppression(Op):
         select = self._select_few if wants_few else self._select
 
         def image(boxes: Value, scores: Value, *scalars: Value) -> Sequence[Value]:
-            return _for_each(select, [scores], [_edges_and_areas(boxes), *scalars])
+            return for_each(select, [scores], [_edges_and_areas(boxes), *scalars])
 
-        return _for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
+        return for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
 
     def _select(self, scores: Value, *fixed: Value) -> Sequence[Value]:
         """The general algorithm. Each box that it selects costs a pass over all the boxes."""
@@ -183,7 +183,7 @@ def _iou(boxes: Value, box: Value) -> Value:
     return where(shared > 0, shared / (boxes[4] + box[4] - shared), 0)
 
 
-def _for_each(
+def for_each(
     function: Callable[..., Sequence[Value]], scanned: Sequence[Value], fixed: Sequence[Value]
 ) -> Sequence[Value]:
     """The results of `function` for each element of the first axis of `scanned`, stacked."""

@@ -32,7 +32,7 @@ Convention = Literal[
 _TIE_MARGIN = 1e-6
 
 # With these conventions and roundings, upsampling by an integer factor repeats each element.
-_REPEATING = {
+REPEATING = {
     ("asymmetric", "floor"),
     ("tf_half_pixel_for_nn", "floor"),
     *(
@@ -232,7 +232,7 @@ class Resize(Op):
             repeats = indices.data.tolist() == [i // factor for i in range(int(size))]
         else:
             whole = not self.scales or self.scales[n] == factor
-            repeats = whole and (self.convention, self.rounding) in _REPEATING
+            repeats = whole and (self.convention, self.rounding) in REPEATING
         if not repeats:
             return take(x, indices, axis)
         copies = broadcast_to(expand_dims(x, axis + 1), replaced(x.shape, axis, extent, factor))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ulna.errors import InputError, ModelError
+from ulna.errors import ModelError
+from ulna.files import write_parts
 from ulna.flatbuffers import decode, encode, has_identifier
 from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ulna.ir.graph import Graph
 
 IDENTIFIER = b"ARMN"
@@ -42,12 +45,9 @@ class FormatImporter(Importer):
         return to_graph(decode(Network, self.data))
 
 
-def write(
-    graph: Graph, release: str | float = "latest", **unknown: object
-) -> tuple[bytes, dict[str, list[str]]]:
-    """Serialize `graph`. With `release="20.08"`, the file uses only what that release can read."""
+def write(graph: Graph, path: Path, release: str | float = "latest") -> dict[str, list[str]]:
+    """Save `graph`. With `release="20.08"`, the file uses only what that release can read."""
     from ulna.formats.armnn.writer import to_network
 
-    if unknown:
-        raise InputError(f"a .armnn file has the option 'release', not {list(unknown)}")
-    return encode(to_network(graph, str(release)), IDENTIFIER), {}
+    write_parts(path, [encode(to_network(graph, str(release)), IDENTIFIER)])
+    return {}

@@ -1,6 +1,8 @@
-"""The ONNX reader. Its modules are imported on first use, so that sniffing a file stays cheap."""
+"""ONNX files. The modules are imported on first use, so that sniffing a file stays cheap."""
 
 from __future__ import annotations
+
+from pathlib import Path
 
 from ulna.ir.graph import Graph
 from ulna.ir.importer import Importer
@@ -27,3 +29,10 @@ def external_files(data: bytes) -> list[str]:
 
     entries = (e for tensor in stored_tensors(ModelProto.parse(data)) for e in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
+def write(graph: Graph, path: Path, external_data: bool | str = False) -> dict[str, list[str]]:
+    """Save `graph`. Its weights go in a second file with `external_data`, or if they pass 2 GB."""
+    from ulna.formats.onnx.writer import write_model
+
+    return write_model(graph, path, external_data)

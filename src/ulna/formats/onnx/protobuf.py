@@ -1,4 +1,4 @@
-"""A zero-copy reader of the Protocol Buffers wire format: `bytes` fields are views of the file."""
+"""The Protocol Buffers wire format, without copies: `bytes` fields are views of the file."""
 
 from __future__ import annotations
 
@@ -108,6 +108,34 @@ class Message:
             else:
                 found.setdefault(name, []).extend(items)
         return message
+
+    def encode(self) -> list[bytes | memoryview]:
+        """The wire format of the fields that were set, in parts, so that weights are not copied."""
+        parts: list[bytes | memoryview] = []
+        for number, (name, kind, cardinality) in sorted(self._fields.items()):
+            given = vars(self).get(name)
+            for item in () if given is None else [given] if cardinality == "single" else given:
+                wire = DELIMITED if isinstance(kind, str) else kind.wire
+                tag = _as_varint(number << 3 | wire)
+                if wire == VARINT:
+                    parts.append(tag + _as_varint(item))
+                elif wire in _WIDTHS:
+                    parts.append(tag + struct.pack("<f" if wire == FIXED32 else "<d", item))
+                else:
+                    payload = [item] if kind is BYTES else item.encode()
+                    payload = [payload] if kind is TEXT else payload
+                    parts += [tag + _as_varint(sum(map(len, payload))), *payload]
+        return parts
+
+
+def _as_varint(number: int) -> bytes:
+    number = int(number) & (1 << 64) - 1
+    codes = bytearray()
+    while number >= 0x80:
+        codes.append(number & 0x7F | 0x80)
+        number >>= 7
+    codes.append(number)
+    return bytes(codes)
 
 
 def _width(wire: int) -> int:

@@ -32,7 +32,7 @@ DTYPE_NAMES = dict(
 # Sub-byte types are packed in a file. In memory each element takes the low bits of its own byte.
 NARROW_BITS = {"uint2": 2, "int2": 2, "uint4": 4, "int4": 4, "float4_e2m1fn": 4}
 NARROW_BITS |= {"float6_e2m3fn": 6, "float6_e3m2fn": 6}
-_EXTERNAL = 1
+EXTERNAL = 1
 
 
 def dtype_of(code: int) -> DType:
@@ -61,7 +61,7 @@ class TensorStore:
 
     def dense(self, tensor: TensorProto) -> Array:
         dtype, size = dtype_of(tensor.data_type), _size(tensor.dims)
-        raw = self._external(tensor) if tensor.data_location == _EXTERNAL else tensor.raw_data
+        raw = self._external(tensor) if tensor.data_location == EXTERNAL else tensor.raw_data
         bits = NARROW_BITS.get(dtype.name, 0) if dtype.kind == "V" else 0
         if bits == 6 and raw is None:
             bits = 0  # In `int32_data`, 6-bit elements are not packed.
@@ -92,7 +92,7 @@ class TensorStore:
 
     def open_files(self, tensors: Iterable[TensorProto]) -> None:
         for tensor in tensors:
-            if tensor.data_location == _EXTERNAL:
+            if tensor.data_location == EXTERNAL:
                 self._external(tensor)
 
     def _external(self, tensor: TensorProto) -> memoryview:

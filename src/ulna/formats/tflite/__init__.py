@@ -8,6 +8,8 @@ from ulna.flatbuffers import has_identifier
 from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ulna.ir.graph import Graph
 
 
@@ -25,3 +27,10 @@ class FormatImporter(Importer):
         from ulna.formats.tflite.file import File
 
         return [each.signature_key for each in File(self.data).model.signature_defs]
+
+
+def write(graph: Graph, path: Path, *others: Graph) -> dict[str, list[str]]:
+    """Save `graph`, with `others` as further signatures."""
+    from ulna.formats.tflite.writer import write_model
+
+    return write_model([graph, *others], path)

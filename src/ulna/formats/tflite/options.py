@@ -1,6 +1,6 @@
 """The operators' option tables. Those that have no fields need no declaration."""
 
-from ulna.flatbuffers import Bool, Choice, Float, Int, Numbers, Table, Text, Unused, Vector
+from ulna.flatbuffers import Bool, Choice, Float, Int, Numbers, Table, Text, Unused, Vector, ignored
 
 TENSOR_TYPES = (
     "FLOAT32 FLOAT16 INT32 UINT8 INT64 STRING BOOL INT16 COMPLEX64 INT8 FLOAT64 COMPLEX128 UINT64 "
@@ -32,7 +32,7 @@ class Conv2DOptions(WindowOptions):
 
 
 class DepthwiseConv2DOptions(WindowOptions):
-    depth_multiplier = Unused()  # It follows from the shapes, and some files have it wrong.
+    depth_multiplier = ignored(Int())  # It follows from the shapes, and some files have it wrong.
     fused_activation_function = Choice("b", _ACTIVATIONS)
     dilation_w_factor = Int(default=1)
     dilation_h_factor = Int(default=1)
@@ -65,7 +65,7 @@ class Conv3DOptions(Table):
 class FullyConnectedOptions(ActivationOptions):
     weights_format = Choice("b", "DEFAULT SHUFFLED4x16INT8")
     keep_num_dims = Bool()
-    asymmetric_quantize_inputs = Unused()
+    asymmetric_quantize_inputs = ignored(Bool())
     quantized_bias_type = Unused()
     quant_spec = Vector()
 
@@ -220,7 +220,7 @@ class StridedSliceOptions(Table):
     offset = Bool()
 
 
-# The next five tables are not needed: the tensors declare their own types, and indices are
+# The reader does not need the next six tables: the tensors declare their own types, and indices are
 # always checked.
 class CastOptions(Table):
     in_data_type = Unused()
@@ -228,7 +228,7 @@ class CastOptions(Table):
 
 
 class ArgMaxOptions(Table):
-    output_type = Unused()
+    output_type = ignored(Choice("b", TENSOR_TYPES))
 
 
 class ArgMinOptions(ArgMaxOptions):
@@ -236,7 +236,7 @@ class ArgMinOptions(ArgMaxOptions):
 
 
 class ShapeOptions(Table):
-    out_type = Unused()
+    out_type = ignored(Choice("b", TENSOR_TYPES))
 
 
 class UniqueOptions(Table):

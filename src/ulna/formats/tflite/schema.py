@@ -100,7 +100,7 @@ class SubGraph(Table):
 
 
 class Buffer(Table):
-    data = Vector()
+    data = Vector(align=16)
     offset = Int("Q")
     size = Int("Q")
 

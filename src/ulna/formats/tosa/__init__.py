@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ulna.files import write_parts
 from ulna.flatbuffers import has_identifier
 from ulna.ir.importer import Importer
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ulna.ir.graph import Graph
 
 
@@ -22,7 +25,9 @@ class FormatImporter(Importer):
         return read_graph(self.data)
 
 
-def write(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
+def write(graph: Graph, path: Path) -> dict[str, list[str]]:
     from ulna.formats.tosa.writer import write_graph
 
-    return write_graph(graph)
+    data, needs = write_graph(graph)
+    write_parts(path, [data])
+    return needs

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from ulna.errors import UnsupportedError
+from ulna.formats.writing.quantization import has_quantized_activations
+from ulna.formats.writing.refusals import Refusals
 from ulna.ir.graph import Graph
+from ulna.ir.types import is_float
+from ulna.logs import log
 from ulna.options import Options
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import Purpose, canonicalize, lower
@@ -17,15 +20,20 @@ def write_graph(graph: Graph) -> tuple[bytes, dict[str, list[str]]]:
     optimizer = Optimizer(Options(rounding="reference"))
     graph = canonicalize(without_complex_numbers(graph), optimizer, Purpose.EXPORT)
     mapped = map_graph(lower(graph, optimizer, lambda node: type(node.op) in RULES, LOWERINGS))
-    found = list(refusals(mapped))
-    reasons: dict[str, str] = {}
-    # A node that belongs to no layer, such as a random generator's state, exists only for one that
-    # does. So it is reported only if no layer is.
-    for node, reason in [pair for pair in found if pair[0].origin] or found:
-        names = [f"{layer.name!r} ({layer.operator})" for layer in node.origin]
-        for name in names or [f"a tensor of {node.outputs[0].type}"]:
-            reasons.setdefault(name, reason)
-    if reasons:
-        listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
-        raise UnsupportedError(f"TOSA cannot express these layers:{listed}")
-    return serialize(mapped)
+    refused = Refusals("TOSA")
+    for node, reason in refusals(mapped):
+        refused.add_node(node, reason)
+    refused.check()
+    data, needs = serialize(mapped)
+    if "pro_fp" in needs["profiles"] and has_quantized_activations(graph):
+        _warn_of_floats(graph)
+    return data, needs
+
+
+def _warn_of_floats(graph: Graph) -> None:
+    ends = {**graph.inputs, **graph.outputs}
+    if floats := [name for name, value in ends.items() if is_float(value.dtype)]:
+        cause = f"its ends {floats} are floats; `--ends integer` makes them integers"
+    else:
+        cause = "some of its layers compute in floats"
+    log(__name__).warning("Vela will refuse this quantized model, because %s", cause)

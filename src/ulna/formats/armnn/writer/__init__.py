@@ -9,8 +9,8 @@ from ulna.errors import InputError
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.tensors import info_of, tensor_of
 from ulna.formats.armnn.writer import downgrade
-from ulna.formats.armnn.writer.context import ArmnnLayer
 from ulna.formats.armnn.writer.legalize import legalize
+from ulna.formats.writing.operators import FileOp
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value
 
@@ -29,7 +29,7 @@ def to_network(graph: Graph, release: str) -> schema.Network:
     for (name, value), number in zip(graph.inputs.items(), input_ids, strict=True):
         layers.add("Input", name, [], [value], binding_id=number)
     for node in graph.nodes:
-        assert isinstance(node.op, ArmnnLayer)
+        assert isinstance(node.op, FileOp)
         name = node.origin[-1].name if node.origin else ""
         layers.add(node.op.kind, name, node.inputs, node.outputs, **node.op.fields)
     for (name, value), number in zip(graph.outputs.items(), output_ids, strict=True):

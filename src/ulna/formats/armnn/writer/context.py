@@ -1,4 +1,4 @@
-"""What the writer's translations are given, and the operator that they produce."""
+"""What the writer's translations are given."""
 
 from __future__ import annotations
 
@@ -8,24 +8,13 @@ from typing import Any, TypeAlias
 
 from ulna.formats.armnn import schema
 from ulna.formats.armnn.tensors import info_of
-from ulna.ir.nodes import Node, Op, Value
+from ulna.formats.writing.operators import FileOp
+from ulna.ir.nodes import Node, Value
 from ulna.ir.types import TensorType
 
 # A translation builds the node's results from layers and simpler operators, or returns None if it
 # cannot.
 Translation: TypeAlias = "Callable[[NodeContext], Value | Sequence[Value] | None]"
-
-
-class ArmnnLayer(Op):
-    """A layer of the file, as an operator. `fields` are its table's fields, except `base`."""
-
-    kind: str
-    fields: Mapping[str, Any]
-    results: tuple[TensorType, ...]
-    takes_quantized_types = True
-
-    def infer(self, *operands: TensorType) -> Sequence[TensorType]:
-        return self.results
 
 
 @dataclass
@@ -63,7 +52,7 @@ class NodeContext:
             info_of(type)  # Raises if a file cannot hold such a tensor.
         table = schema.descriptor_of(kind)
         fields = {**(embedded or {}), **({"descriptor": table(**descriptor)} if table else {})}
-        return ArmnnLayer(kind, fields, tuple(results)).apply(operands).outputs
+        return FileOp(kind, fields, tuple(results)).apply(operands).outputs
 
     def layer(
         self,

@@ -15,11 +15,12 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.formats.armnn import descriptors, schema
 from ulna.formats.armnn.tensors import const_tensor, info_of, tensor_of
-from ulna.formats.armnn.writer.context import ArmnnLayer, NodeContext
+from ulna.formats.armnn.writer.context import NodeContext
 from ulna.formats.armnn.writer.contraction import fits_transpose_convolution
 from ulna.formats.armnn.writer.images import fits_pooling
 from ulna.formats.armnn.writer.legalize import legalize, translate
 from ulna.formats.armnn.writer.movement import origins_fields
+from ulna.formats.writing.operators import FileOp
 from ulna.ir.dims import product, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, as_tuple
@@ -62,7 +63,7 @@ def _translate(context: NodeContext) -> Value | Sequence[Value] | None:
 
 
 def _downgrade_layer(node: Node, uses: Uses) -> Replacement:
-    if not isinstance(node.op, ArmnnLayer):
+    if not isinstance(node.op, FileOp):
         return None
     context, kind, descriptor = NodeContext(node), node.op.kind, node.op.fields.get("descriptor")
     match kind, descriptor:
@@ -105,7 +106,7 @@ def _tile(x: Value, multiples: Sequence[int]) -> Value:
     return x
 
 
-def _with_embedded_weights(op: ArmnnLayer, operands: Sequence[Value]) -> Value:
+def _with_embedded_weights(op: FileOp, operands: Sequence[Value]) -> Value:
     """The layer with its weights and bias in its own table, and not as its inputs."""
     x, weights, *bias = operands
     if op.kind == "FullyConnected" and weights.quantization and weights.quantization.axis == 0:
@@ -113,7 +114,7 @@ def _with_embedded_weights(op: ArmnnLayer, operands: Sequence[Value]) -> Value:
     tensors = dict(zip(("weights", "biases"), map(tensor_of, (weights, *bias)), strict=False))
     if op.kind == "DepthwiseConvolution2d":
         tensors["weights"] = _depthwise_weights(weights, int(x.shape[-1]))
-    return ArmnnLayer(op.kind, {**tensors, **op.fields}, op.results)(x)
+    return FileOp(op.kind, {**tensors, **op.fields}, op.results)(x)
 
 
 def _depthwise_weights(weights: Value, channels: int) -> schema.ConstTensor:
@@ -139,4 +140,4 @@ def _through_splitter(x: Value, count: int) -> Value:
     sizes = [descriptors.Coordinates(data=static(x.shape))] * count
     origins = descriptors.Origins(**origins_fields([(0,) * x.rank] * count))
     table = descriptors.Views(origins=origins, view_sizes=sizes)
-    return ArmnnLayer("Splitter", {"descriptor": table}, (x.type,) * count).apply([x]).outputs[0]
+    return FileOp("Splitter", {"descriptor": table}, (x.type,) * count).apply([x]).outputs[0]

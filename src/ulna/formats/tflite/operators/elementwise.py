@@ -21,7 +21,7 @@ from ulna.ops.movement import iota, reshape, squeeze
 from ulna.ops.quantized import Convert, RawIntegers, dequantize, reinterpreted
 from ulna.ops.reduction import reduce
 
-_UNARY: dict[str, Op] = {
+UNARY: dict[str, Op] = {
     **{name: Unary(name.lower()) for name in ("ABS", "NEG", "SIGN", "CEIL", "FLOOR", "ROUND")},
     **{name: Unary(name.lower()) for name in ("EXP", "LOG", "SQRT", "SIN", "COS", "TANH")},
     **CLAMPS,
@@ -33,7 +33,7 @@ _UNARY: dict[str, Op] = {
     "HARD_SWISH": HardSwish(),
 }
 
-_BINARY: dict[str, Op] = {
+BINARY: dict[str, Op] = {
     **{name: Binary(name.lower()) for name in ("POW", "ATAN2", "FLOOR_DIV")},
     **{name: Compare(name.lower()) for name in ("EQUAL", "NOT_EQUAL")},
     "FLOOR_MOD": Binary("mod"),
@@ -44,14 +44,14 @@ _BINARY: dict[str, Op] = {
     "PRELU": Prelu(),
 }
 
-_ORDERINGS: dict[str, Op] = {
+ORDERINGS: dict[str, Op] = {
     "LESS": Compare("less"),
     "LESS_EQUAL": Compare("less_equal"),
     "MAXIMUM": Binary("max"),
     "MINIMUM": Binary("min"),
 }
 
-_ARITHMETIC: dict[str, type[tables.ActivationOptions]] = {
+ARITHMETIC: dict[str, type[tables.ActivationOptions]] = {
     "ADD": tables.AddOptions,
     "SUB": tables.SubOptions,
     "MUL": tables.MulOptions,
@@ -91,7 +91,7 @@ def _only_shifts(a: Value, b: Value, result: Quantization | None) -> bool:
 
 
 def _arithmetic(name: str, context: OperatorContext, a: Value, b: Value) -> Value:
-    options = context.options(_ARITHMETIC[name])
+    options = context.options(ARITHMETIC[name])
     op: Op = Binary(name.lower())
     # Without a table of options, LiteRT takes the flag to be off.
     has_flag = isinstance(options, tables.AddOptions) and options.pot_scale_int16
@@ -104,13 +104,13 @@ def _arithmetic(name: str, context: OperatorContext, a: Value, b: Value) -> Valu
     return apply_activation(_binary(op, context, a, b), options.fused_activation_function)
 
 
-for _name, _op in _UNARY.items():
+for _name, _op in UNARY.items():
     builtin(_name)(partial(_unary, _op))
-for _name, _op in _BINARY.items():
+for _name, _op in BINARY.items():
     builtin(_name)(partial(_binary, _op))
-for _name, _op in _ORDERINGS.items():
+for _name, _op in ORDERINGS.items():
     builtin(_name)(partial(_ordering, _op))
-for _name in _ARITHMETIC:
+for _name in ARITHMETIC:
     builtin(_name)(partial(_arithmetic, _name))
 
 

@@ -1,0 +1,231 @@
+"""Arithmetic, comparisons, activations and conversions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from ulna.flatbuffers import Table
+from ulna.formats.tflite import options as tables
+from ulna.formats.tflite.operators.common import CLAMPS
+from ulna.formats.tflite.operators.elementwise import ARITHMETIC, BINARY, ORDERINGS, UNARY
+from ulna.formats.tflite.writer.kernels import builtin, most_axes, version_for
+from ulna.formats.tflite.writer.quantization import (
+    fitted,
+    quantized_constant,
+    with_fixed_scale,
+)
+from ulna.formats.writing.expansions import as_extremes, saturated
+from ulna.formats.writing.operators import NoKernelError, Translations
+from ulna.formats.writing.quantization import real_constant, stored_bounds
+from ulna.ir.dims import product
+from ulna.ir.nodes import Node, Op, Value, constant
+from ulna.ir.rewrite import Replacement
+from ulna.ir.types import BOOL, FLOAT32, INT8, INT16, UINT8, UINT64, Quantization, limits
+from ulna.ops.activations import (
+    Elu,
+    Gelu,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu,
+    Prelu,
+    Rsqrt,
+    SquaredDifference,
+    Swish,
+)
+from ulna.ops.elementwise import Binary, Bitcast, Cast, Clamp, Compare, Select, Unary, where
+from ulna.ops.movement import broadcast_to, reshape
+from ulna.ops.quantized import Convert, Reinterpret, quantize
+
+TRANSLATIONS = Translations()
+translates = TRANSLATIONS.of
+
+_KINDS: dict[Op, str] = {
+    **{op: kind for kind, op in (UNARY | BINARY | ORDERINGS).items()},
+    **{Binary(kind.lower()): kind for kind in ARITHMETIC},
+    Select(): "SELECT_V2",
+}
+_CAST_VERSIONS = {"bfloat16": 7, "float64": 5, "float16": 5, "uint16": 4, "int8": 3, "uint32": 2}
+# A quantized constant of fewer elements than this is stored as floats if it is used as floats.
+_SMALLEST_DEQUANTIZED = 64
+
+
+@translates(Unary, Rsqrt, Elu, HardSwish)
+def _unary(op: Op, node: Node) -> Replacement:
+    if op not in _KINDS:
+        return None
+    if op == Unary("sigmoid") and (fixed := with_fixed_scale(node, 1 / 256, 0)):
+        return fixed
+    if op == Unary("tanh") and (fixed := with_fixed_scale(node, 1 / 128, -1)):
+        return fixed
+    if op == Unary("not") and node.output.dtype != BOOL:
+        return None
+    return builtin(_KINDS[op], node.inputs, node.output.type)
+
+
+@translates(LeakyRelu)
+def _leaky_relu(op: LeakyRelu, node: Node) -> Value:
+    options = tables.LeakyReluOptions(alpha=op.alpha)
+    return builtin("LEAKY_RELU", node.inputs, node.output.type, options)
+
+
+@translates(Gelu)
+def _gelu(op: Gelu, node: Node) -> Value:
+    options = tables.GeluOptions(approximate=op.approximate)
+    return builtin("GELU", node.inputs, node.output.type, options)
+
+
+@translates(Swish)
+def _swish(op: Swish, node: Node) -> Replacement:
+    (x,), result = node.inputs, node.output.quantization
+    if result is None or op.alpha != 1:
+        return None
+    lowest = limits(x.dtype)[0]
+    fixed = (
+        Quantization(INT16, 2**-15) if x.dtype == INT16 else Quantization(x.dtype, 2**-8, lowest)
+    )
+    return Binary("mul")(x, Unary("sigmoid")(x, quantization=fixed), quantization=result)
+
+
+@translates(HardSigmoid)
+def _hard_sigmoid(op: HardSigmoid, node: Node) -> Replacement:
+    """A sum with a fused ReLU6, and a product. Quantized, the sum's own range does the clamping."""
+    (x,), result = node.inputs, node.output.quantization
+    if op.alpha <= 0:
+        return None
+    if result is None:
+        scaled = x if math.isclose(op.alpha, 1 / 6, rel_tol=1e-7) else x * (6 * op.alpha)
+        return Clamp(0, 6)(scaled + 6 * op.beta) * (1 / 6)
+    offset = quantized_constant(op.beta / op.alpha, x.dtype)
+    inside = Clamp(0)(Binary("add")(x, offset, quantization=fitted(0, 1 / op.alpha, x.dtype)))
+    return Binary("mul")(inside, quantized_constant(op.alpha, x.dtype), quantization=result)
+
+
+@translates(Clamp)
+def _clamp(op: Clamp, node: Node) -> Replacement:
+    (x,), result = node.inputs, node.output.type
+    quantization = result.quantization
+    if quantization is None and x.dtype != FLOAT32:
+        return as_extremes(op, x)
+    for kind, known in CLAMPS.items():
+        if op == known or (
+            quantization and stored_bounds(op, quantization) == stored_bounds(known, quantization)
+        ):
+            return builtin(kind, [x], result)
+    if quantization is None:
+        return as_extremes(op, x)
+    x = quantize(x, quantization)
+    bounds = zip(
+        ("MAXIMUM", "MINIMUM"), stored_bounds(op, quantization), limits(x.dtype), strict=True
+    )
+    for kind, bound, limit in bounds:
+        if bound != limit:
+            x = builtin(kind, [x, constant(bound, quantization=quantization)], result)
+    return x
+
+
+def _in_fewer_axes(node: Node, most: int, make: Callable[[Sequence[Value]], Value]) -> Value:
+    """Merge neighbouring axes that broadcast alike, or failing that, broadcast the operands."""
+    shape = node.output.shape
+    shapes = [(1,) * (len(shape) - x.rank) + x.shape for x in node.inputs]
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    runs = itertools.groupby(axes, lambda axis: [own[axis] == 1 for own in shapes])
+    groups = [list(run) for _, run in runs]
+    if len(groups) > most:
+        operands = [reshape(broadcast_to(x, shape), [product(shape)]) for x in node.inputs]
+    else:
+        operands = [
+            reshape(x, [product(own[axis] for axis in group) for group in groups])
+            for x, own in zip(node.inputs, shapes, strict=True)
+        ]
+    return reshape(make(operands), shape)
+
+
+def _options(kind: str, node: Node) -> tuple[Table | None, int]:
+    """The options of a binary operator, and the version that they need."""
+    if kind in ("ADD", "SUB"):
+        return ARITHMETIC[kind](pot_scale_int16=node.output.dtype != INT16), 1
+    scales = [q.scale for value in (*node.inputs, node.output) if (q := value.quantization)]
+    magnifies = kind == "MUL" and len(scales) == 3 and scales[0] * scales[1] >= scales[2]
+    return ARITHMETIC[kind]() if kind in ARITHMETIC else None, 3 if magnifies else 1
+
+
+@translates(Binary, Compare, Select, SquaredDifference, Prelu)
+def _binary(op: Op, node: Node) -> Replacement:
+    op = Binary(op.function) if isinstance(op, Binary) else op
+    operands, result = node.inputs, node.output
+    dtype = operands[-1].dtype
+    if op == Binary("shift_right") and dtype.itemsize <= 4:
+        return _shift_right(*operands)
+    kind = _KINDS.get(op)
+    if kind is None or (kind.startswith("LOGICAL") and dtype != BOOL):
+        return None
+    if kind == "BITWISE_XOR" and dtype == BOOL:
+        return None
+    if kind == "PRELU" and operands[0].shape != result.shape:
+        return None
+    version_for(kind, operands[-1].type)
+    if result.rank > most_axes(kind):
+        return _in_fewer_axes(
+            node, most_axes(kind), lambda fewer: op(*fewer, quantization=result.quantization)
+        )
+    if kind == "ATAN2":
+        operands = tuple(broadcast_to(x, result.shape) for x in operands)
+    return builtin(kind, operands, result.type, *_options(kind, node), typed_by=-1)
+
+
+def _shift_right(a: Value, count: Value) -> Value:
+    """LiteRT clips the count to the width, where Ulna shifts all the bits out."""
+    last = 8 * a.dtype.itemsize - 1
+    is_inside = (count >= 0) & (count <= last)
+    shifted = builtin("RIGHT_SHIFT", [a, where(is_inside, count, last)], (a >> count).type)
+    return shifted if a.dtype.kind == "i" else where(is_inside, shifted, 0)
+
+
+@translates(Cast)
+def _cast(op: Cast, node: Node) -> Value:
+    x = saturated(node.inputs[0], op.dtype)
+    if UINT64 in (x.dtype, op.dtype):
+        raise NoKernelError("CAST", UINT64)
+    version = max(_CAST_VERSIONS.get(dtype.name, 1) for dtype in (x.dtype, op.dtype))
+    return builtin("CAST", [x], node.output.type, tables.CastOptions(), version)
+
+
+@translates(Bitcast)
+def _bitcast(op: Bitcast, node: Node) -> Value:
+    return builtin("BITCAST", node.inputs, node.output.type)
+
+
+@translates(Reinterpret)
+def _reinterpret(op: Reinterpret, node: Node) -> Value:
+    """A cast copies the integers, whatever the tensors' scales."""
+    (x,) = node.inputs
+    if x.type == node.output.type:
+        return x
+    version = _CAST_VERSIONS.get(x.dtype.name, 1)
+    return builtin("CAST", [x], node.output.type, tables.CastOptions(), version)
+
+
+@translates(Convert)
+def _convert(op: Convert, node: Node) -> Replacement:
+    (x,), result = node.inputs, node.output.type
+    source, target = x.quantization, result.quantization
+    if source == target:
+        return x
+    if target is None:
+        assert source is not None
+        is_plain = x.dtype == INT8 or source.axis is None
+        if x.data is not None and (x.data.size < _SMALLEST_DEQUANTIZED or x.dtype.itemsize > 1):
+            return real_constant(x)
+        if not is_plain:
+            return None
+        return builtin("DEQUANTIZE", [x], result, version=1 if source.axis is None else 5)
+    for each in (source, target):
+        if each and (each.axis is not None or each.dtype not in (INT8, UINT8, INT16)):
+            return None
+        if each and each.dtype == INT16 and each.zero_point:
+            return None
+    if {x.dtype, target.dtype} == {UINT8, INT16}:
+        return None
+    return builtin("QUANTIZE", [x], result, version=2 if target.dtype == INT16 else 1)
