@@ -154,7 +154,7 @@ def test_a_cache_filled_on_another_machine_is_used_read_only(tmp_path, monkeypat
 def test_a_large_models_packed_weights_wait_on_disk_while_it_compiles(tmp_path, monkeypatch):
     from ulna.runtime.compiling import jobs
 
-    monkeypatch.setattr(jobs, "SPILLED_FROM", 0)
+    monkeypatch.setattr("ulna.memory.spill.KEPT_BYTES", 0)
     seen, store_job = [], jobs.Job.store
 
     def storing(job, program, context):

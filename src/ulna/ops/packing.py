@@ -13,7 +13,7 @@ from ulna.ir.dims import Dim, ceil_div
 from ulna.ir.nodes import Op, Value, constant
 from ulna.ir.types import INT32, INT64, UINT8, UINT32, DType
 from ulna.ops.elementwise import cast
-from ulna.ops.movement import iota, narrow, pad, reshape
+from ulna.ops.movement import concat, iota, narrow, pad, reshape
 from ulna.ops.reduction import reduce
 
 
@@ -75,7 +75,12 @@ def _flattened(x: Value) -> Value:
 def _regrouped(x: Value, width: int, new_width: int, dtype: DType) -> Value:
     """Repack a stream of `width`-bit numbers as one of `new_width`-bit numbers."""
     unit = math.gcd(width, new_width)
-    pieces = (x[..., None] >> iota(width // unit, x.dtype) * unit) & (2**unit - 1)
+    if x.data is not None and width // unit <= 4:
+        # Stored weights are unpacked by NumPy, which is slow to broadcast along so short an axis.
+        parts = [(x >> shift) & (2**unit - 1) for shift in range(0, width, unit)]
+        pieces = concat([part[..., None] for part in parts], -1)
+    else:
+        pieces = (x[..., None] >> iota(width // unit, x.dtype) * unit) & (2**unit - 1)
     flat = cast(_flattened(pieces), dtype)
     if new_width == unit:
         return flat

@@ -8,6 +8,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, parameters
 from ulna.limits import spend_memory
+from ulna.memory.spill import spilled
 from ulna.ops.evaluation import evaluate
 from ulna.ops.host import HostOp
 from ulna.ops.movement import Broadcast, Reshape, Slice, Transpose
@@ -40,11 +41,12 @@ def fold_constants(op: Op, node: Node, uses: Uses) -> Replacement:
         return None
     # One fold cannot grow a constant much, but a chain of them can double it again and again.
     largest = max((int(value.type.nbytes) for value in node.inputs), default=0)
-    spend_memory(max(sum(int(value.type.nbytes) for value in node.outputs) - largest, 0))
+    spend_memory(growth := max(sum(int(value.type.nbytes) for value in node.outputs) - largest, 0))
     try:
         arrays = evaluate(graph, [])
     except InputError:
         return None  # A bad index is an error only if a run reaches it.
+    arrays = [*map(spilled, arrays)] if growth else arrays
     return [Value(v.type, data=array) for v, array in zip(node.outputs, arrays, strict=True)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cache, partial
 
 from ulna.backends.codegen.buffers import BufferView
 from ulna.backends.codegen.kernel_key import kernel_key
@@ -20,6 +21,7 @@ from ulna.backends.cpu.schedule import loops
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.backends.cpu.schedule.chains import Chain
 from ulna.backends.cpu.schedule.tiled_op import ScheduledOp
+from ulna.ir.dims import Dim
 from ulna.ir.nodes import Layer
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
@@ -60,6 +62,15 @@ class KernelCache:
     def __init__(self, module: Module, machine: Machine) -> None:
         self._module, self._machine = module, machine
         self._generated: dict[Hashable, tuple[Launch, list[BufferView]]] = {}
+        self._key_of = cache(kernel_key)
+        self._schedule_of = cache(partial(schedule_of, machine=machine))
+        self._cycles: dict[Hashable, Dim] = {}
+
+    def cycles(self, fusion: Fusion, by_rows: bool) -> Dim:
+        """The estimated time of a fusion's kernel. Identical layers are scheduled once."""
+        if (key := (self._key_of(fusion)[0], by_rows)) not in self._cycles:
+            self._cycles[key] = self._schedule_of(fusion, by_rows=by_rows).cycles
+        return self._cycles[key]
 
     def launch(self, statement: Fusion | PaddingFill | Chain) -> Launch:
         if isinstance(statement, PaddingFill):
@@ -73,9 +84,9 @@ class KernelCache:
 
     def _for_fusion(self, fusion: Fusion, by_rows: bool) -> Launch:
         def make_job() -> Job:
-            return job_of(fusion, schedule_of(fusion, self._machine, by_rows), self._machine.isa)
+            return job_of(fusion, self._schedule_of(fusion, by_rows=by_rows), self._machine.isa)
 
-        key, views = kernel_key(fusion)
+        key, views = self._key_of(fusion)
         return self._shared((key, by_rows), views, fusion.layers, make_job)
 
     def _shared(

@@ -9,7 +9,7 @@ from ulna.backends.codegen.buffers import Buffer, BufferView
 from ulna.backends.codegen.fusion import fuse
 from ulna.backends.codegen.in_place import find_in_place
 from ulna.backends.codegen.statements import Branch, ForLoop, Statement, WhileLoop
-from ulna.backends.cpu.dispatch import KernelCache, schedule_of
+from ulna.backends.cpu.dispatch import KernelCache
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.kernel import Job, Launch
@@ -53,11 +53,10 @@ def generate_code(graph: Graph, machine: Machine, standalone: bool = False) -> G
 def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode:
     ends = [Buffer(v.type, slot).view for slot, v in enumerate(graph.arguments + graph.results)]
     fused = fuse(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
-    statements = form_chains(
-        fused, machine, lambda fusion, by_rows: schedule_of(fusion, machine, by_rows).cycles
-    )
     module = Module(machine.isa, standalone)
-    kernels = _Kernels(KernelCache(module, machine))
+    cache = KernelCache(module, machine)
+    statements = form_chains(fused, machine, cache.cycles)
+    kernels = _Kernels(cache)
     kernels.add(statements)
     jobs = {statement: launch.job for statement, launch in kernels.launches.items()}
     schedules = [job.schedule for job in jobs.values()]

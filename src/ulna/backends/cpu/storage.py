@@ -78,14 +78,14 @@ class Storage:
         """The bytes of each block."""
         total = sum(data.nbytes for block in self._contents for data in block)
         MEMORY_BYTES.check(total, "the constants need")
-        return tuple(spilled(_joined(block)) for block in self._contents)
+        return tuple(_joined(block) for block in self._contents)
 
 
 def _joined(constants: Sequence[Array]) -> Array:
     """The bytes of `constants`, each padded to the alignment. A single one may not need a copy."""
     parts = [np.ascontiguousarray(data).reshape(-1).view(np.uint8) for data in constants]
     if len(parts) == 1 and parts[0].size % ALIGNMENT == 0:
-        return parts[0]
+        return parts[0] if np.may_share_memory(parts[0], constants[0]) else spilled(parts[0])
     zeros = np.zeros(ALIGNMENT, np.uint8)
     padded = [piece for part in parts for piece in (part, zeros[: -part.size % ALIGNMENT])]
-    return np.concatenate([zeros[:0], *padded])
+    return spilled(np.concatenate([zeros[:0], *padded]))

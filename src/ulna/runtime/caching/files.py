@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from ulna.logs import log
+from ulna.memory.spill import drop_pages
 
 DEFAULT_LIMIT = 4 << 30
 MOST_FILES = 2048
@@ -81,11 +82,15 @@ def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> 
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             _make_room(path.parent, limit - size)
-            checksum = _checksum(path.name, description, b"".join(map(row_sums, blocks)))
+            file.write((bytes(_HEADER.size) + description).ljust(data_start(description), b"\0"))
+            sums = []
+            for block in blocks:
+                sums.append(row_sums(block))
+                file.writelines((block, bytes(-len(block) % _ROW)))
+                drop_pages()
+            file.seek(0)
+            checksum = _checksum(path.name, description, b"".join(sums))
             file.write(_HEADER.pack(checksum, len(description)))
-            for part in (memoryview(description), *blocks):
-                file.write(part)
-                file.write(bytes(-file.tell() % _ROW))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

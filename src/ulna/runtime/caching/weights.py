@@ -22,6 +22,7 @@ import numpy as np
 
 from ulna.ir.types import Array
 from ulna.memory.manager import aligned_bytes
+from ulna.memory.spill import drop_pages
 from ulna.parallel import parallel_map
 from ulna.runtime.caching import files, shared_memory
 
@@ -138,9 +139,13 @@ class WeightStore:
 
 
 def _digests(blocks: Sequence[memoryview]) -> list[bytes]:
+    def digest(block: memoryview) -> bytes:
+        found = hashlib.sha256(block).digest()
+        drop_pages()
+        return found
+
     is_large = sum(map(len, blocks)) >= SMALLEST_SHARED
-    hashes = (parallel_map if is_large else map)(hashlib.sha256, blocks)
-    return [each.digest() for each in hashes]
+    return parallel_map(digest, blocks) if is_large else [*map(digest, blocks)]
 
 
 def _read(name: str, file: FileIO) -> Pack:

@@ -36,11 +36,14 @@ def obtain(job: Job, context: Context) -> Program | Graph:
         compiled = job.compile(context)
         if not isinstance(compiled, Program):
             return compiled
-        if job.store(compiled, context) and compiled.constant_bytes >= WORTH_COLLECTING:
-            # The compiler's copy of the weights goes before the store's is read.
-            del compiled
+        is_stored = job.store(compiled, context)
+        if compiled.constant_bytes >= WORTH_COLLECTING:
+            # The compiler's copies of the weights go before the store's is made.
+            if is_stored:
+                del compiled
             reclaim_memory()
-            return context.cache.load(job.key) or job.compile(context)
+            if is_stored:
+                return context.cache.load(job.key) or job.compile(context)
         return context.cache.with_shared_weights(compiled) if context.is_transferable else compiled
 
 

@@ -10,7 +10,6 @@ from ulna.limits import bounded
 from ulna.runtime.compiling.graphs import (
     LazyGraph,
     ModelGraph,
-    reclaim_memory,
     release_graphs,
     weight_bytes,
 )
@@ -20,10 +19,10 @@ from ulna.runtime.program import Program, SymbolValues
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
 
-# From this many bytes of weights on, the packed ones wait on disk until the compilation ends.
-SPILLED_FROM = 64 << 20
-# Packing seldom makes weights more than this many times as large.
-_GREATEST_GROWTH = 16
+# Unpacking and packing seldom make weights more than this many times as large.
+_GREATEST_GROWTH = 32
+# Sooner than hold so many bytes of weights twice, the file is read again for any later part.
+_WORTH_READING_AGAIN = 128 << 20
 
 
 class Job(NamedTuple):
@@ -40,11 +39,11 @@ class Job(NamedTuple):
         from ulna.runtime.compiling.contents import has_host_nodes
 
         with bounded("compiling the model"):
-            lowered = lower(self.graph(), self.values, context)
-            if not has_host_nodes(lowered.graph):
-                size = weight_bytes(lowered.graph)
-                folder = context.cache.folder if self.key and size >= SPILLED_FROM else None
-                with spilling(folder, size * _GREATEST_GROWTH) if folder else nullcontext():
+            graph, folder = self.graph(), self.key and context.cache.folder
+            room = weight_bytes(graph) * _GREATEST_GROWTH
+            with spilling(folder, room) if folder else nullcontext():
+                lowered = lower(graph, self.values, context)
+                if not has_host_nodes(lowered.graph):
                     return compile_program(lowered, context)
         if self.values is None:
             raise UndecidedError("an operator decomposes into a host operator")
@@ -52,8 +51,9 @@ class Job(NamedTuple):
 
     def store(self, compiled: Program | Graph, context: Context) -> bool:
         """A backend's failure may not happen again, so what came of one is not cached."""
+        if not isinstance(compiled, Program):
+            return False
         # A whole model's graph has no other part that is still to be compiled.
-        if isinstance(self.graph, ModelGraph) and release_graphs():
-            reclaim_memory()
-        is_sound = isinstance(compiled, Program) and not compiled.had_failure
-        return is_sound and context.cache.store(self.key, compiled)
+        if isinstance(self.graph, ModelGraph) or compiled.constant_bytes >= _WORTH_READING_AGAIN:
+            release_graphs()
+        return not compiled.had_failure and context.cache.store(self.key, compiled)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
 from ulna.backends.cpu.attention.cache_copy import lower_carry_cache
@@ -15,15 +17,26 @@ from ulna.backends.cpu.lowering.rescales import lower_rescale
 from ulna.backends.cpu.lowering.storage_types import choose_storage_types
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value
+from ulna.ir.nodes import Node, Value, as_tuple
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, parameters, rewrite, with_operands
 from ulna.ir.types import FLOAT64
+from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import full
 
 
 def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
-    def lower(node: Node, uses: Uses) -> Replacement:
+    # Layers that share their weights, as ALBERT's do, are packed once.
+    lowered: dict[Hashable, Graph] = {}
+
+    def lower_once(node: Node, uses: Uses) -> Replacement:
+        if (key := _weights_key(node)) in lowered:
+            return _applied(lowered[key], node.inputs[0])
+        if (results := lower(node)) and key:
+            lowered[key] = Graph.between(node.inputs[:1], as_tuple(results))
+        return results
+
+    def lower(node: Node) -> Replacement:
         if parameters(node.op, Graph):
             op = map_parameters(node.op, Graph, lambda body: lower_for_cpu(body, machine))
             return with_operands(node, node.inputs, op).outputs
@@ -38,7 +51,28 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
         )
         return result and with_weights_packed(node, result)
 
-    return choose_storage_types(rewrite(graph, lower))
+    return choose_storage_types(rewrite(graph, lower_once))
+
+
+def _weights_key(node: Node) -> Hashable:
+    """Equal for products of equal types whose weights are the same memory. None for other nodes."""
+    if not isinstance(node.op, Conv | MatMul) or node.inputs[0].data is not None:
+        return None
+    x, *weights = node.inputs
+    arrays = [value.data for value in weights if value.data is not None]
+    if len(arrays) < len(weights):
+        return None
+    places = ((data.ctypes.data, data.strides) for data in arrays)
+    return node.op, x.type, *(value.type for value in weights), *places
+
+
+def _applied(graph: Graph, x: Value) -> Replacement:
+    """Unlike with `inline`, the new nodes get the origin of the node that they replace."""
+    new = {graph.arguments[0]: x}
+    for node in graph.nodes:
+        copy = with_operands(node, [new.get(value, value) for value in node.inputs])
+        new.update(zip(node.outputs, copy.outputs, strict=True))
+    return [new.get(value, value) for value in graph.results]
 
 
 def _lower_gemm(node: Node, machine: Machine) -> Value | None:
