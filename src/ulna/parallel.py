@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
@@ -22,6 +23,7 @@ class Tasks(Generic[R]):
     """Other threads start on each task as it is added, and `results` does those that are left.
 
     Unlike a `ThreadPoolExecutor`, it works where no thread can be started, and while Python exits.
+    A task sees the context variables of the code that added it.
     """
 
     def __init__(self) -> None:
@@ -36,7 +38,7 @@ class Tasks(Generic[R]):
         return min(cores, _MOST_THREADS) if (cores := usable_cores()) > 1 else 0
 
     def add(self, task: Callable[[], R], in_background: bool = True) -> None:
-        self._waiting.append((self.count, task))
+        self._waiting.append((self.count, partial(copy_context().run, task)))
         self.count += 1
         if in_background:
             self.start_threads(1)
@@ -74,10 +76,12 @@ class Tasks(Generic[R]):
                 self._errors.append(error)
 
 
-def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """The caller takes a share of the items, so a single one starts no thread."""
+def parallel_map(
+    function: Callable[[T], R], items: Iterable[T], threads: int = _MOST_THREADS
+) -> list[R]:
+    """The caller is one of the `threads`, so a single item starts none."""
     tasks: Tasks[R] = Tasks()
     for item in items:
         tasks.add(partial(function, item), in_background=False)
-    tasks.start_threads(tasks.count - 1)
+    tasks.start_threads(min(tasks.count, threads) - 1)
     return tasks.results()

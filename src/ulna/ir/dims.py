@@ -28,6 +28,8 @@ Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
+_atom_key = operator.attrgetter("key")
+
 
 class Atom:
     """A variable of a polynomial: a symbol or a function call. Atoms with equal keys are equal."""
@@ -103,17 +105,21 @@ class Expr:
         )
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, Expr):
-            if not hasattr(other, "__index__"):
-                return NotImplemented
-            return Expr(self.terms, self.constant + int(other)) if other else self
-        terms = dict(self.terms)
+        if isinstance(other, Expr):
+            return self._plus(other, 1)
+        if not hasattr(other, "__index__"):
+            return NotImplemented
+        return Expr(self.terms, self.constant + int(other)) if other else self
+
+    def _plus(self, other: Expr, sign: int) -> Dim:
+        terms = self.terms.copy()
         for monomial, coefficient in other.terms.items():
-            if total := terms.get(monomial, 0) + coefficient:
+            if total := terms.get(monomial, 0) + sign * coefficient:
                 terms[monomial] = total
             else:
                 del terms[monomial]
-        return polynomial(terms, self.constant + other.constant)
+        constant = self.constant + sign * other.constant
+        return Expr(terms, constant) if terms else constant
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr):
@@ -123,12 +129,15 @@ class Expr:
             if factor in (0, 1):
                 return self if factor else 0
             return Expr({m: c * factor for m, c in self.terms.items()}, self.constant * factor)
-        degree = sum(max(map(len, factor.terms), default=0) for factor in (self, other))
+        degree = max(map(len, self.terms), default=0) + max(map(len, other.terms), default=0)
         if len(self.terms) * len(other.terms) > _MOST_TERMS or degree > _HIGHEST_DEGREE:
             raise UndecidedError("a product of sizes is too long to keep as a formula")
-        total = self * other.constant + Expr(other.terms, 0) * self.constant
+        total = self * other.constant if other.constant else 0
+        if self.constant:
+            total += Expr(other.terms, 0) * self.constant
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
-            total += Expr({tuple(sorted(left + right, key=lambda atom: atom.key)): a * b}, 0)
+            term = Expr({tuple(sorted(left + right, key=_atom_key)): a * b}, 0)
+            total = total + term if isinstance(total, Expr) or total else term
         return total
 
     __radd__ = __add__
@@ -138,7 +147,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self._plus(other, -1) if isinstance(other, Expr) else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -259,6 +268,13 @@ def bounds(dim: Dim) -> tuple[float, float]:
         least: float = coefficient
         most: float = coefficient
         for atom in monomial:
+            # Nearly every atom is a size or an index, for which two products decide.
+            if atom.low >= 0 and atom.high > 0 and (least > 0 or most < 0):
+                if least > 0:
+                    least, most = least * atom.low, most * atom.high
+                else:
+                    least, most = least * atom.high, most * atom.low
+                continue
             ends = [e * b if e and b else 0 for e in (least, most) for b in (atom.low, atom.high)]
             least, most = min(ends), max(ends)
         low, high = low + least, high + most
@@ -267,10 +283,13 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def provably_below(a: Dim, b: Dim) -> bool:
     """Whether `a < b` always holds, given the bounds and that each index is below its extent."""
-    gap = b - a - 1
+    gap = b - 1 - a
     if bounds(gap)[0] >= 0:
         return True
-    if not isinstance(gap, Expr):
+    if not isinstance(gap, Expr) or not any(
+        coefficient < 0 and any(map(_has_symbolic_limit, monomial))
+        for monomial, coefficient in gap.terms.items()
+    ):
         return False
     least: Dim = gap.constant
     for monomial, coefficient in gap.terms.items():
@@ -279,6 +298,13 @@ def provably_below(a: Dim, b: Dim) -> bool:
         else:
             least += Expr({monomial: coefficient}, 0)
     return bounds(least)[0] >= 0
+
+
+def _has_symbolic_limit(atom: Atom) -> bool:
+    """Whether `_greatest` tells more about the atom than its bounds do."""
+    if isinstance(atom, Call):
+        return atom.function == "mod" and isinstance(atom.arguments[1], Expr)
+    return isinstance(atom, Symbol) and isinstance(atom.extent, Expr)
 
 
 def _greatest(atom: Atom) -> Dim:

@@ -100,8 +100,11 @@ def _events(blocks: Sequence[Block]) -> Iterator[tuple[int, bool]]:
 
 
 def _peak(blocks: Sequence[Block]) -> Dim:
-    changes = (blocks[n].size if begins else -blocks[n].size for n, begins in _events(blocks))
-    totals = set(itertools.accumulate(changes))
+    events = [*_events(blocks)]
+    in_use = itertools.accumulate(blocks[n].size * (1 if begins else -1) for n, begins in events)
+    # The total is highest where a block's beginning is followed by one's end.
+    steps = zip(in_use, itertools.pairwise(begins for _, begins in events), strict=False)
+    totals = {total for total, pair in steps if pair == (True, False)}
     fixed = max((total for total in totals if isinstance(total, int)), default=0)
     symbolic = [total for total in totals if not isinstance(total, int)]
     return maximum(*sorted(symbolic, key=_estimate, reverse=True), fixed)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,6 +32,7 @@ class _SpillFile:
     def __init__(self, folder: Path, capacity: int, closing: ExitStack) -> None:
         self._folder, self._capacity, self._closing = folder, capacity, closing
         self._kept = self._end = 0
+        self._lock = threading.Lock()
 
     @cached_property
     def _opened(self) -> tuple[int, Array]:
@@ -43,6 +45,10 @@ class _SpillFile:
         return file.fileno(), np.frombuffer(mapping, np.uint8)
 
     def add(self, array: Array) -> Array:
+        with self._lock:
+            return self._add(array)
+
+    def _add(self, array: Array) -> Array:
         start, size = self._end, array.nbytes
         if self._kept + size <= KEPT_BYTES:
             self._kept += size

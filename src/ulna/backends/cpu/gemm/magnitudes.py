@@ -58,16 +58,22 @@ def weight_magnitudes(weights: Array, bias: Array | None) -> WeightMagnitudes | 
     sizes *= inverse(input_scales)
     used = np.count_nonzero(input_scales)
     typical = _typical(sizes.reshape(outputs, -1), np.tile(input_scales > 0, taps))
-    negligible = (sizes <= typical[:, None, None] * _NEGLIGIBLE).sum(axis=2, dtype=np.int32)
+    negligible = _count(sizes <= typical[:, None, None] * _NEGLIGIBLE)
     negligible = np.where(mean[:, None] > 0, negligible - (inputs - used), 0)
     # An output whose weights are mostly negligible has no typical one.
     negligible[typical < mean * _NEGLIGIBLE**2] = used
-    may_be_exact = np.count_nonzero(sizes, axis=(1, 2)) < taps * used
+    may_be_exact = _count(sizes != 0).sum(axis=1) < taps * used
     credit = np.where(may_be_exact, ROUNDING / 4 / TOLERANCE, 1) * (
         0 if bias is None else abs(bias)
     )
     typical = np.maximum(typical, mean * _NEGLIGIBLE**2)
     return WeightMagnitudes(input_scales, mean, typical, negligible, credit)
+
+
+def _count(flags: Array) -> Array:
+    """How many are true along the last axis. It is several times as fast as their `sum`."""
+    counts: Array = np.bitwise_count(np.packbits(flags, axis=-1)).sum(axis=-1, dtype=np.int32)
+    return counts
 
 
 def _equilibrate(sizes: Array, taps: int) -> tuple[Array, Array]:
@@ -87,8 +93,10 @@ def _typical(sizes: Array, is_used: Array) -> Array:
     columns = np.flatnonzero(is_used)
     # Sample at random, since a fixed stride could coincide with a pattern in the weights.
     sample = np.random.default_rng(0).permutation(columns)[:_SAMPLE]
-    ordered = np.sort(sizes[:, np.sort(sample)], axis=1)
-    typical: Array = np.minimum(ordered[:, len(sample) // 2], 4 * ordered[:, len(sample) // 8])
+    drawn, half, eighth = sizes.take(np.sort(sample), axis=1), len(sample) // 2, len(sample) // 8
+    drawn.partition(half, axis=1)
+    lower = np.partition(drawn[:, : half + 1], eighth, axis=1)
+    typical: Array = np.minimum(drawn[:, half], 4 * lower[:, eighth])
     return typical
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from ulna.backends.codegen.packing import with_weights_packed
 from ulna.backends.codegen.scatters import may_sum_many
@@ -23,20 +23,22 @@ from ulna.ir.types import FLOAT64
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import full
+from ulna.parallel import parallel_map
+
+# Smaller weights take less time in NumPy than in Python, which other threads cannot share.
+_SMALLEST_HEAVY = 128 << 10
+# Packing takes several times the weights' memory for a moment, on each thread that does it.
+_LARGEST_PACKED_TOGETHER, _PACKING_THREADS = 5 << 20, 3
 
 
 def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
     # Layers that share their weights, as ALBERT's do, are packed once.
-    lowered: dict[Hashable, Graph] = {}
+    heavy = {key: node for node in graph.nodes if (key := _heavy_product_key(node))}
+    lowered = _lower_products(heavy, machine)
 
-    def lower_once(node: Node, uses: Uses) -> Replacement:
-        if (key := _weights_key(node)) in lowered:
+    def lower(node: Node, uses: Uses) -> Replacement:
+        if (key := _heavy_product_key(node)) in lowered:
             return _applied(lowered[key], node.inputs[0])
-        if (results := lower(node)) and key:
-            lowered[key] = Graph.between(node.inputs[:1], as_tuple(results))
-        return results
-
-    def lower(node: Node) -> Replacement:
         if parameters(node.op, Graph):
             op = map_parameters(node.op, Graph, lambda body: lower_for_cpu(body, machine))
             return with_operands(node, node.inputs, op).outputs
@@ -51,19 +53,33 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
         )
         return result and with_weights_packed(node, result)
 
-    return choose_storage_types(rewrite(graph, lower_once))
+    return choose_storage_types(rewrite(graph, lower))
 
 
-def _weights_key(node: Node) -> Hashable:
-    """Equal for products of equal types whose weights are the same memory. None for other nodes."""
+def _lower_products(nodes: Mapping[Hashable, Node], machine: Machine) -> dict[Hashable, Graph]:
+    """Each as a graph from its input. Packing is mostly NumPy's work, so threads can share it."""
+
+    def lower(key: Hashable) -> Graph:
+        result = _lower_gemm(node := nodes[key], machine)
+        assert result is not None
+        return Graph.between(node.inputs[:1], as_tuple(with_weights_packed(node, result)))
+
+    keys = [key for key, x in nodes.items() if x.inputs[1].type.nbytes <= _LARGEST_PACKED_TOGETHER]
+    lowered = dict(zip(keys, parallel_map(lower, keys, _PACKING_THREADS), strict=True))
+    return {key: lowered.get(key) or lower(key) for key in nodes}
+
+
+def _heavy_product_key(node: Node) -> Hashable:
+    """For a product with large constant weights, a key that is equal only if they are shared."""
     if not isinstance(node.op, Conv | MatMul) or node.inputs[0].data is not None:
         return None
     x, *weights = node.inputs
     arrays = [value.data for value in weights if value.data is not None]
-    if len(arrays) < len(weights):
+    if len(arrays) < len(weights) or arrays[0].nbytes < _SMALLEST_HEAVY:
         return None
-    places = ((data.ctypes.data, data.strides) for data in arrays)
-    return node.op, x.type, *(value.type for value in weights), *places
+    matrix, *bias = arrays
+    contents = matrix.ctypes.data, matrix.strides, *(data.tobytes() for data in bias)
+    return node.op, x.type, *(value.type for value in weights), *contents
 
 
 def _applied(graph: Graph, x: Value) -> Replacement:

@@ -93,7 +93,8 @@ class WinogradInnerProduct(PanelAlgorithm):
         return 1 if taps * tap_depth // _DEPTH % 2 else 2
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value | None:
-        weights = np.asarray(constant_data(problem.weights)).reshape(int(problem.columns), -1)
+        weights = np.ascontiguousarray(constant_data(problem.weights))
+        weights = weights.reshape(int(problem.columns), -1)
         bias = problem.bias.data if problem.bias else None
         if not (magnitudes := weight_magnitudes(weights[:, None], bias)):
             return None
