@@ -29,7 +29,7 @@ class Tasks(Generic[R]):
     def __init__(self) -> None:
         self._waiting: deque[tuple[int, Callable[[], R]]] = deque()
         self._results: dict[int, R] = {}
-        self._errors: list[Exception] = []
+        self._errors: list[BaseException] = []
         self._threads: list[threading.Thread] = []
         self.count = 0
 
@@ -61,7 +61,8 @@ class Tasks(Generic[R]):
             for thread in self._threads:
                 thread.join()
         if self._errors:
-            raise self._errors.pop(0)
+            # Ctrl-C comes before any failure.
+            raise min(self._errors, key=lambda error: isinstance(error, Exception))
         return [self._results[number] for number in range(self.count)]
 
     def _work(self) -> None:
@@ -72,7 +73,7 @@ class Tasks(Generic[R]):
                 return
             try:
                 self._results[number] = task()
-            except Exception as error:
+            except BaseException as error:
                 self._errors.append(error)
 
 

@@ -73,7 +73,7 @@ class ShapeFormulas:
 
     def __call__(self, sizes: Mapping[Symbol, int]) -> tuple[tuple[int, ...], ...]:
         if self._function is None:
-            shapes = self._shapes
+            shapes: Any = self._shapes
             self._function = (lambda _: shapes) if all(map(is_static, shapes)) else _compile(shapes)
         return self._function(sizes)
 
