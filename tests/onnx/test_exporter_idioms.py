@@ -1,9 +1,10 @@
 """The roundabout ways in which exporters spell common layers."""
 
+import numpy as np
 import pytest
 
 from tests.support.onnx_operator import normal
-from tests.support.onnx_text import check, operators_of
+from tests.support.onnx_text import check, load, operators_of, parsed
 from ulna.ops.movement import Transpose
 
 GROUP_NORM = """
@@ -60,3 +61,17 @@ def test_padding_to_a_multiple_is_a_formula():
     }"""
     check(text, *[[normal(n)] for n in (2, 3, 8, 11)])
     assert "DefineSizes" not in operators_of(text)
+
+
+def test_the_phase_of_a_steady_frame_is_a_number():
+    text = """
+    main (float[1, n, 1] x) => (float[] phase)
+        <int64 step = {5}, int64 length = {20}, int64 zero = {0}, int64 one = {1}> {
+        spectrum = STFT(x, step, , length)
+        real = Gather <axis = 3> (spectrum, zero)
+        imaginary = Gather <axis = 3> (spectrum, one)
+        slope = Div(imaginary, real)
+        phase = Atan(slope)
+    }"""
+    (phase,) = load(parsed(text, 17)).run(np.ones((1, 30, 1), np.float32)).values()
+    assert np.isfinite(phase).all()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ulna.formats.onnx.node import OnnxNode
 from ulna.formats.onnx.registry import operator
 from ulna.ir.conditions import require, require_equal
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT32, FLOAT64
+from ulna.ir.types import FLOAT32, FLOAT64, is_float, is_half
 from ulna.ops.elementwise import cast, equal, maximum, minimum, unary, where
 from ulna.ops.fft import dft, inverse_real_dft
 from ulna.ops.movement import Windows, check_axis, full, iota, reshape
 from ulna.ops.rearrange import stack
+from ulna.ops.reduction import reduce
 
 
 def _parts(x: Value) -> tuple[Value, Value | None]:
@@ -51,7 +54,21 @@ def _stft(node: OnnxNode) -> Value:
     if window is not None:
         require_equal(window.type.size, length, "the window must be as long as a frame")
         frames *= reshape(window, (length, 1))
-    return stack(dft(*_parts(frames), 2, onesided=node.flag("onesided", True)), -1)
+    real, imaginary = dft(*_parts(frames), 2, onesided=node.flag("onesided", True))
+    return stack([_never_cancelled(real, imaginary, frames), imaginary], -1)
+
+
+def _never_cancelled(real: Value, imaginary: Value, frames: Value) -> Value:
+    """`real`, with far less than a rounding error in each bin of a frame that cancelled exactly.
+
+    PyTorch exports a phase as `atan(imaginary / real)`. ONNX Runtime's rounding noise keeps that
+    from being 0 / 0 in a steady frame, whose NaN would spread to a vocoder's whole output.
+    """
+    if not is_float(frames.dtype) or is_half(frames.dtype):
+        return real
+    largest = reduce("max", unary("abs", frames), [2, 3])[..., 0]
+    trace = largest * float(np.finfo(frames.dtype).eps) ** 2
+    return where(equal(real, 0) & equal(imaginary, 0), trace, real)
 
 
 @operator("HannWindow", "HammingWindow", "BlackmanWindow")
