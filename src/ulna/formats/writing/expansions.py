@@ -150,6 +150,11 @@ def _binary(op: Binary, node: Node) -> Replacement:
         case "and" if is_signed and b.data is not None and np.all(b.data >= 0):
             is_low_bits = not np.any(b.data & (b.data + 1)) and np.all(b.data < limits(a.dtype)[1])
             return a % (b + 1) if is_low_bits else None
+        case "rem" if a.dtype.kind == "u":
+            return a % b
+        case "shift_left" if a.dtype.itemsize <= 4:
+            wide = INT32 if a.dtype.itemsize < 4 else INT64
+            return cast(cast(a, wide) << cast(b, wide), a.dtype)
         case "rem" if is_signed or a.dtype == FLOAT32:
             return unary("sign", a) * (unary("abs", a) % unary("abs", b))
         case "floor_div" if is_float(a.dtype):

@@ -93,8 +93,8 @@ def _stored_sizes(graph: Graph, conditions: Sequence[Condition]) -> dict[Symbol,
         for size in _LIKELY_SIZES
     ]
     for sizes in candidates:
-        evaluator = Evaluator(sizes)
-        if evaluator.satisfies(decided) and all(evaluator.size(dim) > 0 for dim in checked):
+        is_valid = all(condition.holds(sizes) for condition in decided)
+        if is_valid and min(Evaluator(sizes).shape(tuple(checked)), default=1) > 0:
             return sizes
     return candidates[0]
 
