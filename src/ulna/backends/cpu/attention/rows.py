@@ -35,7 +35,7 @@ from ulna.backends.cpu.irbuilder.vector import Vector, fold_lanes, sum_lanes
 from ulna.backends.cpu.kernel import Kernel
 from ulna.backends.cpu.kernels.iteration import first_lanes, nested
 from ulna.ir import dims
-from ulna.ir.dims import Dim, ceil_div
+from ulna.ir.dims import Dim, Expr, ceil_div
 from ulna.ir.types import BOOL, FLOAT32, FLOAT64
 
 _CACHE_LINE = 64
@@ -111,6 +111,8 @@ class RowKernel:
         k, schedule, operands = self.k, self.schedule, self.operands
         queries = [self._scaled_query(query, first_head + n) for n in range(schedule.heads)]
         start, unused, count = block
+        resident = queries[: schedule.resident_heads]
+        reread = [each.for_rereading() for each in queries[schedule.resident_heads :]]
         tiles = unused // schedule.keys, ceil_div(count, schedule.keys)
         for tile in k.between(*tiles, schedule.block_keys // schedule.keys, some=True):
             first = tile * schedule.keys
@@ -118,14 +120,15 @@ class RowKernel:
             places = (dims.maximum(first + n, unused) for n in range(schedule.keys))
             positions = [start + dims.minimum(place, count - 1) for place in places]
             keys = [self._cached(operands.key, position) for position in positions]
-            for position in positions:
-                _prefetch(self._cached(operands.value, position), 0, self.problem.value_size)
             sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
-            for column, length in operands.columns(self.problem.size, unroll=1):
-                parts = [each.vector(column, self.lanes) for each in queries]
+            for column, length in operands.columns(self.problem.size, schedule.unroll):
+                for position in positions:
+                    _prefetch(self._cached(operands.value, position), column, length)
+                parts = [each.vector(column, self.lanes) for each in resident]
                 for n, key in enumerate(keys):
                     x = operands.load(key, column, length)
-                    for row, part in zip(sums, parts, strict=True):
+                    others = [each.vector(column, self.lanes) for each in reread]
+                    for row, part in zip(sums, parts + others, strict=True):
                         row[n].set(x.fma(part, row[n].get()))
             for n, row in enumerate(sums):
                 scores = sum_lanes([total.get() for total in row])
@@ -134,30 +137,23 @@ class RowKernel:
     def _softmax(self, query: Dim, head: Dim, row: Dim, block: _Block) -> None:
         """Turn one row of scores into weights, and update the statistics of its record."""
         k, operands, lanes = self.k, self.operands, self.lanes
-        start, unused, count = block
-        scores = self.scores + row * self.schedule.block_keys
+        scores, vectors = self.scores + row * self.schedule.block_keys, ceil_div(block.count, lanes)
         statistics = self._record(query, head) + operands.statistics
-        if operands.masks:
-            for place, bias in operands.mask_vectors(self._row(query, head), start, count):
-                self.bias.put(place, bias)
+        if self.problem.softcap > 0:
+            for n in k.loop(vectors):
+                scores.put(n * lanes, operands.capped(scores.vector(n * lanes, lanes)))
+        sees = Variable(k.constant(True, BOOL))
+        with k.when(self._needs_masking(query, block)):
+            sees.set(self._mask(self._row(query, head), scores, block))
+        with k.when(sees.get()):
+            statistics.put(Statistic.HAS_SEEN, k.constant(1, FLOAT32))
         old_maximum = statistics.vector(Statistic.MAXIMUM)
         maxima = Variable(old_maximum.splat(lanes))
-        sees = Variable(k.constant(not self.problem.is_masked, BOOL, lanes))
-        for n in k.loop(ceil_div(count, lanes)):
-            is_key = first_lanes(k, count - n * lanes, lanes)
-            if unused != 0:
-                is_key &= ~first_lanes(k, unused - n * lanes, lanes)
-            x = operands.capped(scores.vector(n * lanes, lanes))
-            if self.problem.is_masked:
-                bias = self._bias(query, start, n * lanes)
-                sees.set(sees.get() | (bias.differs(-math.inf) & is_key))
-                x += bias
-            x = x.where(is_key, -math.inf)
-            scores.put(n * lanes, x)
-            maxima.set(maxima.get().at_least(x))
+        for n in k.loop(vectors):
+            maxima.set(maxima.get().at_least(scores.vector(n * lanes, lanes)))
         maximum = fold_lanes(maxima.get(), Vector.at_least)
         shift, sums = softmax_shift(maximum), Variable(operands.zeros)
-        for n in k.loop(ceil_div(count, lanes)):
+        for n in k.loop(vectors):
             weights = weight(scores.vector(n * lanes, lanes), shift)
             scores.put(n * lanes, weights)
             sums.set(sums.get() + weights)
@@ -166,8 +162,36 @@ class RowKernel:
         total = fold_lanes(sums.get(), Vector.__add__)
         statistics.put(Statistic.SUM, statistics.vector(Statistic.SUM).fma(rescale, total))
         statistics.put(Statistic.MAXIMUM, maximum)
-        with k.when(sees.get().any()):
-            statistics.put(Statistic.HAS_SEEN, k.constant(1, FLOAT32))
+
+    def _needs_masking(self, query: Dim, block: _Block) -> Vector:
+        k = self.k
+        if self.operands.masks:
+            return k.constant(True, BOOL)
+        is_ragged = k.integer(block.count % self.lanes + block.unused) > 0
+        if not self.problem.window:
+            return is_ragged
+        first, end = self.operands.window_of(self.batch, query)
+        start = k.integer(block.start)
+        return is_ragged | (first > start) | (end < start + k.integer(block.count))
+
+    def _mask(self, row: Row, scores: Pointer, block: _Block) -> Vector:
+        """Add the masks to a row of scores, and pad it with -inf. Return whether it sees a key."""
+        k, lanes, (start, unused, count) = self.k, self.lanes, block
+        if self.operands.masks:
+            for place, bias in self.operands.mask_vectors(row, start, count):
+                self.bias.put(place, bias)
+        sees = Variable(k.constant(not self.problem.is_masked, BOOL, lanes))
+        for n in k.loop(ceil_div(count, lanes)):
+            is_key = first_lanes(k, count - n * lanes, lanes)
+            if unused != 0:
+                is_key &= ~first_lanes(k, unused - n * lanes, lanes)
+            x = scores.vector(n * lanes, lanes)
+            if self.problem.is_masked:
+                bias = self._bias(row.query, start, n * lanes)
+                sees.set(sees.get() | (bias.differs(-math.inf) & is_key))
+                x += bias
+            scores.put(n * lanes, x.where(is_key, -math.inf))
+        return sees.get().any()
 
     def _bias(self, query: Dim, start: Dim, place: Dim) -> Vector:
         """What the masks and the window add to the vector of scores at `place` of the block."""
@@ -216,7 +240,9 @@ class RowKernel:
 
 
 def _prefetch(row: Pointer, first: Dim, count: int) -> None:
-    for offset in range(0, count, _CACHE_LINE // row.dtype.itemsize):
+    """Prefetch `count` elements. If `first` is known, only the lines that begin among them."""
+    line = _CACHE_LINE // row.dtype.itemsize
+    for offset in range(0 if isinstance(first, Expr) else -first % line, count, line):
         row.prefetch(first + offset)
 
 

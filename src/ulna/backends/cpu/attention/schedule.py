@@ -33,6 +33,10 @@ class RowSchedule(Schedule):
     heads: int
     keys: int
     value_vectors: int
+    # The heads whose queries stay in registers for a tile's keys. The others are memory operands.
+    resident_heads: int
+    # A head size of at most so many vectors is straight code.
+    unroll: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +91,8 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
         heads=heads,
         keys=per_head,
         value_vectors=per_head,
+        resident_heads=min(heads, isa.registers - heads * per_head - 2),
+        unroll=core.attention_row_unroll,
     )
 
 
