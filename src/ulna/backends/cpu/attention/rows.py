@@ -107,7 +107,7 @@ class RowKernel:
         return self.operands.row(view, self.batch, self.kv_head, position)
 
     def _score(self, query: Dim, first_head: Dim, block: _Block) -> None:
-        """Score a block of keys for a tile of heads, while the block's values are prefetched."""
+        """Score a block of keys for a tile of heads."""
         k, schedule, operands = self.k, self.schedule, self.operands
         queries = [self._scaled_query(query, first_head + n) for n in range(schedule.heads)]
         start, unused, count = block
@@ -122,8 +122,8 @@ class RowKernel:
             keys = [self._cached(operands.key, position) for position in positions]
             sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
             for column, length in operands.columns(self.problem.size, schedule.unroll):
-                for position in positions:
-                    _prefetch(self._cached(operands.value, position), column, length)
+                for n in range(schedule.keys // 2):
+                    self._prefetch(block, tile * (schedule.keys // 2) + n, column, length)
                 parts = [each.vector(column, self.lanes) for each in resident]
                 for n, key in enumerate(keys):
                     x = operands.load(key, column, length)
@@ -207,7 +207,7 @@ class RowKernel:
         return bias
 
     def _sum_values(self, query: Dim, first_head: Dim, block: _Block) -> None:
-        """Add a block's weighted values to the records, while the next block's keys are fetched."""
+        """Add a block's weighted values to the records."""
         k, schedule, operands, lanes = self.k, self.schedule, self.operands, self.lanes
         size, width = self.problem.value_size, schedule.value_vectors * lanes
         start, unused, count = block
@@ -215,10 +215,10 @@ class RowKernel:
         def sum_columns(first: Dim, lengths: Sequence[int]) -> None:
             sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
             for key in k.between(unused, count, schedule.block_keys, some=True):
-                ahead = self._cached(
-                    operands.key, start + key + schedule.block_keys * schedule.splits
+                half = math.ceil(sum(lengths) / 2)
+                self._prefetch(
+                    block, schedule.block_keys // 2 + key // 2, first + key % 2 * half, half
                 )
-                _prefetch(ahead, first, sum(lengths))
                 values = self._cached(operands.value, start + key)
                 weights = [
                     self.scores.vector(n * schedule.block_keys + key) for n in range(schedule.heads)
@@ -238,12 +238,18 @@ class RowKernel:
         if rest := size % width:
             sum_columns(size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)])
 
+    def _prefetch(self, block: _Block, position: Dim, first: Dim, count: int) -> None:
+        """Prefetch `count` columns of a key and a value of the block after `block`.
 
-def _prefetch(row: Pointer, first: Dim, count: int) -> None:
-    """Prefetch `count` elements. If `first` is known, only the lines that begin among them."""
-    line = _CACHE_LINE // row.dtype.itemsize
-    for offset in range(0 if isinstance(first, Expr) else -first % line, count, line):
-        row.prefetch(first + offset)
+        The first half of that block is fetched while scoring, and the second while summing. Memory
+        serves the two streams together much faster than one after the other.
+        """
+        ahead = block.start + self.schedule.block_keys * self.schedule.splits + position
+        for view in (self.operands.key, self.operands.value):
+            row = self._cached(view, ahead)
+            line = _CACHE_LINE // row.dtype.itemsize
+            for offset in range(0 if isinstance(first, Expr) else -first % line, count, line):
+                row.prefetch(first + offset)
 
 
 def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Dim) -> None:
