@@ -23,7 +23,7 @@ def test_lookup_and_product(name):
     results = model.run(indices, x)
     np.testing.assert_allclose(results["rows"], weights[indices], rtol=1e-6, atol=1e-5)
     # Quantized formats allow int8 activations.
-    bound = 1e-5 if name in ("f16", "bf16") else 2e-2
+    bound = 1e-5 if name in ("f32", "f16", "bf16") else 2e-2
     expected = x @ weights.T
     assert np.linalg.norm(results["product"] - expected) < bound * np.linalg.norm(expected)
 

@@ -170,8 +170,6 @@ def _tensor_entry(cursor: _Cursor) -> tuple[int, str, str, tuple[int, ...]]:
 
 
 def _row_bytes(name: str, format: str, columns: int) -> int:
-    if format == "f32":
-        return 4 * columns
     block = FORMATS[format]
     if columns % block.length:
         raise ModelError(f"the rows of {name!r} are not whole blocks of {block.length} numbers")

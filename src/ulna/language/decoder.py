@@ -20,13 +20,12 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT16, FLOAT32, INT32
 from ulna.language.checkpoint import ARCHITECTURES, Checkpoint
 from ulna.language.rotary import Rotary
-from ulna.language.weights import FLOAT_FORMATS, as_float32, stacked
+from ulna.language.weights import as_float32, stacked
 from ulna.limits import MEMORY_BYTES
 from ulna.ops.activations import Swish
 from ulna.ops.attention import RotaryEmbedding
-from ulna.ops.contraction import FullyConnected
 from ulna.ops.elementwise import cast
-from ulna.ops.gguf import GgufLookup, GgufProduct
+from ulna.ops.gguf import FLOAT_FORMATS, GgufLookup, GgufProduct
 from ulna.ops.kv_cache import CachedAttention, empty_caches
 from ulna.ops.movement import iota, narrow
 from ulna.ops.normalization import RmsNormalize
@@ -55,11 +54,8 @@ class _Decoder:
         b, model = self.b, self.model
         require(model.heads % model.kv_heads == 0, "the KV heads must divide the query heads")
         embeddings = self.take("token_embd.weight", None, model.width)
-        table = _as_constant(embeddings)
-        if embeddings.format == "f32":
-            x = b.gather(table, self.tokens, name="token_embd")
-        else:
-            x = b.apply(GgufLookup(embeddings.format), table, self.tokens, name="token_embd")
+        table = constant(embeddings.data)
+        x = b.apply(GgufLookup(embeddings.format), table, self.tokens, name="token_embd")
         if self.architecture.scaled_embeddings:
             x = x * model.width**0.5
 
@@ -78,7 +74,7 @@ class _Decoder:
         if "output.weight" in self.unused:
             logits = self.linear("output", x, embeddings.shape[0])
         else:
-            logits = self.product("output", x, embeddings.format, table)
+            logits = b.apply(GgufProduct(embeddings.format), x, table, name="output")
         if model.logit_softcap:
             logits = b.tanh(logits / model.logit_softcap) * model.logit_softcap
         if self.unused:
@@ -155,19 +151,14 @@ class _Decoder:
         results = []
         for format, group in itertools.groupby(outputs, lambda name: weights[name].format):
             names = list(group)
-            matrix = _as_constant(stacked([weights[name] for name in names]))
+            matrix = constant(stacked([weights[name] for name in names]).data)
             bias = []
             if any(f"{name}.bias" in self.unused for name in names):
                 parts = [as_float32(self.take(f"{name}.bias", outputs[name])) for name in names]
                 bias = [constant(np.concatenate(parts))]
-            joined = self.product("+".join(names), x, format, matrix, *bias)
+            joined = self.b.apply(GgufProduct(format), x, matrix, *bias, name="+".join(names))
             results += _columns(joined, [outputs[name] for name in names])
         return results
-
-    def product(self, name: str, x: Value, format: str, *weights: Value) -> Value:
-        op = FullyConnected() if format == "f32" else GgufProduct(format)
-        result: Value = self.b.apply(op, x, *weights, name=name)
-        return result
 
     def find(self, name: str) -> Tensor:
         if name not in self.unused:
@@ -182,10 +173,6 @@ class _Decoder:
             expected = ", ".join(str(size or "any") for size in shape)
             raise ModelError(f"{name} has the shape {list(found)}, but must have [{expected}]")
         return self.unused.pop(name)
-
-
-def _as_constant(matrix: Tensor) -> Value:
-    return constant(as_float32(matrix) if matrix.format == "f32" else matrix.data)
 
 
 def _columns(x: Value, widths: list[int]) -> list[Value]:

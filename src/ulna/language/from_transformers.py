@@ -22,7 +22,8 @@ from ulna.language.checkpoint import (
 from ulna.language.extra import import_extra
 from ulna.language.fields import Fields
 from ulna.language.rotary import Rotary
-from ulna.language.weights import FLOAT_FORMATS, as_float32, of_float32
+from ulna.language.weights import as_float32, of_float32
+from ulna.ops.gguf import FLOAT_FORMATS
 
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 32}
 _GEMMA = {

@@ -9,8 +9,8 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.formats.gguf import Tensor
 from ulna.ir.types import FLOAT16, FLOAT32, INT8, UINT8, Array, as_dtype
+from ulna.ops.gguf import FLOAT_FORMATS
 
-FLOAT_FORMATS = {"f32": FLOAT32, "f16": FLOAT16, "bf16": as_dtype("bfloat16")}
 _BLOCK = 32
 # Quantizing this many numbers at a time keeps the temporaries in the CPU's cache.
 _CHUNK = 1 << 16
@@ -19,7 +19,7 @@ _CHUNK = 1 << 16
 def as_float32(tensor: Tensor) -> Array:
     if tensor.format not in FLOAT_FORMATS:
         raise UnsupportedError(f"only matrices can be quantized, not a tensor of {tensor.shape}")
-    numbers = tensor.data.view(FLOAT_FORMATS[tensor.format])
+    numbers = tensor.data.view(as_dtype(FLOAT_FORMATS[tensor.format]))
     return np.require(numbers, FLOAT32, "A")
 
 
@@ -41,7 +41,7 @@ def quantized(tensor: Tensor, format: str) -> Tensor:
     if tensor.format not in FLOAT_FORMATS or len(tensor.shape) != 2 or tensor.shape[1] % _BLOCK:
         return tensor
     encode = {"q8_0": _q8_0, "q4_0": _q4_0}[format]
-    blocks = tensor.data.view(FLOAT_FORMATS[tensor.format]).reshape(-1, _BLOCK)
+    blocks = tensor.data.view(as_dtype(FLOAT_FORMATS[tensor.format])).reshape(-1, _BLOCK)
     step = _CHUNK // _BLOCK
     parts = [encode(blocks[at : at + step].astype(FLOAT32)) for at in range(0, len(blocks), step)]
     return Tensor(format, tensor.shape, np.concatenate(parts).reshape(tensor.shape[0], -1))

@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,10 @@ class Numbers:
 
     def __len__(self) -> int:
         return len(self.bits)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
 
     def bit_fields(self) -> Iterator[BitField]:
         is_break = ((np.diff(self.bits) != 1) | (self.bits[:, 1:] % 8 == 0)).any(0)
@@ -144,3 +148,10 @@ def planes(field: Array, bits: int, run: int) -> Array:
 def scalar(field: Array, dtype: str = "float16") -> Numbers:
     """The one number that fills a field."""
     return Numbers(field.reshape(1, -1), dtype)
+
+
+@cache
+def floats(dtype: str, length: int) -> BlockFormat:
+    """Weights that are not quantized, in blocks of `length`."""
+    size = 4 if dtype == "float32" else 2
+    return BlockFormat(Numbers(fields(size * length)[0].reshape(length, -1), dtype))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from ulna.ir.conditions import require
-from ulna.ir.nodes import Op, Value
-from ulna.ir.types import UINT8, Array
-from ulna.ops.block_formats import BlockFormat, Numbers, fields, planes, scalar
+from ulna.ir.nodes import Op, Value, constant
+from ulna.ir.types import FLOAT32, UINT8, Array, as_dtype
+from ulna.ops.block_formats import BlockFormat, Numbers, fields, floats, planes, scalar
 from ulna.ops.contraction import FullyConnected
+from ulna.ops.elementwise import cast
 from ulna.ops.indexing import take
 
+FLOAT_FORMATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -100,14 +102,16 @@ FORMATS = {
     "iq4_nl": _iq4_nl(*fields(2, 16)),
     "iq4_xs": _iq4_xs(*fields(2, 2, 4, 128)),
     "mxfp4": _mxfp4(*fields(1, 16)),
-    "f16": BlockFormat(scalar(fields(2)[0])),
-    "bf16": BlockFormat(scalar(fields(2)[0], "bfloat16")),
+    **{name: floats(dtype, 1) for name, dtype in FLOAT_FORMATS.items()},
 }
 
 
 def _dequantize(format: str, rows: Value) -> Value:
     require(format in FORMATS, f"the format must be in {list(FORMATS)}")
     require(rows.dtype == UINT8, "it needs uint8")
+    if format in FLOAT_FORMATS and rows.data is not None and rows.shape[-1] % 4 == 0:
+        numbers = np.ascontiguousarray(rows.data).view(as_dtype(FLOAT_FORMATS[format]))
+        return cast(constant(np.require(numbers, requirements="A")), FLOAT32)
     return FORMATS[format].dequantize(rows)
 
 

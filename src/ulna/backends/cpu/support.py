@@ -5,7 +5,7 @@ from __future__ import annotations
 from ulna.backends.cpu.attention.problem import is_worth_fusing
 from ulna.backends.cpu.cores import GENERIC, Core
 from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
-from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table, rounds_inputs
+from ulna.backends.cpu.gemm.blocks.operators import keeps_blocks, reads_packed_table
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half
@@ -19,7 +19,7 @@ def declines(node: Node, core: Core = GENERIC) -> str | None:
     op = node.op
     if op == Gelu() and node.output.dtype == FLOAT32 and not node.is_quantized:
         return None
-    if rounds_inputs(node) or reads_packed_table(node):
+    if keeps_blocks(node) or reads_packed_table(node):
         return None
     if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None

@@ -7,7 +7,7 @@
     tile_cost    the estimate for a register tile
     operands     which dot-product instruction applies, and converting the operands for it
     kernel       the loops round a microkernel, and the epilogue
-    blocks/      the parts of the algorithm for block-quantized weights and int8 inputs
+    blocks/      the parts of the algorithm for weights in block formats, such as GGUF's
 
 The other modules serve particular algorithms.
 """

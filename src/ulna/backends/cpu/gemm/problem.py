@@ -113,8 +113,11 @@ class BlockGemmProblem(GemmProblem):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int8BlockProblem(GemmProblem):
-    """Each row of the weights is the bytes of blocks in `format`. `x` may be rounded to int8."""
+class StoredBlocksProblem(GemmProblem):
+    """Each row of the weights is the bytes of blocks in `format`.
+
+    If they are quantized, `x` may be rounded to int8.
+    """
 
     format: BlockFormat
 
@@ -128,7 +131,7 @@ def problem_of(node: Node) -> GemmProblem | None:
     op = node.op
     if stored := stored_blocks(node):
         format, weights, bias_or_none = stored
-        return Int8BlockProblem(
+        return StoredBlocksProblem(
             node.inputs[0], weights, bias_or_none, node.output.shape, FLOAT32, format=format
         )
     if isinstance(op, BlockProduct):

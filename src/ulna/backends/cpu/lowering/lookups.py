@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table
+from ulna.backends.cpu.gemm.blocks.operators import reads_packed_table, stored_format
 from ulna.backends.cpu.gemm.blocks.packing import panel_layout
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import INT32
-from ulna.ops.gguf import FORMATS, GgufLookup
+from ulna.ops.gguf import GgufLookup
 from ulna.ops.indexing import Gather, take
 from ulna.ops.movement import iota
 
@@ -19,7 +19,9 @@ def lower_lookup(node: Node, machine: Machine) -> Value | None:
         return None
     assert isinstance(node.op, GgufLookup)
     table, indices = node.inputs
-    layout = panel_layout(FORMATS[node.op.format], machine.isa)
+    format = stored_format(node.op.format, table)
+    assert format
+    layout = panel_layout(format, machine.isa)
     size, width, (starts, unit_sizes) = layout.source.size, layout.width, layout.units
     block, byte = np.divmod(np.arange(int(table.shape[1])), size)
     in_first_column = (block * size + starts[byte]) * width + byte - starts[byte]

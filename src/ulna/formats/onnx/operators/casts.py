@@ -10,13 +10,13 @@ from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, FLOAT32, UINT8
 from ulna.ops.elementwise import Bitcast, cast
-from ulna.ops.gguf import FORMATS, DequantizeBlocks
+from ulna.ops.gguf import FLOAT_FORMATS, FORMATS, DequantizeBlocks
 from ulna.ops.movement import move_axis, reshape
 from ulna.ops.packing import Pack, Unpack
 from ulna.ops.small_types import PowerRounding, convert
 
 # The GGUF formats that ONNX names.
-PACKED_FORMATS = [name for name in FORMATS if name not in ("f16", "bf16")]
+PACKED_FORMATS = [name for name in FORMATS if name not in FLOAT_FORMATS]
 
 
 @operator("Cast", "CastLike")

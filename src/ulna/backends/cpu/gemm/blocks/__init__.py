@@ -1,4 +1,4 @@
-"""The parts of `algorithms/block_int8`, which multiplies block-quantized weights by int8 inputs.
+"""The parts of `algorithms/stored_blocks`, the GEMM for weights in block formats.
 
 operators    which nodes it takes, and their weights as rows of blocks
 packing      the weights' layout in panels

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, reduce
 
 import numpy as np
@@ -11,15 +12,8 @@ from ulna.backends.cpu.gemm.blocks.packing import PANEL_VECTORS, STEP, PanelLayo
 from ulna.backends.cpu.irbuilder import float16
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.vector import Vector
-from ulna.ir.types import FLOAT32, INT8, INT32, UINT8
-from ulna.ops.block_formats import BitField, BlockFormat, Numbers, fields, scalar
-
-# The most weights that share one scaling of their integer sum.
-_LONGEST_RUN = 32
-
-
-def run_length(layout: PanelLayout) -> int:
-    return min(layout.format.run, _LONGEST_RUN)
+from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, as_dtype
+from ulna.ops.block_formats import BitField, BlockFormat, Numbers, fields, floats, scalar
 
 
 def code_range(layout: PanelLayout) -> tuple[int, int]:
@@ -33,11 +27,12 @@ def code_range(layout: PanelLayout) -> tuple[int, int]:
 @cache
 def unpacked_layout(layout: PanelLayout) -> PanelLayout:
     """The layout that needs no decoding. A block is one run, with bytes and float32 factors."""
-    codes, scale, offset = fields(run_length(layout), 4, 4)
+    if layout.format.codes.is_float:
+        return replace(layout, source=floats("float32", layout.run))
+    codes, scale, offset = fields(layout.run, 4, 4)
     numbers = Numbers(codes, "int8" if layout.signed else "uint8", code_range(layout)[1])
     offsets = (scalar(offset, "float32"),) if layout.format.offset else ()
-    format = BlockFormat(numbers, (scalar(scale, "float32"),), offsets)
-    return PanelLayout(format, layout.width, layout.signed)
+    return replace(layout, source=BlockFormat(numbers, (scalar(scale, "float32"),), offsets))
 
 
 class PanelBlock:
@@ -57,6 +52,10 @@ class PanelBlock:
             return [k.isa.shuffle_bytes(Vector.listing(k, levels), each) for each in found]
         return found
 
+    def floats(self, position: int) -> list[Vector]:
+        """The weight at `position` in float32, in a format that is not quantized."""
+        return self._product([self._format.codes], position)
+
     def scale(self, position: int) -> list[Vector]:
         """The float32 scale of the code at `position`."""
         return self._product(self._format.scale, position)
@@ -73,8 +72,8 @@ class PanelBlock:
         ]
 
     def _number(self, number: Numbers, vector: int) -> Vector:
-        dtype = np.dtype(number.dtype)
-        if dtype.kind == "f":
+        dtype = as_dtype(number.dtype)
+        if number.is_float:
             stored = self._load(int(number.bits[0, 0]) // 8, dtype.itemsize, vector)
             return float16.widen(stored.bits_as(dtype))
         integer = self._bits(number, 1, vector).bits_as(INT8 if dtype == INT8 else UINT8).to(INT32)

@@ -18,7 +18,7 @@ from functools import reduce
 from ulna.backends.codegen.buffers import Buffer
 from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.statements import Fusion
-from ulna.backends.cpu.gemm.blocks.decoding import code_range, run_length
+from ulna.backends.cpu.gemm.blocks.decoding import code_range
 from ulna.backends.cpu.gemm.blocks.packing import STEP, PanelLayout, byte_dot
 from ulna.backends.cpu.irbuilder.function import Variable
 from ulna.backends.cpu.irbuilder.memory import Pointer
@@ -57,7 +57,7 @@ class InputFormat:
 
     @staticmethod
     def for_weights(layout: PanelLayout, isa: Isa) -> InputFormat:
-        run, (largest, zero) = run_length(layout), code_range(layout)
+        run, (largest, zero) = layout.run, code_range(layout)
         has_sum = bool(layout.format.offset)
         if byte_dot(isa):
             return InputFormat(run, run, None, zero, has_sum)

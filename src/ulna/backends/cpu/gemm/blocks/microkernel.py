@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ulna.backends.cpu.gemm.blocks.decoding import PanelBlock, run_length, unpacked_layout
+from ulna.backends.cpu.gemm.blocks.decoding import PanelBlock, unpacked_layout
 from ulna.backends.cpu.gemm.blocks.inputs import InputFormat
 from ulna.backends.cpu.gemm.blocks.packing import PANEL_VECTORS, STEP, PanelLayout, byte_dot
 from ulna.backends.cpu.irbuilder.function import Function, Variable
@@ -24,7 +24,7 @@ from ulna.ir.dims import Dim
 from ulna.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType
 
 _CACHE_LINE = 64
-# Integer sums, by row and vector of columns.
+# Sums, by row and vector of columns.
 Sums = list[list[Vector]]
 
 
@@ -36,7 +36,8 @@ class Microkernel(ABC):
     """
 
     layout: PanelLayout
-    inputs: InputFormat
+    # None for weights that are not quantized, whose inputs stay float32.
+    inputs: InputFormat | None
     rows: int
 
     def __call__(self, module: Module) -> Address:
@@ -52,11 +53,27 @@ class Microkernel(ABC):
         row_bytes, blocks = (k.index(k.parameters[n], low=1) for n in (1, 3))
         first_row = Pointer(k, k.parameters[0], UINT8, unchanging=True)
         rows = [(first_row + m * row_bytes).for_stepping() for m in range(self.rows)]
-        runs = self.layout.format.length // self.inputs.run
+        run, runs = self.layout.run, self.layout.format.length // self.layout.run
+        size = self.inputs.size if self.inputs else run * FLOAT32.itemsize
         for block in k.loop(blocks):
             for n in range(runs):
-                records = [row + (block * runs + n) * self.inputs.size for row in rows]
-                yield block, n * self.inputs.run, records
+                yield block, n * run, [row + (block * runs + n) * size for row in rows]
+
+    def _add_run(
+        self,
+        memory: Pointer,
+        start: int,
+        records: list[Pointer],
+        totals: Iterator[Vector],
+        by_matrix_dot: bool = False,
+    ) -> Iterator[Vector]:
+        """Each of `totals`, by row and vector, plus its products with a run of a block."""
+        weights = PanelBlock(self.layout, memory)
+        if not self.inputs:
+            sums = _float_sums(weights, self.layout.run, records)
+            return (each + next(totals) for row in sums for each in row)
+        run = _Run(self.inputs, weights, start, records)
+        return run.scaled(run.sums_by_matrix_dot() if by_matrix_dot else run.sums(), totals)
 
 
 @dataclass(frozen=True)
@@ -76,8 +93,8 @@ class Streaming(Microkernel):
         for block, start, records in self._runs(k):
             first = (_stepped(k, 2) + block * layout.block_bytes).for_stepping()
             for panel in k.loop(count):
-                run = _Run(self.inputs, PanelBlock(layout, first + panel * stride), start, records)
-                run.add_in_memory(totals.for_stepping() + panel * size, run.sums())
+                own = totals.for_stepping() + panel * size
+                _store(own, self._add_run(first + panel * stride, start, records, _load(own)))
         return k
 
 
@@ -99,21 +116,20 @@ class Tall(Microkernel):
         memory, zeros = Pointer(k, k.parameters[4], FLOAT32), k.constant(0, FLOAT32, lanes)
         totals = [Variable(zeros) for _ in range(self.rows * PANEL_VECTORS)]
         if not self.totals_in_registers:
-            _put(memory.as_type(UINT8), [zeros] * len(totals))
+            _store(memory, [zeros] * len(totals))
         for block, start, records in self._runs(k):
             if start == 0:
                 _prefetch(_stepped(k, 5) + block * self.prefetched_bytes, 0, self.prefetched_bytes)
-            weights = PanelBlock(layout, _stepped(k, 2) + block * layout.block_bytes)
-            run = _Run(self.inputs, weights, start, records)
-            sums = run.sums_by_matrix_dot() if self.uses_matrix_dot else run.sums()
+            weights = _stepped(k, 2) + block * layout.block_bytes
+            before = (x.get() for x in totals) if self.totals_in_registers else _load(memory)
+            after = self._add_run(weights, start, records, before, self.uses_matrix_dot)
             if self.totals_in_registers:
-                added = run.scaled(sums, (total.get() for total in totals))
-                for total, value in zip(totals, added, strict=True):
+                for total, value in zip(totals, after, strict=True):
                     total.set(isa.pinned(value))
             else:
-                run.add_in_memory(memory, sums)
+                _store(memory, after)
         if self.totals_in_registers:
-            _put(memory.as_type(UINT8), [total.get() for total in totals])
+            _store(memory, (total.get() for total in totals))
         return k
 
 
@@ -132,7 +148,7 @@ class Unpacker:
         return module.helpers[self]
 
     def _generate(self, k: Function) -> Function:
-        layout, run = self.layout, run_length(self.layout)
+        layout, run = self.layout, self.layout.run
         panel, target, upcoming = (_stepped(k, n) for n in (0, 2, 3))
         size, runs = layout.block_bytes, layout.format.length // run
         unpacked_size = unpacked_layout(layout).block_bytes
@@ -141,21 +157,36 @@ class Unpacker:
             _prefetch(upcoming + number * size, 0, size)
             for n in range(runs):
                 to = target + (number * runs + n) * unpacked_size
-                for position in range(0, run, 2 * STEP):
-                    steps = [block.codes(n * run + position + first) for first in (0, STEP)]
-                    parts = _by_pairs(*steps) if self.for_matrix_dot else [*steps[0], *steps[1]]
-                    _put(to + position * layout.width, parts)
-                _put(to + run * layout.width, block.scale(n * run) + block.offset(n * run))
+                _store(to, self._vectors(block, n * run))
         return k
+
+    def _vectors(self, block: PanelBlock, start: int) -> Iterator[Vector]:
+        """An unpacked run, in order."""
+        end = start + self.layout.run
+        if self.layout.format.codes.is_float:
+            for position in range(start, end):
+                yield from block.floats(position)
+            return
+        for position in range(start, end, 2 * STEP):
+            first, second = block.codes(position), block.codes(position + STEP)
+            yield from _by_pairs(first, second) if self.for_matrix_dot else first + second
+        yield from block.scale(start) + block.offset(start)
 
 
 def _stepped(k: Function, parameter: int) -> Pointer:
     return Pointer(k, k.parameters[parameter], UINT8).for_stepping()
 
 
-def _put(target: Pointer, vectors: list[Vector]) -> None:
-    for n, vector in enumerate(vectors):
-        target.put(n * vector.lanes * vector.dtype.itemsize, vector.bits_as(UINT8))
+def _load(memory: Pointer) -> Iterator[Vector]:
+    """Consecutive registers, each loaded when it is asked for."""
+    lanes = memory.k.isa.lanes(memory.dtype)
+    return (memory.vector(at, lanes) for at in itertools.count(0, lanes))
+
+
+def _store(memory: Pointer, registers: Iterable[Vector]) -> None:
+    lanes = memory.k.isa.lanes(memory.dtype)
+    for n, register in enumerate(registers):
+        memory.put(n * lanes, register.bits_as(memory.dtype))
 
 
 def _by_pairs(first: list[Vector], second: list[Vector]) -> list[Vector]:
@@ -170,6 +201,19 @@ def _by_pairs(first: list[Vector], second: list[Vector]) -> list[Vector]:
 def _prefetch(memory: Pointer, start: int, end: int) -> None:
     for offset in range(start + -start % _CACHE_LINE, end, _CACHE_LINE):
         memory.prefetch(offset)
+
+
+def _float_sums(weights: PanelBlock, run: int, rows: list[Pointer]) -> Sums:
+    k = rows[0].k
+    lanes, per_load = k.isa.lanes(FLOAT32), 4 if k.isa.multiplies_by_lane else 1
+    sums = [[k.constant(0, FLOAT32, lanes)] * PANEL_VECTORS for _ in rows]
+    for position in range(run):
+        columns, first = weights.floats(position), position - position % per_load
+        for own, row in zip(sums, rows, strict=True):
+            x = row.vector(first * FLOAT32.itemsize, per_load, FLOAT32)
+            x = x.shuffle([position - first] * lanes)
+            own[:] = [k.isa.pinned(w.fma(x, total)) for w, total in zip(columns, own, strict=True)]
+    return sums
 
 
 class _Run:
@@ -197,11 +241,6 @@ class _Run:
                 if offsets:
                     total = self._word(record, self.inputs.sum_at, FLOAT32).fma(offsets[v], total)
                 yield total
-
-    def add_in_memory(self, totals: Pointer, sums: Sums) -> None:
-        before = (totals.vector(at, self.lanes) for at in itertools.count(0, self.lanes))
-        for n, total in enumerate(self.scaled(sums, before)):
-            totals.put(n * self.lanes, total)
 
     def _word(self, record: Pointer, offset: int, dtype: DType) -> Vector:
         """32 bits of a record, in every lane."""

@@ -1,27 +1,30 @@
-"""The nodes whose weights stay in blocks for int8 dot products, and those blocks' bytes."""
+"""The nodes whose weights stay in their stored blocks, and those blocks' bytes."""
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
 
+from ulna.backends.cpu.gemm.blocks.packing import LONGEST_RUN
 from ulna.ir.dims import static
 from ulna.ir.nodes import Node, Value, constant
 from ulna.ir.types import FLOAT16, FLOAT32, UINT8, UINT32, Array
-from ulna.ops.block_formats import BlockFormat, Numbers, fields, planes, scalar
+from ulna.ops.block_formats import BlockFormat, Numbers, fields, floats, planes, scalar
 from ulna.ops.blocks import BlockProduct
-from ulna.ops.gguf import FORMATS, GgufLookup, GgufProduct
+from ulna.ops.error_bound import LONGEST_PLAIN_SUM
+from ulna.ops.gguf import FLOAT_FORMATS, FORMATS, GgufLookup, GgufProduct
 
 # A microkernel is unrolled over a block, so a longer one is split.
 _BLOCK_LENGTHS = (128, 64, 32, 16)
 
 
-def rounds_inputs(node: Node) -> bool:
-    """Whether `node` is a product that permits int8 inputs, and can be computed on them."""
+def keeps_blocks(node: Node) -> bool:
+    """Whether `node` is a product of GGUF weights, or one that permits int8 inputs, that fits."""
     op = node.op
     if isinstance(op, GgufProduct):
-        is_regular = _is_stored(op.format, node.inputs[1])
+        is_regular = stored_format(op.format, node.inputs[1]) is not None
     elif isinstance(op, BlockProduct) and op.int8_inputs:
         codes, scales, zeros = stored = node.inputs[1:4]
         if any(value.data is None or value.type.size == 0 for value in stored):
@@ -38,21 +41,32 @@ def rounds_inputs(node: Node) -> bool:
 
 def reads_packed_table(node: Node) -> bool:
     """Whether `node` is a lookup that can read its table in the layout of a product's weights."""
-    is_lookup = isinstance(node.op, GgufLookup) and not node.is_quantized
-    return is_lookup and _is_stored(node.op.format, node.inputs[0])  # type: ignore[attr-defined]
+    if not isinstance(node.op, GgufLookup) or node.is_quantized:
+        return False
+    return stored_format(node.op.format, node.inputs[0]) is not None
 
 
-def _is_stored(format: str, rows: Value) -> bool:
-    has_integer_codes = FORMATS[format].codes.dtype in ("uint8", "int8")
-    return has_integer_codes and rows.data is not None and rows.type.size != 0
+def stored_format(name: str, rows: Value) -> BlockFormat | None:
+    """The format in which to pack a GGUF matrix, if it can be."""
+    format = FORMATS[name]
+    if rows.data is None or rows.type.size == 0:
+        return None
+    if name not in FLOAT_FORMATS:
+        return None if format.codes.is_float else format
+    depth = int(rows.shape[1]) // format.size
+    length = math.gcd(depth, LONGEST_RUN)
+    # A result is a sum of runs' sums, which must keep float32's error bound.
+    is_short = length + depth // length <= LONGEST_PLAIN_SUM
+    return floats(format.codes.dtype, length) if is_short and length >= 8 else None
 
 
 def stored_blocks(node: Node) -> tuple[BlockFormat, Value, Value | None] | None:
-    """The format, the weights as uint8 `[column, byte]`, and the bias, if `node` rounds inputs."""
-    if not rounds_inputs(node):
+    """The format, the weights as uint8 `[column, byte]`, and the bias, if `node` keeps blocks."""
+    if not keeps_blocks(node):
         return None
     if isinstance(node.op, GgufProduct):
-        return FORMATS[node.op.format], node.inputs[1], next(iter(node.inputs[2:]), None)
+        format = stored_format(node.op.format, node.inputs[1])
+        return format and (format, node.inputs[1], next(iter(node.inputs[2:]), None))
     assert isinstance(node.op, BlockProduct)
     codes, scales, zeros = (np.asarray(value.data) for value in node.inputs[1:4])
     format, rows = _as_blocks(codes, scales, zeros, node.op.block)

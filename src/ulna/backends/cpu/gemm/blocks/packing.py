@@ -23,6 +23,8 @@ from ulna.ops.block_formats import BlockFormat
 # A step of the depth is the four codes that one lane of a dot product takes.
 STEP = 4
 PANEL_VECTORS = 2
+# A run is the weights whose products are summed before they are scaled and added to the total.
+LONGEST_RUN = 32
 
 
 def byte_dot(isa: Isa) -> Dot | None:
@@ -46,6 +48,8 @@ class PanelLayout:
         have the dot product's signedness.
         """
         codes = self.source.codes
+        if codes.is_float:
+            return self.source
         # These are the positions of one bit in the four codes of one step.
         quads = codes.bits.reshape(-1, STEP, codes.bits.shape[1]).swapaxes(1, 2).reshape(-1, STEP)
         code_bytes = np.unique(codes.bits // 8)
@@ -59,6 +63,10 @@ class PanelLayout:
         return replace(self.source, codes=codes)
 
     @property
+    def run(self) -> int:
+        return min(self.source.run, LONGEST_RUN)
+
+    @property
     def block_bytes(self) -> int:
         """One block of all the columns."""
         return self.source.size * self.width
@@ -67,9 +75,12 @@ class PanelLayout:
     def units(self) -> tuple[Array, Array]:
         """For each byte of a block: where its unit starts, and the unit's size."""
         starts, sizes = np.arange(self.source.size), np.ones(self.source.size, int)
-        floats = (x for x in self.source.scale + self.source.offset if x.dtype.startswith("float"))
-        words = np.unique(self.source.codes.bits // 8).reshape(-1, STEP)
-        for units in (words, *(factor.bits[:, ::8] // 8 for factor in floats)):
+        source = self.source
+        floats = (x for x in (source.codes, *source.scale, *source.offset) if x.is_float)
+        words = (
+            [] if source.codes.is_float else [np.unique(source.codes.bits // 8).reshape(-1, STEP)]
+        )
+        for units in (*words, *(numbers.bits[:, ::8] // 8 for numbers in floats)):
             starts[units], sizes[units] = units[:, :1], units.shape[1]
         return starts, sizes
 

@@ -1,4 +1,4 @@
-"""Block-quantized weights times int8 inputs, beside float64 products of the decoded weights."""
+"""Weights in block formats, beside float64 products of the decoded weights."""
 
 import itertools
 
@@ -17,12 +17,11 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, INT32, TensorType
 from ulna.ops.blocks import BlockProduct
-from ulna.ops.gguf import GgufLookup, GgufProduct
+from ulna.ops.gguf import FLOAT_FORMATS, GgufLookup, GgufProduct
 
 COLUMNS = 43
-QUANTIZED = [name for name in STORED_FORMATS if name not in ("f16", "bf16")]
 # Between them, these need every way of decoding a block, and of summing its products.
-VARIED = ("q4_0", "q5_1", "q8_0", "iq4_nl", "q2_k", "q6_k")
+VARIED = ("q4_0", "q5_1", "q8_0", "iq4_nl", "q2_k", "q6_k", "f16", "bf16")
 
 
 def gguf_case(name):
@@ -61,12 +60,15 @@ def check_every_tile(name, isa):
     (together,) = compiled(x)
     assert_close(together, x, weights)
     assert np.linalg.norm(together - x @ weights.T) < 0.008 * np.linalg.norm(together)
+    if name in FLOAT_FORMATS:
+        error = np.abs(together - x.astype(float) @ weights.T)
+        assert (error <= 1e-6 * np.abs(x) @ np.abs(weights.T)).all()
     # Drafting relies on a row's bits being the same in any company.
     for start, end in ((0, 1), (1, 3), (3, 8), (18, 19), (0, 0)):
         np.testing.assert_array_equal(compiled(x[start:end])[0], together[start:end])
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", STORED_FORMATS)
 def test_every_format(name):
     check_every_tile(name, None)
 

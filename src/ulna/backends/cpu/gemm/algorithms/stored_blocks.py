@@ -1,7 +1,8 @@
-"""Block-quantized weights times inputs that are rounded to int8, as language models have them.
+"""Products whose weights stay in the blocks that a language model's file stores them in.
 
-One packed copy of the weights serves any number of rows. A row or two decode it in registers, as it
-streams from memory. For more rows, each panel is first unpacked to bytes in scratch memory.
+Quantized weights multiply inputs that are rounded to int8, and float weights multiply float32. One
+packed copy serves any number of rows. A few rows decode it in registers, as it streams from memory.
+For more rows, each panel is first unpacked in scratch memory.
 """
 
 from __future__ import annotations
@@ -9,9 +10,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from ulna.backends.codegen.buffers import Buffer
+from ulna.backends.codegen.buffers import Buffer, Contiguity
 from ulna.backends.codegen.indices import unflatten
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm
@@ -26,7 +27,7 @@ from ulna.backends.cpu.gemm.blocks.packing import (
     made_once,
     panel_layout,
 )
-from ulna.backends.cpu.gemm.problem import GemmProblem, Int8BlockProblem
+from ulna.backends.cpu.gemm.problem import GemmProblem, StoredBlocksProblem
 from ulna.backends.cpu.irbuilder.function import Variable
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.lanes import lane
@@ -46,38 +47,46 @@ from ulna.ops.movement import padded_to, reshape
 
 
 @dataclass(frozen=True)
-class BlockInt8(GemmAlgorithm):
+class StoredBlocks(GemmAlgorithm):
     layout: PanelLayout
-    inputs: InputFormat
+    inputs: InputFormat | None
 
-    problem_type = Int8BlockProblem
+    problem_type = StoredBlocksProblem
 
     @classmethod
-    def candidates(cls, problem: Int8BlockProblem, machine: Machine) -> Iterator[Self]:
+    def candidates(cls, problem: StoredBlocksProblem, machine: Machine) -> Iterator[Self]:
         isa = machine.isa
         layout = panel_layout(problem.format, isa)
-        dot = byte_dot(isa) or isa.saturating_dot or isa.integer_dots[-1]
-        yield cls(dot, layout, InputFormat.for_weights(layout, isa))
+        if layout.format.codes.is_float:
+            yield cls(isa.float_dot(FLOAT32), layout, None)
+        else:
+            dot = byte_dot(isa) or isa.saturating_dot or isa.integer_dots[-1]
+            yield cls(dot, layout, InputFormat.for_weights(layout, isa))
 
     def cycles(self, problem: GemmProblem, machine: Machine) -> float:
         return 0  # It has no rival for these problems.
 
-    def lower(self, problem: Int8BlockProblem, machine: Machine) -> Value:
-        depth, rows = int(problem.depth), product(problem.shape[:-1])
+    def lower(self, problem: StoredBlocksProblem, machine: Machine) -> Value:
+        x, rows = problem.x, product(problem.shape[:-1])
+        x = (
+            self._quantized(problem, self.inputs)
+            if self.inputs
+            else reshape(x, (rows, x.shape[-1]))
+        )
         fields = problem.op_fields(self.dot)
-        # With more axes, the kernels would be taken for layers of an image, and chained by rows.
-        shape = problem.shape if len(problem.shape) < 4 else (rows, problem.columns)
-
-        def quantize() -> Value:
-            row_bytes = depth // self.inputs.run * self.inputs.size + FLOAT32.itemsize
-            own: dict[str, Any] = fields | {"shape": (rows, row_bytes), "multiply_adds": 0}
-            return QuantizeInputs(**own, format=self.inputs)(padded_to(problem.x, -1, depth))
-
-        x = made_once(problem.x, (self.inputs, self.dot, depth), quantize)
-        fields["shape"] = shape
-        op = BlockGemm(**fields, algorithm=self)
-        result = op(x, self.layout.pack(problem.weights))
+        # With more axes, the kernel would be taken for a layer of an image, and chained by rows.
+        if len(problem.shape) > 3:
+            fields["shape"] = (rows, problem.columns)
+        result = BlockGemm(**fields, algorithm=self)(x, self.layout.pack(problem.weights))
         return reshape(result + problem.bias if problem.bias else result, problem.shape)
+
+    def _quantized(self, problem: GemmProblem, format: InputFormat) -> Value:
+        """Products of the same inputs share the result."""
+        depth, fields = int(problem.depth), problem.op_fields(self.dot)
+        row_bytes = depth // format.run * format.size + FLOAT32.itemsize
+        fields |= {"shape": (product(problem.shape[:-1]), row_bytes), "multiply_adds": 0}
+        op = QuantizeInputs(**fields, format=format)
+        return made_once(problem.x, op, lambda: op(padded_to(problem.x, -1, depth)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,22 +104,27 @@ class BlockSchedule(Schedule):
 
 
 class BlockGemm(TiledOp):
-    """The product of `QuantizeInputs`' rows and packed panels."""
+    """The product of rows, of float32 or from `QuantizeInputs`, and packed panels."""
 
-    algorithm: BlockInt8
+    algorithm: StoredBlocks
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(self.shape, FLOAT32)
+
+    def operand_contiguity(self, position: int) -> Contiguity:
+        return Contiguity.DENSE
 
     def schedule(self, fusion: Fusion, machine: Machine, by_rows: bool) -> BlockSchedule:
         assert fusion.anchor
         (x, weights), core = fusion.anchor.inputs, machine.core
         rows, (panels, panel_bytes) = x.shape[0], static(weights.shape)
-        cached_rows = machine.level2_bytes(core.input_block_share) // int(x.shape[1])
+        cached_rows = machine.level2_bytes(core.input_block_share) // (
+            int(x.shape[1]) * x.dtype.itemsize
+        )
         row_blocks = ceil_div(rows, max(cached_rows, core.block_min_rows))
         layout, inputs, most = self.algorithm.layout, self.algorithm.inputs, bounds(rows)[1]
         tall = self._tall_microkernel(machine.isa)
-        steps = panel_bytes // layout.block_bytes * layout.format.length // STEP
+        steps = panel_bytes // layout.block_bytes * layout.format.length // (STEP if inputs else 1)
         row_cycles = math.ceil(panels * PANEL_VECTORS * steps * core.block_step_cycles)
         return BlockSchedule(
             work_items=row_blocks * panels,
@@ -125,18 +139,22 @@ class BlockGemm(TiledOp):
 
     def _tall_microkernel(self, isa: Isa) -> Tall:
         layout, inputs = self.algorithm.layout, self.algorithm.inputs
-        # A tile's sums take half the registers. On Arm, its totals and inputs take the rest.
+        # A tile's sums take half the registers, and with floats, which need no temporaries, more.
+        # On Arm, its totals and inputs take the rest.
         height = 4 if isa.multiplies_by_lane else isa.registers // (2 * PANEL_VECTORS)
-        is_matrix = isa.matrix_dot is not None
-        is_plain = layout.format.codes.bits.shape[1] == 8 and not is_matrix
-        read = layout if is_plain else unpacked_layout(layout)
+        height += 0 if inputs else 2 * isa.has_fma
+        is_matrix = bool(inputs and isa.matrix_dot)
+        is_plain = layout.format.codes.dtype == "float32" or layout.format.codes.bits.shape[1] == 8
+        read = layout if is_plain and not is_matrix else unpacked_layout(layout)
         # The first two tiles each prefetch half of the next panel.
         ahead = layout.block_bytes * read.format.length // layout.format.length // 2
-        return Tall(read, inputs, height, ahead, isa.multiplies_by_lane, is_matrix)
+        return Tall(read, inputs, height, ahead, isa.multiplies_by_lane and height == 4, is_matrix)
 
     def job(self, fusion: Fusion, schedule: BlockSchedule, isa: Isa) -> Job:
         generate = _BlockKernel(self, fusion, schedule).generate
-        return Job("MatMul", fusion.layers, schedule, generate, self.multiply_adds, "int8")
+        return Job(
+            "MatMul", fusion.layers, schedule, generate, self.multiply_adds, self.operand_kind
+        )
 
 
 class _BlockKernel:
@@ -144,7 +162,10 @@ class _BlockKernel:
         assert fusion.anchor
         self.op, self.fusion, self.schedule, self.layout = op, fusion, schedule, op.algorithm.layout
         self.x, self.weights = (fusion.views[value] for value in fusion.anchor.inputs)
-        self.rows, self.row_bytes = self.x.shape
+        self.rows, self.row_bytes = (
+            self.x.shape[0],
+            self.x.shape[1] * self.x.buffer.type.dtype.itemsize,
+        )
         self.panels, self.panel_bytes = static(self.weights.shape)
         self.blocks = self.panel_bytes // self.layout.block_bytes
 
@@ -222,8 +243,10 @@ class _BlockKernel:
         for columns in self._widths(k, panel):
             for n in k.loop(count):
                 row = k.index(k.integer(first + n), self.rows)
-                at = self.x.offset((row, self.row_bytes - FLOAT32.itemsize))
-                sums = totals.vector(n * width, columns) * k.reading(self.x).vector(at, 1, FLOAT32)
+                sums = totals.vector(n * width, columns)
+                if self.op.algorithm.inputs:
+                    at = self.x.offset((row, self.row_bytes - FLOAT32.itemsize))
+                    sums *= k.reading(self.x).vector(at, 1, FLOAT32)
                 index = (*unflatten(row, shape[:-1]), panel * width + lane(range(columns)))
                 VectorEvaluator(k, self.fusion, VectorIndex(index, columns), sums).store()
 
