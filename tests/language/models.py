@@ -32,7 +32,9 @@ def save_gguf(path, metadata, tensors, architecture="llama", formats=None, **opt
     """`formats` has the type of each matrix that is not F32, by a word in its name."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
-        if value is not None:
+        if type(value) is int and 0 <= value < 2**32:
+            writer.add_uint32(key, value)  # llama.cpp takes no other type.
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         kinds = [kind for word, kind in (formats or {}).items() if word in name]

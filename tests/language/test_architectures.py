@@ -1,4 +1,4 @@
-"""Each architecture beside transformers, on small models with random weights."""
+"""Each architecture beside transformers and llama.cpp, on small models with random weights."""
 
 import json
 import subprocess
@@ -59,10 +59,13 @@ def as_gguf(folder, path):
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "vocab_size": config["vocab_size"],
         "final_logit_softcapping": config.get("final_logit_softcapping"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": size,
+        "attention.value_length": size,
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         "attention.sliding_window": config.get("sliding_window"),
         "rope.dimension_count": int(size * config.get("partial_rotary_factor", 1)),
@@ -80,13 +83,44 @@ def as_gguf(folder, path):
                 x = x.reshape(len(x) // size, 2, size // 2, -1).swapaxes(1, 2).reshape(x.shape)
             is_offset = name == "gemma3" and "norm" in key
             tensors[names.get_name(key, (".weight", ".bias"))] = x + is_offset
-    return save_gguf(path, {f"{name}.{key}": x for key, x in keys.items()}, tensors, name)
+    metadata = {f"{name}.{key}": x for key, x in keys.items()} | {"tokenizer.ggml.model": "none"}
+    return save_gguf(path, metadata, tensors, name)
 
 
 # GGUF does not record Qwen's sliding window.
 @pytest.mark.parametrize("name", [name for name in CASES if name != "qwen2-window"])
 def test_a_gguf_file_agrees_with_transformers(saved, name, tmp_path):
     assert_agrees(as_gguf(saved / name, tmp_path / "model.gguf"), saved / name)
+
+
+# llama.cpp ignores these models' sliding windows, so the text must fit in one.
+SHORT_TEXTS = {"mistral": 8, "phi3": 8, "qwen2-window": 8}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_gguf_file_agrees_with_llama_cpp(saved, name, tmp_path):
+    # It takes minutes to compile, so even CI may lack it.
+    api = pytest.importorskip("llama_cpp")
+    path = as_gguf(saved / name, tmp_path / "model.gguf")
+    tokens = np.load(saved / name / "expected.npz")["tokens"][: SHORT_TEXTS.get(name)].tolist()
+    options = api.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = 256, 1, 1
+    options.type_k = options.type_v = api.GGML_TYPE_F32
+    options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+    assert model
+    context, ids = (
+        api.llama_init_from_model(model, options),
+        (api.llama_token * len(tokens))(*tokens),
+    )
+    assert api.llama_decode(context, api.llama_batch_get_one(ids, len(tokens))) == 0
+    found = ulna.LanguageModel(path).forward(tokens)
+    expected = np.ctypeslib.as_array(api.llama_get_logits_ith(context, -1), found.shape).copy()
+    api.llama_free(context)
+    api.llama_model_free(model)
+    # llama.cpp's GELU is a table of float16.
+    np.testing.assert_allclose(found, expected, atol=5e-3 if name == "gemma3" else 1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma3", "phi3-longrope"])

@@ -68,11 +68,9 @@ class Microkernel(ABC):
         by_matrix_dot: bool = False,
     ) -> Iterator[Vector]:
         """Each of `totals`, by row and vector, plus its products with a run of a block."""
-        weights = PanelBlock(self.layout, memory)
         if not self.inputs:
-            sums = _float_sums(weights, self.layout.run, records)
-            return (each + next(totals) for row in sums for each in row)
-        run = _Run(self.inputs, weights, start, records)
+            return (each + next(totals) for each in _float_sums(self.layout, memory, records))
+        run = _Run(self.inputs, PanelBlock(self.layout, memory), start, records)
         return run.scaled(run.sums_by_matrix_dot() if by_matrix_dot else run.sums(), totals)
 
 
@@ -153,24 +151,22 @@ class Unpacker:
         size, runs = layout.block_bytes, layout.format.length // run
         unpacked_size = unpacked_layout(layout).block_bytes
         for number in k.loop(k.index(k.parameters[1], low=1)):
-            block = PanelBlock(layout, panel + number * size)
+            block, to = panel + number * size, target + number * runs * unpacked_size
             _prefetch(upcoming + number * size, 0, size)
-            for n in range(runs):
-                to = target + (number * runs + n) * unpacked_size
-                _store(to, self._vectors(block, n * run))
+            if layout.format.codes.is_float:
+                for step, weights in _float_steps(layout, block):
+                    vectors = (vector for n in range(STEP) for vector in weights.floats(n))
+                    _store(to + step * (unpacked_size // run * STEP), vectors)
+            else:
+                _store(to, self._quantized_runs(PanelBlock(layout, block)))
         return k
 
-    def _vectors(self, block: PanelBlock, start: int) -> Iterator[Vector]:
-        """An unpacked run, in order."""
-        end = start + self.layout.run
-        if self.layout.format.codes.is_float:
-            for position in range(start, end):
-                yield from block.floats(position)
-            return
-        for position in range(start, end, 2 * STEP):
-            first, second = block.codes(position), block.codes(position + STEP)
-            yield from _by_pairs(first, second) if self.for_matrix_dot else first + second
-        yield from block.scale(start) + block.offset(start)
+    def _quantized_runs(self, block: PanelBlock) -> Iterator[Vector]:
+        for start in range(0, self.layout.format.length, run := self.layout.run):
+            for position in range(start, start + run, 2 * STEP):
+                first, second = block.codes(position), block.codes(position + STEP)
+                yield from _by_pairs(first, second) if self.for_matrix_dot else first + second
+            yield from block.scale(start) + block.offset(start)
 
 
 def _stepped(k: Function, parameter: int) -> Pointer:
@@ -203,17 +199,27 @@ def _prefetch(memory: Pointer, start: int, end: int) -> None:
         memory.prefetch(offset)
 
 
-def _float_sums(weights: PanelBlock, run: int, rows: list[Pointer]) -> Sums:
-    k = rows[0].k
-    lanes, per_load = k.isa.lanes(FLOAT32), 4 if k.isa.multiplies_by_lane else 1
-    sums = [[k.constant(0, FLOAT32, lanes)] * PANEL_VECTORS for _ in rows]
-    for position in range(run):
-        columns, first = weights.floats(position), position - position % per_load
-        for own, row in zip(sums, rows, strict=True):
-            x = row.vector(first * FLOAT32.itemsize, per_load, FLOAT32)
-            x = x.shuffle([position - first] * lanes)
-            own[:] = [k.isa.pinned(w.fma(x, total)) for w, total in zip(columns, own, strict=True)]
-    return sums
+def _float_steps(layout: PanelLayout, block: Pointer) -> Iterator[tuple[Dim, PanelBlock]]:
+    """A loop over a block of floats, a step at a time. Each step is read as a block's first."""
+    step_bytes = layout.block_bytes // layout.run * STEP
+    for step in block.k.loop(layout.run // STEP):
+        yield step, PanelBlock(layout, block + step * step_bytes)
+
+
+def _float_sums(layout: PanelLayout, block: Pointer, rows: list[Pointer]) -> list[Vector]:
+    isa = block.k.isa
+    lanes, per_load = isa.lanes(FLOAT32), STEP if isa.multiplies_by_lane else 1
+    zeros = block.k.constant(0, FLOAT32, lanes)
+    sums = [[Variable(zeros) for _ in range(PANEL_VECTORS)] for _ in rows]
+    for step, weights in _float_steps(layout, block):
+        for n in range(STEP):
+            columns, first = weights.floats(n), step * STEP + n - n % per_load
+            for totals, row in zip(sums, rows, strict=True):
+                x = row.vector(first * FLOAT32.itemsize, per_load, FLOAT32)
+                x = x.shuffle([n % per_load] * lanes)
+                for total, column in zip(totals, columns, strict=True):
+                    total.set(isa.pinned(column.fma(x, total.get())))
+    return [total.get() for totals in sums for total in totals]
 
 
 class _Run:
