@@ -66,7 +66,8 @@ def stored_blocks(node: Node) -> tuple[BlockFormat, Value, Value | None] | None:
         return None
     if isinstance(node.op, GgufProduct):
         format = stored_format(node.op.format, node.inputs[1])
-        return format and (format, node.inputs[1], next(iter(node.inputs[2:]), None))
+        assert format
+        return format, node.inputs[1], next(iter(node.inputs[2:]), None)
     assert isinstance(node.op, BlockProduct)
     codes, scales, zeros = (np.asarray(value.data) for value in node.inputs[1:4])
     format, rows = _as_blocks(codes, scales, zeros, node.op.block)
