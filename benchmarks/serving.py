@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
+import os
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,6 +32,7 @@ _COMMON_SHAPES, _COMMON_SHARE = 3, 0.5
 # A shape's median means little with fewer calls.
 _FEWEST_CALLS = 5
 _PROMPT_TOKENS = 16
+_PEAK = "peak of memory, MB"
 
 
 def _tokens(length: int) -> Array:
@@ -66,15 +68,20 @@ KINDS: dict[str, tuple[Callable[[ulna.Model, int], list[Array]], range]] = {
 }
 
 
-def _resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+def _megabytes(process: int | str, field: str) -> float:
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
-def _peak_megabytes() -> float:
-    """An upper bound: this process's peak plus its largest child's, which may not coincide."""
-    status = Path("/proc/self/status").read_text()
-    own = int(status.partition("VmHWM:")[2].split()[0])
-    return (own + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6
+def _family_megabytes(process: int) -> float:
+    """Its memory and its children's own. They share its libraries and its packed weights."""
+    total = _megabytes(process, "VmRSS")
+    for other in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208
+        # A process may end at any time.
+        with suppress(OSError, IndexError):
+            parent = Path(f"/proc/{other}/stat").read_text().rpartition(")")[2].split()[1]
+            total += _megabytes(other, "RssAnon") if int(parent) == process else 0
+    return total
 
 
 def serve(kind: str, path: Path, seconds: float, options: dict[str, Any]) -> dict[str, float]:
@@ -94,7 +101,7 @@ def serve(kind: str, path: Path, seconds: float, options: dict[str, Any]) -> dic
             started = time.perf_counter()
             model.run(*inputs)
             times[number].append(time.perf_counter() - started)
-            memory.append(_resident_megabytes())
+            memory.append(_megabytes("self", "VmRSS"))
     frequent = [each for each in times.values() if len(each) >= _FEWEST_CALLS]
     return {
         "load, s": load_seconds,
@@ -141,7 +148,7 @@ def measure(kind: str, path: Path, seconds: float, threads: int | None) -> dict[
         options = {"cache_dir": cache, "threads": threads}
         found = decode(path, options) if kind == "decoder" else serve(kind, path, seconds, options)
         cached = sum(each.stat().st_size for each in Path(cache).iterdir())
-    return found | {"peak of memory, MB": _peak_megabytes(), "cache, MB": cached / 1e6}
+    return found | {_PEAK: _megabytes("self", "VmHWM"), "cache, MB": cached / 1e6}
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, float]]:
@@ -154,8 +161,11 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, float]]:
     for kind in (*KINDS, "decoder"):
         if path := getattr(arguments, kind):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                worker, peak = process.submit(os.getpid).result(), 0.0
                 job = process.submit(measure, kind, path, arguments.seconds, arguments.threads)
-                results[kind] = job.result()
+                while not wait([job], timeout=0.2).done:
+                    peak = max(peak, _family_megabytes(worker))
+                results[kind] = job.result() | {_PEAK: max(peak, job.result()[_PEAK])}
             print(f"{kind}: {path.name}, {path.stat().st_size / 1e6:.0f} MB")
             for name, figure in results[kind].items():
                 print(f"  {name:<36}{round(figure, 1):>10}", flush=True)

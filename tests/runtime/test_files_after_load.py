@@ -169,3 +169,18 @@ def test_a_large_models_packed_weights_wait_on_disk_while_it_compiles(tmp_path, 
         owner = owner.base
     assert isinstance(owner.obj, mmap.mmap)
     assert all(each.suffix == ".ulna" for each in (tmp_path / "cache").iterdir())
+
+
+def test_a_child_notices_a_file_that_changes_under_its_mapping(tmp_path):
+    path, _ = dense_file(tmp_path)
+    content = path.read_bytes()
+    parent = snapshots.Snapshot.of_file(path)
+    parent.read()
+    early, late = (pickle.loads(pickle.dumps(parent)) for _ in range(2))
+    assert early.read()[:] == content
+    assert early.is_unchanged()
+    with path.open("r+b") as file:
+        file.write(b"other")
+    assert not early.is_unchanged()
+    with pytest.raises(ulna.InputError, match="has changed"):
+        late.read()

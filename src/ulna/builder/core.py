@@ -14,7 +14,7 @@ from ulna.errors import ModelError
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, symbol
 from ulna.ir.graph import Graph, State
-from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, sort_nodes
+from ulna.ir.nodes import Layer, Node, Op, Value, as_tuple, constant, sort_nodes
 from ulna.ir.types import FLOAT32, Quantization, TensorType
 from ulna.ir.verify import verify
 from ulna.ops.host import collect_definitions
@@ -124,7 +124,12 @@ class BuilderBase:
         """A tensor that persists between runs. `update` sets its value for the next run."""
         taken = any(state.name == name for state in self._states.values())
         require(not taken, f"there is already a state named {name!r}")
-        start = make_constant(initial, None, quantization)
+        if isinstance(initial, np.ndarray) and not quantization and not any(initial.strides):
+            # A broadcast number, such as an empty KV cache, is not expanded.
+            number = make_constant(initial[(slice(1),) * initial.ndim]).data
+            start = constant(np.broadcast_to(np.asarray(number), initial.shape))
+        else:
+            start = make_constant(initial, None, quantization)
         current = Value(start.type)
         self._states[current] = State(name, current, current, np.asarray(start.data))
         self._names[current] = name

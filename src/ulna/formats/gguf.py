@@ -94,7 +94,18 @@ class _Cursor:
 
     def string(self) -> str:
         start = self.skip(_LENGTH.unpack_from(self.data, self.skip(_LENGTH.size))[0])
-        return self.data[start : self.offset].decode(errors="replace")
+        return str(self.data[start : self.offset], errors="replace")
+
+    def _strings(self, count: int) -> list[str]:
+        """As `string` so many times. A vocabulary has 100,000, so the bounds are checked once."""
+        self.require(count * _LENGTH.size)
+        data, end, last, strings = self.data, self.offset, len(self.data) - _LENGTH.size, []
+        while len(strings) < count and end <= last:
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            strings.append(str(data[start:end], errors="replace") if end <= len(data) else "")
+        self.skip(end - self.offset + (count - len(strings)) * _LENGTH.size)
+        return strings
 
     def value(self) -> Any:
         kind = self.number("I")
@@ -104,8 +115,7 @@ class _Cursor:
             return self.number(_number_code(kind))
         kind, count = self.number("I"), self.number("Q")
         if kind == _STRING:
-            self.require(count * _LENGTH.size)
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         dtype = np.dtype("<" + _number_code(kind))
         return np.frombuffer(self.data, dtype, count, self.skip(count * dtype.itemsize))
 

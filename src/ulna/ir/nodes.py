@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from enum import Enum
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
@@ -23,7 +24,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ulna.errors import ModelError
 from ulna.ir import conditions
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Dim, Shape
+from ulna.ir.dims import Dim, Shape, symbols_of
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, TensorType, as_dtype
 from ulna.limits import NODES
 
@@ -55,6 +56,19 @@ def origin(*layers: Layer) -> Iterator[None]:
         yield
     finally:
         _origin.reset(token)
+
+
+_inferred: ContextVar[dict[object, tuple[list[TensorType], list[Condition]]]] = ContextVar("types")
+
+
+@contextmanager
+def remembering_types() -> Iterator[None]:
+    """Inside, identical layers of one model are decomposed once to find their results' types."""
+    token = _inferred.set({})
+    try:
+        yield
+    finally:
+        _inferred.reset(token)
 
 
 @cache
@@ -259,10 +273,19 @@ class Op:
 
     def infer(self, *operands: Any) -> TensorType | Sequence[TensorType]:
         """The type rule: the results' types, or a `ModelError` if the operands are invalid."""
-        results = as_tuple(self.decompose(*map(Value, operands)))
-        for node in sort_nodes(results):
-            conditions.recorded.get([]).extend(node.conditions)
-        return [value.type for value in results]
+        # The text tells 1 from 1.0 and True. An operator that holds more than data has no key.
+        is_plain = _is_plain(tuple(vars(self).values()))
+        known = _inferred.get({}) if is_plain else {}
+        if (found := known.get(key := (type(self), is_plain and repr(self), operands))) is None:
+            results = as_tuple(self.decompose(*map(Value, operands)))
+            assumed = [each for node in sort_nodes(results) for each in node.conditions]
+            found = [value.type for value in results], assumed
+            # A size that comes from data is a new symbol each time.
+            dims = [*(n for value in results for n in value.shape), *(c.expr for c in assumed)]
+            if symbols_of(dims) <= symbols_of(n for each in operands for n in each.shape):
+                known[key] = found
+        conditions.recorded.get([]).extend(found[1])
+        return [*found[0]]
 
     def evaluate(self, *operands: Any) -> Any:
         """Compute the results with NumPy. Only primitives have this; it specifies them."""
@@ -310,6 +333,13 @@ class Op:
             elif given and not self.takes_quantized_types:
                 raise ModelError(f"{self.name}: a result of {type.dtype} cannot be quantized")
         return Node(self, operands, types, found)
+
+
+def _is_plain(parameter: object) -> bool:
+    """Whether its `repr` says all about it."""
+    if isinstance(parameter, tuple):
+        return all(map(_is_plain, parameter))
+    return parameter is None or isinstance(parameter, int | float | str | np.dtype | Enum)
 
 
 def sort_nodes(results: Iterable[Value], given: Container[Value] = ()) -> list[Node]:

@@ -40,9 +40,7 @@ class _SpillFile:
 
         file = self._closing.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
         os.ftruncate(file.fileno(), self._capacity)
-        mapping = mmap.mmap(file.fileno(), self._capacity, prot=mmap.PROT_READ)
-        _mappings[id(mapping)] = mapping
-        return file.fileno(), np.frombuffer(mapping, np.uint8)
+        return file.fileno(), np.frombuffer(mapped(file.fileno(), self._capacity), np.uint8)
 
     def add(self, array: Array) -> Array:
         with self._lock:
@@ -89,7 +87,14 @@ def _is_allocated(array: Array) -> bool:
     return array.base is None
 
 
+def mapped(descriptor: int, size: int) -> mmap.mmap:
+    """A file, read-only, whose pages `drop_pages` drops."""
+    mapping = mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
+    _mappings[id(mapping)] = mapping
+    return mapping
+
+
 def drop_pages() -> None:
-    """Take what has been read of spilled arrays out of the process's memory. They stay valid."""
+    """Take what has been read of mapped files out of the process's memory. It stays valid."""
     for mapping in _mappings.copy().values():
         mapping.madvise(mmap.MADV_DONTNEED)

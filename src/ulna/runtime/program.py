@@ -90,7 +90,7 @@ class Program(NamedTuple):
 
     Any other graph becomes a program of workloads. Its results' slots follow the arguments', and
     `between` plans the memory of the remaining slots. It is right for all values of `symbols` that
-    satisfy `conditions`, so a specialized program has neither.
+    it `accepts`. A specialized program has no symbols.
     """
 
     steps: tuple[Step, ...]
@@ -99,7 +99,6 @@ class Program(NamedTuple):
     types: tuple[TensorType, ...] = ()
     between: Plan | None = None
     symbols: tuple[Symbol, ...] = ()
-    conditions: tuple[Condition, ...] = ()
     # By the index of a layer.
     assignments: Mapping[int, Assignment] = {}
     constant_bytes: int = 0
@@ -108,7 +107,7 @@ class Program(NamedTuple):
     had_failure: bool = False
     # The shape of each of `types`, then the offsets in `between`, and then its size.
     shapes: ShapeFormulas = ShapeFormulas(())
-    # One row of sizes, none of which is negative if `conditions` and the symbols' ranges hold.
+    # One row of sizes, none of which is negative where the type rules' conditions hold.
     margins: ShapeFormulas = ShapeFormulas([()])
 
     def accepts(self, sizes: Mapping[Symbol, int]) -> bool:

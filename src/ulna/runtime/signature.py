@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +13,15 @@ import numpy as np
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization, TensorType
 from ulna.runtime.program import Outline
+
+_SMALLEST_MAPPED = 1 << 18
+
+
+def _zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """`np.zeros` may clear memory that was freed before, which then counts as in use."""
+    if (size := math.prod(shape) * dtype.itemsize) < _SMALLEST_MAPPED:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
 
 
 class TensorInfo(NamedTuple):
@@ -47,7 +58,7 @@ class StateInfo(NamedTuple):
     def fresh(self) -> Array:
         """The initial value in a new array. Zeros take no memory until they are written."""
         if self.elements is None:
-            return np.zeros(self.shape, self.type.dtype)
+            return _zeros(self.shape, self.type.dtype)
         return np.array(self.elements, self.type.dtype, order="C")
 
     def reseeded(self) -> StateInfo:

@@ -81,6 +81,10 @@ class FileSource(Source):
         """An edited model, with the same external data."""
         return FileSource(Snapshot(data), self.path, self.external)
 
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [self.file, *self.external.values()]
+
     def content(self) -> bytes:
         return self.file.read()
 

@@ -15,11 +15,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ulna.errors import InputError
+from ulna.memory.spill import mapped
 from ulna.parallel import parallel_map
 from ulna.runtime.caching.cache import Cache
-from ulna.runtime.caching.digests import are_telling, keeps_true_times, remembered, stamp_of
+from ulna.runtime.caching.digests import Stamp, are_telling, keeps_true_times, remembered, stamp_of
 
 # A smaller file is kept in memory. So is any file, once this share of the descriptors is in use.
 LARGEST_COPIED = 256 << 10
@@ -60,7 +62,7 @@ class Snapshot:
 
 
 class _OpenFile(Snapshot):
-    """It can be pickled for a child process that inherits `descriptor`."""
+    """Pickled for a child process that inherits `descriptor`, it becomes a `MappedFile`."""
 
     descriptor: int
 
@@ -75,6 +77,9 @@ class _OpenFile(Snapshot):
         self._trusts_stamp = not digest and are_telling([self._stamp])
         self._trusts_stamp &= keeps_true_times(self.descriptor)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (MappedFile,), vars(self)
+
     def read(self) -> bytes:
         # Unlike `read`, `pread` has no position for threads or forked processes to fight over.
         size = self._size
@@ -85,11 +90,13 @@ class _OpenFile(Snapshot):
             for start in range(0, size, _LONGEST_READ):
                 os.preadv(self.descriptor, [memoryview(content)[start:]], start)
         if not (self._digest and self._is_untouched()):
-            found = _digest(content)
-            if found != (self._digest or found):
-                raise InputError(f"{self._path} has changed since it was loaded; load it again")
-            self._digest = found
+            self._expect(_digest(content))
         return content
+
+    def _expect(self, found: str) -> None:
+        if found != (self._digest or found):
+            raise InputError(f"{self._path} has changed since it was loaded; load it again")
+        self._digest = found
 
     def digest(self, cache: Cache) -> str:
         if self._digest is None and self._is_untouched():
@@ -106,6 +113,26 @@ class _OpenFile(Snapshot):
 
     def _hash(self) -> str:
         return _digest_of_chunks(self._size, partial(os.pread, self.descriptor))
+
+
+class MappedFile(_OpenFile):
+    """A child maps the file, and so holds no copy of the weights.
+
+    If the file is truncated, only the child dies. Its work counts only if the file `is_unchanged`.
+    """
+
+    _stamp_when_read: Stamp | None = None
+
+    def read(self) -> bytes:
+        if self._stamp_when_read is None:
+            self._stamp_when_read = stamp_of(os.fstat(self.descriptor))
+            if not (self._digest and self._is_untouched()):
+                self._expect(self._hash())
+        return mapped(self.descriptor, self._size)  # type: ignore[return-value]
+
+    def is_unchanged(self) -> bool:
+        has_stamp = self._stamp_when_read in (None, stamp_of(os.fstat(self.descriptor)))
+        return has_stamp and (self._is_untouched() or self._hash() == self._digest)
 
 
 _open_files: weakref.WeakSet[_OpenFile] = weakref.WeakSet()

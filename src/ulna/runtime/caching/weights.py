@@ -99,6 +99,7 @@ class WeightStore:
             for block in new.values():
                 memory[start : start + len(block)] = np.asarray(block)
                 start += files.padded(len(block))
+                drop_pages()
             name, index = self._describe(new)
             pack = _loaded[name] = Pack(index, memory, 0)
             held |= pack.blocks()

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ulna.logs import log
-from ulna.runtime.compiling.graphs import building
 from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.context import Context
-from ulna.runtime.forks import new_lock
+from ulna.runtime.forks import importing_lazily, new_lock
 from ulna.runtime.program import Program
 from ulna.signals import reraise_from_handler
 
@@ -60,7 +59,8 @@ def _serve() -> None:
         with _lock:
             name, request = next(iter(_requests.items()))
         try:
-            building(lambda: _fulfil(request))  # noqa: B023  # It is called at once.
+            with importing_lazily():
+                _fulfil(request)
         except Exception as error:
             log(__name__).info("a shape stays on generic code: %s", error)
         del request

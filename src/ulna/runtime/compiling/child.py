@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulna.errors import UlnaError, UnsupportedError
+from ulna.memory import spill
 from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.digests import ULNA
+from ulna.runtime.caching.snapshots import MappedFile
 from ulna.runtime.compiling.graphs import HeldGraph, building
 from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.context import Context
@@ -77,7 +79,7 @@ def compile_in_child(job: Job, context: Context, in_background: bool) -> Program
 def _request(job: Job, context: Context) -> tuple[bytes, list[int]]:
     """The pickled job, and the descriptors of the model's open files, which the child inherits."""
     file = job.graph.file
-    snapshots = [file.file, *file.external.values()] if file else []
+    snapshots = file.snapshots if file else []
     job = job if file else job._replace(graph=HeldGraph(job.graph()))
     settings = dataclasses.replace(context.settings, allocator=None, keywords={})
     try:
@@ -107,5 +109,10 @@ def _do_job() -> Program | Graph | None:
         raise NoChildError("Ulna's files have changed since the program imported them")
     context = Context(settings)
     context.cache = Cache(context.cache.folder, model_key)
+    # The parent holds the weights too, so this process keeps none in memory.
+    spill.KEPT_BYTES = 0
+    snapshots = job.graph.file.snapshots if job.graph.file else []
     compiled: Program | Graph = job.compile(context)
+    if not all(each.is_unchanged() for each in snapshots if isinstance(each, MappedFile)):
+        raise NoChildError("the model's files changed while it was being compiled")
     return None if job.store(compiled, context) else compiled

@@ -81,7 +81,6 @@ def compile_program(lowered: Lowered, context: Context) -> Program:
         types,
         between,
         lowered.symbols,
-        tuple(conditions),
         _assignments(steps, partitioner.reasons, context),
         sum(data.nbytes for data in constants.values() if data is not None),
         seconds,

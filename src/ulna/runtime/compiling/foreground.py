@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # LLVM aborts its process if an allocation fails. With less than this left under `ulimit -v` or
 # `ulimit -d`, a child process takes that risk.
-_SAFE_HEADROOM = 1 << 30
+_SAFE_HEADROOM = 4 << 30
 
 
 def obtain(job: Job, context: Context) -> Program | Graph:

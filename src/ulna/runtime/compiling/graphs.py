@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ulna.ir.nodes import remembering_types
 from ulna.limits import bounded, out_of_memory
 from ulna.runtime.forks import importing_lazily
 from ulna.runtime.settings import Settings
@@ -44,7 +45,7 @@ def building(work: Callable[[], T]) -> T:
     def scoped() -> T:
         token = _in_use.set([])
         try:
-            with importing_lazily():
+            with importing_lazily(), remembering_types():
                 return work()
         except MemoryError as error:
             raise out_of_memory(error) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -47,7 +48,7 @@ class Job(NamedTuple):
                     return compile_program(lowered, context)
         if self.values is None:
             raise UndecidedError("an operator decomposes into a host operator")
-        return lowered.graph
+        return dataclasses.replace(lowered.graph, importer=None)
 
     def store(self, compiled: Program | Graph, context: Context) -> bool:
         """A backend's failure may not happen again, so what came of one is not cached."""
