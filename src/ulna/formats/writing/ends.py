@@ -15,7 +15,7 @@ from ulna.ops.contraction import ConvBase
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose, move_axis
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert, Reinterpret, dequantize, quantize, reinterpreted
-from ulna.ops.rearrange import Rearrangement
+from ulna.ops.rearrange import DepthToSpace, Rearrangement, SpaceToDepth
 from ulna.options import Options
 from ulna.passes.fuse_qdq import sink_dequantize
 from ulna.passes.optimizer import Optimizer
@@ -23,6 +23,7 @@ from ulna.passes.pipeline import CLEANING
 
 ENDS = ("keep", "integer", "float")
 STATES = ("keep", "explicit")
+_IMAGE_LAYERS = (ConvBase, Pool, DepthToSpace, SpaceToDepth)
 _MOVES = (Concat, Pad, Rearrangement, Reshape, Slice, Transpose)
 
 
@@ -80,7 +81,7 @@ def _is_channels_first(graph: Graph, end: Value, is_input: bool) -> bool:
             if node.inputs and _moves_channels(node, *((1, -1) if is_input else (-1, 1))):
                 if _is_next_to_image_layer(graph, node, is_input):
                     return True
-            elif not isinstance(node.op, Transpose | Reshape | ConvBase | Pool):
+            elif not isinstance(node.op, (Transpose, Reshape, *_IMAGE_LAYERS)):
                 beyond = {v for v in (node.outputs if is_input else node.inputs) if v not in seen}
                 pending += [v for v in beyond if v.rank == end.rank]
                 seen |= beyond
@@ -88,13 +89,13 @@ def _is_channels_first(graph: Graph, end: Value, is_input: bool) -> bool:
 
 
 def _is_next_to_image_layer(graph: Graph, node: Node, is_input: bool) -> bool:
-    """Whether a convolution or a pool is beyond `node`, in the layout that it has there."""
+    """Whether an image layer is beyond `node`, in the layout that it has there."""
     pending, seen = [node], {node}
     while pending:
         near = pending.pop()
         after = (other for value in near.outputs for other in graph.readers.get(value, ()))
         for other in after if is_input else (v.node for v in near.inputs if v.node):
-            if isinstance(other.op, ConvBase | Pool):
+            if isinstance(other.op, _IMAGE_LAYERS):
                 return True
             if other not in seen and not isinstance(other.op, Transpose | Reshape):
                 seen.add(other)

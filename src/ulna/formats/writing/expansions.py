@@ -19,7 +19,7 @@ from ulna.ir.rewrite import Replacement
 from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, UINT64, is_float, is_integer, limits
 from ulna.ops.activations import Rsqrt
 from ulna.ops.attention import Attention, grouped_matmul
-from ulna.ops.contraction import MatMul
+from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import (
     Binary,
     Bitcast,
@@ -36,10 +36,22 @@ from ulna.ops.elementwise import (
 )
 from ulna.ops.host import Dispatch, Python
 from ulna.ops.indexing import Gather, Scatter, take
-from ulna.ops.movement import Windows, broadcast_to, iota, move_axis, narrow, pad, reshape
+from ulna.ops.movement import (
+    Windows,
+    broadcast_to,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    transpose,
+)
 from ulna.ops.normalization import LayerNorm, RmsNormalize
+from ulna.ops.pooling import Pool
 from ulna.ops.quantized import Convert, Rescale, Table, dequantize, quantize, reinterpreted
 from ulna.ops.random import RandomBits
+from ulna.ops.recurrent import scan
 from ulna.ops.reduction import Cumulative, Mean, identity_of, reduce
 from ulna.passes.quantization.conversion import round_away, to_real, to_stored
 from ulna.passes.quantization.site import StoredTensor
@@ -155,7 +167,10 @@ def _binary(op: Binary, node: Node) -> Replacement:
         case "shift_left" if a.dtype.itemsize <= 4:
             wide = INT32 if a.dtype.itemsize < 4 else INT64
             return cast(cast(a, wide) << cast(b, wide), a.dtype)
-        case "rem" if is_signed or a.dtype == FLOAT32:
+        case "rem" if is_signed:
+            rest = a % b
+            return where(~equal(rest, 0) & ((a < 0) ^ (b < 0)), rest - b, rest)
+        case "rem" if a.dtype == FLOAT32:
             return unary("sign", a) * (unary("abs", a) % unary("abs", b))
         case "floor_div" if is_float(a.dtype):
             return unary("floor", a / b)
@@ -213,9 +228,14 @@ def _windows(op: Windows, node: Node) -> Replacement:
 
 @expands(Cumulative)
 def _cumulative(op: Cumulative, node: Node) -> Replacement:
-    """Hillis and Steele's scan, which doubles its reach at each step."""
+    """Hillis and Steele's scan, which doubles its reach at each step; or a loop, if dynamic."""
     (x,) = node.inputs
-    size, identity = int(x.shape[op.axis]), identity_of(op.function, x.dtype)
+    size, identity = x.shape[op.axis], identity_of(op.function, x.dtype)
+    if not isinstance(size, int):
+        terms = move_axis(x, op.axis, 0)
+        start = full(terms.shape[1:], identity, x.dtype)
+        _, totals = scan(lambda a, b: [binary(op.function, a, b)] * 2, [start], [terms])
+        return move_axis(totals, 0, op.axis)
     for step in range(max(size - 1, 0).bit_length()):
         pads = [(1 << step, 0) if axis == op.axis else (0, 0) for axis in range(x.rank)]
         x = binary(op.function, x, pad(narrow(x, op.axis, 0, size - (1 << step)), pads, identity))
@@ -319,11 +339,32 @@ def _integer_matmul(op: MatMul, node: Node) -> Replacement:
     return sum(bias, reduce("add", rows[..., None] * columns[..., None, :, :], [-2], keep=False))
 
 
+@expands(Conv)
+def _integer_conv(op: Conv, node: Node) -> Replacement:
+    """A convolution of plain integers, as im2col and a matrix product for each group."""
+    x, weights, *bias = node.inputs
+    if not is_integer(x.dtype):
+        return None
+    kernel, dtype = weights.shape[1:-1], node.output.dtype
+    if max(x.dtype.itemsize, weights.dtype.itemsize) > 1:
+        x, weights = cast(x, dtype), cast(weights, dtype)
+    windows = Pool("add", kernel, op.strides, op.pads, op.dilations).windows(x, op.input_zero)
+    grouped = reshape(windows, (*windows.shape[:-1], op.groups, weights.shape[-1]))
+    last = windows.rank - 1
+    order = (last, 0, *range(1, last, 2), *range(2, last, 2), last + 1)
+    pixels, depth = product(node.output.shape[:-1]), product(weights.shape[1:])
+    rows = reshape(transpose(grouped, order), (op.groups, pixels, depth))
+    columns = move_axis(reshape(weights, (op.groups, weights.shape[0] // op.groups, depth)), 1, 2)
+    sums = move_axis(MatMul(op.input_zero, op.weight_zero)(rows, columns), 0, 1)
+    return sum(bias, cast(reshape(sums, node.output.shape), dtype))
+
+
 @expands(Attention)
 def _attention(op: Attention, node: Node) -> Replacement:
     query, key, value, *masks = node.inputs
     weights = op.weights(query, key, *masks)
-    if op.zero_nan_weights:
+    # The guard is for rows that are wholly masked.
+    if op.zero_nan_weights and masks:
         weights = where(binary("not_equal", weights, weights), 0, weights)
     return cast(grouped_matmul(weights, cast(value, weights.dtype)), query.dtype)
 

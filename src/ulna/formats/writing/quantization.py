@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 import numpy as np
 
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, constant
-from ulna.ir.types import FLOAT64, DType, Quantization, dequantize_array, limits
+from ulna.ir.rewrite import Replacement, Uses, rewrite, with_operands
+from ulna.ir.types import FLOAT16, FLOAT32, FLOAT64, DType, Quantization, dequantize_array, limits
 from ulna.ops.contraction import Conv, FullyConnected, MatMul
 from ulna.ops.elementwise import Clamp
 from ulna.ops.movement import reshape, transposed
@@ -16,6 +18,8 @@ from ulna.ops.quantized import Convert, dequantize
 from ulna.passes.quantization.conversion import quantize_number
 from ulna.passes.quantization.dynamic_range import is_worth_quantizing
 from ulna.passes.quantization.site import StoredTensor
+
+_SMALLEST_HALVED = 256
 
 
 def stored_weights(weights: Value) -> Value:
@@ -101,3 +105,26 @@ def is_idle_clamp(node: Node) -> bool:
 
 def has_quantized_activations(graph: Graph) -> bool:
     return any(value.quantization for node in graph.nodes for value in node.outputs)
+
+
+def with_half_weights(graph: Graph, source: Graph, widen: Callable[[Value], Value]) -> Graph:
+    """If `source` stores weights as float16, do so wherever that is still exact in `graph`.
+
+    Canonicalizing folded the conversions, which `widen` makes again.
+    """
+    if not any(value.data is not None and value.dtype == FLOAT16 for value in source.readers):
+        return graph
+
+    @cache
+    def stored(value: Value) -> Value:
+        if value.data is None or value.dtype != FLOAT32 or value.data.size < _SMALLEST_HALVED:
+            return value
+        with np.errstate(over="ignore"):
+            halves = value.data.astype(FLOAT16)
+        return widen(constant(halves)) if np.array_equal(halves, value.data) else value
+
+    def rule(node: Node, uses: Uses) -> Replacement:
+        operands = tuple(map(stored, node.inputs))
+        return None if operands == node.inputs else with_operands(node, operands).outputs
+
+    return rewrite(graph, rule)

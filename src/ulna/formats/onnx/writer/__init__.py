@@ -15,11 +15,11 @@ from ulna.formats.onnx.writer.serialize import save
 from ulna.formats.writing.expansions import EXPANSIONS
 from ulna.formats.writing.legalize import Target, canonical, in_floats, legalize
 from ulna.formats.writing.operators import Translations
-from ulna.formats.writing.quantization import is_idle_clamp
+from ulna.formats.writing.quantization import is_idle_clamp, with_half_weights
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement
-from ulna.ir.types import INT64, TensorType
+from ulna.ir.types import FLOAT32, INT64, TensorType
 from ulna.ops.indexing import Gather
 from ulna.ops.quantized import Convert
 from ulna.passes.rules import CONTRACTIONS
@@ -44,6 +44,10 @@ def _shape_of(x: Value) -> Value:
     return standard("Shape", [x], TensorType((x.rank,), INT64))
 
 
+def _widened(halves: Value) -> Value:
+    return standard("Cast", [halves], TensorType(halves.shape, FLOAT32), to=element_type(FLOAT32))
+
+
 _TARGET = Target(
     "ONNX",
     _translate,
@@ -60,4 +64,5 @@ def write_model(graph: Graph, path: Path, external_data: bool | str) -> dict[str
     is_external = _FLAGS.get(str(external_data).lower())
     if is_external is None:
         raise InputError(f"external_data: expected true or false, but got {external_data!r}")
-    return save(legalize(canonical(graph), _TARGET), path, is_external)
+    legal = with_half_weights(legalize(canonical(graph), _TARGET), graph, _widened)
+    return save(legal, path, is_external)

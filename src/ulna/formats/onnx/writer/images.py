@@ -13,18 +13,18 @@ from ulna.formats.onnx.writer.kernels import OLDEST_OPSET, integers, standard
 from ulna.formats.onnx.writer.layers import real_bias, requantized
 from ulna.formats.writing.geometry import reached_pads, resamples_alike, resized_axes
 from ulna.formats.writing.operators import Translations
-from ulna.formats.writing.quantization import real_constant, transposed_weights
+from ulna.formats.writing.quantization import real_constant, stored_weights, transposed_weights
 from ulna.ir import dims
 from ulna.ir.dims import is_static, static
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value, constant
+from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement, Uses, rewrite
 from ulna.ir.types import FLOAT32, INT32, UINT8, TensorType, is_integer
 from ulna.ops.contraction import Conv, same_pads
 from ulna.ops.conv_transpose import ConvTranspose
 from ulna.ops.elementwise import cast
 from ulna.ops.movement import Pads, Transpose, move_axis, pad, reshape
-from ulna.ops.normalization import LocalResponseNormalize
+from ulna.ops.normalization import LayerNorm, LocalResponseNormalize, RmsNormalize
 from ulna.ops.pooling import Pool
 from ulna.ops.quantized import dequantize
 from ulna.ops.rearrange import DepthToSpace, SpaceToDepth
@@ -33,9 +33,29 @@ from ulna.options import Options
 from ulna.passes.merge_movement import transpose_as_reshape
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import CLEANING, SINKING
+from ulna.passes.rules import on
+from ulna.passes.sink_transposes import sink_transpose
 
 TRANSLATIONS = Translations()
 translates = TRANSLATIONS.of
+
+
+@on(Op)
+def _sink_freely(op: Op, node: Node, uses: Uses) -> Replacement:
+    """Sink a transpose only where that costs no other, and no LayerNormalization.
+
+    Otherwise the one after a vision transformer's first convolution would go down all its layers.
+    """
+    if isinstance(op, LayerNorm | RmsNormalize) and op.axes == (node.output.rank - 1,):
+        return None
+    computed = [x for x in node.inputs if stored_weights(x).data is None]
+    large = [x for x in computed if sum(size != 1 for size in x.shape[1:]) > 1]
+    if not all(x.made_by(Transpose) for x in large):
+        return None
+    return sink_transpose.function(op, node, uses)
+
+
+_SINKING = [_sink_freely if each is sink_transpose else each for each in SINKING]
 
 
 def with_channels_first(graph: Graph) -> Graph:
@@ -51,7 +71,7 @@ def with_channels_first(graph: Graph) -> Graph:
     if translated is graph:
         return graph
     optimizer = Optimizer(Options())
-    sunk = optimizer.sweep(translated, SINKING, revisit=False)
+    sunk = optimizer.sweep(translated, _SINKING, revisit=False)
     return optimizer.simplify(sunk, (*CLEANING, transpose_as_reshape))
 
 
@@ -89,7 +109,7 @@ def _conv(op: Conv, node: Node) -> Replacement:
         rest = [dequantize(filters), *real_bias(node, filters)]
         return _channels_first(node, lambda x, y: standard("Conv", [x, *rest], y, **attributes))
     if x.dtype.itemsize > 1 or weights.dtype.itemsize > 1:
-        raise UnsupportedError("a convolution of plain integers takes only 8 bits")
+        return None
 
     def integer_conv(x: Value, result: TensorType) -> Value:
         (x, x_zero), (w, w_zero) = _unsigned(x, op.input_zero), _unsigned(filters, op.weight_zero)
@@ -145,13 +165,15 @@ def _pool(op: Pool, node: Node) -> Replacement:
     if op.window == x.shape[1:-1] and not any(map(any, pads)) and max(op.dilations) == 1:
         return _channels_first(node, lambda x, y: standard(f"Global{kind}", [x], y))
     counts_padding = op.counts_padding and op.function == "average"
-    # Explicit pads cannot say that the overhang of the last window is not counted.
-    rounds_up = op.rounds_up and (counts_padding or not is_static(x.shape[1:-1]))
-    pads = (
-        op.pads
-        if rounds_up
-        else reached_pads(pads, x.shape[1:-1], op.window, op.strides, op.dilations)
-    )
+    rounds_up = op.rounds_up and not is_static(x.shape[1:-1])
+    if counts_padding and pads != op.pads and not rounds_up:
+        # The last window's overhang becomes padding, which is counted, so correct the divisors.
+        explicit = dataclasses.replace(op, pads=pads, rounds_up=False)
+        if any(after > old for (_, after), (_, old) in zip(pads, op.pads, strict=True)):
+            factors = cast(explicit.counts(x.shape), FLOAT32) / cast(op.counts(x.shape), FLOAT32)
+            return requantized(explicit(dequantize(x)) * factors, node)
+    geometry = x.shape[1:-1], op.window, op.strides, op.dilations
+    pads = op.pads if rounds_up else reached_pads(pads, *geometry)
     padding = _padding(op, x, op.window, pads)
     if padding is None or not is_static(op.window):
         return None
@@ -167,7 +189,8 @@ def _pool(op: Pool, node: Node) -> Replacement:
         "count_include_pad": 1 if counts_padding else None,
         **padding,
     }
-    opset = 19 if is_dilated else OLDEST_OPSET
+    # Only since opset 22 does the standard drop a window that would start in the padding.
+    opset = 22 if rounds_up else 19 if is_dilated else OLDEST_OPSET
     return _channels_first(node, lambda x, y: standard(kind, [x], y, opset, **attributes))
 
 

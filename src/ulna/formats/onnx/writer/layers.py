@@ -23,7 +23,7 @@ from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, TensorType, is_integer
 from ulna.ops.blocks import BlockProduct
 from ulna.ops.contraction import FullyConnected, MatMul
 from ulna.ops.elementwise import cast
-from ulna.ops.movement import concat, expand_dims, reshape, squeeze, transposed
+from ulna.ops.movement import concat, expand_dims, full, reshape, squeeze, transposed
 from ulna.ops.quantized import dequantize, quantize
 from ulna.ops.recurrent import SIGMOID, TANH, Gru, Lstm
 
@@ -82,7 +82,9 @@ def _fully_connected(op: FullyConnected, node: Node) -> Value:
 def _matmul(op: MatMul, node: Node) -> Replacement:
     a, b, *bias = node.inputs
     result, matrix = node.output.type.real, as_matrix(b) if b.rank <= a.rank else None
-    if matrix and is_dynamic_range(node):
+    if a.shape[-1] == 0:
+        y = full(result.shape, 0, result.dtype)
+    elif matrix and is_dynamic_range(node):
         y = _dynamic_product(a, matrix, result)
     elif matrix and bias and a.rank == 2 and result.dtype == FLOAT32:
         return _gemm(node, transposed_weights(matrix, (1, 0)))

@@ -27,7 +27,7 @@ MOST_INLINE_BYTES = 2**31 - 2**26
 _SMALLEST_EXTERNAL = 1024
 # Large external tensors start on a page, so that an engine can map them.
 _PAGE, _SMALLEST_ALIGNED = 4096, 1 << 20
-_IR_VERSIONS = {18: 8, 19: 9, 20: 9, 21: 10}
+_IR_VERSIONS = {18: 8, 19: 9, 20: 9, 21: 10, 22: 10}
 _ATTRIBUTE_TYPES = {field: code for code, field in ATTRIBUTE_FIELDS.items()}
 
 

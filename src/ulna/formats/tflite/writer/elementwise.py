@@ -20,9 +20,21 @@ from ulna.formats.writing.expansions import as_extremes, saturated
 from ulna.formats.writing.operators import NoKernelError, Translations
 from ulna.formats.writing.quantization import real_constant, stored_bounds
 from ulna.ir.dims import product
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value, constant
-from ulna.ir.rewrite import Replacement
-from ulna.ir.types import BOOL, FLOAT32, INT8, INT16, UINT8, UINT64, Quantization, limits
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ir.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    UINT64,
+    Quantization,
+    limits,
+)
 from ulna.ops.activations import (
     Elu,
     Gelu,
@@ -34,9 +46,21 @@ from ulna.ops.activations import (
     SquaredDifference,
     Swish,
 )
-from ulna.ops.elementwise import Binary, Bitcast, Cast, Clamp, Compare, Select, Unary, where
+from ulna.ops.elementwise import (
+    Binary,
+    Bitcast,
+    Cast,
+    Clamp,
+    Compare,
+    Select,
+    Size,
+    Unary,
+    cast,
+    where,
+)
 from ulna.ops.movement import broadcast_to, reshape
 from ulna.ops.quantized import Convert, Reinterpret, quantize
+from ulna.passes.rules import applied, splat_value
 
 TRANSLATIONS = Translations()
 translates = TRANSLATIONS.of
@@ -190,6 +214,29 @@ def _cast(op: Cast, node: Node) -> Value:
         raise NoKernelError("CAST", UINT64)
     version = max(_CAST_VERSIONS.get(dtype.name, 1) for dtype in (x.dtype, op.dtype))
     return builtin("CAST", [x], node.output.type, tables.CastOptions(), version)
+
+
+def with_integer_quotients(graph: Graph) -> Graph:
+    """Undo the division of int32 in float64, with which Ulna finds NonZero's coordinates."""
+
+    def whole(x: Value) -> Value | None:
+        if x.data is not None:
+            is_whole = x.data.size == 1 and x.data.item() % 1 == 0 and 0 < x.data.item() < 2**31
+            return constant(x.data, INT32) if is_whole else None
+        made = x.made_by(Cast)
+        is_size = made and (made[1][0].dtype == INT32 or made[1][0].made_by(Size))
+        return cast(made[1][0], INT32) if made and is_size else None
+
+    def rule(node: Node, uses: Uses) -> Replacement:
+        if node.op != Cast(INT32) or node.inputs[0].dtype != FLOAT64:
+            return None
+        pair = applied(node.inputs[0], "div")
+        if (factors := applied(node.inputs[0], "mul")) and (inverse := splat_value(factors[1])):
+            pair = (factors[0], constant(1 / inverse)) if math.frexp(inverse)[0] == 0.5 else None
+        a, b = map(whole, pair) if pair else (None, None)
+        return a / b if a and b else None
+
+    return rewrite(graph, rule)
 
 
 @translates(Bitcast)

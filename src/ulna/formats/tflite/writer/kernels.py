@@ -36,7 +36,8 @@ def _kernels(table: dict[str, tuple[str, int]], copies: bool) -> dict[str, _Kern
     return kernels
 
 
-_ANY_RANK = 8
+# LiteRT fails to load a model if an operator that it gives to XNNPACK has more axes than this.
+_ANY_RANK = 6
 _COPYING = {
     "TRANSPOSE": ("float32 int32 int64 uint8 int8:2 bool:3 int16:5", 6),
     "CONCATENATION": ("float32 int32 int64 uint8 bool int8:2 int16:3 uint32:4", _ANY_RANK),
@@ -44,9 +45,9 @@ _COPYING = {
     "STRIDED_SLICE": ("float32 int32 int64 uint8 int16 int8:2 bool:3", 5),
     "PAD PADV2": ("float32 int32 int64 uint8 int8:2 int16:3", 4),
     "MIRROR_PAD": ("float32 int32 int64 uint8 int8:2 int16:3", 5),
-    "BROADCAST_TO": ("float32:2 int32:2 int64:2 uint8:2 bool:2 int8:3 int16:3", _ANY_RANK),
+    "BROADCAST_TO": ("float32:2 int32:2 int64:2 uint8:2 bool:2 int8:3 int16:3", 8),
     "TILE": ("float32 int32 int64 uint8 bool int8:3", _ANY_RANK),
-    "GATHER": ("float32 int32 int64 uint8 int8:2 bool:3 int16:4", _ANY_RANK),
+    "GATHER": ("float32 int32 int64 uint8 int8:2 bool:3 int16:4", 16),
     "DEPTH_TO_SPACE SPACE_TO_DEPTH": ("float32 int32 int64 uint8 int8:2", 4),
     "DYNAMIC_UPDATE_SLICE": ("float32 int32 int64 bool int8", _ANY_RANK),
     "RESIZE_NEAREST_NEIGHBOR": ("float32 uint8 int8:2 int16:4", 4),
@@ -91,7 +92,7 @@ _COMPUTING = {
     "FULLY_CONNECTED": ("float32 quint8 qint8:4 qint16:7", _ANY_RANK),
     "BATCH_MATMUL": ("float32 qint8:2 qint16:3", 5),
     "CONV_3D LOCAL_RESPONSE_NORMALIZATION NON_MAX_SUPPRESSION_V5": ("float32", 5),
-    "DEQUANTIZE": ("quint8 qint8:2 qint16:3", _ANY_RANK),
+    "DEQUANTIZE": ("float16:3 quint8 qint8:2 qint16:3", _ANY_RANK),
     "UNSORTED_SEGMENT_SUM UNSORTED_SEGMENT_PROD": ("float32 int32", _ANY_RANK),
     "UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_MIN": ("float32 int32", _ANY_RANK),
 }

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ulna.errors import UnsupportedError
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite.operators.layers import pads_for
 from ulna.formats.tflite.writer.kernels import builtin, integers, most_axes, version_for
@@ -45,6 +44,7 @@ from ulna.ops.movement import (
     broadcast_to,
     concat,
     expand_dims,
+    full,
     narrow,
     pad,
     reshape,
@@ -136,7 +136,7 @@ def _conv(op: Conv, node: Node) -> Replacement:
     x, weights = node.inputs[:2]
     kernel = weights.shape[1:-1]
     if is_integer(x.dtype) and not node.is_quantized:
-        return _integer_conv(op, node)
+        return None
     if x.rank == 3:
         return _as_image(op, node)
     if x.rank > 5 or (x.rank == 5 and (node.is_quantized or op.groups > 1)):
@@ -178,30 +178,6 @@ def _as_image(op: ConvBase | Pool, node: Node) -> Value:
     image_op = dataclasses.replace(op, **changes)
     operands = [*map(_with_unit_height, node.inputs[:2]), *node.inputs[2:]]
     return squeeze(image_op(*operands, quantization=node.output.quantization), 1)
-
-
-def _integer_conv(op: Conv, node: Node) -> Value | None:
-    """There is no convolution of plain integers, but float32 is exact while the sums are small."""
-    x, weights, *bias = node.inputs
-    if weights.data is None or x.dtype.itemsize > 2:
-        raise UnsupportedError("a convolution of plain integers needs narrow, constant weights")
-    centred = weights.data.astype(FLOAT32) - op.weight_zero
-    largest = max(abs(limit - op.input_zero) for limit in limits(x.dtype))
-    sums = np.abs(centred).reshape(len(centred), -1).sum(1, dtype=np.float64).max(initial=0)
-    # Splitting the input into digits keeps each sum within float32's 24 bits.
-    base = 1 << int(np.log2(2**24 / max(sums, 1)))
-    if base < 2:
-        raise UnsupportedError("the sums of this convolution of plain integers are too large")
-    plain = dataclasses.replace(op, input_zero=0, weight_zero=0)
-    rest, factor, terms = cast(x, INT32) - op.input_zero, 1, list(bias)
-    while largest > base:
-        terms.append(
-            cast(plain(cast(rest % base, FLOAT32), constant(centred)), node.output.dtype) * factor
-        )
-        rest, factor, largest = rest // base, factor * base, largest // base + 1
-    return sum(
-        terms, cast(plain(cast(rest, FLOAT32), constant(centred)), node.output.dtype) * factor
-    )
 
 
 @translates(ConvTranspose)
@@ -262,6 +238,8 @@ def _dense(op: FullyConnected, node: Node) -> Replacement:
 def _matmul(op: MatMul, node: Node) -> Replacement:
     a, b, *bias = node.inputs
     result = node.output
+    if a.shape[-1] == 0 and not node.is_quantized:
+        return sum(bias, full(result.shape, 0, result.dtype))
     if is_integer(a.dtype) and not node.is_quantized:
         return _integer_matmul(op, node) if a.dtype.itemsize == b.dtype.itemsize == 1 else None
     if (matrix := as_matrix(b)) and b.rank <= a.rank and 0 not in b.shape:

@@ -32,6 +32,7 @@ from ulna.ops.movement import (
     Reshape,
     Slice,
     Transpose,
+    concat,
     iota,
     move_axis,
     narrow,
@@ -46,21 +47,20 @@ from ulna.passes.quantization.conversion import quantize_number
 TRANSLATIONS = Translations()
 translates = TRANSLATIONS.of
 
+_MOST_OPTION_AXES = 8
 _SEGMENT_KINDS = {"add": "SUM", "mul": "PROD", "max": "MAX", "min": "MIN"}
 
 
 @translates(Reshape)
 def _reshape(op: Reshape, node: Node) -> Value:
-    return reshaped(node.inputs[0], node.output.type)
-
-
-def reshaped(x: Value, result: TensorType) -> Value:
+    (x,), result = node.inputs, node.output.type
     target = reshape_target(result.shape)
-    options = tables.ReshapeOptions(new_shape=target) if target and is_static(target) else None
+    fits_options = 0 < len(target) <= _MOST_OPTION_AXES and is_static(target)
+    options = tables.ReshapeOptions(new_shape=target) if fits_options else None
     return builtin("RESHAPE", [x, integers(*target)], result, options)
 
 
-def _on_middle_axis(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
+def on_middle_axis(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
     """Apply `function` to `x` as three axes, of which the second is `axis`."""
     y = function(reshape(x, (product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :]))))
     return reshape(y, replaced(x.shape, axis, y.shape[1]))
@@ -92,7 +92,7 @@ def _slice(op: Slice, node: Node) -> Value:
     spans = list(zip(op.starts, op.sizes, steps, strict=True))
     if x.rank > most_axes("SLICE"):
         for axis, span in enumerate(spans):
-            x = _on_middle_axis(x, axis, lambda y, span=span: narrow(y, 1, *span))  # type: ignore[misc]
+            x = on_middle_axis(x, axis, lambda y, span=span: narrow(y, 1, *span))  # type: ignore[misc]
         return x
     if set(steps) <= {1}:
         ends = zip(op.starts, op.sizes, x.shape, strict=True)
@@ -128,6 +128,11 @@ def _subsampled(op: Slice, x: Value) -> Value:
 @translates(Concat)
 def _concat(op: Concat, node: Node) -> Value:
     parts = [x for x in node.inputs if x.shape[op.axis] != 0] or node.inputs[:1]
+    if node.output.rank > most_axes("CONCATENATION"):
+        rows = [
+            reshape(x, (product(x.shape[: op.axis]), product(x.shape[op.axis :]))) for x in parts
+        ]
+        return reshape(concat(rows, 1), node.output.shape)
     options = tables.ConcatenationOptions(axis=op.axis)
     return builtin("CONCATENATION", parts, node.output.type, options)
 
@@ -142,7 +147,7 @@ def _pad(op: Pad, node: Node) -> Value:
     if x.rank > most_axes("PAD"):
         for axis, pair in enumerate(op.pads):
             pads = (0, 0), pair, (0, 0)
-            x = _on_middle_axis(x, axis, lambda y, pads=pads: pad(y, pads, op.value))  # type: ignore[misc]
+            x = on_middle_axis(x, axis, lambda y, pads=pads: pad(y, pads, op.value))  # type: ignore[misc]
         return x
     if op.value == 0:
         return builtin("PAD", [x, _paddings(op)], node.output.type)

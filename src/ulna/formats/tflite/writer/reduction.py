@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ulna.formats.tflite import options as tables
-from ulna.formats.tflite.writer.kernels import builtin, builtin_results, integers
+from ulna.formats.tflite.writer.kernels import builtin, builtin_results, integers, most_axes
+from ulna.formats.tflite.writer.movement import on_middle_axis
 from ulna.formats.tflite.writer.quantization import with_fixed_scale
 from ulna.formats.writing.operators import Translations
 from ulna.ir.dims import Dim
@@ -28,6 +31,10 @@ def _reduce(op: Reduce | Mean, node: Node) -> Replacement:
     (x,) = node.inputs
     if isinstance(op, Mean) and not (x.quantization or is_float(x.dtype)):
         return None
+    if x.rank > most_axes("SUM") and not x.quantization:
+        for axis in op.axes:
+            x = on_middle_axis(x, axis, dataclasses.replace(op, axes=(1,)))
+        return x
     kinds = _BOOL_KINDS if x.dtype == BOOL else _KINDS
     kind = "MEAN" if isinstance(op, Mean) else kinds[op.function]
     options = tables.ReducerOptions(keep_dims=True)

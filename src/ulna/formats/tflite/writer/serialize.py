@@ -31,7 +31,7 @@ MOST_INLINE_BYTES = 2**31 - 2**26
 _LIKELY_SIZES = (1, 32, 64, 224, 256, 512, 1024, 16000)
 
 
-def serialize(
+def file_parts(
     graphs: Sequence[Graph], conditions: Sequence[Sequence[Condition]]
 ) -> list[bytes | memoryview]:
     """The parts of a file that has one signature for each graph."""
