@@ -1,5 +1,7 @@
 """`precision="float16"` keeps its error bound, whatever the scales and outliers of its operands."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -11,12 +13,14 @@ from ulna.backends.cpu.gemm.algorithms.scaled_int16 import ScaledInt16
 from ulna.backends.cpu.gemm.winograd_transforms import WinogradInput
 from ulna.backends.cpu.generate import generate_code
 from ulna.backends.cpu.isa.registry import instruction_set
+from ulna.backends.cpu.kernels.fast_swish import FastSwish
 from ulna.backends.cpu.lowering import lower_for_cpu
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType
+from ulna.ops.activations import Gelu, Swish
 from ulna.ops.contraction import Conv, MatMul
 
 ROWS, DEPTH, COLUMNS = 23, 603, 211
@@ -205,3 +209,41 @@ def test_it_is_used_only_on_request_and_where_the_cpu_gains():
     assert is_in_16_bits(graph, "avx2")
     assert not is_in_16_bits(graph, "avx2", False)
     assert not is_in_16_bits(graph, "neon")
+
+
+def test_a_result_too_large_for_the_cache_is_prefetched_with_its_residual():
+    x, w = normal(700, 256), normal(256, 256, seed=1)
+    graph = Graph.trace(lambda x: MatMul()(x, constant(w)) + x, [TensorType(x.shape, FLOAT32)])
+    (job,) = generate_code(graph, machine()).jobs.values()
+    assert job.schedule.prefetches_results
+    assert relative_error(compiled(graph)(x)[0], x @ w + x) < 3e-4
+
+
+def swish(x, alpha):
+    return x / (1 + np.exp(-alpha * x))
+
+
+def gelu(x):
+    return x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+
+
+@pytest.mark.parametrize("isa", ["avx2", ARM])
+@pytest.mark.parametrize(
+    ("activation", "exact", "slack"),
+    [
+        (Swish().decompose, lambda x: swish(x, 1), 1e-30),
+        (Swish(1.702).decompose, lambda x: swish(x, 1.702), 1e-30),
+        (Gelu(), gelu, 1.2e-5),
+    ],
+    ids=["silu", "quick gelu", "gelu"],
+)
+def test_the_shorter_activations_are_close_everywhere(activation, exact, slack, isa):
+    sizes = np.concatenate([np.linspace(0, 12, 3000), np.geomspace(1e-30, 3e38, 3000), [np.inf]])
+    x = np.concatenate([sizes, -sizes, [np.nan, -np.nan]]).astype(np.float32)
+    graph = Graph.trace(activation, [TensorType(x.shape, FLOAT32)])
+    for allows_float16 in (False, True):
+        nodes = lower_for_cpu(graph, machine(isa, allows_float16)).nodes
+        assert isinstance(nodes[-1].op, FastSwish) == allows_float16
+    (y,) = Compiled(graph, AnyCpu, isa=isa, precision="float16")(x)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.testing.assert_allclose(y, exact(x.astype(np.float64)), rtol=1.2e-4, atol=slack)

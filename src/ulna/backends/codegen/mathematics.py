@@ -29,10 +29,10 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 def approximate(
     function: Callable[[float], float], x: N, low: float, high: float, degree: int
 ) -> N:
-    return _polynomial(_fit(function, low, high, degree), x)
+    return polynomial(_fit(function, low, high, degree), x)
 
 
-def _polynomial(coefficients: list[float], x: N) -> N:
+def polynomial(coefficients: list[float], x: N) -> N:
     highest, *others = coefficients
     total = x.like(highest)
     for coefficient in others:
@@ -135,7 +135,7 @@ def _log_erfc_slope(x: float) -> tuple[float, float]:
 
 def erf(x: N) -> N:
     size = x.apply("fabs").at_most(4)
-    logarithm = _polynomial(_weighted_fit(_log_erfc_slope, 4, 7), size).fma(size, -size)
+    logarithm = polynomial(_weighted_fit(_log_erfc_slope, 4, 7), size).fma(size, -size)
     return _expm1_in_range(logarithm).apply("copysign", x)
 
 
@@ -151,7 +151,7 @@ def _exp2_slope(r: float) -> float:
 def gelu(x: N) -> N:
     """GELU computed directly. `erf` would cost more, since it must also be accurate near zero."""
     # At the lower bound the scale has zero's exponent.
-    power = _polynomial(
+    power = polynomial(
         _weighted_fit(_log2_normal_tail, 5.8, 6), x.apply("fabs").at_most(14)
     ).at_least(-127)
     rounded = power + (ROUNDER + 127)

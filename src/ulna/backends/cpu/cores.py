@@ -66,6 +66,8 @@ class Core:
     max_streaming_tiles: int = 32
     # Tiles that share the prefetching, when their number is unknown. Short inputs gain most.
     assumed_prefetching_tiles: int = 8
+    # A tile prefetches its place in a result, or in an operand of the epilogue, larger than this.
+    prefetched_result_share: float = 1
     # With fewer tiles for each further thread, threads share the panels too.
     min_tiles_per_thread: int = 4
     # With at most so many rows, reading the weights takes longer than multiplying by them.
@@ -123,6 +125,8 @@ class Core:
     float16_widening_cycles: float = 2
     # Multiply-adds in a fully unrolled block of int16 products.
     max_straight_int16_multiplies: int = 192
+    # The time of a tile that loads one of its vectors of weights again for each row.
+    reloading_factor: float = 1.04
     # A further block costs about as much as so many more inputs.
     scaled_block_inputs: int = 8
 
@@ -175,6 +179,8 @@ class Core:
     # What a transcendental function or a table lookup, and a requantization, count for.
     function_operations: int = 20
     rescale_operations: int = 4
+    # The same for SiLU or GELU in lower precision, less the polynomial inside.
+    fast_swish_operations: int = 10
     # A body of at most so many operations is unrolled four times, or twice.
     unroll_by_4_operations: int = 32
     unroll_by_2_operations: int = 96

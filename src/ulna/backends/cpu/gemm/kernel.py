@@ -220,6 +220,8 @@ class GemmKernel:
         )
         unroll = next(t.unroll for t in self.schedule.tiles if t[:2] == (len(rows), vectors))
         panel_number = group * self.panels + panel
+        if self.schedule.prefetches_results:
+            self._prefetch_results(k, rows, group * op.columns + panel * self.panel_width, vectors)
         if self.needs_all_registers:
             self.isa.free_registers(k)
         bias = k.writing(self.bias) + self.bias.offset((panel_number, 0))
@@ -245,6 +247,23 @@ class GemmKernel:
         blocked.finish()
         totals = [[total.get() for total in row] for row in sums]
         self._finish(k, row_indices, group * op.columns + panel * self.panel_width, width, totals)
+
+    def _prefetch_results(
+        self, k: Kernel, rows: Sequence[Position], column: Dim, vectors: int
+    ) -> None:
+        """The hardware does not foresee a tile's scattered lines, and the epilogue would wait."""
+        fusion = self.fusion
+        assert fusion.anchor
+        operands = [
+            view
+            for value, view in fusion.operand_views.items()
+            if value.shape == fusion.value.shape and value not in fusion.anchor.inputs
+        ]
+        for view in (fusion.view, *operands):
+            memory = k.reading(view)
+            for offset in range(0, vectors * self.lanes, _CACHE_LINE // memory.dtype.itemsize):
+                for row in rows:
+                    memory.prefetch(view.offset((*row, column)) + offset)
 
     def _finish(
         self, k: Kernel, rows: RowIndices, column: Dim, width: Dim, totals: list[list[Vector]]

@@ -95,7 +95,7 @@ class ScaledAlgorithm(PanelAlgorithm):
 
     depth_blocks: DepthBlocks
 
-    packs_inputs = True
+    packs_inputs = prefetches_results = True
     # The norms that a block of a row and of a column are scaled to.
     input_norm: ClassVar[float]
     weight_norm: ClassVar[float]

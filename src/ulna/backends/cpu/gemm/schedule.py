@@ -88,6 +88,8 @@ class GemmSchedule(Schedule):
     block_tiles: int
     # So many tiles each prefetch a part of the next panel. With 0, nothing is prefetched.
     prefetch_parts: int
+    # Whether a tile prefetches the result, and the epilogue's operands of the result's shape.
+    prefetches_results: bool
 
 
 class PackedGemm(TiledOp):
@@ -182,6 +184,8 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
 
     panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
     space = (*outer, blocks, panels) if panels_outer else (*outer, tiles)
+    result_bytes = typical_size(fusion.value.type.nbytes)
+    is_uncached = not by_rows and result_bytes > machine.level2_bytes(core.prefetched_result_share)
     return GemmSchedule(
         work_items=product(space[:2] if by_rows else space),
         cycles=_estimate(op, fusion, machine, panel_cycles, weight_bytes),
@@ -196,6 +200,7 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
         blocks=blocks,
         block_tiles=block_tiles if isinstance(tiles, Expr) else min(block_tiles, tiles),
         prefetch_parts=tiles_per_panel if prefetches and tiles_per_panel > 1 else 0,
+        prefetches_results=algorithm.prefetches_results and is_uncached,
     )
 
 

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ulna.backends.codegen.arithmetic import Arithmetic
 from ulna.backends.cpu.irbuilder import float16, mathematics
 from ulna.backends.cpu.irbuilder.function import Variable, function_of
 from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernels.fast_swish import FastSwish
+from ulna.ir.nodes import Op
 from ulna.ir.types import FLOAT32, DType
 
 
 class VectorArithmetic(Arithmetic[Vector]):
+    def elementwise(self, op: Op, operands: Sequence[Vector], dtype: DType) -> Vector:
+        if isinstance(op, FastSwish):
+            return op.emit(*operands)
+        return super().elementwise(op, operands, dtype)
+
     def widen(self, x: Vector) -> Vector:
         return float16.widen(x)
 

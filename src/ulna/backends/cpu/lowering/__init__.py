@@ -12,6 +12,7 @@ from ulna.backends.cpu.gemm.algorithms import all_algorithms
 from ulna.backends.cpu.gemm.problem import problem_of
 from ulna.backends.cpu.gemm.schedule import rank_algorithms
 from ulna.backends.cpu.lowering.column_reductions import lower_column_reduction
+from ulna.backends.cpu.lowering.fast_activations import lower_activation
 from ulna.backends.cpu.lowering.lookups import lower_lookup
 from ulna.backends.cpu.lowering.rescales import lower_rescale
 from ulna.backends.cpu.lowering.storage_types import choose_storage_types
@@ -49,6 +50,7 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
             or lower_carry_cache(node)
             or lower_column_reduction(node)
             or lower_rescale(node)
+            or lower_activation(node, uses, machine)
             or _scatter_in_float64(node)
         )
         return result and with_weights_packed(node, result)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ulna.backends.codegen.indices import View
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.cores import Core
+from ulna.backends.cpu.kernels.fast_swish import FastSwish
 from ulna.backends.cpu.schedule.assumed_sizes import size_of
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node
@@ -46,6 +47,8 @@ def vector_operations(fusion: Fusion, core: Core) -> int:
         is_function = isinstance(op, Unary) and op.function not in _ONE_INSTRUCTION
         if is_function or isinstance(op, Table | Gelu):
             return core.function_operations
+        if isinstance(op, FastSwish):
+            return core.fast_swish_operations + len(op.slope)
         if isinstance(op, Rescale):
             return core.rescale_operations
         return 0 if isinstance(op, View) else 1

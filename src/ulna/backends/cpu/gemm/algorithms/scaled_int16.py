@@ -59,7 +59,9 @@ class ScaledInt16(ScaledAlgorithm):
         self, machine: Machine, rows: Dim, depth: int, max_rows: int | None = None
     ) -> tuple[float, int]:
         # With three vectors, reloading one for each row frees the register for a further row.
-        dot = replace(self.dot, temporaries=0) if self.panel_vectors == 3 else self.dot
+        dot = self.dot
+        if self.panel_vectors == 3 and dot.temporaries:
+            dot = replace(dot, temporaries=0, cycles=dot.cycles * machine.core.reloading_factor)
         return best_tile_rows(machine, dot, self.panel_vectors, rows, depth, max_rows)
 
     def packed_order(self, machine: Machine) -> Array:
