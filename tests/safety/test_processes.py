@@ -83,3 +83,18 @@ def test_the_process_ends_cleanly(name):
 def test_many_runs_from_eight_threads_and_many_loads_leave_memory_flat():
     added = python("from tests.safety.endure import endure; print(max(endure(100_000, 200)))")
     assert int(added) < 1 << 20
+
+
+def test_a_compilation_that_is_abandoned_in_a_cycle_is_freed_safely():
+    script = """
+import gc
+from ulna.backends.cpu.irbuilder.objects import object_file_task
+from ulna.backends.cpu.isa.registry import all_instruction_sets
+for _ in range(50):
+    cycle = [object_file_task("define void @f() { ret void }", all_instruction_sets()[0], True)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect(0)
+print("alive")
+"""
+    assert python(script) == "alive"

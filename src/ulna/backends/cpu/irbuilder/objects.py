@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,7 +47,11 @@ def object_file_task(text: str, isa: Isa, optimize: bool) -> Callable[[], bytes]
     Parsing takes many short calls, and another thread would wait for the GIL after each.
     """
     with _in_llvm:
-        return partial(_generate, *_parse(text), isa, optimize)
+        context, module = _parse(text)
+    task = partial(_generate, context, module, isa, optimize)
+    # If the task is never run, the cycle collector might otherwise free the context first.
+    weakref.finalize(task, module.close).atexit = False
+    return task
 
 
 def assembly(text: str, isa: Isa) -> str:
