@@ -1,3 +1,4 @@
+import itertools
 import tracemalloc
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from tests.support.onnx_text import parsed
 from tests.support.resources import model_path
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
+from ulna.ops.contraction import Conv
 from ulna.ops.movement import reshape
 from ulna.runtime.compiling.conditions import solve
 from ulna.runtime.compiling.contents import symbols_in
@@ -76,6 +78,46 @@ def test_prepare_compiles_a_structure_that_depends_on_a_run():
     for axis, rows in [(0, 2), (1, 2), (1, 1), (0, 1)]:
         np.testing.assert_allclose(only(model.run(x[:rows], [axis])), x[:rows].sum(axis), 1e-5)
     assert model.compilations == compilations
+
+
+BRANCHING = """
+g (float[n, 3] x, int64 mode, bool twice) => (float[] y) <int64 fine = {16000}> {
+    is_fine = Equal(mode, fine)
+    z = If (is_fine) <
+        then_branch = t () => (float[] a) { a = Concat <axis = 1> (x, x) },
+        else_branch = e () => (float[] b) { b = Neg(x) }
+    >
+    y = If (twice) <
+        then_branch = t () => (float[] c) { c = Concat <axis = 0> (z, z) },
+        else_branch = e () => (float[] d) { d = Abs(z) }
+    >
+}"""
+
+
+@pytest.mark.parametrize("shapes", [None, {"x": (2, 3)}], ids=["generic", "specialized"])
+def test_prepare_needs_no_samples_to_compile_each_branch(shapes):
+    model = ulna.load(parsed(BRANCHING), backends=["spy"], cache_dir=False)
+    model.prepare(shapes)
+    compilations = model.compilations
+    for mode, twice, rows in itertools.product((16000, 8000), (False, True), (2, 5)):
+        y = only(model.run(floats(rows, 3), np.array(mode), np.array(twice)))
+        assert y.shape == (rows * (1 + twice), 6 if mode == 16000 else 3)
+    assert model.compilations == compilations
+
+
+def test_specialized_code_packs_weights_as_generic_code_does():
+    def weights_of(model):
+        (runner,) = model._engine.runners()
+        return {bytes(block) for block in runner.program.steps[0].workload.weights[1:]}
+
+    filters = constant(floats(72, 3, 3, 64))
+    conv = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))
+    graph = graph_of(lambda x: {"y": conv(x, filters)}, x=(1, N, M, 64))
+    model = ulna.compile(graph, backends=["cpu"], threads=1, specialize=False)
+    generic = weights_of(model)
+    for size in (16, 23, 28):
+        model.prepare({"x": (1, size, size, 64)})
+        assert weights_of(model) == generic
 
 
 def test_equal_sizes_are_solved_before_the_generic_compilation():

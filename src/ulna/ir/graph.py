@@ -65,6 +65,8 @@ class Graph:
     cacheable: bool = True
     # The states whose last element is a random key, which each load of the file must draw anew.
     random_states: tuple[str, ...] = ()
+    # For each input that may choose among structures, a value for each choice that the file shows.
+    selector_values: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @staticmethod
     def between(arguments: Iterable[Value], results: Iterable[Value]) -> Graph:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ulna.backends.interface import Sizes
 from ulna.errors import UlnaError
-from ulna.ir.dims import Symbol, is_static, static
+from ulna.ir.dims import Symbol, is_static, static, symbols_of
 from ulna.ir.nodes import Layer, Value
-from ulna.ir.sizes import bind_symbols, sizes_from
+from ulna.ir.sizes import Evaluator, bind_symbols, sizes_from
 from ulna.ir.types import Array, TensorType
 from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.keys import build_keys
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
     from ulna.ir.nodes import Node
 
 _REMEMBERED_SHAPES = 256
+# `prepare` tries at most so many combinations of the selectors' values.
+_MOST_SELECTIONS = 9
+# Given no shapes, it looks for some that the model accepts, with one open axis of these sizes.
+_LONGER_SIZES, _MOST_GUESSES = (32, 256, 512), 18
 ONLY_EXPECTED = "only expected: the model's structure is not known before a run"
 
 
@@ -121,6 +126,7 @@ class Engine:
             ),
             layers=graph.layers,
             default_shapes=graph.default_shapes,
+            selector_values=graph.selector_values,
             metadata=graph.metadata,
             outline=outline(graph),
             external=self.source.external_digests(self.context.cache),
@@ -187,11 +193,51 @@ class Engine:
     def prepare(self, inputs: Sequence[Array], state: Sequence[Array], are_samples: bool) -> None:
         """As `specialize`. Code that only a run can reach is found by running on `inputs`."""
         engine, sizes = self.specialize(inputs, state)
-        if engine.has_deferred_layers or (are_samples and engine.signature.outline.host_program):
+        if are_samples and engine.signature.outline.host_program:
+            engine._run_once(inputs, state, sizes)
+            building(engine.code.specialize_latest)
+        elif engine.has_deferred_layers:
             # Zeros are enough to choose by shapes, but a model need not accept them as values.
-            with nullcontext() if are_samples else suppress(UlnaError):
-                engine.code.run([*(np.array(x, order="C") for x in inputs), *state], sizes)
-                building(engine.code.specialize_latest)
+            for arrays in engine._selections(inputs):
+                with suppress(UlnaError):
+                    engine._run_once(arrays, state, sizes)
+                    building(engine.code.specialize_latest)
+
+    def prepare_generic(self, state: Sequence[Array]) -> None:
+        """Compile code for any shape. Deferred layers get it for each structure that is found."""
+        building(lambda: self.code.prepare({}))
+        if not self.has_deferred_layers or self.context.options.ahead_of_time:
+            return
+        # The smallest inputs that the model accepts are enough, for each selection.
+        done: set[int] = set()
+        for shapes in self._small_shapes():
+            for number, arrays in enumerate(self._selections(self.zeros(shapes))):
+                if number not in done:
+                    with suppress(UlnaError):
+                        self._run_once(arrays, state, self.with_state(self.sizes(arrays), state))
+                        done.add(number)
+
+    def _small_shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
+        """Shapes in which every open axis is 1, and then those in which one of them is longer."""
+        types = self.signature.inputs
+        found = symbols_of(size for type in types.values() for size in type.shape)
+        ones = dict.fromkeys(sorted(found, key=lambda symbol: symbol.name), 1)
+        longer = ({**ones, symbol: size} for size in _LONGER_SIZES for symbol in ones)
+        for sizes in map(Evaluator, [ones, *itertools.islice(longer, _MOST_GUESSES)]):
+            yield {name: sizes.shape(type.shape) for name, type in types.items()}
+
+    def _selections(self, inputs: Sequence[Array]) -> Iterator[Sequence[Array]]:
+        """`inputs` with each combination of the values that choose a structure."""
+        choices = []
+        for name, array in zip(self.signature.inputs, inputs, strict=True):
+            values = self.signature.selector_values.get(name, ())
+            filled = [np.full(array.shape, np.array(n).astype(array.dtype)) for n in values]
+            # A value that a run has had comes last, so that its code is the latest.
+            choices.append([*filled, array] if array.any() or not filled else filled)
+        return itertools.islice(itertools.product(*choices), _MOST_SELECTIONS)
+
+    def _run_once(self, inputs: Sequence[Array], state: Sequence[Array], sizes: Sizes) -> None:
+        self.code.run([*(np.array(x, order="C") for x in inputs), *state], sizes)
 
     def with_state(self, sizes: Sizes, state: Sequence[Array]) -> Sizes:
         """`sizes`, and those of any state that changes its shape."""

@@ -214,11 +214,10 @@ class Model:
         A static input may be left out. Given a sample array for every input, the model is run on
         them, without changing its state, and what their values decide is specialized too.
         """
-        engine = self._engine
+        engine, state = self._engine, [*self.state.values()]
         if input_shapes is None:
-            building(lambda: engine.code.prepare({}))
+            engine.prepare_generic(state)
             return
-        state = [*self.state.values()]
         given = input_shapes.values() if isinstance(input_shapes, Mapping) else ()
         if any(isinstance(each, np.ndarray | np.generic) for each in given):
             engine.prepare(self._arguments([input_shapes])[0], state, are_samples=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ulna.backends.interface import Workload
+from ulna.backends.layouts import Layouts
 from ulna.ir.conditions import Condition
 from ulna.ir.dims import Shape, Symbol
 from ulna.ir.nodes import Layer
@@ -109,6 +110,8 @@ class Program(NamedTuple):
     shapes: ShapeFormulas = ShapeFormulas(())
     # One row of sizes, none of which is negative where the type rules' conditions hold.
     margins: ShapeFormulas = ShapeFormulas([()])
+    # How the backends packed its weights.
+    layouts: Layouts = ()
 
     def accepts(self, sizes: Mapping[Symbol, int]) -> bool:
         return min(self.margins(sizes)[0], default=0) >= 0

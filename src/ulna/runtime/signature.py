@@ -81,6 +81,7 @@ class Signature(NamedTuple):
     states: tuple[StateInfo, ...]
     layers: tuple[Layer, ...]
     default_shapes: Mapping[str, tuple[int, ...]]
+    selector_values: Mapping[str, tuple[int, ...]]
     metadata: Mapping[str, Any]
     outline: Outline
     external: Mapping[str, str]

@@ -53,6 +53,9 @@ class Core:
     # An epilogue of more operations runs as a loop, which leaves it all the registers.
     max_inline_epilogue: int = 12
 
+    # A layer keeps an earlier compilation's packed weights if they are at most this much slower.
+    shared_layout_slowdown: float = 1.15
+
     # A GEMM's cache blocking.
     input_block_share: float = 1 / 2
     # So many tiles repay reading the weights again, even if the tiles overflow that share.

@@ -29,6 +29,7 @@ from ulna.formats.onnx.node import NeedsValueError, TensorList
 from ulna.formats.onnx.quantization import as_quantized
 from ulna.formats.onnx.randomness import generator_for, with_generator
 from ulna.formats.onnx.scope import ModelResources, Scope
+from ulna.formats.onnx.selectors import selector_values
 from ulna.formats.onnx.strings import StringEncoder
 from ulna.formats.onnx.structure import (
     describe,
@@ -134,6 +135,7 @@ def _graph(
         definitions=tuple(definitions),
         layers=layers,
         tensors=tensors | outputs,
+        selector_values={} if cut is None else selector_values(proto, inputs, resources.store),
         metadata=_metadata(model, proto)
         | dict(lowering.metadata)
         | {

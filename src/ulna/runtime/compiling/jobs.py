@@ -6,6 +6,7 @@ import dataclasses
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from ulna.backends.layouts import Layouts, following_layouts
 from ulna.errors import UndecidedError
 from ulna.limits import bounded
 from ulna.runtime.compiling.graphs import (
@@ -27,11 +28,15 @@ _WORTH_READING_AGAIN = 128 << 20
 
 
 class Job(NamedTuple):
-    """`graph`, specialized for `values` or with None generic. `key` names it in the cache."""
+    """`graph`, specialized for `values` or with None generic. `key` names it in the cache.
+
+    `layouts` are those of an earlier program, whose packed weights this one should share.
+    """
 
     graph: LazyGraph
     values: SymbolValues | None
     key: str | None
+    layouts: Layouts = ()
 
     def compile(self, context: Context) -> Program | Graph:
         """The program; or, if an operator decomposes into a host operator, the lowered graph."""
@@ -45,7 +50,9 @@ class Job(NamedTuple):
             with spilling(folder, room) if folder else nullcontext():
                 lowered = lower(graph, self.values, context)
                 if not has_host_nodes(lowered.graph):
-                    return compile_program(lowered, context)
+                    with following_layouts(self.layouts) as chosen:
+                        program = compile_program(lowered, context)
+                    return program._replace(layouts=tuple(chosen.items()))
         if self.values is None:
             raise UndecidedError("an operator decomposes into a host operator")
         return dataclasses.replace(lowered.graph, importer=None)

@@ -15,6 +15,7 @@ from contextlib import suppress
 from operator import attrgetter
 
 from ulna.backends.interface import Sizes
+from ulna.backends.layouts import Layouts
 from ulna.errors import InputError, ModelError, UlnaError
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import Array
@@ -64,6 +65,8 @@ class CodeTable(Executable):
         self._pinned: set[SymbolValues] = set()
         self._generic: Program | None = None
         self._tried_generic = not self._symbols
+        # Those of the first program, which later ones follow.
+        self._layouts: Layouts = ()
         # Doubles with each eviction, so that sizes which take turns stop pushing each other out.
         self._patience = 1.0
         # Runs at sizes that have code go on while another size is being compiled.
@@ -126,7 +129,7 @@ class CodeTable(Executable):
         return isinstance(entry, Entry) and entry.runner.program is self._generic
 
     def _job(self, values: SymbolValues | None) -> Job:
-        return Job(self._unit.graph, values, self._unit.subkey(f"at {values}"))
+        return Job(self._unit.graph, values, self._unit.subkey(f"at {values}"), self._layouts)
 
     def _latest(self) -> SymbolValues | None:
         used = {values: tick for values, e in self._entries.copy().items() if (tick := _used(e))}
@@ -160,7 +163,7 @@ class CodeTable(Executable):
             try:
                 program = obtain(self._job(None), self._context)
                 assert isinstance(program, Program)
-                self._generic = program
+                self._generic, self._layouts = program, self._layouts or program.layouts
             except UlnaError as error:
                 log(__name__).info("each size will be compiled on its own: %s", error)
             self._tried_generic = True
@@ -207,6 +210,7 @@ class CodeTable(Executable):
             sizes = dict(zip(self._symbols, job.values, strict=True))
             raise InputError(f"the model cannot run with {sizes}: {error}") from None
         if isinstance(compiled, Program):
+            self._layouts = self._layouts or compiled.layouts
             return Runner(compiled, {})
         from ulna.runtime.compiling.host_partition import outline
 

@@ -11,16 +11,18 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from ulna.backends.codegen.buffers import BufferView, Contiguity
 from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
 from ulna.backends.codegen.statements import Fusion, any_index
 from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm, PanelAlgorithm
-from ulna.backends.cpu.gemm.problem import GemmProblem
+from ulna.backends.cpu.gemm.problem import GemmProblem, constant_data
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
@@ -31,31 +33,55 @@ from ulna.backends.cpu.schedule.base import (
     vector_operations,
 )
 from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.backends.layouts import earlier_layouts, record_layouts
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 
 _log = logging.getLogger(__name__)
+A = TypeVar("A", bound=GemmAlgorithm)
 
 
 def rank_algorithms(
     algorithms: Iterable[type[GemmAlgorithm]], problem: GemmProblem, machine: Machine
 ) -> list[GemmAlgorithm]:
     """Each algorithm's best candidate for `problem`, the fastest first."""
-    estimates = [
-        (candidate.cycles(problem, machine), candidate)
+    candidates = (
+        candidate
         for algorithm in algorithms
         if algorithm.problem_type is type(problem)
         for candidate in algorithm.candidates(problem, machine)
-    ]
-    estimates.sort(key=lambda estimate: estimate[0])
-    for cycles, candidate in estimates:
+    )
+    return rank_candidates(candidates, problem, machine)
+
+
+def rank_candidates(candidates: Iterable[A], problem: GemmProblem, machine: Machine) -> list[A]:
+    """The best of each algorithm. One whose packed weights already exist may be a little slower."""
+    estimates = [(candidate.cycles(problem, machine), candidate) for candidate in candidates]
+    earlier = earlier_layouts(key := _weights_key(problem))
+    allowed = min(cycles for cycles, _ in estimates) * machine.core.shared_layout_slowdown
+
+    def order(estimate: tuple[float, A]) -> tuple[int, float]:
+        cycles, name = estimate[0], repr(estimate[1])
+        is_shared = name in earlier and cycles <= allowed
+        return earlier.index(name) if is_shared else len(earlier), cycles
+
+    # Weights that one candidate turns out to decline suit no other of the same algorithm.
+    best: dict[type[GemmAlgorithm], A] = {}
+    for cycles, candidate in sorted(estimates, key=order):
         _log.debug(
             "%s by %s: %.0f cycles with %s", problem.x.type, problem.weights.type, cycles, candidate
         )
-    # Weights that one candidate turns out to decline suit no other of the same algorithm.
-    best: dict[type[GemmAlgorithm], GemmAlgorithm] = {}
-    for _, candidate in estimates:
         best.setdefault(type(candidate), candidate)
+    if key is not None:
+        record_layouts(key, tuple(map(repr, best.values())))
     return list(best.values())
+
+
+def _weights_key(problem: GemmProblem) -> Hashable:
+    """Tells constant weights apart by a sample. A clash could only mislead the ranking."""
+    if (data := constant_data(problem.weights)) is None or not data.size:
+        return None
+    positions = np.unravel_index(np.linspace(0, data.size - 1, 16, dtype=np.int64), data.shape)
+    return data.shape, data[positions].tobytes()
 
 
 class LoopOrder(Enum):

@@ -16,7 +16,7 @@ from ulna.backends.cpu.gemm.kernel import GemmKernel
 from ulna.backends.cpu.gemm.operands import usual_dot, with_converted_operands
 from ulna.backends.cpu.gemm.panels import packed_gemm
 from ulna.backends.cpu.gemm.problem import GemmProblem
-from ulna.backends.cpu.gemm.schedule import GemmSchedule
+from ulna.backends.cpu.gemm.schedule import GemmSchedule, rank_candidates
 from ulna.backends.cpu.irbuilder.target import Dot, Isa
 from ulna.backends.cpu.kernel import Job
 from ulna.backends.cpu.machine import Machine
@@ -35,10 +35,8 @@ class Direct(PanelAlgorithm):
     @classmethod
     def multiply(cls, problem: GemmProblem, machine: Machine, dot: Dot) -> Value:
         """The fastest such GEMM for a problem whose operands already have the types of `dot`."""
-        widths = cls.each_width(problem, machine, dot)
-        return packed_gemm(
-            problem, min(widths, key=lambda each: each.cycles(problem, machine)), machine
-        )
+        best, *_ = rank_candidates(cls.each_width(problem, machine, dot), problem, machine)
+        return packed_gemm(problem, best, machine)
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value:
         def multiply(converted: GemmProblem) -> Value:

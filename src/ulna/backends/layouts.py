@@ -1,0 +1,36 @@
+"""Lets the compilations of one graph agree on how its weights are packed, so that they share them.
+
+A backend records its choices while it compiles, and a later compilation is shown them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
+
+# Pairs of a key for some weights, and the names of layouts from the most to the least preferred.
+Layouts: TypeAlias = tuple[tuple[Hashable, tuple[str, ...]], ...]
+_ByWeights: TypeAlias = dict[Hashable, tuple[str, ...]]
+
+_current: ContextVar[tuple[_ByWeights, _ByWeights]] = ContextVar("layouts")
+
+
+@contextmanager
+def following_layouts(earlier: Layouts) -> Iterator[_ByWeights]:
+    """Gives the choices that are made within the block."""
+    chosen: _ByWeights = {}
+    token = _current.set((dict(earlier), chosen))
+    try:
+        yield chosen
+    finally:
+        _current.reset(token)
+
+
+def earlier_layouts(weights: Hashable) -> tuple[str, ...]:
+    return _current.get(({}, {}))[0].get(weights, ())
+
+
+def record_layouts(weights: Hashable, names: tuple[str, ...]) -> None:
+    _current.get(({}, {}))[1][weights] = names
