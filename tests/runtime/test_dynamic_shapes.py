@@ -12,7 +12,7 @@ from tests.support.resources import model_path
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
 from ulna.ops.contraction import Conv
-from ulna.ops.movement import reshape
+from ulna.ops.movement import concat, reshape
 from ulna.runtime.compiling.conditions import solve
 from ulna.runtime.compiling.contents import symbols_in
 
@@ -118,6 +118,16 @@ def test_specialized_code_packs_weights_as_generic_code_does():
     for size in (16, 23, 28):
         model.prepare({"x": (1, size, size, 64)})
         assert weights_of(model) == generic
+
+
+def test_an_input_whose_channels_are_a_formula_gets_generic_code():
+    filters = constant(floats(64, 3, 3, 64))
+    conv = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))
+    graph = graph_of(lambda x: {"y": conv(concat([x, x], 3)[..., ::3], filters)}, x=(1, N, 24, M))
+    model, oracle = (ulna.compile(graph, backends=[name]) for name in ("cpu", "reference"))
+    for x in (floats(1, 5, 24, 96), floats(1, 9, 24, 95)):
+        np.testing.assert_allclose(only(model.run(x)), only(oracle.run(x)), atol=2e-3)
+    assert model.compilations == 1
 
 
 def test_equal_sizes_are_solved_before_the_generic_compilation():

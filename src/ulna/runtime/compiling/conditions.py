@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ulna.ir.conditions import Condition
-from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, as_atom, bounds, ceil_div, substitute
+from ulna.ir.dims import Atom, Call, Dim, Expr, Symbol, as_atom, bounds, substitute
 from ulna.ir.graph import Graph
-from ulna.ir.rewrite import specialize
-from ulna.ops.contraction import MatMul
-from ulna.ops.movement import Broadcast
+from ulna.ir.nodes import Node
+from ulna.ir.rewrite import Replacement, Uses, rewrite, specialize, with_operands
+from ulna.ops.blocks import BlockProduct
+from ulna.ops.contraction import Conv, FullyConnected, MatMul
+from ulna.ops.movement import Broadcast, reshape
 from ulna.passes.explicit_broadcasts import with_explicit_broadcasts
 from ulna.runtime.compiling.contents import all_nodes
 
@@ -42,7 +44,27 @@ def solve(graph: Graph) -> tuple[Graph, set[Condition]]:
         if not solutions:
             break
         graph = specialize(graph, solutions)
+    assumed |= conditions_of(graph)
+    graph = rewrite(graph, _with_fixed_depth)
     return graph, assumed | conditions_of(graph)
+
+
+def _with_fixed_depth(node: Node, uses: Uses) -> Replacement:
+    """Reshape a product's input to the depth of its weights, if its own depth is a formula.
+
+    Substitution leaves a formula that a type rule derives, such as a flattened image's size. The
+    faster algorithms need the number.
+    """
+    zeros = [expr for expr, exact in node.conditions if exact]
+    if not zeros or not isinstance(node.op, Conv | MatMul | FullyConnected | BlockProduct):
+        return None
+    x, *others = node.inputs
+    depth = x.shape[-1]
+    solutions = (depth + zero * sign for zero in zeros for sign in (1, -1))
+    fixed = next((size for size in solutions if isinstance(size, int)), depth)
+    if fixed == depth:
+        return None
+    return with_operands(node, [reshape(x, (*x.shape[:-1], fixed)), *others]).outputs
 
 
 def _single_places(graph: Graph) -> set[Atom]:
@@ -69,9 +91,9 @@ def _lower_bounds(conditions: Iterable[Condition], raised: set[Symbol]) -> dict[
     for expr, exact in conditions:
         ((atom, *others), factor), *more = expr.terms.items()
         if not (exact or others or more) and factor > 0 and isinstance(atom, Symbol):
-            low = ceil_div(-expr.constant, factor)
+            low = -(expr.constant // factor)
             if atom not in raised and low > least.get(atom, atom.low):
-                least[atom] = int(low)
+                least[atom] = low
     raised.update(least)
     return {atom: Symbol(atom.name, low, atom.extent).expr for atom, low in least.items()}
 

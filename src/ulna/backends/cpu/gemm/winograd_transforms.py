@@ -266,8 +266,8 @@ class WinogradOutput(_Transform):
                         totals = guard.finish_row(values, start, fails, row, *channels.index)
                     else:
                         totals = (_unscaled(value, side) + start for value in values)
-                    y = k.index(k.integer(tile.result_top + row), self.size[0])
-                    pixel = partial(self._pixel, tile, y, channels)
+                    result_row = k.index(k.integer(tile.result_top + row), self.size[0])
+                    pixel = partial(self._pixel, tile, result_row, channels)
                     finish_tile(k, fusion, schedule, side, totals, pixel)
 
     def _pixel(self, tile: _Tile, y: Dim, channels: VectorIndex, column: Dim) -> VectorIndex:
