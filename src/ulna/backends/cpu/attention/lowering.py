@@ -53,6 +53,9 @@ class _AttentionOp(ScheduledOp):
 
     @property
     def multiply_adds(self) -> Dim:
+        """0 where only a run knows how many keys are in use."""
+        if self.problem.window:
+            return 0
         return self.problem.scores * (self.problem.size + self.problem.value_size)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ulna.backends.codegen.buffers import BufferView
-from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.indices import unbroadcast, unflatten
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.attention.operands import (
     Operands,
@@ -76,16 +76,30 @@ class RowKernel:
             record.put(operands.statistics + Statistic.MAXIMUM, k.constant(-math.inf, FLOAT32))
         first, end = map(k.index, operands.keys_in_use(self.batch))
         size, splits = schedule.block_keys, schedule.splits
-        # This split has every `splits`-th block, counting from the first key of the cache.
-        turns = [k.index(k.integer(x)) for x in (first // size, ceil_div(end, size))]
-        turns = [ceil_div(x - self.split, splits) for x in turns]
+
+        def turn_at(block: Dim, split: Dim) -> Dim:
+            """A split has every `splits`-th block of the cache. This counts those before `block`."""
+            return ceil_div(k.index(k.integer(block)) - split, splits)
+
+        def start_of(turn: Dim, split: Dim) -> Vector:
+            return k.integer((turn * splits + split) * size)
+
+        *following, next_split = unflatten(item + 1, self.records.shape[:3])
+        next_start = start_of(turn_at(first // size, next_split), next_split)
+        turns = [turn_at(block, self.split) for block in (first // size, ceil_div(end, size))]
         with k.when(k.integer(first) < k.integer(end)):
             for turn in k.between(turns[0], turns[1], None):
-                start = k.index(k.integer((turn * splits + self.split) * size))
+                start = k.index(start_of(turn, self.split))
                 count = k.index(k.integer(end - start).at_most(size), size + 1, low=1)
                 unused = k.index(k.integer(first - start).at_least(0), size)
                 has_window = self.problem.window and self.problem.window.before is not None
                 block = _Block(start, unused if has_window else 0, count)
+                own = *map(k.integer, (self.batch, self.kv_head)), start_of(turn + 1, self.split)
+                others = *map(k.integer, following), next_start
+                has_more = k.integer(turn + 1) < k.integer(turns[1])
+                self.upcoming = [
+                    k.index(a.where(has_more, b)) for a, b in zip(own, others, strict=True)
+                ]
                 for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
                     self._score(query, tile * schedule.heads, block)
                     for n in k.loop(schedule.heads):
@@ -123,7 +137,7 @@ class RowKernel:
             sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
             for column, length in operands.columns(self.problem.size, schedule.unroll):
                 for n in range(schedule.keys // 2):
-                    self._prefetch(block, tile * (schedule.keys // 2) + n, column, length)
+                    self._prefetch(tile * (schedule.keys // 2) + n, column, length)
                 parts = [each.vector(column, self.lanes) for each in resident]
                 for n, key in enumerate(keys):
                     x = operands.load(key, column, length)
@@ -215,10 +229,10 @@ class RowKernel:
         def sum_columns(first: Dim, lengths: Sequence[int]) -> None:
             sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
             for key in k.between(unused, count, schedule.block_keys, some=True):
-                half = math.ceil(sum(lengths) / 2)
-                self._prefetch(
-                    block, schedule.block_keys // 2 + key // 2, first + key % 2 * half, half
+                done = first * schedule.block_keys // 2 + key * (
+                    half := math.ceil(sum(lengths) / 2)
                 )
+                self._prefetch(schedule.block_keys // 2 + done // size, done % size, half)
                 values = self._cached(operands.value, start + key)
                 weights = [
                     self.scores.vector(n * schedule.block_keys + key) for n in range(schedule.heads)
@@ -238,18 +252,19 @@ class RowKernel:
         if rest := size % width:
             sum_columns(size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)])
 
-    def _prefetch(self, block: _Block, position: Dim, first: Dim, count: int) -> None:
-        """Prefetch `count` columns of a key and a value of the block after `block`.
+    def _prefetch(self, position: Dim, first: Dim, count: int) -> None:
+        """Prefetch `count` columns of a key and a value of the `upcoming` block.
 
         The first half of that block is fetched while scoring, and the second while summing. Memory
         serves the two streams together much faster than one after the other.
         """
-        ahead = block.start + self.schedule.block_keys * self.schedule.splits + position
+        batch, kv_head, start = self.upcoming
         for view in (self.operands.key, self.operands.value):
-            row = self._cached(view, ahead)
-            line = _CACHE_LINE // row.dtype.itemsize
+            index = unbroadcast((batch, kv_head, start + position, first), view.shape)
+            elements = self.k.reading(view) + view.offset(index)
+            line = _CACHE_LINE // elements.dtype.itemsize
             for offset in range(0 if isinstance(first, Expr) else -first % line, count, line):
-                row.prefetch(first + offset)
+                elements.prefetch(offset)
 
 
 def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Dim) -> None:
