@@ -149,3 +149,24 @@ def test_a_few_queries_get_the_bits_that_each_gets_alone():
         for n in range(8):
             (alone,) = case.compiled(query[:, :, [n]], key, value, offsets + n, offsets + n + 1)
             np.testing.assert_array_equal(alone, together[:, :, [n]])
+
+
+@pytest.mark.parametrize(
+    "isa",
+    [None, *(pytest.param(isa, marks=pytest.mark.slow) for isa in ("generic", "avx512-vnni"))],
+)
+def test_rounded_operands_keep_the_precision_of_float16(isa):
+    op = WindowedAttention(before=150, rounds_operands=True)
+    case = Case(op, (4, 2), (40, 23), dtype=FLOAT16).compile(isa=isa)
+    for query_size, value_size in ((1, 1), (0, 6e4), (3, 1e-3)):
+        query, key, value, offsets, counts = case.arrays(75, 260)
+        # The first key draws nearly all the weight, and no value cancels another.
+        key[:, :, 0], query[:, :, :9] = 1, 1
+        value = (np.abs(value) / np.abs(value).max() * value_size).astype(np.float16)
+        offsets[:, 0, 0, 0], counts[:, 0, 0, 0] = (0, 184), (75, 259)
+        arrays = query * query_size, key, value, offsets, counts
+        (y,), (wanted,) = case.compiled(*arrays), expected(case.graph, arrays)
+        errors = np.linalg.norm(y - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert errors.max() < 5e-4
+    value[0, 0, 3, 0] = np.nan
+    assert np.isnan(case.compiled(*arrays)[0][0, :2, 3:, 0]).all()

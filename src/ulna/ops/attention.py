@@ -94,12 +94,16 @@ class WindowedAttention(Op):
 
     Keys from `count` on, and those before the first query's window, are not in use. They cost no
     time, and may hold anything, even NaN.
+
+    `rounds_operands` lets a backend round the operands of both products to about float16's
+    precision. An infinity among the keys or values may then make any of its head's results NaN.
     """
 
     scale: float | None = None
     softcap: float = 0.0
     before: int | None = None
     after: int | None = 0
+    rounds_operands: bool = False
 
     def decompose(
         self, query: Value, key: Value, value: Value, offsets: Value, counts: Value, *masks: Value

@@ -21,6 +21,8 @@ class CachedAttention(Op):
     `position` on. The caches are as `empty_caches` makes them; what they hold past these tokens is
     ignored. With a `window`, a token sees only that many tokens, itself included. `scale` and
     `softcap` are as in `Attention`. The results are the attended values, and the two caches.
+
+    With 16-bit caches, the other operands of the products may be rounded to as few bits.
     """
 
     scale: float | None = None
@@ -41,9 +43,9 @@ class CachedAttention(Op):
         )
         offset = reshape(position, (1, 1, 1, 1))
         before = None if self.window is None else self.window - 1
-        attended = WindowedAttention(self.scale, self.softcap, before)(
-            move_axis(query, 0, 1)[None], keys[None], values[None], offset, offset + length
-        )
+        attended = WindowedAttention(
+            self.scale, self.softcap, before, 0, keys.dtype != query.dtype
+        )(move_axis(query, 0, 1)[None], keys[None], values[None], offset, offset + length)
         return move_axis(attended[0], 0, 1), keys, values
 
 

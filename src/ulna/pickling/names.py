@@ -45,7 +45,9 @@ STORED = {
     "swish": "ulna.ops.activations.Swish alpha",
     "thresholded_relu": "ulna.ops.activations.ThresholdedRelu alpha",
     "attention": "ulna.ops.attention.Attention scale softcap zero_masked_rows zero_nan_weights",
-    "windowed_attention": "ulna.ops.attention.WindowedAttention scale softcap before after",
+    "windowed_attention": (
+        "ulna.ops.attention.WindowedAttention scale softcap before after rounds_operands"
+    ),
     "rotary_embedding": "ulna.ops.attention.RotaryEmbedding interleaved",
     "block_product": "ulna.ops.blocks.BlockProduct block int8_inputs",
     "decode_blocks": "ulna.ops.blocks.DecodeBlocks axis block",

@@ -166,7 +166,7 @@ class Core:
     attention_min_keys: int = 128
     # A key block of the tiled kernel, and the query tiles that share its staging.
     attention_block_keys: int = 96
-    attention_block_tiles: int = 12
+    attention_block_tiles: int = 24
     # The row kernel's key block, and the part of a query tile up to which that kernel is faster.
     attention_row_block_keys: int = 128
     attention_row_fraction: float = 0.5

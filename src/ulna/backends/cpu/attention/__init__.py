@@ -5,6 +5,7 @@
     schedule   register tiles, blocks, and which of the two kernels runs
     operands   what both kernels share: addressing, masks, the online softmax and the last step
     tiles      the kernel for many queries, with a query in each lane
+    products   its two products, in float32 or in 16-bit integers
     rows       the kernel for a few queries, with the head size along the lanes
     cache_copy carries a KV cache over to a new buffer
 

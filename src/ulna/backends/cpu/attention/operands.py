@@ -41,6 +41,8 @@ class Statistic(IntEnum):
     HAS_SEEN = 2
     # The sum of the magnitudes of the scaled query, which bounds its scores.
     NORM = 3
+    # What 1 stands for in the query, where that is held as integers.
+    UNIT = 4
 
 
 def padded(size: int, isa: Isa) -> int:

@@ -35,10 +35,11 @@ class AttentionProblem(NamedTuple):
     value_size: int
     scale: float
     softcap: float
-    window: Window | None
-    masks: int
-    zero_masked_rows: bool
-    zero_nan_weights: bool
+    window: Window | None = None
+    masks: int = 0
+    zero_masked_rows: bool = True
+    zero_nan_weights: bool = False
+    rounds_operands: bool = False
 
     @property
     def shape(self) -> tuple[Dim, Dim, Dim, Dim]:
@@ -87,13 +88,9 @@ def is_worth_fusing(node: Node, core: Core) -> bool:
 def problem_of(node: Node) -> AttentionProblem:
     op, (query, key, value, *others) = node.op, node.inputs
     assert isinstance(op, Attention | WindowedAttention)
-    if isinstance(op, WindowedAttention):
-        masking = Window(op.before, op.after), len(others) - 2, True, False
-    else:
-        masking = None, len(others), op.zero_masked_rows and bool(others), op.zero_nan_weights  # type: ignore[assignment]
     batch, heads, queries, size = query.shape
     kv_heads = int(key.shape[1])
-    return AttentionProblem(
+    problem = AttentionProblem(
         batch,
         kv_heads,
         int(heads) // kv_heads,
@@ -103,5 +100,14 @@ def problem_of(node: Node) -> AttentionProblem:
         int(value.shape[3]),
         1 / math.sqrt(int(size)) if op.scale is None else op.scale,
         op.softcap,
-        *masking,
+    )
+    if isinstance(op, WindowedAttention):
+        window = Window(op.before, op.after)
+        return problem._replace(
+            window=window, masks=len(others) - 2, rounds_operands=op.rounds_operands
+        )
+    return problem._replace(
+        masks=len(others),
+        zero_masked_rows=op.zero_masked_rows and bool(others),
+        zero_nan_weights=op.zero_nan_weights,
     )

@@ -78,7 +78,7 @@ class RowKernel:
         size, splits = schedule.block_keys, schedule.splits
 
         def turn_at(block: Dim, split: Dim) -> Dim:
-            """A split has every `splits`-th block of the cache. This counts those before `block`."""
+            """A split has every `splits`-th block. This counts those before `block`."""
             return ceil_div(k.index(k.integer(block)) - split, splits)
 
         def start_of(turn: Dim, split: Dim) -> Vector:

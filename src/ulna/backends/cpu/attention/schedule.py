@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ulna.backends.cpu.attention.problem import AttentionProblem
+from ulna.backends.cpu.irbuilder.target import Dot
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.ir import dims
@@ -17,6 +18,8 @@ from ulna.ir.types import FLOAT32
 MAX_SUMMED_BLOCKS = 512
 # Up to so many queries always get the row kernel, and so the bits that each would get alone.
 BATCH_INVARIANT_QUERIES = 8
+# With a larger head size, rounding the query up could make a sum of int16 products overflow.
+_MAX_INT16_SIZE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class TileSchedule(Schedule):
     """
 
     max_merged_queries: int
+    dot: Dot
     vectors: int
     rows: int
     block_keys: int
@@ -81,10 +85,11 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
         machine.threads // math.gcd(machine.threads, known_batch * problem.kv_heads),
         ceil_div(problem.keys, core.attention_row_block_keys * MAX_SUMMED_BLOCKS),
     )
+    product_cycles = isa.float_dot(FLOAT32).cycles * core.attention_row_factor
     is_used = uses_rows(problem, machine)
     return RowSchedule(
         work_items=is_used * problem.batch * problem.kv_heads * splits,
-        cycles=is_used * _cycles(problem, machine, core.attention_row_factor),
+        cycles=is_used * _cycles(problem, machine, product_cycles),
         max_queries=max_row_queries(machine),
         splits=splits,
         block_keys=core.attention_row_block_keys,
@@ -98,6 +103,7 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
 
 def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
     core, (vectors, rows) = machine.core, _register_tile(machine)
+    dot = _tile_dot(problem, machine)
     tiles = ceil_div(problem.queries, vectors * machine.isa.lanes(FLOAT32))
     block_tiles = max(core.attention_block_tiles // problem.group, 1)
     blocks = ceil_div(tiles, block_tiles)
@@ -109,8 +115,10 @@ def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
     merges = uses_rows(problem, machine)
     return TileSchedule(
         work_items=problem.batch * (merges + (1 - merges) * problem.kv_heads * blocks),
-        cycles=(1 - merges) * _cycles(problem, machine, 1) + dims.product(problem.shape),
+        cycles=(1 - merges) * _cycles(problem, machine, dot.cycles / dot.depth)
+        + dims.product(problem.shape),
         max_merged_queries=max_row_queries(machine),
+        dot=dot,
         vectors=vectors,
         rows=rows,
         block_keys=core.attention_block_keys // rows * rows,
@@ -118,6 +126,14 @@ def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
         blocks=blocks,
         unroll=4,
     )
+
+
+def _tile_dot(problem: AttentionProblem, machine: Machine) -> Dot:
+    """The multiply-add of the tiled kernel: on pairs of int16, if that is allowed and faster."""
+    floats, pairs = machine.isa.float_dot(FLOAT32), machine.isa.integer_dots[-1]
+    is_faster = pairs.depth == 2 and pairs.cycles / 2 < floats.cycles
+    is_allowed = problem.rounds_operands and problem.size <= _MAX_INT16_SIZE
+    return pairs if is_allowed and is_faster else floats
 
 
 def _register_tile(machine: Machine) -> tuple[int, int]:
@@ -129,9 +145,9 @@ def _register_tile(machine: Machine) -> tuple[int, int]:
     return 2, 8 if isa.registers >= 32 else 6 - isa.float_dot(FLOAT32).temporaries * 2
 
 
-def _cycles(problem: AttentionProblem, machine: Machine, factor: float) -> Dim:
-    isa = machine.isa
-    products = (problem.size + problem.value_size) * isa.float_dot(FLOAT32).cycles * factor
+def _cycles(problem: AttentionProblem, machine: Machine, product_cycles: float) -> Dim:
+    """The estimate, where one vector of products takes `product_cycles`."""
+    isa, products = machine.isa, (problem.size + problem.value_size) * product_cycles
     per_score = (products + machine.core.attention_softmax_cycles) / isa.lanes(FLOAT32)
     # Only a run knows how many keys a window leaves.
     return problem.scores * math.ceil(per_score / (2 if problem.window else 1))

@@ -12,7 +12,6 @@ infinity or a NaN under a mask gives NaN, so a block that holds one is computed 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +31,7 @@ from ulna.backends.cpu.attention.operands import (
     weight,
 )
 from ulna.backends.cpu.attention.problem import AttentionProblem
+from ulna.backends.cpu.attention.products import BlockWeights, FloatProducts, Int16Products, Tile
 from ulna.backends.cpu.attention.schedule import MAX_SUMMED_BLOCKS, TileSchedule
 from ulna.backends.cpu.irbuilder.function import Variable
 from ulna.backends.cpu.irbuilder.lanes import lane
@@ -45,14 +45,6 @@ from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 
 # A score this far below the row's maximum has a weight of exactly zero in float32.
 _NEGLIGIBLE = 110
-
-
-class _Tile(NamedTuple):
-    """A tile of queries for one head: its first row, scaled queries and records."""
-
-    row: Row
-    queries: Pointer
-    records: Pointer
 
 
 class _Block(NamedTuple):
@@ -82,9 +74,12 @@ class TileKernel:
         lanes_held = schedule.block_tiles * problem.group * self.width
         self.queries = thread_scratch(k, lanes_held * self.key_size)
         self.records = thread_scratch(k, lanes_held * self.record_size)
-        self.keys = thread_scratch(k, self.block_keys * self.key_size)
-        self.values = thread_scratch(k, self.block_keys * self.value_size)
-        self.scores = thread_scratch(k, self.block_keys * self.width)
+        self.products = (FloatProducts if schedule.dot.depth == 1 else Int16Products)(
+            k, problem, schedule
+        )
+        self.scores = self.products.scores
+        # Skipping keys needs bounds on the scores, and so does scaling to integers.
+        self.needs_magnitudes = problem.is_masked or schedule.dot.depth > 1
         # A tile's queries or records, with a row for each query.
         self.by_query = thread_scratch(k, self.width * max(self.key_size, self.record_size))
         if operands.masks:
@@ -119,19 +114,19 @@ class TileKernel:
         for tile in self._all_tiles():
             self._finish(tile)
 
-    def _tile(self, position: Dim, head: Dim) -> _Tile:
+    def _tile(self, position: Dim, head: Dim) -> Tile:
         group = self.problem.group
         row = Row(
             self.batch, self.kv_head * group + head, (self.first_tile + position) * self.width
         )
         lanes_before = (position * group + head) * self.width
-        return _Tile(
+        return Tile(
             row,
             self.queries + lanes_before * self.key_size,
             self.records + lanes_before * self.record_size,
         )
 
-    def _all_tiles(self) -> Iterator[_Tile]:
+    def _all_tiles(self) -> Iterator[Tile]:
         for position, head in nested(self.k, (self.own_tiles, self.problem.group)):
             yield self._tile(position, head)
 
@@ -139,10 +134,7 @@ class TileKernel:
         """The row of a tile's lane `n`. Lanes past the last query repeat it."""
         return first._replace(query=dims.minimum(first.query + n, self.problem.queries - 1))
 
-    def _statistic(self, records: Pointer, which: Statistic) -> Pointer:
-        return records + (self.value_size + which) * self.width
-
-    def _begin(self, tile: _Tile) -> None:
+    def _begin(self, tile: Tile) -> None:
         k, width = self.k, self.width
         for n in k.loop(width):
             row = self._lane_row(tile.row, n)
@@ -151,14 +143,15 @@ class TileKernel:
         for n in k.loop(self.record_size):
             tile.records.put(n * width, k.constant(0, FLOAT32, width))
         lowest = k.constant(-math.inf, FLOAT32, width)
-        self._statistic(tile.records, Statistic.MAXIMUM).put(0, lowest)
-        if self.problem.is_masked:
+        self.products.statistic(tile.records, Statistic.MAXIMUM).put(0, lowest)
+        if self.needs_magnitudes:
             norm = Variable(k.constant(0, FLOAT32, width))
             for n in k.loop(self.problem.size):
                 norm.set(norm.get() + tile.queries.vector(n * width, width).apply("fabs"))
-            self._statistic(tile.records, Statistic.NORM).put(0, norm.get())
+            self.products.statistic(tile.records, Statistic.NORM).put(0, norm.get())
+        self.products.prepare_queries(tile)
 
-    def _finish(self, tile: _Tile) -> None:
+    def _finish(self, tile: Tile) -> None:
         self._transpose(tile.records, self.by_query, self.record_size, self.width)
         count = dims.minimum(self.problem.queries - tile.row.query, self.width)
         for n in self.k.between(0, count, self.width, some=True):
@@ -179,14 +172,15 @@ class TileKernel:
     def _stage(self, start: Dim, count: Dim) -> _Block:
         # Keys are scored a whole register tile at a time, so the last one is repeated to fill it.
         rows = ceil_div(count, self.schedule.rows) * self.schedule.rows
-        keys = self._stage_rows(self.operands.key, self.keys, start, count, rows)
-        values = self._stage_rows(self.operands.value, self.values, start, count, count)
+        keys = self._stage_rows(self.operands.key, self.products.keys, start, count, rows)
+        values = self._stage_rows(self.operands.value, self.products.values, start, count, rows)
+        self.products.prepare_block(rows, keys, values)
         return _Block(start, count, keys.where(values < math.inf, values))
 
     def _stage_rows(
         self, view: BufferView, target: Pointer, start: Dim, count: Dim, rows: Dim
     ) -> Vector:
-        """Copy rows as float32. If there are masks, return the largest magnitude among them."""
+        """Copy rows as float32. Return the largest magnitude among them, if that is needed."""
         k, operands, size = self.k, self.operands, int(view.shape[3])
         # As integers, magnitudes keep their order, and NaN is the largest.
         largest = Variable(k.constant(0, INT32, self.lanes))
@@ -196,7 +190,7 @@ class TileKernel:
             for column, length in operands.columns(size):
                 x = operands.load(source, column, length)
                 target.put(n * padded(size, k.isa) + column, x)
-                if self.problem.is_masked:
+                if self.needs_magnitudes:
                     largest.set(largest.get().at_least(x.apply("fabs").bits_as(INT32)))
         return fold_lanes(largest.get(), Vector.at_least).bits_as(FLOAT32)
 
@@ -236,12 +230,12 @@ class TileKernel:
                 self._attend_to(tile, block, *keys, has_bias)
 
     def _keys_that_count(
-        self, tile: _Tile, block: _Block, masks: tuple[Vector, Vector] | None
+        self, tile: Tile, block: _Block, masks: tuple[Vector, Vector] | None
     ) -> tuple[Vector, Vector, Vector]:
         """The range of the block that cannot be skipped, and whether any of it has a bias."""
         k, width, rows = self.k, self.width, self.schedule.rows
         first, end, has_bias = k.constant(0), k.integer(block.count), k.constant(False, BOOL)
-        norm = self._statistic(tile.records, Statistic.NORM).vector(0, width)
+        norm = self.products.statistic(tile.records, Statistic.NORM).vector(0, width)
         # No score is larger than this. The factor covers rounding.
         limit = norm * block.magnitude * 2
         is_finite = ~(~(limit < math.inf)).any()
@@ -252,31 +246,29 @@ class TileKernel:
             has_bias = (first < low + (width - 1)) | (end > high)
         if masks:
             largest, is_nonzero = masks
-            maximum = self._statistic(tile.records, Statistic.MAXIMUM).vector(0, width)
+            maximum = self.products.statistic(tile.records, Statistic.MAXIMUM).vector(0, width)
             may_count = ~(limit + largest < maximum - _NEGLIGIBLE)
             is_skipped = is_finite & (largest.equals(-math.inf) | ~may_count.any())
             end, has_bias = first.where(is_skipped, end), has_bias | is_nonzero
         return first, end, has_bias
 
-    def _window_in_block(self, tile: _Tile, block: _Block) -> tuple[Vector, Vector]:
+    def _window_in_block(self, tile: Tile, block: _Block) -> tuple[Vector, Vector]:
         """The window of the tile's first query, relative to the block."""
         low, high = self.operands.window_of(self.batch, tile.row.query)
         return low - self.k.integer(block.start), high - self.k.integer(block.start)
 
-    def _attend_to(
-        self, tile: _Tile, block: _Block, first: Dim, end: Dim, has_bias: Vector
-    ) -> None:
+    def _attend_to(self, tile: Tile, block: _Block, first: Dim, end: Dim, has_bias: Vector) -> None:
         """One step of the online softmax, for the block's keys from `first` up to `end`."""
         k, width = self.k, self.width
         maximum, total, has_seen = (
-            self._statistic(tile.records, which)
+            self.products.statistic(tile.records, which)
             for which in (Statistic.MAXIMUM, Statistic.SUM, Statistic.HAS_SEEN)
         )
 
         def keys() -> Iterator[Dim]:
             return k.between(first, end, self.block_keys, some=True)
 
-        self._score(tile, first, end)
+        self.products.score(tile, first, end)
         if self.problem.softcap > 0:
             for key in keys():
                 capped = self.operands.capped(self.scores.vector(key * width, width))
@@ -287,22 +279,21 @@ class TileKernel:
                 sees.set(self._add_bias(tile, block, keys()))
         has_seen.put(0, has_seen.vector(0, width).at_least(sees.get()))
 
-        maxima = Variable(old_maxima := maximum.vector(0, width))
+        largest = Variable(k.constant(-math.inf, FLOAT32, width))
         for key in keys():
-            maxima.set(maxima.get().at_least(self.scores.vector(key * width, width)))
-        maximum.put(0, maxima.get())
-        shift, sums = softmax_shift(maxima.get()), Variable(k.constant(0, FLOAT32, width))
+            largest.set(largest.get().at_least(self.scores.vector(key * width, width)))
+        old_maxima = maximum.vector(0, width)
+        maximum.put(0, maxima := old_maxima.at_least(largest.get()))
+        shift, sums = softmax_shift(maxima), Variable(k.constant(0, FLOAT32, width))
         for key in keys():
             weights = weight(self.scores.vector(key * width, width), shift)
             self.scores.put(key * width, weights)
             sums.set(sums.get() + weights)
-        rescale = weight(old_maxima, shift)
-        total.put(0, total.vector(0, width).fma(rescale, sums.get()))
-        # The microkernel needs every register, so this waits in memory.
-        self.by_query.put(0, rescale)
-        self._sum_values(tile, first, end, self.by_query)
+        summary = BlockWeights(sums.get(), weight(largest.get(), shift), weight(old_maxima, shift))
+        total.put(0, total.vector(0, width).fma(summary.rescale, summary.total))
+        self.products.sum_values(tile, first, end, summary)
 
-    def _add_bias(self, tile: _Tile, block: _Block, keys: Iterator[Dim]) -> Vector:
+    def _add_bias(self, tile: Tile, block: _Block, keys: Iterator[Dim]) -> Vector:
         """Add the masks and the window to the scores. Return 1 for each query that sees a key."""
         k, operands, width = self.k, self.operands, self.width
         if self.masks_vary_by_query:
@@ -325,69 +316,6 @@ class TileKernel:
             largest.set(largest.get().where(bias.equals(-math.inf), 0))
         return largest.get().equals(0).to(FLOAT32)
 
-    # The two products
-
-    def _score(self, tile: _Tile, first: Dim, end: Dim) -> None:
-        k, rows, size = self.k, self.schedule.rows, self.problem.size
-        unroll = self.schedule.unroll
-        for n in k.between(first // rows, ceil_div(end, rows), self.block_keys // rows, some=True):
-            sums = self._zero_sums(rows)
-            keys = (self.keys + n * rows * self.key_size).for_stepping()
-            queries = tile.queries.for_stepping()
-            for turn in k.loop(size // unroll):
-                self._score_columns(sums, keys, queries, turn * unroll, unroll)
-            self._score_columns(sums, keys, queries, size - size % unroll, size % unroll)
-            for m, row in enumerate(sums):
-                self.scores.put((n * rows + m) * self.width, concat([x.get() for x in row]))
-
-    def _score_columns(
-        self, sums: list[list[Variable]], keys: Pointer, queries: Pointer, first: Dim, count: int
-    ) -> None:
-        for n in range(count):
-            starts = (m * self.key_size + first for m in range(len(sums)))
-            elements = (self._element(keys, start, n, count) for start in starts)
-            self._multiply(sums, elements, queries + (first + n) * self.width)
-
-    def _sum_values(self, tile: _Tile, first: Dim, end: Dim, rescale: Pointer) -> None:
-        """Rescale the records' weighted sums, and add those of the keys from `first` to `end`."""
-        k, size, lanes = self.k, self.problem.value_size, self.lanes
-        # Register tiles of nearly equal heights leave no last one too short to hide the latency.
-        tiles, done = math.ceil(size / self.schedule.rows), 0
-        for rows, repeats in Counter((size + n) // tiles for n in range(tiles)).items():
-            for n in k.loop(repeats):
-                column, sums = done + n * rows, self._zero_sums(rows)
-                values, weights = (self.values + column).for_stepping(), self.scores.for_stepping()
-                for key in k.between(first, end, self.block_keys, some=True):
-                    start = key * self.value_size
-                    elements = (self._element(values, start, m, rows) for m in range(rows))
-                    self._multiply(sums, elements, weights + key * self.width)
-                for v in range(self.schedule.vectors):
-                    factor = rescale.vector(v * lanes, lanes)
-                    for m, row in enumerate(sums):
-                        place = tile.records + ((column + m) * self.width + v * lanes)
-                        place.put(0, place.vector(0, lanes).fma(factor, row[v].get()))
-            done += rows * repeats
-
-    def _zero_sums(self, rows: int) -> list[list[Variable]]:
-        self.k.isa.free_registers(self.k)
-        zeros, vectors = self.operands.zeros, range(self.schedule.vectors)
-        return [[Variable(zeros) for _ in vectors] for _ in range(rows)]
-
-    def _element(self, memory: Pointer, start: Dim, n: int, count: int) -> Vector:
-        """Element `n` of `count` consecutive ones, in every lane."""
-        if self.k.isa.multiplies_by_lane and count == self.lanes:
-            return memory.for_sharing().vector(start, count).shuffle([n] * self.lanes)
-        return memory.vector(start + n).splat(self.lanes)
-
-    def _multiply(
-        self, sums: list[list[Variable]], elements: Iterator[Vector], by_query: Pointer
-    ) -> None:
-        """The microkernel's step: add each row's element times one vector for all the queries."""
-        vectors = [by_query.vector(v * self.lanes, self.lanes) for v in range(len(sums[0]))]
-        for row, element in zip(sums, elements, strict=True):
-            for total, vector in zip(row, vectors, strict=True):
-                total.set(vector.fma(element, total.get()))
-
     # Very many keys
 
     def _carry_over(self, block: Dim, blocks: Dim) -> None:
@@ -401,7 +329,7 @@ class TileKernel:
                 start = tile * width * self.record_size
                 records, totals = self.records + start, self.long_records + start
                 maximum, earlier = (
-                    self._statistic(x, Statistic.MAXIMUM) for x in (records, totals)
+                    self.products.statistic(x, Statistic.MAXIMUM) for x in (records, totals)
                 )
                 now = maximum.vector(0, width)
                 rescale = weight(earlier.vector(0, width).to(FLOAT32), softmax_shift(now))
