@@ -167,7 +167,7 @@ def _without_scaling(x: Value) -> tuple[Value, float]:
 
 def _without_repeated_heads(x: Value) -> Value | None:
     """The heads that `x` has each of several times in a row, as `repeat_kv` makes them."""
-    order = (0, 1, 2, 3)
+    order: tuple[int, ...] = (0, 1, 2, 3)
     if moved := match_producer(x, Transpose):
         order, x = moved[0].order, moved[1]
     merged = match_producer(x, Reshape)

@@ -42,11 +42,11 @@ _CACHE_LINE = 64
 
 
 class _Block(NamedTuple):
-    """The keys from `start + unused` up to `start + count`. There is at least one."""
+    """The keys from `start + unused` up to `start + length`. There is at least one."""
 
     start: Dim
     unused: Dim
-    count: Dim
+    length: Dim
 
 
 class RowKernel:
@@ -151,7 +151,10 @@ class RowKernel:
     def _softmax(self, query: Dim, head: Dim, row: Dim, block: _Block) -> None:
         """Turn one row of scores into weights, and update the statistics of its record."""
         k, operands, lanes = self.k, self.operands, self.lanes
-        scores, vectors = self.scores + row * self.schedule.block_keys, ceil_div(block.count, lanes)
+        scores, vectors = (
+            self.scores + row * self.schedule.block_keys,
+            ceil_div(block.length, lanes),
+        )
         statistics = self._record(query, head) + operands.statistics
         if self.problem.softcap > 0:
             for n in k.loop(vectors):
@@ -181,12 +184,12 @@ class RowKernel:
         k = self.k
         if self.operands.masks:
             return k.constant(True, BOOL)
-        is_ragged = k.integer(block.count % self.lanes + block.unused) > 0
+        is_ragged = k.integer(block.length % self.lanes + block.unused) > 0
         if not self.problem.window:
             return is_ragged
         first, end = self.operands.window_of(self.batch, query)
         start = k.integer(block.start)
-        return is_ragged | (first > start) | (end < start + k.integer(block.count))
+        return is_ragged | (first > start) | (end < start + k.integer(block.length))
 
     def _mask(self, row: Row, scores: Pointer, block: _Block) -> Vector:
         """Add the masks to a row of scores, and pad it with -inf. Return whether it sees a key."""

@@ -51,7 +51,7 @@ class _Block(NamedTuple):
     """A staged block of keys. `magnitude` bounds their elements, or is not finite if a value is."""
 
     start: Dim
-    count: Dim
+    length: Dim
     magnitude: Vector
 
 
@@ -201,7 +201,7 @@ class TileKernel:
         bits = Variable(k.constant(0, INT32, self.lanes))
         for n in k.loop(self.width if self.masks_vary_by_query else 1):
             row = self._lane_row(first, n)
-            for place, bias in self.operands.mask_vectors(row, block.start, block.count):
+            for place, bias in self.operands.mask_vectors(row, block.start, block.length):
                 self.mask_rows.put(n * self.mask_size + place, bias)
                 # A NaN must stop the block from being skipped.
                 largest.set(largest.get().at_least(bias.where(bias.equals(bias), math.inf)))
@@ -221,7 +221,7 @@ class TileKernel:
             if self.masks_vary_by_head:
                 masks = self._stage_masks(tile.row, block)
             if not self.problem.is_masked:
-                self._attend_to(tile, block, 0, block.count, self.k.constant(False, BOOL))
+                self._attend_to(tile, block, 0, block.length, self.k.constant(False, BOOL))
                 continue
             first, end, has_bias = self._keys_that_count(tile, block, masks)
             with self.k.when(first < end):
@@ -234,7 +234,7 @@ class TileKernel:
     ) -> tuple[Vector, Vector, Vector]:
         """The range of the block that cannot be skipped, and whether any of it has a bias."""
         k, width, rows = self.k, self.width, self.schedule.rows
-        first, end, has_bias = k.constant(0), k.integer(block.count), k.constant(False, BOOL)
+        first, end, has_bias = k.constant(0), k.integer(block.length), k.constant(False, BOOL)
         norm = self.products.statistic(tile.records, Statistic.NORM).vector(0, width)
         # No score is larger than this. The factor covers rounding.
         limit = norm * block.magnitude * 2
