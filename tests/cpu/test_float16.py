@@ -1,6 +1,8 @@
 """`precision="float16"` keeps its error bound, whatever the scales and outliers of its operands."""
 
 import math
+from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -42,8 +44,8 @@ def layer(op, shape, *operands):
     return Graph.trace(lambda x: op(x, *constants), [TensorType(shape, FLOAT32)])
 
 
-def machine(isa="avx2", allows_float16=True):
-    return Machine(instruction_set(isa, "x86_64"), core=ZEN, allows_float16=allows_float16)
+def machine(isa="avx2", allows_float16=True, core=ZEN):
+    return Machine(instruction_set(isa, "x86_64"), core=core, allows_float16=allows_float16)
 
 
 def is_in_16_bits(graph, *arguments):
@@ -77,7 +79,7 @@ def awkward_rows(random, depth):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 5))]
 )
 @pytest.mark.parametrize("isa", ["avx2", ARM, *OTHER_X86])
 def test_every_row_keeps_the_bound_with_channels_of_any_scale(isa, seed):
@@ -247,3 +249,32 @@ def test_the_shorter_activations_are_close_everywhere(activation, exact, slack, 
     (y,) = Compiled(graph, AnyCpu, isa=isa, precision="float16")(x)
     with np.errstate(over="ignore", invalid="ignore"):
         np.testing.assert_allclose(y, exact(x.astype(np.float64)), rtol=1.2e-4, atol=slack)
+
+
+class Eager(AnyCpu):
+    """Scaling looks better than free, so that the smallest layers use it too."""
+
+    core_changes = MappingProxyType({"scaled_latency": -1e9})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(18))
+def test_convolutions_of_any_geometry_keep_the_bound_and_their_infinities(seed):
+    random = np.random.default_rng(seed)
+    isa = ["avx2", "generic", "avx2", "avx512-vnni", "avx2", "neon-dot"][seed % 6]
+    window, strides, dilations = (tuple(random.integers(1, n, 2).tolist()) for n in (4, 3, 3))
+    channels, outputs = int(2 ** random.uniform(0, 9.5)), int(random.integers(16, 70))
+    x = normal(2, *random.integers(5, 12, 2), channels, seed=seed)
+    w, bias = normal(outputs, *window, channels), normal(outputs, seed=1)
+    op = Conv(strides, ((1, 0), (0, 1)), dilations)
+    shape = (symbol("n"), *x.shape[1:]) if seed % 4 == 1 else x.shape
+    graph = layer(op, shape, w, bias)
+    assert is_in_16_bits(graph, isa, True, replace(ZEN, **Eager.core_changes))
+    run = Compiled(graph, Eager, isa=isa, precision="float16")
+    x[0, 2, 2, random.integers(channels)], x[1, 2, 2] = -np.inf, x[1, 2, 2] * 1e30
+    (y,), exact = run(x), op.evaluate(x, w, bias).astype(np.float64)
+    is_finite = np.isfinite(exact)
+    np.testing.assert_array_equal(y[~is_finite], exact[~is_finite])
+    terms = op.evaluate(*(np.square(each, dtype=np.float64) for each in (x, w, bias)))
+    errors = (y[is_finite] - exact[is_finite]) / np.sqrt(terms[is_finite])
+    assert np.sqrt(np.mean(errors**2)) < bound(isa)

@@ -8,7 +8,6 @@
     operands     which dot-product instruction applies, and converting the operands for it
     kernel       the loops round a microkernel, and the epilogue
     blocks/      the parts of the algorithm for weights in block formats, such as GGUF's
-    blocks/      the parts of the algorithm for block-quantized weights and int8 inputs
     scaled       the base of the algorithms for `precision="float16"`
 
 The other modules serve particular algorithms.
