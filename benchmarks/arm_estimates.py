@@ -14,15 +14,18 @@ import numpy as np
 from ulna.backends.cpu.generate import generate_code
 from ulna.backends.cpu.isa.registry import instruction_set
 from ulna.backends.cpu.machine import Machine
+from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT16, FLOAT32, INT8, DType, TensorType
 from ulna.ops.contraction import Conv
+from ulna.ops.gguf import FORMATS, GgufProduct
 
 # Each core's instruction set, and its number of vector pipes.
 CORES = {"neoverse-n1": ("neon-dot", 2), "neoverse-v2": ("neon-i8mm", 4)}
 # Each layer's image side, input channels, output channels, kernel size and stride.
 LAYERS = ((56, 144, 24, 1, 1), (14, 96, 576, 1, 1), (7, 960, 320, 1, 1), (56, 64, 128, 3, 2))
+BLOCK_FORMATS = ("q4_0", "q8_0", "q4_k", "q6_k", "bf16")
 _MULTIPLY = re.compile(r"^\s*(fmla|fmul|sdot|smmla)\b", re.MULTILINE)
 _ITERATIONS = 200
 
@@ -42,6 +45,16 @@ def _assembly(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
 def inner_loop(isa: str, dtype: DType, layer: tuple[int, ...]) -> str:
     """The assembly of the loop that has the most multiply-adds."""
     return _busiest_loop(_assembly(isa, dtype, layer))
+
+
+def block_loops(isa: str, format: str) -> dict[int, str]:
+    """The inner loop of each microkernel for GGUF weights, by its number of rows."""
+    size = FORMATS[format].size * 512 // FORMATS[format].length
+    weights, x = constant(np.zeros((64, size), np.uint8)), TensorType((symbol("n"), 512), FLOAT32)
+    graph = Graph.trace(lambda x: GgufProduct(format)(x, weights), [x])
+    assembly = generate_code(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
+    functions = re.findall(r"(?ms)^multiply(\d+)\.\d+:(.*?)^\.Lfunc_end", assembly)
+    return {int(rows): _busiest_loop(body) for rows, body in functions}
 
 
 def _busiest_loop(assembly: str) -> str:
@@ -98,6 +111,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             gain = float16_gain(core, layer, program)
             words = f"{gain:.2f} times the float32 peak" if gain else "stays in float32"
             print(f"{core:12} {'float16':8} {layer!s:24} {words}")
+        for format in BLOCK_FORMATS:
+            for rows, loop in sorted(block_loops(isa, format).items()):
+                share, tile = share_of_pipes(loop, core, program), f"{rows} row(s)"
+                print(f"{core:12} {format:8} {tile:24} {share:4.0%}  {spills(loop)} spills")
     return 0
 
 

@@ -2,7 +2,16 @@
 
 import pytest
 
-from benchmarks.arm_estimates import CORES, LAYERS, float16_gain, inner_loop, share_of_pipes, spills
+from benchmarks.arm_estimates import (
+    BLOCK_FORMATS,
+    CORES,
+    LAYERS,
+    block_loops,
+    float16_gain,
+    inner_loop,
+    share_of_pipes,
+    spills,
+)
 from tests.support.resources import tool_path
 from ulna.ir.types import FLOAT16, FLOAT32, INT8
 
@@ -29,3 +38,13 @@ def test_float16_multiplies_by_lane_and_repays_its_widening():
     assert ".h[7]" in loop
     assert spills(loop) == 0
     assert float16_gain("neoverse-n1", LAYERS[1], tool_path("llvm-mca-22")) >= 1.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+@pytest.mark.parametrize("isa", ["neon-dot", "neon-i8mm"])
+def test_no_spills_with_weights_in_blocks(isa, format):
+    loops = block_loops(isa, format)
+    assert [spills(loop) for loop in loops.values()] == [0, 0, 0]
+    expected = "fmla" if format == "bf16" else "sdot" if isa == "neon-dot" else "smmla"
+    assert expected in loops[max(loops)]

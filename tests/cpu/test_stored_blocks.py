@@ -21,7 +21,7 @@ from ulna.ops.gguf import FLOAT_FORMATS, GgufLookup, GgufProduct
 
 COLUMNS = 43
 # Between them, these need every way of decoding a block, and of summing its products.
-VARIED = ("q4_0", "q5_1", "q8_0", "iq4_nl", "q2_k", "q6_k", "f16", "bf16")
+VARIED = ("q4_0", "q5_1", "q8_0", "iq4_nl", "q3_k", "f16")
 
 
 def gguf_case(name):
@@ -106,7 +106,10 @@ def test_codes_scales_and_zero_points(bits, block, depth, zero_type, shape):
 
 
 @pytest.mark.parametrize("bits", [4, 5, 8])
-@pytest.mark.parametrize("isa", [None, "generic"])
+@pytest.mark.parametrize(
+    "isa",
+    [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("generic", "neon", "neon-i8mm"))],
+)
 def test_extreme_codes_and_inputs_never_overflow(bits, isa):
     """The columns and rows have every pattern of signs over four neighbours."""
     signs = np.tile(list(itertools.product((0, 1), repeat=4)), 16)

@@ -85,6 +85,8 @@ class Isa:
     multiplies_by_lane: ClassVar[bool] = False
     # Dot products into int32, fastest first. The last takes 16-bit operands.
     integer_dots: ClassVar[tuple[Dot, ...]] = (plain_dot(INT16, INT32),)
+    # Whether a product of bytes takes both signed. Otherwise one of them is unsigned.
+    multiplies_signed_bytes: ClassVar[bool] = False
     # A faster 8-bit matrix multiply (mmla), for tiles of at least two rows.
     matrix_dot: ClassVar[Dot | None] = None
     # A faster 8-bit dot product (maddubs). It can saturate if the magnitudes of two adjacent
@@ -157,9 +159,9 @@ class Isa:
             options = [b.where(is_odd, a) for a, b in zip(options[::2], options[1::2], strict=True)]
         return options[0]
 
-    def multiply_byte_pairs(self, unsigned: Vector, signed: Vector) -> Vector:
+    def multiply_byte_pairs(self, weights: Vector, inputs: Vector) -> Vector:
         """The int16 sums of each two adjacent products (maddubs). They must fit in 16 bits."""
-        u, s = unsigned.bits_as(UINT16), signed.bits_as(INT16)
+        u, s = weights.bits_as(UINT16), inputs.bits_as(INT16)
         return (u & 255).bits_as(INT16) * (s << 8 >> 8) + (u >> 8).bits_as(INT16) * (s >> 8)
 
     def multiply_pairs(self, a: Vector, b: Vector) -> Vector:

@@ -81,7 +81,7 @@ class Armv8(Isa):
 class Neon(Armv8):
     name = "neon"
     requires = frozenset({"asimd"})
-    multiplies_by_lane = True
+    multiplies_by_lane = multiplies_signed_bytes = True
     integer_dots: ClassVar[tuple[Dot, ...]] = (Dot(INT16, INT16, INT32, 1, plain_dot(INT16).add),)
 
     def float_bound(self, x: Vector, bound: Vector, greater: bool) -> Vector:
@@ -113,6 +113,10 @@ class Neon(Armv8):
 
     def shuffle_bytes(self, sixteen: Vector, order: Vector) -> Vector:
         return order.k.intrinsic("llvm.aarch64.neon.tbl1.v16i8", UINT8, 16, sixteen, order)
+
+    def multiply_byte_pairs(self, weights: Vector, inputs: Vector) -> Vector:
+        halves = (weights.bits_as(INT8).to(INT16) * inputs.to(INT16)).split(8)
+        return inputs.k.intrinsic("llvm.aarch64.neon.addp.v8i16", INT16, 8, *halves)
 
     def multiply_pairs(self, a: Vector, b: Vector) -> Vector:
         halves = (a.to(INT32) * b.to(INT32)).split(4)

@@ -164,8 +164,8 @@ class X86(Isa):
         repeated = sixteen.shuffle(list(range(16)) * (order.lanes // 16))
         return order.k.intrinsic(f"llvm.x86.{name}", UINT8, order.lanes, repeated, order)
 
-    def multiply_byte_pairs(self, unsigned: Vector, signed: Vector) -> Vector:
-        return _maddubs(unsigned, signed)
+    def multiply_byte_pairs(self, weights: Vector, inputs: Vector) -> Vector:
+        return _maddubs(weights, inputs)
 
     def multiply_pairs(self, a: Vector, b: Vector) -> Vector:
         return _pmaddwd(a, b)

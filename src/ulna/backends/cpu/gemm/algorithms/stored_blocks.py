@@ -20,7 +20,6 @@ from ulna.backends.cpu.gemm.blocks.decoding import unpacked_layout
 from ulna.backends.cpu.gemm.blocks.inputs import InputFormat, QuantizeInputs
 from ulna.backends.cpu.gemm.blocks.microkernel import Streaming, Tall, Unpacker
 from ulna.backends.cpu.gemm.blocks.packing import (
-    PANEL_VECTORS,
     STEP,
     PanelLayout,
     byte_dot,
@@ -125,7 +124,7 @@ class BlockGemm(TiledOp):
         layout, inputs, most = self.algorithm.layout, self.algorithm.inputs, bounds(rows)[1]
         tall = self._tall_microkernel(machine.isa)
         steps = panel_bytes // layout.block_bytes * layout.format.length // (STEP if inputs else 1)
-        row_cycles = math.ceil(panels * PANEL_VECTORS * steps * core.block_step_cycles)
+        row_cycles = math.ceil(panels * layout.vectors * steps * core.block_step_cycles)
         return BlockSchedule(
             work_items=row_blocks * panels,
             cycles=rows * row_cycles + int(panels * panel_bytes / core.memory_bytes_per_cycle),
@@ -139,16 +138,17 @@ class BlockGemm(TiledOp):
 
     def _tall_microkernel(self, isa: Isa) -> Tall:
         layout, inputs = self.algorithm.layout, self.algorithm.inputs
-        # A tile's sums take half the registers, and with floats, which need no temporaries, more.
-        # On Arm, its totals and inputs take the rest.
-        height = 4 if isa.multiplies_by_lane else isa.registers // (2 * PANEL_VECTORS)
-        height += 0 if inputs else 2 * isa.has_fma
+        # A tile's sums take half the registers. On Arm they take a quarter, and its totals another.
+        in_registers = isa.multiplies_by_lane and inputs is not None
+        height = isa.registers // ((4 if in_registers else 2) * layout.vectors)
+        if not inputs and isa.has_fma and not isa.multiplies_by_lane:
+            height += 2  # Floats need no temporaries.
         is_matrix = bool(inputs and isa.matrix_dot)
         is_plain = layout.format.codes.dtype == "float32" or layout.format.codes.bits.shape[1] == 8
         read = layout if is_plain and not is_matrix else unpacked_layout(layout)
         # The first two tiles each prefetch half of the next panel.
         ahead = layout.block_bytes * read.format.length // layout.format.length // 2
-        return Tall(read, inputs, height, ahead, isa.multiplies_by_lane and height == 4, is_matrix)
+        return Tall(read, inputs, height, ahead, in_registers, is_matrix)
 
     def job(self, fusion: Fusion, schedule: BlockSchedule, isa: Isa) -> Job:
         generate = _BlockKernel(self, fusion, schedule).generate

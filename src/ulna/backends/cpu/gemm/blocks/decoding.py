@@ -8,7 +8,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from ulna.backends.cpu.gemm.blocks.packing import PANEL_VECTORS, STEP, PanelLayout
+from ulna.backends.cpu.gemm.blocks.packing import STEP, PanelLayout
 from ulna.backends.cpu.irbuilder import float16
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.vector import Vector
@@ -17,10 +17,10 @@ from ulna.ops.block_formats import BitField, BlockFormat, Numbers, fields, float
 
 
 def code_range(layout: PanelLayout) -> tuple[int, int]:
-    """The largest code that the dot product may be given, and the one that stands for zero."""
+    """How far apart the codes for the dot product may be, and the one that stands for zero."""
     codes = layout.format.codes
     if codes.levels:
-        return (127, 0) if layout.signed else (255, 128)
+        return 255, 0 if layout.signed else 128
     return 2 ** codes.bits.shape[1] - 1, codes.zero
 
 
@@ -30,7 +30,10 @@ def unpacked_layout(layout: PanelLayout) -> PanelLayout:
     if layout.format.codes.is_float:
         return replace(layout, source=floats("float32", layout.run))
     codes, scale, offset = fields(layout.run, 4, 4)
-    numbers = Numbers(codes, "int8" if layout.signed else "uint8", code_range(layout)[1])
+    largest, zero = code_range(layout)
+    # Signed bytes have room to subtract the zero point of narrower codes.
+    is_centred = layout.signed and largest < 128
+    numbers = Numbers(codes, "int8" if layout.signed else "uint8", 0 if is_centred else zero)
     offsets = (scalar(offset, "float32"),) if layout.format.offset else ()
     return replace(layout, source=BlockFormat(numbers, (scalar(scale, "float32"),), offsets))
 
@@ -39,16 +42,15 @@ class PanelBlock:
     """One block of each of a panel's columns, at `memory`. Methods give a value for each vector."""
 
     def __init__(self, layout: PanelLayout, memory: Pointer) -> None:
-        self._layout, self._format, self._memory = layout, layout.format, memory.for_rereading()
-        self._lanes = layout.width // PANEL_VECTORS
+        self.layout, self._format, self._memory = layout, layout.format, memory.for_rereading()
 
     def codes(self, position: int) -> list[Vector]:
         """The step of codes from `position` on, as bytes."""
-        codes = self._format.codes
-        found = [self._bits(codes.select(position), STEP, v) for v in range(PANEL_VECTORS)]
+        codes, k, size = self._format.codes, self._memory.k, STEP * self.layout.lanes
+        step = codes.select(position)
+        found = [self._bits(step, at, size) for at in range(0, STEP * self.layout.width, size)]
         if codes.levels:
-            levels = (np.array(codes.levels) + code_range(self._layout)[1]).astype(UINT8)
-            k = self._memory.k
+            levels = (np.array(codes.levels) + code_range(self.layout)[1]).astype(UINT8)
             return [k.isa.shuffle_bytes(Vector.listing(k, levels), each) for each in found]
         return found
 
@@ -65,25 +67,30 @@ class PanelBlock:
         offsets = self._product(self._format.offset, position) if self._format.offset else []
         return offsets if self._format.offset_sign > 0 else [-x for x in offsets]
 
+    @property
+    def zero(self) -> int:
+        return code_range(self.layout)[1]
+
     def _product(self, factors: Iterable[Numbers], position: int) -> list[Vector]:
-        own = [x.select(position * len(x) // self._format.length) for x in factors]
-        return [
-            reduce(Vector.__mul__, (self._number(x, v) for x in own)) for v in range(PANEL_VECTORS)
-        ]
+        own = (self._number(x.select(position * len(x) // self._format.length)) for x in factors)
+        return [reduce(Vector.__mul__, each) for each in zip(*own, strict=True)]
 
-    def _number(self, number: Numbers, vector: int) -> Vector:
-        dtype = as_dtype(number.dtype)
+    def _number(self, number: Numbers) -> list[Vector]:
+        dtype, lanes, width = as_dtype(number.dtype), self.layout.lanes, self.layout.width
         if number.is_float:
-            stored = self._load(int(number.bits[0, 0]) // 8, dtype.itemsize, vector)
-            return float16.widen(stored.bits_as(dtype))
-        integer = self._bits(number, 1, vector).bits_as(INT8 if dtype == INT8 else UINT8).to(INT32)
-        return (integer - number.zero if number.zero else integer).to(FLOAT32)
+            stored = (self._memory + int(number.bits[0, 0]) // 8 * width).as_type(dtype)
+            return [float16.widen(stored.vector(at, lanes)) for at in range(0, width, lanes)]
+        integers = self._bits(number, 0, width)
+        if number.zero:
+            integers -= number.zero
+        is_signed = dtype == INT8 or number.zero
+        return integers.bits_as(INT8 if is_signed else UINT8).to(INT32).to(FLOAT32).split(lanes)
 
-    def _bits(self, number: Numbers, unit: int, vector: int) -> Vector:
-        """The bits of `number`, and of its neighbours in the other bytes of its `unit`."""
+    def _bits(self, number: Numbers, start: int, size: int) -> Vector:
+        """The bits of `number` in each of `size` bytes, from `start` in the units that hold it."""
 
         def part(field: BitField) -> Vector:
-            stored = self._load(int(field.byte[0]), unit, vector)
+            stored = self._memory.vector(int(field.byte[0]) * self.layout.width + start, size)
             if field.width == 8:
                 return stored
             shift = int(field.shift[0]) - field.first
@@ -91,7 +98,3 @@ class PanelBlock:
             return moved & (1 << field.width) - 1 << field.first
 
         return reduce(Vector.__or__, map(part, number.bit_fields()))
-
-    def _load(self, byte: int, unit: int, vector: int) -> Vector:
-        size = unit * self._lanes
-        return self._memory.vector(byte * self._layout.width + vector * size, size)

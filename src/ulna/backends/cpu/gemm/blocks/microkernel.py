@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ulna.backends.cpu.gemm.blocks.decoding import PanelBlock, unpacked_layout
 from ulna.backends.cpu.gemm.blocks.inputs import InputFormat
-from ulna.backends.cpu.gemm.blocks.packing import PANEL_VECTORS, STEP, PanelLayout, byte_dot
+from ulna.backends.cpu.gemm.blocks.packing import STEP, PanelLayout, byte_dot
 from ulna.backends.cpu.irbuilder.function import Function, Variable
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
@@ -112,7 +112,7 @@ class Tall(Microkernel):
     def _generate(self, isa: Isa) -> Function:
         k, layout, lanes = Function(isa, "pipipp"), self.layout, isa.lanes(FLOAT32)
         memory, zeros = Pointer(k, k.parameters[4], FLOAT32), k.constant(0, FLOAT32, lanes)
-        totals = [Variable(zeros) for _ in range(self.rows * PANEL_VECTORS)]
+        totals = [Variable(zeros) for _ in range(self.rows * layout.vectors)]
         if not self.totals_in_registers:
             _store(memory, [zeros] * len(totals))
         for block, start, records in self._runs(k):
@@ -162,9 +162,14 @@ class Unpacker:
         return k
 
     def _quantized_runs(self, block: PanelBlock) -> Iterator[Vector]:
+        shift = block.zero - unpacked_layout(self.layout).format.codes.zero
+
+        def codes(position: int) -> list[Vector]:
+            return [each - shift if shift else each for each in block.codes(position)]
+
         for start in range(0, self.layout.format.length, run := self.layout.run):
             for position in range(start, start + run, 2 * STEP):
-                first, second = block.codes(position), block.codes(position + STEP)
+                first, second = codes(position), codes(position + STEP)
                 yield from _by_pairs(first, second) if self.for_matrix_dot else first + second
             yield from block.scale(start) + block.offset(start)
 
@@ -210,7 +215,7 @@ def _float_sums(layout: PanelLayout, block: Pointer, rows: list[Pointer]) -> lis
     isa = block.k.isa
     lanes, per_load = isa.lanes(FLOAT32), STEP if isa.multiplies_by_lane else 1
     zeros = block.k.constant(0, FLOAT32, lanes)
-    sums = [[Variable(zeros) for _ in range(PANEL_VECTORS)] for _ in rows]
+    sums = [[Variable(zeros) for _ in range(layout.vectors)] for _ in rows]
     for step, weights in _float_steps(layout, block):
         for n in range(STEP):
             columns, first = weights.floats(n), step * STEP + n - n % per_load
@@ -230,7 +235,11 @@ class _Run:
     ) -> None:
         self.inputs, self.weights, self.start, self.records = inputs, weights, start, records
         self.k = records[0].k
-        self.isa, self.lanes = self.k.isa, self.k.isa.lanes(INT32)
+        self.isa, self.lanes, self.vectors = (
+            self.k.isa,
+            weights.layout.lanes,
+            weights.layout.vectors,
+        )
 
     def sums(self) -> Sums:
         return self._sums_through_int16() if self.inputs.lane_limit else self._sums_by_dot()
@@ -261,21 +270,21 @@ class _Run:
         return four_steps.shuffle([position // STEP % 4] * self.lanes).bits_as(INT8)
 
     def _correction(self, record: Pointer) -> Vector:
-        if not self.inputs.zero:
+        if not self.weights.zero:
             return self.k.constant(0, INT32, self.lanes)
         return self._word(record, self.inputs.correction_at, INT32)
 
     def _sums_by_dot(self) -> Sums:
         dot = byte_dot(self.isa)
         assert dot
-        sums = [[self._correction(record)] * PANEL_VECTORS for record in self.records]
+        sums = [[self._correction(record)] * self.vectors for record in self.records]
         for position in range(0, self.inputs.run, STEP):
             columns = self.weights.codes(self.start + position)
             for row, record in zip(sums, self.records, strict=True):
                 x = self._step(record, position)
                 for v, codes in enumerate(columns):
                     # On x86 the first factor is the unsigned one, which the codes are.
-                    factors = (codes, x) if dot.inputs == UINT8 else (x, codes)
+                    factors = (x, codes) if self.isa.multiplies_signed_bytes else (codes, x)
                     row[v] = self.isa.pinned(dot.add(row[v], *factors))
         return sums
 
@@ -284,9 +293,10 @@ class _Run:
         dot, pairs = self.isa.matrix_dot, [*zip(self.records[::2], self.records[1::2], strict=True)]
         assert dot
         corrections = ([self._correction(record) for record in pair] for pair in pairs)
-        sums = [[a.shuffle((0, 1, 4, 5) * 2, b)] * PANEL_VECTORS for a, b in corrections]
+        sums = [[a.shuffle((0, 1, 4, 5) * 2, b)] * self.vectors for a, b in corrections]
         for position in range(0, self.inputs.run, 2 * STEP):
-            columns = [concat(self.weights.codes(self.start + position + n)) for n in (0, STEP)]
+            parts = [x for n in (0, STEP) for x in self.weights.codes(self.start + position + n)]
+            columns = [concat(parts[n : n + 2]) for n in range(0, len(parts), 2)]
             half = position // 8 % 2
             for squares, pair in zip(sums, pairs, strict=True):
                 upper, lower = (record.vector(position // 16 * 16, 2, INT64) for record in pair)
@@ -314,8 +324,8 @@ class _Run:
                 if (first + batch) % span == 0:
                     multipliers = self._word(record, run + first // span * 4, INT16)
                     words = [self.isa.multiply_pairs(total, multipliers) for total in narrow[m]]
-                    if first < span and self.inputs.zero:
-                        wide[m] = [self._correction(record)] * PANEL_VECTORS
+                    if first < span and self.weights.zero:
+                        wide[m] = [self._correction(record)] * self.vectors
                     narrow[m], wide[m] = [], self._added(wide[m], words)
         return wide
 

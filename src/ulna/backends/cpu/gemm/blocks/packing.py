@@ -17,14 +17,15 @@ import numpy as np
 
 from ulna.backends.cpu.irbuilder.target import Dot, Isa
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import INT8, INT32, UINT8, UINT16, UINT32, Array
+from ulna.ir.types import INT32, UINT8, UINT16, UINT32, Array
 from ulna.ops.block_formats import BlockFormat
 
 # A step of the depth is the four codes that one lane of a dot product takes.
 STEP = 4
-PANEL_VECTORS = 2
 # A run is the weights whose products are summed before they are scaled and added to the total.
 LONGEST_RUN = 32
+# A wider panel leaves too few registers for the rows of a tile.
+_PANEL_VECTORS = 2
 
 
 def byte_dot(isa: Isa) -> Dot | None:
@@ -34,11 +35,16 @@ def byte_dot(isa: Isa) -> Dot | None:
 
 @dataclass(frozen=True)
 class PanelLayout:
-    """Panels of `width` columns, for a dot product that takes `signed` or unsigned weights."""
+    """Panels of `vectors` of columns, for a dot product with `signed` or unsigned weights."""
 
     source: BlockFormat
-    width: int
+    vectors: int
+    lanes: int
     signed: bool
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
 
     @cached_property
     def format(self) -> BlockFormat:
@@ -135,9 +141,7 @@ def _moved_bits(targets: Array) -> Array:
 
 @cache
 def panel_layout(format: BlockFormat, isa: Isa) -> PanelLayout:
-    dot = byte_dot(isa)
-    signed = dot is not None and dot.inputs == INT8
-    return PanelLayout(format, PANEL_VECTORS * isa.lanes(INT32), signed)
+    return PanelLayout(format, _PANEL_VECTORS, isa.lanes(INT32), isa.multiplies_signed_bytes)
 
 
 _made: WeakKeyDictionary[Value, WeakValueDictionary[Hashable, Value]] = WeakKeyDictionary()
