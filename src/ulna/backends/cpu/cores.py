@@ -144,8 +144,8 @@ class Core:
     block_min_rows: int = 64
     # Reading so many distant streams of weights in turns gets the most from memory.
     block_streams: int = 4
-    # How far ahead a panel is prefetched while it is unpacked, in bytes.
-    block_prefetch_distance: int = 2048
+    # How far ahead weights are prefetched, in bytes.
+    block_prefetch_distance: int = 1024
 
     # Depthwise convolution.
     depthwise_operations_per_cycle: float = 1.5

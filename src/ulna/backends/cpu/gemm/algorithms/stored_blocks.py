@@ -125,14 +125,17 @@ class BlockGemm(TiledOp):
         tall = self._tall_microkernel(machine.isa)
         steps = panel_bytes // layout.block_bytes * layout.format.length // (STEP if inputs else 1)
         row_cycles = math.ceil(panels * layout.vectors * steps * core.block_step_cycles)
+        distance = max(core.block_prefetch_distance, layout.block_bytes)
+        # Hardware prefetchers do better alone, but lose track of fields that are read in turns.
+        ahead = 0 if layout.is_read_in_order else distance
         return BlockSchedule(
             work_items=row_blocks * panels,
             cycles=rows * row_cycles + int(panels * panel_bytes / core.memory_bytes_per_cycle),
             row_blocks=row_blocks,
             tall=tall if most >= tall.rows else None,
             unpacker=None if tall.layout == layout else Unpacker(layout, tall.uses_matrix_dot),
-            prefetch_distance=core.block_prefetch_distance,
-            streaming=tuple(Streaming(layout, inputs, n) for n in (2, 1) if n <= most),
+            prefetch_distance=distance,
+            streaming=tuple(Streaming(layout, inputs, n, ahead) for n in (2, 1) if n <= most),
             streams=core.block_streams,
         )
 

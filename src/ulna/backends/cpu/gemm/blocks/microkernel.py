@@ -82,6 +82,9 @@ class Streaming(Microkernel):
     read several distant streams much faster than one. The totals are `[panel, row, column]`.
     """
 
+    # How many bytes ahead it prefetches. With 0, the hardware is left to do it.
+    prefetch_distance: int
+
     def _generate(self, isa: Isa) -> Function:
         k, layout = Function(isa, "pipipii"), self.layout
         stride, count = (k.index(k.parameters[n], low=1) for n in (5, 6))
@@ -91,6 +94,12 @@ class Streaming(Microkernel):
         for block, start, records in self._runs(k):
             first = (_stepped(k, 2) + block * layout.block_bytes).for_stepping()
             for panel in k.loop(count):
+                if self.prefetch_distance:
+                    part = (
+                        layout.block_bytes * n // layout.format.length
+                        for n in (start, start + layout.run)
+                    )
+                    _prefetch(first + panel * stride + self.prefetch_distance, *part)
                 own = totals.for_stepping() + panel * size
                 _store(own, self._add_run(first + panel * stride, start, records, _load(own)))
         return k

@@ -73,6 +73,12 @@ class PanelLayout:
         return min(self.source.run, LONGEST_RUN)
 
     @property
+    def is_read_in_order(self) -> bool:
+        """Whether a block has one run, whose codes are all in one field."""
+        codes = self.format.codes
+        return self.run == len(codes) and (codes.is_float or len([*codes.bit_fields()]) == 1)
+
+    @property
     def block_bytes(self) -> int:
         """One block of all the columns."""
         return self.source.size * self.width
