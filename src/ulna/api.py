@@ -32,6 +32,7 @@ def write(
     path: str | os.PathLike[str],
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
     channels_last: bool = False,
     ends: str = "keep",
     state: str = "keep",
@@ -44,6 +45,7 @@ def write(
     Options, beside those of each format:
         input_shapes: shapes by name, to fix dynamic inputs. Without one, an input stays dynamic in
             TFLite and ONNX, and otherwise gets the shape that the graph's own file suggests.
+        constants: values by name, for inputs that the file is not to have.
         channels_last: make the inputs and outputs that are channels-first images channels-last.
         ends: "integer" or "float" gives a quantized model inputs and outputs of that kind.
         state: "explicit" makes each state an input and an output.
@@ -58,9 +60,8 @@ def write(
     defaults, file = checked_graph(graph).default_shapes, Path(path)
     shapes = given if formats.written_format(file) in formats.DYNAMIC else {**defaults, **given}
     settings = Settings.parse({"input_shapes": shapes})
-    return building(
-        lambda: formats.write(select(graph, settings), file, channels_last, ends, state, **options)
-    )
+    changes = channels_last, ends, state, constants
+    return building(lambda: formats.write(select(graph, settings), file, *changes, **options))
 
 
 def compile(graph: Graph, **options: Any) -> Model:

@@ -15,14 +15,26 @@ from ulna.tools.outputs.formatting import format_bytes, printable
 from ulna.tools.outputs.overwriting import refuse_overwriting
 
 _SUFFIXES = ", ".join(f".{name}" for name in WRITABLE)
-_OWN_ARGUMENTS = {"graph", "path", "input_shapes", "channels_last", "ends", "state"}
+_OWN_ARGUMENTS = {"graph", "path", "input_shapes", "constants", "channels_last", "ends", "state"}
 _MOST_LISTED = 8
+
+
+def _named_number(text: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    try:
+        return name, int(number) if number.lstrip("-").isdecimal() else float(number)
+    except ValueError:
+        raise InputError(f"--constant: expected NAME=NUMBER, but got {text!r}") from None
 
 
 def convert(
     model: ModelPath,
     output: Annotated[Path, Argument(help=f"Its suffix chooses the format: {_SUFFIXES}.")],
     selection: SelectionOptions,
+    constant: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=NUMBER", help="Replace an input by a constant. Repeatable."),
+    ] = None,
     channels_last: Annotated[
         bool, Option("--channels-last", help="Make image inputs and outputs channels-last.")
     ] = False,
@@ -50,6 +62,7 @@ def convert(
         graph,
         output,
         input_shapes=None,
+        constants=dict(map(_named_number, constant or ())),
         channels_last=channels_last,
         ends=ends,
         state=state,

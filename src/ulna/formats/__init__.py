@@ -12,6 +12,8 @@ from ulna.formats.sniffing import describe_unknown_file
 from ulna.logs import log
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from ulna.ir.graph import Graph
     from ulna.ir.importer import Importer
 
@@ -49,9 +51,11 @@ def write(
     channels_last: bool = False,
     ends: str = "keep",
     state: str = "keep",
+    constants: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, list[str]]:
     """Save `graph` in the format that the suffix names. A failure leaves any old file intact."""
+    from ulna.formats.writing.constants import with_constants
     from ulna.formats.writing.ends import with_ends
 
     name = written_format(path)
@@ -61,7 +65,7 @@ def write(
     if unknown := [option for option in options if option not in known]:
         raise InputError(f"a .{name} file has the options {known}, not {unknown}")
     others = _other_signatures(graph, can_write=name == "tflite")
-    graph, changes = with_ends(graph, channels_last, ends, state)
+    graph, changes = with_ends(with_constants(graph, constants or {}), channels_last, ends, state)
     others = [with_ends(other, channels_last, ends, state)[0] for other in others]
     return {**writer(graph, path, *others, **options), **changes}
 

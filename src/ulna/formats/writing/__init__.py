@@ -5,6 +5,7 @@ A writer canonicalizes the graph, legalizes it into its format's operators, and 
 | Module         | Job                                                                       |
 |----------------|---------------------------------------------------------------------------|
 | `ends`         | Changes the inputs and outputs: their layout, their types, and the state. |
+| `constants`    | Fixes the values of inputs.                                               |
 | `legalize`     | Drives a format's translations, and falls back where it has none.         |
 | `operators`    | `FileOp`, which is what translations produce.                             |
 | `expansions`   | Operators written with others, for a format that lacks them.              |

@@ -60,7 +60,7 @@ EXPANSIONS = Translations()
 expands = EXPANSIONS.of
 
 _REFUSED: dict[type[Op], str] = {
-    Dispatch: "its structure depends on the inputs' sizes or values",
+    Dispatch: "its structure depends on the inputs: fix their shapes and deciding values",
     Python: "it is computed by Python code",
     RandomBits: "a file's random numbers would not be Ulna's",
 }
@@ -269,7 +269,7 @@ def _gather(op: Gather, node: Node) -> Replacement:
 
 
 def simpler_gather(op: Gather, node: Node) -> Value | None:
-    """A gather of one known position as a slice, or one from a quantized table on its integers.
+    """A gather of a run of known positions as a slice, or from a quantized table on its integers.
 
     In floats, the latter would dequantize the whole table in every run.
     """
@@ -278,12 +278,14 @@ def simpler_gather(op: Gather, node: Node) -> Value | None:
     if others:
         return None
     extent = x.shape[op.axis]
-    if index.data is not None and index.data.size == 1 and x.quantization == target:
-        position = index.data.item()
-        if position < 0 and op.wraps:
-            return reshape(narrow(x, op.axis, extent + position, 1), node.output.shape)
-        if position >= 0 and (not isinstance(extent, int) or position < extent):
-            return reshape(narrow(x, op.axis, position, 1), node.output.shape)
+    if index.data is not None and index.data.size and x.quantization == target:
+        positions = index.data.ravel().astype(INT64)
+        first, last = int(positions[0]), int(positions[-1])
+        is_inside = not isinstance(extent, int) or (-extent <= first and last < extent)
+        is_run = is_inside and np.all(np.diff(positions) == 1)
+        if is_run and (first >= 0 or (last < 0 and op.wraps)):
+            start = first if first >= 0 else extent + first
+            return reshape(narrow(x, op.axis, start, positions.size), node.output.shape)
     source = table.quantization
     if table.data is None or source is None:
         return None

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ulna import __version__
 from ulna.files import replacing, write_parts
 from ulna.formats.onnx import messages as proto
 from ulna.formats.onnx.messages import ATTRIBUTE_FIELDS, message
@@ -90,7 +89,6 @@ class _Model:
             proto.ModelProto,
             ir_version=_IR_VERSIONS[self.opset],
             producer_name="ulna",
-            producer_version=__version__,
             doc_string=metadata.get("description") if metadata.get("format") == "onnx" else None,
             graph=main,
             opset_import=[message(proto.OperatorSetIdProto, domain="", version=self.opset)],

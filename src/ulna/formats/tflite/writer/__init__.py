@@ -15,6 +15,7 @@ from ulna.formats.tflite.writer import control, elementwise, layers, movement, r
 from ulna.formats.tflite.writer.fusion import fuse_activations, fuse_pixel_shuffles
 from ulna.formats.tflite.writer.kernels import builtin, most_axes, tensor_type_name
 from ulna.formats.tflite.writer.quantization import harmonized, with_signed_activations
+from ulna.formats.tflite.writer.recurrent import with_stateful_lstms
 from ulna.formats.tflite.writer.serialize import file_parts
 from ulna.formats.writing.expansions import EXPANSIONS
 from ulna.formats.writing.legalize import Target, canonical, legalize
@@ -41,6 +42,7 @@ def _translate(node: Node) -> Replacement:
 
 
 def _prepare(graph: Graph) -> Graph:
+    graph = with_stateful_lstms(graph)
     return with_signed_activations(fuse_pixel_shuffles(elementwise.with_integer_quotients(graph)))
 
 

@@ -223,9 +223,9 @@ def with_integer_quotients(graph: Graph) -> Graph:
         if x.data is not None:
             is_whole = x.data.size == 1 and x.data.item() % 1 == 0 and 0 < x.data.item() < 2**31
             return constant(x.data, INT32) if is_whole else None
-        made = x.made_by(Cast)
-        is_size = made and (made[1][0].dtype == INT32 or made[1][0].made_by(Size))
-        return cast(made[1][0], INT32) if made and is_size else None
+        source = made[1][0] if (made := x.made_by(Cast)) else x
+        is_size = source.made_by(Size) is not None
+        return cast(source, INT32) if is_size or source.dtype == INT32 else None
 
     def rule(node: Node, uses: Uses) -> Replacement:
         if node.op != Cast(INT32) or node.inputs[0].dtype != FLOAT64:

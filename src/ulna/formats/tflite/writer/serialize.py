@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ulna import __version__
 from ulna.flatbuffers import Table, encode
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite import schema
@@ -154,7 +153,7 @@ class _File:
                 version=3,
                 operator_codes=codes,
                 subgraphs=self.subgraphs,
-                description=f"Written by Ulna {__version__}",
+                description="Written by Ulna",
                 buffers=[schema.Buffer(), *buffers],
                 signature_defs=signatures,
             )
@@ -295,9 +294,17 @@ class _Subgraph:
         op = node.op
         assert isinstance(op, FileOp)
         owner = node.origin[-1].name if node.origin else op.kind
-        inputs = [
-            -1 if value is None else self.index(value, f"{owner}/operand{n}")
-            for n, value in enumerate(file_operands(node))
+        inputs = []
+        for n, value in enumerate(file_operands(node)):
+            name = f"{owner}/operand{n}"
+            if value and n in op.fields.get("variables", ()):
+                inputs.append(self.tensor(value.type, self._names.unique(name)))
+                self.tensors[-1].is_variable = True
+            else:
+                inputs.append(self.index(value, name) if value else -1)
+        intermediates = [
+            self.tensor(type, self._names.unique(f"{owner}/intermediate"))
+            for type in op.fields.get("intermediates", ())
         ]
         outputs, options = [self.index(value) for value in node.outputs], op.fields["options"]
         if op.kind == "IF":
@@ -310,5 +317,5 @@ class _Subgraph:
             )
             unchanged = node.inputs[len(outputs) :]
             outputs += [self.tensor(x.type, self._names.unique(f"{owner}/same")) for x in unchanged]
-        version, custom = op.fields["version"], op.fields.get("custom")
-        self.add(op.kind, inputs, outputs, options, version, custom_options=custom)
+        extras = {"custom_options": op.fields.get("custom"), "intermediates": intermediates or None}
+        self.add(op.kind, inputs, outputs, options, op.fields["version"], **extras)

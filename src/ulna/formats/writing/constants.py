@@ -1,0 +1,71 @@
+"""Fixing the values of inputs, which can settle a structure that would depend on a run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ulna.errors import InputError, UlnaError, UndecidedError
+from ulna.ir.dims import Expr, is_static, static
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Value
+from ulna.ir.rewrite import Replacement, Uses, inline, rewrite, specialize
+from ulna.ir.sizes import sizes_from
+from ulna.ir.types import Array, is_float
+from ulna.ops.evaluation import evaluate
+from ulna.ops.host import Dispatch
+
+
+def with_constants(graph: Graph, constants: Mapping[str, ArrayLike]) -> Graph:
+    """`graph` without the inputs in `constants`, and with the layers that they decide."""
+    if unknown := [name for name in constants if name not in graph.inputs]:
+        raise InputError(f"constants: expected names from {list(graph.inputs)}, but got {unknown}")
+    if constants:
+        given = {name: _constant(name, graph.inputs[name], x) for name, x in constants.items()}
+        arguments = [*{**graph.inputs, **given}.values(), *(s.current for s in graph.states)]
+        graph = rewrite(graph, lambda node, uses: None, arguments)
+        kept = {name: value for name, value in graph.inputs.items() if name not in given}
+        defaults = {name: shape for name, shape in graph.default_shapes.items() if name in kept}
+        graph = dataclasses.replace(graph, inputs=kept, default_shapes=defaults)
+    if not any(isinstance(node.op, Dispatch) for node in graph.nodes):
+        return graph
+    return rewrite(graph, _decide, revisit=True)
+
+
+def _constant(name: str, old: Value, given: ArrayLike) -> Value:
+    try:
+        numbers = np.asarray(given)
+        array = np.broadcast_to(numbers.astype(old.dtype), static(old.shape))
+        fits = is_float(old.dtype) or bool(np.all(array == numbers))
+    except (TypeError, ValueError, UndecidedError):
+        fits = False
+    if not fits:
+        raise InputError(f"constants: {name!r} is {old.type}, but got {given!r}")
+    return Value(old.type, data=array)
+
+
+class _Evaluator:
+    """The host for a choice's guards, which are small computations on the inputs."""
+
+    def run(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        return evaluate(specialize(graph, sizes_from(graph.arguments, arguments)), arguments)
+
+    def define(self, symbol: Expr, size: int) -> None:
+        raise UndecidedError(f"the size {symbol} depends on a run")
+
+
+def _decide(node: Node, uses: Uses) -> Replacement:
+    """The graph that a `Dispatch` chooses, if only shapes and constants decide its choice."""
+    if not isinstance(node.op, Dispatch) or not all(is_static(x.shape) for x in node.inputs):
+        return None
+    arrays = [np.zeros(static(x.shape), x.dtype) if x.data is None else x.data for x in node.inputs]
+    try:
+        choice = node.op.choose(_Evaluator(), arrays)
+    except (UlnaError, NotImplementedError):
+        return None  # The zeros chose something impossible, so they mattered.
+    if choice.settings is None or any(node.inputs[n].data is None for n in choice.settings):
+        return None
+    return inline(choice.graph, node.inputs)
