@@ -20,11 +20,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ulna.backends.cpu.isa import host, registry
-from ulna.backends.cpu.machine import Machine
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    from ulna.backends.cpu.machine import Machine
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
     from ulna.options import Options
@@ -65,10 +65,12 @@ class CpuBackend(Backend):
 
     @property
     def tuning(self) -> str:
-        return f"{host.caches()} {host.core().name}"
+        return f"{host.caches()} {host.core_name()}"
 
     @property
     def machine(self) -> Machine:
+        from ulna.backends.cpu.machine import Machine
+
         isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
         # On a CPU without bfloat16, the algorithms for float16 are well within its error.
         allows_float16 = self.options.precision != "float32" and not self.in_bfloat16

@@ -6,12 +6,14 @@ import ctypes
 import platform
 import sys
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ulna.backends.cpu.cores import GENERIC, ZEN, Core
 from ulna.backends.cpu.isa import cpuid
 from ulna.backends.cpu.native.image import Code, Image
 from ulna.files import system_text
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.cores import Core
 
 
 class Caches(NamedTuple):
@@ -63,10 +65,21 @@ def features() -> set[str]:
     return set() if why_unusable() else cpuid.features()
 
 
-def core() -> Core:
-    """The cost model's table for this CPU."""
+def core_name() -> str:
     # SSE4a is AMD's alone, and VAES came with Zen 3.
-    return ZEN if {"sse4a", "vaes"} <= features() else GENERIC
+    return "zen" if {"sse4a", "vaes"} <= features() else "generic"
+
+
+@cache
+def _cores() -> dict[str, Core]:
+    from ulna.backends.cpu.cores import GENERIC, ZEN
+
+    return {"generic": GENERIC, "zen": ZEN}
+
+
+def core() -> Core:
+    """The cost model's table for this CPU. A load from the cache does not import the tables."""
+    return _cores()[core_name()]
 
 
 @cache
