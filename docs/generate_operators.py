@@ -16,6 +16,7 @@ from ulna.formats.onnx.operators import translations
 from ulna.formats.onnx.operators.casts import PACKED_FORMATS
 from ulna.formats.onnx.reader import NEWEST_OPSET
 from ulna.formats.onnx.registry import CLASSICAL, MICROSOFT
+from ulna.formats.pt2.operators import translations as aten_translations
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
 from ulna.formats.tflite.operators import BUILTINS, CUSTOM
 from ulna.ir.nodes import Op
@@ -68,6 +69,13 @@ and `DictVectorizer` must read an input. |
 | `TreeEnsemble` | `post_transform` 1 and 2 are refused: ONNX and ONNX Runtime disagree on which \
 is the softmax. |
 | `MoE`, `QMoE` | Two projections, of floats or integers. No sparse mixer. |
+
+## PyTorch
+
+ATen operators, each in the overloads that exporters write. An in-place form such as `relu_` is read
+as its functional one. [PyTorch decomposes](from-pytorch.md#operators) most others into these.
+
+{aten}
 
 ## TOSA
 
@@ -124,6 +132,12 @@ def by_family(functions: Mapping[str, object]) -> str:
     return table(("Family", "Operators"), ((f, listed(families[f])) for f in sorted(families)))
 
 
+def aten_stem(name: str) -> str:
+    """An operator's name without its overload."""
+    has_prefix = name.startswith(("operator.", "math.", "torch.", "prims.", "higher_order."))
+    return name if has_prefix else name.partition(".")[0]
+
+
 def own_operators() -> Iterator[type[Op]]:
     """Those that can be applied: not the classes that only gather what others share."""
     for found in pkgutil.iter_modules(ulna.ops.__path__, "ulna.ops."):
@@ -168,6 +182,9 @@ def page() -> str:
         microsoft=listed(sorted(microsoft)),
         classical=listed(sorted(classical)),
         gguf=listed(PACKED_FORMATS),
+        aten=by_family(
+            {aten_stem(name): each.function for name, each in aten_translations().items()}
+        ),
         armnn=listed(sorted(LAYERS)),
         unary=listed(sorted(UNARY)),
         binary=listed(sorted(BINARY)),

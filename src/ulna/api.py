@@ -78,7 +78,7 @@ def _model(source: Source, settings: Settings) -> Model:
 def load(source: Location, **options: Any) -> Model:
     """Read a model and compile it, or find it compiled in the cache.
 
-    `source` is a path, `hf://...`, bytes, or an `onnx.ModelProto`.
+    `source` is a path, `hf://...`, bytes, an `onnx.ModelProto`, or an `ExportedProgram`.
 
     Options:
         backends: names in order of preference; ("cpu", "reference") by default.

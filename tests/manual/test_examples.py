@@ -13,7 +13,14 @@ from PIL import Image
 from tests.language.models import save_random_model
 from tests.manual.pages import PAGES, blocks_of
 from tests.support.command import SHAPES, STAR, save_onnx
-from tests.support.resources import ROOT, model_path, sample_path, tool_path, tosa_environment
+from tests.support.resources import (
+    ROOT,
+    model_path,
+    sample_path,
+    tool_path,
+    torch_models_python,
+    tosa_environment,
+)
 from tests.support.tflite_files import Operator, Tensor, with_signatures
 
 
@@ -72,7 +79,14 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * ("import torch" in examples))
+        for page, examples in EXAMPLES.items()
+        if examples
+    ],
+)
 def test_a_page_can_be_followed(page, tmp_path):
     for name, make in FILES.items():
         if name in EXAMPLES[page]:
@@ -85,6 +99,7 @@ def test_a_page_can_be_followed(page, tmp_path):
         environment["ULNA_TOSA_PYTHON"] = str(tosa_environment("tosa-tools") / "bin" / "python")
     environment["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
     environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ROOT)))
-    command = [sys.executable, "-m", "tests.manual.follow", page]
+    python = torch_models_python() if "import torch" in EXAMPLES[page] else sys.executable
+    command = [python, "-m", "tests.manual.follow", page]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -73,3 +73,9 @@ def clients_python():
     """A Python that has libraries built on the other engines, numba and Ray."""
     path = Path(os.environ.get("ULNA_CLIENTS_ENV", ROOT / "build" / "clients")) / "bin" / "python"
     return _existing(path, "an environment from .ci/clients-python")
+
+
+def torch_models_python():
+    """A Python that has Ulna beside PyTorch, timm, torchvision and transformers."""
+    folder = os.environ.get("ULNA_TORCH_MODELS_ENV", ROOT / "build" / "torch-models")
+    return _existing(Path(folder) / "bin" / "python", "an environment from .ci/torch-models-python")

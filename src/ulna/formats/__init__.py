@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ulna.ir.importer import Importer
 
 # The formats in the order in which they are tried. Those with a file identifier come first.
-FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "onnx")
+FORMATS: tuple[str, ...] = ("tflite", "tosa", "armnn", "pt2", "onnx")
 # These also have `write(graph, path, **options)`, which returns what a user of the file must know.
 # A format's name is its file suffix.
 WRITABLE: tuple[str, ...] = ("tflite", "onnx", "tosa", "armnn")

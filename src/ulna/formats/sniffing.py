@@ -9,11 +9,11 @@ _DESCRIPTIONS_BY_MAGIC = {
     rb"(?is)\W*<(!doctype html|html|head|body)": f"is an HTML page, not a model; {_REDOWNLOAD}",
     rb"(?s)\W*<\?xml": f"is XML, such as a server's error or an OpenVINO model; {_REDOWNLOAD}",
     rb'\s*\{\s*"': "is JSON, such as a server's error or a model's configuration",
-    rb"PK\x03\x04": "is a ZIP archive, such as a PyTorch, Keras or MediaPipe bundle; unpack it, or "
-    "export it to ONNX or TFLite",
+    rb"PK\x03\x04": "is a ZIP archive, such as a PyTorch checkpoint, a .pt2 that was cut short, "
+    "or a Keras or MediaPipe bundle; unpack it, or export it to .pt2, ONNX or TFLite",
     rb"\x1f\x8b": "is compressed with gzip; unpack it first",
     rb"\x89HDF": "is an HDF5 file, such as a Keras model; export it to TFLite or ONNX",
-    rb"\x80[\x02-\x05]": "is a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
+    rb"\x80[\x02-\x05]": "is a Python pickle, such as a PyTorch checkpoint; use torch.export",
     rb'(?s).{4}\0{4}\{"': "is a safetensors file, which holds weights but no graph",
     rb"GGUF": "is a GGUF file, which holds no graph; use ulna.LanguageModel or `ulna chat`",
     rb"(?s).{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file that it was made from",

@@ -28,6 +28,7 @@ STORED = {
     # Operators.
     "host_loop": "ulna.formats.onnx.operators.loop.HostLoop body carries results",
     "log_cum_sum_exp": "ulna.ops.accumulation.LogCumSumExp axis",
+    "assume": "ulna.ops.assumptions.Assume margin rule",
     "affine": "ulna.ops.activations.Affine alpha beta",
     "elu": "ulna.ops.activations.Elu alpha",
     "gelu": "ulna.ops.activations.Gelu approximate",

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | FileSource"
 
+_ROUTES_FOR_MODULES = """\
+a {} is a PyTorch module, which has no graph until it is traced. Either keep it in PyTorch:
+    fast = torch.compile(module, backend="ulna")
+or export it, for a model that needs no PyTorch:
+    model = ulna.load(torch.export.export(module, example_inputs))"""
+
 
 class Source(ABC):
     @abstractmethod
@@ -128,6 +134,12 @@ def open_source(location: Location) -> FileSource:
         return FileSource.of_bytes(bytes(location))
     if hasattr(location, "SerializeToString"):
         return FileSource.of_bytes(_serialized(location))
+    if _is_from_torch(location, "ExportedProgram"):
+        from ulna.formats.pt2.from_torch import archive_of_exported
+
+        return FileSource.of_bytes(archive_of_exported(location))
+    if _is_from_torch(location, "Module"):
+        raise InputError(_ROUTES_FOR_MODULES.format(type(location).__name__))
     if not isinstance(location, str | os.PathLike):
         raise InputError(f"expected a model's path or bytes, but got a {type(location).__name__}")
     path = local_path(location)
@@ -136,6 +148,12 @@ def open_source(location: Location) -> FileSource:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot read the model {os.fspath(location)!r}: {reason}") from None
+
+
+def _is_from_torch(item: object, class_name: str) -> bool:
+    """`isinstance`, without importing torch."""
+    kinds = type(item).__mro__
+    return any(x.__name__ == class_name and x.__module__.startswith("torch.") for x in kinds)
 
 
 def _serialized(message: Any) -> bytes:

@@ -1,0 +1,71 @@
+"""What translations share: PyTorch's rules for numbers beside tensors, and for axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from ulna.formats.pt2.registry import Scalar
+from ulna.ir.conditions import require
+from ulna.ir.dims import Expr
+from ulna.ir.nodes import Value, constant
+from ulna.ir.types import BOOL, FLOAT32, INT64, UINT8, DType, is_float, is_half
+from ulna.ops.elementwise import as_value, cast
+from ulna.ops.movement import check_axis, reshape
+
+
+def converted(x: Scalar, dtype: DType) -> Value:
+    """A tensor or a number in `dtype`. As in PyTorch, an integer that does not fit wraps round."""
+    if isinstance(x, Value | Expr):
+        return cast(as_value(x, INT64), dtype)
+    with np.errstate(all="ignore"):
+        return constant(np.array(x).astype(dtype))
+
+
+def computed_in(dtype: DType) -> DType:
+    """The dtype of the arithmetic for a result of `dtype`."""
+    return FLOAT32 if is_half(dtype) else UINT8 if dtype == BOOL else dtype
+
+
+def _category(dtype: DType) -> int:
+    return 2 if is_float(dtype) else int(dtype != BOOL)
+
+
+def _promoted(a: DType, b: DType) -> DType:
+    if a == b or _category(a) != _category(b):
+        return max(a, b, key=_category)
+    return np.promote_types(*(FLOAT32 if is_half(dtype) else dtype for dtype in (a, b)))
+
+
+def common_dtype(*operands: Scalar) -> DType:
+    """PyTorch's type promotion.
+
+    Tensors with axes decide. Tensors with none, and then numbers, count only if they are of a
+    higher category: bool, integer or float.
+    """
+    tensors = [x for x in operands if isinstance(x, Value)]
+    kinds = [type(x) for x in operands if not isinstance(x, Value)]
+    tiers = (
+        [x.dtype for x in tensors if x.rank],
+        [x.dtype for x in tensors if not x.rank],
+        [BOOL if kind is bool else FLOAT32 if kind is float else INT64 for kind in kinds],
+    )
+    return max((reduce(_promoted, tier) for tier in tiers if tier), key=_category)
+
+
+def with_an_axis(x: Value) -> Value:
+    """PyTorch lets a tensor with no axes be used as if it had one."""
+    return x if x.rank else reshape(x, [1])
+
+
+def axis_of(x: Value, dim: int) -> int:
+    """`dim` as an axis of `with_an_axis(x)`."""
+    return check_axis(dim, max(x.rank, 1))
+
+
+def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
+    """A window's parameter, in which one number may stand for all the axes."""
+    require(len(values) in (1, count), "expected {} numbers, but got {}", count, list(values))
+    return tuple(values) * (count // len(values))

@@ -1,0 +1,94 @@
+"""The function that `torch.compile` calls with each graph that it captures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.utils._pytree import tree_leaves
+
+from ulna.errors import InputError
+from ulna.formats.pt2.from_torch import name_of
+from ulna.formats.pt2.operators import translations
+from ulna.logs import log
+from ulna.pytorch.partition import partition
+from ulna.pytorch.segment import Segment
+from ulna.runtime.settings import Settings
+
+_GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
+# These choose among the parts of a file.
+_FILE_OPTIONS = ("input_shapes", "outputs", "signature")
+
+
+def ulna(
+    module: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` are those of `ulna.load`. A `mode` tunes Inductor, and means nothing here."""
+    chosen = dict(options or {})
+    Settings.parse(chosen)
+    if unusable := [name for name in _FILE_OPTIONS if name in chosen]:
+        raise InputError(f"torch.compile cannot take the options {unusable}")
+    if reason := _why_all_in_pytorch(module, example_inputs):
+        return _in_pytorch(module, reason)
+
+    def for_inference(aten_module: Any, _: Sequence[Any]) -> Any:
+        weights = _weights_of(aten_module)
+        return make_boxed_func(partition(aten_module, weights, Segment.maker(chosen)).forward)
+
+    compiled: Callable[..., Any] = aot_autograd(
+        inference_compiler=for_inference,
+        fw_compiler=lambda forward, _: make_boxed_func(_in_pytorch(forward, _GRADIENTS)),
+        bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
+        decompositions=_decompositions(),
+    )(module, example_inputs)
+    return compiled
+
+
+def _in_pytorch(module: Any, reason: str) -> Callable[..., Any]:
+    log(__name__).warning("a graph runs in PyTorch: %s", reason)
+    forward: Callable[..., Any] = module.forward
+    return forward
+
+
+def _why_all_in_pytorch(module: Any, example_inputs: Sequence[Any]) -> str | None:
+    tensors = [x for x in example_inputs if isinstance(x, torch.Tensor)]
+    if tensors and all(x.device.type != "cpu" for x in tensors):
+        return f"its tensors are on the device {tensors[0].device}"
+    results = module.graph.output_node().all_input_nodes
+    examples = tree_leaves([node.meta.get("example_value") for node in results])
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
+        return _GRADIENTS
+    return None
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's ways to Core ATen, but for the operators that Ulna translates whole.
+
+    A random operator stays whole too, so that PyTorch draws the same numbers as without Ulna.
+    """
+    return {
+        target: function
+        for target, function in core_aten_decompositions().items()
+        if name_of(target) not in translations()
+        and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ())
+    }
+
+
+def _weights_of(module: Any) -> set[Any]:
+    """The nodes for parameters, buffers and constants, apart from those that the graph changes."""
+    metadata = TracingContext.get().fw_metadata
+    inputs = module.graph.find_nodes(op="placeholder")
+    weights = set(module.graph.find_nodes(op="get_attr"))
+    # Effect tokens shift the positions.
+    if len(inputs) == len(metadata.input_info):
+        static = metadata.static_input_indices
+        weights.update(inputs[n] for n in static if not metadata.input_info[n].mutates_data)
+    return weights

@@ -1,0 +1,209 @@
+"""Cutting an FX graph of ATen operators into segments for Ulna, between those left to PyTorch."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from ulna.formats.pt2.from_torch import DTYPE_CODES, name_of
+from ulna.formats.pt2.operators import translations
+from ulna.formats.pt2.operators.movement import memory_order
+from ulna.logs import log
+
+# Given a segment's module and how many of its first inputs are weights, it makes the function that
+# runs it: `function(weights, *other_inputs)`.
+SegmentMaker: TypeAlias = Callable[[Any, int], Callable[..., Sequence[Any]]]
+# Stands for a size that depends on data, where only the order of strides matters.
+_SOME_SIZE = 7
+_PERMUTE = torch.ops.aten.permute.default
+
+
+def partition(
+    module: Any,
+    weights: Collection[Any],
+    make_segment: SegmentMaker,
+    refused: Mapping[str, str] | None = None,
+) -> Any:
+    """`module` with calls to segments. `refused` has the reasons of nodes to leave, by name."""
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    reasons: dict[Any, str | None] = {}
+    for node in calls:
+        if node.target is operator.getitem:
+            reasons[node] = reasons.get(node.args[0], "its operand is a list")
+        else:
+            reasons[node] = (refused or {}).get(node.name) or _why_in_pytorch(node)
+    left = (n for n in calls if reasons[n] and n.target is not operator.getitem)
+    for name, reason in dict.fromkeys((name_of(node.target), reasons[node]) for node in left):
+        log(__name__).warning("%s runs in PyTorch: %s", name, reason)
+
+    outer = _OuterGraph(weights, make_segment)
+    outer.copy([node for node in module.graph.nodes if node.op in ("placeholder", "get_attr")])
+    # A list's items are taken at once, so that no list passes between Ulna and PyTorch.
+    ordered = [
+        each
+        for node in calls
+        if node.target is not operator.getitem or node.args[0].op != "call_function"
+        for each in _with_items(node)
+    ]
+    for is_left, group in itertools.groupby(ordered, key=lambda node: bool(reasons[node])):
+        (outer.copy if is_left else outer.add_segment)(list(group))
+    outer.copy([module.graph.output_node()])
+    return fx.GraphModule(module, outer.graph)
+
+
+def _with_items(node: Any) -> list[Any]:
+    items = (user for user in node.users if user.target is operator.getitem)
+    return [node, *(each for item in items for each in _with_items(item))]
+
+
+def _why_in_pytorch(node: Any) -> str | None:
+    name = name_of(node.target)
+    if name not in translations() or name.startswith("higher_order."):
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return "it draws random numbers" if is_random else "Ulna has no such operator"
+    for example in tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)]):
+        if isinstance(example, torch.Tensor):
+            if example.device.type != "cpu":
+                return f"it has a tensor on the device {example.device}"
+            if example.dtype not in DTYPE_CODES or example.layout != torch.strided:
+                return f"it has a tensor of {example.dtype}, {example.layout}"
+    # Ulna's own floats and truths do not come from outside.
+    outside = (x.meta.get("val") for x in node.all_input_nodes if x.op == "placeholder")
+    if any(isinstance(x, torch.SymFloat | torch.SymBool) for x in outside):
+        return "it takes a Python number that varies"
+    return None
+
+
+def _is_view(node: Any) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return bool(getattr(node.target, "is_view", False))
+
+
+def _base_of(node: Any) -> Any:
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _number(size: Any) -> int:
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    formula = size.node.expr
+    return int(formula.subs(dict.fromkeys(formula.free_symbols, _SOME_SIZE)))
+
+
+def _order_of(example: Any) -> list[int] | None:
+    """A tensor's axes as they lie in memory, or None if it has gaps or overlaps."""
+    shape, strides = ([*map(_number, each)] for each in (example.shape, example.stride()))
+    order = memory_order(shape, strides)
+    long_axes = [axis for axis in order or () if shape[axis] != 1]
+    is_plain = 0 in shape or (order is not None and long_axes == sorted(long_axes))
+    return list(range(len(shape))) if is_plain else order
+
+
+def _permutation(node: Any) -> list[int] | None:
+    """The order in which a tensor's axes make it contiguous, if it is not so as it is."""
+    example = node.meta.get("val")
+    order = _order_of(example) if isinstance(example, torch.Tensor) else None
+    return order if order and order != sorted(order) else None
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
+
+
+def _is_static_tensor(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and all(type(n) is int for n in example.shape)
+
+
+class _OuterGraph:
+    def __init__(self, weights: Collection[Any], make_segment: SegmentMaker) -> None:
+        self.graph, self._weights, self._make_segment = fx.Graph(), weights, make_segment
+        self._copies: dict[Any, Any] = {}
+
+    def copy(self, nodes: Sequence[Any]) -> None:
+        for node in nodes:
+            self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
+
+    def add_segment(self, nodes: Sequence[Any]) -> None:
+        replayed, results = _ends(nodes)
+        if not any(isinstance(node.meta.get("val"), torch.Tensor) for node in results):
+            self.copy(nodes)
+            return
+        inner, copies = fx.Graph(), {}
+        members = set(nodes)
+        read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
+        weights = [x for x in read if x in self._weights and _is_static_tensor(x.meta.get("val"))]
+        others = [x for x in read if x not in set(weights)]
+        for node in (*weights, *others):
+            copies[node] = inner.placeholder(node.name)
+            copies[node].meta["val"] = node.meta.get("val")
+        # A tensor in another order of axes, such as channels-last, passes as it lies in memory.
+        arguments = []
+        for node in others:
+            arguments.append(self._copies[node])
+            if order := _permutation(node):
+                arguments[-1] = self.graph.call_function(_PERMUTE, (arguments[-1], order))
+                copies[node].meta["val"] = node.meta["val"].permute(order)
+                copies[node] = _permuted(inner, copies[node], _inverse(order), node.meta["val"])
+        for node in nodes:
+            copies[node] = inner.node_copy(node, copies.__getitem__)
+        orders = [_permutation(node) for node in results]
+        inner.output(
+            [
+                _permuted(inner, copies[node], order, node.meta["val"].permute(order))
+                if order
+                else copies[node]
+                for node, order in zip(results, orders, strict=True)
+            ]
+        )
+        run = self._make_segment(fx.GraphModule(torch.nn.Module(), inner), len(weights))
+        call = self.graph.call_function(run, (tuple(map(self._copies.get, weights)), *arguments))
+        for position, (node, order) in enumerate(zip(results, orders, strict=True)):
+            item = self.graph.call_function(operator.getitem, (call, position))
+            self._copies[node] = _permuted(self.graph, item, _inverse(order)) if order else item
+        self.copy(replayed)
+
+
+def _permuted(graph: Any, node: Any, order: Sequence[int], example: Any = None) -> Any:
+    result = graph.call_function(_PERMUTE, (node, order))
+    result.meta["val"] = example
+    return result
+
+
+def _ends(nodes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The nodes that PyTorch repeats after a segment, and those that the segment gives.
+
+    Ulna's results are new, dense tensors. So PyTorch takes each view that has gaps or that shares
+    its memory with another result or an input. It also does the arithmetic on numbers.
+    """
+    members = set(nodes)
+    needed = {node for node in nodes if not members.issuperset(node.users)}
+    while True:
+        sharers = Counter(map(_base_of, needed))
+        replayed = {node for node in needed if _is_replayed(node, members, sharers)}
+        operands = members.intersection(x for node in replayed for x in node.all_input_nodes)
+        if operands <= needed:
+            given = needed - replayed
+            return [n for n in nodes if n in replayed], [n for n in nodes if n in given]
+        needed |= operands
+
+
+def _is_replayed(node: Any, members: Collection[Any], sharers: Mapping[Any, int]) -> bool:
+    example = node.meta.get("val")
+    if not _is_view(node):
+        return node.target is not operator.getitem and not isinstance(example, torch.Tensor)
+    base = _base_of(node)
+    if base not in members or sharers[base] > 1 or not isinstance(example, torch.Tensor):
+        return True
+    return _order_of(example) is None or _number(example.storage_offset()) != 0

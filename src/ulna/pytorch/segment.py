@@ -1,0 +1,174 @@
+"""A part of a graph that Ulna runs. It is compiled when it is called, for that call's weights."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ulna import api
+from ulna.errors import UlnaError
+from ulna.formats.pt2.from_torch import archive_of_graph
+from ulna.formats.pt2.program import Role
+from ulna.formats.pt2.scope import RefusedCallsError
+from ulna.logs import log
+from ulna.pytorch.partition import SegmentMaker, partition
+from ulna.pytorch.tensors import as_array, as_tensor
+from ulna.pytorch.threads import openmp_dismisser
+from ulna.pytorch.weights import Watch, address_of
+from ulna.runtime.forks import new_lock
+from ulna.runtime.model import Model
+
+# A weight that changes this often, each time within so few calls, is made an input of the model.
+_MOST_CHANGES, _FEW_CALLS = 3, 32
+# Past this many modules that share one graph, the weights in which they differ are inputs too.
+_MOST_VARIANTS = 128
+# A shorter run would not repay starting PyTorch's threads again.
+_SECONDS_WORTH_DISMISSING = 500e-6
+
+
+@dataclass(slots=True)
+class _Variant:
+    """The model for one set of weights. `positions` are those of its inputs, among all operands."""
+
+    model: Model
+    positions: Sequence[int]
+    watch: Watch
+    is_parallel: bool
+    calls: int = 0
+    seconds: float = 0.0
+
+
+class Segment:
+    def __init__(self, module: Any, weight_count: int, options: Mapping[str, Any]) -> None:
+        self._module, self._options = module, options
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._is_constant = [True] * weight_count
+        # By the number of threads and the addresses of the constant weights.
+        self._variants: dict[tuple[int, ...], _Variant] = {}
+        self._latest_key: tuple[int, ...] = ()
+        self._latest_calls = 0
+        self._changes: Counter[int] = Counter()
+        self._replacement: Callable[..., Sequence[Any]] | None = None
+        self._lock = new_lock()
+
+    @staticmethod
+    def maker(options: Mapping[str, Any]) -> SegmentMaker:
+        def make(module: Any, weight_count: int) -> Callable[..., Sequence[Any]]:
+            call = Segment(module, weight_count, options).call
+
+            # FX needs a function with a name.
+            def ulna_segment(weights: tuple[Any, ...], *inputs: Any) -> Sequence[Any]:
+                return call(weights, inputs)
+
+            return ulna_segment
+
+        return make
+
+    def call(self, weights: tuple[Any, ...], inputs: tuple[Any, ...]) -> Sequence[Any]:
+        with self._lock:
+            variant = None if self._replacement else self._variant_for(weights)
+        operands = weights + inputs
+        if variant is None:
+            assert self._replacement is not None
+            return self._replacement(*operands)
+        variant.calls = self._latest_calls = variant.calls + 1
+        if variant.is_parallel and variant.seconds > _SECONDS_WORTH_DISMISSING:
+            openmp_dismisser()()
+        arrays, started = [as_array(operands[n]) for n in variant.positions], time.perf_counter()
+        try:
+            results = variant.model.run(*arrays)
+        except UlnaError as error:
+            # Mostly the input is bad, and PyTorch now raises the error that the program expects.
+            found: Sequence[Any] = self._module(*operands)
+            log(__name__).warning("a call ran in PyTorch: %s", error)
+            return found
+        variant.seconds = time.perf_counter() - started
+        return [*map(as_tensor, results.values())]
+
+    def _variant_for(self, weights: tuple[Any, ...]) -> _Variant | None:
+        constants = [*itertools.compress(weights, self._is_constant)]
+        key = (torch.get_num_threads(), *map(address_of, constants))
+        if variant := self._variants.get(key):
+            if variant.watch.is_undisturbed(constants):
+                self._latest_key = key
+                return variant
+            # Should this be interrupted, the half-updated watch must not be used again.
+            del self._variants[key]
+            if not (changed := variant.watch.changed(constants)):
+                self._variants[key] = variant
+                return variant
+            self._count_changes(changed, variant.calls)
+        elif len(key) == len(self._latest_key):
+            pairs = enumerate(zip(key[1:], self._latest_key[1:], strict=True))
+            moved = [position for position, (now, before) in pairs if now != before]
+            is_another_module = len(moved) == len(constants) and self._latest_key in self._variants
+            if not is_another_module or len(self._variants) >= _MOST_VARIANTS:
+                self._count_changes(moved, self._latest_calls)
+        return self._compile(weights)
+
+    def _count_changes(self, changed: Sequence[int], calls: int) -> None:
+        """`changed` has positions among the constants, which were good for so many `calls`."""
+        constants = [n for n, is_constant in enumerate(self._is_constant) if is_constant]
+        restless = []
+        for position in (constants[n] for n in changed):
+            self._changes[position] = self._changes[position] + 1 if calls < _FEW_CALLS else 0
+            if self._changes[position] >= _MOST_CHANGES:
+                self._is_constant[position] = False
+                restless.append(self._inputs[position].name)
+        if restless:
+            self._variants.clear()
+            log(__name__).warning(
+                "%d weights keep changing, so from now on they are read in each call, which is "
+                "slower. torch.compiler.reset() undoes that",
+                len(restless),
+            )
+
+    def _compile(self, weights: tuple[Any, ...]) -> _Variant | None:
+        names = [node.name for node in self._inputs]
+        named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
+        threads, variants = torch.get_num_threads(), self._variants
+        key = self._latest_key = (threads, *map(address_of, named.values()))
+        watch = Watch([*named.values()], lambda: variants.pop(key, None))
+        roles = [Role("parameter", n) if n in named else Role("user_input", "") for n in names]
+        outputs = [Role("user_output", "")] * len(self._module.graph.output_node().args[0])
+        options = {"threads": threads, **self._options}
+        try:
+            archive = archive_of_graph(self._module, roles, outputs, named, self._ranges())
+            model = api.load(archive, **options)
+        except UlnaError as error:
+            self._replacement = self._without(error)
+            return None
+        positions = [names.index(info.name) for info in model.inputs]
+        variants[key] = variant = _Variant(model, positions, watch, options["threads"] != 1)
+        return variant
+
+    def _ranges(self) -> dict[str, tuple[Any, Any]]:
+        """The symbols' lower bounds, which shorten formulas. Dynamo's guards keep the rest."""
+        examples = (node.meta.get("val") for node in self._module.graph.nodes)
+        sizes = (n for x in examples for n in getattr(x, "shape", [x]))
+        nodes = [n.node for n in sizes if isinstance(n, torch.SymInt)]
+        return {
+            str(symbol): (node.shape_env.var_to_range[symbol].lower, None)
+            for node in nodes
+            for symbol in sorted(node.expr.free_symbols, key=str)
+            if symbol in node.shape_env.var_to_range
+        }
+
+    def _without(self, error: UlnaError) -> Callable[..., Sequence[Any]]:
+        """The segment with the calls that Ulna refused left to PyTorch, or else all of it."""
+        module = self._module
+        names = {node.name for node in module.graph.nodes if node.op == "call_function"}
+        if isinstance(error, RefusedCallsError) and not names.isdisjoint(error.reasons):
+            refused = {name: reason for name, (_, reason) in error.reasons.items()}
+            weights = set(self._inputs[: len(self._is_constant)])
+            module = partition(module, weights, Segment.maker(self._options), refused)
+        else:
+            log(__name__).warning("a graph runs in PyTorch: %s", error)
+        forward: Callable[..., Sequence[Any]] = module.forward
+        return forward

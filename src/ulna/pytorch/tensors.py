@@ -1,0 +1,39 @@
+"""Passing memory between PyTorch's tensors and NumPy's arrays, without copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from ulna.ir.types import Array, as_dtype
+
+
+class _Capsule:
+    """Hands NumPy a DLPack capsule. `Tensor.__dlpack__` takes several times as long to."""
+
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: Any) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **negotiation: Any) -> Any:
+        return self.capsule
+
+
+def as_array(given: Any) -> Any:
+    """An input for `Model.run`. `Tensor.numpy` would stop the tensor from ever being resized."""
+    if not isinstance(given, torch.Tensor):
+        return np.array(given, np.int64)
+    if given.dtype is torch.bfloat16:
+        return as_array(given.view(torch.int16)).view(as_dtype("bfloat16"))
+    capsule: Any = _Capsule(to_dlpack(given))
+    return np.from_dlpack(capsule)
+
+
+def as_tensor(array: Array) -> Any:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

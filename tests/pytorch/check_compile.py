@@ -1,0 +1,244 @@
+"""`torch.compile(backend="ulna")` and `ulna.load(program)` are never silently wrong."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import ulna
+from ulna import api
+
+# The reference backend starts at once, and these tests are not about generated code.
+QUICK = {"backends": ["reference"], "cache_dir": False}
+
+
+@pytest.fixture(autouse=True)
+def models(monkeypatch):
+    """The models that the backend loads."""
+    loaded, load = [], api.load
+
+    def recorded(*source, **options):
+        loaded.append(load(*source, **options))
+        return loaded[-1]
+
+    monkeypatch.setattr(api, "load", recorded)
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield loaded
+
+
+@pytest.fixture
+def logged(caplog):
+    return lambda: " ".join(x.getMessage() for x in caplog.records if x.name.startswith("ulna"))
+
+
+def compiled(function, options=QUICK, **keywords):
+    return torch.compile(function, backend="ulna", options=options, **keywords)
+
+
+def small():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()).eval()
+
+
+CHANGES = {
+    "load_state_dict": lambda module: module.load_state_dict(small().state_dict()),
+    "assigned": lambda module: module.load_state_dict(small().state_dict(), assign=True),
+    "in place": lambda module: module[0].weight.neg_(),
+    "one element of data": lambda module: module[1].bias.data[2].add_(9),
+    "new data": lambda module: setattr(module[0].weight, "data", torch.randn(4, 4)),
+    "transposed data": lambda module: setattr(module[0].weight, "data", module[0].weight.data.T),
+    "through numpy": lambda module: np.add.at(module[1].bias.detach().numpy(), 1, 9),
+    "buffer": lambda module: module[1].running_mean.sub_(3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_are_noticed(change, models):
+    module, x = small(), torch.randn(3, 4)
+    fast = compiled(module)
+    before = fast(x)
+    assert_close(fast(x), module(x))
+    assert len(models) == 1
+    for _ in range(2):
+        CHANGES[change](module)
+        assert_close(fast(x), module(x))
+        assert not torch.equal(module(x), before)
+        before = module(x)
+
+
+def test_a_change_is_noticed_by_each_graph_that_reads_the_weight():
+    module = small()
+    fast = compiled(module, dynamic=False)
+    for _ in range(2):
+        for x in (torch.randn(3, 4), torch.randn(5, 4)):
+            assert_close(fast(x), module(x))
+        module[0].bias.data += 1
+
+
+def test_weights_made_in_inference_mode_or_in_an_arrays_memory_are_watched():
+    with torch.inference_mode():
+        module, x, array = nn.Linear(4, 4), torch.randn(3, 4), np.ones(4, np.float32)
+        module.bias = nn.Parameter(torch.from_numpy(array))
+        fast = compiled(module)
+        for change in (lambda: None, module.weight.neg_, lambda: array.put(2, 7)):
+            change()
+            assert_close(fast(x), module(x))
+
+
+def test_weights_that_keep_changing_stop_being_compiled_in(models, logged):
+    module, x = small(), torch.randn(3, 4)
+    fast = compiled(module)
+    for _ in range(8):
+        module[0].weight.add_(0.1)
+        assert_close(fast(x), module(x))
+    assert len(models) == 4
+    assert "keep changing" in logged()
+
+
+def test_two_modules_of_one_class_keep_their_own_weights(models):
+    modules, x = [small(), small()], torch.randn(3, 4)
+    fast = [*map(compiled, modules)]
+    for n in (0, 1, 0, 1):
+        assert_close(fast[n](x), modules[n](x))
+    assert len(models) == 2
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.register_buffer("history", torch.zeros(3, 4))
+
+    def forward(self, x, step):
+        self.history[step] = x.mean(0)
+        x[:, 1:].mul_(2)
+        return self.norm(x) + self.history.sum(0)
+
+
+def test_changed_inputs_and_buffers_are_written_back(logged):
+    eager = Stateful()
+    module = copy.deepcopy(eager)
+    fast = compiled(module)
+    for step in (0, 1, 2, -1):
+        x = torch.randn(5, 4)
+        given = x.clone()
+        assert_close(fast(given, step), eager(x, step))
+        assert_close((given, module.state_dict()), (x, eager.state_dict()))
+    assert not logged()
+
+
+def test_results_share_memory_and_have_strides_as_in_pytorch():
+    def function(x):
+        y = x.exp()
+        return y, y[1], x.T, (x + 1)[:, ::2], (x * 2).T, x.sum(0).expand(2, 4), x.clone()
+
+    x = torch.randn(3, 4)
+    actual, expected = compiled(function)(x), function(x)
+    assert_close(actual, expected, check_stride=True)
+    owners = [y.untyped_storage().data_ptr() for y in (x, *actual)]
+    assert [owners.index(owner) for owner in owners] == [0, 1, 1, 0, 4, 5, 6, 7]
+
+
+def test_inputs_may_have_any_strides_and_dense_ones_are_not_copied(models):
+    module, x = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8)
+    fast = compiled(module, {"cache_dir": False}, dynamic=False)
+    for given in (x, x.contiguous(memory_format=torch.channels_last), x.transpose(2, 3)):
+        assert_close(fast(given), module(given), check_stride=True)
+    assert [model.copies for model in models] == [0, 0, 0]
+    for given in (x[..., ::2], x[:1].expand(2, -1, -1, -1)):
+        assert_close(fast(given), module(given))
+    x.resize_(1000)
+
+
+def test_what_needs_gradients_runs_in_pytorch(models, logged):
+    module, x = nn.Linear(4, 2), torch.randn(3, 4)
+    with torch.enable_grad():
+        compiled(module)(x).sum().backward()
+    assert_close(module.weight.grad, x.sum(0).expand(2, 4))
+    assert not models
+    assert "torch.no_grad()" in logged()
+
+
+def test_another_device_runs_in_pytorch(logged):
+    assert compiled(torch.sin)(torch.ones(3, device="meta")).is_meta
+    assert "the device meta" in logged()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_what_ulna_lacks_is_left_to_pytorch(dynamic, models, logged):
+    def function(x):
+        y = torch.lgamma(x.exp().T).reshape(x.shape[0], -1) + torch.rand_like(x)
+        # This one is refused by its translation, which gives no indices.
+        _, z = nn.functional.adaptive_max_pool2d(y.cos()[None], 2, return_indices=True)
+        return torch.fft.rfft(y.sin()).abs() * x.shape[1], z + 1
+
+    x, results = torch.randn(3, 4), []
+    for each in (compiled(function, dynamic=dynamic), function):
+        torch.manual_seed(1)
+        results.append(each(x))
+    assert_close(*results)
+    assert "lgamma runs in PyTorch: Ulna has no such operator" in logged()
+    assert "adaptive_max_pool2d runs in PyTorch" in logged()
+    assert "random numbers" in logged()
+    assert len(models) >= 3
+
+
+def test_a_bad_index_raises_pytorchs_own_error():
+    fast = compiled(nn.Embedding(5, 2))
+    with pytest.raises(IndexError):
+        fast(torch.tensor([1, 5]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_other_floats(dtype, logged):
+    module, x = small().to(dtype), torch.randn(3, 4, dtype=dtype)
+    assert_close(compiled(module)(x), module(x), atol=2e-2, rtol=2e-2)
+    assert not logged()
+
+
+def test_sizes_from_data_and_numbers_that_vary(logged):
+    def function(x, count, factor):
+        return x[x > 0].sum() * factor, x[:count] * x.shape[0] ** -0.5
+
+    fast = compiled(function, fullgraph=True, dynamic=True)
+    for size, count, factor in ((6, 2, 0.5), (9, 4, 1.5)):
+        x = torch.randn(size)
+        assert_close(fast(x, count, factor), function(x, count, factor))
+    assert not logged()
+
+
+def test_it_follows_pytorchs_threads_and_finds_its_code_in_the_cache(models, tmp_path):
+    module, x, before = small(), torch.randn(3, 4), torch.get_num_threads()
+    for threads in (1, 2, 1):
+        torch.compiler.reset()
+        torch.set_num_threads(threads)
+        compiled(copy.deepcopy(module), {"cache_dir": tmp_path})(x)
+    torch.set_num_threads(before)
+    assert [model._engine.context.settings.keywords["threads"] for model in models] == [1, 2, 1]
+    assert (models[0].compilations, models[2].compilations) == (1, 0)
+
+
+def test_a_wrong_option_is_an_error():
+    with pytest.raises(Exception, match="max_autotune"):
+        compiled(small(), {"max_autotune": True})(torch.randn(3, 4))
+
+
+def test_an_exported_program_is_decomposed_only_as_far_as_needed():
+    module, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True), nn.Softshrink(0.1)), torch.randn(5, 4)
+    program = torch.export.export(module, (x,), dynamic_shapes=[{0: 2 * torch.export.Dim("n") + 1}])
+    model, x = ulna.load(program, **QUICK), torch.randn(7, 4)
+    expected = module(x)
+    module[0].weight.zero_()
+    assert model.layers[0].operator == "linear"
+    assert_close(torch.from_numpy(*model.run(x).values()), expected)
+    with pytest.raises(ulna.InputError, match=r"2 \* n \+ 1"):
+        model.run(torch.randn(8, 4))
+
+
+def test_a_module_is_shown_both_routes():
+    with pytest.raises(ulna.InputError, match=r"(?s)torch\.compile.*torch\.export"):
+        ulna.load(small())
