@@ -94,6 +94,22 @@ def test_every_row_keeps_the_bound_with_channels_of_any_scale(isa, seed):
     assert 1e-5 < errors.max() < 1.2 * bound(isa)
 
 
+@pytest.mark.parametrize(("input_decades", "output_decades"), [(11, 0), (0, 11), (6, 6)])
+def test_channels_may_differ_by_more_than_a_square_can_hold(input_decades, output_decades):
+    channels = np.logspace(-input_decades, input_decades, DEPTH, dtype=np.float32)
+    outputs = np.logspace(-output_decades, output_decades, COLUMNS, dtype=np.float32)
+    x, w = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS, seed=1)
+    (y,) = compiled(layer(MatMul(), x.shape, w / channels[:, None] * outputs))(x * channels)
+    assert row_errors(y / outputs, x, w).max() < 3e-4
+
+
+def test_one_huge_output_costs_the_others_no_accuracy():
+    x, w = normal(ROWS, DEPTH), normal(DEPTH, COLUMNS, seed=1)
+    w[:, 0] *= 1e9
+    (y,) = compiled(layer(MatMul(), x.shape, w))(x)
+    assert row_errors(y[:, 1:], x, w[:, 1:]).max() < 3e-4
+
+
 @pytest.mark.parametrize("isa", ["avx2", ARM])
 def test_a_row_that_is_parallel_to_a_column_does_not_overflow_the_accumulator(isa):
     w = np.sign(normal(512, COLUMNS))

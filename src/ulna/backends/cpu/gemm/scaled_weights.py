@@ -13,10 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.backends.cpu.gemm.magnitudes import inverse
-from ulna.ir.types import FLOAT32, Array
+from ulna.ir.types import FLOAT32, FLOAT64, Array
 
 # Within this range of the largest weight, no scale overflows or becomes subnormal.
 _LEAST_WEIGHT, _LARGEST_WEIGHT = 2.0**-50, 2.0**50
+# A channel whose weights are below this fraction of the largest counts as having none.
+_LEAST_SCALE = 2.0**-100
 # Training leaves dead inputs and outputs, whose weights are below this fraction of the others'.
 # They do not count against a layer, and a dead output has little say in the inputs' scales.
 _DEAD = 2.0**-14
@@ -46,20 +48,21 @@ def balance(weights: Array) -> BalancedWeights | None:
     if not _LEAST_WEIGHT < largest < _LARGEST_WEIGHT:
         return None
     balanced = np.multiply(weights, 1 / largest, dtype=FLOAT32, order="C")
-    squares = np.square(balanced)
+    squares = np.square(balanced, dtype=FLOAT64)
     by_input = np.ones_like(squares[:, 0])
     by_output = _output_energies(squares, by_input)
     for _ in range(_BALANCING_ROUNDS):
-        floor = by_output.max(axis=1, keepdims=True) * _DEAD**2
-        by_input = (_reciprocal(np.maximum(by_output, floor))[:, None] @ squares)[:, 0]
-        by_input *= _reciprocal(by_input.max(axis=1, keepdims=True))
-        by_input[by_input < _LEAST_WEIGHT**2] = 0
+        floor = _large(by_output) * _DEAD**2
+        by_input = (inverse(np.maximum(by_output, floor))[:, None] @ squares)[:, 0]
+        by_input *= inverse(by_input.max(axis=1, keepdims=True))
+        by_input[by_input < _LEAST_SCALE**2] = 0
         by_output = _output_energies(squares, by_input)
-    input_scales, output_scales = np.sqrt(by_input), np.sqrt(by_output)
+    del squares
+    input_scales, output_scales = (np.sqrt(x).astype(FLOAT32) for x in (by_input, by_output))
     balanced *= inverse(input_scales)[:, None]
     balanced *= inverse(output_scales)[..., None]
-    is_live = output_scales > output_scales.max(axis=1, keepdims=True) * _DEAD
-    is_negligible = np.abs(balanced, out=squares) < _NEGLIGIBLE / np.sqrt(weights.shape[-1])
+    is_live = output_scales > _large(output_scales) * _DEAD
+    is_negligible = np.abs(balanced) < _NEGLIGIBLE / np.sqrt(weights.shape[-1])
     ignoring = np.count_nonzero(is_negligible & is_live[..., None], axis=1)
     ignoring *= input_scales > np.median(input_scales, axis=1, keepdims=True) * _DEAD
     if (ignoring > _MAX_NEGLIGIBLE * is_live.sum(axis=1, keepdims=True)).any():
@@ -67,10 +70,12 @@ def balance(weights: Array) -> BalancedWeights | None:
     return BalancedWeights(balanced, input_scales, output_scales * largest)
 
 
+def _large(sizes: Array) -> Array:
+    """Each matrix's ninth decile, which neither a few huge outputs nor many dead ones decide."""
+    decile: Array = np.quantile(sizes, 0.9, axis=1, keepdims=True)
+    return decile
+
+
 def _output_energies(squares: Array, by_input: Array) -> Array:
-    energies: Array = (squares @ _reciprocal(by_input)[..., None])[..., 0]
-    return energies
-
-
-def _reciprocal(energies: Array) -> Array:
-    return inverse(np.where(energies < _LEAST_WEIGHT**2, 0, energies))
+    energies = (squares @ inverse(by_input)[..., None])[..., 0]
+    return np.where(energies < _LEAST_SCALE**2, 0, energies)
