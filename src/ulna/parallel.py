@@ -10,13 +10,15 @@ from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Generic, TypeVar
 
-from ulna.system import usable_cores
+from ulna.system import memory_headroom, usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Further threads would wait for the GIL or for memory, and each takes a heap of its own.
 _MOST_THREADS = 6
+# That heap reserves address space, of which most is left to the work under `ulimit -v`.
+_HEADROOM_PER_THREAD = 1 << 30
 
 
 class Tasks(Generic[R]):
@@ -35,7 +37,8 @@ class Tasks(Generic[R]):
 
     @cached_property
     def _most_threads(self) -> int:
-        return min(cores, _MOST_THREADS) if (cores := usable_cores()) > 1 else 0
+        cores, affordable = usable_cores(), memory_headroom() / _HEADROOM_PER_THREAD
+        return int(min(cores, _MOST_THREADS, affordable)) if cores > 1 else 0
 
     def add(self, task: Callable[[], R], in_background: bool = True) -> None:
         self._waiting.append((self.count, partial(copy_context().run, task)))

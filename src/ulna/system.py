@@ -49,6 +49,20 @@ def usable_memory() -> int:
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
+def memory_headroom() -> float:
+    """The bytes that this process may yet allocate before it meets one of its resource limits."""
+    if sys.platform != "linux":
+        return float("inf")
+    import resource
+
+    left = [float("inf")]
+    for limit, field in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            pages = system_text("/proc/self/statm").split()
+            left.append(allowed - (int(pages[field]) * os.sysconf("SC_PAGE_SIZE") if pages else 0))
+    return min(left)
+
+
 def _limits(controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[str]:
     """The text of a controller's files, for this process's cgroup and for each of its ancestors."""
     entries = (line.split(":", 2) for line in system_text(_MEMBERSHIP).splitlines())

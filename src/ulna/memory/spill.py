@@ -51,7 +51,7 @@ class _SpillFile:
         if self._kept + size <= KEPT_BYTES:
             self._kept += size
         elif start + size <= self._capacity:
-            # If the folder is full or read-only, the array stays in memory.
+            # If the folder is full or read-only, this array and all later ones stay in memory.
             with suppress(OSError):
                 descriptor, memory = self._opened
                 content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -59,6 +59,7 @@ class _SpillFile:
                     self._end += size + -size % mmap.PAGESIZE
                     drop_pages()
                     return memory[start : start + size].view(array.dtype).reshape(array.shape)
+            self._capacity = 0
         return array
 
 

@@ -17,6 +17,7 @@ from ulna.runtime.compiling.graphs import (
 )
 from ulna.runtime.context import Context
 from ulna.runtime.program import Program, SymbolValues
+from ulna.system import memory_headroom
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -46,7 +47,7 @@ class Job(NamedTuple):
 
         with bounded("compiling the model"):
             graph, folder = self.graph(), self.key and context.cache.folder
-            room = weight_bytes(graph) * _GREATEST_GROWTH
+            room = int(min(weight_bytes(graph) * _GREATEST_GROWTH, memory_headroom() / 2))
             with spilling(folder, room) if folder else nullcontext():
                 lowered = lower(graph, self.values, context)
                 if not has_host_nodes(lowered.graph):
