@@ -23,7 +23,7 @@ UNDEFINED = re.compile(
 )
 # What a format may refuse, by the reason that it gives. Anything else must be written.
 REFUSED = {
-    ".tflite": r"float64|uint64|float8|complex|take int64|this (LeadingZeros|And|Or|Xor|ShiftLeft)",
+    ".tflite": r"float64|uint64|float8|complex|take int64|this (LeadingZeros|And|Or|Xor)",
     ".onnx": r"float64|uint64|float8|complex|this (LeadingZeros|Bitcast)",
 }
 

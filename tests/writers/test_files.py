@@ -327,3 +327,13 @@ def test_float_ends_are_pointed_out_and_can_be_asked_for(tmp_path, caplog):
         ulna.write(image_net(), tmp_path / "b.tflite", ends="integer")
     with pytest.raises(ulna.InputError, match="ends: expected one of"):
         ulna.write(image_net(), tmp_path / "b.tflite", ends="int")
+
+
+@pytest.mark.parametrize("function", ["div", "floor_div"])
+def test_tflite_divides_large_int64_exactly(function, tmp_path):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-(2**62), 2**62, 500) >> rng.integers(0, 62, 500) for _ in "ab")
+    arrays = [a, np.where(b == 0, 1, b)]
+    graph = Graph.trace(Binary(function), [TensorType((500,), a.dtype)] * 2)
+    (found,) = run_in_own_engine(written(graph, tmp_path, ".tflite"), arrays)
+    np.testing.assert_array_equal(found, run_in_ulna(graph, arrays)[0])

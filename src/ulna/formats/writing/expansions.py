@@ -16,7 +16,7 @@ from ulna.formats.writing.quantization import stored_weights
 from ulna.ir.dims import product
 from ulna.ir.nodes import Node, Op, Value, constant
 from ulna.ir.rewrite import Replacement
-from ulna.ir.types import BOOL, FLOAT32, INT32, INT64, UINT64, is_float, is_integer, limits
+from ulna.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, is_float, is_integer, limits
 from ulna.ops.activations import Rsqrt
 from ulna.ops.attention import Attention, grouped_matmul
 from ulna.ops.contraction import Conv, MatMul
@@ -120,6 +120,8 @@ _FLOAT_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "acosh": lambda x: unary("log1p", x - 1 + unary("sqrt", x - 1) * unary("sqrt", x + 1)),
     "atanh": lambda x: (unary("log1p", x) - unary("log1p", -x)) * 0.5,
 }
+# The others have the accuracy of float32, or need an arctangent, which no engine has in float64.
+_IN_FLOAT64 = ("trunc", "expm1", "log1p")
 _INTEGER_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "abs": lambda x: maximum(x, -x) if x.dtype.kind == "i" else x,
     "neg": lambda x: 0 - x,
@@ -131,10 +133,9 @@ _INTEGER_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
 @expands(Unary)
 def _unary(op: Unary, node: Node) -> Replacement:
     (x,) = node.inputs
-    # The formulas have the accuracy of float32.
-    functions = _FLOAT_FUNCTIONS if x.dtype == FLOAT32 else _INTEGER_FUNCTIONS
-    is_covered = op.function in functions and (x.dtype == FLOAT32 or is_integer(x.dtype))
-    return functions[op.function](x) if is_covered else None
+    functions = _FLOAT_FUNCTIONS if is_float(x.dtype) else _INTEGER_FUNCTIONS
+    is_covered = x.dtype != FLOAT64 or op.function in _IN_FLOAT64
+    return functions[op.function](x) if op.function in functions and is_covered else None
 
 
 def _shift(function: str, a: Value, count: Value) -> Value:

@@ -30,9 +30,11 @@ from ulna.ir.types import (
     INT8,
     INT16,
     INT32,
+    INT64,
     UINT8,
     UINT64,
     Quantization,
+    is_integer,
     limits,
 )
 from ulna.ops.activations import (
@@ -73,6 +75,8 @@ _KINDS: dict[Op, str] = {
 _CAST_VERSIONS = {"bfloat16": 7, "float64": 5, "float16": 5, "uint16": 4, "int8": 3, "uint32": 2}
 # A quantized constant of fewer elements than this is stored as floats if it is used as floats.
 _SMALLEST_DEQUANTIZED = 64
+# The largest float32 that fits in an int64.
+_LARGEST_ESTIMATE = 2.0**63 - 2.0**39
 
 
 @translates(Unary, Rsqrt, Elu, HardSwish)
@@ -182,6 +186,13 @@ def _binary(op: Op, node: Node) -> Replacement:
     dtype = operands[-1].dtype
     if op == Binary("shift_right") and dtype.itemsize <= 4:
         return _shift_right(*operands)
+    if dtype == INT64 and op in (Binary("div"), Binary("floor_div")):
+        return _long_division(*operands, rounds_down=op == Binary("floor_div"))
+    if is_integer(dtype) and dtype.itemsize <= 4 and op in (Binary("and"), Binary("or")):
+        a, b = operands
+        # The mean of two numbers, rounded down, is their AND plus half their XOR.
+        both = (a >> 1) + (b >> 1) + (a % 2) * (b % 2) - ((a ^ b) >> 1)
+        return both if op == Binary("and") else both ^ a ^ b
     kind = _KINDS.get(op)
     if kind is None or (kind.startswith("LOGICAL") and dtype != BOOL):
         return None
@@ -197,6 +208,24 @@ def _binary(op: Op, node: Node) -> Replacement:
     if kind == "ATAN2":
         operands = tuple(broadcast_to(x, result.shape) for x in operands)
     return builtin(kind, operands, result.type, *_options(kind, node), typed_by=-1)
+
+
+def _long_division(a: Value, b: Value, rounds_down: bool) -> Value:
+    """LiteRT has a remainder of int64 but no quotient. Each step in float32 finds 22 more bits."""
+    remainder = a % b
+
+    def estimate(multiple: Value) -> Value:
+        ratio = cast(multiple, FLOAT32) / cast(b, FLOAT32)
+        return cast(Clamp(-_LARGEST_ESTIMATE, _LARGEST_ESTIMATE)(Unary("round")(ratio)), INT64)
+
+    quotient = estimate(a - remainder)
+    for _ in range(3):
+        quotient += estimate(a - remainder - quotient * b)
+    if rounds_down:
+        return quotient
+    return quotient + cast(
+        Compare("not_equal")(remainder, constant(0, INT64)) & (quotient < 0), INT64
+    )
 
 
 def _shift_right(a: Value, count: Value) -> Value:
