@@ -337,3 +337,17 @@ def test_tflite_divides_large_int64_exactly(function, tmp_path):
     graph = Graph.trace(Binary(function), [TensorType((500,), a.dtype)] * 2)
     (found,) = run_in_own_engine(written(graph, tmp_path, ".tflite"), arrays)
     np.testing.assert_array_equal(found, run_in_ulna(graph, arrays)[0])
+
+
+@in_each_format
+def test_a_constant_input_leaves_a_size_that_depends_on_data(suffix, tmp_path):
+    text = """g (float[3, 4] x, int64[1] axes) => (int64[] y) {
+        sums = ReduceSum<keepdims=0>(x, axes)
+        positive = Relu(sums)
+        y = NonZero(positive)
+    }"""
+    graph, x = ulna.read(onnx_file(text)), noise(3, 4)
+    path = written(graph, tmp_path, suffix, constants={"axes": 0})
+    assert_agree(run_in_own_engine(path, [x]), run_in_ulna(graph, [x, np.int64([0])]))
+    with pytest.raises(ulna.InputError, match="'axes' is int64"):
+        written(graph, tmp_path, suffix, constants={"axes": 0.5})

@@ -12,7 +12,7 @@ from ulna.errors import InputError, UlnaError, UndecidedError
 from ulna.ir.dims import Expr, is_static, static
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
-from ulna.ir.rewrite import Replacement, Uses, inline, rewrite, specialize
+from ulna.ir.rewrite import rewrite, specialize
 from ulna.ir.sizes import sizes_from
 from ulna.ir.types import Array, is_float
 from ulna.ops.evaluation import evaluate
@@ -30,9 +30,25 @@ def with_constants(graph: Graph, constants: Mapping[str, ArrayLike]) -> Graph:
         kept = {name: value for name, value in graph.inputs.items() if name not in given}
         defaults = {name: shape for name, shape in graph.default_shapes.items() if name in kept}
         graph = dataclasses.replace(graph, inputs=kept, default_shapes=defaults)
-    if not any(isinstance(node.op, Dispatch) for node in graph.nodes):
+    return _decided(graph)
+
+
+def _decided(graph: Graph) -> Graph:
+    """`graph` with a `Dispatch`, whose results no node reads, replaced by its choice."""
+    node = next((node for node in graph.nodes if isinstance(node.op, Dispatch)), None)
+    if node is None or (choice := _constant_choice(node)) is None:
         return graph
-    return rewrite(graph, _decide, revisit=True)
+    chosen = rewrite(choice, lambda node, uses: None, node.inputs)
+    new = dict(zip(node.outputs, chosen.results, strict=True))
+    decided = dataclasses.replace(
+        graph,
+        outputs={name: new.get(value, value) for name, value in graph.outputs.items()},
+        states=tuple(
+            state._replace(next=new.get(state.next, state.next)) for state in graph.states
+        ),
+        definitions=(*(x for x in graph.definitions if x not in new), *chosen.definitions),
+    )
+    return _decided(decided)
 
 
 def _constant(name: str, old: Value, given: ArrayLike) -> Value:
@@ -57,7 +73,7 @@ class _Evaluator:
         raise UndecidedError(f"the size {symbol} depends on a run")
 
 
-def _decide(node: Node, uses: Uses) -> Replacement:
+def _constant_choice(node: Node) -> Graph | None:
     """The graph that a `Dispatch` chooses, if only shapes and constants decide its choice."""
     if not isinstance(node.op, Dispatch) or not all(is_static(x.shape) for x in node.inputs):
         return None
@@ -68,4 +84,4 @@ def _decide(node: Node, uses: Uses) -> Replacement:
         return None  # The zeros chose something impossible, so they mattered.
     if choice.settings is None or any(node.inputs[n].data is None for n in choice.settings):
         return None
-    return inline(choice.graph, node.inputs)
+    return choice.graph
