@@ -18,6 +18,7 @@ from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT16, FLOAT32, INT8, DType, TensorType
+from ulna.ops.attention import Attention
 from ulna.ops.contraction import Conv
 from ulna.ops.gguf import FORMATS, GgufProduct
 
@@ -55,6 +56,16 @@ def block_loops(isa: str, format: str) -> dict[int, str]:
     assembly = generate_code(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
     functions = re.findall(r"(?ms)^multiply(\d+)\.\d+:(.*?)^\.Lfunc_end", assembly)
     return {int(rows): _busiest_loop(body) for rows, body in functions}
+
+
+def attention_loops(isa: str, queries: int) -> list[str]:
+    """The loops of attention's two products, over a float16 KV cache that three heads share."""
+    query, cache = TensorType((1, 9, queries, 64), FLOAT32), TensorType((1, 3, 512, 64), FLOAT16)
+    graph = Graph.trace(Attention(), [query, cache, cache])
+    assembly = generate_code(graph, Machine(instruction_set(isa, "aarch64"))).module.assembly()
+    # The softmax's loop has multiply-adds too, and is the only one that shifts an exponent.
+    products = (loop for loop in _loops(assembly) if "#23" not in loop)
+    return [loop for loop in products if loop.count("fmla") >= 12]
 
 
 def _busiest_loop(assembly: str) -> str:
@@ -115,6 +126,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             for rows, loop in sorted(block_loops(isa, format).items()):
                 share, tile = share_of_pipes(loop, core, program), f"{rows} row(s)"
                 print(f"{core:12} {format:8} {tile:24} {share:4.0%}  {spills(loop)} spills")
+        for queries in (1, 256):
+            for loop in attention_loops(isa, queries):
+                share, tile = share_of_pipes(loop, core, program), f"{queries} query row(s)"
+                print(f"{core:12} {'attention':9}{tile:24} {share:4.0%}  {spills(loop)} spills")
     return 0
 
 

@@ -170,7 +170,7 @@ class Core:
     # The row kernel's key block, and the part of a query tile up to which that kernel is faster.
     attention_row_block_keys: int = 128
     attention_row_fraction: float = 0.5
-    attention_row_unroll: int = 16
+    attention_row_unroll: int = 4
     # The softmax of one vector of scores.
     attention_softmax_cycles: float = 8
     # What the row kernel's loads and sums across lanes multiply its arithmetic by.

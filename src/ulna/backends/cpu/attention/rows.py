@@ -11,7 +11,7 @@ has the same bits whichever other queries share its run, which speculative decod
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ulna.backends.codegen.buffers import BufferView
@@ -135,15 +135,17 @@ class RowKernel:
             positions = [start + dims.minimum(place, count - 1) for place in places]
             keys = [self._cached(operands.key, position) for position in positions]
             sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
-            for column, length in operands.columns(self.problem.size, schedule.unroll):
+            for first_column, lengths in self._column_groups(self.problem.size, schedule.unroll):
                 for n in range(schedule.keys // 2):
-                    self._prefetch(tile * (schedule.keys // 2) + n, column, length)
-                parts = [each.vector(column, self.lanes) for each in resident]
-                for n, key in enumerate(keys):
-                    x = operands.load(key, column, length)
-                    others = [each.vector(column, self.lanes) for each in reread]
-                    for row, part in zip(sums, parts + others, strict=True):
-                        row[n].set(x.fma(part, row[n].get()))
+                    self._prefetch(tile * (schedule.keys // 2) + n, first_column, sum(lengths))
+                for v, length in enumerate(lengths):
+                    column = first_column + v * self.lanes
+                    parts = [each.vector(column, self.lanes) for each in resident]
+                    for n, key in enumerate(keys):
+                        x = operands.load(key, column, length)
+                        others = [each.vector(column, self.lanes) for each in reread]
+                        for row, part in zip(sums, parts + others, strict=True):
+                            row[n].set(x.fma(part, row[n].get()))
             for n, row in enumerate(sums):
                 scores = sum_lanes([total.get() for total in row])
                 self.scores.put(n * schedule.block_keys + first, scores)
@@ -226,10 +228,9 @@ class RowKernel:
     def _sum_values(self, query: Dim, first_head: Dim, block: _Block) -> None:
         """Add a block's weighted values to the records."""
         k, schedule, operands, lanes = self.k, self.schedule, self.operands, self.lanes
-        size, width = self.problem.value_size, schedule.value_vectors * lanes
+        size = self.problem.value_size
         start, unused, count = block
-
-        def sum_columns(first: Dim, lengths: Sequence[int]) -> None:
+        for first, lengths in self._column_groups(size, schedule.value_vectors):
             sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
             for key in k.between(unused, count, schedule.block_keys, some=True):
                 done = first * schedule.block_keys // 2 + key * (
@@ -250,10 +251,13 @@ class RowKernel:
                     so_far = record.vector(first + v * lanes, lanes)
                     record.put(first + v * lanes, so_far.fma(rescale, total.get()))
 
-        for n in k.loop(size // width):
-            sum_columns(n * width, [lanes] * schedule.value_vectors)
+    def _column_groups(self, size: int, vectors: int) -> Iterator[tuple[Dim, list[int]]]:
+        """A row in groups of so many vectors: where each begins, and its vectors' lengths."""
+        lanes, width = self.lanes, vectors * self.lanes
+        for n in self.k.loop(size // width):
+            yield n * width, [lanes] * vectors
         if rest := size % width:
-            sum_columns(size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)])
+            yield size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)]
 
     def _prefetch(self, position: Dim, first: Dim, count: int) -> None:
         """Prefetch `count` columns of a key and a value of the `upcoming` block.

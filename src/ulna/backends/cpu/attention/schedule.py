@@ -38,7 +38,7 @@ class RowSchedule(Schedule):
     value_vectors: int
     # The heads whose queries stay in registers for a tile's keys. The others are memory operands.
     resident_heads: int
-    # A head size of at most so many vectors is straight code.
+    # The vectors of a key that one turn of the scoring loop takes.
     unroll: int
 
 
@@ -80,6 +80,7 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
     head_tiles = math.ceil(problem.group / (sums // 4))
     heads = math.ceil(problem.group / head_tiles)
     per_head = min(1 << (sums // heads).bit_length() - 1, core.independent_sums)
+    keys = per_head if heads < 3 else 4
     known_batch = 1 if isinstance(problem.batch, Expr) else problem.batch
     splits = dims.maximum(
         machine.threads // math.gcd(machine.threads, known_batch * problem.kv_heads),
@@ -94,9 +95,9 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
         splits=splits,
         block_keys=core.attention_row_block_keys,
         heads=heads,
-        keys=per_head,
+        keys=keys,
         value_vectors=per_head,
-        resident_heads=min(heads, isa.registers - heads * per_head - 2),
+        resident_heads=min(heads, isa.registers - heads * keys - 2),
         unroll=core.attention_row_unroll,
     )
 
