@@ -187,7 +187,7 @@ def _binary(op: Op, node: Node) -> Replacement:
     if op == Binary("shift_right") and dtype.itemsize <= 4:
         return _shift_right(*operands)
     if dtype == INT64 and op in (Binary("div"), Binary("floor_div")):
-        return _long_division(*operands, rounds_down=op == Binary("floor_div"))
+        return _long_division(operands[0], operands[1], rounds_down=op == Binary("floor_div"))
     if is_integer(dtype) and dtype.itemsize <= 4 and op in (Binary("and"), Binary("or")):
         a, b = operands
         # The mean of two numbers, rounded down, is their AND plus half their XOR.
