@@ -1,6 +1,7 @@
 """Products whose weights stay as 4-bit or 8-bit codes in blocks, and become floats in registers.
 
-A product of one row, which waits for memory, then reads about a sixth of the bytes of floats.
+A product of one row, which waits for memory, then reads about a sixth of the bytes of floats. For
+many rows, each panel is first decoded into scratch memory, and then multiplied as plain floats.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from typing import Self
 
 import numpy as np
 
+from ulna.backends.codegen.buffers import Buffer
+from ulna.backends.codegen.indices import Position
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import PanelAlgorithm
 from ulna.backends.cpu.gemm.kernel import GemmKernel, Sums, Tap, blocked_sums
@@ -18,13 +21,14 @@ from ulna.backends.cpu.gemm.panels import in_panels
 from ulna.backends.cpu.gemm.problem import BlockGemmProblem
 from ulna.backends.cpu.gemm.schedule import GemmSchedule, PackedGemm
 from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.dims import Dim, static
 from ulna.ir.nodes import Node, Value, constant
-from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, Array
+from ulna.ir.types import FLOAT32, INT8, INT32, UINT8, UINT16, UINT32, Array, TensorType
 from ulna.ops.blocks import BlockProduct
 from ulna.ops.movement import concat, move_axis, reshape
 
@@ -58,12 +62,15 @@ class BlockQuantized(PanelAlgorithm):
     block: int
 
     problem_type = BlockGemmProblem
+    needs_panels_outer = True
 
     @classmethod
     def candidates(cls, problem: BlockGemmProblem, machine: Machine) -> Iterator[Self]:
         bits = 4 if int(np.max(np.asarray(problem.weights.data))) - _least_code(problem) < 16 else 8
         block = max(n for n in range(8, _MAX_BLOCK + 1, 8) if problem.block % n == 0)
-        dot = replace(machine.isa.float_dot(FLOAT32), temporaries=3)
+        dot = machine.isa.float_dot(FLOAT32)
+        if isinstance(problem.rows, int) and problem.rows <= machine.core.max_tile_rows:
+            dot = replace(dot, temporaries=3)  # A single tile decodes in registers.
         return cls.each_width(problem, machine, dot, bits, block)
 
     def unrolling(self, machine: Machine, taps: int, tap_depth: Dim, accumulators: int) -> int:
@@ -115,8 +122,44 @@ class _BlockKernel(GemmKernel):
     ) -> None:
         super().__init__(fusion, schedule, isa)
         self.bits, self.block = algorithm.bits, algorithm.block
+        layout = TensorType((1, self.op.tap_depth * self.panel_width), FLOAT32)
+        self._decoded = Buffer(layout, ring=1).view
+
+    @property
+    def _decodes_panels(self) -> bool:
+        return self.tile_rows > 1 and self.tiles != 1
+
+    def _one_panel(self, k: Kernel, position: Position, items_done: Dim) -> None:
+        if self._decodes_panels:
+            self._decode_panel(k, position[-1])
+        super()._one_panel(k, position, items_done)
+
+    def _decode_panel(self, k: Kernel, panel: Dim) -> None:
+        (view,), lanes, width = self.extra_operands, self.lanes, self.panel_width
+        weights = k.reading(self.weights) + self.weights.offset((panel, 0, 0, 0, 0))
+        per_word, starts = 32 // self.bits, range(0, width, lanes)
+        for block in k.loop(view.shape[1]):
+            factors = k.reading(view) + view.offset((panel, block, 0, 0))
+            scales, offsets = ([factors.vector(n + v, lanes) for v in starts] for n in (0, width))
+            for word in k.loop(self.block // per_word):
+                step = block * (self.block // per_word) + word
+                for n in range(per_word):
+                    row = k.writing(self._decoded) + (step * per_word + n) * width
+                    columns = self._decode(weights, step, n, offsets)
+                    for start, column, scale in zip(starts, columns, scales, strict=True):
+                        row.put(start, column * scale)
 
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        if self._decodes_panels:
+            blocked = blocked_sums(k, sums, self.op.tap_depth)
+            floats = k.writing(self._decoded).for_stepping()
+            plain = tap._replace(weights=floats, unroll=4, prefetched=None, blocked=blocked)
+            super().accumulate(k, sums, plain)
+            blocked.finish()
+        else:
+            self._accumulate_codes(k, sums, tap)
+
+    def _accumulate_codes(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         (view,), lanes, vectors = self.extra_operands, self.lanes, range(len(sums[0]))
         # A block's own roundings add to those of the sum of blocks, so each counts twice.
         blocked = blocked_sums(k, sums, 2 * view.shape[1])
@@ -141,7 +184,7 @@ class _BlockKernel(GemmKernel):
             step = block * words + word
             self.prefetch(tap, step, 1)
             for n in range(per_word):
-                columns = self._decode(tap, step, n, offsets)
+                columns = self._decode(tap.weights, step, n, offsets)
                 for row, x in zip(sets[n % tap.unroll], tap.inputs, strict=True):
                     factor = x.vector(step * per_word + n)
                     for total, column in zip(row, columns, strict=True):
@@ -151,9 +194,9 @@ class _BlockKernel(GemmKernel):
             for m in range(len(tap.inputs))
         ]
 
-    def _decode(self, tap: Tap, step: Dim, n: int, offsets: list[Vector]) -> list[Vector]:
+    def _decode(self, panel: Pointer, step: Dim, n: int, offsets: list[Vector]) -> list[Vector]:
         """Code `n` of each word, less its zero point, so that a zero weight keeps out any input."""
-        weights = tap.weights.for_rereading() + step * self.panel_width
+        weights = panel.for_rereading() + step * self.panel_width
         words = [weights.vector(v * self.lanes, self.lanes) for v in range(len(offsets))]
         # A code is masked where it lies. The highest would then be negative, so it is shifted.
         shift, is_highest = n * self.bits, (n + 1) * self.bits == 32
