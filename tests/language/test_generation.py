@@ -116,6 +116,23 @@ def test_drafting_changes_no_token(tmp_path, monkeypatch, formats, options):
     assert len(runs) < 400 < sum(rows for _, _, rows in runs)
 
 
+@pytest.mark.parametrize("formats", [None, {"": "BF16"}, {"": "Q4_0"}])
+def test_drafting_changes_no_bit_of_the_logits(tmp_path, monkeypatch, formats):
+    lm, seen = ulna.LanguageModel(save_random_model(tmp_path / "m.gguf", formats=formats)), []
+
+    def repeat_the_prompt(self, logits):
+        seen.append(logits.copy())
+        return b"cde"[(len(seen) - 1) % 3]
+
+    monkeypatch.setattr(Sampler, "__call__", repeat_the_prompt)
+    for draft in (False, True):
+        lm.reset()
+        runs = record_runs(lm, monkeypatch)
+        list(lm.generate("cde" * 9, max_tokens=30, draft=draft))
+    assert max(rows for _, _, rows in runs) == 8
+    np.testing.assert_array_equal(seen[30:], seen[:30])
+
+
 def test_a_full_context_is_an_error_after_the_text_that_fits(scripted_file):
     lm, pieces = ulna.LanguageModel(scripted_file, context_length=20), []
     with pytest.raises(
@@ -171,6 +188,16 @@ def test_sampling_has_the_right_distribution(options, weights):
     assert set(counts) == set(np.flatnonzero(weights))
     shares = [counts[token] / 3000 for token in range(4)]
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
+
+
+@pytest.mark.parametrize("temperature", [1e-300, 1, 1e300])
+def test_sampling_reaches_all_of_a_large_vocabulary(temperature):
+    logits, possible = np.full(1000, -np.inf, np.float32), [0, 255, 256, 999]
+    logits[possible] = 5
+    sample = Sampler(temperature, None, 1, 0, 0)
+    counts = collections.Counter(sample(logits) for _ in range(1000))
+    assert sorted(counts) == possible
+    assert min(counts.values()) > 200
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ class LanguageModel:
         """
         from ulna.language.template import render_chat
 
-        prompt = render_chat(self._vocabulary, messages, variables or {})
+        prompt = render_chat(self._vocabulary, messages, variables or {}, lambda: self._tokenizer)
         return self._stream(self._tokenizer.encode(prompt, add_start=False), options, is_start=True)
 
     def close(self) -> None:
@@ -219,11 +219,14 @@ class LanguageModel:
         logits for several tokens, which are used for as long as the draft proves right.
         """
         last = self.context_length + 1 if limit is None else len(sequence) + limit
-        self._tokens = sequence
+        self._tokens, prompt_length = sequence, len(sequence)
         while len(sequence) < last:
             self._check_room(len(sequence) + 1)
             room = min(last, self.context_length) - len(sequence) - 1
-            draft = lookup.draft(sequence)[:room] if lookup else []
+            # Run with a prompt, a draft would get the attention kernel for prompts, and other bits.
+            draft = (
+                lookup.draft(sequence)[:room] if lookup and len(sequence) > prompt_length else []
+            )
             with self._lock:
                 rows = self._decoder.logits(sequence + draft, 1 + len(draft))
             for logits, guess in zip(rows, [*draft, None], strict=True):

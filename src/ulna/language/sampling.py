@@ -11,6 +11,10 @@ import numpy as np
 from ulna.errors import InputError, ModelError
 from ulna.ir.types import Array
 
+_CHUNK = 256
+# The reciprocal of this temperature still fits in float32.
+_COLDEST = 1e-30
+
 
 def check_count(name: str, value: Any, least: int) -> None:
     """Check an optional whole number."""
@@ -45,23 +49,42 @@ class Sampler:
             raise ModelError("the model's logits are not finite, so its weights may be damaged")
         if self._random is None:
             return best
-        tokens = np.arange(len(logits))
+        tokens = None
         if self.top_k and self.top_k < len(logits):
-            tokens = np.sort(np.argpartition(logits, -self.top_k)[-self.top_k :])
+            tokens = _largest(logits, self.top_k)
         # The likeliest token has a weight of 1.
         with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(float) - logits[best]) / self.temperature)
+            weights = (logits if tokens is None else logits[tokens]) - logits[best]
+            weights *= 1 / min(max(self.temperature, _COLDEST), 1 / _COLDEST)
+            np.exp(weights, out=weights)
         if self.top_p < 1:
             kept = _nucleus(weights, self.top_p)
-            tokens, weights = tokens[kept], weights[kept]
-        totals = np.cumsum(weights * (weights >= self.min_p))
-        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], "right")])
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        if self.min_p:
+            weights *= weights >= self.min_p
+        # A running sum over a whole vocabulary is slow, so a chunk is drawn first.
+        starts = np.arange(0, len(weights), _CHUNK)
+        start = starts[_draw(np.add.reduceat(weights, starts), self._random)]
+        choice = start + _draw(weights[start : start + _CHUNK], self._random)
+        return int(choice if tokens is None else tokens[choice])
+
+
+def _draw(weights: Array, random: np.random.Generator) -> int:
+    totals = np.cumsum(weights, dtype=float)
+    return int(np.searchsorted(totals, random.random() * totals[-1], "right"))
+
+
+def _largest(logits: Array, count: int) -> Array:
+    """The indices of the `count` largest, in order of index."""
+    (found,) = np.nonzero(logits >= np.partition(logits, -count)[-count])
+    # There are more only if several are tied.
+    return np.sort(found[np.argsort(-logits[found], kind="stable")[:count]])
 
 
 def _nucleus(weights: Array, share: float) -> Array:
     """The indices of the fewest largest `weights` that have `share` of their sum."""
-    total = weights.sum()
+    total = float(weights.sum())
     # Smaller weights cannot add up to the rest, so they need not be sorted.
     (large,) = np.nonzero(weights >= min((1 - share) * total / len(weights), 1))
     order = large[np.argsort(-weights[large], kind="stable")]
-    return order[: np.searchsorted(np.cumsum(weights[order]), share * total) + 1]
+    return order[: np.searchsorted(np.cumsum(weights[order], dtype=float), share * total) + 1]

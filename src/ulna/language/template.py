@@ -24,9 +24,15 @@ _WORKER = Path(__file__).with_name("template_worker.py")
 
 
 def render_chat(
-    vocabulary: Vocabulary, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    vocabulary: Vocabulary,
+    messages: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> str:
-    """The prompt for the assistant's next turn. Only the template can write special tokens."""
+    """The prompt for the assistant's next turn. Only the template can write special tokens.
+
+    `meanwhile` is called while the child process starts.
+    """
     if not vocabulary.template:
         raise UnsupportedError("the model has no chat template; `generate` continues plain text")
     is_list = isinstance(messages, Sequence) and all(isinstance(x, Mapping) for x in messages)
@@ -43,28 +49,34 @@ def render_chat(
     request = {
         "template": vocabulary.template,
         "variables": {"add_generation_prompt": True, **vocabulary.named, **given},
-        "path": list(map(str, sys.path)),
     }
-    try:
-        worker = subprocess.run(
-            [python, "-I", "-S", _WORKER],
-            input=json.dumps(request).encode(),
-            capture_output=True,
-            timeout=TIMEOUT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        raise ModelError(f"the chat template ran for over {TIMEOUT_SECONDS:g} seconds") from None
-    except OSError as error:
-        raise UnsupportedError(f"cannot start a process for the chat template: {error}") from None
-    if worker.returncode:
-        raise ModelError(f"the chat template's process ended with status {worker.returncode}")
-    reply = json.loads(worker.stdout)
+    reply = _ask_worker([python, "-I", "-S", str(_WORKER), *map(str, sys.path)], request, meanwhile)
     if "refusal" in reply:
         raise InputError(f"the chat template refuses these messages: {reply['refusal']}")
     if "error" in reply:
         raise ModelError(f"the chat template failed: {reply['error']}")
     return str(reply["text"])
+
+
+def _ask_worker(command: list[str], request: object, meanwhile: Callable[[], object]) -> Any:
+    pipe = subprocess.PIPE
+    try:
+        worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    except OSError as error:
+        raise UnsupportedError(f"cannot start a process for the chat template: {error}") from None
+    with worker:
+        try:
+            meanwhile()
+            output, _ = worker.communicate(json.dumps(request).encode(), TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise ModelError(
+                f"the chat template ran for over {TIMEOUT_SECONDS:g} seconds"
+            ) from None
+        finally:
+            worker.kill()
+    if worker.returncode:
+        raise ModelError(f"the chat template's process ended with status {worker.returncode}")
+    return json.loads(output)
 
 
 def _escaped(item: Any, escape: Callable[[str], str]) -> Any:

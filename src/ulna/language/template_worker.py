@@ -1,8 +1,10 @@
 """The child process that renders a chat template: JSON in, and JSON out.
 
-It is run as a script and does not import Ulna, so that it starts quickly.
+It is run as a script and does not import Ulna, so that it starts quickly. Its arguments are the
+parent's `sys.path`.
 """
 
+import importlib
 import json
 import sys
 import time
@@ -63,10 +65,12 @@ def _limit_resources(memory: int) -> None:
 
 
 def main() -> None:
+    sys.path[:] = sys.argv[1:]
+    # Importing is most of this process's time, and need not wait for the request.
+    importlib.import_module("jinja2.sandbox")
     received = sys.stdin.buffer.read()
     _limit_resources(MEMORY_BYTES + 32 * len(received))
     request = json.loads(received)
-    sys.path[:] = request["path"]
     try:
         text = _render(request["template"], request["variables"])
         is_bounded = len(text) <= OUTPUT_CHARACTERS + 4 * len(received)
