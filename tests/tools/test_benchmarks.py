@@ -5,7 +5,18 @@ from xml.etree import ElementTree
 import pytest
 
 import ulna
-from benchmarks import common, engines, large, lengths, loading, models, networks, report, serving
+from benchmarks import (
+    common,
+    engines,
+    generic,
+    large,
+    lengths,
+    loading,
+    models,
+    networks,
+    report,
+    serving,
+)
 from benchmarks.catalog import read_catalog
 from tests.runtime.helpers import backend_named
 from tests.support.command import save_onnx
@@ -89,6 +100,13 @@ def test_lengths_vary_from_call_to_call():
     Path("catalog.json").write_text(json.dumps([entry]))
     lengths.main([".", "--only", "m.onnx", "--sentences", "5", *ONCE])
     assert set(results()["models"][0]["seconds"]) == {"Ulna", "ONNX Runtime"}
+
+
+def test_generic_code_is_timed_beside_specialized_code_and_a_peer():
+    save_onnx("m.onnx", [("Tanh", ["x"], "y")], {"x": ("float32", [1, 3, "h", "w"])}, ["y"])
+    (row,) = generic.main(["image:4x6:m.onnx", "--peer", "ONNX Runtime", *QUICK])
+    assert row["agrees"]
+    assert set(row["seconds"]) == {"generic", "specialized", "ONNX Runtime"}
 
 
 def test_serving_counts_the_calls_that_wait_for_the_compiler():

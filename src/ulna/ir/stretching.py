@@ -20,6 +20,9 @@ def may_stretch(size: Dim, target: Dim) -> bool:
     """Whether a symbolic `size` may be 1 in a run in which `target` is not."""
     if not isinstance(size, Expr) or target in (size, 1) or not may_be_one(size):
         return False
+    # What `target` broadcasts to with other sizes is 1 only if `target` is.
+    if dims.broadcast(size, target) == size:
+        return False
     return len(symbols_of([size, target])) > 1 or not _are_one_together(size, target)
 
 
