@@ -166,7 +166,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, dict[str, float]]:
                 while not wait([job], timeout=0.2).done:
                     peak = max(peak, _family_megabytes(worker))
                 results[kind] = job.result() | {_PEAK: max(peak, job.result()[_PEAK])}
-            print(f"{kind}: {path.name}, {path.stat().st_size / 1e6:.0f} MB")
+            files = (each for each in path.parent.iterdir() if each.name.startswith(path.name))
+            size = sum(each.stat().st_size for each in files if each.suffix != ".json")
+            print(f"{kind}: {path.name}, {size / 1e6:.0f} MB with its external data")
             for name, figure in results[kind].items():
                 print(f"  {name:<36}{round(figure, 1):>10}", flush=True)
     return results

@@ -21,7 +21,7 @@ import numpy as np
 from ulna.ir.types import Array
 
 # A compilation's first arrays stay in memory, up to this total, so a small model writes nothing.
-KEPT_BYTES = 48 << 20
+KEPT_BYTES = 24 << 20
 _SMALLEST_SPILLED = 1 << 16
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 

@@ -18,7 +18,7 @@ from ulna.parallel import Tasks
 
 # Characters of IR. A smaller batch would not repay LLVM's setup for each, and a larger one would
 # leave the other threads idle at the end.
-_BATCH = 40_000
+_BATCH = 64_000
 # LLVM's optimizing register allocator takes time quadratic in a function's length. Only a main
 # function that launches thousands of kernels is this long, and optimizing it gains nothing.
 _LONGEST_OPTIMIZED = 1_000_000
