@@ -6,6 +6,7 @@ from benchmarks.arm_estimates import (
     BLOCK_FORMATS,
     CORES,
     LAYERS,
+    attention_loops,
     block_loops,
     float16_gain,
     inner_loop,
@@ -48,3 +49,11 @@ def test_no_spills_with_weights_in_blocks(isa, format):
     assert [spills(loop) for loop in loops.values()] == [0, 0, 0]
     expected = "fmla" if format == "bf16" else "sdot" if isa == "neon-dot" else "smmla"
     assert expected in loops[max(loops)]
+
+
+@pytest.mark.parametrize(("queries", "least"), [(1, 0.45), (256, 0.75)])
+def test_attention_keeps_its_sums_in_registers(queries, least):
+    """With one query, widening the float16 cache takes a quarter of the vector instructions."""
+    loops = attention_loops("neon-dot", queries)
+    assert [spills(loop) for loop in loops] == [0, 0]
+    assert min(share_of_pipes(x, "neoverse-n1", tool_path("llvm-mca-22")) for x in loops) >= least

@@ -7,8 +7,9 @@ from tests.cpu.targets import INSTRUCTION_SETS, AnyCpu
 from tests.support.backends import Compiled, assert_same, expected
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
-from ulna.ir.types import BOOL, FLOAT16, FLOAT32, INT32, TensorType
-from ulna.ops.attention import Attention, WindowedAttention
+from ulna.ir.nodes import constant
+from ulna.ir.types import BOOL, FLOAT16, FLOAT32, INT32, TensorType, as_dtype
+from ulna.ops.attention import Attention, WindowedAttention, heads_first
 
 BATCH, QUERIES, KEYS = map(symbol, ("batch", "queries", "keys"))
 LOWEST = np.finfo(np.float32).min
@@ -170,3 +171,23 @@ def test_rounded_operands_keep_the_precision_of_float16(isa):
         assert errors.max() < 5e-4
     value[0, 0, 3, 0] = np.nan
     assert np.isnan(case.compiled(*arrays)[0][0, :2, 3:, 0]).all()
+
+
+@pytest.mark.parametrize("trained_in", ["float16", "bfloat16", "float32"])
+def test_a_decoder_keeps_its_weights_in_16_bits_only_if_that_is_exact(trained_in):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((256, 256)).astype(as_dtype(trained_in)).astype(np.float32)
+    weights[:, 0] = weights[0] = 1
+
+    def step(x, cache):
+        projected = x @ constant(weights) + constant(weights[1])
+        return projected, Attention()(heads_first(projected, 4), cache, cache)
+
+    types = TensorType((1, QUERIES, 256), FLOAT32), TensorType((1, 4, KEYS, 64), FLOAT32)
+    compiled = Compiled(Graph.trace(step, types), "cpu")
+    stored = sum(block.nbytes for block in compiled.workload.weights) / weights.nbytes
+    assert round(stored, 1) == (1 if trained_in == "float32" else 0.5)
+    for rows in (1, 20):
+        one_hot = np.eye(256, dtype=np.float32)[None, 5 : 5 + rows]
+        projected, _ = compiled(one_hot, np.ones((1, 4, 3, 64), np.float32))
+        np.testing.assert_array_equal(projected[0], weights[5 : 5 + rows] + weights[1])

@@ -78,6 +78,8 @@ class Core:
     # The same for a layer of more weights than `huge_weights`, as language models have.
     huge_memory_bound_rows: int = 8
     huge_weights: int = 1 << 22
+    # A decoder's smaller weights stay in the cache, so 16 bits would gain them nothing.
+    min_narrowed_bytes: int = 128 << 10
 
     # Winograd's convolution. It must take at most this fraction of the direct one's time.
     winograd_max_ratio: float = 0.85
