@@ -28,16 +28,20 @@ if TYPE_CHECKING:
     from ulna.ir.graph import Graph as Graph
     from ulna.language.model import LanguageModel as LanguageModel
     from ulna.ops.recurrent import Gate as Gate
+    from ulna.quantizer import quantize_model as quantize_model
+    from ulna.quantizer.report import AccuracyError as AccuracyError
     from ulna.substitution import stand_in as stand_in
 
 # What a cached model needs is imported above. These modules are when a name is first used.
 _HOMES = {
+    "AccuracyError": "ulna.quantizer.report",
     "Builder": "ulna.builder",
     "Gate": "ulna.ops.recurrent",
     "Graph": "ulna.ir.graph",
     "LanguageModel": "ulna.language.model",
     "dequantize": "ulna.arrays",
     "quantize": "ulna.arrays",
+    "quantize_model": "ulna.quantizer",
     "register_custom_operator": "ulna.formats.tflite.custom",
     "stand_in": "ulna.substitution",
     "walk": "ulna.builder",

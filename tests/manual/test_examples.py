@@ -33,6 +33,18 @@ def photos(folder):
     Image.open(STAR).save(folder / "star.jpg")
 
 
+def samples(folder):
+    folder.mkdir()
+    for angle in range(0, 360, 60):
+        Image.open(STAR).rotate(angle).save(folder / f"{angle}.png")
+
+
+def classifier(path):
+    weights = {"w": np.random.default_rng(0).normal(size=(8, 3, 3, 3))}
+    nodes = [("Conv", ["image", "w"], "maps"), ("GlobalAveragePool", ["maps"], "scores")]
+    save_onnx(path, nodes, {"image": ("float32", [1, 3, 32, 32])}, ["scores"], weights)
+
+
 def image_model(path):
     inputs, weights = {"image": ("float32", ["n", 3, 224, 224])}, {"w": np.ones((2, 3, 1, 1))}
     save_onnx(path, [("Conv", ["image", "w"], "scores")], inputs, ["scores"], weights)
@@ -60,6 +72,8 @@ FILES = {
     "cat.png": copy_of(sample_path, "chelsea.png"),
     "imagenet_labels.txt": copy_of(sample_path, "imagenet_labels.txt"),
     "photos/": photos,
+    "samples/": samples,
+    "classifier.onnx": classifier,
     **dict.fromkeys(
         ["model.tflite", "keyword_spotting_int8.tflite", "mobilenet_v2_int8.tflite"],
         copy_of(Path, SHAPES),

@@ -24,6 +24,7 @@ COMMANDS = (
     "profile",
     "compare",
     "convert",
+    "quantize",
     "compile",
     "export",
     "exec",

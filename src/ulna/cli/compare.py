@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
 import ulna
+from ulna.cli.compare_files import compare_two_files
 from ulna.cli.console import EXIT_FAILURE, bar, show_feed, show_json, show_sections, styled, table
 from ulna.cli.declarations import Option
 from ulna.cli.parameters import AllLayers, AsJson, InputOptions, LoadOptions, ModelPath, assignment
 from ulna.errors import InputError
+from ulna.formats import FORMATS
 from ulna.ir.nodes import Layer
 from ulna.runtime.compiling.selection import with_outputs
 from ulna.runtime.settings import Settings
@@ -40,7 +43,7 @@ from ulna.tools.peers import PEERS, LiteRT, find_peer
 _MAX_ROWS = 10
 _AGAINST = (
     "The baseline: a backend; litert or onnxruntime; or other options, such as isa=generic or "
-    "rounding=reference,threads=1."
+    "rounding=reference,threads=1. Or a second model's file, to measure on many samples."
 )
 
 
@@ -64,6 +67,11 @@ def compare(
 ) -> None:
     """Run a model in two ways, and find the first layer that diverges. Exit 1 if they differ."""
     options = loading.keywords(model)
+    if _is_model(against):
+        if bisect or reduce:
+            raise InputError("--bisect and --reduce cannot be used with a second model")
+        compare_two_files(model, against, inputs, options, tolerance, layers, as_json)
+        return
     subject = UlnaSide(options | {"input_shapes": None, "outputs": None, "signature": None})
     baseline = _baseline(against, subject, model)
     if isinstance(baseline, PeerSide):
@@ -96,6 +104,10 @@ def compare(
         show_sections(parts)
     if not found.agrees:
         raise SystemExit(EXIT_FAILURE)
+
+
+def _is_model(against: str) -> bool:
+    return against.startswith("hf://") or Path(against).suffix.lower()[1:] in FORMATS
 
 
 def _baseline(against: str, subject: UlnaSide, model: str) -> UlnaSide | PeerSide:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self
+from typing import Self, TypeVar
 
 from ulna.cli.console import bar, console
 
+T = TypeVar("T")
 _ERASE_LINE = "\r\x1b[K"
 
 
 class Progress:
     """It is redrawn between runs. A drawing thread would compete with the model for a core."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, label: str = "") -> None:
+        self._label = f" {label}" if label else ""
         self._total, self._done, self._start = total, 0, time.monotonic()
         self._console = console(stderr=True)
 
@@ -48,4 +50,13 @@ class Progress:
         if self._done:
             left = (time.monotonic() - self._start) * (self._total / self._done - 1)
             figures += f", {timedelta(seconds=round(left))} left"
-        self._console.print(bar(self._done / self._total, 30), figures, end="", sep="")
+        self._console.print(bar(self._done / self._total, 30), figures, self._label, end="", sep="")
+
+
+def track(stage: str, items: Sequence[T]) -> Iterator[T]:
+    """Yield `items`, with a bar that shows how many of them have been dealt with."""
+    with Progress(len(items), stage) as progress:
+        for item in items:
+            yield item
+            with progress.step():
+                pass

@@ -1,0 +1,19 @@
+"""The quantizer: post-training quantization of a float model, and the measurement of the result.
+
+driver        `quantize_model`: the steps below, in order
+preparation   the canonical float graph
+sites         which layers compute on integers, and which tensors share a scale
+calibration   the passes over the samples, which feed these four:
+equalization    factors that even out a tensor's channels
+ranges          each site's range
+weights         int8 weights whose rounding errors cancel
+gradients       each tensor's effect on the outputs
+widths        which sites get 16 bits or floats
+assembly      the quantized graph
+judging       the tensors whose error is measured
+data_free     what can be done without samples
+"""
+
+from ulna.quantizer.driver import quantize_model
+
+__all__ = ["quantize_model"]

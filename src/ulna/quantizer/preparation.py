@@ -1,0 +1,44 @@
+"""The float graph that the quantizer works on."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ulna.errors import InputError
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ops.activations import Swish
+from ulna.ops.elementwise import Binary, Unary
+from ulna.ops.multiply_adds import varying_nodes
+from ulna.ops.rearrange import Rearrangement
+from ulna.options import Options
+from ulna.passes.optimizer import Optimizer
+from ulna.passes.pipeline import canonicalize
+from ulna.passes.rules import both_orders
+from ulna.quantizer.products import is_product
+
+
+def prepare(graph: Graph) -> Graph:
+    """The canonical graph, in which a swish is one node, so that it is rounded only once."""
+    graph = canonicalize(graph, Optimizer(Options()))
+    graph = dataclasses.replace(rewrite(graph, _as_single_results), importer=None)
+    if any(value.quantization for node in varying_nodes(graph) for value in node.outputs):
+        raise InputError("the model is already quantized: give its float original")
+    if not any(map(is_product, graph.nodes)):
+        raise InputError(
+            "the model has nothing to quantize: no convolution or matrix product has constant "
+            "float weights, outside of recurrent layers, branches and loops"
+        )
+    return graph
+
+
+def _as_single_results(node: Node, uses: Uses) -> Replacement:
+    """Join `x * sigmoid(x)` into a swish, and turn a split into slices."""
+    if isinstance(node.op, Rearrangement) and len(node.outputs) > 1:
+        return node.op.decompose(*node.inputs)
+    if isinstance(node.op, Binary) and node.op.function == "mul":
+        for x, gate in both_orders(node.inputs):
+            if gate.made_by(Unary) == (Unary("sigmoid"), (x,)):
+                return Swish()(x)
+    return None

@@ -1,0 +1,121 @@
+"""`ulna quantize`, `ulna.quantize_model`, and `ulna compare` on two files."""
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.quantizer import networks
+from tests.quantizer.networks import conv, dense, graph_of, inputs
+from tests.support.command import SHAPES, run_command
+from tests.tosa import arm
+from ulna.ir.dims import symbol
+from ulna.ops.normalization import LayerNorm
+from ulna.tools.peers import OWN_ENGINES
+
+
+@pytest.fixture
+def command(capsys):
+    return lambda *arguments, status=0: run_command(capsys, arguments, status)
+
+
+@pytest.fixture
+def files(tmp_path):
+    """A float model's file, and a folder of samples."""
+    ulna.write(networks.classifier(), tmp_path / "float.onnx")
+    (tmp_path / "samples").mkdir()
+    for n, x in enumerate(inputs(10)):
+        np.save(tmp_path / "samples" / f"{n}.npy", x)
+    return tmp_path / "float.onnx", tmp_path / "samples"
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("suffix", [".tflite", pytest.param(".onnx", marks=pytest.mark.slow)])
+def test_the_written_file_is_accurate_in_its_own_engine(suffix, files, command, tmp_path):
+    (model, samples), out = files, tmp_path / f"int8{suffix}"
+    report = command("quantize", model, samples, "-o", out, "--json").json
+    assert (report["calibration_samples"], report["held_back_samples"]) == (8, 2)
+    assert report["bytes"] == out.stat().st_size
+    assert 0 < report["error"] < 0.03
+    (x,) = inputs(1, seed=1)
+    assert distance(OWN_ENGINES[suffix](out).run([x])[0], ulna.load(model).run(x)["y"]) < 0.03
+    compared = command("compare", model, samples, "--against", out, "--json").json
+    assert compared["samples"] == 10
+    assert 0 < compared["outputs"][0]["error"] < 0.03
+    assert compared["layers"]
+    assert max(layer["error"] for layer in compared["layers"]) < 0.1
+    assert "differs" in command("compare", model, "-a", out, "--tolerance", 1e-6, status=1).out
+
+
+@pytest.mark.slow
+def test_boxes_and_scores_are_judged_apart():
+    graph = networks.detector()
+    quantized, report = ulna.quantize_model(graph, inputs(20), max_error=0.02)
+    assert [part.name for part in report.outputs] == ["y[:, :, 0:4]", "y[:, :, 4:6]"]
+    (x,) = inputs(1, seed=1)
+    actual, expected = (ulna.compile(each).run(x)["y"][..., 4:] for each in (quantized, graph))
+    assert distance(actual, expected) < 0.02
+
+
+@pytest.mark.slow
+def test_a_budget_that_cannot_be_met_writes_nothing(files, command, tmp_path):
+    out = tmp_path / "int8.onnx"
+    done = command("quantize", *files, "-o", out, "--max-error", 1e-7, status=1)
+    assert "over the budget" in done.err
+    assert "kept wider" in done.out
+    assert not out.exists()
+
+
+@pytest.mark.slow
+def test_vela_takes_the_whole_of_an_ethos_u_model(files, command, tmp_path):
+    command("quantize", *files, "-o", out := tmp_path / "npu.tflite", "--target", "ethos-u")
+    model = ulna.load(out)
+    assert {info.dtype.name for info in model.inputs + model.outputs} == {"int8"}
+    assert "CPU operators = 0 " in arm.vela(out)
+
+
+@pytest.mark.slow
+def test_dynamic_lengths_stay_dynamic():
+    def forward(x):
+        return dense(LayerNorm((2,), 1e-5)(x + dense(x, 16)), 8)
+
+    graph = graph_of(forward, (1, symbol("length"), 16))
+    samples = [inputs(1, (1, length, 16), length)[0] for length in range(5, 25)]
+    quantized, report = ulna.quantize_model(graph, iter(samples))
+    assert report.float_operators == {"Add": 1, "LayerNorm": 1}
+    (x,) = inputs(1, (1, 40, 16))
+    assert distance(*(ulna.compile(each).run(x)["y"] for each in (quantized, graph))) < 0.03
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "weights-only"])
+def test_no_samples_are_needed_for_the_weights(mode):
+    graph = graph_of(lambda x: dense(x, 128), (4, 128))
+    quantized, report = ulna.quantize_model(graph, mode=mode)
+    assert report.error is None
+    assert report.bytes < 0.3 * report.float_bytes
+    (x,) = inputs(1, (4, 128))
+    assert 0 < distance(*(ulna.compile(each).run(x)["y"] for each in (quantized, graph))) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        (inputs(1), {}, "others to check with"),
+        (inputs(3, (1, 4, 4, 3)), {}, r"sample 0: expected float32\[1, 8, 8, 3\]"),
+        ([*inputs(2), np.full(networks.SHAPE, np.nan)], {}, "sample 2: the input 'x' has NaN"),
+        (None, {"target": "ethos-u"}, "needs samples"),
+        (inputs(3), {"max_error": 0}, "above 0"),
+        (inputs(3), {"output": "model.txt"}, "ends in"),
+    ],
+)
+def test_bad_input_is_named(samples, options, message):
+    with pytest.raises(ulna.InputError, match=message):
+        ulna.quantize_model(graph_of(lambda x: conv(x, 4)), samples, **options)
+
+
+def test_inputs_are_neither_overwritten_nor_quantized_twice(files, command, tmp_path):
+    assert "inputs" in command("quantize", *files, "-o", files[0], status=2).err
+    done = command("quantize", SHAPES, "-o", tmp_path / "again.tflite", status=2)
+    assert "already quantized" in done.err
