@@ -60,7 +60,7 @@ class InputMoments:
         # typical patches hold. So the patches are centred on pixels.
         centres = np.unravel_index(random.permutation(len(pixels))[: self._rows], x.shape[:-1])
         offsets = np.indices(kernel).reshape(len(kernel), -1)
-        places, is_inside = centres[0][:, None], np.True_
+        places, is_inside = centres[0][:, None], np.ones((1, 1), bool)
         for axis, (taps, dilation) in enumerate(zip(kernel, op.dilations, strict=True)):
             size, reach = x.shape[axis + 1], (taps - 1) * dilation
             starts = centres[axis + 1] - reach // 2
