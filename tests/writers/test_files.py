@@ -30,8 +30,10 @@ from ulna.ops.activations import HardSigmoid, Swish
 from ulna.ops.contraction import Conv, FullyConnected, MatMul
 from ulna.ops.elementwise import Binary, Clamp, Unary, cast
 from ulna.ops.indexing import take
+from ulna.ops.movement import transpose
 from ulna.ops.quantized import dequantize, quantize
 from ulna.tools.comparison.agreement import distance
+from ulna.tools.peers import OnnxRuntime
 
 in_each_format = pytest.mark.parametrize("suffix", SUFFIXES)
 
@@ -179,6 +181,17 @@ def test_integer_layers_of_each_width_stay_integers(types, suffix, tmp_path):
     facts = ulna.write(graph, path := tmp_path / f"net{suffix}")
     assert "float_layers" not in facts
     assert_round_trip(graph, path, [noise(1, 6, 6, 4)], 0.04)
+
+
+def test_onnx_runtime_loads_mixed_widths_with_its_default_options(tmp_path):
+    def net(x):
+        moved = transpose(dequantize(quantize(x, BYTES)), (0, 2, 1, 3))
+        conv = Conv((1, 1), ((0, 0), (0, 0)), (1, 1))
+        return dequantize(quantize(conv(moved, constant(noise(3, 1, 1, 4))), WORDS))
+
+    graph, x = Graph.trace(net, [TensorType((1, 5, 6, 4), FLOAT32)]), noise(1, 5, 6, 4)
+    found = OnnxRuntime(written(graph, tmp_path, ".onnx")).run([x])
+    assert_agree(found, run_in_ulna(graph, [x]), 0.02)
 
 
 def test_operator_versions_follow_the_types(tmp_path):

@@ -65,4 +65,4 @@ def write_model(graph: Graph, path: Path, external_data: bool | str) -> dict[str
     if is_external is None:
         raise InputError(f"external_data: expected true or false, but got {external_data!r}")
     legal = with_half_weights(legalize(canonical(graph), _TARGET), graph, _widened)
-    return save(legal, path, is_external)
+    return save(elementwise.with_unsigned_activations(legal), path, is_external)

@@ -9,11 +9,22 @@ import numpy as np
 
 from ulna.formats.onnx.writer.kernels import OLDEST_OPSET, element_type, standard
 from ulna.formats.writing.expansions import as_extremes, saturated
-from ulna.formats.writing.operators import Translations
+from ulna.formats.writing.operators import FileOp, Translations, made_by_file_op
 from ulna.formats.writing.quantization import real_constant
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value, constant
-from ulna.ir.rewrite import Replacement
-from ulna.ir.types import BOOL, FLOAT32, INT32, Quantization, is_float, is_integer
+from ulna.ir.rewrite import Replacement, Uses, rewrite
+from ulna.ir.types import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT32,
+    UINT8,
+    Quantization,
+    TensorType,
+    is_float,
+    is_integer,
+)
 from ulna.ops import activations
 from ulna.ops.elementwise import (
     Binary,
@@ -172,3 +183,25 @@ def _convert(op: Convert, node: Node) -> Replacement:
     if target and not source and target.dtype.itemsize <= 2:
         return _conversion("QuantizeLinear", x, result, target)
     return None
+
+
+def with_unsigned_activations(graph: Graph) -> Graph:
+    """From opset 21 on, use uint8 for int8 between a quantization and a dequantization.
+
+    ONNX Runtime on x86 makes that change itself, but at those opsets it can then reject its result.
+    """
+    opsets = (node.op.fields["opset"] for node in graph.nodes if isinstance(node.op, FileOp))
+    if max(opsets, default=OLDEST_OPSET) < _SIXTEEN_BIT_OPSET:
+        return graph
+
+    def rule(node: Node, uses: Uses) -> Replacement:
+        made = made_by_file_op(node.inputs[0], "QuantizeLinear") if node.inputs else None
+        own = node.inputs[0].quantization if made else None
+        if node.op.name != "DequantizeLinear" or not made or not own or own.dtype != INT8:
+            return None
+        unsigned = Quantization(UINT8, own.scale, np.add(own.zero_point, 128), own.axis)
+        stored = Value(TensorType(node.output.shape, UINT8, unsigned))
+        codes = _conversion("QuantizeLinear", made[1][0], stored, unsigned)
+        return _conversion("DequantizeLinear", codes, node.output, unsigned)
+
+    return rewrite(graph, rule)
