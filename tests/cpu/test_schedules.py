@@ -164,6 +164,23 @@ def test_generic_code_transposes_images_of_every_size(order, channels):
     check(case, AnyCpu, threads=2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
+def test_generic_winograd_keeps_an_outlier_to_its_own_outputs(isa):
+    net = Net(0, FLOAT32)
+    case = at_any_size(
+        net, 64, lambda x: transpose(net.conv(x, 64, 3), (0, 3, 1, 2)), [(1, 3, 7), (1, 18, 21)]
+    )
+    compiled = Compiled(case.graph, AnyCpu, isa=isa)
+    assert any("Winograd" in kernel.name for kernel in compiled.workload.workload.kernels)
+    for (x,), outlier in zip(case.runs, (np.nan, 1e9), strict=True):
+        (clean,) = Compiled(case.graph, "reference")(x)
+        x[0, 1, -2] = outlier
+        (y,) = compiled(x)
+        y[..., :3, -3:] = clean[..., :3, -3:]
+        np.testing.assert_allclose(y, clean, atol=1e-4)
+
+
 def test_winograd_does_not_leak_nan_or_infinity_to_other_outputs():
     net = Net(0, FLOAT32)
     case = net.case((1, 18, 21, 40), lambda x: net.conv(x, 43, 3))
