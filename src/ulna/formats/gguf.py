@@ -99,7 +99,8 @@ class _Cursor:
     def _strings(self, count: int) -> list[str]:
         """As `string` so many times. A vocabulary has 100,000, so the bounds are checked once."""
         self.require(count * _LENGTH.size)
-        data, end, last, strings = self.data, self.offset, len(self.data) - _LENGTH.size, []
+        data, end, last = self.data, self.offset, len(self.data) - _LENGTH.size
+        strings: list[str] = []
         while len(strings) < count and end <= last:
             start = end + _LENGTH.size
             end = start + _LENGTH.unpack_from(data, end)[0]
