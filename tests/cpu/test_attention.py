@@ -13,8 +13,8 @@ from ulna.ops.attention import Attention, WindowedAttention, heads_first
 
 BATCH, QUERIES, KEYS = map(symbol, ("batch", "queries", "keys"))
 LOWEST = np.finfo(np.float32).min
-# Both kernels, whole and partial tiles, and one or several blocks of keys.
-LENGTHS = [(1, 1), (1, 300), (3, 131), (9, 5), (37, 200), (70, 96)]
+# Both kernels, whole and partial tiles, and no, one or several blocks of keys.
+LENGTHS = [(1, 1), (1, 300), (3, 131), (9, 5), (37, 200), (70, 96), (2, 0), (20, 0), (0, 7)]
 
 
 class Case:

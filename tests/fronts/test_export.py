@@ -176,3 +176,33 @@ def test_what_cannot_be_exported_is_refused(tmp_path, capsys, flags, message):
     )
     assert message in run_command(capsys, ["export", path, "-o", tmp_path, *flags], 2).err
     assert list(tmp_path.iterdir()) == [path]
+
+
+ATTENTION = """attend
+    (float[1,4,20,16] many, float[1,2,130,16] k, float[1,2,130,16] v, int64[1] used)
+    => (float[1,4,20,16] prompt, float[1,4,1,16] step) {
+    prompt = Attention<is_causal = 1>(many, k, v, "", "", "", used)
+    axes = Constant<value = int64[1] {2}>()  one = ReduceMax(many, axes)
+    step = Attention(one, k, v)
+}"""
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        "native, best",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("aarch64", "armv7")),
+    ],
+)
+def test_exported_attention(tmp_path, machine):
+    source = parsed(ATTENTION, opset=24).SerializeToString()
+    command, (model,) = linked(tmp_path, [source], machine)
+    random = np.random.default_rng(0)
+    arrays = [*(noise(x.shape, x.dtype, random) for x in model.inputs[:3]), np.int64([120])]
+    arrays[2][0, 1, 125, 3] = np.nan
+    given = b"".join(array.tobytes() for array in arrays)
+    found = subprocess.run(command, input=given, capture_output=True, check=True).stdout
+    prompt, step = ulna.load(source, backends=["reference"]).run(*arrays).values()
+    assert (np.isnan(prompt).sum(), np.isnan(step).sum()) == (0, 2)
+    wanted = np.concatenate([prompt, step], axis=None)
+    np.testing.assert_allclose(np.frombuffer(found, np.float32), wanted, atol=1e-5)

@@ -211,3 +211,27 @@ def test_a_subgraph_that_calls_itself_is_refused():
     main = subgraph(lambda add, flag: [add("IF", flag, flag, table=table)], fed(True, "bool"))
     with pytest.raises(ulna.UnsupportedError, match="ULNA_MAX_NESTING"):
         ulna.read(write(main))
+
+
+def test_a_decoder_step_updates_its_cache_in_place_and_attends_in_one_kernel():
+    shape = (1, 2, 256, 32)
+
+    def main(add, new, start, mask):
+        old = add("READ_VARIABLE", add.handle(), results=[Tensor(shape)])
+        cache = add("DYNAMIC_UPDATE_SLICE", old, new, start)
+        add("ASSIGN_VARIABLE", add.handle(), cache, results=0)
+        scores = add("BATCH_MATMUL", new, cache, table=options("BatchMatMul", adj_y=True))
+        weights = add("SOFTMAX", add("ADD", scores, mask), table=options("Softmax", beta=1))
+        return [add("BATCH_MATMUL", weights, cache, table=options("BatchMatMul"))]
+
+    model = load(write(subgraph(main, x(1, 2, 1, 32), x(4, dtype="int32"), x(256))), "cpu")
+    tokens = np.random.default_rng(0).normal(0, 0.3, (1, 2, 3, 32)).astype(np.float32)
+    (cache,) = model._state.current
+    for n in range(3):
+        mask = np.where(np.arange(256) <= n, 0, -1e9).astype(np.float32)
+        arrays = tokens[:, :, [n]], np.int32([0, 0, n, 0]), mask
+        (result,) = model.run(*arrays).values()
+    weights = np.exp(tokens[:, :, 2:] @ tokens.swapaxes(2, 3))
+    np.testing.assert_allclose(result, weights / weights.sum(3, keepdims=True) @ tokens, atol=1e-6)
+    np.testing.assert_array_equal(cache[:, :, :3], tokens)
+    assert "Attention rows" in [kernel.name for kernel in model.profile(*arrays)]

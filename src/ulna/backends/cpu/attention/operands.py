@@ -195,7 +195,8 @@ class Operands:
                 for start, _ in self.columns(problem.value_size, unroll=1):
                     record.put(start, self.zeros)
             total = total.where(has_seen, 1)
-        normalizer = 1 / total
+        # With no keys at all, the result is an empty sum.
+        normalizer = 1 / total.where(k.integer(problem.keys) > 0, 1)
         for start, count in self.columns(problem.value_size, unroll=1):
             elements = VectorIndex((*row, start + lane(range(count))), count)
             result = record.vector(start, count) * normalizer
