@@ -5,13 +5,17 @@ Without it, generic code would be right only for runs in which the sizes are equ
 
 from __future__ import annotations
 
-from ulna.ir.dims import Shape
+from ulna.ir.dims import Shape, symbols_of
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
 from ulna.ir.stretching import may_stretch
 from ulna.ops.contraction import MatMul
 from ulna.ops.movement import broadcast_to
+
+# A chain of broadcasts among more sizes than this would make formulas, and so the time to compile,
+# grow with the square of its length. Generic code then requires the sizes to be equal.
+_MOST_SYMBOLS = 8
 
 
 def with_explicit_broadcasts(graph: Graph) -> Graph:
@@ -34,6 +38,7 @@ def _stretched(value: Value, result: Shape, own_axes: int) -> Value:
     """The last `own_axes` do not broadcast."""
     shape = list(value.shape)
     for axis in range(-value.rank, -own_axes):
-        if may_stretch(shape[axis], result[axis]):
+        is_short = len(symbols_of([result[axis]])) <= _MOST_SYMBOLS
+        if is_short and may_stretch(shape[axis], result[axis]):
             shape[axis] = result[axis]
     return broadcast_to(value, shape)
