@@ -9,6 +9,7 @@ import numpy as np
 from ulna.errors import UnsupportedError
 from ulna.formats.gguf import Tensor
 from ulna.ir.types import FLOAT16, FLOAT32, INT8, UINT8, Array, as_dtype
+from ulna.memory.spill import spilled
 from ulna.ops.gguf import FLOAT_FORMATS
 
 _BLOCK = 32
@@ -32,7 +33,7 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor:
     first, *others = matrices
     if not others:
         return first
-    data = np.concatenate([matrix.data for matrix in matrices])
+    data = spilled(np.concatenate([matrix.data for matrix in matrices]))
     return Tensor(first.format, (len(data), first.shape[1]), data)
 
 
