@@ -48,6 +48,7 @@ from ulna.ops.movement import padded_to, reshape
 @dataclass(frozen=True)
 class StoredBlocks(GemmAlgorithm):
     layout: PanelLayout
+    # None for weights that are not quantized, whose inputs stay float32.
     inputs: InputFormat | None
 
     problem_type = StoredBlocksProblem
@@ -66,12 +67,11 @@ class StoredBlocks(GemmAlgorithm):
         return 0  # It has no rival for these problems.
 
     def lower(self, problem: StoredBlocksProblem, machine: Machine) -> Value:
-        x, rows = problem.x, product(problem.shape[:-1])
-        x = (
-            self._quantized(problem, self.inputs)
-            if self.inputs
-            else reshape(x, (rows, x.shape[-1]))
-        )
+        rows = product(problem.shape[:-1])
+        if self.inputs:
+            x = self._quantized(problem, self.inputs)
+        else:
+            x = reshape(problem.x, (rows, problem.depth))
         fields = problem.op_fields(self.dot)
         # With more axes, the kernel would be taken for a layer of an image, and chained by rows.
         if len(problem.shape) > 3:
@@ -117,9 +117,8 @@ class BlockGemm(TiledOp):
         assert fusion.anchor
         (x, weights), core = fusion.anchor.inputs, machine.core
         rows, (panels, panel_bytes) = x.shape[0], static(weights.shape)
-        cached_rows = machine.level2_bytes(core.input_block_share) // (
-            int(x.shape[1]) * x.dtype.itemsize
-        )
+        row_bytes = int(x.shape[1]) * x.dtype.itemsize
+        cached_rows = machine.level2_bytes(core.input_block_share) // row_bytes
         row_blocks = ceil_div(rows, max(cached_rows, core.block_min_rows))
         layout, inputs, most = self.algorithm.layout, self.algorithm.inputs, bounds(rows)[1]
         tall = self._tall_microkernel(machine.isa)
@@ -154,10 +153,8 @@ class BlockGemm(TiledOp):
         return Tall(read, inputs, height, ahead, in_registers, is_matrix)
 
     def job(self, fusion: Fusion, schedule: BlockSchedule, isa: Isa) -> Job:
-        generate = _BlockKernel(self, fusion, schedule).generate
-        return Job(
-            "MatMul", fusion.layers, schedule, generate, self.multiply_adds, self.operand_kind
-        )
+        generate, kind = _BlockKernel(self, fusion, schedule).generate, self.operand_kind
+        return Job("MatMul", fusion.layers, schedule, generate, self.multiply_adds, kind)
 
 
 class _BlockKernel:
@@ -165,10 +162,8 @@ class _BlockKernel:
         assert fusion.anchor
         self.op, self.fusion, self.schedule, self.layout = op, fusion, schedule, op.algorithm.layout
         self.x, self.weights = (fusion.views[value] for value in fusion.anchor.inputs)
-        self.rows, self.row_bytes = (
-            self.x.shape[0],
-            self.x.shape[1] * self.x.buffer.type.dtype.itemsize,
-        )
+        self.rows = self.x.shape[0]
+        self.row_bytes = self.x.shape[1] * self.x.buffer.type.dtype.itemsize
         self.panels, self.panel_bytes = static(self.weights.shape)
         self.blocks = self.panel_bytes // self.layout.block_bytes
 
@@ -181,6 +176,7 @@ class _BlockKernel:
                 _named(k, dims.minimum(tiles * n // blocks * height, self.rows))
                 for n in (block, block + 1)
             )
+            # Tall tiles take the rows up to `rest`.
             rest = _named(k, last - (last - first) % height) if schedule.tall else first
             low = _named(k, dims.maximum(begin - block * panels, 0))
             count = _named(k, dims.minimum(end - block * panels, panels) - low)
@@ -191,9 +187,8 @@ class _BlockKernel:
                 if schedule.tall:
                     with k.when(k.integer(first) < k.integer(rest)):
                         for stream in k.loop(streams):
-                            upcoming = (
-                                low + n + (stream + 1) % streams * stride + (stream + 1) // streams
-                            )
+                            laps, following = (stream + 1) // streams, (stream + 1) % streams
+                            upcoming = low + n + laps + following * stride
                             self._tall_tiles(k, first, rest, low + n + stream * stride, upcoming)
                 with k.when(k.integer(rest) < k.integer(last)):
                     self._remaining_rows(k, rest, last, low + n, stride, streams)

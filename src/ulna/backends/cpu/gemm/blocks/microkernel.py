@@ -1,7 +1,7 @@
-"""The microkernels for block-quantized weights. Each is a function that all layers share.
+"""The microkernels for weights in blocks. Each is a function that all layers share.
 
 A column is a lane and each step of a row's inputs is broadcast, so nothing is summed across lanes.
-Every tile gives a row the same bits: a run's integer sum is exact, and runs are added in order.
+Every tile gives a row the same bits: a run has the same sum in each, and runs are added in order.
 """
 
 from __future__ import annotations
