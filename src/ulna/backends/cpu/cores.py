@@ -177,7 +177,9 @@ class Core:
     attention_softmax_cycles: float = 8
     # What the row kernel's loads and sums across lanes multiply its arithmetic by.
     attention_row_factor: float = 1.6
+    # The tiled kernel's work items for each thread, and how evenly the row kernel's must divide.
     attention_items_per_thread: int = 4
+    attention_min_busy_fraction: float = 0.85
 
     # Elementwise loops and reductions.
     operations_per_cycle: float = 2

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ulna.backends.codegen.buffers import BufferView
-from ulna.backends.codegen.indices import unbroadcast, unflatten
+from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.attention.operands import (
     Operands,
@@ -42,11 +42,15 @@ _CACHE_LINE = 64
 
 
 class _Block(NamedTuple):
-    """The keys from `start + unused` up to `start + length`. There is at least one."""
+    """The keys from `start + unused` up to `start + length`. There is at least one.
+
+    `upcoming` is the batch item, KV head and start of the block that is likely to be read next.
+    """
 
     start: Dim
     unused: Dim
     length: Dim
+    upcoming: Position
 
 
 class RowKernel:
@@ -74,37 +78,40 @@ class RowKernel:
             for start in k.loop(record_size(self.problem, k.isa) // self.lanes):
                 record.put(start * self.lanes, operands.zeros)
             record.put(operands.statistics + Statistic.MAXIMUM, k.constant(-math.inf, FLOAT32))
-        first, end = map(k.index, operands.keys_in_use(self.batch))
-        size, splits = schedule.block_keys, schedule.splits
+        for block in self._blocks(item):
+            for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
+                self._score(query, tile * schedule.heads, block)
+                for n in k.loop(schedule.heads):
+                    self._softmax(query, tile * schedule.heads + n, n, block)
+                self._sum_values(query, tile * schedule.heads, block)
 
-        def turn_at(block: Dim, split: Dim) -> Dim:
-            """A split has every `splits`-th block. This counts those before `block`."""
+    def _blocks(self, item: Dim) -> Iterator[_Block]:
+        """The blocks of this split that have keys in use. A split has every `splits`-th block."""
+        k, size, splits = self.k, self.schedule.block_keys, self.schedule.splits
+        first, end = map(k.index, self.operands.keys_in_use(self.batch))
+
+        def turns_before(block: Dim, split: Dim) -> Dim:
             return ceil_div(k.index(k.integer(block)) - split, splits)
 
-        def start_of(turn: Dim, split: Dim) -> Vector:
-            return k.integer((turn * splits + split) * size)
+        def start_of(turn: Dim, split: Dim) -> Dim:
+            return (turn * splits + split) * size
 
-        *following, next_split = unflatten(item + 1, self.records.shape[:3])
-        next_start = start_of(turn_at(first // size, next_split), next_split)
-        turns = [turn_at(block, self.split) for block in (first // size, ceil_div(end, size))]
+        *next_head, next_split = unflatten(item + 1, self.records.shape[:3])
+        next_item = *next_head, start_of(turns_before(first // size, next_split), next_split)
+        first_turn, turns = (
+            turns_before(n, self.split) for n in (first // size, ceil_div(end, size))
+        )
+        skips_keys = self.problem.window and self.problem.window.before is not None
         with k.when(k.integer(first) < k.integer(end)):
-            for turn in k.between(turns[0], turns[1], None):
-                start = k.index(start_of(turn, self.split))
-                count = k.index(k.integer(end - start).at_most(size), size + 1, low=1)
-                unused = k.index(k.integer(first - start).at_least(0), size)
-                has_window = self.problem.window and self.problem.window.before is not None
-                block = _Block(start, unused if has_window else 0, count)
-                own = *map(k.integer, (self.batch, self.kv_head)), start_of(turn + 1, self.split)
-                others = *map(k.integer, following), next_start
-                has_more = k.integer(turn + 1) < k.integer(turns[1])
-                self.upcoming = [
-                    k.index(a.where(has_more, b)) for a, b in zip(own, others, strict=True)
-                ]
-                for query, tile in nested(k, (self.queries, self.heads // schedule.heads)):
-                    self._score(query, tile * schedule.heads, block)
-                    for n in k.loop(schedule.heads):
-                        self._softmax(query, tile * schedule.heads + n, n, block)
-                    self._sum_values(query, tile * schedule.heads, block)
+            for turn in k.between(first_turn, turns, None):
+                start = k.index(k.integer(start_of(turn, self.split)))
+                length = k.index(k.integer(end - start).at_most(size), size + 1, low=1)
+                unused = k.index(k.integer(first - start).at_least(0), size) if skips_keys else 0
+                next_turn = self.batch, self.kv_head, start_of(turn + 1, self.split)
+                has_more = k.integer(turn + 1) < k.integer(turns)
+                pairs = zip(next_turn, next_item, strict=True)
+                upcoming = (k.integer(a).where(has_more, k.integer(b)) for a, b in pairs)
+                yield _Block(start, unused, length, tuple(map(k.index, upcoming)))
 
     def _row(self, query: Dim, head: Dim) -> Row:
         group = self.problem.group
@@ -124,7 +131,7 @@ class RowKernel:
         """Score a block of keys for a tile of heads."""
         k, schedule, operands = self.k, self.schedule, self.operands
         queries = [self._scaled_query(query, first_head + n) for n in range(schedule.heads)]
-        start, unused, count = block
+        start, unused, count, _ = block
         resident = queries[: schedule.resident_heads]
         reread = [each.for_rereading() for each in queries[schedule.resident_heads :]]
         tiles = unused // schedule.keys, ceil_div(count, schedule.keys)
@@ -137,7 +144,9 @@ class RowKernel:
             sums = [[Variable(operands.zeros) for _ in keys] for _ in queries]
             for first_column, lengths in self._column_groups(self.problem.size, schedule.unroll):
                 for n in range(schedule.keys // 2):
-                    self._prefetch(tile * (schedule.keys // 2) + n, first_column, sum(lengths))
+                    self._prefetch(
+                        block, tile * (schedule.keys // 2) + n, first_column, sum(lengths)
+                    )
                 for v, length in enumerate(lengths):
                     column = first_column + v * self.lanes
                     parts = [each.vector(column, self.lanes) for each in resident]
@@ -195,7 +204,7 @@ class RowKernel:
 
     def _mask(self, row: Row, scores: Pointer, block: _Block) -> Vector:
         """Add the masks to a row of scores, and pad it with -inf. Return whether it sees a key."""
-        k, lanes, (start, unused, count) = self.k, self.lanes, block
+        k, lanes, (start, unused, count, _) = self.k, self.lanes, block
         if self.operands.masks:
             for place, bias in self.operands.mask_vectors(row, start, count):
                 self.bias.put(place, bias)
@@ -229,14 +238,14 @@ class RowKernel:
         """Add a block's weighted values to the records."""
         k, schedule, operands, lanes = self.k, self.schedule, self.operands, self.lanes
         size = self.problem.value_size
-        start, unused, count = block
+        start, unused, count, _ = block
         for first, lengths in self._column_groups(size, schedule.value_vectors):
             sums = [[Variable(operands.zeros) for _ in lengths] for _ in range(schedule.heads)]
             for key in k.between(unused, count, schedule.block_keys, some=True):
-                done = first * schedule.block_keys // 2 + key * (
-                    half := math.ceil(sum(lengths) / 2)
-                )
-                self._prefetch(schedule.block_keys // 2 + done // size, done % size, half)
+                # The prefetches run through memory in order, though the columns come in groups.
+                half = math.ceil(sum(lengths) / 2)
+                done = first * schedule.block_keys // 2 + key * half
+                self._prefetch(block, schedule.block_keys // 2 + done // size, done % size, half)
                 values = self._cached(operands.value, start + key)
                 weights = [
                     self.scores.vector(n * schedule.block_keys + key) for n in range(schedule.heads)
@@ -259,13 +268,13 @@ class RowKernel:
         if rest := size % width:
             yield size - rest, [min(lanes, rest - n) for n in range(0, rest, lanes)]
 
-    def _prefetch(self, position: Dim, first: Dim, count: int) -> None:
-        """Prefetch `count` columns of a key and a value of the `upcoming` block.
+    def _prefetch(self, block: _Block, position: Dim, first: Dim, count: int) -> None:
+        """Prefetch `count` columns of a key and a value of the block that follows `block`.
 
         The first half of that block is fetched while scoring, and the second while summing. Memory
         serves the two streams together much faster than one after the other.
         """
-        batch, kv_head, start = self.upcoming
+        batch, kv_head, start = block.upcoming
         for view in (self.operands.key, self.operands.value):
             index = unbroadcast((batch, kv_head, start + position, first), view.shape)
             elements = self.k.reading(view) + view.offset(index)
@@ -280,7 +289,9 @@ def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Di
     operands, records = Operands(k, fusion, problem), fusion.views[fusion.anchor.inputs[-1]]
     lanes, statistics = operands.lanes, operands.statistics
     _, _, splits, queries, _, size = records.shape
-    merged = thread_scratch(k, int(size))
+    merged, totals = (thread_scratch(k, int(size), dtype) for dtype in (FLOAT32, FLOAT64))
+    # The first vector of the statistics is merged too, for the sake of the sum.
+    vectors = statistics // lanes + 1
     for kv_head, query, head in nested(k, (problem.kv_heads, queries, problem.group)):
         first = k.reading(records) + records.offset((batch, kv_head, 0, query, head, 0))
         stride = records.offset((0, 0, 1, 0, 0, 0)) - records.offset((0,) * 6)
@@ -290,13 +301,15 @@ def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Di
             maximum.set(maximum.get().at_least(own.vector(Statistic.MAXIMUM)))
             has_seen.set(has_seen.get().at_least(own.vector(Statistic.HAS_SEEN)))
         shift = softmax_shift(maximum.get())
-        # The vector that holds the statistics is merged for the sake of the sum.
-        for n in k.loop(statistics // lanes + 1):
-            total = Variable(k.constant(0, FLOAT64, lanes))
-            for split in k.loop(splits):
-                own = first + split * stride
-                rescale = weight(own.vector(statistics + Statistic.MAXIMUM), shift)
-                total.set(total.get() + (own.vector(n * lanes, lanes) * rescale).to(FLOAT64))
-            merged.put(n * lanes, total.get().to(FLOAT32))
+        for n in k.loop(vectors):
+            totals.put(n * lanes, k.constant(0, FLOAT64, lanes))
+        for split in k.loop(splits):
+            own = first + split * stride
+            rescale = weight(own.vector(statistics + Statistic.MAXIMUM), shift)
+            for n in k.loop(vectors):
+                term = (own.vector(n * lanes, lanes) * rescale).to(FLOAT64)
+                totals.put(n * lanes, totals.vector(n * lanes, lanes) + term)
+        for n in k.loop(vectors):
+            merged.put(n * lanes, totals.vector(n * lanes, lanes).to(FLOAT32))
         merged.put(statistics + Statistic.HAS_SEEN, has_seen.get())
         operands.finish(Row(batch, kv_head * problem.group + head, query), merged)

@@ -81,9 +81,8 @@ def schedule_rows(problem: AttentionProblem, machine: Machine) -> RowSchedule:
     heads = math.ceil(problem.group / head_tiles)
     per_head = min(1 << (sums // heads).bit_length() - 1, core.independent_sums)
     keys = per_head if heads < 3 else 4
-    known_batch = 1 if isinstance(problem.batch, Expr) else problem.batch
     splits = dims.maximum(
-        machine.threads // math.gcd(machine.threads, known_batch * problem.kv_heads),
+        _balancing_splits(problem, machine),
         ceil_div(problem.keys, core.attention_row_block_keys * MAX_SUMMED_BLOCKS),
     )
     product_cycles = isa.float_dot(FLOAT32).cycles * core.attention_row_factor
@@ -109,9 +108,8 @@ def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
     block_tiles = max(core.attention_block_tiles // problem.group, 1)
     blocks = ceil_div(tiles, block_tiles)
     if machine.threads > 1:
-        known_batch = 1 if isinstance(problem.batch, Expr) else problem.batch
         wanted = machine.threads * core.attention_items_per_thread
-        enough = math.ceil(wanted / (known_batch * problem.kv_heads))
+        enough = math.ceil(wanted / _least_heads(problem))
         blocks = dims.maximum(blocks, dims.minimum(tiles, enough))
     merges = uses_rows(problem, machine)
     return TileSchedule(
@@ -127,6 +125,22 @@ def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
         blocks=blocks,
         unroll=4,
     )
+
+
+def _least_heads(problem: AttentionProblem) -> int:
+    """The KV heads of all batch items, if a batch of unknown size has one."""
+    return problem.kv_heads * (1 if isinstance(problem.batch, Expr) else problem.batch)
+
+
+def _balancing_splits(problem: AttentionProblem, machine: Machine) -> int:
+    """The fewest splits of each head's keys that keep the threads busy. Each must be merged."""
+    threads, heads = machine.threads, _least_heads(problem)
+
+    def busy_fraction(splits: int) -> float:
+        return heads * splits / (math.ceil(heads * splits / threads) * threads)
+
+    enough = machine.core.attention_min_busy_fraction
+    return next(n for n in range(1, threads + 1) if busy_fraction(n) >= enough)
 
 
 def _tile_dot(problem: AttentionProblem, machine: Machine) -> Dot:

@@ -74,18 +74,17 @@ class TileKernel:
         lanes_held = schedule.block_tiles * problem.group * self.width
         self.queries = thread_scratch(k, lanes_held * self.key_size)
         self.records = thread_scratch(k, lanes_held * self.record_size)
-        self.products = (FloatProducts if schedule.dot.depth == 1 else Int16Products)(
-            k, problem, schedule
-        )
+        is_integer = schedule.dot.accumulator == INT32
+        self.products = (Int16Products if is_integer else FloatProducts)(k, problem, schedule)
         self.scores = self.products.scores
         # Skipping keys needs bounds on the scores, and so does scaling to integers.
-        self.needs_magnitudes = problem.is_masked or schedule.dot.depth > 1
+        self.needs_magnitudes = problem.is_masked or is_integer
         # A tile's queries or records, with a row for each query.
         self.by_query = thread_scratch(k, self.width * max(self.key_size, self.record_size))
         if operands.masks:
-            self.mask_rows, self.bias = (
-                thread_scratch(k, self.width * self.mask_size) for _ in "ab"
-            )
+            # The sum of a tile's masks for one block: with a row for each query, and for each key.
+            self.mask_rows = thread_scratch(k, self.width * self.mask_size)
+            self.bias = thread_scratch(k, self.mask_size * self.width)
         self.is_long = bounds(problem.keys)[1] > MAX_SUMMED_BLOCKS * self.block_keys
         if self.is_long:
             self.long_records = thread_scratch(k, lanes_held * self.record_size, FLOAT64)
