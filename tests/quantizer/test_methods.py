@@ -13,7 +13,11 @@ from ulna.ops.elementwise import Clamp
 from ulna.ops.evaluation import evaluate
 from ulna.ops.movement import concat, transpose
 from ulna.ops.normalization import LayerNorm, Softmax
+from ulna.ops.quantized import dequantize, quantize
 from ulna.ops.reduction import ArgExtreme, Mean
+from ulna.options import Options
+from ulna.passes.optimizer import Optimizer
+from ulna.passes.pipeline import canonicalize
 from ulna.quantizer import equalization
 from ulna.quantizer.gradients import backpropagate
 from ulna.quantizer.judging import judged_tensors
@@ -90,3 +94,9 @@ def test_equalization_saves_small_channels(monkeypatch):
 def test_what_a_choice_is_made_from_is_judged():
     graph = graph_of(lambda x: ArgExtreme("max", 3)(Clamp(0)(conv(x, 4))))
     assert list(judged_tensors(graph).values()) == [graph.outputs["y"].node.inputs[0]]
+
+
+def test_a_swish_in_the_qdq_format_becomes_one_integer_layer():
+    steps = ulna.Quantization("int8", 0.05)
+    graph = graph_of(lambda x: quantize(swish(dequantize(quantize(x, steps))), steps))
+    assert [node.op for node in canonicalize(graph, Optimizer(Options())).nodes][1:] == [Swish()]

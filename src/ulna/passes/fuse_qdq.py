@@ -13,6 +13,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Op, Value
 from ulna.ir.rewrite import Replacement, Uses, inline
 from ulna.ir.types import FLOAT32, Quantization, dequantize_array
+from ulna.ops.activations import Swish
 from ulna.ops.elementwise import Binary, Clamp
 from ulna.ops.indexing import Gather
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
@@ -23,6 +24,7 @@ from ulna.passes.litert_floats import with_litert_floats
 from ulna.passes.quantization.conversion import to_stored
 from ulna.passes.quantization.site import is_8_or_16_bit
 from ulna.passes.quantization.tables import evaluate_function, every_value, look_up
+from ulna.passes.recognise_activations import match_swish
 from ulna.passes.rules import CONTRACTIONS, on
 
 # The most nodes to look back through from a Quantize.
@@ -87,6 +89,8 @@ def _fuse_into(real: Value, target: Quantization, uses: Uses, depth: int) -> Val
     if isinstance(node.op, Clamp | Reshape | Transpose) and not node.is_quantized:
         inner = _fuse_into(node.inputs[0], target, uses, depth - 1) if depth else None
         return inner and _after_rounding(node.op, target)(inner)
+    if (x := match_swish(real)) and (quantized := _quantized_source(x)):
+        return Swish()(quantized, quantization=target)
     operands = [_quantized_source(value) or value for value in node.inputs]
     reals = [v for v in operands if v.type.real.dtype == FLOAT32 and v.data is None]
     if not reals or not all(value.quantization for value in reals):

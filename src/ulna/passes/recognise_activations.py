@@ -17,7 +17,7 @@ from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import FLOAT32
 from ulna.ops.activations import Gelu, HardSigmoid, HardSwish
 from ulna.ops.elementwise import Binary, Clamp, Unary
-from ulna.passes.rules import applied, match_scaling, on, splat_value
+from ulna.passes.rules import applied, both_orders, match_scaling, on, splat_value
 
 # Maps (power of `x`, power of the gate's result) to a coefficient.
 Polynomial = dict[tuple[int, int], float]
@@ -58,6 +58,15 @@ def recognise_gated_activation(op: Binary, node: Node, uses: Uses) -> Replacemen
                 continue
             if _matches(_expanded(node.output, x, gate.output, _DEPTH), pattern.outside):
                 return pattern.activation(x)
+    return None
+
+
+def match_swish(value: Value) -> Value | None:
+    """`x`, if `value` is `x * sigmoid(x)` in floats."""
+    factors = applied(value, "mul")
+    for x, gate in both_orders(factors) if factors else ():
+        if applied(gate, "sigmoid") == (x,):
+            return x
     return None
 
 

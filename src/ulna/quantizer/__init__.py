@@ -1,6 +1,7 @@
 """The quantizer: post-training quantization of a float model, and the measurement of the result.
 
-driver        `quantize_model`: the steps below, in order
+driver        `quantize_model`: its options, the output file, sizes and times
+    search        the steps below, repeated from `widths` on until the error budget holds
 preparation   the canonical float graph
 sites         which layers compute on integers, and which tensors share a scale
 calibration   the passes over the samples, which feed these four:

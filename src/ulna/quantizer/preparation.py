@@ -9,13 +9,12 @@ from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.ir.rewrite import Replacement, Uses, rewrite
 from ulna.ops.activations import Swish
-from ulna.ops.elementwise import Binary, Unary
 from ulna.ops.multiply_adds import varying_nodes
 from ulna.ops.rearrange import Rearrangement
 from ulna.options import Options
 from ulna.passes.optimizer import Optimizer
 from ulna.passes.pipeline import canonicalize
-from ulna.passes.rules import both_orders
+from ulna.passes.recognise_activations import match_swish
 from ulna.quantizer.products import is_product
 
 
@@ -37,8 +36,5 @@ def _as_single_results(node: Node, uses: Uses) -> Replacement:
     """Join `x * sigmoid(x)` into a swish, and turn a split into slices."""
     if isinstance(node.op, Rearrangement) and len(node.outputs) > 1:
         return node.op.decompose(*node.inputs)
-    if isinstance(node.op, Binary) and node.op.function == "mul":
-        for x, gate in both_orders(node.inputs):
-            if gate.made_by(Unary) == (Unary("sigmoid"), (x,)):
-                return Swish()(x)
-    return None
+    x = match_swish(node.output) if len(node.outputs) == 1 else None
+    return x and Swish()(x)

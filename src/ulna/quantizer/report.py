@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ulna.errors import UlnaError
@@ -31,16 +33,16 @@ class Report(NamedTuple):
     """
 
     mode: str
-    outputs: list[OutputError]
-    max_error: float | None
-    calibration_samples: int
-    held_back_samples: int
-    float_bytes: int
-    bytes: int
-    float_seconds: float
-    seconds: float
-    wider: list[WiderLayer]
-    float_operators: dict[str, int]
+    outputs: Sequence[OutputError] = ()
+    max_error: float | None = None
+    calibration_samples: int = 0
+    held_back_samples: int = 0
+    float_bytes: int = 0
+    bytes: int = 0
+    float_seconds: float = math.nan
+    seconds: float = math.nan
+    wider: Sequence[WiderLayer] = ()
+    float_operators: Mapping[str, int] = {}
 
     @property
     def error(self) -> float | None:

@@ -24,7 +24,8 @@ from ulna.quantizer.targets import FLOAT
 # so that the same model and samples give the same choices on any machine.
 _DENSE = {8: 1.0, 16: 2.0, FLOAT: 4.0}
 _DEPTHWISE = {8: 6.0, 16: 8.0, FLOAT: 8.0}
-_PER_BYTE = 6.0
+# Activations mostly stay in the caches, but weights come from memory.
+_PER_BYTE, _PER_WEIGHT_BYTE = 6.0, 12.0
 _LOOKUP, _FLOAT_FUNCTION = 10.0, 35.0
 # Other engines run a product in floats if its input and its result differ in width. This much of a
 # multiply-add is charged for that, so that such layers are few and small.
@@ -186,7 +187,7 @@ class Planner:
             is_depthwise = isinstance(node.op, Conv) and node.op.groups > 1 == weights.shape[-1]
             rate = (_DEPTHWISE if is_depthwise else _DENSE)[read]
             rate += _MIXED_WIDTHS * (read < FLOAT and not read == bits == 8)
-            time += self._count(weights.type.size) * (4 if read == FLOAT else 1) * _PER_BYTE
+            time += self._count(weights.type.size) * (4 if read == FLOAT else 1) * _PER_WEIGHT_BYTE
             return time + self._count(node_multiply_adds(node)) * rate
         if is_activation(node) and not isinstance(node.op, Clamp):
             site = self._network.site_of.get(y)
