@@ -13,7 +13,7 @@ from ulna.api import compile
 from ulna.errors import InputError
 from ulna.ir.dims import Shape
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Layer
+from ulna.ir.nodes import Layer, Value
 from ulna.ir.types import Array, is_float
 from ulna.ops.activations import Activation
 from ulna.ops.elementwise import Clamp, Unary
@@ -61,14 +61,16 @@ def compare_files(
     """
     other = dataclasses.replace(other, outputs=_matched(other.outputs, baseline.outputs, "outputs"))
     order = _matched({name: n for n, name in enumerate(other.inputs)}, baseline.inputs, "inputs")
-    layers = _shared_tensors(baseline, other)
+    twins = _corresponding(baseline, other)
+    layers = {name: layer for layer in baseline.layers for name in layer.outputs if name in twins}
     sums = {name: _ChannelSums() for name in layers}
 
     def runner(graph: Graph) -> RealModel:
         return RealModel(compile(graph, **options), graph)
 
     whole = runner(other), runner(baseline)
-    inner = [runner(with_outputs(graph, list(layers))) for graph in (other, baseline) if layers]
+    exposed = (other, [twins[name] for name in layers]), (baseline, list(layers))
+    inner = [runner(with_outputs(graph, names)) for graph, names in exposed if names]
     count = 0
 
     def output_pairs() -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
@@ -85,7 +87,7 @@ def compare_files(
             if inner:
                 actual, expected = inner[0].run(theirs), inner[1].run(reals)
                 for name, each in sums.items():
-                    each.add(_laid_out(actual[name], expected[name].shape), expected[name])
+                    each.add(_laid_out(actual[twins[name]], expected[name].shape), expected[name])
             actual, expected = whole[0].run(theirs), whole[1].run(reals)
             yield {name: _laid_out(x, expected[name].shape) for name, x in actual.items()}, expected
 
@@ -106,20 +108,29 @@ def _matched(ends: Mapping[str, Any], names: Mapping[str, Any], kind: str) -> di
     return dict(zip(names, ends.values(), strict=True))
 
 
-def _shared_tensors(baseline: Graph, other: Graph) -> dict[str, Layer]:
-    """The input of an activation is left out: it may be clipped where that makes no difference."""
+def _corresponding(baseline: Graph, other: Graph) -> dict[str, str]:
+    """For the tensors of `baseline`, the names of the same ones in `other`.
 
-    def computed(graph: Graph) -> set[str]:
+    A layer with a fused clamp may have the name of either. The input of an activation is left out,
+    since it may be clipped where that makes no difference.
+    """
+
+    def computed(graph: Graph) -> dict[str, Value]:
         nodes = varying_nodes(graph)
         varying = {value for node in nodes for value in node.outputs}
-        varying -= {
-            node.inputs[0] for node in nodes if isinstance(node.op, Activation | Clamp | Unary)
-        }
+        varying -= {x.inputs[0] for x in nodes if isinstance(x.op, Activation | Clamp | Unary)}
         named = (item for item in graph.tensors.items() if item[1] in varying)
-        return {name for name, value in named if is_float(value.type.real.dtype)}
+        return {name: value for name, value in named if is_float(value.type.real.dtype)}
 
-    shared = computed(baseline) & computed(other)
-    return {name: layer for layer in baseline.layers for name in layer.outputs if name in shared}
+    theirs, names = computed(other), {value: name for name, value in baseline.tensors.items()}
+    found = {}
+    for name, value in computed(baseline).items():
+        clamp = value.made_by(Clamp)
+        if name in theirs:
+            found[name] = name
+        elif clamp and names.get(clamp[1][0]) in theirs:
+            found[name] = names[clamp[1][0]]
+    return found
 
 
 def _laid_out(array: Array, shape: Shape) -> Array:
