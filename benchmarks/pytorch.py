@@ -110,11 +110,15 @@ def call_overhead() -> dict[str, float]:
     """Seconds for a call of a tiny module. A backend that does nothing shows Dynamo's own cost."""
     module, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval(), torch.rand(1, 4)
     backends = {"dynamo alone": lambda graph, inputs: lambda *_: (x,), "ulna": "ulna"}
-    calls = {name: partial(torch.compile(module, backend=b), x) for name, b in backends.items()}
-    return {
-        name: min(timeit.repeat(call, number=200, repeat=20, timer=time.thread_time)) / 200
-        for name, call in calls.items()
-    }
+    seconds = {}
+    for name, backend in backends.items():
+        # Otherwise each call would first try the guards of the other backend's code.
+        torch.compiler.reset()
+        call = partial(torch.compile(module, backend=backend), x)
+        seconds[name] = (
+            min(timeit.repeat(call, number=200, repeat=20, timer=time.thread_time)) / 200
+        )
+    return seconds
 
 
 @torch.no_grad()

@@ -130,6 +130,9 @@ def outcome_of(target, args, kwargs, backend):
         expected = target(*args, **kwargs)
     except Exception:
         return None
+    if name.startswith("grid_sampler") and expected.element_size() == 2:
+        # PyTorch rounds the coordinates to 16 bits at every step, so its float32 is the oracle.
+        expected = target(args[0].float(), args[1].float(), *args[2:]).to(expected.dtype)
     tensors = [x for x in tree_leaves((args, kwargs, expected)) if isinstance(x, torch.Tensor)]
     is_real = all(x.dtype in DTYPE_CODES and x.layout == torch.strided for x in tensors)
     if not tree_leaves(expected) or not (is_real or name == "_fft_r2c"):

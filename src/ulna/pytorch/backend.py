@@ -39,9 +39,14 @@ def ulna(
     if reason := _why_all_in_pytorch(module, example_inputs):
         return _in_pytorch(module, reason)
 
+    may_be_direct = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+    direct: list[Callable[..., Any]] = []
+
     def for_inference(aten_module: Any, _: Sequence[Any]) -> Any:
-        weights = _weights_of(aten_module)
-        return make_boxed_func(partition(aten_module, weights, Segment.maker(chosen)).forward)
+        forward = partition(aten_module, _weights_of(aten_module), Segment.maker(chosen)).forward
+        if may_be_direct and _needs_no_wrapper(aten_module, example_inputs):
+            direct.append(forward)
+        return make_boxed_func(forward)
 
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=for_inference,
@@ -49,7 +54,7 @@ def ulna(
         bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
         decompositions=_decompositions(),
     )(module, example_inputs)
-    return compiled
+    return direct[0] if direct else compiled
 
 
 def _in_pytorch(module: Any, reason: str) -> Callable[..., Any]:
@@ -80,6 +85,25 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         if name_of(target) not in translations()
         and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ())
     }
+
+
+def _needs_no_wrapper(module: Any, example_inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrapper, which costs as much as a small model, has nothing to do.
+
+    It unpacks subclasses, writes changed inputs back, restores aliases, and marks dynamic results.
+    """
+    metadata = TracingContext.get().fw_metadata
+    plain = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+    inputs, (results,) = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args
+    return (
+        all(type(x) in plain for x in example_inputs)
+        and (len(inputs), len(results)) == (len(example_inputs), len(metadata.output_info))
+        and not (metadata.tokens or metadata.grad_enabled_mutation is not None)
+        and not any(x.mutation_type.name != "NOT_MUTATED" for x in metadata.input_info)
+        and all(x.output_type.name == "non_alias" for x in metadata.output_info)
+        and not any(x.dynamic_dims for x in metadata.output_info)
+        and all(type(x).__name__ == "PlainTensorMeta" for x in metadata.subclass_fw_graph_out_meta)
+    )
 
 
 def _weights_of(module: Any) -> set[Any]:

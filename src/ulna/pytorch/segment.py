@@ -92,7 +92,7 @@ class Segment:
         return [*map(as_tensor, results.values())]
 
     def _variant_for(self, weights: tuple[Any, ...]) -> _Variant | None:
-        constants = [*itertools.compress(weights, self._is_constant)]
+        constants = [*itertools.compress(weights, self._is_constant)] if self._changes else weights
         key = (torch.get_num_threads(), *map(address_of, constants))
         if variant := self._variants.get(key):
             if variant.watch.is_undisturbed(constants):

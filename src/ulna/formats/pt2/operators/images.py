@@ -14,7 +14,7 @@ from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value
-from ulna.ir.types import FLOAT32, INT64, is_float
+from ulna.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from ulna.ops.elementwise import cast, minimum, unary, where, widen
 from ulna.ops.indexing import take
 from ulna.ops.movement import channels_first, channels_last, iota, reshape
@@ -180,6 +180,8 @@ def _resize(
         return Resize(axes, sizes, "nearest", "tf_half_pixel_for_nn" if is_exact else "asymmetric")
     if not is_float(site.dtype):
         raise UnsupportedError("PyTorch interpolates integers in a fixed-point form of its own")
+    if site.dtype == FLOAT64:
+        raise UnsupportedError("Ulna's positions are float32, which is too coarse for float64")
     method: Method = "cubic" if "cubic" in site.operator else "linear"
     convention: Convention = "align_corners" if align_corners else "half_pixel"
     return Resize(axes, sizes, method, convention, scales=scales)
