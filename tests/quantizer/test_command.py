@@ -103,6 +103,7 @@ def test_no_samples_are_needed_for_the_weights(mode):
     ("samples", "options", "message"),
     [
         (inputs(1), {}, "others to check with"),
+        (inputs(1) * 3, {}, "are the same"),
         (inputs(3, (1, 4, 4, 3)), {}, r"sample 0: expected float32\[1, 8, 8, 3\]"),
         ([*inputs(2), np.full(networks.SHAPE, np.nan)], {}, "sample 2: the input 'x' has NaN"),
         (None, {"target": "ethos-u"}, "needs samples"),

@@ -35,6 +35,9 @@ class Samples:
                 f"expected samples to calibrate on and others to check with, but got {count}; "
                 "about 100 are enough"
             )
+        first = self.read(0)
+        if all(all(map(np.array_equal, first, self.read(n))) for n in range(1, count)):
+            raise InputError(f"all {count} samples are the same, so they cannot show the ranges")
         self._shapes = shapes.pop() if len(shapes) == 1 else None
         self._held_back = _spread(
             range(count), min(count // _HELD_BACK_EVERY, _MOST_HELD_BACK) or 1
