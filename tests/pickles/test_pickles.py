@@ -111,7 +111,9 @@ def test_every_operator_has_a_stored_name_that_lists_all_its_fields():
     for package in ("ulna.ops", "ulna.formats", "ulna.tosa", "ulna.builder"):
         path = importlib.import_module(package).__path__
         for module in pkgutil.walk_packages(path, f"{package}."):
-            importlib.import_module(module.name)
+            # That one needs PyTorch, and defines no operator.
+            if module.name != "ulna.formats.pt2.from_torch":
+                importlib.import_module(module.name)
     kinds = Op.__subclasses__()
     for kind in kinds:
         kinds += kind.__subclasses__()
