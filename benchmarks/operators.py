@@ -45,10 +45,11 @@ class Case(NamedTuple):
     opset: int = 23
     domain: str = ""
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, is_dynamic: bool = False) -> onnx.ModelProto:
         names = ["" if x is None else f"x{n}" for n, x in enumerate(self.operands)]
         named = list(zip(names, self.operands, strict=True))
         results = [f"y{n}" for n in range(self.outputs)]
+        declared = with_open_axes if is_dynamic else tuple
         graph = helper.make_graph(
             [
                 helper.make_node(
@@ -57,16 +58,25 @@ class Case(NamedTuple):
             ],
             self.operator,
             [
-                helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x)
+                helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, declared(x))
                 for name, x in named
                 if isinstance(x, tuple)
             ],
             [onnx.ValueInfoProto(name=name) for name in results],
             [numpy_helper.from_array(x, name) for name, x in named if isinstance(x, np.ndarray)],
         )
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        versions = {"": self.opset, "com.microsoft": 1, "ai.onnx.ml": 3}
+        opsets = [helper.make_opsetid(*each) for each in versions.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         return onnx.shape_inference.infer_shapes(model)
+
+
+def with_open_axes(shape: tuple[int, ...]) -> tuple[int | str, ...]:
+    """Axes of equal size get one name. Short axes and an image's channels stay fixed."""
+    return tuple(
+        size if size <= 4 or (axis == 1 and len(shape) > 3) else f"n{size}"
+        for axis, size in enumerate(shape)
+    )
 
 
 def weights(*shape: int) -> Array:

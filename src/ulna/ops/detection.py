@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulna.ir.conditions import require, require_at_most, require_equal
-from ulna.ir.dims import Dim, bounds, ceil_div
+from ulna.ir.dims import Dim
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Op, Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from ulna.ir.types import FLOAT32, FLOAT64, INT32
 from ulna.ops.control import Scan, While
 from ulna.ops.elementwise import Bitcast, cast, equal, maximum, minimum, unary, where
 from ulna.ops.indexing import ArgSort, Gather, take, take_along_axis
@@ -20,8 +20,6 @@ from ulna.ops.reduction import ArgExtreme, reduce
 
 # The score of a box that is no longer a candidate.
 _DROPPED = -math.inf
-# A sort key below that of any box, and the number of keys in a row whose maximum is cached.
-_NO_KEY, _BLOCK = -(1 << 63), 64
 
 
 class NonMaxSuppression(Op):
@@ -49,16 +47,13 @@ class NonMaxSuppression(Op):
         require_at_most(0, self.count, "the count is negative")
         scalars = [reshape(cast(setting, FLOAT32), ()) for setting in settings]
 
-        wants_few = len(settings) == 2 and 8 * bounds(self.count)[1] < bounds(boxes.shape[1])[1]
-        select = self._select_few if wants_few else self._select
-
         def image(boxes: Value, scores: Value, *scalars: Value) -> Sequence[Value]:
-            return for_each(select, [scores], [_edges_and_areas(boxes), *scalars])
+            return for_each(self._select, [scores], [_edges_and_areas(boxes), *scalars])
 
         return for_each(image, [cast(boxes, FLOAT32), cast(scores, FLOAT32)], scalars)
 
     def _select(self, scores: Value, *fixed: Value) -> Sequence[Value]:
-        """The general algorithm. Each box that it selects costs a pass over all the boxes."""
+        """Each box that it selects costs a pass over all the boxes."""
         lowest = float(np.finfo(np.float32).min)
         live = where(self._qualifies(scores, fixed[2]), maximum(scores, lowest), _DROPPED)
         lists = full([2, self.count], 0, INT32)
@@ -102,64 +97,6 @@ class NonMaxSuppression(Op):
         entry = where(constant([[True], [False]]), index, Bitcast(INT32)(best))
         lists = where(equal(iota(self.count, INT32), taken), entry, lists)
         return lists, taken + 1, live, _best(live)
-
-    def _select_few(
-        self, scores: Value, boxes: Value, iou_threshold: Value, score_threshold: Value
-    ) -> Sequence[Value]:
-        """For a small `count`: test boxes in order of score, against the selected ones only."""
-        (size,), rows = scores.shape, ceil_div(scores.shape[0], _BLOCK)
-        keys = where(self._qualifies(scores, score_threshold), _keys(scores), _NO_KEY)
-        keys = reshape(pad(keys, [(0, rows * _BLOCK - size)], _NO_KEY), (rows, _BLOCK))
-        row_maxima = reduce("max", keys, [1], keep=False)
-        lists = full([self.count], 0, INT32), full([5, self.count], 0, FLOAT32)
-        operands = [
-            *lists,
-            constant(0, INT32),
-            row_maxima,
-            _best(row_maxima),
-            keys,
-            boxes,
-            iou_threshold,
-        ]
-        types = [operand.type for operand in operands]
-
-        def continues(*state: Value) -> Value:
-            return (state[2] < self.count) & (state[4] > _NO_KEY)
-
-        loop = While(Graph.trace(continues, types), Graph.trace(self._try_best, types))
-        indices, _, taken, *_ = loop.apply(operands).outputs
-        used = iota(self.count, INT32) < taken
-        return where(used, indices, 0), where(used, take(scores, indices, 0), 0), taken
-
-    def _try_best(
-        self,
-        indices: Value,
-        kept: Value,
-        taken: Value,
-        row_maxima: Value,
-        best: Value,
-        keys: Value,
-        boxes: Value,
-        iou_threshold: Value,
-    ) -> Sequence[Value]:
-        """One step. For each row of `keys`, `row_maxima` has the greatest key not yet tested."""
-        index = ~cast(best, INT32)
-        box, slots = take(boxes, index, 1), iota(self.count, INT32)
-        clashes = self._suppresses(_iou(kept, box), iou_threshold) & (slots < taken)
-        # The box is always written to the first free slot, but `taken` only advances if it is kept.
-        free = equal(slots, taken)
-        indices, kept = where(free, index, indices), where(free, box[:, None], kept)
-        row = take(keys, index // _BLOCK, 0)
-        row_max = _best(where(row < best, row, _NO_KEY))
-        row_maxima = where(equal(row_maxima, best), row_max, row_maxima)
-        return indices, kept, taken + 1 - _best(cast(clashes, INT32)), row_maxima, _best(row_maxima)
-
-
-def _keys(scores: Value) -> Value:
-    """Unique int64 sort keys: the score's order in the high half, the inverted index in the low."""
-    bits = Bitcast(INT32)(scores)
-    ordered = where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    return cast(ordered, INT64) * (1 << 32) + (0xFFFFFFFF - iota(scores.shape[0], INT64))
 
 
 def _best(scores: Value) -> Value:

@@ -95,6 +95,7 @@ class ArgSort(Op):
         require(x.rank and BINARY["max"][1](x.dtype), "it needs an axis of ordered numbers")
         require_at_most(0, self.count, "the count is negative")
         require_at_most(self.count, x.shape[-1], "the count is more than the axis holds")
+        require_at_most(x.shape[-1], 2**31 - 1, "it can sort at most 2^31 - 1 elements")
         return TensorType((*x.shape[:-1], self.count), INT64)
 
     def evaluate(self, x: Array) -> Any:

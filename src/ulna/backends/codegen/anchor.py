@@ -1,4 +1,4 @@
-"""The base class of tiled operators, such as GEMM, that a fusion is built around."""
+"""The base classes of a backend's own operators, such as GEMM, that a fusion is built around."""
 
 from __future__ import annotations
 
@@ -15,3 +15,7 @@ class Anchor(Op):
     def operand_contiguity(self, position: int) -> Contiguity:
         """The memory layout that the kernel requires of the operand at `position`."""
         return Contiguity.DENSE if position else Contiguity.ROWS
+
+
+class Standalone(Op):
+    """An operator that has its own kernel, which writes a dense result and has no epilogue."""

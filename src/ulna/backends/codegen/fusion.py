@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulna.backends.codegen import control
-from ulna.backends.codegen.anchor import Anchor
+from ulna.backends.codegen.anchor import Anchor, Standalone
 from ulna.backends.codegen.buffers import Buffer, BufferView, Contiguity, contiguity_after
 from ulna.backends.codegen.epilogues import AnchorSource, anchor_sources
 from ulna.backends.codegen.indices import MAX_INDEX_COMPLEXITY, View, index_complexity
@@ -121,7 +121,7 @@ class _Fuser:
             self._view(node, demand, time)
         elif isinstance(op, Concat | Pad):
             self._assemble(node, time)
-        elif isinstance(op, Scatter | ArgSort | Cumulative):
+        elif isinstance(op, Scatter | ArgSort | Cumulative | Standalone):
             self._standalone(node, time)
         elif not demand.targets and demand.order is None and self._fusible(node, demand):
             self._fuse(node, list(demand.readers))

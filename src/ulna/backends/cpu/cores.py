@@ -203,11 +203,13 @@ class Core:
     min_transposed_cycles: float = 0.4
     # Each halving of a reduction's vector, at its end.
     fold_cycles: float = 2
-    # TopK by insertion keeps at most so many, of a row that is at least so many times as long.
-    max_insertion_count: int = 128
-    min_insertion_ratio: int = 8
-    insertion_cycles: int = 2
-    merge_sort_cycles: int = 40
+    # TopK: the longest list that is kept in registers, the rate of skipping elements that cannot
+    # enter it, and the time for each one that is wanted.
+    max_sorted_in_registers: int = 32
+    filtered_per_cycle: int = 2
+    sorted_element_cycles: int = 60
+    # Non-maximum suppression, for each score. Most fall below the threshold.
+    suppressed_box_cycles: int = 1
 
     # Row chaining.
     max_chain_length: int = 12

@@ -14,8 +14,11 @@ from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.kernel import Job, Launch
 from ulna.backends.cpu.kernels.chain import chain_job
 from ulna.backends.cpu.kernels.loops import loop_job
-from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job, sort_job
+from ulna.backends.cpu.kernels.ordered import cumulative_job, scatter_job
 from ulna.backends.cpu.kernels.padding import fill_pattern, padding_job
+from ulna.backends.cpu.kernels.sort import sort_job
+from ulna.backends.cpu.kernels.suppression import suppression_job
+from ulna.backends.cpu.lowering.suppression import SelectBoxes
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule import loops
 from ulna.backends.cpu.schedule.base import Schedule
@@ -23,6 +26,7 @@ from ulna.backends.cpu.schedule.chains import Chain
 from ulna.backends.cpu.schedule.tiled_op import ScheduledOp
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Layer
+from ulna.ir.types import FLOAT32
 from ulna.ops.indexing import ArgSort, Scatter
 from ulna.ops.reduction import Cumulative
 
@@ -37,6 +41,8 @@ def schedule_of(fusion: Fusion, machine: Machine, by_rows: bool) -> Schedule:
         return loops.schedule_cumulative(node, node.op, machine)
     if isinstance(node.op, ArgSort):
         return loops.schedule_sort(node, node.op, machine)
+    if isinstance(node.op, SelectBoxes):
+        return loops.schedule_suppression(node, machine)
     assert isinstance(node.op, ScheduledOp)
     return node.op.schedule(fusion, machine, by_rows)
 
@@ -48,6 +54,8 @@ def job_of(fusion: Fusion, schedule: Schedule, isa: Isa) -> Job:
     if isinstance(op, ArgSort):
         assert isinstance(schedule, loops.SortSchedule)
         return sort_job(fusion, op, schedule)
+    if isinstance(op, SelectBoxes):
+        return suppression_job(fusion, op, schedule, isa.lanes(FLOAT32))
     assert isinstance(schedule, loops.LoopSchedule)
     if isinstance(op, Scatter):
         return scatter_job(fusion, op, schedule)

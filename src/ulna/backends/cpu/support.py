@@ -6,6 +6,7 @@ from ulna.backends.cpu.attention.problem import is_worth_fusing
 from ulna.backends.cpu.cores import GENERIC, Core
 from ulna.backends.cpu.gemm.algorithms.block_quantized import can_keep_codes
 from ulna.backends.cpu.gemm.blocks.operators import keeps_blocks, reads_packed_table
+from ulna.backends.cpu.lowering.suppression import can_select_boxes
 from ulna.ir.dims import is_static
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32, is_half
@@ -24,6 +25,8 @@ def declines(node: Node, core: Core = GENERIC) -> str | None:
     if isinstance(op, BlockProduct) and can_keep_codes(node):
         return None
     if is_worth_fusing(node, core) or (isinstance(op, CarryCache) and not node.is_quantized):
+        return None
+    if can_select_boxes(node):
         return None
     if not op.is_primitive:
         return "it is not a primitive"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
@@ -14,6 +15,13 @@ from ulna.limits import NESTING
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _WIDTHS = {FIXED64: 8, FIXED32: 4}
+# A repeated field of more items than this is read in runs. Only short strings are part of a run.
+_LONG_LIST = 64
+_PAYLOADS = {
+    VARINT: rb"[\x80-\xff]{0,9}[\x00-\x7f]",
+    DELIMITED: b"(?:%s)" % b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(16)),
+    **{wire: b".{%d}" % width for wire, width in _WIDTHS.items()},
+}
 _CUT_SHORT = "the file is damaged or cut short"
 
 
@@ -101,8 +109,13 @@ class Message:
                 items = [view[start:position]]
             elif isinstance(kind, str):
                 items = [cls._classes[kind]._parse(payload, depth + 1)]  # type: ignore[list-item]
+            elif wire != expected:
+                items = _unpack(payload, kind)
             else:
-                items = [kind.convert(payload)] if wire == expected else _unpack(payload, kind)
+                items = [kind.convert(payload)]
+                if cardinality == "repeated" and len(found.get(name, ())) >= _LONG_LIST:
+                    more, position = _read_run(view, position, tag, kind)
+                    items += more
             if cardinality == "single":
                 found[name] = items[0]
             else:
@@ -155,6 +168,26 @@ def _varint(view: memoryview, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return number & (1 << 64) - 1, position + count + 1
     raise ModelError("the file has a number of more than 64 bits")
+
+
+def _read_run(view: memoryview, start: int, tag: int, kind: FieldType) -> tuple[list[Any], int]:
+    """The further items of an unpacked repeated field that follow at once, and where they end.
+
+    A forest has millions of these, so they are found by a regular expression and decoded together.
+    """
+    if tag >= 0x80:
+        return [], start
+    item = re.escape(bytes([tag])) + _PAYLOADS[kind.wire]
+    match = re.compile(b"(?s:%s)*+" % item).match(view, start)
+    assert match
+    run = view[start : match.end()]
+    if kind.wire == VARINT:
+        return varints(run)[1::2].tolist(), match.end()
+    if kind.wire == DELIMITED:
+        found = re.findall(item, run, re.DOTALL)
+        decoded = {each: kind.convert(each[2:]) for each in set(found)}
+        return list(map(decoded.__getitem__, found)), match.end()
+    return fixed(run, f"u1,<f{_WIDTHS[kind.wire]}")["f1"].tolist(), match.end()
 
 
 def _unpack(view: memoryview, kind: FieldType) -> list[Any]:

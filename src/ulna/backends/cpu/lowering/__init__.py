@@ -17,6 +17,7 @@ from ulna.backends.cpu.lowering.fast_activations import lower_activation
 from ulna.backends.cpu.lowering.lookups import lower_lookup
 from ulna.backends.cpu.lowering.rescales import lower_rescale
 from ulna.backends.cpu.lowering.storage_types import choose_storage_types
+from ulna.backends.cpu.lowering.suppression import can_select_boxes, lower_suppression
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node, Value, as_tuple
@@ -45,6 +46,8 @@ def lower_for_cpu(graph: Graph, machine: Machine) -> Graph:
         if parameters(node.op, Graph):
             op = map_parameters(node.op, Graph, lambda body: lower_for_cpu(body, machine))
             return with_operands(node, node.inputs, op).outputs
+        if can_select_boxes(node):
+            return lower_suppression(node)
         result = (
             _lower_gemm(node, machine)
             or lower_lookup(node, machine)

@@ -12,7 +12,7 @@ from ulna.backends.codegen.statements import Fusion, any_index
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import Schedule, typical_size, vector_operations
 from ulna.backends.cpu.schedule.loop_nest import LoopNest, best_loop_nest
-from ulna.ir.dims import Expr, Shape, product
+from ulna.ir.dims import Expr, Shape, bounds, product
 from ulna.ir.nodes import Node
 from ulna.ir.types import FLOAT32
 from ulna.ops.indexing import ArgSort, Scatter
@@ -35,9 +35,9 @@ class LoopSchedule(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class SortSchedule(Schedule):
-    """With `by_insertion`, only the wanted elements are kept in order. Otherwise it merge-sorts."""
+    """Up to `in_registers` wanted elements are sorted in registers, and more by a radix sort."""
 
-    by_insertion: bool
+    in_registers: int
 
 
 def schedule_loop(fusion: Fusion, machine: Machine, by_rows: bool) -> LoopSchedule:
@@ -133,9 +133,16 @@ def schedule_cumulative(node: Node, op: Cumulative, machine: Machine) -> LoopSch
 
 def schedule_sort(node: Node, op: ArgSort, machine: Machine) -> SortSchedule:
     (x,), core = node.inputs, machine.core
-    most = min(typical_size(x.shape[-1]) // core.min_insertion_ratio, core.max_insertion_count)
-    by_insertion = isinstance(op.count, int) and op.count <= most
-    each = core.insertion_cycles if by_insertion else core.merge_sort_cycles
+    rows, most = product(x.shape[:-1]), min(bounds(op.count)[1], core.max_sorted_in_registers)
+    sorting = rows * op.count * core.sorted_element_cycles
     return SortSchedule(
-        work_items=product(x.shape[:-1]), cycles=x.type.size * each, by_insertion=by_insertion
+        work_items=rows,
+        cycles=x.type.size // core.filtered_per_cycle + sorting,
+        in_registers=max(4, 1 << (int(most) - 1).bit_length()),
     )
+
+
+def schedule_suppression(node: Node, machine: Machine) -> Schedule:
+    scores = node.inputs[1]
+    cycles = scores.type.size * machine.core.suppressed_box_cycles
+    return Schedule(work_items=product(scores.shape[:2]), cycles=cycles)

@@ -9,13 +9,14 @@ from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, INT32, INT64
+from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.elementwise import cast
-from ulna.ops.indexing import take
-from ulna.ops.movement import broadcast_to, concat, iota, reshape
+from ulna.ops.host import define_sizes
+from ulna.ops.indexing import Gather, Scatter, take
+from ulna.ops.movement import concat, full, iota, narrow, pad, reshape
 from ulna.ops.rearrange import stack
-from ulna.ops.selection import flat_nonzero
+from ulna.ops.reduction import Cumulative
 
 
 @operator("NonMaxSuppression")
@@ -30,7 +31,21 @@ def _non_max_suppression(node: OnnxNode) -> Value:
     overlap = node.optional(3) or constant(0, FLOAT32)
     score = node.optional(4) or constant(-math.inf, FLOAT32)
     indices, _, taken = NonMaxSuppression(count).apply([boxes, scores, overlap, score]).outputs
-    images = broadcast_to(iota(indices.shape[0], INT64, 2), indices.shape)
-    kinds = broadcast_to(iota(indices.shape[1], INT64, 1), indices.shape)
-    table = reshape(stack([images, kinds, cast(indices, INT64)], 3), (indices.type.size, 3))
-    return take(table, flat_nonzero(iota(count, INT32) < taken[..., None]), 0)
+    return _as_rows(indices, taken)
+
+
+def _as_rows(indices: Value, taken: Value) -> Value:
+    """A row of image, class and box for each selected box. Unused slots cost nothing."""
+    (_, classes, count), lists = indices.shape, taken.type.size
+    starts = Cumulative("add", 0)(pad(reshape(taken, [lists]), [(1, 0)]))
+    (total,) = define_sizes(narrow(starts, 0, lists, 1))
+    # Counting the lists that end at or before a row gives the number of that row's list.
+    ends = Scatter(combine="add")(
+        full([total + 1], 0, INT32), full([lists], 1, INT32), narrow(starts, 0, 1, lists)
+    )
+    numbers = Cumulative("add", 0)(narrow(ends, 0, 0, total))
+    ranks = iota(total, INT32) - take(starts, numbers, 0)
+    boxes = Gather()(reshape(indices, (lists, count)), numbers, ranks)
+    # Division in float64 is exact here, and SIMD units have no integer division.
+    image = cast(cast(numbers, FLOAT64) / classes, INT32)
+    return stack([cast(x, INT64) for x in (image, numbers - image * classes, boxes)], 1)

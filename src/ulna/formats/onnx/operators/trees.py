@@ -1,7 +1,7 @@
 """Ensembles of decision trees.
 
-The nodes of all the trees are stored in flat tables. One loop moves every example one level down
-every tree, as many times as the deepest tree has levels.
+The nodes of all the trees are stored in flat tables. Trees of similar depth share a loop, each step
+of which moves every example one level down every tree.
 """
 
 from __future__ import annotations
@@ -23,9 +23,11 @@ from ulna.formats.onnx.operators.classical import (
 )
 from ulna.formats.onnx.registry import CLASSICAL, operator
 from ulna.ir.conditions import require
+from ulna.ir.graph import Graph
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array
 from ulna.limits import UNROLLED, check_array, check_table
+from ulna.ops.control import While
 from ulna.ops.elementwise import cast, equal, where
 from ulna.ops.indexing import Gather, take
 from ulna.ops.movement import broadcast_to, concat, iota
@@ -44,6 +46,10 @@ _TESTS = {
     "LEAF": (0, 0, 0, 0),
 }
 _MEMBER_MODE = 6
+# Trees up to this depth all share one loop.
+_SHALLOW = 8
+# Few paths reach the bottom of a deeper tree than this, so its loop stops once all are at leaves.
+_DEEP = 32
 _AGGREGATES = {"AVERAGE": "mean", "SUM": "add", "MIN": "min", "MAX": "max"}
 
 
@@ -70,33 +76,58 @@ class _Forest(NamedTuple):
     thresholds: Array
     children: Array
 
-    def depth(self) -> int:
-        """The levels of the deepest tree. A cycle never ends, so it is refused as too deep."""
-        level, steps, visited = self.roots, 0, 0
-        while (level := level[(self.children[level] != level[:, None]).any(1)]).size:
-            level, steps = np.unique(self.children[level]), steps + 1
+    def depths(self) -> Array:
+        """The levels of each tree. A cycle never ends, so it is refused as too deep."""
+        depths, steps, visited = np.zeros(len(self.roots), INT64), 0, 0
+        is_branch = (self.children != np.arange(len(self.children))[:, None]).any(1)
+        trees, nodes = np.arange(len(self.roots)), self.roots
+        while (goes_on := is_branch[nodes]).any():
+            trees, steps = trees[goes_on], steps + 1
+            depths[trees] = steps
+            pairs = np.sort(trees[:, None] << 32 | self.children[nodes[goes_on]], axis=None)
+            trees, nodes = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], 1 << 32)
             UNROLLED.check(steps, "a tree's depth takes")
-            check_table(visited := visited + level.size)
-        return steps
+            check_table(visited := visited + nodes.size)
+        return depths
 
     def leaves(self, x: Value) -> Value:
-        """`[examples, trees]`: the leaf that each example reaches in each tree."""
-        x, rows = cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32), iota(x.shape[0], INT32, 1)
-        features, children = constant(self.features, INT32), constant(self.children, INT32)
-        thresholds = constant(self.thresholds, x.dtype)
+        """`[examples, trees]`: the leaf that each example reaches in each tree, in any order."""
+        x = cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+        tables = (constant(self.features, INT32), constant(self.children, INT32))
+        fixed = (x, constant(self.thresholds, x.dtype), *tables)
+        depths = self.depths()
+        classes = np.ceil(np.log2(np.maximum(depths, _SHALLOW)))
+        groups = [classes == each for each in np.unique(classes)] or [classes == 0]
+        return concat(
+            [_walk(self.roots[g], int(depths[g].max(initial=1)), fixed) for g in groups], 1
+        )
 
-        def step(nodes: Value, number: Value) -> list[Value]:
-            feature = Gather()(x, rows, take(features, nodes, 0))
-            threshold = take(thresholds, nodes, 0)
-            outcome = cast(feature >= threshold, INT32) + cast(feature > threshold, INT32)
-            return [Gather()(children, nodes, where(equal(feature, feature), outcome, 3))]
 
-        roots = broadcast_to(constant(self.roots, INT32), (x.shape[0], len(self.roots)))
-        return scan(step, [roots], [iota(max(self.depth(), 1))])[0]
+def _walk(roots: Array, depth: int, fixed: Sequence[Value]) -> Value:
+    """The leaves of trees of at most this `depth`. `fixed` has the other operands of `_descend`."""
+    start = broadcast_to(constant(roots, INT32), (fixed[0].shape[0], len(roots)))
+    if depth <= _DEEP:
+        return scan(lambda nodes, _: [_descend(nodes, *fixed)], [start], [iota(depth)])[0]
+
+    def step(nodes: Value, has_moved: Value, *fixed: Value) -> list[Value]:
+        below = _descend(nodes, *fixed)
+        return [below, reduce("max", cast(~equal(below, nodes), INT32), keep=False)]
+
+    operands = [start, constant(1, INT32), *fixed]
+    types = [operand.type for operand in operands]
+    loop = While(Graph.trace(lambda *state: state[1] > 0, types), Graph.trace(step, types))
+    return loop.apply(operands).outputs[0]
+
+
+def _descend(nodes: Value, x: Value, thresholds: Value, features: Value, children: Value) -> Value:
+    feature = Gather()(x, iota(x.shape[0], INT32, 1), take(features, nodes, 0))
+    threshold = take(thresholds, nodes, 0)
+    outcome = cast(feature >= threshold, INT32) + cast(feature > threshold, INT32)
+    return Gather()(children, nodes, where(equal(feature, feature), outcome, 3))
 
 
 def _int_array(node: OnnxNode, name: str) -> Array:
-    return np.array(node.integers(name, ()), INT64)
+    return np.fromiter(node.integers(name, ()), INT64)
 
 
 def _positions(node: OnnxNode, trees: Array, ids: Array) -> Array:
@@ -116,11 +147,12 @@ def _forest(node: OnnxNode) -> _Forest:
     modes, trees = node.texts("nodes_modes"), _int_array(node, "nodes_treeids")
     if unknown := set(modes) - _TESTS.keys():
         raise UnsupportedError(f"a node's mode must be in {list(_TESTS)}, not {min(unknown)!r}")
-    holds, is_leaf = np.array([_TESTS[mode] for mode in modes], bool), np.array(modes) == "LEAF"
-    own = _int_array(node, "nodes_nodeids")
-    yes, no = (
-        _positions(node, trees, np.where(is_leaf, own, _int_array(node, f"nodes_{way}nodeids")))
-        for way in ("true", "false")
+    numbering = {mode: number for number, mode in enumerate(_TESTS)}
+    numbers = np.fromiter(map(numbering.__getitem__, modes), INT64, len(modes))
+    holds, is_leaf = np.array(list(_TESTS.values()), bool)[numbers], numbers == numbering["LEAF"]
+    children = [_int_array(node, f"nodes_{way}nodeids") for way in ("true", "false")]
+    yes, no = _positions(
+        node, trees, np.where(is_leaf, _int_array(node, "nodes_nodeids"), children)
     )
     return _Forest(
         np.unique(trees, return_index=True)[1],

@@ -1,0 +1,135 @@
+"""Non-maximum suppression: a heap of the boxes whose scores qualify, tested against those kept."""
+
+from __future__ import annotations
+
+from ulna.backends.codegen.buffers import Buffer
+from ulna.backends.codegen.indices import unflatten
+from ulna.backends.codegen.statements import Fusion
+from ulna.backends.cpu.irbuilder.function import Variable
+from ulna.backends.cpu.irbuilder.memory import Pointer
+from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.kernel import Job, Kernel
+from ulna.backends.cpu.kernels.iteration import first_lanes, work_items
+from ulna.backends.cpu.kernels.sort import Row, sort_key
+from ulna.backends.cpu.lowering.suppression import SelectBoxes
+from ulna.backends.cpu.schedule.base import Schedule
+from ulna.ir.dims import Dim, ceil_div, product
+from ulna.ir.types import FLOAT32, INT32, INT64, TensorType, limits
+
+
+def suppression_job(fusion: Fusion, op: SelectBoxes, schedule: Schedule, lanes: int) -> Job:
+    assert fusion.anchor
+    (boxes, scores, thresholds), view = fusion.anchor.inputs, fusion.view
+    lists, length = scores.shape[:2], scores.shape[2]
+    # A heap has a sentinel after its last key. Each vector of kept boxes has five fields.
+    heaps = Buffer(TensorType((product(lists), length + 1), INT64)).view
+    vectors = ceil_div(op.count, lanes)
+    kept_boxes = Buffer(TensorType((product(lists), vectors, 5, lanes), FLOAT32)).view
+
+    def select(k: Kernel, image: Dim, kind: Dim, heap: Pointer, kept: Pointer) -> None:
+        most_overlap, least_score = (Row(k, fusion, thresholds, ()).elements(n) for n in (0, 1))
+        result = k.writing(view) + view.offset((image, kind, 0))
+        size = _heap_of(Row(k, fusion, scores, (image, kind)), op, least_score, heap)
+        for vector in k.loop(op.count // lanes):
+            result.put(vector * lanes, k.constant(0, INT32, lanes))
+        for slot in k.between(op.count // lanes * lanes, op.count, None):
+            result.put(slot, k.constant(0, INT32))
+
+        left, taken = Variable(size), Variable(k.constant(0))
+        with k.when((size > 0) & (k.integer(op.count) > 0)), k.repeat() as again:
+            position, slot = heap.vector(0).to(INT32), k.index(taken.get())
+            left.set(left.get() - 1)
+            _pop(k, heap, left.get())
+            corners = Row(k, fusion, boxes, (image, k.index(position, length)))
+            box = _edges_and_area([corners.elements(n) for n in range(4)])
+            is_kept = ~_is_suppressed(k, op, box, kept, slot, most_overlap, lanes)
+            with k.when(is_kept):
+                result.put(slot, position)
+                for field, number in enumerate(box):
+                    kept.put((slot // lanes * 5 + field) * lanes + slot % lanes, number)
+            taken.set(taken.get() + is_kept.to(INT64))
+            again.append((left.get() > 0) & (taken.get() < k.integer(op.count)))
+        result.put(op.count, taken.get().to(INT32))
+
+    def generate(k: Kernel, begin: Dim, end: Dim) -> None:
+        heap = k.writing(heaps) + heaps.offset((begin, 0))
+        kept = k.writing(kept_boxes) + kept_boxes.offset((begin, 0, 0, 0))
+        for item in work_items(k, begin, end, schedule.work_items):
+            image, kind = unflatten(item, lists)
+            select(k, image, kind, heap, kept)
+
+    return Job("NonMaxSuppression", fusion.layers, schedule, generate)
+
+
+def _heap_of(scores: Row, op: SelectBoxes, threshold: Vector, heap: Pointer) -> Vector:
+    """Make a min-heap of the qualifying boxes, and give its size. A key's low half is the index."""
+    k = scores.k
+
+    def qualifies(score: Vector, start: Dim) -> Vector:
+        return score >= threshold if op.keeps_score_at_threshold else score > threshold
+
+    size = Variable(k.constant(0))
+    for position in scores.positions_where(qualifies, 0, scores.length):
+        key = sort_key(scores.elements(position), descending=True).to(INT64)
+        heap.put(k.index(size.get()), key << 32 | k.integer(position))
+        size.set(size.get() + 1)
+    count = size.get()
+    heap.put(k.index(count), k.constant(limits(INT64)[1]))
+    for n in k.loop(parents := k.index(count >> 1)):
+        _sift_down(k, heap, count, k.integer(parents - 1 - n), heap.vector(parents - 1 - n))
+    return count
+
+
+def _pop(k: Kernel, heap: Pointer, size: Vector) -> None:
+    """Remove the least key, which leaves `size` of them."""
+    last = heap.vector(k.index(size))
+    heap.put(k.index(size), k.constant(limits(INT64)[1]))
+    _sift_down(k, heap, size, k.constant(0), last)
+
+
+def _sift_down(k: Kernel, heap: Pointer, size: Vector, start: Vector, key: Vector) -> None:
+    hole = Variable(start)
+    with k.repeat() as again:
+        # A child that does not exist is read as the sentinel.
+        children = [(hole.get() * 2 + n).at_most(size) for n in (1, 2)]
+        left, right = (heap.vector(k.index(child)) for child in children)
+        least = left.at_most(right)
+        heap.put(k.index(hole.get()), least.at_most(key))
+        hole.set(children[0].where(left < right, children[1]))
+        again.append(least < key)
+
+
+def _edges_and_area(corners: list[Vector]) -> list[Vector]:
+    """Top, left, bottom, right and area. A NaN among the corners makes the area NaN."""
+    starts, ends = corners[:2], corners[2:]
+    low = [a.where(a < b, b) for a, b in zip(starts, ends, strict=True)]
+    high = [b.where(a < b, a) for a, b in zip(starts, ends, strict=True)]
+    return [*low, *high, (high[0] - low[0]) * (high[1] - low[1])]
+
+
+def _is_suppressed(
+    k: Kernel,
+    op: SelectBoxes,
+    box: list[Vector],
+    kept: Pointer,
+    count: Dim,
+    threshold: Vector,
+    lanes: int,
+) -> Vector:
+    """Whether `box` overlaps one of the first `count` kept boxes too much."""
+    vector, found = Variable(k.constant(0)), Variable(k.constant(0).differs(0))
+    with k.repeat() as again:
+        number = k.index(vector.get())
+        others = [kept.vector((number * 5 + field) * lanes, lanes) for field in range(5)]
+        height, width = (
+            (others[n + 2].at_most(box[n + 2]) - others[n].at_least(box[n])).at_least(0.0)
+            for n in (0, 1)
+        )
+        shared = height * width
+        union = box[4] + others[4] - shared
+        iou = (shared / union).where((shared > 0) & union.equals(union), 0)
+        overlaps = iou >= threshold if op.drops_overlap_at_threshold else iou > threshold
+        found.set((overlaps & first_lanes(k, count - number * lanes, lanes)).any())
+        vector.set(vector.get() + 1)
+        again.append(~found.get() & (vector.get() * lanes < k.integer(count)))
+    return found.get()
