@@ -239,6 +239,26 @@ def test_an_exported_program_is_decomposed_only_as_far_as_needed():
         model.run(torch.randn(8, 4))
 
 
+class Looping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.lstm = nn.InstanceNorm1d(5, affine=True), nn.LSTM(4, 3, batch_first=True)
+
+    def forward(self, x):
+        y = self.lstm(self.norm(x))[0].abs()
+        return torch.while_loop(lambda y: y.sum() < 100, lambda y: (y * 2,), (y,))[0]
+
+
+def test_loops_and_recurrent_layers_stay_whole(models, logged):
+    module, x = Looping().eval(), torch.randn(2, 5, 4)
+    model = ulna.load(torch.export.export(module, (x,)), **QUICK)
+    assert {"lstm.input", "higher_order.while_loop"} <= {each.operator for each in model.layers}
+    assert_close(torch.from_numpy(*model.run(x).values()), module(x), atol=1e-4, rtol=1e-4)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert_close(compiled(lambda x: module.lstm(x), fullgraph=True)(x), module.lstm(x))
+    assert models and not logged()
+
+
 def test_a_module_is_shown_both_routes():
     with pytest.raises(ulna.InputError, match=r"(?s)torch\.compile.*torch\.export"):
         ulna.load(small())
