@@ -218,7 +218,7 @@ def _quantizations(site: Site, histogram: Histogram, margin: float) -> dict[int,
         return {8: int8_for(0, 255 / 256), 16: Quantization("int16", 2**-15)}
     if all(op == Unary("tanh") for op in ops):
         return {8: int8_for(-1, 127 / 128), 16: Quantization("int16", 2**-15)}
-    low, high = histogram.best_range(margin, site.activation and site.activation.op)
+    low, high = histogram.best_range(margin, site.activation.op if site.activation else None)
     if all(isinstance(op, Clamp) for op in ops):
         high = min(high, max(0, *(op.high for op in ops if isinstance(op, Clamp))))
     # The extremes keep an image's 256 levels apart.

@@ -107,7 +107,7 @@ def quantize_model(
     if not report.meets_budget:
         raise AccuracyError(result)
     if path:
-        write(quantized, path, **({"channels_last": True} if channels_last else {}))
+        write(quantized, path, channels_last=channels_last)
     return result
 
 

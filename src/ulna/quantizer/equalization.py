@@ -82,7 +82,8 @@ def find_groups(network: Network) -> list[Group]:
     numbers: dict[Value, list[int]] = {}
     counter, products = itertools.count(), set(network.products)
     has_floats = not network.target.is_integer_only
-    fixed, activations, passed = {*network.graph.results}, set(), set()
+    fixed, activations = {*network.graph.results}, set()
+    passed: set[tuple[Value, Node]] = set()
     for node in network.nodes:
         if (y := node.output) not in network.site_of:
             continue

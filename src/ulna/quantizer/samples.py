@@ -25,7 +25,8 @@ class Samples:
 
     def __init__(self, samples: Iterable[Sequence[Array]], folder: Path, track: Tracker) -> None:
         self._folder, self._track = folder, track
-        shapes, count = set(), 0
+        shapes: set[tuple[tuple[int, ...], ...]] = set()
+        count = 0
         for count, arrays in enumerate(samples, 1):
             np.savez(self._path(count - 1), *arrays)
             if len(shapes) < 2:

@@ -173,7 +173,8 @@ class _ChannelSums:
             self._sums[pair] = before + sums
 
     def error(self) -> tuple[float, bool]:
-        plain, fitted = [], []
+        plain: list[float] = []
+        fitted: list[float] = []
         for xx, xy, yy in self._sums.values():
             explained = np.maximum(xy, 0) ** 2 / np.maximum(xx, 1e-300)
             for errors, squares in ((plain, xx - 2 * xy + yy), (fitted, yy - explained)):

@@ -37,7 +37,8 @@ def read_samples(
     its items is an array, a list of arrays or a dict of them.
     """
     infos = feeder.model.inputs
-    items = [source] if isinstance(source, str | os.PathLike | Mapping | np.ndarray) else source
+    is_one = isinstance(source, str | os.PathLike | Mapping | np.ndarray)
+    items: Any = [source] if is_one else source
     if not isinstance(items, Iterable):
         raise InputError(f"expected a folder, a glob or arrays as samples, but got {items!r}")
     if (
