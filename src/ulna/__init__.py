@@ -1,7 +1,6 @@
 """Ulna: a neural-network inference engine that compiles models to vector code at load time."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ulna import pickling as pickling
@@ -15,9 +14,8 @@ from ulna.runtime.model import Model
 
 __version__ = "0.1.0"
 
-if sys.platform == "linux":
-    importlib.import_module("ulna.backends.cpu.native.workload")
-    importlib.import_module("ulna.backends.reference")
+importlib.import_module("ulna.backends.cpu.native.workload")
+importlib.import_module("ulna.backends.reference")
 
 if TYPE_CHECKING:
     from ulna.arrays import dequantize as dequantize

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure leaves the old one as it was, and reading the system's."""
+"""Writing a file so that a failure leaves the old one as it was."""
 
 from __future__ import annotations
 
@@ -9,15 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ulna.errors import InputError
-
-
-def system_text(path: str) -> str:
-    """The start of a file in /proc or /sys, or nothing. `pathlib` is several times slower."""
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return os.fsdecode(file.read(4096)).strip()
-    except OSError:
-        return ""
+from ulna.system import SYSTEM
 
 
 @contextmanager
@@ -35,7 +27,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 if target.exists():
                     partial.chmod(target.stat().st_mode)
                 yield file
-            partial.replace(target)
+            SYSTEM.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -85,7 +85,7 @@ def test_a_files_times_stand_for_its_content_only_where_they_are_true(image, tmp
     monkeypatch.setattr(snapshots, "stamp_of", lambda s: (1, 1, s.st_size, 0, changed))
     monkeypatch.setattr(digests.ULNA, "_digest", "this version")
     if image == "unknown file system":
-        monkeypatch.setattr(digests, "_LOCAL_FILE_SYSTEMS", ())
+        monkeypatch.setattr("ulna.system.linux._LOCAL_FILE_SYSTEMS", ())
     for seed in range(2):
         path, weights = dense_file(tmp_path, seed)
         assert_right(ulna.load(path, cache_dir=tmp_path / "cache"), weights)

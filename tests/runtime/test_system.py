@@ -4,6 +4,7 @@ import pytest
 
 from ulna import system
 from ulna.runtime.settings import Settings
+from ulna.system import linux
 
 V2, V1 = "0::/a/b", "5:cpuset:/other\n4:memory:/a/b\n3:cpu,cpuacct:/a/b\n0::/"
 
@@ -15,8 +16,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(system, "_MOUNTS", str(tmp_path))
-    monkeypatch.setattr(system, "_MEMBERSHIP", f"{tmp_path}/membership")
+    monkeypatch.setattr(linux, "_MOUNTS", str(tmp_path))
+    monkeypatch.setattr(linux, "_MEMBERSHIP", f"{tmp_path}/membership")
     return create
 
 

@@ -15,6 +15,7 @@ import rich_click as click
 from ulna import __version__
 from ulna.cli.declarations import as_command
 from ulna.errors import UlnaError
+from ulna.system import SYSTEM
 
 COMMANDS = (
     "run",
@@ -47,6 +48,7 @@ def make_group(commands: Sequence[str] = COMMANDS) -> click.Group:
 
 
 def _set_up_process() -> None:
+    SYSTEM.prepare_terminal()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # Garbage collection would only waste time on the imported modules, and at exit.

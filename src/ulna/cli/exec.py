@@ -1,13 +1,13 @@
 """`ulna exec`."""
 
 import os
-import signal
 from typing import Annotated
 
 from ulna.cli.declarations import Argument, Option
 from ulna.errors import InputError
 from ulna.runtime.settings import check_precision
 from ulna.substitution import standing_in
+from ulna.system import SYSTEM
 
 
 def exec(
@@ -24,11 +24,8 @@ def exec(
     if precision is not None:
         check_precision(precision, "--precision")
         environment["ULNA_PRECISION"] = precision
-    # Python ignores these signals, and the program would inherit that setting.
-    for name in ("SIGPIPE", "SIGXFSZ"):
-        signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, environment)
+        SYSTEM.become(command, environment)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot run {command[0]!r}: {reason}") from None

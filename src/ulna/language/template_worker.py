@@ -1,13 +1,14 @@
 """The child process that renders a chat template: JSON in, and JSON out.
 
-It is run as a script and does not import Ulna, so that it starts quickly. Its arguments are the
-parent's `sys.path`.
+It is run as a script and imports only `system` of Ulna, so that it starts quickly. Its arguments
+are the parent's `sys.path`.
 """
 
 import importlib
 import json
 import sys
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 MEMORY_BYTES = 256 << 20
@@ -51,25 +52,15 @@ def _render(template: str, variables: dict[str, Any]) -> str:
     return environment.from_string(template).render(variables)
 
 
-def _limit_resources(memory: int) -> None:
-    if sys.platform != "win32":
-        import resource
-
-        # The limit on CPU time ends this process even if its parent has been killed.
-        limits = {resource.RLIMIT_CPU: CPU_SECONDS, resource.RLIMIT_CORE: 0}
-        if sys.platform == "linux":
-            limits[resource.RLIMIT_DATA] = memory
-        for kind, limit in limits.items():
-            hard = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (limit if hard < 0 else min(limit, hard), hard))
-
-
 def main() -> None:
+    sys.path.append(str(Path(__file__).parents[1]))
+    system = importlib.import_module("system").SYSTEM
     sys.path[:] = sys.argv[1:]
     # Importing is most of this process's time, and need not wait for the request.
     importlib.import_module("jinja2.sandbox")
     received = sys.stdin.buffer.read()
-    _limit_resources(MEMORY_BYTES + 32 * len(received))
+    # The limit on CPU time ends this process even if its parent has been killed.
+    system.limit_resources(CPU_SECONDS, MEMORY_BYTES + 32 * len(received))
     request = json.loads(received)
     try:
         text = _render(request["template"], request["variables"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ulna.errors import InputError
 from ulna.ir.types import Array, as_dtype
 from ulna.signals import reraise_from_handler
+from ulna.system import SYSTEM
 
 # NumPy's flags for C-contiguous and for aligned.
 _PLAIN = 0x001 | 0x100
@@ -38,7 +38,8 @@ def map_memory(memory: Any, shape: Sequence[int], dtype: DTypeLike, offset: int 
     element, count = as_dtype(dtype), math.prod(shape)
     end = offset + count * element.itemsize
     try:
-        buffer = _map_descriptor(memory, end) if isinstance(memory, int) else _buffer_of(memory)
+        is_descriptor = isinstance(memory, int)
+        buffer = SYSTEM.map_descriptor(memory, end) if is_descriptor else _buffer_of(memory)
         return np.frombuffer(buffer, element, count, offset).reshape(shape)
     except (BufferError, OSError, TypeError, ValueError) as error:
         reraise_from_handler(error)
@@ -70,10 +71,3 @@ def view_of(memory: Any) -> Array:
 def _buffer_of(memory: Any) -> Any:
     # A `SharedMemory` is no buffer itself, but has one.
     return getattr(memory, "buf", memory)
-
-
-def _map_descriptor(descriptor: int, size: int) -> mmap.mmap:
-    import fcntl
-
-    read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-    return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ if read_only else mmap.ACCESS_WRITE)

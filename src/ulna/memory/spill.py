@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from ulna.ir.types import Array
+from ulna.system import SYSTEM
 
 # A compilation's first arrays stay in memory, up to this total, so a small model writes nothing.
 KEPT_BYTES = 24 << 20
@@ -70,7 +71,8 @@ _file: ContextVar[_SpillFile | None] = ContextVar("spill_file", default=None)
 def spilling(folder: Path, capacity: int) -> Iterator[None]:
     """In this context, `spilled` moves up to `capacity` bytes to `folder`, if it is writable."""
     with ExitStack() as stack:
-        stack.callback(_file.reset, _file.set(_SpillFile(folder, capacity, stack)))
+        if SYSTEM.has_posix_files:
+            stack.callback(_file.reset, _file.set(_SpillFile(folder, capacity, stack)))
         yield
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import weakref
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
+
+from ulna.system import SYSTEM
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 # The threads that are reading or compiling a model.
@@ -61,5 +62,4 @@ def _reopen_cached_properties() -> None:
             member.lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+SYSTEM.on_fork(after_in_child=_after_fork)

@@ -15,7 +15,7 @@ from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
 from ulna.memory.manager import Allocator
 from ulna.options import Options, Precision, Rounding
-from ulna.system import usable_cores
+from ulna.system import SYSTEM, usable_cores
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,7 @@ def _cache_folder(given: Any) -> Path | None:
         return None
     if folder := given or os.environ.get("ULNA_CACHE_DIR"):
         return Path(folder).absolute()
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    # It is not absolute where the user has no home.
-    return Path(caches, "ulna") if os.path.isabs(caches) else None  # noqa: PTH117
+    return SYSTEM.cache_folder()
 
 
 def _dump_folder(given: Any) -> Path | None:

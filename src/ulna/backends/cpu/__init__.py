@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING
 from ulna.backends.cpu.isa import host, registry
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
+from ulna.system import SYSTEM
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.machine import Machine
@@ -61,7 +62,7 @@ class CpuBackend(Backend):
         if self._why_unusable:
             # A key of its own keeps cached machine code from being loaded.
             return self._why_unusable
-        return f"{host.architecture()} {self.isa} {self.in_bfloat16}"
+        return f"{SYSTEM.name} {host.architecture()} {self.isa} {self.in_bfloat16}"
 
     @property
     def tuning(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import marshal
@@ -16,20 +15,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ulna.runtime.caching.cache import Cache
+from ulna.system import SYSTEM
 
 # File times are coarse: a file that changed this lately may change again and look the same.
 _SETTLED_NANOSECONDS = 2 * 10**9
-# The file systems whose change times this kernel sets itself, by the numbers of statfs(2):
-# ext2 to ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and OverlayFS.
-_LOCAL_FILE_SYSTEMS = (
-    0xEF53,
-    0x58465342,
-    0x9123683E,
-    0xF2F52010,
-    0x2FC12FC1,
-    0x1021994,
-    0x794C7630,
-)
 
 
 # What changes when a file is written to. The last is the time at which it did.
@@ -46,18 +35,6 @@ def are_telling(stamps: Iterable[Stamp]) -> bool:
     """
     settled = time.time_ns() - _SETTLED_NANOSECONDS
     return all(stamp[-1] % 10**9 and stamp[-1] < settled for stamp in stamps)
-
-
-def keeps_true_times(file: int | str) -> bool:
-    """Whether a descriptor or a path is on a file system where any write changes a `Stamp`."""
-    if sys.platform != "linux" or sys.maxsize < 2**32:
-        return False
-    libc, answer = ctypes.CDLL(None), (ctypes.c_uint64 * 32)()
-    if isinstance(file, int):
-        failed = libc.fstatfs(file, answer)
-    else:
-        failed = libc.statfs(os.fsencode(file), answer)
-    return not failed and answer[0] in _LOCAL_FILE_SYSTEMS
 
 
 def remembered(stamps: object, compute: Callable[[], str | None], cache: Cache) -> str | None:
@@ -88,7 +65,7 @@ class Package:
         """None if the files have changed since, as in an upgrade under a running program."""
         if self._digest is None:
             is_telling = are_telling(stamp for _, stamp in self._stamps)
-            if is_telling and all(map(keeps_true_times, self._roots)):
+            if is_telling and all(map(SYSTEM.keeps_true_times, self._roots)):
                 self._digest = remembered(self.version, self._hash, cache)
             else:
                 self._digest = self._hash()

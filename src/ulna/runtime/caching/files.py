@@ -18,6 +18,7 @@ import numpy as np
 
 from ulna.logs import log
 from ulna.memory.spill import drop_pages
+from ulna.system import SYSTEM
 
 DEFAULT_LIMIT = 4 << 30
 MOST_FILES = 2048
@@ -33,20 +34,13 @@ def usable_folder(folder: Path) -> bool:
     """Make `folder` if need be, and say whether it can be trusted with executable code."""
     try:
         if not folder.is_dir():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        if _is_private(folder.stat()):
+            SYSTEM.make_private_folder(folder)
+        if SYSTEM.is_private(folder):
             return True
         log(__name__).warning("the cache %s is not used, since other users can write to it", folder)
     except OSError as error:
         log(__name__).info("there is no cache: %s", error)
     return False
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """Whether none but this user, and the administrator, can have written it."""
-    if not hasattr(os, "getuid"):
-        return True
-    return status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022
 
 
 def padded(size: int) -> int:
@@ -91,7 +85,7 @@ def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> 
             file.seek(0)
             checksum = _checksum(path.name, description, b"".join(sums))
             file.write(_HEADER.pack(checksum, len(description)))
-        partial.replace(path)
+        SYSTEM.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -100,7 +94,7 @@ def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> 
 def opened(path: Path) -> Iterator[FileIO]:
     with path.open("rb", buffering=0) as file:
         # The open file is checked, since a folder above the cache may be anyone's to change.
-        if not _is_private(os.fstat(file.fileno())):
+        if not SYSTEM.is_private(file.fileno()):
             raise ValueError("other users can write to it")
         yield file
 
@@ -133,7 +127,7 @@ def _make_room(folder: Path, size: int) -> None:
     """Remove what killed writers left, and the least recently used files past `size` bytes."""
     files = []
     for entry in os.scandir(folder):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, PermissionError):
             status = entry.stat()
             is_old = status.st_mtime < time.time() - _ABANDONED_SECONDS
             if entry.name.endswith(SUFFIX):
@@ -142,4 +136,6 @@ def _make_room(folder: Path, size: int) -> None:
                 (folder / entry.name).unlink()
     for count, (_, file_size, name) in enumerate(sorted(files, reverse=True), 1):
         if (size := size - file_size) < 0 or count >= MOST_FILES:
-            (folder / name).unlink(missing_ok=True)
+            # Windows refuses while another process is reading it.
+            with suppress(PermissionError):
+                (folder / name).unlink(missing_ok=True)

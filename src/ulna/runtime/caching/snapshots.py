@@ -1,7 +1,8 @@
 """A file's content as it was at load, for the compilations that come later.
 
 A large file is kept open and not in memory. So it may be deleted, replaced or touched, and only
-overwriting it in place loses the content, which its digest then shows.
+overwriting it in place loses the content, which its digest then shows. On Windows an
+open file cannot be replaced, so there every file is kept in memory.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +21,8 @@ from ulna.errors import InputError
 from ulna.memory.spill import mapped
 from ulna.parallel import parallel_map
 from ulna.runtime.caching.cache import Cache
-from ulna.runtime.caching.digests import Stamp, are_telling, keeps_true_times, remembered, stamp_of
+from ulna.runtime.caching.digests import Stamp, are_telling, remembered, stamp_of
+from ulna.system import SYSTEM
 
 # A smaller file is kept in memory. So is any file, once this share of the descriptors is in use.
 LARGEST_COPIED = 256 << 10
@@ -75,7 +76,7 @@ class _OpenFile(Snapshot):
         self._stamp, self._size = stamp_of(status), status.st_size
         # Whether the content is sure to be as it was, for as long as the stamp is.
         self._trusts_stamp = not digest and are_telling([self._stamp])
-        self._trusts_stamp &= keeps_true_times(self.descriptor)
+        self._trusts_stamp &= SYSTEM.keeps_true_times(self.descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (MappedFile,), vars(self)
@@ -88,7 +89,7 @@ class _OpenFile(Snapshot):
         else:
             content = bytearray(size)  # type: ignore[assignment]  # Joining parts would double it.
             for start in range(0, size, _LONGEST_READ):
-                os.preadv(self.descriptor, [memoryview(content)[start:]], start)
+                os.preadv(self.descriptor, [memoryview(content)[start:][:_LONGEST_READ]], start)
         if not (self._digest and self._is_untouched()):
             self._expect(_digest(content))
         return content
@@ -140,9 +141,9 @@ _open_files: weakref.WeakSet[_OpenFile] = weakref.WeakSet()
 
 def _is_kept_open(path: Path) -> bool:
     status = path.stat()
-    if sys.platform == "win32" or not stat.S_ISREG(status.st_mode):
+    if not SYSTEM.has_posix_files or not stat.S_ISREG(status.st_mode):
         return False
-    has_room = len(_open_files) < os.sysconf("SC_OPEN_MAX") * _DESCRIPTOR_SHARE
+    has_room = len(_open_files) < SYSTEM.descriptor_limit() * _DESCRIPTOR_SHARE
     return has_room and status.st_size > LARGEST_COPIED
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
-import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +23,8 @@ from ulna.ir.types import Array
 from ulna.memory.manager import aligned_bytes
 from ulna.memory.spill import drop_pages
 from ulna.parallel import parallel_map
-from ulna.runtime.caching import files, shared_memory
+from ulna.runtime.caching import files
+from ulna.system import SYSTEM, shared_memory
 
 # A pack's name, and the digest of a block in it.
 BlockAddress: TypeAlias = tuple[str, bytes]
@@ -151,7 +151,7 @@ def _digests(blocks: Sequence[memoryview]) -> list[bytes]:
 
 def _read(name: str, file: FileIO) -> Pack:
     size = os.fstat(file.fileno()).st_size
-    if size < SMALLEST_SHARED or sys.platform != "linux":
+    if size < SMALLEST_SHARED or not SYSTEM.shares_memory:
         memory, done = aligned_bytes(size), 0
         while count := file.readinto(memory[done:].data):
             done += count

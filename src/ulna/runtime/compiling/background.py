@@ -5,11 +5,9 @@ One daemon thread takes the jobs in turn, and waits for a child process to do ea
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +17,7 @@ from ulna.runtime.context import Context
 from ulna.runtime.forks import importing_lazily, new_lock
 from ulna.runtime.program import Program
 from ulna.signals import reraise_from_handler
+from ulna.system import SYSTEM
 
 
 class _Request(NamedTuple):
@@ -32,8 +31,6 @@ class _Request(NamedTuple):
 # The first request is being served. While there is one, so is there a thread.
 _requests: dict[Hashable, _Request] = {}
 _lock = new_lock()
-# The descriptor through which that thread locks a folder, while it does.
-_folder_locks: list[int] = []
 
 
 def submit(job: Job, context: Context, deliver: Callable[[Job, Program | None], None]) -> None:
@@ -79,7 +76,8 @@ def _fulfil(request: _Request) -> None:
     try:
         program = context.cache.load(job.key)
         if program is None and context.is_transferable:
-            with _one_child_at_a_time(context.cache.folder or Path(__file__).parent):
+            # Among all the processes that use the cache, one child runs at a time.
+            with SYSTEM.folder_lock(context.cache.folder or Path(__file__).parent):
                 # Another worker of the same server may have compiled it meanwhile.
                 program = context.cache.load(job.key)
                 if program is None and request.deliver():
@@ -90,30 +88,5 @@ def _fulfil(request: _Request) -> None:
             deliver(job, program if isinstance(program, Program) else None)
 
 
-@contextmanager
-def _one_child_at_a_time(folder: Path) -> Iterator[None]:
-    """Among all the processes that use `folder`. It need not be writable."""
-    import fcntl
-
-    try:
-        with suppress(OSError):
-            _folder_locks.append(os.open(folder, os.O_RDONLY))
-            fcntl.flock(_folder_locks[0], fcntl.LOCK_EX)
-        yield
-    finally:
-        _unlock_folder()
-
-
-def _unlock_folder() -> None:
-    while _folder_locks:
-        os.close(_folder_locks.pop())
-
-
-def _after_fork() -> None:
-    """The child has no thread to serve the requests, and must not keep its parent's lock alive."""
-    _requests.clear()
-    _unlock_folder()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+# A forked child has no thread to serve the requests.
+SYSTEM.on_fork(after_in_child=_requests.clear)

@@ -23,7 +23,7 @@ from ulna.runtime.compiling.graphs import HeldGraph, building
 from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.context import Context
 from ulna.runtime.program import Program
-from ulna.system import python_interpreter
+from ulna.system import SYSTEM, python_interpreter
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -36,26 +36,25 @@ class NoChildError(UnsupportedError):
 
 
 def compile_in_child(job: Job, context: Context, in_background: bool) -> Program | Graph:
-    """As `Job.compile`. The system kills the child if this thread ends first."""
-    if sys.platform != "linux" or (python := python_interpreter()) is None:
+    """As `Job.compile`. The child ends if this process does."""
+    if not SYSTEM.architectures or (python := python_interpreter()) is None:
         raise NoChildError("there is no Python interpreter to start")
     request, descriptors = _request(job, context)
     # -S skips the site's start-up hooks, which may print. The child is given this process's path.
     command = [python, "-S", "-P", str(_START), str(os.getpid()), str(int(in_background))]
     try:
         # Writing to a pipe would raise SIGPIPE if the child died, which some programs make fatal.
-        with open(os.memfd_create("ulna-job"), "w+b") as job_file:  # noqa: PTH123
+        with SYSTEM.unnamed_file() as job_file:
             job_file.write(request)
             job_file.seek(0)
             done = subprocess.run(
                 [*command, *map(str, sys.path), str(_START.parents[3])],
                 stdin=job_file,
                 capture_output=True,
-                pass_fds=descriptors,
                 # Further threads and heaps would only take address space, which may be limited.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"},
                 # The terminal's Ctrl-C is for the program to handle.
-                start_new_session=True,
+                **SYSTEM.child_options(descriptors),
             )
     except Exception as error:
         raise NoChildError(f"no child process can be started: {error}") from error

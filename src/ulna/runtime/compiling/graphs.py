@@ -6,10 +6,8 @@ compilation that needed it ends, and built again for the next.
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import gc
-import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,6 +20,7 @@ from ulna.runtime.forks import importing_lazily
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import FileSource, Source
 from ulna.signals import shielded
+from ulna.system import SYSTEM
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
@@ -71,9 +70,7 @@ def release_graphs() -> bool:
 
 def reclaim_memory() -> None:
     gc.collect()
-    # glibc keeps what was freed for the process's later use, unless it is asked to give it back.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+    SYSTEM.trim_heap()
 
 
 class LazyGraph(ABC):

@@ -15,6 +15,8 @@ from ulna.backends.cpu.irbuilder.objects import assembly, object_file_task
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.parallel import Tasks
+from ulna.system import SYSTEM
+from ulna.system.base import Abi
 
 # Characters of IR. A smaller batch would not repay LLVM's setup for each, and a larger one would
 # leave the other threads idle at the end.
@@ -38,6 +40,9 @@ class Module:
 
     def __init__(self, isa: Isa, standalone: bool = False) -> None:
         self.isa, self.standalone = isa, standalone
+        # Code for another machine is for Linux.
+        is_for_host = not standalone and isa.architecture.name in SYSTEM.architectures
+        self.abi = SYSTEM.abi if is_for_host else Abi()
         self.helpers: dict[object, Address] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[_Definition] = []
@@ -89,9 +94,10 @@ class Module:
     def text(self, definitions: Sequence[_Definition], elsewhere: Sequence[_Definition]) -> str:
         externals = {line: None for each in definitions for line in each.externals.values()}
         common = f'nounwind noinline "min-legal-vector-width"="{8 * self.isa.vector_bytes}"'
+        common = f"{common} {self.abi.attributes}".rstrip()
         return "\n".join(
             [
-                f'target triple = "{self.isa.architecture.triple}"',
+                f'target triple = "{self.abi.triple or self.isa.architecture.triple}"',
                 *externals,
                 *(each.declaration for each in elsewhere),
                 *(each.text for each in definitions),

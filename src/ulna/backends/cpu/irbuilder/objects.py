@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
 from collections import defaultdict
@@ -14,6 +13,7 @@ from typing import Any
 
 from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.errors import UnsupportedError
+from ulna.system import SYSTEM
 
 try:
     import llvmlite.binding as llvm
@@ -21,8 +21,8 @@ try:
 except OSError as error:
     raise UnsupportedError(f"LLVM cannot be loaded, perhaps for lack of memory: {error}") from None
 
-# A target machine serves one thread at a time. These are idle, by `isa` and `optimize`.
-_machines: dict[tuple[Isa, bool], list[Any]] = defaultdict(list)
+# A target machine serves one thread at a time. These are idle, by `isa`, triple and `optimize`.
+_machines: dict[tuple[Isa, str, bool], list[Any]] = defaultdict(list)
 # A child that was forked from the middle of LLVM's work would find its locks held for ever. So a
 # fork takes `_in_llvm`, and waits for the threads that each hold one of `_generating` instead.
 _in_llvm = threading.RLock()
@@ -36,7 +36,7 @@ def _before_fork() -> None:
             pass
 
 
-os.register_at_fork(
+SYSTEM.on_fork(
     before=_before_fork, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
 )
 
@@ -48,16 +48,17 @@ def object_file_task(text: str, isa: Isa, optimize: bool) -> Callable[[], bytes]
     """
     with _in_llvm:
         context, module = _parse(text)
-    task = partial(_generate, context, module, isa, optimize)
+        triple = module.triple
+    task = partial(_generate, context, module, isa, triple, optimize)
     # If the task is never run, the cycle collector might otherwise free the context first.
     weakref.finalize(task, module.close).atexit = False
     return task
 
 
 def assembly(text: str, isa: Isa) -> str:
-    with _in_llvm, _machine(isa, True) as machine:
+    with _in_llvm:
         context, module = _parse(text)
-        with context, module:
+        with context, module, _machine(isa, module.triple, True) as machine:
             return str(machine.emit_assembly(module))
 
 
@@ -68,13 +69,13 @@ def _parse(text: str) -> tuple[Any, Any]:
     return context, module
 
 
-def _generate(context: Any, module: Any, isa: Isa, optimize: bool) -> bytes:
+def _generate(context: Any, module: Any, isa: Isa, triple: str, optimize: bool) -> bytes:
     """`TargetMachine.emit_object`, without the lock that llvmlite takes round every call.
 
     LLVM needs none between threads that each have a context and a target machine of their own.
     """
     unlocked, message = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn, ctypes.c_char_p()
-    with _machine(isa, optimize) as machine, _delaying_forks():
+    with _machine(isa, triple, optimize) as machine, _delaying_forks():
         buffer = unlocked(machine, module, 1, ctypes.byref(message))
     with _in_llvm, context, module:
         if not buffer:
@@ -99,10 +100,10 @@ def _delaying_forks() -> Iterator[None]:
 
 
 @contextmanager
-def _machine(isa: Isa, optimize: bool) -> Iterator[Any]:
+def _machine(isa: Isa, triple: str, optimize: bool) -> Iterator[Any]:
     with _in_llvm:
-        if not (idle := _machines[isa, optimize]):
-            idle.append(_new_machine(isa, optimize))
+        if not (idle := _machines[isa, triple, optimize]):
+            idle.append(_new_machine(isa, triple, optimize))
         machine = idle.pop()
     yield machine
     idle.append(machine)
@@ -114,9 +115,9 @@ def _register_targets() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _new_machine(isa: Isa, optimize: bool) -> Any:
+def _new_machine(isa: Isa, triple: str, optimize: bool) -> Any:
     _register_targets()
-    return llvm.Target.from_triple(isa.architecture.triple).create_target_machine(
+    return llvm.Target.from_triple(triple).create_target_machine(
         cpu=isa.llvm_cpu,
         features=isa.llvm_features,
         opt=2 if optimize else 0,

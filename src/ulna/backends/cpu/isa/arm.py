@@ -69,8 +69,9 @@ class Armv8(Isa):
     name = "generic"
     architecture = AARCH64
     llvm_cpu = "generic"
-    # Atomics would otherwise call helpers in the compiler's own library.
-    llvm_features = "+neon,-outline-atomics"
+    # Atomics would otherwise call helpers in the compiler's own library. Apple, Android and
+    # Windows keep x18 for themselves.
+    llvm_features = "+neon,-outline-atomics,+reserve-x18"
     registers = 32
     register_class = "w"
 

@@ -1,4 +1,4 @@
-"""An x86-64 CPU's features, from CPUID and XGETBV.
+"""An x86-64 CPU's features and identity, from CPUID and XGETBV.
 
 /proc/cpuinfo will not do: under valgrind or an emulator it describes the real CPU, whose
 instructions the process may be unable to run.
@@ -7,15 +7,17 @@ instructions the process may be unable to run.
 from __future__ import annotations
 
 import ctypes
+import struct
+from functools import cache
 
 from ulna.backends.cpu.native.image import Code, Image
 
 # Assembled here, so that a load from the cache need not import LLVM.
-_CPUID = bytes.fromhex(  # void cpuid(uint32_t leaf, uint32_t subleaf, uint32_t registers[4])
+_CPUID = bytes.fromhex(  # rcx points to the values of eax, ebx, ecx and edx, before and after.
     "53"  # push rbx
-    "4989d0"  # mov r8, rdx
-    "89f8"  # mov eax, edi
-    "89f1"  # mov ecx, esi
+    "4989c8"  # mov r8, rcx
+    "418b00"  # mov eax, [r8]
+    "418b4808"  # mov ecx, [r8 + 8]
     "0fa2"  # cpuid
     "418900"  # mov [r8], eax
     "41895804"  # mov [r8 + 4], ebx
@@ -30,7 +32,7 @@ _XGETBV = bytes.fromhex(  # uint32_t xgetbv(void)
     "c3"  # ret
 )
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x8000_0000
 # For each leaf and subleaf: the register and bit of each feature, under Linux's name for it.
 _BITS = {
@@ -63,25 +65,40 @@ _BITS = {
 _YMM_STATE, _ZMM_STATE = 0x06, 0xE6
 
 
+@cache
+def _code() -> Code:
+    return Code(Image(_CPUID + _XGETBV, {"cpuid": 0, "xgetbv": len(_CPUID)}, {}))
+
+
+def _cpuid(leaf: int, subleaf: int = 0) -> list[int]:
+    registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf)
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(_code().address("cpuid"))
+    # rcx is the first argument on Windows, and the fourth elsewhere.
+    function(registers, None, None, registers)
+    return list(registers)
+
+
+def identity() -> str:
+    """The vendor, and the family and model with their extensions, as Linux shows them."""
+    words, version = _cpuid(0), _cpuid(1)[_EAX]
+    vendor = struct.pack("<3I", words[_EBX], words[_EDX], words[_ECX]).decode("latin-1").strip()
+    family, model = version >> 8 & 15, version >> 4 & 15
+    model += (version >> 16 & 15) << 4 if family >= 6 else 0
+    family += version >> 20 & 255 if family == 15 else 0
+    return f"{vendor} {family} {model}"
+
+
 def features() -> set[str]:
     """The features that Ulna looks for, of those that the CPU has and the system has enabled."""
-    code = Code(Image(_CPUID + _XGETBV, {"cpuid": 0, "xgetbv": len(_CPUID)}, {}))
-    word = ctypes.c_uint32
-    call_cpuid = ctypes.CFUNCTYPE(None, word, word, ctypes.c_void_p)(code.address("cpuid"))
-
-    def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
-        registers = (word * 4)()
-        call_cpuid(leaf, subleaf, registers)
-        return list(registers)
-
-    last_leaf = {first: cpuid(first)[_EAX] for first in (0, _EXTENDED)}
+    last_leaf = {first: _cpuid(first)[_EAX] for first in (0, _EXTENDED)}
     found: set[str] = set()
     for (leaf, subleaf), bits in _BITS.items():
         if leaf <= last_leaf[leaf & _EXTENDED]:
-            registers = cpuid(leaf, subleaf)
+            registers = _cpuid(leaf, subleaf)
             found |= {name for name, (n, bit) in bits.items() if registers[n] >> bit & 1}
     # XGETBV is an illegal instruction without OSXSAVE.
-    saved = ctypes.CFUNCTYPE(word)(code.address("xgetbv"))() if "osxsave" in found else 0
+    xgetbv = ctypes.CFUNCTYPE(ctypes.c_uint32)(_code().address("xgetbv"))
+    saved = xgetbv() if "osxsave" in found else 0
     for prefix, needed in (("avx", _YMM_STATE), ("avx512", _ZMM_STATE)):
         if saved & needed != needed:
             found = {name for name in found if not name.startswith(prefix)}

@@ -1,22 +1,14 @@
-"""The generated code that reads the clock, and times each kernel of a profiled run."""
+"""The generated code that times each kernel of a profiled run."""
 
 from __future__ import annotations
 
 from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.instructions import Address
-from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
+from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module, once_per_module
-from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.launcher.system_calls import nanoseconds
 from ulna.backends.cpu.native.layout import Context, Tally
 from ulna.ir.types import INT64
-
-_CLOCK_MONOTONIC = 1
-
-
-def nanoseconds(k: Function) -> Vector:
-    reading = stack_memory(k, INT64, 2)
-    k.call("clock_gettime", _CLOCK_MONOTONIC, reading.address)
-    return reading.vector(0) * 10**9 + reading.vector(1)
 
 
 @once_per_module
@@ -27,7 +19,7 @@ def clock_function(module: Module) -> Address:
     """
     k = Function(module.isa, "pii")
     times = Pointer(k, Pointer(k, k.parameters[0], INT64).address_at(Context.TIMES), INT64)
-    now = nanoseconds(k)
+    now = nanoseconds(k, module.abi)
     tally = times + (k.index(k.parameters[1], low=-1) + 1) * len(Tally)
     tally.put(Tally.NANOSECONDS, tally.vector(Tally.NANOSECONDS) + now - times.vector(0))
     tally.put(Tally.LAUNCHES, tally.vector(Tally.LAUNCHES) + 1)

@@ -11,7 +11,7 @@ from ulna.backends.cpu.irbuilder.function import Function
 from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module
-from ulna.backends.cpu.launcher.clock import nanoseconds
+from ulna.backends.cpu.launcher.system_calls import nanoseconds
 from ulna.backends.cpu.native.layout import Context, Status
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.types import INT32, INT64
@@ -69,7 +69,7 @@ class InterruptPoller:
 def signal_check_function(module: Module) -> Address:
     """`check_signals(context)` runs pending signal handlers. It gives non-zero if one raised."""
     k = Function(module.isa, "p", returns=True)
-    context, now = Pointer(k, k.parameters[0], INT64), nanoseconds(k)
+    context, now = Pointer(k, k.parameters[0], INT64), nanoseconds(k, module.abi)
     last = context.vector(Context.SIGNALS_CHECKED_AT)
     with k.when(last.equals(0)):
         context.put(Context.SIGNALS_CHECKED_AT, now)

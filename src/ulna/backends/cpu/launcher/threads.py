@@ -12,11 +12,13 @@ from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer
 from ulna.backends.cpu.irbuilder.module import Module, once_per_module
 from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.launcher.system_calls import post_semaphore, wait_semaphore
 from ulna.backends.cpu.native.layout import LINE, Context, Pool, Seat
 from ulna.backends.cpu.schedule.base import Schedule
 from ulna.backends.cpu.schedule.threads import ThreadSplit
 from ulna.ir.dims import Dim
 from ulna.ir.types import INT64, UINT8
+from ulna.system.base import Abi
 
 # An idle worker looks for work this many times, about a tenth of a millisecond, before it sleeps.
 _SPINS = 6000
@@ -68,7 +70,7 @@ def add_worker(module: Module) -> None:
             k.when(pool.load_acquire(Pool.TAKEN).equals(0) | (idle.get() > _SPINS_IN_A_RUN)),
         ):
             seat.store_release(Seat.ASLEEP, k.constant(1))
-            k.call("sem_wait", seat.at(Seat.SEMAPHORE))
+            wait_semaphore(k, module.abi, seat + Seat.SEMAPHORE)
             idle.set(k.constant(0))
         again.append(pool.load_acquire(Pool.STOPPING).equals(0))
     module.add("work", k, exported=True)
@@ -97,9 +99,9 @@ def share_function(module: Module) -> Address:
         # A worker that is only just falling asleep is missed, and woken for the next job.
         with k.when(seat.load_acquire(Seat.ASLEEP).differs(0)):
             seat.store_release(Seat.ASLEEP, k.constant(0))
-            k.call("sem_post", seat.at(Seat.SEMAPHORE))
+            post_semaphore(k, module.abi, seat + Seat.SEMAPHORE)
     k.call(_help(module), pool.address, 0)
-    _wait(k, pool, parts)
+    _wait(k, module.abi, pool, parts)
     return module.add("share", k)
 
 
@@ -112,7 +114,7 @@ def threads_and_parts(k: Function, schedule: Schedule, split: ThreadSplit) -> tu
     return threads, items.at_most(threads * each)
 
 
-def _wait(k: Function, pool: Pointer, parts: Dim) -> None:
+def _wait(k: Function, abi: Abi, pool: Pointer, parts: Dim) -> None:
     spins = Variable(k.constant(0))
     with k.repeat() as again:
         unfinished = pool.load_acquire(Pool.FINISHED).differs(k.integer(parts))
@@ -121,5 +123,5 @@ def _wait(k: Function, pool: Pointer, parts: Dim) -> None:
             spins.set(spins.get() + 1)
             # A worker that is this late may be waiting for this very core.
             with k.when(spins.get() > _SPINS // 4):
-                k.call("sched_yield")
+                k.call(abi.yield_core)
         again.append(unfinished)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ulna.system import SYSTEM
 
 if TYPE_CHECKING:
     from ulna.backends.cpu.irbuilder.target import Architecture
@@ -100,24 +103,19 @@ def link(files: Sequence[bytes], architecture: Architecture) -> Image:
     return Image(bytes(code), exports, imports)
 
 
-# Python itself is linked with the C and maths libraries, so their functions are in the process.
-libc = ctypes.CDLL(None, use_errno=True)
-
-
 class Code:
-    """An image in executable memory, for as long as this object lives. It is never writable."""
+    """An image in executable memory, for as long as this object lives."""
 
     def __init__(self, image: Image) -> None:
         self._exports = image.exports
-        self._memory = mmap.mmap(-1, len(image.code), mmap.MAP_PRIVATE)
-        self._memory.write(image.code)
+        code = bytearray(image.code)
         for name, patch_offset in image.imports.items():
-            function = ctypes.cast(libc[name], ctypes.c_void_p)
-            struct.pack_into("<Q", self._memory, patch_offset, function.value)
-        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        span = ctypes.c_void_p(self._start), ctypes.c_size_t(len(image.code))
-        if libc.mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise OSError(ctypes.get_errno(), "the system does not let Ulna run generated code")
+            struct.pack_into("<Q", code, patch_offset, SYSTEM.c_function(name))
+        self._start, free = SYSTEM.map_code(code)
+        # The cycle collector would finalize `self` before a `__del__` that may still run the code,
+        # but it does not track arrays. And at exit, a daemon thread may be running it.
+        self._lifetime = np.empty(0)
+        weakref.finalize(self._lifetime, free).atexit = False
 
     def address(self, name: str) -> int:
         return self._start + self._exports[name]

@@ -6,16 +6,15 @@ worker that has not woken yet, so it never waits for one that has not begun.
 
 from __future__ import annotations
 
-import ctypes
-import os
 import threading
 import weakref
 
 import numpy as np
 
-from ulna.backends.cpu.native.image import Code, libc
+from ulna.backends.cpu.native.image import Code
 from ulna.backends.cpu.native.layout import LINE, Pool, Seat
 from ulna.ir.types import Array
+from ulna.system import SYSTEM
 
 
 class Workers:
@@ -26,33 +25,38 @@ class Workers:
         self._words = memory[-memory.ctypes.data // 8 % LINE :]
         self.address: int = self._words.ctypes.data
         self._threads, self._code = threads, code
-        self._handles: list[ctypes.c_void_p] = []
+        self._handles: list[int] = []
         self.start()
         weakref.finalize(self, _stop, self._words, self._handles, code)
 
     def start(self) -> None:
         self._words[:] = 0
         self._handles.clear()
-        for thread in range(self._threads):
-            libc.sem_init(_semaphore(self._words, thread), 0, 0)
-        entry, pool = ctypes.c_void_p(self._code.address("work")), ctypes.c_void_p(self.address)
         for _ in range(self._threads - 1):
-            handle = ctypes.c_void_p()
-            if libc.pthread_create(ctypes.byref(handle), None, entry, pool) == 0:
-                self._handles.append(handle)
+            # Threads take their seats in turn, after the caller's.
+            semaphore = _semaphore(self._words, len(self._handles) + 1)
+            if not SYSTEM.create_semaphore(semaphore):
+                break
+            if (handle := SYSTEM.start_thread(self._code.address("work"), self.address)) is None:
+                SYSTEM.destroy_semaphore(semaphore)
+                break
+            self._handles.append(handle)
 
 
-def _semaphore(words: Array, thread: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(words[Pool.SEATS + thread * LINE + Seat.SEMAPHORE :].ctypes.data)
+def _semaphore(words: Array, thread: int) -> int:
+    return int(words[Pool.SEATS + thread * LINE + Seat.SEMAPHORE :].ctypes.data)
 
 
-def _stop(words: Array, handles: list[ctypes.c_void_p], code: Code) -> None:
+def _stop(words: Array, handles: list[int], code: Code) -> None:
     """`code` is passed only so that it outlives the threads that run it."""
     words[Pool.STOPPING] = 1
-    for thread in range(len(handles)):
-        libc.sem_post(_semaphore(words, thread + 1))
+    semaphores = [_semaphore(words, thread + 1) for thread in range(len(handles))]
+    for semaphore in semaphores:
+        SYSTEM.post_semaphore(semaphore)
     for handle in handles:
-        libc.pthread_join(handle, None)
+        SYSTEM.join_thread(handle)
+    for semaphore in semaphores:
+        SYSTEM.destroy_semaphore(semaphore)
 
 
 _pools: weakref.WeakValueDictionary[int, Workers] = weakref.WeakValueDictionary()
@@ -73,4 +77,4 @@ def _after_fork() -> None:
         pool.start()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+SYSTEM.on_fork(after_in_child=_after_fork)

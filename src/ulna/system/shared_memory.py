@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ulna.ir.types import Array
+Array: TypeAlias = "np.ndarray[Any, np.dtype[np.uint8]]"
 
 # From <sys/ipc.h>, <sys/shm.h> and <sys/mman.h>.
 _IPC_PRIVATE, _IPC_RMID, _SHM_RDONLY, _SHM_REMAP, _MADV_COLLAPSE = 0, 0, 0o10000, 0o40000, 25

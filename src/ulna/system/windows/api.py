@@ -1,0 +1,38 @@
+"""Calling the Windows API, whose arguments are all integers or pointers."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from functools import cache
+from typing import Any
+
+assert sys.platform == "win32"
+
+INFINITE = 0xFFFFFFFF
+# These return a pointer or a handle. The others return 32 bits, and leave the rest undefined.
+_RETURN_POINTERS = {"CreateJobObjectW", "CreateMutexW", "CreateSemaphoreW", "CreateThread"}
+_RETURN_POINTERS |= {"GetCurrentProcess", "GetStdHandle", "OpenProcess", "VirtualAlloc"}
+pointer = ctypes.byref
+
+
+@cache
+def library(name: str) -> ctypes.CDLL:
+    """Ulna's own object for it. Those of `ctypes.windll` are shared with the program."""
+    return ctypes.WinDLL(name, use_last_error=True)
+
+
+kernel32 = library("kernel32")
+
+
+def call(name: str, *arguments: Any, dll: str = "kernel32") -> int:
+    function = getattr(library(dll), name)
+    function.restype = ctypes.c_size_t if name in _RETURN_POINTERS else ctypes.c_uint32
+    return int(function(*(ctypes.c_size_t(x) if isinstance(x, int) else x for x in arguments)))
+
+
+def checked(name: str, *arguments: Any, dll: str = "kernel32") -> int:
+    """As `call`, for a function that fails with zero. That raises an `OSError`."""
+    if not (result := call(name, *arguments, dll=dll)):
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
