@@ -146,7 +146,9 @@ def test_only_the_prefixed_symbols_are_visible(tmp_path, capsys):
     listed = subprocess.run(
         [tool_path("nm"), "-gj", done["object"]], capture_output=True, text=True
     )
-    assert set(listed.stdout.split()) - {"memcpy", "memset"} == {"digits_reset", "digits_run"}
+    assert set(listed.stdout.split()) - {"memcpy", "memset"} == {
+        f"digits_{x}" for x in ("isa", "reset", "run")
+    }
 
 
 def test_a_model_s_names_stay_text(tmp_path):

@@ -24,8 +24,16 @@ def export(
     ] = None,
     isa: Annotated[
         str | None,
-        Option(metavar="NAME", help="Instruction set. Default: the target's baseline."),
+        Option(
+            metavar="NAME,...", help="Instruction sets to choose among. Default: all that help."
+        ),
     ] = None,
+    optimize: Annotated[
+        str, Option(metavar="GOAL", help="speed, or size for one small copy of the weights.")
+    ] = "speed",
+    threads: Annotated[
+        int, Option("--threads", "-t", metavar="N", help="The most threads that a run may use.")
+    ] = 1,
     name: Annotated[
         str | None,
         Option("--name", metavar="NAME", help="Prefix of the C names. Default: the file's name."),
@@ -36,18 +44,22 @@ def export(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compile a model to an object file and a C header."""
-    from ulna.backends.cpu.export import TARGETS
+    """Compile a model to an object file and a C header.
+
+    A range in --input-shape, as in 1..8,3,224,224, keeps that size dynamic.
+    """
     from ulna.tools.export import export
 
     options = selection.keywords(model) | {"rounding": rounding, "precision": precision}
-    done = export(model, output, name, target, isa, **options)
+    done = export(model, output, name, target, isa, optimize, threads, **options)
     if as_json:
         show_json(done._asdict())
-    else:
-        show(f"Wrote {done.object} and {done.header} for {done.target} with {done.isa}")
-        show(
-            f"Weights: {format_bytes(done.weight_bytes)}. Arena: {format_bytes(done.arena_bytes)}."
-        )
-        if isa is None and (faster := [x for x in TARGETS[done.target][1:] if x != "generic"]):
-            show(f"For faster code, name your CPUs' instruction set: --isa {'|'.join(faster)}")
+        return
+    show(f"Wrote {done.object} and {done.header} for {done.target} with {', '.join(done.isas)}")
+    whole, code, weights, own = map(
+        format_bytes,
+        (done.object_bytes, done.code_bytes, done.weight_bytes, done.model_weight_bytes),
+    )
+    show(f"Object: {whole}, of which code {code} and weights {weights} (the model's are {own}).")
+    state = f" State: {format_bytes(done.state_bytes)}." if done.state_bytes else ""
+    show(f"Arena: {format_bytes(done.arena_bytes)}.{state}")

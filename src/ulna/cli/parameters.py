@@ -211,11 +211,12 @@ def _parts(text: str) -> list[str]:
     return text.strip("[]() ").replace(",", " ").split()
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = _parts(text.replace("x", ","))
-    if not all(size.isdecimal() and len(size) < 12 for size in sizes):
+def _shape(text: str) -> tuple[int | range, ...]:
+    """A size may be a range such as 1..8, which only `export` takes."""
+    sizes = [size.split("..", 1) for size in _parts(text.replace("x", ","))]
+    if not all(end.isdecimal() and len(end) < 12 for ends in sizes for end in ends):
         raise InputError(f"--input-shape: expected sizes such as 1,3,224,224, but got {text!r}")
-    return tuple(map(int, sizes))
+    return tuple(range(int(low), int(high[0]) + 1) if high else int(low) for low, *high in sizes)
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

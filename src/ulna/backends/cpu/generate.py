@@ -21,7 +21,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.assumed_sizes import assuming_sizes
 from ulna.backends.cpu.schedule.chains import Chain, form_chains
 from ulna.backends.cpu.schedule.threads import split_among_threads
-from ulna.backends.cpu.storage import Storage
+from ulna.backends.cpu.storage import Storage, WeightPool
 from ulna.ir.dims import Symbol
 from ulna.ir.graph import Graph
 
@@ -44,13 +44,14 @@ class GeneratedCode:
     in_place: dict[int, int]
 
 
-def generate_code(graph: Graph, machine: Machine, standalone: bool = False) -> GeneratedCode:
-    """With `standalone`, the module is for the system's linker, and needs no Python."""
+def generate_code(graph: Graph, machine: Machine, pool: WeightPool | None = None) -> GeneratedCode:
+    """With a `pool` for its weights, the module is standalone: it is for the system's linker."""
     with assuming_sizes(graph, machine.core):
-        return _generate(lower_for_cpu(graph, machine), machine, standalone)
+        return _generate(lower_for_cpu(graph, machine), machine, pool)
 
 
-def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode:
+def _generate(graph: Graph, machine: Machine, pool: WeightPool | None) -> GeneratedCode:
+    standalone = pool is not None
     ends = [Buffer(v.type, slot).view for slot, v in enumerate(graph.arguments + graph.results)]
     fused = fuse(graph, ends[: len(graph.arguments)], ends[len(graph.arguments) :])
     module = Module(machine.isa, standalone)
@@ -61,7 +62,7 @@ def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode
     jobs = {statement: launch.job for statement, launch in kernels.launches.items()}
     schedules = [job.schedule for job in jobs.values()]
     threads, splits = split_among_threads(schedules, machine, has_loops=bool(kernels.loops))
-    storage = Storage(kernels.uses, kernels.loops, threads, one_block=standalone)
+    storage = Storage(kernels.uses, kernels.loops, threads, pool)
     main = MainFunction(module, storage, kernels.launches, splits, is_threaded=threads > 1)
     in_place = [] if standalone else find_in_place(graph, statements)
     main.skipped_if_same = {each.copy: ends[each.argument] for each in in_place}
@@ -71,8 +72,8 @@ def _generate(graph: Graph, machine: Machine, standalone: bool) -> GeneratedCode
     )
     if not standalone:
         add_python_entry(module, run, len(ends), threads > 1, main.poller.is_used)
-    if threads > 1:
-        add_worker(module)
+        if threads > 1:
+            add_worker(module)
     pairs = {each.result: each.argument for each in in_place}
     return GeneratedCode(module, run, storage, main.symbols, jobs, threads, pairs)
 

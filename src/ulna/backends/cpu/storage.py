@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +20,27 @@ from ulna.memory.spill import spilled
 _OWN_BLOCK_BYTES = 4096
 
 
+@dataclass
+class WeightPool:
+    """One block of constants for several compilations. Equal contents are stored once."""
+
+    nbytes: int = 0
+    _entries: dict[bytes, tuple[int, Array]] = field(default_factory=dict)
+
+    def offset_of(self, data: Array) -> int:
+        content = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        if (key := hashlib.sha256(content.data).digest()) not in self._entries:
+            self._entries[key] = self.nbytes, content
+            self.nbytes += int(aligned(content.size))
+        return self._entries[key][0]
+
+    def copy(self) -> WeightPool:
+        return WeightPool(self.nbytes, dict(self._entries))
+
+    def block(self) -> Array:
+        return _joined([content for _, content in self._entries.values()])
+
+
 class Storage:
     """The memory plan of a compiled graph.
 
@@ -25,7 +48,7 @@ class Storage:
     each loop.
 
     A constant is at `offsets[buffer]` in weight block `blocks[buffer]`. Block 0 pools the small
-    constants, or all of them with `one_block`. Every other block is a single constant.
+    constants. Every other block is a single constant. With a `pool`, all constants go there.
     """
 
     def __init__(
@@ -33,12 +56,12 @@ class Storage:
         uses: Sequence[Sequence[Buffer]],
         loops: Sequence[range],
         threads: int,
-        one_block: bool,
+        pool: WeightPool | None,
     ) -> None:
         self.offsets: dict[Buffer, Dim] = {}
         self.scratch_bytes: Dim = 0
         self.blocks: dict[Buffer, int] = {}
-        self._one_block = one_block
+        self._pool = pool
         self._locations: dict[int, tuple[int, int]] = {}
         self._contents: list[list[Array]] = [[]]
         self._pooled_bytes = 0
@@ -65,7 +88,9 @@ class Storage:
     def _place_constant(self, buffer: Buffer, data: Array) -> None:
         """Weights are laid out in order of use, so that the hardware prefetches them."""
         if id(data) not in self._locations:
-            if self._one_block or data.nbytes < _OWN_BLOCK_BYTES:
+            if self._pool:
+                self._locations[id(data)] = 0, self._pool.offset_of(data)
+            elif data.nbytes < _OWN_BLOCK_BYTES:
                 self._locations[id(data)] = 0, self._pooled_bytes
                 self._contents[0].append(data)
                 self._pooled_bytes += int(aligned(data.nbytes))

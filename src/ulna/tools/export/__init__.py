@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ulna.backends.cpu import CpuBackend, support
-from ulna.backends.cpu.export import Target, export_graph
+from ulna.backends.cpu.export import BoundedSizes, Request, Target, export_graph
 from ulna.errors import InputError, UnsupportedError
 from ulna.files import replacing
-from ulna.ir.dims import is_static
+from ulna.ir.conditions import Condition
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
 from ulna.ops.host import HostOp
-from ulna.passes.pipeline import optimize
+from ulna.options import Options
+from ulna.passes.pipeline import optimize as optimize_graph
+from ulna.runtime.compiling.conditions import solve
 from ulna.runtime.compiling.contents import all_nodes
 from ulna.runtime.compiling.partition import keeps_whole
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import Location
 from ulna.tools.export.header import FIRST_WORDS, header
-from ulna.tools.graphs import read_selected
+from ulna.tools.export.ranges import read_bounded
+
+# When optimizing for size, the object's weights may take this many times the model's.
+SIZE_BUDGET = 1.2
+MOST_THREADS = 256
 
 
 class Export(NamedTuple):
+    """`isa` is the one that the CPU must have, and `isas` are all that the object has code for.
+
+    `code_bytes` is all of the object but its weights.
+    """
+
     object: Path
     header: Path
     name: str
@@ -34,6 +47,10 @@ class Export(NamedTuple):
     arena_bytes: int
     state_bytes: int
     weight_bytes: int
+    isas: tuple[str, ...]
+    object_bytes: int
+    code_bytes: int
+    model_weight_bytes: int
 
 
 class _CrossCompiler(CpuBackend):
@@ -48,11 +65,21 @@ def export(
     folder: Path,
     name: str | None = None,
     target: str | None = None,
-    isa: str | None = None,
+    isa: str | Sequence[str] | None = None,
+    optimize: str = "speed",
+    threads: int | None = None,
     **options: Any,
 ) -> Export:
-    """Write `NAME.o` and `NAME.h`. `options` are those of `ulna.load`, such as `input_shapes`."""
-    chosen = Target.named(target, isa)
+    """Write `NAME.o` and `NAME.h`. `options` are those of `ulna.load`.
+
+    In `input_shapes`, a size may be a `range`. It stays dynamic, and becomes an argument of a run.
+    """
+    if optimize not in ("speed", "size"):
+        raise InputError(f"optimize: expected 'speed' or 'size', but got {optimize!r}")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
+        raise InputError(f"threads: expected 1 to {MOST_THREADS}, but got {threads!r}")
+    isas = re.findall(r"[^,\s]+", isa) if isinstance(isa, str) else isa or ()
+    chosen = Target.named(target, isas, for_size=optimize == "size")
     name = name or _name_of(model)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
         raise InputError(f"expected a name of letters, digits and _, as in C, but got {name!r}")
@@ -60,15 +87,45 @@ def export(
     # The name comes from the model's by default, so it may well be that of the user's own header.
     if header_path.is_file() and not header_path.read_bytes().startswith(FIRST_WORDS.encode()):
         raise InputError(f"{header_path} is not an earlier export's; choose another --name or -o")
-    graph = read_selected(model, options)
-    allows_float16 = Settings.parse(options).options.precision != "float32"
-    exported = export_graph(_lowered(graph, options), chosen, name, allows_float16)
-    text = header(graph, exported, chosen, name)
+    graph, ranges = read_bounded(model, options)
+    settings = Settings.parse({**options, "input_shapes": None}).options
+    lowered, conditions = _lowered(graph, settings, is_dynamic=bool(ranges))
+    model_bytes = _stored_bytes(graph)
+    request = Request(
+        chosen,
+        name,
+        threads or 1,
+        allows_float16=settings.precision != "float32",
+        weight_budget=int(SIZE_BUDGET * model_bytes) if optimize == "size" else None,
+        sizes=BoundedSizes(ranges, conditions),
+    )
+    exported = export_graph(lowered, request)
+    text = header(graph, exported, request)
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(object_path) as object_file, replacing(header_path) as header_file:
         object_file.write(exported.code)
         header_file.write(text.encode("ascii"))
-    return Export(object_path, header_path, name, chosen.name, chosen.isa.name, *exported[1:])
+    return Export(
+        object_path,
+        header_path,
+        name,
+        chosen.name,
+        exported.isas[0],
+        exported.arena_bytes,
+        exported.state_bytes,
+        exported.weight_bytes,
+        exported.isas,
+        len(exported.code),
+        len(exported.code) - exported.weight_bytes,
+        model_bytes,
+    )
+
+
+def _stored_bytes(graph: Graph) -> int:
+    """The bytes of the model's constants, with their scales, in the types that its file has."""
+    values = {id(v.data): v for node in all_nodes(graph) for v in node.inputs if v.data is not None}
+    scales = (np.size(v.quantization.arrays(v.rank)[0]) for v in values.values() if v.quantization)
+    return sum(int(value.type.nbytes) for value in values.values()) + 4 * int(sum(scales))
 
 
 def _name_of(model: Location) -> str:
@@ -77,13 +134,17 @@ def _name_of(model: Location) -> str:
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
-def _lowered(graph: Graph, options: Mapping[str, Any]) -> Graph:
-    """`graph`, optimized for the cpu backend. It is an error if any layer needs Python to run."""
-    if open := [f"{n!r} is {x.type}" for n, x in graph.inputs.items() if not is_static(x.shape)]:
-        raise InputError(f"an export needs static shapes, but {', '.join(open)}: use --input-shape")
-    settings = Settings.parse(options).options
-    backend = _CrossCompiler(settings)
-    graph = optimize(graph, settings, keeps_whole([backend]))
+def _lowered(graph: Graph, options: Options, is_dynamic: bool) -> tuple[Graph, set[Condition]]:
+    """`graph`, optimized for the cpu backend, and the conditions on its sizes."""
+    backend = _CrossCompiler(options)
+    graph, conditions = solve(graph) if is_dynamic else (graph, set())
+    graph = optimize_graph(graph, options, keeps_whole([backend]))
+    graph, more = solve(graph) if is_dynamic else (graph, set())
+    _check_needs_no_python(graph, backend)
+    return graph, conditions | more
+
+
+def _check_needs_no_python(graph: Graph, backend: CpuBackend) -> None:
     refusals: dict[str, None] = {}
     for node in all_nodes(graph):
         is_host = isinstance(node.op, HostOp)
@@ -95,4 +156,3 @@ def _lowered(graph: Graph, options: Mapping[str, Any]) -> Graph:
             f"these layers cannot be exported; --tensor can end the model before them:"
             f"{''.join(refusals)}"
         )
-    return graph

@@ -32,6 +32,9 @@ def panel_count(problem: GemmProblem, machine: Machine, dot: Dot, panel_vectors:
 def panel_widths(problem: GemmProblem, machine: Machine, dot: Dot) -> range:
     """The candidates for a panel's width, in vectors."""
     needed = math.ceil(typical_size(problem.columns) / machine.isa.lanes(dot.accumulator))
+    if columns := machine.isa.panel_columns:
+        only = min(needed, math.ceil(columns / machine.isa.lanes(dot.accumulator)))
+        return range(only, only + 1)
     return range(1, min(needed, machine.core.max_panel_vectors) + 1)
 
 

@@ -36,13 +36,24 @@ class _Definition(NamedTuple):
 
 
 class Module:
-    """A `standalone` module is for the system's linker: one object, with only exports visible."""
+    """A `standalone` module is for the system's linker: one object, with only exports visible.
 
-    def __init__(self, isa: Isa, standalone: bool = False) -> None:
+    Its functions name their instruction set, so that it can `include` a module for another. Their
+    names end in `label`, or by default in the instruction set's name.
+    """
+
+    def __init__(self, isa: Isa, standalone: bool = False, label: str | None = None) -> None:
         self.isa, self.standalone = isa, standalone
         # Code for another machine is for Linux.
         is_for_host = not standalone and isa.architecture.name in SYSTEM.architectures
         self.abi = SYSTEM.abi if is_for_host else Abi()
+        self._own_target = self._suffix = ""
+        if standalone:
+            self._suffix = "." + (label or isa.name).replace("-", "_")
+            self._own_target = (
+                f' "target-cpu"="{isa.llvm_cpu}" "target-features"="{isa.llvm_features}"'
+                f' "min-legal-vector-width"="{8 * isa.vector_bytes}"'
+            )
         self.helpers: dict[object, Address] = {}
         self._names: dict[str, str] = {}
         self._definitions: list[_Definition] = []
@@ -60,10 +71,11 @@ class Module:
         """Define `function`, or reuse an identical one. Code that `runs_once` is not optimized."""
         parameters, body = function.finish(result)
         if (key := parameters + body) not in self._names:
-            name = self._names[key] = name if exported else f"{name}.{len(self._names)}"
+            name = name if exported else f"{name}.{len(self._names)}{self._suffix}"
+            self._names[key] = name
             linkage = ("dso_local" if exported else "internal") if self.standalone else "hidden"
             head = f"{linkage} {function.return_type} @{name}({parameters})"
-            text = f"define {head} #{int(runs_once)} {{\n{body}\n}}\n"
+            text = f"define {head} #{int(runs_once)}{self._own_target} {{\n{body}\n}}\n"
             longest = _LONGEST_OPTIMIZED_ONCE if runs_once else _LONGEST_OPTIMIZED
             is_huge = len(text) > longest and not self.standalone
             if is_huge:
@@ -85,6 +97,34 @@ class Module:
         self._definitions.append(_Definition(name, text, "", {}))
         return Address(f"@{name}", 0)
 
+    def add_machine_code(self, code: bytes) -> Address:
+        """A function of these very bytes, in a standalone module.
+
+        Inline assembly will not do, since llvmlite can only parse it for the host.
+        """
+        name, spelled = f"code.{len(self._definitions)}", "".join(f"\\{n:02X}" for n in code)
+        prologue = f'prologue [{len(code)} x i8] c"{spelled}"'
+        text = f"define internal void @{name}() naked #1 {prologue} {{\nunreachable\n}}\n"
+        self._definitions.append(_Definition(name, text, "", {}))
+        return Address(f"@{name}", 0)
+
+    def add_variable(self) -> Address:
+        """A writable int64 that starts as zero, in a standalone module."""
+        name = f"variable.{len(self._definitions)}"
+        self._definitions.append(
+            _Definition(name, f"@{name} = internal global i64 0, align 8", "", {})
+        )
+        return Address(f"@{name}", 0)
+
+    def include(self, other: Module) -> None:
+        """Take over the functions of another standalone module, for any instruction set."""
+        self._definitions += other._definitions
+
+    def has_code_of(self, other: Module) -> bool:
+        """Whether two standalone modules differ only in the instruction set that they name."""
+        mine, theirs = ([body.replace(m._suffix, "") for body in m._names] for m in (self, other))
+        return mine == theirs
+
     def _submit_batch(self, optimize: bool = True, in_background: bool = True) -> None:
         first, self._submitted, self._waiting = self._submitted, len(self._definitions), 0
         if first < self._submitted:
@@ -93,7 +133,8 @@ class Module:
 
     def text(self, definitions: Sequence[_Definition], elsewhere: Sequence[_Definition]) -> str:
         externals = {line: None for each in definitions for line in each.externals.values()}
-        common = f'nounwind noinline "min-legal-vector-width"="{8 * self.isa.vector_bytes}"'
+        width = f' "min-legal-vector-width"="{8 * self.isa.vector_bytes}"'
+        common = "nounwind noinline" + ("" if self.standalone else width)
         common = f"{common} {self.abi.attributes}".rstrip()
         return "\n".join(
             [

@@ -26,7 +26,7 @@ class Architecture:
     triple: str
     relocations: Mapping[int, Callable[[int, int, int], int]]
     stub: bytes
-    # The instruction set that every CPU of this architecture has, and so the default for export.
+    # The instruction set that every CPU of this architecture has, and so an export's fallback.
     baseline: str
 
 
@@ -97,6 +97,8 @@ class Isa:
     permuted_dots: ClassVar[tuple[Dot, ...]] = ()
     # The product of 16-bit operands, integer or float, that `precision="float16"` uses.
     float16_dot: ClassVar[Dot | None] = None
+    # If set, panels of weights are this wide, so that other instruction sets can read them too.
+    panel_columns: ClassVar[int | None] = None
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self)

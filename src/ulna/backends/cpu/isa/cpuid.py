@@ -13,7 +13,7 @@ from functools import cache
 from ulna.backends.cpu.native.image import Code, Image
 
 # Assembled here, so that a load from the cache need not import LLVM.
-_CPUID = bytes.fromhex(  # rcx points to the values of eax, ebx, ecx and edx, before and after.
+CPUID = bytes.fromhex(  # rcx points to the values of eax, ebx, ecx and edx, before and after.
     "53"  # push rbx
     "4989c8"  # mov r8, rcx
     "418b00"  # mov eax, [r8]
@@ -26,16 +26,16 @@ _CPUID = bytes.fromhex(  # rcx points to the values of eax, ebx, ecx and edx, be
     "5b"  # pop rbx
     "c3"  # ret
 )
-_XGETBV = bytes.fromhex(  # uint32_t xgetbv(void)
+XGETBV = bytes.fromhex(  # uint32_t xgetbv(void)
     "31c9"  # xor ecx, ecx
     "0f01d0"  # xgetbv
     "c3"  # ret
 )
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_EXTENDED = 0x8000_0000
+EXTENDED = 0x8000_0000
 # For each leaf and subleaf: the register and bit of each feature, under Linux's name for it.
-_BITS = {
+BITS = {
     (1, 0): {
         "ssse3": (_ECX, 9),
         "fma": (_ECX, 12),
@@ -59,15 +59,15 @@ _BITS = {
         "avx512_vnni": (_ECX, 11),
     },
     (7, 1): {"avx_vnni": (_EAX, 4), "avx512_bf16": (_EAX, 5)},
-    (_EXTENDED + 1, 0): {"sse4a": (_ECX, 6)},
+    (EXTENDED + 1, 0): {"sse4a": (_ECX, 6)},
 }
 # The bits of XCR0 that say that the operating system saves these registers on a context switch.
-_YMM_STATE, _ZMM_STATE = 0x06, 0xE6
+YMM_STATE, ZMM_STATE = 0x06, 0xE6
 
 
 @cache
 def _code() -> Code:
-    return Code(Image(_CPUID + _XGETBV, {"cpuid": 0, "xgetbv": len(_CPUID)}, {}))
+    return Code(Image(CPUID + XGETBV, {"cpuid": 0, "xgetbv": len(CPUID)}, {}))
 
 
 def _cpuid(leaf: int, subleaf: int = 0) -> list[int]:
@@ -90,16 +90,16 @@ def identity() -> str:
 
 def features() -> set[str]:
     """The features that Ulna looks for, of those that the CPU has and the system has enabled."""
-    last_leaf = {first: _cpuid(first)[_EAX] for first in (0, _EXTENDED)}
+    last_leaf = {first: _cpuid(first)[_EAX] for first in (0, EXTENDED)}
     found: set[str] = set()
-    for (leaf, subleaf), bits in _BITS.items():
-        if leaf <= last_leaf[leaf & _EXTENDED]:
+    for (leaf, subleaf), bits in BITS.items():
+        if leaf <= last_leaf[leaf & EXTENDED]:
             registers = _cpuid(leaf, subleaf)
             found |= {name for name, (n, bit) in bits.items() if registers[n] >> bit & 1}
     # XGETBV is an illegal instruction without OSXSAVE.
     xgetbv = ctypes.CFUNCTYPE(ctypes.c_uint32)(_code().address("xgetbv"))
     saved = xgetbv() if "osxsave" in found else 0
-    for prefix, needed in (("avx", _YMM_STATE), ("avx512", _ZMM_STATE)):
+    for prefix, needed in (("avx", YMM_STATE), ("avx512", ZMM_STATE)):
         if saved & needed != needed:
             found = {name for name in found if not name.startswith(prefix)}
     return found

@@ -53,7 +53,7 @@ def _help(module: Module) -> Address:
     return module.add("help", k)
 
 
-def add_worker(module: Module) -> None:
+def add_worker(module: Module) -> Address:
     """`work(pool)` is the life of a worker thread."""
     k = Function(module.isa, "p")
     pool = Pointer(k, k.parameters[0], INT64)
@@ -73,7 +73,7 @@ def add_worker(module: Module) -> None:
             wait_semaphore(k, module.abi, seat + Seat.SEMAPHORE)
             idle.set(k.constant(0))
         again.append(pool.load_acquire(Pool.STOPPING).equals(0))
-    module.add("work", k, exported=True)
+    return module.add("work", k, exported=not module.standalone)
 
 
 def share_function(module: Module) -> Address:
@@ -100,6 +100,11 @@ def share_function(module: Module) -> Address:
         with k.when(seat.load_acquire(Seat.ASLEEP).differs(0)):
             seat.store_release(Seat.ASLEEP, k.constant(0))
             post_semaphore(k, module.abi, seat + Seat.SEMAPHORE)
+    if module.standalone:
+        # The caller's own parallel-for takes the workers' place, with `help` as its task.
+        with k.when(pool.vector(Pool.PARALLEL_FOR).differs(0)):
+            parallel_for, own = map(pool.address_at, (Pool.PARALLEL_FOR, Pool.CALLER_CONTEXT))
+            k.call(parallel_for, own, _help(module), pool.address, threads)
     k.call(_help(module), pool.address, 0)
     _wait(k, module.abi, pool, parts)
     return module.add("share", k)

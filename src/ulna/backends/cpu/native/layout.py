@@ -55,6 +55,8 @@ class Pool(IntEnum):
     SCRATCH = 2 * LINE + 4
     SCRATCH_STRIDE = 2 * LINE + 5
     SHARERS = 2 * LINE + 6
+    PARALLEL_FOR = 2 * LINE + 7  # In exported code: the caller's function, or 0,
+    CALLER_CONTEXT = 2 * LINE + 8  # and its first argument.
     FINISHED = 3 * LINE
     SEATS = 4 * LINE
 

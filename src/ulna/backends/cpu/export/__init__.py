@@ -1,0 +1,91 @@
+"""Exports a graph as one object file, with its weights and C entry points.
+
+targets    the systems, and the instruction sets that an object gets
+variants   the code for each instruction set, and the choice among them at run time
+compact    machines that keep weights small, and share them
+sizes      dynamic sizes and their bounds
+entries    the functions that C calls
+pool       the built-in thread pool
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ulna.backends.cpu.export.entries import Entries
+from ulna.backends.cpu.export.pool import add_pool, pool_bytes
+from ulna.backends.cpu.export.sizes import BoundedSizes
+from ulna.backends.cpu.export.targets import TARGETS, Target
+from ulna.backends.cpu.export.variants import generate_variants
+from ulna.backends.cpu.irbuilder.module import Module
+from ulna.backends.cpu.machine import Machine
+from ulna.errors import UnsupportedError
+from ulna.ir.graph import Graph
+
+__all__ = ["TARGETS", "BoundedSizes", "Exported", "Request", "Target", "export_graph"]
+
+# The code addresses its constants with 32-bit offsets.
+MOST_WEIGHT_BYTES = 2**31 - 2**26
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to export for. Every name in the object begins with `prefix`."""
+
+    target: Target
+    prefix: str
+    threads: int = 1
+    allows_float16: bool = False
+    # The most bytes that the weights should take, or None to optimize for speed.
+    weight_budget: int | None = None
+    sizes: BoundedSizes = field(default_factory=BoundedSizes)
+
+
+class Exported(NamedTuple):
+    """The arena, state and pool need no alignment: their sizes include room to align them."""
+
+    code: bytes
+    isas: tuple[str, ...]
+    arena_bytes: int
+    state_bytes: int
+    pool_bytes: int
+    weight_bytes: int
+
+
+def export_graph(graph: Graph, request: Request) -> Exported:
+    """Export an optimized graph. `ulna.tools.export.header` describes the object's functions."""
+    prefix, threads = request.prefix, request.threads
+    machines = [
+        Machine(isa, threads, allows_float16=request.allows_float16) for isa in request.target.isas
+    ]
+    ends = Graph.between(graph.arguments, graph.results)
+    variants, weights = generate_variants(ends, machines, request.weight_budget)
+    if weights.nbytes > MOST_WEIGHT_BYTES:
+        raise UnsupportedError(
+            f"an object holds at most {MOST_WEIGHT_BYTES} bytes of weights, but these take "
+            f"{weights.nbytes}; one --isa or --optimize size makes them smaller"
+        )
+    module = Module(request.target.baseline, standalone=True, label="entry")
+    for variant in variants:
+        module.include(variant.module)
+    entries = Entries(module, graph, variants, weights.block(), request.sizes)
+    entries.add_run(f"{prefix}_run")
+    entries.add_variant_query(f"{prefix}_isa")
+    if graph.states:
+        entries.add_reset(f"{prefix}_reset")
+    if request.sizes.ranges:
+        entries.add_shape_query(f"{prefix}_output_shape")
+    if threads > 1:
+        entries.add_run_parallel(f"{prefix}_run_parallel", threads)
+        entries.add_run_pooled(f"{prefix}_run_pooled")
+        add_pool(module, prefix, threads)
+    (code,) = module.object_files()
+    return Exported(
+        entries.constants.filled(code),
+        tuple(variant.module.isa.name for variant in variants),
+        entries.arena_bytes,
+        entries.state_bytes,
+        pool_bytes(threads) if threads > 1 else 0,
+        weights.nbytes,
+    )
