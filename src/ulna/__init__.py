@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ulna.quantizer import quantize_model as quantize_model
     from ulna.quantizer.report import AccuracyError as AccuracyError
     from ulna.substitution import stand_in as stand_in
+    from ulna.tools.tuning import tune as tune
 
 # What a cached model needs is imported above. These modules are when a name is first used.
 _HOMES = {
@@ -42,6 +43,7 @@ _HOMES = {
     "quantize_model": "ulna.quantizer",
     "register_custom_operator": "ulna.formats.tflite.custom",
     "stand_in": "ulna.substitution",
+    "tune": "ulna.tools.tuning",
     "walk": "ulna.builder",
 }
 __all__ = [

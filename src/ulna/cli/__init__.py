@@ -26,6 +26,7 @@ COMMANDS = (
     "compare",
     "convert",
     "quantize",
+    "tune",
     "compile",
     "export",
     "exec",

@@ -53,7 +53,7 @@ def profile(
     rows = (
         [
             kernel.name,
-            _covered(kernel.layers),
+            covered(kernel.layers),
             kernel.backend + f" x{kernel.threads}" * (kernel.threads > 1),
             f"{share:.0%}" if (share := kernel_share(kernel, options)) else "",
             format_seconds(kernel.seconds),
@@ -74,7 +74,7 @@ def profile(
         show(f"Wrote {trace}; open it at ui.perfetto.dev")
 
 
-def _covered(layers: Sequence[Layer]) -> str:
+def covered(layers: Sequence[Layer]) -> str:
     """The layers' indices, as `ulna inspect --layers` lists them, and their operators."""
     ordered = sorted(layers, key=lambda layer: layer.index)
     numbers = {layer.index for layer in ordered}

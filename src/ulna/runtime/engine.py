@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ulna.backends.choices import Choices
 from ulna.backends.interface import Sizes
 from ulna.errors import UlnaError
 from ulna.ir.dims import Symbol, is_static, static, symbols_of
@@ -76,6 +77,8 @@ class Engine:
     def __init__(self, source: Source, context: Context, unshared_dims: bool = False) -> None:
         self.source, self.context = source, context
         self.graph = ModelGraph(source, context.settings, unshared_dims)
+        # Where the cache keeps this model's measured choices.
+        self.choices_key: str | None = None
         self.signature, self.key = self._find_signature(unshared_dims)
         key = self.key and f"{self.key} {self.signature.external}"
         self.code = executable(Unit(self.graph, self.signature.outline, key), context)
@@ -95,10 +98,15 @@ class Engine:
         if not keys or (digest := source.digest(context.cache)) is None:
             return self._describe(), None
         cache = context.cache = Cache(context.cache.folder, digest)
-        key, alias = (f"{digest} {unshared_dims} {each}" for each in keys)
+        key, alias = (f"{digest} {unshared_dims} {each}" for each in (keys.exact, keys.portable))
+        self.choices_key = f"{digest} {keys.choices}"
+        if context.settings.choices is None and (chosen := cache.load(self.choices_key)):
+            context.settings = dataclasses.replace(context.settings, choices=Choices(chosen))
+        if choices := context.settings.choices:
+            key += f" {sorted(choices.chosen.items())}"
         if context.options.ahead_of_time:
             cache.store(alias, key)
-        elif not cache.has(key):
+        elif not choices and not cache.has(key):
             # `ulna compile` may have built the model on another CPU with this instruction set.
             key = cache.load(alias) or key
         signature: Signature | None = cache.load(key)

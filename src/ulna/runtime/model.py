@@ -352,18 +352,23 @@ class Model:
         if repeats < 1:
             raise InputError(f"repeats: expected a whole number from 1 up, but got {repeats}")
         arrays, sizes = self._arguments(inputs)
-        engine = self._engine.serving(sizes)
-        runs: list[list[KernelProfile]] = [[] for _ in range(1 + repeats)]
-        state, count = [*self.state.values()], len(engine.signature.outputs)
-        sizes = self._engine.with_state(sizes, state)
-        for kernels in runs:
-            StateBuffers(state).run(engine.code, arrays, sizes, count, allocate_fresh, kernels)
+        runs = [self._time_kernels(arrays) for _ in range(1 + repeats)]
         # The first run only warms up.
         medians = [
             times[0]._replace(seconds=sorted(time.seconds for time in times)[repeats // 2])
             for times in zip(*runs[1:], strict=False)
         ]
+        engine = self._engine.serving(sizes)
+        sizes = self._engine.with_state(sizes, [*self.state.values()])
         return building(lambda: with_layer_counts(medians, engine.graph(), sizes))
+
+    def _time_kernels(self, arrays: Sequence[Array]) -> list[KernelProfile]:
+        """One profiled run on checked inputs. The state is kept."""
+        engine = self._engine.serving(sizes := self._engine.sizes(arrays))
+        state, count = [*self.state.values()], len(engine.signature.outputs)
+        sizes, kernels = self._engine.with_state(sizes, state), list[KernelProfile]()
+        StateBuffers(state).run(engine.code, arrays, sizes, count, allocate_fresh, kernels)
+        return kernels
 
     def optimized_graph(self) -> PlacedGraph:
         """The graph as the backends got it, and each node's backend."""

@@ -11,6 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
+from ulna.backends.choices import Choices
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
 from ulna.memory.manager import Allocator
@@ -30,6 +31,8 @@ class Settings:
     allocator: Allocator | None
     specialize: bool
     keywords: Mapping[str, Any]
+    # With None, a load follows those that `ulna.tune` has left in the cache.
+    choices: Choices | None = None
 
     @staticmethod
     def parse(keywords: Mapping[str, Any]) -> Settings:

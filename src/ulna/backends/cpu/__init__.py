@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ulna.backends.choices import current_choices
 from ulna.backends.cpu.isa import host, registry
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
@@ -75,7 +76,8 @@ class CpuBackend(Backend):
         isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
         # On a CPU without bfloat16, the algorithms for float16 are well within its error.
         allows_float16 = self.options.precision != "float32" and not self.in_bfloat16
-        return Machine(isa, self.options.threads, host.caches(), host.core(), allows_float16)
+        threads, choices = self.options.threads, current_choices()
+        return Machine(isa, threads, host.caches(), host.core(), allows_float16, choices)
 
     def declines(self, node: Node) -> str | None:
         from ulna.backends.cpu.support import declines

@@ -71,7 +71,8 @@ class KernelCache:
         self._module, self._machine = module, machine
         self._generated: dict[Hashable, tuple[Launch, list[BufferView]]] = {}
         self._key_of = cache(kernel_key)
-        self._schedule_of = cache(partial(schedule_of, machine=machine))
+        # Chains are formed by the estimates alone, so tuning a kernel does not change its chain.
+        self._schedule_of = cache(partial(schedule_of, machine=replace(machine, choices=None)))
         self._cycles: dict[Hashable, Dim] = {}
 
     def cycles(self, fusion: Fusion, by_rows: bool) -> Dim:
@@ -91,8 +92,13 @@ class KernelCache:
         return self._for_fusion(statement, by_rows=False)
 
     def _for_fusion(self, fusion: Fusion, by_rows: bool) -> Launch:
+        machine, tuned = self._machine, None
+        if machine.choices:
+            # Even a layer that shares its kernel is scheduled, so that its decisions list it.
+            tuned = schedule_of(fusion, machine.for_layers(fusion.layers), by_rows)
+
         def make_job() -> Job:
-            return job_of(fusion, self._schedule_of(fusion, by_rows=by_rows), self._machine.isa)
+            return job_of(fusion, tuned or self._schedule_of(fusion, by_rows=by_rows), machine.isa)
 
         key, views = self._key_of(fusion)
         return self._shared((key, by_rows), views, fusion.layers, make_job)

@@ -60,8 +60,7 @@ def _generate(graph: Graph, machine: Machine, pool: WeightPool | None) -> Genera
     kernels = _Kernels(cache)
     kernels.add(statements)
     jobs = {statement: launch.job for statement, launch in kernels.launches.items()}
-    schedules = [job.schedule for job in jobs.values()]
-    threads, splits = split_among_threads(schedules, machine, has_loops=bool(kernels.loops))
+    threads, splits = split_among_threads([*jobs.values()], machine, has_loops=bool(kernels.loops))
     storage = Storage(kernels.uses, kernels.loops, threads, pool)
     main = MainFunction(module, storage, kernels.launches, splits, is_threaded=threads > 1)
     in_place = [] if standalone else find_in_place(graph, statements)

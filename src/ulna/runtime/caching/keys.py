@@ -15,10 +15,14 @@ from ulna.runtime.settings import Settings
 
 
 class BuildKeys(NamedTuple):
-    """`portable` leaves out what only tunes the code, so that other CPUs can find it."""
+    """`portable` leaves out what only tunes the code, so that other CPUs can find it.
+
+    `choices` leaves out the shapes and outputs, since measured choices serve them all.
+    """
 
     exact: str
     portable: str
+    choices: str
 
 
 def build_keys(settings: Settings, backends: Sequence[Backend], cache: Cache) -> BuildKeys | None:
@@ -36,6 +40,7 @@ def build_keys(settings: Settings, backends: Sequence[Backend], cache: Cache) ->
     common = vars(options) | dict.fromkeys(("cache_dir", "isa", "ahead_of_time"))
     chosen = (settings.signature, settings.input_shapes, settings.outputs)
     targets = [(backend.name, backend.fingerprint) for backend in backends]
-    portable = repr((common, chosen, targets, sources, sys.version, np.__version__))
+    build = repr((common, targets, sources, sys.version, np.__version__))
     tuning = [backend.tuning for backend in backends]
-    return BuildKeys(f"{portable} {options.isa} {tuning}", portable)
+    portable = f"{build} {chosen}"
+    return BuildKeys(f"{portable} {options.isa} {tuning}", portable, f"choices {build} {tuning}")

@@ -6,6 +6,7 @@ import dataclasses
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from ulna.backends.choices import following_choices
 from ulna.backends.layouts import Layouts, following_layouts
 from ulna.errors import UndecidedError
 from ulna.limits import bounded
@@ -51,7 +52,10 @@ class Job(NamedTuple):
             with spilling(folder, room) if folder else nullcontext():
                 lowered = lower(graph, self.values, context)
                 if not has_host_nodes(lowered.graph):
-                    with following_layouts(self.layouts) as chosen:
+                    with (
+                        following_choices(context.settings.choices),
+                        following_layouts(self.layouts) as chosen,
+                    ):
                         program = compile_program(lowered, context)
                     return program._replace(layouts=tuple(chosen.items()))
         if self.values is None:

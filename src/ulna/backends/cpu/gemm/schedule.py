@@ -5,22 +5,26 @@
    packed weights depend on those.
 2. After fusion, when the buffers' layouts are known, `schedule_gemm` adds the tile's height, the
    cache blocking, the loop order, the unrolling and the work items for threads.
+
+Each `machine.choose` is a decision that `ulna.tune` can overrule, with one of `alternatives`.
 """
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ulna.backends.choices import Stage
 from ulna.backends.codegen.buffers import BufferView, Contiguity
 from ulna.backends.codegen.indices import Position, unbroadcast, unflatten
 from ulna.backends.codegen.statements import Fusion, any_index
+from ulna.backends.cpu.gemm import alternatives
 from ulna.backends.cpu.gemm.algorithm import GemmAlgorithm, PanelAlgorithm
 from ulna.backends.cpu.gemm.problem import GemmProblem, constant_data
 from ulna.backends.cpu.irbuilder.target import Isa
@@ -38,24 +42,26 @@ from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 
 _log = logging.getLogger(__name__)
 A = TypeVar("A", bound=GemmAlgorithm)
+T = TypeVar("T")
 
 
 def rank_algorithms(
     algorithms: Iterable[type[GemmAlgorithm]], problem: GemmProblem, machine: Machine
 ) -> list[GemmAlgorithm]:
     """Each algorithm's best candidate for `problem`, the fastest first."""
-    candidates = (
-        candidate
-        for algorithm in algorithms
-        if algorithm.problem_type is type(problem)
-        for candidate in algorithm.candidates(problem, machine)
-    )
+    offered = [algorithm for algorithm in algorithms if algorithm.problem_type is type(problem)]
+
+    def candidates(target: Machine) -> Iterator[GemmAlgorithm]:
+        return (each for algorithm in offered for each in algorithm.candidates(problem, target))
+
     return rank_candidates(candidates, problem, machine)
 
 
-def rank_candidates(candidates: Iterable[A], problem: GemmProblem, machine: Machine) -> list[A]:
+def rank_candidates(
+    candidates: Callable[[Machine], Iterable[A]], problem: GemmProblem, machine: Machine
+) -> list[A]:
     """The best of each algorithm. One whose packed weights already exist may be a little slower."""
-    estimates = [(candidate.cycles(problem, machine), candidate) for candidate in candidates]
+    estimates = [(each.cycles(problem, machine), each) for each in candidates(machine)]
     earlier = earlier_layouts(key := _weights_key(problem))
     allowed = min(cycles for cycles, _ in estimates) * machine.core.shared_layout_slowdown
 
@@ -71,9 +77,25 @@ def rank_candidates(candidates: Iterable[A], problem: GemmProblem, machine: Mach
             "%s by %s: %.0f cycles with %s", problem.x.type, problem.weights.type, cycles, candidate
         )
         best.setdefault(type(candidate), candidate)
+    first, *rest = best.values()
+    chosen = machine.choose(
+        Stage.ALGORITHM,
+        _description(problem),
+        first,
+        lambda: alternatives.algorithm_candidates(candidates, problem, machine),
+    )
+    ranked = [first, *rest] if chosen is first else [chosen, first, *rest]
     if key is not None:
-        record_layouts(key, tuple(map(repr, best.values())))
-    return list(best.values())
+        record_layouts(key, tuple(map(repr, ranked)))
+    return ranked
+
+
+def _description(problem: GemmProblem) -> Hashable:
+    """What a problem's time depends on. Layers that agree in it share a measured choice."""
+    x, weights = problem.x, problem.weights
+    geometry = (problem.strides, problem.dilations, problem.groups, problem.shape)
+    is_constant = constant_data(weights) is not None
+    return x.dtype, x.shape, weights.dtype, weights.shape, is_constant, geometry
 
 
 def _weights_key(problem: GemmProblem) -> Hashable:
@@ -184,6 +206,16 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
     core, algorithm, weights = machine.core, op.algorithm, fusion.anchor.inputs[1]
     panel_cycles, first_row_axis, tile_rows = min(_row_tilings(op, fusion, machine, by_rows))
     outer, rows = op.shape[:first_row_axis], product(op.shape[first_row_axis:-1])
+    operations = vector_operations(fusion, core)
+    subject = (algorithm, op.shape, op.window, op.strides, op.tap_depth, operations, by_rows)
+
+    def choose(what: str, estimated: T, candidates: Callable[[], Mapping[str, T]]) -> T:
+        return machine.choose(Stage.SCHEDULE, (what, subject), estimated, candidates)
+
+    depth = typical_size(op.tap_depth) * math.prod(op.taps)
+    tile_rows = choose(
+        "tile", tile_rows, lambda: alternatives.tile_candidates(algorithm, machine, rows, depth)
+    )
     tiles, weight_bytes = ceil_div(rows, tile_rows), typical_size(weights.type.nbytes)
 
     tile_bytes = tile_rows * typical_size(op.tap_depth) * op.dot.inputs.itemsize
@@ -208,10 +240,26 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
     shares_panels = not by_rows and typical_size(product(outer) * tiles) < enough_tiles
     panels_outer = algorithm.needs_panels_outer or not is_resident or is_streamed or shares_panels
 
-    panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
-    space = (*outer, blocks, panels) if panels_outer else (*outer, tiles)
+    estimated = alternatives.Blocking(panels_outer, block_tiles)
+    blocking = choose(
+        "blocking", estimated, lambda: alternatives.blocking_candidates(estimated, algorithm, tiles)
+    )
+    if blocking != estimated:
+        panels_outer, block_tiles = blocking
+        blocks = ceil_div(tiles, block_tiles)
+        tiles_per_panel = math.ceil(typical_size(tiles) / typical_size(blocks))
+    if panels_outer and tiles_per_panel > 1:
+        prefetches = choose("weights", prefetches, lambda: _on_or_off("prefetching weights"))
     result_bytes = typical_size(fusion.value.type.nbytes)
     is_uncached = not by_rows and result_bytes > machine.level2_bytes(core.prefetched_result_share)
+    prefetches_results = algorithm.prefetches_results and is_uncached
+    if not by_rows and result_bytes > machine.caches.level1:
+        prefetches_results = choose(
+            "results", prefetches_results, lambda: _on_or_off("prefetching results")
+        )
+
+    panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
+    space = (*outer, blocks, panels) if panels_outer else (*outer, tiles)
     return GemmSchedule(
         work_items=product(space[:2] if by_rows else space),
         cycles=_estimate(op, fusion, machine, panel_cycles, weight_bytes),
@@ -226,8 +274,12 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
         blocks=blocks,
         block_tiles=block_tiles if isinstance(tiles, Expr) else min(block_tiles, tiles),
         prefetch_parts=tiles_per_panel if prefetches and tiles_per_panel > 1 else 0,
-        prefetches_results=algorithm.prefetches_results and is_uncached,
+        prefetches_results=prefetches_results,
     )
+
+
+def _on_or_off(name: str) -> dict[str, bool]:
+    return {name: True, f"not {name}": False}
 
 
 def _row_tilings(

@@ -104,6 +104,7 @@ def _lower_gemm(node: Node, machine: Machine) -> Value | None:
         return None
     if problem.x.type.size == 0 or node.output.type.size == 0:
         return full(problem.shape, problem.bias or 0, problem.accumulator)
+    machine = machine.for_layers(node.origin)
     candidates = rank_algorithms(all_algorithms(), problem, machine)
     return next(filter(None, (candidate.lower(problem, machine) for candidate in candidates)))
 

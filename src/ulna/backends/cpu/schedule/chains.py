@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+from ulna.backends import choices
 from ulna.backends.codegen.buffers import Buffer, BufferView
 from ulna.backends.codegen.statements import Fusion, PaddingFill, Statement
 from ulna.backends.cpu.machine import Machine
@@ -29,6 +30,8 @@ from ulna.ops.movement import Pad
 
 # A fusion's estimated cycles: on its own, or with `by_rows` in a chain.
 Estimate = Callable[[Fusion, bool], Dim]
+# What tuning may multiply the memory traffic by that a chain is estimated to save.
+_TRAFFIC_FACTORS = {"fewer chains": 1 / 16, "more chains": 8.0}
 
 
 class Stage(NamedTuple):
@@ -239,7 +242,7 @@ class ChainSearch:
         images, rows = map(typical_size, chain_rows(chain.stages[-1].fusion))
         if images * rows < threads:
             return -1
-        gain = self._traffic_saved(chain)
+        gain = self._traffic_saved(chain) * self._traffic_factor(chain.stages[-1].fusion)
         idle = -(images * rows) % threads / (images * rows)
         for fusion, (rate, low, high) in chain.stages:
             # Each further thread computes again the rows that overlap its neighbour's stretch.
@@ -248,6 +251,13 @@ class ChainSearch:
             gain += self._cycles(fusion, False) - self._cycles(fusion, True) * (1 + repeated + idle)
             gain -= images * rows * core.row_call_cycles
         return gain
+
+    def _traffic_factor(self, last: Fusion) -> float:
+        if self.machine.choices is None:
+            return 1
+        subject = ("chain", [layer.index for layer in last.layers], last.value.shape)
+        machine = self.machine.for_layers(last.layers)
+        return machine.choose(choices.Stage.CHAINING, subject, 1.0, lambda: _TRAFFIC_FACTORS)
 
     def _traffic_saved(self, chain: Chain) -> float:
         """The cycles of memory traffic, and of barriers, that the rings save."""

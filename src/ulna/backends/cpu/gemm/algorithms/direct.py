@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from ulna.backends.codegen.statements import Fusion
@@ -35,7 +36,7 @@ class Direct(PanelAlgorithm):
     @classmethod
     def multiply(cls, problem: GemmProblem, machine: Machine, dot: Dot) -> Value:
         """The fastest such GEMM for a problem whose operands already have the types of `dot`."""
-        best, *_ = rank_candidates(cls.each_width(problem, machine, dot), problem, machine)
+        best, *_ = rank_candidates(partial(cls.each_width, problem, dot=dot), problem, machine)
         return packed_gemm(problem, best, machine)
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value:
