@@ -43,7 +43,7 @@ def test_typical_weights_seldom_need_an_extra_step():
 
 CASES = {
     "matrix": (MatMul(3, 0), (21, 64), (64, 48), 45),
-    "small weights": (MatMul(-128, 0), (2, 9, 200), (200, 40), 15),
+    "small weights": (MatMul(-128, 0), (2, 9, 48), (48, 48), 15),
     "outliers past int8": (MatMul(0, -40), (12, 400), (400, 32), 20),
     "a short last window": (MatMul(0, 0), (10, 116), (116, 58), 30),
     "rows of a window": (

@@ -137,6 +137,10 @@ class Core:
 
     # Permuted maddubs: the part of a last panel's unused columns that still costs time.
     unused_columns_fraction: float = 0.4
+    # Widening the 16-bit sums of a run of byte products, in the time of one of its steps.
+    run_widening_steps: float = 1
+    # Multiplies in a fully unrolled run.
+    max_straight_run_multiplies: int = 48
 
     # Block-quantized weights times int8 inputs.
     # One vector of columns times four inputs of one row, with its share of the scaling.

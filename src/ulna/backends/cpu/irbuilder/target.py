@@ -95,6 +95,8 @@ class Isa:
     # Variants of `saturating_dot` for inputs that `shuffle_bytes` has permuted. The deeper ones sum
     # more products in 16 bits, and so saturate sooner.
     permuted_dots: ClassVar[tuple[Dot, ...]] = ()
+    # `saturating_dot` as it costs when its results are added in 16 bits, and seldom widened.
+    int16_run_dot: ClassVar[Dot | None] = None
     # The product of 16-bit operands, integer or float, that `precision="float16"` uses.
     float16_dot: ClassVar[Dot | None] = None
     # If set, panels of weights are this wide, so that other instruction sets can read them too.

@@ -73,6 +73,7 @@ def _multiply_bfloat16(total: Vector, inputs: Vector, weights: Vector) -> Vector
 
 PAIRS = Dot(INT16, INT16, INT32, 2, _multiply_pairs, cycles=0.625, latency=1, temporaries=1)
 BYTES = Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1, latency=1, temporaries=2)
+BYTE_RUNS = replace(BYTES, cycles=0.625, temporaries=1)
 PERMUTED = (
     Dot(UINT8, INT8, INT32, 4, _multiply_bytes, cycles=1.05, latency=1, temporaries=3),
     Dot(UINT8, INT8, INT32, 8, _multiply_bytes, cycles=1.75, latency=1, temporaries=5),
@@ -208,6 +209,7 @@ class Avx2(X86):
     vector_bytes = 32
     saturating_dot: ClassVar[Dot | None] = BYTES
     permuted_dots: ClassVar[tuple[Dot, ...]] = PERMUTED
+    int16_run_dot: ClassVar[Dot | None] = BYTE_RUNS
 
 
 class Avx2Vnni(Avx2):
@@ -216,7 +218,7 @@ class Avx2Vnni(Avx2):
     llvm_features = "+avxvnni"
     integer_dots = VNNI
     float16_dot = VNNI[-1]
-    saturating_dot = None
+    saturating_dot = int16_run_dot = None
     permuted_dots = ()
 
 
@@ -231,6 +233,7 @@ class Avx512(X86):
     float16_dot: ClassVar[Dot | None] = replace(PAIRS, cycles=1)
     saturating_dot: ClassVar[Dot | None] = BYTES
     permuted_dots: ClassVar[tuple[Dot, ...]] = PERMUTED
+    int16_run_dot: ClassVar[Dot | None] = BYTE_RUNS
 
 
 class Avx512Vnni(Avx512):
@@ -239,7 +242,7 @@ class Avx512Vnni(Avx512):
     llvm_features = "-prefer-256-bit,+avx512vnni"
     integer_dots = VNNI
     float16_dot = VNNI[-1]
-    saturating_dot = None
+    saturating_dot = int16_run_dot = None
     permuted_dots = ()
 
 

@@ -18,7 +18,13 @@ import numpy as np
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import PanelAlgorithm
 from ulna.backends.cpu.gemm.kernel import GemmKernel, Sums, Tap
-from ulna.backends.cpu.gemm.operands import column_sums, recentred
+from ulna.backends.cpu.gemm.maddubs import (
+    byte_weights,
+    comparable_cycles,
+    ranks,
+    room_for,
+    with_unsigned_inputs,
+)
 from ulna.backends.cpu.gemm.panels import in_panels
 from ulna.backends.cpu.gemm.permutation_search import (
     COLUMNS,
@@ -27,18 +33,15 @@ from ulna.backends.cpu.gemm.permutation_search import (
     arrange,
     extra_steps,
 )
-from ulna.backends.cpu.gemm.problem import GemmProblem, centred_range, constant_data
+from ulna.backends.cpu.gemm.problem import GemmProblem
 from ulna.backends.cpu.gemm.schedule import GemmSchedule, PackedGemm
-from ulna.backends.cpu.gemm.tile_cost import best_tile_rows, gemm_cycles, panel_widths
-from ulna.backends.cpu.irbuilder.target import Dot, Isa
+from ulna.backends.cpu.irbuilder.target import Isa
 from ulna.backends.cpu.irbuilder.vector import concat
 from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.machine import Machine
-from ulna.backends.cpu.schedule.base import typical_size
-from ulna.ir.dims import Dim, product
+from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import INT16, INT32, UINT8, Array
-from ulna.ops.elementwise import cast
+from ulna.ir.types import INT32, UINT8, Array
 from ulna.ops.movement import reshape
 
 # The number of extra steps is estimated from about so many windows.
@@ -71,31 +74,19 @@ class PermutedMaddubs(PanelAlgorithm):
 
     @classmethod
     def candidates(cls, problem: GemmProblem, machine: Machine) -> Iterator[Self]:
-        isa, weights = machine.isa, constant_data(problem.weights)
-        if not isa.permuted_dots or weights is None or weights.itemsize > 1 or problem.is_depthwise:
-            return
-        is_one_matrix = problem.window or product(weights.shape[:-2]) == 1
-        has_byte_inputs = np.ptp(centred_range(problem.x, problem.input_zero)) <= 255
-        if not (is_one_matrix and has_byte_inputs and problem.accumulator == INT32):
-            return
-        if int(problem.tap_depth) < WINDOW or problem.is_memory_bound(machine.core):
+        isa, weights = machine.isa, byte_weights(problem, machine)
+        if weights is None:
             return
         centred = weights.astype(np.int16) - problem.weight_zero
         windows = _in_windows(problem, centred, isa.lanes(INT32))
         every = windows.weights.reshape(-1, *windows.weights.shape[2:])
         sample = every[:: len(every) // _SAMPLED_WINDOWS | 1]
-        usual = isa.integer_dots[0]
-        usual_cycles, width = min(
-            (gemm_cycles(problem, machine, usual, n), n)
-            for n in panel_widths(problem, machine, usual)
-        )
-        baseline = _relative_cycles(problem, machine, usual, width, typical_size(problem.depth))
         for dot in isa.permuted_dots:
             steps = math.ceil(int(problem.tap_depth) / dot.depth)
             depth = problem.taps * (steps + extra_steps(sample, dot.depth) * len(windows.starts))
-            ratio = _relative_cycles(problem, machine, dot, COLUMNS, depth * dot.depth) / baseline
-            if ratio < 1:
-                yield cls(dot, COLUMNS, ratio * usual_cycles, windows)
+            estimate = comparable_cycles(problem, machine, dot, COLUMNS, depth * dot.depth)
+            if estimate < math.inf:
+                yield cls(dot, COLUMNS, estimate, windows)
 
     def cycles(self, problem: GemmProblem, machine: Machine) -> float:
         return self.estimate
@@ -105,15 +96,10 @@ class PermutedMaddubs(PanelAlgorithm):
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value:
         assert self.windows
-        # The inputs are shifted to be unsigned, which the bias makes up for.
-        shift = -centred_range(problem.x, problem.input_zero)[0]
-        centred = cast(problem.weights, INT16) - problem.weight_zero
-        bias = reshape(column_sums(replace(problem, weights=centred)), [-1]) * -shift
-        bias += problem.bias or 0
-        x = recentred(problem.x, self.dot.inputs, shift - problem.input_zero)
+        x, bias = with_unsigned_inputs(problem)
         packed, extra = _pack(self.windows, self.dot.depth, int(problem.tap_depth))
         return PackedGemm.of(problem, replace(self, windows=None))(
-            replace(problem, x=x, input_zero=shift).padded_input,
+            x,
             constant(packed.reshape(-1, problem.taps, *packed.shape[1:])),
             in_panels(reshape(bias, (problem.groups, -1)), 0, self.panel_width(machine.isa)),
             constant(extra.reshape(-1, problem.taps, extra.shape[1])),
@@ -123,19 +109,10 @@ class PermutedMaddubs(PanelAlgorithm):
         return _PermutedKernel(fusion, schedule, isa).job()
 
 
-def _relative_cycles(
-    problem: GemmProblem, machine: Machine, dot: Dot, vectors: int, depth: float
-) -> float:
-    panels = int(problem.columns) / machine.isa.lanes(INT32) / vectors
-    panels += machine.core.unused_columns_fraction * (math.ceil(panels) - panels)
-    return panels * best_tile_rows(machine, dot, vectors, problem.rows, round(depth))[0]
-
-
 def _in_windows(problem: GemmProblem, weights: Array, lanes: int) -> _Windows:
     depth, columns, width = int(problem.tap_depth), int(problem.columns), COLUMNS * lanes
     count = math.ceil(depth / WINDOW)
     rest = depth - (count - 1) * WINDOW
-    weights = weights.reshape(problem.groups, columns, problem.taps, depth)
     shape = (problem.groups, math.ceil(columns / width) * width, problem.taps, count * WINDOW)
     padded = np.zeros(shape, np.int16)
     padded[:, :columns, :, : depth - rest] = weights[..., : depth - rest]
@@ -153,9 +130,8 @@ def _pack(windows: _Windows, depth: int, tap_depth: int) -> tuple[Array, Array]:
     steps = _arranged(windows, depth)
     order = _regular_first(steps.windows, count, whole, per_window)
     tap, window = np.divmod(steps.windows[order], count)
-    position, extra = _ranks(tap), np.bincount(tap) - whole * per_window
-    # Room for extra steps comes in few sizes, so that more layers share their code.
-    room = whole * per_window + (1 << int(extra.max()).bit_length()) - 1
+    position, extra = ranks(tap), np.bincount(tap) - whole * per_window
+    room = whole * per_window + room_for(int(extra.max()))
     starts = np.zeros((taps, room), np.int32)
     starts[tap, position] = windows.starts[window]
     table = np.column_stack([extra.astype(np.int32), starts[:, whole * per_window :]])
@@ -186,13 +162,8 @@ def _regular_first(windows: Array, count: int, whole: int, per_window: int) -> A
     """
     by_window = np.argsort(windows, kind="stable")
     is_extra = windows % count >= whole
-    is_extra[by_window] |= _ranks(windows[by_window]) >= per_window
+    is_extra[by_window] |= ranks(windows[by_window]) >= per_window
     return np.lexsort((windows, is_extra, windows // count))
-
-
-def _ranks(ordered: Array) -> Array:
-    """For each element, how many equal ones come before it."""
-    return np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
 
 
 class _PermutedKernel(GemmKernel):
