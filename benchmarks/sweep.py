@@ -97,7 +97,8 @@ def products() -> Iterator[Case]:
         for operator, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1)):
             operands = [(steps, batch, hidden), *[weights(1, gates * hidden, hidden) / 4] * 2]
             yield Case(operator, operands, {"hidden_size": hidden}, label(steps, batch, hidden))
-    for rows, length in ((1, 12_000), (1, 10_007), (101, 400), (2003, 7), (1, 65_536)):
+    # ONNX Runtime is too inaccurate to check against on longer signals, bar powers of two.
+    for rows, length in ((1, 3000), (1, 2003), (101, 400), (2003, 7), (1, 65_536)):
         yield Case("DFT", [(rows, length, 1)], {}, label((rows, length)))
 
 

@@ -49,7 +49,8 @@ class ConvTranspose(ConvBase):
                 ceil_div(span, stride),
                 (x.shape[axis] - 1) * stride + span - before - after,
             )
-            w = self._dilated(w, axis, dilation, taps * stride)
+            if stride > 1:
+                w = self._dilated(w, axis, dilation, taps * stride)
             spans.append(span)
             first, end = before // stride, ceil_div(before + size, stride)
             left, right = taps - 1 - first, end - x.shape[axis]
@@ -89,7 +90,9 @@ class ConvTranspose(ConvBase):
                 grouped = reshape(vector, (self.groups, *(1,) * rank, columns[-1]))
                 bias = (reshape(broadcast_to(grouped, columns), [-1]),)
             rest = (self.groups, self.input_zero, self.weight_zero, self.direct)
-            op = Conv((1,) * rank, pads, (1,) * rank, *rest)
+            # On an axis with a stride, the dilation has been written out as zeros in `w`.
+            steps = zip(self.strides, self.dilations, strict=True)
+            op = Conv((1,) * rank, pads, tuple(d if s == 1 else 1 for s, d in steps), *rest)
             y = op(x, reshape(w, (product(columns), *w.shape[rank + 2 :])), *bias)
             return reshape(y, (*y.shape[:-1], *columns))
         axis, (span, *others) = rank - len(spans), spans

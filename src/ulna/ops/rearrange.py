@@ -255,9 +255,11 @@ class Extend(Rearrangement):
             longest = dims.maximum(before, after) + (self.mode == "reflect")
             if self.mode == "edge" or _at_most(longest, x.shape[axis]):
                 head, tail = self._margins(x, axis, before, after)
-                x = concat([p for p in (head, x, tail) if p.shape[axis] != 0], axis)
             else:
-                x = take(x, self._sources(x.shape[axis], before, after), axis)
+                size = x.shape[axis]
+                margins = iota(before, INT32) - before, iota(after, INT32) + size
+                head, tail = (take(x, self._sources(margin, size), axis) for margin in margins)
+            x = concat([p for p in (head, x, tail) if p.shape[axis] != 0], axis)
         return x
 
     def _margins(self, x: Value, axis: int, before: Dim, after: Dim) -> tuple[Value, Value]:
@@ -274,9 +276,8 @@ class Extend(Rearrangement):
         head = narrow(x, axis, before - 1 + skip, before, -1)
         return head, narrow(x, axis, size - 1 - skip, after, -1)
 
-    def _sources(self, size: Dim, before: Dim, after: Dim) -> Value:
-        """For each position on the padded axis, the index of the element to copy there."""
-        positions = iota(before + size + after, INT32) - before
+    def _sources(self, positions: Value, size: Dim) -> Value:
+        """For `positions` outside an axis of `size`, the indices of the elements to copy there."""
         if self.mode == "wrap":
             return positions % size
         period = dims.maximum(2 * size - 2, 1) if self.mode == "reflect" else 2 * size

@@ -153,6 +153,12 @@ class Core:
     # How far ahead weights are prefetched, in bytes.
     block_prefetch_distance: int = 1024
 
+    # A matrix that a run computes is not packed for so few rows, if its sides are at least so long.
+    max_unpacked_rows: int = 3
+    min_unpacked_side: int = 32
+    # So many of its rows are read side by side.
+    unpacked_rows_together: int = 16
+
     # Depthwise convolution.
     depthwise_operations_per_cycle: float = 1.5
     # Starting a tile, in the time of one of its vectors.

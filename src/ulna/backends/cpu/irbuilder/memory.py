@@ -125,11 +125,14 @@ class Pointer:
         access = analyse(offset)
         if access.is_uniform:
             self.put(access.start, value)
+        elif mask and access.is_contiguous:
+            # A masked store is slow on AMD's cores, and Neon has none, so a full mask avoids it.
+            with self.k.when(is_partial := (~mask).any()):
+                self._scatter(offset, value, mask)
+            with self.k.when(~is_partial):
+                self.put(access.start, value.splat(mask.lanes))
         elif mask or not (found := runs(offset, 0)):
-            target, kind, lanes = self._target(offset, "store", "scatter")
-            value = value.to(self._storage_dtype).splat(lanes)
-            operands = [value, target, *self._masking(mask, lanes)]
-            self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
+            self._scatter(offset, value, mask)
         else:
             value = value.splat(len(found.order))
             lane_at = {at: n for n, at in enumerate(found.order)}
@@ -141,6 +144,12 @@ class Pointer:
                 pieces = [value.shuffle(lanes_in_order[end - n : end]) for end, n in ends]
             for start, piece in zip(found.starts, pieces, strict=True):
                 self.put(start, piece)
+
+    def _scatter(self, offset: Dim, value: Vector, mask: Vector | None) -> None:
+        target, kind, lanes = self._target(offset, "store", "scatter")
+        value = value.to(self._storage_dtype).splat(lanes)
+        operands = [value, target, *self._masking(mask, lanes)]
+        self.k.effect(self.k.call_text(kind.format(value.suffix), "void", operands))
 
     def _masking(self, mask: Vector | None, lanes: int) -> tuple[Vector, Vector]:
         """The alignment and mask operands in LLVM 20's signature, which later versions upgrade."""

@@ -87,8 +87,12 @@ def _tail(
     if isinstance(rest, Expr):
         width = min(nest.width, k.isa.lanes(FLOAT32))
         for step in k.loop(ceil_div(rest, width)):
-            mask = first_lanes(k, rest - step * width, width)
-            yield nest.vector_at(outer, start + step * width, width, mask)
+            first = start + step * width
+            if nest.may_repeat and nest.length == nest.shape[nest.split]:
+                # Overlapping the vector before fills the mask, which makes a store much faster.
+                latest = k.integer(start + rest - width).at_least(0)
+                first = k.index(k.integer(first).at_most(latest), nest.length)
+            yield nest.vector_at(outer, first, width, first_lanes(k, start + rest - first, width))
         return
     # A partial vector takes several instructions to load. So where elements may be computed twice,
     # the tail is a whole register that overlaps the previous one.

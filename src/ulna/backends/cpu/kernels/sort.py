@@ -42,6 +42,7 @@ def sort_key(x: Vector, descending: bool) -> Vector:
     x = float16.widen(x)
     dtype = _key_type(x.dtype)
     least, greatest = limits(dtype)
+    key: Vector
     if x.is_float:
         # Adding zero makes -0 equal to 0. Negative floats order backward as integers.
         bits = (x + 0.0).bits_as(dtype)
@@ -143,7 +144,8 @@ def _best_in_registers(row: Row, op: ArgSort, lanes: int) -> Pointer:
 
     def may_enter(elements: Vector, start: Dim) -> Vector:
         beats = sort_key(elements, op.descending) < keys.get().shuffle([last])
-        return beats | (k.integer(start) <= last)
+        # In a short row, inserting every element is faster than guessing which ones enter.
+        return beats | (k.integer(start) <= last) | (k.integer(row.length) < _GROUP)
 
     def shifted(x: Vector) -> Vector:
         return x.shuffle([0, *range(lanes - 1)])
