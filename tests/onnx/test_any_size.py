@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 
 import ulna
 from tests.support.onnx_cases import assert_matches
-from tests.support.onnx_text import load, parsed
+from tests.support.onnx_operator import normal
+from tests.support.onnx_text import check, load, parsed
 
 SIZES = (0, 1, 1, 2, 3, 5, 8, 9, 17)
 END = 2**63 - 1
@@ -124,6 +125,9 @@ class RandomModel:
         return self.layer("Tile", x, [1, 1, 2])
 
 
+LENGTHS = [(2, 3, 0), (1, 1, 5), (3, 2, 2)]
+
+
 def check_any_size(seed, backend):
     drawn = RandomModel(seed)
     proto = drawn.proto()
@@ -146,12 +150,38 @@ def check_any_size(seed, backend):
         assert_matches(actual, wanted, rtol=1e-4, atol=1e-4)
 
 
-def test_expanding_to_a_size_that_does_not_fit_is_refused():
+@pytest.mark.parametrize(("size", "target"), [(3, 9), (9, 3), (3, 0)])
+def test_expanding_to_a_size_that_does_not_fit_is_refused(size, target):
     model = load(
         parsed("g (float[n] x, float[m] z) => (float[] y) { s = Shape(z) y = Expand(x, s) }")
     )
+    for n, m, result in [(3, 1, 3), (1, 4, 4), (2, 2, 2), (1, 0, 0), (0, 1, 0)]:
+        assert model.run(np.ones(n, np.float32), np.ones(m, np.float32))["y"].sum() == result
+    assert model.compilations == 1
     with pytest.raises(ulna.InputError, match="not broadcast"):
-        model.run(np.zeros(3, np.float32), np.zeros(9, np.float32))
+        model.run(np.zeros(size, np.float32), np.zeros(target, np.float32))
+
+
+def test_axes_of_one_name_share_a_size_only_if_a_layer_relates_them():
+    text = """
+    g (float[batch, n] x, float[batch, n] mask, float[batch, past] kept) => (float[] y) {
+        all = Concat <axis = 1> (kept, x)
+        y = Mul(all, mask)
+    }"""
+    runs = [[normal(b, n), normal(b, n + past), normal(b, past)] for b, n, past in LENGTHS]
+    model = check(text, *runs)
+    assert [x.shape for x in model.inputs[:2]] == [("batch", "n"), ("batch", "mask[1]")]
+    assert model.compilations == 1
+
+
+def test_prepare_covers_axes_of_one_name_that_broadcast():
+    model = load(parsed("g (float[n] x, float[n] z) => (float[] y) { y = Add(x, z) }"))
+    model.prepare()
+    compilations = model.compilations
+    for n, m in [(3, 3), (1, 4), (5, 1)]:
+        x, z = normal(n), normal(m)
+        np.testing.assert_array_equal(model.run(x, z)["y"], x + z)
+    assert model.compilations == compilations
 
 
 def load_static(proto, feed):

@@ -216,6 +216,55 @@ def test_what_a_loop_appended_may_be_indexed_erased_from_or_returned():
     assert model.compilations == 1
 
 
+GROWING = """
+main (float[n, 3] x) => ({outputs}) <bool start = {{1}}, int64 back = {{-1}}, int64[1] zero = {{0}}>
+{{
+    rows = SplitToSequence(x)
+    count = SequenceLength(rows)
+    top = ReduceMax(x, zero)
+    begun = {begun}
+    built = Loop (count, start, begun) <
+        body = b (int64 i, bool going, seq(float[]) before) => (bool more, seq(float[]) after) {{
+            row = SequenceAt(rows, i)
+            {step}
+            after = SequenceInsert(before, next)
+            more = Identity(going)
+        }}
+    >
+    {use}
+}}"""
+STEPS = {
+    "reads": ("SequenceConstruct(top)", "last = SequenceAt(before, back) next = Sub(row, last)"),
+    "varies": ("SequenceEmpty()", "end = Unsqueeze(i, zero) next = Slice(x, zero, end)"),
+    "both": (
+        "SequenceConstruct(top)",
+        "last = SequenceAt(before, i) next = Concat <axis = 0> (row, last)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("begun", "step"), STEPS.values(), ids=STEPS)
+def test_a_loop_that_reads_its_sequence_or_varies_its_shapes_takes_any_length(begun, step):
+    use = """joined = ConcatFromSequence <axis = 0> (built)
+        length = SequenceLength(built)
+        final = SequenceAt(built, back)"""
+    outputs = "float[] joined, int64 length, float[] final"
+    text = GROWING.format(outputs=outputs, begun=begun, step=step, use=use)
+    model = check(text, *[[normal(n, 3)] for n in (1, 2, 7, 20)])
+    assert model.compilations == load(parsed(text)).compilations
+
+
+def test_a_ragged_sequence_may_be_returned_but_not_stacked():
+    (begun, step), x = STEPS["varies"], normal(3, 3)
+    text = GROWING.format(outputs="seq(float[]) built", begun=begun, step=step, use="")
+    elements, shapes = load(parsed(text)).run(x).values()
+    assert shapes.tolist() == [2, 0, 3, 2, 1, 3, 2, 2, 3]
+    np.testing.assert_array_equal(elements, np.append(x[:1], x[:2]))
+    use = "y = ConcatFromSequence <axis = 0, new_axis = 1> (built)"
+    with pytest.raises(ulna.InputError, match="cannot join"):
+        load(parsed(GROWING.format(outputs="float[] y", begun=begun, step=step, use=use))).run(x)
+
+
 def test_sequences_and_optionals():
     text = """
     main (float[7, 3] x, int64 at) => (float[?, 3] y, bool present) <int64 size = {3}> {

@@ -11,6 +11,7 @@ from tests.support.onnx_text import parsed
 from tests.support.resources import model_path
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
+from ulna.ops.attention import Attention, RotaryEmbedding
 from ulna.ops.contraction import Conv
 from ulna.ops.movement import concat, reshape
 from ulna.runtime.compiling.conditions import solve
@@ -150,6 +151,35 @@ def test_generic_code_broadcasts_a_size_of_one_and_other_sizes_are_explained():
     for n, m in [(9, 9), (2, 3)]:
         with pytest.raises(ulna.InputError, match=f"cannot run with .*n: {n}.*not broadcast"):
             model.run(floats(n), floats(m))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, small: Attention()(x, x, x, small),
+        lambda x, t: RotaryEmbedding()(x, t, t),
+    ],
+    ids=["attention", "rotary"],
+)
+def test_generic_code_broadcasts_a_size_of_one_inside_an_operator(layer):
+    shapes = {"x": (N, 2, 4, 8), "small": (M, 1, symbol("rows"), 4)}
+    graph = graph_of(lambda x, small: {"y": layer(x, small)}, **shapes)
+    model = ulna.compile(graph, backends=["cpu"])
+    for n, m, rows in [(3, 3, 4), (3, 1, 4), (2, 2, 1), (2, 1, 1)]:
+        feed = {"x": floats(n, 2, 4, 8), "small": floats(m, 1, rows, 4)}
+        fixed = {name: array.shape for name, array in feed.items()}
+        oracle = ulna.compile(graph, backends=["reference"], input_shapes=fixed)
+        np.testing.assert_allclose(only(model.run(feed)), only(oracle.run(feed)), atol=1e-5)
+    assert model.compilations == 1
+
+
+def test_a_broadcast_among_many_sizes_compiles_once_for_all_of_them():
+    shapes = {f"x{n}": (symbol(f"n{n}"),) for n in range(11)}
+    model = spied(lambda *named, **more: {"y": sum((*named, *more.values()))}, **shapes)
+    for size in (4, 5, 6):
+        arrays = [floats(1 if n == 10 else size, seed=n) for n in range(11)]
+        np.testing.assert_allclose(only(model.run(*arrays)), sum(arrays), atol=1e-5)
+    assert model.compilations == 2
 
 
 def test_a_condition_is_kept_when_its_node_is_optimized_away():

@@ -5,6 +5,7 @@ import math
 from ulna.ir.nodes import Node, Op
 from ulna.ir.rewrite import Replacement, Uses
 from ulna.ir.types import is_float, limits
+from ulna.ops.assumptions import Assume
 from ulna.ops.elementwise import Binary, Bitcast, Cast, Clamp, Select
 from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose, broadcast_to
 from ulna.ops.quantized import Convert, Recenter, Reinterpret
@@ -12,7 +13,7 @@ from ulna.ops.reduction import Mean, Reduce
 from ulna.passes.rules import both_orders, on, splat_value
 
 
-@on(Reshape, Broadcast, Pad, Concat, Cast, Bitcast, Convert, Reinterpret, Reduce, Mean)
+@on(Assume, Reshape, Broadcast, Pad, Concat, Cast, Bitcast, Convert, Reinterpret, Reduce, Mean)
 def drop_same_type(op: Op, node: Node, uses: Uses) -> Replacement:
     """Each of these operators is the identity if its result has its operand's type."""
     x = node.inputs[0]

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 from ulna.ir.dims import Shape, symbols_of
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value
-from ulna.ir.rewrite import Replacement, Uses, map_parameters, rewrite, with_operands
+from ulna.ir.nodes import Node, Value, as_tuple
+from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, rewrite, with_operands
 from ulna.ir.stretching import may_stretch
+from ulna.ops.attention import Attention, WindowedAttention
 from ulna.ops.contraction import MatMul
+from ulna.ops.elementwise import broadcast_shapes
+from ulna.ops.indexing import Gather, Scatter
 from ulna.ops.movement import broadcast_to
 
 # A chain of broadcasts among more sizes than this would make formulas, and so the time to compile,
@@ -26,12 +29,34 @@ def _broadcast_operands(node: Node, uses: Uses) -> Replacement:
     op, operands = map_parameters(node.op, Graph, with_explicit_broadcasts), node.inputs
     if op.elementwise:
         operands = tuple(_stretched(value, node.output.shape, 0) for value in operands)
+    elif not any(exact for _, exact in node.conditions):
+        pass
+    elif isinstance(op, Attention | WindowedAttention):
+        # It must stay whole to be fused. Every operand after the value broadcasts to the scores.
+        scores = (*operands[0].shape[:3], operands[1].shape[2])
+        operands = (*operands[:3], *(_stretched(value, scores, 0) for value in operands[3:]))
+    elif isinstance(op, Gather | Scatter):
+        first = 1 + isinstance(op, Scatter)
+        shape = broadcast_shapes(*(index.shape for index in operands[first:]))
+        operands = (*operands[:first], *(_stretched(x, shape, 0) for x in operands[first:]))
     elif isinstance(op, MatMul):
         matrices = (_stretched(value, node.output.shape, 2) for value in operands[:2])
         operands = (*matrices, *operands[2:])
+    elif not (op.is_primitive or node.is_quantized) and (results := _stretched_inside(node)):
+        return results
     if op is node.op and operands == node.inputs:
         return None
     return with_operands(node, operands, op).outputs
+
+
+def _stretched_inside(node: Node) -> Replacement:
+    """The node's decomposition, if a part of that may have to stretch an operand."""
+    operands = [Value(value.type) for value in node.inputs]
+    if (results := node.op.decompose(*operands)) is None:
+        return None
+    parts = Graph.between(operands, as_tuple(results))
+    explicit = with_explicit_broadcasts(parts)
+    return None if explicit is parts else inline(explicit, node.inputs)
 
 
 def _stretched(value: Value, result: Shape, own_axes: int) -> Value:

@@ -27,6 +27,7 @@ STORED = {
     "tosa_sampling": "ulna.tosa.operators.resize.Sampling unit step offset border",
     # Operators.
     "host_loop": "ulna.formats.onnx.operators.loop.HostLoop body carries results",
+    "concat_ragged": "ulna.formats.onnx.ragged.ConcatRagged axis result",
     "log_cum_sum_exp": "ulna.ops.accumulation.LogCumSumExp axis",
     "assume": "ulna.ops.assumptions.Assume margin rule",
     "affine": "ulna.ops.activations.Affine alpha beta",

@@ -38,6 +38,8 @@ _REMEMBERED_SHAPES = 256
 _MOST_SELECTIONS = 9
 # Given no shapes, it looks for some that the model accepts, with one open axis of these sizes.
 _LONGER_SIZES, _MOST_GUESSES = (32, 256, 512), 18
+# For a model of up to so many inputs, it also covers axes that differ although they share a name.
+_MOST_UNSHARED = 8
 ONLY_EXPECTED = "only expected: the model's structure is not known before a run"
 
 
@@ -214,6 +216,8 @@ class Engine:
     def prepare_generic(self, state: Sequence[Array]) -> None:
         """Compile code for any shape. Deferred layers get it for each structure that is found."""
         building(lambda: self.code.prepare({}))
+        if self._may_need_unshared:
+            self.unshared().prepare_generic(state)
         if not self.has_deferred_layers or self.context.options.ahead_of_time:
             return
         # The smallest inputs that the model accepts are enough, for each selection.
@@ -224,6 +228,16 @@ class Engine:
                     with suppress(UlnaError):
                         self._run_once(arrays, state, self.with_state(self.sizes(arrays), state))
                         done.add(number)
+
+    @property
+    def _may_need_unshared(self) -> bool:
+        """Whether two inputs share an open axis, and a run might give one of them the size 1.
+
+        With an input for each layer, as a KV cache is, that would compile every layer on its own.
+        """
+        axes = [symbols_of(type.shape) for type in self.signature.inputs.values()]
+        is_shared = sum(map(len, axes)) > len(frozenset().union(*axes))
+        return self.signature.dim_names_are_hints and is_shared and len(axes) <= _MOST_UNSHARED
 
     def _small_shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
         """Shapes in which every open axis is 1, and then those in which one of them is longer."""

@@ -104,9 +104,9 @@ class DeferredLayers:
         read += [info.name for info in layer_list.outputs]
         given = {name: scope[name] for name in read if name not in made}
         self.scope = replace(scope, names=ChainMap(given), read_run_value=no_run_values)
-        tensors = (tensor for item in given.values() for tensor in _tensors_in(item))
+        tensors = (tensor for item in given.values() for tensor in tensors_in(item))
         self.operands = list(dict.fromkeys([*inputs, *(t for t in tensors if t.data is None)]))
-        self.operands += _tensors_in(scope.generator)
+        self.operands += tensors_in(scope.generator)
         self._unranked = {value for value in inputs if is_unranked(value.type)}
         self._variants: list[_GuardedGraph] = []
         # A fast path: the positions of the operands that cheap guards read, and the graph that
@@ -162,7 +162,7 @@ def _key(arrays: Sequence[Array], settings: Sequence[int]) -> object:
     return (*[array.shape for array in arrays], *[arrays[n].tobytes() for n in settings])
 
 
-def _tensors_in(item: Item) -> tuple[Value, ...]:
+def tensors_in(item: Item) -> tuple[Value, ...]:
     return item.tensors if isinstance(item, TensorList) else (item,) if item else ()
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 
-from ulna.errors import ModelError, UndecidedError, UnsupportedError
+from ulna.errors import ModelError, UlnaError, UndecidedError, UnsupportedError
+from ulna.formats.onnx.axis_names import AxisGroups
 from ulna.formats.onnx.containers import (
     pack_node,
     packed_infos,
@@ -13,7 +16,7 @@ from ulna.formats.onnx.containers import (
     unpack_sequence_inputs,
 )
 from ulna.formats.onnx.declarations import declared_shape, input_type, type_notation
-from ulna.formats.onnx.deferred import LayerEntry, LayerList
+from ulna.formats.onnx.deferred import LayerEntry, LayerList, tensors_in
 from ulna.formats.onnx.functions import Functions
 from ulna.formats.onnx.guards import Probe
 from ulna.formats.onnx.messages import (
@@ -43,8 +46,8 @@ from ulna.formats.unranked import is_unranked
 from ulna.ir.conditions import require
 from ulna.ir.graph import Graph
 from ulna.ir.importer import Importer
-from ulna.ir.nodes import Layer, Value
-from ulna.ir.types import DType
+from ulna.ir.nodes import Layer, Value, sort_nodes
+from ulna.ir.types import DType, TensorType
 from ulna.limits import UNROLLED
 from ulna.ops.host import collect_definitions
 
@@ -100,19 +103,15 @@ def _graph(
     importer: Importer,
 ) -> Graph:
     """The graph with inputs of the importer's `shapes`, and any `outputs` in place of its own."""
-    shapes, exposed, shares_names = importer.shapes, importer.outputs, not importer.unshared_dims
     scope = Scope(resources, opsets_of(model), generator=generator_for(model))
     scope.add_initializers(proto)
-    inputs = {
-        info.name: Value(input_type(info, shapes.get(info.name), shares_names))
-        for info in proto.input
-        if info.name not in scope.names or info.name in shapes
-    }
-    scope.names.update(inputs)
-    unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
-    ends = _described(proto, exposed) if exposed else proto.output
+    ends = _described(proto, importer.outputs) if importer.outputs else proto.output
     entries = [_entry(index, node) for index, node in enumerate(proto.node)]
     layer_list = LayerList([entries[n] for n in execution_order(proto.node)], ends)
+    types = _input_types(proto, layer_list, scope, importer)
+    inputs = {name: Value(type) for name, type in types.items()}
+    scope.names.update(inputs)
+    unranked = tuple(name for name, value in inputs.items() if is_unranked(value.type))
     arguments = list(inputs.values())
     with collect_definitions() as definitions:
         cut = _translate(layer_list, scope, arguments, definitions, lowering.refused)
@@ -144,6 +143,36 @@ def _graph(
         },
     )
     return with_generator(graph, scope.generator)
+
+
+def _input_types(
+    proto: GraphProto, layer_list: LayerList, scope: Scope, importer: Importer
+) -> dict[str, TensorType]:
+    """Axes of one name share a symbol, unless all the layers were seen and none relates them."""
+    shapes = importer.shapes
+    infos = [info for info in proto.input if info.name not in scope.names or info.name in shapes]
+    named, separate = (
+        {info.name: input_type(info, shapes.get(info.name), shares_names) for info in infos}
+        for shares_names in (True, False)
+    )
+    if importer.unshared_dims:
+        return separate
+    groups = AxisGroups(named, separate)
+    inputs = {name: Value(type) for name, type in separate.items()}
+    trial = replace(scope, names=scope.names.new_child({**inputs}), random_layers=count())
+    seen: set[Value] = set()
+    for position, (layer, _) in enumerate(layer_list.entries):
+        if not groups.unconfirmed:
+            break
+        try:
+            with collect_definitions():
+                layer_list.translate(trial, position)
+        except UlnaError:
+            return named
+        nodes = sort_nodes([x for name in layer.outputs for x in tensors_in(trial[name])], seen)
+        seen.update(value for node in nodes for value in node.outputs)
+        groups.learn(nodes)
+    return groups.types()
 
 
 def _entry(index: int, node: NodeProto) -> LayerEntry:

@@ -21,7 +21,7 @@ from ulna.runtime.compiling.conditions import conditions_of, solve
 from ulna.runtime.compiling.contents import all_nodes, symbols_in
 from ulna.runtime.compiling.partition import Partitioner, join_reasons, keeps_whole
 from ulna.runtime.context import Context
-from ulna.runtime.program import Assignment, Program, WorkloadStep
+from ulna.runtime.program import Assignment, FixedValues, Program, WorkloadStep
 
 _log = logging.getLogger(__name__)
 _dumps = itertools.count()
@@ -36,14 +36,16 @@ class Lowered(NamedTuple):
     started: float
 
 
-def lower(graph: Graph, values: Sequence[int] | None, context: Context) -> Lowered:
-    """Optimize `graph` for these values of its symbols, or with None for any values."""
+def lower(graph: Graph, values: FixedValues, context: Context) -> Lowered:
+    """Optimize `graph` for these values of its symbols."""
     started, symbols = time.perf_counter(), symbols_in(graph)
     assumed: set[Condition] = set()
-    if values is None:
+    if fixed := {s: n for s, n in zip(symbols, values, strict=True) if n is not None}:
+        graph = specialize(graph, fixed)
+    if None in values:
         graph, assumed = solve(graph)
-    elif symbols:
-        graph, symbols = specialize(graph, dict(zip(symbols, values, strict=True))), ()
+    else:
+        symbols = ()
     graph = optimize(graph, context.options, keeps_whole(context.backends))
     if symbols:
         graph, more = solve(graph)

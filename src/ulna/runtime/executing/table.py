@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from typing import cast
 
 from ulna.backends.interface import Sizes
 from ulna.backends.layouts import Layouts
@@ -29,7 +30,7 @@ from ulna.runtime.executing.executable import Direct, Entry, Executable, Unit
 from ulna.runtime.executing.interpreter import Allocate, KernelProfile, allocate_fresh
 from ulna.runtime.executing.runner import TIMED_RUNS, Runner, TimedRunner, ticks
 from ulna.runtime.forks import new_lock
-from ulna.runtime.program import Program, SymbolValues
+from ulna.runtime.program import FixedValues, Program, SymbolValues
 from ulna.signals import reraise_from_handler
 
 # A size is specialized once it has run for this many times as long as a compilation takes.
@@ -63,8 +64,9 @@ class CodeTable(Executable):
         self._entries: dict[SymbolValues, Entry | Executable] = {}
         # The sizes that `prepare` was asked for, which are never evicted.
         self._pinned: set[SymbolValues] = set()
-        self._generic: Program | None = None
-        self._tried_generic = not self._symbols
+        # By the symbols that are fixed at 1: usually none. None is a program that cannot be made.
+        self._generic: dict[FixedValues, Program | None] = {} if self._symbols else {(): None}
+        self._any: FixedValues = (None,) * len(self._symbols)
         # Those of the first program, which later ones follow.
         self._layouts: Layouts = ()
         # Doubles with each eviction, so that sizes which take turns stop pushing each other out.
@@ -80,7 +82,7 @@ class CodeTable(Executable):
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
         values = self._values(sizes)
-        entry = self._entries.get(values) or self._on_generic(values) or self._specialized(values)
+        entry = self._entries.get(values) or self._on_generic(values) or self._uncovered(values)
         if not isinstance(entry, Entry):
             return entry.run(arguments, sizes, allocate, profile)
         runner = entry.runner
@@ -94,7 +96,7 @@ class CodeTable(Executable):
         if all(symbol in sizes for symbol in self._symbols):
             self._specialized(self._values(sizes), pin=True)
         else:
-            self._generic_program()
+            self._generic_program(self._any)
 
     def specialize_latest(self) -> None:
         if (values := self._latest()) is not None:
@@ -114,7 +116,9 @@ class CodeTable(Executable):
         values, entry = self._representative()
         if not isinstance(entry, Entry):
             return entry.placed(arguments, backends)
-        known = None if self._is_generic(entry) else values
+        runner = entry.runner
+        generic = (ones for ones, program in self._generic.items() if program is runner.program)
+        known = next(generic, values)
         lowered = lower(self._unit.graph(), known, self._context)
         return place_nodes(lowered.graph, arguments, self._context, backends)
 
@@ -126,9 +130,9 @@ class CodeTable(Executable):
             raise ModelError(f"nothing in the model gives the size {error} a value") from None
 
     def _is_generic(self, entry: Entry | Executable) -> bool:
-        return isinstance(entry, Entry) and entry.runner.program is self._generic
+        return isinstance(entry, Entry) and bool(entry.runner.program.symbols)
 
-    def _job(self, values: SymbolValues | None) -> Job:
+    def _job(self, values: FixedValues) -> Job:
         return Job(self._unit.graph, values, self._unit.subkey(f"at {values}"), self._layouts)
 
     def _latest(self) -> SymbolValues | None:
@@ -151,26 +155,52 @@ class CodeTable(Executable):
 
     # Compiling while the caller waits.
 
-    def _generic_program(self) -> Program | None:
-        if not self._tried_generic:
-            building(self._compile_generic)
-        return self._generic
+    def _generic_program(self, ones: FixedValues) -> Program | None:
+        if ones not in self._generic:
+            building(lambda: self._compile_generic(ones))
+        return self._generic[ones]
 
-    def _compile_generic(self) -> None:
+    def _compile_generic(self, ones: FixedValues) -> None:
         with self._compiling:
-            if self._tried_generic:
+            if ones in self._generic:
                 return
             try:
-                program = obtain(self._job(None), self._context)
+                program = obtain(self._job(ones), self._context)
                 assert isinstance(program, Program)
-                self._generic, self._layouts = program, self._layouts or program.layouts
+                self._generic[ones], self._layouts = program, self._layouts or program.layouts
             except UlnaError as error:
                 log(__name__).info("each size will be compiled on its own: %s", error)
-            self._tried_generic = True
+                self._generic[ones] = None
 
-    def _on_generic(self, values: SymbolValues) -> Entry | Executable | None:
+    def _uncovered(self, values: SymbolValues) -> Entry | Executable:
+        """Code for sizes that the generic program refuses, or an `InputError` if they are invalid.
+
+        A valid size is refused if it is a 1 that broadcasts where generic code cannot stretch it.
+        Another generic program then serves all sizes that have their ones in the same places.
+        """
+        ones = tuple(1 if value == 1 else None for value in values)
+        if self._generic.get(self._any) and None in ones and 1 in ones:
+            has_room = len(self._generic) <= MOST_SPECIALIZED
+            is_wanted = ones in self._generic or (has_room and building(lambda: self._fit(values)))
+            if is_wanted and (entry := self._on_generic(values, ones)):
+                return entry
+        return self._specialized(values)
+
+    def _fit(self, values: SymbolValues) -> bool:
+        """Whether the type rules accept these sizes."""
+        from ulna.ir.rewrite import specialize
+        from ulna.runtime.compiling.contents import symbols_in
+
+        graph = self._unit.graph()
+        with suppress(ModelError):
+            return bool(specialize(graph, dict(zip(symbols_in(graph), values, strict=True))))
+        return False
+
+    def _on_generic(
+        self, values: SymbolValues, ones: FixedValues = ()
+    ) -> Entry | Executable | None:
         """None if there is no generic program, or if these sizes break its conditions."""
-        if (program := self._generic_program()) is None:
+        if (program := self._generic_program(ones or self._any)) is None:
             return None
         sizes = dict(zip(program.symbols, values, strict=True))
         if not program.accepts(sizes):
@@ -264,15 +294,15 @@ class CodeTable(Executable):
             background.submit(job, self._context, self._begin_trial)
 
     def _begin_trial(self, job: Job, program: Program | None) -> None:
-        assert job.values is not None
+        values = cast(SymbolValues, job.values)
         with self._changing:
-            entry = self._entries.get(job.values)
+            entry = self._entries.get(values)
             generic = entry.runner if isinstance(entry, Entry) and self._is_generic(entry) else None
             if isinstance(generic, TimedRunner):
                 generic.allowance = math.inf
                 if program is not None and not program.had_failure:
-                    judge = _weakly(self._judge, job.values, generic)
-                    self._install(job.values, TimedRunner(program, {}, -1, judge))
+                    judge = _weakly(self._judge, values, generic)
+                    self._install(values, TimedRunner(program, {}, -1, judge))
 
     def _judge(self, values: SymbolValues, generic: TimedRunner, trial: TimedRunner) -> None:
         if len(trial.latest) < TIMED_RUNS:

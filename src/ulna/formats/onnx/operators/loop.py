@@ -8,7 +8,9 @@ A body is type-stable if each loop-carried value keeps its shape and element typ
 | is type-stable, with no scan outputs                | `While`                             |
 | is type-stable, with a modest count and early exit  | `Scan` whose body is an `If`        |
 | changes shapes, or has unbounded scan outputs       | `HostLoop`, iterated in Python      |
-| carries sequences, or changes its structure         | unrolled copies of the body         |
+| reads its sequences, or appends varying shapes      | `HostLoop` on each `RaggedList`     |
+| does that a fixed number of times                   | unrolled copies of the body         |
+| changes its structure                               | unrolled copies of the body         |
 
 A sequence that the body only appends to is not carried. What is appended becomes a scan output.
 """
@@ -16,15 +18,18 @@ A sequence that the body only appends to is not carried. What is appended become
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ulna.errors import InputError, UndecidedError
+from ulna.errors import InputError, ModelError, UndecidedError
 from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.declarations import declared_shape, open_type
 from ulna.formats.onnx.node import Item, OnnxNode, TensorList
+from ulna.formats.onnx.ragged import RaggedList
 from ulna.formats.onnx.registry import operator
 from ulna.formats.onnx.structure import names_read
 from ulna.ir import dims
@@ -66,9 +71,9 @@ def _loop(node: OnnxNode) -> Sequence[Item]:
     others = [item for n, item in enumerate(node.items[2:]) if n not in appended]
     try:
         carried = [constant(0, INT64), flag, *tensors_only(others)]
-        body = _trace(node, carried, appended)
+        body = _trace(carried, partial(_iterate_appending, node, appended), len(appended))
     except UndecidedError:
-        return _unrolled(node, limit, flag)
+        return _with_ragged_lists(node, limit, flag) or _unrolled(node, limit, flag)
     outputs = _as_operator(node, body, limit, carried)
     results: list[Item] = list(outputs[: len(outputs) - len(appended)])
     for (position, initial), rows in zip(appended.items(), outputs[len(results) :], strict=True):
@@ -90,7 +95,7 @@ def _appended_sequences(node: OnnxNode) -> dict[int, TensorList]:
     for position, (item, before, after) in enumerate(ends):
         is_append = (before.name, after.name) in appends
         is_unread = reads[before.name] == reads[after.name] == 1
-        if isinstance(item, TensorList) and not item.ends_in_stack and is_append and is_unread:
+        if type(item) is TensorList and not item.ends_in_stack and is_append and is_unread:
             found[position] = item
     return found
 
@@ -128,7 +133,7 @@ def _iterate(node: OnnxNode, count: Value, flag: Value, carried: Sequence[Item])
 
 
 def _iterate_appending(
-    node: OnnxNode, arguments: Sequence[Value], appended: Collection[int]
+    node: OnnxNode, appended: Collection[int], arguments: Sequence[Value]
 ) -> list[Value]:
     """As `_iterate`, with what is appended to the sequences at these positions as last results."""
     count, flag, *tensors = arguments
@@ -146,15 +151,67 @@ def _iterate_appending(
     return tensors_only([*kept, *rows])
 
 
-def _trace(node: OnnxNode, initial: Sequence[Value], appended: Collection[int]) -> _LoopBody:
-    """Translate the body, with a symbol for each size that changes between iterations."""
+def _with_ragged_lists(node: OnnxNode, limit: Value, flag: Value) -> list[Item] | None:
+    """The loop's results, if it can carry each sequence as two tensors and need not be unrolled."""
+    items = node.items[2:]
+    if not any(isinstance(item, TensorList) for item in items):
+        return None
+    # By position, an empty list of the type that a sequence has had in every iteration so far.
+    blanks: dict[int, RaggedList] = {}
+
+    def flattened(items: Sequence[Item]) -> list[Value]:
+        tensors: list[Value] = []
+        for position, item in enumerate(items):
+            if position in blanks and isinstance(item, TensorList):
+                ragged = blanks[position].extended(item)
+                blanks[position] = replace(blanks[position], row=ragged.row)
+                tensors += ragged.tensors
+            else:
+                tensors += tensors_only([item])
+        return tensors
+
+    def unflattened(tensors: Sequence[Value]) -> list[Item]:
+        items: list[Item] = [*tensors]
+        for n, blank in blanks.items():
+            items[n : n + 2] = [replace(blank, tensors=tuple(tensors_only(items[n : n + 2])))]
+        return items
+
+    def iterate(arguments: Sequence[Value]) -> list[Value]:
+        condition, *results = _iterate(node, arguments[0], arguments[1], unflattened(arguments[2:]))
+        return [*tensors_only([condition]), *flattened(results)]
+
+    try:
+        # A sequence that starts empty shows its type after the first iteration.
+        with collect_definitions():
+            first = _iterate(node, constant(0, INT64), flag, items)[1:]
+        for position, (item, later) in enumerate(zip(items, first, strict=False)):
+            if isinstance(item, TensorList):
+                blanks[position] = RaggedList.empty_like(item if item.tensors else later)
+        carried, rows = [constant(0, INT64), flag, *flattened(items)], None
+        while rows != (rows := [blank.row for blank in blanks.values()]):
+            body = _trace(carried, iterate, 0)
+    except (ModelError, UndecidedError):
+        return None
+    count = known(limit)
+    if body.never_exits_early and count is not None and isinstance(count.item(), int):
+        return None
+    return unflattened(_as_operator(node, body, limit, carried))
+
+
+def _trace(
+    initial: Sequence[Value], iterate: Callable[[Sequence[Value]], list[Value]], appended: int
+) -> _LoopBody:
+    """Translate the body, with a symbol for each size that changes between iterations.
+
+    The last `appended` results of `iterate` are tensors that it appends to sequences.
+    """
     types = [value.type for value in initial]
     varying: set[Dim] = set()
     while True:
         first, arguments = Node.next_serial(), [Value(type) for type in types]
         count, flag, *_ = arguments
         with collect_definitions() as definitions:
-            results = [count + 1, *_iterate_appending(node, arguments, appended)]
+            results = [count + 1, *iterate(arguments)]
         wider = [covering_type(a, b.type, varying) for a, b in zip(types, results, strict=False)]
         if wider == types:
             break
@@ -162,7 +219,7 @@ def _trace(node: OnnxNode, initial: Sequence[Value], appended: Collection[int]) 
     captured = captured_by(results + definitions, arguments, first)
     if varying or definitions:
         steady = symbols_of(size for x in (*initial, *captured) for size in x.shape)
-        rows = results[len(results) - len(appended) :]
+        rows = results[len(results) - appended :]
         if not symbols_of(size for row in rows for size in row.shape) <= steady:
             raise UndecidedError("a loop appends tensors whose shapes may differ")
     graph = closed(arguments + captured, results, definitions)

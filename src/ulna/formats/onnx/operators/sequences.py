@@ -2,7 +2,7 @@
 
 They exist only during translation: a sequence is a Python tuple of tensors, and an empty optional
 is None. Where the length depends on a run, translation waits for that run, unless the sequence is
-what a loop appended and the operator can take that as one stacked tensor.
+one stacked tensor or a `RaggedList`, and the operator can take it as that.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from ulna.formats.onnx.bodies import check_unrolled, tensors_only
 from ulna.formats.onnx.containers import INTERNAL
 from ulna.formats.onnx.naming import packed_shapes, unpacked_shapes
 from ulna.formats.onnx.node import Item, OnnxNode, TensorList
+from ulna.formats.onnx.ragged import RaggedList
 from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
@@ -48,7 +49,7 @@ def _given(node: OnnxNode) -> TensorList:
 
 def _members(node: OnnxNode, sequence: TensorList) -> tuple[Value, ...]:
     length = node.decided(sequence.length)
-    if sequence.ends_in_stack:
+    if sequence.ends_in_stack or isinstance(sequence, RaggedList):
         check_unrolled(length)
     return sequence.members(length)
 
@@ -82,7 +83,9 @@ def _length(node: OnnxNode) -> Value:
 
 @operator("SequenceAt")
 def _at(node: OnnxNode) -> Value:
-    if (given := _given(node)).ends_in_stack and len(given.tensors) == 1:
+    if isinstance(given := _given(node), RaggedList):
+        return given.at(reshape(node.input(1), ()))
+    if given.ends_in_stack and len(given.tensors) == 1:
         return take(given.tensors[0], reshape(node.input(1), ()), 0, wraps=True)
     tensors = _sequence(node)
     if node.known(1) is None and len({tensor.type for tensor in tensors}) == 1:
@@ -92,6 +95,8 @@ def _at(node: OnnxNode) -> Value:
 
 @operator("SequenceInsert")
 def _insert(node: OnnxNode) -> TensorList:
+    if isinstance(given := _given(node), RaggedList) and not node.optional(2):
+        return given.extended(TensorList((node.input(1),)))
     tensors = _sequence(node)
     position = _position(node, 2, len(tensors), len(tensors))
     return TensorList((*tensors[:position], node.input(1), *tensors[position:]))
@@ -111,6 +116,9 @@ def _split_to_sequence(node: OnnxNode) -> TensorList:
         return TensorList(split(x, node.sizes(1), axis))
     size, extent = node.size(1, 1) if given else 1, x.shape[axis]
     require(dims.bounds(size)[1] > 0, f"it cannot make parts of size {size}")
+    if size == 1 and not isinstance(extent, int):
+        rows = move_axis(x, axis, 0)
+        return TensorList((expand_dims(rows, axis + 1) if given or keeps else rows,), True)
     count = node.decided(ceil_div(extent, size))
     check_unrolled(count)
     sizes = [size] * (count - 1) + [extent - size * (count - 1) if given else 1]
@@ -122,6 +130,8 @@ def _split_to_sequence(node: OnnxNode) -> TensorList:
 def _concat_from_sequence(node: OnnxNode) -> Value:
     sequence, adds_axis, axis = _given(node), node.flag("new_axis"), node.integer("axis")
     require(sequence.length != 0, "the sequence is empty")
+    if isinstance(sequence, RaggedList):
+        return sequence.concatenated(axis, adds_axis)
     if not sequence.ends_in_stack:
         return (stack if adds_axis else concat)(sequence.tensors, axis)
     *earlier, rows = sequence.tensors
@@ -168,6 +178,10 @@ def _pack(node: OnnxNode) -> list[Value]:
     item, nothing = node.items[0], constant(np.empty(0, node.dtype("dtype")))
     if item is None:
         return [nothing, constant(packed_shapes(None), INT64)]
+    if isinstance(item, RaggedList):
+        ranks = broadcast_to(constant(len(item.row), INT64), (item.length, 1))
+        rows = concat([ranks, item.tensors[1]], 1)
+        return [item.tensors[0], reshape(rows, [rows.type.size])]
     tensors = item.tensors if isinstance(item, TensorList) else (item,)
     if not tensors:
         return [nothing, constant([], INT64)]

@@ -12,6 +12,7 @@ from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, Expr, Shape, ceil_div, product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, FLOAT64, INT64, is_integer
+from ulna.ops.assumptions import Assume
 from ulna.ops.elementwise import (
     Cast,
     as_value,
@@ -120,8 +121,14 @@ def _is_one(node: OnnxNode, size: Dim) -> bool:
 
 @operator("Expand")
 def _expand(node: OnnxNode) -> Value:
-    x = node.input(0)
-    return broadcast_to(x, broadcast_shapes(x.shape, node.sizes(1)))
+    x, sizes = node.input(0), node.sizes(1)
+    shape = broadcast_shapes(x.shape, sizes)
+    # `Broadcast` checks the input's sizes against the result's, but never sees those asked for.
+    for size, result in zip(sizes[::-1], shape[::-1], strict=False):
+        if size not in (1, result):
+            margin = -dims.minimum(dims.maximum(size - 1, 1 - size), result - size)
+            x = Assume(margin, "the shapes do not broadcast")(x)
+    return broadcast_to(x, shape)
 
 
 @operator("ConstantOfShape")
