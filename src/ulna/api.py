@@ -125,7 +125,7 @@ def fill_cache(source: Location, **options: Any) -> Path:
         # These shapes may resize a static input, which only the option can do.
         with suppress(InputError):
             engine.specialize(engine.zeros(shapes), [*model.state.values()])
-    if engine.has_deferred_layers:
+    if engine.code.has_deferred_layers:
         log(__name__).warning("some layers depend on a run, and are compiled by the first")
     if not engine.context.cache.has(engine.key):
         raise InputError(

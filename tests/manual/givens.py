@@ -51,7 +51,7 @@ if cpu.host.architecture() == "x86_64":
     graph = ulna.read(SHAPES)
     image = np.random.default_rng(0).integers(-128, 128, (1, 32, 32, 3), np.int8)
     expected = ulna.compile(graph, outputs=["conv3"], backends=["reference"]).run(image)
-    cpu.registry.instruction_set = lambda *chosen: Sse4()
+    cpu.isa.registry.instruction_set = lambda *chosen: Sse4()
     model = ulna.compile(graph, outputs=["conv3"], backends=["cpu"], dump_dir="sse4")
     assert "ymm" not in next(Path("sse4").glob("*.s")).read_text()
     found = model.run(image)

@@ -294,7 +294,7 @@ def test_axes_that_the_file_names_alike_may_differ():
     model = check(
         text, *[[normal(a, 3), normal(b, 3)] for a, b in ((2, 2), (2, 5), (4, 1), (3, 3))]
     )
-    with pytest.raises(ulna.InputError, match=r"'b' must be float32\[n, 3\]"):
+    with pytest.raises(ulna.InputError, match=r"'b' must be float32\[b\[0\], 3\]"):
         model.run(normal(2, 3), normal(5, 4))
     assert model.outputs_for({"a": (2, 3), "b": (5, 3)})[0].shape == (7, 3)
     assert model.profile(normal(2, 3), normal(5, 3))

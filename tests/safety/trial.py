@@ -45,7 +45,7 @@ def _guarded(at_start):
 
     def bind_guarded(workload, arena, sizes, times=None):
         workload.weights = tuple(beside_guard_page(x, at_start) for x in workload.weights)
-        vars(workload).pop("_weight_table", None)
+        vars(workload).pop("_template", None)
         call = bind(
             workload, beside_guard_page(arena[: workload.arena_bytes(sizes)], at_start), sizes
         )

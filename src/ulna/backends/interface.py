@@ -132,6 +132,11 @@ class Backend(ABC):
         """What its workloads are tuned for but do not need, such as the sizes of caches."""
         return ""
 
+    @property
+    def cache_key(self) -> str:
+        """Text that, with the options, determines `fingerprint` and `tuning`. Every load asks."""
+        return f"{self.fingerprint} {self.tuning}"
+
     @abstractmethod
     def declines(self, node: Node) -> str | None:
         """Why this backend cannot run `node`, or None if it can.

@@ -16,10 +16,9 @@ from enum import Enum
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import ModelError
 from ulna.ir import conditions
@@ -27,6 +26,9 @@ from ulna.ir.conditions import Condition
 from ulna.ir.dims import Dim, Shape, symbols_of
 from ulna.ir.types import FLOAT32, Array, DType, Quantization, TensorType, as_dtype
 from ulna.limits import NODES
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 Operand: TypeAlias = "Value | Dim | float | Array | np.generic"
 OpT = TypeVar("OpT", bound="Op")

@@ -9,7 +9,12 @@ from ulna.ir.dims import FUNCTIONS, Atom, Call, Dim, Expr, Shape, Symbol, as_ato
 
 T = TypeVar("T")
 
-_ON_INTEGERS: Mapping[str, Callable[..., Any]] = {**FUNCTIONS, "min": min, "max": max}
+_ON_INTEGERS: Mapping[str, Callable[..., Any]] = {
+    **FUNCTIONS,
+    "min": min,
+    "max": max,
+    "broadcast": lambda *sizes: max({*sizes} - {1} or {1}),
+}
 _OPERATORS = {"floordiv": "//", "mod": "%"}
 
 
@@ -102,9 +107,12 @@ def _compile(shapes: Iterable[Shape]) -> Any:
     def of_dim(dim: Dim) -> str:
         if not isinstance(dim, Expr):
             return str(int(dim))
+        if atom := as_atom(dim):
+            return of_atom(atom)
         terms = ["*".join([of_dim(c), *map(of_atom, m)]) for m, c in dim.terms.items()]
-        # Python's parser recurses on a chain of additions, but not on a tuple.
-        return variable(f"sum(({','.join(terms)},), {of_dim(dim.constant)})")
+        terms.append(of_dim(dim.constant))
+        # Python's parser recurses on a long chain of additions, but not on a tuple.
+        return variable("+".join(terms) if len(terms) < 16 else f"sum(({','.join(terms)}))")
 
     def of_shape(shape: Shape) -> str:
         return f"({''.join(f'{of_dim(dim)},' for dim in shape)})"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import math
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,6 +15,7 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.formats.gguf import Tensor
 from ulna.formats.sniffing import describe_unknown_file
 from ulna.ir.conditions import require
+from ulna.ir.types import Array, as_dtype
 from ulna.language import rotary
 from ulna.language.checkpoint import (
     ARCHITECTURES,
@@ -19,12 +23,14 @@ from ulna.language.checkpoint import (
     LayerAttention,
     unknown_architecture,
 )
-from ulna.language.extra import import_extra
 from ulna.language.fields import Fields
 from ulna.language.rotary import Rotary
 from ulna.language.weights import as_float32, of_float32
+from ulna.limits import check_tensor
 from ulna.ops.gguf import FLOAT_FORMATS
 
+# The format allows no more bytes of JSON.
+_LONGEST_HEADER = 100_000_000
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096, "num_key_value_heads": 32}
 _GEMMA = {
     "hidden_size": 2304,
@@ -190,22 +196,43 @@ def _rotary(fields: Fields, layer_type: str, head_size: int, context: int) -> tu
 
 
 def _read_shard(content: bytes) -> Iterator[tuple[str, Tensor]]:
-    safetensors = import_extra("safetensors")
+    """Views of `content`. The safetensors library would copy every tensor."""
     if content[8:9] != b"{":
         raise ModelError(f"the weights are not safetensors: {describe_unknown_file(content)}")
+    start = 8 + int.from_bytes(content[:8], "little")
     try:
-        stored = safetensors.deserialize(bytes(content))
-    except safetensors.SafetensorError as error:
-        raise ModelError(f"a safetensors file is cut short or damaged: {error}") from None
-    for name, entry in stored:
+        require(start <= min(len(content), _LONGEST_HEADER), "its header is too long")
+        entries = json.loads(content[8:start])
+        entries.pop("__metadata__", None)
+        stored = _tensor_bytes(entries, np.frombuffer(content, np.uint8)[start:])
+    except (ModelError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ModelError(f"a safetensors file is cut short or damaged: {error!s:.200}") from None
+    for name, (dtype, shape, data) in stored.items():
         if _UNUSED.fullmatch(name):
             continue
-        format, shape = entry["dtype"].lower(), tuple(entry["shape"])
-        if format not in FLOAT_FORMATS:
-            raise UnsupportedError(f"{name:.80} is {entry['dtype']}, not F32, F16 or BF16")
+        if (format := dtype.lower()) not in FLOAT_FORMATS:
+            raise UnsupportedError(f"{name:.80} is {dtype:.20}, not F32, F16 or BF16")
         require(shape and 0 not in shape, f"the tensor {name!r:.80} is a scalar, or empty")
-        data = np.frombuffer(entry["data"], np.uint8).reshape(*shape[:-1], -1)
-        yield name, Tensor(format, shape, data)
+        itemsize = as_dtype(FLOAT_FORMATS[format]).itemsize
+        check_tensor(shape, itemsize)
+        is_whole = math.prod(shape) * itemsize == data.size
+        require(is_whole, f"a safetensors file is damaged: {name!r:.80} does not fill its bytes")
+        aligned = data.copy() if data.ctypes.data % itemsize else data
+        yield name, Tensor(format, shape, aligned.reshape(*shape[:-1], -1))
+
+
+def _tensor_bytes(
+    entries: dict[str, Any], data: Array
+) -> dict[str, tuple[str, tuple[int, ...], Array]]:
+    """Each tensor's dtype, shape and bytes. The format requires them to tile `data` exactly."""
+    stored, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        begin, end = map(operator.index, entry["data_offsets"])
+        require(position == begin <= end, "its tensors overlap, or leave a gap")
+        shape, position = tuple(map(operator.index, entry["shape"])), end
+        stored[name] = str(entry["dtype"]), shape, data[begin:end]
+    require(position == data.size, f"its tensors take {position} bytes, and it has {data.size}")
+    return stored
 
 
 def _renamed(

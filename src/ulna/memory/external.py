@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.errors import InputError
 from ulna.ir.types import Array, as_dtype
 from ulna.signals import reraise_from_handler
 from ulna.system import SYSTEM
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 # NumPy's flags for C-contiguous and for aligned.
 _PLAIN = 0x001 | 0x100

@@ -25,7 +25,7 @@ from ulna.runtime.executing.arguments import SizeBinder, SizesClashError, in_ord
 from ulna.runtime.executing.executable import Executable, Unit
 from ulna.runtime.executing.runner import Runner
 from ulna.runtime.executing.table import executable
-from ulna.runtime.program import HOST, Assignment, DispatchStep
+from ulna.runtime.program import HOST, Assignment
 from ulna.runtime.signature import Signature, StateInfo
 from ulna.runtime.sources import Source
 
@@ -100,17 +100,18 @@ class Engine:
         if not keys or (digest := source.digest(context.cache)) is None:
             return self._describe(), None
         cache = context.cache = Cache(context.cache.folder, digest)
-        key, alias = (f"{digest} {unshared_dims} {each}" for each in (keys.exact, keys.portable))
-        self.choices_key = f"{digest} {keys.choices}"
+        model = f"{digest} {unshared_dims}"
+        key = f"{model} {keys.exact}"
+        self.choices_key = f"choices {digest} {keys.choices}"
         if context.settings.choices is None and (chosen := cache.load(self.choices_key)):
             context.settings = dataclasses.replace(context.settings, choices=Choices(chosen))
         if choices := context.settings.choices:
             key += f" {sorted(choices.chosen.items())}"
         if context.options.ahead_of_time:
-            cache.store(alias, key)
+            cache.store(f"{model} {keys.portable}", key)
         elif not choices and not cache.has(key):
             # `ulna compile` may have built the model on another CPU with this instruction set.
-            key = cache.load(alias) or key
+            key = cache.load(f"{model} {keys.portable}") or key
         signature: Signature | None = cache.load(key)
         if signature is None or not source.has_external(signature.external, cache):
             signature = self._describe()
@@ -160,12 +161,6 @@ class Engine:
                     stored.append(default)
         return bind_symbols(declared, stored)
 
-    @property
-    def has_deferred_layers(self) -> bool:
-        """Whether some layers are translated only when a run has their operands."""
-        program = self.signature.outline.host_program
-        return any(isinstance(step, DispatchStep) for step in (program.steps if program else ()))
-
     def sizes(self, inputs: Sequence[Array]) -> Sizes:
         """The values that the inputs' shapes give the symbols; an error if they do not fit."""
         shapes = tuple([array.shape for array in inputs])
@@ -206,7 +201,7 @@ class Engine:
         if are_samples and engine.signature.outline.host_program:
             engine._run_once(inputs, state, sizes)
             building(engine.code.specialize_latest)
-        elif engine.has_deferred_layers:
+        elif engine.code.has_deferred_layers:
             # Zeros are enough to choose by shapes, but a model need not accept them as values.
             for arrays in engine._selections(inputs):
                 with suppress(UlnaError):
@@ -218,7 +213,7 @@ class Engine:
         building(lambda: self.code.prepare({}))
         if self._may_need_unshared:
             self.unshared().prepare_generic(state)
-        if not self.has_deferred_layers or self.context.options.ahead_of_time:
+        if not self.code.has_deferred_layers or self.context.options.ahead_of_time:
             return
         # The smallest inputs that the model accepts are enough, for each selection.
         done: set[int] = set()
@@ -287,7 +282,7 @@ class Engine:
                 both = (found.get(index, assignment), assignment)
                 found[index] = max(both, key=lambda each: self.context.rank(each.backend))
         backend = found[min(found)].backend if found else self.context.settings.backends[0]
-        is_guess = not found and self.has_deferred_layers and len(self.context.backends) > 1
+        is_guess = not found and self.code.has_deferred_layers and len(self.context.backends) > 1
         remark = ONLY_EXPECTED if is_guess else None
         placements = []
         for layer in self.signature.layers:

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ulna.backends.interface import Workload
 from ulna.backends.layouts import Layouts
-from ulna.ir.conditions import Condition
 from ulna.ir.dims import Shape, Symbol
 from ulna.ir.nodes import Layer
 from ulna.ir.sizes import ShapeFormulas
 from ulna.ir.types import Array, TensorType
 from ulna.memory.plan import Plan
-
-if TYPE_CHECKING:
-    from ulna.ops.host import HostOp
 
 # Stands for a backend's name where the runtime runs a node itself.
 HOST = "host"
@@ -30,6 +26,8 @@ FixedValues: TypeAlias = tuple[int | None, ...]
 
 @dataclass(eq=False, repr=False)
 class Step:
+    """Reads slots or constants, and writes slots. It does the work of the file's `layers`."""
+
     reads: tuple[Operand, ...]
     writes: tuple[int, ...]
     layers: tuple[Layer, ...]
@@ -46,36 +44,6 @@ class WorkloadStep(Step):
     def __del__(self) -> None:
         # Whatever is running the workload holds its step, so this cannot come too early.
         self.workload.close()
-
-
-@dataclass(eq=False, repr=False)
-class CallStep(Step):
-    """Calls the subgraph between two host operators. It has programs of its own, by its sizes."""
-
-    outline: Outline
-
-
-@dataclass(eq=False, repr=False)
-class HostStep(Step):
-    """Runs a host operator, whose results have `types`."""
-
-    op: HostOp
-    types: tuple[TensorType, ...]
-    conditions: tuple[Condition, ...]
-
-
-@dataclass(eq=False, repr=False)
-class SizesStep(Step):
-    """A `DefineSizes`, the commonest host operator. In this form it needs no operator imported."""
-
-    symbols: tuple[Symbol, ...]
-
-
-@dataclass(eq=False, repr=False)
-class DispatchStep(Step):
-    """A `Dispatch`. The operator holds the parsed file and cannot be cached, so it is left out."""
-
-    types: tuple[TensorType, ...]
 
 
 class Assignment(NamedTuple):

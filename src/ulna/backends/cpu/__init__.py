@@ -17,10 +17,11 @@ LLVM and the operators are imported only when there is something to compile.
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ulna.backends.choices import current_choices
-from ulna.backends.cpu.isa import host, registry
+from ulna.backends.cpu.isa import host
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
 from ulna.system import SYSTEM
@@ -38,17 +39,31 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._why_unusable = host.why_unusable()
-        architecture = host.architecture()
+        # A name is checked at once. The best one is chosen only if there is something to compile.
+        if options.isa is not None:
+            _ = self.isa
+
+    @cached_property
+    def isa(self) -> str:
+        from ulna.backends.cpu.isa import registry
+
         # Ahead of time, any instruction set of this CPU's architecture may be the target.
-        if options.ahead_of_time and options.isa in registry.names(architecture):
-            self.isa = str(options.isa)
-        else:
-            self.isa = "generic" if self._why_unusable else self.choose_isa(options.isa)
-        variant = registry.instruction_set(self.isa, architecture, options.precision == "bfloat16")
-        self.in_bfloat16 = variant.has_bfloat16 and registry.can_run(variant)
+        if self.options.ahead_of_time and self.options.isa in registry.names(host.architecture()):
+            return str(self.options.isa)
+        return "generic" if self._why_unusable else self.choose_isa(self.options.isa)
+
+    @cached_property
+    def in_bfloat16(self) -> bool:
+        from ulna.backends.cpu.isa import registry
+
+        is_wanted = self.options.precision == "bfloat16"
+        variant = registry.instruction_set(self.isa, host.architecture(), is_wanted)
+        return variant.has_bfloat16 and registry.can_run(variant)
 
     @staticmethod
     def choose_isa(name: str | None) -> str:
+        from ulna.backends.cpu.isa import registry
+
         available = registry.available()
         if name is not None and name not in available:
             exists = any(isa.name == name for isa in registry.all_instruction_sets())
@@ -70,7 +85,15 @@ class CpuBackend(Backend):
         return f"{host.caches()} {host.core_name()}"
 
     @property
+    def cache_key(self) -> str:
+        if self.options.isa is not None or self._why_unusable:
+            return super().cache_key
+        # The features determine the best instruction set, whose classes are slow to import.
+        return f"{SYSTEM.name} {host.architecture()} {sorted(host.features())} {self.tuning}"
+
+    @property
     def machine(self) -> Machine:
+        from ulna.backends.cpu.isa import registry
         from ulna.backends.cpu.machine import Machine
 
         isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)

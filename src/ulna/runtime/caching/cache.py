@@ -5,7 +5,6 @@ An entry is a pickle. Its large arrays are kept apart from it, in the weight sto
 
 from __future__ import annotations
 
-import hashlib
 import os
 import pickle
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from ulna.logs import log
 from ulna.runtime.caching import files
+from ulna.runtime.caching.hashing import hash_of
 from ulna.runtime.caching.weights import WeightStore
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Cache:
     def _path(self, key: str | None) -> Path | None:
         if self.folder is None or key is None:
             return None
-        name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
+        name = hash_of(key.encode(errors="backslashreplace")).hex()
         return self.folder / (name + files.SUFFIX)
 
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import marshal
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import TypeAlias
 
 from ulna.runtime.caching.cache import Cache
+from ulna.runtime.caching.hashing import hash_of
 from ulna.system import SYSTEM
 
 # File times are coarse: a file that changed this lately may change again and look the same.
 _SETTLED_NANOSECONDS = 2 * 10**9
-
+# These packages of Ulna only call the runtime, so no compiled code depends on their source.
+_ABOVE_THE_COMPILER = ("cli", "litert", "onnxruntime", "pyarmnn", "quantizer", "tools")
 
 # What changes when a file is written to. The last is the time at which it did.
 Stamp: TypeAlias = tuple[int, int, int, int, int]
@@ -53,13 +54,14 @@ class Package:
         module = sys.modules.get(name)
         file = getattr(module, "__file__", None)
         self._roots: list[str] = [*getattr(module, "__path__", [file] if file else [])]
+        self._ignored = _ABOVE_THE_COMPILER if name == "ulna" else ()
         self._stamps = self._scan()
         self._digest: str | None = None
 
     @functools.cached_property
     def version(self) -> str:
         """Differs for another process that imported other files."""
-        return hashlib.sha256(marshal.dumps([stamp for _, stamp in self._stamps], 2)).hexdigest()
+        return hash_of(marshal.dumps([stamp for _, stamp in self._stamps], 2)).hex()
 
     def digest(self, cache: Cache) -> str | None:
         """None if the files have changed since, as in an upgrade under a running program."""
@@ -72,30 +74,29 @@ class Package:
         return self._digest
 
     def _hash(self) -> str | None:
-        digest = hashlib.sha256()
+        parts = []
         with suppress(OSError):
             for path in (Path(name) for name, _ in self._stamps):
-                digest.update(
-                    ascii((path.name, len(source := path.read_bytes()))).encode() + source
-                )
-        return digest.hexdigest() if self._scan() == self._stamps else None
+                source = path.read_bytes()
+                parts += [ascii((path.name, len(source))).encode(), source]
+        return hash_of(b"".join(parts)).hex() if self._scan() == self._stamps else None
 
     def _scan(self) -> list[tuple[str, Stamp]]:
-        return sorted(each for root in self._roots for each in _python_files(root))
-
-
-def _python_files(path: str) -> Iterator[tuple[str, Stamp]]:
-    with suppress(OSError):
-        if path.endswith(".py"):
-            yield path, stamp_of(Path(path).stat())
-            return
-        for entry in os.scandir(path):
-            if entry.name.endswith(".py"):
-                # An editor's lock file may be a link to nowhere.
-                if entry.is_file():
-                    yield entry.path, stamp_of(entry.stat())
-            elif entry.name != "__pycache__" and entry.is_dir():
-                yield from _python_files(entry.path)
+        found, pending = [], [*self._roots]
+        for path in pending:
+            with suppress(OSError):
+                if path.endswith(".py"):
+                    found.append((path, stamp_of(Path(path).stat())))
+                    continue
+                ignored = self._ignored if path in self._roots else ()
+                for entry in os.scandir(path):
+                    if (name := entry.name).endswith(".py"):
+                        # An editor's lock file may be a link to nowhere.
+                        if entry.is_file():
+                            found.append((entry.path, stamp_of(entry.stat())))
+                    elif name != "__pycache__" and name not in ignored and entry.is_dir():
+                        pending.append(entry.path)
+        return sorted(found)
 
 
 package = functools.cache(Package)

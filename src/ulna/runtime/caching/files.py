@@ -5,7 +5,6 @@ A file is a header, a pickled description, and blocks of data, each padded to wh
 
 from __future__ import annotations
 
-import hashlib
 import os
 import struct
 import time
@@ -18,6 +17,7 @@ import numpy as np
 
 from ulna.logs import log
 from ulna.memory.spill import drop_pages
+from ulna.runtime.caching.hashing import hash_of
 from ulna.system import SYSTEM
 
 DEFAULT_LIMIT = 4 << 30
@@ -60,10 +60,7 @@ def row_sums(data: memoryview) -> bytes:
 
 
 def _checksum(name: str, description: bytes | memoryview, sums: bytes) -> bytes:
-    digest = hashlib.sha256(name.encode())
-    digest.update(description)
-    digest.update(sums)
-    return digest.digest()
+    return hash_of(name.encode() + hash_of(description) + hash_of(sums))
 
 
 def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> None:

@@ -15,14 +15,26 @@ from ulna.runtime.settings import Settings
 
 
 class BuildKeys(NamedTuple):
-    """`portable` leaves out what only tunes the code, so that other CPUs can find it.
+    """`build` is the options and the sources. `chosen` is the signature, shapes and outputs."""
 
-    `choices` leaves out the shapes and outputs, since measured choices serve them all.
-    """
+    build: str
+    chosen: str
+    backends: Sequence[Backend]
 
-    exact: str
-    portable: str
-    choices: str
+    @property
+    def exact(self) -> str:
+        return f"{self.choices} {self.chosen}"
+
+    @property
+    def choices(self) -> str:
+        """Measured choices serve all shapes and outputs."""
+        return f"{self.build} {[(backend.name, backend.cache_key) for backend in self.backends]}"
+
+    @property
+    def portable(self) -> str:
+        """It leaves out what only tunes the code, so that other CPUs can find it."""
+        targets = [(backend.name, backend.fingerprint) for backend in self.backends]
+        return f"portable {self.build} {targets} {self.chosen}"
 
 
 def build_keys(settings: Settings, backends: Sequence[Backend], cache: Cache) -> BuildKeys | None:
@@ -39,8 +51,4 @@ def build_keys(settings: Settings, backends: Sequence[Backend], cache: Cache) ->
     # A backend's fingerprint has the instruction set that the option `isa` came to.
     common = vars(options) | dict.fromkeys(("cache_dir", "isa", "ahead_of_time"))
     chosen = (settings.signature, settings.input_shapes, settings.outputs)
-    targets = [(backend.name, backend.fingerprint) for backend in backends]
-    build = repr((common, targets, sources, sys.version, np.__version__))
-    tuning = [backend.tuning for backend in backends]
-    portable = f"{build} {chosen}"
-    return BuildKeys(f"{portable} {options.isa} {tuning}", portable, f"choices {build} {tuning}")
+    return BuildKeys(repr((common, sources, sys.version, np.__version__)), repr(chosen), backends)

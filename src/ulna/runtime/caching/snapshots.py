@@ -7,7 +7,6 @@ open file cannot be replaced, so there every file is kept in memory.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 import weakref
@@ -22,6 +21,7 @@ from ulna.memory.spill import mapped
 from ulna.parallel import parallel_map
 from ulna.runtime.caching.cache import Cache
 from ulna.runtime.caching.digests import Stamp, are_telling, remembered, stamp_of
+from ulna.runtime.caching.hashing import hash_of
 from ulna.system import SYSTEM
 
 # A smaller file is kept in memory. So is any file, once this share of the descriptors is in use.
@@ -153,6 +153,6 @@ def _digest(content: bytes) -> str:
 
 def _digest_of_chunks(size: int, read: Callable[[int, int], bytes | memoryview]) -> str:
     def chunk_digest(start: int) -> bytes:
-        return hashlib.sha256(read(min(_CHUNK, size - start), start)).digest()
+        return hash_of(read(min(_CHUNK, size - start), start))
 
-    return hashlib.sha256(b"".join(parallel_map(chunk_digest, range(0, size, _CHUNK)))).hexdigest()
+    return hash_of(b"".join(parallel_map(chunk_digest, range(0, size, _CHUNK)))).hex()

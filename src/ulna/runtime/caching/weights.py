@@ -7,7 +7,6 @@ A pack is one file in the cache, and one piece of memory in all the processes th
 
 from __future__ import annotations
 
-import hashlib
 import os
 import struct
 import weakref
@@ -24,6 +23,7 @@ from ulna.memory.manager import aligned_bytes
 from ulna.memory.spill import drop_pages
 from ulna.parallel import parallel_map
 from ulna.runtime.caching import files
+from ulna.runtime.caching.hashing import hash_of
 from ulna.system import SYSTEM, shared_memory
 
 # A pack's name, and the digest of a block in it.
@@ -61,7 +61,7 @@ class WeightStore:
 
     def __init__(self, folder: Path | None, model_key: str) -> None:
         self._folder = folder
-        self._prefix = hashlib.sha256(model_key.encode()).hexdigest()[:24]
+        self._prefix = hash_of(model_key.encode()).hex()[:24]
 
     def fetch(self, addresses: Sequence[BlockAddress]) -> list[memoryview]:
         """The blocks at `addresses`. Raises an exception if a pack is missing or damaged."""
@@ -108,7 +108,7 @@ class WeightStore:
     def _describe(self, blocks: Mapping[bytes, memoryview]) -> tuple[str, bytes]:
         """The name and the index of a pack of these blocks."""
         index = b"".join(_INDEX_ENTRY.pack(digest, len(block)) for digest, block in blocks.items())
-        return f"{self._prefix}-{hashlib.sha256(index).hexdigest()[:40]}{files.SUFFIX}", index
+        return f"{self._prefix}-{hash_of(index).hex()[:40]}{files.SUFFIX}", index
 
     def _in_memory(self) -> dict[str, Pack]:
         return {
@@ -141,7 +141,7 @@ class WeightStore:
 
 def _digests(blocks: Sequence[memoryview]) -> list[bytes]:
     def digest(block: memoryview) -> bytes:
-        found = hashlib.sha256(block).digest()
+        found = hash_of(block)
         drop_pages()
         return found
 

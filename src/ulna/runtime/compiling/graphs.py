@@ -89,9 +89,9 @@ class LazyGraph(ABC):
         return None
 
 
-@dataclasses.dataclass
 class HeldGraph(LazyGraph):
-    graph: Graph
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
 
     def __call__(self) -> Graph:
         return self.graph

@@ -16,16 +16,8 @@ from ulna.ir.nodes import Node, Value, sort_nodes
 from ulna.ops.host import DefineSizes, Dispatch, HostOp
 from ulna.runtime.compiling.contents import all_nodes, bodies, has_host_nodes, mentioned, symbols_in
 from ulna.runtime.compiling.partition import subgraph
-from ulna.runtime.program import (
-    CallStep,
-    DispatchStep,
-    HostStep,
-    Operand,
-    Outline,
-    Program,
-    SizesStep,
-    Step,
-)
+from ulna.runtime.host_steps import CallStep, DispatchStep, HostStep, SizesStep
+from ulna.runtime.program import Operand, Outline, Program, Step
 
 
 class HostPartition(NamedTuple):

@@ -42,6 +42,9 @@ class Direct(NamedTuple):
 
 
 class Executable(ABC):
+    # Whether some layers are translated only when a run has their operands.
+    has_deferred_layers = False
+
     @abstractmethod
     def run(
         self,

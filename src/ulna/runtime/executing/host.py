@@ -32,7 +32,8 @@ from ulna.runtime.executing.interpreter import (
     allocate_fresh,
 )
 from ulna.runtime.executing.runner import Runner
-from ulna.runtime.program import HOST, CallStep, DispatchStep, HostStep, Operand, SizesStep
+from ulna.runtime.host_steps import CallStep, DispatchStep, HostStep, SizesStep
+from ulna.runtime.program import HOST, Operand
 
 
 class HostRunner(Executable):
@@ -58,6 +59,7 @@ class HostRunner(Executable):
                 assert isinstance(step, HostStep)
                 actions.append(partial(_run_operator, step, self._bodies))
         self._interpreter = Interpreter(self._program, actions)
+        self.has_deferred_layers = bool(self._dispatchers)
 
     def run(
         self,

@@ -73,6 +73,7 @@ class CodeTable(Executable):
         self._patience = 1.0
         # Runs at sizes that have code go on while another size is being compiled.
         self._changing, self._compiling = new_lock(), new_lock()
+        self._on_hot = _weakly(self._when_hot)
 
     def run(
         self,
@@ -207,7 +208,7 @@ class CodeTable(Executable):
             return None
         if self._context.settings.specialize:
             allowance = _CACHED_PAYBACK * self._patience * program.compile_seconds
-            runner: Runner = TimedRunner(program, sizes, allowance, _weakly(self._when_hot, values))
+            runner: Runner = TimedRunner(program, sizes, allowance, self._on_hot)
         else:
             runner = Runner(program, sizes)
         with self._changing:
@@ -279,8 +280,8 @@ class CodeTable(Executable):
 
     # Specializing in the background.
 
-    def _when_hot(self, values: SymbolValues, generic: TimedRunner) -> None:
-        job = self._job(values)
+    def _when_hot(self, generic: TimedRunner) -> None:
+        job = self._job(tuple(generic.sizes.values()))
         cost = PAYBACK * self._patience * (generic.program.compile_seconds + _CHILD_SECONDS)
         is_cached = self._context.cache.has(job.key)
         if not is_cached and generic.program.constant_bytes > SPECIALIZED_BYTES:

@@ -71,10 +71,16 @@ class CpuWorkload(Workload):
         return workers(self.threads, self._code) if self.threads > 1 else None
 
     @cached_property
-    def _weight_table(self) -> tuple[Array, tuple[Array, ...]]:
-        """The address of each block of weights, and the blocks."""
+    def _template(self) -> tuple[Array, int, tuple[object, ...]]:
+        """A context without its arena and sizes, a `PyMethodDef`, and all that those point to."""
+        code, pool = self._code, self._workers
         self.weights = blocks = tuple(map(_aligned, self.weights))
-        return np.array([block.ctypes.data for block in blocks], np.uint64), blocks
+        addresses = np.array([block.ctypes.data for block in blocks], np.uint64)
+        context = np.zeros(Context.SIZES + len(self.symbols), np.int64)
+        context[Context.WEIGHTS] = addresses.ctypes.data
+        context[Context.POOL] = pool.address if pool else 0
+        method = np.array([ctypes.addressof(_NAME), code.address("call"), _METH_O, 0], np.uint64)
+        return context, method.ctypes.data, (method, code, pool, addresses, blocks)
 
     @cached_property
     def _arena_formula(self) -> ShapeFormulas:
@@ -87,18 +93,15 @@ class CpuWorkload(Workload):
         return int(substitute(self.live_size, sizes))
 
     def bind(self, arena: Array, sizes: Sizes, times: Array | None = None) -> Call:
-        code, pool, (addresses, blocks) = self._code, self._workers, self._weight_table
-        context = np.zeros(Context.SIZES + len(self.symbols), np.int64)
+        template, method, held = self._template
+        context = template.copy()
         context[Context.ARENA] = arena.ctypes.data
-        context[Context.WEIGHTS] = addresses.ctypes.data
-        context[Context.POOL] = pool.address if pool else 0
-        context[Context.TIMES] = 0 if times is None else times.ctypes.data
-        context[Context.SIZES :] = [sizes[symbol] for symbol in self.symbols]
-        # A `PyMethodDef`.
-        method = np.array([ctypes.addressof(_NAME), code.address("call"), _METH_O, 0], np.uint64)
+        if times is not None:
+            context[Context.TIMES] = times.ctypes.data
+        for position, symbol in enumerate(self.symbols, Context.SIZES):
+            context[position] = sizes[symbol]
         # The callable keeps everything that its context points to alive, even after `close`.
-        held = (context, method, arena, times, code, pool, addresses, blocks)
-        call: Call = _new_function(method.ctypes.data, held, None)
+        call: Call = _new_function(method, (context, arena, times, held), None)
         return call
 
     def error(self, status: bytes) -> UlnaError:
@@ -141,5 +144,5 @@ class CpuWorkload(Workload):
         ]
 
     def close(self) -> None:
-        vars(self).pop("_code", None)
-        vars(self).pop("_workers", None)
+        for name in ("_template", "_code", "_workers"):
+            vars(self).pop(name, None)

@@ -1,0 +1,44 @@
+"""The steps of a host program. Most models have none, and so never import this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ulna.ir.conditions import Condition
+from ulna.ir.dims import Symbol
+from ulna.ir.types import TensorType
+from ulna.runtime.program import Outline, Step
+
+if TYPE_CHECKING:
+    from ulna.ops.host import HostOp
+
+
+@dataclass(eq=False, repr=False)
+class CallStep(Step):
+    """Calls the subgraph between two host operators. It has programs of its own, by its sizes."""
+
+    outline: Outline
+
+
+@dataclass(eq=False, repr=False)
+class HostStep(Step):
+    """Runs a host operator, whose results have `types`."""
+
+    op: HostOp
+    types: tuple[TensorType, ...]
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(eq=False, repr=False)
+class SizesStep(Step):
+    """A `DefineSizes`, the commonest host operator. In this form it needs no operator imported."""
+
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(eq=False, repr=False)
+class DispatchStep(Step):
+    """A `Dispatch`. The operator holds the parsed file and cannot be cached, so it is left out."""
+
+    types: tuple[TensorType, ...]
