@@ -112,24 +112,34 @@ class TileGuard:
         # it.
         inner, edges = range(1, side + 1), (0, side + 1)
         border = [*itertools.product(inner, edges), *itertools.product(edges, inner)]
-        zero = k.constant(0, FLOAT32, lanes)
-        sums, energies = ([Variable(zero) for _ in quads] for _ in range(2))
-        border_energy = Variable(zero)
+        sums, energies = zip(*(self._norms(pixels, lanes) for pixels in quads), strict=True)
+        both = sum_lanes([*sums, *energies]).split(len(quads))
+        energy = Variable(k.constant(0, FLOAT32, lanes))
+        for values, scale in self._channels(border, lanes):
+            halves = sum_of_squares(values[::2]) + sum_of_squares(values[1::2])
+            energy.set(halves.fma(scale * scale, energy.get()))
+        return both[0], both[1], fold_lanes(energy.get(), Vector.__add__)
+
+    def _norms(self, quad: Sequence[tuple[int, int]], lanes: int) -> tuple[Vector, Vector]:
+        """Each lane's part of a quad's L1 and squared L2 norms. All quads at once would spill."""
+        total, energy = (Variable(self._k.constant(0, FLOAT32, lanes)) for _ in range(2))
+        for values, scale in self._channels(quad, lanes):
+            sizes = [value.apply("fabs") for value in values]
+            total.set((sizes[0] + sizes[1] + (sizes[2] + sizes[3])).fma(scale, total.get()))
+            energy.set(sum_of_squares(values).fma(scale * scale, energy.get()))
+        return total.get(), energy.get()
+
+    def _channels(
+        self, pixels: Sequence[tuple[int, int]], lanes: int
+    ) -> Iterator[tuple[list[Vector], Vector]]:
+        """A loop over vectors of channels: their values in each of `pixels`, and their scales."""
+        k = self._k
         # The last vector may run on into the next pixel, where its scales are zero. There always is
         # a next pixel, since the tile's corners are not read.
         for step in k.loop(math.ceil(self._inputs / lanes)):
             x = k.reading(self._x) + step * lanes
             scale = k.reading(self._input_scales).vector(step * lanes, lanes)
-            for pixels, total, energy in zip(quads, sums, energies, strict=True):
-                values = [x.vector(self._offset(*pixel), lanes) for pixel in pixels]
-                sizes = [value.apply("fabs") for value in values]
-                total.set((sizes[0] + sizes[1] + (sizes[2] + sizes[3])).fma(scale, total.get()))
-                energy.set(sum_of_squares(values).fma(scale * scale, energy.get()))
-            values = [x.vector(self._offset(*pixel), lanes) for pixel in border]
-            halves = sum_of_squares(values[::2]) + sum_of_squares(values[1::2])
-            border_energy.set(halves.fma(scale * scale, border_energy.get()))
-        both = sum_lanes([each.get() for each in (*sums, *energies)]).split(len(quads))
-        return both[0], both[1], fold_lanes(border_energy.get(), Vector.__add__)
+            yield [x.vector(self._offset(*pixel), lanes) for pixel in pixels], scale
 
     def _offset(self, row: Dim, column: Dim) -> Dim:
         image, top, left = self._corner

@@ -20,7 +20,7 @@ from ulna.backends.cpu.gemm.winograd_guard import TileGuard, sum_of_squares
 from ulna.backends.cpu.irbuilder.function import Variable
 from ulna.backends.cpu.irbuilder.memory import stack_memory
 from ulna.backends.cpu.irbuilder.target import Isa
-from ulna.backends.cpu.irbuilder.vector import Vector
+from ulna.backends.cpu.irbuilder.vector import Vector, concat
 from ulna.backends.cpu.kernel import Job, Kernel
 from ulna.backends.cpu.kernels.epilogue import finish_tile
 from ulna.backends.cpu.kernels.evaluator import VectorEvaluator
@@ -248,10 +248,14 @@ class WinogradOutput(_Transform):
                 for column in k.loop(span):
                     at = [(*tile.number, y * span + column, *channels.index) for y in range(span)]
                     products = [k.reading(sums).load(sums.offset(index)) for index in at]
-                    for y, value in enumerate(_output_transform(products)):
-                        halfway.put((y * span + column) * width, value)
+                    # One register of channels at a time, so that nothing is spilled.
+                    lanes, energies = min(k.isa.lanes(self.dtype), channels.lanes), []
+                    for n, part in enumerate(zip(*(p.split(lanes) for p in products), strict=True)):
+                        energies += [sum_of_squares(part)] if guard else []
+                        for y, value in enumerate(_output_transform(part)):
+                            halfway.put((y * span + column) * width + n * lanes, value)
                     if guard:
-                        energy.set(energy.get() + sum_of_squares(products))
+                        energy.set(energy.get() + concat(energies).first(channels.lanes))
                 start = k.reading(bias).load(bias.offset(channels.index))
                 fails = guard.fails(energy.get(), *channels.index) if guard else None
                 # Overlapping tiles round differently, so only the first writes a shared row.
