@@ -69,6 +69,10 @@ class Core:
     max_streaming_tiles: int = 32
     # Tiles that share the prefetching, when their number is unknown. Short inputs gain most.
     assumed_prefetching_tiles: int = 8
+    # A tile that is alone in reading its weights prefetches so many bytes ahead, if they are at
+    # least the given multiple of that.
+    lookahead_bytes: int = 2048
+    min_lookaheads: int = 8
     # A tile prefetches its place in a result, or in an operand of the epilogue, larger than this.
     prefetched_result_share: float = 1
     # With fewer tiles for each further thread, threads share the panels too.
@@ -91,6 +95,9 @@ class Core:
     winograd_input_cycles: int = 3
     winograd_output_cycles: int = 12
     winograd_block_share: float = 1 / 2
+    # Weights this small cost little to read again, so blocks are short and stay nearer the core.
+    winograd_small_weights_share: float = 1 / 12
+    winograd_small_block_tiles: int = 8
     # The fewest tiles in a block: if the weights are cached, if not, and for one thread's share.
     winograd_min_cached_tiles: int = 12
     winograd_min_streamed_tiles: int = 48

@@ -43,7 +43,7 @@ class Tap(NamedTuple):
     inputs: Sequence[Pointer]
     weights: Pointer
     unroll: int
-    # This tile's part of the next panel, if it is to prefetch any.
+    # What this tile prefetches, if anything: its part of the next panel, or its own weights ahead.
     prefetched: Pointer | None
     blocked: BlockedSums
 
@@ -68,6 +68,7 @@ class GemmKernel:
         self.rows, self.tile_rows = product(self.row_shape), schedule.tiles[0].rows
         self.tiles = ceil_div(self.rows, self.tile_rows)
         self.prefetch_parts = schedule.prefetch_parts
+        self.lookahead_bytes = schedule.lookahead_bytes if self.tiles == 1 else 0
         # The packed weights for one step of the depth, in elements.
         self.step_size = int(product(self.weights.shape[-2:]))
         self.looped_taps = op.taps
@@ -110,7 +111,7 @@ class GemmKernel:
     def prefetch(self, tap: Tap, turn: Dim, steps: int) -> None:
         """Prefetch for one turn of a microkernel's loop, which takes so many `steps` at a time."""
         if tap.prefetched:
-            size = math.ceil(steps * self.step_size / self.prefetch_parts)
+            size = math.ceil(steps * self.step_size / (self.prefetch_parts or 1))
             for offset in range(0, size, _CACHE_LINE // tap.prefetched.dtype.itemsize):
                 tap.prefetched.prefetch(turn * size + offset)
 
@@ -162,6 +163,7 @@ class GemmKernel:
             return
         short = copy(self)
         short.tile_rows, short.prefetch_parts = least, 0
+        short.lookahead_bytes = self.schedule.lookahead_bytes
         is_short = k.integer(self.rows) <= least
         for kernel, condition in ((short, is_short), (self, ~is_short)):
             with k.when(condition):
@@ -236,7 +238,9 @@ class GemmKernel:
         for position in nested(k, self.looped_taps):
             number, prefetched = flatten(position, self.looped_taps), None
             own = weights + number * tap_size
-            if tile_in_block is not None and self.prefetch_parts:
+            if self.lookahead_bytes:
+                prefetched = (own + self.lookahead_bytes // own.dtype.itemsize).for_stepping()
+            elif tile_in_block is not None and self.prefetch_parts:
                 part = panel_size + tile_in_block * tap_size // self.prefetch_parts
                 prefetched = (own + part).for_stepping()
             inputs = self.tile_inputs(k, rows, position, group, tile_in_block or 0)

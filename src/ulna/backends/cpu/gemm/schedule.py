@@ -136,6 +136,8 @@ class GemmSchedule(Schedule):
     block_tiles: int
     # So many tiles each prefetch a part of the next panel. With 0, nothing is prefetched.
     prefetch_parts: int
+    # If one tile takes all the rows, it prefetches its own weights so far ahead; or with 0, not.
+    lookahead_bytes: int
     # Whether a tile prefetches the result, and the epilogue's operands of the result's shape.
     prefetches_results: bool
 
@@ -235,6 +237,7 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
 
     matrix_bytes = weight_bytes // typical_size(product(weights.shape[:-5]))
     is_resident = matrix_bytes <= machine.level2_bytes(core.resident_weights_share)
+    is_long_stream = matrix_bytes >= core.min_lookaheads * core.lookahead_bytes
     is_streamed = prefetches and typical_size(tiles) <= core.max_streaming_tiles
     enough_tiles = core.min_tiles_per_thread * (machine.threads - 1)
     shares_panels = not by_rows and typical_size(product(outer) * tiles) < enough_tiles
@@ -274,6 +277,7 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
         blocks=blocks,
         block_tiles=block_tiles if isinstance(tiles, Expr) else min(block_tiles, tiles),
         prefetch_parts=tiles_per_panel if prefetches and tiles_per_panel > 1 else 0,
+        lookahead_bytes=core.lookahead_bytes if is_long_stream else 0,
         prefetches_results=prefetches_results,
     )
 

@@ -168,7 +168,10 @@ class Winograd(GemmAlgorithm):
         height, width, outputs = map(typical_size, problem.shape[1:])
         tile_bytes = products * (int(problem.x.shape[-1]) * dot.inputs.itemsize + outputs * 4)
         room = machine.level2_bytes(core.winograd_block_share)
-        is_cached = _weight_bytes(problem, self.product_dot(machine), products) <= room
+        weight_bytes = _weight_bytes(problem, self.product_dot(machine), products)
+        if weight_bytes <= machine.level2_bytes(core.winograd_small_weights_share):
+            return core.winograd_small_block_tiles
+        is_cached = weight_bytes <= room
         least = core.winograd_min_cached_tiles if is_cached else core.winograd_min_streamed_tiles
         wanted = max(room // tile_bytes, least)
         if is_cached and machine.threads > 1:
