@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import ulna
-from ulna.tools.images import Normalization, photo_as_input, read_photo
+from ulna.tools.images import photo_as_frame, read_photo
 from ulna.tools.labels import read_labels
 
 COLOURS = ("#e6194b", "#2f8f3e", "#4363d8", "#d96a10", "#911eb4", "#008080")
@@ -28,11 +28,16 @@ class Detection(NamedTuple):
     box: list[float]
 
 
-def detect(model: ulna.Model, photo: Image.Image, threshold: float) -> list[Detection]:
-    (info,) = model.inputs
-    # Float detectors of this family take pixels from -1 to 1.
-    normalization = Normalization([127.5], [127.5]) if info.dtype == np.float32 else None
-    outputs = list(model.run(photo_as_input(photo, info, normalization)[0]).values())
+def load_detector(path: str) -> ulna.Model:
+    """A model that takes RGB frames of any size."""
+    # Float detectors of this family take pixels from -1 to 1, and the others take them as they are.
+    is_float = any(x.dtype == np.float32 for x in ulna.read(path).inputs.values())
+    level = 127.5 if is_float else None
+    return ulna.load(path, preprocess=ulna.Preprocess(fit="stretch", mean=level, std=level))
+
+
+def detect(model: ulna.Model, frame: np.ndarray, threshold: float) -> list[Detection]:
+    outputs = list(model.run(frame).values())
     # TensorFlow 1 and 2 write the four outputs in different orders.
     match [output.ndim for output in outputs]:
         case [3, 2, 2, 1]:
@@ -41,7 +46,7 @@ def detect(model: ulna.Model, photo: Image.Image, threshold: float) -> list[Dete
             scores, boxes, count, classes = outputs
         case _:
             raise ulna.InputError("expected a model that gives boxes, classes, scores and a count")
-    corners = boxes[0][:, [1, 0, 3, 2]].clip(0, 1) * (photo.size * 2)
+    corners = model.frame_mapping(frame).boxes(boxes[0][:, [1, 0, 3, 2]], normalized=True)
     found = map(Detection, classes[0].astype(int).tolist(), scores[0].tolist(), corners.tolist())
     return [one for one in list(found)[: int(count[0])] if one.score >= threshold]
 
@@ -66,11 +71,11 @@ def main() -> None:
     parser.add_argument("--output", "-o", type=Path, default=Path("boxes.png"))
     arguments = parser.parse_args()
 
-    model = ulna.load(arguments.model)
+    model = load_detector(arguments.model)
     labels = read_labels(arguments.labels) if arguments.labels else model.metadata.get("labels", [])
-    photo = read_photo(arguments.photo)
-    detections = detect(model, photo, arguments.threshold)
-    photo = photo.convert("RGB")
+    frame, _ = photo_as_frame(read_photo(arguments.photo))
+    detections = detect(model, frame, arguments.threshold)
+    photo = Image.fromarray(frame)
     for found in detections:
         label = labels[found.number] if found.number < len(labels) else f"class {found.number}"
         print(f"{label} {found.score:.0%} at {[round(edge) for edge in found.box]}")

@@ -7,6 +7,7 @@ from ulna import pickling as pickling
 from ulna.api import compile, load, read, write
 from ulna.backends.registry import available_backends, register_backend
 from ulna.errors import ContextFullError, InputError, ModelError, UlnaError, UnsupportedError
+from ulna.frames import FrameMapping, Preprocess
 from ulna.ir.nodes import Value
 from ulna.ir.types import Quantization, TensorType
 from ulna.memory.external import map_memory
@@ -48,9 +49,11 @@ _HOMES = {
 }
 __all__ = [
     "ContextFullError",
+    "FrameMapping",
     "InputError",
     "Model",
     "ModelError",
+    "Preprocess",
     "Quantization",
     "TensorType",
     "UlnaError",

@@ -89,6 +89,7 @@ def load(source: Location, **options: Any) -> Model:
         signature: which of a TFLite file's signatures to run; by default, its first subgraph.
         input_shapes: shapes by name, to fix dynamic inputs.
         outputs: the names of any tensors, to have in place of the model's outputs.
+        preprocess: a `Preprocess` or a dict of its fields, to take camera frames of any size.
         backend_options: a dict of options for each backend's name.
         specialize: False compiles nothing in the background, so results keep the same bits.
         cache_dir: where compiled code is kept, or False for nowhere.

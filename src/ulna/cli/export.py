@@ -5,7 +5,13 @@ from typing import Annotated
 
 from ulna.cli.console import show, show_json
 from ulna.cli.declarations import Option
-from ulna.cli.parameters import AsJson, ModelPath, SelectionOptions
+from ulna.cli.parameters import (
+    AsJson,
+    ModelPath,
+    PreprocessFlag,
+    SelectionOptions,
+    preprocess_option,
+)
 from ulna.tools.outputs.formatting import format_bytes
 
 
@@ -42,6 +48,7 @@ def export(
     precision: Annotated[
         str | None, Option(metavar="NAME", help="float32, or float16 for speed.")
     ] = None,
+    preprocess: PreprocessFlag = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to an object file and a C header.
@@ -51,6 +58,7 @@ def export(
     from ulna.tools.export import export
 
     options = selection.keywords(model) | {"rounding": rounding, "precision": precision}
+    options["preprocess"] = preprocess_option(preprocess)
     done = export(model, output, name, target, isa, optimize, threads, **options)
     if as_json:
         show_json(done._asdict())

@@ -30,6 +30,14 @@ def option(panel: str, *names: str, help: str, metavar: str | None = None) -> An
 
 
 _loading, _photos = functools.partial(option, "Loading"), functools.partial(option, "Inputs")
+PreprocessFlag = Annotated[
+    list[str] | None,
+    _loading(
+        "--preprocess",
+        metavar="KEY=VALUE",
+        help="Take camera frames of any size, as in format=nv12 or fit=letterbox. Repeatable.",
+    ),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +96,7 @@ class LoadOptions(SelectionOptions):
         str | None,
         _loading(metavar="NAME", help="Such as avx2 or neon-dot. Default: this CPU's best."),
     ] = None
+    preprocess: PreprocessFlag = None
     backend_option: Annotated[
         list[str] | None,
         _loading(metavar="BACKEND.NAME=VALUE", help="An option of a backend. Repeatable."),
@@ -109,9 +118,15 @@ class LoadOptions(SelectionOptions):
             **super().keywords(model),
             **{name: getattr(self, name) for name in as_given},
             "backends": None if self.backends is None else re.split(r"\s*,\s*", self.backends),
+            "preprocess": preprocess_option(self.preprocess),
             "backend_options": self._backend_options(),
             "cache_dir": None if self.cache else False,
         }
+
+    def require_whole_model(self, engine: str) -> None:
+        super().require_whole_model(engine)
+        if self.preprocess:
+            raise InputError(f"--preprocess cannot be used with {engine}")
 
     def _backend_options(self) -> dict[str, dict[str, Any]]:
         options: dict[str, dict[str, Any]] = {}
@@ -207,15 +222,32 @@ def assignment(text: str, flag: str) -> tuple[str, Any]:
         return name, value
 
 
+def preprocess_option(texts: list[str] | None) -> dict[str, Any] | None:
+    """The option `preprocess`. One flag may hold several KEY=VALUE, with spaces between them."""
+    if not texts:
+        return None
+    pairs = (pair for text in texts for pair in re.split(r"\s+(?=[\w-]+=)", text.strip()))
+    fields: dict[str, Any] = {}
+    for pair in pairs:
+        key, value = assignment(pair, "--preprocess")
+        text = pair.partition("=")[2]
+        if key in ("mean", "std"):
+            value = _numbers(text, f"--preprocess {key}")
+        elif key == "size":
+            value = _shape(text, "--preprocess size")
+        fields[key.replace("-", "_")] = text if key == "input" else value
+    return fields
+
+
 def _parts(text: str) -> list[str]:
     return text.strip("[]() ").replace(",", " ").split()
 
 
-def _shape(text: str) -> tuple[int | range, ...]:
+def _shape(text: str, flag: str = "--input-shape") -> tuple[int | range, ...]:
     """A size may be a range such as 1..8, which only `export` takes."""
     sizes = [size.split("..", 1) for size in _parts(text.replace("x", ","))]
     if not all(end.isdecimal() and len(end) < 12 for ends in sizes for end in ends):
-        raise InputError(f"--input-shape: expected sizes such as 1,3,224,224, but got {text!r}")
+        raise InputError(f"{flag}: expected sizes such as 1,3,224,224, but got {text!r}")
     return tuple(range(int(low), int(high[0]) + 1) if high else int(low) for low, *high in sizes)
 
 

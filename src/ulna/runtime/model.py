@@ -12,6 +12,7 @@ from numpy import empty
 
 from ulna.backends.interface import Sizes
 from ulna.errors import IndexRangeError, InputError
+from ulna.frames import FrameMapping, Preprocess
 from ulna.ir.dims import substitute
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array, DType, Quantization
@@ -207,6 +208,12 @@ class Model:
             TensorInfo.of(name, type.with_shape(tuple(substitute(n, sizes) for n in type.shape)))
             for name, type in outputs.items()
         ]
+
+    def frame_mapping(self, frame: Array | Sequence[int]) -> FrameMapping:
+        """What maps boxes and points from the model's input back to this frame, or shape of one."""
+        if self._engine.context.settings.preprocess is None:
+            raise InputError("frame_mapping: the model was loaded without the option preprocess")
+        return FrameMapping.of(Preprocess(**self.metadata["preprocess"]), frame)
 
     def prepare(self, input_shapes: Mapping[str, Sequence[int] | Array] | None = None) -> None:
         """Compile now: code specialized for these shapes, or with none, code for any shape.

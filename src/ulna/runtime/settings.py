@@ -14,6 +14,7 @@ from typing import Any, get_args
 from ulna.backends.choices import Choices
 from ulna.backends.registry import DEFAULT_BACKENDS
 from ulna.errors import InputError
+from ulna.frames import Preprocess
 from ulna.memory.manager import Allocator
 from ulna.options import Options, Precision, Rounding
 from ulna.system import SYSTEM, usable_cores
@@ -30,6 +31,7 @@ class Settings:
     signature: str | None
     allocator: Allocator | None
     specialize: bool
+    preprocess: Preprocess | None
     keywords: Mapping[str, Any]
     # With None, a load follows those that `ulna.tune` has left in the cache.
     choices: Choices | None = None
@@ -54,6 +56,10 @@ class Settings:
         given["threads"] = min(usable_cores(), threads) if threads > 1 else 1
         given["cache_dir"] = _cache_folder(given.get("cache_dir"))
         given["dump_dir"] = _dump_folder(given.get("dump_dir") or os.environ.get("ULNA_DUMP_DIR"))
+        preprocess = Preprocess.of(given["preprocess"]) if "preprocess" in given else None
+        if preprocess:
+            # A pickle stores the keywords, as plain data.
+            keywords = {**keywords, "preprocess": dataclasses.asdict(preprocess)}
         return Settings(
             Options(**{name: given[name] for name in of_backends if name in given}),
             tuple(dict.fromkeys(given.get("backends") or DEFAULT_BACKENDS)),
@@ -62,6 +68,7 @@ class Settings:
             given.get("signature"),
             given.get("allocator"),
             given.get("specialize", True),
+            preprocess,
             {name: value for name, value in keywords.items() if value is not None},
         )
 
@@ -128,6 +135,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "dump_dir": ("a path", _is_path),
     "rewrite_limit": ("a whole number from 0 up", _is_count),
     "specialize": ("True or False", lambda value: isinstance(value, bool)),
+    "preprocess": ("a Preprocess or a dict", lambda value: isinstance(value, Preprocess | Mapping)),
     "allocator": (
         "an object with allocate and free",
         lambda value: hasattr(value, "allocate") and hasattr(value, "free"),

@@ -14,10 +14,12 @@ import numpy as np
 
 from ulna.backends.codegen.buffers import BufferView, Contiguity
 from ulna.backends.codegen.statements import Fusion, any_index
-from ulna.ir.dims import Dim, Expr
+from ulna.ir.dims import Dim, Expr, bounds
 from ulna.ir.nodes import Node, Value
 from ulna.ir.types import INT32, is_float
+from ulna.ops.elementwise import Binary, Cast, Clamp, Size
 from ulna.ops.indexing import Gather, Scatter
+from ulna.ops.movement import Reshape
 from ulna.ops.quantized import Rescale
 from ulna.ops.ranges import magnitude_bound
 
@@ -34,9 +36,31 @@ def inlined_scalar(value: Value) -> Any:
 def is_in_bounds(indices: Value, extent: Dim) -> bool:
     """Whether `indices` are known to need no check."""
     data = indices.data
-    if data is None or isinstance(extent, Expr):
+    if data is None:
+        return _is_clamped(indices, extent)
+    if isinstance(extent, Expr):
         return False
     return bool(data.min(initial=0) >= 0 and data.max(initial=0) < extent)
+
+
+def _is_clamped(indices: Value, extent: Dim) -> bool:
+    """Whether `indices` are `max(min(x, extent - 1), 0)`, for an axis that is never empty."""
+    clamp = _unreshaped(indices).made_by(Clamp)
+    if not clamp or clamp[0] != Clamp(0) or bounds(extent)[0] < 1:
+        return False
+    least = _unreshaped(clamp[1][0]).made_by(Binary)
+    if not least or least[0].function != "min":
+        return False
+    last = _unreshaped(least[1][1])
+    # A size that wraps round in this cast only gets smaller.
+    size = (cast[1][0] if (cast := last.made_by(Cast)) else last).made_by(Size)
+    return size is not None and size[0].dim == extent - 1
+
+
+def _unreshaped(x: Value) -> Value:
+    while reshape := x.made_by(Reshape):
+        x = reshape[1][0]
+    return x
 
 
 class RescaleFacts(NamedTuple):

@@ -50,5 +50,5 @@ def build_keys(settings: Settings, backends: Sequence[Backend], cache: Cache) ->
         return None
     # A backend's fingerprint has the instruction set that the option `isa` came to.
     common = vars(options) | dict.fromkeys(("cache_dir", "isa", "ahead_of_time"))
-    chosen = (settings.signature, settings.input_shapes, settings.outputs)
+    chosen = (settings.signature, settings.input_shapes, settings.outputs, settings.preprocess)
     return BuildKeys(repr((common, sources, sys.version, np.__version__)), repr(chosen), backends)

@@ -1,4 +1,4 @@
-"""A graph as the caller asked for it: its `signature`, `input_shapes` and `outputs`."""
+"""A graph as the caller asked for it: its `signature`, `input_shapes`, `outputs` and so on."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ulna.ir.graph import Graph
 from ulna.ir.rewrite import specialize
 from ulna.ir.sizes import bind_symbols
 from ulna.ops.host import Dispatch
+from ulna.runtime.compiling.preprocessing import completed, image_shape, with_preprocessing
 from ulna.runtime.settings import Settings
 
 
@@ -22,11 +23,18 @@ def select(graph: Graph, settings: Settings) -> Graph:
         graph = _with_signature(graph, settings.signature)
     if settings.outputs:
         graph = _with_deferred_tensors(graph, settings.outputs)
-    if settings.input_shapes:
-        graph = _with_shapes(graph, settings.input_shapes)
+    shapes, frame_shape = dict(settings.input_shapes), {}
+    if preprocess := settings.preprocess and completed(settings.preprocess, graph):
+        # Under the image's name, `input_shapes` has the shape of the frame.
+        frame_shape = {name: shapes[name] for name in shapes if name == preprocess.input}
+        shapes[str(preprocess.input)] = image_shape(preprocess, graph)
+    if shapes:
+        graph = _with_shapes(graph, shapes)
     if settings.outputs:
         graph = with_outputs(graph, settings.outputs)
-    return graph
+    if preprocess:
+        graph = with_preprocessing(graph, preprocess)
+    return _with_shapes(graph, frame_shape) if frame_shape else graph
 
 
 def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:

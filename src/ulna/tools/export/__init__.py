@@ -14,6 +14,7 @@ from ulna.backends.cpu import CpuBackend, support
 from ulna.backends.cpu.export import BoundedSizes, Request, Target, export_graph
 from ulna.errors import InputError, UnsupportedError
 from ulna.files import replacing
+from ulna.frames import Preprocess, Span
 from ulna.ir.conditions import Condition
 from ulna.ir.graph import Graph
 from ulna.ir.nodes import Node
@@ -48,6 +49,7 @@ class Export(NamedTuple):
     state_bytes: int
     weight_bytes: int
     isas: tuple[str, ...]
+    pool_bytes: int
     object_bytes: int
     code_bytes: int
     model_weight_bytes: int
@@ -98,6 +100,7 @@ def export(
         allows_float16=settings.precision != "float32",
         weight_budget=int(SIZE_BUDGET * model_bytes) if optimize == "size" else None,
         sizes=BoundedSizes(ranges, conditions),
+        frame=_frame_spans(graph) if options.get("preprocess") is not None else None,
     )
     exported = export_graph(lowered, request)
     text = header(graph, exported, request)
@@ -115,10 +118,16 @@ def export(
         exported.state_bytes,
         exported.weight_bytes,
         exported.isas,
+        exported.pool_bytes,
         len(exported.code),
         len(exported.code) - exported.weight_bytes,
         model_bytes,
     )
+
+
+def _frame_spans(graph: Graph) -> tuple[Span, Span]:
+    preprocess = Preprocess(**graph.metadata["preprocess"])
+    return preprocess.spans(graph.inputs[str(preprocess.input)].shape)
 
 
 def _stored_bytes(graph: Graph) -> int:

@@ -68,6 +68,14 @@ int64_t {name}_run(
 #define {macro}_ISAS {{{isas}}}
 int64_t {name}_isa(void);
 """
+_FRAME = """
+/* The model preprocesses camera frames. This maps count points, each x and then y, from pixels of
+ * the network's own input to pixels of the frame. A box is two points. It returns as a run does.
+ */
+#define {macro}_NETWORK_HEIGHT {network_size[0]}
+#define {macro}_NETWORK_WIDTH {network_size[1]}
+int64_t {name}_to_frame(float *points, int64_t count{sizes});
+"""
 _THREADS = """
 /* The runs below use up to so many threads, and give the same bits as {name}_run. */
 #define {macro}_MAX_THREADS {threads}
@@ -117,12 +125,19 @@ def header(graph: Graph, exported: Exported, request: Request) -> str:
         "least_isa": exported.isas[0],
         "isas": ", ".join(map(_c_string, exported.isas)),
         "threads": request.threads,
+        "network_size": graph.metadata.get("preprocess", {}).get("size"),
         "tensors": "\n".join(blocks),
         "ranges": "".join(ranges),
         "sizes": "".join(f", {size}" for size in sizes),
         "parameters": ",\n    ".join(parameters + sizes),
     }
-    sections = [(_STATE, graph.states), (_SIZES, sizes), (_RUN, 1), (_THREADS, request.threads > 1)]
+    sections = [
+        (_STATE, graph.states),
+        (_SIZES, sizes),
+        (_RUN, True),
+        (_FRAME, request.frame),
+        (_THREADS, request.threads > 1),
+    ]
     text = "".join(section.format(**fields) for section, is_needed in sections if is_needed)
     return _HEADER.format(**fields, sections=text)
 

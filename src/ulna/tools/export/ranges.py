@@ -70,6 +70,9 @@ def _bounded(graph: Graph, shapes: Mapping[str, Sequence[int | range]]) -> tuple
                 f"input_shapes: {name!r} is {list(declared)}, but got {list(shape)}. A range needs "
                 "an axis that the file leaves dynamic, and axes of one name need the same size"
             )
+    for symbol, size in sizes.items():
+        if (least := size[0] if isinstance(size, range) else size) < symbol.low:
+            raise InputError(f"the size {symbol} must be {symbol.low} or more, but got {least}")
     numbers = {symbol: size for symbol, size in sizes.items() if not isinstance(size, range)}
     try:
         # Reading the file again would open the sizes that are fixed here.

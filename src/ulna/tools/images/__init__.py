@@ -63,7 +63,7 @@ def photo_as_input(
     sizes = own | {a: n for a, n in zip(layout, info.shape, strict=True) if isinstance(n, int)}
     steps = []
     if photo.mode == "RGBA" and sizes["C"] != 4:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
+        photo = _on_white(photo)
         steps.append("put on white")
     if sizes["C"] == 1:
         steps.append("made grey")
@@ -77,6 +77,20 @@ def photo_as_input(
     if sizes["N"] != 1:
         steps.append(f"repeated {sizes['N']} times")
     return np.broadcast_to(pixels, [sizes[axis] for axis in layout]).copy(), [*steps, encoding]
+
+
+def _on_white(photo: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
+
+
+def photo_as_frame(photo: Image.Image, format: str = "rgb") -> tuple[Array, list[str]]:
+    """The array for a model that has the option `preprocess`, and the steps that made it."""
+    if format not in ("rgb", "bgr"):
+        raise InputError(f"an image file gives no {format} frame; give a .npy file instead")
+    steps = ["put on white"] if photo.mode == "RGBA" else []
+    pixels = np.asarray((_on_white(photo) if steps else photo).convert("RGB"))
+    frame = np.ascontiguousarray(pixels[..., :: -1 if format == "bgr" else 1])
+    return frame, [*steps, f"as a {photo.width}x{photo.height} frame in {format.upper()}"]
 
 
 def _encode(

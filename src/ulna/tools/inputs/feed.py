@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ulna.errors import InputError
+from ulna.frames import pixel_normalization
 from ulna.ir.types import Array, is_float
 from ulna.runtime.model import Model
 from ulna.runtime.signature import TensorInfo
-from ulna.tools.images import Normalization, photo_as_input
+from ulna.tools.images import Normalization, photo_as_frame, photo_as_input
 from ulna.tools.images.files import read_image
 from ulna.tools.inputs.arguments import InputArgument, is_npz
 from ulna.tools.inputs.audio import AUDIO_SUFFIXES, DEFAULT_RATE, audio_as_input, read_audio
@@ -23,6 +24,7 @@ from ulna.tools.numpy_files import ARRAY_SUFFIXES, read_arrays
 
 # The sizes of dynamic axes for which the file has no default. A batch axis gets 1.
 DEFAULT_IMAGE_SIDE, DEFAULT_LENGTH = 224, 32
+DEFAULT_FRAME_SIZE = 1080, 1920
 
 
 class PreparedInput(NamedTuple):
@@ -108,6 +110,11 @@ class Feeder:
 
     def _photo(self, info: TensorInfo, path: Path) -> PreparedInput:
         photo, conversions = read_image(path, self.white_level)
+        if format := self._frame_format(info):
+            if self.mean or self.std:
+                raise InputError("with --preprocess, give --mean and --std as mean= and std= there")
+            frame, steps = photo_as_frame(photo, format)
+            return PreparedInput(frame, ", ".join([str(path), *conversions, *steps]))
         # Converters store 1 for a side that they were not given, so 1 is not a real default.
         default = self.model.default_shapes.get(info.name, (1,) * len(info.shape))
         shape = tuple(n if n > 1 else dim for dim, n in zip(info.shape, default, strict=True))
@@ -116,26 +123,23 @@ class Feeder:
         normalization = Normalization(*stored) if stored and is_float(info.dtype) else None
         origin = ", from the model's metadata" if normalization else ""
         if self.mean or self.std:
-            normalization, origin = self._given(normalization), ""
+            given = pixel_normalization(self.mean, self.std, normalization)
+            normalization, origin = Normalization(*given), ""
         with _as_input(path, info):
             array, steps = photo_as_input(photo, info._replace(shape=shape), normalization)
         return PreparedInput(array, f"{path}, {', '.join(conversions + steps)}{origin}")
 
-    def _given(self, stored: Normalization | None) -> Normalization:
-        mean, std = stored or Normalization((0,), (1,))
-        if self.std and max(self.std) < 1:
-            if self.mean and max(self.mean) > 1:
-                raise InputError("a std below 1 is for pixels from 0 to 1, but the mean is above 1")
-            # torchvision's convention: the mean and std apply to pixels from 0 to 1.
-            mean = [255 * number for number in self.mean] if self.mean else mean
-            return Normalization(mean, [255 * number for number in self.std])
-        if self.mean and not self.std and 0 < max(self.mean) < 1:
-            raise InputError("a mean below 1 is for pixels from 0 to 1, and needs a std as well")
-        return Normalization(self.mean or mean, self.std or std)
+    def _frame_format(self, info: TensorInfo) -> str | None:
+        """The format of the frames that this input takes, if the model preprocesses them."""
+        preprocess = self.model.metadata.get("preprocess", {})
+        return preprocess["format"] if preprocess.get("input") == info.name else None
 
     def _shape(self, info: TensorInfo) -> tuple[int, ...]:
         if info.name in self.model.default_shapes:
             return self.model.default_shapes[info.name]
+        if self._frame_format(info) and not isinstance(info.shape[0], int):
+            height, width = DEFAULT_FRAME_SIZE
+            return (height, width, 3) if len(info.shape) == 3 else (height * 3 // 2, width)
         batches = {x.shape[0] for x in self.model.inputs if len(x.shape) > 1}
         if len(info.shape) == 3 and all(isinstance(n, int) and n > 1 for n in info.shape[::2]):
             batches.add(info.shape[1])  # A recurrent state is [layers, batch, units].

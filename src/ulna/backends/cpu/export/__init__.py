@@ -21,6 +21,7 @@ from ulna.backends.cpu.export.variants import generate_variants
 from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.machine import Machine
 from ulna.errors import UnsupportedError
+from ulna.frames import Span
 from ulna.ir.graph import Graph
 
 __all__ = ["TARGETS", "BoundedSizes", "Exported", "Request", "Target", "export_graph"]
@@ -40,6 +41,8 @@ class Request:
     # The most bytes that the weights should take, or None to optimize for speed.
     weight_budget: int | None = None
     sizes: BoundedSizes = field(default_factory=BoundedSizes)
+    # If the graph takes a camera frame: where its rows and its columns go in the model's input.
+    frame: tuple[Span, Span] | None = None
 
 
 class Exported(NamedTuple):
@@ -76,6 +79,8 @@ def export_graph(graph: Graph, request: Request) -> Exported:
         entries.add_reset(f"{prefix}_reset")
     if request.sizes.ranges:
         entries.add_shape_query(f"{prefix}_output_shape")
+    if request.frame:
+        entries.add_frame_mapping(f"{prefix}_to_frame", *request.frame)
     if threads > 1:
         entries.add_run_parallel(f"{prefix}_run_parallel", threads)
         entries.add_run_pooled(f"{prefix}_run_pooled")

@@ -18,8 +18,9 @@ from ulna.backends.cpu.irbuilder.instructions import Address
 from ulna.backends.cpu.irbuilder.memory import Pointer, stack_memory
 from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.native.layout import Context, Pool, Status
+from ulna.frames import Span
 from ulna.ir.graph import Graph
-from ulna.ir.types import INT64, Array
+from ulna.ir.types import FLOAT32, INT64, Array
 from ulna.memory.plan import ALIGNMENT, aligned
 
 
@@ -115,6 +116,19 @@ class Entries:
             with k.when(number.equals(position)):
                 for n, dim in enumerate(shape):
                     Pointer(k, values, INT64).put(n, k.integer(dim))
+        self._module.add(name, k, k.constant(Result.DONE), exported=True)
+
+    def add_frame_mapping(self, name: str, rows: Span, columns: Span) -> None:
+        """`name(points, count, sizes)` is `FrameMapping.points`, in place."""
+        k = Function(self._module.isa, "pi" + "i" * len(self._sizes.ranges), returns=True)
+        points, count = Pointer(k, k.parameters[0], FLOAT32), k.parameters[1].at_least(0)
+        self._sizes.bind(k, k.parameters[2:])
+        self._sizes.check(k, (), Result.BAD_SIZE)
+        for point in k.loop(k.index(count)):
+            for axis, span in enumerate((columns, rows)):
+                extent, length, start = (k.integer(size).to(FLOAT32) for size in span)
+                given = points.vector(2 * point + axis)
+                points.put(2 * point + axis, (given - start) * (extent / length))
         self._module.add(name, k, k.constant(Result.DONE), exported=True)
 
     def _add_dispatch(self) -> Address:
