@@ -31,6 +31,7 @@ COMMANDS = (
     "export",
     "exec",
     "execute-network",
+    "selftest",
 )
 
 

@@ -107,5 +107,5 @@ def as_command(name: str, function: Callable[..., None]) -> click.Command:
         params=list(map(_declared, flat)),
         panels=[click.RichOptionPanel(first) for first in ("Arguments", "Options")],
         help=function.__doc__,
-        no_args_is_help=True,
+        no_args_is_help=any(each.default is inspect.Parameter.empty for each in flat),
     )
