@@ -1,6 +1,5 @@
 """A model releases the GIL while it runs, and its threads sleep while it is idle."""
 
-import os
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ import ulna
 from tests.passes.helpers import floats, noise
 from ulna.backends.cpu.native import workers
 from ulna.ir.graph import Graph
+from ulna.system import usable_cores
 
 X = np.ones((512, 512), np.float32)
 
@@ -44,7 +44,7 @@ def test_a_run_holds_no_gil():
     assert not gave_up
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+@pytest.mark.skipif(usable_cores() < 2, reason="it needs two cores")
 def test_workers_sleep_while_the_model_is_idle():
     with compiled(2) as model:
         assert workers._pools

@@ -165,6 +165,7 @@ time.sleep(600)
 
 
 @pytest.mark.parametrize("ending", ["normally", "abruptly"])
+@pytest.mark.linux
 def test_the_child_is_of_low_priority_and_neither_delays_nor_outlives_its_parent(ending, tmp_path):
     (tmp_path / "numpy.py").write_text(_STALLS)
     path, _ = dense_file(tmp_path)
@@ -181,6 +182,7 @@ def test_the_child_is_of_low_priority_and_neither_delays_nor_outlives_its_parent
     pytest.fail("the child outlived its parent")
 
 
+@pytest.mark.linux
 def test_of_the_daemonic_workers_that_share_a_cache_only_one_compiles_a_shape(tmp_path):
     path, weights = dense_file(tmp_path)
     model = ulna.load(path, cache_dir=tmp_path / "cache")

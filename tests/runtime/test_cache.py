@@ -217,6 +217,7 @@ def test_an_entry_under_another_name_is_not_used(tmp_path):
     assert Cache(tmp_path).load("b") is None
 
 
+@pytest.mark.linux
 def test_the_cache_is_private_and_not_trusted_otherwise(tmp_path, caplog):
     folder = tmp_path / "cache"
     Cache(folder).store("key", "code")

@@ -49,6 +49,7 @@ def test_the_backend_works_in_the_callers_own_memory(make, spy):
     np.testing.assert_array_equal([x, y], [X, X[::-1] * 2])
 
 
+@pytest.mark.linux
 def test_shared_memory_and_a_file_descriptor():
     model = ulna.load(model_path(TINY))
     (x,), descriptor, shared = noise(model), os.memfd_create("in"), SharedMemory(None, True, 640)

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.runtime.helpers import dense_file, floats, only, python
 from tests.support.command import run_command
 from ulna.runtime.caching import digests, snapshots
 from ulna.runtime.caching import weights as store
+from ulna.system import SYSTEM
 
 
 def assert_right(model, weights, rows=2):
@@ -60,7 +62,9 @@ def test_overwritten_weights_change_no_result_and_spoil_no_cache(is_truncated, e
     path.with_name(name).write_bytes(b"" if is_truncated else other.with_name(name).read_bytes())
     for model in (cold, warm):
         assert_right(model, weights)
-        with pytest.raises(ulna.InputError, match="has changed since it was loaded"):
+        # On Windows the content is in memory, and so is never lost.
+        lost = pytest.raises(ulna.InputError, match="has changed since it was loaded")
+        with lost if SYSTEM.has_posix_files else nullcontext():
             model.prepare({"x": (2, len(weights))})
     again = ulna.load(untouched, cache_dir=tmp_path / "cache")
     again.prepare({"x": (2, len(weights))})
@@ -91,6 +95,7 @@ def test_a_files_times_stand_for_its_content_only_where_they_are_true(image, tmp
         assert_right(ulna.load(path, cache_dir=tmp_path / "cache"), weights)
 
 
+@pytest.mark.linux
 def test_more_models_load_than_there_are_descriptors(tmp_path):
     code = """
 import resource, sys, numpy as np, ulna
@@ -116,6 +121,7 @@ def test_compilations_with_one_layout_share_one_copy_of_the_weights(is_cached, t
         assert sum(pack.stat().st_size > weights.nbytes for pack in packs) <= 2
 
 
+@pytest.mark.linux
 def test_processes_share_one_copy_of_the_weights(tmp_path):
     path, weights = dense_file(tmp_path, size=1100)
     assert weights.nbytes > store.SMALLEST_SHARED
@@ -151,6 +157,7 @@ def test_a_cache_filled_on_another_machine_is_used_read_only(tmp_path, monkeypat
     assert (model.compilations, fixed.compilations) == (0, 0)
 
 
+@pytest.mark.linux
 def test_a_large_models_packed_weights_wait_on_disk_while_it_compiles(tmp_path, monkeypatch):
     from ulna.runtime.compiling import jobs
 
@@ -171,6 +178,7 @@ def test_a_large_models_packed_weights_wait_on_disk_while_it_compiles(tmp_path, 
     assert all(each.suffix == ".ulna" for each in (tmp_path / "cache").iterdir())
 
 
+@pytest.mark.linux
 def test_a_child_notices_a_file_that_changes_under_its_mapping(tmp_path):
     path, _ = dense_file(tmp_path)
     content = path.read_bytes()

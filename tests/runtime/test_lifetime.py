@@ -59,7 +59,7 @@ def test_a_status_becomes_the_workloads_error_and_the_model_goes_on():
 
 
 def test_a_pickle_carries_the_model_and_its_state_to_another_process(tmp_path):
-    copy = shutil.copy(model_path(RESNET), tmp_path)
+    copy = shutil.copyfile(model_path(RESNET), tmp_path / RESNET)
     model, stateful = ulna.load(copy), ulna.compile(accumulator())
     stateful.run(ONES)
     inputs = noise(model)
@@ -110,6 +110,7 @@ print(os.wait()[1], np.array_equal(only(model.run(*inputs)), expected))
 """
 
 
+@pytest.mark.linux
 def test_a_forked_child_runs_even_a_model_that_another_thread_was_running():
     assert python(_FORK, model_path(RESNET)).splitlines() == ["True [1. 2. 3.]", "0 True"]
 
@@ -174,6 +175,7 @@ def test_the_files_graph_is_not_kept(monkeypatch):
         graphs.clear()
 
 
+@pytest.mark.linux
 def test_a_model_outlives_its_file_and_notices_a_change(tmp_path):
     deleted, changed = (shutil.copy(model_path(RESNET), tmp_path / name) for name in "ab")
     first, second = (ulna.load(path, backends=["reference"]) for path in (deleted, changed))

@@ -90,8 +90,9 @@ def test_big_little_is_described_by_the_big_cores(capacities, biggest, tmp_path,
 )
 def test_elsewhere_cpu_declines_and_reference_answers(system, machine, named):
     script = """
-import platform, sys, numpy as np
+import ctypes, platform, sys, numpy as np
 sys.platform, platform.machine = sys.argv[2], lambda: sys.argv[3]
+ctypes.CDLL.sysctlbyname = lambda *_: -1
 import ulna
 model = ulna.load(sys.argv[1], cache_dir=False)
 print(model.run(np.ones((1, 32, 32, 3), np.int8))["scores"], *model.placement[0][-2:])

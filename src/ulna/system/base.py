@@ -8,6 +8,7 @@ import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from io import FileIO
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -135,6 +136,10 @@ class System:
     def keeps_true_times(self, file: str | int) -> bool:
         """Whether a path or a descriptor is on a file system where any write changes `st_ctime`."""
         return False
+
+    def open_to_read(self, path: Path) -> FileIO:
+        """Open a file that another process may be replacing."""
+        return path.open("rb", buffering=0)
 
     def replace(self, new: Path, old: Path) -> None:
         """Rename `new` to `old`, atomically."""

@@ -89,7 +89,7 @@ def write(path: Path, description: bytes, blocks: Sequence[memoryview] = ()) -> 
 
 @contextmanager
 def opened(path: Path) -> Iterator[FileIO]:
-    with path.open("rb", buffering=0) as file:
+    with SYSTEM.open_to_read(path) as file:
         # The open file is checked, since a folder above the cache may be anyone's to change.
         if not SYSTEM.is_private(file.fileno()):
             raise ValueError("other users can write to it")

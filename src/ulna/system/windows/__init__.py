@@ -15,13 +15,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ..base import Abi, System
 from . import security
 from .api import INFINITE, call, checked, kernel32, library, pointer
 
 assert sys.platform == "win32"
+
+T = TypeVar("T")
 
 # From <winnt.h>, <winbase.h> and <consoleapi.h>.
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
@@ -34,8 +36,7 @@ _JOB_EXTENDED_LIMITS, _JOB_TIME, _JOB_MEMORY = 9, 0x2, 0x100
 _JOB_SILENT_BREAKAWAY, _JOB_KILL_ON_CLOSE = 0x1000, 0x2000
 _STANDARD_OUTPUT, _STANDARD_ERROR, _VIRTUAL_TERMINAL_PROCESSING = -11, -12, 0x4
 _STACK_BYTES = 8 << 20
-# The pauses between attempts to replace a file that is open.
-_REPLACE_SECONDS = (0.001, 0.01, 0.05, 0.2)
+_RETRY_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 
 
 class WindowsAbi(Abi):
@@ -137,13 +138,13 @@ class Windows(System):
     def is_private(self, file: Path | int) -> bool:
         return security.is_private(file)
 
+    def open_to_read(self, path: Path) -> io.FileIO:
+        return _when_free(partial(super().open_to_read, path))
+
     def replace(self, new: Path, old: Path) -> None:
-        """It fails while either is open, as a new file briefly is in a virus scanner."""
-        for seconds in _REPLACE_SECONDS:
-            with suppress(PermissionError):
-                return super().replace(new, old)
-            time.sleep(seconds)
-        return super().replace(new, old)
+        # If it were read-only, the caller could not delete it after a failure.
+        new.chmod(0o600)
+        _when_free(partial(super().replace, new, old))
 
     @contextmanager
     def folder_lock(self, folder: Path) -> Iterator[None]:
@@ -202,6 +203,18 @@ class Windows(System):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
+def _when_free(action: Callable[[], T]) -> T:
+    """An open file cannot be replaced, nor one be opened while it is replaced. Both soon pass.
+
+    Besides Ulna's other processes, a virus scanner briefly opens each new file.
+    """
+    for seconds in _RETRY_SECONDS:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(seconds)
+    return action()
 
 
 def _processor_records() -> Iterator[tuple[int, bytes]]:

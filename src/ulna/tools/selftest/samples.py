@@ -68,7 +68,7 @@ def block_quantized_product() -> Graph:
 
 def attention() -> Graph:
     b = Builder()
-    keys, values = (b.input(name, [1, 2, 70, 32]) for name in ("keys", "values"))
+    keys, values = (b.input(name, [1, 2, "n", 32]) for name in ("keys", "values"))
     many, one = b.input("many", [1, 4, 40, 32]), b.input("one", [1, 4, 1, 32])
     return b.build(*(b.apply(Attention(), queries, keys, values) for queries in (many, one)))
 
