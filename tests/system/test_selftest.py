@@ -20,7 +20,7 @@ child.checks = sabotaged
 child.main(*sys.argv[1:])
 """
 _WRONG = (
-    "run = child.ulna.Model.run; child.ulna.Model.run = lambda model, *x: "
+    "run = child.Model.run; child.Model.run = lambda model, *x: "
     "{k: v + (model.placement[0].backend == 'cpu') for k, v in run(model, *x).items()}; "
     "return checks(None)['loop']()"
 )

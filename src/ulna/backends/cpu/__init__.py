@@ -103,9 +103,11 @@ class CpuBackend(Backend):
         return Machine(isa, threads, host.caches(), host.core(), allows_float16, choices)
 
     def declines(self, node: Node) -> str | None:
+        if self._why_unusable:
+            return self._why_unusable
         from ulna.backends.cpu.support import declines
 
-        return self._why_unusable or declines(node, host.core())
+        return declines(node, host.core())
 
     def compile(self, graph: Graph) -> Workload:
         # A graph that only passes its inputs through has no node to decline.

@@ -21,8 +21,6 @@ from ..base import Abi, System
 from . import security
 from .api import INFINITE, call, checked, kernel32, library, pointer
 
-assert sys.platform == "win32"
-
 T = TypeVar("T")
 
 # From <winnt.h>, <winbase.h> and <consoleapi.h>.
@@ -185,7 +183,7 @@ class Windows(System):
         import subprocess
 
         # Ctrl-C goes to every process of the console, and is the program's to handle.
-        for number in (signal.SIGINT, signal.SIGBREAK):
+        for number in (signal.SIGINT, signal.Signals["SIGBREAK"]):
             signal.signal(number, signal.SIG_IGN)
         # Windows alone would look beside this Python before it looked in PATH.
         program = shutil.which(command[0], path=environment.get("PATH")) or command[0]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import sys
+import importlib
 from functools import cache
 from typing import Any
 
-assert sys.platform == "win32"
+# Type checkers on other systems do not know the names that only Windows has.
+_ctypes: Any = ctypes
 
 INFINITE = 0xFFFFFFFF
 # These return a pointer or a handle. The others return 32 bits, and leave the rest undefined.
@@ -19,7 +20,8 @@ pointer = ctypes.byref
 @cache
 def library(name: str) -> ctypes.CDLL:
     """Ulna's own object for it. Those of `ctypes.windll` are shared with the program."""
-    return ctypes.WinDLL(name, use_last_error=True)
+    loaded: ctypes.CDLL = _ctypes.WinDLL(name, use_last_error=True)
+    return loaded
 
 
 kernel32 = library("kernel32")
@@ -34,5 +36,14 @@ def call(name: str, *arguments: Any, dll: str = "kernel32") -> int:
 def checked(name: str, *arguments: Any, dll: str = "kernel32") -> int:
     """As `call`, for a function that fails with zero. That raises an `OSError`."""
     if not (result := call(name, *arguments, dll=dll)):
-        raise ctypes.WinError(ctypes.get_last_error())
+        raise error_of(_ctypes.get_last_error())
     return result
+
+
+def error_of(code: int) -> OSError:
+    error: OSError = _ctypes.WinError(code)
+    return error
+
+
+def handle_of(descriptor: int) -> int:
+    return int(importlib.import_module("msvcrt").get_osfhandle(descriptor))

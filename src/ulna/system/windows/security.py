@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import msvcrt
 import struct
-import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from .api import call, checked, pointer
-
-assert sys.platform == "win32"
+from .api import call, checked, error_of, handle_of, pointer
 
 # LocalSystem, the administrators, and two names for the file's owner, who is checked too.
 _TRUSTED = {"S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}
@@ -41,11 +37,11 @@ def is_private(file: Path | int) -> bool:
     owner, acl, descriptor = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_size_t()
     query = _FILE_OBJECT, _OWNER_AND_ACL, pointer(owner), 0, pointer(acl), 0, pointer(descriptor)
     if isinstance(file, int):
-        error = call("GetSecurityInfo", msvcrt.get_osfhandle(file), *query, dll="advapi32")
+        error = call("GetSecurityInfo", handle_of(file), *query, dll="advapi32")
     else:
         error = call("GetNamedSecurityInfoW", str(file), *query, dll="advapi32")
     if error:
-        raise ctypes.WinError(error)
+        raise error_of(error)
     try:
         # Without an ACL, as on FAT, anyone may do anything.
         if not (owner.value and acl.value):

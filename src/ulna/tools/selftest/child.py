@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-import ulna
+from ulna import api
 from ulna.backends.cpu import CpuBackend
 from ulna.backends.cpu.isa import host, registry
 from ulna.errors import UlnaError, UnsupportedError
 from ulna.ir.graph import Graph
 from ulna.ir.types import Array, is_integer
 from ulna.runtime.caching.cache import Cache
+from ulna.runtime.model import Model
 from ulna.runtime.settings import Settings
 from ulna.system import SYSTEM
 from ulna.tools.comparison.agreement import PRECISION_TOLERANCES, distance
@@ -41,8 +42,8 @@ def _software() -> str:
     import llvmlite
 
     return (
-        f"Ulna {ulna.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
-        f"llvmlite {llvmlite.__version__}"
+        f"Ulna {sys.modules['ulna'].__version__}, Python {platform.python_version()}, "
+        f"NumPy {np.__version__}, llvmlite {llvmlite.__version__}"
     )
 
 
@@ -73,7 +74,7 @@ def _peaks(isa: str | None) -> str:
     return f"{listed} billion multiply-adds a second, on one core"
 
 
-def _inputs(model: ulna.Model) -> list[Array]:
+def _inputs(model: Model) -> list[Array]:
     random, arrays = np.random.default_rng(0), []
     for info in model.inputs:
         shape = [size if isinstance(size, int) else _OPEN_SIZE for size in info.shape]
@@ -82,9 +83,9 @@ def _inputs(model: ulna.Model) -> list[Array]:
     return arrays
 
 
-def _compiled(graph: Graph, **options: Any) -> ulna.Model:
+def _compiled(graph: Graph, **options: Any) -> Model:
     defaults = {"backends": ["cpu"], "cache_dir": False, "threads": 1, "specialize": False}
-    return ulna.compile(graph, **defaults | {"precision": "float32"} | options)
+    return api.compile(graph, **defaults | {"precision": "float32"} | options)
 
 
 def _compare(actual: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> float:
