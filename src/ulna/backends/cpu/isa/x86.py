@@ -27,6 +27,9 @@ X86_64 = Architecture(
 )
 
 _FAMILIES = {16: ("sse2", ""), 32: ("avx2", ""), 64: ("avx512", ".512")}
+# Without this, LLVM splits most vpdpwssd into vpmaddwd and vpaddd to shorten a chain of sums.
+# A tile has enough independent sums, and would only do twice the instructions.
+_WHOLE_DPWSSD = ",+fast-dpwssd"
 _PACKS = {INT16: "packssdw", UINT16: "packusdw", INT8: "packsswb", UINT8: "packuswb"}
 
 
@@ -215,7 +218,7 @@ class Avx2(X86):
 class Avx2Vnni(Avx2):
     name = "avx2-vnni"
     requires = Avx2.requires | {"avx_vnni"}
-    llvm_features = "+avxvnni"
+    llvm_features = "+avxvnni" + _WHOLE_DPWSSD
     integer_dots = VNNI
     float16_dot = VNNI[-1]
     saturating_dot = int16_run_dot = None
@@ -239,7 +242,7 @@ class Avx512(X86):
 class Avx512Vnni(Avx512):
     name = "avx512-vnni"
     requires = Avx512.requires | {"avx512_vnni"}
-    llvm_features = "-prefer-256-bit,+avx512vnni"
+    llvm_features = "-prefer-256-bit,+avx512vnni" + _WHOLE_DPWSSD
     integer_dots = VNNI
     float16_dot = VNNI[-1]
     saturating_dot = int16_run_dot = None
