@@ -51,9 +51,8 @@ def simulate(machine: Machine, on_upload: Callable[[Any], None]) -> None:
     os.sched_getaffinity = lambda _: set(range(CORES))
     ctypes.CDLL.getauxval = staticmethod(lambda word: _ARM_CAPABILITIES.get(word, 0))
     with suppress(ImportError):
-        import_module("ulna.backends.cpu.isa.cpuid").features = lambda: set(
-            machine.cpu_flags.split()
-        )
+        cpuid = import_module("ulna.backends.cpu.isa.cpuid")
+        cpuid.features, cpuid.identity = lambda: set(machine.cpu_flags.split()), lambda: ""
     _replace_system_files(machine)
     _replace_wgpu(machine, on_upload)
 

@@ -27,6 +27,7 @@ COMMANDS = (
     "convert",
     "quantize",
     "tune",
+    "calibrate",
     "compile",
     "export",
     "exec",

@@ -6,6 +6,7 @@
     attention   fused attention: its lowering, schedules and kernels
     schedule    all other choices: loop nests, row chaining and the thread split
     cores       the table of fitted numbers that those choices are estimated from
+    calibration what is known of each kind of core, which adjusts that table
     kernels     the other kernel generators
     launcher    the main function, threads and signal checks
     irbuilder   the IR builder, in which all of those are written
@@ -21,12 +22,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ulna.backends.choices import current_choices
+from ulna.backends.cpu.calibration import measured_text
 from ulna.backends.cpu.isa import host
 from ulna.backends.interface import Backend, Workload
 from ulna.errors import InputError, UnsupportedError
 from ulna.system import SYSTEM
 
 if TYPE_CHECKING:
+    from ulna.backends.cpu.cores import Core
+    from ulna.backends.cpu.irbuilder.target import Isa
     from ulna.backends.cpu.machine import Machine
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
@@ -39,6 +43,7 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._why_unusable = host.why_unusable()
+        self._measured_table = measured_text(options.cache_dir)
         # A name is checked at once. The best one is chosen only if there is something to compile.
         if options.isa is not None:
             _ = self.isa
@@ -82,7 +87,15 @@ class CpuBackend(Backend):
 
     @property
     def tuning(self) -> str:
-        return f"{host.caches()} {host.core_name()}"
+        return f"{host.caches()} {host.identity()} {self._measured_table!r}"
+
+    @cached_property
+    def _costs(self) -> tuple[Core, Isa]:
+        from ulna.backends.cpu.calibration.known import host_costs
+        from ulna.backends.cpu.isa import registry
+
+        isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
+        return host_costs(isa, self._measured_table)
 
     @property
     def cache_key(self) -> str:
@@ -93,21 +106,20 @@ class CpuBackend(Backend):
 
     @property
     def machine(self) -> Machine:
-        from ulna.backends.cpu.isa import registry
         from ulna.backends.cpu.machine import Machine
 
-        isa = registry.instruction_set(self.isa, host.architecture(), self.in_bfloat16)
+        core, isa = self._costs
         # On a CPU without bfloat16, the algorithms for float16 are well within its error.
         allows_float16 = self.options.precision != "float32" and not self.in_bfloat16
         threads, choices = self.options.threads, current_choices()
-        return Machine(isa, threads, host.caches(), host.core(), allows_float16, choices)
+        return Machine(isa, threads, host.caches(), core, allows_float16, choices)
 
     def declines(self, node: Node) -> str | None:
         if self._why_unusable:
             return self._why_unusable
         from ulna.backends.cpu.support import declines
 
-        return declines(node, host.core())
+        return declines(node, self._costs[0])
 
     def compile(self, graph: Graph) -> Workload:
         # A graph that only passes its inputs through has no node to decline.

@@ -1,7 +1,8 @@
 """The cost model's table: every fitted number that a schedule's estimate or choice depends on.
 
 The defaults were fitted on an AMD Zen 3. The cost of each dot-product instruction is with its
-instruction set, in `isa`, and cache sizes are read from the machine.
+instruction set, in `isa`, and cache sizes are read from the machine. `calibration` adjusts both for
+other cores.
 """
 
 from __future__ import annotations

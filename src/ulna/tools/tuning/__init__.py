@@ -83,7 +83,7 @@ def tune(
     calls = {"before": partial(model.run, *arrays)}
     if chosen != earlier:
         # This is the very code that a load will get, and compiling it puts it in the cache.
-        final = Trial(file, settings, arrays, state, chosen)
+        final = Trial(file, settings, arrays, state, chosen, is_final=True)
         if final.agrees_with(search.best):
             calls["after"] = partial(final.model.run, *arrays)
         else:
@@ -128,11 +128,7 @@ def _choices_key(model: Model) -> str:
 
 
 def _for_trials(settings: Settings, model: Model, arrays: Sequence[Array]) -> Settings:
-    """A trial needs no generic code, and would only crowd the cache."""
+    """With the shapes fixed, a trial compiles no generic code."""
     pairs = zip(model.inputs, arrays, strict=True)
     shapes = {info.name: array.shape for info, array in pairs if info.shape != array.shape}
-    return dataclasses.replace(
-        settings,
-        options=dataclasses.replace(settings.options, cache_dir=None),
-        input_shapes={**settings.input_shapes, **shapes},
-    )
+    return dataclasses.replace(settings, input_shapes={**settings.input_shapes, **shapes})

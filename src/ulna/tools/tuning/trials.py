@@ -10,6 +10,7 @@ from typing import TypeAlias
 from ulna.backends.choices import Choices, Decision
 from ulna.ir.nodes import Layer
 from ulna.ir.types import Array
+from ulna.runtime.caching.cache import Cache
 from ulna.runtime.compiling.graphs import building
 from ulna.runtime.context import Context
 from ulna.runtime.engine import Engine
@@ -27,7 +28,10 @@ _MIN_TURNS, _MAX_TURNS, _SECONDS = 7, 200, 0.4
 
 
 class Trial:
-    """`arrays` and `state` are what it runs on. `met` has the decisions of its compilation."""
+    """`arrays` and `state` are what it runs on. `met` has the decisions of its compilation.
+
+    Only a final trial is compiled just as a load would compile it, and is put in the cache.
+    """
 
     def __init__(
         self,
@@ -36,11 +40,16 @@ class Trial:
         arrays: Sequence[Array],
         state: Mapping[str, Array],
         chosen: Mapping[str, str],
+        is_final: bool = False,
     ) -> None:
         self.chosen, self.met = dict(chosen), dict[str, Decision]()
         self.arrays, self._tolerance = arrays, PRECISION_TOLERANCES[settings.options.precision]
         settings = dataclasses.replace(settings, choices=Choices(self.chosen, self.met))
-        self.model = building(lambda: Model(Engine(source, Context(settings))))
+        context = Context(settings)
+        if not is_final:
+            # A child process could not report the decisions that it met.
+            context.cache, context.is_transferable = Cache(None), False
+        self.model = building(lambda: Model(Engine(source, context)))
         prepare_for(self.model, arrays)
         self.model.set_state(state)
         self._results = [*self.model.run(*arrays).values(), *self.model.state.values()]

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ulna.backends.cpu.isa import cpuid
 from ulna.backends.cpu.native.image import Code, Image
 from ulna.system import SYSTEM
-
-if TYPE_CHECKING:
-    from ulna.backends.cpu.cores import Core
 
 
 class Caches(NamedTuple):
@@ -60,23 +57,6 @@ def identity() -> str:
     if architecture() == "aarch64":
         return SYSTEM.arm_identity()
     return "" if why_unusable() else cpuid.identity()
-
-
-def core_name() -> str:
-    # SSE4a is AMD's alone, and VAES came with Zen 3.
-    return "zen" if {"sse4a", "vaes"} <= features() else "generic"
-
-
-@cache
-def _cores() -> dict[str, Core]:
-    from ulna.backends.cpu.cores import GENERIC, ZEN
-
-    return {"generic": GENERIC, "zen": ZEN}
-
-
-def core() -> Core:
-    """The cost model's table for this CPU. A load from the cache does not import the tables."""
-    return _cores()[core_name()]
 
 
 @cache

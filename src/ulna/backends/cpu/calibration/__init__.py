@@ -1,0 +1,30 @@
+"""What is known of each kind of core, and how that adjusts the cost model in `cores.py`.
+
+    table     a core's facts, and the `Core` and instruction costs that follow from them
+    probes    the small loops whose speeds give those facts
+    measure   times the probes on this CPU, for `ulna calibrate`
+    derived   the tables that LLVM's scheduling models give for the same probes
+    known     which table each CPU gets
+
+A load from the cache imports only this module.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from ulna.backends.cpu.isa import host
+
+
+def measured_path(folder: Path, isa: str) -> Path:
+    """Where `ulna calibrate` keeps this CPU's table. Other CPUs may share the folder."""
+    return folder / ("-".join(["core", *re.findall(r"\w+", host.identity()), isa]) + ".json")
+
+
+def measured_text(folder: Path | None, isa: str) -> bytes:
+    """That file's content, or nothing if this CPU has not been measured."""
+    try:
+        return measured_path(folder, isa).read_bytes() if folder else b""
+    except OSError:
+        return b""

@@ -1,0 +1,50 @@
+"""Measuring this CPU's core, and keeping its table where every later load finds it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from ulna.backends.cpu import CpuBackend
+from ulna.backends.cpu.calibration import measured_path
+from ulna.backends.cpu.calibration.measure import measure_table
+from ulna.backends.cpu.calibration.table import Table
+from ulna.backends.cpu.isa import host, registry
+from ulna.errors import InputError, UnsupportedError
+from ulna.files import replacing
+from ulna.runtime.caching.cache import Cache
+from ulna.runtime.settings import Settings
+
+
+class Calibration(NamedTuple):
+    cpu: str
+    isa: str
+    table: Table
+    path: Path
+
+
+def calibrate(isa: str | None = None, cache_dir: Path | None = None) -> Calibration:
+    name, path = _place(isa, cache_dir)
+    table = measure_table(registry.instruction_set(name, host.architecture()))
+    with replacing(path) as file:
+        file.write(json.dumps(vars(table), indent=1).encode() + b"\n")
+    return Calibration(host.identity(), name, table, path)
+
+
+def forget_calibration(isa: str | None = None, cache_dir: Path | None = None) -> bool:
+    """Remove the measured table, and say whether there was one."""
+    _, path = _place(isa, cache_dir)
+    existed = path.exists()
+    path.unlink(missing_ok=True)
+    return existed
+
+
+def _place(isa: str | None, cache_dir: Path | None) -> tuple[str, Path]:
+    """The name of the instruction set, and the file of its table."""
+    if why := host.why_unusable():
+        raise UnsupportedError(f"the backend 'cpu' cannot run here: {why}")
+    name = CpuBackend.choose_isa(isa)
+    if (folder := Cache(Settings.parse({"cache_dir": cache_dir}).options.cache_dir).folder) is None:
+        raise InputError("the table is kept in the cache, which is off or unsafe")
+    return name, measured_path(folder, name)
