@@ -34,7 +34,7 @@ CORES = {
     "neoverse-v2": ["neon-i8mm"],
 }
 _ITERATIONS = 200
-_HEADER = '''"""Tables by LLVM's name for the core and by instruction set, from LLVM's scheduling models.
+_HEADER = '''"""Tables from LLVM's scheduling models, by its name for the core and by ours for the ISA.
 
 `python -m devtools.derive_cores` writes this file. Corrections belong in `known.py`.
 """

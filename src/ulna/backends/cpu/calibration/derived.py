@@ -1,4 +1,4 @@
-"""Tables by LLVM's name for the core and by instruction set, from LLVM's scheduling models.
+"""Tables from LLVM's scheduling models, by its name for the core and by ours for the ISA.
 
 `python -m devtools.derive_cores` writes this file. Corrections belong in `known.py`.
 """
