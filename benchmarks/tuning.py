@@ -16,7 +16,6 @@ from typing import Any
 import ulna
 from benchmarks import common
 from benchmarks.catalog import Entry
-from ulna.backends.cpu import CpuBackend
 from ulna.backends.cpu.calibration import measured_path
 from ulna.tools.performance.latency import prepare_for
 from ulna.tools.performance.timing import time_interleaved
@@ -37,8 +36,7 @@ def measure(entry: Entry, options: dict[str, Any], is_wrong: bool, rounds: int) 
     with tempfile.TemporaryDirectory() as folder:
         models = {"shipped": ulna.load(entry.path, cache_dir=False, **options)}
         if is_wrong:
-            path = measured_path(Path(folder), CpuBackend.choose_isa(options["isa"]))
-            path.write_text(json.dumps(WRONG_TABLE))
+            measured_path(Path(folder)).write_text(json.dumps(WRONG_TABLE))
         load = partial(ulna.load, entry.path, cache_dir=folder, **options)
         models["before"], start = load(), time.perf_counter()
         ulna.tune(entry.path, *entry.arrays, rounds=rounds, cache_dir=folder, **options)

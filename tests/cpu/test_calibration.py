@@ -1,6 +1,5 @@
 """Cores' tables: which CPU gets which, and what they do to the cost model."""
 
-import json
 import re
 
 import numpy as np
@@ -75,7 +74,8 @@ def test_a_table_costs_every_instruction_and_schedules_layers(name, isa):
 
 def test_a_table_survives_json():
     table = known.TABLES["Zen 4"]["avx512-vnni"]
-    assert Table.parse(json.dumps(vars(table)).encode()) == table
+    assert Table.parse(table.text("avx512-vnni"), "avx512-vnni") == table
+    assert Table.parse(table.text("avx512-vnni"), "avx2") is None
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def calibrate(
 ) -> None:
     """Measure this CPU's core, for the estimates of every later load."""
     if forget:
-        was_measured = calibration.forget_calibration(isa)
+        was_measured = calibration.forget_calibration()
         if as_json:
             show_json({"was_measured": was_measured})
         else:

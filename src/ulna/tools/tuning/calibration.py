@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,27 +23,24 @@ class Calibration(NamedTuple):
     path: Path
 
 
-def calibrate(isa: str | None = None, cache_dir: Path | None = None) -> Calibration:
-    name, path = _place(isa, cache_dir)
+def calibrate(isa: str | None = None) -> Calibration:
+    if why := host.why_unusable():
+        raise UnsupportedError(f"the backend 'cpu' cannot run here: {why}")
+    name, path = CpuBackend.choose_isa(isa), _path()
     table = measure_table(registry.instruction_set(name, host.architecture()))
     with replacing(path) as file:
-        file.write(json.dumps(vars(table), indent=1).encode() + b"\n")
+        file.write(table.text(name))
     return Calibration(host.identity(), name, table, path)
 
 
-def forget_calibration(isa: str | None = None, cache_dir: Path | None = None) -> bool:
+def forget_calibration() -> bool:
     """Remove the measured table, and say whether there was one."""
-    _, path = _place(isa, cache_dir)
-    existed = path.exists()
+    existed = (path := _path()).exists()
     path.unlink(missing_ok=True)
     return existed
 
 
-def _place(isa: str | None, cache_dir: Path | None) -> tuple[str, Path]:
-    """The name of the instruction set, and the file of its table."""
-    if why := host.why_unusable():
-        raise UnsupportedError(f"the backend 'cpu' cannot run here: {why}")
-    name = CpuBackend.choose_isa(isa)
-    if (folder := Cache(Settings.parse({"cache_dir": cache_dir}).options.cache_dir).folder) is None:
+def _path() -> Path:
+    if (folder := Cache(Settings.parse({}).options.cache_dir).folder) is None:
         raise InputError("the table is kept in the cache, which is off or unsafe")
-    return name, measured_path(folder, name)
+    return measured_path(folder)

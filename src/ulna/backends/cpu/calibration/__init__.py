@@ -17,14 +17,14 @@ from pathlib import Path
 from ulna.backends.cpu.isa import host
 
 
-def measured_path(folder: Path, isa: str) -> Path:
+def measured_path(folder: Path) -> Path:
     """Where `ulna calibrate` keeps this CPU's table. Other CPUs may share the folder."""
-    return folder / ("-".join(["core", *re.findall(r"\w+", host.identity()), isa]) + ".json")
+    return folder / ("-".join(["core", *re.findall(r"\w+", host.identity())]) + ".json")
 
 
-def measured_text(folder: Path | None, isa: str) -> bytes:
+def measured_text(folder: Path | None) -> bytes:
     """That file's content, or nothing if this CPU has not been measured."""
     try:
-        return measured_path(folder, isa).read_bytes() if folder else b""
+        return measured_path(folder).read_bytes() if folder else b""
     except OSError:
         return b""

@@ -106,7 +106,8 @@ def host_costs(isa: Isa, measured: bytes) -> tuple[Core, Isa]:
     name, table = shipped_table(host.identity(), host.features(), isa.name)
     if measured:
         try:
-            name, table = "measured", Table.parse(measured)
+            if own := Table.parse(measured, isa.name):
+                name, table = "measured", own
         except (ValueError, RecursionError) as error:
             log(__name__).warning("the table from `ulna calibrate` is not used: %s", error)
     return table.core(name), table.costed(isa) if table.dots else isa

@@ -48,11 +48,13 @@ class Table:
     memory_bytes_per_cycle: float = GENERIC.memory_bytes_per_cycle
 
     @staticmethod
-    def parse(text: bytes) -> Table:
-        """Raises a `ValueError` unless `text` is a table in JSON."""
-        given, known = json.loads(text), [each.name for each in fields(Table)]
+    def parse(text: bytes, isa: str) -> Table | None:
+        """None if it is for another instruction set. A `ValueError` if `text` is no table."""
+        given, known = json.loads(text), ["isa", *(each.name for each in fields(Table))]
         if not isinstance(given, dict) or not given.keys() <= {*known}:
             raise ValueError(f"expected an object with entries from {known}")
+        if given.pop("isa", isa) != isa:
+            return None
         dots, has_adders = given.pop("dots", {}), given.pop("has_separate_adders", False)
         if not isinstance(has_adders, bool):
             raise ValueError("expected has_separate_adders to be true or false")
@@ -64,6 +66,9 @@ class Table:
                 raise ValueError(f"expected numbers from {_LEAST} to {_GREATEST}, not {number!r}")
         costs = {name: (cycles, latency) for name, (cycles, latency) in dots.items()}
         return Table(costs, has_separate_adders=has_adders, **given)
+
+    def text(self, isa: str) -> bytes:
+        return json.dumps({"isa": isa, **vars(self)}, indent=1).encode() + b"\n"
 
     def core(self, name: str) -> Core:
         factor = (self.add_cycles + 1 / self.loads_per_cycle) / 2 / _FITTED_VECTOR_CYCLES
