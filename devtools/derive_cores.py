@@ -34,7 +34,7 @@ CORES = {
     "neoverse-v2": ["neon-i8mm"],
 }
 _ITERATIONS = 200
-_HEADER = '''"""Tables from LLVM's scheduling models, by its name for the core and by ours for the ISA.
+_HEADER = '''"""Tables from LLVM's scheduling models, by the core and the instruction set.
 
 `python -m devtools.derive_cores` writes this file. Corrections belong in `known.py`.
 """

@@ -1,4 +1,4 @@
-"""Tables from LLVM's scheduling models, by its name for the core and by ours for the ISA.
+"""Tables from LLVM's scheduling models, by the core and the instruction set.
 
 `python -m devtools.derive_cores` writes this file. Corrections belong in `known.py`.
 """
