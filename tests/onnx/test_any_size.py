@@ -3,6 +3,8 @@
 The oracle is the reference backend at fixed sizes, since ONNX Runtime refuses many empty tensors.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -172,6 +174,13 @@ def test_axes_of_one_name_share_a_size_only_if_a_layer_relates_them():
     model = check(text, *runs)
     assert [x.shape for x in model.inputs[:2]] == [("batch", "n"), ("batch", "mask[1]")]
     assert model.compilations == 1
+
+
+def test_an_edited_graph_is_not_replaced_by_its_file_when_axes_of_one_name_differ():
+    graph = ulna.read(parsed("g (float[n] x, float[n] z) => (float[] y) { y = Add(x, z) }"))
+    model = ulna.compile(replace(graph, outputs={"y": -graph.outputs["y"]}))
+    with pytest.raises(ulna.InputError, match=r"'z' must be float32\[n\]"):
+        model.run(normal(3), normal(1))
 
 
 def test_prepare_covers_axes_of_one_name_that_broadcast():

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -288,6 +289,11 @@ def test_readers_see_whole_entries_while_many_write(tmp_path, caplog):
         assert set(pool.map(write_and_read, range(40))) == {1}
     assert not caplog.text
     assert not list(tmp_path.glob("*-partial"))
+
+
+def test_a_compilation_needs_only_write_of_standard_error(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=len))
+    assert compilations(cache_dir=False) == 1
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulna.backends.choices import Choices
 from ulna.backends.interface import Sizes
-from ulna.errors import UlnaError
+from ulna.errors import ModelError, UlnaError, UnsupportedError
 from ulna.ir.dims import Symbol, is_static, static, symbols_of
 from ulna.ir.nodes import Layer, Value
 from ulna.ir.sizes import Evaluator, bind_symbols, sizes_from
@@ -27,13 +27,12 @@ from ulna.runtime.executing.runner import Runner
 from ulna.runtime.executing.table import executable
 from ulna.runtime.program import HOST, Assignment
 from ulna.runtime.signature import Signature, StateInfo
-from ulna.runtime.sources import Source
+from ulna.runtime.sources import GraphSource, Source
 
 if TYPE_CHECKING:
     from ulna.ir.graph import Graph
     from ulna.ir.nodes import Node
 
-_REMEMBERED_SHAPES = 256
 # `prepare` tries at most so many combinations of the selectors' values.
 _MOST_SELECTIONS = 9
 # Given no shapes, it looks for some that the model accepts, with one open axis of these sizes.
@@ -86,7 +85,6 @@ class Engine:
         self.code = executable(Unit(self.graph, self.signature.outline, key), context)
         self.state_varies = not all(is_static(state.type.shape) for state in self.signature.states)
         self._bind_sizes = SizeBinder(self.signature.inputs)
-        self._sizes: dict[tuple[tuple[int, ...], ...], dict[Symbol, int]] = {}
         self._unshared: Engine | None = None
         self._exposed: Exposed | None = None
         self.code.prepare(self._default_sizes())
@@ -122,12 +120,14 @@ class Engine:
 
     def _describe(self) -> Signature:
         from ulna.formats.unranked import is_unranked
-        from ulna.ir.importer import Importer
+        from ulna.ir.importer import Importer, is_as_built
         from ulna.runtime.compiling.host_partition import outline
         from ulna.runtime.diagnostics import inputs_by_layer
 
         graph = self.graph()
-        importer = graph.importer
+        # Building a graph again from its file would undo the program's changes to it.
+        is_edited = isinstance(self.source, GraphSource) and not is_as_built(self.source.graph)
+        importer = None if is_edited else graph.importer
         return Signature(
             inputs={name: value.type for name, value in graph.inputs.items()},
             outputs={name: value.type for name, value in graph.outputs.items()},
@@ -163,23 +163,17 @@ class Engine:
 
     def sizes(self, inputs: Sequence[Array]) -> Sizes:
         """The values that the inputs' shapes give the symbols; an error if they do not fit."""
-        shapes = tuple([array.shape for array in inputs])
-        if (sizes := self._sizes.get(shapes)) is None:
-            arrays = inputs
-            if unranked := self.signature.unranked:
-                # A vector stands for an input that may have any rank.
-                named = zip(self.signature.inputs, inputs, strict=True)
-                arrays = [x.reshape(-1) if name in unranked else x for name, x in named]
-            try:
-                sizes = self._bind_sizes(arrays)
-            except SizesClashError:
-                if not self.signature.dim_names_are_hints:
-                    raise
-                sizes = _UnsharedSizes(self.unshared().sizes(inputs))
-            if len(self._sizes) >= _REMEMBERED_SHAPES:
-                self._sizes.clear()
-            self._sizes[shapes] = sizes
-        return sizes
+        arrays = inputs
+        if unranked := self.signature.unranked:
+            # A vector stands for an input that may have any rank.
+            named = zip(self.signature.inputs, inputs, strict=True)
+            arrays = [x.reshape(-1) if name in unranked else x for name, x in named]
+        try:
+            return self._bind_sizes(arrays)
+        except SizesClashError:
+            if not self.signature.dim_names_are_hints:
+                raise
+        return _UnsharedSizes(self.unshared().sizes(inputs))
 
     def zeros(self, input_shapes: Mapping[str, Sequence[int]]) -> list[Array]:
         """Inputs of these shapes that take no memory. A static input may be left out."""
@@ -212,7 +206,9 @@ class Engine:
         """Compile code for any shape. Deferred layers get it for each structure that is found."""
         building(lambda: self.code.prepare({}))
         if self._may_need_unshared:
-            self.unshared().prepare_generic(state)
+            # A model that needs its axes to be equal has nothing more to compile.
+            with suppress(ModelError, UnsupportedError):
+                self.unshared().prepare_generic(state)
         if not self.code.has_deferred_layers or self.context.options.ahead_of_time:
             return
         # The smallest inputs that the model accepts are enough, for each selection.

@@ -53,7 +53,7 @@ class RaggedList(TensorList):
         (elements, shapes), row = self.tensors, self.row
         parts: Sequence[tuple[Value, Value, Sequence[Dim | None]]]
         if isinstance(others, RaggedList):
-            parts = [(*others.tensors, others.row)]
+            parts = [(others.tensors[0], others.tensors[1], others.row)]
         else:
             stacks = [x[None] for x in others.tensors]
             stacks[-1:] = others.tensors[-1:] if others.ends_in_stack else stacks[-1:]

@@ -15,7 +15,7 @@ _SECONDS = 1.0
 @contextmanager
 def show_progress() -> Iterator[None]:
     """Count the seconds on standard error, if it is a terminal, and erase them at the end."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not _is_terminal(sys.stderr):
         yield
         return
     done = threading.Event()
@@ -26,6 +26,11 @@ def show_progress() -> Iterator[None]:
     finally:
         done.set()
         counter.join()
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    """A program may have closed it, or replaced it with None or an object that only writes."""
+    return hasattr(stream, "isatty") and not getattr(stream, "closed", False) and stream.isatty()
 
 
 def _count(terminal: TextIO, done: threading.Event) -> None:

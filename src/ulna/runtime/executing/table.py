@@ -12,6 +12,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import cast
 
@@ -83,7 +84,8 @@ class CodeTable(Executable):
         profile: list[KernelProfile] | None = None,
     ) -> list[Array]:
         values = self._values(sizes)
-        entry = self._entries.get(values) or self._on_generic(values) or self._uncovered(values)
+        entry = self._entries.get(values) or self._on_generic(values)
+        entry = entry or building(partial(self._uncovered, values))
         if not isinstance(entry, Entry):
             return entry.run(arguments, sizes, allocate, profile)
         runner = entry.runner
@@ -158,7 +160,7 @@ class CodeTable(Executable):
 
     def _generic_program(self, ones: FixedValues) -> Program | None:
         if ones not in self._generic:
-            building(lambda: self._compile_generic(ones))
+            building(partial(self._compile_generic, ones))
         return self._generic[ones]
 
     def _compile_generic(self, ones: FixedValues) -> None:
@@ -182,7 +184,7 @@ class CodeTable(Executable):
         ones = tuple(1 if value == 1 else None for value in values)
         if self._generic.get(self._any) and None in ones and 1 in ones:
             has_room = len(self._generic) <= MOST_SPECIALIZED
-            is_wanted = ones in self._generic or (has_room and building(lambda: self._fit(values)))
+            is_wanted = ones in self._generic or (has_room and self._fit(values))
             if is_wanted and (entry := self._on_generic(values, ones)):
                 return entry
         return self._specialized(values)
@@ -218,7 +220,7 @@ class CodeTable(Executable):
             return self._entries.setdefault(values, Entry(runner))
 
     def _specialized(self, values: SymbolValues, pin: bool = False) -> Entry | Executable:
-        return building(lambda: self._compile_specialized(values, pin))
+        return building(partial(self._compile_specialized, values, pin))
 
     def _compile_specialized(self, values: SymbolValues, pin: bool) -> Entry | Executable:
         with self._compiling:
