@@ -62,7 +62,7 @@ class _Decoder:
         for index in range(len(model.layers)):
             block = f"blk.{index}"
             attended = self.attention(index, self.norm(f"{block}.attn_norm", x))
-            # After the last attention, no token affects another.
+            # No token affects another after the last attention, so keep only the wanted rows.
             if index == len(model.layers) - 1:
                 x, attended = b.gather(x, self.wanted), b.gather(attended, self.wanted)
             update = self.linear(f"{block}.attn_output", attended, model.width)

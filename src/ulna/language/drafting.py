@@ -9,7 +9,7 @@ _SHORTEST, _LONGEST = 1, 7
 
 
 class PromptLookup:
-    """Drafts for one growing sequence. They lengthen while they prove right."""
+    """Drafts for one growing sequence. After a draft is accepted in full, the next is longer."""
 
     def __init__(self) -> None:
         # Where the tokens after each n-gram's latest occurrence start.
@@ -22,7 +22,7 @@ class PromptLookup:
             self._continuations[tuple(sequence[end - _NGRAM : end])] = end
         self._indexed = max(self._indexed, len(sequence))
         start = self._continuations.get(tuple(sequence[-_NGRAM:]), len(sequence))
-        # A repeat may be shorter than the draft.
+        # If the match is near the end of the sequence, its continuation is repeated.
         return list(islice(cycle(sequence[start : start + self._length]), self._length))
 
     def learn(self, was_right: bool) -> None:

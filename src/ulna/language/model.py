@@ -68,7 +68,7 @@ class LanguageModel:
             source, weights=weights, context_length=context_length, **options
         )
         self.architecture, self.context_length, self._text = description
-        # Without specialized code swapping in, a seed always gives the same text.
+        # Background specialization could change the logits' bits, and so the text for a seed.
         self.model = load(files, **{"specialize": False, **options})
         files.parsed = None
         self.vocabulary_size = int(self.model.outputs[0].shape[1])
@@ -223,7 +223,8 @@ class LanguageModel:
         while len(sequence) < last:
             self._check_room(len(sequence) + 1)
             room = min(last, self.context_length) - len(sequence) - 1
-            # Run with a prompt, a draft would get the attention kernel for prompts, and other bits.
+            # No draft runs along with the prompt: it would use the attention kernel for many
+            # queries, whose results differ in their last bits.
             draft = (
                 lookup.draft(sequence)[:room] if lookup and len(sequence) > prompt_length else []
             )

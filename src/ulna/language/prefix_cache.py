@@ -21,7 +21,7 @@ class CachedDecoder:
     def logits(self, sequence: list[int], count: int) -> Array:
         """The logits after each of the last `count` tokens of `sequence`. `count` <= `CHUNK`."""
         cached = self.cached
-        # Whenever a run is interrupted, `cached` has no token that the run may have overwritten.
+        # Trim `cached` first, so that an interrupted run leaves no overwritten token in it.
         del cached[_common_prefix(cached, sequence[:-count]) :]
         while True:
             left = len(sequence) - len(cached)

@@ -13,7 +13,7 @@ from ulna.ir.types import Array
 
 _CHUNK = 256
 # The reciprocal of this temperature still fits in float32.
-_COLDEST = 1e-30
+_MIN_TEMPERATURE = 1e-30
 
 
 def check_count(name: str, value: Any, least: int) -> None:
@@ -55,7 +55,7 @@ class Sampler:
         # The likeliest token has a weight of 1.
         with np.errstate(over="ignore"):
             weights = (logits if tokens is None else logits[tokens]) - logits[best]
-            weights *= 1 / min(max(self.temperature, _COLDEST), 1 / _COLDEST)
+            weights *= 1 / min(max(self.temperature, _MIN_TEMPERATURE), 1 / _MIN_TEMPERATURE)
             np.exp(weights, out=weights)
         if self.top_p < 1:
             kept = _nucleus(weights, self.top_p)

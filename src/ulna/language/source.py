@@ -38,7 +38,11 @@ class Description(NamedTuple):
 
 
 class DecoderSource(FileSource):
-    """The runtime's key is the digest of `file`: here, the options and the real files' digests."""
+    """A language model's files, for `load`.
+
+    The runtime keys its cache on the digest of `file`. Here that is a stand-in, which holds the
+    options and the digests of the real files.
+    """
 
     def __init__(
         self, files: Mapping[str, Path], weights: str | None, context: int | None, cache: Cache

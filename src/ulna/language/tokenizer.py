@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ulna.errors import InputError, ModelError
 from ulna.language.extra import import_extra
 
-# `escape` puts this inside a special token's text. The tokenizer looks for special tokens first,
+# `Escaper` puts this inside a special token's text. The tokenizer looks for special tokens first,
 # and its normalizer then deletes this, so the text is tokenized as it was typed.
 # Unicode reserves these code points for a program's internal use.
 _SEPARATOR = "\ufdd0\ufdef\ufdd1"
@@ -90,7 +90,7 @@ class Tokenizer:
         tokenizers = import_extra("tokenizers")
         with _library_errors():
             parsed = tokenizers.Tokenizer.from_str(vocabulary.definition)
-            # transformers needs a version before 1.0, which has no step of compiling.
+            # tokenizers 1.0 added `compile`, but transformers still needs an earlier version.
             self._library = parsed.compile() if hasattr(parsed, "compile") else parsed
         self._added, self._special = vocabulary.added, vocabulary.special
         self._byte_level = vocabulary.byte_level

@@ -37,9 +37,11 @@ class BitField(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
-    """Numbers in a block. Each is its bits, read as `dtype`, less `zero`; or else one of `levels`.
+    """An array of numbers that a block stores, such as its codes or its scales.
 
     `bits[n]` lists the positions in the block of number `n`'s bits, the least significant first.
+    Its value is those bits read as `dtype`, minus `zero`. With `levels`, the bits are instead an
+    index into that lookup table.
     """
 
     bits: Array
@@ -108,7 +110,7 @@ class BlockFormat:
 
     @property
     def run(self) -> int:
-        """So many consecutive weights have the same scale and offset."""
+        """How many consecutive weights share a scale and an offset."""
         return self.length // max(map(len, self.scale + self.offset), default=1)
 
     def dequantize(self, rows: Value) -> Value:

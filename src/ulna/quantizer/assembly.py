@@ -29,13 +29,16 @@ class Assembly:
         self._network = network = calibration.network
         self._is_integer_only = network.target.is_integer_only
         self._new: dict[Value, Value] = {}
-        # A group that is all floats has no use for factors, and a clamp would make them inexact.
+        # A group that stays in floats is not equalized. It would gain nothing, and a clamp's upper
+        # bound would change its results.
         self._equalized = {
             group
             for group in filter(plan.equalizes, calibration.groups)
             if any(plan.width(network.site_of[value]) < FLOAT for value in group.channels)
         }
-        self._applying = {node for group in self._equalized for node in group.activations}
+        self._scaling_activations = {
+            node for group in self._equalized for node in group.activations
+        }
         inputs = network.graph.inputs.values()
         for node in filter(is_entry, network.nodes):
             if self._is_integer_only and (x := node.inputs[0]) in inputs:
@@ -50,7 +53,7 @@ class Assembly:
                 elif node in integer:
                     self._new[node.output] = self._other(node)
                 else:
-                    operands = [self._as_before(value) for value in node.inputs]
+                    operands = [self._with_original_type(value) for value in node.inputs]
                     results = with_operands(node, operands).outputs
                     self._new.update(zip(node.outputs, results, strict=True))
 
@@ -61,15 +64,17 @@ class Assembly:
             graph,
             inputs={name: new.get(value, value) for name, value in graph.inputs.items()},
             outputs={
-                name: new.get(value, value) if self._is_integer_only else self._as_before(value)
+                name: new.get(value, value)
+                if self._is_integer_only
+                else self._with_original_type(value)
                 for name, value in outputs.items()
             },
-            states=tuple(s._replace(next=self._as_before(s.next)) for s in graph.states),
+            states=tuple(s._replace(next=self._with_original_type(s.next)) for s in graph.states),
             definitions=tuple(new.get(value, value) for value in graph.definitions),
             tensors={name: new[value] for name, value in graph.tensors.items() if value in new},
         )
 
-    def _as_before(self, value: Value) -> Value:
+    def _with_original_type(self, value: Value) -> Value:
         """The rebuilt `value`, with the type that it had."""
         new = self._new.get(value, value)
         return new if value.quantization else dequantize(new)
@@ -112,11 +117,11 @@ class Assembly:
             return self._stored(node, operands[0] if factors is None else operands[0] * factors)
         has_floats = any(x.dtype == FLOAT32 and x.data is None for x in operands)
         is_stored = self._is_integer_only or self._quantization(node.output)
-        if is_stored and not has_floats and node not in self._applying:
+        if is_stored and not has_floats and node not in self._scaling_activations:
             return self._on_integers(node, operands, [])
         y = node.op(*map(dequantize, operands))
         return self._stored(
-            node, y * factors if node in self._applying and factors is not None else y
+            node, y * factors if node in self._scaling_activations and factors is not None else y
         )
 
     def _stored(self, node: Node, y: Value) -> Value:

@@ -32,7 +32,7 @@ from ulna.quantizer.weights import InputMoments, RoundedWeights, round_weights
 _WEIGHING_SAMPLES, _ERROR_SAMPLES = 8, 24
 # About how many of a tensor's elements go into its histogram, from all samples together.
 _HISTOGRAM_ELEMENTS = 2_000_000
-# A bias may be so many steps of an 8-bit layer's sum. It then fits 31 bits in a 16-bit layer too.
+# The largest integer bias of an 8-bit layer. It still fits in 31 bits if the layer gets 16 bits.
 _LARGEST_BIAS = 2**21
 
 
@@ -149,7 +149,10 @@ class Calibration:
         return min(float(x.min()) for x in scaled), max(float(x.max()) for x in scaled)
 
     def _estimate_errors(self, probe: _Probe) -> dict[Variant, float]:
-        """Each channel's change is projected as a whole, since flat regions all round one way."""
+        """The squared output error that rounding each site to int8 would cause.
+
+        A channel's errors are summed before they are squared: in a flat region they have one sign.
+        """
         errors = dict.fromkeys(self.quantizations, 0.0)
         count = min(_ERROR_SAMPLES, self._samples.calibration_count)
         for arrays in probe.run("Estimating errors", count):

@@ -27,12 +27,13 @@ from ulna.quantizer.disjoint_sets import DisjointSets
 from ulna.quantizer.ranges import Extremes
 from ulna.quantizer.sites import Network, is_activation, is_entry, real_operands
 
-# A channel's factor is the room that it has to grow, to this power. The room that this leaves is
-# for inputs that the samples did not show.
+# A channel's factor is (the range / the channel's peak) to this power. A power below 1 leaves
+# headroom for inputs that the samples did not show.
 _STRENGTH = 0.7
-# A channel counts as at least this fraction of the median one, since a quiet one may yet wake.
-_QUIETEST = 0.5
-# An entry with so few channels is an image, whose pixels are already on one grid.
+# A channel's peak counts as at least this fraction of the median peak, since a channel that is
+# small on the samples may be larger on other inputs.
+_MIN_RELATIVE_PEAK = 0.5
+# An entry with so few channels is an image, whose pixels already share one scale.
 _IMAGE_CHANNELS = 4
 
 
@@ -146,5 +147,5 @@ def choose_factors(
             limit = min(room, clamp[0].high if clamp else math.inf)
             np.maximum.at(used, group.channels[value], extremes[value].likely_peaks() / limit)
     used = np.minimum(used, 1)
-    factors = (np.maximum(used, _QUIETEST * np.median(used)) ** -_STRENGTH).astype(FLOAT32)
+    factors = (np.maximum(used, _MIN_RELATIVE_PEAK * np.median(used)) ** -_STRENGTH).astype(FLOAT32)
     return {value: factors[numbers] for value, numbers in group.channels.items()}

@@ -18,7 +18,7 @@ from ulna.tools.comparison.output_error import Part, mean_squares
 def judged_tensors(graph: Graph) -> dict[str, Value]:
     """The outputs, unless they come from a choice such as an argmax or non-maximum suppression.
 
-    The least error can reorder what such a layer picks, so the numbers that it reads are judged.
+    Even a tiny error can reorder what such a layer picks, so its operands are judged instead.
     """
     before_products: set[Node] = set()
     for node in reversed(graph.nodes):

@@ -14,8 +14,8 @@ _FRACTIONS = np.geomspace(1 / 64, 1, 49)
 # Clipping counts for this many times its squared error. Its errors have one sign and come in
 # patches, so they add up in later layers where rounding errors cancel.
 _CLIPPING_PENALTY = 8.0
-# Other inputs are assumed to pass the samples' highest peak, by its ratio to their mean peak raised
-# to these powers.
+# On unseen inputs, a peak is assumed to reach `highest * (highest / mean) ** caution`, where those
+# are the highest and the mean of the samples' peaks.
 _CHANNEL_CAUTION, _TENSOR_CAUTION = 1.0, 0.5
 # 16 bits have steps to spare, so their range is this much wider than the extremes.
 _WIDE_MARGIN = 2.0
@@ -55,7 +55,7 @@ class Extremes:
         return np.asarray(np.maximum(-self.low, self.high))
 
     def likely_peaks(self) -> Array:
-        """The peaks to expect on other inputs. A channel that never woke could reach any size.
+        """The peaks to expect on other inputs. A channel that was always 0 could reach any size.
 
         A channel that detects something rare may be far larger on an input that has that thing.
         Such a channel's highest peak is many times its mean one.
@@ -65,7 +65,7 @@ class Extremes:
         return np.where(self._peak_sums > 0, self.peaks * spread**_CHANNEL_CAUTION, np.inf)
 
     def margin(self) -> float:
-        """The same reckoning for the whole tensor: how much larger it may be on other inputs."""
+        """How many times larger the whole tensor may be on other inputs, as in `likely_peaks`."""
         if not self._tensor_peak_sum:
             return 1.0
         spread = float(self.peaks.max()) * self._count / self._tensor_peak_sum

@@ -16,7 +16,7 @@ from ulna.ir.types import Array
 from ulna.runtime.model import Model
 from ulna.tools.inputs.samples import Tracker
 
-# One sample in so many is held back, up to a limit.
+# Every fifth sample is held back from calibration, up to a limit.
 _HELD_BACK_EVERY, _MOST_HELD_BACK = 5, 100
 
 
@@ -40,7 +40,7 @@ class Samples:
         if all(all(map(np.array_equal, first, self.read(n))) for n in range(1, count)):
             raise InputError(f"all {count} samples are the same, so they cannot show the ranges")
         self._shapes = shapes.pop() if len(shapes) == 1 else None
-        self._held_back = _spread(
+        self._held_back = _evenly_spaced(
             range(count), min(count // _HELD_BACK_EVERY, _MOST_HELD_BACK) or 1
         )
         self._calibration = sorted(set(range(count)).difference(self._held_back))
@@ -55,7 +55,7 @@ class Samples:
 
     def for_calibration(self, stage: str, count: int | None = None) -> Iterator[list[Array]]:
         """All of the calibration samples, or `count` that are spread over them."""
-        numbers = _spread(
+        numbers = _evenly_spaced(
             self._calibration, min(count or self.calibration_count, self.calibration_count)
         )
         return map(self.read, self._track(stage, numbers))
@@ -71,5 +71,5 @@ class Samples:
         return compile(graph, input_shapes=fixed, specialize=False, cache_dir=False)
 
 
-def _spread(numbers: Sequence[int], count: int) -> list[int]:
+def _evenly_spaced(numbers: Sequence[int], count: int) -> list[int]:
     return [numbers[(2 * n + 1) * len(numbers) // (2 * count)] for n in range(count)]

@@ -29,13 +29,13 @@ from ulna.tools.comparison.output_error import (
     measure_errors,
 )
 
-# Each round of widening aims this far below the budget, since its estimates are rough. After a few
-# rounds it aims lower and lower, so that their number stays small.
-_AIM, _PATIENT_ROUNDS = 0.9, 3
+# Each round of widening aims at this fraction of the budget, since its estimates are rough. From
+# the third round on, the fraction shrinks in each round, so that the search ends soon.
+_BUDGET_FRACTION, _FIRST_SHRINKING_ROUND = 0.9, 3
 
 
 def as_written(graph: Graph, trial: Path | None, target: Target) -> Graph:
-    """`graph` after a trip through the file `trial`, since a format may round in more places."""
+    """`graph` written to the file `trial` and read back, since a format may add roundings."""
     if trial is None:
         return graph
     in_floats = write(graph, trial).get("float_layers")
@@ -112,13 +112,13 @@ class Search:
         planner = Planner(calibration, sizes)
         if not is_integer_only:
             planner.take_bargains()
-        aim, rounds = _AIM, 0
+        aim, rounds = _BUDGET_FRACTION, 0
         while True:
             assembly = Assembly(calibration, planner.plan)
             graph = with_int8_tables(assembly.graph(judged))
             report = self._report("static", self._measure(graph))
             rounds += 1
-            aim *= 1 if rounds < _PATIENT_ROUNDS else 0.7
+            aim *= 1 if rounds < _FIRST_SHRINKING_ROUND else 0.7
             worst = report.error or 0
             if report.meets_budget or not planner.reduce_error(aim * self._max_error / worst):
                 break

@@ -18,7 +18,7 @@ from ulna.ir.types import FLOAT32, Array
 from ulna.ops.contraction import Conv
 from ulna.quantizer.products import filters_of
 
-# Correlations are kept within blocks of at most so many inputs, which bounds time and memory.
+# Correlations are kept within blocks of at most this many inputs, which bounds time and memory.
 _BLOCK = 768
 _LEAST_ROWS, _MOST_ROWS = 64, 256
 # The fraction of the mean variance that is added to the covariance's diagonal.
@@ -99,7 +99,7 @@ class InputMoments:
 class RoundedWeights(NamedTuple):
     """`filters` are int8. The others have an entry for each output channel.
 
-    `drift` is the mean error that rounding adds to the result, and `variance` is that error's.
+    `drift` is the mean error that rounding adds to the result, and `variance` is its variance.
     """
 
     filters: Array
@@ -153,7 +153,7 @@ def _compensated(steps: Array, covariance: Array) -> tuple[Array, Array]:
 
     With `covariance = L @ L.T`, errors `e` give the variance `|L.T @ e|^2`. Its term `k` depends
     only on the inputs from `k` on. So they are rounded from the last to the first, each to the
-    integer that makes its own term least. The inputs that vary most go last, to be rounded first.
+    integer that makes its own term least. Inputs are sorted so that the most varying come last.
     """
     groups = np.arange(len(steps))[:, None]
     order = np.argsort(np.diagonal(covariance, axis1=1, axis2=2).mean(0))

@@ -84,6 +84,8 @@ class Planner:
         heapq.heapify(self._queue)
 
     def take_bargains(self) -> None:
+        """Widen the sites that remove much error for almost no time, whatever the budget."""
+        # `error` is squared, so it falls by twice the fraction that the error itself does.
         while (step := self._best()) and step.worth * self.time >= 2 * _BARGAIN * self.error:
             self._take(step)
 
@@ -123,7 +125,7 @@ class Planner:
         return [n for value in site.values for n in readers.get(value, ()) if n in self._products]
 
     def _best(self) -> Step | None:
-        """The step of most worth. Earlier steps change the others', so the top one is redone."""
+        """The step with the most gain for its cost. Queued estimates go stale, so it rechecks."""
         while self._queue:
             rank, number, change = self._queue[0]
             step = self._evaluate(change)

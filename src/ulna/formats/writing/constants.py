@@ -20,7 +20,7 @@ from ulna.ops.host import Dispatch
 
 
 def with_constants(graph: Graph, constants: Mapping[str, ArrayLike]) -> Graph:
-    """`graph` without the inputs in `constants`, and with the layers that they decide."""
+    """`graph` with some inputs replaced by `constants`, and any structure that those decide."""
     if unknown := [name for name in constants if name not in graph.inputs]:
         raise InputError(f"constants: expected names from {list(graph.inputs)}, but got {unknown}")
     if constants:
@@ -34,7 +34,10 @@ def with_constants(graph: Graph, constants: Mapping[str, ArrayLike]) -> Graph:
 
 
 def _decided(graph: Graph) -> Graph:
-    """`graph` with a `Dispatch`, whose results no node reads, replaced by its choice."""
+    """`graph` with its `Dispatch` replaced by the graph that it chooses, if that is now known.
+
+    Only the graph's results are rewired, since no node reads a `Dispatch`'s results.
+    """
     node = next((node for node in graph.nodes if isinstance(node.op, Dispatch)), None)
     if node is None or (choice := _constant_choice(node)) is None:
         return graph
@@ -81,7 +84,7 @@ def _constant_choice(node: Node) -> Graph | None:
     try:
         choice = node.op.choose(_Evaluator(), arrays)
     except (UlnaError, NotImplementedError):
-        return None  # The zeros chose something impossible, so they mattered.
+        return None  # The placeholder zeros made it fail, so the choice depends on the inputs.
     if choice.settings is None or any(node.inputs[n].data is None for n in choice.settings):
         return None
     return choice.graph

@@ -53,7 +53,7 @@ def with_ends(
 
 
 def _with_inputs(graph: Graph, inputs: Mapping[str, tuple[Value, Value]]) -> Graph:
-    """`inputs` has a new input for some names, and the old one as computed from it."""
+    """Replace inputs. `inputs` maps a name to its new input, and the old one computed from that."""
     old = [inputs[n][1] if n in inputs else value for n, value in graph.inputs.items()]
     graph = rewrite(graph, lambda node, uses: None, [*old, *(s.current for s in graph.states)])
     new = {name: pair[0] for name, pair in inputs.items()}
@@ -72,7 +72,10 @@ def _moves_channels(node: Node, source: int, destination: int) -> bool:
 
 
 def _is_channels_first(graph: Graph, end: Value, is_input: bool) -> bool:
-    """Whether the nearest change of layout to `end` is that of a channels-first image layer."""
+    """Whether the input or output `end` is a channels-first image.
+
+    It is if the nearest transpose moves its channels, on the way to or from an image layer.
+    """
     pending, seen = [end], {end}
     while pending and end.rank > 2:
         value = pending.pop()
@@ -89,7 +92,7 @@ def _is_channels_first(graph: Graph, end: Value, is_input: bool) -> bool:
 
 
 def _is_next_to_image_layer(graph: Graph, node: Node, is_input: bool) -> bool:
-    """Whether an image layer is beyond `node`, in the layout that it has there."""
+    """Whether an image layer follows `node` (precedes it, for an output) in the same layout."""
     pending, seen = [node], {node}
     while pending:
         near = pending.pop()

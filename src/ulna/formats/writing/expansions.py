@@ -1,4 +1,4 @@
-"""Operators written with others, for a format that has no translation for them.
+"""Operators expressed in terms of other operators, for a format that cannot translate them.
 
 Most are primitives, which have no decomposition. The rest have one that suits Ulna's compiler, but
 not an engine that runs one operator at a time.
@@ -270,9 +270,10 @@ def _gather(op: Gather, node: Node) -> Replacement:
 
 
 def simpler_gather(op: Gather, node: Node) -> Value | None:
-    """A gather of a run of known positions as a slice, or from a quantized table on its integers.
+    """A cheaper form of a gather, or None.
 
-    In floats, the latter would dequantize the whole table in every run.
+    Constant, consecutive indices become a slice. A quantized table is gathered as integers and then
+    dequantized, since the other order would dequantize the whole table in every run.
     """
     x, index, *others = node.inputs
     table, target = stored_weights(x), node.output.quantization

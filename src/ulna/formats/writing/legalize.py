@@ -51,7 +51,8 @@ _LARGEST_FOLDED_BROADCAST = 1 << 12
 class Target:
     """A file format, as the legalizer sees it.
 
-    `translate` and `expand` are like `Translations`; `expand` is tried last. `check_type` raises an
+    `translate` gives a node in the format's operators, and `expand` is the fallback that gives it
+    in other operators of Ulna's. Both decline as `Translations` do. `check_type` raises an
     `UnsupportedError` for a tensor that a file cannot hold. `prepare` and `finish` rewrite each
     graph and body before and after it is legalized. `shape_of` makes the operator that gives a
     tensor's shape as `size_dtype`. A format without one needs static shapes, and is legalized in

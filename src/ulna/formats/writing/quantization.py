@@ -19,7 +19,8 @@ from ulna.passes.quantization.conversion import quantize_number
 from ulna.passes.quantization.dynamic_range import is_worth_quantizing
 from ulna.passes.quantization.site import StoredTensor
 
-_SMALLEST_HALVED = 256
+# Constants with fewer elements stay in float32.
+_MIN_FLOAT16_ELEMENTS = 256
 
 
 def stored_weights(weights: Value) -> Value:
@@ -94,7 +95,7 @@ def stored_bounds(op: Clamp, quantization: Quantization) -> tuple[int, int]:
 
 
 def is_idle_clamp(node: Node) -> bool:
-    """Whether `node` is a quantized clamp that the range of its operand's type already ensures."""
+    """Whether `node` is a quantized clamp with no effect, as its bounds cover its type's range."""
     if not isinstance(node.op, Clamp) or node.inputs[0].type != node.output.type:
         return False
     quantization = node.output.quantization
@@ -117,7 +118,7 @@ def with_half_weights(graph: Graph, source: Graph, widen: Callable[[Value], Valu
 
     @cache
     def stored(value: Value) -> Value:
-        if value.data is None or value.dtype != FLOAT32 or value.data.size < _SMALLEST_HALVED:
+        if value.data is None or value.dtype != FLOAT32 or value.data.size < _MIN_FLOAT16_ELEMENTS:
             return value
         with np.errstate(over="ignore"):
             halves = value.data.astype(FLOAT16)

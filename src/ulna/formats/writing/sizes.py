@@ -53,7 +53,7 @@ def slice_ends(op: Slice, shape: Shape) -> list[Dim]:
     for start, size, step, extent in zip(op.starts, op.sizes, op.steps, shape, strict=True):
         end = start + size * step
         if step < 0:
-            # Counted from the back, since -1 cannot mean the place before the first element.
+            # Counted from the back, since an end of -1 would mean the last element.
             end -= extent
         ends.append(_TO_THE_END if isinstance(end, Expr) and end == extent and step > 0 else end)
     return ends

@@ -11,4 +11,7 @@
 
 Both kernels read keys and values in the usual `[keys, size]` order, with any strides between rows,
 so a KV cache is never repacked.
+
+A *record* is the online softmax's state for one query: its weighted sum of values, and then its
+`Statistic`s. A *split* is the part of one head's keys that a work item of the row kernel takes.
 """

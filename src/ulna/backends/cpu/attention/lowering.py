@@ -53,7 +53,7 @@ class _AttentionOp(ScheduledOp):
 
     @property
     def multiply_adds(self) -> Dim:
-        """0 where only a run knows how many keys are in use."""
+        """The count for a profile. It is 0 with a window, where only a run knows the keys used."""
         if self.problem.window:
             return 0
         return self.problem.scores * (self.problem.size + self.problem.value_size)

@@ -41,7 +41,7 @@ class Statistic(IntEnum):
     HAS_SEEN = 2
     # The sum of the magnitudes of the scaled query, which bounds its scores.
     NORM = 3
-    # What 1 stands for in the query, where that is held as integers.
+    # The query's quantization scale, if the query is held as int16.
     UNIT = 4
 
 
@@ -124,7 +124,8 @@ class Operands:
 
     # Windows
 
-    def _number(self, operand: int, batch: Dim) -> Vector:
+    def _window_operand(self, operand: int, batch: Dim) -> Vector:
+        """A batch item's first query position (operand 0), or its count of keys (operand 1)."""
         view = self._offsets_and_counts[operand]
         offset = view.offset(unbroadcast((batch, 0, 0, 0), view.shape))
         return self.k.reading(view).vector(offset).to(INT64)
@@ -133,7 +134,7 @@ class Operands:
         """The first key that a query's window holds, and its end. They may lie outside the keys."""
         assert self.problem.window
         before, after = (_UNLIMITED if n is None else n for n in self.problem.window)
-        position = self._number(0, batch) + self.k.integer(query)
+        position = self._window_operand(0, batch) + self.k.integer(query)
         return position - before, position + (after + 1)
 
     def keys_in_use(self, batch: Dim) -> tuple[Vector, Vector]:
@@ -141,13 +142,13 @@ class Operands:
         keys = self.k.integer(self.problem.keys)
         if not self.problem.window:
             return self.k.constant(0), keys
-        end = self._number(1, batch).at_least(0).at_most(keys)
+        end = self._window_operand(1, batch).at_least(0).at_most(keys)
         return self.window_of(batch, 0)[0].at_least(0).at_most(end), end
 
     # Masks
 
     def mask_vectors(self, row: Row, start: Dim, count: Dim) -> Iterator[tuple[Dim, Vector]]:
-        """The sum of the masks for `count` keys from `start` on, as vectors with their places.
+        """The sum of the masks for `count` keys from `start` on, as (offset, vector) pairs.
 
         A short last vector is filled with its first element.
         """
@@ -176,7 +177,7 @@ class Operands:
 
     @staticmethod
     def narrowed(position: Vector) -> Vector:
-        """A position relative to a block of keys in int32. Far ones stay far."""
+        """A position relative to a block of keys, saturated to int32 with room for offsets."""
         return position.at_least(-(2**30)).at_most(2**30).to(INT32)
 
     # The last step

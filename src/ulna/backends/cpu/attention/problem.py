@@ -20,10 +20,10 @@ class Window(NamedTuple):
 
 
 class AttentionProblem(NamedTuple):
-    """Each of the `kv_heads` serves a `group` of query heads.
+    """Each of the `kv_heads` serves `group` query heads. `size` is a query's or key's head size.
 
     The operands are the query, key and value; with a `window`, the offsets and counts of
-    `WindowedAttention`; and then so many `masks`.
+    `WindowedAttention`; and then the masks, of which there are `masks`.
     """
 
     batch: Dim

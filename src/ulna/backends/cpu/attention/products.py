@@ -40,7 +40,7 @@ class BlockWeights(NamedTuple):
 
 
 class FloatProducts:
-    """The kernel stages a block in `keys` and `values`.
+    """The float32 products. `TileKernel` first copies (stages) a block into `keys` and `values`.
 
     `score` fills `scores`, and the kernel turns those into the weights that `sum_values` takes.
     """
@@ -65,7 +65,7 @@ class FloatProducts:
         """Called once for each tile, when its queries and their `NORM` are in place."""
 
     def prepare_block(self, rows: Dim, key_magnitude: Vector, value_magnitude: Vector) -> None:
-        """Called once for each block, when so many `rows` of it are staged."""
+        """Called once for each block, after its keys and values are staged as `rows` rows."""
 
     def score(self, tile: Tile, first: Dim, end: Dim) -> None:
         k, rows, unroll = self.k, self.schedule.rows, self.schedule.unroll
@@ -151,10 +151,10 @@ _SMALLEST_UNIT = 1e-30
 
 
 class Int16Products(FloatProducts):
-    """Each operand is converted where it lies, to int16 in pairs along the summed axis.
+    """Each operand is converted in place to int16, in pairs along the summed axis.
 
-    A unit is the real number that the integer 1 stands for. An infinity or a NaN makes its unit
-    not finite, and so all the results that share that unit NaN.
+    A unit is a quantization scale: the real number that the integer 1 stands for. An infinity or
+    a NaN makes its unit not finite, and so all the results that share that unit NaN.
     """
 
     def prepare_queries(self, tile: Tile) -> None:

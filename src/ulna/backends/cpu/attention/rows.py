@@ -44,7 +44,8 @@ _CACHE_LINE = 64
 class _Block(NamedTuple):
     """The keys from `start + unused` up to `start + length`. There is at least one.
 
-    `upcoming` is the batch item, KV head and start of the block that is likely to be read next.
+    The first `unused` keys of the block lie before every query's sliding window. `upcoming` is the
+    batch item, KV head and start of the block to prefetch, which is likely to be read next.
     """
 
     start: Dim
@@ -90,16 +91,19 @@ class RowKernel:
         k, size, splits = self.k, self.schedule.block_keys, self.schedule.splits
         first, end = map(k.index, self.operands.keys_in_use(self.batch))
 
-        def turns_before(block: Dim, split: Dim) -> Dim:
+        def blocks_of_split_before(block: Dim, split: Dim) -> Dim:
             return ceil_div(k.index(k.integer(block)) - split, splits)
 
         def start_of(turn: Dim, split: Dim) -> Dim:
             return (turn * splits + split) * size
 
         *next_head, next_split = unflatten(item + 1, self.records.shape[:3])
-        next_item = *next_head, start_of(turns_before(first // size, next_split), next_split)
+        next_item = (
+            *next_head,
+            start_of(blocks_of_split_before(first // size, next_split), next_split),
+        )
         first_turn, turns = (
-            turns_before(n, self.split) for n in (first // size, ceil_div(end, size))
+            blocks_of_split_before(n, self.split) for n in (first // size, ceil_div(end, size))
         )
         skips_keys = self.problem.window and self.problem.window.before is not None
         with k.when(k.integer(first) < k.integer(end)):
@@ -261,7 +265,7 @@ class RowKernel:
                     record.put(first + v * lanes, so_far.fma(rescale, total.get()))
 
     def _column_groups(self, size: int, vectors: int) -> Iterator[tuple[Dim, list[int]]]:
-        """A row in groups of so many vectors: where each begins, and its vectors' lengths."""
+        """A row in groups of `vectors` vectors: where each begins, and its vectors' lengths."""
         lanes, width = self.lanes, vectors * self.lanes
         for n in self.k.loop(size // width):
             yield n * width, [lanes] * vectors
@@ -290,7 +294,7 @@ def merge_splits(k: Kernel, fusion: Fusion, problem: AttentionProblem, batch: Di
     lanes, statistics = operands.lanes, operands.statistics
     _, _, splits, queries, _, size = records.shape
     merged, totals = (thread_scratch(k, int(size), dtype) for dtype in (FLOAT32, FLOAT64))
-    # The first vector of the statistics is merged too, for the sake of the sum.
+    # The first vector of the statistics is merged too, since it holds `Statistic.SUM`.
     vectors = statistics // lanes + 1
     for kv_head, query, head in nested(k, (problem.kv_heads, queries, problem.group)):
         first = k.reading(records) + records.offset((batch, kv_head, 0, query, head, 0))

@@ -16,7 +16,8 @@ from ulna.ir.types import FLOAT32
 # Each block of keys adds one term to a float32 total. No total takes more terms than this, which
 # keeps it within the error bound; longer sums continue in float64.
 MAX_SUMMED_BLOCKS = 512
-# Up to so many queries always get the row kernel, and so the bits that each would get alone.
+# A run with at most this many queries always uses the row kernel, in which each query's result has
+# the same bits as if it ran alone.
 BATCH_INVARIANT_QUERIES = 8
 # With a larger head size, rounding the query up could make a sum of int16 products overflow.
 _MAX_INT16_SIZE = 4096
@@ -62,7 +63,7 @@ class TileSchedule(Schedule):
 
 
 def max_row_queries(machine: Machine) -> int:
-    """Up to so many queries, too many of a query tile's lanes would be idle."""
+    """The most queries for the row kernel. They would leave too many of a tile's lanes idle."""
     vectors, _ = _register_tile(machine)
     lanes = vectors * machine.isa.lanes(FLOAT32)
     return max(int(lanes * machine.core.attention_row_fraction), BATCH_INVARIANT_QUERIES)
@@ -128,7 +129,7 @@ def schedule_tiles(problem: AttentionProblem, machine: Machine) -> TileSchedule:
 
 
 def _least_heads(problem: AttentionProblem) -> int:
-    """The KV heads of all batch items, if a batch of unknown size has one."""
+    """The number of KV heads in the whole batch. A batch of unknown size counts as one item."""
     return problem.kv_heads * (1 if isinstance(problem.batch, Expr) else problem.batch)
 
 
@@ -152,7 +153,7 @@ def _tile_dot(problem: AttentionProblem, machine: Machine) -> Dot:
 
 
 def _register_tile(machine: Machine) -> tuple[int, int]:
-    """The vectors of queries, and the rows of them, that are summed in registers."""
+    """The tiled kernel's accumulators: vectors of queries, by rows (keys or value columns)."""
     isa = machine.isa
     if isa.multiplies_by_lane:
         # One load feeds four rows, or four steps of one row.

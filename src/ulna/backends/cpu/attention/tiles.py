@@ -48,7 +48,10 @@ _NEGLIGIBLE = 110
 
 
 class _Block(NamedTuple):
-    """A staged block of keys. `magnitude` bounds their elements, or is not finite if a value is."""
+    """A staged block of keys.
+
+    `magnitude` bounds the keys' elements. It is infinite or NaN if any key or value is.
+    """
 
     start: Dim
     length: Dim
@@ -109,7 +112,7 @@ class TileKernel:
             for position in k.loop(self.own_tiles):
                 self._attend_with_group(position, block)
             if self.is_long:
-                self._carry_over(n, key_blocks)
+                self._flush_to_float64(n, key_blocks)
         for tile in self._all_tiles():
             self._finish(tile)
 
@@ -205,7 +208,7 @@ class TileKernel:
                 # A NaN must stop the block from being skipped.
                 largest.set(largest.get().at_least(bias.where(bias.equals(bias), math.inf)))
                 bits.set(bits.get() | bias.bits_as(INT32))
-        # Exporters make a mask's zeros by multiplying a negative number.
+        # The shift drops the sign: exporters compute a mask as `0 * -large`, which gives -0.
         return fold_lanes(largest.get(), Vector.at_least), (bits.get() << 1).differs(0).any()
 
     # One block of keys for one tile
@@ -222,13 +225,13 @@ class TileKernel:
             if not self.problem.is_masked:
                 self._attend_to(tile, block, 0, block.length, self.k.constant(False, BOOL))
                 continue
-            first, end, has_bias = self._keys_that_count(tile, block, masks)
+            first, end, has_bias = self._unskipped_keys(tile, block, masks)
             with self.k.when(first < end):
                 extent = self.block_keys + 1
                 keys = self.k.index(first, extent), self.k.index(end, extent, low=1)
                 self._attend_to(tile, block, *keys, has_bias)
 
-    def _keys_that_count(
+    def _unskipped_keys(
         self, tile: Tile, block: _Block, masks: tuple[Vector, Vector] | None
     ) -> tuple[Vector, Vector, Vector]:
         """The range of the block that cannot be skipped, and whether any of it has a bias."""
@@ -317,8 +320,8 @@ class TileKernel:
 
     # Very many keys
 
-    def _carry_over(self, block: Dim, blocks: Dim) -> None:
-        """Every so many blocks, move the sums to float64 totals. After the last, move them back."""
+    def _flush_to_float64(self, block: Dim, blocks: Dim) -> None:
+        """Move the sums into float64 every `MAX_SUMMED_BLOCKS` blocks, and back after the last."""
         k, width = self.k, self.width
         is_last = k.integer(block + 1).equals(k.integer(blocks))
         has_totals = k.integer(block) >= MAX_SUMMED_BLOCKS

@@ -30,7 +30,7 @@ from ulna.ir.nodes import Value, constant
 from ulna.ir.types import FLOAT32, INT16, Array
 from ulna.ops.movement import move_axis, reshape
 
-# Until the column's scale is applied, sums are kept this much smaller, so that they stay finite.
+# Sums are kept divided by this until the column's scale is applied, so that they stay finite.
 HEADROOM = 2.0**16
 
 
@@ -77,16 +77,15 @@ class DepthBlocks(NamedTuple):
             start = (self.cuts - 1) * self.run
             padded = np.zeros((*by_tap.shape[:-1], self.cuts * self.stride), x.dtype)
             padded[..., :start] = by_tap[..., :start]
-            padded[..., self.cuts * self.run - tap_depth + start : self.cuts * self.run] = by_tap[
-                ..., start:
-            ]
+            end = self.cuts * self.run
+            padded[..., end - (tap_depth - start) : end] = by_tap[..., start:]
             by_tap = padded
         return by_tap.reshape(*x.shape[:-1], self.blocks, self.block_depth)
 
 
 @dataclass(frozen=True)
 class ScaledAlgorithm(PanelAlgorithm):
-    """The packed weights have a block where others have a tap.
+    """A 16-bit GEMM. Its packed weights have an axis of blocks in place of `PackedGemm`'s taps.
 
     The operator's further operands are each input's scale, as `[*batch, block, input]`, and each
     column's scale, as `[*batch, panel, column]`. `dot` has the float32 of the results for its
@@ -153,7 +152,7 @@ class ScaledAlgorithm(PanelAlgorithm):
         """Scaled weights in the type of `dot.weights`. It may overwrite its argument."""
 
     def packed_order(self, machine: Machine) -> Array:
-        """Which of a block's inputs the kernel packs in each place."""
+        """For each position in a packed block, the index of the input that is packed there."""
         return np.arange(self.depth_blocks.block_depth)
 
     def lower(self, problem: GemmProblem, machine: Machine) -> Value | None:

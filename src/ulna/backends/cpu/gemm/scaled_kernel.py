@@ -23,7 +23,7 @@ from ulna.ir.types import FLOAT32, FLOAT64, INT64
 
 # Every lane of a sum of squares starts from this, so that a row of zeros has a finite scale.
 _LEAST_SQUARE = 2.0**-120
-# After its inputs, a packed block has so many more for each row, to hold the rows' scales.
+# After its inputs, a packed block has this many 16-bit slots for each row, to hold the row scales.
 _SCALE_SLOTS = 16
 
 
@@ -34,7 +34,7 @@ class _Run(NamedTuple):
     # Where it starts in the tap, and in the packed block.
     start: Dim
     packed_start: Dim
-    # How many of its first inputs the run before has had already.
+    # How many of its first inputs overlap the previous run.
     repeated: Dim
 
 
@@ -106,7 +106,7 @@ class ScaledKernel(PackedInputsKernel):
     def _balanced_inputs(
         self, k: Kernel, rows: Sequence[Position], block: Dim, scales: Pointer, width: int
     ) -> Iterator[tuple[Dim, list[Vector], bool]]:
-        """Places in the packed block, each with up to `width` scaled inputs of every row."""
+        """Offsets in the packed block, each with up to `width` scaled inputs of every row."""
         cut = self.cut
         for run in self._runs(k, block):
             sources = [self._inputs(k, row, run).for_stepping() for row in rows]
@@ -125,9 +125,8 @@ class ScaledKernel(PackedInputsKernel):
         sums = [Variable(k.constant(_LEAST_SQUARE, FLOAT32, self.lanes)) for _ in rows]
         for _, vectors, _ in self._balanced_inputs(k, rows, block, scales, self.lanes):
             for total, inputs in zip(sums, vectors, strict=True):
-                for part in _padded(inputs, -inputs.lanes % self.lanes + inputs.lanes).split(
-                    self.lanes
-                ):
+                whole_vectors = _padded(inputs, -inputs.lanes % self.lanes + inputs.lanes)
+                for part in whole_vectors.split(self.lanes):
                     total.set(part.fma(part, total.get()))
         count = 1 << (len(rows) - 1).bit_length()
         return sum_lanes([sums[min(n, len(rows) - 1)].get() for n in range(count)]).apply("sqrt")
@@ -190,5 +189,5 @@ class ScaledKernel(PackedInputsKernel):
 
 
 def _padded(x: Vector, lanes: int) -> Vector:
-    """`x` with zeros after it, up to so many lanes."""
+    """`x` with zeros after it, up to `lanes` lanes."""
     return concat([x, x.k.constant(0, x.dtype, lanes - x.lanes)]) if lanes > x.lanes else x

@@ -1,6 +1,6 @@
 """Scaling a layer's weights for 16-bit products, at load time.
 
-Rounding a row of inputs to a common step spreads the error of its largest element over all of them.
+Rounding a row of inputs with one scale spreads the error of its largest element over all of them.
 So each input is first multiplied by the size of its weights, and the weights are divided by it (as
 in SmoothQuant). An input is then large only if its terms are, and the error of a row of results is
 a fixed fraction of the norm of its terms, whatever the scales and outliers of the input channels.
@@ -20,7 +20,7 @@ _LEAST_WEIGHT, _LARGEST_WEIGHT = 2.0**-50, 2.0**50
 # A channel whose weights are below this fraction of the largest counts as having none.
 _LEAST_SCALE = 2.0**-100
 # Training leaves dead inputs and outputs, whose weights are below this fraction of the others'.
-# They do not count against a layer, and a dead output has little say in the inputs' scales.
+# They never make `balance` decline a layer, and a dead output barely affects the inputs' scales.
 _DEAD = 2.0**-14
 # A balanced weight is negligible below this fraction of its output's root mean square.
 _NEGLIGIBLE = 2.0**-12
@@ -41,8 +41,8 @@ class BalancedWeights(NamedTuple):
 def balance(weights: Array) -> BalancedWeights | None:
     """Give all outputs the same norm, and all inputs too. None if the weights do not suit it.
 
-    They do not if an input has no weight in many of the outputs, as in a block-diagonal or pruned
-    matrix. A large value there, such as a sentinel, would spoil the outputs that ignore it.
+    They are unsuitable if an input has no weight in many of the outputs, as in a block-diagonal or
+    pruned matrix. A huge value in that input would spoil the outputs that ignore it.
     """
     largest = max(weights.max(), -weights.min())
     if not _LEAST_WEIGHT < largest < _LARGEST_WEIGHT:
@@ -52,7 +52,7 @@ def balance(weights: Array) -> BalancedWeights | None:
     by_input = np.ones_like(squares[:, 0])
     by_output = _output_energies(squares, by_input)
     for _ in range(_BALANCING_ROUNDS):
-        floor = _large(by_output) * _DEAD**2
+        floor = _ninth_decile(by_output) * _DEAD**2
         by_input = (inverse(np.maximum(by_output, floor))[:, None] @ squares)[:, 0]
         by_input *= inverse(by_input.max(axis=1, keepdims=True))
         by_input[by_input < _LEAST_SCALE**2] = 0
@@ -61,7 +61,7 @@ def balance(weights: Array) -> BalancedWeights | None:
     input_scales, output_scales = (np.sqrt(x).astype(FLOAT32) for x in (by_input, by_output))
     balanced *= inverse(input_scales)[:, None]
     balanced *= inverse(output_scales)[..., None]
-    is_live = output_scales > _large(output_scales) * _DEAD
+    is_live = output_scales > _ninth_decile(output_scales) * _DEAD
     is_negligible = np.abs(balanced) < _NEGLIGIBLE / np.sqrt(weights.shape[-1])
     ignoring = np.count_nonzero(is_negligible & is_live[..., None], axis=1)
     ignoring *= input_scales > np.median(input_scales, axis=1, keepdims=True) * _DEAD
@@ -70,7 +70,7 @@ def balance(weights: Array) -> BalancedWeights | None:
     return BalancedWeights(balanced, input_scales, output_scales * largest)
 
 
-def _large(sizes: Array) -> Array:
+def _ninth_decile(sizes: Array) -> Array:
     """Each matrix's ninth decile, which neither a few huge outputs nor many dead ones decide."""
     decile: Array = np.quantile(sizes, 0.9, axis=1, keepdims=True)
     return decile

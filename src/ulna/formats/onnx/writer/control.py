@@ -74,14 +74,14 @@ def _scan(op: Scan, node: Node) -> Replacement:
 
 @translates(HostLoop)
 def _host_loop(op: HostLoop, node: Node) -> Replacement:
-    """It came from ONNX's Loop. Only the body's first result, the next step's number, is extra."""
+    """An imported ONNX Loop, written back without the iteration counter that its body returns."""
     body = Graph.between(op.body.arguments, op.body.results[1:])
     limit, _, *rest = node.inputs
     return _loop(node, [limit, *rest], op.carries - 2, body, op.body)
 
 
-def _nudged(threshold: Value) -> Value:
-    """The float32 just below, which turns a strict comparison with `threshold` into the other."""
+def _just_below(threshold: Value) -> Value:
+    """The float32 just below `threshold`, which makes ONNX's `>` comparison act as `>=`."""
     if threshold.data is None:
         raise FinalRefusalError("the thresholds of this suppression must be constants")
     return constant(np.nextafter(threshold.data, np.float32(-np.inf)), FLOAT32)
@@ -93,8 +93,8 @@ def _suppression(op: NonMaxSuppression, node: Node) -> Replacement:
     boxes, scores, overlap, score, *sigma = (cast(value, FLOAT32) for value in node.inputs)
     if sigma and (sigma[0].data is None or sigma[0].data > 0):
         raise FinalRefusalError("there is no soft non-maximum suppression")
-    overlap = _nudged(overlap) if op.drops_overlap_at_threshold else overlap
-    score = _nudged(score) if op.keeps_score_at_threshold else score
+    overlap = _just_below(overlap) if op.drops_overlap_at_threshold else overlap
+    score = _just_below(score) if op.keeps_score_at_threshold else score
     operands = [boxes, scores, integers(op.count), reshape(overlap, [1]), reshape(score, [1])]
     kept = standard("NonMaxSuppression", operands, TensorType((fresh_symbol(), 3), INT64))
     shape, rows = node.outputs[0].shape, product(scores.shape[:2])

@@ -43,7 +43,7 @@ from ulna.ops.quantized import Convert, Reinterpret
 TRANSLATIONS = Translations()
 translates = TRANSLATIONS.of
 
-_LACKING = ("leading_zeros", "trunc", "expm1", "log1p")
+_FUNCTIONS_NOT_IN_ONNX = ("leading_zeros", "trunc", "expm1", "log1p")
 _COMPARISONS = {"equal": "Equal", "less": "Less", "less_equal": "LessOrEqual"}
 _ACTIVATIONS: dict[type[Op], str] = {
     activations.Elu: "Elu",
@@ -67,12 +67,16 @@ def _bitwise(kind: str, node: Node) -> Value:
 def _unary(op: Unary, node: Node) -> Replacement:
     if op.function == "not":
         return _bitwise("Not", node)
-    return None if op.function in _LACKING else standard(op.name, node.inputs, node.output.type)
+    return (
+        None
+        if op.function in _FUNCTIONS_NOT_IN_ONNX
+        else standard(op.name, node.inputs, node.output.type)
+    )
 
 
 @translates(*_ACTIVATIONS)
 def _activation(op: Op, node: Node) -> Value:
-    """Their parameters have the names of ONNX's attributes."""
+    """These operators' fields have the same names as ONNX's attributes."""
     attributes: dict[str, Any] = {name: float(value) for name, value in vars(op).items()}
     return standard(_ACTIVATIONS[type(op)], node.inputs, node.output.type, **attributes)
 

@@ -42,9 +42,9 @@ translates = TRANSLATIONS.of
 
 @on(Op)
 def _sink_freely(op: Op, node: Node, uses: Uses) -> Replacement:
-    """Sink a transpose only where that costs no other, and no LayerNormalization.
+    """Sink a transpose only if that adds no transpose, and moves no layer norm off the last axis.
 
-    Otherwise the one after a vision transformer's first convolution would go down all its layers.
+    Otherwise the one after a vision transformer's first convolution would sink through every layer.
     """
     if isinstance(op, LayerNorm | RmsNormalize) and op.axes == (node.output.rank - 1,):
         return None

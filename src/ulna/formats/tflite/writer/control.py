@@ -35,7 +35,7 @@ def _if(op: If | HostIf, node: Node) -> Replacement:
 
 @translates(While, HostWhile)
 def _while(op: While | HostWhile, node: Node) -> Replacement:
-    """The serializer makes the operands that do not change results too, as TFLite needs."""
+    """TFLite's WHILE returns every operand, so the serializer adds the loop-invariant ones."""
     types = [value.type for value in node.outputs]
     return builtin_results("WHILE", node.inputs, types, bodies=(op.condition, op.body))
 
@@ -77,8 +77,8 @@ def _scan(op: Scan, node: Node) -> Replacement:
     return [reinterpreted(result, old.quantization) for result, old in pairs]
 
 
-def _nudged(threshold: Value, direction: float) -> Value:
-    """The next float32, which turns a strict comparison with `threshold` into the other kind."""
+def _next_float(threshold: Value, direction: float) -> Value:
+    """The next float32 toward `direction`, which turns `>` into `>=`, or `>=` into `>`."""
     if threshold.data is None:
         raise UnsupportedError("the thresholds of this suppression must be constants")
     return constant(np.nextafter(threshold.data, np.float32(direction)), FLOAT32)
@@ -90,8 +90,8 @@ def _suppression(op: NonMaxSuppression, node: Node) -> Replacement:
         return None
     boxes, scores, *settings = (cast(value, FLOAT32) for value in node.inputs)
     overlap, score, sigma = (*settings, constant(0, FLOAT32))[:3]
-    overlap = overlap if op.drops_overlap_at_threshold else _nudged(overlap, 1)
-    score = _nudged(score, -np.inf) if op.keeps_score_at_threshold else score
+    overlap = overlap if op.drops_overlap_at_threshold else _next_float(overlap, 1)
+    score = _next_float(score, -np.inf) if op.keeps_score_at_threshold else score
     types = [
         TensorType((op.count,), INT32),
         TensorType((op.count,), FLOAT32),

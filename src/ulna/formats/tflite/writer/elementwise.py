@@ -73,7 +73,7 @@ _KINDS: dict[Op, str] = {
     Select(): "SELECT_V2",
 }
 _CAST_VERSIONS = {"bfloat16": 7, "float64": 5, "float16": 5, "uint16": 4, "int8": 3, "uint32": 2}
-# A quantized constant of fewer elements than this is stored as floats if it is used as floats.
+# A quantized constant with fewer elements is dequantized when it is written, and not in each run.
 _SMALLEST_DEQUANTIZED = 64
 # The largest float32 that fits in an int64.
 _LARGEST_ESTIMATE = 2.0**63 - 2.0**39

@@ -118,7 +118,7 @@ def _per_channel(weights: Value) -> Value:
 
 
 def _padding_name(x: Value, op: ConvBase | Pool, kernel: Shape, pads: Pads) -> str | None:
-    """The padding of TFLite's that gives the same windows as `pads`, if either does."""
+    """Which of VALID and SAME gives the same windows as `pads`, if either does."""
     geometry = x.shape[1:-1], kernel, op.strides, op.dilations
     for name in ("VALID", "SAME"):
         named = pads_for(name, *geometry)

@@ -167,7 +167,9 @@ def harmonized(node: Node, translate: Callable[[Node], Replacement]) -> Replacem
 
 
 def with_fixed_scale(node: Node, step: float, lowest: float) -> Value | None:
-    """The node with the result scale that its kernel has, and a requantization; None if it has it.
+    """`node` with the fixed result scale of its TFLite kernel, followed by a requantization.
+
+    It gives None if `node` is a float one, or already has that scale.
 
     In 8 bits, that kernel's results go up from `lowest` in steps of `step`. If those steps are too
     coarse for the node's result, it is computed in 16 bits.

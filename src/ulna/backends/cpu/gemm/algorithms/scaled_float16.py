@@ -91,12 +91,11 @@ class _Float16Kernel(ScaledKernel):
                 chains = self._chains(rows, weights + (turn * _CHAIN * self.step_size + v * lanes))
                 for row, chain in zip(sums, chains, strict=True):
                     row[v].set(self.isa.pinned(add(row[v].get(), chain)))
-        return [
-            [half for total in row for half in float16.widen(total.get()).split(self.lanes)][
-                :vectors
-            ]
+        widened = (
+            [half for total in row for half in float16.widen(total.get()).split(self.lanes)]
             for row in sums
-        ]
+        )
+        return [row[:vectors] for row in widened]
 
     def _chains(self, rows: list[Vector], weights: Pointer) -> list[Vector]:
         """For each row, the sum of its inputs' products with one vector of columns."""

@@ -33,10 +33,10 @@ from ulna.ir.types import FLOAT32, INT16, INT32, Array
 
 @dataclass(frozen=True)
 class ScaledInt16(ScaledAlgorithm):
-    # Rounding cannot take the product of these to 2^31. A row's norm also bounds its elements,
-    # which saves looking for the largest.
+    # The product of these stays below 2^31, even after the operands are rounded. A row's norm also
+    # bounds its elements, so they fit in int16 without a search for the largest.
     input_norm, weight_norm = 32760, 65400
-    # The error is then 2.3e-4.
+    # At this depth the error is 2.3e-4.
     max_block_depth = 512
     depth_step = 2
 
@@ -107,7 +107,7 @@ class _Int16Kernel(ScaledKernel):
         weights = (tap.weights + block * steps * self.step_size).for_stepping()
         inputs = inputs.for_stepping()
         sums = [[Variable(k.constant(0, INT32, lanes)) for _ in range(vectors)] for _ in tap.inputs]
-        # So many vectors of weights fit in registers. Any other is loaded again for each row.
+        # `held` vectors of weights fit in registers. Any other is loaded again for each row.
         held = self.isa.registers - len(sums) * vectors - 1 - dot.temporaries
         sources = [weights if v < held else weights.for_rereading() for v in range(vectors)]
         # Without VNNI, a row's multiplications run best before its additions, if registers allow.

@@ -90,14 +90,15 @@ class StoredBlocks(GemmAlgorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSchedule(Schedule):
-    """A work item is one panel, for one of so many `row_blocks`."""
+    """The rows are cut into `row_blocks` blocks. A work item is one panel for one of those."""
 
     row_blocks: Dim
-    # This takes as many of a block's rows as it can. `unpacker` makes its panel, if it needs one.
+    # `tall` takes as many whole tiles of a block's rows as there are. If it cannot read the packed
+    # panel, `unpacker` first decodes that.
     tall: Tall | None
     unpacker: Unpacker | None
     prefetch_distance: int
-    # These take the remaining rows, the taller first, and up to so many panels at a time.
+    # These take the remaining rows, the taller kernel first, for up to `streams` panels at a time.
     streaming: tuple[Streaming, ...]
     streams: int
 
@@ -125,7 +126,7 @@ class BlockGemm(TiledOp):
         steps = panel_bytes // layout.block_bytes * layout.format.length // (STEP if inputs else 1)
         row_cycles = math.ceil(panels * layout.vectors * steps * core.block_step_cycles)
         distance = max(core.block_prefetch_distance, layout.block_bytes)
-        # Hardware prefetchers do better alone, but lose track of fields that are read in turns.
+        # Software prefetching helps only where a block's fields are read out of order.
         ahead = 0 if layout.is_read_in_order else distance
         return BlockSchedule(
             work_items=row_blocks * panels,
@@ -173,17 +174,17 @@ class _BlockKernel:
         tiles, blocks = ceil_div(self.rows, height), schedule.row_blocks
         for block in k.between(begin // panels, ceil_div(end, panels), blocks, some=True):
             first, last = (
-                _named(k, dims.minimum(tiles * n // blocks * height, self.rows))
+                _as_symbol(k, dims.minimum(tiles * n // blocks * height, self.rows))
                 for n in (block, block + 1)
             )
             # Tall tiles take the rows up to `rest`.
-            rest = _named(k, last - (last - first) % height) if schedule.tall else first
-            low = _named(k, dims.maximum(begin - block * panels, 0))
-            count = _named(k, dims.minimum(end - block * panels, panels) - low)
+            rest = _as_symbol(k, last - (last - first) % height) if schedule.tall else first
+            low = _as_symbol(k, dims.maximum(begin - block * panels, 0))
+            count = _as_symbol(k, dims.minimum(end - block * panels, panels) - low)
             # This call's panels are cut into stretches of `stride`, one for each stream.
-            stride = _named(k, ceil_div(count, schedule.streams), low=1)
+            stride = _as_symbol(k, ceil_div(count, schedule.streams), low=1)
             for n in k.loop(stride):
-                streams = _named(k, ceil_div(count - n, stride), low=1)
+                streams = _as_symbol(k, ceil_div(count - n, stride), low=1)
                 if schedule.tall:
                     with k.when(k.integer(first) < k.integer(rest)):
                         for stream in k.loop(streams):
@@ -217,14 +218,14 @@ class _BlockKernel:
     def _remaining_rows(
         self, k: Kernel, first: Dim, end: Dim, panel: Dim, stride: Dim, streams: Dim
     ) -> None:
-        """These rows, for so many `streams` of panels that are `stride` apart."""
+        """Apply `streams` panels, which are `stride` apart, to the rows from `first` to `end`."""
         microkernels, width = self.schedule.streaming, self.layout.width
         totals = stack_memory(k, FLOAT32, self.schedule.streams * microkernels[0].rows * width)
         weights = k.reading(self.weights).at(panel * self.panel_bytes)
         done = Variable(k.integer(first))
         with k.repeat() as again:
             row = k.index(done.get(), self.rows)
-            height = _named(k, dims.minimum(end - row, microkernels[0].rows), low=1)
+            height = _as_symbol(k, dims.minimum(end - row, microkernels[0].rows), low=1)
             arguments = (*self._inputs(k, row), weights, self.blocks, totals.address)
             for each in microkernels:
                 with k.when(k.integer(height).equals(each.rows)):
@@ -258,6 +259,6 @@ class _BlockKernel:
                     yield columns
 
 
-def _named(k: Kernel, size: Dim, low: int = 0) -> Dim:
+def _as_symbol(k: Kernel, size: Dim, low: int = 0) -> Dim:
     """A new symbol for a size of at least `low`, which keeps the formulas that use it short."""
     return k.index(k.integer(size), low=low)

@@ -19,8 +19,8 @@ from ulna.backends.cpu.machine import Machine
 from ulna.ir.nodes import Value
 from ulna.ir.types import INT16
 
-# For each side of a tile, the deepest block. The errors are magnified 1.7 and 5.5 times, so they
-# come to 2.7e-4 and 3.1e-4 on white noise.
+# The deepest block for output tiles of 2x2 and of 4x4. Their transforms magnify errors 1.7 and 5.5
+# times, so the errors come to 2.7e-4 and 3.1e-4 on white noise.
 _MAX_BLOCK_DEPTHS = {2: 256, 4: 32}
 
 

@@ -17,7 +17,7 @@ from ulna.ops.block_formats import BitField, BlockFormat, Numbers, fields, float
 
 
 def code_range(layout: PanelLayout) -> tuple[int, int]:
-    """How far apart the codes for the dot product may be, and the one that stands for zero."""
+    """The largest difference between two decoded codes, and the code that stands for zero."""
     codes = layout.format.codes
     if codes.levels:
         return 255, 0 if layout.signed else 128
@@ -87,7 +87,7 @@ class PanelBlock:
         return integers.bits_as(INT8 if is_signed else UINT8).to(INT32).to(FLOAT32).split(lanes)
 
     def _bits(self, number: Numbers, start: int, size: int) -> Vector:
-        """The bits of `number` in each of `size` bytes, from `start` in the units that hold it."""
+        """`number` in `size` byte lanes, loaded at the offset `start` in its interleaved units."""
 
         def part(field: BitField) -> Vector:
             stored = self._memory.vector(int(field.byte[0]) * self.layout.width + start, size)

@@ -1,9 +1,9 @@
-"""Quantizing a product's inputs to int8, in groups that each have their own step size.
+"""Quantizing a product's inputs to int8, in groups that each have their own scale.
 
-A group's step is the row's float `unit` times a whole number, its multiplier. Without an int32 dot
-product, products are summed in 16-bit lanes, and a group is the inputs that one lane sums. Its step
-is chosen so that the lane cannot overflow, whatever the weights are. The multiplier then costs
-nothing, since the instruction that widens the lanes (pmaddwd) multiplies anyway.
+A group's scale is the row's float `unit` times a whole number, its multiplier. Without an int32 dot
+product, products are summed in 16-bit lanes, and a group is the inputs that one lane sums. The
+scale is chosen so that the lane cannot overflow, whatever the weights are. The multiplier then
+costs nothing, since the instruction that widens the lanes (pmaddwd) multiplies anyway.
 
 A row is quantized on its own, so its results do not depend on the other rows.
 """
@@ -42,8 +42,9 @@ class InputFormat:
     """A quantized row is a record for each `run` of inputs, and then the row's float32 unit.
 
     A record has the int8 inputs, and then these 32-bit words:
-    - For each `span` of the inputs: the int16 multipliers of its two groups, which take turns at
-      having two inputs. With no `lane_limit`, the span is one group, and its multiplier is a float.
+    - For each `span` of the inputs: the int16 multipliers of its two groups. Inputs 0 and 1 of
+      every four are in the first group, and 2 and 3 in the second. With no `lane_limit`, the span
+      is one group, and its multiplier is a float.
     - If `zero` is not 0: what the weights' zero point adds to the run's integer sum.
     - With `has_sum`: the float sum of the inputs in units, for the weights' offset to multiply.
     """
@@ -61,7 +62,7 @@ class InputFormat:
         has_sum = bool(layout.format.offset)
         if byte_dot(isa):
             return InputFormat(run, run, None, zero, has_sum)
-        # A span is short enough that the limit seldom makes a step coarser than plain int8's.
+        # A span is short enough that the limit seldom makes a scale coarser than plain int8's.
         span = run if largest < 64 else 2 * STEP
         return InputFormat(run, span, _LARGEST_INT16 // largest, zero, has_sum)
 
@@ -80,7 +81,7 @@ class InputFormat:
 
     @property
     def largest_multiplier(self) -> int:
-        """With it, a run's lanes still sum within int32."""
+        """The largest multiplier with which the sum of a run still fits in int32."""
         return 2**15 * self.span // self.run - 1 if self.lane_limit else 2**21
 
 
@@ -120,18 +121,18 @@ class _RowQuantizer:
     def __init__(self, k: Kernel, format: InputFormat, depth: int) -> None:
         self.k, self.format, self.depth = k, format, depth
         self.lanes = min(format.span, k.isa.lanes(FLOAT32))
-        # The least step for each span, as a vector in which every lane has its own group's.
+        # The least scale for each span, as a vector in which every lane has its own group's.
         layout = TensorType((1, depth // format.span * self.lanes), FLOAT32)
-        self.least_steps = k.writing(Buffer(layout, ring=1).view)
+        self.least_scales = k.writing(Buffer(layout, ring=1).view)
 
     def quantize(self, x: Pointer, row: Pointer) -> None:
         k, format, lanes = self.k, self.format, self.lanes
         x, row, runs = x.for_stepping(), row.for_stepping(), self.depth // format.run
         largest = Variable(k.constant(0, FLOAT32, lanes))
         for span in k.loop(self.depth // format.span):
-            least_step = self._least_step(self._vectors(x, span))
-            self.least_steps.for_stepping().put(span * lanes, least_step)
-            largest.set(_larger(largest.get(), least_step))
+            least_scale = self._least_scale(self._vectors(x, span))
+            self.least_scales.for_stepping().put(span * lanes, least_scale)
+            largest.set(_larger(largest.get(), least_scale))
         unit = fold_lanes(largest.get(), _larger) * (1 / (format.largest_multiplier - 1))
         # An infinite input makes the unit NaN too, and so all of the row's results.
         unit = unit.at_least(_SMALLEST_UNIT) + (unit - unit)
@@ -143,10 +144,10 @@ class _RowQuantizer:
         size = self.format.span
         return [x.vector(span * size + n, self.lanes) for n in range(0, size, self.lanes)]
 
-    def _least_step(self, vectors: list[Vector]) -> Vector:
-        """The finest step at which the inputs fit in int8, and their groups keep to the limit."""
+    def _least_scale(self, vectors: list[Vector]) -> Vector:
+        """The finest scale at which the inputs fit in int8, and their groups keep to the limit."""
         limit, count = self.format.lane_limit, self.format.span // 2
-        # Rounding may add half a step to each input.
+        # Rounding may add 0.5 to each quantized input.
         room = limit - count / 2 if limit else math.inf
         bounds = []
         if room > _LARGEST_INPUT:
@@ -173,11 +174,11 @@ class _RowQuantizer:
         format, isa, lanes = self.format, self.k.isa, self.lanes
         spans, codes, sums = format.run // format.span, [], []
         for n in range(spans):
-            least_step = self.least_steps.for_stepping().vector((run * spans + n) * lanes, lanes)
+            least_scale = self.least_scales.for_stepping().vector((run * spans + n) * lanes, lanes)
             # This rounds up, to at least 1.
-            multiplier = isa.round_to_int32(least_step.fma(per_unit, 0.501))
-            per_step = per_unit / multiplier.to(FLOAT32)
-            own = [isa.round_to_int32(v * per_step) for v in self._vectors(x, run * spans + n)]
+            multiplier = isa.round_to_int32(least_scale.fma(per_unit, 0.501))
+            inverse_scale = per_unit / multiplier.to(FLOAT32)
+            own = [isa.round_to_int32(v * inverse_scale) for v in self._vectors(x, run * spans + n)]
             codes += own
             sums.append(reduce(Vector.__add__, own))
             if format.lane_limit:

@@ -1,7 +1,8 @@
 """The microkernels for weights in blocks. Each is a function that all layers share.
 
 A column is a lane and each step of a row's inputs is broadcast, so nothing is summed across lanes.
-Every tile gives a row the same bits: a run has the same sum in each, and runs are added in order.
+A row's results have the same bits in a tile of any height: every microkernel gets the same sum for
+a run, and adds the runs in the same order.
 """
 
 from __future__ import annotations
@@ -92,7 +93,7 @@ class Streaming(Microkernel):
         for panel in k.loop(count):
             totals.put(panel * size, k.constant(0, FLOAT32, size))
         for block, start, records in self._runs(k):
-            first = (_stepped(k, 2) + block * layout.block_bytes).for_stepping()
+            first = (_byte_pointer(k, 2) + block * layout.block_bytes).for_stepping()
             for panel in k.loop(count):
                 if self.prefetch_distance:
                     part = (
@@ -113,7 +114,7 @@ class Tall(Microkernel):
     """
 
     prefetched_bytes: int
-    # Otherwise they stay in memory, which leaves the registers to the integer sums.
+    # If False, the float totals stay in memory, which leaves the registers to the integer sums.
     totals_in_registers: bool
     # Whether it takes two rows at a time, with the instruction set's `matrix_dot`.
     uses_matrix_dot: bool
@@ -126,8 +127,10 @@ class Tall(Microkernel):
             _store(memory, [zeros] * len(totals))
         for block, start, records in self._runs(k):
             if start == 0:
-                _prefetch(_stepped(k, 5) + block * self.prefetched_bytes, 0, self.prefetched_bytes)
-            weights = _stepped(k, 2) + block * layout.block_bytes
+                _prefetch(
+                    _byte_pointer(k, 5) + block * self.prefetched_bytes, 0, self.prefetched_bytes
+                )
+            weights = _byte_pointer(k, 2) + block * layout.block_bytes
             before = (x.get() for x in totals) if self.totals_in_registers else _load(memory)
             after = self._add_run(weights, start, records, before, self.uses_matrix_dot)
             if self.totals_in_registers:
@@ -156,7 +159,7 @@ class Unpacker:
 
     def _generate(self, k: Function) -> Function:
         layout, run = self.layout, self.layout.run
-        panel, target, upcoming = (_stepped(k, n) for n in (0, 2, 3))
+        panel, target, upcoming = (_byte_pointer(k, n) for n in (0, 2, 3))
         size, runs = layout.block_bytes, layout.format.length // run
         unpacked_size = unpacked_layout(layout).block_bytes
         for number in k.loop(k.index(k.parameters[1], low=1)):
@@ -183,7 +186,8 @@ class Unpacker:
             yield from block.scale(start) + block.offset(start)
 
 
-def _stepped(k: Function, parameter: int) -> Pointer:
+def _byte_pointer(k: Function, parameter: int) -> Pointer:
+    """A parameter of `k`, as a byte pointer that a loop advances."""
     return Pointer(k, k.parameters[parameter], UINT8).for_stepping()
 
 
@@ -339,6 +343,6 @@ class _Run:
         return wide
 
     def _added(self, sums: list[Vector], products: list[Vector]) -> list[Vector]:
-        """Zen runs two products and then two additions a tenth faster than the same in turns."""
+        """`sums + products`. Zen is a tenth faster if the products precede all the additions."""
         products = [self.isa.pinned(product) for product in products]
         return [self.isa.pinned(a + b) for a, b in zip(sums, products, strict=False)] or products

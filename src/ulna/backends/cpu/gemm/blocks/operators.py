@@ -21,7 +21,7 @@ _BLOCK_LENGTHS = (128, 64, 32, 16)
 
 
 def keeps_blocks(node: Node) -> bool:
-    """Whether `node` is a product of GGUF weights, or one that permits int8 inputs, that fits."""
+    """Whether `stored_blocks` takes `node`: a GGUF product, or a `BlockProduct` on int8 inputs."""
     op = node.op
     if isinstance(op, GgufProduct):
         is_regular = stored_format(op.format, node.inputs[1]) is not None

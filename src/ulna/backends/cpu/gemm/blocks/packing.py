@@ -97,7 +97,7 @@ class PanelLayout:
         return starts, sizes
 
     def pack(self, weights: Value) -> Value:
-        """uint8 `[panel, byte]`, from `[column, byte]`. A tied table shares it with its matrix."""
+        """uint8 `[panel, byte]`, from `[column, byte]`. Tied embeddings share this constant."""
         return made_once(weights, self, lambda: constant(self._packed(np.asarray(weights.data))))
 
     def _packed(self, rows: Array) -> Array:
@@ -138,7 +138,7 @@ class PanelLayout:
 
 
 def _moved_bits(targets: Array) -> Array:
-    """For every number, its bits moved to `targets`."""
+    """A lookup table from each number to that number with its bit `n` moved to `targets[n]`."""
     table = np.zeros(1, UINT32)
     for target in targets.tolist():
         table = np.concatenate([table, table | 1 << target])
@@ -150,10 +150,12 @@ def panel_layout(format: BlockFormat, isa: Isa) -> PanelLayout:
     return PanelLayout(format, _PANEL_VECTORS, isa.lanes(INT32), isa.multiplies_signed_bytes)
 
 
-_made: WeakKeyDictionary[Value, WeakValueDictionary[Hashable, Value]] = WeakKeyDictionary()
+_results_by_source: WeakKeyDictionary[Value, WeakValueDictionary[Hashable, Value]] = (
+    WeakKeyDictionary()
+)
 
 
 def made_once(source: Value, key: Hashable, make: Callable[[], Value]) -> Value:
     """`make()`, or its earlier result for this `source` and `key`, if a graph still has that."""
-    known = _made.setdefault(source, WeakValueDictionary())
+    known = _results_by_source.setdefault(source, WeakValueDictionary())
     return known.get(key) or known.setdefault(key, make())
