@@ -74,7 +74,8 @@ def tune(
     search = Search(
         partial(Trial, file, _for_trials(settings, model, arrays), arrays, state), rounds
     )
-    for stage in Stage:
+    # An algorithm that wins may bring decisions of its own, as Winograd's does for its GEMMs.
+    for stage in (Stage.ALGORITHM, *Stage):
         search.descend(progress(stage.value, search.plan(stage)))
 
     # What earlier tuning chose for other shapes stays.

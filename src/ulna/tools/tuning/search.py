@@ -45,13 +45,14 @@ class Search:
         self._make_trial, self._rounds = make_trial, rounds
         self._untuned = self.best = make_trial({})
         self.moves: list[Move] = []
-        # The keys of all decisions that were open to the search.
+        # The keys of all decisions that the search has taken up.
         self.keys: set[str] = set()
         self.trials = self.disagreements = 0
 
     def plan(self, stage: Stage) -> list[Changes]:
-        """The trials of a stage. Each region goes through its alternatives, the likeliest first."""
-        decisions = {key: each for key, each in self.best.met.items() if each.stage is stage}
+        """The trials of a stage's new decisions. Each region takes the likeliest change first."""
+        new = (item for item in self.best.met.items() if item[0] not in self.keys)
+        decisions = {key: each for key, each in new if each.stage is stage}
         self.keys.update(decisions)
         if not any(each.alternatives for each in decisions.values()):
             return []

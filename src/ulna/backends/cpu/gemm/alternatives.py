@@ -19,7 +19,7 @@ A = TypeVar("A", bound=GemmAlgorithm)
 
 # The most variants of one algorithm, and the most tile heights, that are worth timing.
 _MOST_VARIANTS, _MOST_HEIGHTS = 4, 3
-# Only the best variant is timed of an algorithm that is estimated this many times slower.
+# Only two variants are timed of an algorithm that is estimated this many times slower.
 _HOPELESS = 1.6
 
 
@@ -28,7 +28,7 @@ def _lenient(core: Core, may_add_separately: bool) -> Core:
     """`core`, with the limits loosened that rule a candidate out on the strength of an estimate."""
     return replace(
         core,
-        winograd_max_ratio=max(core.winograd_max_ratio, _HOPELESS),
+        winograd_max_ratio=math.inf,
         has_separate_adders=may_add_separately,
         inner_product_max_ratio=max(core.inner_product_max_ratio, 1.05),
         max_panel_vectors=max(core.max_panel_vectors, GENERIC.max_panel_vectors),
@@ -49,9 +49,9 @@ def algorithm_candidates(
     for cycles, candidate in estimates:
         seen[type(candidate)] += 1
         has_hope = type(candidate) is type(best) or cycles <= least * _HOPELESS
-        if seen[type(candidate)] == 1:
+        if (rank := seen[type(candidate)]) == 1:
             firsts.append(candidate)
-        elif has_hope and seen[type(candidate)] <= _MOST_VARIANTS and math.isfinite(cycles):
+        elif rank <= (_MOST_VARIANTS if has_hope else 2) and math.isfinite(cycles):
             others.append(candidate)
     return {repr(candidate): candidate for candidate in firsts + others}
 
