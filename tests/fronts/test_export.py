@@ -11,6 +11,7 @@ from tests.support.accuracy import INPUTS, TOLERANCE, layer_graph, worst_error
 from tests.support.command import AWKWARD, run_command, save_identity
 from tests.support.onnx_text import parsed
 from tests.support.resources import model_path, tool_path
+from ulna.backends.cpu.export import TARGETS
 from ulna.backends.cpu.isa import registry
 from ulna.ops.contraction import Conv, MatMul
 from ulna.tools.export import export
@@ -18,9 +19,9 @@ from ulna.tools.inputs.noise import noise
 
 # Each target's compiler, and what runs its programs on the oldest core that has the instructions.
 MACHINES = {
-    "native": (None, None, "gcc", []),
+    "native": (None, TARGETS[f"{platform.machine()}-linux"][0], "gcc", []),
     "native, best": (None, registry.available()[0], "gcc", []),
-    "aarch64": ("aarch64-linux", None, "aarch64-linux-gnu-gcc", ["qemu-aarch64", "cortex-a53"]),
+    "aarch64": ("aarch64-linux", "neon", "aarch64-linux-gnu-gcc", ["qemu-aarch64", "cortex-a53"]),
     "aarch64, dot": (
         "aarch64-linux",
         "neon-dot",
@@ -141,7 +142,9 @@ def test_a_bad_index_is_a_status(tmp_path, machine, index):
 
 def test_only_the_prefixed_symbols_are_visible(tmp_path, capsys):
     arguments = ["export", model_path("tflm_mnist_lstm_int8.tflite"), "-o", tmp_path / "new"]
-    done = run_command(capsys, [*arguments, "--name", "digits", "--json"], 0).json
+    done = run_command(
+        capsys, [*arguments, "--name", "digits", "--json", "--isa", "generic"], 0
+    ).json
     assert done["target"] == f"{platform.machine()}-linux"
     listed = subprocess.run(
         [tool_path("nm"), "-gj", done["object"]], capture_output=True, text=True
@@ -165,6 +168,10 @@ def test_a_model_s_names_stay_text(tmp_path):
     ("flags", "message"),
     [
         ([], "static shapes"),
+        (["--input-shape", "3..1"], "expected a range"),
+        (["--input-shape", "1..3,4"], "A range needs an axis"),
+        (["--input-shape", "3", "--optimize", "both"], "'speed' or 'size'"),
+        (["--input-shape", "3", "--threads", "0"], "threads: expected"),
         (["--input-shape", "3", "--target", "riscv-linux"], "expected a target"),
         (["--input-shape", "3", "--target", "armv7-linux", "--isa", "avx2"], "instruction sets"),
         (["--input-shape", "3", "--name", "../up"], "expected a name"),

@@ -1,0 +1,224 @@
+"""An export's instruction sets, threads, dynamic sizes and camera frames, called from C."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.fronts.test_export import MACHINES, compiled
+from tests.support.command import DEMO, SHAPES, run_command, save_onnx
+from tests.support.onnx_text import parsed
+from tests.support.resources import ROOT, model_path, tool_path
+from ulna.backends.cpu.isa import registry
+from ulna.tools.export import export
+from ulna.tools.images import read_photo
+from ulna.tools.inputs.noise import noise
+
+BEST = registry.available()[0]
+START = """
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "m.h"
+void *guarded(size_t n) { return (char *)memset(malloc(n + 9), 85, n + 9) + 8; }
+#define IS_INTACT(buffer, size) (((char *)buffer)[size] == 85)
+"""
+# It prints the instruction set and the tasks that it ran, and then the output of each kind of run.
+THREADED = """
+struct job { m_task task; void *argument; int64_t n; };
+void *work(void *x) { struct job *job = x; job->task(job->argument, job->n); return 0; }
+void on_new_threads(void *tasks, m_task task, void *argument, int64_t count) {
+    pthread_t threads[M_MAX_THREADS];
+    struct job jobs[M_MAX_THREADS];
+    if (count > M_MAX_THREADS) exit(5);
+    for (int n = 0; n < count; n++) {
+        jobs[n] = (struct job){task, argument, n};
+        pthread_create(threads + n, 0, work, jobs + n);
+    }
+    for (int n = 0; n < count; n++) pthread_join(threads[n], 0);
+    *(long *)tasks += count;
+}
+void backwards(void *tasks, m_task task, void *argument, int64_t count) {
+    for (*(long *)tasks += count; count--;) task(argument, count);
+}
+int main(void) {
+    const char *isas[] = M_ISAS;
+    void *arena = guarded(M_ARENA_BYTES), *pool = guarded(M_POOL_BYTES);
+    void *x = guarded(M_INPUT_0_BYTES);
+    long tasks = 0;
+    if (!fread(x, M_INPUT_0_BYTES, 1, stdin)) return 2;
+    for (int way = 0; way < 5; way++) {
+        void *y = guarded(M_OUTPUT_0_BYTES);
+        if (way == 0 && m_run(arena, x, y)) return 3;
+        if (way == 1 && m_run_parallel(on_new_threads, &tasks, arena, x, y)) return 3;
+        if (way == 2 && m_run_parallel(backwards, &tasks, arena, x, y)) return 3;
+        if (way >= 3) {
+            if (m_pool_start(pool, way == 3 ? 2 : 99) != (way == 3 ? 2 : M_MAX_THREADS)) return 6;
+            if (m_run_pooled(pool, arena, x, y)) return 3;
+            m_pool_stop(pool);
+        }
+        if (!IS_INTACT(arena, M_ARENA_BYTES) || !IS_INTACT(pool, M_POOL_BYTES)) return 4;
+        fwrite(y, M_OUTPUT_0_BYTES, 1, stdout);
+    }
+    fprintf(stderr, "\\n%s %ld", isas[m_isa()], tasks);
+}
+"""
+
+
+def program(folder, done, main, machine="native"):
+    return compiled(folder, START + main, [done.object, "-pthread"], machine)
+
+
+def check_every_way(command, source, isa):
+    model = ulna.load(source)
+    (info,) = model.inputs
+    x = noise(model.default_shapes.get(info.name, info.shape), info.dtype, np.random.default_rng(0))
+    (wanted,) = model.run(x).values()
+    done = subprocess.run(command, input=x.tobytes(), capture_output=True, check=True)
+    first, *others = np.frombuffer(done.stdout, wanted.dtype).reshape(5, -1)
+    error = 1e-5 * np.abs(wanted).max() if wanted.dtype.kind == "f" else 0
+    np.testing.assert_allclose(first, wanted.ravel(), rtol=0, atol=error)
+    assert all(np.array_equal(first, other) for other in others)
+    *_, chosen, tasks = done.stderr.decode().split()
+    assert chosen == isa
+    assert int(tasks) > 0
+
+
+@pytest.mark.parametrize("machine", ["native, best", "armv7"])
+def test_every_way_to_use_threads_gives_the_same_bits(tmp_path, machine):
+    random = np.random.default_rng(0)
+    weights = {name: random.normal(size=(16, 16, 3, 3)) for name in "vw"}
+    nodes = [("Conv", ["x", "v"], "t"), ("Conv", ["t", "w"], "y")]
+    save_onnx(
+        path := tmp_path / "m.onnx", nodes, {"x": ("float32", [1, 16, 96, 96])}, ["y"], weights
+    )
+    done = export(path, tmp_path, "m", *MACHINES[machine][:2], threads=3)
+    check_every_way(program(tmp_path, done, THREADED, machine), path, done.isa)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+def test_one_object_is_right_on_each_arm_core(tmp_path, optimize):
+    path = model_path("coral_mobilenet_v2_1.0_224_int8.tflite")
+    done = export(path, tmp_path, "m", "aarch64-linux", optimize=optimize, threads=2)
+    qemu, _, _, main = program(tmp_path, done, THREADED, "aarch64")
+    for core, isa in [("cortex-a53", "neon"), ("cortex-a76", "neon-dot")]:
+        check_every_way([qemu, "-cpu", core, main], path, isa)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it links with the host's compiler")
+@pytest.mark.parametrize("optimize", ["size", pytest.param("speed", marks=pytest.mark.slow)])
+def test_one_object_is_right_on_each_x86_core(tmp_path, optimize):
+    path = model_path("mlperf_resnet8_int8.tflite")
+    done = export(path, tmp_path, "m", optimize=optimize, threads=2)
+    (main,) = program(tmp_path, done, THREADED)
+    check_every_way([main], path, next(isa for isa in registry.available() if isa in done.isas))
+    # Without XSAVE, the system cannot have enabled AVX.
+    for core, isa in [("Nehalem", "generic"), ("Haswell,-xsave", "generic"), ("Haswell", "avx2")]:
+        check_every_way([tool_path("qemu-x86_64"), "-cpu", core, main], path, isa)
+    if optimize == "size":
+        assert done.isas == ("generic", "avx2", "avx512-vnni")
+        assert done.weight_bytes <= 1.2 * done.model_weight_bytes <= 1.2 * path.stat().st_size
+
+
+def test_a_float_model_has_no_code_for_integer_extensions(tmp_path, capsys):
+    arguments = ["export", model_path("mnist.onnx"), "-o", tmp_path, "--target", "aarch64-linux"]
+    printed = run_command(capsys, arguments, 0).out
+    assert "with neon Object:" in " ".join(printed.split())
+    assert f"Object: {(tmp_path / 'mnist.o').stat().st_size / 1000:.1f} kB" in printed
+
+
+POOLED = """g (float[batch, 1, length] x, float[batch, 1, 1] bias) => (float[batch, 2, ?] y) {
+    w = Constant<value = float[2, 1, 3] {1, 2, 3, -1, 0, 1}>()
+    t = Conv<strides = [2]>(x, w)  u = Add(t, bias)  y = Softmax(u)
+}"""
+# For each pair of sizes, it writes the status, and on success the output's shape and the output.
+DYNAMIC = """
+int main(void) {
+    void *arena = guarded(M_ARENA_BYTES), *y = guarded(M_OUTPUT_0_BYTES);
+    float x[M_INPUT_0_COUNT], bias[M_INPUT_1_COUNT] = {0};
+    int64_t sizes[2], shape[M_OUTPUT_0_RANK];
+    for (int n = 0; n < M_INPUT_0_COUNT; n++) x[n] = n % 7 / 4.0f;
+    while (fread(sizes, sizeof sizes, 1, stdin)) {
+        int64_t status = m_run(arena, x, bias, y, sizes[0], sizes[1]);
+        if (status != m_output_shape(0, shape, sizes[0], sizes[1])) return 3;
+        if (!IS_INTACT(arena, M_ARENA_BYTES) || !IS_INTACT(y, M_OUTPUT_0_BYTES)) return 4;
+        fwrite(&status, sizeof status, 1, stdout);
+        if (status) continue;
+        fwrite(shape, sizeof shape, 1, stdout);
+        fwrite(y, sizeof(float), shape[0] * shape[1] * shape[2], stdout);
+    }
+}
+"""
+
+
+@pytest.mark.parametrize("machine", ["native, best", "armv7"])
+def test_sizes_within_their_bounds(tmp_path, machine):
+    source = parsed(POOLED).SerializeToString()
+    shapes = {"x": (range(1, 9), 1, range(513))}
+    done = export(source, tmp_path, "m", *MACHINES[machine][:2], input_shapes=shapes)
+    model = ulna.load(source, backends=["reference"])
+    command = program(tmp_path, done, DYNAMIC, machine)
+
+    def run(*sizes):
+        given = np.int64(sizes).tobytes()
+        return subprocess.run(command, input=given, capture_output=True, check=True).stdout
+
+    for batch, length in [(1, 3), (8, 512), (3, 77)]:
+        x = (np.arange(batch * length, dtype=np.float32) % 7 / 4).reshape(batch, 1, length)
+        wanted = model.run(x, np.zeros((batch, 1, 1), np.float32))["y"]
+        printed = run(batch, length)
+        assert np.frombuffer(printed[:32], np.int64).tolist() == [0, *wanted.shape]
+        np.testing.assert_allclose(np.frombuffer(printed[32:], np.float32), wanted.ravel(), 1e-5)
+    # The last is in range, but shorter than the window.
+    refused = [(0, 9), (9, 9), (1, 513), (-1, 9), (2**40, 9), (1, 0)]
+    assert np.frombuffer(run(*refused), np.int64).tolist() == [2] * len(refused)
+
+
+FRAMES = """
+int main(void) {
+    static uint8_t frame[M_INPUT_0_BYTES];
+    int8_t scores[M_OUTPUT_0_COUNT];
+    float box[] = {3, 9, 20, 22};
+    void *arena = guarded(M_ARENA_BYTES);
+    if (!fread(frame, 135 * 160, 1, stdin) || m_run(arena, frame, scores, 135, 160)) return 3;
+    if (m_to_frame(box, 2, 135, 160) || m_run(arena, frame, scores, 135, 161) != 2) return 4;
+    fwrite(box, sizeof box, 1, stdout);
+    fwrite(scores, sizeof scores, 1, stdout);
+    return !IS_INTACT(arena, M_ARENA_BYTES);
+}
+"""
+
+
+def test_frames_and_their_boxes(tmp_path):
+    preprocess = ulna.Preprocess(format="nv12", fit="letterbox")
+    shapes = {"image": (range(3, 1621), range(4, 1921))}
+    done = export(SHAPES, tmp_path, "m", isa=BEST, preprocess=preprocess, input_shapes=shapes)
+    frame = np.full((135, 160), 128, np.uint8)
+    frame[:90, 35:125] = read_photo(DEMO / "sample.png").convert("L").resize((90, 90))
+    command = program(tmp_path, done, FRAMES)
+    printed = subprocess.run(command, input=frame.tobytes(), capture_output=True, check=True).stdout
+    model = ulna.load(SHAPES, preprocess=preprocess)
+    box = model.frame_mapping(frame).boxes([3, 9, 20, 22])
+    np.testing.assert_allclose(np.frombuffer(printed[:16], np.float32), box, rtol=1e-6)
+    assert printed[16:] == model.run(frame)["scores"].tobytes()
+
+
+@pytest.mark.slow
+def test_the_cmake_example_sees_a_star(tmp_path):
+    cmake, ulna_command = tool_path("cmake"), Path(sys.executable).with_name("ulna")
+    environment = os.environ | {"CXX": tool_path("g++"), "CXXFLAGS": "-Wall -Wextra -Werror"}
+    source = ROOT / "examples" / "classify"
+    configure = [cmake, "-S", source, "-B", tmp_path, f"-DULNA={ulna_command}"]
+    subprocess.run(configure, env=environment, check=True)
+    subprocess.run([cmake, "--build", tmp_path], check=True)
+    read_photo(DEMO / "sample.png").resize((300, 280)).save(tmp_path / "star.ppm")
+    command = [tmp_path / "classify", tmp_path / "star.ppm", DEMO / "labels.txt"]
+    assert subprocess.check_output(command, text=True) == "star\n"
