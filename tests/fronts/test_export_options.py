@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.fronts.test_export import MACHINES, compiled
+from tests.fronts.test_export import MACHINES, c_program, compiled
 from tests.support.command import DEMO, SHAPES, run_command, save_onnx
 from tests.support.onnx_text import parsed
 from tests.support.resources import ROOT, model_path, tool_path
@@ -222,3 +222,19 @@ def test_the_cmake_example_sees_a_star(tmp_path):
     read_photo(DEMO / "sample.png").resize((300, 280)).save(tmp_path / "star.ppm")
     command = [tmp_path / "classify", tmp_path / "star.ppm", DEMO / "labels.txt"]
     assert subprocess.check_output(command, text=True) == "star\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file", ["mediapipe_face_landmark.tflite", "coral_deeplabv3_mnv2_dm05_uint8.tflite"]
+)
+def test_a_small_object_s_weights_are_about_the_model_s(tmp_path, file):
+    done = export(path := model_path(file), tmp_path, "m", isa=BEST, optimize="size")
+    assert done.weight_bytes <= 1.2 * done.model_weight_bytes <= 1.2 * path.stat().st_size
+    model = ulna.load(path)
+    x = noise(model.inputs[0].shape, model.inputs[0].dtype, np.random.default_rng(0))
+    command = compiled(tmp_path, c_program([done], [model]), [done.object])
+    printed = subprocess.run(command, input=x.tobytes(), capture_output=True, check=True).stdout
+    wanted, *_ = model.run(x).values()
+    found = np.frombuffer(printed[: wanted.nbytes], wanted.dtype)
+    np.testing.assert_allclose(found, wanted.ravel(), rtol=1e-4, atol=1e-4)

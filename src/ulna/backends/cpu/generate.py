@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ulna.backends.codegen.buffers import Buffer, BufferView
@@ -44,10 +44,15 @@ class GeneratedCode:
     in_place: dict[int, int]
 
 
-def generate_code(graph: Graph, machine: Machine, pool: WeightPool | None = None) -> GeneratedCode:
+def generate_code(
+    graph: Graph,
+    machine: Machine,
+    pool: WeightPool | None = None,
+    after_lowering: Callable[[Graph], Graph] = lambda graph: graph,
+) -> GeneratedCode:
     """With a `pool` for its weights, the module is standalone: it is for the system's linker."""
     with assuming_sizes(graph, machine.core):
-        return _generate(lower_for_cpu(graph, machine), machine, pool)
+        return _generate(after_lowering(lower_for_cpu(graph, machine)), machine, pool)
 
 
 def _generate(graph: Graph, machine: Machine, pool: WeightPool | None) -> GeneratedCode:

@@ -3,6 +3,7 @@
 targets    the systems, and the instruction sets that an object gets
 variants   the code for each instruction set, and the choice among them at run time
 compact    machines that keep weights small, and share them
+unpacking  weights that a run unpacks, so that they are smaller in the object
 sizes      dynamic sizes and their bounds
 entries    the functions that C calls
 pool       the built-in thread pool

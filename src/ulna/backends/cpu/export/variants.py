@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from ulna.backends.cpu.export.compact import compact
+from ulna.backends.cpu.export.unpacking import with_compact_weights
 from ulna.backends.cpu.generate import GeneratedCode, generate_code
 from ulna.backends.cpu.irbuilder.function import Function, Variable
 from ulna.backends.cpu.irbuilder.instructions import Address
@@ -18,7 +21,7 @@ from ulna.ir.types import INT64
 
 
 def generate_variants(
-    graph: Graph, machines: Sequence[Machine], weight_budget: int | None
+    graph: Graph, machines: Sequence[Machine], weight_budget: float | None
 ) -> tuple[list[GeneratedCode], WeightPool]:
     """Code for the first of `machines`, and for each other one that is worth its room.
 
@@ -27,14 +30,19 @@ def generate_variants(
     variants: list[GeneratedCode] = []
     pool = WeightPool()
     for machine in machines:
-        # Few x86 CPUs lack AVX2, so their fallback is made small rather than fast.
-        is_rare = len(machines) > 1 and not machine.isa.requires
         grown = pool.copy()
-        code = generate_code(
-            graph, compact(machine) if is_rare or weight_budget is not None else machine, grown
-        )
-        is_too_large = weight_budget is not None and grown.nbytes > max(weight_budget, pool.nbytes)
-        if not variants or not (is_too_large or any(_serves_for(x, code) for x in variants)):
+        if weight_budget is not None:
+            shrink = partial(with_compact_weights, isa=machine.isa)
+            code = generate_code(graph, compact(machine), grown, shrink)
+        else:
+            # Few x86 CPUs lack AVX2, so their fallback is made small rather than fast.
+            is_rare = len(machines) > 1 and not machine.isa.requires
+            code = generate_code(graph, compact(machine) if is_rare else machine, grown)
+        if not variants and weight_budget is not None and grown.nbytes > weight_budget:
+            # The budget is out of reach, so faster code is not given up for it.
+            weight_budget = math.inf
+        is_too_large = weight_budget is not None and grown.nbytes > weight_budget
+        if not (is_too_large or any(_serves_for(earlier, code) for earlier in variants)):
             variants.append(code)
             pool = grown
     return variants, pool

@@ -1,0 +1,68 @@
+"""Weights that a small object stores compactly, and that each run unpacks into its arena."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.backends.cpu.gemm.algorithms.depthwise import DepthwiseConv
+from ulna.backends.cpu.gemm.interleaving import interleaved_order
+from ulna.backends.cpu.irbuilder.target import Isa
+from ulna.backends.cpu.schedule.tiled_op import TiledOp
+from ulna.ir.graph import Graph
+from ulna.ir.nodes import Node, Op, Value, constant
+from ulna.ir.rewrite import Replacement, Uses, rewrite, with_operands
+from ulna.ir.types import FLOAT16, INT8, INT32, Array, is_float
+from ulna.ops.elementwise import cast
+from ulna.ops.indexing import take
+from ulna.ops.movement import move_axis
+
+# Smaller weights would save less than the code that unpacks them takes.
+_LEAST_BYTES = 1024
+# Weights up to this size are unpacked before the first layer, where that splits no row chain.
+_MOST_BYTES_UNPACKED_FIRST = 64 << 10
+
+
+def with_compact_weights(graph: Graph, isa: Isa) -> Graph:
+    """A lowered graph with the same results, whose large constants are narrower or shared."""
+    first = {
+        weights: _unpacked(node.op, weights, isa)
+        for node in graph.nodes
+        if (weights := _weights_of(node)) and weights.type.nbytes <= _MOST_BYTES_UNPACKED_FIRST
+    }
+
+    def unpack(node: Node, uses: Uses) -> Replacement:
+        if (weights := _weights_of(node)) is None:
+            return None
+        x, _, *others = node.inputs
+        unpacked = first.get(weights) or _unpacked(node.op, weights, isa)
+        return with_operands(node, [x, unpacked, *others]).outputs
+
+    return rewrite(graph, unpack)
+
+
+def _weights_of(node: Node) -> Value | None:
+    if not isinstance(node.op, TiledOp) or len(node.inputs) < 2:
+        return None
+    weights = node.inputs[1]
+    return weights if weights.data is not None and weights.data.nbytes >= _LEAST_BYTES else None
+
+
+def _unpacked(op: Op, weights: Value, isa: Isa) -> Value:
+    assert weights.data is not None
+    data = _narrowed(weights.data)
+    if not isinstance(op, DepthwiseConv):
+        return cast(constant(data), weights.dtype)
+    # These are [block, tap, lane, depth]. In order of channels, they are alike for any vector size.
+    order = interleaved_order(isa, op.dot)
+    by_channel = constant(np.moveaxis(data, 2, 1)[:, np.argsort(order)])
+    return cast(move_axis(take(by_channel, constant(order, INT32), 1), 1, 2), weights.dtype)
+
+
+def _narrowed(data: Array) -> Array:
+    """`data` as float16 or int8 if that loses nothing, as when a file's float16 was widened."""
+    dtype = FLOAT16 if is_float(data.dtype) else INT8
+    if dtype.itemsize >= data.itemsize:
+        return data
+    with np.errstate(over="ignore"):
+        narrowed = data.astype(dtype)
+    return narrowed if np.array_equal(narrowed, data) else data
