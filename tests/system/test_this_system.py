@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from ulna.backends.cpu.irbuilder.module import Module
 from ulna.backends.cpu.isa import host, registry
 from ulna.backends.cpu.launcher.system_calls import nanoseconds
 from ulna.backends.cpu.native.image import Code, link
+from ulna.formats.onnx.external_data import external_path
 from ulna.ir.types import INT64
 from ulna.runtime.caching import files
 from ulna.system import SYSTEM
@@ -197,3 +200,29 @@ def test_exec_passes_on_arguments_streams_and_the_status():
 @on_windows
 def test_any_text_survives_a_pipe(tmp_path):
     assert "模型.onnx" in ulna_command("inspect", tmp_path / "模型.onnx").stderr
+
+
+@on_windows
+def test_external_data_on_another_drive_is_refused_before_it_is_looked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "resolve", lambda path: pytest.fail(f"{path} was resolved"))
+    with pytest.raises(ulna.ModelError, match="outside the model's folder"):
+        external_path(tmp_path / "model.onnx", "Q:\\weights")
+
+
+@on_windows
+def test_the_registers_that_a_caller_keeps_are_saved():
+    module = Module(registry.instruction_set("avx2", "x86_64"))
+    module.isa.free_registers(k := Function(module.isa, ""))
+    module.add("f", k, exported=True)
+    saved = re.findall(r"movaps\s+%xmm(\d+), \d*\(%r[sb]p\)", module.assembly())
+    assert sorted(map(int, saved)) == list(range(6, 16))
+
+
+@on_windows
+def test_a_background_process_has_the_idle_priority():
+    script = """
+import ctypes
+SYSTEM.lower_priority()
+print(hex(ctypes.windll.kernel32.GetPriorityClass(ctypes.c_void_p(-1))))
+"""
+    assert python(_SYSTEM_ALONE + script) == "0x40"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from ulna.errors import InputError, ModelError
@@ -69,7 +69,8 @@ def download(address: str) -> Path:
         raise InputError(f"{_EXPECTED} {address!r}")
     path = fetch(address, file)
     for name in map(PurePosixPath, _external_files(path)):
-        if name.is_absolute() or ".." in name.parts:
+        # Windows' rules know both separators, and drives.
+        if (local := PureWindowsPath(name)).anchor or ".." in local.parts:
             raise ModelError(f"the external data {str(name)!r} is outside the model's folder")
         fetch(address, str(PurePosixPath(file).parent / name))
     return path

@@ -9,9 +9,12 @@ from ulna.ir.conditions import require
 
 def external_path(model: Path, location: str) -> Path:
     """The file that `location` names from the folder of `model`, with all links followed."""
-    path = (model.parent / location).resolve()
-    is_allowed = any(map(path.is_relative_to, _allowed_folders(model)))
-    require(is_allowed, f"the external data {location!r} is outside the model's folder")
+    path = model.parent / location
+    outside = f"the external data {location!r} is outside the model's folder"
+    # On Windows, merely resolving a network path would send the user's credentials to its host.
+    require(path.drive.lower() in ("", model.absolute().drive.lower()), outside)
+    path = path.resolve()
+    require(any(map(path.is_relative_to, _allowed_folders(model))), outside)
     require(path.is_file(), f"the external data {location!r} is not beside the model")
     return path
 
