@@ -61,7 +61,7 @@ def test_a_missing_file_or_package_gets_a_message(remote, monkeypatch):
         ulna.read("hf://o/r/m.tflite")
 
 
-@pytest.mark.parametrize("location", ["data/w.bin", "../w.bin"])
+@pytest.mark.parametrize("location", ["data/w.bin", "../w.bin", "..\\w.bin"])
 def test_external_data_comes_with_the_model(remote, location):
     text = (
         '<ir_version: 8, opset_import: ["": 17]> g (float[9] x) => (float[9] y) { y = Add(x, w) }'
