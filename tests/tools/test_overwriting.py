@@ -10,7 +10,7 @@ from tests.support.command import save_identity
     "command",
     [
         "run m.onnx x.npz -o x.npz",
-        "run m.onnx x=x.npz -o link.npz",
+        pytest.param("run m.onnx x=x.npz -o link.npz", marks=pytest.mark.linux),
         "run m.onnx batch -o batch",
         "convert m.armnn m.armnn",
         "profile m.onnx --trace m.onnx",

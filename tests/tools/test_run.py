@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -83,7 +84,7 @@ def test_a_number_fills_an_input(ulna_command, difference):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("missing.onnx", "No such file"),
+        pytest.param("missing.onnx", "No such file", marks=pytest.mark.linux),
         ("a.npy", "not a model"),
         ("sub.onnx a.npy", "got none for ['b']"),
         ("sub.onnx a.npy b.npy b.npy", "none is left"),
@@ -108,7 +109,7 @@ def test_a_number_fills_an_input(ulna_command, difference):
         ("sub.onnx --std 0", "above 0"),
         ("sub.onnx --mean grey", "expected a number"),
         ("sub.onnx -o sub.onnx", "ends in .npz"),
-        ("sub.onnx -o nowhere/out.npz", "cannot write nowhere/out.npz"),
+        ("sub.onnx -o nowhere/out.npz", f"cannot write {Path('nowhere/out.npz')}"),
         ("sub.onnx --debug-dir a.npy", "a.npy"),
         ("sub.onnx --labels labels.txt", "each of 5 labels"),
         ("sub.onnx --labels a.npy", "not UTF-8"),
@@ -130,7 +131,8 @@ def test_names_stay_text(ulna_command, name, tmp_path):
     path = save_identity("m.onnx", [2], name=name)
     done = ulna_command("run", path, "-o", "out.npz", "--debug", "--debug-dir", "a/b/layers")
     assert done.json["layerName"] == name
-    assert np.load("out.npz").files == [name]
+    # On Windows, zipfile reads a backslash as a slash.
+    assert np.load("out.npz").files == [name.replace(os.sep, "/")]
     assert [file.parent for file in tmp_path.rglob("*.npy")] == [tmp_path / "a/b/layers"]
     shown = ulna_command("run", path).out
     assert name[:31] in shown
@@ -176,8 +178,8 @@ def test_a_bad_file_is_reported_and_the_rest_go_on(ulna_command, inputs):
         Path(f"in[1]/{name}.png").write_bytes(STAR.read_bytes()[:end])
     done = ulna_command("run", SHAPES, *inputs.split(), "-l", LABELS, "-o", "out", status=1)
     assert [line.split()[::2] for line in done.out.splitlines()] == [
-        ["in[1]/a.png", "star"],
-        ["in[1]/c.png", "star"],
+        [str(Path("in[1]/a.png")), "star"],
+        [str(Path("in[1]/c.png")), "star"],
     ]
     assert "b.png" in done.err
     assert "2 of 3 files" in done.err
@@ -191,7 +193,7 @@ def test_files_of_one_name_keep_their_outputs_and_their_state_apart(ulna_command
         np.save(f"{folder}/x.npy", np.zeros((1, 28, 28), np.float32))
     first, second = ulna_command("run", model, "*/x.npy", "-o", "out", "--json").lines
     assert first["outputs"] == second["outputs"]
-    assert sorted(map(str, Path("out").rglob("*.npz"))) == ["out/a/x.npy.npz", "out/b/x.npy.npz"]
+    assert sorted(Path("out").rglob("*.npz")) == [Path("out/a/x.npy.npz"), Path("out/b/x.npy.npz")]
 
 
 def test_a_terminal_gets_a_progress_bar(ulna_command, monkeypatch):
