@@ -47,7 +47,7 @@ import sys, numpy as np, ulna
 model = ulna.load(sys.argv[1], backends=["cpu"], cache_dir=sys.argv[2])
 sums = [int(model.run(np.ones((n, 640), np.int8))["Identity"].sum()) // n for n in (1, 2, 3)]
 heavy = ["llvmlite", "ml_dtypes", "onnx", "ulna.formats", "ulna.ops", "ulna.passes"]
-heavy += ["ulna.backends.cpu.cores"]
+heavy += ["ulna.backends.cpu.cores", "ulna.backends.cpu.irbuilder"]
 print(model.compilations, [name for name in heavy if name in sys.modules], len(model.placement))
 print(set(sums))
 """
