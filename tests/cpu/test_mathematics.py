@@ -8,7 +8,7 @@ import pytest
 from tests.support.backends import run
 from ulna.ir.graph import Graph
 from ulna.ir.types import FLOAT32, TensorType
-from ulna.ops.activations import Gelu
+from ulna.ops.activations import Gelu, Swish
 from ulna.ops.elementwise import binary, unary
 
 EXACT = {
@@ -61,3 +61,18 @@ def test_accuracy_of_gelu():
     share = np.vectorize(math.erfc)(x * -math.sqrt(0.5)) / 2
     assert np.abs(y / x - share).max() <= 4 * np.spacing(np.float32(0.5))
     assert (y[x < -14] == 0).all() and (y[x > 6] == x[x > 6]).all()
+
+
+@pytest.mark.parametrize("isa", [None, "generic"])
+def test_accuracy_of_silu(isa):
+    rng = np.random.default_rng(0)
+    finite = np.concatenate([rng.uniform(0, 90, 60_000), 10 ** rng.uniform(-30, 38.5, 20_000)])
+    x = np.concatenate([finite, -finite, [np.inf, -np.inf, np.nan, -np.nan]]).astype(np.float32)
+    (y,) = run(Graph.trace(Swish(), [TensorType(x.shape, FLOAT32)]), [x], "cpu", isa=isa)
+    np.testing.assert_array_equal(y[-4:], [np.inf, np.nan, np.nan, np.nan])
+    x, y = x[:-4].astype(np.float64), y[:-4]
+    with np.errstate(over="ignore"):
+        exact = x / (1 + np.exp(-x))
+    for lowest, ulps in ((-20, 4), (-87, 8)):
+        assert ulps_from(y[x > lowest], exact[x > lowest]).max() <= ulps
+    assert (y[x < -89] == 0).all() and (y[x > 18] == x[x > 18]).all()

@@ -148,12 +148,21 @@ def _exp2_slope(r: float) -> float:
     return _exp_slope(r * math.log(2)) * math.log(2) if r else math.log(2)
 
 
+@cache
+def _gelu_fit() -> tuple[list[float], int]:
+    """The fit of the tail's logarithm, and the bits of the size that gives it zero's exponent."""
+    coefficients = _weighted_fit(_log2_normal_tail, 5.8, 6)
+    roots = np.roots(np.polyadd(coefficients, [127]))
+    size = min(root.real for root in roots if root.imag == 0 and root.real > 0)
+    return coefficients, int(np.float32(size).view(INT32))
+
+
 def gelu(x: N) -> N:
     """GELU computed directly. `erf` would cost more, since it must also be accurate near zero."""
-    # At the lower bound the scale has zero's exponent.
-    power = polynomial(
-        _weighted_fit(_log2_normal_tail, 5.8, 6), x.apply("fabs").at_most(14)
-    ).at_least(-127)
+    coefficients, largest_bits = _gelu_fit()
+    # Clamping the bits leaves the multipliers' pipes free. A NaN comes back with the last factor.
+    size = (x.bits_as(INT32) & 0x7FFFFFFF).at_most(largest_bits).bits_as(FLOAT32)
+    power = polynomial(coefficients, size)
     rounded = power + (ROUNDER + 127)
     r = power - (rounded - (ROUNDER + 127))
     scale = (rounded.bits_as(INT32) << 23).bits_as(FLOAT32)

@@ -9,13 +9,14 @@ from ulna.backends.cpu.irbuilder import float16, mathematics
 from ulna.backends.cpu.irbuilder.function import Variable, function_of
 from ulna.backends.cpu.irbuilder.vector import Vector
 from ulna.backends.cpu.kernels.fast_swish import FastSwish
+from ulna.backends.cpu.kernels.silu import Silu
 from ulna.ir.nodes import Op
 from ulna.ir.types import FLOAT32, DType
 
 
 class VectorArithmetic(Arithmetic[Vector]):
     def elementwise(self, op: Op, operands: Sequence[Vector], dtype: DType) -> Vector:
-        if isinstance(op, FastSwish):
+        if isinstance(op, FastSwish | Silu):
             return op.emit(*operands)
         return super().elementwise(op, operands, dtype)
 

@@ -1,12 +1,13 @@
-"""Shorter forms of SiLU and GELU, for `precision="float16"`.
+"""Short forms of SiLU and GELU. In a layer with few channels, they take as long as the products.
 
-In a layer with few channels, these take as long as the products. Their results mostly become the
-next layer's 16-bit operands, so an error of 1e-4 is lost in that rounding.
+With `precision="float16"` they are shorter still. Their results then mostly become the next layer's
+16-bit operands, so an error of 1e-4 is lost in that rounding.
 """
 
 from __future__ import annotations
 
 from ulna.backends.cpu.kernels.fast_swish import FastSwish
+from ulna.backends.cpu.kernels.silu import Silu
 from ulna.backends.cpu.machine import Machine
 from ulna.ir.nodes import Node, Value
 from ulna.ir.rewrite import Uses
@@ -20,9 +21,9 @@ _GELU_SLOPE = (1.193015e-6, -3.815904e-5, -3.974639e-4, 0.07323659, 1.595525)
 
 
 def lower_activation(node: Node, uses: Uses, machine: Machine) -> Value | None:
-    if not machine.allows_float16 or node.outputs[0].dtype != FLOAT32:
+    if node.outputs[0].dtype != FLOAT32:
         return None
-    if node.op == Gelu():
+    if node.op == Gelu() and machine.allows_float16:
         return FastSwish(_GELU_SLOPE)(*node.inputs)
     for x, gate in both_orders(applied(node.outputs[0], "mul")):
         if (
@@ -33,5 +34,5 @@ def lower_activation(node: Node, uses: Uses, machine: Machine) -> Value | None:
             (argument,) = sigmoid[1]
             source, factor = (x, 1.0) if argument is x else match_scaling(argument) or (None, 0)
             if source is x:
-                return FastSwish((factor,))(x)
+                return (FastSwish((factor,)) if machine.allows_float16 else Silu(factor))(x)
     return None

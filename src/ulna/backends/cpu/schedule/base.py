@@ -8,6 +8,7 @@ from ulna.backends.codegen.indices import View
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.cores import Core
 from ulna.backends.cpu.kernels.fast_swish import FastSwish
+from ulna.backends.cpu.kernels.silu import Silu
 from ulna.backends.cpu.schedule.assumed_sizes import size_of
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Node
@@ -45,7 +46,7 @@ def vector_operations(fusion: Fusion, core: Core) -> int:
     def count(node: Node) -> int:
         op = node.op
         is_function = isinstance(op, Unary) and op.function not in _ONE_INSTRUCTION
-        if is_function or isinstance(op, Table | Gelu):
+        if is_function or isinstance(op, Table | Gelu | Silu):
             return core.function_operations
         if isinstance(op, FastSwish):
             return core.fast_swish_operations + len(op.slope)
