@@ -61,7 +61,7 @@ class WinogradInnerProduct(PanelAlgorithm):
     guard's constants.
     """
 
-    packs_inputs = needs_panels_outer = True
+    packs_inputs = needs_panels_outer = prefetches_results = True
 
     @classmethod
     def candidates(cls, problem: GemmProblem, machine: Machine) -> Iterator[Self]:
