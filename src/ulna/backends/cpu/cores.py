@@ -125,6 +125,17 @@ class Core:
     inner_product_block_tiles: int = 40
     inner_product_min_block_tiles: int = 10
 
+    # Skipping the zeros of a ReLU. The fraction of its results that are taken to be nonzero.
+    sparse_density: float = 0.45
+    # Copying one input, and finding its bit of the mask.
+    sparse_packing_cycles: float = 0.3
+    sparse_max_panel_vectors: int = 12
+    # The weights of one slice of the depth take this share of the L1 cache.
+    sparse_slice_share: float = 3 / 4
+    # So many rows repay bringing each slice there.
+    sparse_block_rows: int = 128
+    sparse_max_prefetching_rows: int = 256
+
     # Scaling operands into 16 bits, for float16. For each block of a row: finding its norm, and
     # scaling one float32 vector of it.
     scaled_norm_cycles: float = 8

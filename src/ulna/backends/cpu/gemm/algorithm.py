@@ -85,6 +85,10 @@ class PanelAlgorithm(GemmAlgorithm):
         """The fewest tiles that repay reading all the weights once."""
         return machine.core.min_block_tiles
 
+    def max_prefetching_tiles(self, machine: Machine) -> int:
+        """With more tiles than this to a panel, waiting for its weights once costs little."""
+        return machine.core.max_prefetching_tiles
+
     def unrolling(self, machine: Machine, taps: int, tap_depth: Dim, accumulators: int) -> int:
         """The steps of the depth in one turn of the loop, in a tile of so many accumulators."""
         core, steps = machine.core, tap_depth // self.dot.depth

@@ -123,6 +123,9 @@ class GemmKernel:
         `panels_done` counts the panels that this call of the kernel has already applied to them.
         """
 
+    def begin_panel(self, k: Kernel, panel: Dim, width: Dim, tiles: Dim) -> None:
+        """A hook that follows `begin_tiles` for a block of `tiles`, with panels outermost."""
+
     def tile_inputs(
         self, k: Kernel, rows: Sequence[Position], tap: Position, group: Dim, tile_in_block: Dim
     ) -> list[Pointer]:
@@ -190,6 +193,7 @@ class GemmKernel:
         panels_done = number if self.schedule.by_rows else dims.minimum(number, items_done)
         self.begin_tiles(k, outer, first, end, panels_done)
         for width in self._widths(k, panel):
+            self.begin_panel(k, panel, width, end - first)
             for tile in k.loop(tiles) if blocks == 1 else k.between(first, end, tiles):
                 self._tile(k, self.row_indices(k, outer, tile), group, panel, width, tile - first)
 

@@ -233,7 +233,7 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
     if isinstance(tiles, Expr) and not op.window:
         tiles_per_panel = min(tiles_per_panel, core.assumed_prefetching_tiles)
     is_large = weight_bytes > machine.level2_bytes(core.prefetched_weights_share)
-    prefetches = is_large and tiles_per_panel <= core.max_prefetching_tiles
+    prefetches = is_large and tiles_per_panel <= algorithm.max_prefetching_tiles(machine)
 
     matrix_bytes = weight_bytes // typical_size(product(weights.shape[:-5]))
     is_resident = matrix_bytes <= machine.level2_bytes(core.resident_weights_share)

@@ -235,6 +235,12 @@ class Vector:
         name = f"llvm.ctlz.{self.suffix}"
         return self.k.intrinsic(name, self.dtype, self.lanes, self, defined_on_zero)
 
+    def trailing_zeros(self) -> Vector:
+        """It is undefined for zero."""
+        undefined_on_zero = Vector.of(self.k, True, BOOL)
+        name = f"llvm.cttz.{self.suffix}"
+        return self.k.intrinsic(name, self.dtype, self.lanes, self, undefined_on_zero)
+
     def at_least(self, bound: Number) -> Vector:
         """The maximum of this and `bound`. A NaN in `self` propagates; `bound` must not be NaN."""
         if self.is_float:
