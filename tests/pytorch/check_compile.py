@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -87,6 +88,174 @@ def test_weights_made_in_inference_mode_or_in_an_arrays_memory_are_watched():
         for change in (lambda: None, module.weight.neg_, lambda: array.put(2, 7)):
             change()
             assert_close(fast(x), module(x))
+
+
+def large():
+    return nn.Linear(600, 600, bias=False)
+
+
+def from_safetensors(path):
+    safetensors.torch.save_file(large().state_dict(), path)
+    return safetensors.torch.load_file(path)
+
+
+def from_checkpoint(path, mmap=True):
+    torch.save(large().state_dict(), path)
+    return torch.load(path, mmap=mmap)
+
+
+@pytest.mark.parametrize("keeps_state", [False, True])
+@pytest.mark.parametrize(
+    "read", [from_safetensors, from_checkpoint, lambda path: from_checkpoint(path, mmap=False)]
+)
+def test_one_changed_element_of_a_loaded_weight_is_noticed_without_comparing(
+    read, keeps_state, tmp_path, models, logged
+):
+    module, x, kept = large(), torch.ones(1, 600), [read(tmp_path / "weights")]
+    module.load_state_dict(kept[0], assign=True)
+    if not keeps_state:
+        kept[0] = dict(module.named_parameters())
+    fast = compiled(module)
+    before = fast(x)
+    fast(x)
+    assert len(models) == 1
+    kept[0]["weight"].data[5, 7] += 9
+    assert_close(fast(x), module(x))
+    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
+    assert not logged()
+
+
+def in_an_array(path):
+    array = np.zeros((600, 600), np.float32)
+    return torch.from_numpy(array), array
+
+
+def in_a_mapped_array(path):
+    np.zeros((600, 600), np.float32).tofile(path)
+    array = np.memmap(path, np.float32, "c", shape=(600, 600))
+    return torch.from_numpy(array), array
+
+
+def in_a_shared_file(path):
+    array = np.memmap(path, np.float32, "w+", shape=(600, 600))
+    storage = torch.UntypedStorage.from_file(str(path), True, array.nbytes)
+    return torch.empty(0).set_(storage[:], 0, array.shape), array
+
+
+def mapped_twice(path):
+    from_safetensors(path)
+    with safetensors.safe_open(path, "pt") as file:
+        return file.get_tensor("weight"), file.get_tensor("weight")
+
+
+def with_view(weight, view):
+    return weight, view(weight)
+
+
+SHARING = {
+    "array": in_an_array,
+    "mapped array": in_a_mapped_array,
+    "shared file": in_a_shared_file,
+    "mapped twice": mapped_twice,
+    "numpy": lambda _: with_view(torch.zeros(600, 600), torch.Tensor.numpy),
+    "dlpack": lambda _: with_view(torch.zeros(600, 600), np.from_dlpack),
+    "numpy of a file": lambda path: with_view(from_safetensors(path)["weight"], torch.Tensor.numpy),
+}
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_a_weight_stays_shared_and_one_element_written_from_outside_is_noticed(
+    sharing, tmp_path, models, logged
+):
+    module, x = large(), torch.ones(1, 600)
+    weight, outside = SHARING[sharing](tmp_path / "weights")
+    del module.weight
+    module.register_buffer("weight", weight)
+    fast = compiled(module)
+    before = fast(x)
+    fast(x)
+    assert len(models) == 1
+    outside[5, 7] += 9
+    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
+    assert "compared in each call" in logged()
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack])
+def test_an_array_that_is_taken_after_compiling_is_watched_from_then_on(view):
+    module, x = nn.Linear(4, 4), torch.ones(1, 4)
+    fast = compiled(module)
+    fast(x)
+    array = view(module.weight.detach())
+    for step in (0, 1, 1):
+        array[1, 2] += step
+        assert_close(fast(x), module(x))
+
+
+def test_weights_that_are_tied_and_untied():
+    module, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)
+    first, second = module
+    fast = compiled(module)
+    for change in (
+        lambda: None,
+        lambda: setattr(second.weight, "data", first.weight.data),
+        lambda: first.weight.data[1].neg_(),
+        lambda: setattr(second, "weight", first.weight),
+        lambda: first.weight.data[2].neg_(),
+        lambda: setattr(second, "weight", nn.Parameter(torch.randn(4, 4))),
+    ):
+        change()
+        assert_close(fast(x), module(x))
+
+
+def test_switching_between_training_and_evaluation():
+    eager, x = small(), torch.randn(6, 4)
+    module = copy.deepcopy(eager)
+    fast = compiled(module)
+    for is_training in (False, True, False, True, False):
+        assert_close(fast.train(is_training)(x), eager.train(is_training)(x))
+        assert_close(module.state_dict(), eager.state_dict())
+
+
+def test_autocast_is_followed():
+    module, x = nn.Linear(4, 4), torch.randn(3, 4)
+    fast = compiled(module)
+    for is_on in (False, True, False, True):
+        module.weight.data.neg_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            assert_close(fast(x), module(x), **({"atol": 2e-2, "rtol": 2e-2} if is_on else {}))
+
+
+def test_changed_scalars_and_plain_tensor_attributes():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.factor + self.offset
+
+    module, x = Scaled(), torch.randn(4)
+    module.offset = torch.tensor(1.0)
+    fast = compiled(module)
+    for module.factor in (0.5, 1.5, 2.5, 3):
+        module.offset.data += 1
+        assert_close(fast(x), module(x))
+
+
+def test_inputs_that_alias_each_other_and_results_that_are_written_to():
+    def function(x, y):
+        x.add_(1)
+        return x * y, torch.ones(3)
+
+    fast = compiled(function)
+    for _ in range(2):
+        given, expected = torch.arange(4.0), torch.arange(4.0)
+        results = fast(given[:3], given[1:])
+        assert_close((results, given), (function(expected[:3], expected[1:]), expected))
+        results[1].zero_()
+
+
+def test_an_input_whose_negation_is_pending():
+    x, fast = torch.randn(4, dtype=torch.complex64), compiled(lambda x: x + 1)
+    for given in (x.imag, x.conj().imag):
+        assert_close(fast(given), given + 1)
+    assert_close(compiled(lambda x: x.conj().imag + 1)(x), 1 - x.imag)
 
 
 def test_weights_that_keep_changing_stop_being_compiled_in(models, logged):

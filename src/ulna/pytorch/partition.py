@@ -74,6 +74,8 @@ def _why_in_pytorch(node: Any) -> str | None:
                 return f"it has a tensor on the device {example.device}"
             if example.dtype not in DTYPE_CODES or example.layout != torch.strided:
                 return f"it has a tensor of {example.dtype}, {example.layout}"
+            if example.is_neg():
+                return "it has a tensor whose negation is pending"
     # Ulna's own floats and truths do not come from outside.
     outside = (x.meta.get("val") for x in node.all_input_nodes if x.op == "placeholder")
     if any(isinstance(x, torch.SymFloat | torch.SymBool) for x in outside):

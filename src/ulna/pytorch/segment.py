@@ -17,6 +17,7 @@ from ulna.formats.pt2.from_torch import archive_of_graph
 from ulna.formats.pt2.program import Role
 from ulna.formats.pt2.scope import RefusedCallsError
 from ulna.logs import log
+from ulna.pytorch.ownership import move_out_of_mapped_files
 from ulna.pytorch.partition import SegmentMaker, partition
 from ulna.pytorch.tensors import as_array, as_tensor
 from ulna.pytorch.threads import openmp_dismisser
@@ -132,6 +133,7 @@ class Segment:
     def _compile(self, weights: tuple[Any, ...]) -> _Variant | None:
         names = [node.name for node in self._inputs]
         named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
+        move_out_of_mapped_files([*named.values()])
         threads, variants = torch.get_num_threads(), self._variants
         key = self._latest_key = (threads, *map(address_of, named.values()))
         watch = Watch([*named.values()], lambda: variants.pop(key, None))

@@ -5,8 +5,8 @@ So each storage is marked copy-on-write, with no second owner. PyTorch then clea
 anything may write to it, and copies nothing. A storage that has lost its mark is checksummed, since
 some operators that only read also clear it.
 
-Memory that PyTorch does not own, or has shared, can be written to behind its back. For that there
-are the version counter and a comparison of the bytes: all of them if they are few, or else samples.
+Memory that is not PyTorch's alone can be written to behind its back, so each call compares all of
+it with a copy.
 """
 
 from __future__ import annotations
@@ -16,22 +16,17 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ulna.formats.pt2.from_torch import bytes_of
-from ulna.ir.types import Array
+from ulna.logs import log
+from ulna.pytorch.ownership import aliases_of
 
 address_of: Callable[[Any], int] = torch.Tensor.const_data_ptr
 _is_marked: Callable[[Any], bool] = torch._C._is_cow_tensor
-_version_of = attrgetter("_version")
-_MOST_COMPARED_BYTES = 256 << 10
-# A prime, so that the samples of a matrix are in different columns.
-_SAMPLES = 31
+_BYTES_WORTH_A_WARNING = 1 << 20
 
 
 class _Marks:
@@ -45,34 +40,33 @@ class _Marks:
         self._serials = itertools.count(1)
         self._numbers = WeakIdKeyDictionary()
 
-    def number_of(self, tensor: Any) -> int | None:
-        """Mark `tensor` unless it is marked. None if its memory is not PyTorch's alone."""
-        storage = tensor.untyped_storage()
-        if not storage.resizable() or storage.is_shared():
-            return None
-        if not _is_marked(tensor) or storage not in self._numbers:
-            self._numbers[storage] = self.latest = next(self._serials)
-            try:
-                torch._lazy_clone(tensor.detach())
-            except RuntimeError:
-                return None
-        number: int = self._numbers[storage]
-        return number
+    def numbers_of(self, tensors: Sequence[Any]) -> list[int | None]:
+        """Mark the tensors that are not marked. None for memory that is not PyTorch's alone."""
+        unmarked = [x for x in tensors if self._number_of(x) is None]
+        for tensor, aliases in zip(unmarked, aliases_of(unmarked), strict=True):
+            storage = tensor.untyped_storage()
+            self._numbers.pop(storage, None)
+            if aliases and not storage.is_shared():
+                self.latest = number = next(self._serials)
+                try:
+                    torch._lazy_clone(tensor.detach())
+                except RuntimeError:
+                    continue  # PyTorch did not allocate it.
+                self._numbers[storage] = number
+        return [*map(self._number_of, tensors)]
+
+    def _number_of(self, tensor: Any) -> int | None:
+        return self._numbers.get(tensor.untyped_storage()) if _is_marked(tensor) else None
 
 
 _marks = _Marks()
 
 
-def _memory(tensor: Any) -> Array:
+def _memory(tensor: Any) -> memoryview:
     """The bytes that a tensor spans. They are valid while it stays at its address."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = span * tensor.element_size() if tensor.numel() else 0
-    return np.asarray((ctypes.c_uint8 * size).from_address(address_of(tensor)))
-
-
-def _samples(memory: Array) -> Array:
-    words = memory[: memory.size // 8 * 8].view(np.uint64)
-    return words[:: words.size // _SAMPLES | 1] if words.size > _SAMPLES else memory
+    return memoryview((ctypes.c_uint8 * size).from_address(address_of(tensor)))
 
 
 class Watch:
@@ -83,43 +77,46 @@ class Watch:
 
     def __init__(self, tensors: Sequence[Any], when_freed: Callable[[], object]) -> None:
         self._storages = [weakref.ref(x.untyped_storage(), lambda _: when_freed()) for x in tensors]
-        self._observe(tensors)
-        self._checksums = [zlib.crc32(bytes_of(x).data) for x in tensors]
+        self._memories = [*map(_memory, tensors)]
+        # By position, each tensor has either the number of its mark or a copy of its bytes.
+        self._numbers: dict[int, int] = {}
+        self._copies: dict[int, bytearray] = {}
+        self._observe(tensors, range(len(tensors)))
+        self._checksums = {n: zlib.crc32(self._memories[n]) for n in self._numbers}
 
-    def _observe(self, tensors: Sequence[Any]) -> None:
-        self._numbers = [*map(_marks.number_of, tensors)]
+    def _observe(self, tensors: Sequence[Any], positions: Sequence[int]) -> None:
+        numbers = dict(
+            zip(positions, _marks.numbers_of([tensors[n] for n in positions]), strict=True)
+        )
         self._latest = _marks.latest
-        self._is_owned = [number is not None for number in self._numbers]
-        shared = [x for x, is_owned in zip(tensors, self._is_owned, strict=True) if not is_owned]
-        self._is_versioned = [
-            not is_owned and not x.is_inference()
-            for x, is_owned in zip(tensors, self._is_owned, strict=True)
-        ]
-        self._compared = [*map(_memory, shared)]
-        if sum(memory.size for memory in self._compared) > _MOST_COMPARED_BYTES:
-            self._compared = [*map(_samples, self._compared)]
-        self._evidence = self._gather_evidence(tensors)
+        self._numbers = {n: number for n, number in numbers.items() if number is not None}
+        copies = {n: bytearray(self._memories[n]) for n in numbers if n not in self._numbers}
+        self._copies |= copies
+        self._has_number = [n in self._numbers for n in range(len(tensors))]
+        if (size := sum(map(len, copies.values()))) >= _BYTES_WORTH_A_WARNING:
+            log(__name__).warning(
+                "%.0f MB of weights are compared in each call, since NumPy or another process may "
+                "write to their memory. `weight.data = weight.data.clone()` ends the sharing",
+                size / 1e6,
+            )
 
-    def _gather_evidence(self, tensors: Sequence[Any]) -> list[Any]:
-        versions = map(_version_of, itertools.compress(tensors, self._is_versioned))
-        return [*versions, *map(np.ndarray.tobytes, self._compared)]
+    def _overwritten(self) -> list[int]:
+        return [n for n, copy in self._copies.items() if copy != self._memories[n]]
 
     def is_undisturbed(self, tensors: Sequence[Any]) -> bool:
         """The quick check of each call. If it fails, `changed` has the answer."""
         if self._latest != _marks.latest:
             return False
-        if not self._compared:
+        if not self._copies:
             return all(map(_is_marked, tensors))
-        owned = itertools.compress(tensors, self._is_owned)
-        return all(map(_is_marked, owned)) and self._evidence == self._gather_evidence(tensors)
+        numbered = itertools.compress(tensors, self._has_number)
+        return all(map(_is_marked, numbered)) and not self._overwritten()
 
     def changed(self, tensors: Sequence[Any]) -> list[int]:
         """The positions of the tensors whose contents differ. If any do, the watch is spent."""
-        numbers, is_shared_same = self._numbers, self._evidence == self._gather_evidence(tensors)
-        self._observe(tensors)
-        return [
-            position
-            for position, (before, now) in enumerate(zip(numbers, self._numbers, strict=True))
-            if (before != now or (now is None and not is_shared_same))
-            and zlib.crc32(bytes_of(tensors[position]).data) != self._checksums[position]
+        before, overwritten = self._numbers, self._overwritten()
+        self._observe(tensors, [*before])
+        touched = (n for n, number in before.items() if self._numbers.get(n) != number)
+        return overwritten + [
+            n for n in touched if zlib.crc32(self._memories[n]) != self._checksums[n]
         ]

@@ -1,0 +1,107 @@
+"""Deciding whether a tensor's memory can only be written to through PyTorch.
+
+NumPy and DLPack write through a raw pointer, and keep a tensor alive for as long as they have it.
+So memory is PyTorch's alone if PyTorch allocated it, and if each reference to its storage is from a
+tensor that the program holds in the ordinary way. In doubt it is not, which only costs time.
+"""
+
+from __future__ import annotations
+
+import bisect
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+# By storage, the tensors that the latest search found on it, such as those of a `state_dict`.
+_found = WeakIdKeyDictionary()
+
+
+def aliases_of(tensors: Sequence[Any]) -> list[list[Any] | None]:
+    """For each tensor, all the tensors on its storage, or None if something else may hold it."""
+    aliases = [*map(_known_aliases, tensors)]
+    if doubtful := [x for x, known in zip(tensors, aliases, strict=True) if known is None]:
+        _search(x.untyped_storage() for x in doubtful)
+        aliases = [*map(_known_aliases, tensors)]
+    return aliases
+
+
+def _known_aliases(tensor: Any) -> list[Any] | None:
+    storage = tensor.untyped_storage()
+    held = [tensor, *(reference() for reference in _found.get(storage, ()))]
+    held += [x._base for x in held if x is not None]
+    aliases = {id(x): x for x in held if x is not None and x.untyped_storage() is storage}
+    # The Python object of a storage or a tensor is one user, and a view is a user of its base.
+    if torch._C._storage_Use_Count(storage._cdata) != 1 + len(aliases):
+        return None
+    bases = [id(x._base) for x in aliases.values()]
+    # Autograd also holds tensors that need gradients, which NumPy and DLPack refuse.
+    if any(x._use_count() > 1 + bases.count(n) for n, x in aliases.items() if not x.requires_grad):
+        return None
+    return [*aliases.values()]
+
+
+def _search(storages: Iterable[Any]) -> None:
+    """Find the tensors in Python's containers. The one that a NumPy array holds is in none."""
+    wanted: dict[int, tuple[Any, list[Any]]] = {each._cdata: (each, []) for each in storages}
+    held, tensor, parameter = gc.get_referents(*gc.get_objects()), torch.Tensor, torch.nn.Parameter
+    for x in [x for x in held if type(x) is tensor or type(x) is parameter]:
+        if torch._C._has_storage(x) and (entry := wanted.get(torch._C._storage_address(x))):
+            entry[1].append(weakref.ref(x))
+    _found.update(wanted.values())
+
+
+def move_out_of_mapped_files(tensors: Sequence[Any]) -> None:
+    """Give storage of PyTorch's own to the tensors that safetensors or `torch.load` has mapped.
+
+    A program cannot tell, because a write to a private mapping never reaches the file, and because
+    all the tensors that share the memory move together.
+    """
+    foreign = [x for x in tensors if not x.untyped_storage().resizable()]
+    if not foreign:
+        return
+    slices = _unshared_slices_of_private_mappings()
+    mapped = [*{x.untyped_storage()._cdata: x for x in foreign}.items()]
+    for aliases in aliases_of([x for storage, x in mapped if storage in slices]):
+        if aliases:
+            owned = aliases[0].untyped_storage().clone()
+            for x in aliases:
+                with torch.inference_mode(x.is_inference()):
+                    empty = torch.empty(0, dtype=x.dtype, device="cpu")
+                    x.data = empty.set_(owned, x.storage_offset(), x.shape, x.stride())
+
+
+def _unshared_slices_of_private_mappings() -> set[int]:
+    """The storages that lie in a file which PyTorch has mapped privately, and overlap no other."""
+    storages = [x for x in gc.get_objects() if type(x) is torch.UntypedStorage]
+    fixed = [x for x in storages if x.device.type == "cpu" and not x.resizable() and x.nbytes()]
+    mappings = [*filter(_is_private_mapping, fixed)]
+    if not mappings:
+        return set()
+    spans = sorted((x.data_ptr(), x.nbytes(), x._cdata) for x in fixed if not x.is_shared())
+    unshared = set()
+    for mapping in mappings:
+        start = mapping.data_ptr()
+        first, last = (bisect.bisect(spans, (n,)) for n in (start, start + mapping.nbytes()))
+        inside = spans[first:last]
+        # Any user of the mapping besides its slices is a tensor that spans all of them.
+        if torch._C._storage_Use_Count(mapping._cdata) > 1 + len(inside):
+            continue
+        reached = start
+        for n, (address, size, storage) in enumerate(inside, 1):
+            if reached <= address and (n == len(inside) or address + size <= inside[n][0]):
+                unshared.add(storage)
+            reached = max(reached, address + size)
+    return unshared
+
+
+def _is_private_mapping(storage: Any) -> bool:
+    """A shared file has a name, and memory shared between processes has a descriptor."""
+    try:
+        return bool(storage.is_shared() and not storage.filename and storage._get_shared_fd() < 0)
+    except RuntimeError:
+        # PyTorch's other way to share memory between processes has neither.
+        return False
