@@ -170,7 +170,8 @@ class _OuterGraph:
             ]
         )
         run = self._make_segment(fx.GraphModule(torch.nn.Module(), inner), len(weights))
-        call = self.graph.call_function(run, (tuple(map(self._copies.get, weights)), *arguments))
+        operands = (tuple(map(self._copies.get, weights)), *arguments)
+        call = self.graph.call_function(run, operands, name="ulna_segment")
         for position, (node, order) in enumerate(zip(results, orders, strict=True)):
             item = self.graph.call_function(operator.getitem, (call, position))
             self._copies[node] = _permuted(self.graph, item, _inverse(order)) if order else item

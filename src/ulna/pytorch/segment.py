@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,33 +15,33 @@ from ulna.errors import UlnaError
 from ulna.formats.pt2.from_torch import archive_of_graph
 from ulna.formats.pt2.program import Role
 from ulna.formats.pt2.scope import RefusedCallsError
+from ulna.ir.types import Array
 from ulna.logs import log
 from ulna.pytorch.ownership import move_out_of_mapped_files
 from ulna.pytorch.partition import SegmentMaker, partition
-from ulna.pytorch.tensors import as_array, as_tensor
-from ulna.pytorch.threads import openmp_dismisser
+from ulna.pytorch.tensors import as_array, tensor_maker
+from ulna.pytorch.threads import without_openmp
 from ulna.pytorch.weights import Watch, address_of
 from ulna.runtime.forks import new_lock
-from ulna.runtime.model import Model
 
 # A weight that changes this often, each time within so few calls, is made an input of the model.
 _MOST_CHANGES, _FEW_CALLS = 3, 32
 # Past this many modules that share one graph, the weights in which they differ are inputs too.
 _MOST_VARIANTS = 128
-# A shorter run would not repay starting PyTorch's threads again.
-_SECONDS_WORTH_DISMISSING = 500e-6
 
 
 @dataclass(slots=True)
 class _Variant:
-    """The model for one set of weights. `positions` are those of its inputs, among all operands."""
+    """The model for one set of weights.
 
-    model: Model
-    positions: Sequence[int]
+    `positions` are those of its inputs among all operands, or None if it takes all but the weights.
+    """
+
+    run: Callable[..., Mapping[str, Array]]
+    positions: Sequence[int] | None
+    as_tensor: Callable[[Array], Any]
     watch: Watch
-    is_parallel: bool
     calls: int = 0
-    seconds: float = 0.0
 
 
 class Segment:
@@ -60,37 +59,26 @@ class Segment:
 
     @staticmethod
     def maker(options: Mapping[str, Any]) -> SegmentMaker:
-        def make(module: Any, weight_count: int) -> Callable[..., Sequence[Any]]:
-            call = Segment(module, weight_count, options).call
+        return lambda module, weight_count: Segment(module, weight_count, options).call
 
-            # FX needs a function with a name.
-            def ulna_segment(weights: tuple[Any, ...], *inputs: Any) -> Sequence[Any]:
-                return call(weights, inputs)
-
-            return ulna_segment
-
-        return make
-
-    def call(self, weights: tuple[Any, ...], inputs: tuple[Any, ...]) -> Sequence[Any]:
+    def call(self, weights: tuple[Any, ...], *inputs: Any) -> Sequence[Any]:
         with self._lock:
             variant = None if self._replacement else self._variant_for(weights)
-        operands = weights + inputs
         if variant is None:
             assert self._replacement is not None
-            return self._replacement(*operands)
+            return self._replacement(*weights, *inputs)
         variant.calls = self._latest_calls = variant.calls + 1
-        if variant.is_parallel and variant.seconds > _SECONDS_WORTH_DISMISSING:
-            openmp_dismisser()()
-        arrays, started = [as_array(operands[n]) for n in variant.positions], time.perf_counter()
+        operands = inputs
+        if variant.positions is not None:
+            operands = (*map((weights + inputs).__getitem__, variant.positions),)
         try:
-            results = variant.model.run(*arrays)
+            results = variant.run(*map(as_array, operands))
         except UlnaError as error:
             # Mostly the input is bad, and PyTorch now raises the error that the program expects.
-            found: Sequence[Any] = self._module(*operands)
+            found: Sequence[Any] = self._module(*weights, *inputs)
             log(__name__).warning("a call ran in PyTorch: %s", error)
             return found
-        variant.seconds = time.perf_counter() - started
-        return [*map(as_tensor, results.values())]
+        return [*map(variant.as_tensor, results.values())]
 
     def _variant_for(self, weights: tuple[Any, ...]) -> _Variant | None:
         constants = [*itertools.compress(weights, self._is_constant)] if self._changes else weights
@@ -147,7 +135,13 @@ class Segment:
             self._replacement = self._without(error)
             return None
         positions = [names.index(info.name) for info in model.inputs]
-        variants[key] = variant = _Variant(model, positions, watch, options["threads"] != 1)
+        is_usual = positions == [*range(len(weights), len(names))]
+        variants[key] = variant = _Variant(
+            model.run if options["threads"] == 1 else without_openmp(model.run),
+            None if is_usual else positions,
+            tensor_maker(info.dtype for info in model.outputs),
+            watch,
+        )
         return variant
 
     def _ranges(self) -> dict[str, tuple[Any, Any]]:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from ulna.ir.types import Array, as_dtype
+from ulna.ir.types import Array, DType, as_dtype
 
 
 class _Capsule:
     """Hands NumPy a DLPack capsule. `Tensor.__dlpack__` takes several times as long to."""
 
     __slots__ = ("capsule",)
-
-    def __init__(self, capsule: Any) -> None:
-        self.capsule = capsule
+    capsule: Any
 
     def __dlpack__(self, **negotiation: Any) -> Any:
         return self.capsule
@@ -29,11 +28,17 @@ def as_array(given: Any) -> Any:
         return np.array(given, np.int64)
     if given.dtype is torch.bfloat16:
         return as_array(given.view(torch.int16)).view(as_dtype("bfloat16"))
-    capsule: Any = _Capsule(to_dlpack(given))
-    return np.from_dlpack(capsule)
+    holder: Any = _Capsule()
+    holder.capsule = to_dlpack(given)
+    return np.from_dlpack(holder)
 
 
-def as_tensor(array: Array) -> Any:
+def tensor_maker(dtypes: Iterable[DType]) -> Callable[[Array], Any]:
+    """The quickest function that makes tensors of arrays of these types."""
+    return _as_tensor if any(dtype.kind == "V" for dtype in dtypes) else torch.from_numpy
+
+
+def _as_tensor(array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
