@@ -35,10 +35,10 @@ def as_array(given: Any) -> Any:
 
 def tensor_maker(dtypes: Iterable[DType]) -> Callable[[Array], Any]:
     """The quickest function that makes tensors of arrays of these types."""
-    return _as_tensor if any(dtype.kind == "V" for dtype in dtypes) else torch.from_numpy
+    return as_tensor if any(dtype.kind == "V" for dtype in dtypes) else torch.from_numpy
 
 
-def _as_tensor(array: Array) -> Any:
+def as_tensor(array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

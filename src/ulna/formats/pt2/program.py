@@ -88,7 +88,10 @@ class Role(NamedTuple):
 
 
 class Program(NamedTuple):
-    """`ranges` and `guards` say for which sizes the export is valid. A guard is Python's text."""
+    """`ranges` and `guards` say for which sizes the export is valid. A guard is Python's text.
+
+    `example_shapes` are those with which the dynamic inputs were traced, if the file has them.
+    """
 
     body: Body
     input_roles: Sequence[Role]
@@ -97,6 +100,7 @@ class Program(NamedTuple):
     ranges: Mapping[str, tuple[int | None, int | None]]
     guards: Sequence[str]
     torch_version: str
+    example_shapes: Mapping[str, tuple[int, ...]]
 
 
 def names_in(item: Any) -> Iterator[str]:
@@ -152,11 +156,12 @@ def parse_program(archive: Archive) -> Program:
         }
         guards = [_checked(guard, str) for guard in document.get("guards_code", ())]
         torch_version = _checked(document.get("torch_version", ""), str)
+        examples = _example_shapes(module["graph"]["tensor_values"], body.inputs)
     fits = (len(inputs), len(outputs)) == (len(body.inputs), len(body.outputs))
     require(fits, "the program's signature does not match its graph")
     wanted = {role.target for role in inputs if role.kind in STORED_INPUTS}
     weights = _weights(archive, member.removeprefix("models/").removesuffix(".json"), wanted)
-    return Program(body, inputs, outputs, weights, ranges, guards, torch_version)
+    return Program(body, inputs, outputs, weights, ranges, guards, torch_version, examples)
 
 
 def _checked(item: Any, kind: type[T]) -> T:
@@ -192,6 +197,16 @@ def _declared(meta: Any) -> Declared:
         raise ValueError("a tensor needs a stride for each axis")
     offset = _formula(meta["storage_offset"])
     return Declared(as_dtype(name) if name else None, sizes, strides, offset)
+
+
+def _example_shapes(tensors: Any, inputs: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for name in (name for name in names_in(inputs) if name in tensors):
+        sizes = tensors[name]["sizes"]
+        hints = [size["as_expr"].get("hint") if "as_expr" in size else size for size in sizes]
+        if hints != sizes and all(hints):
+            shapes[name] = tuple(max(_checked(hint["as_int"], int), 0) for hint in hints)
+    return shapes
 
 
 def _body(graph: Any, depth: int) -> Body:

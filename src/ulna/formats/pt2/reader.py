@@ -58,6 +58,7 @@ def read_archive(data: bytes) -> Graph:
             "format": "pt2",
             "producer": "pytorch",
             "producer_version": program.torch_version,
+            "example_shapes": dict(program.example_shapes),
         },
     )
 

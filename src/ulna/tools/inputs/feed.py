@@ -144,9 +144,14 @@ class Feeder:
         if len(info.shape) == 3 and all(isinstance(n, int) and n > 1 for n in info.shape[::2]):
             batches.add(info.shape[1])  # A recurrent state is [layers, batch, units].
         other = DEFAULT_IMAGE_SIDE if len(info.shape) == 4 else DEFAULT_LENGTH
+        # PyTorch's exports hold only for some sizes, and those that were traced are among them.
+        examples = self.model.metadata.get("example_shapes", {})
+        sizes = examples.get(info.name, ())
+        if len(sizes) != len(info.shape):
+            sizes = (other,) * len(info.shape)
         return tuple(
-            dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else other
-            for dim in info.shape
+            dim if isinstance(dim, int) else 1 if dim in batches or "batch" in dim else size
+            for dim, size in zip(info.shape, sizes, strict=True)
         )
 
     def _guess(self, info: TensorInfo) -> str:
