@@ -125,6 +125,20 @@ def test_one_changed_element_of_a_loaded_weight_is_noticed_without_comparing(
     assert not logged()
 
 
+@pytest.mark.parametrize("has_array", [False, True])
+def test_a_pending_backward_pass_is_not_taken_for_sharing(has_array, tmp_path, logged):
+    module, x = large(), torch.ones(1, 600)
+    module.load_state_dict(from_safetensors(tmp_path / "weights"), assign=True)
+    with torch.enable_grad():
+        before = module(x.clone().requires_grad_())
+    array = module.weight.detach().numpy() if has_array else None
+    fast = compiled(module)
+    fast(x)
+    (array if has_array else module.weight.data)[5, 7] += 9
+    assert_close((fast(x) - before).sum(), torch.tensor(9.0), atol=1e-3, rtol=0)
+    assert ("compared in each call" in logged()) == has_array
+
+
 def in_an_array(path):
     array = np.zeros((600, 600), np.float32)
     return torch.from_numpy(array), array

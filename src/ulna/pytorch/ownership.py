@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,24 +19,48 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # By storage, the tensors that the latest search found on it, such as those of a `state_dict`.
 _found = WeakIdKeyDictionary()
+# By storage, how often only a search could tell that its other users were autograd's. A search
+# takes a fraction of a second, so past this number it is quicker to leave the doubt.
+_autograd_searches = WeakIdKeyDictionary()
+_MOST_AUTOGRAD_SEARCHES = 8
 
 
 def aliases_of(tensors: Sequence[Any]) -> list[list[Any] | None]:
-    """For each tensor, all the tensors on its storage, or None if something else may hold it."""
+    """For each tensor, the program's tensors on its storage, or None if it may be exported."""
     aliases = [*map(_known_aliases, tensors)]
-    if doubtful := [x for x, known in zip(tensors, aliases, strict=True) if known is None]:
-        _search(x.untyped_storage() for x in doubtful)
-        aliases = [*map(_known_aliases, tensors)]
+    doubtful = {
+        n: x
+        for n, x in enumerate(tensors)
+        if aliases[n] is None
+        and _autograd_searches.get(x.untyped_storage(), 0) < _MOST_AUTOGRAD_SEARCHES
+    }
+    if not doubtful:
+        return aliases
+    objects = gc.get_objects()
+    # The tensor that a NumPy array or a DLPack capsule holds is in none of Python's containers.
+    existing, contained = _by_storage(objects), _by_storage(gc.get_referents(*objects))
+    for n, tensor in doubtful.items():
+        storage = tensor.untyped_storage()
+        _found[storage] = [*map(weakref.ref, contained[storage._cdata])]
+        aliases[n] = _known_aliases(tensor)
+        if aliases[n] is None and tensor.requires_grad and tensor._use_count() > 1:
+            # The views that autograd saves for a backward pass have no Python objects.
+            aliases[n] = _known_aliases(tensor, existing[storage._cdata])
+            _autograd_searches[storage] = _autograd_searches.get(storage, 0) + 1
     return aliases
 
 
-def _known_aliases(tensor: Any) -> list[Any] | None:
+def _known_aliases(tensor: Any, python_tensors: Sequence[Any] | None = None) -> list[Any] | None:
+    """None unless they are all the storage's users, or else just the given `python_tensors`."""
     storage = tensor.untyped_storage()
     held = [tensor, *(reference() for reference in _found.get(storage, ()))]
     held += [x._base for x in held if x is not None]
     aliases = {id(x): x for x in held if x is not None and x.untyped_storage() is storage}
+    if python_tensors is not None:
+        if aliases.keys() != set(map(id, python_tensors)):
+            return None
     # The Python object of a storage or a tensor is one user, and a view is a user of its base.
-    if torch._C._storage_Use_Count(storage._cdata) != 1 + len(aliases):
+    elif torch._C._storage_Use_Count(storage._cdata) != 1 + len(aliases):
         return None
     bases = [id(x._base) for x in aliases.values()]
     # Autograd also holds tensors that need gradients, which NumPy and DLPack refuse.
@@ -44,14 +69,13 @@ def _known_aliases(tensor: Any) -> list[Any] | None:
     return [*aliases.values()]
 
 
-def _search(storages: Iterable[Any]) -> None:
-    """Find the tensors in Python's containers. The one that a NumPy array holds is in none."""
-    wanted: dict[int, tuple[Any, list[Any]]] = {each._cdata: (each, []) for each in storages}
-    held, tensor, parameter = gc.get_referents(*gc.get_objects()), torch.Tensor, torch.nn.Parameter
-    for x in [x for x in held if type(x) is tensor or type(x) is parameter]:
-        if torch._C._has_storage(x) and (entry := wanted.get(torch._C._storage_address(x))):
-            entry[1].append(weakref.ref(x))
-    _found.update(wanted.values())
+def _by_storage(objects: Iterable[Any]) -> defaultdict[int, list[Any]]:
+    tensor, parameter = torch.Tensor, torch.nn.Parameter
+    groups = defaultdict(list)
+    for x in [x for x in objects if type(x) is tensor or type(x) is parameter]:
+        if torch._C._has_storage(x):
+            groups[torch._C._storage_address(x)].append(x)
+    return groups
 
 
 def move_out_of_mapped_files(tensors: Sequence[Any]) -> None:
