@@ -132,6 +132,10 @@ class GemmKernel:
         """Where each row's inputs for one tap begin."""
         return [k.reading(self.x) + self.op.input_offset(self.x, row, tap, group) for row in rows]
 
+    def column_order(self, columns: int) -> Sequence[int]:
+        """The column in each lane of a row's sums, when so many are finished together."""
+        return range(columns)
+
     def row_indices(self, k: Kernel, outer: Position, tile: Dim) -> RowIndices:
         """The last tile overlaps the one before, or repeats a row, so all are equally tall."""
         first, rows, height = tile * self.tile_rows, self.rows, self.tile_rows
@@ -300,7 +304,10 @@ class GemmKernel:
     ) -> None:
         lanes = sums[0].lanes if isinstance(width, Expr) else min(sums[0].lanes, width)
         mask = first_lanes(k, width, lanes) if isinstance(width, Expr) else None
-        totals, columns = (total.first(lanes) for total in sums), column + lane(range(lanes))
+        totals, columns = (
+            (total.first(lanes) for total in sums),
+            column + lane(self.column_order(lanes)),
+        )
 
         def elements_of(row: Dim) -> VectorIndex:
             return VectorIndex((*rows(row), columns), lanes, mask)

@@ -9,7 +9,7 @@ extra steps on the same window.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -17,6 +17,7 @@ import numpy as np
 
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import PanelAlgorithm
+from ulna.backends.cpu.gemm.interleaving import interleaved_order
 from ulna.backends.cpu.gemm.kernel import GemmKernel, Sums, Tap
 from ulna.backends.cpu.gemm.maddubs import (
     byte_weights,
@@ -42,6 +43,7 @@ from ulna.backends.cpu.machine import Machine
 from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import INT32, UINT8, Array
+from ulna.ops.indexing import take
 from ulna.ops.movement import reshape
 
 # The number of extra steps is estimated from about so many windows.
@@ -77,7 +79,8 @@ class PermutedMaddubs(PanelAlgorithm):
         isa, weights = machine.isa, byte_weights(problem, machine)
         if weights is None:
             return
-        centred = weights.astype(np.int16) - problem.weight_zero
+        centred = weights[:, _column_order(int(problem.columns), isa)].astype(np.int16)
+        centred -= problem.weight_zero
         windows = _in_windows(problem, centred, isa.lanes(INT32))
         every = windows.weights.reshape(-1, *windows.weights.shape[2:])
         sample = every[:: len(every) // _SAMPLED_WINDOWS | 1]
@@ -97,16 +100,29 @@ class PermutedMaddubs(PanelAlgorithm):
     def lower(self, problem: GemmProblem, machine: Machine) -> Value:
         assert self.windows
         x, bias = with_unsigned_inputs(problem)
+        order = constant(_column_order(int(problem.columns), machine.isa))
         packed, extra = _pack(self.windows, self.dot.depth, int(problem.tap_depth))
         return PackedGemm.of(problem, replace(self, windows=None))(
             x,
             constant(packed.reshape(-1, problem.taps, *packed.shape[1:])),
-            in_panels(reshape(bias, (problem.groups, -1)), 0, self.panel_width(machine.isa)),
+            in_panels(
+                take(reshape(bias, (problem.groups, -1)), order, 1),
+                0,
+                self.panel_width(machine.isa),
+            ),
             constant(extra.reshape(-1, problem.taps, extra.shape[1])),
         )
 
     def job(self, fusion: Fusion, schedule: GemmSchedule, isa: Isa) -> Job:
         return _PermutedKernel(fusion, schedule, isa).job()
+
+
+def _column_order(columns: int, isa: Isa) -> Array:
+    """Whole panels are in the order that a pack to 16 bits undoes, which saves a permutation."""
+    order, in_panel = np.arange(columns), interleaved_order(isa, isa.integer_dots[-1])
+    whole = order[: columns - columns % len(in_panel)].reshape(-1, len(in_panel))
+    whole[:] = whole[:, in_panel]
+    return order
 
 
 def _in_windows(problem: GemmProblem, weights: Array, lanes: int) -> _Windows:
@@ -167,6 +183,9 @@ def _regular_first(windows: Array, count: int, whole: int, per_window: int) -> A
 
 
 class _PermutedKernel(GemmKernel):
+    def column_order(self, columns: int) -> Sequence[int]:
+        return tuple(_column_order(columns, self.isa).tolist())
+
     def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
         (view,), per_window = self.extra_operands, WINDOW // self.op.dot.depth
         regular = self.op.tap_depth // WINDOW * per_window
