@@ -190,6 +190,8 @@ def test_log_softmax_over_a_long_flat_row_is_the_logarithm_of_its_length():
         (FullyConnected(), (3, 16), (8, 16), 0, False),
         (MatMul(), (2, 3, 256), (2, 256, 128), 2, True),
         (Conv((1, 2), ((1, 1), (0, 1)), (1, 1)), (2, 5, 4, 64), (128, 3, 3, 64), 0, True),
+        (Conv((1, 1), ((0, 0), (0, 0)), (1, 1)), (2, 5, 4, 64), (64, 1, 1, 64), 0, True),
+        (Conv((1, 1), ((0, 0), (0, 0)), (1, 1)), (2, 5, 4, 16), (96, 1, 1, 16), 0, False),
     ],
 )
 def test_dynamic_range_weights(op, shape, weights, axis, on_integers, backend):

@@ -29,6 +29,8 @@ from ulna.passes.quantization.site import Lowered, Site, StoredTensor
 _BYTES = Quantization(UINT8, 1)
 # With fewer weights, or fewer outputs for each activation, quantizing costs more than it saves.
 _LEAST_WEIGHTS, _LEAST_OUTPUTS = 1 << 14, 64
+# A convolution uses its weights for every pixel, so it needs only enough of them for each output.
+_LEAST_CONV_DEPTH = 64
 
 
 def is_worth_quantizing(op: Conv | FullyConnected | MatMul, weights: StoredTensor) -> bool:
@@ -38,7 +40,8 @@ def is_worth_quantizing(op: Conv | FullyConnected | MatMul, weights: StoredTenso
         return False
     shape = static(weights.value.shape)
     outputs = shape[channel_axis(op, weights)] // (op.groups if isinstance(op, Conv) else 1)
-    return math.prod(shape) >= _LEAST_WEIGHTS and outputs >= _LEAST_OUTPUTS
+    is_deep = isinstance(op, Conv) and math.prod(shape[1:]) >= _LEAST_CONV_DEPTH
+    return (is_deep or math.prod(shape) >= _LEAST_WEIGHTS) and outputs >= _LEAST_OUTPUTS
 
 
 def dynamic_product(op: Conv | FullyConnected | MatMul, x: Value, weights: StoredTensor) -> Value:
