@@ -1,4 +1,4 @@
-"""Labels and input normalization, from the metadata that a file may carry."""
+"""Labels and input normalization, in the metadata that a file may carry."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ulna.errors import ModelError
-from ulna.flatbuffers import Children, Int, Numbers, Table, Text, Union, Unused, decode
+from ulna.flatbuffers import Children, Int, Numbers, Table, Text, Union, Unused, decode, encode
 from ulna.formats.tflite.file import File
+from ulna.ir.graph import Graph
 
-_LABEL_FILES = (2, 3)  # Labels of an axis, and labels of a tensor's values.
+ENTRY_NAME = "TFLITE_METADATA"
+_LABEL_FILES = _AXIS_LABELS, _VALUE_LABELS = 2, 3
 _LARGEST_LABEL_FILE = 1 << 24
 
 
@@ -49,7 +51,7 @@ class ModelMetadata(Table):
 
 def read_metadata(file: File, inputs: Sequence[str]) -> dict[str, Any]:
     """The entries "labels" and "normalization", where the first subgraph has them."""
-    entries = [entry for entry in file.model.metadata if entry.name == "TFLITE_METADATA"]
+    entries = [entry for entry in file.model.metadata if entry.name == ENTRY_NAME]
     if not entries:
         return {}
     found: dict[str, Any] = {}
@@ -64,6 +66,29 @@ def read_metadata(file: File, inputs: Sequence[str]) -> dict[str, Any]:
         files = [f for tensor in subgraph.output_tensor_metadata for f in tensor.associated_files]
         found["labels"] = _labels(file.data, [f.name for f in files if f.type in _LABEL_FILES])
     return {key: value for key, value in found.items() if value}
+
+
+def write_metadata(graph: Graph) -> tuple[bytes, bytes] | None:
+    """The metadata's buffer and the archive that ends the file, or None if neither is needed."""
+    labels, normalization = graph.metadata.get("labels"), graph.metadata.get("normalization", {})
+    if not (labels or normalization):
+        return None
+    inputs = [TensorMetadata() for _ in graph.inputs]
+    for tensor, name in zip(inputs, graph.inputs, strict=True):
+        if name in normalization:
+            mean, std = normalization[name]
+            tensor.process_units = [ProcessUnit(options=NormalizationOptions(mean=mean, std=std))]
+    outputs, archive = [TensorMetadata() for _ in graph.outputs], io.BytesIO()
+    if labels and outputs:
+        import zipfile
+
+        scores = [n for n, y in enumerate(graph.outputs.values()) if y.shape[-1:] == (len(labels),)]
+        file = AssociatedFile(name="labels.txt", type=_AXIS_LABELS if scores else _VALUE_LABELS)
+        outputs[min(scores, default=0)].associated_files = [file]
+        with zipfile.ZipFile(archive, "w") as packed:
+            packed.writestr(zipfile.ZipInfo(file.name), "".join(f"{label}\n" for label in labels))
+    subgraph = SubGraphMetadata(input_tensor_metadata=inputs, output_tensor_metadata=outputs)
+    return encode(ModelMetadata(subgraph_metadata=[subgraph]), b"M001"), archive.getvalue()
 
 
 def _labels(data: bytes, names: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ from ulna.flatbuffers import Table, encode
 from ulna.formats.tflite import options as tables
 from ulna.formats.tflite import schema
 from ulna.formats.tflite.builtin_codes import BUILTIN_NAMES
+from ulna.formats.tflite.metadata import ENTRY_NAME, write_metadata
 from ulna.formats.tflite.writer.kernels import tensor_type_name
 from ulna.formats.writing.names import Names
 from ulna.formats.writing.operators import FileOp, file_operands
@@ -57,7 +58,12 @@ def file_parts(
                 inputs=inputs, outputs=outputs, signature_key=key, subgraph_index=index
             )
         )
-    return file.parts(signatures)
+    if (metadata := write_metadata(graphs[0])) is None:
+        return file.parts(signatures, [])
+    entry = schema.Metadata(
+        name=ENTRY_NAME, buffer=file.buffer(np.frombuffer(metadata[0], np.uint8))
+    )
+    return [*file.parts(signatures, [entry]), metadata[1]]
 
 
 def _signature(graph: Graph) -> tuple[str, dict[str, dict[str, str]], dict[str, str]]:
@@ -134,7 +140,9 @@ class _File:
             subgraph.add("ASSIGN_VARIABLE", [subgraph.handle(state), subgraph.index(initial)], [])
         return self.add_subgraph(subgraph.table([], []), "initializer")
 
-    def parts(self, signatures: Sequence[schema.SignatureDef]) -> list[bytes | memoryview]:
+    def parts(
+        self, signatures: Sequence[schema.SignatureDef], metadata: Sequence[schema.Metadata]
+    ) -> list[bytes | memoryview]:
         codes = []
         for kind, version in self.versions.items():
             is_builtin = kind in BUILTIN_NAMES
@@ -155,6 +163,7 @@ class _File:
                 subgraphs=self.subgraphs,
                 description="Written by Ulna",
                 buffers=[schema.Buffer(), *buffers],
+                metadata=metadata or None,
                 signature_defs=signatures,
             )
             return encode(model, b"TFL3")
