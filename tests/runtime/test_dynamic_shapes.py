@@ -9,6 +9,7 @@ import ulna
 from tests.runtime.helpers import chain, floats, graph_of, only
 from tests.support.onnx_text import parsed
 from tests.support.resources import model_path
+from ulna.ir.conditions import require_at_most, require_equal
 from ulna.ir.dims import symbol
 from ulna.ir.nodes import Op, constant
 from ulna.ops.attention import Attention, RotaryEmbedding
@@ -171,6 +172,24 @@ def test_generic_code_broadcasts_a_size_of_one_inside_an_operator(layer):
         oracle = ulna.compile(graph, backends=["reference"], input_shapes=fixed)
         np.testing.assert_allclose(only(model.run(feed)), only(oracle.run(feed)), atol=1e-5)
     assert model.compilations == 1
+
+
+class Paired(Op):
+    """Its decomposition would broadcast, but its own rule does not let it."""
+
+    exactly: bool
+
+    def decompose(self, a, b):
+        (require_equal if self.exactly else require_at_most)(a.shape[0], b.shape[0], "no pair")
+        return a + b
+
+
+@pytest.mark.parametrize("exactly", [True, False])
+def test_an_operators_own_rule_holds_where_its_parts_would_broadcast(exactly):
+    model = spied(lambda a, b: {"y": Paired(exactly)(a, b)}, a=(N,), b=(M,))
+    assert only(model.run(floats(3), floats(3))).shape == (3,)
+    with pytest.raises(ulna.InputError, match="no pair"):
+        model.run(floats(3), floats(1))
 
 
 def test_a_broadcast_among_many_sizes_compiles_once_for_all_of_them():

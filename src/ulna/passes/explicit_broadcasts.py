@@ -5,11 +5,13 @@ Without it, generic code would be right only for runs in which the sizes are equ
 
 from __future__ import annotations
 
+from ulna.ir.conditions import Condition, recorded
 from ulna.ir.dims import Shape, symbols_of
 from ulna.ir.graph import Graph
-from ulna.ir.nodes import Node, Value, as_tuple
+from ulna.ir.nodes import Node, Op, Value, as_tuple
 from ulna.ir.rewrite import Replacement, Uses, inline, map_parameters, rewrite, with_operands
 from ulna.ir.stretching import may_stretch
+from ulna.ops.assumptions import Assume
 from ulna.ops.attention import Attention, WindowedAttention
 from ulna.ops.contraction import MatMul
 from ulna.ops.elementwise import broadcast_shapes
@@ -42,7 +44,7 @@ def _broadcast_operands(node: Node, uses: Uses) -> Replacement:
     elif isinstance(op, MatMul):
         matrices = (_stretched(value, node.output.shape, 2) for value in operands[:2])
         operands = (*matrices, *operands[2:])
-    elif not (op.is_primitive or node.is_quantized) and (results := _stretched_inside(node)):
+    elif type(op).infer is Op.infer and (results := _stretched_inside(node)):
         return results
     if op is node.op and operands == node.inputs:
         return None
@@ -50,13 +52,25 @@ def _broadcast_operands(node: Node, uses: Uses) -> Replacement:
 
 
 def _stretched_inside(node: Node) -> Replacement:
-    """The node's decomposition, if a part of that may have to stretch an operand."""
-    operands = [Value(value.type) for value in node.inputs]
-    if (results := node.op.decompose(*operands)) is None:
+    """The node's decomposition, if a part of that may have to stretch an operand.
+
+    An operator that itself requires two sizes to be equal, as an LSTM does of batches, stays whole.
+    """
+    if node.is_quantized:
         return None
-    parts = Graph.between(operands, as_tuple(results))
-    explicit = with_explicit_broadcasts(parts)
-    return None if explicit is parts else inline(explicit, node.inputs)
+    operands = [Value(value.type) for value in node.inputs]
+    own: list[Condition] = []
+    token = recorded.set(own)
+    try:
+        parts = Graph.between(operands, as_tuple(node.op.decompose(*operands)))
+    finally:
+        recorded.reset(token)
+    if any(exact for _, exact in own) or (explicit := with_explicit_broadcasts(parts)) is parts:
+        return None
+    first, *others = inline(explicit, node.inputs)
+    for margin, _ in own:
+        first = Assume(margin, f"the sizes do not fit {node.op.name}")(first)
+    return first, *others
 
 
 def _stretched(value: Value, result: Shape, own_axes: int) -> Value:
