@@ -14,6 +14,7 @@ from ulna.ir.nodes import constant
 from ulna.ir.types import FLOAT32, TensorType
 from ulna.ops.contraction import Conv, MatMul
 from ulna.ops.elementwise import Clamp
+from ulna.ops.movement import concat
 
 # The last slice of the depth is partial, and so is the last panel.
 ROWS, DEPTH, COLUMNS = 41, 173, 251
@@ -70,3 +71,21 @@ def test_a_convolution_with_padding_and_strides(window, dilation):
     assert skips_zeros(graph)
     (y,), (wanted,) = Compiled(graph, AnyCpu, isa="avx2")(x), run(graph, [x], "reference")
     np.testing.assert_allclose(y, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(("low", "is_sparse"), [(0, True), (-1, False)])
+def test_joined_inputs_must_all_come_from_relus(low, is_sparse):
+    w = constant(normal(2 * DEPTH, COLUMNS))
+    graph = Graph.trace(
+        lambda a, b: MatMul()(concat([Clamp(0, 6)(a), Clamp(low)(b)], 1), w),
+        [TensorType((ROWS, DEPTH), FLOAT32)] * 2,
+    )
+    assert skips_zeros(graph) == is_sparse
+
+
+def test_threads_share_the_rows_of_a_single_panel():
+    x, w = normal(ROWS, 1024), normal(1024, 64, seed=1)
+    graph = after_relu(MatMul(), x.shape, w)
+    assert skips_zeros(graph)
+    (alone,), (shared,) = (Compiled(graph, AnyCpu, isa="avx2", threads=n)(x) for n in (1, 3))
+    np.testing.assert_array_equal(shared, alone)

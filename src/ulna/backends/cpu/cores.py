@@ -61,6 +61,10 @@ class Core:
     input_block_share: float = 1 / 2
     # So many tiles repay reading the weights again, even if the tiles overflow that share.
     min_block_tiles: int = 16
+    # Blocks shrink to keep threads this busy, but to no fewer tiles than these.
+    min_busy_fraction: float = 0.9
+    min_shared_block_tiles: int = 8
+    min_generic_block_tiles: int = 32
     # Weights up to this size stay cached while each tile passes by all of them.
     resident_weights_share: float = 1 / 4
     # Larger weights than this are prefetched, if at most so many tiles use each panel.

@@ -58,6 +58,8 @@ class PanelAlgorithm(GemmAlgorithm):
     packs_inputs: ClassVar[bool] = False
     # Whether that copy costs so much that the loop over panels must be the outer one.
     needs_panels_outer: ClassVar[bool] = False
+    # Whether its panels may be too few to share among threads, so that blocks must be smaller.
+    has_wide_panels: ClassVar[bool] = False
     # Whether it is so fast that it would wait for a result that is too large for the cache.
     prefetches_results: ClassVar[bool] = False
 

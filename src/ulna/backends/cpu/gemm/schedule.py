@@ -226,6 +226,9 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
         tile_bytes *= math.prod(op.taps)
     cached_tiles = machine.level2_bytes(core.input_block_share) // tile_bytes
     block_tiles = max(cached_tiles, algorithm.min_block_tiles(machine))
+    panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
+    if algorithm.has_wide_panels and not by_rows:
+        block_tiles = _shared_evenly(block_tiles, tiles, product(outer) * panels, machine)
     blocks = ceil_div(tiles, block_tiles)
 
     # Weights that few tiles use are met only once, on their way from memory.
@@ -261,7 +264,6 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
             "results", prefetches_results, lambda: _on_or_off("prefetching results")
         )
 
-    panels = op.groups * ceil_div(op.columns, algorithm.panel_width(machine.isa))
     space = (*outer, blocks, panels) if panels_outer else (*outer, tiles)
     return GemmSchedule(
         work_items=product(space[:2] if by_rows else space),
@@ -284,6 +286,20 @@ def schedule_gemm(op: PackedGemm, fusion: Fusion, machine: Machine, by_rows: boo
 
 def _on_or_off(name: str) -> dict[str, bool]:
     return {name: True, f"not {name}": False}
+
+
+def _shared_evenly(block_tiles: int, tiles: Dim, items_per_block: Dim, machine: Machine) -> int:
+    """`block_tiles`, or fewer if threads would otherwise be short of work items."""
+    core, threads, count = machine.core, machine.threads, typical_size(tiles)
+    # The assumed size may be far below a run's, so its blocks must not get too small.
+    least = core.min_generic_block_tiles if isinstance(tiles, Expr) else core.min_shared_block_tiles
+    while True:
+        blocks = math.ceil(count / block_tiles)
+        share = blocks * typical_size(items_per_block) / threads
+        smaller = min(math.ceil(count / (blocks + 1)), block_tiles - 1)
+        if share / math.ceil(share) >= core.min_busy_fraction or smaller < least:
+            return block_tiles
+        block_tiles = smaller
 
 
 def _row_tilings(

@@ -35,7 +35,7 @@ from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT64, UINT16, DType, TensorType
 from ulna.ops.elementwise import Clamp
-from ulna.ops.movement import Reshape, Transpose
+from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 
 # A slice's mask has a bit for each of its inputs.
 _LONGEST_SLICE = 64
@@ -48,7 +48,7 @@ class SparseInputs(PanelAlgorithm):
 
     slice_depth: int
 
-    packs_inputs = needs_panels_outer = prefetches_results = True
+    packs_inputs = needs_panels_outer = has_wide_panels = prefetches_results = True
 
     @classmethod
     def candidates(cls, problem: GemmProblem, machine: Machine) -> Iterator[Self]:
@@ -107,11 +107,13 @@ class SparseInputs(PanelAlgorithm):
         return _SparseKernel(fusion, schedule, isa, self.slice_depth).job()
 
 
-def _is_rectified(x: Value) -> bool:
-    """Whether `x` is the result of a ReLU, perhaps rearranged."""
-    while x.node and isinstance(x.node.op, Reshape | Transpose):
-        x = x.node.inputs[0]
-    return x.node is not None and isinstance(x.node.op, Clamp) and x.node.op.low == 0
+def _is_rectified(x: Value, moves: int = 4) -> bool:
+    """Whether `x` consists of the results of ReLUs, rearranged by at most so many `moves`."""
+    if x.node is None:
+        return False
+    if moves and isinstance(x.node.op, Reshape | Transpose | Slice | Pad | Concat):
+        return all(_is_rectified(part, moves - 1) for part in x.node.inputs)
+    return isinstance(x.node.op, Clamp) and x.node.op.low == 0
 
 
 class _SparseKernel(GemmKernel):
