@@ -76,7 +76,7 @@ def program(folder, done, main, machine="native"):
     return compiled(folder, START + main, [done.object, "-pthread"], machine)
 
 
-def check_every_way(command, source, isa):
+def check_every_way(command, source, isa, is_worth_threads=True):
     model = ulna.load(source)
     (info,) = model.inputs
     x = noise(model.default_shapes.get(info.name, info.shape), info.dtype, np.random.default_rng(0))
@@ -88,7 +88,7 @@ def check_every_way(command, source, isa):
     assert all(np.array_equal(first, other) for other in others)
     *_, chosen, tasks = done.stderr.decode().split()
     assert chosen == isa
-    assert int(tasks) > 0
+    assert int(tasks) > 0 or not is_worth_threads
 
 
 @pytest.mark.parametrize("machine", ["native, best", "armv7"])
@@ -104,13 +104,16 @@ def test_every_way_to_use_threads_gives_the_same_bits(tmp_path, machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimize", ["speed", "size"])
-def test_one_object_is_right_on_each_arm_core(tmp_path, optimize):
-    path = model_path("coral_mobilenet_v2_1.0_224_int8.tflite")
+@pytest.mark.parametrize(
+    ("optimize", "file"),
+    [("speed", "coral_mobilenet_v2_1.0_224_int8.tflite"), ("size", "mlperf_vww_int8.tflite")],
+)
+def test_one_object_is_right_on_each_arm_core(tmp_path, optimize, file):
+    path = model_path(file)
     done = export(path, tmp_path, "m", "aarch64-linux", optimize=optimize, threads=2)
     qemu, _, _, main = program(tmp_path, done, THREADED, "aarch64")
     for core, isa in [("cortex-a53", "neon"), ("cortex-a76", "neon-dot")]:
-        check_every_way([qemu, "-cpu", core, main], path, isa)
+        check_every_way([qemu, "-cpu", core, main], path, isa, "mobilenet" in file)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it links with the host's compiler")

@@ -1,6 +1,7 @@
 """The option `preprocess`, beside a plain NumPy account of what it should do."""
 
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.command import DEMO, SHAPES, run_command
 from tests.support.onnx_text import parsed
 from ulna.ir.graph import Graph
 from ulna.ir.types import FLOAT32, INT8, UINT8, TensorType
+from ulna.runtime.executing import table
 
 SIZE = 20, 28
 
@@ -205,3 +207,17 @@ def test_the_command_gives_a_photo_as_a_frame(capsys):
     assert framed["outputs"] == plain["outputs"]
     refused = run_command(capsys, [*arguments, "--preprocess", "format=nv12"], 2)
     assert "give a .npy file" in refused.err
+
+
+@pytest.mark.slow
+def test_a_frame_size_that_recurs_is_specialized_in_the_background(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "PAYBACK", 0)
+    model = ulna.load(SHAPES, preprocess={"fit": "letterbox"}, cache_dir=tmp_path)
+    frame = np.asarray(Image.open(DEMO / "sample.png").resize((160, 90)))
+    wanted, deadline = only_output(model, frame), time.monotonic() + 100
+    while model.compilations == 1 and time.monotonic() < deadline:
+        time.sleep(0.001)
+        model.run(frame)
+    assert model.compilations == 2
+    for _ in range(20):
+        np.testing.assert_array_equal(only_output(model, frame), wanted)

@@ -30,9 +30,11 @@ def read_bounded(model: Location, options: Mapping[str, Any]) -> tuple[Graph, Ra
     fixed = {name: shape for name, shape in shapes if name not in ranged} if ranged else given
     graph = select(read(model), Settings.parse({**options, "input_shapes": fixed}))
     graph, ranges = _bounded(graph, ranged)
+    # Without an importer, the graph cannot gain an input that it lacks.
+    known = [name for name in graph.default_shapes if name in graph.inputs or graph.importer]
     defaults = {
-        name: shape
-        for name, shape in graph.default_shapes.items()
+        name: graph.default_shapes[name]
+        for name in known
         if name not in graph.inputs
         or ranges.keys().isdisjoint(symbols_of(graph.inputs[name].shape))
     }
