@@ -8,6 +8,9 @@ import pytest
 from tests.cpu.targets import INSTRUCTION_SETS, AnyCpu
 from tests.support.backends import Case, Compiled, check
 from ulna.backends.cpu.gemm.winograd_transforms import WinogradInput
+from ulna.backends.cpu.generate import generate_code
+from ulna.backends.cpu.isa.registry import instruction_set
+from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule import chains
 from ulna.ir.dims import symbol
 from ulna.ir.graph import Graph
@@ -277,3 +280,13 @@ def test_a_ring_of_one_row_shares_no_kernel_with_a_whole_buffer(monkeypatch):
     case = net.case((1, 10, 10, 64), lambda x: net.conv(net.conv(x, 64, 3), 64, 3))
     assert "Chain Winograd input, MatMul" in kernels(case, threads=1)
     check(case, AnyCpu, threads=1)
+
+
+@pytest.mark.parametrize(("outputs", "side"), [(16, 4), (8192, 2)])
+def test_only_a_small_model_affords_the_weights_of_large_winograd_tiles(outputs, side):
+    net = Net(0, FLOAT32)
+    case = net.case((1, 8, 8, 64), lambda x: net.conv(net.conv(x, 64, 3), outputs))
+    graph = Compiled(case.graph, AnyCpu, isa="avx2").graph
+    code = generate_code(graph, Machine(instruction_set("avx2", "x86_64")))
+    operators = (getattr(each.anchor, "op", None) for each in code.jobs if hasattr(each, "anchor"))
+    assert [op.side for op in operators if isinstance(op, WinogradInput)] == [side]

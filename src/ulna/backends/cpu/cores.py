@@ -28,6 +28,10 @@ class Core:
     # Reading weights from memory, and from the L2 cache.
     memory_bytes_per_cycle: float = 5
     level2_bytes_per_cycle: float = 20
+    # A model with no more weights than this share keeps them in the L3 cache between runs, even
+    # when Winograd's transform has made them four times as large. They are then read at this rate.
+    small_model_share: float = 2
+    level3_bytes_per_cycle: float = 15
     # The part of the shorter of arithmetic and memory traffic that the longer does not hide.
     unhidden_fraction: float = 1 / 4
     # The rate at which a GEMM's weights add to its time, beyond its arithmetic.
@@ -117,7 +121,7 @@ class Core:
     # Its time over the direct GEMM's is the loop's ratio, plus packing over the number of columns,
     # plus finishing over the depth. That must not exceed the last of these.
     inner_product_loop_ratio: float = 0.83
-    inner_product_packing: float = 12
+    inner_product_packing: float = 10
     inner_product_finishing: float = 7
     inner_product_max_ratio: float = 0.93
     # The throughput and latency of one of its multiply-adds, on average.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ulna.backends.codegen.buffers import Buffer, BufferView
 from ulna.backends.codegen.fusion import fuse
@@ -51,6 +51,9 @@ def generate_code(
     after_lowering: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> GeneratedCode:
     """With a `pool` for its weights, the module is standalone: it is for the system's linker."""
+    weights = sum(value.data.nbytes for value in graph.readers if value.data is not None)
+    is_small = weights <= machine.level2_bytes(machine.core.small_model_share)
+    machine = replace(machine, caches_weights=is_small)
     with assuming_sizes(graph, machine.core):
         return _generate(after_lowering(lower_for_cpu(graph, machine)), machine, pool)
 

@@ -28,10 +28,19 @@ class Machine:
     # What `ulna.tune` measured or is trying, and the layers that are being decided for.
     choices: Choices | None = field(default=None, compare=False)
     layers: tuple[Layer, ...] = field(default=(), compare=False)
+    # Whether all the graph's weights stay in the L3 cache from one run to the next.
+    caches_weights: bool = False
 
     def level2_bytes(self, share: float) -> int:
         """That fraction of one core's L2 cache."""
         return int(self.caches.level2 * share)
+
+    def reading_rate(self, size: int) -> float:
+        """The bytes per cycle at which a layer reads its `size` bytes of weights."""
+        core = self.core
+        if size <= self.caches.level2:
+            return core.level2_bytes_per_cycle
+        return core.level3_bytes_per_cycle if self.caches_weights else core.memory_bytes_per_cycle
 
     def for_layers(self, layers: tuple[Layer, ...]) -> Machine:
         """This machine, with the layers whose time will judge its decisions."""

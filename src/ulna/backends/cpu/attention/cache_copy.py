@@ -40,7 +40,7 @@ class CopyRowsInUse(ScheduledOp, CacheCopy):
         result = fusion.value.type
         return LoopSchedule(
             work_items=product(result.shape[:2]),
-            cycles=result.nbytes // int(machine.core.memory_bytes_per_cycle),
+            cycles=result.nbytes // max(int(machine.core.memory_bytes_per_cycle), 1),
             nest=LoopNest(result.shape, 3, 4 * machine.isa.lanes(result.dtype)),
             parallel_axes=2,
         )

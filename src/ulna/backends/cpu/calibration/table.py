@@ -31,6 +31,8 @@ _VECTOR_RATES = (
     "epilogue_operations_per_cycle",
     "depthwise_operations_per_cycle",
 )
+# No core is slower than this, and some estimates divide by a rate that they have rounded.
+_SLOWEST_FACTOR = 4
 _LEAST, _GREATEST = 0.01, 1000
 
 
@@ -72,6 +74,7 @@ class Table:
 
     def core(self, name: str) -> Core:
         factor = (self.add_cycles + 1 / self.loads_per_cycle) / 2 / _FITTED_VECTOR_CYCLES
+        factor = min(factor, _SLOWEST_FACTOR)
         scaled: dict[str, Any] = {each: getattr(GENERIC, each) * factor for each in _VECTOR_TIMES}
         scaled |= {each: getattr(GENERIC, each) / factor for each in _VECTOR_RATES}
         return Core(

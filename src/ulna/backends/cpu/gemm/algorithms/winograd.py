@@ -199,8 +199,7 @@ def _product_cycles(
     steps = math.ceil(int(problem.x.shape[-1]) / dot.depth)
     vectors = math.ceil(int(problem.columns) / machine.isa.lanes(dot.accumulator))
     arithmetic = rows * matrices * steps * vectors * dot.cycles
-    is_cached = size <= machine.caches.level2
-    reading = size / (core.level2_bytes_per_cycle if is_cached else core.memory_bytes_per_cycle)
+    reading = size / machine.reading_rate(size)
     return max(arithmetic, reading) + min(arithmetic, reading) * core.unhidden_fraction
 
 
