@@ -90,6 +90,7 @@ def assert_agrees(path, file):
 
 
 @pytest.mark.parametrize("file", [file for file in CATALOG if file != PERSON_DETECT])
+@pytest.mark.slow
 def test_a_model_agrees_with_its_own_engine(file, cpu_plans, tmp_path):
     model, constant_passes = assert_agrees(model_path(file), file)
     assert cpu_plans

@@ -23,8 +23,8 @@ _X86 = (
     "avx2 fma f16c bmi1 bmi2 movbe avx_vnni avx512f avx512bw avx512cd avx512dq avx512vl"
     " avx512_vnni avx512_bf16 vaes"
 )
-# AT_HWCAP has asimd and asimddp, and AT_HWCAP2 has i8mm and bf16.
-_ARM_CAPABILITIES = {16: 1 << 1 | 1 << 20, 26: 1 << 13 | 1 << 14}
+# AT_HWCAP has asimd, asimdhp and asimddp, and AT_HWCAP2 has i8mm and bf16.
+_ARM_CAPABILITIES = {16: 1 << 1 | 1 << 10 | 1 << 20, 26: 1 << 13 | 1 << 14}
 _CACHES = "/sys/devices/system/cpu/cpu0/cache"
 
 

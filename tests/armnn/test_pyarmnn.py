@@ -31,6 +31,7 @@ def assert_close(actual, path):
             np.testing.assert_allclose(actual[name] * 1.0, wanted, err_msg=path.stem, **close)
 
 
+@pytest.mark.slow
 def test_every_network_gives_the_same_results(folders):
     theirs, ours = folders
     paths = list(theirs.glob("*.npz"))

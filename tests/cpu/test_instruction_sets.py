@@ -40,6 +40,7 @@ INTEGER_MODELS = [
 
 
 @pytest.mark.parametrize(("isa", "case"), SHARES)
+@pytest.mark.slow
 def test_operator_suite(isa, case):
     check(case, AnyCpu, isa=isa)
 
@@ -65,6 +66,7 @@ def model_case(file, rounding="nearest"):
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("file", INTEGER_MODELS)
+@pytest.mark.slow
 def test_integer_models_give_the_same_bits(file, isa):
     graph, arrays, wanted = model_case(file)
     assert len(np.unique(wanted[-1])) > 1

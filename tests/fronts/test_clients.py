@@ -23,6 +23,7 @@ def printed_by(*arguments):
 
 
 @pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.slow
 def test_a_library_gives_its_usual_results(client):
     program = ["-m", "benchmarks.clients", client, sample_path("yes_1000ms.wav").parent]
     usual = printed_by(*program)
@@ -36,6 +37,7 @@ def test_a_library_gives_its_usual_results(client):
     np.testing.assert_allclose(numbers, usual_numbers, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_optimum_generates_text_with_a_kv_cache(tmp_path):
     program = ["-m", "tests.fronts.programs", "with_optimum", tmp_path]
     found = printed_by("-m", "ulna", "exec", "--", clients_python(), *program)
@@ -57,6 +59,7 @@ def test_numba_in_the_same_process():
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_ray_worker_compiles_once():
     # The paths of Ray's sockets must be shorter than those that pytest gives.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -34,6 +34,7 @@ def entry_for(file):
 
 
 @pytest.mark.parametrize("file", dict.fromkeys(ALONE + CONVOLUTIONAL))
+@pytest.mark.slow
 def test_a_model_agrees_with_its_own_engine(file):
     entry = entry_for(file)
     model = ulna.load(entry.path, backends=["gpu"] if file in ALONE else ["gpu", "cpu"])

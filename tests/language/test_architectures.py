@@ -33,6 +33,7 @@ def assert_agrees(source, folder):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_folder_agrees_with_transformers(saved, name):
     assert_agrees(saved / name, saved / name)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 
 import gguf
+import pytest
 
 import ulna
 from tests.language.models import TOKENIZER, llama, save_folder, save_gguf
@@ -94,6 +95,7 @@ def outcomes(folder, count):
     return confined(partial(attempt, make), range(count), SECONDS, Outcome)
 
 
+@pytest.mark.slow
 def test_a_mutated_model_runs_or_is_refused(tmp_path):
     found = list(outcomes(tmp_path, 100))
     assert {n: outcome for n, outcome in enumerate(found) if outcome.kind not in SOUND} == {}

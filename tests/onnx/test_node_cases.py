@@ -24,6 +24,7 @@ def chosen(case):
 
 
 @pytest.mark.parametrize("case", list(filter(chosen, node_cases())), ids=lambda case: case.name)
+@pytest.mark.slow
 def test_node_case(case):
     if case.name in REFUSED:
         with pytest.raises(UnsupportedError):

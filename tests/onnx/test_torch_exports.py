@@ -22,6 +22,7 @@ def exported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.slow
 def test_exports_agree_with_pytorch(network, exported):
     runs = pickle.loads((exported / network / "runs.pickle").read_bytes())
     for exporter in ("torchscript", "dynamo"):

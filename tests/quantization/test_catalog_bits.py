@@ -45,6 +45,7 @@ def results(name, backend, rounding):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_reference_rounding_gives_litert_bits(name, backend):
     found = results(name, backend, "reference")
     wanted = LiteRT(model_path(f"{name}.tflite"), plain=True).tensors(inputs(name), found)
@@ -54,6 +55,7 @@ def test_reference_rounding_gives_litert_bits(name, backend):
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_nearest_rounding_gives_the_same_bits_on_every_backend(name, backend):
     wanted = results(name, "reference", "nearest")
     for tensor, array in results(name, backend, "nearest").items():

@@ -12,6 +12,7 @@ from tests.safety.mutate import case, prepare_seeds
 from tests.safety.trial import SOUND, outcomes
 
 
+@pytest.mark.slow
 def test_a_mutated_model_runs_or_is_refused():
     prepare_seeds(500)
     found = dict(outcomes(case, range(500)))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import ulna
@@ -52,6 +53,7 @@ def test_the_kitten_is_nearest_to_the_cat():
     assert float(ranked[1][0]) > 0.5 > float(ranked[2][0])
 
 
+@pytest.mark.slow
 def test_whisper_hears_yes():
     # A machine that has this model can reach the hub.
     model_path("minilm_l6_fp32.onnx")

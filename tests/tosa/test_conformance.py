@@ -11,6 +11,7 @@ WITH_INVALID = ["abs", "add", "clamp", "matmul"]
 
 
 @pytest.mark.parametrize("half", range(2))
+@pytest.mark.slow
 def test_valid_cases_pass(half, tmp_path):
     operators = [name for name in NAMES[half::2] if "fft" not in name]
     generate_small(operators, "positive", tmp_path)

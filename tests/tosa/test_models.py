@@ -65,6 +65,7 @@ def assert_agree(actual, expected, tolerance=1e-3):
 
 
 @pytest.mark.parametrize("file", FILES)
+@pytest.mark.slow
 def test_an_exported_model_is_valid_and_runs_alike_everywhere(file, tmp_path):
     original, path = export(file, tmp_path)
     exported = ulna.read(path)
