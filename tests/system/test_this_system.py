@@ -219,6 +219,15 @@ def test_the_registers_that_a_caller_keeps_are_saved():
 
 
 @on_windows
+def test_a_large_frame_is_probed():
+    """Wine would forgive a frame that is not."""
+    module = Module(registry.instruction_set("avx2", "x86_64"))
+    stack_memory(k := Function(module.isa, ""), INT64, 1024).store_release(0, k.constant(1))
+    module.add("f", k, exported=True)
+    assert "__chkstk" in link(module.object_files(), module.isa.architecture).imports
+
+
+@on_windows
 def test_a_background_process_has_the_idle_priority():
     script = """
 import ctypes
