@@ -46,6 +46,7 @@ class Tap(NamedTuple):
     # What this tile prefetches, if anything: its part of the next panel, or its own weights ahead.
     prefetched: Pointer | None
     blocked: BlockedSums
+    tile_in_block: Dim
 
 
 class GemmKernel:
@@ -254,7 +255,17 @@ class GemmKernel:
             inputs = self.tile_inputs(k, rows, position, group, tile_in_block or 0)
             inputs = [x.for_stepping() for x in inputs]
             own = own.for_stepping()
-            tap = Tap(batch, panel_number, number, inputs, own, unroll, prefetched, blocked)
+            tap = Tap(
+                batch,
+                panel_number,
+                number,
+                inputs,
+                own,
+                unroll,
+                prefetched,
+                blocked,
+                tile_in_block or 0,
+            )
             self.accumulate(k, sums, tap)
         blocked.finish()
         totals = [[total.get() for total in row] for row in sums]

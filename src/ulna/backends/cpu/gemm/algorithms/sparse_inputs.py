@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from ulna.backends.codegen.buffers import Buffer, BufferView
-from ulna.backends.codegen.indices import Position, flatten
+from ulna.backends.codegen.indices import Position, flatten, unflatten
 from ulna.backends.codegen.statements import Fusion
 from ulna.backends.cpu.gemm.algorithm import PanelAlgorithm
 from ulna.backends.cpu.gemm.kernel import GemmKernel, Sums, Tap
@@ -31,7 +31,7 @@ from ulna.backends.cpu.kernels.iteration import nested
 from ulna.backends.cpu.kernels.summation import PRODUCT_BLOCK
 from ulna.backends.cpu.machine import Machine
 from ulna.backends.cpu.schedule.base import typical_size
-from ulna.ir.dims import Dim, product
+from ulna.ir.dims import Dim
 from ulna.ir.nodes import Value
 from ulna.ir.types import FLOAT32, INT64, UINT16, DType, TensorType
 from ulna.ops.elementwise import Clamp
@@ -117,7 +117,7 @@ def _is_rectified(x: Value, moves: int = 4) -> bool:
 
 
 class _SparseKernel(GemmKernel):
-    """`begin_panel` computes a whole block's sums, so the tiles only finish them.
+    """`begin_panel` takes a block through all slices but the last, which is the tiles' own.
 
     Scratch memory holds the block's inputs and their masks, by slice and row, and its rows' sums.
     """
@@ -129,6 +129,7 @@ class _SparseKernel(GemmKernel):
         self.looped_taps, self.depth = (), depth
         self.tap_slices = math.ceil(int(self.op.tap_depth) / depth)
         slices, rows = self.tap_slices * math.prod(self.op.taps), schedule.block_tiles
+        self.slices = slices
         self._inputs = _scratch((slices, rows, depth), FLOAT32)
         self._masks = _scratch((slices, rows, 1), INT64)
         self._totals = _scratch((1, rows, self.panel_width), FLOAT32)
@@ -162,19 +163,37 @@ class _SparseKernel(GemmKernel):
         _entry(k, self._masks, number, row).put(0, mask)
 
     def begin_panel(self, k: Kernel, panel: Dim, width: Dim, tiles: Dim) -> None:
-        vectors, slice_size = math.ceil(int(width) / self.lanes), self.depth * self.panel_width
-        weights = k.reading(self.weights) + panel * product(self.weights.shape[-4:])
-        for tap, n in nested(k, (math.prod(self.op.taps), self.tap_slices)):
-            number = tap * self.tap_slices + n
-            own = weights + (tap * self.op.tap_depth + n * self.depth) * self.panel_width
+        vectors = math.ceil(int(width) / self.lanes)
+        for number in k.loop(self.slices - 1):
             for row in k.between(0, tiles, self.schedule.block_tiles, some=True):
-                self._prefetch_part(own + slice_size, slice_size, row)
-                sums = self._multiply_slice(k, number, row, own, vectors)
                 totals = _entry(k, self._totals, 0, row)
-                with k.when(k.integer(number) > 0):
-                    self._add(sums, totals)
-                for v, total in enumerate(sums):
+                for v, total in enumerate(self._sums_through(k, panel, number, row, vectors)):
                     totals.put(v * self.lanes, total.get())
+
+    def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
+        products = self._sums_through(
+            k, tap.panel, self.slices - 1, tap.tile_in_block, len(sums[0])
+        )
+        for total, more in zip(sums[0], products, strict=True):
+            total.set(total.get() + more.get())
+
+    def _sums_through(
+        self, k: Kernel, panel: Dim, number: Dim, row: Dim, vectors: int
+    ) -> list[Variable]:
+        """One row's sums for a panel, up to and including the slice `number`."""
+        tap, n = unflatten(number, (math.prod(self.op.taps), self.tap_slices))
+        start = panel * math.prod(self.op.taps) + tap
+        weights = k.reading(self.weights)
+        weights += (start * self.op.tap_depth + n * self.depth) * self.panel_width
+        size = self.depth * self.panel_width
+        self._prefetch_part(weights + size, size, row)
+        sums = self._multiply_slice(k, number, row, weights, vectors)
+        if self.slices > 1:
+            with k.when(k.integer(number) > 0):
+                earlier = _entry(k, self._totals, 0, row)
+                for v, total in enumerate(sums):
+                    total.set(total.get() + earlier.vector(v * self.lanes, self.lanes))
+        return sums
 
     def _prefetch_part(self, weights: Pointer, size: int, row: Dim) -> None:
         """The rows of a block share the prefetching of the next slice."""
@@ -203,14 +222,7 @@ class _SparseKernel(GemmKernel):
     def tile_inputs(
         self, k: Kernel, rows: Sequence[Position], tap: Position, group: Dim, tile_in_block: Dim
     ) -> list[Pointer]:
-        return [_entry(k, self._totals, 0, tile_in_block)]
-
-    def accumulate(self, k: Kernel, sums: Sums, tap: Tap) -> None:
-        self._add(sums[0], tap.inputs[0])
-
-    def _add(self, sums: Sequence[Variable], totals: Pointer) -> None:
-        for v, total in enumerate(sums):
-            total.set(total.get() + totals.vector(v * self.lanes, self.lanes))
+        return []
 
 
 def _scratch(shape: tuple[int, ...], dtype: DType) -> BufferView:
