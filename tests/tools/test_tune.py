@@ -12,6 +12,8 @@ from tests.support.command import SHAPES, save_onnx
 from ulna.backends.choices import Decision, Stage
 from ulna.backends.cpu import compiler
 from ulna.ir.nodes import Layer
+from ulna.runtime.compiling.child import compile_in_child
+from ulna.runtime.compiling.jobs import Job
 from ulna.runtime.settings import Settings
 from ulna.runtime.sources import open_source
 from ulna.tools import tuning
@@ -101,7 +103,7 @@ def favour_narrow_panels(monkeypatch, whole_gain):
 
 
 def panel_vectors(model, schedules, **options):
-    """That of a load that must compile, since it has an option that tuning did not."""
+    """That of a load whose options differ enough from the earlier ones for it to compile."""
     ulna.load(model, threads=1, **options).prepare({"x": (30, 24)})
     return schedules[-1].algorithm.panel_vectors
 
@@ -122,12 +124,27 @@ def test_later_loads_follow_the_tuning_until_it_is_forgotten(
     assert model.compilations == 0
     np.testing.assert_allclose(model.run(x)["y"], expected, atol=1e-5)
     assert panel_vectors(dense, schedules, input_shapes={"x": x.shape}) == 1
-    # A child process is given the choices with the settings.
-    assert model._engine.context.settings.choices.chosen
     assert panel_vectors(dense, schedules, rounding="reference") > 1
 
     assert ulna_command("tune", dense, "-t", 1, "--forget", "--json").json == {"was_tuned": True}
     assert panel_vectors(dense, schedules, input_shapes={"x": x.shape}) > 1
+
+
+@pytest.mark.slow
+def test_a_child_process_and_ulna_compile_follow_the_tuning(
+    dense, schedules, monkeypatch, ulna_command
+):
+    favour_narrow_panels(monkeypatch, whole_gain=2)
+    ulna.tune(dense, np.ones((30, 24), np.float32), rounds=3, threads=1)
+    engine = ulna.load(dense, threads=1)._engine
+    program = compile_in_child(Job(engine.graph, (30,), None), engine.context, in_background=False)
+    ((_, (first, *_)),) = program.layouts
+    assert "panel_vectors=1" in first
+
+    schedules.clear()
+    ulna_command("compile", dense, "-t", 1, "--input-shape", "x=30,24")
+    assert [each.algorithm.panel_vectors for each in schedules] == [1]
+    assert ulna.load(dense, threads=1, input_shapes={"x": (30, 24)}).compilations == 0
 
 
 def test_nothing_is_kept_unless_the_whole_model_gains(dense, schedules, monkeypatch):
