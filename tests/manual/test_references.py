@@ -77,7 +77,8 @@ def test_the_api_page_has_every_option_and_member():
     options = {each.name for kind in (Options, Settings) for each in dataclasses.fields(kind)}
     members = {name for name in vars(ulna.Model) if not name.startswith("_")}
     named = set(re.findall(r"(?:`model\.|`|model\.)(\w+)", text_of("api.md")))
-    assert (options - {"options", "keywords", "ahead_of_time"} | members) - named == set()
+    internal = {"options", "keywords", "ahead_of_time", "choices"}
+    assert (options - internal | members) - named == set()
 
 
 def test_the_command_line_page_has_every_command_and_flag():

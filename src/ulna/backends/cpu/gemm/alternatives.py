@@ -38,22 +38,21 @@ def _lenient(core: Core, may_add_separately: bool) -> Core:
 def algorithm_candidates(
     candidates: Callable[[Machine], Iterable[A]], problem: GemmProblem, machine: Machine
 ) -> dict[str, A]:
-    """By name: each algorithm's best variant, and then the others, in order of their estimates."""
+    """By name: each algorithm's best variant by its estimate, then each one's second, and so on."""
     is_x86 = machine.isa.architecture.name == "x86_64"
     lenient = replace(machine, core=_lenient(machine.core, is_x86))
     estimates = [(each.cycles(problem, lenient), each) for each in candidates(lenient)]
     estimates.sort(key=lambda estimate: estimate[0])
     least, best = estimates[0]
     seen: Counter[type] = Counter()
-    firsts, others = [], []
+    ranked = []
     for cycles, candidate in estimates:
         seen[type(candidate)] += 1
         has_hope = type(candidate) is type(best) or cycles <= least * _HOPELESS
-        if (rank := seen[type(candidate)]) == 1:
-            firsts.append(candidate)
-        elif rank <= (_MOST_VARIANTS if has_hope else 2) and math.isfinite(cycles):
-            others.append(candidate)
-    return {repr(candidate): candidate for candidate in firsts + others}
+        rank = seen[type(candidate)]
+        if rank <= (_MOST_VARIANTS if has_hope else 2) and math.isfinite(cycles):
+            ranked.append((rank, candidate))
+    return {repr(each): each for _, each in sorted(ranked, key=lambda pair: pair[0])}
 
 
 def tile_candidates(
