@@ -15,7 +15,7 @@ from ulna.limits import check_tensor
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
