@@ -198,6 +198,8 @@ class Core:
     # Registers that the sums leave free, and that the weights must leave free to stay loaded.
     depthwise_input_registers: int = 8
     depthwise_working_registers: int = 20
+    # The most vectors that share a load of weights, where a dot product is a multiply and an add.
+    depthwise_pinned_vectors: int = 4
     # A taller window is a loop over its rows.
     depthwise_max_unrolled_rows: int = 3
 

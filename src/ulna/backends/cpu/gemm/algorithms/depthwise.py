@@ -119,6 +119,8 @@ class DepthwiseSchedule(Schedule):
     vectors_together: int
     # Whether a block's weights stay in registers for the whole tile.
     holds_weights: bool
+    # Whether products are added in program order. LLVM's tree of additions would spill.
+    pins_sums: bool
     # Whether the window's rows are a loop, in place of straight code.
     loops_over_window: bool
 
@@ -136,6 +138,8 @@ class DepthwiseConv(TiledOp):
         groups, width = len(tap_groups(self.window, depth)), self.shape[2]
         # An interleaved vector already has `depth` independent sums, which hide the latency.
         together = 1 if depth > 1 else isa.registers - core.depthwise_input_registers
+        holds_weights = groups * depth <= isa.registers - core.depthwise_working_registers
+        pins_sums = depth > 1 and self.dot.temporaries > 0 and not holds_weights
         most = min(core.depthwise_max_integer_vectors, core.depthwise_max_dots // (groups * depth))
         tile_vectors = max(most, 1) if depth > 1 else min(together, core.max_tile_rows)
         if not isinstance(width, Expr):
@@ -143,6 +147,9 @@ class DepthwiseConv(TiledOp):
                 range(1, min(tile_vectors, width // pixels) + 1),
                 key=lambda n: math.ceil(width / (n * pixels)) * (n + core.depthwise_tile_overhead),
             )
+        if pins_sums:
+            batches = math.ceil(tile_vectors / core.depthwise_pinned_vectors)
+            together = math.ceil(tile_vectors / batches)
         vectors = product(self.shape) // isa.lanes(self.dot.accumulator)
         operations = vectors * (groups + vector_operations(fusion, core) + 2)
         return DepthwiseSchedule(
@@ -152,7 +159,8 @@ class DepthwiseConv(TiledOp):
             loops_epilogue=has_long_epilogue(fusion, core),
             tile_vectors=tile_vectors,
             vectors_together=together,
-            holds_weights=groups * depth <= isa.registers - core.depthwise_working_registers,
+            holds_weights=holds_weights,
+            pins_sums=pins_sums,
             loops_over_window=depth == 1 and self.window[0] > core.depthwise_max_unrolled_rows,
         )
 
@@ -244,7 +252,7 @@ class _DepthwiseKernel:
         op, dot, lanes, schedule = self.op, self.op.dot, self.lanes, self.schedule
         weights = (k.reading if schedule.holds_weights else k.writing)(self.weights)
         bias = k.writing(self.bias)
-        if schedule.vectors_together == 1 and not schedule.holds_weights:
+        if dot.depth > 1 and not schedule.holds_weights:
             weights, bias = weights.for_rereading(), bias.for_rereading()
         weights += self.weights.offset((block, 0, 0, 0))
         bias += self.bias.offset((block, 0))
@@ -264,5 +272,6 @@ class _DepthwiseKernel:
                     column = output * op.strides[1]
                     taps = tuple((top + y, column + x * op.dilations[1]) for y, x in group)
                     for total, vector, factor in zip(totals, inputs(taps), factors, strict=True):
-                        total.set(dot.add(total.get(), vector, factor))
+                        added = dot.add(total.get(), vector, factor)
+                        total.set(self.isa.pinned(added) if schedule.pins_sums else added)
         return [[total.get() for total in totals] for totals in sums]
