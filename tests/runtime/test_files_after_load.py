@@ -84,6 +84,7 @@ def test_a_cache_that_is_truncated_while_in_use_changes_no_result(size, tmp_path
 
 
 @pytest.mark.parametrize("image", ["fixed times", "unknown file system"])
+@pytest.mark.linux
 def test_a_files_times_stand_for_its_content_only_where_they_are_true(image, tmp_path, monkeypatch):
     changed = 10**9 if image == "fixed times" else time.time_ns() - 10**10 | 1
     monkeypatch.setattr(snapshots, "stamp_of", lambda s: (1, 1, s.st_size, 0, changed))

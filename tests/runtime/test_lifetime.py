@@ -136,6 +136,7 @@ def test_workloads_are_closed_with_the_last_clone_and_need_no_collector(spy):
         gc.enable()
 
 
+@pytest.mark.linux
 def test_loads_and_closes_leave_no_threads_files_or_mappings():
     def usage():
         gc.collect()

@@ -25,7 +25,8 @@ def test_a_command_does_not_overwrite_the_users_files(ulna_command, command):
     Path("batch").mkdir()
     for name in ("x.npz", "batch/a.npz", "batch/a.npz.npz"):
         np.savez(name, x=np.float32([1, 2]))
-    Path("link.npz").symlink_to("x.npz")
+    if "link" in command:
+        Path("link.npz").symlink_to("x.npz")
     Path("m.h").write_text("int mine(void);")
 
     def contents():
