@@ -77,14 +77,14 @@ def write_metadata(graph: Graph) -> tuple[bytes, bytes] | None:
     for tensor, name in zip(inputs, graph.inputs, strict=True):
         if name in normalization:
             mean, std = normalization[name]
-            tensor.process_units = [ProcessUnit(options=NormalizationOptions(mean=mean, std=std))]
+            tensor.process_units = (ProcessUnit(options=NormalizationOptions(mean=mean, std=std)),)
     outputs, archive = [TensorMetadata() for _ in graph.outputs], io.BytesIO()
     if labels and outputs:
         import zipfile
 
         scores = [n for n, y in enumerate(graph.outputs.values()) if y.shape[-1:] == (len(labels),)]
         file = AssociatedFile(name="labels.txt", type=_AXIS_LABELS if scores else _VALUE_LABELS)
-        outputs[min(scores, default=0)].associated_files = [file]
+        outputs[min(scores, default=0)].associated_files = (file,)
         with zipfile.ZipFile(archive, "w") as packed:
             packed.writestr(zipfile.ZipInfo(file.name), "".join(f"{label}\n" for label in labels))
     subgraph = SubGraphMetadata(input_tensor_metadata=inputs, output_tensor_metadata=outputs)
