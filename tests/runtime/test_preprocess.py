@@ -221,3 +221,15 @@ def test_a_frame_size_that_recurs_is_specialized_in_the_background(tmp_path, mon
     assert model.compilations == 2
     for _ in range(20):
         np.testing.assert_array_equal(only_output(model, frame), wanted)
+
+
+def test_a_border_that_equals_a_convolution_s_padding():
+    """Passes may merge the two, though the border's width is a formula."""
+    preprocess = {"fit": "letterbox", "fill": 0}
+    model, plain = ulna.load(SHAPES, preprocess=preprocess), ulna.load(SHAPES)
+    pixels = ulna.compile(identity((1, 32, 32, 3), INT8), preprocess=preprocess)
+    for size in [(160, 90), (50, 70)]:
+        frame = np.asarray(Image.open(DEMO / "sample.png").resize(size))
+        wanted = only_output(plain, only_output(pixels, frame))
+        np.testing.assert_array_equal(only_output(model, frame), wanted)
+    assert model.compilations <= 1
