@@ -167,7 +167,8 @@ def convolutions(path):
     rng = np.random.default_rng(0)
     shapes = {"u": (48, 16, 3, 3), "v": (72, 48, 1, 1), "w": (88, 72, 1, 1)}
     constants = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
-    nodes = [("Conv", ["x", "u"], "a"), ("Conv", ["a", "v"], "b"), ("Conv", ["b", "w"], "y")]
+    nodes = [("Conv", ["x", "u"], "a"), ("Conv", ["a", "v"], "b")]
+    nodes += [("Relu", ["b"], "c"), ("Conv", ["c", "w"], "y")]
     return save_onnx(path, nodes, {"x": ("float32", [1, 16, 45, 43])}, ["y"], constants)
 
 
