@@ -73,8 +73,8 @@ class Trial:
 
 
 def _undisturbed(runs: Sequence[KernelTimes]) -> KernelTimes:
-    """Each kernel's lower quartile. Other work on the machine can only add to a time."""
+    """One of each kernel's least times. Other work on the machine can only add to a time."""
     return [
-        (samples[0][0], sorted(seconds for _, seconds in samples)[len(samples) // 4])
+        (samples[0][0], sorted(seconds for _, seconds in samples)[len(samples) // 8])
         for samples in zip(*runs, strict=False)
     ]
