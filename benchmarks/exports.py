@@ -44,7 +44,12 @@ class Fields(nn.Module):
 def from_timm(name: str, pretrained: bool) -> nn.Module:
     import timm
 
-    return timm.create_model(name, pretrained=pretrained)
+    model = timm.create_model(name, pretrained=pretrained)
+    # An untrained ResNet has whole layers of zero weights, unlike any model that people run.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d) and not module.weight.any():
+            nn.init.ones_(module.weight)
+    return model
 
 
 def dinov2() -> nn.Module:

@@ -137,9 +137,9 @@ def test_a_missing_shape_is_asked_for_by_its_flag(ulna_command, dense):
     assert "--input-shape" in ulna_command("convert", dense, "dense.tosa", status=2).err
 
 
-def test_export_writes_here_and_offers_faster_code(ulna_command):
+def test_export_writes_here_for_every_instruction_set(ulna_command):
     done = ulna_command("export", SHAPES, "--target", "aarch64-linux")
-    assert "--isa neon-dot|neon-i8mm" in done.out
+    assert "neon, neon-dot, neon-i8mm" in done.out
     assert sorted(map(str, Path().iterdir())) == ["shapes_int8.h", "shapes_int8.o"]
 
 
