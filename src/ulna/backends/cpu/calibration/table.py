@@ -60,7 +60,7 @@ class Table:
         dots, has_adders = given.pop("dots", {}), given.pop("has_separate_adders", False)
         if not isinstance(has_adders, bool):
             raise ValueError("expected has_separate_adders to be true or false")
-        pairs = dots.values() if isinstance(dots, dict) else [None]
+        pairs = list(dots.values()) if isinstance(dots, dict) else [[]]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise ValueError("expected each of the dots to have its cycles and its latency")
         for number in [*given.values(), *(number for pair in pairs for number in pair)]:
