@@ -122,10 +122,12 @@ def test_one_object_is_right_on_each_x86_core(tmp_path, optimize):
     path = model_path("mlperf_resnet8_int8.tflite")
     done = export(path, tmp_path, "m", optimize=optimize, threads=2)
     (main,) = program(tmp_path, done, THREADED)
-    check_every_way([main], path, next(isa for isa in registry.available() if isa in done.isas))
+    best = next(isa for isa in registry.available() if isa in done.isas)
+    # Only the slowest instruction set takes long enough on this model to be sure of using threads.
+    check_every_way([main], path, best, is_worth_threads=False)
     # Without XSAVE, the system cannot have enabled AVX.
     for core, isa in [("Nehalem", "generic"), ("Haswell,-xsave", "generic"), ("Haswell", "avx2")]:
-        check_every_way([tool_path("qemu-x86_64"), "-cpu", core, main], path, isa)
+        check_every_way([tool_path("qemu-x86_64"), "-cpu", core, main], path, isa, isa == "generic")
     if optimize == "size":
         assert done.isas == ("generic", "avx2", "avx512-vnni")
         assert done.weight_bytes <= 1.2 * done.model_weight_bytes <= 1.2 * path.stat().st_size

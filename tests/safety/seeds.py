@@ -78,7 +78,8 @@ def _onnx():
         # Scans, sequences, functions, and sizes that come from data.
         *re.findall(r'= """(\s*main .*?)"""', Path(flow.__file__).read_text(), re.DOTALL),
     ]
-    yield from (partial(of_text, text) for text in 12 * texts)
+    # Doubled braces mark a template for `str.format`, which is not yet a model.
+    yield from (partial(of_text, text) for text in 12 * texts if "{{" not in text)
 
 
 def _written(suffix):
