@@ -13,6 +13,7 @@ import gzip
 import io
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -61,7 +62,9 @@ class Recorder:
         emit = wrapper._cfn
 
         def parse_assembly(text: str, *arguments: Any) -> Any:
-            module = parse("", *arguments)
+            module = parse(
+                "".join(re.findall(r"^target triple .*", text, re.MULTILINE)), *arguments
+            )
             module.original_text = text
             return module
 

@@ -111,11 +111,12 @@ class Code:
         code = bytearray(image.code)
         for name, patch_offset in image.imports.items():
             struct.pack_into("<Q", code, patch_offset, SYSTEM.c_function(name))
-        self._start, free = SYSTEM.map_code(code)
+        # `_free` may own the mapping, and the interpreter drops its finalizers as it shuts down.
+        self._start, self._free = SYSTEM.map_code(code)
         # The cycle collector would finalize `self` before a `__del__` that may still run the code,
         # but it does not track arrays. And at exit, a daemon thread may be running it.
         self._lifetime = np.empty(0)
-        weakref.finalize(self._lifetime, free).atexit = False
+        weakref.finalize(self._lifetime, self._free).atexit = False
 
     def address(self, name: str) -> int:
         return self._start + self._exports[name]
