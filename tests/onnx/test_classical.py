@@ -2,10 +2,12 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
 import ulna
+from benchmarks import sweep
 from tests.support.onnx_cases import assert_matches
 from tests.support.onnx_operator import Operator, integers, normal, session, stored
 from tests.support.onnx_text import load
@@ -206,3 +208,15 @@ MACHINES = [
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_a_support_vector_classifier_agrees_with_onnx_runtime(machine):
     support_vector_classifier(*machine[:3], **machine[3]).check(symbolic=machine[2])
+
+
+def test_trees_of_very_different_depths():
+    trees = [(2, True), (70, False), (0, True), (9, True), (40, False), (3, False)]
+    model, x = (
+        sweep.forest(trees, 50, "").model(),
+        np.random.default_rng(0).normal(0.2, 0.3, (50, 20)),
+    )
+    x[0] = 9  # This example goes down to the last leaf of every tree.
+    feed = {"x0": x.astype(np.float32)}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    np.testing.assert_allclose(ulna.load(model).run(feed)["y0"], expected, atol=1e-6)

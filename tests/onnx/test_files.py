@@ -318,3 +318,22 @@ def test_the_standards_cases_need_no_declared_ranks():
         outputs = load(model, backends=["reference"]).run(*case.inputs)
         for actual, expected in zip(outputs.values(), case.outputs, strict=True):
             assert_matches(actual, expected, case.rtol, 1e-6)
+
+
+def test_an_output_with_an_empty_type_gets_its_operator_s():
+    model = parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    model.graph.output[0].type.ClearField("tensor_type")
+    assert model.graph.output[0].HasField("type")
+    assert load(model).run(np.float32([1, -2]))["y"].tolist() == [-1, 2]
+
+
+def test_long_lists_in_attributes_are_read_whole():
+    lists = {
+        "ints": [(-3) ** (n % 40) for n in range(300)],
+        "floats": [n / 4 for n in range(300)],
+        "strings": ["é\n" * (n % 11) for n in range(300)],
+    }
+    for field, values in lists.items():
+        attribute = helper.make_attribute("name", values)
+        found = messages.AttributeProto.parse(attribute.SerializeToString())
+        assert (list(getattr(found, field)), found.type) == (values, attribute.type)

@@ -56,6 +56,9 @@ def replace_maps(graph: GraphProto) -> dict[str, Keys]:
         if node and (labels := _keys_of(node, "ZipMap")):
             keys[info.name] = labels
             info.type = tensor_info(info.name, _FLOAT32_CODE, [None, len(labels)]).type
+        elif info.type and not info.type.encoded:
+            # Shape inference leaves an empty type on the output of an operator that it lacks.
+            info.type = None
         elif info.type and not tensor_type_in(info.type):
             raise UnsupportedError(
                 f"the output {info.name!r} is no tensor, sequence of tensors or result of ZipMap"
