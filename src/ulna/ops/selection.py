@@ -44,14 +44,17 @@ def nonzero(x: Value, axis: int = 0) -> Value:
         return move_axis(full((0, *positions.shape), 0, INT64), 0, axis)
     coordinates = []
     for size in x.shape[:0:-1]:
-        outer = _quotient(positions, size)
+        outer = quotient(positions, size)
         coordinates.append(positions - outer * size)
         positions = outer
     return stack([cast(each, INT64) for each in (positions, *coordinates[::-1])], axis)
 
 
-def _quotient(positions: Value, size: Dim) -> Value:
-    """`positions // size` in float64, which is exact here. SIMD units have no integer division."""
+def quotient(positions: Value, size: Dim) -> Value:
+    """`positions // size` for non-negative int32 positions.
+
+    SIMD units have no integer division, so it is done in float64, where it is exact.
+    """
     return cast(cast(positions, FLOAT64) / size, INT32)
 
 

@@ -9,7 +9,7 @@ from ulna.formats.onnx.registry import operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
 from ulna.ir.nodes import Value, constant
-from ulna.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from ulna.ir.types import FLOAT32, INT32, INT64
 from ulna.ops.detection import NonMaxSuppression
 from ulna.ops.elementwise import cast
 from ulna.ops.host import define_sizes
@@ -17,6 +17,7 @@ from ulna.ops.indexing import Gather, Scatter, take
 from ulna.ops.movement import concat, full, iota, narrow, pad, reshape
 from ulna.ops.rearrange import stack
 from ulna.ops.reduction import Cumulative
+from ulna.ops.selection import quotient
 
 
 @operator("NonMaxSuppression")
@@ -35,7 +36,11 @@ def _non_max_suppression(node: OnnxNode) -> Value:
 
 
 def _as_rows(indices: Value, taken: Value) -> Value:
-    """A row of image, class and box for each selected box. Unused slots cost nothing."""
+    """A row of image, class and box for each selected box.
+
+    `indices` has a list of boxes for each image and class, of which the first `taken` are valid.
+    Only those are read, so the time does not depend on the limit on their number.
+    """
     (_, classes, count), lists = indices.shape, taken.type.size
     starts = Cumulative("add", 0)(pad(reshape(taken, [lists]), [(1, 0)]))
     (total,) = define_sizes(narrow(starts, 0, lists, 1))
@@ -46,6 +51,5 @@ def _as_rows(indices: Value, taken: Value) -> Value:
     numbers = Cumulative("add", 0)(narrow(ends, 0, 0, total))
     ranks = iota(total, INT32) - take(starts, numbers, 0)
     boxes = Gather()(reshape(indices, (lists, count)), numbers, ranks)
-    # Division in float64 is exact here, and SIMD units have no integer division.
-    image = cast(cast(numbers, FLOAT64) / classes, INT32)
+    image = quotient(numbers, classes)
     return stack([cast(x, INT64) for x in (image, numbers - image * classes, boxes)], 1)

@@ -96,8 +96,10 @@ class _Forest(NamedTuple):
         tables = (constant(self.features, INT32), constant(self.children, INT32))
         fixed = (x, constant(self.thresholds, x.dtype), *tables)
         depths = self.depths()
-        classes = np.ceil(np.log2(np.maximum(depths, _SHALLOW)))
-        groups = [classes == each for each in np.unique(classes)] or [classes == 0]
+        # Trees whose depths round up to the same power of two share a loop.
+        buckets = np.ceil(np.log2(np.maximum(depths, _SHALLOW)))
+        # A forest with no trees gets one empty group.
+        groups = [buckets == each for each in np.unique(buckets)] or [buckets == 0]
         return concat(
             [_walk(self.roots[g], int(depths[g].max(initial=1)), fixed) for g in groups], 1
         )
