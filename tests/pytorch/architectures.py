@@ -195,6 +195,14 @@ def recorded_models():
         yield models
 
 
+def dynamic_inputs(case, sizes):
+    inputs, others = case.inputs(*sizes), case.inputs(*(n + 1 for n in sizes))
+    for x, other in zip(inputs, others, strict=True):
+        for axis in (n for n in range(x.ndim) if x.shape[n] != other.shape[n]):
+            torch._dynamo.maybe_mark_dynamic(x, axis)
+    return inputs
+
+
 def check_compiled(case, model):
     torch.compiler.reset()
     compiled = torch.compile(
@@ -203,10 +211,7 @@ def check_compiled(case, model):
     errors = []
     with recorded_models() as models:
         for sizes in SIZES:
-            inputs, others = case.inputs(*sizes), case.inputs(*(n + 1 for n in sizes))
-            for x, other in zip(inputs, others, strict=True):
-                for axis in (n for n in range(x.ndim) if x.shape[n] != other.shape[n]):
-                    torch._dynamo.maybe_mark_dynamic(x, axis)
+            inputs = dynamic_inputs(case, sizes)
             errors.append(error_of(compiled(*inputs), model(*inputs)))
     assert len(models) == 1, f"{len(models)} graphs"
     assert models[0].compilations == 1, f"{models[0].compilations} compilations"
@@ -215,12 +220,11 @@ def check_compiled(case, model):
 
 def check_exported(case, model):
     """A file as `torch.export.save` writes it, decomposed only if Ulna asks for that."""
-    inputs = case.inputs(*SIZES[0])
-    program = torch.export.export(model, tuple(inputs))
+    program = torch.export.export(model, tuple(dynamic_inputs(case, SIZES[0])))
 
     def load(program):
         torch.export.save(program, file := io.BytesIO())
-        return ulna.load(file.getvalue(), backends=["reference"])
+        return ulna.load(file.getvalue(), specialize=False, cache_dir=False)
 
     try:
         loaded = load(program)
@@ -228,7 +232,12 @@ def check_exported(case, model):
         assert "run_decompositions" in str(error), error
         print("   ", *str(error).splitlines()[1:-1])
         loaded = load(program.run_decompositions())
-    return [error_of([*map(torch.from_numpy, loaded.run(*inputs).values())], model(*inputs))]
+    errors = [
+        error_of([*map(torch.from_numpy, loaded.run(*inputs).values())], model(*inputs))
+        for inputs in (case.inputs(*sizes) for sizes in SIZES)
+    ]
+    assert loaded.compilations == 1, f"{loaded.compilations} compilations"
+    return errors
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import namedtuple
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import _register_namedtuple, tree_leaves
 
 import ulna
 
@@ -158,6 +159,9 @@ def test_the_root_of_a_perfect_square_is_exact():
         (lambda x: x + 1 if math.ceil(x.shape[2] / 8) > 4 else x * 2, False, 40, 32),
         (lambda x: x + 1 if x.shape[2] / x.shape[3] < 0.9 else x * 2, True, 36, 37),
         (lambda x: x + 1 if x.shape[2] % 3 == 0 else x * 2, True, 36, 37),
+        (lambda x: x + 1 if abs(x.shape[2] - x.shape[3]) < 9 else x * 2, False, 49, 50),
+        (lambda x: x + 1 if x.shape[2] & (x.shape[2] - 1) else x * 2, False, 63, 64),
+        (lambda x: x + 1 if math.log2(x.shape[2]) > 5 else x * 2, True, 34, 32),
     ],
 )
 def test_a_size_that_breaks_a_guard_is_refused(function, strict, covered, refused):
@@ -178,3 +182,76 @@ def test_a_guard_on_an_integer_input_is_kept():
     assert_agrees(model, module, x, 7)
     with pytest.raises(ulna.InputError, match="exported for"):
         model.run(x, 8)
+
+
+def sum_and_branch(free, guarded):
+    return free.sum() + (guarded + 1 if guarded.shape[0] % 3 == 0 else guarded * 2)
+
+
+def module_with(forward):
+    return type("Module", (nn.Module,), {"forward": forward})()
+
+
+Pair = namedtuple("Pair", "first second")
+_register_namedtuple(Pair, serialized_type_name="tests.Pair")
+# Each has a `forward`, and a function from the free and the guarded tensor to its arguments.
+SIGNATURES = {
+    "variadic": (lambda self, *xs: sum_and_branch(*xs), lambda a, b: ((a, b), {})),
+    "keywords": (
+        lambda self, **xs: sum_and_branch(xs["a"], xs["b"]),
+        lambda a, b: ((), {"b": b, "a": a}),
+    ),
+    "after a None": (
+        lambda self, a, unused, input: sum_and_branch(a, input),
+        lambda a, b: ((a, None, b), {}),
+    ),
+    "punctuation": (
+        lambda self, xs: sum_and_branch(xs["a"], xs["Pixel-Values.0"]),
+        lambda a, b: (({"a": a, "Pixel-Values.0": b},), {}),
+    ),
+    "nested": (
+        lambda self, xs: sum_and_branch(*xs[0]),
+        lambda a, b: (([Pair(a, b)],), {}),
+    ),
+    "capital second": (lambda self, x, X: sum_and_branch(x, X), lambda a, b: ((a, b), {})),  # noqa: N803
+    "capital first": (lambda self, X, x: sum_and_branch(X, x), lambda a, b: ((a, b), {})),  # noqa: N803
+    "numbered": (lambda self, x, x_1: sum_and_branch(x_1, x), lambda a, b: ((b, a), {})),
+}
+
+
+def exported_with_signature(forward, arguments, strict=False):
+    args, kwargs = arguments(torch.randn(5), torch.randn(6))
+    for x in tree_leaves((args, kwargs)):
+        if x is not None:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+    return torch.export.export(module_with(forward), args, kwargs, strict=strict)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("signature", SIGNATURES)
+def test_a_guard_is_kept_for_the_input_that_it_names(signature, strict):
+    forward, arguments = SIGNATURES[signature]
+    program = exported_with_signature(forward, arguments, strict)
+    free, covered, refused = torch.randn(4), torch.randn(9), torch.randn(8)
+    sources = [program, saved(program)]
+    # PyTorch fails to decompose a program that has a guard on one of `**keywords`.
+    if signature != "keywords":
+        sources.append(saved(program.run_decompositions()))
+    for source in sources:
+        model = ulna.load(source, **QUICK)
+        (result,) = model.run(*tensors_in(arguments(free, covered))).values()
+        assert_close(torch.from_numpy(result), sum_and_branch(free, covered))
+        with pytest.raises(ulna.InputError, match="exported for"):
+            model.run(*tensors_in(arguments(covered, refused)))
+
+
+def tensors_in(arguments):
+    return [x for x in tree_leaves(arguments) if x is not None]
+
+
+def test_a_guard_that_may_name_either_of_two_inputs_is_refused():
+    program = exported_with_signature(
+        lambda self, xs: sum_and_branch(xs["k"], xs["K"]), lambda a, b: (({"k": a, "K": b},), {})
+    )
+    with pytest.raises(ulna.UnsupportedError, match="strict=True"):
+        ulna.load(program, **QUICK)

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import re
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -23,6 +25,12 @@ def assert_runs_as_pytorch(model, name):
         actual = [x for key, x in model.run(*inputs).items() if not key.endswith(".updated")]
         for ours, theirs in zip(actual, expected, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def with_guard(guard):
+    """A sample whose only guard is this one, in which `n` is the length of its input."""
+    text = re.sub(r"\bn\b", "L['tokens'].size()[1]", guard)
+    return edited("text", GRAPH, lambda document: document.update(guards_code=[text]))
 
 
 def nodes_of(document, target):
@@ -65,6 +73,51 @@ def test_sizes_that_the_export_does_not_cover_are_refused(name, shapes, rule):
         model.run(*inputs)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("guard", "lengths"),
+    [
+        ("abs(n + ((-1)*7)) < 2", {6, 7, 8}),
+        ("(n & (-1) + n) == 0", {2, 4, 8, 16}),
+        ("(n | 2) ^ 1 == 6", {5, 7}),
+        ("3 ** n == 14348907", {15}),
+        ("((2 ** n) // (2 ** 12)) > 2", {14, 15, 16}),
+        ("((n if n > 12 else 1) % 2) == 0", {14, 16}),
+        ("math.ceil(math.log2(torch.sym_float(n))) == 3", {5, 6, 7, 8}),
+        ("math.log2(torch.sym_float(n*33554432)) == 29.0", {16}),
+        ("math.cos(torch.sym_float(n)) > 0.9 and n / 2 < math.inf", {6, 13}),
+        ("max(n / 4, 1.0, 0.5) % 2.0 == 1.0", {2, 3, 4, 12}),
+        ("math.trunc(2.5 + (-1)*(n / 2)) == 0", {4, 5, 6}),
+        ("cast_symbool_to_symint_guardless(n > 14) == 1", {15, 16}),
+        pytest.param(f"max({'n % 7, ' * 2000} 0) == 1", {8, 15}, id="long"),
+        ("L['tokens'].stride()[1] == 2", set(range(2, 17))),
+    ],
+)
+def test_a_guard_admits_the_sizes_that_python_would(guard, lengths, backend):
+    model, admitted = load(with_guard(guard), backends=[backend], specialize=False), set()
+    for n in range(2, 17):
+        with suppress(ulna.InputError):
+            model.run(np.zeros((1, n), np.int64))
+            admitted.add(n)
+    assert admitted == lengths
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "round(n / 7, 1) < 1.0",
+        "math.gamma(n) > 3.0",
+        "L['other'].size()[0] > 3",
+        "L['tokens'].item() > 3",
+        pytest.param("n > 3" + " " * (1 << 20), id="too long"),
+        pytest.param("-" * 2000 + "n > 3", id="too deep"),
+    ],
+)
+def test_a_guard_that_cannot_be_checked_is_refused(guard):
+    with pytest.raises(ulna.UnsupportedError, match="cannot check"):
+        load(with_guard(guard))
+
+
 def test_the_sizes_after_five_layers_with_same_padding_stay_formulas():
     size = side = dims.symbol("side", 1)
     for _ in range(5):
@@ -93,7 +146,6 @@ def test_no_text_of_a_file_is_evaluated(tmp_path):
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
 
     def change(document):
-        document["guards_code"].append(code)
         for meta in document["graph_module"]["graph"]["tensor_values"].values():
             for stride in (x for x in meta["strides"] if "as_expr" in x):
                 stride["as_expr"]["expr_str"] = code
@@ -102,6 +154,8 @@ def test_no_text_of_a_file_is_evaluated(tmp_path):
         }
 
     assert_runs_as_pytorch(load(edited("text", GRAPH, change)), "text")
+    with pytest.raises(ulna.UnsupportedError, match="cannot check"):
+        load(with_guard(code))
     assert not [*tmp_path.iterdir()]
 
 

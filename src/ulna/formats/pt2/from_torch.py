@@ -54,6 +54,7 @@ def archive_of_exported(program: Any) -> bytes:
     modules = [x for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
     calls = [n for x in modules for n in x.graph.nodes if n.op == "call_function"]
     guards = program._guards_code
+    argument_names = program.module_call_graph[0].signature.forward_arg_names or ()
     # Decomposing traces the program again, which can take minutes if its sizes are open.
     if not all(_is_read_as_it_is(x.target) or _is_activation_in_place(x) for x in calls):
         table = torch.export.default_decompositions()
@@ -67,7 +68,8 @@ def archive_of_exported(program: Any) -> bytes:
     )
     weights = {role.target: stored[role.target] for role in inputs if role.target in stored}
     ranges = {str(name): (x.lower, x.upper) for name, x in program.range_constraints.items()}
-    return archive_of_graph(program.graph_module, inputs, outputs, weights, ranges, guards)
+    module = program.graph_module
+    return archive_of_graph(module, inputs, outputs, weights, ranges, guards, argument_names)
 
 
 def _is_read_as_it_is(target: Any) -> bool:
@@ -106,6 +108,7 @@ def archive_of_graph(
     weights: Mapping[str, Any],
     ranges: Mapping[str, tuple[Any, Any]],
     guards: Sequence[str] = (),
+    argument_names: Sequence[str] = (),
 ) -> bytes:
     """An FX graph of ATen operators, each of whose nodes has an example value in its `meta`."""
     document = {
@@ -115,6 +118,7 @@ def archive_of_graph(
                 "input_specs": [{kind: {"target_name": name}} for kind, name in inputs],
                 "output_specs": [{kind: {"target_name": name}} for kind, name in outputs],
             },
+            "module_call_graph": [{"signature": {"forward_arg_names": list(argument_names)}}],
         },
         "range_constraints": {
             name: {"min_val": _finite(low), "max_val": _finite(high)}

@@ -91,6 +91,7 @@ class Role(NamedTuple):
 class Program(NamedTuple):
     """`ranges` and `guards` say for which sizes the export is valid. A guard is Python's text.
 
+    `argument_names` are those of the module's `forward`, which guards refer to.
     `example_shapes` are those with which the dynamic inputs were traced, if the file has them.
     `default_dtype` is PyTorch's for a Python float. Only Ulna's own archives record it.
     """
@@ -101,6 +102,7 @@ class Program(NamedTuple):
     weights: Mapping[str, Array]
     ranges: Mapping[str, tuple[int | None, int | None]]
     guards: Sequence[str]
+    argument_names: Sequence[str]
     torch_version: str
     example_shapes: Mapping[str, tuple[int, ...]]
     default_dtype: DType
@@ -158,6 +160,7 @@ def parse_program(archive: Archive) -> Program:
             for symbol, ends in document["range_constraints"].items()
         }
         guards = [_checked(guard, str) for guard in document.get("guards_code", ())]
+        argument_names = _argument_names(module.get("module_call_graph", ()))
         torch_version = _checked(document.get("torch_version", ""), str)
         examples = _example_shapes(module["graph"]["tensor_values"], body.inputs)
         default_dtype = as_dtype(DTYPE_NAMES[document.get("default_dtype", _FLOAT32_CODE)])
@@ -167,7 +170,16 @@ def parse_program(archive: Archive) -> Program:
     wanted = {role.target for role in inputs if role.kind in STORED_INPUTS}
     weights = _weights(archive, member.removeprefix("models/").removesuffix(".json"), wanted)
     return Program(
-        body, inputs, outputs, weights, ranges, guards, torch_version, examples, default_dtype
+        body,
+        inputs,
+        outputs,
+        weights,
+        ranges,
+        guards,
+        argument_names,
+        torch_version,
+        examples,
+        default_dtype,
     )
 
 
@@ -190,6 +202,12 @@ def _role(spec: Any) -> Role:
     kind, fields = _variant(spec)
     target = next((value for key, value in fields.items() if key.endswith("_name")), "")
     return Role(kind, _checked(target, str))
+
+
+def _argument_names(modules: Any) -> list[str]:
+    """The first of the modules is the root."""
+    signature = (modules and modules[0].get("signature")) or {}
+    return [_checked(name, str) for name in signature.get("forward_arg_names") or ()]
 
 
 def _formula(union: Any) -> Formula:

@@ -44,7 +44,7 @@ def read_archive(data: bytes) -> Graph:
             )
             if role.kind not in STORED_INPUTS
         ]
-        sizes.margins += Guards(given).margins_of(program.guards)
+        sizes.margins += Guards(given, program.argument_names).margins_of(program.guards)
         scope = Scope(program.body, sizes, program.default_dtype, arguments)
         results = scope.translate(makes_layers=True)
     outputs, states = _results(program, results, stored)

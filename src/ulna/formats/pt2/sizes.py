@@ -103,9 +103,10 @@ def apply(function: Callable[[Dim, Dim], Dim], *operands: Dim) -> Dim:
     return result
 
 
-def parse(text: str) -> ast.expr:
+def parse(text: str, longest: int = _LONGEST_FORMULA) -> ast.expr:
+    """The tree of `None`, which is no size, if the text is too long or is not an expression."""
     try:
-        if len(text) <= _LONGEST_FORMULA:
+        if len(text) <= longest:
             return ast.parse(text, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         pass

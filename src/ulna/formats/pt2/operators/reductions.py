@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulna.formats.pt2.operands import axis_of, computed_in, with_an_axis
+from ulna.formats.pt2.operands import axis_of, common_dtype, computed_in, with_an_axis
 from ulna.formats.pt2.registry import Site, operator
 from ulna.ir import dims
 from ulna.ir.conditions import require
@@ -191,7 +191,7 @@ def _pairwise_distance(
     dtype = computed_in(site.dtype)
     # PyTorch subtracts integers in their own type, in which they may wrap.
     wraps = is_integer(a.dtype) and is_integer(b.dtype)
-    common = np.promote_types(a.dtype, b.dtype) if wraps else dtype
+    common = common_dtype(site, a, b) if wraps else dtype
     differences = cast(cast(a, common) - cast(b, common), dtype)
     return _vector_norm(site, differences + eps, p, [-1], keepdim)
 
