@@ -787,3 +787,21 @@ def test_loops_and_recurrent_layers_stay_whole(models, logged):
 def test_a_module_is_shown_both_routes():
     with pytest.raises(ulna.InputError, match=r"(?s)torch\.compile.*torch\.export"):
         ulna.load(small())
+
+
+def test_a_result_that_a_module_keeps_as_a_cache_is_not_compared_in_each_call(logged):
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.cache = nn.Parameter(torch.randn(512)), {}
+
+        def forward(self, x):
+            if not self.cache:
+                self.cache["bias"] = self.table.outer(self.table)
+            return x + self.cache["bias"]
+
+    module, x = Caching(), torch.randn(512)
+    fast = compiled(module)
+    for _ in range(3):
+        assert_close(fast(x), x + module.table.outer(module.table))
+    assert not logged()

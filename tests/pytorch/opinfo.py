@@ -201,6 +201,11 @@ def unsampled_calls():
     ties = torch.arange(-24, 24).reshape(1, 4, 6, 2) / 4
     for padding, aligned in itertools.product(range(3), (False, True)):
         yield aten.grid_sampler_2d.default, (x[None, :, :5, :4], ties, 1, padding, aligned), {}
+    scales = [(None, None), (0.3, 1.05), (1.7, 0.45), (1.1, 0.99)]
+    for kind, (down, across) in itertools.product(("bilinear", "bicubic"), scales):
+        size = [int(8 * down), int(12 * across)] if down else [3, 17]
+        resize = getattr(aten, f"_upsample_{kind}2d_aa").default
+        yield resize, (x[None], size, False, down, across), {}
     yield aten.copy.default, (x, torch.arange(12)), {}
     yield aten.pow.Scalar, (2, x), {}
     yield aten.pow.Scalar, (3, bags), {}

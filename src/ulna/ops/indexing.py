@@ -14,7 +14,7 @@ from ulna.ir.nodes import Op, Value
 from ulna.ir.types import INT64, Array, TensorType, is_float, is_integer
 from ulna.ops.elementwise import BINARY, broadcast_shapes, widened
 from ulna.ops.error_bound import LONGEST_PLAIN_SUM
-from ulna.ops.movement import check_axis, iota, replaced
+from ulna.ops.movement import Broadcast, broadcast_to, check_axis, iota, replaced, reshape
 
 
 def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
@@ -115,6 +115,23 @@ def along_axis(indices: Value, axis: int) -> tuple[Value, ...]:
     rank = indices.rank
     positions = [iota(size, INT64, rank - 1 - n) for n, size in enumerate(indices.shape)]
     return replaced(positions, check_axis(axis, rank), indices)
+
+
+def rows_along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
+    """As `along_axis`, without the last axes of `x` if `indices` only repeats along all of them.
+
+    A `Scatter` then writes whole rows. Graph networks add up their messages in this way.
+    """
+    if (repeated := indices.made_by(Broadcast)) and x.rank == indices.rank:
+        (source,), kept = repeated[1], x.rank
+        shape = (1,) * (x.rank - source.rank) + source.shape
+        for n in range(x.rank - 1, check_axis(axis, x.rank), -1):
+            if shape[n] != 1 or indices.shape[n] != x.shape[n]:
+                break
+            kept = n
+        indices = broadcast_to(reshape(source, shape[:kept]), indices.shape[:kept])
+        axis = check_axis(axis, x.rank)
+    return along_axis(indices, axis)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int, wraps: bool = False) -> Value:

@@ -92,7 +92,10 @@ class Segment:
         except UlnaError as error:
             # Mostly the input is bad, and PyTorch now raises the error that the program expects.
             return self._in_pytorch(weights + inputs, error)
-        return [*map(variant.as_tensor, results.values())]
+        tensors = [*map(variant.as_tensor, results.values())]
+        # A module may keep a first result as a cache, which is then a weight of its next graph.
+        # In Ulna's memory, that weight would have to be compared in each call.
+        return tensors if variant.calls > 1 else [x.clone() for x in tensors]
 
     def _in_pytorch(self, operands: Sequence[Any], reason: object) -> Sequence[Any]:
         results: Sequence[Any] = self._module(*operands)

@@ -10,7 +10,7 @@ from ulna.ir.conditions import require
 from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, INT32, INT64, is_integer
 from ulna.ops.elementwise import cast, widen
-from ulna.ops.indexing import Gather, Scatter, along_axis, coordinates, take, take_along_axis
+from ulna.ops.indexing import Gather, Scatter, coordinates, rows_along_axis, take, take_along_axis
 from ulna.ops.movement import check_axis, full, iota, replaced, reshape
 from ulna.ops.rearrange import reverse_sequences
 
@@ -60,7 +60,7 @@ def _scattered(node: OnnxNode, x: Value, updates: Value, places: Sequence[Value]
 def _scatter_elements(node: OnnxNode) -> Value:
     x, indices, updates = (node.input(n) for n in range(3))
     require(x.rank == indices.rank, "the data and the indices must have one rank")
-    return _scattered(node, x, updates, along_axis(indices, node.integer("axis", 0)))
+    return _scattered(node, x, updates, rows_along_axis(x, indices, node.integer("axis", 0)))
 
 
 @operator("ScatterND")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 from ulna.errors import UnsupportedError
@@ -16,7 +17,7 @@ from ulna.ops.contraction import Conv, FullyConnected, MatMul, matmul, same_pads
 from ulna.ops.conv_transpose import ConvTranspose, from_inputs_first
 from ulna.ops.einsum import Einsum
 from ulna.ops.elementwise import broadcast_shapes, cast, widen
-from ulna.ops.movement import Pads, broadcast_to, channels_first, channels_last, reshape
+from ulna.ops.movement import Pads, broadcast_to, channels_first, channels_last, check_axis, reshape
 
 
 @operator("mm bmm matmul mv dot vdot")
@@ -49,6 +50,30 @@ def _linear(site: Site, x: Value, weight: Value, bias: Value | None = None) -> V
 def _bilinear(site: Site, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
     total = Einsum("...i,oij,...j->...o")(widen(a), widen(weight), widen(b))
     return total if bias is None else total + cast(bias, total.dtype)
+
+
+@operator("_trilinear")
+def _trilinear(
+    site: Site,
+    a: Value,
+    b: Value,
+    c: Value,
+    expand1: Sequence[int],
+    expand2: Sequence[int],
+    expand3: Sequence[int],
+    sumdim: Sequence[int],
+    unroll_dim: int = 1,
+) -> Value:
+    """PyTorch's decomposition of `bilinear`: an einsum that lists the axes that each term lacks."""
+    rank = a.rank + len(expand1)
+    require(rank <= len(ascii_lowercase), "it has too many axes")
+
+    def without(axes: Sequence[int]) -> str:
+        absent = {check_axis(axis, rank) for axis in axes}
+        return "".join(ascii_lowercase[axis] for axis in range(rank) if axis not in absent)
+
+    terms = ",".join(map(without, (expand1, expand2, expand3)))
+    return Einsum(f"{terms}->{without(sumdim)}")(widen(a), widen(b), widen(c))
 
 
 @operator("outer")

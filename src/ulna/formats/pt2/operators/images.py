@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -153,6 +154,8 @@ def _resized(
         None if scale is None or _is_ratio(scale, size, extent) else scale
         for scale, size, extent in zip(scales, known, extents, strict=True)
     ]
+    # PyTorch copies an axis whose size stays the same, whatever the scale, except in plain bicubic.
+    copies_axes = not site.operator.endswith("bicubic2d")
     if not any(stated) or align_corners:
         return restore(_resize(site, axes, known, align_corners, None)(image))
     for axis, size, scale in zip(axes, known, stated, strict=True):
@@ -161,11 +164,10 @@ def _resized(
             steps = iota(size, FLOAT32) + (0.5 if "exact" in site.operator else 0)
             places = unary("floor", steps * np.float32(1 / scale))
             image = take(image, clipped_index(places, image.shape[axis]), axis)
-        elif size != image.shape[axis] or "cubic" in site.operator:
+        elif size != image.shape[axis] or not copies_axes:
             resized = _resize(site, (axis,), (size,), False, (scale,) if scale else None)(image)
-            may_keep_size = scale and 1 < scale < 2 and "cubic" not in site.operator
+            may_keep_size = scale and 1 < scale < 2 and copies_axes
             if may_keep_size and not dims.is_static([size - image.shape[axis]]):
-                # PyTorch copies an axis whose size stays the same, whatever the scale.
                 copied = take(image, minimum(iota(size), image.shape[axis] - 1), axis)
                 resized = where(as_value(size - image.shape[axis], INT64) > 0, resized, copied)
             image = resized
@@ -200,14 +202,20 @@ def _resize(
         raise UnsupportedError("Ulna's positions are float32, which is too coarse for float64")
     method: Method = "cubic" if "cubic" in site.operator else "linear"
     convention: Convention = "align_corners" if align_corners else "half_pixel"
-    return Resize(axes, sizes, method, convention, scales=scales)
+    resize = Resize(axes, sizes, method, convention, scales=scales)
+    if not site.operator.endswith("_aa"):
+        return resize
+    if align_corners:
+        raise UnsupportedError("PyTorch does not align corners when it antialiases")
+    # These are Pillow's filters.
+    return replace(resize, antialias=True, excludes_outside=True, cubic_coefficient=-0.5)
 
 
 _NEAREST = [
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
 ]
 _INTERPOLATING = [f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d")]
-_INTERPOLATING.append("upsample_bicubic2d")
+_INTERPOLATING += ["upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 
 
 @operator(" ".join(_NEAREST))

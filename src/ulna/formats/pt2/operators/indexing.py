@@ -16,7 +16,7 @@ from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, INT64, UINT8, is_float
 from ulna.ops.elementwise import broadcast_shapes, cast, maximum, minimum, where
 from ulna.ops.host import define_sizes
-from ulna.ops.indexing import Gather, Scatter, along_axis, take, take_along_axis
+from ulna.ops.indexing import Gather, Scatter, rows_along_axis, take, take_along_axis
 from ulna.ops.movement import (
     broadcast_to,
     check_axis,
@@ -193,7 +193,8 @@ def _scattered(x: Value, dim: int, index: Value, source: Scalar, combine: str) -
     require(updates.rank in (0, index.rank), "the source and the index differ in rank")
     for axis in range(updates.rank):
         updates = narrow(updates, axis, 0, index.shape[axis])
-    operands = with_an_axis(x), broadcast_to(updates, index.shape), *along_axis(index, dim)
+    target = with_an_axis(x)
+    operands = target, broadcast_to(updates, index.shape), *rows_along_axis(target, index, dim)
     return reshape(Scatter(0, combine)(*operands), x.shape)
 
 

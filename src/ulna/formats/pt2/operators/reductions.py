@@ -15,7 +15,7 @@ from ulna.ir.dims import Dim, product
 from ulna.ir.nodes import Value, constant
 from ulna.ir.types import BOOL, INT64, is_integer
 from ulna.limits import check_table
-from ulna.ops.accumulation import log_sum_exp, norm
+from ulna.ops.accumulation import LogCumSumExp, log_sum_exp, norm
 from ulna.ops.elementwise import (
     as_value,
     binary,
@@ -132,6 +132,11 @@ def _cumulative(site: Site, x: Value, dim: int) -> Value:
     op = Cumulative("add" if site.operator == "cumsum" else "mul", axis_of(x, dim))
     wide = INT64 if site.dtype == BOOL else computed_in(site.dtype)
     return reshape(op(cast(cast(with_an_axis(x), site.dtype), wide)), x.shape)
+
+
+@operator("logcumsumexp")
+def _log_cum_sum_exp(site: Site, x: Value, dim: int) -> Value:
+    return reshape(LogCumSumExp(axis_of(x, dim))(with_an_axis(x)), x.shape)
 
 
 @operator("cummax cummin")
