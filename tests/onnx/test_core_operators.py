@@ -10,6 +10,7 @@ from tests.support.onnx_operator import Operator, integers, normal, stored
 from tests.support.onnx_text import load, parsed
 from ulna.ir.contents import all_nodes
 from ulna.ops.contraction import MatMul
+from ulna.ops.indexing import Scatter
 from ulna.ops.reduction import Reduce
 
 IMAGE = normal(2, 4, 7, 9)
@@ -332,3 +333,23 @@ def test_attention_to_no_keys_gives_zeros():
     }"""
     (y,) = load(parsed(text, 23)).run(normal(1, 2, 3, 4), normal(1, 1, 0, 4)).values()
     np.testing.assert_array_equal(y, np.zeros((1, 2, 3, 4)))
+
+
+@pytest.mark.parametrize(("width", "indexed_axes"), [(4, 1), (3, 2)])
+def test_a_scatter_writes_whole_rows_if_its_index_repeats_along_them(width, indexed_axes):
+    proto = parsed(
+        f"""g (float[5, 4] x, int64[7, 1] rows, float[7, {width}] updates) => (float[5, 4] y) {{
+            shape = Shape(updates)
+            indices = Expand(rows, shape)
+            y = ScatterElements<reduction = "add">(x, indices, updates)
+        }}"""
+    )
+    model = load(proto)
+    x, rows, updates = normal(5, 4), np.int64([[4], [0], [4], [2], [0], [1], [4]]), normal(7, width)
+    expected = x.copy()
+    np.add.at(expected[:, :width], rows[:, 0], updates)
+    np.testing.assert_allclose(model.run(x, rows, updates)["y"], expected, rtol=1e-6, atol=1e-6)
+    (scatter,) = (
+        node for node in ulna.read(proto.SerializeToString()).nodes if isinstance(node.op, Scatter)
+    )
+    assert len(scatter.inputs) == 2 + indexed_axes
