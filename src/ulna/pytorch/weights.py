@@ -129,6 +129,8 @@ class Watch:
         self._numbers = {n: number for n, number in numbers.items() if number is not None}
         copies = {n: bytearray(self._memories[n]) for n in numbers if n not in self._numbers}
         self._copies |= copies
+        # Comparing two lists is one call, however many tensors they cover.
+        self._copied = [*self._copies.values()], [self._memories[n] for n in self._copies]
         self._has_number = [n in self._numbers for n in range(len(tensors))]
         if (size := sum(map(len, copies.values()))) >= _BYTES_WORTH_A_WARNING:
             log(__name__).warning(
@@ -137,21 +139,21 @@ class Watch:
                 size / 1e6,
             )
 
-    def _overwritten(self) -> list[int]:
-        return [n for n, copy in self._copies.items() if copy != self._memories[n]]
-
     def is_undisturbed(self, tensors: Sequence[Any]) -> bool:
         """The quick check of each call. If it fails, `changed` has the answer."""
-        if self._latest != _marks.latest or self._probe() != self._probed:
+        copies, memories = self._copied
+        if copies != memories:
             return False
-        if not self._copies:
-            return all(map(_is_marked, tensors))
-        numbered = itertools.compress(tensors, self._has_number)
-        return all(map(_is_marked, numbered)) and not self._overwritten()
+        return not self._numbers or (
+            self._latest == _marks.latest
+            and self._probe() == self._probed
+            and all(map(_is_marked, itertools.compress(tensors, self._has_number)))
+        )
 
     def changed(self, tensors: Sequence[Any]) -> list[int]:
         """The positions of the tensors whose contents differ. If any do, the watch is spent."""
-        before, overwritten = self._numbers, self._overwritten()
+        before = self._numbers
+        overwritten = [n for n, copy in self._copies.items() if copy != self._memories[n]]
         self._observe(tensors, [*before])
         touched = {n for n, number in before.items() if self._numbers.get(n) != number}
         suspects = touched if self._probe() == self._probed else before
