@@ -26,6 +26,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.utils._pytree import tree_leaves
 
 import ulna
@@ -50,6 +51,7 @@ def build(name: str) -> tuple[nn.Module, list[torch.Tensor]]:
 
 
 def bind(engine: str, model: nn.Module, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
+    """A function that runs the model. What needs compiling has been compiled."""
     if engine in ("export", "onnx"):
         if engine == "onnx":
             exported = torch.onnx.export(model, tuple(inputs), verbose=False).model_proto
@@ -60,12 +62,12 @@ def bind(engine: str, model: nn.Module, inputs: Sequence[torch.Tensor]) -> Calla
         return lambda: [*loaded.run(*arrays).values()]
     if engine == "eager":
         return partial(model, *inputs)
-    if engine == "inductor":
-        from torch._inductor import config
-
-        config.freezing = True
     # Otherwise a call would first try the guards of the other engine's code.
-    return partial(torch.compile(model, backend=engine, isolate_recompiles=True), *inputs)
+    call = partial(torch.compile(model, backend=engine, isolate_recompiles=True), *inputs)
+    # Dynamo reads this setting too, so it must be off while Ulna's graph is traced.
+    with inductor_config.patch(freezing=engine == "inductor"):
+        call()
+    return call
 
 
 def latencies(name: str, engines: Sequence[str], seconds: float, rounds: int) -> dict[str, float]:
@@ -120,7 +122,7 @@ def first_results(name: str, threads: int) -> dict[str, float]:
 def time_first_result(name: str, engine: str) -> float:
     model, inputs = build(name)
     before = sum(os.times()[:4])
-    bind(engine, model, inputs)()
+    bind(engine, model, inputs)
     return sum(os.times()[:4]) - before
 
 
