@@ -22,6 +22,7 @@ from ulna.ir import dims
 from ulna.ir.dims import Dim, Expr
 from ulna.ir.nodes import Value
 from ulna.ir.types import BOOL, FLOAT64, INT64
+from ulna.limits import spend_memory
 from ulna.ops.elementwise import UNARY, binary, cast, equal, unary, where
 from ulna.ops.known import sizes_in
 
@@ -69,6 +70,7 @@ class Guards(Sizes):
             return super()._size(tree)
         text = self._text[tree.col_offset : tree.end_col_offset]
         if text not in self._parts:
+            spend_memory(len(text))
             self._parts[text] = None
             self._parts[text] = self._integer(tree)
         if (size := self._parts[text]) is None:
