@@ -140,6 +140,28 @@ def test_a_weight_that_is_replaced_through_a_raw_pointer_is_compared_from_then_o
     assert "compared in each call" in logged()
 
 
+def test_a_weight_that_has_a_numpy_view_is_safe_from_a_raw_pointer():
+    module, x = large(), torch.ones(1, 600)
+    memory, fast = floats_at(module.weight), compiled(module)
+    before = fast(x)
+    view = module.weight.detach().numpy()
+    fast(x)
+    memory[7] += 9
+    assert_close(fast(x), torch.from_numpy(view.sum(1))[None])
+    assert not torch.equal(fast(x), before)
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_weight_that_is_transposed_where_it_lies_is_noticed(freezing):
+    module, x = nn.Linear(8, 8), torch.randn(3, 8)
+    with torch._inductor.config.patch(freezing=freezing):
+        fast = compiled(module)
+        for _ in range(3):
+            for _ in range(4):
+                assert_close(fast(x), module(x))
+            module.weight.data = module.weight.data.t()
+
+
 def test_any_write_through_a_raw_pointer_is_noticed_in_a_small_module(monkeypatch):
     monkeypatch.undo()
     module, x = nn.Linear(100, 100), torch.ones(1, 100)

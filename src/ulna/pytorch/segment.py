@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
 
 from ulna import api
@@ -50,6 +51,10 @@ def _has_tangent(operand: Any) -> bool:
     return isinstance(operand, torch.Tensor) and forward_ad.unpack_dual(operand).tangent is not None
 
 
+def _address_and_layout(weight: Any) -> Hashable:
+    return address_of(weight), weight.shape, weight.stride(), weight.dtype
+
+
 class Segment:
     def __init__(
         self,
@@ -62,8 +67,10 @@ class Segment:
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._is_constant = [True] * weight_count
         # By the number of threads and the addresses of the constant weights.
-        self._variants: dict[tuple[int, ...], _Variant] = {}
-        self._latest_key: tuple[int, ...] = ()
+        self._variants: dict[tuple[Hashable, ...], _Variant] = {}
+        self._latest_key: tuple[Hashable, ...] = ()
+        # With Inductor's `freezing` on, Dynamo does not guard a weight's layout for any backend.
+        self._locate = _address_and_layout if inductor_config.freezing else address_of
         self._latest_calls = 0
         self._changes: Counter[int] = Counter()
         self._replacement: Callable[..., Sequence[Any]] | None = None
@@ -120,7 +127,7 @@ class Segment:
 
     def _variant_for(self, weights: tuple[Any, ...]) -> _Variant | None:
         constants = [*itertools.compress(weights, self._is_constant)] if self._changes else weights
-        key = (torch.get_num_threads(), *map(address_of, constants))
+        key = (torch.get_num_threads(), *map(self._locate, constants))
         if variant := self._variants.get(key):
             if variant.watch.is_undisturbed(constants):
                 self._latest_key = key
@@ -161,7 +168,7 @@ class Segment:
         named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
         move_out_of_mapped_files([*named.values()])
         threads, variants = torch.get_num_threads(), self._variants
-        key = self._latest_key = (threads, *map(address_of, named.values()))
+        key = self._latest_key = (threads, *map(self._locate, named.values()))
         watch = Watch([*named.values()], lambda: variants.pop(key, None))
         roles = [Role("parameter", n) if n in named else Role("user_input", "") for n in names]
         outputs = [Role("user_output", "")] * len(self._module.graph.output_node().args[0])
