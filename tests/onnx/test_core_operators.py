@@ -353,3 +353,12 @@ def test_a_scatter_writes_whole_rows_if_its_index_repeats_along_them(width, inde
         node for node in ulna.read(proto.SerializeToString()).nodes if isinstance(node.op, Scatter)
     )
     assert len(scatter.inputs) == 2 + indexed_axes
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_transposed_convolution_with_an_empty_kernel_is_refused(dilation):
+    text = f"""g (float[1, 2, 5] x, float[2, 3, 0] w) => (y) {{
+        y = ConvTranspose<strides = [2], dilations = [{dilation}]>(x, w)
+    }}"""
+    with pytest.raises(ulna.ModelError, match="kernel is empty"):
+        load(parsed(text))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulna.ir import dims
+from ulna.ir.conditions import require
 from ulna.ir.dims import Dim, ceil_div, product
 from ulna.ir.nodes import Value, constant
 from ulna.ops.contraction import Conv, ConvBase
@@ -76,6 +77,7 @@ class ConvTranspose(ConvBase):
     def _phase_counts(self, x: Value, w: Value) -> tuple[int, ...]:
         """No tap reaches the later phases of a stride that is longer than the kernel."""
         self.check_geometry(x.type, w.type)
+        require(0 not in w.shape[1:-1], "the kernel is empty")
         spans = ((n - 1) * d + 1 for n, d in zip(w.shape[1:-1], self.dilations, strict=True))
         pairs = zip(spans, self.strides, strict=True)
         return tuple(min(span, s) if isinstance(span, int) else s for span, s in pairs)
