@@ -13,11 +13,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import ulna
+from tests.pytorch.settings import QUICK
 from ulna import api
 from ulna.pytorch import weights
-
-# The reference backend starts at once, and these tests are not about generated code.
-QUICK = {"backends": ["reference"], "cache_dir": False}
 
 
 @pytest.fixture(autouse=True)

@@ -13,18 +13,9 @@ from torch.testing import assert_close
 from torch.utils._pytree import _register_namedtuple, tree_leaves
 
 import ulna
+from tests.pytorch.settings import COMPILED, QUICK, inference  # noqa: F401
 
-QUICK = {"backends": ["reference"], "cache_dir": False}
-COMPILED = {"cache_dir": False, "specialize": False}
 AUTO = torch.export.Dim.AUTO
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 class Function(nn.Module):
@@ -221,9 +212,8 @@ SIGNATURES = {
 
 def exported_with_signature(forward, arguments, strict=False):
     args, kwargs = arguments(torch.randn(5), torch.randn(6))
-    for x in tree_leaves((args, kwargs)):
-        if x is not None:
-            torch._dynamo.maybe_mark_dynamic(x, 0)
+    for x in tensors_in((args, kwargs)):
+        torch._dynamo.maybe_mark_dynamic(x, 0)
     return torch.export.export(module_with(forward), args, kwargs, strict=strict)
 
 

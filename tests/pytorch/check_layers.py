@@ -9,17 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from tests.pytorch.architectures import recorded_models
-
-COMPILED = {"cache_dir": False, "specialize": False}
-QUICK = {"backends": ["reference"], "cache_dir": False}
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+from tests.pytorch.settings import COMPILED, QUICK, inference  # noqa: F401
 
 
 def assert_runs_in_ulna(function, calls, operator, options=QUICK):
