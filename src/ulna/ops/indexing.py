@@ -122,15 +122,15 @@ def rows_along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
 
     A `Scatter` then writes whole rows. Graph networks add up their messages in this way.
     """
+    axis = check_axis(axis, indices.rank)
     if (repeated := indices.made_by(Broadcast)) and x.rank == indices.rank:
         (source,), kept = repeated[1], x.rank
         shape = (1,) * (x.rank - source.rank) + source.shape
-        for n in range(x.rank - 1, check_axis(axis, x.rank), -1):
+        for n in range(x.rank - 1, axis, -1):
             if shape[n] != 1 or indices.shape[n] != x.shape[n]:
                 break
             kept = n
         indices = broadcast_to(reshape(source, shape[:kept]), indices.shape[:kept])
-        axis = check_axis(axis, x.rank)
     return along_axis(indices, axis)
 
 

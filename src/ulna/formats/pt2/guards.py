@@ -28,7 +28,8 @@ from ulna.ops.known import sizes_in
 
 # Each layer with "same" padding triples the text, and a MobileNet's reaches 43,000 characters.
 _LONGEST_GUARD = 1 << 20
-# Ulna's inputs have values and no layout, so it computes what the example's layout gave.
+# Guards on an input's strides or storage are skipped. A model depends only on its inputs' values,
+# and computes what PyTorch would for the layout that was traced.
 _ABOUT_LAYOUT = re.compile(r"\.(stride\(\)|storage_offset\(\)|_base\.)")
 _ARITHMETIC = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "Pow": "pow"}
 _ARITHMETIC |= {"FloorDiv": "floordiv", "Mod": "mod"}
@@ -46,7 +47,8 @@ class Guards(Sizes):
         super().__init__({})
         self._inputs, self._argument_names = inputs, argument_names
         self._text = b""
-        # By its text, the meaning of each part so far, or None. Guards repeat their parts a lot.
+        # Guards repeat their subexpressions a lot, so each is translated once, keyed by its text.
+        # None marks one that is not an integer.
         self._parts: dict[bytes, Dim | None] = {}
 
     def margins_of(self, guards: Sequence[str]) -> Iterator[tuple[Dim, str]]:
@@ -171,7 +173,7 @@ def _in_each_run(number: Value) -> Dim:
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    """A whole power of a whole number is exact, as in Python."""
+    """`base ** exponent`. For whole operands it is rounded, since Python's would be exact."""
     power = float_arithmetic("pow", base, exponent)
     whole_base, whole_exponent = unary("round", base), unary("round", unary("abs", exponent))
     is_whole = binary("and", equal(base, whole_base), equal(exponent, whole_exponent))

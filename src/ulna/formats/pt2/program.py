@@ -205,7 +205,7 @@ def _role(spec: Any) -> Role:
 
 
 def _argument_names(modules: Any) -> list[str]:
-    """The first of the modules is the root."""
+    """The parameters of the root module's `forward`. A file lists the root module first."""
     signature = (modules and modules[0].get("signature")) or {}
     return [_checked(name, str) for name in signature.get("forward_arg_names") or ()]
 

@@ -104,7 +104,10 @@ def apply(function: Callable[[Dim, Dim], Dim], *operands: Dim) -> Dim:
 
 
 def parse(text: str, longest: int = _LONGEST_FORMULA) -> ast.expr:
-    """The tree of `None`, which is no size, if the text is too long or is not an expression."""
+    """The syntax tree of `text`.
+
+    Text that is too long or is no expression gives the constant `None`, which matches no size.
+    """
     try:
         if len(text) <= longest:
             return ast.parse(text, mode="eval").body

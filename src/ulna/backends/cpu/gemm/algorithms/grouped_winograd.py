@@ -1,4 +1,4 @@
-"""A float 3x3 convolution with a few wide groups, as one of Winograd's for each group."""
+"""A float 3x3 convolution with a few wide groups, as a Winograd convolution for each group."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ulna.ops.movement import concat, narrow
 
 # Each group has kernels of its own, which take time to compile.
 _MOST_GROUPS, _LEAST_GROUP_MULTIPLY_ADDS = 8, 4_000_000
-# With fewer, copying a group's channels in and out costs what is saved.
+# With fewer input channels, copying each group in and out costs as much as Winograd saves.
 _LEAST_GROUP_INPUTS = 16
 
 
