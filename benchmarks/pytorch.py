@@ -74,7 +74,6 @@ def latencies(name: str, engines: Sequence[str], seconds: float, rounds: int) ->
     """Check each engine's answers against eager PyTorch's, and then time them in turns."""
     torch.compiler.reset()
     model, inputs = build(name)
-    # The ONNX exporter keeps NumPy views of the weights, which Ulna would then have to compare.
     calls = {engine: bind(engine, copy.deepcopy(model), inputs) for engine in engines}
     expected = tree_leaves(model(*inputs))
     for engine, call in calls.items():

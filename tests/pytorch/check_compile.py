@@ -1,304 +1,19 @@
 """`torch.compile(backend="ulna")` and `ulna.load(program)` are never silently wrong."""
 
 import copy
-import ctypes
 import math
 
-import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import ulna
-from tests.pytorch.settings import QUICK
-from ulna import api
-from ulna.pytorch import weights
+from tests.pytorch.compiling import compiled, small
+from tests.pytorch.settings import COMPILED, QUICK, inference  # noqa: F401
 
-
-@pytest.fixture(autouse=True)
-def models(monkeypatch):
-    """The models that the backend loads."""
-    loaded, load = [], api.load
-
-    def recorded(*source, **options):
-        loaded.append(load(*source, **options))
-        return loaded[-1]
-
-    monkeypatch.setattr(api, "load", recorded)
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield loaded
-
-
-@pytest.fixture(autouse=True)
-def marks_on_small_weights(monkeypatch):
-    """These modules are so small that their weights would simply be compared."""
-    monkeypatch.setattr(weights, "_BYTES_COMPARED_QUICKLY", 0)
-
-
-@pytest.fixture
-def logged(caplog):
-    return lambda: " ".join(x.getMessage() for x in caplog.records if x.name.startswith("ulna"))
-
-
-def compiled(function, options=QUICK, **keywords):
-    return torch.compile(function, backend="ulna", options=options, **keywords)
-
-
-def small():
-    return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU()).eval()
-
-
-def restride(weight):
-    weight.data = weight.data.as_strided((16, 4), (1, 16) if weight.is_contiguous() else (4, 1))
-
-
-def step(module, optimizer, **options):
-    for weight in module.parameters():
-        weight.grad = torch.randn_like(weight)
-    optimizer(module.parameters(), lr=0.1, **options).step()
-
-
-def floats_at(tensor):
-    """The memory as native code has it, with no reference to the tensor."""
-    return (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
-
-
-CHANGES = {
-    "load_state_dict": lambda module: module.load_state_dict(small().state_dict()),
-    "assigned": lambda module: module.load_state_dict(small().state_dict(), assign=True),
-    "in place": lambda module: module[0].weight.neg_(),
-    "one element of data": lambda module: module[1].bias.data[2].add_(9),
-    "new data": lambda module: setattr(module[0].weight, "data", torch.randn(16, 4)),
-    "other strides": lambda module: restride(module[0].weight),
-    "storage": lambda module: (
-        module[0].weight.untyped_storage().copy_(torch.randn(64).untyped_storage())
-    ),
-    "out": lambda module: torch.randn(16, 4, out=module[0].weight.data),
-    "vector": lambda module: nn.utils.vector_to_parameters(torch.randn(112), module.parameters()),
-    "statistics": lambda module: copy.copy(module[1]).train()(torch.randn(5, 16)),
-    "SGD": lambda module: step(module, torch.optim.SGD),
-    "foreach Adam": lambda module: step(module, torch.optim.Adam, foreach=True),
-    "fused SGD": lambda module: step(module, torch.optim.SGD, fused=True),
-    "fused AdamW": lambda module: step(module, torch.optim.AdamW, fused=True),
-    "new pointer": lambda module: floats_at(module[1].bias).__setitem__(0, module[1].bias[0] + 9),
-    "through numpy": lambda module: np.add.at(module[1].bias.detach().numpy(), 1, 9),
-    "buffer": lambda module: module[1].running_mean.sub_(3),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_changed_weights_are_noticed(change, models):
-    module, x = small(), torch.randn(3, 4)
-    fast = compiled(module)
-    before = fast(x)
-    assert_close(fast(x), module(x))
-    assert len(models) == 1
-    for _ in range(2):
-        CHANGES[change](module)
-        assert_close(fast(x), module(x))
-        assert not torch.equal(module(x), before)
-        before = module(x)
-
-
-def test_a_change_is_noticed_by_each_graph_that_reads_the_weight():
-    module = small()
-    fast = compiled(module, dynamic=False)
-    for _ in range(2):
-        for x in (torch.randn(3, 4), torch.randn(5, 4)):
-            assert_close(fast(x), module(x))
-        module[0].bias.data += 1
-
-
-def test_weights_made_in_inference_mode_or_in_an_arrays_memory_are_watched():
-    with torch.inference_mode():
-        module, x, array = nn.Linear(4, 4), torch.randn(3, 4), np.ones(4, np.float32)
-        module.bias = nn.Parameter(torch.from_numpy(array))
-        fast = compiled(module)
-        for change in (lambda: None, module.weight.neg_, lambda: array.put(2, 7)):
-            change()
-            assert_close(fast(x), module(x))
-
-
-def large():
-    return nn.Linear(600, 600, bias=False)
-
-
-def test_a_weight_that_is_replaced_through_a_raw_pointer_is_compared_from_then_on(logged):
-    module = large()
-    memory, fast = floats_at(module.weight), compiled(module, dynamic=False)
-    for change in (slice(0), slice(None), slice(7, 8)):
-        np.frombuffer(memory, np.float32)[change] += 1
-        for x in (torch.ones(1, 600), torch.ones(2, 600)):
-            assert_close(fast(x), x @ module.weight.clone().T)
-    assert "compared in each call" in logged()
-
-
-def test_a_weight_that_has_a_numpy_view_is_safe_from_a_raw_pointer():
-    module, x = large(), torch.ones(1, 600)
-    memory, fast = floats_at(module.weight), compiled(module)
-    before = fast(x)
-    view = module.weight.detach().numpy()
-    fast(x)
-    memory[7] += 9
-    assert_close(fast(x), torch.from_numpy(view.sum(1))[None])
-    assert not torch.equal(fast(x), before)
-
-
-@pytest.mark.parametrize("freezing", [False, True])
-def test_a_weight_that_is_transposed_where_it_lies_is_noticed(freezing):
-    module, x = nn.Linear(8, 8), torch.randn(3, 8)
-    with torch._inductor.config.patch(freezing=freezing):
-        fast = compiled(module)
-        for _ in range(3):
-            for _ in range(4):
-                assert_close(fast(x), module(x))
-            module.weight.data = module.weight.data.t()
-
-
-def test_any_write_through_a_raw_pointer_is_noticed_in_a_small_module(monkeypatch):
-    monkeypatch.undo()
-    module, x = nn.Linear(100, 100), torch.ones(1, 100)
-    memory, fast = floats_at(module.weight), compiled(module)
-    before = fast(x)
-    memory[7] += 9
-    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
-
-
-def from_safetensors(path):
-    safetensors.torch.save_file(large().state_dict(), path)
-    return safetensors.torch.load_file(path)
-
-
-def from_checkpoint(path, mmap=True):
-    torch.save(large().state_dict(), path)
-    return torch.load(path, mmap=mmap)
-
-
-@pytest.mark.parametrize("keeps_state", [False, True])
-@pytest.mark.parametrize(
-    "read", [from_safetensors, from_checkpoint, lambda path: from_checkpoint(path, mmap=False)]
-)
-def test_one_changed_element_of_a_loaded_weight_is_noticed_without_comparing(
-    read, keeps_state, tmp_path, models, logged
-):
-    module, x, kept = large(), torch.ones(1, 600), [read(tmp_path / "weights")]
-    module.load_state_dict(kept[0], assign=True)
-    if not keeps_state:
-        kept[0] = dict(module.named_parameters())
-    fast = compiled(module)
-    before = fast(x)
-    fast(x)
-    assert len(models) == 1
-    kept[0]["weight"].data[5, 7] += 9
-    assert_close(fast(x), module(x))
-    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
-    assert not logged()
-
-
-@pytest.mark.parametrize("has_array", [False, True])
-def test_a_pending_backward_pass_is_not_taken_for_sharing(has_array, tmp_path, logged):
-    module, x = large(), torch.ones(1, 600)
-    module.load_state_dict(from_safetensors(tmp_path / "weights"), assign=True)
-    with torch.enable_grad():
-        before = module(x.clone().requires_grad_())
-    array = module.weight.detach().numpy() if has_array else None
-    fast = compiled(module)
-    fast(x)
-    (array if has_array else module.weight.data)[5, 7] += 9
-    assert_close((fast(x) - before).sum(), torch.tensor(9.0), atol=1e-3, rtol=0)
-    assert ("compared in each call" in logged()) == has_array
-
-
-def in_an_array(path):
-    array = np.zeros((600, 600), np.float32)
-    return torch.from_numpy(array), array
-
-
-def in_a_mapped_array(path):
-    np.zeros((600, 600), np.float32).tofile(path)
-    array = np.memmap(path, np.float32, "c", shape=(600, 600))
-    return torch.from_numpy(array), array
-
-
-def in_a_shared_file(path):
-    array = np.memmap(path, np.float32, "w+", shape=(600, 600))
-    storage = torch.UntypedStorage.from_file(str(path), True, array.nbytes)
-    return torch.empty(0).set_(storage[:], 0, array.shape), array
-
-
-def mapped_twice(path):
-    from_safetensors(path)
-    with safetensors.safe_open(path, "pt") as file:
-        return file.get_tensor("weight"), file.get_tensor("weight")
-
-
-def with_view(weight, view):
-    return weight, view(weight)
-
-
-def through_a_capsule(weight):
-    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight))
-
-
-SHARING = {
-    "array": in_an_array,
-    "mapped array": in_a_mapped_array,
-    "shared file": in_a_shared_file,
-    "mapped twice": mapped_twice,
-    "numpy": lambda _: with_view(torch.zeros(600, 600), torch.Tensor.numpy),
-    "dlpack": lambda _: with_view(torch.zeros(600, 600), np.from_dlpack),
-    "capsule of a parameter": lambda _: with_view(large().weight, through_a_capsule),
-    "numpy of a file": lambda path: with_view(from_safetensors(path)["weight"], torch.Tensor.numpy),
-}
-
-
-@pytest.mark.parametrize("sharing", SHARING)
-def test_a_weight_stays_shared_and_one_element_written_from_outside_is_noticed(
-    sharing, tmp_path, models, logged
-):
-    module, x = large(), torch.ones(1, 600)
-    weight, outside = SHARING[sharing](tmp_path / "weights")
-    del module.weight
-    module.register_buffer("weight", weight)
-    fast = compiled(module)
-    before = fast(x)
-    fast(x)
-    assert len(models) == 1
-    outside[5, 7] += 9
-    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
-    assert "compared in each call" in logged()
-
-
-@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.from_dlpack])
-def test_an_array_that_is_taken_after_compiling_is_watched_from_then_on(view):
-    module, x = nn.Linear(4, 4), torch.ones(1, 4)
-    fast = compiled(module)
-    fast(x)
-    array = view(module.weight.detach())
-    for step in (0, 1, 1):
-        array[1, 2] += step
-        assert_close(fast(x), module(x))
-
-
-def test_weights_that_are_tied_and_untied():
-    module, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)
-    first, second = module
-    fast = compiled(module)
-    for change in (
-        lambda: None,
-        lambda: setattr(second.weight, "data", first.weight.data),
-        lambda: first.weight.data[1].neg_(),
-        lambda: setattr(second, "weight", first.weight),
-        lambda: first.weight.data[2].neg_(),
-        lambda: setattr(second, "weight", nn.Parameter(torch.randn(4, 4))),
-    ):
-        change()
-        assert_close(fast(x), module(x))
+pytest_plugins = ["tests.pytorch.compiling"]
 
 
 def test_switching_between_training_and_evaluation():
@@ -352,24 +67,6 @@ def test_an_input_whose_negation_is_pending():
     assert_close(compiled(lambda x: x.conj().imag + 1)(x), 1 - x.imag)
 
 
-def test_weights_that_keep_changing_stop_being_compiled_in(models, logged):
-    module, x = small(), torch.randn(3, 4)
-    fast = compiled(module)
-    for _ in range(8):
-        module[0].weight.add_(0.1)
-        assert_close(fast(x), module(x))
-    assert len(models) == 4
-    assert "keep changing" in logged()
-
-
-def test_two_modules_of_one_class_keep_their_own_weights(models):
-    modules, x = [small(), small()], torch.randn(3, 4)
-    fast = [*map(compiled, modules)]
-    for n in (0, 1, 0, 1):
-        assert_close(fast[n](x), modules[n](x))
-    assert len(models) == 2
-
-
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
@@ -412,7 +109,7 @@ def test_a_kv_cache_is_updated_in_place(write, models, logged, monkeypatch):
         WRITES[write](cache, rows.tanh(), at)
         return cache[:, : at + 2] @ rows.mT
 
-    fast = compiled(function, {"cache_dir": False, "specialize": False})
+    fast = compiled(function, COMPILED)
     ours, theirs = torch.zeros(2, 3, 16, 8)
     ours, written = ours.clone(), []
     for at in (2, 4, 6):
@@ -476,12 +173,56 @@ def test_inputs_with_gaps_are_read_in_place(gaps, dynamic, models, logged):
     def function(x, y):
         return (x * y).sum(0), x.reshape(-1) + 1
 
-    fast = compiled(function, {"cache_dir": False, "specialize": False}, dynamic=dynamic)
+    fast = compiled(function, COMPILED, dynamic=dynamic)
     for shape in ((5, 8, 13), (7, 14, 19))[: 1 + dynamic]:
         x, y = (GAPS[gaps](torch.randn(shape)) for _ in range(2))
         assert_close(fast(x, y), function(x, y))
     assert not logged()
     assert {model.copies for model in models} == {0}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("left", ["unknown", "refused"])
+@pytest.mark.parametrize("gaps", GAPS)
+def test_views_with_gaps_pass_between_segments_in_place(gaps, left, dynamic, models):
+    def function(x, given):
+        view, (first, second) = GAPS[gaps](x.exp()), x.sin().split([3, x.shape[2] - 3], 2)
+        if left == "unknown":
+            other = first.abs().lgamma()
+        else:
+            other = nn.functional.adaptive_max_pool2d(first, 2, return_indices=True)[1]
+        return view * given + other.sum(), second + other.sum(), view
+
+    fast = compiled(function, COMPILED, dynamic=dynamic)
+    for shape in ((5, 8, 13), (7, 14, 19))[: 1 + dynamic]:
+        x, given = torch.randn(shape), GAPS[gaps](torch.randn(shape))
+        assert_close(fast(x, given), function(x, given), atol=1e-3, rtol=1e-5)
+    assert len(models) >= 2 and {model.copies for model in models} == {0}
+
+
+def test_a_view_with_gaps_and_a_size_from_data_passes_in_place(models):
+    def function(x):
+        rows = x[x[:, 0] > 0]
+        columns = rows[:, 1::2]
+        return columns * rows.lgamma().sum(1, keepdim=True)
+
+    fast = compiled(function, COMPILED, fullgraph=True)
+    for x in (torch.rand(6, 5), -torch.rand(6, 5)):
+        assert_close(fast(x), function(x))
+    assert [model.copies for model in models] == [0, 0]
+
+
+def test_a_view_of_a_cache_keeps_its_old_contents_across_segments():
+    def function(cache, rows):
+        old = cache[:, ::2]
+        scale = (old + 1).lgamma()
+        before = old * scale
+        cache[1:3] = rows * scale.sum()
+        return before.lgamma() + before + cache[:, ::2]
+
+    ours, fast = torch.rand(6, 4), compiled(function, COMPILED)
+    theirs, rows = ours.clone(), torch.rand(2, 4)
+    assert_close((fast(ours, rows), ours), (function(theirs, rows), theirs))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -807,21 +548,3 @@ def test_loops_and_recurrent_layers_stay_whole(models, logged):
 def test_a_module_is_shown_both_routes():
     with pytest.raises(ulna.InputError, match=r"(?s)torch\.compile.*torch\.export"):
         ulna.load(small())
-
-
-def test_a_result_that_a_module_keeps_as_a_cache_is_not_compared_in_each_call(logged):
-    class Caching(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table, self.cache = nn.Parameter(torch.randn(512)), {}
-
-        def forward(self, x):
-            if not self.cache:
-                self.cache["bias"] = self.table.outer(self.table)
-            return x + self.cache["bias"]
-
-    module, x = Caching(), torch.randn(512)
-    fast = compiled(module)
-    for _ in range(3):
-        assert_close(fast(x), x + module.table.outer(module.table))
-    assert not logged()

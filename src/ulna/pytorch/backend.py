@@ -19,12 +19,15 @@ from ulna.logs import log
 from ulna.pytorch.interpolation import keep_interpolation_whole
 from ulna.pytorch.offsets import OFFSET_IN_AN_INPUT, has_offset_in_a_changed_input
 from ulna.pytorch.partition import partition
-from ulna.pytorch.segment import Segment
+from ulna.pytorch.segment import TRUST_VERSIONS, Segment
+from ulna.pytorch.strides import example_size
 from ulna.runtime.settings import Settings
 
 _GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
 # These choose among the parts of a file.
 _FILE_OPTIONS = ("input_shapes", "outputs", "signature")
+# A lookup in a smaller table may be folded into a constant, as position biases are.
+_LEAST_ELEMENTS_READ_IN_PLACE = 1 << 18
 
 
 def ulna(
@@ -33,11 +36,9 @@ def ulna(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `ulna.load`. A `mode` tunes Inductor, and means nothing here."""
+    """`options` are `trust_versions` and those of `ulna.load`. A `mode` is only for Inductor."""
     chosen = dict(options or {})
-    Settings.parse(chosen)
-    if unusable := [name for name in _FILE_OPTIONS if name in chosen]:
-        raise InputError(f"torch.compile cannot take the options {unusable}")
+    _check_options(chosen)
     if reason := _why_all_in_pytorch(module, example_inputs):
         return _in_pytorch(module, reason)
 
@@ -59,6 +60,14 @@ def ulna(
         decompositions=_decompositions(),
     )(module, example_inputs)
     return direct[0] if direct else compiled
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    Settings.parse({name: value for name, value in options.items() if name != TRUST_VERSIONS})
+    if not isinstance(trust := options.get(TRUST_VERSIONS), bool | None):
+        raise InputError(f"{TRUST_VERSIONS}: expected True or False, but got {trust!r}")
+    if unusable := [name for name in _FILE_OPTIONS if name in options]:
+        raise InputError(f"torch.compile cannot take the options {unusable}")
 
 
 def _in_pytorch(module: Any, reason: str) -> Callable[..., Any]:
@@ -113,7 +122,7 @@ def _needs_no_wrapper(module: Any, example_inputs: Sequence[Any]) -> bool:
 
 
 def _weights_of(module: Any) -> set[Any]:
-    """The nodes for parameters, buffers and constants, apart from those that the graph changes."""
+    """The parameters, buffers and constants to compile in. None is one that the graph changes."""
     metadata = TracingContext.get().fw_metadata
     inputs = module.graph.find_nodes(op="placeholder")
     weights = set(module.graph.find_nodes(op="get_attr"))
@@ -121,7 +130,16 @@ def _weights_of(module: Any) -> set[Any]:
     if len(inputs) == len(metadata.input_info):
         static = metadata.static_input_indices
         weights.update(inputs[n] for n in static if not metadata.input_info[n].mutates_data)
-    return weights
+    return {node for node in weights if not _is_large_lookup_table(node)}
+
+
+def _is_large_lookup_table(node: Any) -> bool:
+    """Rows are read as quickly from the tensor itself, and then it needs no copy and no watch."""
+    return (
+        bool(node.users)
+        and all(x.target is torch.ops.aten.embedding.default for x in node.users)
+        and example_size(node.meta["val"].numel()) >= _LEAST_ELEMENTS_READ_IN_PLACE
+    )
 
 
 def _mutations_of(module: Any) -> dict[Any, Any]:

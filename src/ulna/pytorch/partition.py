@@ -25,6 +25,7 @@ from ulna.pytorch.strides import (
     permuted,
     placeholder,
 )
+from ulna.pytorch.views import base_of, is_view, with_own_views
 
 # It makes the function that runs a segment: `function(weights, *other_inputs)`. It is given the
 # segment's module, how many of its first inputs are weights, and the results that may be written
@@ -69,8 +70,12 @@ def partition(
         if node.target is not operator.getitem or node.args[0].op != "call_function"
         for each in _with_items(node)
     ]
-    for is_left, group in itertools.groupby(ordered, key=lambda node: bool(reasons[node])):
-        (outer.copy if is_left else outer.add_segment)(list(group))
+    groups = [
+        (is_left, [*group] if is_left else with_own_views([*group], lambda x: not reasons.get(x)))
+        for is_left, group in itertools.groupby(ordered, key=lambda node: bool(reasons[node]))
+    ]
+    for is_left, nodes in groups:
+        (outer.copy if is_left else outer.add_segment)(nodes)
     outer.copy([module.graph.output_node()])
     return fx.GraphModule(module, outer.graph)
 
@@ -103,19 +108,7 @@ def _has_offset_in_an_input(node: Any) -> bool:
     bodies = filter(None, map(_subgraph, node.all_input_nodes))
     if any(_has_offset_in_an_input(inner) for body in bodies for inner in body.graph.nodes):
         return True
-    return has_storage_offset(node) and _base_of(node.args[0]).op != "call_function"
-
-
-def _is_view(node: Any) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return bool(getattr(node.target, "is_view", False))
-
-
-def _base_of(node: Any) -> Any:
-    while _is_view(node):
-        node = node.args[0]
-    return node
+    return has_storage_offset(node) and base_of(node.args[0]).op != "call_function"
 
 
 def _is_static_tensor(example: Any) -> bool:
@@ -202,7 +195,7 @@ class _OuterGraph:
             and name_of(result.target) in _SCATTERS
             and bool(changed.users)
             and members.issuperset(changed.users)
-            and changed not in map(_base_of, replayed)
+            and changed not in map(base_of, replayed)
             and all(_is_contiguous(node.meta["val"]) for node in (result, changed))
         )
 
@@ -216,7 +209,7 @@ def _ends(nodes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     members = set(nodes)
     needed = {node for node in nodes if not members.issuperset(node.users)}
     while True:
-        sharers = Counter(map(_base_of, needed))
+        sharers = Counter(map(base_of, needed))
         replayed = {node for node in needed if _is_replayed(node, members, sharers)}
         operands = members.intersection(x for node in replayed for x in node.all_input_nodes)
         if operands <= needed:
@@ -227,9 +220,9 @@ def _ends(nodes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def _is_replayed(node: Any, members: Collection[Any], sharers: Mapping[Any, int]) -> bool:
     example = node.meta.get("val")
-    if not _is_view(node):
+    if not is_view(node):
         return node.target is not operator.getitem and not isinstance(example, torch.Tensor)
-    base = _base_of(node)
+    base = base_of(node)
     if base not in members or sharers[base] > 1 or not isinstance(example, torch.Tensor):
         return True
     # `as_strided` may read the base outside the view.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,14 @@ from ulna.formats.pt2.program import Role
 from ulna.formats.pt2.scope import RefusedCallsError
 from ulna.ir.types import Array
 from ulna.logs import log
-from ulna.pytorch.ownership import move_out_of_mapped_files
 from ulna.pytorch.partition import SegmentMaker, partition
 from ulna.pytorch.tensors import as_array, as_writable_array, tensor_maker
 from ulna.pytorch.threads import without_openmp
 from ulna.pytorch.weights import Watch, address_of
 from ulna.system.forks import new_lock
 
+# The one option that is not `ulna.load`'s.
+TRUST_VERSIONS = "trust_versions"
 # A weight that changes this often, each time within so few calls, is made an input of the model.
 _MOST_CHANGES, _FEW_CALLS = 3, 32
 # Past this many modules that share one graph, the weights in which they differ are inputs too.
@@ -99,10 +100,7 @@ class Segment:
         except UlnaError as error:
             # Mostly the input is bad, and PyTorch now raises the error that the program expects.
             return self._in_pytorch(weights + inputs, error)
-        tensors = [*map(variant.as_tensor, results.values())]
-        # A module may keep a first result as a cache, which is then a weight of its next graph.
-        # In Ulna's memory, that weight would have to be compared in each call.
-        return tensors if variant.calls > 1 else [x.clone() for x in tensors]
+        return [*map(variant.as_tensor, results.values())]
 
     def _in_pytorch(self, operands: Sequence[Any], reason: object) -> Sequence[Any]:
         results: Sequence[Any] = self._module(*operands)
@@ -129,15 +127,13 @@ class Segment:
         constants = [*itertools.compress(weights, self._is_constant)] if self._changes else weights
         key = (torch.get_num_threads(), *map(self._locate, constants))
         if variant := self._variants.get(key):
-            if variant.watch.is_undisturbed(constants):
+            if not (changed := variant.watch.changed(constants)):
                 self._latest_key = key
                 return variant
-            # Should this be interrupted, the half-updated watch must not be used again.
-            del self._variants[key]
-            if not (changed := variant.watch.changed(constants)):
-                self._variants[key] = variant
-                return variant
             self._count_changes(changed, variant.calls)
+            # The old model is freed before the new one is made.
+            self._variants.pop(key, None)
+            del variant
         elif len(key) == len(self._latest_key):
             pairs = enumerate(zip(key[1:], self._latest_key[1:], strict=True))
             moved = [position for position, (now, before) in pairs if now != before]
@@ -146,7 +142,7 @@ class Segment:
                 self._count_changes(moved, self._latest_calls)
         return self._compile(weights)
 
-    def _count_changes(self, changed: Sequence[int], calls: int) -> None:
+    def _count_changes(self, changed: Iterable[int], calls: int) -> None:
         """`changed` has positions among the constants, which were good for so many `calls`."""
         constants = [n for n, is_constant in enumerate(self._is_constant) if is_constant]
         restless = []
@@ -166,19 +162,20 @@ class Segment:
     def _compile(self, weights: tuple[Any, ...]) -> _Variant | None:
         names = [node.name for node in self._inputs]
         named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
-        move_out_of_mapped_files([*named.values()])
         threads, variants = torch.get_num_threads(), self._variants
         key = self._latest_key = (threads, *map(self._locate, named.values()))
-        watch = Watch([*named.values()], lambda: variants.pop(key, None))
+        options = {"threads": threads, **self._options}
+        trusts_versions = bool(options.pop(TRUST_VERSIONS, False))
+        watch = Watch([*named.values()], lambda: variants.pop(key, None), trusts_versions)
         roles = [Role("parameter", n) if n in named else Role("user_input", "") for n in names]
         outputs = [Role("user_output", "")] * len(self._module.graph.output_node().args[0])
-        options = {"threads": threads, **self._options}
         try:
             archive = archive_of_graph(self._module, roles, outputs, named, self._ranges())
             model = api.load(archive, **options)
         except UlnaError as error:
             self._replacement = self._without(error)
             return None
+        watch.start([*named.values()])
         positions = [names.index(info.name) for info in model.inputs]
         is_usual = positions == [*range(len(weights), len(names))]
         variants[key] = variant = _Variant(

@@ -1,163 +1,119 @@
 """Noticing that tensors which were compiled in as constants have changed.
 
-A tensor's version counter is not enough: writes through `.data` and `.numpy()` do not advance it.
-So each storage is marked copy-on-write, with no second owner. PyTorch then clears the mark before
-anything may write to it, and copies nothing. A storage that has lost its mark is checksummed, since
-some operators that only read also clear it.
-
-Memory that is not PyTorch's alone can be written to behind its back, so each call compares all of
-it with a copy. So it does where that is as quick as looking at the marks.
-
-PyTorch cannot know who has kept a raw `data_ptr()`. Each call therefore also compares a few words
-of every marked weight, which shows a write that replaces all of it. Such a weight is compared in
-full from then on.
+PyTorch cannot tell: a write through `.data`, NumPy or a raw pointer advances no version counter.
+So each call checksums the weights, apart from those whose pages the system knows to be unwritten.
 """
 
 from __future__ import annotations
 
 import ctypes
 import itertools
+import mmap
+import operator
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from xxhash import xxh3_64_intdigest as checksum
 
 from ulna.logs import log
-from ulna.pytorch.ownership import aliases_of
 from ulna.pytorch.strides import span_of
+from ulna.system.page_protection import Span
+from ulna.system.write_tracking import WriteTracker
 
 address_of: Callable[[Any], int] = torch.Tensor.const_data_ptr
-_is_marked: Callable[[Any], bool] = torch._C._is_cow_tensor
+_version_of = operator.attrgetter("_version")
 _BYTES_WORTH_A_WARNING = 1 << 20
-# A graph's weights are simply compared if together they have no more than this.
-_BYTES_COMPARED_QUICKLY = 1 << 16
-_WORD = 8
-# A weight that is shorter has no room for the probes.
-_LEAST_PROBED_BYTES = 8 * _WORD
+_LEAST_SPLIT_BYTES = 4 * mmap.PAGESIZE
+# Pages that were written to are checksummed in each call until a new tracker protects them. That
+# takes milliseconds, so it is considered only once in so many calls.
+_CALLS_BETWEEN_REVIEWS = 16
 
 
-class _Marks:
-    """Numbers each marking. A storage that keeps its mark and its number has not been written to.
-
-    The mark alone does not show that, since another graph may have marked the storage again.
-    """
-
-    def __init__(self) -> None:
-        self.latest = 0
-        self._serials = itertools.count(1)
-        self._numbers = WeakIdKeyDictionary()
-        self._exposed = WeakIdKeyDictionary()
-
-    def distrust(self, tensor: Any) -> None:
-        """Never number this storage again, since it was written to with its mark in place."""
-        self._numbers.pop(tensor.untyped_storage(), None)
-        self._exposed[tensor.untyped_storage()] = True
-        self.latest = next(self._serials)
-
-    def numbers_of(self, tensors: Sequence[Any]) -> list[int | None]:
-        """Mark the tensors that are not marked. None for memory that is not PyTorch's alone."""
-        unmarked = [x for x in tensors if self._number_of(x) is None]
-        for tensor, aliases in zip(unmarked, aliases_of(unmarked), strict=True):
-            storage = tensor.untyped_storage()
-            self._numbers.pop(storage, None)
-            if aliases and not storage.is_shared() and storage not in self._exposed:
-                self.latest = number = next(self._serials)
-                try:
-                    torch._lazy_clone(tensor.detach())
-                except RuntimeError:
-                    continue  # PyTorch did not allocate it.
-                self._numbers[storage] = number
-        return [*map(self._number_of, tensors)]
-
-    def _number_of(self, tensor: Any) -> int | None:
-        return self._numbers.get(tensor.untyped_storage()) if _is_marked(tensor) else None
-
-
-_marks = _Marks()
-
-
-def _memory(tensor: Any) -> memoryview:
-    """The bytes that a tensor spans. They are valid while it stays at its address."""
+def _pieces(tensor: Any) -> list[Span]:
+    """A tensor's memory, with the parts split off that share a page with something else."""
     size = span_of(tensor.shape, tensor.stride()) * tensor.element_size() if tensor.numel() else 0
-    return memoryview((ctypes.c_uint8 * size).from_address(address_of(tensor)))
-
-
-def _prober(spans: Sequence[tuple[int, int]]) -> Callable[[], bytes]:
-    """A function that reads two words from each span of memory, given by its address and size."""
-    words = np.array([(start + size * n // 3) // _WORD for start, size in spans for n in (1, 2)])
-    if not len(words):
-        return bytes
-    first, last = int(words.min()), int(words.max())
-    # One gather reads them all. It touches nothing else of this range, most of which is unmapped.
-    between = (ctypes.c_uint64 * (last - first + 1)).from_address(first * _WORD)
-    take, places = np.frombuffer(memoryview(between), np.uint64).take, words - first
-    return lambda: take(places).tobytes()
+    start, end = address_of(tensor), address_of(tensor) + size
+    cuts = [start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE]
+    bounds = [start, *cuts, end] if size >= _LEAST_SPLIT_BYTES else [start, end]
+    return [Span(*pair) for pair in itertools.pairwise(bounds) if pair[0] < pair[1]]
 
 
 class Watch:
     """The contents that some tensors had. It is asked only about tensors at the same addresses.
 
-    It does not keep them alive, and calls `when_freed` once the memory of one is gone.
+    It does not keep them alive, and calls `when_freed` once the memory of one is gone. If it
+    `trusts_versions`, it looks at the memory only after a version counter has advanced.
     """
 
-    def __init__(self, tensors: Sequence[Any], when_freed: Callable[[], object]) -> None:
+    def __init__(
+        self, tensors: Sequence[Any], when_freed: Callable[[], object], trusts_versions: bool
+    ) -> None:
         self._storages = [weakref.ref(x.untyped_storage(), lambda _: when_freed()) for x in tensors]
-        self._memories = [*map(_memory, tensors)]
-        # By position, each tensor has either the number of its mark or a copy of its bytes.
-        self._numbers: dict[int, int] = {}
-        are_few = sum(map(len, self._memories)) <= _BYTES_COMPARED_QUICKLY
-        self._copies = {
-            n: bytearray(memory)
-            for n, memory in enumerate(self._memories)
-            if are_few or len(memory) < _LEAST_PROBED_BYTES
-        }
-        self._observe(tensors, [n for n in range(len(tensors)) if n not in self._copies])
-        self._checksums = {n: zlib.crc32(self._memories[n]) for n in self._numbers}
-        spans = [(address_of(tensors[n]), len(self._memories[n])) for n in self._numbers]
-        self._probe = _prober(spans)
-        self._probed = self._probe()
+        pieces = [(n, span) for n, tensor in enumerate(tensors) for span in _pieces(tensor)]
+        self._owners, self._spans = [n for n, _ in pieces], [span for _, span in pieces]
+        self._memories = [
+            (ctypes.c_char * (end - start)).from_address(start) for start, end in self._spans
+        ]
+        self._checksums = [*map(checksum, self._memories)]
+        # A tensor that was made in inference mode has no version counter.
+        self._trusts_versions = trusts_versions and not any(x.is_inference() for x in tensors)
+        self._versions: list[int] = []
+        self._tracker: WriteTracker | None = None
+        self._calls = self._untracked_bytes = 0
+        # Whether the latest comparison ran to its end, and found no difference.
+        self._is_verified = False
 
-    def _observe(self, tensors: Sequence[Any], positions: Sequence[int]) -> None:
-        numbers = dict(
-            zip(positions, _marks.numbers_of([tensors[n] for n in positions]), strict=True)
-        )
-        self._latest = _marks.latest
-        self._numbers = {n: number for n, number in numbers.items() if number is not None}
-        copies = {n: bytearray(self._memories[n]) for n in numbers if n not in self._numbers}
-        self._copies |= copies
-        # Comparing two lists is one call, however many tensors they cover.
-        self._copied = [*self._copies.values()], [self._memories[n] for n in self._copies]
-        self._has_number = [n in self._numbers for n in range(len(tensors))]
-        if (size := sum(map(len, copies.values()))) >= _BYTES_WORTH_A_WARNING:
-            log(__name__).warning(
-                "%.0f MB of weights are compared in each call, since NumPy, native code or another "
-                "process may write to their memory. A copy.deepcopy of the module is free of that",
-                size / 1e6,
-            )
+    def start(self, tensors: Sequence[Any]) -> None:
+        """Call it after compiling, which writes to much of the heap round the tensors."""
+        if not self._trusts_versions:
+            self._track(tensors)
+            if self._untracked_bytes >= _BYTES_WORTH_A_WARNING:
+                log(__name__).warning(
+                    "%.0f MB of weights are checksummed in each call, since the system does not "
+                    "track writes to their memory. The option trust_versions=True skips that",
+                    self._untracked_bytes / 1e6,
+                )
+        self.changed(tensors)
 
-    def is_undisturbed(self, tensors: Sequence[Any]) -> bool:
-        """The quick check of each call. If it fails, `changed` has the answer."""
-        copies, memories = self._copied
-        if copies != memories:
-            return False
-        return not self._numbers or (
-            self._latest == _marks.latest
-            and self._probe() == self._probed
-            and all(map(_is_marked, itertools.compress(tensors, self._has_number)))
-        )
+    def changed(self, tensors: Sequence[Any]) -> set[int]:
+        """The positions of the tensors whose contents differ."""
+        # A write is reported only once, so after an interruption everything is compared.
+        was_verified, self._is_verified = self._is_verified, False
+        suspects = self._suspects(tensors)
+        if not was_verified:
+            suspects = range(len(self._spans))
+        memories, checksums = self._memories, self._checksums
+        changed = {self._owners[n] for n in suspects if checksum(memories[n]) != checksums[n]}
+        self._is_verified = not changed
+        return changed
 
-    def changed(self, tensors: Sequence[Any]) -> list[int]:
-        """The positions of the tensors whose contents differ. If any do, the watch is spent."""
-        before = self._numbers
-        overwritten = [n for n, copy in self._copies.items() if copy != self._memories[n]]
-        self._observe(tensors, [*before])
-        touched = {n for n, number in before.items() if self._numbers.get(n) != number}
-        suspects = touched if self._probe() == self._probed else before
-        changed = [n for n in suspects if zlib.crc32(self._memories[n]) != self._checksums[n]]
-        for n in set(changed) - touched:
-            _marks.distrust(tensors[n])
-        return overwritten + changed
+    def _suspects(self, tensors: Sequence[Any]) -> Sequence[int]:
+        """The pieces that may have been written to since the last call."""
+        if self._trusts_versions:
+            before, self._versions = self._versions, [*map(_version_of, tensors)]
+            if before == self._versions:
+                return ()
+        elif self._tracker:
+            written = self._tracker.written()
+            self._calls += 1
+            is_due = self._calls % _CALLS_BETWEEN_REVIEWS == 0
+            if not (is_due and self._bytes_of_large(written) > self._untracked_bytes):
+                return written
+            self._track(tensors)
+        return range(len(self._spans))
+
+    def _track(self, tensors: Sequence[Any]) -> None:
+        if self._tracker:
+            self._tracker.close()
+        # A GPU writes to pinned memory without the page tables.
+        is_pinned = any(x.is_pinned() for x in tensors)
+        self._tracker = None if is_pinned else WriteTracker(self._spans)
+        untracked = self._tracker.untracked if self._tracker else range(len(self._spans))
+        self._untracked_bytes = self._bytes_of_large(untracked)
+
+    def _bytes_of_large(self, pieces: Sequence[int]) -> int:
+        """A small piece does not count, since its neighbours on the page may always be written."""
+        sizes = (len(self._memories[n]) for n in pieces)
+        return sum(size for size in sizes if size >= _LEAST_SPLIT_BYTES)

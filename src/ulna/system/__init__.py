@@ -6,6 +6,8 @@
     windows
     posix           what Linux and macOS have in common
     shared_memory   Linux's System V segments, in which processes share weights
+    page_protection Linux's record of the pages that were written to
+    write_tracking  which spans of memory may have changed, by that record
 
 The package imports nothing else of Ulna's, and its own modules by relative names. So a child
 process can import it alone, as `system`, and be tied to its parent before it does anything slow.
