@@ -60,6 +60,107 @@ def test_inputs_that_alias_each_other_and_results_that_are_written_to():
         results[1].zero_()
 
 
+def assert_same_effects(function, fast, make_inputs):
+    """The results, what is written to the inputs, and which of them share a storage."""
+
+    def effects(call):
+        inputs = make_inputs()
+        tensors = [*inputs, *call(*inputs)]
+        storages = [x.untyped_storage().data_ptr() for x in tensors]
+        return tensors, [*map(storages.index, storages)]
+
+    assert_close(effects(fast), effects(function))
+
+
+def grid():
+    return torch.arange(9 * 14.0).reshape(9, 14)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "part", [lambda x, n: x[n : n + 6], lambda x, n: x[n : n + 6, ::2], lambda x, n: x.T[n : n + 6]]
+)
+def test_a_view_of_a_changed_input_is_taken_from_where_the_input_lies(part, dynamic, logged):
+    def function(x):
+        x[0] = x.mean()
+        return x.chunk(2, 1)[1], x.reshape(1, -1)[:, 3:], x.T.reshape(-1), x.sin()
+
+    fast = compiled(function, dynamic=dynamic)
+    for start in (1, 2, 0):
+        assert_same_effects(function, fast, lambda n=start: [part(grid(), n)])
+    assert not logged()
+
+
+def test_a_cache_is_updated_in_place_though_a_view_of_it_is_returned(models):
+    def function(cache, rows):
+        cache[1:3] = rows
+        return (cache[: rows.shape[1]],)
+
+    fast = compiled(function, COMPILED, dynamic=True)
+    assert_same_effects(function, fast, lambda: [grid()[1:, :5].clone(), torch.ones(2, 5)])
+    assert [len(model.outputs) for model in models] == [1]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("starts", [(5, 2, 4), (2, 5, 3)])
+def test_a_changed_input_may_overlap_another_in_any_call(starts, mode, models, logged):
+    def function(x, y):
+        x[1:].mul_(2)
+        return x[:, 1:], y + 1
+
+    fast = compiled(function)
+    with mode():
+        for n in starts:
+            assert_same_effects(function, fast, lambda n=n: [(x := grid())[:4], x[n : n + 4]])
+    assert "shares memory with another" in logged()
+    assert bool(models) == (starts[0] == 5)
+
+
+def test_caches_that_are_separate_parts_of_one_tensor_run_in_ulna(models, logged):
+    def function(keys, values):
+        keys[1], values[2] = 7, 8
+        return (keys @ values.T,)
+
+    assert_same_effects(function, compiled(function), lambda: grid()[:8].chunk(2))
+    assert models and not logged()
+
+
+def test_results_that_view_one_changed_copy_share_its_memory():
+    def function(x):
+        flat = x.reshape(1, -1)
+        part = flat[:, 1:].mul_(2)
+        return flat.detach(), part
+
+    assert_same_effects(function, compiled(function), lambda: [grid().T])
+
+
+class WritingWindows(nn.Module):
+    def forward(self, x):
+        y = x + 1
+        y.unfold(1, 2, 3).mul_(2)
+        return (y,)
+
+
+def test_a_write_to_the_windows_of_unfold_leaves_the_other_elements(logged):
+    module = WritingWindows()
+    assert_same_effects(module, compiled(module), lambda: [grid()])
+    assert "windows of unfold" in logged()
+    with pytest.raises(ulna.UnsupportedError, match="unfold_backward"):
+        ulna.load(torch.export.export(module, (grid(),)), **QUICK)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [x.mul_(2).as_strided((2, 2), (2, 1)) + 1],
+        lambda x: [x.select_scatter(x[1], 0, 0).as_strided((2, 2), (14, 2)) + 1],
+    ],
+)
+def test_as_strided_sees_the_gaps_of_a_tensor_that_is_changed_or_made(function, logged):
+    assert_same_effects(function, compiled(function), lambda: [grid()[:, ::2]])
+    assert "a tensor with gaps" in logged()
+
+
 def test_an_input_whose_negation_is_pending():
     x, fast = torch.randn(4, dtype=torch.complex64), compiled(lambda x: x + 1)
     for given in (x.imag, x.conj().imag):

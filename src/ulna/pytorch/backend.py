@@ -13,17 +13,19 @@ from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
 from ulna.errors import InputError
-from ulna.formats.pt2.from_torch import name_of
+from ulna.formats.pt2.from_torch import UNFOLD_INVERSE, name_of
 from ulna.formats.pt2.operators import translations
 from ulna.logs import log
 from ulna.pytorch.interpolation import keep_interpolation_whole
-from ulna.pytorch.offsets import OFFSET_IN_AN_INPUT, has_offset_in_a_changed_input
+from ulna.pytorch.mutations import overlap_check, updated_inputs, view_the_inputs_themselves
+from ulna.pytorch.offsets import why_storage_is_needed
 from ulna.pytorch.partition import partition
 from ulna.pytorch.segment import TRUST_VERSIONS, Segment
 from ulna.pytorch.strides import example_size
 from ulna.runtime.settings import Settings
 
 _GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
+_OVERLAP = "it changes an input that shares memory with another"
 # These choose among the parts of a file.
 _FILE_OPTIONS = ("input_shapes", "outputs", "signature")
 # A lookup in a smaller table may be folded into a constant, as position biases are.
@@ -41,14 +43,39 @@ def ulna(
     _check_options(chosen)
     if reason := _why_all_in_pytorch(module, example_inputs):
         return _in_pytorch(module, reason)
+    has_overlap = overlap_check(module)
+    if has_overlap is None:
+        return _compiled(module, example_inputs, chosen)
+    if has_overlap(example_inputs):
+        return _in_pytorch(module, _OVERLAP)
+    compiled = _compiled(module, example_inputs, chosen)
 
+    def checked(*inputs: Any) -> Any:
+        if not has_overlap(inputs):
+            return compiled(*inputs)
+        log(__name__).warning("a call ran in PyTorch: %s", _OVERLAP)
+        return module(*inputs)
+
+    return checked
+
+
+def _compiled(
+    module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[..., Any]:
     keep_interpolation_whole(module)
     may_be_direct = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+    # What to call in place of AOTAutograd's wrapper, if anything.
     direct: list[Callable[..., Any]] = []
 
     def for_inference(aten_module: Any, _: Sequence[Any]) -> Any:
-        weights, mutations = _weights_of(aten_module), _mutations_of(aten_module)
-        forward = partition(aten_module, weights, Segment.maker(chosen), None, mutations).forward
+        if aten_module.graph.find_nodes(op="call_function", target=UNFOLD_INVERSE):
+            direct.append(_in_pytorch(module, "it writes to the windows of unfold"))
+        elif not view_the_inputs_themselves(aten_module):
+            direct.append(_in_pytorch(module, "it returns a view of an input that it changes"))
+        if direct:
+            return make_boxed_func(aten_module.forward)
+        weights, mutations = _weights_of(aten_module), updated_inputs(aten_module)
+        forward = partition(aten_module, weights, Segment.maker(options), None, mutations).forward
         if may_be_direct and _needs_no_wrapper(aten_module, example_inputs):
             direct.append(forward)
         return make_boxed_func(forward)
@@ -84,9 +111,7 @@ def _why_all_in_pytorch(module: Any, example_inputs: Sequence[Any]) -> str | Non
     examples = tree_leaves([node.meta.get("example_value") for node in results])
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
         return _GRADIENTS
-    if has_offset_in_a_changed_input(module):
-        return f"it has as_strided on an input that it changes, and {OFFSET_IN_AN_INPUT}"
-    return None
+    return why_storage_is_needed(module)
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:
@@ -98,6 +123,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         target: function
         for target, function in core_aten_decompositions().items()
         if name_of(target) not in translations()
+        and target is not UNFOLD_INVERSE
         and torch.Tag.nondeterministic_seeded not in getattr(target, "tags", ())
     }
 
@@ -140,16 +166,3 @@ def _is_large_lookup_table(node: Any) -> bool:
         and all(x.target is torch.ops.aten.embedding.default for x in node.users)
         and example_size(node.meta["val"].numel()) >= _LEAST_ELEMENTS_READ_IN_PLACE
     )
-
-
-def _mutations_of(module: Any) -> dict[Any, Any]:
-    """For each result that AOTAutograd's wrapper will copy to an input, the node of that input."""
-    metadata = TracingContext.get().fw_metadata
-    inputs, (results,) = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args
-    if metadata.tokens or len(inputs) != len(metadata.input_info):
-        return {}
-    return {
-        result: inputs[n]
-        for result, n in zip(results, metadata.mutated_inp_runtime_indices, strict=False)
-        if not (metadata.input_info[n].mutates_metadata or metadata.input_info[n].requires_grad)
-    }

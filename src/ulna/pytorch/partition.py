@@ -25,7 +25,7 @@ from ulna.pytorch.strides import (
     permuted,
     placeholder,
 )
-from ulna.pytorch.views import base_of, is_view, with_own_views
+from ulna.pytorch.views import ONLY_GIVES_LAYOUT, base_of, is_view, with_own_views
 
 # It makes the function that runs a segment: `function(weights, *other_inputs)`. It is given the
 # segment's module, how many of its first inputs are weights, and the results that may be written
@@ -49,7 +49,8 @@ def partition(
     `refused` has the reasons of nodes to leave, by name. `mutations` has, for each result that the
     caller will copy to an input, that input.
     """
-    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    layouts = [node for node in module.graph.nodes if ONLY_GIVES_LAYOUT in node.meta]
+    calls = [x for x in module.graph.nodes if x.op == "call_function" and x not in layouts]
     reasons: dict[Any, str | None] = {}
     for node in calls:
         if node.target is operator.getitem:
@@ -76,7 +77,7 @@ def partition(
     ]
     for is_left, nodes in groups:
         (outer.copy if is_left else outer.add_segment)(nodes)
-    outer.copy([module.graph.output_node()])
+    outer.copy([*layouts, module.graph.output_node()])
     return fx.GraphModule(module, outer.graph)
 
 
@@ -189,12 +190,13 @@ class _OuterGraph:
 
     def _may_run_in_place(self, result: Any, members: set[Any], replayed: Sequence[Any]) -> bool:
         """Whether a result is a changed input, whose old contents only this segment reads."""
-        changed = self._mutations.get(result)
+        if (changed := self._mutations.get(result)) is None:
+            return False
+        readers = [user for user in changed.users if ONLY_GIVES_LAYOUT not in user.meta]
         return (
-            changed is not None
-            and name_of(result.target) in _SCATTERS
-            and bool(changed.users)
-            and members.issuperset(changed.users)
+            name_of(result.target) in _SCATTERS
+            and bool(readers)
+            and members.issuperset(readers)
             and changed not in map(base_of, replayed)
             and all(_is_contiguous(node.meta["val"]) for node in (result, changed))
         )

@@ -40,11 +40,25 @@ def order_of(example: Any) -> list[int] | None:
     return list(range(len(shape))) if is_plain else order
 
 
+def has_gaps(example: Any) -> bool:
+    """Whether it is a tensor whose strides leave gaps or overlap."""
+    return isinstance(example, torch.Tensor) and order_of(example) is None
+
+
+def _by_stride(example: Any) -> list[int]:
+    return sorted(range(example.ndim), key=lambda axis: -example_size(example.stride(axis)))
+
+
 def permutation(node: Any) -> list[int] | None:
-    """The order in which a tensor's axes make it contiguous, if it is not so as it is."""
+    """The order in which a tensor's axes lie in memory, if it is not that of its shape.
+
+    A dense tensor in that order allows every `view` that one with gaps does.
+    """
     example = node.meta.get("val")
-    order = order_of(example) if isinstance(example, torch.Tensor) else None
-    return order if order and order != sorted(order) else None
+    if not isinstance(example, torch.Tensor):
+        return None
+    order = order_of(example) or _by_stride(example)
+    return order if order != sorted(order) else None
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -72,6 +86,12 @@ def span_of(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
     return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
 
 
+def bytes_spanned(tensor: Any) -> int:
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    return int(span_of(tensor.shape, tensor.stride()) * tensor.element_size())
+
+
 def _spanned_memory(tensor: Any) -> Any:
     return tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
 
@@ -86,7 +106,7 @@ def _boxed(number: float, dtype: Any) -> Any:
 
 
 def _has_usable_gaps(example: Any) -> bool:
-    if not isinstance(example, torch.Tensor) or order_of(example) is not None:
+    if not has_gaps(example):
         return False
     numbers = [n for n in (*example.shape, *example.stride()) if isinstance(n, torch.SymInt)]
     # A size that depends on data may be 0, and then the formula for the span fails.
@@ -133,7 +153,7 @@ class SegmentInputs:
         memory = self._outer.call_function(_spanned_memory, (argument,))
         flat = self._pass(name, memory, example.new_empty([span]))
         # Of symbolic strides, the importer cannot tell which is the widest.
-        order = sorted(range(example.ndim), key=lambda axis: -example_size(example.stride(axis)))
+        order = _by_stride(example)
         sizes = [self._number(argument, example, "size", axis) for axis in order]
         strides = [
             0 if size == 1 else self._number(argument, example, "stride", axis)

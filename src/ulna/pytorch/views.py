@@ -6,15 +6,17 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from ulna.pytorch.strides import aten, has_gaps
 
-from ulna.pytorch.strides import order_of
+# The key in a node's `meta` that marks a result of which the caller reads no element.
+ONLY_GIVES_LAYOUT = "ulna_only_gives_layout"
 
 
 def is_view(node: Any) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return bool(getattr(node.target, "is_view", False))
+    # The schema of `_unsafe_view` hides that it is one.
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
 def base_of(node: Any) -> Any:
@@ -40,11 +42,7 @@ def with_own_views(segment: Sequence[Any], runs_in_ulna: Callable[[Any], bool]) 
     for user in segment:
         with user.graph.inserting_before(user):
             for operand in user.all_input_nodes:
-                if operand not in members and _has_gaps(operand.meta.get("val")):
+                if operand not in members and has_gaps(operand.meta.get("val")):
                     user.replace_input_with(operand, copy_of(operand))
         nodes.append(user)
     return nodes
-
-
-def _has_gaps(example: Any) -> bool:
-    return isinstance(example, torch.Tensor) and order_of(example) is None

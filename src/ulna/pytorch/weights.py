@@ -18,7 +18,7 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from ulna.logs import log
-from ulna.pytorch.strides import span_of
+from ulna.pytorch.strides import bytes_spanned
 from ulna.system.page_protection import Span
 from ulna.system.write_tracking import WriteTracker
 
@@ -33,7 +33,7 @@ _CALLS_BETWEEN_REVIEWS = 16
 
 def _pieces(tensor: Any) -> list[Span]:
     """A tensor's memory, with the parts split off that share a page with something else."""
-    size = span_of(tensor.shape, tensor.stride()) * tensor.element_size() if tensor.numel() else 0
+    size = bytes_spanned(tensor)
     start, end = address_of(tensor), address_of(tensor) + size
     cuts = [start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE]
     bounds = [start, *cuts, end] if size >= _LEAST_SPLIT_BYTES else [start, end]

@@ -29,6 +29,9 @@ from ulna.formats.pt2.program import (
 from ulna.ir.types import Array
 
 DTYPE_CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
+# PyTorch functionalizes a write to `unfold`'s windows with this, which zeroes the elements between
+# them and sums those that overlap. It stays whole, so that such a graph is refused.
+UNFOLD_INVERSE = torch.ops.aten.unfold_backward.default
 _SYMBOLIC_TAGS = {torch.SymInt: "sym_int", torch.SymFloat: "sym_float", torch.SymBool: "sym_bool"}
 _PLAIN_TAGS = {bool: "bool", int: "int", float: "float", str: "string"}
 
@@ -93,7 +96,8 @@ def _is_kept_whole(target: Any) -> bool:
     # These change their running statistics, though their schemas do not say so.
     is_pure = not schema.is_mutable and not schema.name.endswith(("batch_norm", "instance_norm"))
     is_view = any(result.alias_info for result in schema.returns)
-    return translation is not None and is_pure and not is_view and not translation.aliases
+    is_translated = translation is not None and not translation.aliases
+    return (is_translated and is_pure and not is_view) or target is UNFOLD_INVERSE
 
 
 def _kind(spec: Any) -> str:
