@@ -117,8 +117,8 @@ def test_every_operator_has_a_stored_name_that_lists_all_its_fields():
     for package in ("ulna.ops", "ulna.formats", "ulna.tosa", "ulna.builder"):
         path = importlib.import_module(package).__path__
         for module in pkgutil.walk_packages(path, f"{package}."):
-            # That one needs PyTorch, and defines no operator.
-            if module.name != "ulna.formats.pt2.from_torch":
+            # Those need PyTorch, and define no operator.
+            if not module.name.endswith(("pt2.from_torch", "pt2.functionalization")):
                 importlib.import_module(module.name)
     kinds = Op.__subclasses__()
     for kind in kinds:

@@ -134,18 +134,26 @@ def test_results_that_view_one_changed_copy_share_its_memory():
     assert_same_effects(function, compiled(function), lambda: [grid().T])
 
 
-class WritingWindows(nn.Module):
-    def forward(self, x):
-        y = x + 1
-        y.unfold(1, 2, 3).mul_(2)
-        return (y,)
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
+@pytest.mark.parametrize(
+    ("write", "reason"),
+    [
+        (lambda y: y.unfold(1, 2, 3).mul_(2), "unfold"),
+        (lambda y: y[:1].expand(3, 14).fill_(3), "expanded"),
+        (lambda y: y[:1].expand(9, 14).masked_fill_(y == 20, 0), "expanded"),
+        (lambda y: y[:1].expand(9, 14).__setitem__(y == 20, 0), "expanded"),
+    ],
+)
+def test_a_write_that_pytorch_functionalizes_wrongly_is_left_to_it(write, reason, logged):
+    class Writing(nn.Module):
+        def forward(self, x):
+            write(y := x + 1)
+            return (y,)
 
-
-def test_a_write_to_the_windows_of_unfold_leaves_the_other_elements(logged):
-    module = WritingWindows()
+    module = Writing()
     assert_same_effects(module, compiled(module), lambda: [grid()])
-    assert "windows of unfold" in logged()
-    with pytest.raises(ulna.UnsupportedError, match="unfold_backward"):
+    assert reason in logged()
+    with pytest.raises(ulna.UnsupportedError, match=reason):
         ulna.load(torch.export.export(module, (grid(),)), **QUICK)
 
 

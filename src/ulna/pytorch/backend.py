@@ -13,7 +13,8 @@ from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
 from ulna.errors import InputError
-from ulna.formats.pt2.from_torch import UNFOLD_INVERSE, name_of
+from ulna.formats.pt2.from_torch import name_of
+from ulna.formats.pt2.functionalization import EXPANDED_WRITE, UNFOLD_INVERSE, has_expanded_write
 from ulna.formats.pt2.operators import translations
 from ulna.logs import log
 from ulna.pytorch.interpolation import keep_interpolation_whole
@@ -111,7 +112,7 @@ def _why_all_in_pytorch(module: Any, example_inputs: Sequence[Any]) -> str | Non
     examples = tree_leaves([node.meta.get("example_value") for node in results])
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
         return _GRADIENTS
-    return why_storage_is_needed(module)
+    return EXPANDED_WRITE if has_expanded_write(module) else why_storage_is_needed(module)
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

@@ -17,6 +17,7 @@ from torch import fx
 
 from ulna.errors import UnsupportedError
 from ulna.formats.pt2.archive import pack
+from ulna.formats.pt2.functionalization import EXPANDED_WRITE, UNFOLD_INVERSE, has_expanded_write
 from ulna.formats.pt2.operators import translations
 from ulna.formats.pt2.program import (
     DTYPE_NAMES,
@@ -29,9 +30,6 @@ from ulna.formats.pt2.program import (
 from ulna.ir.types import Array
 
 DTYPE_CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
-# PyTorch functionalizes a write to `unfold`'s windows with this, which zeroes the elements between
-# them and sums those that overlap. It stays whole, so that such a graph is refused.
-UNFOLD_INVERSE = torch.ops.aten.unfold_backward.default
 _SYMBOLIC_TAGS = {torch.SymInt: "sym_int", torch.SymFloat: "sym_float", torch.SymBool: "sym_bool"}
 _PLAIN_TAGS = {bool: "bool", int: "int", float: "float", str: "string"}
 
@@ -56,6 +54,8 @@ def archive_of_exported(program: Any) -> bytes:
     """An `ExportedProgram`, after PyTorch has decomposed the operators that Ulna lacks."""
     modules = [x for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
     calls = [n for x in modules for n in x.graph.nodes if n.op == "call_function"]
+    if any(map(has_expanded_write, modules)):
+        raise UnsupportedError(f"cannot load the program: {EXPANDED_WRITE}. Write to a clone")
     guards = program._guards_code
     argument_names = program.module_call_graph[0].signature.forward_arg_names or ()
     # Decomposing traces the program again, which can take minutes if its sizes are open.
