@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import ulna
+from tests.pytorch import programs
 from tests.pytorch.compiling import compiled, small
 from tests.pytorch.settings import COMPILED, QUICK, inference  # noqa: F401
 
@@ -61,15 +62,13 @@ def test_inputs_that_alias_each_other_and_results_that_are_written_to():
 
 
 def assert_same_effects(function, fast, make_inputs):
-    """The results, what is written to the inputs, and which of them share a storage."""
+    assert_close(programs.effects(fast, make_inputs()), programs.effects(function, make_inputs()))
 
-    def effects(call):
-        inputs = make_inputs()
-        tensors = [*inputs, *call(*inputs)]
-        storages = [x.untyped_storage().data_ptr() for x in tensors]
-        return tensors, [*map(storages.index, storages)]
 
-    assert_close(effects(fast), effects(function))
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_program_has_the_effects_that_it_has_in_pytorch(seed):
+    programs.check(seed)
 
 
 def grid():
@@ -139,12 +138,13 @@ def test_results_that_view_one_changed_copy_share_its_memory():
     ("write", "reason"),
     [
         (lambda y: y.unfold(1, 2, 3).mul_(2), "unfold"),
+        (lambda y: y[1:].as_strided((2, 2), (2, 1))[0].mul_(2), "as_strided"),
         (lambda y: y[:1].expand(3, 14).fill_(3), "expanded"),
         (lambda y: y[:1].expand(9, 14).masked_fill_(y == 20, 0), "expanded"),
         (lambda y: y[:1].expand(9, 14).__setitem__(y == 20, 0), "expanded"),
     ],
 )
-def test_a_write_that_pytorch_functionalizes_wrongly_is_left_to_it(write, reason, logged):
+def test_a_write_that_pytorch_cannot_functionalize_is_left_to_it(write, reason, logged):
     class Writing(nn.Module):
         def forward(self, x):
             write(y := x + 1)

@@ -14,7 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from ulna.errors import InputError
 from ulna.formats.pt2.from_torch import name_of
-from ulna.formats.pt2.functionalization import EXPANDED_WRITE, UNFOLD_INVERSE, has_expanded_write
+from ulna.formats.pt2.functionalization import (
+    EXPANDED_WRITE,
+    STRIDED_WRITE,
+    UNFOLD_INVERSE,
+    has_expanded_write,
+    is_write_through_as_strided,
+)
 from ulna.formats.pt2.operators import translations
 from ulna.logs import log
 from ulna.pytorch.interpolation import keep_interpolation_whole
@@ -81,12 +87,18 @@ def _compiled(
             direct.append(forward)
         return make_boxed_func(forward)
 
-    compiled: Callable[..., Any] = aot_autograd(
+    backend = aot_autograd(
         inference_compiler=for_inference,
         fw_compiler=lambda forward, _: make_boxed_func(_in_pytorch(forward, _GRADIENTS)),
         bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
         decompositions=_decompositions(),
-    )(module, example_inputs)
+    )
+    try:
+        compiled: Callable[..., Any] = backend(module, example_inputs)
+    except RuntimeError as error:
+        if not is_write_through_as_strided(error):
+            raise
+        return _in_pytorch(module, STRIDED_WRITE)
     return direct[0] if direct else compiled
 
 

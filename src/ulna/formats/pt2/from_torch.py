@@ -17,7 +17,13 @@ from torch import fx
 
 from ulna.errors import UnsupportedError
 from ulna.formats.pt2.archive import pack
-from ulna.formats.pt2.functionalization import EXPANDED_WRITE, UNFOLD_INVERSE, has_expanded_write
+from ulna.formats.pt2.functionalization import (
+    EXPANDED_WRITE,
+    STRIDED_WRITE,
+    UNFOLD_INVERSE,
+    has_expanded_write,
+    is_write_through_as_strided,
+)
 from ulna.formats.pt2.operators import translations
 from ulna.formats.pt2.program import (
     DTYPE_NAMES,
@@ -60,10 +66,7 @@ def archive_of_exported(program: Any) -> bytes:
     argument_names = program.module_call_graph[0].signature.forward_arg_names or ()
     # Decomposing traces the program again, which can take minutes if its sizes are open.
     if not all(_is_read_as_it_is(x.target) or _is_activation_in_place(x) for x in calls):
-        table = torch.export.default_decompositions()
-        for target in [*filter(_is_kept_whole, table)]:
-            del table[target]
-        program = program.run_decompositions(table)
+        program = _decomposed(program)
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     inputs, outputs = (
         [Role(_kind(spec), spec.target or "") for spec in specs]
@@ -73,6 +76,18 @@ def archive_of_exported(program: Any) -> bytes:
     ranges = {str(name): (x.lower, x.upper) for name, x in program.range_constraints.items()}
     module = program.graph_module
     return archive_of_graph(module, inputs, outputs, weights, ranges, guards, argument_names)
+
+
+def _decomposed(program: Any) -> Any:
+    table = torch.export.default_decompositions()
+    for target in [*filter(_is_kept_whole, table)]:
+        del table[target]
+    try:
+        return program.run_decompositions(table)
+    except RuntimeError as error:
+        if not is_write_through_as_strided(error):
+            raise
+        raise UnsupportedError(f"cannot load the program: {STRIDED_WRITE}") from error
 
 
 def _is_read_as_it_is(target: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The in-place writes that PyTorch turns into a functional graph which computes something else."""
+"""The in-place writes that PyTorch functionalizes wrongly, or not at all."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 # that overlap. It is never decomposed, so that such a graph can be recognized.
 UNFOLD_INVERSE = torch.ops.aten.unfold_backward.default
 EXPANDED_WRITE = "it writes to an expanded tensor, whose elements share their memory"
-# PyTorch refuses any other write to such a tensor.
+STRIDED_WRITE = "it writes to a view of the result of as_strided"
+# PyTorch refuses any other write to an expanded tensor.
 _ALLOWED_WRITES = ("fill_", "zero_", "index_fill_", "index_put_", "masked_fill_", "setitem")
 
 
@@ -24,6 +25,11 @@ def has_expanded_write(module: Any) -> bool:
             if _is_expanded(meta.get("example_value", meta.get("val"))):
                 return True
     return False
+
+
+def is_write_through_as_strided(error: RuntimeError) -> bool:
+    """Whether that is why functionalizing a graph has failed."""
+    return "as_strided() is non-compositional" in str(error)
 
 
 def _is_expanded(example: Any) -> bool:
