@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ulna
 from tests.pytorch import programs
@@ -102,9 +103,13 @@ def test_a_cache_is_updated_in_place_though_a_view_of_it_is_returned(models):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("starts", [(5, 2, 4), (2, 5, 3)])
-def test_a_changed_input_may_overlap_another_in_any_call(starts, mode, models, logged):
+@pytest.mark.parametrize(
+    "write",
+    [lambda x: x[1:].mul_(2), lambda x: x.data.add_(1), lambda x: torch._foreach_add_([x], 1)],
+)
+def test_a_changed_input_may_overlap_another_in_any_call(write, starts, mode, models, logged):
     def function(x, y):
-        x[1:].mul_(2)
+        write(x)
         return x[:, 1:], y + 1
 
     fast = compiled(function)
@@ -113,6 +118,55 @@ def test_a_changed_input_may_overlap_another_in_any_call(starts, mode, models, l
             assert_same_effects(function, fast, lambda n=n: [(x := grid())[:4], x[n : n + 4]])
     assert "shares memory with another" in logged()
     assert bool(models) == (starts[0] == 5)
+
+
+def test_a_changed_subclass_may_overlap_another_input():
+    fast = compiled(lambda x, y: (x.add_(1), y * 2)[1])
+    for overlaps in (False, True):
+        first, second, other = torch.zeros(4), torch.zeros(4), torch.zeros(4)
+        result = fast(TwoTensor(first, second), second[:] if overlaps else other)
+        assert_close(result, torch.full((4,), 2.0 * overlaps))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[0].unfold(0, 4, 1), lambda x: x[0].expand(3, -1)])
+def test_a_changed_input_may_overlap_itself(view, logged):
+    def function(x):
+        x[0].add_(1)
+        return (x * 2,)
+
+    assert_same_effects(function, compiled(function), lambda: [view(grid())])
+    assert "overlaps itself" in logged()
+
+
+def test_a_module_may_assign_to_its_weights_data(logged):
+    class Constrained(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data.renorm(2, 0, 0.3)
+            return super().forward(x)
+
+    eager, x = Constrained(4, 4), torch.randn(3, 4)
+    module = copy.deepcopy(eager)
+    assert_close((compiled(module)(x), module.weight), (eager(x), eager.weight))
+    assert "AOTAutograd could not trace it" in logged()
+
+
+def test_as_strided_sees_the_strides_that_follow_from_a_changed_tensor(logged):
+    def function(x):
+        x.unflatten(-1, (-1, 1)).masked_fill_(x[..., None] > 70, 0)
+        return (x.flip(0)[-1:].as_strided((2, 2), (2, 1)) + 1,)
+
+    assert_same_effects(function, compiled(function, dynamic=True), lambda: [grid().T])
+
+
+def test_an_axis_is_squeezed_if_guards_make_its_size_one():
+    class First(nn.Module):
+        def forward(self, x):
+            return x[::2].unbind()[0] + 1
+
+    x = torch.randn(10, 3)
+    program = torch.export.export(First(), (x,), dynamic_shapes=[[torch.export.Dim.AUTO] * 2])
+    (result,) = ulna.load(program, **QUICK).run(x).values()
+    assert_close(torch.from_numpy(result), x[0] + 1)
 
 
 def test_caches_that_are_separate_parts_of_one_tensor_run_in_ulna(models, logged):
@@ -140,6 +194,9 @@ def test_results_that_view_one_changed_copy_share_its_memory():
         (lambda y: y.unfold(1, 2, 3).mul_(2), "unfold"),
         (lambda y: y[1:].as_strided((2, 2), (2, 1))[0].mul_(2), "as_strided"),
         (lambda y: y[:1].expand(3, 14).fill_(3), "expanded"),
+        (lambda y: y.fill_(-math.inf)[:1].expand(3, 14)[1].zero_(), "expanded"),
+        (lambda y: torch._foreach_mul_([y[:1].expand(3, 14).unbind()[1]], 0.1), "expanded"),
+        (lambda y: torch.sin(y[2], out=y[:1].expand(3, 14)[1]), "expanded"),
         (lambda y: y[:1].expand(9, 14).masked_fill_(y == 20, 0), "expanded"),
         (lambda y: y[:1].expand(9, 14).__setitem__(y == 20, 0), "expanded"),
     ],

@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -179,6 +181,26 @@ def test_trusting_versions_reads_no_weight_until_pytorch_changes_one(models, byt
     module.load_state_dict(large().state_dict())
     assert_close(fast(x), module(x))
     assert not logged()
+
+
+def test_another_weight_at_a_trusted_address_is_noticed():
+    array, x = np.ones((4, 4), np.float32), torch.ones(1, 4)
+    modules = [nn.Linear(4, 4, bias=False) for _ in range(2)]
+    for module in modules:
+        array += 1
+        module.weight = nn.Parameter(torch.from_numpy(array))
+        assert_close(compiled(module, QUICK | {"trust_versions": True})(x), module(x))
+
+
+def test_the_model_for_a_weight_that_has_moved_is_freed(models):
+    module, x = large(), torch.ones(1, 600)
+    fast = compiled(module)
+    fast(x)
+    first = weakref.ref(models.pop())
+    module.share_memory()
+    assert_close(fast(x), module(x))
+    gc.collect()
+    assert first() is None
 
 
 def test_a_weight_without_a_version_counter_is_not_trusted():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,27 +13,22 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
-from ulna.errors import InputError
+from ulna.errors import InputError, UnsupportedError
 from ulna.formats.pt2.from_torch import name_of
-from ulna.formats.pt2.functionalization import (
-    EXPANDED_WRITE,
-    STRIDED_WRITE,
-    UNFOLD_INVERSE,
-    has_expanded_write,
-    is_write_through_as_strided,
-)
+from ulna.formats.pt2.functionalization import UNFOLD_INVERSE, why_unfaithful
 from ulna.formats.pt2.operators import translations
 from ulna.logs import log
+from ulna.pytorch import mutations
 from ulna.pytorch.interpolation import keep_interpolation_whole
-from ulna.pytorch.mutations import overlap_check, updated_inputs, view_the_inputs_themselves
 from ulna.pytorch.offsets import why_storage_is_needed
+from ulna.pytorch.overlaps import OverlapCheck
 from ulna.pytorch.partition import partition
 from ulna.pytorch.segment import TRUST_VERSIONS, Segment
 from ulna.pytorch.strides import example_size
 from ulna.runtime.settings import Settings
 
 _GRADIENTS = "it needs gradients; call it under torch.no_grad() or torch.inference_mode()"
-_OVERLAP = "it changes an input that shares memory with another"
+_OVERLAP = "it changes an input that shares memory with another, or overlaps itself"
 # These choose among the parts of a file.
 _FILE_OPTIONS = ("input_shapes", "outputs", "signature")
 # A lookup in a smaller table may be folded into a constant, as position biases are.
@@ -50,56 +46,78 @@ def ulna(
     _check_options(chosen)
     if reason := _why_all_in_pytorch(module, example_inputs):
         return _in_pytorch(module, reason)
-    has_overlap = overlap_check(module)
-    if has_overlap is None:
-        return _compiled(module, example_inputs, chosen)
-    if has_overlap(example_inputs):
-        return _in_pytorch(module, _OVERLAP)
-    compiled = _compiled(module, example_inputs, chosen)
-
-    def checked(*inputs: Any) -> Any:
-        if not has_overlap(inputs):
-            return compiled(*inputs)
-        log(__name__).warning("a call ran in PyTorch: %s", _OVERLAP)
-        return module(*inputs)
-
-    return checked
+    compilation = _Compilation(module, example_inputs, chosen)
+    try:
+        return compilation.function()
+    except UnsupportedError as error:
+        return _in_pytorch(module, str(error))
+    except (RuntimeError, AssertionError) as error:
+        # Dynamo steers itself with subclasses of these.
+        if compilation.is_traced or type(error) not in (RuntimeError, AssertionError):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        return _in_pytorch(module, f"AOTAutograd could not trace it: {reason}")
 
 
-def _compiled(
-    module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[..., Any]:
-    keep_interpolation_whole(module)
-    may_be_direct = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
-    # What to call in place of AOTAutograd's wrapper, if anything.
-    direct: list[Callable[..., Any]] = []
+class _Compilation:
+    """Takes a graph of Dynamo's through AOTAutograd, which gives a functional graph of ATen calls."""
 
-    def for_inference(aten_module: Any, _: Sequence[Any]) -> Any:
-        if aten_module.graph.find_nodes(op="call_function", target=UNFOLD_INVERSE):
-            direct.append(_in_pytorch(module, "it writes to the windows of unfold"))
-        elif not view_the_inputs_themselves(aten_module):
-            direct.append(_in_pytorch(module, "it returns a view of an input that it changes"))
-        if direct:
-            return make_boxed_func(aten_module.forward)
-        weights, mutations = _weights_of(aten_module), updated_inputs(aten_module)
-        forward = partition(aten_module, weights, Segment.maker(options), None, mutations).forward
-        if may_be_direct and _needs_no_wrapper(aten_module, example_inputs):
-            direct.append(forward)
+    def __init__(self, module: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._module, self._inputs, self._options = module, inputs, options
+        self._changed = mutations.inputs_with_new_versions(module)
+        self._may_be_direct = not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        # What to call in place of AOTAutograd's wrapper, if that has nothing to do.
+        self._direct: Callable[..., Any] | None = None
+        self.is_traced = False
+
+    def function(self) -> Callable[..., Any]:
+        """Raises an `UnsupportedError` if the whole graph has to run in PyTorch."""
+        self._check_sharing()
+        keep_interpolation_whole(self._module)
+        wrapped = aot_autograd(
+            inference_compiler=self._for_inference,
+            fw_compiler=lambda forward, _: make_boxed_func(_in_pytorch(forward, _GRADIENTS)),
+            bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
+            decompositions=_decompositions(),
+        )(self._module, self._inputs)
+        compiled = self._direct or wrapped
+        if not self._changed:
+            return compiled
+        return partial(_unless_overlapping, self._overlap_check(), compiled, self._module)
+
+    def _overlap_check(self) -> OverlapCheck:
+        return OverlapCheck(self._module, self._inputs, self._changed)
+
+    def _check_sharing(self) -> None:
+        if self._changed and self._overlap_check().has_overlap(self._inputs):
+            raise UnsupportedError(_OVERLAP)
+        if reason := why_storage_is_needed(self._module, self._changed):
+            raise UnsupportedError(reason)
+
+    def _for_inference(self, functional: Any, _: Sequence[Any]) -> Any:
+        self.is_traced = True
+        if further := mutations.changed_inputs(functional) - self._changed:
+            self._changed |= further
+            self._check_sharing()
+        if reason := why_unfaithful(self._module, functional):
+            raise UnsupportedError(reason)
+        mutations.view_the_inputs_themselves(functional)
+        weights, updated = _weights_of(functional), mutations.updated_inputs(functional)
+        forward = partition(
+            functional, weights, Segment.maker(self._options), None, updated
+        ).forward
+        if self._may_be_direct and _needs_no_wrapper(functional, self._inputs):
+            self._direct = forward
         return make_boxed_func(forward)
 
-    backend = aot_autograd(
-        inference_compiler=for_inference,
-        fw_compiler=lambda forward, _: make_boxed_func(_in_pytorch(forward, _GRADIENTS)),
-        bw_compiler=lambda backward, _: make_boxed_func(backward.forward),
-        decompositions=_decompositions(),
-    )
-    try:
-        compiled: Callable[..., Any] = backend(module, example_inputs)
-    except RuntimeError as error:
-        if not is_write_through_as_strided(error):
-            raise
-        return _in_pytorch(module, STRIDED_WRITE)
-    return direct[0] if direct else compiled
+
+def _unless_overlapping(
+    check: OverlapCheck, compiled: Callable[..., Any], module: Any, *inputs: Any
+) -> Any:
+    if not check.has_overlap(inputs):
+        return compiled(*inputs)
+    log(__name__).warning("a call ran in PyTorch: %s", _OVERLAP)
+    return module(*inputs)
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -124,7 +142,7 @@ def _why_all_in_pytorch(module: Any, example_inputs: Sequence[Any]) -> str | Non
     examples = tree_leaves([node.meta.get("example_value") for node in results])
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
         return _GRADIENTS
-    return EXPANDED_WRITE if has_expanded_write(module) else why_storage_is_needed(module)
+    return None
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

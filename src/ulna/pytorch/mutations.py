@@ -5,50 +5,37 @@ Its graphs are functional: a changed input is a further result, which its wrappe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
-from ulna.pytorch.strides import bytes_spanned
+from ulna.errors import UnsupportedError
+from ulna.formats.pt2.functionalization import tensors_of
 from ulna.pytorch.views import ONLY_GIVES_LAYOUT, is_view
 
-
-def overlap_check(module: Any) -> Callable[[Sequence[Any]], bool] | None:
-    """For a graph of Dynamo's, whether a call changes an input that overlaps another.
-
-    A functional graph does not show the write through the other input. AOTAutograd tries to, but
-    only for the call that it traces, and gets views wrong. None if the graph changes no input.
-    """
-    examples = [x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")]
-    tensors = {
-        n: x
-        for n, x in enumerate(examples)
-        if type(x) is FakeTensor and x.layout == torch.strided and x.device.type == "cpu"
-    }
-    if not (changed := {n for n, x in tensors.items() if x._version}):
-        return None
-    # Dynamo's guards keep these as they are, and most inputs are such weights.
-    known_sizes = {n: bytes_spanned(x) for n, x in tensors.items() if _has_static_layout(x)}
-
-    def has_overlap(inputs: Sequence[Any]) -> bool:
-        end = end_of_changed = 0
-        for start, n in sorted([(inputs[n].const_data_ptr(), n) for n in tensors]):
-            if size := known_sizes.get(n) or bytes_spanned(inputs[n]):
-                if start < (end if n in changed else end_of_changed):
-                    return True
-                end = max(end, start + size)
-                if n in changed:
-                    end_of_changed = end
-        return False
-
-    return has_overlap
+_RETURNED_VIEW = "it returns a view of an input that it changes"
 
 
-def _has_static_layout(example: Any) -> bool:
-    return all(type(n) is int for n in (*example.shape, *example.stride()))
+def inputs_with_new_versions(module: Any) -> set[int]:
+    """The inputs that a graph of Dynamo's changes, bar writes such as those through `.data`."""
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    return {n for n, node in inputs if any(x._version for x in tensors_of([node]))}
+
+
+def changed_inputs(module: Any) -> set[int]:
+    """The inputs that a functional graph changes, by their positions in Dynamo's graph."""
+    metadata = TracingContext.get().fw_metadata
+    inputs = module.graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
+    positions = set()
+    for node, info in zip(inputs, metadata.input_info, strict=False):
+        if info.mutates_data:
+            origin = node.meta["desc"]
+            # It may be a part of a tensor subclass, or the base of several inputs.
+            while inner := getattr(origin, "base", None) or getattr(origin, "base_of", None):
+                origin = inner
+            if hasattr(origin, "idx"):
+                positions.add(origin.idx)
+    return positions
 
 
 def updated_inputs(module: Any) -> dict[Any, Any]:
@@ -64,11 +51,11 @@ def updated_inputs(module: Any) -> dict[Any, Any]:
     }
 
 
-def view_the_inputs_themselves(module: Any) -> bool:
+def view_the_inputs_themselves(module: Any) -> None:
     """Make each result that views a changed input do so, and not view its new contents.
 
     The wrapper takes such a result's strides and offset, and applies them to the input. The new
-    contents lie in other memory, so theirs would be wrong. Gives False if that cannot be done.
+    contents lie in other memory, so theirs would be wrong.
     """
     metadata = TracingContext.get().fw_metadata
     graph, changed = module.graph, metadata.mutated_inp_runtime_indices
@@ -78,16 +65,16 @@ def view_the_inputs_themselves(module: Any) -> bool:
         if info.output_type.name == "alias_of_input" and info.base_idx in changed
     }
     if not aliases:
-        return True
+        return
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     if metadata.tokens or len(inputs) != len(metadata.input_info):
-        return False
+        raise UnsupportedError(_RETURNED_VIEW)
     results = [*output.args[0]]
     for position, base in aliases.items():
         chain, contents = [results[position]], results[changed.index(base)]
         while chain[0] not in (contents, inputs[base]):
             if not is_view(chain[0]):
-                return False
+                raise UnsupportedError(_RETURNED_VIEW)
             chain.insert(0, chain[0].args[0])
         results[position] = inputs[base]
         for node in chain[1:]:
@@ -97,4 +84,3 @@ def view_the_inputs_themselves(module: Any) -> bool:
             view.meta[ONLY_GIVES_LAYOUT] = True
             results[position] = view
     output.args = (tuple(results),)
-    return True

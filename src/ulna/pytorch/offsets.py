@@ -5,21 +5,13 @@ Dynamo does not guard where an input lies in its storage, so that may differ fro
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
-import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-
+from ulna.formats.pt2.functionalization import is_as_strided, storage_of, tensors_of
 from ulna.pytorch.strides import has_gaps
 
 OFFSET_IN_AN_INPUT = "the storage offset of an input may differ in each call"
-
-
-def is_as_strided(node: Any) -> bool:
-    """For a node of Dynamo's graph or of an ATen graph. It includes forms such as `as_strided_`."""
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return bool(name.startswith("as_strided"))
 
 
 def has_storage_offset(node: Any) -> bool:
@@ -30,29 +22,22 @@ def has_storage_offset(node: Any) -> bool:
     return given is not None
 
 
-def why_storage_is_needed(module: Any) -> str | None:
+def why_storage_is_needed(module: Any, changed: Collection[int]) -> str | None:
     """Why a graph of Dynamo's must run on PyTorch's own tensors, if its `as_strided` demands that.
 
-    AOTAutograd would give it a copy of a changed input, and Ulna's results have no gaps.
+    AOTAutograd would give it a copy of a `changed` input, and Ulna's results have no gaps.
     """
-    calls = [*filter(is_as_strided, module.graph.nodes)]
-    inputs = _tensors_of(module.graph.find_nodes(op="placeholder")) if calls else []
-    for call in calls:
-        for operand in _tensors_of(call.all_input_nodes):
-            given = [x for x in inputs if _storage_of(x) == _storage_of(operand)]
-            changed = [x for x in given if x._version]
-            if changed and has_storage_offset(call):
+    inputs = module.graph.find_nodes(op="placeholder")
+    for call in filter(is_as_strided, module.graph.nodes):
+        for operand in tensors_of(call.all_input_nodes):
+            storage = storage_of(operand)
+            is_given = storage in map(storage_of, tensors_of(inputs))
+            written = [
+                x for x in tensors_of(inputs[n] for n in changed) if storage_of(x) == storage
+            ]
+            if written and has_storage_offset(call):
                 return f"it has as_strided on an input that it changes, and {OFFSET_IN_AN_INPUT}"
             made = operand if operand._base is None else operand._base
-            if any(map(has_gaps, changed if given else [made])):
+            if any(map(has_gaps, written if is_given else [made])):
                 return "it has as_strided on a tensor with gaps that it changes or makes"
     return None
-
-
-def _tensors_of(nodes: Iterable[Any]) -> list[Any]:
-    examples = (node.meta.get("example_value") for node in nodes)
-    return [x for x in examples if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-
-
-def _storage_of(example: Any) -> Any:
-    return StorageWeakRef(example.untyped_storage())

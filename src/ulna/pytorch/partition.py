@@ -13,9 +13,10 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from ulna.formats.pt2.from_torch import DTYPE_CODES, name_of
+from ulna.formats.pt2.functionalization import is_as_strided
 from ulna.formats.pt2.operators import translations
 from ulna.logs import log
-from ulna.pytorch.offsets import OFFSET_IN_AN_INPUT, has_storage_offset, is_as_strided
+from ulna.pytorch.offsets import OFFSET_IN_AN_INPUT, has_storage_offset
 from ulna.pytorch.strides import (
     SegmentInputs,
     example_size,

@@ -154,8 +154,9 @@ class Segment:
         if restless:
             self._variants.clear()
             log(__name__).warning(
-                "%d weights keep changing, so from now on they are read in each call, which is "
-                "slower. torch.compiler.reset() undoes that",
+                "some weights (%d) keep changing, or differ between modules that share the rest. "
+                "From now on they are read in each call, which is slower. torch.compiler.reset() "
+                "undoes that",
                 len(restless),
             )
 
@@ -163,6 +164,8 @@ class Segment:
         names = [node.name for node in self._inputs]
         named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
         threads, variants = torch.get_num_threads(), self._variants
+        for key in [key for key, each in variants.copy().items() if each.watch.has_moved]:
+            variants.pop(key, None)
         key = self._latest_key = (threads, *map(self._locate, named.values()))
         options = {"threads": threads, **self._options}
         trusts_versions = bool(options.pop(TRUST_VERSIONS, False))

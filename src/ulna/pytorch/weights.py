@@ -51,6 +51,7 @@ class Watch:
         self, tensors: Sequence[Any], when_freed: Callable[[], object], trusts_versions: bool
     ) -> None:
         self._storages = [weakref.ref(x.untyped_storage(), lambda _: when_freed()) for x in tensors]
+        self._addresses = [x.untyped_storage().data_ptr() for x in tensors]
         pieces = [(n, span) for n, tensor in enumerate(tensors) for span in _pieces(tensor)]
         self._owners, self._spans = [n for n, _ in pieces], [span for _, span in pieces]
         self._memories = [
@@ -77,6 +78,13 @@ class Watch:
                 )
         self.changed(tensors)
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether a storage has left its memory, as `share_memory` and `resize_` make it."""
+        storages = (reference() for reference in self._storages)
+        pairs = zip(storages, self._addresses, strict=True)
+        return any(x is None or x.data_ptr() != address for x, address in pairs)
+
     def changed(self, tensors: Sequence[Any]) -> set[int]:
         """The positions of the tensors whose contents differ."""
         # A write is reported only once, so after an interruption everything is compared.
@@ -92,7 +100,9 @@ class Watch:
     def _suspects(self, tensors: Sequence[Any]) -> Sequence[int]:
         """The pieces that may have been written to since the last call."""
         if self._trusts_versions:
-            before, self._versions = self._versions, [*map(_version_of, tensors)]
+            # Another module's weights may have come to lie at these addresses.
+            before = self._versions
+            self._versions = [*map(_version_of, tensors), *map(torch._C._storage_address, tensors)]
             if before == self._versions:
                 return ()
         elif self._tracker:

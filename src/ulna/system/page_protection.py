@@ -71,7 +71,8 @@ class PageProtection:
         """Until a page of a private mapping is written to, a write to the file changes it."""
         if self.scanner(pages, file_backed=True)():
             span = ctypes.c_void_p(pages.start), ctypes.c_size_t(pages.end - pages.start)
-            _checked(self._libc.madvise(*span, _MADV_POPULATE_WRITE))
+            # This copies them, which takes long enough to let go of the GIL.
+            _checked(ctypes.CDLL(None, use_errno=True).madvise(*span, _MADV_POPULATE_WRITE))
 
     def scanner(self, pages: Span, file_backed: bool = False) -> Callable[[], bytes]:
         """A function that gives the runs of written pages, or else of the `file_backed` ones."""

@@ -17,13 +17,7 @@ from torch import fx
 
 from ulna.errors import UnsupportedError
 from ulna.formats.pt2.archive import pack
-from ulna.formats.pt2.functionalization import (
-    EXPANDED_WRITE,
-    STRIDED_WRITE,
-    UNFOLD_INVERSE,
-    has_expanded_write,
-    is_write_through_as_strided,
-)
+from ulna.formats.pt2.functionalization import UNFOLD_INVERSE, why_unfaithful
 from ulna.formats.pt2.operators import translations
 from ulna.formats.pt2.program import (
     DTYPE_NAMES,
@@ -60,8 +54,6 @@ def archive_of_exported(program: Any) -> bytes:
     """An `ExportedProgram`, after PyTorch has decomposed the operators that Ulna lacks."""
     modules = [x for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
     calls = [n for x in modules for n in x.graph.nodes if n.op == "call_function"]
-    if any(map(has_expanded_write, modules)):
-        raise UnsupportedError(f"cannot load the program: {EXPANDED_WRITE}. Write to a clone")
     guards = program._guards_code
     argument_names = program.module_call_graph[0].signature.forward_arg_names or ()
     # Decomposing traces the program again, which can take minutes if its sizes are open.
@@ -83,11 +75,12 @@ def _decomposed(program: Any) -> Any:
     for target in [*filter(_is_kept_whole, table)]:
         del table[target]
     try:
-        return program.run_decompositions(table)
+        decomposed = program.run_decompositions(table)
     except RuntimeError as error:
-        if not is_write_through_as_strided(error):
-            raise
-        raise UnsupportedError(f"cannot load the program: {STRIDED_WRITE}") from error
+        raise UnsupportedError(f"PyTorch could not decompose the program: {error}") from error
+    if reason := why_unfaithful(program.graph_module, decomposed.graph_module):
+        raise UnsupportedError(f"PyTorch cannot decompose the program faithfully: {reason}")
+    return decomposed
 
 
 def _is_read_as_it_is(target: Any) -> bool:

@@ -47,6 +47,10 @@ class Site(Protocol):
     @property
     def result_count(self) -> int: ...
 
+    @property
+    def rank(self) -> int:
+        """That of the first result."""
+
     def size(self, axis: int) -> Dim | None:
         """The file's formula for an axis of the first result, if its symbols are known."""
 

@@ -207,6 +207,10 @@ class _Site:
     def result_count(self) -> int:
         return len(self.results)
 
+    @property
+    def rank(self) -> int:
+        return len(self._declared(self.results).sizes)
+
     def size(self, axis: int) -> Dim | None:
         sizes = self._declared(self.results).sizes
         return self.scope.sizes.find(sizes[axis]) if 0 <= axis < len(sizes) else None

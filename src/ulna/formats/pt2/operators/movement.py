@@ -100,7 +100,11 @@ def _unflatten(site: Site, x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
 @operator("squeeze squeeze.dim squeeze.dims", aliases=True)
 def _squeeze(site: Site, x: Value, dim: Sequence[int] | None = None) -> Value:
     axes = range(x.rank) if dim is None else [axis_of(x, each) for each in dim]
-    return squeeze(x, *(axis for axis in axes if x.shape[axis : axis + 1] == (1,)))
+    squeezed = squeeze(x, *(axis for axis in axes if x.shape[axis : axis + 1] == (1,)))
+    sizes: Any = [*map(site.size, range(site.rank))]
+    # PyTorch also drops an axis whose formula, by its guards, can only give 1.
+    is_guarded = site.rank < squeezed.rank and not dims.is_static(x.shape)
+    return reshape(x, sizes) if is_guarded and all(n is not None for n in sizes) else squeezed
 
 
 @operator("unsqueeze", aliases=True)
