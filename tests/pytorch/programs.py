@@ -2,7 +2,7 @@
 
     python -m tests.pytorch.programs [COUNT [FIRST_SEED]]
 
-Each is called on inputs that lie at several offsets, and that may have gaps or overlap.
+Each is called on inputs of two sizes that lie at several offsets, and that may have gaps or overlap.
 """
 
 import logging
@@ -10,6 +10,7 @@ import random
 import re
 import sys
 import warnings
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -52,12 +53,14 @@ LAYOUTS = (
     lambda p, q, n: (q[n : n + 4], q[5:]),
     lambda p, q, n: (p.unflatten(0, (3, -1)).permute(2, 0, 1), q[n : n + 3, :9]),
 )
+# By offset, the shapes of those two tensors.
+SHAPES = {1: ((9, 8), (11, 14)), 2: ((9, 8), (11, 14)), 3: ((12, 10), (13, 17))}
 TOLERANCE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 def inputs_of(layout, offset):
     generator = torch.Generator().manual_seed(offset)
-    return layout(*(torch.randn(n, generator=generator) for n in ((9, 8), (11, 14))), offset)
+    return layout(*(torch.randn(n, generator=generator) for n in SHAPES[offset]), offset)
 
 
 def function_of(lines, results):
@@ -68,7 +71,7 @@ def function_of(lines, results):
 
 def is_valid(function, layout):
     try:
-        results = [x for offset in (1, 2) for x in function(*inputs_of(layout, offset))]
+        results = [x for offset in SHAPES for x in function(*inputs_of(layout, offset))]
     except (RuntimeError, IndexError, ValueError, TypeError):
         return False
     return all(0 < x.numel() < 10_000 and x.abs().max() < 1e3 for x in results)
@@ -99,7 +102,7 @@ def effects(function, inputs):
 def check_compiled(function, layout, options, is_dynamic):
     torch.compiler.reset()
     fast = torch.compile(function, backend="ulna", options=options, dynamic=is_dynamic)
-    for offset in (1, 2):
+    for offset in SHAPES:
         actual, expected = (effects(each, inputs_of(layout, offset)) for each in (fast, function))
         assert_close(actual, expected, **TOLERANCE)
 
@@ -112,16 +115,23 @@ def check_exported(function, layout, options, is_dynamic):
     def dense(offset):
         return tuple(x.contiguous().clone() for x in inputs_of(layout, offset))
 
-    if not is_valid(function, lambda *_: dense(1)):
+    if not is_valid(function, lambda p, q, offset: dense(offset)):
         return
     sizes = [[torch.export.Dim.AUTO] * x.ndim for x in dense(1)] if is_dynamic else None
     try:
         model = ulna.load(torch.export.export(Program(), dense(1), dynamic_shapes=sizes), **options)
     except ulna.UnsupportedError:
         return
-    actual = {name: torch.from_numpy(x) for name, x in model.run(*dense(2)).items()}
-    expected = function(*(changed := dense(2)))
-    for name, given, after in zip("ab", dense(2), changed, strict=True):
+    compare_model(model, function, dense(2))
+    # The export's guards may rule out the other size.
+    with suppress(ulna.InputError):
+        compare_model(model, function, dense(3))
+
+
+def compare_model(model, function, inputs):
+    actual = {name: torch.from_numpy(x) for name, x in model.run(*inputs).items()}
+    expected = function(*(changed := [x.clone() for x in inputs]))
+    for name, given, after in zip("ab", inputs, changed, strict=True):
         assert_close(actual.pop(f"{name}.updated", given), after, **TOLERANCE)
     assert_close([*actual.values()], expected, **TOLERANCE)
 

@@ -60,7 +60,7 @@ def ulna(
 
 
 class _Compilation:
-    """Takes a graph of Dynamo's through AOTAutograd, which gives a functional graph of ATen calls."""
+    """Takes a graph of Dynamo's through AOTAutograd, which gives a functional ATen graph."""
 
     def __init__(self, module: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._module, self._inputs, self._options = module, inputs, options
@@ -103,9 +103,8 @@ class _Compilation:
             raise UnsupportedError(reason)
         mutations.view_the_inputs_themselves(functional)
         weights, updated = _weights_of(functional), mutations.updated_inputs(functional)
-        forward = partition(
-            functional, weights, Segment.maker(self._options), None, updated
-        ).forward
+        make_segment = Segment.maker(self._options)
+        forward = partition(functional, weights, make_segment, mutations=updated).forward
         if self._may_be_direct and _needs_no_wrapper(functional, self._inputs):
             self._direct = forward
         return make_boxed_func(forward)
