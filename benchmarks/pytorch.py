@@ -1,6 +1,7 @@
 """Time `torch.compile(backend="ulna")` beside eager PyTorch, Inductor and Ulna on two exports.
 
 The engine "export" is `ulna.load` of an `ExportedProgram`, and "onnx" that of an ONNX model.
+"untracked" is "ulna" on a system that does not track writes, where each call checksums the weights.
 
 Run it with the Python of `.ci/torch-models-python`. Inductor needs a C++ compiler, and runs with
 freezing. The models are those of `benchmarks.torch_architectures`, at batch 1 and 128 tokens.
@@ -23,6 +24,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -34,7 +36,7 @@ from benchmarks.torch_architectures import ARCHITECTURES, calibrated
 from ulna.files import replacing
 from ulna.tools.performance.timing import time_interleaved
 
-ENGINES = ("eager", "inductor", "ulna", "export", "onnx")
+ENGINES = ("eager", "inductor", "ulna", "untracked", "export", "onnx")
 QUICK_ENGINES = ("eager", "ulna")
 TOLERANCE = 1e-3
 LENGTH = 128
@@ -62,6 +64,9 @@ def bind(engine: str, model: nn.Module, inputs: Sequence[torch.Tensor]) -> Calla
         return lambda: [*loaded.run(*arrays).values()]
     if engine == "eager":
         return partial(model, *inputs)
+    if engine == "untracked":
+        with mock.patch("ulna.system.write_tracking.page_protection", return_value=None):
+            return bind("ulna", model, inputs)
     # Otherwise a call would first try the guards of the other engine's code.
     call = partial(torch.compile(model, backend=engine, isolate_recompiles=True), *inputs)
     # Dynamo reads this setting too, so it must be off while Ulna's graph is traced.
@@ -97,7 +102,9 @@ def compare(names: Sequence[str], arguments: argparse.Namespace) -> None:
                 with replacing(results) as file:
                     file.write(json.dumps(rows, indent=1).encode())
         print(f"{name:<24}", *(f"{e} {s * 1e3:.2f} ms " for e, s in rows[name].items()), flush=True)
-    for ours, theirs in itertools.product(("ulna", "export"), ("eager", "inductor", "onnx")):
+    for ours, theirs in itertools.product(
+        ("ulna", "untracked", "export"), ("eager", "inductor", "onnx")
+    ):
         if both := [rows[name] for name in names if {ours, theirs} <= rows[name].keys()]:
             ratio = statistics.geometric_mean(row[theirs] / row[ours] for row in both)
             print(f"{ours}: {ratio:.2f} times the speed of {theirs}, on {len(both)} models")

@@ -133,6 +133,15 @@ def test_one_element_that_is_written_through_an_old_raw_pointer_is_noticed(posit
     assert len(models) == 2
 
 
+@pytest.mark.parametrize("row", [0, 1000, 2047])
+def test_a_change_is_noticed_when_threads_share_the_checksums(row):
+    module, x = nn.Linear(2100, 2048, bias=False), torch.ones(1, 2100)
+    fast = compiled(module, QUICK | {"threads": 2})
+    before = fast(x)
+    module.weight.data[row, 7] += 9
+    assert_close((fast(x) - before).sum(), torch.tensor(9.0))
+
+
 def test_a_change_is_not_hidden_by_compiling_another_graph():
     module, x = large(), torch.ones(1, 600)
     fast = compiled(module, dynamic=False)

@@ -2,7 +2,7 @@
 
     python -m tests.pytorch.programs [COUNT [FIRST_SEED]]
 
-Each is called on inputs of two sizes that lie at several offsets, and that may have gaps or overlap.
+Each is called on inputs of two sizes, at several offsets, that may have gaps or overlap.
 """
 
 import logging

@@ -169,7 +169,12 @@ class Segment:
         key = self._latest_key = (threads, *map(self._locate, named.values()))
         options = {"threads": threads, **self._options}
         trusts_versions = bool(options.pop(TRUST_VERSIONS, False))
-        watch = Watch([*named.values()], lambda: variants.pop(key, None), trusts_versions)
+        watch = Watch(
+            [*named.values()],
+            lambda: variants.pop(key, None),
+            options["threads"] or threads,
+            trusts_versions,
+        )
         roles = [Role("parameter", n) if n in named else Role("user_input", "") for n in names]
         outputs = [Role("user_output", "")] * len(self._module.graph.output_node().args[0])
         try:

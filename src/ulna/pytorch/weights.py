@@ -18,6 +18,7 @@ import torch
 from xxhash import xxh3_64_intdigest as checksum
 
 from ulna.logs import log
+from ulna.parallel import parallel_map
 from ulna.pytorch.strides import bytes_spanned
 from ulna.system.page_protection import Span
 from ulna.system.write_tracking import WriteTracker
@@ -25,17 +26,19 @@ from ulna.system.write_tracking import WriteTracker
 address_of: Callable[[Any], int] = torch.Tensor.const_data_ptr
 _version_of = operator.attrgetter("_version")
 _BYTES_WORTH_A_WARNING = 1 << 20
-_LEAST_SPLIT_BYTES = 4 * mmap.PAGESIZE
+_BYTES_WORTH_A_THREAD = 1 << 23
+_LEAST_SPLIT_BYTES, _MOST_PIECE_BYTES = 4 * mmap.PAGESIZE, 1 << 22
 # Pages that were written to are checksummed in each call until a new tracker protects them. That
 # takes milliseconds, so it is considered only once in so many calls.
 _CALLS_BETWEEN_REVIEWS = 16
 
 
 def _pieces(tensor: Any) -> list[Span]:
-    """A tensor's memory, with the parts split off that share a page with something else."""
+    """A tensor's memory, in pieces for threads. Those at its ends share a page with other data."""
     size = bytes_spanned(tensor)
     start, end = address_of(tensor), address_of(tensor) + size
-    cuts = [start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE]
+    first_page, last_page = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    cuts = [*range(first_page, last_page, _MOST_PIECE_BYTES), last_page]
     bounds = [start, *cuts, end] if size >= _LEAST_SPLIT_BYTES else [start, end]
     return [Span(*pair) for pair in itertools.pairwise(bounds) if pair[0] < pair[1]]
 
@@ -48,7 +51,11 @@ class Watch:
     """
 
     def __init__(
-        self, tensors: Sequence[Any], when_freed: Callable[[], object], trusts_versions: bool
+        self,
+        tensors: Sequence[Any],
+        when_freed: Callable[[], object],
+        threads: int,
+        trusts_versions: bool,
     ) -> None:
         self._storages = [weakref.ref(x.untyped_storage(), lambda _: when_freed()) for x in tensors]
         self._addresses = [x.untyped_storage().data_ptr() for x in tensors]
@@ -62,7 +69,8 @@ class Watch:
         self._trusts_versions = trusts_versions and not any(x.is_inference() for x in tensors)
         self._versions: list[int] = []
         self._tracker: WriteTracker | None = None
-        self._calls = self._untracked_bytes = 0
+        self._threads, self._calls, self._untracked_bytes = threads, 0, 0
+        self._is_quick_to_compare = False
         # Whether the latest comparison ran to its end, and found no difference.
         self._is_verified = False
 
@@ -76,6 +84,8 @@ class Watch:
                     "track writes to their memory. The option trust_versions=True skips that",
                     self._untracked_bytes / 1e6,
                 )
+            is_small = self._untracked_bytes < _BYTES_WORTH_A_THREAD
+            self._is_quick_to_compare = self._tracker is None and is_small
         self.changed(tensors)
 
     @property
@@ -87,15 +97,25 @@ class Watch:
 
     def changed(self, tensors: Sequence[Any]) -> set[int]:
         """The positions of the tensors whose contents differ."""
+        if self._is_quick_to_compare and [*map(checksum, self._memories)] == self._checksums:
+            return set()
         # A write is reported only once, so after an interruption everything is compared.
         was_verified, self._is_verified = self._is_verified, False
         suspects = self._suspects(tensors)
         if not was_verified:
             suspects = range(len(self._spans))
-        memories, checksums = self._memories, self._checksums
-        changed = {self._owners[n] for n in suspects if checksum(memories[n]) != checksums[n]}
+        if (threads := min(self._threads, self._untracked_bytes // _BYTES_WORTH_A_THREAD)) > 1:
+            by_size = sorted(suspects, key=lambda n: len(self._memories[n]))
+            shares = [by_size[n::threads] for n in range(threads)]
+            changed = set().union(*parallel_map(self._differing, shares, threads))
+        else:
+            changed = self._differing(suspects)
         self._is_verified = not changed
         return changed
+
+    def _differing(self, pieces: Sequence[int]) -> set[int]:
+        memories, checksums = self._memories, self._checksums
+        return {self._owners[n] for n in pieces if checksum(memories[n]) != checksums[n]}
 
     def _suspects(self, tensors: Sequence[Any]) -> Sequence[int]:
         """The pieces that may have been written to since the last call."""
@@ -118,9 +138,9 @@ class Watch:
         if self._tracker:
             self._tracker.close()
         # A GPU writes to pinned memory without the page tables.
-        is_pinned = any(x.is_pinned() for x in tensors)
-        self._tracker = None if is_pinned else WriteTracker(self._spans)
-        untracked = self._tracker.untracked if self._tracker else range(len(self._spans))
+        tracker = None if any(x.is_pinned() for x in tensors) else WriteTracker(self._spans)
+        untracked = tracker.untracked if tracker else range(len(self._spans))
+        self._tracker = tracker if len(untracked) < len(self._spans) else None
         self._untracked_bytes = self._bytes_of_large(untracked)
 
     def _bytes_of_large(self, pieces: Sequence[int]) -> int:
