@@ -2,7 +2,8 @@
 
 Dynamo captures a graph, and AOTAutograd turns it into functional ATen operators. `partition` cuts
 that into segments, between the operators that must stay in PyTorch. A `segment` is compiled for
-the weights that it is called with, and `weights` notices when those change. `ownership` tells it
-which of them only PyTorch can write to. `strides` passes tensors that are not contiguous.
-`interpolation` stops AOTAutograd from decomposing a resize.
+the weights that it is called with, and `weights` notices when those change. `strides` and `views`
+pass tensors that are not contiguous. `mutations` handles the inputs that a graph changes, and
+`overlaps` and `offsets` find the graphs that need PyTorch's own memory. `interpolation` stops
+AOTAutograd from decomposing a resize.
 """
