@@ -17,7 +17,7 @@ _RETURNED_VIEW = "it returns a view of an input that it changes"
 
 
 def inputs_with_new_versions(module: Any) -> set[int]:
-    """The inputs that a graph of Dynamo's changes, bar writes such as those through `.data`."""
+    """The inputs of Dynamo's graph whose version counters advanced. It misses `.data` writes."""
     inputs = enumerate(module.graph.find_nodes(op="placeholder"))
     return {n for n, node in inputs if any(x._version for x in tensors_of([node]))}
 

@@ -28,15 +28,15 @@ def why_storage_is_needed(module: Any, changed: Collection[int]) -> str | None:
     AOTAutograd would give it a copy of a `changed` input, and Ulna's results have no gaps.
     """
     inputs = module.graph.find_nodes(op="placeholder")
+    input_storages = {*map(storage_of, tensors_of(inputs))}
     changed_inputs = tensors_of(inputs[n] for n in changed)
     for call in filter(is_as_strided, module.graph.nodes):
         for operand in tensors_of(call.all_input_nodes):
             storage = storage_of(operand)
-            is_given = storage in map(storage_of, tensors_of(inputs))
             written = [x for x in changed_inputs if storage_of(x) == storage]
             if written and has_storage_offset(call):
                 return f"it has as_strided on an input that it changes, and {OFFSET_IN_AN_INPUT}"
             made = operand if operand._base is None else operand._base
-            if any(map(has_gaps, written if is_given else [made])):
+            if any(map(has_gaps, written if storage in input_storages else [made])):
                 return "it has as_strided on a tensor with gaps that it changes or makes"
     return None

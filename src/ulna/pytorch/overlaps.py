@@ -38,6 +38,7 @@ class OverlapCheck:
                 if n in self._changed and _may_overlap_itself(tensor):
                     return True
                 spans.append((tensor.const_data_ptr(), bytes_spanned(tensor), n in self._changed))
+        # Sweep by address, keeping the furthest end of any span and of any changed span.
         end = end_of_changed = 0
         for start, size, is_changed in sorted(spans):
             if size and start < (end if is_changed else end_of_changed):

@@ -164,8 +164,9 @@ class Segment:
         names = [node.name for node in self._inputs]
         named = dict(itertools.compress(zip(names, weights, strict=False), self._is_constant))
         threads, variants = torch.get_num_threads(), self._variants
-        for key in [key for key, each in variants.copy().items() if each.watch.has_moved]:
-            variants.pop(key, None)
+        # The loop is over a copy, since freeing a weight also removes its variant.
+        for moved in [key for key, each in variants.copy().items() if each.watch.has_moved]:
+            variants.pop(moved, None)
         key = self._latest_key = (threads, *map(self._locate, named.values()))
         options = {"threads": threads, **self._options}
         trusts_versions = bool(options.pop(TRUST_VERSIONS, False))

@@ -75,7 +75,7 @@ class Watch:
         self._is_verified = False
 
     def start(self, tensors: Sequence[Any]) -> None:
-        """Call it after compiling, which writes to much of the heap round the tensors."""
+        """Begin to track writes. Call it after compiling, which dirties the pages near weights."""
         if not self._trusts_versions:
             self._track(tensors)
             if self._untracked_bytes >= _BYTES_WORTH_A_WARNING:
@@ -97,6 +97,7 @@ class Watch:
 
     def changed(self, tensors: Sequence[Any]) -> set[int]:
         """The positions of the tensors whose contents differ."""
+        # A small module's whole call takes microseconds, so it skips the bookkeeping below.
         if self._is_quick_to_compare and [*map(checksum, self._memories)] == self._checksums:
             return set()
         # A write is reported only once, so after an interruption everything is compared.

@@ -49,7 +49,7 @@ class PageProtection:
         _checked(self._request(_UFFDIO_API, _UFFD_API, _UFFD_FEATURE_WP_ASYNC, 0))
         self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
         weakref.finalize(self, os.close, self._pagemap)
-        # Protecting a page again hides its earlier writes from the other trackers that have it.
+        # Counts the calls of `protect`, which hides a page's earlier writes from other trackers.
         self.protections = 0
 
     def _request(self, request: int, *words: int) -> int:
@@ -63,12 +63,14 @@ class PageProtection:
         _checked(self._request(_UFFDIO_WRITEPROTECT, start, size, _UFFDIO_WRITEPROTECT_MODE_WP))
 
     def release(self, clusters: Sequence[Span]) -> None:
-        """The pages then count as written for any other tracker. They may be unmapped by now."""
-        for start, end in clusters if self.pid == os.getpid() else ():
+        """Unregister pages, which may be unmapped by now. Other trackers see them as written."""
+        if self.pid != os.getpid():
+            return
+        for start, end in clusters:
             self._request(_UFFDIO_UNREGISTER, start, end - start)
 
     def detach_from_file(self, pages: Span) -> None:
-        """Until a page of a private mapping is written to, a write to the file changes it."""
+        """Give a private file mapping its own pages. Until then, writes to the file show in it."""
         if self.scanner(pages, file_backed=True)():
             span = ctypes.c_void_p(pages.start), ctypes.c_size_t(pages.end - pages.start)
             # This copies them, which takes long enough to let go of the GIL.
@@ -78,11 +80,12 @@ class PageProtection:
         """A function that gives the runs of written pages, or else of the `file_backed` ones."""
         most_runs = (pages.end - pages.start) // (2 * mmap.PAGESIZE) + 1
         runs = np.empty((most_runs, _WORDS_PER_RUN), np.uint64)
-        # The categories to invert, of which all are needed, of which any is, and to report.
+        # category_inverted, category_mask, category_anyof_mask and return_mask.
         masks = (0, _PAGE_IS_WRITTEN, 0, _PAGE_IS_WRITTEN)
         if file_backed:
+            # A page that is not present will be read from the file too.
             masks = (_PAGE_IS_PRESENT, 0, _PAGE_IS_FILE | _PAGE_IS_PRESENT, 0)
-        # struct pm_scan_arg: its size, flags, the range, where it stopped, the results, no limit.
+        # struct pm_scan_arg: size, flags, start, end, walk_end, vec, vec_len, max_pages, masks.
         argument = (ctypes.c_uint64 * 12)(96, 0, *pages, 0, runs.ctypes.data, most_runs, 0, *masks)
         ioctl = partial(self._libc.ioctl, self._pagemap, ctypes.c_ulong(_PAGEMAP_SCAN), argument)
         found = runs.data
@@ -103,7 +106,7 @@ def _checked(result: int) -> int:
 
 @cache
 def page_protection(pid: int) -> PageProtection | None:
-    """That of this process, whose `pid` is given. None on other systems, and in some sandboxes."""
+    """One for each process: `pid` is this one's. None off Linux, and in some sandboxes."""
     if SYSTEM.name != "Linux" or SYSTEM.architecture() not in _SYS_USERFAULTFD:
         return None
     try:

@@ -17,7 +17,7 @@ from torch import fx
 
 from ulna.errors import UnsupportedError
 from ulna.formats.pt2.archive import pack
-from ulna.formats.pt2.functionalization import UNFOLD_INVERSE, why_unfaithful
+from ulna.formats.pt2.functionalization import UNFOLD_INVERSE, nodes_of, why_unfaithful
 from ulna.formats.pt2.operators import translations
 from ulna.formats.pt2.program import (
     DTYPE_NAMES,
@@ -52,8 +52,7 @@ def bytes_of(tensor: Any) -> Array:
 
 def archive_of_exported(program: Any) -> bytes:
     """An `ExportedProgram`, after PyTorch has decomposed the operators that Ulna lacks."""
-    modules = [x for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
-    calls = [n for x in modules for n in x.graph.nodes if n.op == "call_function"]
+    calls = [node for node in nodes_of(program.graph_module) if node.op == "call_function"]
     guards = program._guards_code
     argument_names = program.module_call_graph[0].signature.forward_arg_names or ()
     # Decomposing traces the program again, which can take minutes if its sizes are open.

@@ -1,6 +1,7 @@
-"""Finding the graphs that compute something else once PyTorch has removed their in-place writes.
+"""Finding the graphs whose results change when PyTorch functionalizes them.
 
-The graph from before that is Dynamo's, or that of `torch.export`.
+Functionalization replaces in-place writes by pure operators. The original graph is Dynamo's, or
+that of `torch.export`.
 """
 
 from __future__ import annotations
@@ -25,10 +26,10 @@ _NOT_WRITES = {"detach_", "requires_grad_", "squeeze_", "t_", "transpose_", "uns
 
 def why_unfaithful(original: Any, functional: Any) -> str | None:
     """Why the `functional` module may not compute what the `original` does, or None."""
-    if any(_is_view_of_expanded(x) for node in _nodes(original) for x in _written_by(node)):
-        # It becomes a sum of differences, in which infinities give NaN.
+    if any(_is_view_of_expanded(x) for node in nodes_of(original) for x in _written_by(node)):
+        # PyTorch adds (new - old) to the base, which rounds, and turns infinities into NaN.
         return "it writes to an expanded tensor"
-    if any(node.target is UNFOLD_INVERSE for node in _nodes(functional)):
+    if any(node.target is UNFOLD_INVERSE for node in nodes_of(functional)):
         return "it writes to the windows of unfold"
     if not _strided_operands(original) <= _strided_operands(functional):
         return "it has as_strided on a tensor whose strides PyTorch's compiler does not keep"
@@ -51,7 +52,8 @@ def storage_of(example: Any) -> Any:
     return StorageWeakRef(example.untyped_storage())
 
 
-def _nodes(module: Any) -> list[Any]:
+def nodes_of(module: Any) -> list[Any]:
+    """The nodes of a module's graph and of its subgraphs, such as the branches of `cond`."""
     modules = [x for x in module.modules() if isinstance(x, torch.fx.GraphModule)]
     return [node for x in modules for node in x.graph.nodes]
 
@@ -62,9 +64,11 @@ def _name(node: Any) -> str:
 
 
 def _written_by(node: Any) -> list[Any]:
+    """The operands that a call writes to in place."""
     name = _name(node)
-    is_pythons = getattr(operator, name, None) is node.target or name.startswith("__")
-    if is_pythons:
+    # A trailing underscore does not mark a write in `operator.and_` or `__add__`.
+    is_python_operator = getattr(operator, name, None) is node.target or name.startswith("__")
+    if is_python_operator:
         is_in_place = name.strip("_") in _WRITING_OPERATORS
     else:
         is_in_place = name.endswith("_") and name not in _NOT_WRITES
@@ -73,6 +77,7 @@ def _written_by(node: Any) -> list[Any]:
 
 
 def _is_view_of_expanded(node: Any) -> bool:
+    """Whether `node`, or any tensor in the chain of views that leads to it, is expanded."""
     storages, chain = {*map(storage_of, tensors_of([node]))}, {node}
     while chain:
         aliases = {x: [y for y in tensors_of([x]) if storage_of(y) in storages] for x in chain}
@@ -91,7 +96,7 @@ def _is_expanded(example: Any) -> bool:
 
 def _strided_operands(module: Any) -> set[tuple[Any, ...]]:
     """The shapes and strides that `as_strided` is given, with the sizes of the traced call."""
-    calls = (node for node in _nodes(module) if is_as_strided(node) and node.users)
+    calls = (node for node in nodes_of(module) if is_as_strided(node) and node.users)
     return {
         tuple(n if isinstance(n, int) else n.node.hint for n in (*x.shape, *x.stride()))
         for call in calls

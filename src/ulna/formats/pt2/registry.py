@@ -49,7 +49,7 @@ class Site(Protocol):
 
     @property
     def rank(self) -> int:
-        """That of the first result."""
+        """The rank that the file gives the first result."""
 
     def size(self, axis: int) -> Dim | None:
         """The file's formula for an axis of the first result, if its symbols are known."""
